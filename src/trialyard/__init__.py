@@ -1,0 +1,1 @@
+"""Tune PyTorch and Lightning models on NNI, with true results and fast trials."""

@@ -1,0 +1,25 @@
+"""The `trialyard` command. Each subcommand imports what it needs only when it runs."""
+
+import sys
+
+import typer
+
+from trialyard.cli import check, data, init
+from trialyard.errors import TrialyardError
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="Tune PyTorch and Lightning models on NNI.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for command in (init.init, data.data, check.check):
+        app.command()(command)
+    try:
+        app()
+    except TrialyardError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,25 @@
+"""Errors that users see as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TrialyardError(Exception):
+    """The work failed for a reason that the message names."""
+
+    exit_code = 1
+
+
+class InputError(TrialyardError, ValueError):
+    """A file, flag or parameter is wrong."""
+
+    exit_code = 2
+
+
+def suggest(typed: object, known: Iterable[str]) -> str:
+    """The end of an unknown-name message: the nearest known name, or else all of them."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(str(typed).lower(), by_lower_case, n=1)
+    if nearest:
+        return f"did you mean {by_lower_case[nearest[0]]!r}?"
+    return f"use one of {', '.join(by_lower_case.values())}"

@@ -1,0 +1,47 @@
+import os
+import shutil
+
+import platformdirs
+import pytest
+from hypothesis import settings
+
+from harness import Lab
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Labs have a home of their own, but share the data cache that `make setup` filled.
+os.environ.setdefault("TRIALYARD_DATA", platformdirs.user_cache_dir("trialyard"))
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run in parallel
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def page():
+    """A Chromium page that reaches loopback only."""
+    from playwright.sync_api import sync_playwright
+
+    offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium") or shutil.which("google-chrome"),
+            args=[offline, "--disable-quic"],
+        )
+        page = browser.new_page(viewport={"width": 1440, "height": 1000})
+        page.set_default_timeout(90_000)
+        yield page
+        browser.close()
