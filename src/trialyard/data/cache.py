@@ -1,0 +1,55 @@
+"""Decoded data sets on disk. Trials map the same file, so they share one copy in memory."""
+
+import os
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import torch
+from filelock import FileLock
+
+from trialyard.errors import TrialyardError
+from trialyard.files import atomic_write
+
+VERSION = 1  # of an entry's layout; each version has a folder of its own
+
+# "classes": names; "shape": of one input; "splits": name -> (tensor or image paths, targets)
+Entry = dict[str, Any]
+
+
+def cache_folder() -> Path:
+    folder = os.environ.get("TRIALYARD_DATA") or platformdirs.user_cache_dir("trialyard")
+    return Path(folder).expanduser().absolute()
+
+
+def cached(key: str, make: Callable[[], Entry], stamp: str = "") -> Entry:
+    """The entry under `key`, made anew if it is missing, damaged or has another `stamp`."""
+    path = cache_folder() / f"v{VERSION}" / f"{key}.pt"
+    if entry := _read(path, stamp):
+        return entry
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):  # of trials that start together, one decodes
+            if entry := _read(path, stamp):
+                return entry
+            entry = {**make(), "stamp": stamp}
+            with atomic_write(path) as file:
+                torch.save(entry, file)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
+        if not isinstance(cause, OSError):
+            raise
+        raise TrialyardError(
+            f"cannot fill the data cache {path.parent}: {cause}; TRIALYARD_DATA moves it"
+        ) from None
+    return _read(path, stamp) or entry
+
+
+def _read(path: Path, stamp: str) -> Entry | None:
+    try:
+        entry = torch.load(path, mmap=True, weights_only=True)
+    except (OSError, RuntimeError, pickle.UnpicklingError):
+        return None
+    return entry if isinstance(entry, dict) and entry.get("stamp") == stamp else None

@@ -1,0 +1,64 @@
+"""`load`: from a name or a folder to its splits."""
+
+from pathlib import Path
+
+from trialyard.data import named
+from trialyard.data.cache import Entry, cached
+from trialyard.data.folder import read_folder
+from trialyard.data.images import ImageFiles
+from trialyard.data.splits import Data, Split
+from trialyard.errors import InputError, suggest
+
+# These are cached at their own size, and resized batch by batch.
+READERS = {
+    "fashion-mnist": named.fashion_mnist,
+    "mnist": named.mnist,
+    "cifar-10": named.cifar_10,
+    "digits": named.digits,
+    "diabetes": named.diabetes,
+}
+NAMES = (*READERS, "flowers-102")
+
+
+def known_name(typed: str) -> str | None:
+    """The data set that `typed` means, whatever its case and punctuation: CIFAR10 is cifar-10."""
+
+    def plain(name: str) -> str:
+        return name.strip().lower().replace("-", "").replace("_", "")
+
+    return next((name for name in NAMES if plain(name) == plain(typed)), None)
+
+
+def load(source: str | Path, *, size: int | None = None) -> Data:
+    """Load a named data set or an image folder, with images fitted to `size` pixels a side."""
+    if size is not None and size < 1:
+        raise InputError(f"size must be at least 1, got {size}")
+    name = known_name(source) if isinstance(source, str) else None
+    if name in READERS:
+        entry = cached(name, READERS[name])
+    elif name == "flowers-102":
+        side = size or 224
+        entry = cached(f"{name}-{side}", lambda: named.flowers_102(side))
+    elif source and (folder := Path(source).expanduser()).is_dir():
+        name = str(folder.resolve())
+        entry = read_folder(Path(name), size)
+    else:
+        raise InputError(
+            f"dataset {str(source)!r} is neither a name nor a folder; {suggest(source, NAMES)}"
+        )
+    return _as_data(str(name), entry, size)
+
+
+def _as_data(name: str, entry: Entry, size: int | None) -> Data:
+    shape = tuple(entry["shape"])
+    if size is not None:
+        if len(shape) != 3:
+            raise InputError(f"dataset {name!r} is a table, and images are needed here")
+        shape = (shape[0], size, size)
+    splits = {
+        split: Split(
+            ImageFiles(inputs, shape) if isinstance(inputs, list) else inputs, targets, shape
+        )
+        for split, (inputs, targets) in entry["splits"].items()
+    }
+    return Data(name, tuple(entry["classes"]), **splits)

@@ -1,0 +1,102 @@
+"""A folder of checkpoints: `0001.pt`, `0002.pt`, ... and `best.pt`."""
+
+import math
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trialyard.errors import InputError, TrialyardError
+from trialyard.files import atomic_write
+
+FORMAT = "trialyard checkpoint"
+VERSION = 1
+
+Checkpoint = dict[str, Any]  # docs/checkpoints.md lists its keys
+
+
+class Checkpoints:
+    """Keeps every epoch and the best one, or else only the latest."""
+
+    def __init__(self, folder: Path, *, keep_all: bool) -> None:
+        self.folder, self.keep_all = folder, keep_all
+        self.best_loss = math.inf
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
+        for draft in folder.glob(".*.pt.*.tmp"):  # left by a run that was killed while it wrote
+            draft.unlink(missing_ok=True)
+
+    def latest(self, epochs: int) -> tuple[Path, Checkpoint] | None:
+        """The newest readable checkpoint within the first `epochs` epochs."""
+        numbered = [path for path in self._numbered() if int(path.stem) <= epochs]
+        for path in [*reversed(numbered), self.folder / "best.pt"]:
+            if (checkpoint := read(path)) and checkpoint["epoch"] <= epochs:
+                return path, checkpoint
+        return None
+
+    def recall_best(self, history: list[dict[str, float]]) -> None:
+        """Learn the loss to beat from `best.pt`, and restore that file if it was lost."""
+        if not self.keep_all:
+            return
+        best = read(self.folder / "best.pt")
+        if not best:
+            epoch = 1 + min(range(len(history)), key=lambda index: history[index]["val_loss"])
+            if best := read(self._path(epoch)):
+                write(self.folder / "best.pt", best)
+        if best:
+            self.best_loss = best["history"][-1]["val_loss"]
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        checkpoint = {"format": FORMAT, "version": VERSION, **checkpoint}
+        loss = checkpoint["history"][-1]["val_loss"]
+        # best.pt goes first: a run that is killed between the two writes repeats the epoch.
+        if self.keep_all and loss < self.best_loss:
+            write(self.folder / "best.pt", checkpoint)
+            self.best_loss = loss
+        write(self._path(checkpoint["epoch"]), checkpoint)
+        if not self.keep_all:
+            for path in self._numbered():
+                if int(path.stem) < checkpoint["epoch"]:
+                    path.unlink(missing_ok=True)
+
+    def _path(self, epoch: int) -> Path:
+        return self.folder / f"{epoch:04d}.pt"
+
+    def _numbered(self) -> list[Path]:
+        paths = [path for path in self.folder.iterdir() if re.fullmatch(r"\d{4,}\.pt", path.name)]
+        return sorted(paths, key=lambda path: int(path.stem))
+
+
+def read(path: Path) -> Checkpoint | None:
+    """The checkpoint at `path`, if there is one. A torn or foreign file draws a warning."""
+    if not path.exists():
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # torch raises a dozen kinds, by where the bytes stop making sense
+        checkpoint = None
+    if not isinstance(checkpoint, dict) or checkpoint.get("format") != FORMAT:
+        print(f"warning: skipping {path}: it is damaged, or not a checkpoint", file=sys.stderr)
+        return None
+    if checkpoint["version"] > VERSION:
+        raise InputError(f"{path} was written by a newer trialyard; upgrade to resume from it")
+    return checkpoint
+
+
+def write(path: Path, checkpoint: Checkpoint) -> None:
+    try:
+        with atomic_write(path) as file:
+            torch.save(checkpoint, file)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
+        if not isinstance(cause, OSError):
+            raise
+        raise TrialyardError(
+            f"cannot write {path}: {cause.strerror}; earlier checkpoints are intact"
+        ) from None

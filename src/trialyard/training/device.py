@@ -1,0 +1,58 @@
+"""Chooses the device, and sets it and the model up for speed."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from trialyard.errors import InputError
+
+
+def pick_device(name: str) -> torch.device:
+    """The device that `name` asks for. Only `auto` falls back to another."""
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", name := name.strip().lower()):
+        raise InputError(f"device must be auto, cpu, cuda, cuda:N or mps, got {name!r}")
+    if name == "cpu":
+        return torch.device("cpu")
+    # CUDA counts only the GPUs in CUDA_VISIBLE_DEVICES, which is how NNI assigns them.
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = [f"cuda:{index}" for index in range(gpus)]
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    wanted = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
+    if wanted not in present:
+        raise InputError(f"device {name} is not available; this process has {', '.join(present)}")
+    return torch.device(wanted)
+
+
+def prepare(model: nn.Module, device: torch.device, example: Tensor) -> None:
+    """Move `model` to `device`, in the fastest memory layout that it can run in."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32; convolutions use it by default
+    model.to(device)
+    if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        return
+    try:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with torch.no_grad():
+            model.eval()(example.to(next(model.parameters())))
+    except RuntimeError:  # it calls view() on a feature map, which needs the usual layout
+        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    # A CUDA graph cannot capture autocast's cache of cast weights.
+    return torch.autocast(device.type, torch.bfloat16, precision == "bf16", cache_enabled=False)
+
+
+@contextmanager
+def flushed_denormals() -> Iterator[None]:
+    """Treat the tiniest floats as zero: they are slow, and dead units' momentum decays to them."""
+    was_flushing = (torch.tensor(1e-30) * 1e-10).item() == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)

@@ -1,0 +1,99 @@
+"""`fit`: resume, then train, save and yield epoch by epoch."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import nn
+
+from trialyard.data.splits import Data
+from trialyard.training.checkpoints import Checkpoints
+from trialyard.training.metrics import evaluate
+from trialyard.training.progress import StepLog, say, say_epoch
+from trialyard.training.run import Run, Watcher
+from trialyard.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """`metrics["default"]` is the validation accuracy, or for a numeric target the squared error.
+
+    In a diverged run every metric is NaN.
+    """
+
+    number: int
+    metrics: dict[str, float]
+    _run: Run = field(repr=False, compare=False)
+
+    def final(self) -> dict[str, float]:
+        """The metrics, with the test scores of the model as it is now. Call it after the loop."""
+        run = self._run
+        if run.diverged or run.data.test is None:
+            return dict(self.metrics)
+        scores = evaluate(run.model, run.data.test, run.settings)
+        return self.metrics | {f"test_{name}": value for name, value in scores.items()}
+
+
+def fit(
+    model: nn.Module,
+    data: Data,
+    settings: Settings,
+    *,
+    checkpoints: str | Path | None = None,
+    tensorboard: str | Path | None = None,
+) -> Iterator[Epoch]:
+    """Train `model` in place, and yield each epoch once it is saved.
+
+    `settings.output` keeps every epoch's checkpoint; failing that, `checkpoints` keeps the latest.
+    A run that resumes from either first yields the saved epochs again, as they were.
+    """
+    run = Run(model, data, settings)
+    store = None
+    if folder := settings.output or checkpoints:
+        store = Checkpoints(Path(folder).expanduser(), keep_all=settings.output is not None)
+        _resume(run, store)
+    for number, metrics in enumerate(run.history, start=1):
+        yield Epoch(number, dict(metrics), run)
+
+    with contextlib.ExitStack() as cleanup:
+        watchers: list[Watcher] = []
+        if settings.log_every:
+            watchers.append(StepLog(settings.log_every, run.step))
+        board = None
+        if tensorboard and not run.finished:
+            from trialyard.training.board import Board  # slow to import
+
+            board = cleanup.enter_context(contextlib.closing(Board(Path(tensorboard), run)))
+            watchers.append(board.add_step)
+            say(f"writing TensorBoard events to {tensorboard}")
+
+        while not run.finished:
+            started = time.perf_counter()
+            metrics = run.run_epoch(watchers)
+            if run.diverged:
+                say(f"diverged by step {run.step}: the loss is not finite; try a lower lr")
+            else:
+                say_epoch(len(run.history), settings.epochs, metrics, time.perf_counter() - started)
+            if board:
+                board.add_epoch()
+            if store and not run.diverged:
+                if run.cut_short:
+                    say("max_steps ended this epoch early, so it has no checkpoint")
+                else:
+                    store.save(run.checkpoint())
+            yield Epoch(len(run.history), dict(metrics), run)
+
+
+def _resume(run: Run, store: Checkpoints) -> None:
+    if not (found := store.latest(run.settings.epochs)):
+        say(f"starting anew: no checkpoint in {store.folder}")
+        return
+    path, checkpoint = found
+    run.restore(checkpoint, path)
+    store.recall_best(run.history)
+    say(f"resuming from {path}")
+    for name, value in run.settings.model_dump(mode="json", exclude={"output"}).items():
+        if (before := checkpoint["settings"].get(name, value)) != value:
+            say(f"  {name} was {before} and is now {value}")

@@ -1,0 +1,97 @@
+"""A trial script's surroundings: its folders, its errors and its last line."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn
+
+from trialyard.errors import TrialyardError
+from trialyard.files import atomic_write
+
+__all__ = ["Trial"]
+
+KEPT_AT_EACH_END = 3  # finished trials that keep a checkpoint: a trial cannot know which end wins
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as CUDA and MPS, and the CPU, say it
+
+
+class Trial:
+    """`with Trial() as trial:` turns an expected error into one line and an exit code."""
+
+    def __init__(self) -> None:
+        # Outside an experiment NNI's own code may set NNI_OUTPUT_DIR, but never a platform.
+        in_experiment = os.environ.get("NNI_PLATFORM") and os.environ.get("NNI_OUTPUT_DIR")
+        self._folder = Path(os.environ["NNI_OUTPUT_DIR"]) if in_experiment else None
+        self._run_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+    @property
+    def checkpoints(self) -> Path | None:
+        """Where a trial that NNI resumes finds its last epoch. A plain run has no such place."""
+        return self._folder / "checkpoints" if self._folder else None
+
+    @property
+    def tensorboard(self) -> Path:
+        """What NNI's TensorBoard button shows, or in a plain run a new folder under `runs`."""
+        return self._folder / "tensorboard" if self._folder else Path("runs", self._run_name)
+
+    def finish(self, result: Mapping[str, Any]) -> None:
+        """Print `result` as one line of strict JSON, and drop checkpoints that cannot win."""
+        score = float(result["default"])
+        line = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in result.items()
+        }
+        if not math.isfinite(score):
+            line["diverged"] = True
+        print(json.dumps(line, allow_nan=False, default=float), flush=True)
+        if self.checkpoints and self.checkpoints.is_dir():
+            with contextlib.suppress(OSError):  # tidying must not fail a trial that has its result
+                _prune(self.checkpoints, score)
+
+    def __enter__(self) -> "Trial":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, TrialyardError):
+            _fail(f"error: {error}", error.exit_code)
+        if isinstance(error, KeyboardInterrupt):
+            _fail("interrupted", 130)
+        if isinstance(error, MemoryError) or (
+            isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY)
+        ):
+            _fail(
+                "error: out of memory; try a smaller batch_size, size or network, "
+                "precision bf16, or a lower trialConcurrency",
+                1,
+            )
+
+
+def _fail(message: str, exit_code: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    raise SystemExit(exit_code) from None
+
+
+def _prune(checkpoints: Path, score: float) -> None:
+    """Mark this trial as finished, and delete the checkpoints of the experiment's middle ranks."""
+    if not math.isfinite(score):
+        shutil.rmtree(checkpoints)
+        return
+    with atomic_write(checkpoints / "score") as file:
+        file.write(f"{score!r} {int(os.environ.get('NNI_TRIAL_SEQ_ID', 0))}".encode())
+    finished = []
+    for mark in checkpoints.parents[1].glob("*/checkpoints/score"):
+        with contextlib.suppress(OSError, ValueError):  # another trial is pruning too
+            value, number = mark.read_text().split()
+            finished.append((float(value), int(number), mark.parent))
+    lowest = sorted(finished)[:KEPT_AT_EACH_END]
+    highest = sorted(finished, key=lambda trial: (-trial[0], trial[1]))[:KEPT_AT_EACH_END]
+    for *_, folder in set(finished) - {*lowest, *highest}:
+        shutil.rmtree(folder, ignore_errors=True)
