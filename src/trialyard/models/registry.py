@@ -1,7 +1,7 @@
 """Networks by name, with their options checked against the builder's signature."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 from torch import nn
@@ -12,6 +12,7 @@ from trialyard.models.options import read_value
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 
 NETWORKS: dict[str, Callable[..., nn.Module]] = {}
+FROM_DATA = ("in_shape", "outputs")
 
 
 @overload
@@ -39,20 +40,26 @@ def register(target: Any) -> Any:
     return add if isinstance(target, str) else add(target)
 
 
-def build(name: str, /, *, in_shape: Sequence[int], outputs: int, **options: Any) -> nn.Module:
-    """Build the network `name` for inputs of `in_shape`, which has no batch dimension."""
+def build(
+    name: str | Mapping[str, Any], *, in_shape: Sequence[int], outputs: int, **options: Any
+) -> nn.Module:
+    """Build the network `name` for inputs of `in_shape`, which has no batch dimension.
+
+    `name` may also be the value of a nested choice: `{"_name": "mlp", "features": 128}`.
+    """
+    if isinstance(name, Mapping):
+        options |= name
+        name = options.pop("_name", "")
     if not isinstance(name, str) or name not in NETWORKS:
         raise InputError(f"unknown network {name!r}; use one of {', '.join(NETWORKS)}")
     builder = NETWORKS[name]
     signature = inspect.signature(builder, eval_str=True)
     declared = {
-        key: parameter
-        for key, parameter in signature.parameters.items()
-        if key not in ("in_shape", "outputs")
+        key: parameter for key, parameter in signature.parameters.items() if key not in FROM_DATA
     }
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
     for key, value in options.items():
-        if key not in declared and not takes_any:
+        if key in FROM_DATA or not (key in declared or takes_any):
             hint = suggest(key, declared) if declared else "it has none"
             raise InputError(f"network {name!r} has no option {key!r}; {hint}")
         if key in declared and declared[key].annotation is not inspect.Parameter.empty:

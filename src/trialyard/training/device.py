@@ -35,11 +35,11 @@ def prepare(model: nn.Module, device: torch.device, example: Tensor) -> None:
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return
     try:
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
         with torch.no_grad():
             model.eval()(example.to(next(model.parameters())))
     except RuntimeError:  # it calls view() on a feature map, which needs the usual layout
-        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        model.to(memory_format=torch.contiguous_format)
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -1,0 +1,14 @@
+# nnictl create --config experiments/digits.yml
+# The Fashion trial on scikit-learn's digits: quick, and needs no download.
+experimentName: digits
+searchSpaceFile: ../search_spaces/digits.json
+trialCodeDirectory: ..
+trialCommand: trialyard-exec trials/fashion.py --dataset digits --epochs 20
+trialConcurrency: 2
+maxTrialNumber: 24
+tuner:
+  name: TPE
+  classArgs:
+    optimize_mode: maximize
+trainingService:
+  platform: local

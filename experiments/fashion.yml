@@ -1,0 +1,14 @@
+# nnictl create --config experiments/fashion.yml
+# The width, learning rate and momentum of a perceptron on Fashion-MNIST.
+experimentName: fashion
+searchSpaceFile: ../search_spaces/fashion.json
+trialCodeDirectory: ..
+trialCommand: trialyard-exec trials/fashion.py
+trialConcurrency: 2
+maxTrialNumber: 30
+tuner:
+  name: TPE
+  classArgs:
+    optimize_mode: maximize
+trainingService:
+  platform: local
