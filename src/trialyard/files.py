@@ -13,7 +13,9 @@ def atomic_write(path: Path, permissions: int = 0o666) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` once it is complete. A failure leaves `path` as it was."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, permissions)) as file:
+        with open(
+            draft, "xb", opener=lambda name, flags: os.open(name, flags, permissions)
+        ) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -8,21 +8,70 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
+from trialyard.patches.slow_imports import DEFERRED, deferring
+
+_BRACKETS = ["brackets.continue_ids", "brackets.rank_every_trial", "brackets.send_plain_parameters"]
+
 # NNI's module -> the functions in this package that repair it, as "module.function".
 PATCHES: dict[str, list[str]] = {
+    "nni.algorithms.hpo.bohb_advisor.bohb_advisor": [*_BRACKETS, "brackets.finish_bohb_brackets"],
+    "nni.algorithms.hpo.curvefitting_assessor.curvefitting_assessor": ["tuners.keep_curves_apart"],
+    "nni.algorithms.hpo.evolution_tuner": ["tuners.refill_population"],
+    "nni.algorithms.hpo.gp_tuner.gp_tuner": ["tuners.run_gp_on_current_scipy"],
+    "nni.algorithms.hpo.gridsearch_tuner": ["tuners.restart_grid"],
+    "nni.algorithms.hpo.hyperband_advisor": _BRACKETS,
+    "nni.algorithms.hpo.tpe_tuner": ["tuners.forget_old_space"],
+    "nni.experiment.config.experiment_config": ["experiment.read_spaces_as_meant"],
+    "nni.experiment.experiment": [
+        "experiment.check_before_start",
+        "experiment.notice_the_end",
+        "experiment.show_true_address",
+    ],
+    "nni.experiment.launcher": ["launcher.start_patched_manager"],
+    "nni.experiment.rest": ["access.authorize_requests"],
+    "nni.recoverable": ["command_loop.accept_text_ids"],
+    "nni.runtime.command_channel.http": ["reporting.confirm_delivery"],
+    "nni.runtime.command_channel.websocket.connection": ["access.authorize_websocket"],
+    "nni.runtime.msg_dispatcher": ["dispatcher.install"],
+    "nni.runtime.msg_dispatcher_base": ["command_loop.handle_in_order"],
+    "nni.runtime.trial_command_channel.standalone": ["reporting.quiet_plain_runs"],
+    "nni.tools.nnictl.command_utils": ["listing.notice_exit_at_once"],
+    "nni.tools.nnictl.common_utils": ["listing.lock_exclusively", "nnictl.count_errors"],
+    "nni.tools.nnictl.config_utils": ["listing.write_list_atomically"],
+    "nni.tools.nnictl.launcher": ["nnictl_start.create_checked", "nnictl_start.reopen_safely"],
+    "nni.tools.nnictl.nnictl": ["nnictl.exit_truthfully"],
+    "nni.tools.nnictl.nnictl_utils": [
+        "listing.notice_dead_managers",
+        "nnictl.export_whole",
+        "nnictl.find_logs_and_address",
+        "nnictl.rank_trials",
+        "nnictl.reach_the_right_manager",
+    ],
+    "nni.tools.nnictl.rest_utils": ["access.authorize_requests"],
+    "nni.tools.nnictl.updater": ["nnictl.check_new_space", "nnictl.reach_the_right_manager"],
+    "nni.trial": ["reporting.check_metrics"],
 }
+
+
+def _patches(name: str) -> list[str]:
+    if name.startswith("nni.nas"):
+        from trialyard.patches import nas
+
+        return [f"nas.{patch}" for patch in nas.PATCHES.get(name, [])]
+    return PATCHES.get(name, [])
 
 
 class _PatchingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        for patch in PATCHES[self.name]:
+        with deferring(self.name):
+            super().exec_module(module)
+        for patch in _patches(self.name):
             home, _, function = patch.rpartition(".")
             getattr(importlib.import_module(f"{__package__}.{home}"), function)(module)
 
 
 def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-    spec = PathFinder.find_spec(name, path) if name in PATCHES else None
+    spec = PathFinder.find_spec(name, path) if _patches(name) or name in DEFERRED else None
     if spec and spec.origin:
         spec.loader = _PatchingLoader(name, spec.origin)
     return spec

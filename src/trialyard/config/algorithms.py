@@ -1,0 +1,188 @@
+"""Checks a config's tuner and assessor, and the search space against its tuner."""
+
+import copy
+import importlib
+import inspect
+import logging
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from typing import Any
+
+from nni.tools.package_utils import get_algo_meta, get_all_algo_meta
+
+from trialyard.config.findings import Findings
+from trialyard.config.space import SpaceCheck, SpaceRules
+from trialyard.errors import suggest
+from trialyard.search.scores import DIRECTIONS
+from trialyard.search.space import SHAPES, is_number
+
+Settings = dict[str, Any]
+
+_BOUNDED = [kind for kind in SHAPES if "normal" not in kind]
+SPACE_RULES = {
+    "TPE": SpaceRules(),
+    "Random": SpaceRules(),
+    "GridSearch": SpaceRules(),
+    "Batch": SpaceRules(types=["choice"], nested=False),
+    "Evolution": SpaceRules(free_form=True),
+    "PBT": SpaceRules(free_form=True),
+    "Hyperband": SpaceRules(free_form=True),
+    "GP": SpaceRules(types=_BOUNDED, nested=False, text=False),
+    "BOHB": SpaceRules(types=["choice", "randint", "uniform", "loguniform"], nested=False),
+}
+REFUSED = {
+    "Anneal": "needs hyperopt 0.1.2, which fails on current numpy; use TPE",
+    "TPE_legacy": "needs hyperopt 0.1.2, which fails on current numpy; use TPE",
+    "Metis": "fails on current scipy; use GP or TPE",
+    "SMAC": "needs smac4nni, which no longer installs; use GP or TPE",
+    "PPO": "searches only NNI 1's architecture spaces; use nni.nas, or Evolution",
+    "RegularizedEvolutionTuner": "searches only NNI 1's architecture spaces; use nni.nas, or Evolution",
+}
+REMEDIES = {"BOHB": "install trialyard's bohb extra, or use Hyperband"}
+# These talk to the manager or write files as soon as they are built.
+NO_REHEARSAL = ("Hyperband", "BOHB", "NetworkMorphism")
+# These choose without looking at scores.
+BLIND = ("Random", "GridSearch", "Batch")
+
+
+def builtin_name(algorithm: Settings) -> str | None:
+    meta = get_algo_meta(algorithm["name"]) if isinstance(algorithm.get("name"), str) else None
+    return meta.name if meta and meta.is_builtin else None
+
+
+def check_algorithms(config: Settings, findings: Findings) -> None:
+    """Check the tuner and the assessor, and write their one direction into both."""
+    classes = {}
+    for role in ("tuner", "assessor"):
+        if role in config and (found := _check_algorithm(config[role], role, findings)):
+            classes[role] = found
+    if "assessor" in config and builtin_name(config.get("tuner", {})) in ("Hyperband", "BOHB"):
+        findings.warn("assessor", "is ignored, since this tuner stops trials itself")
+        del config["assessor"]
+    _settle_direction(config, classes, findings)
+
+
+def check_space(space: Any, tuner: Settings, findings: Findings) -> None:
+    """Custom tuners have formats of their own, so only spaces for NNI's tuners are checked."""
+    name = builtin_name(tuner)
+    if name is None and (tuner.get("className") or get_algo_meta(str(tuner.get("name")))):
+        return
+    if name in ("NetworkMorphism", "DNGO") or "config_space" in tuner.get("classArgs", {}):
+        return
+    SpaceCheck(str(name), SPACE_RULES.get(str(name), SpaceRules()), findings).check(space)
+    if name and not findings.errors:
+        _rehearse(tuner, "tuner", findings, space)
+
+
+def _check_algorithm(algorithm: Settings, role: str, findings: Findings) -> type | None:
+    """Returns the algorithm's class if it is one of NNI's."""
+    if ("name" in algorithm) == ("className" in algorithm):
+        findings.error(role, "needs either a name, or a className for your own")
+        return None
+    if "className" in algorithm:
+        _check_custom(algorithm, role, findings)
+        return None
+    meta = get_algo_meta(algorithm["name"])
+    known = [
+        m.name for m in get_all_algo_meta() if (m.algo_type == "assessor") == (role != "tuner")
+    ]
+    if meta is None or meta.name not in known:
+        hint = suggest(algorithm["name"], (name for name in known if name not in REFUSED))
+        findings.error(f"{role}.name", f"unknown {role} {algorithm['name']!r}; {hint}")
+    elif meta.is_builtin and meta.name in REFUSED:
+        findings.error(f"{role}.name", f"{meta.name} {REFUSED[meta.name]}")
+    elif meta.is_builtin:
+        try:
+            found = _class_of(meta.name)
+        except ImportError as error:
+            remedy = REMEDIES.get(meta.name, "install it, or use TPE")
+            findings.error(f"{role}.name", f"{meta.name} needs {error.name or error}; {remedy}")
+            return None
+        if _check_arguments(algorithm.get("classArgs", {}), found, f"{role}.classArgs", findings):
+            _rehearse(algorithm, role, findings)
+        return found
+    return None
+
+
+def _class_of(name: str) -> type:
+    module, _, class_name = get_algo_meta(name).class_name.rpartition(".")
+    return getattr(importlib.import_module(module), class_name)
+
+
+def _check_custom(algorithm: Settings, role: str, findings: Findings) -> None:
+    package, dot, _ = algorithm["className"].partition(".")
+    folder = algorithm["codeDirectory"]
+    if not (package and dot):
+        findings.error(f"{role}.className", "must name the module too, as in my_tuner.MyTuner")
+    elif not (
+        package in sys.modules or PathFinder.find_spec(package, [folder]) or find_spec(package)
+    ):
+        findings.error(f"{role}.className", f"no module {package!r} is installed or in {folder}")
+
+
+def _check_arguments(arguments: Settings, algorithm: type, where: str, findings: Findings) -> bool:
+    before = len(findings.errors)
+    accepted = inspect.signature(algorithm).parameters
+    for name, value in arguments.items():
+        if name not in accepted:
+            hint = suggest(name, accepted) if accepted else "this one takes none"
+            findings.error(f"{where}.{name}", f"unknown argument; {hint}")
+        elif name == "optimize_mode" and value not in DIRECTIONS:
+            findings.error(
+                f"{where}.{name}", f"unknown mode {value!r}; {suggest(value, DIRECTIONS)}"
+            )
+        elif is_number(accepted[name].default) and not is_number(value):
+            findings.error(f"{where}.{name}", f"must be a number, not {value!r:.60}")
+        elif name in ("R", "min_budget", "max_budget", "population_size") and value < 1:
+            findings.error(f"{where}.{name}", f"must be at least 1, not {value}")
+        elif name == "eta" and value <= 1:
+            findings.error(f"{where}.{name}", f"must be above 1, not {value}")
+    return len(findings.errors) == before
+
+
+def _rehearse(algorithm: Settings, role: str, findings: Findings, space: Any = None) -> None:
+    """Build the algorithm, and draw one point, to catch what no rule here foresees."""
+    name = str(builtin_name(algorithm))
+    if name in NO_REHEARSAL:
+        return
+    arguments = {"all_checkpoint_dir": "unused"} if name == "PBT" else {}
+    muted = logging.root.manager.disable
+    logging.disable()
+    try:
+        built = _class_of(name)(**arguments | algorithm.get("classArgs", {}))
+        if space is not None:
+            built.update_search_space(copy.deepcopy(space))
+            built.generate_parameters(0)
+    except Exception as error:
+        where = f"{role}.classArgs" if space is None else "search space"
+        findings.error(where, f"{name} cannot use this: {' '.join(str(error).split())}")
+    finally:
+        logging.disable(muted)
+
+
+def _settle_direction(config: Settings, classes: dict[str, type], findings: Findings) -> None:
+    stated, assumed, open_to_it = {}, {}, []
+    for role in (role for role in ("tuner", "assessor") if role in config):
+        mode = config[role].get("classArgs", {}).get("optimize_mode")
+        if mode in DIRECTIONS:
+            stated[role] = mode
+        elif mode is None and role in classes:
+            name = builtin_name(config[role])
+            parameter = inspect.signature(classes[role]).parameters.get("optimize_mode")
+            if name == "Curvefitting":
+                stated["Curvefitting assessor"] = "maximize"  # it knows no other way
+            elif parameter:
+                open_to_it.append(role)
+                if name not in BLIND:
+                    assumed[role] = parameter.default
+    modes = stated or assumed
+    if len(set(modes.values())) > 1:
+        clash = " and ".join(f"the {role} would {mode}" for role, mode in modes.items())
+        findings.error("tuner.classArgs.optimize_mode", f"{clash}; give both the same direction")
+    elif modes:
+        mode = next(iter(modes.values()))
+        if not stated:
+            findings.warn("tuner.classArgs.optimize_mode", f"is not set, so the search will {mode}")
+        for role in open_to_it:
+            config[role].setdefault("classArgs", {})["optimize_mode"] = mode

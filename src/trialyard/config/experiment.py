@@ -1,0 +1,155 @@
+"""Checks a whole experiment config, and brings it into the form that NNI is given."""
+
+import json
+import math
+import os
+import traceback
+from pathlib import Path
+from typing import Any
+
+from nni.experiment.config import AlgorithmConfig, ExperimentConfig, convert, utils
+from nni.experiment.config.training_service import TrainingServiceConfig
+
+from trialyard.config.algorithms import Settings, check_algorithms, check_space
+from trialyard.config.files import read_document
+from trialyard.config.findings import Findings
+from trialyard.config.keys import checked_section
+from trialyard.config.machine import check_machine
+from trialyard.errors import InputError, suggest
+
+REQUIRED = {
+    "trialConcurrency": "trialConcurrency: 2",
+    "trainingService": "trainingService: {platform: local}",
+    "tuner": "tuner: {name: TPE, classArgs: {optimize_mode: maximize}}",
+}
+LOG_LEVELS = ("fatal", "error", "warning", "info", "debug", "trace")
+
+
+def load_config(path: Path) -> tuple[ExperimentConfig, list[str]]:
+    """A config file's experiment and its warnings. Raises InputError with every problem."""
+    findings = Findings(str(path))
+    document = read_document(path, findings, is_config=True)
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: must hold settings, such as `trialCommand: python train.py`")
+    if "trainingServicePlatform" in document:
+        document = _from_version_1(document, findings)
+    return checked_config(document, path.parent, findings), findings.warnings
+
+
+def _from_version_1(document: Settings, findings: Findings) -> Settings:
+    try:
+        converted = convert.to_v2(document)
+    except Exception as error:
+        raise InputError(
+            f"{findings.source}: cannot convert this NNI 1 config ({error!r}); "
+            "rewrite it with trainingService, trialCommand and tuner.name"
+        ) from None
+    findings.warn(
+        "trainingServicePlatform", "this is NNI 1's format, which is converted on reading"
+    )
+    return {key: value for key, value in converted.items() if key != "_deprecated"}
+
+
+def checked_config(document: Settings, folder: Path, findings: Findings) -> ExperimentConfig:
+    """Relative paths in the document start at `folder`."""
+    given = {
+        utils.case_insensitive(str(key)) for key, value in document.items() if value is not None
+    }
+    config = checked_section(document, ExperimentConfig, "", findings)
+    if "advisor" in config and "tuner" not in config:
+        config["tuner"] = config.pop("advisor")
+        given.add("tuner")
+    for key, example in REQUIRED.items():
+        if key.lower() not in given:
+            findings.error(key, f"is missing; add `{example}`")
+    _check_values(config, findings)
+    _resolve_folder(config, "trialCodeDirectory", folder, findings)
+    _check_training_service(config, folder, findings)
+    for role in (role for role in ("tuner", "assessor") if role in config):
+        config[role] = checked_section(config[role], AlgorithmConfig, f"{role}.", findings)
+        if "className" in config[role]:
+            _resolve_folder(config[role], "codeDirectory", folder, findings)
+    check_algorithms(config, findings)
+    _read_space(config, folder, findings)
+    findings.raise_errors()
+    return _build(config, folder, findings)
+
+
+def _check_values(config: Settings, findings: Findings) -> None:
+    for key, least in (("trialConcurrency", 1), ("maxTrialNumber", 1), ("trialGpuNumber", 0)):
+        if config.get(key, least) < least:
+            findings.error(key, f"must be at least {least}, not {config[key]}")
+    for key in ("maxExperimentDuration", "maxTrialDuration"):
+        if key in config and not _is_duration(config[key]):
+            findings.error(key, f"{config[key]!r} is no duration; write 30s, 10m, 1.5h or 2d")
+    if config.get("logLevel", "info") not in LOG_LEVELS:
+        findings.error("logLevel", f"unknown level; {suggest(config['logLevel'], LOG_LEVELS)}")
+    if config.get("useAnnotation"):
+        findings.error("useAnnotation", "NNI 3 has no annotations; give a searchSpace")
+
+
+def _is_duration(value: str | int) -> bool:
+    try:
+        return 0 < utils.parse_time(value) < math.inf
+    except (ValueError, OverflowError):
+        return False
+
+
+def _resolve_folder(section: Settings, key: str, folder: Path, findings: Findings) -> None:
+    section[key] = utils.resolve_path(section.get(key, "."), folder)
+    if not os.path.isdir(section[key]):
+        findings.error(key, f"there is no folder {section[key]}")
+
+
+def _check_training_service(config: Settings, folder: Path, findings: Findings) -> None:
+    service = config.get("trainingService")
+    if isinstance(service, list):
+        return  # several platforms at once are left to NNI's own checks
+    if service is not None:
+        platform = service.get("platform")
+        try:
+            schema = type(utils.training_service_config_factory(platform))
+        except ValueError:
+            known = (schema.platform for schema in TrainingServiceConfig.__subclasses__())
+            hint = suggest(platform, filter(lambda name: isinstance(name, str), known))
+            findings.error("trainingService.platform", f"unknown platform {platform!r}; {hint}")
+        else:
+            service = checked_section(service, schema, "trainingService.", findings)
+            config["trainingService"] = service
+            if "trialCodeDirectory" in service:
+                _resolve_folder(service, "trialCodeDirectory", folder, findings)
+            if platform == "local":
+                check_machine(config | service, findings)
+    is_simple = (service or {}).get("platform") != "kubeflow" and "taskRoles" not in (service or {})
+    if is_simple and not (config | (service or {})).get("trialCommand"):
+        findings.error("trialCommand", "is missing; add `trialCommand: trialyard-exec train.py`")
+
+
+def _read_space(config: Settings, folder: Path, findings: Findings) -> None:
+    """Check the space and put it into the config, so that a resume needs no file."""
+    if "searchSpaceFile" in config:
+        path = folder / os.path.expanduser(config.pop("searchSpaceFile"))
+        findings = findings.about(os.path.normpath(path))
+        try:
+            config["searchSpace"] = read_document(Path(findings.source), findings)
+        except InputError as error:
+            findings.errors.append(str(error))
+            return
+    if "searchSpace" in config:
+        check_space(config["searchSpace"], config.get("tuner", {}), findings)
+    else:
+        findings.error("searchSpace", "is missing; add it, or a searchSpaceFile")
+
+
+def _build(config: Settings, folder: Path, findings: Findings) -> ExperimentConfig:
+    """NNI has the last word on what the checks here leave open."""
+    utils.set_base_path(folder)
+    try:
+        built = ExperimentConfig(**config)
+        json.dumps(built.json(), allow_nan=False)
+    except Exception as error:
+        cause: Any = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+        raise InputError(f"{findings.source}: {cause}") from None
+    finally:
+        utils.unset_base_path()
+    return built

@@ -1,0 +1,30 @@
+"""Collects problems, so that a user sees all of them at once."""
+
+from dataclasses import dataclass, field, replace
+
+from trialyard.errors import InputError
+
+
+@dataclass
+class Findings:
+    source: str
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def about(self, source: str) -> "Findings":
+        """The same collection, for problems of another file."""
+        return replace(self, source=source)
+
+    def error(self, key: str, problem: str) -> None:
+        self.errors.append(f"{self.source}: {key}: {problem}")
+
+    def warn(self, key: str, problem: str) -> None:
+        self.warnings.append(f"{self.source}: {key}: {problem}")
+
+    def raise_errors(self) -> None:
+        lines = self.errors + [f"warning: {warning}" for warning in self.warnings]
+        if len(lines) > 1 and self.errors:
+            count = f"{len(self.errors)} problem{'s' if len(self.errors) > 1 else ''}"
+            raise InputError("\n  ".join([count, *lines]))
+        if self.errors:
+            raise InputError(self.errors[0])

@@ -1,0 +1,87 @@
+"""The Python side of the manager's access rules: its address, and the token that clients send."""
+
+import os
+import re
+import secrets
+import socket
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from trialyard.errors import InputError
+from trialyard.files import atomic_write
+from trialyard.patches.tools import Function, wrap
+
+SLOW_MACHINE_SECONDS = 120
+
+
+def _token_file(port: int | None) -> Path:
+    return Path.home() / "nni-experiments" / ".tokens" / str(port)
+
+
+def issue_token(port: int) -> str:
+    """The token for a manager about to start. It is empty if the UI stays on loopback."""
+    file = _token_file(port)
+    if not os.environ.get("TRIALYARD_HOST"):
+        file.unlink(missing_ok=True)
+        return ""
+    token = os.environ.get("TRIALYARD_TOKEN") or secrets.token_hex(24)
+    if not re.fullmatch(r"[\w-]+", token, re.ASCII):
+        raise InputError("TRIALYARD_TOKEN may hold only letters, digits, - and _")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(file, permissions=0o600) as draft:
+        draft.write(token.encode())
+    return token
+
+
+def with_token(url: str) -> str:
+    file = _token_file(urlsplit(url).port)
+    if not file.exists():
+        return url
+    return f"{url}{'&' if '?' in url else '?'}token={file.read_text()}"
+
+
+def ui_address(port: int, prefix: str | None) -> str:
+    host = os.environ.get("TRIALYARD_HOST") or "127.0.0.1"
+    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}" + (
+        f"/{prefix}/" if prefix else ""
+    )
+
+
+class _ManagerSession(requests.Session):
+    """Stands in for the `requests` module."""
+
+    exceptions = requests.exceptions
+
+    def request(self, method: str, url: str, **options: Any) -> requests.Response:  # type: ignore[override]
+        self.trust_env = False
+        headers = {"Connection": "close", **(options.pop("headers", None) or {})}
+        file = _token_file(urlsplit(url).port)
+        if file.exists():
+            headers["Authorization"] = f"token {file.read_text()}"
+        options["timeout"] = SLOW_MACHINE_SECONDS
+        return super().request(method, url, headers=headers, **options)
+
+
+def authorize_requests(client: ModuleType) -> None:
+    """NNI's clients know no token, give up on a busy manager after 5 s, and send localhost's traffic
+    to any configured proxy."""
+    client.requests = _ManagerSession()  # type: ignore[attr-defined]
+
+
+def authorize_websocket(connection: ModuleType) -> None:
+    """The same for the tuner's connection, which also drops when the manager is slow to answer."""
+
+    @wrap(connection)
+    async def _connect_async(original: Function, url: str) -> Any:
+        if urlsplit(url).hostname != "localhost":
+            return await original(url)
+        direct = socket.create_connection(("127.0.0.1", urlsplit(url).port))
+        direct.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return await connection.websockets.connect(
+            with_token(url), sock=direct, max_size=None, open_timeout=None, ping_interval=None
+        )

@@ -1,0 +1,208 @@
+"""Replaces NNI's dispatcher, which stands between the manager and the tuner and assessor.
+
+NNI's hands NaN to both, keeps a stopped trial's score from the tuner, and on resume restarts its
+ids, repeats points, forgets the assessor's history and imports points that have left the space.
+"""
+
+import logging
+import os
+from collections import Counter
+from types import ModuleType
+from typing import Any
+
+import nni
+from nni.assessor import AssessResult
+from nni.runtime import msg_dispatcher
+from nni.runtime.tuner_command_channel import CommandType
+
+from trialyard.search.scores import DIRECTIONS, is_diverged, score_of, worst_if_diverged
+from trialyard.search.space import contains, point_key, with_whole_numbers
+
+_logger = logging.getLogger("nni.dispatcher")
+
+# Tuners that go through the same points again when they restart.
+_REPLAYING = ("TpeTuner", "RandomTuner", "GridSearchTuner", "BatchTuner")
+# Tuners that must be told all results again when their space changes.
+_RELEARNING = ("TpeTuner", "GPTuner")
+
+
+def _direction(algorithm: Any) -> str | None:
+    mode: Any = getattr(algorithm, "optimize_mode", getattr(algorithm, "_optimize_mode", None))
+    mode = getattr(mode, "value", mode)
+    return mode if mode in DIRECTIONS else None
+
+
+class Dispatcher(msg_dispatcher.MsgDispatcher):
+    def __init__(self, command_channel_url: str, tuner: Any, assessor: Any = None) -> None:
+        super().__init__(command_channel_url, tuner, assessor)
+        self._builtin = type(tuner).__name__ if type(tuner).__module__.startswith("nni.") else None
+        configured = os.environ.get("TRIALYARD_OPTIMIZE_MODE")
+        self._direction = _direction(tuner) or configured or _direction(assessor)
+        self._space: Any = None
+        self._next_id = 0
+        self._issued: dict[Any, Any] = {}  # id -> parameters, of trials that the tuner awaits
+        self._inherited: dict[Any, Any] = {}  # the same, of running trials that it doesn't know
+        self._finals: dict[Any, Any] = {}
+        self._scored: set[Any] = set()
+        self._curves: dict[str, dict[int, Any]] = {}
+        self._condemned: set[str] = set()
+        self._tried_before: Counter[str] = Counter()
+        self._results: list[dict[str, Any]] = []
+
+    def handle_initialize(self, data: Any) -> None:
+        self._space = data
+        super().handle_initialize(data)
+
+    def handle_update_search_space(self, data: Any) -> None:
+        self._space = data
+        super().handle_update_search_space(data)
+        if self._builtin in _RELEARNING:
+            self._inherited.update(self._issued)
+            self._issued.clear()
+            results, self._results = self._results, []
+            self._import(results)
+
+    def handle_request_trial_jobs(self, data: int) -> None:
+        while data > 0:
+            ids = list(range(self._next_id, self._next_id + data))
+            self._next_id += data
+            points = self.tuner.generate_multiple_parameters(
+                ids, st_callback=self.send_trial_callback
+            )
+            for parameter_id, point in zip(ids, points, strict=False):
+                if self._was_tried(point):
+                    self.tuner.trial_end(parameter_id, False)
+                else:
+                    self.send_trial_callback(parameter_id, point)
+                    data -= 1
+            if len(points) < len(ids):
+                self.send(CommandType.NoMoreTrialJobs, "")
+                return
+
+    def _was_tried(self, point: Any) -> bool:
+        # Counted, because a Batch space may list one point several times on purpose.
+        if self._tried_before and self._tried_before[key := point_key(point)] > 0:
+            self._tried_before[key] -= 1
+            return True
+        return False
+
+    def send_trial_callback(self, id_: Any, params: Any) -> None:
+        self._issued[id_] = params
+        record = {
+            "parameter_id": id_,
+            "parameter_source": "algorithm",
+            "parameters": with_whole_numbers(self._space, params),
+            "parameter_index": 0,
+        }
+        self.send(CommandType.NewTrialJob, nni.dump(record))
+
+    def handle_report_metric_data(self, data: dict[str, Any]) -> None:
+        trial_id, metric = data.get("trial_job_id", ""), nni.load(data["value"])
+        if data["type"] == "PERIODICAL":
+            self._curves.setdefault(trial_id, {})[data["sequence"]] = metric
+            if trial_id not in self._condemned and self._is_hopeless(trial_id):
+                self._condemned.add(trial_id)
+                self.send(CommandType.KillTrialJob, nni.dump(trial_id))
+        elif data["type"] == "FINAL" and data["parameter_id"] not in self._finals:
+            self._finals[data["parameter_id"]] = metric
+            self._tell_score(data["parameter_id"], trial_id, metric)
+
+    def handle_trial_end(self, data: dict[str, Any]) -> None:
+        parameter_id = nni.load(data["hyper_params"])["parameter_id"]
+        trial_id, event = data["trial_job_id"], data["event"]
+        curve = self._curves.get(trial_id)
+        if event == "EARLY_STOPPED" and curve and parameter_id not in self._finals:
+            self._tell_score(parameter_id, trial_id, curve[max(curve)])
+        self._end_assessment(trial_id, event, self._finals.pop(parameter_id, None))
+        if parameter_id in self._issued:
+            # NNI's own tuners take `success` to mean that a score came.
+            success = parameter_id in self._scored if self._builtin else event == "SUCCEEDED"
+            self.tuner.trial_end(parameter_id, success)
+        self._issued.pop(parameter_id, None)
+        self._inherited.pop(parameter_id, None)
+        self._scored.discard(parameter_id)
+
+    def _usable(self, metric: Any) -> Any:
+        """The metric as an algorithm may see it, or None."""
+        if is_diverged(metric):
+            return worst_if_diverged(metric, self._direction) if self._direction else None
+        return None if self._builtin and score_of(metric) is None else metric
+
+    def _tell_score(self, parameter_id: Any, trial_id: str, metric: Any) -> None:
+        if parameter_id in self._inherited:
+            self._import([{"parameter": self._inherited[parameter_id], "value": metric}])
+        elif parameter_id in self._issued and (value := self._usable(metric)) is not None:
+            point = self._issued[parameter_id]
+            self._scored.add(parameter_id)
+            self._remember([{"parameter": point, "value": value}])
+            self.tuner.receive_trial_result(
+                parameter_id, point, value, customized=False, trial_job_id=trial_id
+            )
+
+    def _remember(self, results: list[dict[str, Any]]) -> None:
+        if self._builtin in _RELEARNING:
+            self._results += results
+
+    def _is_hopeless(self, trial_id: str) -> bool:
+        if self.assessor is None:
+            return False
+        values = (self._usable(metric) for _, metric in sorted(self._curves[trial_id].items()))
+        history = [value for value in values if value is not None]
+        verdict = self.assessor.assess_trial(trial_id, history) if history else True
+        if not isinstance(verdict, bool | AssessResult):
+            raise TypeError(f"assess_trial must return an AssessResult, not {verdict!r}")
+        return verdict in (False, AssessResult.Bad)
+
+    def _end_assessment(self, trial_id: str, event: str, final: Any) -> None:
+        self._condemned.discard(trial_id)
+        curve = self._curves.pop(trial_id, None)
+        if curve and self.assessor is not None:
+            # A diverged curve is no yardstick for the others.
+            is_sound = not any(map(is_diverged, [final, *curve.values()]))
+            self.assessor.trial_end(trial_id, event == "SUCCEEDED" and is_sound)
+
+    def handle_import_data(self, data: list[Any]) -> None:
+        results = [entry for entry in data if isinstance(entry, dict) and "value" in entry]
+        self._import([{**entry, "value": _decoded(entry["value"])} for entry in results])
+
+    def _import(self, results: list[dict[str, Any]]) -> None:
+        self._remember(results)
+        usable = [{**entry, "value": self._usable(entry["value"])} for entry in results]
+        usable = [entry for entry in usable if entry["value"] is not None]
+        if self._builtin == "BatchTuner":
+            self._tried_before |= Counter({point_key(entry.get("parameter")) for entry in usable})
+            return
+        if self._builtin:
+            usable = [entry for entry in usable if contains(self._space, entry.get("parameter"))]
+        if len(usable) < len(results):
+            skipped = len(results) - len(usable)
+            _logger.warning("Skipped %d results outside the space or without a score", skipped)
+        if usable:
+            self.tuner.import_data(usable)
+
+    def handle_add_customized_trial(self, data: list[dict[str, Any]]) -> None:
+        """The manager sends this on resume, with every trial so far."""
+        for trial in data:
+            parameter_id, trial_id = trial["parameter_id"], trial.get("trial_job_id", "")
+            if isinstance(parameter_id, int):
+                self._next_id = max(self._next_id, parameter_id + 1)
+            if self._builtin in _REPLAYING:
+                self._tried_before[point_key(trial["parameters"])] += 1
+            if trial.get("curve"):
+                self._curves[trial_id] = {step: _decoded(text) for step, text in trial["curve"]}
+                if trial["event"]:
+                    self._is_hopeless(trial_id)
+                    self._end_assessment(trial_id, trial["event"], _decoded(trial["final"]))
+            if not trial.get("event") and parameter_id is not None:
+                self._inherited[parameter_id] = trial["parameters"]
+
+
+def _decoded(value: Any) -> Any:
+    try:
+        return nni.load(value) if isinstance(value, str) else value
+    except Exception:  # stock NNI stored whatever a trial sent
+        return None
+
+
+def install(module: ModuleType) -> None:
+    module.MsgDispatcher = Dispatcher  # type: ignore[attr-defined]

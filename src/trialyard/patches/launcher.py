@@ -1,0 +1,151 @@
+"""Starts NNI's manager with the repairs in `manager/`.
+
+NNI waits 3 s for it however busy the machine is, and gives trials whichever `python` is on PATH.
+"""
+
+import contextlib
+import errno
+import logging
+import math
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import psutil
+import requests
+
+from trialyard.errors import InputError, TrialyardError
+from trialyard.patches.access import issue_token, ui_address
+from trialyard.patches.tools import replace
+
+_logger = logging.getLogger("nni.experiment")
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _require_free_port(port: int) -> None:
+    if not 0 < port < 65536:
+        raise InputError(f"the port must be from 1 to 65535, not {port}")
+    for host in {"127.0.0.1", os.environ.get("TRIALYARD_HOST") or "127.0.0.1"}:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            socket.create_server((host, port), family=family).close()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise InputError(
+                    f"port {port} is in use; choose another with --port, or stop the experiment "
+                    "that has it (nnictl experiment list)"
+                ) from None
+            raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+
+
+def _spawn(args: Any, log: Path | None) -> subprocess.Popen[bytes]:
+    import nni_node
+
+    folder = Path(nni_node.__path__[0])
+    command = [folder / "node", "--max-old-space-size=4096", "--max-semi-space-size=2"]
+    command += ["--require", Path(__file__).with_name("manager") / "index.js", folder / "main.js"]
+    programs = dict.fromkeys([os.path.dirname(sys.executable), sysconfig.get_path("scripts")])
+    env = {
+        **os.environ,
+        "PATH": os.pathsep.join([*programs, os.environ.get("PATH", os.defpath)]),
+        "TRIALYARD_CORES": str(usable_cores()),
+        "TRIALYARD_TOKEN": issue_token(args.port),
+    }
+    with contextlib.ExitStack() as files:
+        stdout, stderr = (
+            log and files.enter_context((log / f"nnictl_{name}.log").open("ab"))
+            for name in ("stdout", "stderr")
+        )
+        return subprocess.Popen(
+            command + args.to_command_line_args(),
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            cwd=folder,
+            env=env,
+            start_new_session=True,
+        )
+
+
+def _wait_until_ready(manager: subprocess.Popen[bytes], args: Any, rest: Any, log: Path) -> None:
+    while manager.poll() is None:
+        with contextlib.suppress(psutil.Error, requests.RequestException):
+            # Another program may have taken the port meanwhile, so see that it is ours.
+            sockets = psutil.Process(manager.pid).net_connections("tcp")
+            if any(held.status == psutil.CONN_LISTEN for held in sockets):
+                rest.get(args.port, "/check-status", args.url_prefix)  # not JSON until ready
+                return
+        time.sleep(0.02)
+    raise TrialyardError(f"NNI's manager ended as it started; the logs in {log} say why")
+
+
+def start_patched_manager(launcher: ModuleType) -> None:
+    @replace(launcher)
+    def start_experiment(
+        action: str,
+        exp_id: str,
+        config: Any,
+        port: int,
+        debug: bool,
+        run_mode: Any,
+        url_prefix: str | None,
+        tuner_command_channel: str | None = None,
+        tags: list[str] | None = None,
+    ) -> subprocess.Popen[bytes]:
+        prefix = (url_prefix or "").strip("/") or None
+        foreground = run_mode.value == "foreground"
+        args = launcher.NniManagerArgs(
+            action, exp_id, config, port, debug, foreground, prefix, tuner_command_channel
+        )
+        args.log_level = args.log_level.replace("fatal", "critical")  # the manager's word for it
+        _require_free_port(port)
+        if action != "view" and args.mode != "local":
+            _require_free_port(port + 1)
+            _logger.warning(
+                "The %s platform's workers dial in, so the manager listens on every interface, "
+                "with no login. Whoever reaches port %d can run code as you.",
+                args.mode,
+                port,
+            )
+        log = Path(args.experiments_directory, exp_id, "log")
+        log.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):
+            latest = Path(args.experiments_directory, "_latest")
+            latest.unlink(missing_ok=True)
+            latest.symlink_to(exp_id, target_is_directory=True)
+
+        _logger.info("Creating experiment, Experiment ID: ${CYAN}%s", exp_id)
+        manager = _spawn(args, log if run_mode.value == "detach" else None)
+        try:
+            _wait_until_ready(manager, args, launcher.rest, log)
+            launcher.Experiments().add_experiment(
+                exp_id,
+                port,
+                int(time.time() * 1000),
+                args.mode,
+                config.experiment_name,
+                pid=manager.pid,
+                logDir=config.experiment_working_directory,
+                tag=tags or [],
+                prefixUrl=prefix,
+                webuiUrl=[ui_address(port, prefix)],
+            )
+            launcher.rest.post(port, "/experiment", config.json(), prefix)
+        except BaseException:
+            manager.kill()
+            raise
+        return manager

@@ -1,0 +1,24 @@
+// Preloaded into NNI's manager with `node --require`. The patches apply once NNI has read its
+// command line, because its modules need that when they load.
+'use strict';
+
+const { nni, nniRoot, wrap } = require('./tools');
+
+nni('node_modules/app-module-path').addPath(nniRoot);
+
+wrap(nni('common/globals'), 'initGlobals', function (original) {
+    original();
+    for (const subject of [
+        'access',
+        'database',
+        'experiment_list',
+        'gpus',
+        'tensorboard',
+        'trial_process',
+        'trial_service',
+        'web_ui',
+        'manager',
+    ]) {
+        require(`./${subject}`);
+    }
+});

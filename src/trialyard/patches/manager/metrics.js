@@ -1,0 +1,36 @@
+// Metrics as trials send them: JSON text, with Python's NaN and Infinity.
+'use strict';
+
+function isDiverged(text) {
+    try {
+        const metric = JSON.parse(text.replace(/-?Infinity|NaN/g, '1e999'));
+        return (metric?.default ?? metric) === Infinity;
+    } catch {
+        return false;
+    }
+}
+
+// What one trial has reported, over all its runs.
+class Reports {
+    curve = new Map(); // sequence number -> text
+    final = undefined;
+
+    // Returns whether the metric is news. A resumed trial may repeat itself, and only the first
+    // final result counts.
+    add({ type, sequence, value }) {
+        if (type === 'FINAL') {
+            const first = this.final === undefined;
+            this.final ??= value;
+            return first;
+        }
+        const repeat = this.curve.get(sequence) === value;
+        this.curve.set(sequence, value);
+        return !repeat;
+    }
+
+    get last() {
+        return this.final ?? [...this.curve.values()].at(-1);
+    }
+}
+
+module.exports = { Reports, isDiverged };

@@ -1,0 +1,138 @@
+// The trials in flight: stores what each reports and how it ends, and passes both to the tuner.
+// NNI drops a trial's first metrics, stores every final result, and gives no reason for an ending.
+'use strict';
+
+const { ENDED } = require('./history');
+const { Reports, isDiverged } = require('./metrics');
+const { nni } = require('./tools');
+
+const commands = nni('core/commands');
+
+class TrialLedger {
+    open = new Map();
+    failures = 0;
+    lastFailure = '';
+    anySuccess = false;
+    interrupting = false;
+
+    constructor(manager) {
+        this.manager = manager;
+    }
+
+    async submit(form, reports = new Reports()) {
+        const detail = await this.manager.trainingService.submitTrialJob(form);
+        const { parameter_id: parameterId } = JSON.parse(form.hyperParameters.value);
+        this.open.set(detail.id, { detail, parameterId, reports, seen: 'WAITING' });
+        this.storeEvent('WAITING', detail, form.hyperParameters.value);
+    }
+
+    storeEvent(status, detail, parameters) {
+        this.manager.watch(this.manager.dataStore.storeTrialJobEvent(status, detail.id, parameters, detail));
+    }
+
+    report(id, text) {
+        const trial = this.open.get(id);
+        // The channel says who is reporting, even if the trial never asked for its parameters.
+        const metric = { ...JSON.parse(text), trial_job_id: id, parameter_id: trial.parameterId };
+        // An interrupted trial's final result would be that of a half-trained model.
+        if (!(this.interrupting && metric.type === 'FINAL') && trial.reports.add(metric)) {
+            this.manager.watch(this.manager.dataStore.storeMetricData(id, JSON.stringify(metric)));
+            this.manager.dispatcher.sendCommand(commands.REPORT_METRIC_DATA, JSON.stringify(metric));
+        }
+    }
+
+    hasFinal(id) {
+        return this.open.get(id)?.reports.final !== undefined;
+    }
+
+    async stop(id, reason, early = true) {
+        const trial = this.open.get(id);
+        if (trial && !trial.stopReason) {
+            trial.stopReason = reason;
+            await this.manager.trainingService.cancelTrialJob(id, early);
+        }
+    }
+
+    // Store each change of status since the last call.
+    async collect() {
+        for (const [id, trial] of this.open) {
+            const detail = { ...(await this.manager.trainingService.getTrialJob(id)) };
+            const changed = detail.status !== trial.seen || detail.message !== trial.message;
+            Object.assign(trial, { detail, seen: detail.status, message: detail.message });
+            if (ENDED.includes(detail.status)) {
+                if (!trial.hasRun && detail.startTime) {
+                    this.storeEvent('RUNNING', detail);
+                }
+                this.close(id, trial);
+            } else if (changed) {
+                this.storeEvent(detail.status, detail);
+                if (detail.status === 'RUNNING' && !trial.hasRun) {
+                    trial.hasRun = true;
+                    this.limitDuration(id, trial);
+                }
+            }
+        }
+    }
+
+    limitDuration(id, trial) {
+        const seconds = this.manager.maxTrialDuration;
+        const left = (trial.detail.startTime ?? Date.now()) + seconds * 1000 - Date.now();
+        if (left < 2 ** 31) {
+            const reason = `Stopped at the time limit of ${seconds} s.`;
+            trial.timer = setTimeout(() => this.manager.watch(this.stop(id, reason)), left);
+        }
+    }
+
+    close(id, trial) {
+        const { status, form } = trial.detail;
+        const message = explain(trial);
+        clearTimeout(trial.timer);
+        this.open.delete(id);
+        this.manager.trainingService.forget?.(id);
+        this.storeEvent(status, { ...trial.detail, message });
+        this.anySuccess ||= status === 'SUCCEEDED' || status === 'EARLY_STOPPED';
+        if (status === 'FAILED') {
+            this.failures += 1;
+            this.lastFailure = `Trial ${id}: ${message}`;
+        }
+        const end = { trial_job_id: id, event: status, hyper_params: form.hyperParameters.value };
+        this.manager.dispatcher.sendCommand(commands.TRIAL_END, JSON.stringify(end));
+    }
+
+    // End every process because the experiment stops.
+    async interrupt() {
+        this.interrupting = true;
+        const service = this.manager.trainingService;
+        await Promise.allSettled([...this.open.keys()].map(id => service.cancelTrialJob(id)));
+        for (const trial of this.open.values()) {
+            clearTimeout(trial.timer);
+            this.setAside(trial.detail, trial.reports);
+        }
+        this.open.clear();
+    }
+
+    // A trial that was cut off runs again on resume, unless its result is already in.
+    setAside(detail, reports) {
+        const [status, message] =
+            reports.final === undefined
+                ? ['WAITING', 'Interrupted. It runs again when the experiment is resumed.']
+                : ['SUCCEEDED', 'Interrupted after it had reported its final result.'];
+        this.storeEvent(status, { ...detail, message, endTime: Date.now() });
+        return status;
+    }
+}
+
+function explain({ detail, reports, stopReason }) {
+    if (detail.status === 'FAILED') {
+        return detail.exit ?? detail.message;
+    }
+    const notes = [reports.last !== undefined && isDiverged(reports.last) && 'Diverged: the score is not finite.'];
+    if (detail.status !== 'SUCCEEDED') {
+        notes.push(stopReason);
+    } else if (reports.final === undefined) {
+        notes.push('Warning: no final result; call nni.report_final_result().', detail.exit);
+    }
+    return notes.filter(Boolean).join(' ') || detail.message;
+}
+
+module.exports = { TrialLedger };

@@ -1,0 +1,173 @@
+// NNI's adapter hands parameters to whichever trial asks first, decides how a trial ended before it
+// knows why, and spins while no GPU is free. This one keeps all that per trial, and announces changes.
+'use strict';
+
+const fs = require('node:fs');
+const os = require('node:os');
+const path = require('node:path');
+const { setTimeout: delay } = require('node:timers/promises');
+const { nni, replace } = require('./tools');
+
+const upstream = nni('training_service/v3/compat');
+const { NNIError, NNIErrorNames } = nni('common/errors');
+const { uniqueString } = nni('common/utils');
+
+const RETRY_MS = 1000;
+const ERROR_LINES = 8;
+const ERROR_BYTES = 2000;
+
+function localFolder(id) {
+    return path.join(global.nni.paths.experimentRoot, 'environments', 'local-env', 'trials', id);
+}
+
+function lastErrorLines(id) {
+    const file = path.join(localFolder(id), 'trial.stderr');
+    if (!fs.existsSync(file)) {
+        return '';
+    }
+    const descriptor = fs.openSync(file);
+    const buffer = Buffer.alloc(ERROR_BYTES);
+    const start = Math.max(0, fs.fstatSync(descriptor).size - ERROR_BYTES);
+    const length = fs.readSync(descriptor, buffer, 0, ERROR_BYTES, start);
+    fs.closeSync(descriptor);
+    return buffer.toString('utf8', 0, length).trim().split('\n').slice(-ERROR_LINES).join('\n');
+}
+
+function describeExit(outcome) {
+    if (outcome instanceof Error) {
+        return `Could not start: ${outcome.message}`;
+    }
+    // A shell reports a command that a signal ended as 128 plus the signal's number.
+    const viaShell = Object.entries(os.constants.signals).find(([, n]) => n === outcome - 128);
+    const signal = typeof outcome === 'string' ? outcome : viaShell?.[0];
+    if (signal === undefined) {
+        return outcome === null ? 'Killed by a signal' : `Exit code ${outcome}`;
+    }
+    const hint = signal === 'SIGKILL' ? ', perhaps for lack of memory' : '';
+    return `${viaShell ? `Exit code ${outcome}: killed` : 'Killed'} by ${signal}${hint}`;
+}
+
+class TrialService extends upstream.V3asV1 {
+    launches = Promise.resolve();
+
+    onChange(listener) {
+        this.emitter.on('change', listener);
+    }
+
+    async start() {
+        await this.v3.init();
+        this.v3.onRequestParameter(async id => {
+            const trial = this.trialJobs[id];
+            if (trial) {
+                await this.v3.sendParameter(id, trial.form.hyperParameters.value);
+            }
+        });
+        this.v3.onMetric(async (id, data) => this.emitter.emit('metric', { id, data }));
+        this.v3.onTrialStart(async (id, startTime) => {
+            this.update(id, { status: 'RUNNING', startTime, message: undefined });
+        });
+        this.v3.onTrialEnd(async (id, endTime, outcome) => {
+            const status = this.trialJobs[id]?.stoppedAs ?? (outcome === 0 ? 'SUCCEEDED' : 'FAILED');
+            const exit = `${describeExit(outcome)}.\n${lastErrorLines(id)}`.trim();
+            this.update(id, { status, endTime, exit });
+        });
+        this.v3.onEnvironmentUpdate(async environments => (this.environments = environments));
+        this.environments = await this.v3.start();
+        await this.v3.uploadDirectory('trial_code', this.config.trialCodeDirectory);
+        this.startDeferred.resolve();
+    }
+
+    async run() {
+        await this.start();
+        return this.runDeferred.promise;
+    }
+
+    update(id, changes) {
+        Object.assign(this.trialJobs[id] ?? {}, changes);
+        this.emitter.emit('change');
+    }
+
+    // Returns before the trial starts, so the manager knows the trial when its first metric comes.
+    async submitTrialJob(form) {
+        let id = form.id;
+        while (id === undefined || (id !== form.id && fs.existsSync(localFolder(id)))) {
+            id = uniqueString(5);
+        }
+        const trial = { id, status: 'WAITING', submitTime: Date.now(), form };
+        this.trialJobs[id] = trial;
+        this.launches = this.launches
+            .then(() => this.launch(trial))
+            .catch(error => {
+                this.update(id, { status: 'FAILED', endTime: Date.now(), exit: describeExit(error) });
+            });
+        return trial;
+    }
+
+    async launch(trial) {
+        await this.startDeferred.promise;
+        const { id, form } = trial;
+        let place = this.environments.find(environment => environment.id === form.envId);
+        while (!trial.stoppedAs) {
+            if (!place) {
+                const next = this.schedule();
+                place = this.environments.find(environment => environment.id === next);
+            }
+            if (place) {
+                trial.envId = place.id;
+                const remote = `~/nni-experiments/${global.nni.args.experimentId}/environments`;
+                trial.url = place.host ? `${place.host}:${remote}/${place.id}/trials/${id}` : localFolder(id);
+                const command = this.config.trialCommand;
+                trial.creation = this.v3.createTrial(place.id, command, 'trial_code', form.sequenceId, id);
+                if (await trial.creation) {
+                    return;
+                }
+            }
+            place = undefined;
+            this.update(id, { message: 'Waiting for a free GPU or machine.' });
+            await delay(RETRY_MS);
+        }
+    }
+
+    async cancelTrialJob(id, isEarlyStopped) {
+        const trial = this.trialJobs[id];
+        if (!trial || trial.endTime || trial.stoppedAs) {
+            return;
+        }
+        trial.stoppedAs = isEarlyStopped ? 'EARLY_STOPPED' : 'USER_CANCELED';
+        if (!(await trial.creation)) {
+            this.update(id, { status: trial.stoppedAs, endTime: Date.now() });
+        } else if (!trial.endTime) {
+            await this.v3.stopTrial(id);
+        }
+    }
+
+    forget(id) {
+        delete this.trialJobs[id];
+    }
+
+    // NNI joins the id and the file name into a path unchecked.
+    async getTrialFile(id, name) {
+        const missing = new NNIError(NNIErrorNames.NOT_FOUND, 'This trial has no such file.');
+        if (!/^\w+$/.test(id)) {
+            throw missing;
+        }
+        const log = { stdout: 'trial.stdout', stderr: 'trial.stderr', 'trial.log': 'trial.log' }[name];
+        try {
+            const folder = await fs.promises.realpath(await this.v3.downloadTrialDirectory(id));
+            const file = await fs.promises.realpath(path.join(folder, log ?? name));
+            if (file.startsWith(folder + path.sep)) {
+                return await fs.promises.readFile(file, log ? 'utf8' : null);
+            }
+        } catch {
+            // reported as missing, like a file outside the folder
+        }
+        throw missing;
+    }
+
+    // NNI names a folder that trials never write to.
+    getTrialOutputLocalPath(id) {
+        return this.v3.downloadTrialDirectory(id);
+    }
+}
+
+replace(upstream, 'V3asV1', TrialService);

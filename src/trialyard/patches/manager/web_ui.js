@@ -1,0 +1,38 @@
+// Repairs of what the web UI shows.
+'use strict';
+
+const fs = require('node:fs');
+const path = require('node:path');
+const { isDiverged } = require('./metrics');
+const { nni, nniRoot, wrap } = require('./tools');
+
+const read = (...parts) => fs.readFileSync(path.join(...parts), 'utf8');
+
+// The icon font comes from a CDN, so offline the buttons are blank. Plain symbols stand in.
+const page = read(nniRoot, 'static', 'index.html').replace(
+    '</head>',
+    `<style>${read(__dirname, 'icons.css')}</style></head>`
+);
+global.nni.rest
+    .getExpressRouter()
+    .get(['/', '/index.html', '/oview', '/detail', '/experiment'], (request, response, next) => {
+        // Without the slash after a URL prefix the page's relative links break; NNI redirects.
+        const slashless = request.path === '/' && !request.originalUrl.split('?')[0].endsWith('/');
+        return slashless ? next() : response.type('html').send(page);
+    });
+
+// The UI ranks an infinite score first. It does leave NaN out, so show every diverged score so.
+wrap(nni('core/nniDataStore').NNIDataStore.prototype, 'getMetricData', async (query, ...args) =>
+    (await query(...args)).map(row =>
+        row.data?.includes('Infinity') && isDiverged(JSON.parse(row.data))
+            ? { ...row, data: row.data.replace(/-?Infinity/g, 'NaN') }
+            : row
+    )
+);
+
+// The model viewer is a proxy to netron.app. Offline, its unhandled error kills the manager.
+wrap(nni('node_modules/http-proxy'), 'createProxyServer', create =>
+    create().on('error', (_error, _request, response) => {
+        response.writeHead(502).end('The model viewer needs netron.app, which is out of reach.');
+    })
+);

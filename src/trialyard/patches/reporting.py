@@ -1,0 +1,101 @@
+"""Repairs of `nni.report_*`, inside a trial."""
+
+import http.client
+import json
+import os
+import sys
+from types import ModuleType
+from typing import Any
+from urllib.parse import urlsplit
+
+from trialyard.patches.tools import Function, replace, wrap
+from trialyard.search.scores import score_of
+
+
+def _plain(value: Any) -> Any:
+    """Tensors, arrays and their scalars as Python numbers and lists."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if not hasattr(value, "tolist"):
+        return value
+    number = listed = value.tolist()
+    while isinstance(number, list) and len(number) == 1:
+        number = number[0]
+    return listed if isinstance(number, list) else number
+
+
+def _checked(metric: Any) -> Any:
+    metric = _plain(metric)
+    # A custom tuner may read a structure of its own, such as several objectives.
+    is_custom = os.environ.get("TRIALYARD_CUSTOM_TUNER") and isinstance(metric, dict | list | tuple)
+    if score_of(metric) is None and not is_custom:
+        raise TypeError(
+            "a metric must be a number, or a dict with a number under the key 'default'; "
+            f"got {metric!r:.200}"
+        )
+    return metric
+
+
+def check_metrics(trial: ModuleType) -> None:
+    """NNI sends any object as a metric, and the tuner dies of it. It also refuses to report before
+    the parameters were fetched."""
+
+    def report(original: Function, metric: Any) -> None:
+        if trial.trial_env_vars.NNI_PLATFORM is None:
+            return original(_plain(metric))  # a plain run has no tuner to protect
+        if trial._params is None:
+            trial.get_next_parameter()
+        return original(_checked(metric))
+
+    @wrap(trial)
+    def report_intermediate_result(original: Function, metric: Any) -> None:
+        report(original, metric)
+
+    @wrap(trial)
+    def report_final_result(original: Function, metric: Any) -> None:
+        report(original, metric)
+
+
+def confirm_delivery(channel: ModuleType) -> None:
+    """NNI ignores the manager's answer, so a refused metric is lost in silence. It also sends
+    localhost's traffic to any configured proxy."""
+
+    def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
+        address = urlsplit(url)
+        connection = http.client.HTTPConnection(address.netloc)
+        try:
+            body = None if command is None else json.dumps(command).encode()
+            target = f"{address.path}?{address.query}"
+            connection.request(method, target, body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            if response.status not in (200, 408, 410):  # done, nothing yet, shutting down
+                raise OSError(f"NNI's manager answered {response.status} {response.reason}")
+            return response.status, response.read()
+        finally:
+            connection.close()
+
+    @replace(channel.HttpChannel)
+    def send(self: Any, command: Any) -> None:
+        exchange(self._url, "PUT", command)
+
+    @replace(channel.HttpChannel)
+    def receive(self: Any) -> Any:
+        status = 408
+        while status == 408:
+            status, body = exchange(self._url, "GET")
+        return json.loads(body) if status == 200 else None
+
+
+def quiet_plain_runs(standalone: ModuleType) -> None:
+    """Outside an experiment NNI warns, and prints each metric to stdout. Scripts built on trialyard
+    are meant to run so, and print their own progress."""
+
+    @wrap(standalone.StandaloneTrialCommandChannel)
+    def receive_parameter(original: Function, self: Any) -> Any:
+        empty = {"parameter_id": None, "parameters": {}}
+        return empty if "trialyard.trial" in sys.modules else original(self)
+
+    @wrap(standalone.StandaloneTrialCommandChannel)
+    def send_metric(original: Function, *args: Any, **kwargs: Any) -> None:
+        if "trialyard.trial" not in sys.modules:
+            original(*args, **kwargs)

@@ -1,0 +1,37 @@
+"""`import nni` spends two thirds of its time on scipy.stats and pandas, which most runs never use.
+
+While the two modules that import them load, stand-ins take their place.
+"""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+# NNI's module -> the library that it imports, and the functions that it takes from there.
+DEFERRED = {
+    "nni.mutable.mutable": ("scipy.stats", ["norm", "lognorm", "uniform", "loguniform"]),
+    "nni.common.serializer": ("pandas", []),  # json_tricks only asks whether it is installed
+}
+
+
+def _call(library: str, function: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(importlib.import_module(library), function)(*args, **kwargs)
+
+
+@contextmanager
+def deferring(module: str) -> Iterator[None]:
+    library, functions = DEFERRED.get(module, ("sys", []))
+    if library in sys.modules:
+        yield
+        return
+    stand_in = sys.modules[library] = ModuleType(library)
+    for function in functions:
+        setattr(stand_in, function, partial(_call, library, function))
+    try:
+        yield
+    finally:
+        del sys.modules[library]
