@@ -184,7 +184,8 @@ class Manager extends upstream.NNIManager {
             this.request(1);
             this.dispatcher.sendCommand(commands.PING, '');
         }
-        if (idle && (this.budget <= 0 || (this.tunerDry && this.probe === 'answered'))) {
+        const dryForGood = this.tunerDry && (this.probe === 'answered' || !this.dispatcher.hasProcess);
+        if (idle && (this.budget <= 0 || dryForGood)) {
             return this.finish();
         }
         delete this.experimentProfile.endTime;
