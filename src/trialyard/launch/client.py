@@ -1,6 +1,85 @@
+"""`trialyard-exec`: stands for `python`, and has a warm server fork the trial.
+
+This process stays as the trial's proxy: it passes signals on and ends as the trial ends. It starts
+once per trial, so it imports little.
+"""
+
+import contextlib
 import os
+import signal
+import socket
 import sys
+from typing import NoReturn
+
+from trialyard.launch import wire
+from trialyard.launch.rendezvous import ColdStart, connect
+
+USAGE = "usage: trialyard-exec [-u] SCRIPT | -m MODULE [ARGS...]   (as `python`, but started warm)"
+ATTEMPTS = 3
+FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def main() -> None:
-    os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+    arguments = sys.argv[1:]
+    if arguments[:1] in ([], ["-h"], ["--help"]):
+        print(USAGE)
+        sys.exit(0 if arguments else 2)
+    try:
+        _exit_as(_run_warm(arguments))
+    except ColdStart as reason:
+        print(f"trialyard-exec: starting cold, since {reason}", file=sys.stderr, flush=True)
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execv(sys.executable, [sys.executable, *arguments])
+
+
+def _run_warm(arguments: list[str]) -> int:
+    if arguments[0] == "-u" and len(arguments) > 1:
+        os.environ["PYTHONUNBUFFERED"] = "1"
+        arguments = arguments[1:]
+    target = arguments[:2] if arguments[0] == "-m" and len(arguments) > 1 else arguments[:1]
+    if len(target) == 1 and not os.path.isfile(target[0]):
+        raise ColdStart(f"{target[0]} is neither a script nor -m")
+    if not hasattr(os, "pidfd_open"):
+        raise ColdStart("forking a loaded torch is safe only on Linux")
+    if len(os.listdir("/proc/self/fd")) != 4:  # the three streams, and the listing itself
+        raise ColdStart("its open files are not just stdin, stdout and stderr")
+
+    request = {"arguments": arguments[len(target) :], "environment": dict(os.environ)}
+    for _ in range(ATTEMPTS):
+        with connect(target) as server:
+            try:
+                wire.send(server, request, descriptors=[0, 1, 2])
+                answer, _ = wire.receive(server)
+            except (OSError, EOFError):
+                continue  # the server died or is reloading; nothing has run yet
+            if "cold" in answer:
+                raise ColdStart(answer["cold"])
+            if answer["note"]:
+                print(f"trialyard-exec: {answer['note']}", file=sys.stderr, flush=True)
+            return _stand_in(server)
+    raise ColdStart("the warm server keeps dying")
+
+
+def _stand_in(supervisor: socket.socket) -> int:
+    def forward(number: int, _frame: object) -> None:
+        with contextlib.suppress(OSError):
+            supervisor.send(bytes([number]))
+
+    for name in FORWARDED:
+        signal.signal(getattr(signal, name), forward)
+    try:
+        return int(wire.receive(supervisor)[0]["exit"])
+    except (OSError, EOFError):
+        return -signal.SIGKILL  # the supervisor was killed, and the trial with it
+
+
+def _exit_as(code: int) -> NoReturn:
+    if code < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the trial has left its own core file
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code)

@@ -1,0 +1,121 @@
+"""Runs a script in a forked process as a newly started `python` would, from start to exit."""
+
+import atexit
+import builtins
+import contextlib
+import ctypes
+import gc
+import importlib
+import io
+import os
+import runpy
+import signal
+import socket
+import sys
+import threading
+from dataclasses import dataclass, field
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import NoReturn
+
+from trialyard.launch.imports import is_installed
+from trialyard.patches.forked import adopt_trial
+
+_flush_c_streams = ctypes.CDLL(None).fflush
+
+
+@dataclass
+class Inheritance:
+    """What each trial takes over from the server."""
+
+    target: list[str]  # a script's path, or `-m` and a module
+    teacher: socket.socket | None  # where to name the libraries that the server lacked
+    variables: dict[str, str] = field(default_factory=dict)  # set by libraries as they loaded
+
+
+def run_trial(
+    arguments: list[str], environment: dict[str, str], streams: list[int], inheritance: Inheritance
+) -> NoReturn:
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    if os.isatty(1) and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    os.environ.clear()
+    os.environ.update(environment | inheritance.variables)
+    sys.argv[:] = [inheritance.target[-1], *arguments]
+    sys.orig_argv[:] = [sys.executable, *inheritance.target, *arguments]
+    preloaded, pid = set(sys.modules), os.getpid()
+    main = sys.modules["__main__"] = ModuleType("__main__")
+
+    code = _run(inheritance.target, main)
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    loaded = {name: module for name, module in sys.modules.copy().items() if name not in preloaded}
+    if inheritance.teacher and os.getpid() == pid:
+        with contextlib.suppress(OSError):
+            inheritance.teacher.send(" ".join(_libraries(loaded)).encode(), socket.MSG_DONTWAIT)
+    _exit(code, main)
+
+
+def _run(target: list[str], main: ModuleType) -> int:
+    try:
+        try:
+            _reseed()
+            importlib.invalidate_caches()
+            adopt_trial()
+            if target[0] == "-m":
+                runpy._run_module_as_main(target[1])  # type: ignore[attr-defined]
+            else:
+                path = os.path.abspath(target[0])
+                loader = SourceFileLoader("__main__", path)
+                vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins)
+                exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+        except SystemExit:
+            raise
+        except BaseException as error:
+            trace = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            sys.excepthook(type(error), error.with_traceback(trace), trace)
+            return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    except SystemExit as request:
+        if request.code is None or isinstance(request.code, int):
+            return (request.code or 0) & 0xFF
+        print(request.code, file=sys.stderr)
+        return 1
+    return 0
+
+
+def _reseed() -> None:
+    """Python's `random` reseeds itself after a fork; these do not."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _libraries(modules: dict[str, ModuleType]) -> list[str]:
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in modules.items()}
+    return [
+        name
+        for name, file in files.items()
+        if file and is_installed(file) and not name.endswith("main__")
+    ]
+
+
+def _exit(code: int, main: ModuleType) -> NoReturn:
+    """End without taking the libraries apart, which costs more than a short trial."""
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    for name in reversed(list(vars(main))):  # so that the script's objects are finalised
+        if not isinstance(vars(main)[name], ModuleType) and not name.startswith("__"):
+            vars(main)[name] = None
+    gc.collect()
+    left_open = [held for held in gc.get_objects() if issubclass(type(held), io.IOBase)]
+    for file in [*reversed(left_open), sys.__stdout__, sys.__stderr__]:
+        with contextlib.suppress(Exception):
+            file.flush()  # type: ignore[union-attr]
+    _flush_c_streams(None)
+    if code < 0:
+        signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code)

@@ -1,0 +1,144 @@
+"""Works out what a script imports, without running it.
+
+Only installed libraries may be loaded ahead. The user's own modules are read for further imports,
+and loaded anew by each trial so that edits count.
+"""
+
+import ast
+import os
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+
+_LIBRARY_FOLDERS = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        os.path.dirname(os.path.dirname(__file__)),
+    )
+)
+# Code that may change what a later import does. The choice of GPUs is read only on first use.
+_SETUP = re.compile(
+    r"environ(\[(?!'CUDA_VISIBLE_DEVICES')[^\n]*?\] = |\.(update|setdefault|pop)\(| \|= )"
+    r"|putenv\(|load_dotenv\(|sys\.path(\.insert\(|(\[.*\])? = )|sched_setaffinity\("
+)
+
+
+def is_installed(origin: str | None) -> bool:
+    return origin is None or not os.path.isabs(origin) or origin.startswith(_LIBRARY_FOLDERS)
+
+
+@dataclass
+class Plan:
+    imports: list[tuple[str, list[str]]] = field(default_factory=list)  # module, names from it
+    own_modules: set[str] = field(default_factory=set)
+    note: str = ""  # set if some imports must wait for the trial
+    may_learn: bool = True  # whether what a trial imports later may be loaded ahead too
+    stamps: dict[str, float] = field(default_factory=dict, compare=False)
+
+    def is_current(self) -> bool:
+        return all(_stamp(path) == stamp for path, stamp in self.stamps.items())
+
+
+def _stamp(path: str) -> float:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def plan_imports(target: list[str]) -> Plan:
+    reader = _Reader()
+    reader.plan.stamps[sys.path[0]] = _stamp(sys.path[0])  # a new file there may hide a library
+    if target[0] != "-m":
+        reader.read(target[0], package="")
+    elif (spec := _find(target[1])) and spec.origin:
+        reader.take(target[1].rpartition(".")[0], [])
+        if spec.submodule_search_locations:
+            reader.take(target[1], [])
+        else:
+            reader.read(spec.origin, spec.parent or "")
+    if reader.uses_optimizer and ("torch" in (name.split(".")[0] for name, _ in reader.plan.imports)):
+        reader.plan.imports.append(("torch._dynamo", []))  # the first optimiser loads it
+    return reader.plan
+
+
+def _find(name: str) -> ModuleSpec | None:
+    """Locate a module without importing its parents."""
+    parent, _, _ = name.rpartition(".")
+    try:
+        if not parent:
+            return (name not in sys.builtin_module_names and PathFinder.find_spec(name)) or find_spec(name)
+        spec = _find(parent)
+        folders = spec and spec.submodule_search_locations
+        return PathFinder.find_spec(name, list(folders)) if folders else None
+    except (ImportError, KeyError, ValueError):
+        return None
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.plan = Plan()
+        self.uses_optimizer = False
+        self.setup_at = ""
+
+    def read(self, path: str, package: str) -> None:
+        if path in self.plan.stamps:
+            return
+        self.plan.stamps[path] = _stamp(path)
+        try:
+            with open(path, "rb") as file:
+                tree = ast.parse(file.read())
+        except (OSError, SyntaxError, ValueError):
+            return  # the trial will show the error
+        for statement in _top_level(tree.body):
+            if isinstance(statement, ast.Import):
+                for alias in statement.names:
+                    self.take(alias.name, [])
+            elif isinstance(statement, ast.ImportFrom):
+                base = package.rsplit(".", statement.level - 1)[0] if statement.level else ""
+                name = ".".join(filter(None, [base, statement.module]))
+                self.take(name, [alias.name for alias in statement.names])
+            else:
+                self._note_code(statement, path)
+
+    def _note_code(self, statement: ast.stmt, path: str) -> None:
+        code = ast.unparse(statement)
+        self.uses_optimizer |= bool(re.search(r"\boptim\b|\b(SGD|AdamW?)\(", code))
+        if _SETUP.search(code):
+            self.plan.may_learn = False
+            if not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+                self.setup_at = self.setup_at or f"{os.path.basename(path)}:{statement.lineno}"
+
+    def take(self, name: str, members: list[str]) -> None:
+        top = _find(name.split(".")[0]) if name else None
+        if top is None:
+            return
+        if not is_installed(top.origin or next(iter(top.submodule_search_locations or []), None)):
+            self.plan.own_modules.add(top.name)
+            parts = name.split(".")
+            parents = [".".join(parts[: count + 1]) for count in range(len(parts))]
+            for own in [*parents, *(f"{name}.{member}" for member in members)]:
+                if (spec := _find(own)) and spec.origin:
+                    self.read(spec.origin, spec.parent or "")
+        elif not self.setup_at:
+            self.plan.imports.append((name, members))
+        elif top.name not in sys.stdlib_module_names and not self.plan.note:
+            self.plan.note = (
+                f"importing {top.name} cold, since {self.setup_at} first changes the environment"
+            )
+
+
+def _top_level(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for statement in statements:
+        if isinstance(statement, ast.Try):
+            yield from _top_level(statement.body)
+        else:
+            yield statement

@@ -1,0 +1,106 @@
+"""Finds the warm server that suits this process, and starts it if there is none."""
+
+import os
+import socket
+import stat
+import sys
+import zlib
+
+MAX_SERVERS = 3  # per experiment; each holds its own copy of torch
+
+# Libraries read these as they load, so trials that differ in one cannot share a server.
+READ_ON_IMPORT = (
+    *("PYTHON", "LD_", "GLIBC_", "MALLOC_", "LANG", "LC_", "TZ", "HOME", "TMPDIR", "XDG_"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NUMEXPR_", "DNNL_", "ONEDNN_", "NPY_"),
+    *("TORCH", "PYTORCH", "ATEN_", "TF_", "JAX_", "XLA_", "KERAS_", "HF_", "MPL", "TQDM_"),
+)
+
+
+class ColdStart(Exception):
+    """Why this trial cannot be forked."""
+
+
+def connect(target: list[str]) -> socket.socket:
+    """Connect to the server for `target`: a script's path, or `-m` and a module."""
+    manager = os.environ.get("TRIALYARD_MANAGER_PID")
+    if not manager:
+        raise ColdStart("it runs outside a local experiment")
+    try:
+        folder = _private_folder()
+        path = f"{folder}/{manager}-{_fingerprint(target)}"
+        try:
+            return _dial(path)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return _start_and_dial(folder, path, manager, target)
+    except OSError as error:
+        raise ColdStart(f"no warm server can be reached ({error})") from None
+
+
+def _private_folder() -> str:
+    folder = f"/tmp/trialyard-{os.getuid()}"  # not TMPDIR: a socket's path must be short
+    os.makedirs(folder, 0o700, exist_ok=True)
+    found = os.lstat(folder)
+    if found.st_uid != os.getuid() or found.st_mode != stat.S_IFDIR | 0o700:
+        raise ColdStart(f"{folder} is not private to this user")
+    return folder
+
+
+def _fingerprint(target: list[str]) -> str:
+    """Covers what a forked process inherits from the server and cannot set for itself."""
+    mask = os.umask(0)
+    os.umask(mask)
+    with open("/proc/self/limits") as limits:
+        inherited = [limits.read(), mask, os.nice(0), sorted(os.sched_getaffinity(0))]
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(READ_ON_IMPORT))
+    place = [os.environ.get("NNI_EXP_ID"), sys.executable, os.getcwd(), target]
+    text = ascii([place, inherited, variables]).encode()
+    return f"{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
+
+
+def _dial(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(path)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def _start_and_dial(folder: str, path: str, manager: str, target: list[str]) -> socket.socket:
+    import contextlib
+    import fcntl
+    import subprocess
+
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # trials that start together share one server
+        with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+            return _dial(path)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        if sum(name.startswith(f"{manager}-") for name in os.listdir(folder)) >= MAX_SERVERS:
+            raise ColdStart("this experiment's trials differ in settings that imports read")
+
+        # Listening before the server exists lets clients queue while it imports.
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(path)
+            os.chmod(path, 0o600)
+            listener.listen(1024)
+            server = [sys.executable, "-P", "-m", "trialyard.launch.server", str(listener.fileno())]
+            subprocess.Popen(
+                [*server, manager, "learn", *target],
+                env={name: value for name, value in os.environ.items() if not _is_trials_own(name)},
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+            return _dial(path)
+    finally:
+        os.close(lock)
+
+
+def _is_trials_own(variable: str) -> bool:
+    return variable.startswith("NNI_") and variable != "NNI_CONFIG_DIR"

@@ -1,0 +1,132 @@
+"""The warm server: imports a script's libraries once, then forks a process for each trial."""
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+from typing import NoReturn
+
+from trialyard.launch import wire
+from trialyard.launch.forked_trial import Inheritance
+from trialyard.launch.imports import is_installed, plan_imports
+from trialyard.launch.supervisor import supervise
+
+# Arrow, which pandas loads, would start a thread that only returns memory to the system.
+QUIET_ALLOCATOR = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
+
+
+class Server:
+    def __init__(self, descriptor: str, manager: str, mode: str, *target: str) -> None:
+        self.listener = socket.socket(fileno=int(descriptor))
+        self.manager_pid, self.target = manager, list(target)
+        self.manager = os.pidfd_open(int(manager))
+        self.lessons, teacher = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.initial_environment = dict(os.environ)
+        os.environ.update(QUIET_ALLOCATOR)
+
+        is_module = target[0] == "-m"
+        sys.argv[:] = target[-1:]
+        sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target[0])))
+        self.plan = plan_imports(self.target)
+        may_learn = mode == "learn" and self.plan.may_learn
+        self.inheritance = Inheritance(self.target, teacher if may_learn else None)
+        hidden = self.plan.own_modules & set(sys.modules)
+        self.hazard = f"the script's own {min(hidden)} hides a library" if hidden else ""
+        self.hazard = self.hazard or self.load(self.plan.imports)
+
+    def load(self, imports: list[tuple[str, list[str]]]) -> str:
+        """Import modules. Returns what now makes a fork unsafe, if anything."""
+        before = set(sys.modules)
+        signal.signal(signal.SIGALRM, lambda *_: self.end_with_experiment())
+        signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+        for name, members in imports:
+            with contextlib.suppress(Exception, SystemExit):  # the trial will show the error
+                __import__(name, fromlist=members)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+        changes = os.environ.items() - self.initial_environment.items() - QUIET_ALLOCATOR.items()
+        self.inheritance.variables = dict(changes)
+        sys.stdout.flush()
+        gc.freeze()  # the collector would write to, and so copy, every page in each trial
+        return _hazard(set(sys.modules) - before)
+
+    def serve(self) -> NoReturn:
+        while True:
+            ready, _, _ = select.select([self.manager, self.lessons, self.listener], [], [], 5)
+            self.end_with_experiment()
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+            if self.lessons in ready:
+                self.learn(self.lessons.recv(2**18).decode().split())
+            elif self.listener in ready:
+                self.follow_edits()
+                with self.listener.accept()[0] as client, contextlib.suppress(OSError, EOFError):
+                    self.admit(client)
+
+    def learn(self, names: list[str]) -> None:
+        """Load what a trial imported as it ran, so that later trials find it there."""
+        new: list[tuple[str, list[str]]] = [(name, []) for name in names if name not in sys.modules]
+        if new and self.load(new):
+            self.restart("static")
+
+    def follow_edits(self) -> None:
+        if not self.plan.is_current():
+            plan = plan_imports(self.target)
+            if plan != self.plan:
+                self.restart("learn")
+            self.plan = plan
+
+    def admit(self, client: socket.socket) -> None:
+        credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        if struct.unpack("iII", credentials)[1] != os.getuid():
+            return
+        if os.fork() != 0:
+            return
+        try:
+            self.listener.close()
+            self.lessons.close()
+            os.close(self.manager)
+            request, streams = wire.receive(client)
+            if self.hazard:
+                wire.send(client, {"cold": self.hazard})
+            else:
+                wire.send(client, {"note": self.plan.note})
+                supervise(client, request, streams, self.inheritance)
+        finally:
+            os._exit(0)
+
+    def restart(self, mode: str) -> NoReturn:
+        """Start afresh on the same socket; waiting clients stay queued."""
+        self.listener.set_inheritable(True)
+        command = [sys.executable, "-P", "-m", "trialyard.launch.server", str(self.listener.fileno())]
+        command += [self.manager_pid, mode, *self.target]
+        os.execve(sys.executable, command, self.initial_environment)
+
+    def end_with_experiment(self) -> None:
+        if select.select([self.manager], [], [], 0)[0]:
+            with contextlib.suppress(OSError):
+                os.unlink(self.listener.getsockname())
+            os._exit(0)
+
+
+def _hazard(new_modules: set[str]) -> str:
+    if os.fork() == 0:  # a first fork makes OpenBLAS put its thread pool away
+        os._exit(0)
+    if len(os.listdir("/proc/self/task")) > 1:
+        return "one of its imports starts a thread, which a fork would lose"
+    if "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized():
+        return "one of its imports starts CUDA, which does not survive a fork"
+    for name in new_modules:
+        if not is_installed(getattr(sys.modules.get(name), "__dict__", {}).get("__file__")):
+            return f"a library imports {name}, which is not installed and may be edited"
+    return ""
+
+
+if __name__ == "__main__":
+    Server(*sys.argv[1:]).serve()

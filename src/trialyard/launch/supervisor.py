@@ -1,0 +1,63 @@
+"""One forked trial's parent: ties the trial's fate to its client's, and the client's to the trial's.
+
+Each trial has its own, so running trials lose nothing when the server dies.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import socket
+import time
+
+from trialyard.launch import wire
+from trialyard.launch.forked_trial import Inheritance, run_trial
+
+GRACE_SECONDS = 5
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+def supervise(
+    client: socket.socket, request: dict, streams: list[int], inheritance: Inheritance
+) -> None:
+    os.setpgid(0, 0)
+    trial = os.fork()
+    if trial == 0:
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        client.close()
+        run_trial(request["arguments"], request["environment"], streams, inheritance)
+    with contextlib.suppress(OSError):
+        os.setpgid(trial, trial)  # from both sides, so that no signal comes too early
+    for stream in streams:
+        os.close(stream)
+
+    ended = os.pidfd_open(trial)
+    while ended not in select.select([ended, client], [], [])[0]:
+        try:
+            number = client.recv(1)[0]
+        except (OSError, IndexError):  # the client was killed
+            _signal_group(trial, signal.SIGKILL)
+            break
+        _signal_group(trial, number)
+
+    code = os.waitstatus_to_exitcode(os.waitpid(trial, 0)[1])
+    any_left = _signal_group(trial, signal.SIGTERM)
+    with contextlib.suppress(OSError):
+        wire.send(client, {"exit": code})
+    deadline = time.monotonic() + GRACE_SECONDS
+    while any_left and time.monotonic() < deadline:
+        time.sleep(0.05)
+        any_left = _signal_group(trial, 0)
+    if any_left:
+        _signal_group(trial, signal.SIGKILL)
+
+
+def _signal_group(group: int, number: int) -> bool:
+    try:
+        os.killpg(group, number)
+    except OSError:
+        return False
+    return True

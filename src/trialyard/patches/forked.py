@@ -1,0 +1,21 @@
+"""`import nni` reads a trial's variables and opens its log only once, in the warm server."""
+
+import sys
+from typing import Any
+
+
+def adopt_trial() -> None:
+    """Redo those steps for the trial that this process has just become."""
+    nni: Any = sys.modules.get("nni")
+    if nni is None:
+        return
+    env_vars = nni.runtime.env_vars
+    variables = env_vars._load_env_vars(env_vars._trial_env_var_names)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("nni.") and "trial_env_vars" in vars(module):
+            vars(module)["trial_env_vars"] = variables
+    nni.trial._experiment_id = variables.NNI_EXP_ID or "STANDALONE"
+    nni.trial._trial_id = variables.NNI_TRIAL_JOB_ID or "STANDALONE"
+    nni.trial._sequence_id = int(variables.NNI_TRIAL_SEQ_ID or 0)
+    nni.silence_stdout()
+    nni.runtime.log._init_logger()
