@@ -1,5 +1,7 @@
 """Chooses the device, and sets it and the model up for speed."""
 
+import ctypes
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from trialyard.errors import InputError
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def pick_device(name: str) -> torch.device:
@@ -31,6 +35,8 @@ def prepare(model: nn.Module, device: torch.device, example: Tensor) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32; convolutions use it by default
+    if device.type == "cpu":
+        _keep_freed_memory()
     model.to(device)
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return
@@ -40,6 +46,14 @@ def prepare(model: nn.Module, device: torch.device, example: Tensor) -> None:
             model.eval()(example.to(next(model.parameters())))
     except RuntimeError:  # it calls view() on a feature map, which needs the usual layout
         model.to(memory_format=torch.contiguous_format)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a step's feature maps back to the kernel, and the next step faults them in."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

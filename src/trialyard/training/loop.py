@@ -73,7 +73,7 @@ def fit(
             started = time.perf_counter()
             metrics = run.run_epoch(watchers)
             if run.diverged:
-                say(f"diverged by step {run.step}: the loss is not finite; try a lower lr")
+                say(f"diverged by step {run.step}: the loss exploded; try a lower lr")
             else:
                 say_epoch(len(run.history), settings.epochs, metrics, time.perf_counter() - started)
             if board:

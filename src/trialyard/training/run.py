@@ -11,15 +11,17 @@ from trialyard.data.augment import augment
 from trialyard.data.splits import Data
 from trialyard.errors import InputError
 from trialyard.training.checkpoints import Checkpoint
+from trialyard.training.dense import DenseStepper
 from trialyard.training.device import flushed_denormals, pick_device, prepare
 from trialyard.training.graphs import GraphStepper
 from trialyard.training.metrics import evaluate
 from trialyard.training.settings import Settings
-from trialyard.training.steps import AutogradStepper, Stepper
+from trialyard.training.steps import AutogradStepper, OptimizerState, Stepper
 
 Watcher = Callable[[int, Tensor, Tensor, Tensor], None]  # given step, loss, outputs and targets
 
 DIVERGENCE_CHECK_STEPS = 50  # reading a loss waits for the GPU, so it is not done every step
+HOPELESS_CROSS_ENTROPY = 1000  # guessing scores a few units; once ReLUs die, it never overflows
 
 
 class Run:
@@ -30,7 +32,8 @@ class Run:
         self.device = pick_device(settings.device)
         prepare(model, self.device, example=next(data.train.batches(2))[0])
         self.train, self.validation = data.train.to(self.device), data.validation.to(self.device)
-        self.stepper = choose_stepper(model, settings)
+        self.stepper = choose_stepper(model, data, settings)
+        self.optimizer_state: OptimizerState = {}
         self.generator = torch.Generator().manual_seed(settings.seed)  # order and augmentation
         self.history: list[dict[str, float]] = []  # the metrics of each finished epoch
         self.step = 0
@@ -53,10 +56,12 @@ class Run:
     def run_epoch(self, watchers: Sequence[Watcher]) -> dict[str, float]:
         with flushed_denormals():
             train_loss = self._train(watchers)
+            # Taking the state may round it, so it is taken whether or not it will be saved.
+            self.optimizer_state = self.stepper.state()
             scores = evaluate(self.model, self.validation, self.settings)
         metrics = {"default": scores.get("accuracy", scores["loss"]), "train_loss": train_loss}
         metrics |= {f"val_{name}": value for name, value in scores.items()}
-        if not all(map(math.isfinite, metrics.values())):
+        if self._exploded(train_loss) or not all(map(math.isfinite, metrics.values())):
             metrics = dict.fromkeys(metrics, math.nan)
         self.history.append(metrics)
         return metrics
@@ -80,10 +85,13 @@ class Run:
                 watcher(self.step, loss, outputs, targets)
             if self.step == settings.max_steps:
                 break
-            if self.step % DIVERGENCE_CHECK_STEPS == 0 and not total.isfinite():
+            if self.step % DIVERGENCE_CHECK_STEPS == 0 and self._exploded(total.item() / seen):
                 break
         self.cut_short = seen < len(order)
         return total.item() / seen
+
+    def _exploded(self, train_loss: float) -> bool:
+        return not train_loss < (HOPELESS_CROSS_ENTROPY if self.data.classes else math.inf)
 
     def checkpoint(self) -> Checkpoint:
         random = {"batches": self.generator.get_state(), "cpu": torch.get_rng_state()}
@@ -94,7 +102,7 @@ class Run:
             "step": self.step,
             "history": self.history,
             "model": self.model.state_dict(),
-            "optimizer": self.stepper.state(),
+            "optimizer": self.optimizer_state,
             "lr": self.learning_rate(len(self.history) - 1),
             "random": random,
             "settings": self.settings.model_dump(mode="json"),
@@ -129,7 +137,9 @@ class Run:
         return None
 
 
-def choose_stepper(model: nn.Module, settings: Settings) -> Stepper:
+def choose_stepper(model: nn.Module, data: Data, settings: Settings) -> Stepper:
+    if data.classes and DenseStepper.suits(model, settings):
+        return DenseStepper(model, settings)
     if GraphStepper.suits(model, settings):
         return GraphStepper(model, settings)
     return AutogradStepper(model, settings)

@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from trialyard.data import images, load
+from trialyard.errors import InputError
+
+pytestmark = pytest.mark.usefixtures("cache")
+
+
+def fill(folder, count, green=0, size=(12, 10)):
+    """Write plain images whose red value tells them apart."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        Image.new("RGB", size, (number, green, 0)).save(folder / f"{number}.png")
+
+
+def colours(split):
+    return [tuple(pixel) for pixel in (split.tensors()[0][:, :2, 0, 0] * 255).round().tolist()]
+
+
+@pytest.fixture
+def photos(tmp_path):
+    fill(tmp_path / "photos/car", 20, green=0)
+    fill(tmp_path / "photos/train", 30, green=1)
+    return tmp_path / "photos"
+
+
+def test_a_folder_of_classes_is_split_by_class_and_the_same_way_anywhere(photos):
+    data = load(photos)
+    assert (data.classes, data.shape) == (("car", "train"), (3, 10, 12))
+    splits = (data.train, data.validation, data.test)
+    assert [split.targets.bincount().tolist() for split in splits] == [[16, 24], [2, 3], [2, 3]]
+    assert len({colour for split in splits for colour in colours(split)}) == 50
+    assert [green for _, green in colours(data.train)] == data.train.targets.tolist()
+    moved = load(str(photos.rename(photos.with_name("moved"))))
+    assert colours(moved.validation) == colours(data.validation)
+
+
+@pytest.mark.parametrize(
+    ("given", "counts"),
+    [
+        (["train", "val", "test"], [20, 20, 20]),
+        (["Train", "Validation"], [20, 20, 0]),
+        (["train", "test"], [18, 2, 20]),
+        (["train"], [16, 2, 2]),
+    ],
+)
+def test_given_splits_are_kept(tmp_path, given, counts):
+    for split in given:
+        fill(tmp_path / "set" / split / "a", 10)
+        fill(tmp_path / "set" / split / "b", 10)
+    data = load(tmp_path / "set")
+    assert data.classes == ("a", "b")
+    assert [len(split or ()) for split in (data.train, data.validation, data.test)] == counts
+
+
+def test_stray_files_are_ignored_and_a_corrupt_image_is_named(photos, capsys):
+    fill(photos / ".thumbnails", 2)
+    fill(photos / "__MACOSX", 2)
+    for stray in ("car/Thumbs.db", "car/._1.png", "notes.txt"):
+        (photos / stray).write_text("stray")
+    (photos / "car/3.png").write_bytes((photos / "car/3.png").read_bytes()[:45])
+    data = load(photos)
+    assert len(data.train) + len(data.validation) + len(data.test) == 49
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "car/3.png" in warning
+
+
+def test_an_edit_reaches_the_next_run_and_replaces_the_cache(photos, cache):
+    load(photos)
+    fill(photos / "car", 20, green=9, size=(40, 30))
+    data = load(photos)
+    assert data.shape == (3, 64, 64)
+    assert {green for _, green in colours(data.train)} == {1, 9}
+    assert len(list(cache.glob("v1/*.pt"))) == 1
+
+
+def test_a_streamed_folder_gives_the_batches_of_a_resident_one(photos, monkeypatch, tmp_path):
+    resident = load(photos, size=8).train
+    monkeypatch.setenv("TRIALYARD_DATA", str(tmp_path / "another cache"))
+    monkeypatch.setattr(images, "RESIDENT_BYTES", 1000)
+    streamed = load(photos, size=8).train
+    assert isinstance(streamed.inputs, images.ImageFiles)
+    order = torch.randperm(40, generator=torch.Generator().manual_seed(0))
+    batches = [list(split.batches(16, order)) for split in (streamed, resident)]
+    torch.testing.assert_close(*batches, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "grey"),
+    [
+        ("grey.BMP", Image.new("L", (9, 30), 100), 100),
+        ("deep.png", Image.fromarray(np.full((9, 9), 100 * 256, np.uint16)), 100),
+        ("clear.png", Image.new("RGBA", (9, 9), (0, 0, 0, 0)), 255),
+        ("print.jpg", Image.new("CMYK", (90, 90), (155, 155, 155, 0)), 100),
+        ("palette.gif", Image.new("RGB", (3, 3), (100, 100, 100)), 100),
+    ],
+)
+def test_every_mode_keeps_its_colour(tmp_path, name, image, grey):
+    image.save(tmp_path / name)
+    pixels = images.read_image(str(tmp_path / name), (3, 4, 4))
+    np.testing.assert_allclose(pixels, np.full((3, 4, 4), grey), atol=2)
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    image, exif = Image.fromarray(np.uint8([[255, 255], [0, 0]])), Image.Exif()
+    exif[0x0112] = 6  # to be turned a quarter clockwise
+    image.save(tmp_path / "turned.png", exif=exif)
+    assert images.read_image(str(tmp_path / "turned.png"), (1, 2, 2)).tolist() == [[[0, 255]] * 2]
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [
+        ({".": 5}, "two or more classes; found 0"),
+        ({"a": 1, "b": 1}, "too few images"),
+        ({"train/cat": 3, "train/dog": 3, "val/Cat": 1}, "did you mean 'cat'"),
+    ],
+)
+def test_a_wrong_layout_is_explained(tmp_path, counts, message):
+    for folder, count in counts.items():
+        fill(tmp_path / "set" / folder, count)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path / "set")
