@@ -1,0 +1,76 @@
+"""What an evaluator is given as data, and what it can learn from that before training."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import nni
+import numpy as np
+import torch
+from torch.utils import data as torch_data
+
+from trialyard.data import load
+from trialyard.data.augment import augment
+from trialyard.data.splits import Batch
+
+
+@nni.trace
+class Batches:
+    """One split of `trialyard.data.load(dataset)`. It reaches a trial as these few arguments."""
+
+    def __init__(
+        self,
+        dataset: str,
+        split: str,
+        batch_size: int,
+        size: int | None = None,
+        shuffle: bool = False,
+        augmentation: str = "none",
+    ) -> None:
+        data = load(dataset, size=size)
+        self.split, self.classes = getattr(data, split), data.classes
+        self.batch_size, self.shuffle, self.augmentation = batch_size, shuffle, augmentation
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.split) / self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        order = torch.randperm(len(self.split)) if self.shuffle else None
+        for inputs, targets in self.split.batches(self.batch_size, order):
+            if self.augmentation != "none":
+                flip = self.augmentation == "shift_flip"
+                inputs = augment(inputs, torch.default_generator, flip=flip)
+            yield inputs, targets
+
+
+def as_loaders(data: Any, batch_size: int, shuffle: bool = False) -> Any:
+    """Put a loader around each data set, and leave loaders as they are."""
+    if isinstance(data, list | tuple):
+        return [as_loaders(one, batch_size, shuffle) for one in data]
+    if isinstance(data, torch_data.Dataset):
+        shuffle = shuffle and not isinstance(data, torch_data.IterableDataset)
+        return torch_data.DataLoader(data, batch_size, shuffle)
+    return data
+
+
+def count_classes(*sources: Any) -> int | None:
+    """How many classes the data has, if every source can say so without reading its examples."""
+    flat = [one for some in sources for one in (some if isinstance(some, list) else [some])]
+    counts = [_classes_of(source) for source in flat if source is not None]
+    return max(filter(None, counts)) if counts and all(counts) else None
+
+
+def _classes_of(source: Any) -> int | None:
+    if isinstance(source, torch_data.DataLoader):
+        relabels = source.collate_fn is not torch_data.default_collate
+        return None if relabels else _classes_of(source.dataset)
+    if isinstance(source, torch_data.TensorDataset):
+        labels = source.tensors[-1]
+        is_labels = 0 < labels.numel() == len(labels) and not labels.is_floating_point()
+        return max(2, int(labels.max()) + 1) if is_labels else None
+    if getattr(source, "target_transform", None) is not None:
+        return None
+    if isinstance(count := getattr(source, "num_classes", None), int):
+        return count
+    classes = getattr(source, "classes", None)
+    return len(classes) if isinstance(classes, list | tuple | np.ndarray) else None

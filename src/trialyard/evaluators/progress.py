@@ -1,0 +1,83 @@
+"""What an evaluator says while it trains: results to NNI, and plain lines on stderr."""
+
+import logging
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import nni
+import pytorch_lightning as pl
+
+from trialyard.evaluators.report import is_one_shot
+from trialyard.training.progress import say, say_epoch
+
+
+def validation_result(trainer: pl.Trainer, task: Any) -> dict[str, float]:
+    result = task.result(trainer.callback_metrics, "val")
+    return {"default": next(iter(result.values())), **result} if result else {}
+
+
+class Progress(pl.Callback):
+    """Reports each validation, and remembers the step whose weights it scored."""
+
+    def __init__(self) -> None:
+        self.validated_step: int | None = None
+        self.started = time.perf_counter()
+
+    def on_fit_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        self.validated_step, self.started = None, time.perf_counter()
+
+    def on_validation_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        if trainer.sanity_checking or is_one_shot(task):
+            return
+        self.validated_step = trainer.global_step
+        if trainer.is_global_zero and (result := validation_result(trainer, task)):
+            nni.report_intermediate_result(result)
+            self._say(trainer, result)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        if is_one_shot(task):
+            self._say(trainer, {"train_loss": float(trainer.callback_metrics["train_loss"])})
+
+    def _say(self, trainer: pl.Trainer, result: dict[str, float]) -> None:
+        if trainer.progress_bar_callback is None:
+            epoch = trainer.current_epoch + (trainer.state.fn == "fit")
+            now = time.perf_counter()
+            say_epoch(epoch, max(epoch, trainer.max_epochs or 0), result, now - self.started)
+            self.started = now
+
+
+class StepLines(pl.Callback):
+    """Prints the loss of every `every`th batch."""
+
+    def __init__(self, every: int) -> None:
+        self.every = every
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        if trainer.global_step % self.every == 0:
+            say(f"step {trainer.global_step}  loss {trainer.callback_metrics['train_loss']:.4f}")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without Lightning's banners and tips, or advice that does not apply to an evaluator."""
+    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        for noise in (
+            "When using training service",  # a search checks this itself, and names the loader
+            ".*does not have many workers",
+            ".*LeafSpec",
+            ".*is smaller than the logging interval",
+            "Checkpoint directory .* exists",
+        ):
+            warnings.filterwarnings("ignore", noise)
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

@@ -1,0 +1,71 @@
+"""The Lightning callback that reports to NNI."""
+
+from typing import Any
+
+import nni
+import pytorch_lightning as pl
+
+from trialyard.errors import InputError, suggest
+
+
+def is_one_shot(module: pl.LightningModule) -> bool:
+    """A one-shot strategy wraps the module, and trains a supernet that has no score of its own."""
+    return hasattr(module, "training_module")
+
+
+class Report(pl.Callback):
+    """Reports a logged metric after each validation, and once more as the final result.
+
+    `others` are logged metrics to show beside it. `optimize_mode` is for architecture search.
+    """
+
+    def __init__(self, metric: str, *others: str, optimize_mode: str | None = None) -> None:
+        self.metric, self.others, self.optimize_mode = metric, others, optimize_mode
+        self._result: dict[str, float] | None = None
+        self._finished = False
+
+    def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self._finished = False
+
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if not trainer.enable_validation and not is_one_shot(module):
+            raise InputError(f"there is no validation data, so {self.metric} cannot be reported")
+
+    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if is_one_shot(module) or self._finished:
+            return
+        result = self._read(trainer)  # in the sanity check too, to find a misspelt name early
+        if not trainer.sanity_checking:
+            self._result = result
+            if trainer.is_global_zero:
+                nni.report_intermediate_result(result)
+            if trainer.state.fn == "validate":
+                self._finish(trainer)
+
+    def on_fit_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if is_one_shot(module):
+            return
+        if self._result is None:
+            raise InputError(f"training ended before any validation, so {self.metric} is unknown")
+        self._finish(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"result": self._result}  # a run resumed after its last epoch validates no more
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._result = state["result"]
+
+    def _read(self, trainer: pl.Trainer) -> dict[str, float]:
+        logged = trainer.callback_metrics
+        if self.metric not in logged:
+            hint = suggest(self.metric, logged) if logged else "call self.log in validation_step"
+            raise InputError(f"validation logs no metric {self.metric!r}; {hint}")
+        shown = {
+            name: float(logged[name]) for name in (self.metric, *self.others) if name in logged
+        }
+        return {"default": shown[self.metric], **shown}
+
+    def _finish(self, trainer: pl.Trainer) -> None:
+        self._finished = True
+        if trainer.is_global_zero:
+            nni.report_final_result(self._result)

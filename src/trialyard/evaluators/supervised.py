@@ -1,0 +1,210 @@
+"""Classification and Regression: Lightning evaluators for a user's own model and data."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import nni
+import pytorch_lightning as pl
+from nni.nas.evaluator.pytorch import Lightning, Trainer
+from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from pytorch_lightning.utilities.model_helpers import is_overridden
+from torch import nn, optim
+
+from trialyard.errors import InputError, suggest
+from trialyard.evaluators.loaders import as_loaders, count_classes
+from trialyard.evaluators.progress import Progress, quietly, validation_result
+from trialyard.evaluators.settings import arguments_for
+from trialyard.evaluators.tasks import ClassificationTask, RegressionTask, Task
+from trialyard.training import Settings
+from trialyard.training.progress import say
+
+
+class Supervised(Lightning):
+    """What the two evaluators share. The first six arguments are in NNI's order."""
+
+    def __init__(
+        self,
+        criterion: Any,
+        learning_rate: float,
+        weight_decay: float,
+        optimizer: Callable[..., optim.Optimizer],
+        train_dataloaders: Any,
+        val_dataloaders: Any,
+        *,
+        train_dataloader: Any = None,  # NNI 2's name
+        test_dataloaders: Any = None,
+        datamodule: pl.LightningDataModule | None = None,
+        batch_size: int = 64,
+        lr_scheduler: Callable[..., Any] | None = None,
+        compile: bool = False,
+        checkpoints: str | Path | None = None,
+        export_onnx: bool = False,
+        **trainer_options: Any,
+    ) -> None:
+        if not callable(optimizer):
+            raise InputError(
+                "optimizer must be a class, or a function of the parameters and lr, since each "
+                f"model needs its own; got {type(optimizer).__name__} object"
+            )
+        train = train_dataloader if train_dataloaders is None else train_dataloaders
+        self.train_dataloaders = as_loaders(train, batch_size, shuffle=True)
+        self.val_dataloaders = as_loaders(val_dataloaders, batch_size)
+        self.test_dataloaders = as_loaders(test_dataloaders, batch_size)
+        self.datamodule = datamodule
+        self.checkpoints = Path(checkpoints).expanduser() if checkpoints else None
+        task = self._task(
+            criterion=criterion,
+            optimizer=optimizer,
+            learning_rate=learning_rate,
+            weight_decay=weight_decay,
+            lr_scheduler=lr_scheduler,
+            compile=compile,
+            export_onnx=export_onnx,
+        )
+        with quietly():
+            trainer = _trainer(trainer_options, self.checkpoints)
+            data = self.train_dataloaders, self.val_dataloaders
+            super().__init__(task, trainer, *data, datamodule=datamodule)
+
+    def _task(self, **options: Any) -> Task:
+        raise NotImplementedError
+
+    @classmethod
+    def from_settings(cls, settings: Settings, shuffle: bool = True, **overrides: Any) -> Self:
+        """The evaluator that a trial script's flags describe, on its named data set or folder."""
+        classifies = cls.optimize_mode == "maximize"
+        return cls(**{**arguments_for(settings, classifies, shuffle), **overrides})
+
+    def evaluate(self, model: Any) -> dict[str, float]:
+        """Train a module, or what a class or function returns. Report and return its scores."""
+        self._check_validation_data()
+        if self.checkpoints:
+            self._find_checkpoint(self.checkpoints / "last.ckpt")
+        with quietly():
+            super().evaluate(model)
+            trainer, task = self.trainer, self.module
+            [progress] = (one for one in trainer.callbacks if isinstance(one, Progress))
+            if progress.validated_step != trainer.global_step:  # it ended between two validations
+                loaders = None if self.datamodule else self.val_dataloaders
+                trainer.validate(task, loaders, verbose=False, datamodule=self.datamodule)
+            result = validation_result(trainer, task)
+            if not result:
+                raise InputError("the validation data is empty")
+            if self.test_dataloaders is not None:
+                trainer.test(task, self.test_dataloaders, verbose=False)
+                scores = task.result(trainer.callback_metrics, "test")
+                result |= {f"test_{name}": value for name, value in scores.items()}
+        if trainer.is_global_zero:
+            nni.report_final_result(result)
+        return result
+
+    def fit(self, model: Any) -> dict[str, float]:
+        return self.evaluate(model)
+
+    def _check_validation_data(self) -> None:
+        if self.datamodule is not None:
+            if not is_overridden("val_dataloader", self.datamodule):
+                raise InputError(
+                    "there is no validation data: give the datamodule a val_dataloader"
+                )
+        elif self.val_dataloaders is None:
+            raise InputError("there is no validation data: pass val_dataloaders")
+        elif hasattr(self.val_dataloaders, "__len__") and _is_empty(self.val_dataloaders):
+            raise InputError("the validation data is empty")
+        if not self.trainer.limit_val_batches:
+            raise InputError("there is no validation data: limit_val_batches is 0")
+
+    def _find_checkpoint(self, last: Path) -> None:
+        self.fit_kwargs["ckpt_path"] = last if last.exists() else None
+        say(f"resuming from {last}" if last.exists() else f"starting anew: there is no {last}")
+
+
+def _is_empty(loaders: Any) -> bool:
+    try:
+        return len(loaders) == 0
+    except TypeError:  # a loader of a stream
+        return False
+
+
+def _trainer(options: dict[str, Any], checkpoints: Path | None) -> pl.Trainer:
+    """A Trainer on one device that writes no file and draws no bar, unless `options` ask for it."""
+    given = options.get("callbacks") or []
+    callbacks = [*(given if isinstance(given, list) else [given]), Progress()]
+    if checkpoints:
+        callbacks.append(
+            ModelCheckpoint(
+                checkpoints, "last", enable_version_counter=False, save_on_train_epoch_end=True
+            )
+        )
+    has_folder = "default_root_dir" in options
+    defaults = {
+        "logger": has_folder,
+        "enable_checkpointing": has_folder or any(isinstance(one, Checkpoint) for one in callbacks),
+        "enable_progress_bar": any(isinstance(one, ProgressBar) for one in callbacks),
+        "enable_model_summary": False,
+        "devices": "auto" if "strategy" in options else 1,
+    }
+    try:
+        return Trainer(**{**defaults, **options, "callbacks": callbacks})
+    except MisconfigurationException as error:
+        raise InputError(str(error)) from error
+    except TypeError as error:
+        known = [*inspect.signature(pl.Trainer).parameters, "learning_rate", "val_dataloaders"]
+        if unknown := [name for name in options if name not in known and repr(name) in str(error)]:
+            raise InputError(
+                f"unknown argument {unknown[0]!r}; {suggest(unknown[0], known)}"
+            ) from error
+        raise
+
+
+@nni.trace
+class Classification(Supervised):
+    """Reports accuracy, with the loss beside it. Other arguments go to Lightning's Trainer."""
+
+    optimize_mode = "maximize"
+
+    def __init__(
+        self,
+        criterion: Any = nn.CrossEntropyLoss,
+        learning_rate: float = 0.001,
+        weight_decay: float = 0.0,
+        optimizer: Callable[..., optim.Optimizer] = optim.Adam,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        *,
+        num_classes: int | None = None,
+        **options: Any,
+    ) -> None:
+        self.num_classes = num_classes
+        data = train_dataloaders, val_dataloaders
+        super().__init__(criterion, learning_rate, weight_decay, optimizer, *data, **options)
+
+    def _task(self, **options: Any) -> Task:
+        found = count_classes(self.train_dataloaders, self.val_dataloaders, self.datamodule)
+        return ClassificationTask(classes=self.num_classes or found, **options)
+
+
+@nni.trace
+class Regression(Supervised):
+    """Reports MSE, with MAE and R² beside it. Other arguments go to Lightning's Trainer."""
+
+    optimize_mode = "minimize"
+
+    def __init__(
+        self,
+        criterion: Any = nn.MSELoss,
+        learning_rate: float = 0.001,
+        weight_decay: float = 0.0,
+        optimizer: Callable[..., optim.Optimizer] = optim.Adam,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        **options: Any,
+    ) -> None:
+        data = train_dataloaders, val_dataloaders
+        super().__init__(criterion, learning_rate, weight_decay, optimizer, *data, **options)
+
+    def _task(self, **options: Any) -> Task:
+        return RegressionTask(**options)

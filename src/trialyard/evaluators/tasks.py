@@ -1,0 +1,219 @@
+"""The Lightning modules of Classification and Regression: their losses, scores and checks."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import nni
+import torch
+from nni.nas.evaluator.pytorch import LightningModule
+from torch import Tensor, nn
+from torchmetrics import R2Score
+
+from trialyard.errors import InputError
+
+
+class Task(LightningModule):
+    """Logs `train_`, `val_` and `test_` metrics. Those of a second loader end in `_1`."""
+
+    # A result's keys, its score first -> what they are logged as.
+    reported: ClassVar[dict[str, str]]
+
+    def __init__(
+        self,
+        criterion: Any,
+        optimizer: Callable[..., torch.optim.Optimizer],
+        learning_rate: float,
+        weight_decay: float,
+        lr_scheduler: Callable[..., Any] | None,
+        compile: bool,
+        export_onnx: bool,
+    ) -> None:
+        super().__init__()
+        self.criterion = criterion() if isinstance(criterion, type) else criterion
+        self.make_optimizer, self.make_scheduler = optimizer, lr_scheduler
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.compiles, self.export_onnx = compile, export_onnx
+
+    def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The pair as the loss needs it. Refuses one that does not match."""
+        raise NotImplementedError
+
+    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Means over a batch."""
+        raise NotImplementedError
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        self.model.train()  # Lightning keeps the mode that it finds
+        if self.compiles:
+            self.model.compile()
+
+    def forward(self, inputs: Any) -> Tensor:
+        return self.model(inputs)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self.step(batch, "train_{}")[0]
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.score_batch(batch, _pattern("val", dataloader_idx))
+        if self.export_onnx:
+            self.export_onnx = False
+            self._write_onnx(batch[0])
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.score_batch(batch, _pattern("test", dataloader_idx))
+
+    def score_batch(self, batch: Any, pattern: str) -> None:
+        self.step(batch, pattern)
+
+    def step(self, batch: Any, pattern: str) -> tuple[Tensor, Tensor, Tensor]:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise InputError("each batch must be a pair of inputs and targets")
+        outputs = self(batch[0])
+        if not isinstance(outputs, Tensor):
+            raise InputError(f"the model must return a tensor, got {type(outputs).__name__}")
+        if outputs.element_size() < 4:  # half precision would round the targets
+            outputs = outputs.float()
+        outputs, targets = self.align(outputs, batch[1])
+        loss = self.criterion(outputs, targets)
+        for name, value in {"loss": loss, **self.scores(outputs.detach(), targets)}.items():
+            self.record(pattern.format(name), value, batch_size=len(targets))
+        return loss, outputs, targets
+
+    def record(self, name: str, value: Any, **options: Any) -> None:
+        shared = not name.startswith("train_")
+        self.log(name, value, prog_bar=True, sync_dist=shared, add_dataloader_idx=False, **options)
+
+    def configure_optimizers(self) -> Any:
+        options = {"lr": self.learning_rate}
+        if self.weight_decay or "weight_decay" in inspect.signature(self.make_optimizer).parameters:
+            options["weight_decay"] = self.weight_decay
+        options |= getattr(self.make_optimizer, "keywords", {})  # a partial's own values win
+        optimizer = self.make_optimizer(self.parameters(), **options)
+        if self.make_scheduler is None:
+            return optimizer
+        schedule = {"scheduler": self.make_scheduler(optimizer)}
+        if isinstance(schedule["scheduler"], torch.optim.lr_scheduler.ReduceLROnPlateau):
+            schedule["monitor"] = "val_loss"
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+    def result(self, logged: Mapping[str, Tensor], stage: str) -> dict[str, float]:
+        """What one stage logged, under the keys that are reported."""
+        result, index = {}, 0
+        while _pattern(stage, index).format("loss") in logged:
+            for key, name in self.reported.items():
+                value = float(logged[_pattern(stage, index).format(name)])
+                result[f"{key}_{index}" if index else key] = value
+            index += 1
+        return result
+
+    def _write_onnx(self, inputs: Tensor) -> None:
+        """For the "Visualization" button of NNI's web UI."""
+        try:
+            self.to_onnx(Path(os.environ.get("NNI_OUTPUT_DIR", "."), "model.onnx"), inputs)
+        except RuntimeError as error:
+            warnings.warn(f"model.onnx was not written: {error}", stacklevel=1)
+
+
+def _pattern(stage: str, loader: int) -> str:
+    return f"{stage}_{{}}_{loader}" if loader else f"{stage}_{{}}"
+
+
+def _mismatch(outputs: Tensor, targets: Tensor) -> InputError:
+    return InputError(
+        f"the model's outputs have shape {tuple(outputs.shape)}, "
+        f"but the targets have shape {tuple(targets.shape)}"
+    )
+
+
+@nni.trace
+class ClassificationTask(Task):
+    """One output a class, or a single one for two classes."""
+
+    optimize_mode = "maximize"
+    reported: ClassVar = {"accuracy": "acc", "loss": "loss"}
+
+    def __init__(self, classes: int | None, **options: Any) -> None:
+        super().__init__(**options)
+        self.classes = classes
+
+    def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        needs_a_column_a_class = isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)
+        if outputs.numel() == targets.numel() == len(targets) and not needs_a_column_a_class:
+            self._check_classes(targets, count=2, outputs=1)
+            return outputs.reshape(-1), targets.reshape(-1).to(outputs.dtype)
+        if outputs.ndim > 1 and outputs.shape == targets.shape and outputs.shape[1] > 1:
+            return outputs, targets.to(outputs.dtype)  # class probabilities
+        labels = targets.squeeze(1) if targets.shape[1:2] == (1,) else targets
+        if outputs.ndim < 2 or labels.shape != outputs.shape[:1] + outputs.shape[2:]:
+            raise _mismatch(outputs, targets)
+        if labels.is_floating_point() and not labels.equal(labels.round()):
+            raise InputError("the targets are not class numbers; use Regression")
+        self._check_classes(labels, count=outputs.shape[1], outputs=outputs.shape[1])
+        return outputs, labels.long()
+
+    def _check_classes(self, labels: Tensor, count: int, outputs: int) -> None:
+        if self.classes not in (None, count):
+            hint = f"; pass num_classes={count} if that is meant" if count > self.classes else ""
+            raise InputError(
+                f"the model has {outputs} outputs, but the data has {self.classes} classes{hint}"
+            )
+        wrong = ((labels < 0) | (labels >= count)) & self._counted(labels)
+        if wrong.any():
+            raise InputError(
+                f"the model has {outputs} outputs, but the data has label {int(labels[wrong][0])}"
+            )
+
+    def _counted(self, labels: Tensor) -> Tensor:
+        return labels != getattr(self.criterion, "ignore_index", -100)
+
+    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        if outputs.ndim == 1:
+            threshold = 0 if isinstance(self.criterion, nn.BCEWithLogitsLoss) else 0.5
+            return {"acc": ((outputs > threshold) == (targets > 0.5)).float().mean()}
+        labels = targets.argmax(1) if targets.shape == outputs.shape else targets
+        counted = self._counted(labels)
+        accuracy = (outputs.argmax(1) == labels).sum() / counted.sum().clamp(min=1)
+        # argmax would turn a diverged model's NaN into class 0, and that into a score.
+        return {"acc": accuracy.masked_fill(outputs.isnan().any(), torch.nan)}
+
+
+@nni.trace
+class RegressionTask(Task):
+    """One output a target."""
+
+    optimize_mode = "minimize"
+    reported: ClassVar = {"mse": "mse", "mae": "mae", "r2": "r2", "loss": "loss"}
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.r2: dict[str, R2Score] = {}  # by logged name; R² is no mean over batches
+
+    def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if outputs.squeeze().shape != targets.squeeze().shape:
+            raise _mismatch(outputs, targets)
+        outputs = torch.atleast_1d(outputs)
+        return outputs, targets.reshape(outputs.shape).to(outputs.dtype)
+
+    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        errors = outputs - targets
+        return {"mse": errors.square().mean(), "mae": errors.abs().mean()}
+
+    def score_batch(self, batch: Any, pattern: str) -> None:
+        _, outputs, targets = self.step(batch, pattern)
+        exact = torch.float32 if outputs.is_mps else torch.float64  # R² subtracts large sums
+        name = pattern.format("r2")
+        if name not in self.r2:
+            self.r2[name] = R2Score().set_dtype(exact).to(outputs.device)
+        self.r2[name].update(*(one.reshape(len(one), -1).to(exact) for one in (outputs, targets)))
+
+    def on_validation_epoch_end(self) -> None:
+        for name, metric in self.r2.items():
+            self.record(name, metric.compute().float() if metric.total > 1 else torch.nan)
+        self.r2.clear()
+
+    on_test_epoch_end = on_validation_epoch_end

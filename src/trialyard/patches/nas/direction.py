@@ -1,0 +1,155 @@
+"""One direction for a whole search: the evaluator's, else the strategy's, else maximize."""
+
+import math
+from types import ModuleType
+from typing import Any
+
+from trialyard.errors import InputError, suggest
+from trialyard.patches.tools import Function, replace, wrap
+
+MODES = ("maximize", "minimize")
+
+
+def main_strategy(strategy: Any) -> Any:
+    """The strategy that samples the models, which a Chain keeps inside."""
+    while hasattr(strategy, "_middlewares"):
+        strategy = strategy._strategy
+    return strategy
+
+
+def _of_evaluator(evaluator: Any) -> str | None:
+    module = getattr(evaluator, "module", None)
+    for part in (evaluator, module):
+        if mode := getattr(part, "optimize_mode", None):
+            return mode
+    for callback in getattr(getattr(evaluator, "trainer", None), "callbacks", []):
+        if hasattr(callback, "optimize_mode"):
+            if callback.optimize_mode is None:
+                raise InputError(
+                    f"an architecture search needs a direction: give {type(callback).__name__} "
+                    "optimize_mode='maximize' or 'minimize'"
+                )
+            return callback.optimize_mode
+    metrics = getattr(module, "metrics", None)  # NNI's supervised modules report the first
+    first = next(iter(metrics.values()), None) if hasattr(metrics, "values") else None
+    higher_is_better = getattr(first, "higher_is_better", None)
+    return None if higher_is_better is None else "maximize" if higher_is_better else "minimize"
+
+
+def settle(strategy: Any, evaluator: Any) -> str:
+    """The direction of a search. Opposite wishes are refused."""
+    wanted = _of_evaluator(evaluator)
+    asked = getattr(main_strategy(strategy), "optimize_mode", None)
+    for mode in (wanted, asked):
+        if mode not in (None, *MODES):
+            raise InputError(f"unknown optimize_mode {mode!r}: {suggest(mode, MODES)}")
+    if wanted and asked and wanted != asked:
+        raise InputError(f"optimize_mode is {asked!r}, but the evaluator's is {wanted!r}")
+    return wanted or asked or "maximize"
+
+
+def of(strategy: Any) -> str:
+    """The direction of a strategy that has been given its model space."""
+    return settle(strategy, strategy.model_space.evaluator)
+
+
+def loss(score: float, mode: str) -> float:
+    """A key that sorts the best score first, and NaN and infinities last."""
+    if not math.isfinite(score):
+        return math.inf
+    return score if mode == "minimize" else -score
+
+
+def rank_models(module: ModuleType) -> None:
+    """The top models are always those with the highest score, the worst if it is an error.
+    A NaN among the scores leaves them unsorted.
+    """
+
+    @wrap(module.Strategy)
+    def list_models(
+        original: Function, self: Any, sort: bool = True, limit: int | None = None
+    ) -> Any:
+        if not sort:
+            return original(self, sort, limit)
+        models, mode = list(original(self)), of(self)
+        return iter(sorted(models, key=lambda model: loss(model.metric, mode))[:limit])
+
+
+def pick_the_best_parent(module: ModuleType) -> None:
+    """Evolution breeds from the highest score, or from a NaN, and refuses `optimize_mode`."""
+
+    @wrap(module.RegularizedEvolution)
+    def __init__(
+        original: Function, self: Any, *, optimize_mode: str | None = None, **options: Any
+    ) -> None:
+        original(self, **options)
+        self.optimize_mode = optimize_mode
+
+    @replace(module.RegularizedEvolution)
+    def best_parent(self: Any) -> Any:
+        population, mode = list(self._population), of(self)
+        drawn = self._random_state.permutation(len(population))[: self.sample_size]
+        return min((population[index] for index in drawn), key=lambda one: loss(one.y, mode)).x
+
+
+def steer_the_tuner(module: ModuleType) -> None:
+    """TPE minimises by default, whatever is measured, while the export maximises."""
+
+    @wrap(module.HPOTunerStrategy)
+    def __init__(original: Function, self: Any, tuner: Any) -> None:
+        original(self, tuner)
+        mode = getattr(tuner, "optimize_mode", None)
+        self.optimize_mode = getattr(mode, "value", mode)
+
+    @wrap(module.HPOTunerStrategy)
+    def _initialize(original: Function, self: Any, model_space: Any, engine: Any) -> Any:
+        if isinstance(self, module.TPE):
+            self.tuner.optimize_mode = type(self.tuner.optimize_mode)(of(self))
+        return original(self, model_space, engine)
+
+    _let_tpe_follow(module.TPE)
+
+
+def _let_tpe_follow(tpe: type) -> None:
+    @wrap(tpe)
+    def __init__(original: Function, self: Any, *args: Any, **options: Any) -> None:
+        original(self, *args, **options)
+        if not args and "optimize_mode" not in options:
+            self.optimize_mode = None
+
+
+def tell_the_manager(module: ModuleType) -> None:
+    """The web UI and `nnictl` rank by the stored config's tuner, and a NAS config has none."""
+    from nni.experiment.config.algorithm import _AlgorithmConfig
+
+    def name_the_tuner(self: Any) -> None:
+        self.config.tuner = _AlgorithmConfig(
+            name=type(main_strategy(self.strategy)).__name__,
+            class_args={"optimize_mode": settle(self.strategy, self.evaluator)},
+        )
+
+    @wrap(module.NasExperiment)
+    def start(original: Function, self: Any, *args: Any, **options: Any) -> None:
+        name_the_tuner(self)
+        original(self, *args, **options)
+
+    @wrap(module.NasExperiment)
+    def load_checkpoint(original: Function, self: Any) -> None:
+        name_the_tuner(self)  # or the stored config would seem to differ
+        original(self)
+
+
+def export_in_the_given_direction(module: ModuleType) -> None:
+    """`export_top_models(optimize_mode=...)` is ignored, with a warning that Python hides."""
+
+    @wrap(module.NasExperiment)
+    def export_top_models(
+        original: Function, self: Any, *args: Any, optimize_mode: str | None = None, **options: Any
+    ) -> Any:
+        strategy = main_strategy(self.strategy)
+        before = getattr(strategy, "optimize_mode", None)
+        strategy.optimize_mode = optimize_mode or before
+        try:
+            return original(self, *args, **options)
+        finally:
+            strategy.optimize_mode = before

@@ -1,0 +1,244 @@
+"""trialyard's evaluators, called directly."""
+
+import functools
+import math
+
+import nni
+import pytest
+import pytorch_lightning as pl
+import torch
+from sklearn import metrics
+from torch import nn
+from torch.utils.data import Subset, TensorDataset
+
+from trialyard import evaluators
+from trialyard.errors import InputError
+from trialyard.evaluators import Classification, DataLoader, FunctionalEvaluator, Regression, Report
+from trialyard.training import Settings
+
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 10)
+
+
+def classifier(digits, **options):
+    defaults = {"train_dataloaders": digits[0], "val_dataloaders": digits[1], "max_epochs": 2}
+    return Classification(**{"learning_rate": 0.03, **defaults, **options})
+
+
+def regressor(diabetes, **options):
+    defaults = {"train_dataloaders": diabetes[0], "val_dataloaders": diabetes[1], "max_epochs": 2}
+    return Regression(**{**defaults, **options})
+
+
+@torch.no_grad()
+def accuracy(model, data):
+    inputs, labels = data.tensors
+    return pytest.approx(metrics.accuracy_score(labels, model(inputs).argmax(1)))
+
+
+def test_public_names():
+    assert evaluators.__all__ == [
+        *("Classification", "DataLoader", "FunctionalEvaluator", "Lightning"),
+        *("LightningModule", "Regression", "Report", "Trainer"),
+    ]
+    assert all(hasattr(evaluators, name) for name in evaluators.__all__)
+
+
+def test_one_evaluator_fits_a_class_a_function_and_an_instance(digits, reports, tmp_path, capsys):
+    evaluator, instance = classifier(digits), Net()
+    results = [evaluator.fit(model) for model in (Net, lambda: Net(), instance)]
+    assert all(result["default"] > 0.8 for result in results)
+    assert results[-1]["accuracy"] == accuracy(instance, digits[1])
+    assert reports.finals == results == reports.curve[1::2]  # two epochs each, no sanity check
+    assert len(reports.curve) == 6
+    assert not list(tmp_path.iterdir())
+    assert capsys.readouterr().out == ""
+
+
+def test_an_nni_2_script_runs(digits, reports):
+    train, val = (nni.trace(Subset)(data, range(len(data))) for data in digits)
+    evaluator = Classification(
+        train_dataloader=DataLoader(train, batch_size=20),
+        val_dataloaders=DataLoader(val, batch_size=100),
+        optimizer=torch.optim.SGD,
+        learning_rate=0.5,
+        max_epochs=2,
+        limit_train_batches=0.5,
+        progress_bar_refresh_rate=0,
+        gpus=0,
+        export_onnx=False,
+    )
+    evaluator._execute(Net)
+    assert evaluator.trainer.global_step == 60
+    assert reports.finals[0]["default"] > 0.7
+
+
+@pytest.mark.parametrize("flat_outputs", [False, True])
+@pytest.mark.parametrize("target_shape", [(-1,), (-1, 1)])
+def test_regression_scores_equal_scikit_learns(diabetes, flat_outputs, target_shape):
+    data = [
+        TensorDataset(x, y.double().reshape(target_shape)) for x, y in (d.tensors for d in diabetes)
+    ]
+    model = nn.Sequential(nn.Linear(10, 1), nn.Flatten(0) if flat_outputs else nn.Identity())
+    result = regressor(data, learning_rate=5.0).fit(model)
+    inputs, targets = diabetes[1].tensors
+    pair = targets, model(inputs).detach().flatten()
+    mse = metrics.mean_squared_error(*pair)
+    expected = {"mae": metrics.mean_absolute_error(*pair), "r2": metrics.r2_score(*pair)}
+    assert result == pytest.approx({"default": mse, "mse": mse, "loss": mse, **expected}, rel=1e-4)
+
+
+def test_the_first_of_several_loaders_is_the_score(digits):
+    model = Net()
+    loaders = {"val_dataloaders": digits[::-1], "test_dataloaders": digits[0]}
+    result = classifier(digits, **loaders).fit(model)
+    assert result["default"] == accuracy(model, digits[1])
+    assert result["accuracy_1"] == accuracy(model, digits[0])
+    assert result["test_accuracy"] == accuracy(model, digits[0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_steps": 5},
+        {"max_epochs": 3, "check_val_every_n_epoch": 2},
+        {"train_dataloaders": None},
+    ],
+)
+def test_the_final_result_scores_the_final_weights(digits, reports, options):
+    model = Net()
+    classifier(digits, **options).fit(model)
+    [final] = reports.finals
+    assert final["default"] == accuracy(model, digits[1])
+    assert final == reports.curve[-1]
+
+
+def test_own_loss_optimiser_and_schedule(digits):
+    evaluator = classifier(
+        digits,
+        criterion=nn.CrossEntropyLoss(label_smoothing=0.1),
+        optimizer=functools.partial(torch.optim.SGD, lr=0.4, momentum=0.9),
+        lr_scheduler=functools.partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5),
+    )
+    assert evaluator.fit(Net)["default"] > 0.8
+    [group] = evaluator.trainer.optimizers[0].param_groups
+    assert (group["lr"], group["momentum"]) == (0.1, 0.9)
+
+
+def test_one_output_serves_two_classes(digits):
+    is_zero = [TensorDataset(x, (y == 0).long()) for x, y in (data.tensors for data in digits)]
+    evaluator = classifier(is_zero, criterion=nn.BCEWithLogitsLoss, max_epochs=4)
+    assert evaluator.fit(nn.Linear(64, 1))["default"] > 0.97
+
+
+def test_a_data_module_serves_as_the_data(digits):
+    module = pl.LightningDataModule.from_datasets(*digits, batch_size=64)
+    result = Classification(datamodule=module, learning_rate=0.03, max_steps=30).fit(Net)
+    assert result["default"] > 0.7
+
+
+def test_a_diverged_model_scores_nan(digits):
+    model = Net()
+    nn.init.constant_(model.weight, math.nan)
+    assert math.isnan(classifier(digits, max_epochs=1).fit(model)["default"])
+
+
+@pytest.mark.parametrize(
+    ("make", "outputs", "options", "message"),
+    [
+        (classifier, 7, {}, "7 outputs, but the data has 10 classes"),
+        (classifier, 12, {}, "12 outputs, but the data has 10 classes; pass num_classes=12"),
+        (classifier, 7, {"num_classes": 7}, "7 outputs, but the data has label"),
+        (classifier, 7, {"num_sanity_val_steps": 0}, "7 outputs"),
+        (classifier, 10, {"val_dataloaders": None}, "no validation data: pass val_dataloaders"),
+        (classifier, 10, {"val_dataloaders": TensorDataset(torch.empty(0))}, "data is empty"),
+        (classifier, 10, {"limit_val_batches": 0}, "limit_val_batches is 0"),
+        (classifier, 10, {"max_epoch": 1}, "did you mean 'max_epochs'"),
+        (classifier, 10, {"optimizer": torch.optim.SGD(Net().parameters())}, "must be a class"),
+        (regressor, 3, {}, r"outputs have shape \(64, 3\), but the targets have shape \(64,\)"),
+    ],
+)
+def test_errors_come_before_training(digits, reports, make, outputs, options, message):
+    model = nn.Linear(64, outputs)
+    before = model.weight.clone()
+    with pytest.raises(InputError, match=message):
+        make(digits, **options).fit(model)
+    assert model.weight.equal(before)
+    assert reports.curve == reports.finals == []
+
+
+def test_checkpoints_resume(digits, tmp_path, capsys):
+    first = classifier(digits, checkpoints=tmp_path / "run").fit(Net)
+    assert classifier(digits, checkpoints=tmp_path / "run").fit(Net) == first
+    capsys.readouterr()
+    classifier(digits, checkpoints=tmp_path / "run", max_epochs=3).fit(Net)
+    resuming, epoch = capsys.readouterr().err.splitlines()
+    assert resuming.startswith("resuming from")
+    assert epoch.startswith("epoch 3/3")
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["last.ckpt"]
+
+
+def test_settings_reach_the_training(capsys):
+    flags = {"optimizer": "sgd", "lr": 0.2, "momentum": 0.5, "weight_decay": 0.01}
+    flags |= {"schedule": "cosine", "epochs": 2, "max_steps": 15, "batch_size": 100, "log_every": 5}
+    flags |= {"size": 12, "augment": "shift", "precision": "bf16", "device": "cpu"}
+    evaluator = Classification.from_settings(Settings(dataset="digits", **flags))
+    result = evaluator.fit(nn.Sequential(nn.Flatten(), nn.Linear(144, 10)))
+    assert set(result) == {"default", "accuracy", "loss", "test_accuracy", "test_loss"}
+    assert (evaluator.trainer.global_step, evaluator.trainer.precision) == (15, "bf16-mixed")
+    [group] = evaluator.trainer.optimizers[0].param_groups
+    assert (group["momentum"], group["weight_decay"], group["initial_lr"]) == (0.5, 0.01, 0.2)
+    assert group["lr"] < 0.2
+    assert "step 10  loss" in capsys.readouterr().err
+    with pytest.raises(InputError, match="use Regression"):
+        Classification.from_settings(Settings(dataset="diabetes"))
+
+
+@pytest.mark.parametrize("model", [Net, Net()])
+def test_a_function_gets_the_very_object(model):
+    evaluator = FunctionalEvaluator(lambda given, extra: (given, extra), extra=3)
+    for given, extra in (evaluator.fit(model), evaluator._execute(model)):
+        assert given is model
+        assert extra == 3
+
+
+class Own(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def validation_step(self, batch):
+        self.log_dict({"val_loss": self.training_step(batch), "size": 1.0})
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.03)
+
+
+def own_trainer(report):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    return pl.Trainer(max_epochs=2, callbacks=[report], **quiet)
+
+
+def test_report_serves_any_lightning_module(digits, reports):
+    train, val = (DataLoader(data, batch_size=100) for data in digits)
+    trainer, module = own_trainer(Report("val_loss", "size")), Own()
+    trainer.fit(module, train, val)
+    [scores] = trainer.validate(module, val, verbose=False)  # makes no second final result
+    assert reports.finals == [{"default": scores["val_loss"], **scores}] == reports.curve[1:]
+
+
+def test_report_refuses_before_training(digits):
+    train, val = (DataLoader(data, batch_size=100) for data in digits)
+    for loaders, message in (
+        ((train, val), "did you mean 'val_loss'"),
+        ((train,), "no validation"),
+    ):
+        trainer = own_trainer(Report("val_los"))
+        with pytest.raises(InputError, match=message):
+            trainer.fit(Own(), *loaders)
+        assert trainer.global_step == 0
