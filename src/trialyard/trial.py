@@ -25,9 +25,8 @@ class Trial:
     """`with Trial() as trial:` turns an expected error into one line and an exit code."""
 
     def __init__(self) -> None:
-        # Outside an experiment NNI's own code may set NNI_OUTPUT_DIR, but never a platform.
-        in_experiment = os.environ.get("NNI_PLATFORM") and os.environ.get("NNI_OUTPUT_DIR")
-        self._folder = Path(os.environ["NNI_OUTPUT_DIR"]) if in_experiment else None
+        folder = os.environ.get("NNI_OUTPUT_DIR")
+        self._folder = Path(folder) if folder else None
         self._run_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
     @property

@@ -42,10 +42,7 @@ class Board:
         if not run.diverged:
             self._add_weights()
         if run.finished:
-            settings = run.settings.model_dump(mode="json", exclude_none=True)
-            plain = {k: str(v) if isinstance(v, dict | list) else v for k, v in settings.items()}
-            result = {f"result/{k}": v for k, v in run.history[-1].items() if k != "default"}
-            self.writer.add_hparams(plain, result, run_name=".", global_step=run.step)
+            self._add_hyperparameters()
             if run.data.classes and not run.diverged:
                 self._add_embedding()
         self.writer.flush()
@@ -60,6 +57,15 @@ class Board:
         if inputs.dim() == 4:
             self.writer.add_images("inputs", inputs, 0)
         self._add_weights()
+
+    def _add_hyperparameters(self) -> None:
+        # The page shows only a few columns at first, so settings left at a default stay out.
+        run = self.run
+        shown = {"batch_size", "lr", "optimizer"} | run.settings.model_fields_set
+        values = run.settings.model_dump(mode="json", include=shown, exclude_none=True)
+        plain = {k: str(v) if isinstance(v, dict | list) else v for k, v in values.items()}
+        result = {f"result/{k}": v for k, v in sorted(run.history[-1].items()) if "val_" in k}
+        self.writer.add_hparams(plain, result, run_name=".", global_step=run.step)
 
     def _add_weights(self) -> None:
         for name, parameter in self.run.model.named_parameters():

@@ -1,0 +1,50 @@
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
+
+
+def read(folder):
+    return EventAccumulator(str(folder), {"scalars": 0, "histograms": 0}).Reload()
+
+
+def test_everything_reaches_tensorboard(train, digits, tmp_path):
+    model, history = train("cnn", batch_size=63, tensorboard=tmp_path)
+    events = read(tmp_path)
+
+    assert any("Conv2d" in node.name for node in events.Graph().node)
+    [grid] = events.Images("inputs")
+    assert (grid.width, grid.height) == (64, 64)
+    for name, parameter in model.named_parameters():
+        histograms = events.Histograms(f"weights/{name}")
+        assert [histogram.step for histogram in histograms] == [0, 19, 38]
+        assert histograms[-1].histogram_value.max == pytest.approx(parameter.max().item())
+
+    losses = [scalar.value for scalar in events.Scalars("step/loss")]
+    assert sum(losses[19:]) / 19 == pytest.approx(history[1]["train_loss"], abs=1e-5)
+    accuracies = events.Scalars("step/accuracy")
+    assert [scalar.step for scalar in accuracies] == list(range(1, 39))
+    assert accuracies[0].value < 0.3 < accuracies[-1].value <= 1
+
+    inputs, targets = digits.validation.tensors()
+    rows = (tmp_path / "00038/outputs/metadata.tsv").read_text().splitlines()
+    pairs = zip(model(inputs).argmax(1).tolist(), targets.tolist(), strict=True)
+    assert rows == ["predicted\tactual", *(f"{guess}\t{truth}" for guess, truth in pairs)]
+    with Image.open(tmp_path / "00038/outputs/sprite.png") as thumbnails:
+        assert thumbnails.size == (18 * 32, 18 * 32)
+
+    content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    hyperparameters = metadata.parse_session_start_info_plugin_data(content).hparams
+    assert hyperparameters["batch_size"].number_value == 63
+    [result] = events.Scalars("result/val_accuracy")
+    assert result.value == pytest.approx(history[-1]["default"])
+
+
+def test_a_resumed_run_shows_each_step_once(train, tmp_path):
+    options = {"output": tmp_path / "run", "tensorboard": tmp_path / "events"}
+    train(**options)
+    (tmp_path / "run/0002.pt").unlink()
+    train(**options)
+    assert [scalar.step for scalar in read(tmp_path / "events").Scalars("step/loss")] == list(
+        range(1, 39)
+    )
