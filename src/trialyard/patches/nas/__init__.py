@@ -37,6 +37,7 @@ PATCHES: dict[str, list[str]] = {
         "experiment.check_serialisation_first",
         "experiment.end_truthfully",
         "experiment.show_the_whole_space",
+        "resume.replace_the_old_manager",
         "resume.continue_from_history",
     ],
     "nni.nas.nn.pytorch.base": ["experiment.import_quietly"],

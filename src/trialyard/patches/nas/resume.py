@@ -7,7 +7,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trialyard.errors import InputError
 from trialyard.files import atomic_write
+from trialyard.patches.listing import _is_manager
 from trialyard.patches.nas import history
 from trialyard.patches.nas.direction import main_strategy
 from trialyard.patches.nas.engine import ask, innermost
@@ -39,6 +41,27 @@ def order_architecture_weights(module: ModuleType) -> None:
     def arch_parameters(original: Function, self: Any) -> list[Any]:
         chosen = set(original(self))
         return [weight for weight in self.parameters() if weight in chosen]
+
+
+def replace_the_old_manager(module: ModuleType) -> None:
+    """A resume starts a second manager on the database, even if the first is still there,
+    as it is after the search's own process was killed.
+    """
+
+    @wrap(module.NasExperiment)
+    def start(original: Function, self: Any, *args: Any, **options: Any) -> None:
+        from nni.experiment import rest
+        from nni.tools.nnictl.command_utils import kill_command
+
+        old = module.Experiments().get_all_experiments().get(self.id, {})
+        if self._action == "resume" and old.get("pid") and _is_manager(old["pid"], self.id):
+            status = rest.get(old["port"], "/check-status", old.get("prefixUrl"))["status"]
+            if status not in ("ERROR", "VIEWED"):
+                raise InputError(
+                    f"{self.id} is still up ({status}); first run: nnictl stop {self.id}"
+                )
+            kill_command(old["pid"])
+        original(self, *args, **options)
 
 
 def continue_from_history(module: ModuleType) -> None:

@@ -1,0 +1,90 @@
+"""The scripts in `evaluators/`, their experiments, and the examples in the docs."""
+
+import json
+import re
+import runpy
+import sys
+
+import pytest
+
+from harness import ROOT, choice, free_port
+
+
+@pytest.fixture
+def script(monkeypatch, capsys):
+    """Runs a script in this process, to import Lightning only once. Returns its last line."""
+
+    def run(name, *flags):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, flags)])
+        runpy.run_path(str(ROOT / "evaluators" / name), run_name="__main__")
+        return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+    return run
+
+
+def test_classification_reaches_its_threshold(script, reports, tmp_path):
+    result = script("classification.py")
+    assert result["default"] > 0.7
+    assert result["test_accuracy"] > 0.7
+    assert (len(reports.curve), reports.finals) == (2, [result])
+    assert not list(tmp_path.iterdir())
+
+
+def test_diabetes_reaches_its_threshold_and_tuning_beats_it(script, lab):
+    untuned = script("diabetes.py")
+    assert untuned["default"] == untuned["mse"] < 3400
+    trials = lab.start_shipped("diabetes", maxTrialNumber=4).wait()
+    assert [len(trial.curve) for trial in trials] == 4 * [100]
+    assert all({"mse", "mae", "r2"} < set(trial.final) for trial in trials)
+    assert min(trial.final["default"] for trial in trials) < untuned["default"]
+
+
+def test_classification_under_a_tuner(lab):
+    space = json.loads((ROOT / "search_spaces/classification.json").read_text())
+    space["dataset"] = choice("digits")
+    trials = lab.start_shipped("classification", searchSpace=space, maxTrialNumber=2).wait()
+    assert [trial.status for trial in trials] == 2 * ["SUCCEEDED"]
+    for trial in trials:
+        assert len(trial.curve) == 2
+        assert trial.final["default"] == trial.curve[-1]["accuracy"]
+
+
+def test_the_functional_script_learns(script, reports):
+    result = script("functional.py", "--dataset", "digits", "--lr", 0.01)
+    assert result["default"] > 0.8
+    assert reports.finals == [result]
+
+
+@pytest.mark.usefixtures("home")
+def test_the_shipped_search_runs_darts(script):
+    result = script("nas.py", "--strategy", "darts", "--dataset", "digits", "--lr", 0.01)
+    assert set(result["architecture"]) == {"width", "activation", "second"}
+    assert result["default"] > 0.5  # the architecture, trained anew
+
+
+@pytest.mark.usefixtures("home")
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("classification.py", ["--dataset", "diabetes"], "use Regression"),
+        ("diabetes.py", ["--featurs", "3"], "did you mean '--features'"),
+        ("nas.py", ["--strategy", "enas"], "darts"),
+        ("nas.py", ["--strategy", "darts", "--evaluator", "functional"], "Lightning evaluator"),
+        ("nas.py", ["--id", "my search"], "id"),
+    ],
+)
+def test_bad_input_is_one_line(script, capsys, name, flags, message):
+    with pytest.raises(SystemExit) as caught:
+        script(name, *flags)
+    [line] = capsys.readouterr().err.splitlines()
+    assert caught.value.code == 2
+    assert message in line
+
+
+@pytest.mark.parametrize("name", ["evaluators.md", "nas.md"])
+def test_the_examples_in_the_docs_run(lab, name):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
+    assert blocks
+    code = re.sub(r"port=\d+", lambda _: f"port={free_port()}", "\n".join(blocks))
+    lab.run("python", lab.write("example.py", code))
+    assert {path.name for path in lab.folder.iterdir()} == {"home", "example.py"}
