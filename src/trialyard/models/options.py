@@ -58,7 +58,7 @@ def _describe(schema: dict[str, Any]) -> str:
     if "enum" in schema:
         return f"one of {', '.join(map(str, schema['enum']))}"
     bounds = " and ".join(
-        f"{words} {schema[key]}" for key, words in BOUNDS.items() if key in schema
+        f"{words} {schema[key]:,.10g}" for key, words in BOUNDS.items() if key in schema
     )
     kind = KINDS.get(schema.get("type", ""), "a value")
     return f"{kind}, {bounds}" if bounds else kind

@@ -25,7 +25,7 @@ class Settings(BaseModel):
     momentum: float = Field(default=0.0, ge=0, le=1, description="of SGD")
     weight_decay: NonNegative = 0.0
     schedule: Literal["constant", "cosine"] = Field(default="constant", description="by epoch")
-    seed: int = Field(default=0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mps")
     precision: Literal["fp32", "bf16"] = "fp32"
     compile: bool = Field(default=False, description="train through torch.compile")
