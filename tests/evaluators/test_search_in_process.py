@@ -49,8 +49,8 @@ class Point(ModelSpace):
         super().__init__()
         for index in range(10):
             self.add_mutable(nni.choice(f"x{index}", [0, 1]))
-        for index in range(3):  # without them TPE soon repeats itself, and then turns to a grid
-            self.add_mutable(nni.choice(f"jitter{index}", [step * 1e-9 for step in range(12)]))
+        # Without it, TPE would soon repeat itself, and then it turns to a grid.
+        self.add_mutable(nni.choice("jitter", [step * 1e-9 for step in range(2000)]))
 
 
 class Mute(nn.Module):

@@ -111,6 +111,18 @@ def test_ctrl_c_then_a_resume_with_a_larger_budget(lab):
     wait_for(lambda: not lab.processes())
 
 
+def test_nnictl_ranks_and_stops_a_search(lab):
+    hold(lab)
+    search = Search(lab, "Random")
+    experiment = search.held()
+    [best] = json.loads(lab.run("nnictl", "trial", "ls", "search", "--head", 1).stdout)
+    experiment.stop()
+    result = search.result()
+    assert (result["succeeded"], len(result["widths"])) == (False, 3)
+    [trial] = (one for one in experiment.trials() if one.id == best["trialJobId"])
+    assert trial.parameters["sample"]["width"] == result["widths"][0]
+
+
 def test_a_dead_manager_ends_the_search_and_it_resumes(lab):
     hold(lab)
     search = Search(lab, "TPE")
@@ -176,3 +188,9 @@ def test_the_shipped_search_prints_the_best_model(lab, page, dataset, evaluator,
     page.goto(experiment.url)
     top = page.locator("#succTable [role=row][data-item-index='0']")
     assert any(one.id in top.inner_text() for one in tied)
+
+    page.goto(f"{experiment.url}/detail")
+    page.get_by_text("Hyper-parameter").first.click()
+    axes = page.locator(".parcoords .dimension .label")
+    axes.first.wait_for()
+    assert axes.all_text_contents()[:4] == ["width", "activation", "second", "default"]

@@ -191,7 +191,7 @@ class RegressionTask(Task):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.r2: dict[str, R2Score] = {}  # by logged name; R² is no mean over batches
+        self.r2: dict[str, Any] = {}  # by logged name; R² is no mean over batches
 
     def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if outputs.squeeze().shape != targets.squeeze().shape:
@@ -213,7 +213,7 @@ class RegressionTask(Task):
 
     def on_validation_epoch_end(self) -> None:
         for name, metric in self.r2.items():
-            self.record(name, metric.compute().float() if metric.total > 1 else torch.nan)
+            self.record(name, metric.compute().float() if int(metric.total) > 1 else torch.nan)
         self.r2.clear()
 
     on_test_epoch_end = on_validation_epoch_end

@@ -43,6 +43,7 @@ PATCHES: dict[str, list[str]] = {
     "nni.nas.nn.pytorch.base": ["experiment.import_quietly"],
     "nni.nas.oneshot.pytorch.differentiable": ["resume.order_architecture_weights"],
     "nni.nas.oneshot.pytorch.strategy": ["reuse.spare_the_evaluator", "strategies.refuse_enas"],
+    "nni.nas.space.space": ["experiment.show_each_architecture"],
     "nni.nas.strategy.base": ["direction.rank_models", "strategies.wait_without_polling"],
     "nni.nas.strategy.evolution": [
         "direction.pick_the_best_parent",

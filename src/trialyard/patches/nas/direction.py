@@ -30,7 +30,7 @@ def _of_evaluator(evaluator: Any) -> str | None:
                     "optimize_mode='maximize' or 'minimize'"
                 )
             return callback.optimize_mode
-    metrics = getattr(module, "metrics", None)  # NNI's supervised modules report the first
+    metrics = getattr(module, "metrics", {})  # NNI's supervised modules report the first
     first = next(iter(metrics.values()), None) if hasattr(metrics, "values") else None
     higher_is_better = getattr(first, "higher_is_better", None)
     return None if higher_is_better is None else "maximize" if higher_is_better else "minimize"

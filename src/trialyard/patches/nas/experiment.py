@@ -34,6 +34,14 @@ def show_the_whole_space(module: ModuleType) -> None:
         self._update_experiment_profile("searchSpace", space)  # for show: no tuner reads it
 
 
+def show_each_architecture(module: ModuleType) -> None:
+    """The web UI looks for a model's choices under NNI 2's key, or else plots its pickles."""
+
+    @wrap(module.SimplifiedModelSpace)
+    def _dump(original: Function, self: Any) -> dict[str, Any]:
+        return original(self) | ({"mutation_summary": self.sample} if self.sample else {})
+
+
 def start_trials_warm(module: ModuleType) -> None:
     """Every trial starts a new Python, which imports torch and Lightning for several seconds."""
 
