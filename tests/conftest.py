@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import platformdirs
 import pytest
@@ -13,6 +14,8 @@ settings.load_profile("seeded")
 # Labs have a home of their own, but share the data cache that `make setup` filled.
 os.environ.setdefault("TRIALYARD_DATA", platformdirs.user_cache_dir("trialyard"))
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run in parallel
+# A shell's background job ignores SIGINT, and would pass that on to the programs under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -31,13 +31,14 @@ SPACE_RULES = {
     "GP": SpaceRules(types=_BOUNDED, nested=False, text=False),
     "BOHB": SpaceRules(types=["choice", "randint", "uniform", "loguniform"], nested=False),
 }
+_OLD_NAS = "searches only NNI 1's architecture spaces; use nni.nas, or Evolution"
 REFUSED = {
     "Anneal": "needs hyperopt 0.1.2, which fails on current numpy; use TPE",
     "TPE_legacy": "needs hyperopt 0.1.2, which fails on current numpy; use TPE",
     "Metis": "fails on current scipy; use GP or TPE",
     "SMAC": "needs smac4nni, which no longer installs; use GP or TPE",
-    "PPO": "searches only NNI 1's architecture spaces; use nni.nas, or Evolution",
-    "RegularizedEvolutionTuner": "searches only NNI 1's architecture spaces; use nni.nas, or Evolution",
+    "PPO": _OLD_NAS,
+    "RegularizedEvolutionTuner": _OLD_NAS,
 }
 REMEDIES = {"BOHB": "install trialyard's bohb extra, or use Hyperband"}
 # These talk to the manager or write files as soon as they are built.
@@ -53,7 +54,7 @@ def builtin_name(algorithm: Settings) -> str | None:
 
 def check_algorithms(config: Settings, findings: Findings) -> None:
     """Check the tuner and the assessor, and write their one direction into both."""
-    classes = {}
+    classes: dict[str, type] = {}
     for role in ("tuner", "assessor"):
         if role in config and (found := _check_algorithm(config[role], role, findings)):
             classes[role] = found
@@ -162,7 +163,9 @@ def _rehearse(algorithm: Settings, role: str, findings: Findings, space: Any = N
 
 
 def _settle_direction(config: Settings, classes: dict[str, type], findings: Findings) -> None:
-    stated, assumed, open_to_it = {}, {}, []
+    stated: dict[str, str] = {}
+    assumed: dict[str, str] = {}
+    open_to_it = []
     for role in (role for role in ("tuner", "assessor") if role in config):
         mode = config[role].get("classArgs", {}).get("optimize_mode")
         if mode in DIRECTIONS:

@@ -19,6 +19,7 @@ TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9][0-9_]*"
+_DECIMAL = rf"(\.[0-9]+|{_DIGITS}(\.[0-9_]*)?)"
 _Parser: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -32,7 +33,7 @@ for _name, _pattern in {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": rf"[-+]?{_DIGITS}|0x[0-9a-fA-F]+|0o[0-7]+",
-    "float": rf"[-+]?((\.[0-9]+|{_DIGITS}(\.[0-9_]*)?)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))|\.(nan|NaN)",
+    "float": rf"[-+]?({_DECIMAL}([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
     "merge": "<<",
 }.items():
     _Loader.add_implicit_resolver(_TAG + _name, re.compile(rf"^(?:{_pattern})$"), None)
@@ -188,6 +189,8 @@ def _syntax_error(error: Exception, text: str) -> InputError:
         return InputError(f"line {error.lineno}: not valid JSON: {error.msg}")
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return InputError(f"is not a text file: {str(error).splitlines()[0]}")
+    if "nesting depth" in str(error.problem):  # libyaml's own limit came first
+        return InputError(TOO_DEEP)
     number = error.problem_mark.line
     has_tab = "\t" in "".join(text.split("\n")[number : number + 1])
     cause = "has a tab; YAML is indented with spaces" if has_tab else error.problem

@@ -94,7 +94,9 @@ def _reseed() -> None:
 
 
 def _libraries(modules: dict[str, ModuleType]) -> list[str]:
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in modules.items()}
+    files = {
+        name: getattr(module, "__dict__", {}).get("__file__") for name, module in modules.items()
+    }
     return [
         name
         for name, file in files.items()

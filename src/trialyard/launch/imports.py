@@ -7,7 +7,6 @@ and loaded anew by each trial so that edits count.
 import ast
 import os
 import re
-import site
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -15,15 +14,8 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 
-_LIBRARY_FOLDERS = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        os.path.dirname(os.path.dirname(__file__)),
-    )
-)
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, _OWN_FOLDER + os.sep)
 # Code that may change what a later import does. The choice of GPUs is read only on first use.
 _SETUP = re.compile(
     r"environ(\[(?!'CUDA_VISIBLE_DEVICES')[^\n]*?\] = |\.(update|setdefault|pop)\(| \|= )"
@@ -32,7 +24,9 @@ _SETUP = re.compile(
 
 
 def is_installed(origin: str | None) -> bool:
-    return origin is None or not os.path.isabs(origin) or origin.startswith(_LIBRARY_FOLDERS)
+    if not isinstance(origin, str) or not os.path.isabs(origin):
+        return True  # built into Python or a library
+    return origin.startswith(_LIBRARY_FOLDERS) or bool(re.search("/(site|dist)-packages/", origin))
 
 
 @dataclass
@@ -65,7 +59,9 @@ def plan_imports(target: list[str]) -> Plan:
             reader.take(target[1], [])
         else:
             reader.read(spec.origin, spec.parent or "")
-    if reader.uses_optimizer and ("torch" in (name.split(".")[0] for name, _ in reader.plan.imports)):
+    if reader.uses_optimizer and (
+        "torch" in (name.split(".")[0] for name, _ in reader.plan.imports)
+    ):
         reader.plan.imports.append(("torch._dynamo", []))  # the first optimiser loads it
     return reader.plan
 
@@ -75,7 +71,9 @@ def _find(name: str) -> ModuleSpec | None:
     parent, _, _ = name.rpartition(".")
     try:
         if not parent:
-            return (name not in sys.builtin_module_names and PathFinder.find_spec(name)) or find_spec(name)
+            return (
+                name not in sys.builtin_module_names and PathFinder.find_spec(name)
+            ) or find_spec(name)
         spec = _find(parent)
         folders = spec and spec.submodule_search_locations
         return PathFinder.find_spec(name, list(folders)) if folders else None

@@ -17,6 +17,7 @@ from trialyard.launch.supervisor import supervise
 
 # Arrow, which pandas loads, would start a thread that only returns memory to the system.
 QUIET_ALLOCATOR = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
+REAP_SECONDS = 5  # how long an ended supervisor may stay a zombie
 
 
 class Server:
@@ -30,7 +31,9 @@ class Server:
 
         is_module = target[0] == "-m"
         sys.argv[:] = target[-1:]
-        sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target[0])))
+        sys.path.insert(
+            0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target[0]))
+        )
         self.plan = plan_imports(self.target)
         may_learn = mode == "learn" and self.plan.may_learn
         self.inheritance = Inheritance(self.target, teacher if may_learn else None)
@@ -57,14 +60,15 @@ class Server:
 
     def serve(self) -> NoReturn:
         while True:
-            ready, _, _ = select.select([self.manager, self.lessons, self.listener], [], [], 5)
+            watched = [self.manager, self.lessons.fileno(), self.listener.fileno()]
+            ready, _, _ = select.select(watched, [], [], REAP_SECONDS)
             self.end_with_experiment()
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
-            if self.lessons in ready:
+            if self.lessons.fileno() in ready:
                 self.learn(self.lessons.recv(2**18).decode().split())
-            elif self.listener in ready:
+            elif self.listener.fileno() in ready:
                 self.follow_edits()
                 with self.listener.accept()[0] as client, contextlib.suppress(OSError, EOFError):
                     self.admit(client)
@@ -104,7 +108,13 @@ class Server:
     def restart(self, mode: str) -> NoReturn:
         """Start afresh on the same socket; waiting clients stay queued."""
         self.listener.set_inheritable(True)
-        command = [sys.executable, "-P", "-m", "trialyard.launch.server", str(self.listener.fileno())]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "trialyard.launch.server",
+            str(self.listener.fileno()),
+        ]
         command += [self.manager_pid, mode, *self.target]
         os.execve(sys.executable, command, self.initial_environment)
 

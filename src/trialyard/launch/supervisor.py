@@ -1,4 +1,4 @@
-"""One forked trial's parent: ties the trial's fate to its client's, and the client's to the trial's.
+"""One forked trial's parent: ends the trial with its client, and the client with the trial.
 
 Each trial has its own, so running trials lose nothing when the server dies.
 """
@@ -35,7 +35,7 @@ def supervise(
         os.close(stream)
 
     ended = os.pidfd_open(trial)
-    while ended not in select.select([ended, client], [], [])[0]:
+    while ended not in select.select([ended, client.fileno()], [], [])[0]:
         try:
             number = client.recv(1)[0]
         except (OSError, IndexError):  # the client was killed

@@ -1,4 +1,4 @@
-"""Messages between the warm server and its clients, which are one user's processes of one Python."""
+"""Messages between the warm server and its clients, which share one user and one Python."""
 
 import marshal
 import socket

@@ -68,8 +68,8 @@ class _ManagerSession(requests.Session):
 
 
 def authorize_requests(client: ModuleType) -> None:
-    """NNI's clients know no token, give up on a busy manager after 5 s, and send localhost's traffic
-    to any configured proxy."""
+    """NNI's clients know no token, give up on a busy manager after 5 s, and send localhost's
+    traffic to any configured proxy."""
     client.requests = _ManagerSession()  # type: ignore[attr-defined]
 
 

@@ -8,8 +8,8 @@ from trialyard.patches.tools import replace
 
 
 def handle_in_order(base: ModuleType) -> None:
-    """NNI handles a trial's result and its end on two racing threads, and an exception ends only its
-    thread. Here one thread handles all, and an exception reaches the manager."""
+    """NNI handles a trial's result and its end on two racing threads, and an exception ends only
+    its thread. Here one thread handles all, and an exception reaches the manager."""
 
     @replace(base.MsgDispatcherBase)
     def run(self: Any) -> None:

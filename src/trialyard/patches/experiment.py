@@ -48,7 +48,7 @@ def _as_document(value: Any) -> Any:
 
 
 def check_before_start(module: ModuleType) -> None:
-    """NNI starts on a broken config or space, and the tuner then dies or searches the wrong thing."""
+    """NNI starts on a broken config or space, and the tuner dies or searches the wrong thing."""
 
     @wrap(module.Experiment)
     def start(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:

@@ -17,9 +17,16 @@ PATCHES: dict[str, list[str]] = {
     "nni.algorithms.hpo.bohb_advisor.bohb_advisor": [*_BRACKETS, "brackets.finish_bohb_brackets"],
     "nni.algorithms.hpo.curvefitting_assessor.curvefitting_assessor": ["tuners.keep_curves_apart"],
     "nni.algorithms.hpo.evolution_tuner": ["tuners.refill_population"],
-    "nni.algorithms.hpo.gp_tuner.gp_tuner": ["tuners.run_gp_on_current_scipy"],
+    "nni.algorithms.hpo.gp_tuner.gp_tuner": [
+        "gp.learn_from_every_score",
+        "gp.suggest_within_the_space",
+    ],
     "nni.algorithms.hpo.gridsearch_tuner": ["tuners.restart_grid"],
     "nni.algorithms.hpo.hyperband_advisor": _BRACKETS,
+    "nni.algorithms.hpo.networkmorphism_tuner.networkmorphism_tuner": [
+        "tuners.skip_diverged_networks"
+    ],
+    "nni.algorithms.hpo.pbt_tuner": ["tuners.resume_from_whole_generation"],
     "nni.algorithms.hpo.tpe_tuner": ["tuners.forget_old_space"],
     "nni.experiment.config.experiment_config": ["experiment.read_spaces_as_meant"],
     "nni.experiment.experiment": [

@@ -67,7 +67,7 @@ def _spawn(args: Any, log: Path | None) -> subprocess.Popen[bytes]:
     }
     with contextlib.ExitStack() as files:
         stdout, stderr = (
-            log and files.enter_context((log / f"nnictl_{name}.log").open("ab"))
+            files.enter_context((log / f"nnictl_{name}.log").open("ab")) if log else None
             for name in ("stdout", "stderr")
         )
         return subprocess.Popen(

@@ -46,7 +46,7 @@ def write_list_atomically(config_utils: ModuleType) -> None:
 
 
 def lock_exclusively(common_utils: ModuleType) -> None:
-    """Two commands can take the list's lock at the same moment, and one experiment goes unlisted."""
+    """Two commands can take the list's lock at once, and then one experiment goes unlisted."""
 
     @wrap(common_utils.SimplePreemptiveLock)
     def _acquire(original: Function, self: Any) -> None:
@@ -59,7 +59,7 @@ def lock_exclusively(common_utils: ModuleType) -> None:
 
 
 def notice_exit_at_once(command_utils: ModuleType) -> None:
-    """`nnictl stop` looks once a second, and waits a minute for a manager that has become a zombie."""
+    """`nnictl stop` looks once a second, and waits a minute for a manager that is a zombie."""
 
     @replace(command_utils)
     def _wait_till_process_killed(pid: int, timeout: float) -> bool:

@@ -159,8 +159,8 @@ def _as_csv(records: list[dict[str, Any]]) -> str:
 
 
 def export_whole(utils: ModuleType) -> None:
-    """`export` crashes on a trial without intermediate results, shuffles its columns, and writes
-    over its file in place."""
+    """`export` lists the final result among the intermediate ones, shuffles its columns, and
+    writes over its file in place."""
 
     @replace(utils)
     def export_trials_data(args: Namespace) -> None:
@@ -170,7 +170,7 @@ def export_whole(utils: ModuleType) -> None:
             raise TrialyardError("no trial has a final result yet")
         if args.intermediate:
             curves = {r["trialJobId"]: r.setdefault("intermediate", []) for r in records}
-            for metric in _get(entry, "/metric-data"):
+            for metric in _get(entry, "/metric-data?type=PERIODICAL"):
                 curves.get(metric["trialJobId"], []).append(json.loads(metric["data"]))
         with atomic_write(Path(args.path)) as file:
             file.write((_as_csv(records) if args.type == "csv" else json.dumps(records)).encode())

@@ -36,7 +36,7 @@ def _needs_legacy_launcher(path: Path) -> bool:
 
 
 def create_checked(launcher: ModuleType) -> None:
-    """`create` shows a traceback for a faulty config, and exits 0 in the foreground after an error."""
+    """`create` shows a traceback for a bad config, and in the foreground exits 0 on an error."""
 
     @wrap(launcher)
     def create_experiment(original: Function, args: Namespace) -> None:

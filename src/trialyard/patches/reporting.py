@@ -92,7 +92,7 @@ def quiet_plain_runs(standalone: ModuleType) -> None:
 
     @wrap(standalone.StandaloneTrialCommandChannel)
     def receive_parameter(original: Function, self: Any) -> Any:
-        empty = {"parameter_id": None, "parameters": {}}
+        empty: Any = {"parameter_id": None, "parameters": {}}
         return empty if "trialyard.trial" in sys.modules else original(self)
 
     @wrap(standalone.StandaloneTrialCommandChannel)

@@ -1,11 +1,10 @@
 """Repairs of single built-in tuners and assessors."""
 
+import os
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
-from trialyard.patches.tools import Function, replace, wrap
+from trialyard.patches.tools import Function, wrap
 from trialyard.search.scores import is_diverged, score_of
 
 
@@ -39,69 +38,29 @@ def refill_population(evolution: ModuleType) -> None:
         return original(self, *args, **kwargs)
 
 
-def run_gp_on_current_scipy(gp: ModuleType) -> None:
-    """GP calls scipy and numpy in ways that they no longer allow, leaves its ranges and steps,
-    ignores imported scores of 0, and cannot fit a diverged one."""
-    from scipy.optimize import minimize
+def resume_from_whole_generation(pbt: ModuleType) -> None:
+    """PBT dies on resume if its last generations lack the score of a failed trial."""
 
-    def sample(space: Any, count: int) -> Any:
-        random, columns = space._random_state, []
-        for spec in space.bounds:
-            kind, values = spec["_type"], spec["_value"]
-            if kind == "choice":
-                columns.append(random.choice(values, count))
-            elif kind == "randint":
-                columns.append(random.randint(*values, count))
-            elif "log" in kind:
-                columns.append(np.exp(random.uniform(*np.log(values[:2]), count)))
-            else:
-                columns.append(random.uniform(*values[:2], count))
-        return snap(space, np.column_stack(columns).astype(float))
-
-    def limits(spec: Any) -> tuple[float, float]:
-        values = spec["_value"] if spec["_type"] == "choice" else spec["_value"][:2]
-        return min(values), max(values) - (spec["_type"] == "randint")
-
-    def snap(space: Any, points: Any) -> Any:
-        for column, spec in zip(points.T, space.bounds, strict=True):
-            kind, values = spec["_type"], np.array(spec["_value"], dtype=float)
-            if kind == "choice":
-                column[:] = values[np.abs(column[:, None] - values).argmin(axis=1)]
-            elif kind == "randint" or kind.startswith("q"):
-                step = 1 if kind == "randint" else values[2]
-                column[:] = np.round(column / step) * step
-            column[:] = np.clip(column, *limits(spec))
-        return points
-
-    @replace(gp.TargetSpace)
-    def random_sample(self: Any) -> Any:
-        return sample(self, 1)[0]
-
-    def finite_target(self: Any) -> Any:
-        finite = self._target[np.isfinite(self._target)]
-        floor = finite.min() - finite.std() if finite.size else 0.0
-        return np.where(np.isfinite(self._target), self._target, floor)
-
-    gp.TargetSpace.target = property(finite_target)
-
-    @replace(gp)
-    def acq_max(f_acq: Function, gp: Any, y_max: float, space: Any, **sizes: Any) -> Any:
-        def promise(points: Any) -> Any:
-            return np.nan_to_num(f_acq(points, gp=gp, y_max=y_max), nan=-1e300)
-
-        points = sample(space, int(sizes["num_warmup"]))
-        # Polishing the best few draws does the work of NNI's hundreds of random starts.
-        starts = points[np.argsort(promise(points))[-min(5, sizes["num_starting_points"]) :]]
-        bounds = [limits(spec) for spec in space.bounds]
-        polished = [minimize(lambda x: -promise(x[None])[0], x, bounds=bounds).x for x in starts]
-        finalists = np.vstack([starts, snap(space, np.array(polished))])
-        return finalists[promise(finalists).argmax()]
-
-    @replace(gp.GPTuner)
-    def import_data(self: Any, data: list[dict[str, Any]]) -> None:
+    @wrap(pbt.PBTTuner)
+    def import_data(original: Function, self: Any, data: list[dict[str, Any]]) -> Any:
+        generations: dict[int, dict[str, Any]] = {}
         for result in data:
-            point = {key: result["parameter"][key] for key in self._space.keys}
-            self.receive_trial_result(None, point, result["value"])
+            member, number = os.path.split(result["parameter"].get("save_checkpoint_dir", ""))
+            if number.isdigit():
+                generations.setdefault(int(number), {})[member] = result
+        whole = [n for n, members in generations.items() if len(members) == self.population_size]
+        return original(self, list(generations[max(whole)].values())) if whole else None
+
+
+def skip_diverged_networks(morphism: ModuleType) -> None:
+    """NetworkMorphism cannot fit its model to a score that is not finite."""
+
+    @wrap(morphism.NetworkMorphismTuner)
+    def receive_trial_result(
+        original: Function, self: Any, parameter_id: int, parameters: Any, value: Any, **kwargs: Any
+    ) -> None:
+        if not is_diverged(value):
+            original(self, parameter_id, parameters, value, **kwargs)
 
 
 def keep_curves_apart(curvefitting: ModuleType) -> None:

@@ -35,4 +35,5 @@ def direction_of(config: dict[str, Any]) -> Direction | None:
         stated = ((config.get(role) or {}).get("classArgs") or {}).get("optimize_mode")
         if stated in DIRECTIONS:
             return stated
-    return None
+    is_tpe = str((config.get("tuner") or {}).get("name")).lower() == "tpe"
+    return "minimize" if is_tpe else None  # its default, which stock NNI does not store

@@ -66,7 +66,9 @@ function guard(server) {
         if (event === 'request') {
             reply.writeHead(status, { 'Content-Type': 'text/plain' }).end(`${text}\n`);
         } else {
-            reply.on('error', () => {}).end(`HTTP/1.1 ${status} ${http.STATUS_CODES[status]}\r\n\r\n`);
+            reply
+                .on('error', () => {})
+                .end(`HTTP/1.1 ${status} ${http.STATUS_CODES[status]}\r\n\r\n`);
         }
         return true;
     });
@@ -103,6 +105,8 @@ function withToken(url) {
 }
 
 // In the address, the token also reaches trials whose Python lacks trialyard.
-wrap(nni('common/command_channel/http').HttpChannelServer.prototype, 'getChannelUrl', (url, ...args) =>
-    withToken(url(...args))
+wrap(
+    nni('common/command_channel/http').HttpChannelServer.prototype,
+    'getChannelUrl',
+    (url, ...args) => withToken(url(...args))
 );

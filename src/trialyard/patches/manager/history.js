@@ -10,8 +10,17 @@ async function readTrials(dataStore) {
     for (const row of await dataStore.db.queryTrialJobEvent()) {
         const id = row.trialJobId;
         if (id && !trials.has(id) && row.data) {
-            const form = { id, sequenceId: row.sequenceId, hyperParameters: { value: row.data, index: 0 } };
-            trials.set(id, { form, record: JSON.parse(row.data), reports: new Reports(), since: row.timestamp });
+            const form = {
+                id,
+                sequenceId: row.sequenceId,
+                hyperParameters: { value: row.data, index: 0 },
+            };
+            trials.set(id, {
+                form,
+                record: JSON.parse(row.data),
+                reports: new Reports(),
+                since: row.timestamp,
+            });
         }
         const trial = trials.get(id);
         if (trial && row.event !== 'ADD_HYPERPARAMETER') {
@@ -50,7 +59,9 @@ function findRecord(trials, trial, metric) {
 // The scores that a tuner learns from, in the form of `nnictl experiment import`.
 function scores(trials) {
     return trials
-        .filter(({ status, reports }) => reports.final ?? (status === 'EARLY_STOPPED' && reports.last))
+        .filter(
+            ({ status, reports }) => reports.final ?? (status === 'EARLY_STOPPED' && reports.last)
+        )
         .map(({ form, ranWith, reports }) => ({
             parameter: ranWith.parameters,
             value: reports.last,

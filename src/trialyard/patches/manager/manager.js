@@ -1,5 +1,5 @@
 // Replaces the main loop of NNI's manager, which polls, loses count of the trials that it has asked
-// for, and never ends a search that has run dry or only fails. This one acts when something happens.
+// for, and never ends a search that has run dry or only fails. This one acts on events.
 'use strict';
 
 const { spawn } = require('node:child_process');
@@ -65,12 +65,18 @@ class Manager extends upstream.NNIManager {
 
         const trials = await history.readTrials(this.dataStore);
         for (const trial of trials.filter(history.wasCutOff)) {
-            trial.status = this.ledger.setAside({ id: trial.form.id, form: trial.form }, trial.reports);
+            trial.status = this.ledger.setAside(
+                { id: trial.form.id, form: trial.form },
+                trial.reports
+            );
         }
         this.interrupted = trials.filter(({ status }) => status === 'WAITING');
         this.ledger.anySuccess = trials.some(({ status }) => status === 'SUCCEEDED');
         this.currSubmittedTrialNum = trials.length;
-        profile.nextSequenceId = trials.reduce((next, { form }) => Math.max(next, form.sequenceId + 1), 0);
+        profile.nextSequenceId = trials.reduce(
+            (next, { form }) => Math.max(next, form.sequenceId + 1),
+            0
+        );
         delete profile.endTime;
 
         const imported = (await this.dataStore.getImportedData()).flatMap(text => JSON.parse(text));
@@ -165,7 +171,9 @@ class Manager extends upstream.NNIManager {
             this.probe = undefined;
             await this.ledger.submit(this.waitingTrials.shift());
         }
-        this.request(Math.min(this.freeSlots, this.budget) - this.waitingTrials.length - this.requested);
+        this.request(
+            Math.min(this.freeSlots, this.budget) - this.waitingTrials.length - this.requested
+        );
     }
 
     request(count) {
@@ -184,7 +192,8 @@ class Manager extends upstream.NNIManager {
             this.request(1);
             this.dispatcher.sendCommand(commands.PING, '');
         }
-        const dryForGood = this.tunerDry && (this.probe === 'answered' || !this.dispatcher.hasProcess);
+        const dryForGood =
+            this.tunerDry && (this.probe === 'answered' || !this.dispatcher.hasProcess);
         if (idle && (this.budget <= 0 || dryForGood)) {
             return this.finish();
         }
@@ -210,7 +219,9 @@ class Manager extends upstream.NNIManager {
     async onTunerCommand(type, content) {
         switch (type) {
             case commands.INITIALIZED:
-                for (const [command, data] of this.dispatcher.hasProcess ? this.catchUp.splice(0) : []) {
+                for (const [command, data] of this.dispatcher.hasProcess
+                    ? this.catchUp.splice(0)
+                    : []) {
                     this.dispatcher.sendCommand(command, JSON.stringify(data));
                 }
                 this.tunerReady = true;
@@ -221,7 +232,10 @@ class Manager extends upstream.NNIManager {
                 this.waitingTrials.push({
                     sequenceId: this.experimentProfile.nextSequenceId++,
                     hyperParameters: { value: content, index: 0 },
-                    placementConstraint: JSON.parse(content).placement_constraint ?? { type: 'None', gpus: [] },
+                    placementConstraint: JSON.parse(content).placement_constraint ?? {
+                        type: 'None',
+                        gpus: [],
+                    },
                 });
                 break;
             case commands.NO_MORE_TRIAL_JOBS:
@@ -231,7 +245,7 @@ class Manager extends upstream.NNIManager {
                 this.probe &&= 'answered';
                 break;
             case commands.KILL_TRIAL_JOB:
-                // A verdict on the last epoch must not cost a trial the result that it has reported.
+                // A verdict on the last epoch must not cost a trial its reported result.
                 if (!this.ledger.hasFinal(JSON.parse(content))) {
                     await this.ledger.stop(JSON.parse(content), 'Stopped early by the assessor.');
                 }
@@ -249,7 +263,11 @@ class Manager extends upstream.NNIManager {
         try {
             this.ledger.report(id, data);
         } catch {
-            this.log.warning('Ignored a malformed metric, or one of a trial that has ended:', id, data);
+            this.log.warning(
+                'Ignored a malformed metric, or one of a trial that has ended:',
+                id,
+                data
+            );
         }
     }
 
@@ -300,7 +318,11 @@ class Manager extends upstream.NNIManager {
 
 // A space typed into the web UI gets the same checks as one in a file.
 async function vetSearchSpace(config) {
-    const checker = spawn(global.nni.args.pythonInterpreter, ['-P', '-m', 'trialyard.config.edited_space']);
+    const checker = spawn(global.nni.args.pythonInterpreter, [
+        '-P',
+        '-m',
+        'trialyard.config.edited_space',
+    ]);
     let problems = '';
     checker.stderr.on('data', text => (problems += text));
     checker.stdin.end(JSON.stringify(config));

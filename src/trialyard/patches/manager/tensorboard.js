@@ -16,7 +16,9 @@ replace(NNITensorboardManager.prototype, 'setTensorboardVersion', () => {});
 
 replace(NNITensorboardManager.prototype, 'startTensorboardTask', async function ({ trials }) {
     const ids = [...new Set(String(trials).split(','))];
-    const known = new Map((await this.nniManager.listTrialJobs()).map(job => [job.trialJobId, job]));
+    const known = new Map(
+        (await this.nniManager.listTrialJobs()).map(job => [job.trialJobId, job])
+    );
     if (!ids.every(id => known.has(id))) {
         throw new Error('Select trials of this experiment to show in TensorBoard.');
     }
@@ -34,7 +36,12 @@ replace(NNITensorboardManager.prototype, 'startTensorboardTask', async function 
     }
 
     const port = await getFreePort('127.0.0.1', 6006, 65535);
-    const options = [`--logdir=${links}`, '--host=127.0.0.1', `--port=${port}`, '--load_fast=false'];
+    const options = [
+        `--logdir=${links}`,
+        '--host=127.0.0.1',
+        `--port=${port}`,
+        '--load_fast=false',
+    ];
     const command = [global.nni.args.pythonInterpreter, '-m', 'tensorboard.main', ...options];
     const group = new ProcessGroup(command, { stderr: 'inherit' });
     group.ended.then(() => {

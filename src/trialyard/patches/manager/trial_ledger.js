@@ -27,7 +27,9 @@ class TrialLedger {
     }
 
     storeEvent(status, detail, parameters) {
-        this.manager.watch(this.manager.dataStore.storeTrialJobEvent(status, detail.id, parameters, detail));
+        this.manager.watch(
+            this.manager.dataStore.storeTrialJobEvent(status, detail.id, parameters, detail)
+        );
     }
 
     report(id, text) {
@@ -37,7 +39,10 @@ class TrialLedger {
         // An interrupted trial's final result would be that of a half-trained model.
         if (!(this.interrupting && metric.type === 'FINAL') && trial.reports.add(metric)) {
             this.manager.watch(this.manager.dataStore.storeMetricData(id, JSON.stringify(metric)));
-            this.manager.dispatcher.sendCommand(commands.REPORT_METRIC_DATA, JSON.stringify(metric));
+            this.manager.dispatcher.sendCommand(
+                commands.REPORT_METRIC_DATA,
+                JSON.stringify(metric)
+            );
         }
     }
 
@@ -126,7 +131,11 @@ function explain({ detail, reports, stopReason }) {
     if (detail.status === 'FAILED') {
         return detail.exit ?? detail.message;
     }
-    const notes = [reports.last !== undefined && isDiverged(reports.last) && 'Diverged: the score is not finite.'];
+    const notes = [
+        reports.last !== undefined &&
+            isDiverged(reports.last) &&
+            'Diverged: the score is not finite.',
+    ];
     if (detail.status !== 'SUCCEEDED') {
         notes.push(stopReason);
     } else if (reports.final === undefined) {

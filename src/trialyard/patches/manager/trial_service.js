@@ -1,5 +1,5 @@
 // NNI's adapter hands parameters to whichever trial asks first, decides how a trial ended before it
-// knows why, and spins while no GPU is free. This one keeps all that per trial, and announces changes.
+// knows why, and spins while no GPU is free. This one keeps all that with each trial.
 'use strict';
 
 const fs = require('node:fs');
@@ -67,7 +67,8 @@ class TrialService extends upstream.V3asV1 {
             this.update(id, { status: 'RUNNING', startTime, message: undefined });
         });
         this.v3.onTrialEnd(async (id, endTime, outcome) => {
-            const status = this.trialJobs[id]?.stoppedAs ?? (outcome === 0 ? 'SUCCEEDED' : 'FAILED');
+            const status =
+                this.trialJobs[id]?.stoppedAs ?? (outcome === 0 ? 'SUCCEEDED' : 'FAILED');
             const exit = `${describeExit(outcome)}.\n${lastErrorLines(id)}`.trim();
             this.update(id, { status, endTime, exit });
         });
@@ -98,7 +99,11 @@ class TrialService extends upstream.V3asV1 {
         this.launches = this.launches
             .then(() => this.launch(trial))
             .catch(error => {
-                this.update(id, { status: 'FAILED', endTime: Date.now(), exit: describeExit(error) });
+                this.update(id, {
+                    status: 'FAILED',
+                    endTime: Date.now(),
+                    exit: describeExit(error),
+                });
             });
         return trial;
     }
@@ -115,9 +120,17 @@ class TrialService extends upstream.V3asV1 {
             if (place) {
                 trial.envId = place.id;
                 const remote = `~/nni-experiments/${global.nni.args.experimentId}/environments`;
-                trial.url = place.host ? `${place.host}:${remote}/${place.id}/trials/${id}` : localFolder(id);
+                trial.url = place.host
+                    ? `${place.host}:${remote}/${place.id}/trials/${id}`
+                    : localFolder(id);
                 const command = this.config.trialCommand;
-                trial.creation = this.v3.createTrial(place.id, command, 'trial_code', form.sequenceId, id);
+                trial.creation = this.v3.createTrial(
+                    place.id,
+                    command,
+                    'trial_code',
+                    form.sequenceId,
+                    id
+                );
                 if (await trial.creation) {
                     return;
                 }
@@ -151,7 +164,9 @@ class TrialService extends upstream.V3asV1 {
         if (!/^\w+$/.test(id)) {
             throw missing;
         }
-        const log = { stdout: 'trial.stdout', stderr: 'trial.stderr', 'trial.log': 'trial.log' }[name];
+        const log = { stdout: 'trial.stdout', stderr: 'trial.stderr', 'trial.log': 'trial.log' }[
+            name
+        ];
         try {
             const folder = await fs.promises.realpath(await this.v3.downloadTrialDirectory(id));
             const file = await fs.promises.realpath(path.join(folder, log ?? name));

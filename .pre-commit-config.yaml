@@ -1,0 +1,10 @@
+# Uses the tools in .venv, so their versions are those of constraints.txt.
+repos:
+  - repo: local
+    hooks:
+      - id: lint
+        name: ruff, mypy and import-linter
+        entry: make lint
+        language: system
+        types: [python]
+        pass_filenames: false

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+PORT ?= 8080
+BIN := .venv/bin
+
+# Installs Debian packages, as root or through sudo. Fails where there is no apt.
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+apt_install = command -v apt-get >/dev/null && $(SUDO) apt-get update -qq && \
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(1)
+
+.PHONY: run test lint setup
+
+run: setup
+	$(BIN)/nnictl create --config experiments/fashion.yml --port $(PORT)
+
+test: setup
+	@command -v chromium >/dev/null || command -v google-chrome >/dev/null || \
+		{ $(call apt_install,chromium); } || echo "The browser tests need chromium on PATH." >&2
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/installed
+	@$(BIN)/trialyard data fashion-mnist || \
+		{ $(call apt_install,dataset-fashion-mnist) && $(BIN)/trialyard data fashion-mnist; }
+
+.venv/installed: pyproject.toml constraints.txt src/trialyard_hook.pth
+	$(PYTHON) -m venv .venv || { $(call apt_install,python3-venv) && $(PYTHON) -m venv .venv; }
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[bohb,benchmarks,dev]"
+	$(BIN)/python -m compileall -q src
+	touch $@

@@ -1,0 +1,216 @@
+"""A warm trial cannot tell itself from a cold one, except that its libraries are there."""
+
+import json
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from harness import choice, wait_for
+from spies import GATED, waiting_at_gate
+
+
+@pytest.fixture
+def manager(lab):
+    """A process for the server to live and die with, as it does with NNI's manager."""
+    with lab.spawn("python", "-c", "input()", stdin=subprocess.PIPE) as process:
+        lab.env["TRIALYARD_MANAGER_PID"] = str(process.pid)
+        yield process
+        process.kill()
+    wait_for(lambda: not lab.processes())
+
+
+def servers(lab):
+    forked = [p for p in lab.processes() if "trialyard.launch.server" in " ".join(p.cmdline())]
+    return [process for process in forked if os.getsid(process.pid) == process.pid]
+
+
+def warm(lab, *arguments, **options):
+    return lab.run("trialyard-exec", *arguments, check=False, stdin=subprocess.DEVNULL, **options)
+
+
+SCRIPTS = {
+    "context": """
+        import os, sys
+
+        print(sys.argv, sys.path[0], os.getcwd(), __name__, __file__, __spec__)
+        print(sorted(os.environ.items()), repr(sys.stdin.read()), os.umask(0))
+        print("to stderr", file=sys.stderr)
+    """,
+    "exit code": "raise SystemExit(7)",
+    "exit text": "raise SystemExit('no data')",
+    "exception": "def f():\n    1 / 0\nf()",
+    "syntax error": "def f(:",
+    "signal": "import os; os.kill(os.getpid(), 15)",
+    "shutdown": """
+        import atexit, sys, threading, time
+
+        class Noisy:
+            def __del__(self):
+                print("finalised")
+
+        noisy = Noisy()
+        atexit.register(print, "at exit")
+        threading.Thread(target=lambda: (time.sleep(0.1), print("thread"))).start()
+        never_closed = open(sys.stderr.fileno(), "w", closefd=False)
+        never_closed.write("still buffered")
+    """,
+    "processes": """
+        import multiprocessing
+
+        def double(x):
+            return 2 * x
+
+        if __name__ == "__main__":
+            for method in ("fork", "spawn"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    print(pool.map(double, [1, 2]), flush=True)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_output_and_exit_equal_pythons(lab, manager, name):
+    lab.env.pop("PYTHONUNBUFFERED", None)
+    lab.write("code/script.py", SCRIPTS[name])
+    for number in "12":
+        lab.env["NNI_TRIAL_SEQ_ID"] = lab.env["OWN_VARIABLE"] = number
+        arguments = ["code/script.py", "--flag", f"two words é{number}"]
+        cold = lab.run("python", *arguments, check=False, stdin=subprocess.DEVNULL)
+        forked = warm(lab, *arguments)
+        assert vars(forked) == vars(cold)
+    assert len(servers(lab)) == 1
+
+
+def test_a_module_runs_as_with_python_m(lab, manager):
+    lab.write("package/__init__.py", "")
+    lab.write("package/tool.py", "import sys; print(sys.argv, __spec__.name, sys.path[0])")
+    arguments = ["-m", "package.tool", "a"]
+    assert vars(warm(lab, *arguments)) == vars(lab.run("python", *arguments))
+    assert servers(lab)
+
+
+def test_torch_trials_have_fresh_random_state_and_their_own_threads_and_gpus(lab, manager):
+    script = """
+        import json, os, random, sys
+
+        preloaded = "torch._dynamo" in sys.modules
+        import numpy.random, torch
+
+        torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+        torch.ones(600, 600) @ torch.ones(600, 600), numpy.ones((600, 600)) @ numpy.ones((600, 600))
+        draws = [random.random(), numpy.random.rand(), torch.rand(1).item()]
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"]
+        print(json.dumps([preloaded, torch.get_num_threads(), gpus, draws]))
+    """
+    lab.write("script.py", script)
+    threads = min(2, len(os.sched_getaffinity(0)))
+    lab.env["OMP_NUM_THREADS"] = str(threads)
+    runs = [
+        json.loads(warm(lab, "script.py", env={**lab.env, "CUDA_VISIBLE_DEVICES": gpu}).stdout)
+        for gpu in "01"
+    ]
+    assert [run[:3] for run in runs] == [[True, threads, "0"], [True, threads, "1"]]
+    assert all(first != second for first, second in zip(runs[0][3], runs[1][3], strict=True))
+    [server] = servers(lab)
+    assert server.num_threads() == 1
+
+
+def test_lazy_imports_are_learnt_and_edits_take_effect(lab, manager):
+    script = """
+        import sys, helper
+
+        def main():
+            print("decimal" in sys.modules, "fractions" in sys.modules, helper.VALUE)
+            import decimal
+
+        main()
+    """
+    lab.write("script.py", script)
+    lab.write("helper.py", "VALUE = 1")
+    assert warm(lab, "script.py").stdout == "False False 1\n"
+    assert warm(lab, "script.py").stdout == "True False 1\n"
+    lab.write("helper.py", "VALUE = 22")
+    assert warm(lab, "script.py").stdout == "True False 22\n"
+    lab.write("decimal.py", "print('mine')")
+    lab.write("helper.py", "import decimal; VALUE = 333")
+    assert warm(lab, "script.py").stdout == "mine\nTrue False 333\n"
+
+
+def test_a_library_waits_for_the_variable_that_the_script_sets_first(lab, manager):
+    script = """
+        import os, sys
+
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        print("numpy" in sys.modules)
+        import numpy
+    """
+    lab.write("script.py", script)
+    for _ in range(2):
+        result = warm(lab, "script.py")
+        assert result.stdout == "False\n"
+        assert "importing numpy cold, since script.py:4" in result.stderr
+
+
+def test_where_a_fork_is_unsafe_it_starts_cold_and_says_so(lab, manager):
+    library = "import threading; t = threading.Thread(target=threading.Event().wait, daemon=True)"
+    installed = lab.write(
+        "site-packages/busy.py", f"{library}; t.start()"
+    )
+    lab.env["PYTHONPATH"] = str(installed.parent)
+    lab.write("script.py", "import busy; print(busy.t.is_alive())")
+    lab.write("lazy.py", "print(__import__('busy').t.is_alive())")
+
+    result = warm(lab, "script.py")
+    assert result.stdout == "True\n"
+    assert "starting cold, since one of its imports starts a thread" in result.stderr
+    assert [(run.stdout, run.stderr) for run in (warm(lab, "lazy.py") for _ in "123")] == [
+        ("True\n", "")
+    ] * 3
+    del lab.env["TRIALYARD_MANAGER_PID"]
+    assert "outside a local experiment" in warm(lab, "-u", "script.py").stderr
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 5), (signal.SIGKILL, -9)])
+def test_signals_reach_the_trial(lab, manager, number, code):
+    script = """
+        import os, time
+
+        try:
+            print(os.getpid(), flush=True)
+            time.sleep(600)
+        except KeyboardInterrupt:
+            raise SystemExit(5)
+    """
+    with lab.spawn("trialyard-exec", lab.write("script.py", script)) as client:
+        trial = int(client.stdout.readline())
+        client.send_signal(number)
+        assert client.wait(60) == code
+    wait_for(lambda: not psutil.pid_exists(trial))
+
+
+def test_the_server_is_private_restarts_and_ends_with_the_experiment(lab):
+    script = (
+        GATED + "    print(nni.get_trial_id(), nni.get_sequence_id(), nni.get_experiment_id())\n"
+    )
+    experiment = lab.create(script, {"x": choice(0, 2, 3)})
+    wait_for(lambda: waiting_at_gate(experiment))
+    [server] = servers(lab)
+    [path] = {held.laddr for held in server.net_connections("unix") if held.laddr}
+    assert os.stat(os.path.dirname(path)).st_mode & 0o077 == 0
+    server.kill()
+    lab.write("go", "")
+
+    trials = experiment.wait()
+    assert [trial.final for trial in trials] == [0, 2, 3]
+    for trial in trials:
+        assert (
+            f"{trial.id} {trial.number} {experiment.id}" in (trial.folder / "trial.log").read_text()
+        )
+        assert (trial.folder / "trial.stderr").read_text() == ""
+    assert len(servers(lab)) == 1
+    experiment.stop()
+    wait_for(lambda: not lab.processes())
+    assert not os.path.exists(path)

@@ -1,0 +1,96 @@
+"""Each of NNI's tuners and assessors works, or is refused with what to use instead."""
+
+import pytest
+from nni.tools.package_utils import get_all_algo_meta
+
+from harness import choice, free_port, wait_for
+
+SCRIPT = """
+    import nni
+
+    p = nni.get_next_parameter()
+    number = nni.get_sequence_id()
+    assert number % 5 != 2, "one trial in five fails"
+    score = float("nan") if number % 5 == 1 else 0.9 - (p["x"] - 0.3) ** 2 if "x" in p else 0.5
+    for epoch in range(4):
+        nni.report_intermediate_result(score * (1 - 0.5 ** (epoch + 1)))
+    if number % 5 != 4:
+        nni.report_final_result(score)
+"""
+SPACE = {
+    "x": {"_type": "uniform", "_value": [0, 1]},
+    "rate": {"_type": "loguniform", "_value": [1e-4, 1]},
+    "depth": {"_type": "randint", "_value": [1, 4]},
+    "width": choice(64, 16, 32),
+    "batch": {"_type": "quniform", "_value": [16, 128, 16]},
+}
+# The settings that bring each one past its random start within a few trials.
+WORKING = {
+    "TPE": {"tpe_args": {"n_startup_jobs": 4}},
+    "Random": {},
+    "GridSearch": {},
+    "Batch": {},
+    "Evolution": {"population_size": 2},
+    "PBT": {"population_size": 4},
+    "GP": {"cold_start_num": 8, "selection_num_warm_up": 1000},
+    "Hyperband": {"R": 9},
+    "BOHB": {"max_budget": 3},
+    "NetworkMorphism": {"input_width": 8, "input_channel": 1},
+    "Medianstop": {},
+    "Curvefitting": {"epoch_num": 4, "start_step": 3},
+}
+BUILT_IN = [meta for meta in get_all_algo_meta() if meta.is_builtin]
+
+
+def config_for(lab, meta, **settings):
+    space = dict(SPACE)
+    if meta.name == "Batch":
+        space = {"all": choice(*({"x": x / 40} for x in range(40)))}
+    elif meta.name == "BOHB":
+        del space["batch"], space["rate"]
+    role = "assessor" if meta.algo_type == "assessor" else "tuner"
+    algorithm = {"name": meta.name, "classArgs": WORKING.get(meta.name, {})}
+    return lab.config(SCRIPT, space, trialConcurrency=2, **{role: algorithm}, **settings)
+
+
+@pytest.mark.parametrize("meta", BUILT_IN, ids=lambda meta: meta.name)
+def test_it_finishes_and_resumes_or_is_refused(lab, meta):
+    count = {"BOHB": 40, "NetworkMorphism": 4, "Curvefitting": 4}.get(meta.name, 14)
+    config = config_for(lab, meta, maxTrialNumber=count)
+    if meta.name not in WORKING:
+        result = lab.run("nnictl", "create", "-c", config, "-p", free_port(), check=False)
+        assert result.returncode == 2
+        assert f"{meta.name} " in result.stderr
+        assert " use " in result.stderr
+        assert not lab.processes()
+        return
+
+    experiment = lab.start(config)
+    assert len(experiment.wait()) == count
+    experiment.stop()
+    experiment.resume()
+    lab.run("nnictl", "update", "trialnum", "--value", count + 2)
+    trials = experiment.wait()
+    assert len({trial.parameter_id for trial in trials}) == count + 2
+    for point in (trial.parameters for trial in trials if "width" in trial.parameters):
+        assert point["width"] in (16, 32, 64)
+        assert point["depth"] in (1, 2, 3)
+        assert repr(point.get("batch", 16)) in map(repr, range(16, 129, 16))
+
+
+def test_hyperband_promotes_the_best_and_accepts_a_trial_added_by_hand(lab):
+    script = """
+        import nni
+
+        x = nni.get_next_parameter()["x"]
+        nni.report_final_result(float("nan") if nni.get_sequence_id() == 0 else x)
+    """
+    tuner = {"name": "Hyperband", "classArgs": {"R": 3, "exec_mode": "serial"}}
+    experiment = lab.create(script, {"x": SPACE["x"]}, tuner=tuner, maxTrialNumber=4)
+    *first_round, promoted = experiment.wait()
+    assert promoted.parameters == {"x": max(t.final for t in first_round[1:]), "TRIAL_BUDGET": 3}
+
+    lab.run("nnictl", "update", "trialnum", "--value", 1000)
+    experiment.request("POST", "trial-jobs", json={"x": 7}).raise_for_status()
+    wait_for(lambda: [7] in [trial.finals for trial in experiment.trials()[:-3]])
+    assert experiment.get("check-status")["errors"] == []

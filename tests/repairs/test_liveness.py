@@ -1,0 +1,137 @@
+"""An experiment ends, with a reason, and leaves nothing behind."""
+
+import contextlib
+import sqlite3
+
+import psutil
+import pytest
+
+from harness import choice, free_port, wait_for
+from spies import ECHO, GATED, SPY, SPY_ASSESSOR, SPY_TUNER, waiting_at_gate
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "            pass",
+        '            log("space", space)',
+        '            return {"x": parameter_id}',
+        '            log("result", parameters["x"], value)',
+        '            log("assess", history)',
+    ],
+    ids=["constructor", "space", "generate", "result", "assessor"],
+)
+def test_an_exception_in_an_algorithm_ends_in_error_with_the_cause(lab, line):
+    lab.write("spy.py", SPY.replace(line, '            raise KeyError("no such knob")'))
+    experiment = lab.create(ECHO, tuner=SPY_TUNER, assessor=SPY_ASSESSOR)
+    experiment.wait("ERROR")
+    assert "no such knob" in experiment.get("check-status")["errors"][0]
+
+
+def test_trials_in_flight_are_stored_after_the_tuner_is_killed(lab):
+    experiment = lab.create(GATED, {"x": choice(2, 3)})
+    wait_for(lambda: waiting_at_gate(experiment))
+    for process in experiment.manager.children(recursive=True):
+        if "--exp_params" in process.cmdline():
+            process.kill()
+    experiment.wait("ERROR")
+    assert "SIGKILL" in experiment.get("check-status")["errors"][0]
+    lab.write("go", "")
+    wait_for(lambda: [trial.status for trial in experiment.trials()] == ["SUCCEEDED"])
+
+
+@pytest.mark.parametrize(("budget", "run"), [(3, 3), (500, 10)])
+def test_a_search_that_only_fails_stops_shows_the_error_and_exits_1(lab, budget, run):
+    config = lab.config("import trch", {"x": choice(*range(500))}, maxTrialNumber=budget)
+    result = lab.run("nnictl", "create", "-c", config, "-p", free_port(), "-f", check=False)
+    assert result.returncode == 1
+    assert f"No trial succeeded and {run} failed" in result.stdout
+    assert "No module named 'trch'" in result.stdout
+    wait_for(lambda: not lab.processes())
+
+
+@pytest.mark.parametrize("launcher", ["python", "trialyard-exec"])
+def test_a_trials_children_end_with_it(lab, launcher):
+    script = """
+        import subprocess, time, nni
+
+        child = subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL)
+        nni.report_intermediate_result(child.pid)
+        time.sleep(600 * nni.get_next_parameter()["x"])
+    """
+    space = {"x": choice(0, 1, 2)}
+    experiment = lab.create(script, space, trialCommand=f"{launcher} trial.py | cat")
+
+    def child_of(number):
+        return wait_for(lambda: [t.curve[0] for t in experiment.trials()[number:] if t.curve])[0]
+
+    def has_ended(pid):
+        return pid not in [process.pid for process in lab.processes()]
+
+    wait_for(lambda: has_ended(child_of(0)))  # its trial exited
+    assert not has_ended(child_of(1))
+    lab.run("nnictl", "trial", "kill", "-T", experiment.trials()[1].id)
+    wait_for(lambda: has_ended(child_of(1)))
+    child_of(2)
+    experiment.stop()
+    wait_for(lambda: not lab.processes())
+
+
+def test_descriptors_stay_flat(lab):
+    experiment = lab.create("", {"x": choice(*range(200))}, trialCommand="true", maxTrialNumber=5)
+    experiment.wait()
+    before = experiment.manager.num_fds()
+    lab.run("nnictl", "update", "trialnum", "--value", 105)
+    assert len(experiment.wait()) == 105
+    assert experiment.manager.num_fds() <= before + 4  # this test's own connections
+
+
+def test_a_finished_search_goes_on_when_it_is_given_more_to_do(lab):
+    experiment = lab.create(ECHO, {"x": choice(0, 1, 2, 3)}, maxTrialNumber=2, trialConcurrency=2)
+
+    def scores():
+        return sorted(trial.final for trial in experiment.wait())
+
+    assert scores() == [0, 1]
+    lab.run("nnictl", "update", "trialnum", "--value", 50)
+    assert scores() == [0, 1, 2, 3]  # and is done, though the budget is not used up
+    space = lab.write("more.yml", "x: {_type: choice, _value: [1e1, 3]}")
+    lab.run("nnictl", "update", "searchspace", "--filename", space)
+    assert scores() == [0, 1, 2, 3, 10]
+    experiment.request("POST", "trial-jobs", json={"x": 77}).raise_for_status()
+    assert scores() == [0, 1, 2, 3, 10, 77]
+
+
+def test_the_time_limit_ends_a_search_and_can_be_raised(lab):
+    space = {"x": {"_type": "uniform", "_value": [0, 1]}}
+    experiment = lab.create("", space, trialCommand="sleep 0.2", maxExperimentDuration="1s")
+    before = len(experiment.wait())
+    lab.run("nnictl", "update", "duration", "--value", "1h")
+    wait_for(lambda: len(experiment.trials()) > before)
+
+
+def test_a_reader_that_holds_the_database_loses_no_result(lab):
+    script = GATED + '    open("reported", "w")\n'
+    experiment = lab.create(script, {"x": choice(2)}, maxTrialNumber=1)
+    wait_for(lambda: waiting_at_gate(experiment))
+    with contextlib.closing(sqlite3.connect(experiment.folder / "db/nni.sqlite")) as reader:
+        reader.execute("begin")
+        reader.execute("select * from MetricData").fetchall()
+        lab.write("go", "")
+        wait_for((lab.folder / "reported").exists)
+        seconds = experiment.get("experiment")["execDuration"]
+        wait_for(lambda: experiment.get("experiment")["execDuration"] > seconds + 2)
+    assert experiment.wait()[0].final == 2
+
+
+def test_a_strangers_process_with_the_managers_id_is_left_alone(lab):
+    experiment = lab.create(ECHO, maxTrialNumber=1)
+    experiment.wait()
+    listing = lab.home / "nni-experiments/.experiment"
+    manager = experiment.manager
+    manager.kill()
+    with lab.spawn("python", "-c", "input()", stdin=-1) as stranger:
+        listing.write_text(listing.read_text().replace(f": {manager.pid},", f": {stranger.pid},"))
+        experiment.stop()
+        assert psutil.Process(stranger.pid).status() != psutil.STATUS_ZOMBIE
+        assert lab.listed()[experiment.id]["status"] == "STOPPED"
