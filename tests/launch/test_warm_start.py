@@ -156,9 +156,7 @@ def test_a_library_waits_for_the_variable_that_the_script_sets_first(lab, manage
 
 def test_where_a_fork_is_unsafe_it_starts_cold_and_says_so(lab, manager):
     library = "import threading; t = threading.Thread(target=threading.Event().wait, daemon=True)"
-    installed = lab.write(
-        "site-packages/busy.py", f"{library}; t.start()"
-    )
+    installed = lab.write("site-packages/busy.py", f"{library}; t.start()")
     lab.env["PYTHONPATH"] = str(installed.parent)
     lab.write("script.py", "import busy; print(busy.t.is_alive())")
     lab.write("lazy.py", "print(__import__('busy').t.is_alive())")

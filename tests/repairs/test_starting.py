@@ -38,21 +38,9 @@ def test_a_configured_proxy_is_not_used_for_localhost(lab):
 
 
 ONE_GPU = """
-    from types import SimpleNamespace
-
-    class NVMLError(Exception):
-        pass
-
-    def nvmlDeviceGetCount():
-        return 1
-
-    def __getattr__(name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        usage = SimpleNamespace(gpu=0, memory=0, total=1, free=1)
-        if "Processes" in name:
-            return lambda *_: []
-        return lambda *_: usage if "Utilization" in name or "Memory" in name else 0
+    NVMLError = OSError
+    nvmlInit = nvmlShutdown = lambda: None
+    nvmlDeviceGetCount = lambda: 1
 """
 
 

@@ -21,7 +21,7 @@ def test_a_live_search_shows_its_trials_parameters_and_curves(lab, page):
         expect(page.get_by_text("features").locator("..").last).to_be_visible()
         assert str(trial.parameters["features"]) in page.locator(".openRow").last.inner_text()
 
-    buttons = row.locator("button [data-icon-name]")
+    buttons = row.locator(".ms-Button--primary [data-icon-name]")
     symbols = buttons.evaluate_all("all => all.map(i => getComputedStyle(i, '::before').content)")
     assert len(set(symbols) - {"none", '"•"'}) == len(symbols) >= 3
 

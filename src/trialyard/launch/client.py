@@ -9,7 +9,6 @@ import os
 import signal
 import socket
 import sys
-from typing import NoReturn
 
 from trialyard.launch import wire
 from trialyard.launch.rendezvous import ColdStart, connect
@@ -74,7 +73,7 @@ def _stand_in(supervisor: socket.socket) -> int:
         return -signal.SIGKILL  # the supervisor was killed, and the trial with it
 
 
-def _exit_as(code: int) -> NoReturn:
+def _exit_as(code: int) -> None:
     if code < 0:
         import resource
 

@@ -5,7 +5,6 @@ import builtins
 import contextlib
 import ctypes
 import gc
-import importlib
 import io
 import os
 import runpy
@@ -15,6 +14,7 @@ import sys
 import threading
 from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
+from itertools import islice
 from types import ModuleType
 from typing import NoReturn
 
@@ -45,15 +45,17 @@ def run_trial(
     os.environ.update(environment | inheritance.variables)
     sys.argv[:] = [inheritance.target[-1], *arguments]
     sys.orig_argv[:] = [sys.executable, *inheritance.target, *arguments]
-    preloaded, pid = set(sys.modules), os.getpid()
+    preloaded, pid = len(sys.modules), os.getpid()
     main = sys.modules["__main__"] = ModuleType("__main__")
 
     code = _run(inheritance.target, main)
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    loaded = {name: module for name, module in sys.modules.copy().items() if name not in preloaded}
-    if inheritance.teacher and os.getpid() == pid:
-        with contextlib.suppress(OSError):
+    if inheritance.teacher and os.getpid() == pid and len(sys.modules) > preloaded:
+        with contextlib.suppress(OSError, RuntimeError):
+            # Only the newest entries: touching an inherited object copies its page.
+            newest = list(islice(reversed(sys.modules.items()), len(sys.modules) - preloaded))
+            loaded = dict(reversed(newest))
             inheritance.teacher.send(" ".join(_libraries(loaded)).encode(), socket.MSG_DONTWAIT)
     _exit(code, main)
 
@@ -62,7 +64,6 @@ def _run(target: list[str], main: ModuleType) -> int:
     try:
         try:
             _reseed()
-            importlib.invalidate_caches()
             adopt_trial()
             if target[0] == "-m":
                 runpy._run_module_as_main(target[1])  # type: ignore[attr-defined]

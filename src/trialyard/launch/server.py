@@ -8,6 +8,7 @@ import signal
 import socket
 import struct
 import sys
+import weakref
 from typing import NoReturn
 
 from trialyard.launch import wire
@@ -26,6 +27,7 @@ class Server:
         self.manager_pid, self.target = manager, list(target)
         self.manager = os.pidfd_open(int(manager))
         self.lessons, teacher = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.finalizers: list[weakref.finalize] = []
         self.initial_environment = dict(os.environ)
         os.environ.update(QUIET_ALLOCATOR)
 
@@ -44,6 +46,7 @@ class Server:
     def load(self, imports: list[tuple[str, list[str]]]) -> str:
         """Import modules. Returns what now makes a fork unsafe, if anything."""
         before = set(sys.modules)
+        gc.disable()
         signal.signal(signal.SIGALRM, lambda *_: self.end_with_experiment())
         signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
         for name, members in imports:
@@ -56,6 +59,12 @@ class Server:
         self.inheritance.variables = dict(changes)
         sys.stdout.flush()
         gc.freeze()  # the collector would write to, and so copy, every page in each trial
+        gc.enable()
+        # What the imports left to clean up is shared by all trials, so it waits for the server.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            if finalizer.atexit:
+                finalizer.atexit = False
+                self.finalizers.append(finalizer)
         return _hazard(set(sys.modules) - before)
 
     def serve(self) -> NoReturn:
@@ -122,6 +131,9 @@ class Server:
         if select.select([self.manager], [], [], 0)[0]:
             with contextlib.suppress(OSError):
                 os.unlink(self.listener.getsockname())
+            for finalizer in reversed(self.finalizers):
+                with contextlib.suppress(Exception):
+                    finalizer()
             os._exit(0)
 
 

@@ -16,7 +16,7 @@ from trialyard.patches.tools import Function, replace, wrap
 _logger = logging.getLogger("nni.experiment")
 
 
-def _hide_traceback() -> None:
+def hide_traceback() -> None:
     """If the program does not catch our error, show only its message."""
     previous = sys.excepthook
 
@@ -67,7 +67,7 @@ def check_before_start(module: ModuleType) -> None:
             original(self, *args, **kwargs)
         except TrialyardError:
             module.atexit.unregister(self.stop)
-            _hide_traceback()
+            hide_traceback()
             raise
 
     @wrap(module.Experiment)
@@ -79,7 +79,7 @@ def check_before_start(module: ModuleType) -> None:
             config = self.get_experiment_profile()["params"]
             check_edited_space(value, config, Findings("the new space"))
         except TrialyardError:
-            _hide_traceback()
+            hide_traceback()
             raise
         original(self, value)
 

@@ -3,6 +3,15 @@
 import sys
 from typing import Any
 
+# The modules that keep those variables.
+_HOLDERS = (
+    "nni.contrib.training_service.trial_client",
+    "nni.runtime.env_vars",
+    "nni.runtime.log",
+    "nni.runtime.trial_command_channel.local_legacy",
+    "nni.trial",
+)
+
 
 def adopt_trial() -> None:
     """Redo those steps for the trial that this process has just become."""
@@ -11,9 +20,8 @@ def adopt_trial() -> None:
         return
     env_vars = nni.runtime.env_vars
     variables = env_vars._load_env_vars(env_vars._trial_env_var_names)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("nni.") and "trial_env_vars" in vars(module):
-            vars(module)["trial_env_vars"] = variables
+    for module in filter(None, map(sys.modules.get, _HOLDERS)):
+        vars(module)["trial_env_vars"] = variables
     nni.trial._experiment_id = variables.NNI_EXP_ID or "STANDALONE"
     nni.trial._trial_id = variables.NNI_TRIAL_JOB_ID or "STANDALONE"
     nni.trial._sequence_id = int(variables.NNI_TRIAL_SEQ_ID or 0)

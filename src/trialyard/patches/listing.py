@@ -15,7 +15,7 @@ from trialyard.files import atomic_write
 from trialyard.patches.tools import Function, replace, wrap
 
 
-def _is_manager(pid: int, experiment_id: str) -> bool:
+def is_manager(pid: int, experiment_id: str) -> bool:
     try:
         command = psutil.Process(pid).cmdline()  # empty for a zombie
     except (psutil.Error, TypeError):
@@ -32,7 +32,7 @@ def notice_dead_managers(utils: ModuleType) -> None:
         listing = utils.Experiments()
         for experiment_id, entry in list(listing.get_all_experiments().items()):
             is_live = isinstance(entry, dict) and entry.get("status") != "STOPPED"
-            if is_live and entry.get("pid") and not _is_manager(entry["pid"], experiment_id):
+            if is_live and entry.get("pid") and not is_manager(entry["pid"], experiment_id):
                 listing.update_experiment(experiment_id, "status", "STOPPED")
 
 

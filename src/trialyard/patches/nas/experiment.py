@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.errors import InputError
-from trialyard.patches.experiment import _hide_traceback
+from trialyard.patches.experiment import hide_traceback
 from trialyard.patches.nas.engine import OVER, ask, innermost, manager_status
 from trialyard.patches.tools import Function, replace, wrap
 
@@ -143,7 +143,7 @@ def end_truthfully(module: ModuleType) -> None:
         try:
             return original(self, *args, **options)
         except Exception:
-            _hide_traceback()
+            hide_traceback()
             if self._proc is not None or self._engine is not None:
                 self.stop()
             raise

@@ -9,7 +9,7 @@ from typing import Any
 
 from trialyard.errors import InputError
 from trialyard.files import atomic_write
-from trialyard.patches.listing import _is_manager
+from trialyard.patches.listing import is_manager
 from trialyard.patches.nas import history
 from trialyard.patches.nas.direction import main_strategy
 from trialyard.patches.nas.engine import ask, innermost
@@ -54,7 +54,7 @@ def replace_the_old_manager(module: ModuleType) -> None:
         from nni.tools.nnictl.command_utils import kill_command
 
         old = module.Experiments().get_all_experiments().get(self.id, {})
-        if self._action == "resume" and old.get("pid") and _is_manager(old["pid"], self.id):
+        if self._action == "resume" and old.get("pid") and is_manager(old["pid"], self.id):
             status = rest.get(old["port"], "/check-status", old.get("prefixUrl"))["status"]
             if status not in ("ERROR", "VIEWED"):
                 raise InputError(
