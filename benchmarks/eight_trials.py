@@ -78,10 +78,14 @@ if __name__ == "__main__":
     args = parser.parse_args()
     isolate()
     runs = {name: [] for name in args.only}
+    repeated = list(runs)
     for _ in range(args.repeats):
-        for name in runs:  # in turn, so that a drifting machine treats all alike
+        for name in repeated:  # in turn, so that a drifting machine treats all alike
             runs[name].append(CONTESTANTS[name]())
             print(name, runs[name][-1], file=sys.stderr, flush=True)
+        # The tutorial loop is slow, and only the fastest peer on it sets the bar.
+        slower = sorted((name for name in runs if "tutorial" in name), key=runs.get)[1:]
+        repeated = [name for name in repeated if name not in slower]
     medians = {name: statistics.median(s for s, _ in results) for name, results in runs.items()}
     print_table(
         [
