@@ -44,6 +44,7 @@ def tuner(name, **arguments):
         ({"tuner": tuner("TPE", optimize_mode="maximise")}, "did you mean 'maximize'"),
         ({"tuner": tuner("TPE", sead=1)}, "tuner.classArgs.sead: unknown argument; did you mean"),
         ({"tuner": tuner("TPE", tpe_args={"gama": 1})}, "gama"),
+        ({"tuner": tuner("Hyperband", exec_mode="parallel")}, "did you mean 'parallelism'"),
         ({"tuner": tuner("Hyperband", eta=1)}, "must be above 1"),
         ({"tuner": {"className": "nowhere.Tuner"}}, "no module 'nowhere'"),
         ({"tuner": None}, "tuner: is missing"),

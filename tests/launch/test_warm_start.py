@@ -139,19 +139,30 @@ def test_lazy_imports_are_learnt_and_edits_take_effect(lab, manager):
     assert warm(lab, "script.py").stdout == "mine\nTrue False 333\n"
 
 
-def test_a_library_waits_for_the_variable_that_the_script_sets_first(lab, manager):
-    script = """
-        import os, sys
-
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+@pytest.mark.parametrize(
+    "setup", ['os.environ["OPENBLAS_NUM_THREADS"] = "1"', "limit()", "logging.basicConfig()"]
+)
+def test_a_library_waits_for_what_the_script_sets_up_first(lab, manager, setup):
+    script = f"""
+        import logging, os, sys
+        from util import limit
+        {setup}
         print("numpy" in sys.modules)
         import numpy
     """
+    lab.write("util.py", "import os\ndef limit():\n    os.environ['OMP_NUM_THREADS'] = '1'")
     lab.write("script.py", script)
     for _ in range(2):
         result = warm(lab, "script.py")
         assert result.stdout == "False\n"
         assert "importing numpy cold, since script.py:4" in result.stderr
+
+
+def test_an_installed_package_that_asks_for_parameters_as_it_loads_gets_them(lab):
+    package = lab.write("site-packages/packaged.py", "import nni; X = nni.get_next_parameter()")
+    lab.env["PYTHONPATH"] = str(package.parent)
+    script = "import nni, packaged; nni.report_final_result(packaged.X['x'])"
+    assert [trial.final for trial in lab.create(script, {"x": choice(4, 5)}).wait()] == [4, 5]
 
 
 def test_where_a_fork_is_unsafe_it_starts_cold_and_says_so(lab, manager):

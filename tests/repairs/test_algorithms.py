@@ -1,9 +1,12 @@
 """Each of NNI's tuners and assessors works, or is refused with what to use instead."""
 
+import json
+
 import pytest
 from nni.tools.package_utils import get_all_algo_meta
 
 from harness import choice, free_port, wait_for
+from spies import ECHO, SPY, SPY_ASSESSOR, spied
 
 SCRIPT = """
     import nni
@@ -30,12 +33,11 @@ WORKING = {
     "Random": {},
     "GridSearch": {},
     "Batch": {},
-    "Evolution": {"population_size": 2},
+    "Evolution": {"population_size": 1},
     "PBT": {"population_size": 4},
     "GP": {"cold_start_num": 8, "selection_num_warm_up": 1000},
     "Hyperband": {"R": 9},
     "BOHB": {"max_budget": 3},
-    "NetworkMorphism": {"input_width": 8, "input_channel": 1},
     "Medianstop": {},
     "Curvefitting": {"epoch_num": 4, "start_step": 3},
 }
@@ -55,7 +57,7 @@ def config_for(lab, meta, **settings):
 
 @pytest.mark.parametrize("meta", BUILT_IN, ids=lambda meta: meta.name)
 def test_it_finishes_and_resumes_or_is_refused(lab, meta):
-    count = {"BOHB": 40, "NetworkMorphism": 4, "Curvefitting": 4}.get(meta.name, 14)
+    count = {"BOHB": 40, "Curvefitting": 4}.get(meta.name, 14)
     config = config_for(lab, meta, maxTrialNumber=count)
     if meta.name not in WORKING:
         result = lab.run("nnictl", "create", "-c", config, "-p", free_port(), check=False)
@@ -94,3 +96,34 @@ def test_hyperband_promotes_the_best_and_accepts_a_trial_added_by_hand(lab):
     experiment.request("POST", "trial-jobs", json={"x": 7}).raise_for_status()
     wait_for(lambda: [7] in [trial.finals for trial in experiment.trials()[:-3]])
     assert experiment.get("check-status")["errors"] == []
+
+
+def test_a_subclass_of_a_built_in_tuner_survives_stopped_trials(lab):
+    lab.write("spy.py", SPY)
+    base = "from nni.algorithms.hpo.evolution_tuner import EvolutionTuner"
+    lab.write("mine.py", f"{base}\nclass Mine(EvolutionTuner): pass")
+    script = "import time, nni; nni.report_intermediate_result(-1); time.sleep(600)"
+    settings = {"tuner": {"className": "mine.Mine"}, "assessor": SPY_ASSESSOR, "maxTrialNumber": 3}
+    assert [trial.status for trial in lab.create(script, **settings).wait()] == [
+        "EARLY_STOPPED"
+    ] * 3
+
+
+def test_a_registered_tuner_may_take_metrics_of_its_own(lab):
+    lab.write("spy.py", SPY)
+    lab.env.update(PYTHONPATH=str(lab.folder), NNI_CONFIG_DIR=str(lab.home / "nni"))
+    meta = lab.write("meta.yml", "{algoType: tuner, builtinName: Spy, className: spy.SpyTuner}")
+    lab.run("nnictl", "algo", "register", "--meta", meta)
+    script = "import nni; nni.report_final_result({'accuracy': 1, 'latency': 2})"
+    lab.create(script, {"own": "format"}, tuner={"name": "Spy"}, maxTrialNumber=1).wait()
+    assert wait_for(lambda: spied(lab, "result")) == [[0, {"accuracy": 1, "latency": 2}]]
+
+
+def test_batch_runs_every_point_added_to_its_list(lab):
+    def space(count):
+        return {"all": choice(*({"x": x} for x in [0, *range(count)]))}
+
+    experiment = lab.create(ECHO, space(2), tuner={"name": "Batch"})
+    experiment.wait()
+    lab.run("nnictl", "update", "searchspace", "-f", lab.write("s.json", json.dumps(space(5))))
+    assert [trial.final for trial in experiment.wait()] == [0, 0, 1, 2, 3, 4]

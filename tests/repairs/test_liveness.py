@@ -102,6 +102,42 @@ def test_a_finished_search_goes_on_when_it_is_given_more_to_do(lab):
     assert scores() == [0, 1, 2, 3, 10, 77]
 
 
+def test_a_tuner_that_waits_for_each_result_gets_through_its_points(lab):
+    tuner = """
+        import nni
+        from nni.algorithms.hpo.random_tuner import RandomTuner
+
+        class OneAtATime(RandomTuner):
+            given = scored = 0
+
+            def generate_parameters(self, *_, **__):
+                if self.given > self.scored or self.given == 6:
+                    raise nni.NoMoreTrialError
+                self.given += 1
+                return {"x": self.given}
+
+            def receive_trial_result(self, *_, **__):
+                self.scored += 1
+    """
+    lab.write("mine.py", tuner)
+    experiment = lab.create(ECHO, tuner={"className": "mine.OneAtATime"}, trialConcurrency=3)
+    assert [trial.final for trial in experiment.wait()] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_failed_search_stays_failed_until_it_is_mended_and_resumed(lab):
+    experiment = lab.create("import trch", {"x": choice(0, 1, 2)}, maxTrialNumber=2)
+    experiment.wait("ERROR")
+    experiment.stop()
+    experiment.resume()
+    experiment.wait("ERROR")
+    update = lab.run("nnictl", "update", "trialnum", "--value", 3, check=False)
+    assert (update.returncode, "stop and resume" in update.stderr) == (1, True)
+    lab.write("trial.py", ECHO)
+    experiment.stop()
+    experiment.resume()
+    assert experiment.wait()[-1].final == 2
+
+
 def test_the_time_limit_ends_a_search_and_can_be_raised(lab):
     space = {"x": {"_type": "uniform", "_value": [0, 1]}}
     experiment = lab.create("", space, trialCommand="sleep 0.2", maxExperimentDuration="1s")

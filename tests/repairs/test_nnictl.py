@@ -41,7 +41,8 @@ def test_commands_on_a_stopped_experiment_fail_and_spare_the_next_one_on_its_por
     assert Experiment(lab, stopped.port).get("experiment")["params"]["maxTrialNumber"] == 1
 
     lab.run("nnictl", "view", stopped.id, "-p", free_port())
-    lab.run("nnictl", "experiment", "export", stopped.id, "-t", "json", "-f", "out.json")
+    (lab.folder / "link").symlink_to("out.json")
+    lab.run("nnictl", "experiment", "export", stopped.id, "-t", "json", "-f", "link")
     assert json.loads((lab.folder / "out.json").read_text())[0]["parameter"] == {"x": 1}
 
 
@@ -65,3 +66,7 @@ def test_bad_input_is_one_line_and_changes_nothing(lab):
     assert "did you mean 'uniform'" in from_ui.json()["error"]
     assert experiment.get("experiment")["params"]["searchSpace"] == {"x": choice(1)}
     assert list(lab.listed()) == [experiment.id]
+
+    profile["params"].update(searchSpace={"x": {"_type": "randint", "_value": ["1", "3e0"]}})
+    experiment.request("PUT", "experiment?update_type=SEARCH_SPACE", json=profile)
+    assert experiment.get("experiment")["params"]["searchSpace"]["x"]["_value"] == [1, 3]

@@ -112,6 +112,33 @@ def test_each_ending_has_its_true_status_and_reason(lab, launcher):
     assert sorted(spied(lab, "result")) == [[0, -5], [1, 4]]  # the stopped trials' last scores
 
 
+def test_a_result_outlasts_the_time_limit_and_a_verdict_outlasts_a_stop(lab):
+    script = """
+        import os, pathlib, signal, time, nni
+
+        checkpoints = pathlib.Path(os.environ["NNI_OUTPUT_DIR"], "checkpoints")
+        checkpoints.mkdir()
+        (checkpoints / ".trialyard").touch()
+        x = nni.get_next_parameter()["x"]
+        if x == 0:
+            nni.report_final_result(1)
+        else:
+            if x == 2:
+                signal.signal(signal.SIGINT, lambda *_: pathlib.Path("signalled").touch())
+            nni.report_intermediate_result(-1)
+        time.sleep(600)
+    """
+    lab.write("spy.py", SPY)
+    settings = {"tuner": SPY_TUNER, "assessor": SPY_ASSESSOR, "maxTrialDuration": "8s"}
+    experiment = lab.create(script, maxTrialNumber=3, **settings)
+    wait_for((lab.folder / "signalled").exists)
+    experiment.stop()
+
+    trials = experiment.trials()
+    assert [trial.status for trial in trials] == ["SUCCEEDED", "EARLY_STOPPED", "EARLY_STOPPED"]
+    assert [(trial.folder / "checkpoints").exists() for trial in trials[:2]] == [True, False]
+
+
 def test_killing_a_trial_labels_it_canceled_but_never_relabels_a_finished_one(lab):
     script = """
         import time, nni

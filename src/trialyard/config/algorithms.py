@@ -36,13 +36,20 @@ REFUSED = {
     "Anneal": "needs hyperopt 0.1.2, which fails on current numpy; use TPE",
     "TPE_legacy": "needs hyperopt 0.1.2, which fails on current numpy; use TPE",
     "Metis": "fails on current scipy; use GP or TPE",
+    "NetworkMorphism": "fails on current numpy; use nni.nas",
     "SMAC": "needs smac4nni, which no longer installs; use GP or TPE",
     "PPO": _OLD_NAS,
     "RegularizedEvolutionTuner": _OLD_NAS,
 }
 REMEDIES = {"BOHB": "install trialyard's bohb extra, or use Hyperband"}
-# These talk to the manager or write files as soon as they are built.
-NO_REHEARSAL = ("Hyperband", "BOHB", "NetworkMorphism")
+# Arguments that take one of a few words.
+WORDS = {
+    "optimize_mode": DIRECTIONS,
+    "exec_mode": ("serial", "parallelism"),
+    "utility": ("ei", "ucb", "poi"),
+}
+# These talk to the manager as soon as they are built.
+NO_REHEARSAL = ("Hyperband", "BOHB")
 # These choose without looking at scores.
 BLIND = ("Random", "GridSearch", "Batch")
 
@@ -50,6 +57,12 @@ BLIND = ("Random", "GridSearch", "Batch")
 def builtin_name(algorithm: Settings) -> str | None:
     meta = get_algo_meta(algorithm["name"]) if isinstance(algorithm.get("name"), str) else None
     return meta.name if meta and meta.is_builtin else None
+
+
+def is_custom(tuner: Settings) -> bool:
+    """Whether the tuner is a user's own, named by its class or registered with `nnictl algo`."""
+    meta = get_algo_meta(str(tuner.get("name")))
+    return not meta.is_builtin if meta else bool(tuner.get("className"))
 
 
 def check_algorithms(config: Settings, findings: Findings) -> None:
@@ -67,9 +80,7 @@ def check_algorithms(config: Settings, findings: Findings) -> None:
 def check_space(space: Any, tuner: Settings, findings: Findings) -> None:
     """Custom tuners have formats of their own, so only spaces for NNI's tuners are checked."""
     name = builtin_name(tuner)
-    if name is None and (tuner.get("className") or get_algo_meta(str(tuner.get("name")))):
-        return
-    if name in ("NetworkMorphism", "DNGO") or "config_space" in tuner.get("classArgs", {}):
+    if is_custom(tuner) or name == "DNGO" or "config_space" in tuner.get("classArgs", {}):
         return
     SpaceCheck(str(name), SPACE_RULES.get(str(name), SpaceRules()), findings).check(space)
     if name and not findings.errors:
@@ -129,10 +140,8 @@ def _check_arguments(arguments: Settings, algorithm: type, where: str, findings:
         if name not in accepted:
             hint = suggest(name, accepted) if accepted else "this one takes none"
             findings.error(f"{where}.{name}", f"unknown argument; {hint}")
-        elif name == "optimize_mode" and value not in DIRECTIONS:
-            findings.error(
-                f"{where}.{name}", f"unknown mode {value!r}; {suggest(value, DIRECTIONS)}"
-            )
+        elif name in WORDS and value not in WORDS[name]:
+            findings.error(f"{where}.{name}", f"unknown {value!r}; {suggest(value, WORDS[name])}")
         elif is_number(accepted[name].default) and not is_number(value):
             findings.error(f"{where}.{name}", f"must be a number, not {value!r:.60}")
         elif name in ("R", "min_budget", "max_budget", "population_size") and value < 1:

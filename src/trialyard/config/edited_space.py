@@ -24,3 +24,4 @@ if __name__ == "__main__":
         check_edited_space(edited.get("searchSpace"), edited, Findings("the new space"))
     except InputError as error:
         sys.exit(str(error))
+    print(json.dumps(edited["searchSpace"]))  # with bounds in quotes now numbers

@@ -39,14 +39,14 @@ def _run_warm(arguments: list[str]) -> int:
     target = arguments[:2] if arguments[0] == "-m" and len(arguments) > 1 else arguments[:1]
     if len(target) == 1 and not os.path.isfile(target[0]):
         raise ColdStart(f"{target[0]} is neither a script nor -m")
-    if not hasattr(os, "pidfd_open"):
+    if sys.platform != "linux":
         raise ColdStart("forking a loaded torch is safe only on Linux")
     if len(os.listdir("/proc/self/fd")) != 4:  # the three streams, and the listing itself
         raise ColdStart("its open files are not just stdin, stdout and stderr")
 
     request = {"arguments": arguments[len(target) :], "environment": dict(os.environ)}
     for _ in range(ATTEMPTS):
-        with connect(target) as server:
+        with connect(target, arguments) as server:
             try:
                 wire.send(server, request, descriptors=[0, 1, 2])
                 answer, _ = wire.receive(server)

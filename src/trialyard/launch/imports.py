@@ -18,8 +18,9 @@ _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, _OWN_FOLDER + os.sep)
 # Code that may change what a later import does. The choice of GPUs is read only on first use.
 _SETUP = re.compile(
-    r"environ(\[(?!'CUDA_VISIBLE_DEVICES')[^\n]*?\] = |\.(update|setdefault|pop)\(| \|= )"
-    r"|putenv\(|load_dotenv\(|sys\.path(\.insert\(|(\[.*\])? = )|sched_setaffinity\("
+    r"environ(\[(?!'CUDA_VISIBLE_DEVICES')[^\n]*?\] \+?= |\.(update|setdefault|pop)\(| \|= )"
+    r"|del os\.environ|putenv\(|load_dotenv\(|sched_setaffinity\("
+    r"|sys\.path(\.insert\(|(\[.*\])? = )"
 )
 
 
@@ -59,8 +60,10 @@ def plan_imports(target: list[str]) -> Plan:
             reader.take(target[1], [])
         else:
             reader.read(spec.origin, spec.parent or "")
-    if reader.uses_optimizer and (
-        "torch" in (name.split(".")[0] for name, _ in reader.plan.imports)
+    if (
+        reader.uses_optimizer
+        and not reader.plan.note
+        and ("torch" in (name.split(".")[0] for name, _ in reader.plan.imports))
     ):
         reader.plan.imports.append(("torch._dynamo", []))  # the first optimiser loads it
     return reader.plan
@@ -86,6 +89,7 @@ class _Reader:
         self.plan = Plan()
         self.uses_optimizer = False
         self.setup_at = ""
+        self.setup_functions: set[str] = set()
 
     def read(self, path: str, package: str) -> None:
         if path in self.plan.stamps:
@@ -110,10 +114,14 @@ class _Reader:
     def _note_code(self, statement: ast.stmt, path: str) -> None:
         code = ast.unparse(statement)
         self.uses_optimizer |= bool(re.search(r"\boptim\b|\b(SGD|AdamW?)\(", code))
-        if _SETUP.search(code):
-            self.plan.may_learn = False
-            if not isinstance(statement, ast.FunctionDef | ast.ClassDef):
-                self.setup_at = self.setup_at or f"{os.path.basename(path)}:{statement.lineno}"
+        called = set(re.findall(r"(\w+)\(", code))
+        sets_up = bool(_SETUP.search(code) or called & self.setup_functions)
+        self.plan.may_learn &= not sets_up
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            if sets_up:
+                self.setup_functions.add(statement.name)
+        elif sets_up or "basicConfig" in called:  # which does nothing once NNI has set up logging
+            self.setup_at = self.setup_at or f"{os.path.basename(path)}:{statement.lineno}"
 
     def take(self, name: str, members: list[str]) -> None:
         top = _find(name.split(".")[0]) if name else None
@@ -129,6 +137,7 @@ class _Reader:
         elif not self.setup_at:
             self.plan.imports.append((name, members))
         elif top.name not in sys.stdlib_module_names and not self.plan.note:
+            self.plan.may_learn = False
             self.plan.note = (
                 f"importing {top.name} cold, since {self.setup_at} first changes the environment"
             )

@@ -20,8 +20,8 @@ class ColdStart(Exception):
     """Why this trial cannot be forked."""
 
 
-def connect(target: list[str]) -> socket.socket:
-    """Connect to the server for `target`: a script's path, or `-m` and a module."""
+def connect(target: list[str], command: list[str]) -> socket.socket:
+    """Connect to the server for `target`: the script, or `-m` and module, that `command` runs."""
     manager = os.environ.get("TRIALYARD_MANAGER_PID")
     if not manager:
         raise ColdStart("it runs outside a local experiment")
@@ -31,7 +31,7 @@ def connect(target: list[str]) -> socket.socket:
         try:
             return _dial(path)
         except (FileNotFoundError, ConnectionRefusedError):
-            return _start_and_dial(folder, path, manager, target)
+            return _start_and_dial(folder, path, manager, command)
     except OSError as error:
         raise ColdStart(f"no warm server can be reached ({error})") from None
 
@@ -67,7 +67,7 @@ def _dial(path: str) -> socket.socket:
     return connection
 
 
-def _start_and_dial(folder: str, path: str, manager: str, target: list[str]) -> socket.socket:
+def _start_and_dial(folder: str, path: str, manager: str, command: list[str]) -> socket.socket:
     import contextlib
     import fcntl
     import subprocess
@@ -89,7 +89,7 @@ def _start_and_dial(folder: str, path: str, manager: str, target: list[str]) -> 
             listener.listen(1024)
             server = [sys.executable, "-P", "-m", "trialyard.launch.server", str(listener.fileno())]
             subprocess.Popen(
-                [*server, manager, "learn", *target],
+                [*server, manager, "learn", *command],
                 env={name: value for name, value in os.environ.items() if not _is_trials_own(name)},
                 pass_fds=[listener.fileno()],
                 start_new_session=True,

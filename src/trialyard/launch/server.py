@@ -8,31 +8,35 @@ import signal
 import socket
 import struct
 import sys
+import time
 import weakref
 from typing import NoReturn
 
 from trialyard.launch import wire
 from trialyard.launch.forked_trial import Inheritance
 from trialyard.launch.imports import is_installed, plan_imports
-from trialyard.launch.supervisor import supervise
+from trialyard.launch.supervisor import open_pidfd, supervise
+from trialyard.patches.forked import has_acted_as_trial
 
 # Arrow, which pandas loads, would start a thread that only returns memory to the system.
 QUIET_ALLOCATOR = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
+THREAD_EXIT_SECONDS = 0.5  # a thread stays listed for a moment after it is joined
 REAP_SECONDS = 5  # how long an ended supervisor may stay a zombie
 
 
 class Server:
-    def __init__(self, descriptor: str, manager: str, mode: str, *target: str) -> None:
+    def __init__(self, descriptor: str, manager: str, mode: str, *command: str) -> None:
+        is_module = command[0] == "-m"
+        target = command[: 2 if is_module else 1]
         self.listener = socket.socket(fileno=int(descriptor))
-        self.manager_pid, self.target = manager, list(target)
-        self.manager = os.pidfd_open(int(manager))
+        self.manager_pid, self.command, self.target = manager, command, list(target)
+        self.manager = open_pidfd(int(manager))
         self.lessons, teacher = socket.socketpair(type=socket.SOCK_DGRAM)
         self.finalizers: list[weakref.finalize] = []
         self.initial_environment = dict(os.environ)
         os.environ.update(QUIET_ALLOCATOR)
 
-        is_module = target[0] == "-m"
-        sys.argv[:] = target[-1:]
+        sys.argv[:] = command[len(target) - 1 :]  # the first trial's, for imports that read them
         sys.path.insert(
             0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target[0]))
         )
@@ -124,7 +128,7 @@ class Server:
             "trialyard.launch.server",
             str(self.listener.fileno()),
         ]
-        command += [self.manager_pid, mode, *self.target]
+        command += [self.manager_pid, mode, *self.command]
         os.execve(sys.executable, command, self.initial_environment)
 
     def end_with_experiment(self) -> None:
@@ -140,10 +144,15 @@ class Server:
 def _hazard(new_modules: set[str]) -> str:
     if os.fork() == 0:  # a first fork makes OpenBLAS put its thread pool away
         os._exit(0)
-    if len(os.listdir("/proc/self/task")) > 1:
-        return "one of its imports starts a thread, which a fork would lose"
+    patience = time.monotonic() + THREAD_EXIT_SECONDS
+    while len(os.listdir("/proc/self/task")) > 1:
+        if time.monotonic() > patience:
+            return "one of its imports starts a thread, which a fork would lose"
+        time.sleep(0.005)
     if "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized():
         return "one of its imports starts CUDA, which does not survive a fork"
+    if has_acted_as_trial():
+        return "one of its installed imports calls NNI as it loads"
     for name in new_modules:
         if not is_installed(getattr(sys.modules.get(name), "__dict__", {}).get("__file__")):
             return f"a library imports {name}, which is not installed and may be edited"

@@ -16,7 +16,16 @@ from trialyard.launch.forked_trial import Inheritance, run_trial
 
 GRACE_SECONDS = 5
 _PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
+_SYS_PIDFD_OPEN = 434
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def open_pidfd(pid: int) -> int:
+    """A descriptor that turns readable when the process ends. Some Pythons lack os.pidfd_open."""
+    descriptor = int(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0))
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "pidfd_open failed")
+    return descriptor
 
 
 def supervise(
@@ -26,7 +35,7 @@ def supervise(
     trial = os.fork()
     if trial == 0:
         os.setpgid(0, 0)
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         client.close()
         run_trial(request["arguments"], request["environment"], streams, inheritance)
     with contextlib.suppress(OSError):
@@ -34,7 +43,7 @@ def supervise(
     for stream in streams:
         os.close(stream)
 
-    ended = os.pidfd_open(trial)
+    ended = open_pidfd(trial)
     while ended not in select.select([ended, client.fileno()], [], [])[0]:
         try:
             number = client.recv(1)[0]

@@ -35,7 +35,9 @@ def _direction(algorithm: Any) -> str | None:
 class Dispatcher(msg_dispatcher.MsgDispatcher):
     def __init__(self, command_channel_url: str, tuner: Any, assessor: Any = None) -> None:
         super().__init__(command_channel_url, tuner, assessor)
-        self._builtin = type(tuner).__name__ if type(tuner).__module__.startswith("nni.") else None
+        lineage = (c for c in type(tuner).__mro__ if c.__module__.startswith("nni.algorithms."))
+        self._builtin = next((c.__name__ for c in lineage), None)  # or the one that it extends
+        self._takes_any_metric = type(tuner).__name__ != self._builtin
         configured = os.environ.get("TRIALYARD_OPTIMIZE_MODE")
         self._direction = _direction(tuner) or configured or _direction(assessor)
         self._space: Any = None
@@ -46,7 +48,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         self._scored: set[Any] = set()
         self._curves: dict[str, dict[int, Any]] = {}
         self._condemned: set[str] = set()
-        self._tried_before: Counter[str] = Counter()
+        self._tried: Counter[str] = Counter()
+        self._tried_before: Counter[str] = Counter()  # those that the tuner may offer again
         self._results: list[dict[str, Any]] = []
 
     def handle_initialize(self, data: Any) -> None:
@@ -56,6 +59,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
     def handle_update_search_space(self, data: Any) -> None:
         self._space = data
         super().handle_update_search_space(data)
+        self._tried_before = self._tried.copy()
         if self._builtin in _RELEARNING:
             self._inherited.update(self._issued)
             self._issued.clear()
@@ -86,8 +90,13 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
             return True
         return False
 
+    def _note_tried(self, point: Any) -> None:
+        if self._builtin in _REPLAYING:
+            self._tried[point_key(point)] += 1
+
     def send_trial_callback(self, id_: Any, params: Any) -> None:
         self._issued[id_] = params
+        self._note_tried(params)
         record = {
             "parameter_id": id_,
             "parameter_source": "algorithm",
@@ -115,8 +124,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
             self._tell_score(parameter_id, trial_id, curve[max(curve)])
         self._end_assessment(trial_id, event, self._finals.pop(parameter_id, None))
         if parameter_id in self._issued:
-            # NNI's own tuners take `success` to mean that a score came.
-            success = parameter_id in self._scored if self._builtin else event == "SUCCEEDED"
+            # Tuners such as NNI's own take a failure to mean that no score came.
+            success = parameter_id in self._scored or (event == "SUCCEEDED" and not self._builtin)
             self.tuner.trial_end(parameter_id, success)
         self._issued.pop(parameter_id, None)
         self._inherited.pop(parameter_id, None)
@@ -126,7 +135,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         """The metric as an algorithm may see it, or None."""
         if is_diverged(metric):
             return worst_if_diverged(metric, self._direction) if self._direction else None
-        return None if self._builtin and score_of(metric) is None else metric
+        return metric if self._takes_any_metric or score_of(metric) is not None else None
 
     def _tell_score(self, parameter_id: Any, trial_id: str, metric: Any) -> None:
         if parameter_id in self._inherited:
@@ -186,8 +195,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
             parameter_id, trial_id = trial["parameter_id"], trial.get("trial_job_id", "")
             if isinstance(parameter_id, int):
                 self._next_id = max(self._next_id, parameter_id + 1)
-            if self._builtin in _REPLAYING:
-                self._tried_before[point_key(trial["parameters"])] += 1
+            self._note_tried(trial["parameters"])
             if trial.get("curve"):
                 self._curves[trial_id] = {step: _decoded(text) for step, text in trial["curve"]}
                 if trial["event"]:
@@ -195,6 +203,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
                     self._end_assessment(trial_id, trial["event"], _decoded(trial["final"]))
             if not trial.get("event") and parameter_id is not None:
                 self._inherited[parameter_id] = trial["parameters"]
+        self._tried_before = self._tried.copy()
 
 
 def _decoded(value: Any) -> Any:

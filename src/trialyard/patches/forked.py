@@ -13,6 +13,12 @@ _HOLDERS = (
 )
 
 
+def has_acted_as_trial() -> bool:
+    """Whether this process has asked NNI for parameters, or reported to it."""
+    channels = sys.modules.get("nni.runtime.trial_command_channel")
+    return channels is not None and channels._channel is not None
+
+
 def adopt_trial() -> None:
     """Redo those steps for the trial that this process has just become."""
     nni: Any = sys.modules.get("nni")

@@ -14,6 +14,7 @@ _BRACKETS = ["brackets.continue_ids", "brackets.rank_every_trial", "brackets.sen
 
 # NNI's module -> the functions in this package that repair it, as "module.function".
 PATCHES: dict[str, list[str]] = {
+    "nni.algorithms.hpo.batch_tuner": ["tuners.restart_batch"],
     "nni.algorithms.hpo.bohb_advisor.bohb_advisor": [*_BRACKETS, "brackets.finish_bohb_brackets"],
     "nni.algorithms.hpo.curvefitting_assessor.curvefitting_assessor": ["tuners.keep_curves_apart"],
     "nni.algorithms.hpo.evolution_tuner": ["tuners.refill_population"],
@@ -23,9 +24,6 @@ PATCHES: dict[str, list[str]] = {
     ],
     "nni.algorithms.hpo.gridsearch_tuner": ["tuners.restart_grid"],
     "nni.algorithms.hpo.hyperband_advisor": _BRACKETS,
-    "nni.algorithms.hpo.networkmorphism_tuner.networkmorphism_tuner": [
-        "tuners.skip_diverged_networks"
-    ],
     "nni.algorithms.hpo.pbt_tuner": ["tuners.resume_from_whole_generation"],
     "nni.algorithms.hpo.tpe_tuner": ["tuners.forget_old_space"],
     "nni.experiment.config.experiment_config": ["experiment.read_spaces_as_meant"],
@@ -49,13 +47,13 @@ PATCHES: dict[str, list[str]] = {
     "nni.tools.nnictl.nnictl": ["nnictl.exit_truthfully"],
     "nni.tools.nnictl.nnictl_utils": [
         "listing.notice_dead_managers",
-        "nnictl.export_whole",
+        "nnictl_results.export_whole",
         "nnictl.find_logs_and_address",
-        "nnictl.rank_trials",
+        "nnictl_results.rank_trials",
         "nnictl.reach_the_right_manager",
     ],
     "nni.tools.nnictl.rest_utils": ["access.authorize_requests"],
-    "nni.tools.nnictl.updater": ["nnictl.check_new_space", "nnictl.reach_the_right_manager"],
+    "nni.tools.nnictl.updater": ["nnictl.check_new_space", "nnictl.update_the_right_manager"],
     "nni.trial": ["reporting.check_metrics"],
 }
 

@@ -23,6 +23,7 @@ import requests
 from trialyard.errors import InputError, TrialyardError
 from trialyard.patches.access import issue_token, ui_address
 from trialyard.patches.tools import replace
+from trialyard.search.scores import direction_of
 
 _logger = logging.getLogger("nni.experiment")
 
@@ -52,7 +53,18 @@ def _require_free_port(port: int) -> None:
             raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from None
 
 
-def _spawn(args: Any, log: Path | None) -> subprocess.Popen[bytes]:
+def _tuner_variables(config: dict[str, Any]) -> dict[str, str]:
+    """What trials and the dispatcher need to know of the tuner."""
+    from trialyard.config.algorithms import is_custom
+
+    is_users = config.get("experimentType") != "nas" and is_custom(config.get("tuner", {}))
+    return {
+        "TRIALYARD_CUSTOM_TUNER": "1" if is_users else "",
+        "TRIALYARD_OPTIMIZE_MODE": direction_of(config) or "",
+    }
+
+
+def _spawn(args: Any, config: dict[str, Any], log: Path | None) -> subprocess.Popen[bytes]:
     import nni_node
 
     folder = Path(nni_node.__path__[0])
@@ -61,6 +73,7 @@ def _spawn(args: Any, log: Path | None) -> subprocess.Popen[bytes]:
     programs = dict.fromkeys([os.path.dirname(sys.executable), sysconfig.get_path("scripts")])
     env = {
         **os.environ,
+        **_tuner_variables(config),
         "PATH": os.pathsep.join([*programs, os.environ.get("PATH", os.defpath)]),
         "TRIALYARD_CORES": str(usable_cores()),
         "TRIALYARD_TOKEN": issue_token(args.port),
@@ -129,7 +142,8 @@ def start_patched_manager(launcher: ModuleType) -> None:
             latest.symlink_to(exp_id, target_is_directory=True)
 
         _logger.info("Creating experiment, Experiment ID: ${CYAN}%s", exp_id)
-        manager = _spawn(args, log if run_mode.value == "detach" else None)
+        settings = config.json()
+        manager = _spawn(args, settings, log if run_mode.value == "detach" else None)
         try:
             _wait_until_ready(manager, args, launcher.rest, log)
             launcher.Experiments().add_experiment(
@@ -144,7 +158,7 @@ def start_patched_manager(launcher: ModuleType) -> None:
                 prefixUrl=prefix,
                 webuiUrl=[ui_address(port, prefix)],
             )
-            launcher.rest.post(port, "/experiment", config.json(), prefix)
+            launcher.rest.post(port, "/experiment", settings, prefix)
         except BaseException:
             manager.kill()
             raise

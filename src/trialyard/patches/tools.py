@@ -27,17 +27,18 @@ def replace(owner: Any) -> Callable[[Function], Function]:
     return install
 
 
-def wrap(owner: Any) -> Callable[[Function], Function]:
+def wrap(owner: Any, name: str = "") -> Callable[[Function], Function]:
     """Like `replace`, but the function gets the original as its first argument."""
 
     def install(function: Function) -> Function:
-        original = _original(owner, function.__name__)
+        target = name or function.__name__
+        original = _original(owner, target)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return function(original, *args, **kwargs)
 
-        setattr(owner, function.__name__, wrapper)
+        setattr(owner, target, wrapper)
         return wrapper
 
     return install

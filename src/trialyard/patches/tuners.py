@@ -17,6 +17,16 @@ def restart_grid(grid: ModuleType) -> None:
         original(self, space)
 
 
+def restart_batch(batch: ModuleType) -> None:
+    """Batch counts refused requests too, and so skips the first points added to its list. The
+    dispatcher keeps it from repeating the old ones."""
+
+    @wrap(batch.BatchTuner)
+    def update_search_space(original: Function, self: Any, space: Any) -> None:
+        self._count = -1
+        original(self, space)
+
+
 def forget_old_space(tpe: ModuleType) -> None:
     """TPE remembers a choice by its position, which means another option once the space changes.
     The dispatcher tells it the results again."""
@@ -50,17 +60,6 @@ def resume_from_whole_generation(pbt: ModuleType) -> None:
                 generations.setdefault(int(number), {})[member] = result
         whole = [n for n, members in generations.items() if len(members) == self.population_size]
         return original(self, list(generations[max(whole)].values())) if whole else None
-
-
-def skip_diverged_networks(morphism: ModuleType) -> None:
-    """NetworkMorphism cannot fit its model to a score that is not finite."""
-
-    @wrap(morphism.NetworkMorphismTuner)
-    def receive_trial_result(
-        original: Function, self: Any, parameter_id: int, parameters: Any, value: Any, **kwargs: Any
-    ) -> None:
-        if not is_diverged(value):
-            original(self, parameter_id, parameters, value, **kwargs)
 
 
 def keep_curves_apart(curvefitting: ModuleType) -> None:

@@ -4,6 +4,7 @@
 
 const { spawn } = require('node:child_process');
 const { once } = require('node:events');
+const { Demand } = require('./demand');
 const history = require('./history');
 const { nni, replace } = require('./tools');
 const { TrialLedger } = require('./trial_ledger');
@@ -23,10 +24,8 @@ class Manager extends upstream.NNIManager {
     ledger = new TrialLedger(this);
     interrupted = []; // trials of an earlier run that start again
     catchUp = []; // commands that tell a resumed tuner of the past
+    failuresBefore = 0;
     tunerReady = false;
-    requested = 0; // trials asked of the tuner and not yet delivered
-    tunerDry = false;
-    probe = undefined; // 'sent' or 'answered': the last question to a dry tuner
     round = Promise.resolve();
     roundDue = false;
 
@@ -35,14 +34,12 @@ class Manager extends upstream.NNIManager {
         this.dispatcher = new TunerLink()
             .on('command', (type, content) => this.watch(this.onTunerCommand(type, content)))
             .on('failure', error => this.fail(error));
+        this.demand = new Demand(this.dispatcher);
         this.sendInitTunerCommands();
         if (!args.tunerCommandChannel) {
             this.dispatcher.spawn(command, getLogDir(), {
                 OMP_NUM_THREADS: '1',
                 ...process.env,
-                TRIALYARD_OPTIMIZE_MODE: ['tuner', 'assessor']
-                    .map(role => this.config[role]?.classArgs?.optimize_mode)
-                    .find(mode => mode === 'maximize' || mode === 'minimize'),
                 SDK_PROCESS: 'dispatcher',
                 NNI_MODE: mode,
                 NNI_CHECKPOINT_DIRECTORY: checkpointFolder,
@@ -71,7 +68,8 @@ class Manager extends upstream.NNIManager {
             );
         }
         this.interrupted = trials.filter(({ status }) => status === 'WAITING');
-        this.ledger.anySuccess = trials.some(({ status }) => status === 'SUCCEEDED');
+        trials.forEach(({ form, status, message }) => this.ledger.count(form.id, status, message));
+        this.failuresBefore = this.ledger.failures; // the script may have been mended since
         this.currSubmittedTrialNum = trials.length;
         profile.nextSequenceId = trials.reduce(
             (next, { form }) => Math.max(next, form.sequenceId + 1),
@@ -83,7 +81,7 @@ class Manager extends upstream.NNIManager {
         this.catchUp = [
             [commands.ADD_CUSTOMIZED_TRIAL_JOB, history.recap(trials)],
             [commands.IMPORT_DATA, [...history.scores(trials), ...imported]],
-        ].filter(([, data]) => data.length > 0);
+        ].filter(([, data]) => data.length > 0 && !global.nni.args.tunerCommandChannel);
 
         const command = getMsgDispatcherCommand(this.config);
         await this.setupTuner(command, undefined, 'resume', await this.createCheckpointDir());
@@ -153,7 +151,8 @@ class Manager extends upstream.NNIManager {
 
     get budget() {
         const timeIsUp = this.experimentProfile.execDuration > this.maxDuration;
-        const hopeless = this.ledger.failures >= FAILURE_LIMIT && !this.ledger.anySuccess;
+        const { anySuccess, failures } = this.ledger;
+        const hopeless = !anySuccess && failures - this.failuresBefore >= FAILURE_LIMIT;
         return timeIsUp || hopeless ? 0 : this.maxTrialNum - this.currSubmittedTrialNum;
     }
 
@@ -168,37 +167,17 @@ class Manager extends upstream.NNIManager {
         }
         while (this.freeSlots > 0 && this.budget > 0 && this.waitingTrials.length > 0) {
             this.currSubmittedTrialNum += 1;
-            this.probe = undefined;
             await this.ledger.submit(this.waitingTrials.shift());
         }
-        this.request(
-            Math.min(this.freeSlots, this.budget) - this.waitingTrials.length - this.requested
-        );
-    }
-
-    request(count) {
-        if (count > 0) {
-            this.requested += count;
-            this.requestTrialJobs(count);
-        }
+        this.demand.ask(Math.min(this.freeSlots, this.budget) - this.waitingTrials.length);
     }
 
     async updateStatus() {
-        const idle = this.ledger.open.size === 0;
-        // A tuner may run dry only until more results are in. So ask once more, and have it echo a
-        // ping to show that it has dealt with everything.
-        if (idle && this.tunerDry && this.budget > 0 && !this.probe && this.dispatcher.hasProcess) {
-            this.probe = 'sent';
-            this.request(1);
-            this.dispatcher.sendCommand(commands.PING, '');
-        }
-        const dryForGood =
-            this.tunerDry && (this.probe === 'answered' || !this.dispatcher.hasProcess);
-        if (idle && (this.budget <= 0 || dryForGood)) {
+        if (this.ledger.open.size === 0 && (this.budget <= 0 || this.demand.isRefused)) {
             return this.finish();
         }
         delete this.experimentProfile.endTime;
-        const searching = this.tunerDry ? 'TUNER_NO_MORE_TRIAL' : 'RUNNING';
+        const searching = this.demand.isRefused ? 'TUNER_NO_MORE_TRIAL' : 'RUNNING';
         return this.isLive && this.setStatus(this.budget <= 0 ? 'NO_MORE_TRIAL' : searching);
     }
 
@@ -211,6 +190,8 @@ class Manager extends upstream.NNIManager {
         const { anySuccess, failures, lastFailure } = this.ledger;
         if (failures > 0 && !anySuccess) {
             this.fail(new Error(`No trial succeeded and ${failures} failed. ${lastFailure}`));
+        } else if (this.currSubmittedTrialNum === 0 && this.demand.isRefused) {
+            this.fail(new Error('The tuner offered no trial. Check its classArgs and the space.'));
         } else if (this.isLive) {
             this.setStatus('DONE');
         }
@@ -219,16 +200,13 @@ class Manager extends upstream.NNIManager {
     async onTunerCommand(type, content) {
         switch (type) {
             case commands.INITIALIZED:
-                for (const [command, data] of this.dispatcher.hasProcess
-                    ? this.catchUp.splice(0)
-                    : []) {
+                for (const [command, data] of this.catchUp.splice(0)) {
                     this.dispatcher.sendCommand(command, JSON.stringify(data));
                 }
                 this.tunerReady = true;
                 break;
             case commands.NEW_TRIAL_JOB:
-                this.requested = Math.max(0, this.requested - 1);
-                this.tunerDry = false;
+                this.demand.onDelivery();
                 this.waitingTrials.push({
                     sequenceId: this.experimentProfile.nextSequenceId++,
                     hyperParameters: { value: content, index: 0 },
@@ -239,10 +217,10 @@ class Manager extends upstream.NNIManager {
                 });
                 break;
             case commands.NO_MORE_TRIAL_JOBS:
-                this.tunerDry = true;
+                this.demand.onRefusal();
                 break;
             case commands.PING:
-                this.probe &&= 'answered';
+                this.demand.onEcho();
                 break;
             case commands.KILL_TRIAL_JOB:
                 // A verdict on the last epoch must not cost a trial its reported result.
@@ -273,10 +251,12 @@ class Manager extends upstream.NNIManager {
 
     async updateExperimentProfile(profile, type) {
         if (type === 'SEARCH_SPACE' && this.dispatcher?.hasProcess) {
-            await vetSearchSpace({ ...this.config, searchSpace: profile.params.searchSpace });
-            Object.assign(this, { requested: 0, tunerDry: false, probe: undefined });
+            const edited = { ...this.config, searchSpace: profile.params.searchSpace };
+            profile.params.searchSpace = await checkedSearchSpace(edited);
         }
-        await super.updateExperimentProfile(profile, type);
+        const stored = super.updateExperimentProfile(profile, type);
+        this.demand?.onNews();
+        await stored;
         await this.wake();
     }
 
@@ -317,19 +297,21 @@ class Manager extends upstream.NNIManager {
 }
 
 // A space typed into the web UI gets the same checks as one in a file.
-async function vetSearchSpace(config) {
+async function checkedSearchSpace(config) {
     const checker = spawn(global.nni.args.pythonInterpreter, [
         '-P',
         '-m',
         'trialyard.config.edited_space',
     ]);
-    let problems = '';
+    let [output, problems] = ['', ''];
+    checker.stdout.on('data', text => (output += text));
     checker.stderr.on('data', text => (problems += text));
     checker.stdin.end(JSON.stringify(config));
     const [code] = await once(checker, 'close');
     if (code !== 0) {
         throw new Error(problems.trim());
     }
+    return JSON.parse(output.trim().split('\n').at(-1));
 }
 
 replace(upstream, 'NNIManager', Manager);

@@ -54,6 +54,8 @@ class TrialLedger {
         const trial = this.open.get(id);
         if (trial && !trial.stopReason) {
             trial.stopReason = reason;
+            const timedOut = this.hasFinal(id) ? 'SUCCEEDED' : 'EARLY_STOPPED';
+            trial.stoppedAs = early ? timedOut : 'USER_CANCELED';
             await this.manager.trainingService.cancelTrialJob(id, early);
         }
     }
@@ -89,19 +91,27 @@ class TrialLedger {
     }
 
     close(id, trial) {
-        const { status, form } = trial.detail;
+        const { form } = trial.detail;
+        const wasStopped =
+            trial.stoppedAs && !['SUCCEEDED', 'FAILED'].includes(trial.detail.status);
+        const status = wasStopped ? trial.stoppedAs : trial.detail.status;
         const message = explain(trial);
         clearTimeout(trial.timer);
         this.open.delete(id);
-        this.manager.trainingService.forget?.(id);
+        this.manager.trainingService.release?.(id, wasStopped && status !== 'SUCCEEDED');
         this.storeEvent(status, { ...trial.detail, message });
+        this.count(id, status, message);
+        this.manager.demand.onNews();
+        const end = { trial_job_id: id, event: status, hyper_params: form.hyperParameters.value };
+        this.manager.dispatcher.sendCommand(commands.TRIAL_END, JSON.stringify(end));
+    }
+
+    count(id, status, message) {
         this.anySuccess ||= status === 'SUCCEEDED' || status === 'EARLY_STOPPED';
         if (status === 'FAILED') {
             this.failures += 1;
-            this.lastFailure = `Trial ${id}: ${message}`;
+            this.lastFailure = `Trial ${id}: ${message ?? 'see its stderr.'}`;
         }
-        const end = { trial_job_id: id, event: status, hyper_params: form.hyperParameters.value };
-        this.manager.dispatcher.sendCommand(commands.TRIAL_END, JSON.stringify(end));
     }
 
     // End every process because the experiment stops.
@@ -109,9 +119,13 @@ class TrialLedger {
         this.interrupting = true;
         const service = this.manager.trainingService;
         await Promise.allSettled([...this.open.keys()].map(id => service.cancelTrialJob(id)));
-        for (const trial of this.open.values()) {
+        for (const [id, trial] of this.open) {
             clearTimeout(trial.timer);
-            this.setAside(trial.detail, trial.reports);
+            if (trial.stoppedAs) {
+                this.close(id, trial); // it was on its way out already
+            } else {
+                this.setAside(trial.detail, trial.reports);
+            }
         }
         this.open.clear();
     }

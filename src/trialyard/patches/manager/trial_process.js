@@ -45,13 +45,12 @@ class TrialProcess extends upstream.TrialProcess {
 }
 
 function searchEnvironment() {
-    const { trialConcurrency, tuner } = currentManager().experimentProfile.params;
+    const { trialConcurrency } = currentManager().experimentProfile.params;
     // At torch's default every trial takes every core, and they spin against each other.
     const threads = Math.max(1, Math.floor(process.env.TRIALYARD_CORES / trialConcurrency));
     return {
         OMP_NUM_THREADS: String(threads),
         TRIALYARD_MANAGER_PID: String(process.pid),
-        TRIALYARD_CUSTOM_TUNER: /^(?!trialyard\.|nni\.)./.test(tuner?.className ?? '') ? '1' : '',
     };
 }
 

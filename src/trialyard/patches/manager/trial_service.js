@@ -154,8 +154,13 @@ class TrialService extends upstream.V3asV1 {
         }
     }
 
-    forget(id) {
+    release(id, wasStopped) {
         delete this.trialJobs[id];
+        // A stopped trial never resumes. The mark tells our checkpoints from a script's own.
+        const checkpoints = path.join(localFolder(id), 'checkpoints');
+        if (wasStopped && fs.existsSync(path.join(checkpoints, '.trialyard'))) {
+            fs.rm(checkpoints, { recursive: true, force: true }, () => {});
+        }
     }
 
     // NNI joins the id and the file name into a path unchecked.
