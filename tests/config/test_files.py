@@ -67,6 +67,7 @@ def test_json_that_nni_forgives_is_still_read(read):
         ("s.json", '{"x": 1\n"y": 2}', "line 2"),
         ("s.json", '{"x": ["a"\n"b"]}', "line 2: not valid JSON"),
         ("s.yml", "a:\n\tb: 1", "line 2: has a tab"),
+        ("s.yml", "a: 1\nb:\xa02\nc: 3", "line 2: has a no-break space"),
         ("s.yml", "a: [1\nb: 2", "line 2"),
         ("s.yml", "a: !!python/object:os.system {}", "line 1"),
         ("s.yml", "# nothing\n", "is empty"),

@@ -192,6 +192,9 @@ def _syntax_error(error: Exception, text: str) -> InputError:
     if "nesting depth" in str(error.problem):  # libyaml's own limit came first
         return InputError(TOO_DEEP)
     number = error.problem_mark.line
-    has_tab = "\t" in "".join(text.split("\n")[number : number + 1])
-    cause = "has a tab; YAML is indented with spaces" if has_tab else error.problem
-    return InputError(f"line {number + 1}: {cause}")
+    start = error.context_mark.line if error.context_mark else number
+    for index, line in list(enumerate(text.split("\n")))[start : number + 1]:
+        for character, name in (("\t", "a tab"), ("\xa0", "a no-break space")):
+            if character in line:
+                return InputError(f"line {index + 1}: has {name}; YAML needs plain spaces")
+    return InputError(f"line {number + 1}: {error.problem}")

@@ -1,0 +1,87 @@
+"""Repairs of the `nnictl` commands that show results."""
+
+import csv
+import io
+import json
+from argparse import Namespace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trialyard.errors import InputError, TrialyardError
+from trialyard.files import atomic_write
+from trialyard.patches.nnictl import ask_manager, listed_entry
+from trialyard.patches.tools import replace
+from trialyard.search.scores import direction_of, score_of, worst_if_diverged
+
+
+def rank_trials(utils: ModuleType) -> None:
+    """`trial ls --head` always sorts downwards, may put NaN first, and crashes on mixed metrics."""
+
+    @replace(utils)
+    def trial_ls(args: Namespace) -> Any:
+        counts = [count for count in (args.head, args.tail) if count is not None]
+        if len(counts) > 1 or min(counts, default=1) < 1:
+            raise InputError("give either --head or --tail, with a number above 0")
+        entry = listed_entry(args)
+        trials = ask_manager(entry, "/trial-jobs")
+        if counts:
+            direction = direction_of(ask_manager(entry, "/experiment")["params"]) or "maximize"
+            finals = [
+                (t, t["finalMetricData"][0]["data"]) for t in trials if "finalMetricData" in t
+            ]
+            metrics = [(trial, json.loads(json.loads(text))) for trial, text in finals]
+            scores = [(t, score_of(worst_if_diverged(metric, direction))) for t, metric in metrics]
+            scored = [(trial, score) for trial, score in scores if score is not None]
+            scored.sort(
+                key=lambda pair: pair[1], reverse=(direction == "maximize") == bool(args.head)
+            )
+            trials = [trial for trial, _ in scored[: counts[0]]]
+        trials = [utils.convert_time_stamp_to_date(trial) for trial in trials]
+        print(json.dumps(trials, indent=4, sort_keys=True, separators=(",", ":")))
+        return trials
+
+
+def _as_text(cell: Any) -> Any:
+    """Keep a spreadsheet from running a cell as a formula."""
+    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if is_formula else cell
+
+
+def _as_csv(records: list[dict[str, Any]]) -> str:
+    rows = []
+    for record in records:
+        metric = json.loads(record["value"])
+        row = {
+            **record["parameter"],
+            **(metric if isinstance(metric, dict) else {"reward": metric}),
+        }
+        if "intermediate" in record:
+            row["intermediate"] = f"[{','.join(record['intermediate'])}]"
+        row["trialJobId"] = record["trialJobId"]
+        rows.append({_as_text(name): _as_text(cell) for name, cell in row.items()})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def export_whole(utils: ModuleType) -> None:
+    """`export` lists the final result among the intermediate ones, shuffles its columns, and
+    writes over its file in place."""
+
+    @replace(utils)
+    def export_trials_data(args: Namespace) -> None:
+        entry = listed_entry(args)
+        records = ask_manager(entry, "/export-data")
+        if not records and args.type == "csv":
+            raise TrialyardError("no trial has a final result yet")
+        if args.intermediate:
+            curves = {r["trialJobId"]: r.setdefault("intermediate", []) for r in records}
+            for metric in ask_manager(entry, "/metric-data?type=PERIODICAL"):
+                curves.get(metric["trialJobId"], []).append(json.loads(metric["data"]))
+        path = Path(args.path)
+        is_stream = path.exists() and not path.is_file()  # such as /dev/stdout
+        with path.open("wb") if is_stream else atomic_write(path.resolve()) as file:
+            file.write((_as_csv(records) if args.type == "csv" else json.dumps(records)).encode())
