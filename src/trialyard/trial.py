@@ -19,6 +19,7 @@ __all__ = ["Trial"]
 
 KEPT_AT_EACH_END = 3  # finished trials that keep a checkpoint: a trial cannot know which end wins
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as CUDA and MPS, and the CPU, say it
+MARKER = ".trialyard"  # a checkpoints folder that has it may be deleted, here and by the manager
 
 
 class Trial:
@@ -32,7 +33,13 @@ class Trial:
     @property
     def checkpoints(self) -> Path | None:
         """Where a trial that NNI resumes finds its last epoch. A plain run has no such place."""
-        return self._folder / "checkpoints" if self._folder else None
+        if not self._folder:
+            return None
+        folder = self._folder / "checkpoints"
+        with contextlib.suppress(OSError):  # whoever writes a checkpoint there reports it
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / MARKER).touch()
+        return folder
 
     @property
     def tensorboard(self) -> Path:
@@ -49,9 +56,9 @@ class Trial:
         if not math.isfinite(score):
             line["diverged"] = True
         print(json.dumps(line, allow_nan=False, default=float), flush=True)
-        if self.checkpoints and self.checkpoints.is_dir():
+        if self._folder and (self._folder / "checkpoints" / MARKER).exists():
             with contextlib.suppress(OSError):  # tidying must not fail a trial that has its result
-                _prune(self.checkpoints, score)
+                _prune(self._folder / "checkpoints", score)
 
     def __enter__(self) -> "Trial":
         return self
@@ -71,6 +78,15 @@ class Trial:
                 "precision bf16, or a lower trialConcurrency",
                 1,
             )
+        if isinstance(error, ValueError) and "more than 1 value per channel" in str(error):
+            _fail(
+                "error: batch norm cannot train on a batch of one example with 1x1 feature maps; "
+                "try another batch_size, or a larger size",
+                2,
+            )
+        # torch.compile may wrap it in another error, which then names it.
+        if isinstance(error, RuntimeError) and "InvalidCxxCompiler" in repr(error):
+            _fail("error: compile needs a C++ compiler; install g++ or clang++, or set CXX", 1)
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:

@@ -56,6 +56,29 @@ def test_given_splits_are_kept(tmp_path, given, counts):
     assert [len(split or ()) for split in (data.train, data.validation, data.test)] == counts
 
 
+@pytest.mark.parametrize("other", ["test1/cat", "eval"])
+def test_train_is_a_split_unless_it_holds_images_itself(tmp_path, capsys, other):
+    for folder in ("train/cat", "train/dog", other):
+        fill(tmp_path / "set" / folder, 10)
+    assert load(tmp_path / "set").classes == load(tmp_path / "set").classes == ("cat", "dog")
+    [warning] = capsys.readouterr().err.splitlines()
+    assert f"ignoring {tmp_path / 'set' / other.removesuffix('/cat')}:" in warning
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["cat/images", "dog/images"],
+        ["cat/tabby", "cat/manx", "dog/pug", "dog/collie"],
+        ["train/cat/2023", "train/cat/2024", "train/dog/2023", "train/dog/2024"],
+    ],
+)
+def test_a_class_may_have_subfolders(tmp_path, folders):
+    for folder in folders:
+        fill(tmp_path / "set" / folder, 3)
+    assert load(tmp_path / "set").classes == ("cat", "dog")
+
+
 def test_stray_files_are_ignored_and_a_corrupt_image_is_named(photos, capsys):
     fill(photos / ".thumbnails", 2)
     fill(photos / "__MACOSX", 2)
@@ -117,6 +140,10 @@ def test_a_photo_is_turned_upright(tmp_path):
         ({".": 5}, "two or more classes; found 0"),
         ({"a": 1, "b": 1}, "too few images"),
         ({"train/cat": 3, "train/dog": 3, "val/Cat": 1}, "did you mean 'cat'"),
+        (
+            dict.fromkeys(["training_set/a", "training_set/b", "test_set/a", "test_set/b"], 3),
+            "training_set hold the same subfolders, so they look like splits",
+        ),
     ],
 )
 def test_a_wrong_layout_is_explained(tmp_path, counts, message):

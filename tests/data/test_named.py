@@ -114,3 +114,15 @@ def test_each_image_of_a_batch_is_augmented_on_its_own(flip, columns):
     assert moved[:, 0].sum((1, 2)).tolist() == [1] * 300
     places = {(row, column) for _, row, column in moved[:, 0].nonzero().tolist()}
     assert places == {(row, column) for row in (1, 2, 3) for column in columns}
+
+
+@pytest.mark.gpu
+def test_augmentation_does_not_wait_for_the_gpu():
+    images = torch.rand(64, 3, 8, 8)
+    on_gpu = images.cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        moved = augment(on_gpu, torch.Generator().manual_seed(0), flip=True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert moved.cpu().equal(augment(images, torch.Generator().manual_seed(0), flip=True))

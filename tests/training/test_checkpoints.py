@@ -1,10 +1,12 @@
 import resource
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from trialyard.data import load
@@ -64,6 +66,17 @@ def test_a_shorter_rerun_trains_nothing(train, tmp_path, capsys):
     assert torch.equal(model[1].weight, expected[1].weight)
 
 
+@pytest.mark.parametrize("lost", [["0001.pt"], ["0001.pt", "best.pt"]])
+def test_a_shorter_rerun_without_its_file_spares_the_longer_run(train, tmp_path, lost):
+    train(epochs=3, output=tmp_path)
+    for name in lost:
+        (tmp_path / name).unlink()
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(InputError, match="this run ends with epoch 1"):
+        train(epochs=1, output=tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
 def test_a_search_keeps_only_the_latest_epoch(train, tmp_path):
     (tmp_path / ".0001.pt.0a1b2c3d.tmp").write_text("left by a killed run")
     train(epochs=3, checkpoints=tmp_path)
@@ -100,10 +113,25 @@ def test_another_kind_of_run_is_refused(train, tmp_path, changes, message):
         train(output=tmp_path, **changes)
 
 
-def test_other_data_of_the_same_shape_is_refused(train, tmp_path):
+def test_other_data_of_the_same_shape_is_refused(train, tmp_path, digits):
     train(epochs=1, output=tmp_path)
     with pytest.raises(InputError, match="other classes"):
         train(data=load("fashion-mnist", size=8), output=tmp_path)
+    with pytest.raises(InputError, match="the data was digits and is mnist"):
+        train(data=replace(digits, name="mnist"), output=tmp_path)
+
+
+def test_a_copied_image_folder_resumes_and_a_changed_one_does_not(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIALYARD_DATA", str(tmp_path / "cache"))
+    for number in range(20):
+        (folder := tmp_path / "photos" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), number).save(folder / f"{number}.png")
+    _, first = train(data=load(tmp_path / "photos"), epochs=1, output=tmp_path / "run")
+    copy = shutil.copytree(tmp_path / "photos", tmp_path / "copy", copy_function=shutil.copy)
+    assert train(data=load(copy), lr=0.5, output=tmp_path / "run")[1][:1] == first
+    (copy / "0/0.png").rename(copy / "0/renamed.png")  # which may put it in another split
+    with pytest.raises(InputError, match="the data was 20 images with digest"):
+        train(data=load(copy), output=tmp_path / "run")
 
 
 def test_a_newer_version_is_refused_and_left_alone(train, tmp_path):

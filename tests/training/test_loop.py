@@ -98,6 +98,7 @@ def test_any_other_stack_goes_through_autograd(change):
 
 
 def test_scores_are_those_of_the_model_and_test_scores_come_last(digits):
+    torch.manual_seed(0)
     model = build(MLP, in_shape=digits.shape, outputs=10)
     *_, last = fit(model, digits, Settings(lr=0.1, momentum=0.9, epochs=2, device="cpu"))
     result = last.final()

@@ -96,6 +96,36 @@ def test_running_out_of_memory_fails_with_a_hint(script):
     assert err.startswith("error: out of memory; try a smaller batch_size")
 
 
+def test_batch_norm_on_one_value_is_one_line(script):
+    code, _, err = script("se_resnext.py", "--dataset digits --size 32 --batch-size 1")
+    [line] = err.splitlines()
+    assert code == 2
+    assert line.startswith("error: batch norm cannot train on a batch of one")
+
+
+def test_compiling_without_a_compiler_is_one_line(lab, tmp_path):
+    env = {**lab.env, "CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    flags = ["--dataset", "digits", "--device", "cpu", "--compile"]
+    output = lab.run("python", ROOT / "trials/fashion.py", *flags, check=False, env=env)
+    [line] = output.stderr.splitlines()
+    assert output.returncode == 1
+    assert line.startswith("error: compile needs a C++ compiler")
+
+
+def test_only_a_folder_that_the_trial_made_is_marked_and_pruned(monkeypatch, tmp_path):
+    own = tmp_path / "trials/a/checkpoints"
+    own.mkdir(parents=True)
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(own.parent))
+    Trial().finish({"default": float("nan")})
+    assert list(own.iterdir()) == []
+
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(tmp_path / "trials/b"))
+    folder = Trial().checkpoints
+    assert list(folder.iterdir()) == [tmp_path / "trials/b/checkpoints/.trialyard"]
+    Trial().finish({"default": float("nan")})
+    assert not folder.exists()
+
+
 def test_a_bug_keeps_its_traceback():
     with pytest.raises(RuntimeError, match="shapes"), Trial():
         torch.ones(2, 3) @ torch.ones(2, 3)

@@ -17,6 +17,7 @@ def augment(images: Tensor, generator: torch.Generator, *, flip: bool) -> Tensor
     if flip:
         mirrored = torch.rand(count, 1, generator=generator) < 0.5
         columns = torch.where(mirrored, columns.flip(1), columns)
-    rows, columns = rows.to(images.device), columns.to(images.device)
+    # A blocking copy would wait for the GPU to finish the step before.
+    rows, columns = (one.to(images.device, non_blocking=images.is_cuda) for one in (rows, columns))
     picks = (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1)
     return images.flatten(2).gather(2, picks.expand(-1, channels, -1)).view(images.shape)

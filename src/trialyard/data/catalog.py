@@ -61,4 +61,4 @@ def _as_data(name: str, entry: Entry, size: int | None) -> Data:
         )
         for split, (inputs, targets) in entry["splits"].items()
     }
-    return Data(name, tuple(entry["classes"]), **splits)
+    return Data(name, tuple(entry["classes"]), _contents=entry.get("contents"), **splits)

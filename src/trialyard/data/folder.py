@@ -1,8 +1,10 @@
 """Image folders: one subfolder per class, with or without train/, val/ and test/ above them."""
 
 import contextlib
+import functools
 import hashlib
 import os
+import sys
 from pathlib import Path
 
 from PIL import Image
@@ -48,16 +50,17 @@ def read_folder(root: Path, size: int | None) -> Entry:
         return {"classes": classes, "shape": shape, "splits": images.decode(splits, shape)}
 
     # One entry for each folder and size, replaced when a file is added, removed or changed.
-    return cached(f"folder-{_digest(str(root), size)}", make, stamp=_digest(splits, states))
+    entry = cached(f"folder-{_digest(str(root), size)}", make, stamp=_digest(splits, states))
+    # Neither the root nor the times, which a copy changes. The names decide the splits.
+    names = [path.removeprefix(str(root)) for path in files]
+    digest = _digest(names, [length for length, _ in states])
+    return {**entry, "contents": f"{len(files)} images with digest {digest}"}
 
 
 def _scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
     """The class names, and each split's files."""
-    folders = {SPLIT_FOLDERS.get(folder.name.lower()): folder for folder in _subfolders(root)}
-    # Alone among other folders, "train" is a class: the one beside "bus" and "car".
-    if "train" not in folders or set(folders) == {"train", None}:
-        folders = {"train": root}
-    found = {split: _images_by_class(folder) for split, folder in folders.items() if split}
+    folders = _split_folders(root)
+    found = {split: _images_by_class(folder) for split, folder in folders.items()}
     classes = sorted(found["train"])
     if len(classes) < 2:
         raise InputError(
@@ -81,6 +84,44 @@ def _scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
     return classes, splits
 
 
+def _split_folders(root: Path) -> dict[str, Path]:
+    """For each split that is given, the folder that holds its classes."""
+    subfolders = _subfolders(root)
+    folders = {
+        SPLIT_FOLDERS[name]: one
+        for one in subfolders
+        if (name := one.name.lower()) in SPLIT_FOLDERS
+    }
+    others = [one for one in subfolders if one not in folders.values()]
+    # With images of its own and among other folders, "train" is a class, as "bus" and "car" are.
+    is_class = set(folders) == {"train"} and others and _holds_images(folders["train"])
+    if "train" not in folders or is_class:
+        _refuse_splits_as_classes(subfolders)
+        return {"train": root}
+    for other in others:
+        _say_ignored(other)
+    return folders
+
+
+@functools.cache  # a script may load its data several times
+def _say_ignored(folder: Path) -> None:
+    print(f"warning: ignoring {folder}: the splits are train, val and test", file=sys.stderr)
+
+
+def _refuse_splits_as_classes(folders: list[Path]) -> None:
+    inner = {
+        folder: tuple(one.name for one in _subfolders(folder))
+        for folder in folders
+        if not _holds_images(folder)
+    }
+    nested = [folder for folder, names in inner.items() if len(names) > 1]
+    if len(nested) > 1 and len({inner[folder] for folder in nested}) == 1:
+        raise InputError(
+            f"{nested[0]} and {nested[1]} hold the same subfolders, so they look like splits: "
+            "name them train, val or test, or if they are classes, move them into train/"
+        )
+
+
 def _hold_out(splits: dict[str, Labelled], wanted: list[str], root: Path) -> None:
     """Move a tenth of each class from train to each wanted split, the same files every time."""
     by_class: dict[int, Labelled] = {}
@@ -98,6 +139,10 @@ def _hold_out(splits: dict[str, Labelled], wanted: list[str], root: Path) -> Non
 
 def _subfolders(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.iterdir()) if path.is_dir() and _is_visible(path.name)]
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(one.suffix.lower() in SUFFIXES and _is_visible(one.name) for one in folder.iterdir())
 
 
 def _images_by_class(folder: Path) -> dict[str, list[str]]:

@@ -1,7 +1,7 @@
 """What `load` returns, and how batches are cut from it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -64,6 +64,7 @@ class Data:
     train: Split
     validation: Split
     test: Split | None = None
+    _contents: str | None = field(default=None, repr=False)  # of a folder, whose name is its path
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,3 +74,8 @@ class Data:
     @property
     def outputs(self) -> int:
         return len(self.classes) or self.train.targets.shape[1]
+
+
+def identify(data: Data) -> str:
+    """Words that differ between two data sets, and stay the same when a folder moves."""
+    return data._contents or data.name

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from trialyard.errors import InputError, TrialyardError
 from trialyard.files import atomic_write
@@ -24,19 +25,21 @@ class Checkpoints:
     def __init__(self, folder: Path, *, keep_all: bool) -> None:
         self.folder, self.keep_all = folder, keep_all
         self.best_loss = math.inf
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
-        for draft in folder.glob(".*.pt.*.tmp"):  # left by a run that was killed while it wrote
-            draft.unlink(missing_ok=True)
+        prepare_folder(folder, "*.pt")
 
     def latest(self, epochs: int) -> tuple[Path, Checkpoint] | None:
         """The newest readable checkpoint within the first `epochs` epochs."""
-        numbered = [path for path in self._numbered() if int(path.stem) <= epochs]
-        for path in [*reversed(numbered), self.folder / "best.pt"]:
-            if (checkpoint := read(path)) and checkpoint["epoch"] <= epochs:
-                return path, checkpoint
+        numbered = self._numbered()
+        within = [path for path in numbered if int(path.stem) <= epochs]
+        for path in [*reversed(within), self.folder / "best.pt", *numbered[len(within) :]]:
+            if not (checkpoint := read(path)):
+                continue
+            if checkpoint["epoch"] > epochs:  # starting anew would overwrite a longer run's best
+                raise InputError(
+                    f"cannot resume from {path}: it is from epoch {checkpoint['epoch']}, and this "
+                    f"run ends with epoch {epochs}; use another folder"
+                )
+            return path, checkpoint
         return None
 
     def recall_best(self, history: list[dict[str, float]]) -> None:
@@ -72,7 +75,31 @@ class Checkpoints:
         return sorted(paths, key=lambda path: int(path.stem))
 
 
-def read(path: Path) -> Checkpoint | None:
+def prepare_folder(folder: Path, pattern: str) -> None:
+    """Make the folder for the files that `pattern` matches."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
+    for draft in folder.glob(f".{pattern}.*.tmp"):  # left by a run that was killed while it wrote
+        draft.unlink(missing_ok=True)
+
+
+def architecture_change(then: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """The first difference in names or shapes between two state dicts."""
+
+    def shape(state: dict[str, Any], name: str) -> object:
+        return list(getattr(state[name], "shape", ())) if name in state else "absent"
+
+    for name in {**now, **then}:
+        if name in now and is_lazy(now[name]):  # it has no shape until it is loaded
+            continue
+        if (before := shape(then, name)) != (after := shape(now, name)):
+            return f"the architecture changed: {name} was {before} and is {after}"
+    return None
+
+
+def read(path: Path, kind: str = FORMAT) -> Checkpoint | None:
     """The checkpoint at `path`, if there is one. A torn or foreign file draws a warning."""
     if not path.exists():
         return None
@@ -81,7 +108,7 @@ def read(path: Path) -> Checkpoint | None:
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except Exception:  # torch raises a dozen kinds, by where the bytes stop making sense
         checkpoint = None
-    if not isinstance(checkpoint, dict) or checkpoint.get("format") != FORMAT:
+    if not isinstance(checkpoint, dict) or checkpoint.get("format") != kind:
         print(f"warning: skipping {path}: it is damaged, or not a checkpoint", file=sys.stderr)
         return None
     if checkpoint["version"] > VERSION:

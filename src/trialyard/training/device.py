@@ -56,6 +56,20 @@ def _keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 
+def random_state(device: torch.device) -> dict[str, Tensor]:
+    """The state of torch's global generators, on the CPU and on `device`."""
+    state = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state()
+    return state
+
+
+def set_random_state(state: dict[str, Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type])
+
+
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     # A CUDA graph cannot capture autocast's cache of cast weights.
     return torch.autocast(device.type, torch.bfloat16, precision == "bf16", cache_enabled=False)

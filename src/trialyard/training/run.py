@@ -8,11 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from trialyard.data.augment import augment
-from trialyard.data.splits import Data
+from trialyard.data.splits import Data, identify
 from trialyard.errors import InputError
-from trialyard.training.checkpoints import Checkpoint
+from trialyard.training.checkpoints import Checkpoint, architecture_change
 from trialyard.training.dense import DenseStepper
-from trialyard.training.device import flushed_denormals, pick_device, prepare
+from trialyard.training.device import (
+    flushed_denormals,
+    pick_device,
+    prepare,
+    random_state,
+    set_random_state,
+)
 from trialyard.training.graphs import GraphStepper
 from trialyard.training.metrics import evaluate
 from trialyard.training.settings import Settings
@@ -94,9 +100,7 @@ class Run:
         return not train_loss < (HOPELESS_CROSS_ENTROPY if self.data.classes else math.inf)
 
     def checkpoint(self) -> Checkpoint:
-        random = {"batches": self.generator.get_state(), "cpu": torch.get_rng_state()}
-        if self.device.type != "cpu":
-            random[self.device.type] = torch.get_device_module(self.device).get_rng_state()
+        data = self.data
         return {
             "epoch": len(self.history),
             "step": self.step,
@@ -104,9 +108,13 @@ class Run:
             "model": self.model.state_dict(),
             "optimizer": self.optimizer_state,
             "lr": self.learning_rate(len(self.history) - 1),
-            "random": random,
+            "random": {"batches": self.generator.get_state(), **random_state(self.device)},
             "settings": self.settings.model_dump(mode="json"),
-            "data": {"shape": list(self.data.shape), "classes": list(self.data.classes)},
+            "data": {
+                "shape": list(data.shape),
+                "classes": list(data.classes),
+                "id": identify(data),
+            },
         }
 
     def restore(self, checkpoint: Checkpoint, path: Path) -> None:
@@ -115,25 +123,20 @@ class Run:
         self.model.load_state_dict(checkpoint["model"])
         self.stepper.restore(checkpoint["optimizer"])
         self.history, self.step = checkpoint["history"], checkpoint["step"]
-        random = checkpoint["random"]
-        self.generator.set_state(random["batches"])
-        torch.set_rng_state(random["cpu"])
-        if self.device.type != "cpu" and self.device.type in random:
-            torch.get_device_module(self.device).set_rng_state(random[self.device.type])
+        self.generator.set_state(checkpoint["random"]["batches"])
+        set_random_state(checkpoint["random"], self.device)
 
     def _difference(self, checkpoint: Checkpoint) -> str | None:
         """Why this run cannot be the one that wrote `checkpoint`."""
-        then, now = _shapes(checkpoint["model"]), _shapes(self.model.state_dict())
-        for name in {**now, **then}:
-            if then.get(name) != now.get(name):
-                return (
-                    f"the architecture changed: {name} was {then.get(name, 'absent')} "
-                    f"and is {now.get(name, 'absent')}"
-                )
+        if change := architecture_change(checkpoint["model"], self.model.state_dict()):
+            return change
         if (optimizer := checkpoint["settings"]["optimizer"]) != self.settings.optimizer:
             return f"the optimizer was {optimizer} and is {self.settings.optimizer}"
-        if checkpoint["data"] != self.checkpoint()["data"]:
+        then, now = checkpoint["data"], self.checkpoint()["data"]
+        if (then["shape"], then["classes"]) != (now["shape"], now["classes"]):
             return "the data had other classes or another shape"
+        if then.get("id", now["id"]) != now["id"]:  # the first files of version 1 have no id
+            return f"the data was {then['id']} and is {now['id']}"
         return None
 
 
@@ -147,7 +150,3 @@ def choose_stepper(model: nn.Module, data: Data, settings: Settings) -> Stepper:
 
 def _has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
-
-
-def _shapes(state: dict[str, Tensor]) -> dict[str, str]:
-    return {name: str(list(getattr(value, "shape", ()))) for name, value in state.items()}
