@@ -25,7 +25,10 @@ class Params(Settings):
 
 with Trial() as trial:
     params = resolve(Params, nni.get_next_parameter())  # defaults < flags < NNI
-    evaluator = Classification.from_settings(params, limit_train_batches=params.fraction)
+    checkpoints = params.output or trial.checkpoints
+    evaluator = Classification.from_settings(
+        params, limit_train_batches=params.fraction, checkpoints=checkpoints
+    )
 
     data = load(params.dataset, size=params.size)
     torch.manual_seed(params.seed)

@@ -23,7 +23,8 @@ class Params(Settings):
 
 with Trial() as trial:
     params = resolve(Params, nni.get_next_parameter())  # defaults < flags < NNI
-    evaluator = Regression.from_settings(params, shuffle=False)
+    checkpoints = params.output or trial.checkpoints
+    evaluator = Regression.from_settings(params, shuffle=False, checkpoints=checkpoints)
 
     data = load(params.dataset, size=params.size)
     torch.manual_seed(params.seed)  # so few units all start dead with about 1 seed in 20

@@ -18,8 +18,8 @@ class Params(Settings):
     epochs: int = 2
 
 
-def train(model, data, params):
-    for epoch in fit(model, data, params):  # or any loop of your own
+def train(model, data, params, checkpoints):
+    for epoch in fit(model, data, params, checkpoints=checkpoints):  # or any loop of your own
         nni.report_intermediate_result(epoch.metrics)
     result = epoch.final()
     nni.report_final_result(result)
@@ -29,7 +29,7 @@ def train(model, data, params):
 with Trial() as trial:
     params = resolve(Params, nni.get_next_parameter())  # defaults < flags < NNI
     data = load(params.dataset, size=params.size)
-    evaluator = FunctionalEvaluator(train, data=data, params=params)
+    evaluator = FunctionalEvaluator(train, data=data, params=params, checkpoints=trial.checkpoints)
 
     torch.manual_seed(params.seed)
     model = build("mlp", in_shape=data.shape, outputs=data.outputs, layers=1, features=128)

@@ -38,8 +38,9 @@ class Params(Settings):
 
 
 class Space(ModelSpace):
-    def __init__(self, inputs, outputs):
+    def __init__(self, inputs, outputs, seed):
         super().__init__()
+        torch.manual_seed(seed)  # here, since each trial builds its model in a process of its own
         width = nni.choice("width", [16, 64, 128])
         activations = {"relu": nn.ReLU(), "gelu": nn.GELU(), "tanh": nn.Tanh()}
         second = {"none": nn.Identity(), "dense": nn.Sequential(nn.Linear(32, 32), nn.ReLU())}
@@ -56,7 +57,7 @@ class Space(ModelSpace):
         return self.layers(inputs)
 
 
-def train(model, settings):
+def train(model, **settings):
     settings = Settings(**settings)
     for epoch in fit(model, load(settings.dataset, size=settings.size), settings):
         nni.report_intermediate_result(epoch.metrics)
@@ -67,13 +68,13 @@ def train(model, settings):
 with Trial() as trial:
     params = resolve(Params)
     data = load(params.dataset, size=params.size)
-    shape = math.prod(data.shape), data.outputs
+    arguments = math.prod(data.shape), data.outputs, params.seed
     if params.evaluator == "lightning":
         evaluator = (Classification if data.classes else Regression).from_settings(params)
     else:
-        settings = params.model_dump(include=set(Settings.model_fields))
+        settings = params.model_dump(include=set(Settings.model_fields)) | {"dataset": data.name}
         mode = "maximize" if data.classes else "minimize"
-        evaluator = FunctionalEvaluator(train, optimize_mode=mode, settings=settings)
+        evaluator = FunctionalEvaluator(train, optimize_mode=mode, **settings)
     search = {
         "random": lambda: strategy.Random(seed=params.seed),
         "grid": lambda: strategy.GridSearch(seed=params.seed),
@@ -84,8 +85,7 @@ with Trial() as trial:
         "darts": lambda: strategy.DARTS(arc_learning_rate=0.01),
     }[params.strategy]()
 
-    torch.manual_seed(params.seed)
-    experiment = NasExperiment(Space(*shape), evaluator, search, id=params.id)
+    experiment = NasExperiment(Space(*arguments), evaluator, search, id=params.id)
     if params.strategy != "darts":  # DARTS trains one supernet, in this process
         experiment.config.max_trial_number = params.trials
         experiment.config.trial_concurrency = params.concurrency
@@ -95,7 +95,7 @@ with Trial() as trial:
     experiment.stop()
 
     with model_context(best.sample):
-        model = Space(*shape).layers  # a plain nn.Sequential, with new weights
+        model = Space(*arguments).layers  # a plain nn.Sequential, with new weights
     print(model, file=sys.stderr)
     result = evaluator.fit(model) if best.metric is None else {"default": best.metric}
     trial.finish({**result, "architecture": best.sample})

@@ -67,6 +67,7 @@ def test_the_shipped_search_runs_darts(script):
     ("name", "flags", "message"),
     [
         ("classification.py", ["--dataset", "diabetes"], "use Regression"),
+        ("classification.py", ["--dataset", "digits", "--fraction", "0.01"], "0.01 * 12 < 1"),
         ("diabetes.py", ["--featurs", "3"], "did you mean '--features'"),
         ("nas.py", ["--strategy", "enas"], "darts"),
         ("nas.py", ["--strategy", "darts", "--evaluator", "functional"], "Lightning evaluator"),

@@ -103,7 +103,7 @@ def test_a_regression_search_picks_the_lowest_error(search, diabetes, kind):
     train, val = (DataLoader(data, batch_size=40) for data in diabetes)
     loaders = {"train_dataloaders": train, "val_dataloaders": val}
     evaluator = kind(learning_rate=0.3, max_epochs=6, **loaders, **QUIET)
-    experiment = search(Gate(10, 1), evaluator, strategy.GridSearch())
+    experiment = search(Gate(10, 1), evaluator, strategy.GridSearch(seed=0))
     assert experiment.run()
     ranked = experiment.export_top_models(4)
     errors = [model.metric for model in ranked]
@@ -119,7 +119,7 @@ def test_an_evaluators_own_arguments_are_searched_too(search, digits):
         val_dataloaders=digits[1],
         max_epochs=1,
     )
-    experiment = search(Gate(64, 10), evaluator, strategy.GridSearch())
+    experiment = search(Gate(64, 10), evaluator, strategy.GridSearch(seed=0))
     experiment.run()
     [best] = experiment.export_top_models(formatter="dict")
     assert (best["lr"], best["path"]) == (0.03, "relu")
@@ -175,7 +175,7 @@ def test_unclear_directions_are_refused(search, digits):
 
 
 def test_evolution_takes_a_direction(search):
-    explore = strategy.RegularizedEvolution(optimize_mode="minimize")
+    explore = strategy.RegularizedEvolution(optimize_mode="minimize", seed=0)
     experiment = search(Widths(), NniFunctionalEvaluator(report_width), explore)
     experiment.run()
     assert widths(experiment.export_top_models()) == [1]
@@ -210,7 +210,7 @@ def test_a_stopped_search_resumes(search, name):
 def test_a_stored_history_is_read(search, home):
     def start(trials):
         evaluator = FunctionalEvaluator(report_width, optimize_mode="minimize")
-        return search(Widths(4), evaluator, strategy.GridSearch(), trials, id="stored")
+        return search(Widths(4), evaluator, strategy.GridSearch(seed=0), trials, id="stored")
 
     start(trials=1).run()
     history = home / "stored/checkpoint/history.json"
@@ -224,6 +224,36 @@ def test_a_stored_history_is_read(search, home):
     history.write_text('{"version": 2}')
     with pytest.raises(TrialyardError, match="upgrade trialyard"):
         start(trials=10).resume()
+
+
+def test_a_resume_refuses_scores_of_another_kind(search, digits):
+    def functional(mode="maximize", dataset="digits"):
+        return FunctionalEvaluator(
+            lambda model, dataset: report_width(model), mode, dataset=dataset
+        )
+
+    def classifier(data):
+        return Classification(val_dataloaders=data)
+
+    def start(id, evaluator):
+        space = Widths() if id == "function" else Gate(64, 10)
+        return search(space, evaluator, strategy.Random(seed=0), trials=1, id=id).run_or_resume()
+
+    assert start("function", functional())
+    assert start("lightning", classifier(digits[1]))
+    for id, evaluator, message in [
+        ("function", functional(mode="minimize"), "direction was maximize and is minimize"),
+        ("function", functional(dataset="mnist"), "data was digits and is mnist"),
+        (
+            "function",
+            classifier(digits[1]),
+            "evaluator was FunctionalEvaluator.* is Classification",
+        ),
+        ("lightning", classifier(digits[0]), "of 300 and is TensorDataset of 1197"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            start(id, evaluator)
+    assert start("lightning", classifier(digits[1]))
 
 
 def test_a_search_that_only_fails_gives_up(search):

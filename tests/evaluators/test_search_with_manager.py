@@ -1,11 +1,14 @@
 """Architecture search with NNI's manager, each model a trial."""
 
 import json
+import runpy
 import signal
 
 import pytest
+from nni.nas.space import model_context
 
 from harness import ROOT, Experiment, free_port, wait_for
+from trialyard.evaluators import Regression
 
 # Uses NNI alone. A model's score is its width, except that 1 diverges. While the file `hold`
 # exists, trials from the fourth on wait; while `broken` exists, trials fail.
@@ -163,6 +166,18 @@ def test_an_error_in_the_strategy_ends_the_search(lab):
     wait_for(lambda: not lab.processes())
 
 
+def score_again(lab, dataset, evaluator, sample):
+    """What the shipped search's model scores in this process."""
+    definitions = (ROOT / "evaluators/nas.py").read_text().partition("with Trial()")[0]
+    script = runpy.run_path(str(lab.write("definitions.py", definitions)))
+    params = script["Params"](dataset=dataset, lr=0.03)
+    with model_context(sample):
+        model = script["Space"](*{"diabetes": (10, 1), "digits": (64, 10)}[dataset], params.seed)
+    if evaluator == "lightning":
+        return Regression.from_settings(params).fit(model)
+    return script["train"](model, **params.model_dump(include=set(script["Settings"].model_fields)))
+
+
 @pytest.mark.parametrize(
     ("dataset", "evaluator", "pick"),
     [("diabetes", "lightning", min), ("digits", "functional", max)],
@@ -184,6 +199,9 @@ def test_the_shipped_search_prints_the_best_model(lab, page, dataset, evaluator,
     tied = [one for one in trials if one.final["default"] == best.final["default"]]
     assert line["architecture"] in [one.parameters["sample"] for one in tied]
     assert f"out_features={line['architecture']['width']}" in run.stderr
+
+    again = score_again(lab, dataset, evaluator, best.parameters["sample"])
+    assert best.final == pytest.approx(again, rel=1e-4)  # so the trial was seeded
 
     page.goto(experiment.url)
     top = page.locator("#succTable [role=row][data-item-index='0']")

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from types import SimpleNamespace
 
 import nni
 import pytest
@@ -9,6 +10,7 @@ import pytorch_lightning as pl
 import torch
 from sklearn import metrics
 from torch import nn
+from torch.nn import functional
 from torch.utils.data import Subset, TensorDataset
 
 from trialyard import evaluators
@@ -127,10 +129,42 @@ def test_own_loss_optimiser_and_schedule(digits):
     assert (group["lr"], group["momentum"]) == (0.1, 0.9)
 
 
-def test_one_output_serves_two_classes(digits):
-    is_zero = [TensorDataset(x, (y == 0).long()) for x, y in (data.tensors for data in digits)]
+@pytest.fixture
+def is_zero(digits):
+    return [TensorDataset(x, (y == 0).long()) for x, y in (data.tensors for data in digits)]
+
+
+def test_one_output_serves_two_classes(is_zero):
     evaluator = classifier(is_zero, criterion=nn.BCEWithLogitsLoss, max_epochs=4)
     assert evaluator.fit(nn.Linear(64, 1))["default"] > 0.97
+
+
+@pytest.mark.parametrize(
+    ("criterion", "last_layer"),
+    [
+        (nn.BCEWithLogitsLoss(pos_weight=torch.tensor(9.0)), nn.Identity()),
+        (functional.binary_cross_entropy_with_logits, nn.Identity()),
+        (lambda *pair: functional.binary_cross_entropy_with_logits(*pair), nn.Identity()),
+        (nn.BCELoss, nn.Sigmoid()),
+        (functional.binary_cross_entropy, nn.Sigmoid()),
+    ],
+)
+def test_logits_are_cut_at_zero_and_probabilities_at_a_half(criterion, last_layer):
+    data = TensorDataset(torch.tensor([[-2.0], [-0.2], [0.2], [2.0]]), torch.tensor([0, 0, 1, 1]))
+    assert Classification(criterion, val_dataloaders=data).fit(last_layer)["default"] == 1
+
+
+@pytest.mark.parametrize(
+    "criterion",
+    [
+        nn.CrossEntropyLoss,
+        functional.nll_loss,
+        functools.partial(functional.cross_entropy, label_smoothing=0.1),
+    ],
+)
+def test_a_loss_that_needs_a_column_a_class_refuses_one_output(is_zero, criterion):
+    with pytest.raises(InputError, match="1 outputs, but the data has 2 classes"):
+        classifier(is_zero, criterion=criterion).fit(nn.Linear(64, 1))
 
 
 def test_a_data_module_serves_as_the_data(digits):
@@ -139,10 +173,13 @@ def test_a_data_module_serves_as_the_data(digits):
     assert result["default"] > 0.7
 
 
-def test_a_diverged_model_scores_nan(digits):
-    model = Net()
+@pytest.mark.parametrize(
+    ("outputs", "criterion"), [(2, nn.CrossEntropyLoss), (1, nn.BCEWithLogitsLoss)]
+)
+def test_a_diverged_model_scores_nan(is_zero, outputs, criterion):
+    model = nn.Linear(64, outputs)
     nn.init.constant_(model.weight, math.nan)
-    assert math.isnan(classifier(digits, max_epochs=1).fit(model)["default"])
+    assert math.isnan(classifier(is_zero, criterion=criterion, max_epochs=1).fit(model)["default"])
 
 
 @pytest.mark.parametrize(
@@ -230,6 +267,32 @@ def test_report_serves_any_lightning_module(digits, reports):
     trainer.fit(module, train, val)
     [scores] = trainer.validate(module, val, verbose=False)  # makes no second final result
     assert reports.finals == [{"default": scores["val_loss"], **scores}] == reports.curve[1:]
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_validation_is_final_only_if_no_training_follows(digits, reports, monkeypatch, trains):
+    train, val = (DataLoader(data, batch_size=100) for data in digits)
+    trainer, module, at_exit = own_trainer(Report("val_loss")), Own(), []
+    monkeypatch.setattr(evaluators.report, "atexit", SimpleNamespace(register=at_exit.append))
+    trainer.validate(module, val, verbose=False)
+    if trains:
+        trainer.fit(module, train, val)
+    for function in at_exit:
+        function()
+    assert len(reports.curve) == (3 if trains else 1)
+    assert reports.finals == reports.curve[-1:]
+
+
+def test_an_evaluator_that_only_validates_reports_at_once(digits, reports):
+    class Sampled(Own, evaluators.LightningModule):
+        pass
+
+    trainer = evaluators.Trainer(
+        callbacks=[Report("val_loss")], logger=False, enable_checkpointing=False
+    )
+    evaluators.Lightning(Sampled(), trainer, None, DataLoader(digits[1], batch_size=100)).fit(Net)
+    assert len(reports.finals) == 1
+    assert reports.finals == reports.curve
 
 
 def test_report_refuses_before_training(digits):

@@ -11,7 +11,7 @@ from torch.utils import data as torch_data
 
 from trialyard.data import load
 from trialyard.data.augment import augment
-from trialyard.data.splits import Batch
+from trialyard.data.splits import Batch, identify
 
 
 @nni.trace
@@ -29,6 +29,7 @@ class Batches:
     ) -> None:
         data = load(dataset, size=size)
         self.split, self.classes = getattr(data, split), data.classes
+        self.data_identity = f"{identify(data)} at {'x'.join(map(str, data.shape))}"  # for resumes
         self.batch_size, self.shuffle, self.augmentation = batch_size, shuffle, augmentation
 
     def __len__(self) -> int:

@@ -24,16 +24,30 @@ class Progress(pl.Callback):
 
     def __init__(self) -> None:
         self.validated_step: int | None = None
+        self.replayed_step: int | None = None
+        self.curve: list[tuple[int, dict[str, float]]] = []  # what was reported, and at which step
         self.started = time.perf_counter()
 
     def on_fit_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
-        self.validated_step, self.started = None, time.perf_counter()
+        self.validated_step = self.replayed_step = None
+        self.curve, self.started = [], time.perf_counter()
+
+    def replay(self, trainer: pl.Trainer, curve: list[tuple[int, dict[str, float]]]) -> None:
+        """Report a resumed run's earlier validations again: NNI numbers them from the start."""
+        self.curve = curve
+        for step, result in curve:
+            self.replayed_step = step
+            if trainer.is_global_zero:
+                nni.report_intermediate_result(result)
 
     def on_validation_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
         if trainer.sanity_checking or is_one_shot(task):
             return
         self.validated_step = trainer.global_step
+        if self.validated_step == self.replayed_step:  # it had nothing left to train
+            return
         if trainer.is_global_zero and (result := validation_result(trainer, task)):
+            self.curve.append((trainer.global_step, result))
             nni.report_intermediate_result(result)
             self._say(trainer, result)
 

@@ -1,5 +1,6 @@
 """The Lightning callback that reports to NNI."""
 
+import atexit
 from typing import Any
 
 import nni
@@ -23,9 +24,11 @@ class Report(pl.Callback):
         self.metric, self.others, self.optimize_mode = metric, others, optimize_mode
         self._result: dict[str, float] | None = None
         self._finished = False
+        self._lone_result: dict[str, float] | None = None  # of a `validate` with no `fit` so far
 
-    def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._finished = False
+    def setup(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._finished, self._lone_result = False, None
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if not trainer.enable_validation and not is_one_shot(module):
@@ -35,19 +38,24 @@ class Report(pl.Callback):
         if is_one_shot(module) or self._finished:
             return
         result = self._read(trainer)  # in the sanity check too, to find a misspelt name early
-        if not trainer.sanity_checking:
+        if trainer.sanity_checking:
+            return
+        if trainer.is_global_zero:
+            nni.report_intermediate_result(result)
+        if trainer.state.fn == "fit":
             self._result = result
-            if trainer.is_global_zero:
-                nni.report_intermediate_result(result)
-            if trainer.state.fn == "validate":
-                self._finish(trainer)
+        elif trainer.is_global_zero:  # only the first final result counts, and a fit may follow
+            self._lone_result = result
+            atexit.register(self._report_lone_validation)
 
     def on_fit_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if is_one_shot(module):
             return
         if self._result is None:
             raise InputError(f"training ended before any validation, so {self.metric} is unknown")
-        self._finish(trainer)
+        self._finished = True
+        if trainer.is_global_zero:
+            nni.report_final_result(self._result)
 
     def state_dict(self) -> dict[str, Any]:
         return {"result": self._result}  # a run resumed after its last epoch validates no more
@@ -65,7 +73,8 @@ class Report(pl.Callback):
         }
         return {"default": shown[self.metric], **shown}
 
-    def _finish(self, trainer: pl.Trainer) -> None:
-        self._finished = True
-        if trainer.is_global_zero:
-            nni.report_final_result(self._result)
+    def _report_lone_validation(self) -> None:
+        """Called when no fit can follow: as an evaluator returns, or else as the process ends."""
+        result, self._lone_result = self._lone_result, None
+        if result is not None:
+            nni.report_final_result(result)

@@ -1,25 +1,26 @@
 """Classification and Regression: Lightning evaluators for a user's own model and data."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import nni
 import pytorch_lightning as pl
 from nni.nas.evaluator.pytorch import Lightning, Trainer
-from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
+from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import nn, optim
 
 from trialyard.errors import InputError, suggest
+from trialyard.evaluators.checkpoints import LastEpoch
 from trialyard.evaluators.loaders import as_loaders, count_classes
 from trialyard.evaluators.progress import Progress, quietly, validation_result
 from trialyard.evaluators.settings import arguments_for
 from trialyard.evaluators.tasks import ClassificationTask, RegressionTask, Task
 from trialyard.training import Settings
-from trialyard.training.progress import say
 
 
 class Supervised(Lightning):
@@ -64,8 +65,13 @@ class Supervised(Lightning):
             compile=compile,
             export_onnx=export_onnx,
         )
-        with quietly():
-            trainer = _trainer(trainer_options, self.checkpoints)
+        progress = Progress()
+        callbacks: list[pl.Callback] = [progress]
+        if self.checkpoints:
+            identity = getattr(self.val_dataloaders, "data_identity", None)
+            callbacks.append(LastEpoch(self.checkpoints, progress, identity))
+        with quietly(), _as_input_errors():
+            trainer = _trainer(trainer_options, callbacks)
             data = self.train_dataloaders, self.val_dataloaders
             super().__init__(task, trainer, *data, datamodule=datamodule)
 
@@ -81,9 +87,10 @@ class Supervised(Lightning):
     def evaluate(self, model: Any) -> dict[str, float]:
         """Train a module, or what a class or function returns. Report and return its scores."""
         self._check_validation_data()
-        if self.checkpoints:
-            self._find_checkpoint(self.checkpoints / "last.ckpt")
-        with quietly():
+        for callback in self.trainer.callbacks:
+            if isinstance(callback, LastEpoch):
+                self.fit_kwargs["ckpt_path"] = callback.find()
+        with quietly(), _as_input_errors():
             super().evaluate(model)
             trainer, task = self.trainer, self.module
             [progress] = (one for one in trainer.callbacks if isinstance(one, Progress))
@@ -117,9 +124,14 @@ class Supervised(Lightning):
         if not self.trainer.limit_val_batches:
             raise InputError("there is no validation data: limit_val_batches is 0")
 
-    def _find_checkpoint(self, last: Path) -> None:
-        self.fit_kwargs["ckpt_path"] = last if last.exists() else None
-        say(f"resuming from {last}" if last.exists() else f"starting anew: there is no {last}")
+
+@contextmanager
+def _as_input_errors() -> Iterator[None]:
+    """Lightning finds some wrong arguments only once it has the data."""
+    try:
+        yield
+    except MisconfigurationException as error:
+        raise InputError(" ".join(str(error).split())) from error
 
 
 def _is_empty(loaders: Any) -> bool:
@@ -129,16 +141,10 @@ def _is_empty(loaders: Any) -> bool:
         return False
 
 
-def _trainer(options: dict[str, Any], checkpoints: Path | None) -> pl.Trainer:
+def _trainer(options: dict[str, Any], ours: list[pl.Callback]) -> pl.Trainer:
     """A Trainer on one device that writes no file and draws no bar, unless `options` ask for it."""
     given = options.get("callbacks") or []
-    callbacks = [*(given if isinstance(given, list) else [given]), Progress()]
-    if checkpoints:
-        callbacks.append(
-            ModelCheckpoint(
-                checkpoints, "last", enable_version_counter=False, save_on_train_epoch_end=True
-            )
-        )
+    callbacks = [*(given if isinstance(given, list) else [given]), *ours]
     has_folder = "default_root_dir" in options
     defaults = {
         "logger": has_folder,
@@ -149,8 +155,6 @@ def _trainer(options: dict[str, Any], checkpoints: Path | None) -> pl.Trainer:
     }
     try:
         return Trainer(**{**defaults, **options, "callbacks": callbacks})
-    except MisconfigurationException as error:
-        raise InputError(str(error)) from error
     except TypeError as error:
         known = [*inspect.signature(pl.Trainer).parameters, "learning_rate", "val_dataloaders"]
         if unknown := [name for name in options if name not in known and repr(name) in str(error)]:

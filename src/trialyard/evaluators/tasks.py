@@ -11,6 +11,7 @@ import nni
 import torch
 from nni.nas.evaluator.pytorch import LightningModule
 from torch import Tensor, nn
+from torch.nn import functional
 from torchmetrics import R2Score
 
 from trialyard.errors import InputError
@@ -140,10 +141,14 @@ class ClassificationTask(Task):
     def __init__(self, classes: int | None, **options: Any) -> None:
         super().__init__(**options)
         self.classes = classes
+        self.threshold: float | None = None  # between the two classes of a single output
+        loss = getattr(self.criterion, "func", self.criterion)  # of a partial
+        self.needs_a_column_a_class = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or (
+            loss in (functional.cross_entropy, functional.nll_loss)
+        )
 
     def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        needs_a_column_a_class = isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)
-        if outputs.numel() == targets.numel() == len(targets) and not needs_a_column_a_class:
+        if outputs.numel() == targets.numel() == len(targets) and not self.needs_a_column_a_class:
             self._check_classes(targets, count=2, outputs=1)
             return outputs.reshape(-1), targets.reshape(-1).to(outputs.dtype)
         if outputs.ndim > 1 and outputs.shape == targets.shape and outputs.shape[1] > 1:
@@ -173,12 +178,17 @@ class ClassificationTask(Task):
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         if outputs.ndim == 1:
-            threshold = 0 if isinstance(self.criterion, nn.BCEWithLogitsLoss) else 0.5
-            return {"acc": ((outputs > threshold) == (targets > 0.5)).float().mean()}
-        labels = targets.argmax(1) if targets.shape == outputs.shape else targets
-        counted = self._counted(labels)
-        accuracy = (outputs.argmax(1) == labels).sum() / counted.sum().clamp(min=1)
-        # argmax would turn a diverged model's NaN into class 0, and that into a score.
+            if self.threshold is None:
+                # Any function may be the loss, so ask it: as a probability, 0 is a sure class 0
+                # and costs nothing; as a logit, it is undecided.
+                zeros = torch.zeros_like(outputs)
+                self.threshold = 0 if self.criterion(zeros, zeros) > 1e-3 else 0.5
+            accuracy = ((outputs > self.threshold) == (targets > 0.5)).float().mean()
+        else:
+            labels = targets.argmax(1) if targets.shape == outputs.shape else targets
+            counted = self._counted(labels)
+            accuracy = (outputs.argmax(1) == labels).sum() / counted.sum().clamp(min=1)
+        # A diverged model's NaN would count as class 0, and that as a score.
         return {"acc": accuracy.masked_fill(outputs.isnan().any(), torch.nan)}
 
 

@@ -39,6 +39,7 @@ PATCHES: dict[str, list[str]] = {
         "experiment.show_the_whole_space",
         "resume.replace_the_old_manager",
         "resume.continue_from_history",
+        "identity.refuse_another_evaluator",  # after the one above, which replaces what it wraps
     ],
     "nni.nas.nn.pytorch.base": ["experiment.import_quietly"],
     "nni.nas.oneshot.pytorch.differentiable": ["resume.order_architecture_weights"],

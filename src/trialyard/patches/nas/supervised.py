@@ -53,6 +53,9 @@ def report_every_run(module: ModuleType) -> None:
         result = original(self, model)
         if getattr(self.module, "_owes_validation", False):
             self.trainer.validate(self.module, self.trainer.val_dataloaders, verbose=False)
+        for callback in self.trainer.callbacks:
+            if hasattr(callback, "_report_lone_validation"):  # Report: no training will follow
+                callback._report_lone_validation()
         return result
 
 

@@ -1,0 +1,140 @@
+"""An evaluator's `last.ckpt`: Lightning's checkpoint, and what that lacks for an exact resume."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytorch_lightning as pl
+from pytorch_lightning.plugins.io import TorchCheckpointIO
+
+from trialyard.errors import InputError
+from trialyard.evaluators.progress import Progress
+from trialyard.training.checkpoints import (
+    VERSION,
+    Checkpoint,
+    architecture_change,
+    prepare_folder,
+    read,
+    write,
+)
+from trialyard.training.device import random_state, set_random_state
+from trialyard.training.progress import say
+
+FORMAT = "trialyard evaluator checkpoint"
+
+
+class LastEpoch(pl.callbacks.Checkpoint):
+    """Saves each whole epoch, and goes on from it with this run's optimiser settings."""
+
+    def __init__(self, folder: Path, progress: Progress, data: str | None) -> None:
+        self.path, self.progress, self.data = folder / "last.ckpt", progress, data
+        self.saved: Checkpoint | None = None
+        self.losses: list[float] = []  # the validation loss that each epoch ended with
+        self.put_back: tuple[list[dict[str, Any]], int] | None = None
+
+    def find(self) -> Path | None:
+        """The file for Lightning to resume from."""
+        prepare_folder(self.path.parent, self.path.name)
+        self.saved, self.losses, self.put_back = read(self.path, FORMAT), [], None
+        if not self.saved:
+            say(f"starting anew: no checkpoint in {self.path.parent}")
+        return self.path if self.saved else None
+
+    def setup(self, trainer: pl.Trainer, task: pl.LightningModule, stage: str) -> None:
+        if not self.saved:
+            return
+        if change := architecture_change(self.saved["state_dict"], task.state_dict()):
+            self._refuse(change)
+        if stage == "validate":
+            say(f"scoring {self.path}")
+
+    def on_fit_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        saved, self.saved = self.saved, None
+        if not saved:
+            return
+        if difference := self._difference(saved, trainer):
+            self._refuse(difference)
+        say(f"resuming from {self.path}")
+        for name, value in _settings(trainer).items():
+            if (before := saved["settings"].get(name, value)) != value:
+                say(f"  {name} was {before} and is now {value}")
+        self.losses = saved["losses"]
+        self.progress.replay(trainer, saved["curve"])
+        _advance_schedule(trainer, self.losses)
+        set_random_state(saved["random"], trainer.strategy.root_device)
+        # Lightning is about to load the old settings over these. And if it sees `max_steps`, it
+        # takes the file for one from the middle of an epoch, and loses an epoch.
+        groups = [dict(group) for group in trainer.optimizers[0].param_groups]
+        self.put_back = groups, trainer.max_steps
+        trainer.fit_loop.epoch_loop.max_steps = -1
+
+    def on_train_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        if self.put_back:
+            groups, trainer.fit_loop.epoch_loop.max_steps = self.put_back
+            for group, settings in zip(trainer.optimizers[0].param_groups, groups, strict=True):
+                group.update(settings)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        self.losses.append(float(trainer.callback_metrics.get("val_loss", math.inf)))
+        if not trainer.is_last_batch or math.isnan(self.losses[-1]):  # cut short, or diverged
+            return
+        extras = {
+            "format": FORMAT,
+            "version": VERSION,
+            "data": self.data,
+            "optimizer": type(trainer.optimizers[0]).__name__,
+            "settings": _settings(trainer),
+            "losses": self.losses,
+            "curve": self.progress.curve,
+            "random": random_state(trainer.strategy.root_device),
+            "lr_schedulers": [],  # a resume draws the schedule anew
+        }
+        strategy = trainer.strategy
+        usual, strategy.checkpoint_io = strategy.checkpoint_io, _Writer(extras)
+        try:
+            trainer.save_checkpoint(self.path, weights_only=False)
+        finally:
+            strategy.checkpoint_io = usual
+
+    def _difference(self, saved: Checkpoint, trainer: pl.Trainer) -> str | None:
+        """Why this run cannot go on from `saved`."""
+        optimizer = type(trainer.optimizers[0]).__name__
+        for name, now in (("optimizer", optimizer), ("data", self.data)):
+            if saved[name] != now:
+                return f"the {name} was {saved[name] or 'another'} and is {now or 'another'}"
+        for unit, done, limit in (
+            ("epoch", len(saved["losses"]), trainer.max_epochs),
+            ("step", saved["global_step"], trainer.max_steps),
+        ):
+            if limit is not None and 0 <= limit < done:
+                return f"it is from {unit} {done}, and this run ends with {unit} {limit}"
+        return None
+
+    def _refuse(self, difference: str) -> NoReturn:
+        raise InputError(f"cannot resume from {self.path}: {difference}; use another folder")
+
+
+class _Writer(TorchCheckpointIO):
+    """Lightning's own moves the file in from /tmp, which is not atomic across file systems."""
+
+    def __init__(self, extras: Checkpoint) -> None:
+        self.extras = extras
+
+    def save_checkpoint(
+        self, checkpoint: Checkpoint, path: Any, storage_options: Any = None
+    ) -> None:
+        write(Path(path), checkpoint | self.extras)
+
+
+def _settings(trainer: pl.Trainer) -> dict[str, float]:
+    given = trainer.optimizers[0].defaults
+    return {key: float(given[key]) for key in ("lr", "momentum", "weight_decay") if key in given}
+
+
+def _advance_schedule(trainer: pl.Trainer, losses: list[float]) -> None:
+    with warnings.catch_warnings(action="ignore"):  # that the optimiser has not stepped yet
+        for config in trainer.lr_scheduler_configs:
+            scheduler: Any = config.scheduler
+            for loss in losses:
+                scheduler.step(*([loss] if config.reduce_on_plateau else []))

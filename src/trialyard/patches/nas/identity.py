@@ -1,0 +1,67 @@
+"""What a search's scores mean, kept in `evaluator.json` so that a resume does not mix two kinds."""
+
+import contextlib
+import json
+from types import ModuleType
+from typing import Any
+
+from trialyard.errors import InputError
+from trialyard.files import atomic_write
+from trialyard.patches.experiment import hide_traceback
+from trialyard.patches.nas.direction import settle
+from trialyard.patches.tools import Function, wrap
+
+VERSION = 1
+
+
+def refuse_another_evaluator(module: ModuleType) -> None:
+    """A resume takes any evaluator, and ranks the old accuracies among the new errors."""
+
+    @wrap(module.NasExperiment)
+    def _start_engine_and_strategy(original: Function, self: Any) -> None:
+        self._checkpoint_directory.mkdir(parents=True, exist_ok=True)
+        with atomic_write(self._checkpoint_directory / "evaluator.json") as file:
+            file.write(json.dumps({"version": VERSION, **_describe(self)}).encode())
+        original(self)
+
+    @wrap(module.NasExperiment)
+    def resume(original: Function, self: Any, *args: Any, **options: Any) -> bool | None:
+        path = self._checkpoint_directory / "evaluator.json"
+        stored = json.loads(path.read_text()) if path.exists() else {}  # stock NNI writes none
+        for name, now in _describe(self).items():
+            if (then := stored.get(name, now)) != now:
+                hide_traceback()
+                raise InputError(
+                    f"cannot resume {self.id}: the {name} was {then} and is {now}; use another id"
+                )
+        return original(self, *args, **options)
+
+
+def _describe(experiment: Any) -> dict[str, str]:
+    evaluator = experiment.evaluator
+    inner = getattr(evaluator, "function", None) or getattr(evaluator, "module", None)
+    sources = [
+        getattr(evaluator, name, None)
+        for name in ("train_dataloaders", "val_dataloaders", "datamodule")
+    ]
+    sources += map(getattr(evaluator, "arguments", {}).get, ("dataset", "data"))
+    name = getattr(inner, "__name__", type(inner).__name__)
+    return {
+        "direction": settle(experiment.strategy, evaluator),
+        "evaluator": type(evaluator).__name__ + ("" if inner is None else f"({name})"),
+        "data": " and ".join(dict.fromkeys(_data_names(sources))) or "unnamed",
+    }
+
+
+def _data_names(source: Any) -> list[str]:
+    """As much as can be told without reading an example."""
+    if source is None:
+        return []
+    if isinstance(source, list | tuple):
+        return [name for one in source for name in _data_names(one)]
+    if name := source if isinstance(source, str) else getattr(source, "data_identity", None):
+        return [name]
+    data = getattr(source, "dataset", source)
+    with contextlib.suppress(TypeError, NotImplementedError):  # a stream has no length
+        return [f"{type(data).__name__} of {len(data)}"]
+    return [type(data).__name__]
