@@ -5,6 +5,7 @@ import json
 import math
 import resource
 import runpy
+import shutil
 import signal
 import sys
 
@@ -152,3 +153,14 @@ def test_a_script_that_nni_starts_again_goes_on(name, reports, monkeypatch, tmp_
     *resumed, err = run("3")
     assert resumed == unbroken
     assert [line[:9] for line in err.splitlines() if line.startswith("epoch ")] == ["epoch 3/3"]
+
+
+def test_a_checkpoint_of_version_1_resumes(tmp_path, request, reports):
+    stored = request.path.with_name("last-v1.ckpt")  # `fit(folder, features=2, epochs=1)`
+    shutil.copy(stored, tmp_path / "last.ckpt")
+    saved = torch.load(stored, weights_only=True)
+    evaluator, _ = fit(tmp_path, features=2, epochs=1, lr=1e-9)
+    torch.testing.assert_close(evaluator.module.state_dict(), saved["state_dict"], rtol=0, atol=0)
+    reports.curve.clear()
+    fit(tmp_path, features=2, epochs=2)
+    assert (len(reports.curve), reports.curve[0]) == (2, saved["curve"][0][1])

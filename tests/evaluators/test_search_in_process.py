@@ -226,7 +226,7 @@ def test_a_stored_history_is_read(search, home):
         start(trials=10).resume()
 
 
-def test_a_resume_refuses_scores_of_another_kind(search, digits):
+def test_a_resume_refuses_scores_of_another_kind(search, digits, home):
     def functional(mode="maximize", dataset="digits"):
         return FunctionalEvaluator(
             lambda model, dataset: report_width(model), mode, dataset=dataset
@@ -240,6 +240,8 @@ def test_a_resume_refuses_scores_of_another_kind(search, digits):
         return search(space, evaluator, strategy.Random(seed=0), trials=1, id=id).run_or_resume()
 
     assert start("function", functional())
+    version_1 = Path(__file__).with_name("evaluator-v1.json")
+    shutil.copy(version_1, home / "function/checkpoint/evaluator.json")
     assert start("lightning", classifier(digits[1]))
     for id, evaluator, message in [
         ("function", functional(mode="minimize"), "direction was maximize and is minimize"),
