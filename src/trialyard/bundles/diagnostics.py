@@ -1,0 +1,56 @@
+"""Where a model errs on its validation data: a confusion matrix, or residuals."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from trialyard.bundles.manifest import read_manifest
+from trialyard.bundles.trials import MODEL_FOLDER
+from trialyard.errors import InputError
+
+FILE = "diagnostics.json"
+MOST_CLASSES = 500
+MOST_POINTS = 2000
+
+
+@dataclass(frozen=True)
+class Confusion:
+    classes: list[str]
+    counts: list[list[int]]  # a row for each actual class, a column for each predicted one
+
+
+@dataclass(frozen=True)
+class Residuals:
+    actual: list[float]
+    predicted: list[float]
+
+
+def write_diagnostics(folder: Path, actual: ArrayLike, predicted: ArrayLike, classes: int) -> None:
+    """Store class numbers as a matrix of counts, or with no `classes`, a sample of the numbers."""
+    pairs = np.stack([np.ravel(actual), np.ravel(predicted)])
+    if classes > MOST_CLASSES:
+        return
+    if classes:
+        counts = np.zeros((classes, classes), int)
+        np.add.at(counts, tuple(pairs.astype(int)), 1)
+        content = {"counts": counts.tolist()}
+    else:
+        pairs = pairs[:, np.isfinite(pairs).all(0)].astype(float)
+        picks = np.linspace(0, pairs.shape[1] - 1, min(pairs.shape[1], MOST_POINTS)).astype(int)
+        content = {"actual": pairs[0, picks].tolist(), "predicted": pairs[1, picks].tolist()}
+    (folder / FILE).write_text(json.dumps(content))
+
+
+def read_diagnostics(folder: Path) -> Confusion | Residuals | None:
+    """Those of a trial's folder or of a bundle, if it has any."""
+    if (folder / MODEL_FOLDER).is_dir():
+        folder /= MODEL_FOLDER
+    try:
+        classes = read_manifest(folder, verify=False).classes
+        content = json.loads((folder / FILE).read_bytes())
+        return Confusion(list(map(str, classes)), **content) if classes else Residuals(**content)
+    except (InputError, OSError, ValueError, TypeError):
+        return None

@@ -1,0 +1,138 @@
+"""`manifest.json`: what a bundle's model is, what it takes, and how well it scored."""
+
+import hashlib
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
+
+from trialyard.errors import InputError
+from trialyard.files import atomic_write
+
+NAME = "manifest.json"
+FORMAT = "trialyard bundle"
+VERSION = 1
+
+WEIGHTS = "model.safetensors"
+ONNX = "model.onnx"
+
+Task = Literal["classification", "regression"]
+Label = str | bool | int | float
+Scores = dict[str, dict[str, float | None]]  # by split, "validation" or "test", and then by metric
+Shape = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # so that it lies in the folder itself
+
+
+class Preprocessing(BaseModel):
+    """How an input becomes what a network takes. docs/models.md explains each field."""
+
+    input: Literal["image", "numbers"]
+    shape: Shape | None  # of one input; None if the script gave no hint of it
+    dtype: Literal["float32", "int64"] = "float32"
+    shape_is_guessed: bool = False
+    decoded_shape: Shape | None = None  # images were stored at this shape, and then resized
+    white: PositiveInt = 255  # the brightest value in the data set as it was published
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    columns: list[str] | None = None
+
+
+class Origin(BaseModel):
+    """The trial that trained the model, and the score that the search ranked it by."""
+
+    experiment: str
+    id: str
+    number: int
+    score: float | None
+
+
+class Manifest(BaseModel):
+    format: str = FORMAT
+    version: int = VERSION
+    kind: Literal["network", "table"]
+    task: Task
+    classes: list[Label] = []  # in the order of the probabilities; empty for a regression
+    network: dict[str, Any] = {}  # what is needed to rebuild the model
+    preprocessing: Preprocessing | None = None  # of a network
+    outputs: Literal["logits", "probabilities", "numbers"] = "numbers"  # of a network
+    table: dict[str, Any] | None = None  # a table's columns and target
+    dataset: str | None = None
+    parameters: Any = {}
+    scores: Scores = {}
+    scored_by: Literal["trialyard", "script"] = "trialyard"
+    trial: Origin | None = None
+    versions: dict[str, str] = {}
+    files: dict[FileName, str] = {}  # the SHA-256 of each of the bundle's other files
+
+    @field_validator("scores")
+    @classmethod
+    def _without_nan(cls, scores: Scores) -> Scores:
+        return {
+            split: {name: x if x is None or math.isfinite(x) else None for name, x in some.items()}
+            for split, some in scores.items()
+        }
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Complete a bundle: list the files that `folder` holds, and write the manifest last."""
+    paths = sorted(path for path in folder.iterdir() if path.name != NAME)
+    manifest.files = {path.name: _digest(path) for path in paths}
+    with atomic_write(folder / NAME) as file:
+        file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
+
+
+def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
+    """The manifest of the bundle in `folder`. With `verify`, each of its files is intact."""
+    try:
+        manifest = _parse(folder, (folder / NAME).read_bytes())
+        for name, digest in manifest.files.items() if verify else ():
+            _verify(folder, name, digest)
+    except (FileNotFoundError, NotADirectoryError):
+        cause = f"it has no {NAME}" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder} is not a bundle: {cause}; trialyard export makes one") from None
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    return manifest
+
+
+def damaged(folder: Path, cause: str) -> InputError:
+    return InputError(f"the bundle {folder} is damaged: {cause}; copy or export it again")
+
+
+def _parse(folder: Path, content: bytes) -> Manifest:
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError):
+        raise damaged(folder, f"{NAME} is not JSON") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise InputError(f"{folder} is not a bundle: trialyard did not write its {NAME}")
+    if isinstance(version := fields.get("version"), int | float) and version > VERSION:
+        raise InputError(
+            f"the bundle {folder} has version {version}, from a newer trialyard; upgrade to use it"
+        )
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise damaged(folder, f"{place!r} in {NAME}: {first['msg']}") from None
+    if (manifest.task == "classification") != bool(manifest.classes):
+        raise damaged(folder, f"the task and the classes in {NAME} disagree")
+    return manifest
+
+
+def _verify(folder: Path, name: str, digest: str) -> None:
+    path = folder / name
+    if not path.is_file():
+        raise damaged(folder, f"{name} is missing")
+    if path.resolve().parent != folder.resolve():
+        raise damaged(folder, f"{name} is a link to a file outside it")
+    if _digest(path) != digest:
+        raise damaged(folder, f"{name} is not the file that was saved")
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

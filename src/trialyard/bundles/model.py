@@ -1,0 +1,65 @@
+"""What `load_model` returns, whatever kind of model the bundle holds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trialyard.bundles.manifest import Label, Manifest
+from trialyard.errors import InputError
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The results for some consecutive inputs."""
+
+    values: np.ndarray  # a row for each input: class probabilities, or the predicted numbers
+    files: Sequence[str] | None = None  # the image that each row is about
+    chosen: np.ndarray | None = None  # class numbers, where they are not the likeliest
+
+
+class Model:
+    """A trained model. A subclass provides `batches`."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._folder, self._manifest = folder, manifest
+
+    @property
+    def classes(self) -> list[Label]:
+        """The labels, in the order of `predict_proba`'s columns. Empty for a regression."""
+        return list(self._manifest.classes)
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return self._manifest.model_dump(mode="json")
+
+    def batches(self, inputs: Any) -> Iterator[Batch]:
+        """The results for `inputs`, in order and a few at a time."""
+        raise NotImplementedError
+
+    def predict(self, inputs: Any) -> np.ndarray:
+        """A label or a number for each input, in order."""
+        return _joined([self.predictions(batch) for batch in self.batches(inputs)])
+
+    def predict_proba(self, inputs: Any) -> np.ndarray:
+        """A row for each input, and a column for each of `classes`."""
+        if not self.classes:
+            raise InputError("this model predicts numbers, which have no class probabilities")
+        return _joined([batch.values for batch in self.batches(inputs)])
+
+    def predictions(self, batch: Batch) -> np.ndarray:
+        """The labels or numbers that a batch's values stand for."""
+        if not self.classes:
+            values = batch.values.reshape(len(batch.values), -1)
+            return values[:, 0] if values.shape[1] == 1 else values
+        chosen = batch.values.argmax(1) if batch.chosen is None else batch.chosen
+        mixed = len(set(map(type, self.classes))) > 1
+        return np.array(self.classes, dtype=object if mixed else None)[chosen]
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    if not parts:
+        raise InputError("there are no inputs to predict from")
+    return np.concatenate(parts)

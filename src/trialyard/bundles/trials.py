@@ -1,0 +1,61 @@
+"""The model that each trial keeps in its own folder, and the bound on how many are kept."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import sqlite3
+from pathlib import Path
+
+from trialyard.search.scores import score_of
+
+MODEL_FOLDER = "trialyard-model"
+KEPT_AT_EACH_END = 3  # a trial is not told which way the search goes
+UNFINISHED = ("WAITING", "RUNNING", "UNKNOWN")
+
+
+def trial_model_folder() -> Path | None:
+    """Where this trial's model belongs, after making room. None outside an experiment."""
+    output = os.environ.get("NNI_OUTPUT_DIR")
+    if not output:
+        return None
+    # Tidying must not fail a trial, and a remote one has no database to ask.
+    with contextlib.suppress(OSError, IndexError, ValueError, TypeError, sqlite3.Error):
+        _drop_beaten_models(Path(output).absolute())
+    return Path(output, MODEL_FOLDER)
+
+
+def _drop_beaten_models(trial: Path) -> None:
+    """Ranks come from the database, since a script may report any number, and then still fail."""
+    database = trial.parents[3] / "db/nni.sqlite"
+    ranked, beaten = [], []
+    address = f"{database.as_uri()}?mode=ro"
+    with contextlib.closing(sqlite3.connect(address, uri=True, timeout=1)) as connection:
+        for model in trial.parent.glob(f"*/{MODEL_FOLDER}"):
+            status, number, score = _outcome(connection, model.parent.name)
+            if status == "SUCCEEDED" and score is not None and math.isfinite(score):
+                ranked.append((score, number, model))
+            elif status not in UNFINISHED and model.parent != trial:
+                beaten.append(model)
+    lowest = sorted(ranked)[:KEPT_AT_EACH_END]
+    highest = sorted(ranked, key=lambda one: (-one[0], one[1]))[:KEPT_AT_EACH_END]
+    beaten += [model for *_, model in set(ranked) - {*lowest, *highest}]
+    for model in beaten:
+        shutil.rmtree(model, ignore_errors=True)
+
+
+def _outcome(connection: sqlite3.Connection, trial_id: str) -> tuple[str, int, float | None]:
+    """A trial's status, number and score."""
+    events = connection.execute(
+        "select event, sequenceId from TrialJobEvent where trialJobId = ? order by rowid",
+        [trial_id],
+    ).fetchall()
+    finals = connection.execute(
+        "select data from MetricData where trialJobId = ? and +type = 'FINAL' order by rowid",
+        [trial_id],  # the plus makes SQLite use the index of ids, not that of types
+    ).fetchall()
+    if not events:
+        return "UNKNOWN", 0, None
+    score = score_of(json.loads(json.loads(finals[0][0]))) if finals else None
+    return events[-1][0], events[0][1] or 0, score
