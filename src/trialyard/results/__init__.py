@@ -1,0 +1,1 @@
+"""Reading experiments from their folders, with no server and without changing them."""

@@ -1,0 +1,85 @@
+"""Reads NNI's database without writing to it or holding up its manager."""
+
+import contextlib
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trialyard.errors import InputError, TrialyardError
+
+DATABASE = Path("db", "nni.sqlite")
+# A read locks the manager out, and stock NNI's fails after waiting for a second.
+ROWS_PER_READ = 10_000
+LOCK_WAIT_SECONDS = 30
+COLUMNS = {
+    "TrialJobEvent": "timestamp, trialJobId, event, data, sequenceId, message",
+    "MetricData": "timestamp, trialJobId, parameterId, type, sequence, data",
+}
+PROFILE = """select params, id, startTime, execDuration from ExperimentProfile
+             order by revision desc, rowid desc limit 1"""
+Row = tuple[Any, ...]
+
+
+class Rows(NamedTuple):
+    profile: Row | None
+    events: list[Row]  # each starts with its rowid, then has COLUMNS
+    metrics: list[Row]
+
+
+class Database:
+    """NNI only appends, so each `read` returns the rows that came since the one before."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / DATABASE
+        self._last_rowid = dict.fromkeys(COLUMNS, 0)
+
+    def read(self) -> Rows:
+        try:
+            try:
+                return self._read(f"{self._path.absolute().as_uri()}?mode=ro")
+            except sqlite3.OperationalError as error:
+                if _is_busy(error) or not self._journal.exists():
+                    raise
+            with self._private_copy() as copy:
+                return self._read(copy.as_uri())
+        except (sqlite3.Error, OSError) as error:
+            if _is_busy(error):
+                raise TrialyardError(f"another program keeps {self._path} locked") from None
+            raise InputError(f"cannot read {self._path} as NNI's database: {error}") from None
+
+    @property
+    def _journal(self) -> Path:
+        return self._path.with_name(f"{self._path.name}-journal")
+
+    @contextlib.contextmanager
+    def _private_copy(self) -> Iterator[Path]:
+        """A crash in mid-write leaves a journal, and SQLite must write to roll it back."""
+        with tempfile.TemporaryDirectory() as folder:
+            for file in (self._journal, self._path):
+                shutil.copyfile(file, Path(folder, file.name))
+            yield Path(folder, self._path.name)
+
+    def _read(self, uri: str) -> Rows:
+        connection = sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS)
+        with contextlib.closing(connection):
+            profile = next(iter(connection.execute(PROFILE).fetchall()), None)
+            # Events first: a trial's end is stored after its result, so neither is seen alone.
+            tables = {table: self._new_rows(connection, table) for table in COLUMNS}
+        self._last_rowid |= {table: rows[-1][0] for table, rows in tables.items() if rows}
+        return Rows(profile, *tables.values())
+
+    def _new_rows(self, connection: sqlite3.Connection, table: str) -> list[Row]:
+        query = f"select rowid, {COLUMNS[table]} from {table} where rowid > ? order by 1 limit ?"
+        rows: list[Row] = []
+        while True:
+            after = rows[-1][0] if rows else self._last_rowid[table]
+            rows += (page := connection.execute(query, (after, ROWS_PER_READ)).fetchall())
+            if len(page) < ROWS_PER_READ:
+                return rows
+
+
+def _is_busy(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")

@@ -1,0 +1,47 @@
+"""Why trials failed."""
+
+import contextlib
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from trialyard.results.records import TrialRecord
+
+TAIL_BYTES = 2000
+_EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(: |$)")
+_KILLED = re.compile(r"(Exit code \d+: k|K)illed by ")
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?")
+
+
+def stderr_tail(trial: Path) -> str:
+    """Stock NNI stores no reason for a failure, but the trial's log may have one."""
+    for name in ("trial.stderr", "stderr"):
+        with contextlib.suppress(OSError), (trial / name).open("rb") as log:
+            log.seek(max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES))
+            return log.read(TAIL_BYTES).decode(errors="replace").strip()
+    return ""
+
+
+def error_line(message: str) -> str:
+    """The cause, out of the manager's message: how the trial exited, then its last stderr."""
+    lines = [line for line in message.splitlines() if line.strip()]
+    if not lines:
+        return "Failed, and left no message."
+    if _KILLED.match(lines[0]):
+        return lines[0]  # what it printed before says nothing about that
+    for index in range(len(lines) - 1, 0, -1):
+        ends_traceback = lines[index - 1].startswith("  ") and _EXCEPTION.match(lines[index])
+        if ends_traceback:  # and the exception's text may go on for some lines
+            return " ".join(line.strip() for line in lines[index:])
+    return lines[-1].strip()
+
+
+def by_cause(trials: list[TrialRecord]) -> list[list[TrialRecord]]:
+    """The trials with an error, the commonest cause first. Numbers do not tell causes apart."""
+    groups = defaultdict(list)
+    for trial in trials:
+        if trial.error:
+            is_exit_code = trial.error.startswith("Exit code")
+            groups[trial.error if is_exit_code else _NUMBER.sub("#", trial.error)].append(trial)
+    return sorted(groups.values(), key=len, reverse=True)

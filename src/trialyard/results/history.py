@@ -1,0 +1,166 @@
+"""Turns the rows of NNI's database into trials.
+
+Stored values are read as plain JSON. `nni.load` would import and unpickle whatever they name.
+"""
+
+import json
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trialyard.results.database import Row, Rows
+from trialyard.results.failures import error_line, stderr_tail
+from trialyard.results.records import ENDED, TrialRecord, number_in, outcome
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """What is stored of one trial. Times are in milliseconds."""
+
+    id: str
+    number: int
+    issued: dict[str, Any]  # the tuner's `parameter_id` and `parameters`
+    events: list[tuple[int, str, str]] = field(default_factory=list)  # time, status, message
+    curve: dict[int, Any] = field(default_factory=dict)
+    finals: list[Any] = field(default_factory=list)
+    report_times: list[int] = field(default_factory=list)
+    reported_as: str | None = None  # the parameter id that its reports carry
+
+    @property
+    def parameter_id(self) -> str:
+        return str(self.issued.get("parameter_id"))
+
+    @property
+    def has_ended(self) -> bool:
+        return self.events[-1][1] in ENDED
+
+
+class History:
+    """Every trial so far. Feed it rows as they come."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.imported = 0
+        self._early_metrics: list[Row] = []  # read before their trial's first event
+
+    def add(self, rows: Rows) -> None:
+        for _, when, id_, event, data, number, message in rows.events:
+            if event == "IMPORT_DATA":
+                self.imported += len(_decoded(data) or [])
+            if id_ and id_ not in self.jobs:
+                self.jobs[id_] = Job(id_, len(self.jobs) if number is None else number, {})
+            if job := self.jobs.get(id_):
+                if not job.issued and isinstance(issued := _decoded(data), dict):
+                    job.issued = issued
+                if event != "ADD_HYPERPARAMETER" or not job.events:
+                    status = "USER_CANCELED" if event == "USER_TO_CANCEL" else event
+                    job.events.append((when or 0, status, message or ""))
+        self._add_metrics(self._early_metrics + rows.metrics)
+
+    def _add_metrics(self, rows: list[Row]) -> None:
+        self._early_metrics = []
+        values = _all_decoded(_all_decoded([row[-1] for row in rows]))  # NNI encodes them twice
+        for row, value in zip(rows, values, strict=True):
+            _, when, id_, parameter_id, kind, sequence, _ = row
+            if not (job := self.jobs.get(id_)):
+                self._early_metrics.append(row)
+                continue
+            job.report_times.append(when or 0)
+            if parameter_id != job.reported_as and not job.finals:
+                job.reported_as, job.curve = parameter_id, {}  # stock NNI reran it with others
+            if kind == "FINAL":
+                job.finals.append(value)
+            elif kind == "PERIODICAL":
+                job.curve[sequence or 0] = value  # after a resume, the later one counts
+
+    def swaps(self) -> dict[Job, Job]:
+        """For each trial that stock NNI gave another's parameters, that other trial."""
+        by_parameter_id = defaultdict(list)
+        for job in self.jobs.values():
+            by_parameter_id[job.parameter_id].append(job)
+        owners = {}
+        for job in self.jobs.values():
+            if job.reported_as != job.parameter_id and job.reported_as in by_parameter_id:
+                # Ids repeat after a stock resume, so take the last one issued before the report.
+                named = by_parameter_id[job.reported_as]
+                earlier = [other for other in named if other.events[0][0] <= job.report_times[-1]]
+                owners[job] = earlier[-1] if earlier else named[0]
+        # A trial that never reported, and lost its parameters, ran with the ones left over.
+        takers = {owner: job for job, owner in owners.items()}
+        for job in [job for job in takers if not job.report_times]:
+            spare = job
+            while spare in takers:
+                spare = takers.pop(spare)
+            owners[job] = spare
+        return owners
+
+
+def record_of(job: Job, owner: Job, trials: Path, is_live: bool) -> TrialRecord:
+    """The trial `job`, which ran with the parameters issued to `owner`."""
+    _, status, message = job.events[-1]
+    if not job.has_ended and not is_live:
+        status = "SUCCEEDED" if job.finals else "INTERRUPTED"  # as a resume would count it
+    reports = [job.curve[sequence] for sequence in sorted(job.curve)]
+    results = job.finals or (reports[-1:] if status == "EARLY_STOPPED" else [])
+    ending = outcome(status, results[0] if results else None)
+    folder = trials / job.id
+    if status == "FAILED":
+        message = message or stderr_tail(folder)
+        ending["error"] = error_line(message)
+    sent = owner.issued.get("parameters")
+    spans = _spans(job, is_live)
+    return TrialRecord(
+        id=job.id,
+        number=job.number,
+        parameters=_shown_parameters(sent),
+        curve=[number_in(report) for report in reports],
+        seconds=sum(end - start for start, end in spans) / 1000 if spans else None,
+        folder=folder,
+        message=message,
+        ended=spans[-1][1] / 1000 if spans else None,
+        sent=sent,
+        **ending,
+    )
+
+
+def _shown_parameters(sent: Any) -> dict[str, Any]:
+    if not isinstance(sent, dict):
+        return {} if sent is None else {"value": sent}
+    is_nas_model = "model_symbol" in sent and isinstance(sent.get("sample"), dict)
+    return sent["sample"] if is_nas_model else sent
+
+
+def _spans(job: Job, is_live: bool) -> list[tuple[float, float]]:
+    """When the trial ran. A run that was cut off ends at its last report, not at the resume."""
+    starts = sorted({when for when, status, _ in job.events if status == "RUNNING"})
+    if not starts and (job.has_ended or job.report_times):
+        starts = [job.events[0][0]]
+    last, status, message = job.events[-1]
+    spans: list[tuple[float, float]] = []
+    for start, limit in zip(starts, [*starts[1:], None], strict=False):
+        if limit is None and job.has_ended and not message.startswith("Interrupted"):
+            end: float = last
+        elif limit is None and is_live and status == "RUNNING":
+            end = round(time.time() * 1000)
+        else:
+            end = max((t for t in job.report_times if limit is None or t < limit), default=start)
+        spans.append((start, max(start, end)))
+    return spans
+
+
+def _decoded(text: Any) -> Any:
+    try:
+        return json.loads(text) if isinstance(text, str) else text
+    except (ValueError, RecursionError):
+        return None
+
+
+def _all_decoded(texts: list[Any]) -> list[Any]:
+    """As one JSON list where that works, which is several times faster than one by one."""
+    if all(isinstance(text, str) for text in texts):
+        values = _decoded(f"[{','.join(texts)}]")
+        if isinstance(values, list) and len(values) == len(texts):
+            return values
+    return [_decoded(text) for text in texts]
