@@ -1,0 +1,1 @@
+"""Tables: from a file as people save it to a tuned model. Nothing here imports torch."""

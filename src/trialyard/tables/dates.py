@@ -1,0 +1,85 @@
+"""Dates as people write them: 2024-02-01, 1/2/24, 01.02.2024 or 1 Feb 2024, with or without a time."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+
+_TIME = r"((,? |t)[0-9]{1,2}:[0-9]{2}.*)?"
+_YEAR_FIRST = r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})"
+_YEAR_LAST = r"([0-9]{1,2})[-/.] ?([0-9]{1,2})[-/.] ?([0-9]{4}|[0-9]{2})"
+_VERSION = r"([0-9]\.[0-9]+|[0-9]+\.[0-9])\.[0-9]{2}"  # 1.2.10
+_DAY = r"[0-9]{1,2}(st|nd|rd|th|\.)?"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_NAMED = (
+    rf"([a-z]{{3,9}},? )?({_DAY}[-/ ]?{_MONTH}|{_MONTH}[-/ ]{_DAY}),?[-/ ]?([0-9]{{4}}|[0-9]{{2}})"
+    rf"|{_MONTH}[- ][0-9]{{4}}|[0-9]{{4}}-{_MONTH}-[0-9]{{1,2}}"
+)
+_ANY = rf"({_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}){_TIME}|(19|20)[0-9]{{2}}-(0[1-9]|1[0-2])"
+_EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")
+_SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
+
+
+def look_like_dates(texts: pd.Series) -> pd.Series:
+    return texts.str.fullmatch(_ANY) & ~texts.str.fullmatch(_VERSION)
+
+
+class Dates:
+    """A column of folded texts, read as dates.
+
+    `orders` has the orders of day and month that some cell proves, and `doubtful` flags the cells
+    that can be read both ways.
+    """
+
+    def __init__(self, texts: pd.Series) -> None:
+        self._texts = texts.where(look_like_dates(texts), "")
+        year_last = self._texts.str.fullmatch(_YEAR_LAST + _TIME)
+        first, second = (
+            self._texts.where(year_last).str.replace(f"^{_YEAR_LAST}.*", part, regex=True)
+            for part in (r"\1", r"\2")
+        )
+        first, second = first.astype(float), second.astype(float)
+        dotted = year_last & self._texts.str.match(r"[0-9]+\.")  # nobody puts the month first so
+        proofs = {"day-first": (first > 12) | dotted, "month-first": second > 12}
+        self.orders = {order for order, cells in proofs.items() if cells.any()}
+        self.doubtful = (first <= 12) & (second <= 12) & (first != second)
+
+    def days(self, order: str) -> np.ndarray:
+        """Days since 1970 in UTC, with NaN for what is no date."""
+        codes, distinct = pd.factorize(self._texts)
+        texts = pd.Series(distinct, dtype="str")
+        iso = r"\3-\2-\1" if order == "day-first" else r"\3-\1-\2"
+        for pattern, plain in (
+            (rf"^{_YEAR_LAST}\b", iso),
+            (r"^([0-5][0-9]-[0-9]+-)", r"20\1"),
+            (r"^([6-9][0-9]-[0-9]+-)", r"19\1"),
+            (f"^{_YEAR_FIRST},?", r"\1-\2-\3"),
+        ):
+            texts = texts.str.replace(pattern, plain, regex=True)
+        texts = texts.str.upper()
+        days = _parse(texts, "ISO8601")
+        # The slow, forgiving parser would turn month 13 into a day, so it gets no such date.
+        rest = np.isnan(days) & (texts != "") & ~texts.str.match(r"[0-9]{4}-(1[3-9]|[2-9][0-9])-")
+        days[rest] = _parse(texts[rest], "mixed")
+        return days[codes]
+
+
+def _parse(texts: pd.Series, form: str) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore"):  # about names of time zones
+        return to_days(pd.to_datetime(texts, format=form, errors="coerce", utc=True))
+
+
+def to_days(stamps: pd.Series) -> np.ndarray:
+    since = pd.to_datetime(stamps, utc=True) - _EPOCH
+    return (since / pd.Timedelta(days=1).as_unit("s")).to_numpy(float, copy=True, na_value=np.nan)
+
+
+def days_from_numbers(numbers: np.ndarray) -> np.ndarray:
+    """Where dates are expected: a spreadsheet's serial number, 20240201, or a Unix time."""
+    packed = (numbers >= 1000_01_01) & (numbers <= 2999_12_31)
+    digits = pd.Series(np.where(packed, numbers, 0).astype(np.int64)).astype("str")
+    return np.select(
+        [(numbers >= 3_000) & (numbers < 100_000), packed, numbers >= 1e11, numbers >= 1e8],
+        [numbers - _SERIAL_OF_1970, _parse(digits, "%Y%m%d"), numbers / 864e5, numbers / 864e2],
+        np.nan,
+    )

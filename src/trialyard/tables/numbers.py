@@ -1,0 +1,70 @@
+"""Numbers as people write them: 1.234,5 or $1,234.50 or (12) or 12 kg."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+PLAIN = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?"
+_EITHER = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1,234 is a thousand in London and one in Berlin
+_WRITTEN_WITH = {
+    "point": rf"{PLAIN}|[+-]?[1-9][0-9]{{0,2}}(,[0-9]{{2,3}})*,[0-9]{{3}}(\.[0-9]*)?",
+    "comma": r"[+-]?(([0-9]+,?[0-9]*|,[0-9]+)(e[+-]?[0-9]+)?"
+    r"|[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?)",
+}
+_CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
+_UNIT = " ?[a-z\u00b0\u03bc/]{1,8}[23]?$"
+
+
+class Numbers:
+    """A column of folded texts, read as numbers.
+
+    `marks` has the decimal marks that some cell proves. `doubtful` flags the cells whose value
+    depends on the mark, and `valid` all that are numbers.
+    """
+
+    def __init__(self, texts: pd.Series) -> None:
+        self._scale: float | np.ndarray = 1.0
+        empty = texts == ""
+        plain = texts.str.fullmatch(PLAIN)
+        if (plain | empty).all():
+            self._texts, point, comma = texts, plain, plain & ~texts.str.contains(".", regex=False)
+        else:
+            self._scale = np.where(texts.str.endswith("%"), 100.0, 1.0)  # as spreadsheets store it
+            self._texts = _undressed(texts)
+            point, comma = (self._texts.str.fullmatch(form) for form in _WRITTEN_WITH.values())
+        self.doubtful = self._texts.str.fullmatch(_EITHER)
+        self.valid = point | comma
+        self._only_comma = comma & ~point & ~self.doubtful
+        only_point = point & ~comma & ~self.doubtful
+        proofs = {"point": only_point, "comma": self._only_comma}
+        self.marks = {mark for mark, cells in proofs.items() if cells.any()}
+
+    def values(self, mark: str) -> np.ndarray:
+        """Floats, with NaN for what is no number. `mark` settles the doubtful cells."""
+        texts = self._texts.where(self.valid)
+        with_comma = self._only_comma | self.doubtful if mark == "comma" else self._only_comma
+        if with_comma.any():
+            swapped = texts.str.replace(".", "", regex=False).str.replace(",", ".", regex=False)
+            texts = texts.mask(with_comma, swapped)
+        floats = pc.cast(pa.array(texts.str.replace(",", "", regex=False)), pa.float64())
+        return floats.to_numpy(zero_copy_only=False) / self._scale
+
+
+def _undressed(texts: pd.Series) -> pd.Series:
+    """Take off currency signs, units and group marks, and bring each minus to the front."""
+    for pattern, plain in (
+        ("[\u2212\u2013]", "-"),
+        (f" ?({_CURRENCY}|%) ?", ""),
+        (r"^\((.*)\)$", r"-\1"),
+        (r"^(.*[0-9])-$", r"-\1"),
+        (r"([0-9])[ ']([0-9]{3})\b", r"\1\2"),
+        (r"([0-9])[ ']([0-9]{3})\b", r"\1\2"),  # matches cannot overlap, so this takes the rest
+    ):
+        texts = texts.str.replace(pattern, plain, regex=True)
+    # Only a unit that all share can go: 5 kg is not 5 g.
+    with_unit = texts[texts.str.fullmatch(f"[+-]?[0-9][0-9.,]*{_UNIT}")]
+    with_unit = with_unit[~with_unit.str.fullmatch(PLAIN)]
+    if with_unit.str.replace(r"^[+-]?[0-9.,]+ ?", "", regex=True).nunique() == 1:
+        texts = texts.mask(texts.isin(with_unit.unique()), texts.str.replace(_UNIT, "", regex=True))
+    return texts

@@ -1,0 +1,127 @@
+"""What a user can settle about a table. Cheap to import, for the command line's sake."""
+
+import codecs
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trialyard.errors import InputError, suggest
+
+NAMED = ("breast-cancer", "diabetes", "iris", "wine")  # the tables that scikit-learn ships
+SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
+TASKS = ("classification", "regression")
+KINDS = ("number", "category", "date", "text")
+
+_SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
+_DECIMALS = {".": "point", ",": "comma"}
+
+HELP = {
+    "target": "The column to predict. By default the last one.",
+    "task": "classification or regression. By default judged from the target.",
+    "metric": "accuracy (default), balanced-accuracy, f1, mcc, roc-auc, average-precision or "
+    "log-loss for classes; rmse (default), mae or r2 for numbers.",
+    "drop": "A column to leave out. Repeatable.",
+    "types": "COL=number, category, date or text. Also keeps an id-like column. Repeatable.",
+    "test_share": "The share of rows kept for a test score. By default 0.1 from 5,000 rows on.",
+    "separator": "The character between cells, or 'tab'.",
+    "encoding": "The file's encoding, such as utf-8 or cp1250.",
+    "decimal": "point or comma: the decimal mark, which settles 1,234.",
+    "date_order": "day-first or month-first, which settles 01/02/2024.",
+    "sheet": "The name or number of the workbook's sheet.",
+    "header_row": "The number of the row with the column names, or 0 if there is none.",
+    "missing": "A text that stands for a missing value. Repeatable.",
+    "not_missing": "A text, such as NA, that is a real value here. Repeatable.",
+}
+
+
+@dataclass
+class Spelling:
+    """How a file is written. What is None is worked out from the file."""
+
+    separator: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+    sheet: str | None = None
+    header_row: int | None = None
+    missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.separator is not None:
+            self.separator = _SEPARATORS.get(self.separator.lower(), self.separator)
+            if len(self.separator) != 1 or self.separator in '"\r\n':
+                raise InputError(f"--separator takes one character or tab, got {self.separator!r}")
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+            except (LookupError, ValueError):
+                raise InputError(f"--encoding {self.encoding!r} is not known") from None
+            self.encoding = codecs.lookup(self.encoding).name
+        if self.header_row is not None and self.header_row < 0:
+            raise InputError(f"--header-row counts from 1, or is 0 for none; got {self.header_row}")
+        decimal = _DECIMALS.get(self.decimal or "", self.decimal)
+        self.decimal = one_of("--decimal", decimal, _DECIMALS.values())
+        self.date_order = one_of("--date-order", self.date_order, ("day-first", "month-first"))
+        self.missing, self.not_missing = tuple(self.missing or ()), tuple(self.not_missing or ())
+
+
+@dataclass
+class Options:
+    """What to learn from a table, and how to score it."""
+
+    target: str | None = None
+    task: str | None = None
+    metric: str | None = None
+    drop: tuple[str, ...] = ()
+    types: tuple[str, ...] = ()
+    test_share: float | None = None
+    seed: int = 0
+    spelling: Spelling = field(default_factory=Spelling)
+
+    def __post_init__(self) -> None:
+        self.task = one_of("--task", self.task, TASKS)
+        self.drop, self.types = tuple(self.drop or ()), tuple(self.types or ())
+        self.seed = (self.seed or 0) % 2**32
+        if self.test_share is not None and not 0 <= self.test_share <= 0.5:
+            raise InputError(f"--test-share must be between 0 and 0.5, got {self.test_share}")
+        self.kinds()
+
+    def kinds(self) -> dict[str, str]:
+        """The columns that `types` names, each with its kind."""
+        kinds = {}
+        for given in self.types:
+            column, equals, kind = given.rpartition("=")
+            if not equals:
+                raise InputError(f"--type takes COLUMN=KIND, such as zip=category; got {given!r}")
+            kinds[column] = str(one_of("--type", kind, KINDS))
+        return kinds
+
+
+def one_of(flag: str, typed: str | None, known: Collection[str]) -> str | None:
+    """The known name that `typed` means, whatever its case and punctuation."""
+    if typed is None:
+        return None
+    for name in known:
+        if _plain(name) == _plain(typed):
+            return name
+    raise InputError(f"{flag} {typed!r} is not known; {suggest(typed, known)}")
+
+
+def table_name(data: str) -> str | None:
+    """The named table that `data` means, unless a file or folder has that name."""
+    if Path(data).exists():
+        return None
+    return next((name for name in NAMED if _plain(name) == _plain(data)), None)
+
+
+def is_table(data: str) -> bool:
+    path = Path(data).expanduser()
+    if path.exists():
+        return not path.is_dir()
+    return path.suffix.lower() in SUFFIXES or table_name(data) is not None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())

@@ -1,0 +1,166 @@
+"""A table's cells, and each column read as numbers, dates or categories."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype
+
+from trialyard.errors import InputError
+from trialyard.tables import words
+from trialyard.tables.dates import Dates, days_from_numbers, to_days
+from trialyard.tables.numbers import Numbers
+from trialyard.tables.options import Spelling
+from trialyard.tables.words import quoted
+
+SAMPLE = 2_000  # rows that stand for a column where a first impression is enough
+_TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_INFINITE = ["inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"]
+
+
+@dataclass
+class Table:
+    """`frame` is indexed by the file's row numbers. Its texts are as the file has them."""
+
+    name: str
+    frame: pd.DataFrame
+    spelling: Spelling = field(default_factory=Spelling)
+    notes: list[str] = field(default_factory=list)  # what the reader skipped or assumed
+    separator: str | None = None
+    date_orders: dict[str, str] = field(default_factory=dict)  # as proved or given, by column
+
+    def find(self, name: str) -> str | None:
+        return words.find_name(name, list(self.frame.columns))
+
+    def where(self, column: str, cells: pd.Series | np.ndarray) -> str:
+        """Name the first of the flagged cells."""
+        at = int(np.argmax(np.asarray(cells)))
+        value = quoted(self.frame[column].iloc[at])
+        return f"{self.name}, row {self.frame.index[at]}, column {quoted(column)}: {value}"
+
+    def texts(self, column: str, blank: frozenset[str] = words.MISSING) -> pd.Series:
+        """The folded cells, with "" for every spelling of a missing value."""
+        return self._folded(self.frame[column], blank)
+
+    def sample(self, column: str) -> pd.Series:
+        """Some folded cells from all over the column, without the blank ones."""
+        cells = self.frame[column]
+        texts = self._folded(cells.iloc[:: 1 + len(cells) // SAMPLE], words.NO_NUMBER)
+        if len(cells) > SAMPLE and (texts != "").sum() < 20:
+            texts = self._folded(cells, words.NO_NUMBER)
+        return texts[(texts != "") & ~texts.isin(_INFINITE)]
+
+    def categories(self, column: str, blank: frozenset[str] = words.MISSING) -> pd.Series:
+        """Like `texts`, with one spelling for each number: 1, 1.0 and 01 are the same."""
+        codes, distinct = pd.factorize(self.frame[column], use_na_sentinel=False)
+        keys = self._folded(pd.Series(distinct), blank)
+        for pattern, plain in (
+            (r"^(-?[0-9]+),([0-9]{1,2})$", r"\1.\2"),
+            (r"^(-?[0-9]+)\.0*$", r"\1"),
+            (r"^(-?[0-9]+\.[0-9]*[1-9])0+$", r"\1"),
+            (r"^\+?0*([0-9]+)$", r"\1"),
+        ):
+            keys = keys.str.replace(pattern, plain, regex=True)
+        return keys.take(codes).set_axis(self.frame.index)
+
+    def answers(self, column: str) -> pd.Series:
+        """Like `categories`, with yes, true and 1 as one answer."""
+        keys = self.categories(column)
+        for word, digit in _TRUTH.items():
+            keys = keys.mask(keys == word, digit)
+        return keys
+
+    def numbers(self, column: str, typical: float | None = None) -> np.ndarray:
+        """Floats, with NaN for blanks. `typical` is a size that the values had in training."""
+        values, strays = self.numbers_and_strays(column, typical)
+        if strays.any():
+            raise InputError(
+                f"{self.where(column, strays)} is not a number; correct it, "
+                "or name it with --missing if it stands for a blank"
+            )
+        return values
+
+    def numbers_and_strays(
+        self, column: str, typical: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        cells = self.frame[column]
+        if is_numeric_dtype(cells):
+            values, strays = cells.to_numpy(float, na_value=np.nan), np.zeros(len(cells), bool)
+        else:
+            texts = self.texts(column, words.NO_NUMBER.union(_INFINITE))
+            if texts.isin(["", *_TRUTH]).all():
+                texts = texts.replace(_TRUTH)
+            numbers = Numbers(texts)
+            values = numbers.values(self._decimal_mark(column, numbers, typical))
+            strays = ((texts != "") & ~numbers.valid).to_numpy()
+        given = Numbers(words.fold(pd.Series(self.spelling.missing))).values("point")
+        return np.where(np.isfinite(values) & ~np.isin(values, given), values, np.nan), strays
+
+    def dates(self, column: str, usual_order: str | None = None) -> np.ndarray:
+        """Days since 1970, with NaN for blanks. `usual_order` is the one that training had."""
+        if is_datetime64_any_dtype(self.frame[column]):
+            return to_days(self.frame[column])
+        texts = self.texts(column, words.NO_NUMBER | {"0000-00-00"})
+        dates = Dates(texts)
+        days = dates.days(self._date_order(column, dates, usual_order))
+        if (strays := np.isnan(days) & (texts != "").to_numpy()).any():
+            days[strays] = days_from_numbers(Numbers(texts[strays]).values("point"))
+        if (strays := strays & np.isnan(days)).any():
+            raise InputError(
+                f"{self.where(column, strays)} is not a date; correct it, "
+                "or name it with --missing if it stands for a blank"
+            )
+        return days
+
+    def _folded(self, cells: pd.Series, blank: frozenset[str]) -> pd.Series:
+        texts = words.fold(cells)
+        return texts.mask(texts.isin(words.blanks(blank, self.spelling)), "")
+
+    def _decimal_mark(self, column: str, numbers: Numbers, typical: float | None) -> str:
+        if self.spelling.decimal or not numbers.doubtful.any():
+            return self.spelling.decimal or "point"
+        if len(numbers.marks) == 1:
+            return min(numbers.marks)
+        if typical:  # the two readings differ a thousandfold, so one is far nearer
+            sizes = {mark: np.nanmean(abs(numbers.values(mark))) for mark in ("point", "comma")}
+            return min(sizes, key=lambda mark: abs(np.log(sizes[mark] / typical)))
+        if not numbers.marks and len(self._marks_of_file) == 1:
+            return min(self._marks_of_file)
+        has_commas = self.texts(column).str.contains(",", regex=False).any()
+        if not has_commas and self.separator != ";" and "comma" not in self._marks_of_file:
+            return "point"
+        raise InputError(
+            f"{self.where(column, numbers.doubtful)} may have a decimal mark or a thousands mark; "
+            "settle it with --decimal point or --decimal comma"
+        )
+
+    def _date_order(self, column: str, dates: Dates, usual: str | None) -> str:
+        given = self.spelling.date_order
+        orders = {given} if given else dates.orders
+        if not orders and dates.doubtful.any():
+            orders = self._orders_of_file
+            if not orders and usual:
+                orders = {usual}
+                self.notes.append(f"Dates in {quoted(column)} are read {usual}, as in training.")
+        if len(orders) == 1:
+            self.date_orders[column] = min(orders)
+        elif dates.doubtful.any():
+            raise InputError(
+                f"{self.where(column, dates.doubtful)} may have the day or the month first; "
+                "settle it with --date-order day-first or --date-order month-first"
+            )
+        return min(orders, default="day-first")
+
+    @cached_property
+    def _marks_of_file(self) -> set[str]:
+        columns = (Numbers(texts) for texts in self._text_samples())
+        return {mark for numbers in columns if numbers.valid.mean() > 0.9 for mark in numbers.marks}
+
+    @cached_property
+    def _orders_of_file(self) -> set[str]:
+        return {order for texts in self._text_samples() for order in Dates(texts).orders}
+
+    def _text_samples(self) -> Iterator[pd.Series]:
+        return (self.sample(name) for name in self.frame if self.frame[name].dtype == "str")
