@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 
-def augment(images: Tensor, generator: torch.Generator, *, flip: bool) -> Tensor:
-    """Shift each image by up to an eighth of its side, and with `flip` mirror half of them."""
+def augment(
+    images: Tensor, generator: torch.Generator, *, flip: bool, shift: float = 1 / 8
+) -> Tensor:
+    """Move each image by up to `shift` of its side, and with `flip` mirror half of them."""
     count, channels, height, width = images.shape
 
     def shifted(side: int) -> Tensor:
-        reach = max(1, side // 8)
+        reach = max(1, int(side * shift)) if shift else 0
         shifts = torch.randint(-reach, reach + 1, (count, 1), generator=generator)
         return (torch.arange(side) + shifts).clamp_(0, side - 1)  # the edge fills the gap
 

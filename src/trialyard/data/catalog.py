@@ -1,11 +1,13 @@
 """`load`: from a name or a folder to its splits."""
 
+import math
 from pathlib import Path
 
 from trialyard.data import named
 from trialyard.data.cache import Entry, cached
 from trialyard.data.folder import read_folder
 from trialyard.data.images import ImageFiles
+from trialyard.data.layout import warn
 from trialyard.data.splits import Data, Split
 from trialyard.errors import InputError, suggest
 
@@ -31,6 +33,11 @@ def known_name(typed: str) -> str | None:
 
 def load(source: str | Path, *, size: int | None = None) -> Data:
     """Load a named data set or an image folder, with images fitted to `size` pixels a side."""
+    return load_within(math.inf, source, size)
+
+
+def load_within(seconds: float, source: str | Path, size: int | None) -> Data:
+    """`load`, which raises TooSlow rather than decode a folder for more than `seconds`."""
     if size is not None and size < 1:
         raise InputError(f"size must be at least 1, got {size}")
     name = known_name(source) if isinstance(source, str) else None
@@ -41,11 +48,13 @@ def load(source: str | Path, *, size: int | None = None) -> Data:
         entry = cached(f"{name}-{side}", lambda: named.flowers_102(side))
     elif source and (folder := Path(source).expanduser()).is_dir():
         name = str(folder.resolve())
-        entry = read_folder(Path(name), size)
+        entry = read_folder(Path(name), size, seconds)
     else:
         raise InputError(
             f"dataset {str(source)!r} is neither a name nor a folder; {suggest(source, NAMES)}"
         )
+    for reason in entry.get("skipped", ()):
+        warn(f"{reason}; skipped")
     return _as_data(str(name), entry, size)
 
 

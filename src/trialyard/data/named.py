@@ -75,7 +75,7 @@ def flowers_102(size: int) -> Entry:
     }
     shape = (3, size, size)
     classes = [str(label) for label in range(1, max(labels) + 1)]
-    return {"classes": classes, "shape": shape, "splits": images.decode(splits, shape)}
+    return {"classes": classes, "shape": shape, **images.decode(splits, shape)}
 
 
 def digits() -> Entry:

@@ -1,0 +1,152 @@
+"""The files of an image folder: a subfolder per class, perhaps under train/, val/ and test/."""
+
+import functools
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+from trialyard.data.images import Labelled
+from trialyard.errors import InputError, suggest
+
+SPLIT_FOLDERS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+SUFFIXES = {
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
+
+
+def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
+    """The class names, and each split's files."""
+    folders = _split_folders(root)
+    found = {split: _images_by_class(folder) for split, folder in folders.items()}
+    classes = sorted(found["train"])
+    if len(classes) < 2:
+        raise InputError(
+            f"{folders['train']} needs a subfolder of images for each of two or more classes; "
+            f"found {len(classes)}"
+        )
+    splits: dict[str, Labelled] = {}
+    for split, by_class in found.items():
+        for name, paths in by_class.items():
+            if name not in classes:
+                raise InputError(
+                    f"{folders[split] / name} is a class with no training images; "
+                    + suggest(name, classes)
+                )
+            label = classes.index(name)
+            splits.setdefault(split, []).extend((path, label) for path in paths)
+    missing = ["validation"] if len(splits) > 1 else ["validation", "test"]
+    _hold_out(splits, [split for split in missing if split not in splits], root)
+    if "validation" not in splits:
+        raise InputError(f"{root} has too few images to hold some out for validation")
+    return classes, splits
+
+
+def stray_files(root: Path) -> list[str]:
+    """The visible files under `root` that are not taken for images."""
+    found = []
+    for folder, subfolders, files in os.walk(root):
+        subfolders[:] = filter(is_visible, subfolders)
+        strays = (name for name in files if os.path.splitext(name)[1].lower() not in SUFFIXES)
+        found += [os.path.relpath(f"{folder}/{name}", root) for name in filter(is_visible, strays)]
+    return sorted(found)
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    """For each split that is given, the folder that holds its classes."""
+    subfolders = _subfolders(root)
+    is_wrapper = len(subfolders) == 1 and subfolders[0].name.lower() not in SPLIT_FOLDERS
+    if is_wrapper and len(_subfolders(subfolders[0])) > 1:  # as an archive often unpacks
+        return _split_folders(subfolders[0])
+    folders = {
+        SPLIT_FOLDERS[name]: one
+        for one in subfolders
+        if (name := one.name.lower()) in SPLIT_FOLDERS
+    }
+    others = [one for one in subfolders if one not in folders.values()]
+    # With images of its own and among other folders, "train" is a class, as "bus" and "car" are.
+    is_class = set(folders) == {"train"} and others and _holds_images(folders["train"])
+    if "train" not in folders or is_class:
+        _refuse_splits_as_classes(subfolders)
+        return {"train": root}
+    for other in others:
+        warn(f"ignoring {other}: the splits are train, val and test")
+    return folders
+
+
+@functools.cache  # a script may load its data several times
+def warn(message: str) -> None:
+    print("warning:", "".join(c if c.isprintable() else "?" for c in message), file=sys.stderr)
+
+
+def _refuse_splits_as_classes(folders: list[Path]) -> None:
+    inner = {
+        folder: tuple(one.name for one in _subfolders(folder))
+        for folder in folders
+        if not _holds_images(folder)
+    }
+    nested = [folder for folder, names in inner.items() if len(names) > 1]
+    if len(nested) > 1 and len({inner[folder] for folder in nested}) == 1:
+        raise InputError(
+            f"{nested[0]} and {nested[1]} hold the same subfolders, so they look like splits: "
+            "name them train, val or test, or if they are classes, move them into train/"
+        )
+
+
+def _hold_out(splits: dict[str, Labelled], wanted: list[str], root: Path) -> None:
+    """Move a tenth of each class from train to each wanted split, the same files every time."""
+    by_class: dict[int, Labelled] = {}
+    for example in splits["train"]:
+        by_class.setdefault(example[1], []).append(example)
+    splits["train"] = []
+    for examples in by_class.values():
+        examples.sort(key=lambda example: digest(example[0].removeprefix(str(root))))
+        count = max(1, len(examples) // 10)
+        for split in wanted:
+            if len(examples) > count:
+                splits.setdefault(split, []).extend(examples.pop() for _ in range(count))
+        splits["train"] += examples
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if path.is_dir() and is_visible(path.name)]
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(one.suffix.lower() in SUFFIXES and is_visible(one.name) for one in folder.iterdir())
+
+
+def _images_by_class(folder: Path) -> dict[str, list[str]]:
+    found = {
+        subfolder.name: [
+            str(path)
+            for path in sorted(subfolder.rglob("*"))
+            if path.suffix.lower() in SUFFIXES
+            and all(map(is_visible, path.relative_to(subfolder).parts))
+            and path.is_file()
+        ]
+        for subfolder in _subfolders(folder)
+    }
+    return {name: paths for name, paths in found.items() if paths}
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]

@@ -1,0 +1,60 @@
+"""The convolutional network that `trialyard tune` trains on images."""
+
+import math
+
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from trialyard.models.registry import image_shape, register
+
+WORKING_SIDE = 16  # of the first feature maps at most, so that large images cost little more
+
+
+@register("convnet")
+class ConvNet(nn.Module):
+    """Convolutions with batch norm, of `width` channels and up to four times as many.
+
+    With `mirror`, a prediction is the mean of those for an image and for its mirror image.
+    """
+
+    def __init__(
+        self, in_shape: tuple[int, ...], outputs: int, width: PositiveInt = 16, mirror: bool = False
+    ) -> None:
+        super().__init__()
+        colours, *sides = image_shape("convnet", in_shape)
+        strides = [math.ceil(side / WORKING_SIDE) for side in sides]
+        sides = [math.ceil(side / stride) for side, stride in zip(sides, strides, strict=True)]
+        # Pooling and batch norm at full resolution would cost more than all the convolutions.
+        rows, columns = (2 * (stride // 2) + 3 for stride in strides)
+        stem = nn.Conv2d(
+            colours,
+            width,
+            (rows, columns),
+            (strides[0], strides[1]),
+            (rows // 2, columns // 2),
+            bias=False,
+        )
+        self.layers = nn.Sequential(
+            *_normalised(stem),
+            *_normalised(_three_by_three(width, 2 * width), pool=True),
+            *_normalised(_three_by_three(2 * width, 2 * width)),
+            *_normalised(_three_by_three(2 * width, 4 * width), pool=True),
+            nn.Flatten(),
+            nn.Linear(4 * width * math.prod(math.ceil(side / 4) for side in sides), outputs),
+        )
+        self.mirror = mirror
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.mirror and not self.training:
+            return (self.layers(images) + self.layers(images.flip(3))) / 2
+        return self.layers(images)
+
+
+def _three_by_three(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+
+
+def _normalised(convolution: nn.Conv2d, pool: bool = False) -> list[nn.Module]:
+    pooling = [nn.MaxPool2d(2, ceil_mode=True)] if pool else []
+    norm = nn.BatchNorm2d(convolution.out_channels, momentum=0.2)
+    return [convolution, *pooling, norm, nn.ReLU(inplace=True)]
