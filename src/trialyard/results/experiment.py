@@ -74,6 +74,11 @@ class Experiment:
         counts = Counter(status_word(trial.status) for trial in self.ranked())
         return ", ".join(f"{count:,} {word}" for word, count in counts.items())
 
+    def headline(self) -> str:
+        title = self.id if self.name == self.id else f"{self.name} ({self.id})"
+        better = "higher" if self.direction == "maximize" else "lower"
+        return f"{title}: {self.tally() or 'no trials'}; {better} scores are better"
+
     def notes(self) -> list[str]:
         """What a reader of the ranking should know."""
         notes = []

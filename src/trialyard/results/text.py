@@ -28,3 +28,13 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def spreadsheet_text(cell: Any) -> Any:
+    """Keep a spreadsheet from running a cell as a formula."""
+    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if is_formula else cell
+
+
+def assignments(values: dict[str, Any]) -> str:
+    return "  ".join(f"{name}={brief(value)}" for name, value in values.items())

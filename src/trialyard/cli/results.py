@@ -1,0 +1,37 @@
+import enum
+import sys
+from typing import Annotated
+
+import typer
+
+ExperimentArgument = Annotated[
+    str | None,
+    typer.Argument(metavar="[EXP]", help="An experiment's id or folder. Default: the latest."),
+]
+
+
+class Format(enum.StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+
+
+def results(
+    exp: ExperimentArgument = None,
+    format_: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.table,
+    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the best N.")] = None,
+) -> None:
+    """List an experiment's trials, best first."""
+    from trialyard.results import formats
+    from trialyard.results.experiment import open_experiment
+    from trialyard.results.text import printable
+
+    experiment = open_experiment(exp)
+    write = {"table": formats.as_table, "csv": formats.as_csv, "json": formats.as_json}[format_]
+    text = write(experiment.ranked()[:top])
+    if format_ is Format.table:
+        text = f"{printable(experiment.headline())}\n\n{text}"
+    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, errors="backslashreplace"))
+    sys.stdout.flush()
+    for note in filter(None, [*experiment.notes(), experiment.why_no_best()]):
+        print(f"note: {note}", file=sys.stderr)

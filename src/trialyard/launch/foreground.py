@@ -1,0 +1,88 @@
+"""Runs a search in the foreground, and ends everything that it started."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from trialyard.config.experiment import load_config
+from trialyard.errors import TrialyardError
+from trialyard.launch.foreground_manager import Manager
+from trialyard.launch.foreground_progress import Progress, showing
+from trialyard.results.experiment import Experiment, open_experiment
+from trialyard.results.text import printable
+
+POLL_SECONDS = 0.25
+
+
+class SearchEnded(TrialyardError):
+    """A search ended before its time. `experiment` holds its results so far."""
+
+    def __init__(self, message: str, experiment: Experiment, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.experiment, self.exit_code = experiment, exit_code
+
+
+class SearchInterrupted(SearchEnded):
+    """By Ctrl-C, a signal or `nnictl stop`."""
+
+
+class SearchFailed(SearchEnded):
+    """Its tuner, its manager or all its trials failed."""
+
+
+def run_search(
+    config: Path, *, port: int | None = None, deadline: float | None = None
+) -> Experiment:
+    """Show the search's progress until it is done, or until `time.time()` reaches `deadline`."""
+    settings, warnings = load_config(config)
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    with _noting_signals() as signals:
+        with contextlib.closing(Manager(settings, port)) as manager:
+            status, errors = _follow(manager, deadline, signals)
+        experiment = open_experiment(manager.folder)
+    resume = f"nnictl resume {experiment.id} --port {manager.port} --foreground"
+    if status == "ERROR":
+        cause = "\n".join(map(printable, "\n".join(errors).splitlines()))
+        raise SearchFailed(f"{cause}\nThe logs are in {manager.folder}", experiment)
+    if status == "DIED" and not signals:
+        raise SearchFailed(f"NNI's manager died. Resume the search with:\n  {resume}", experiment)
+    if status != "DONE":
+        message = f"Stopped. Resume the search with:\n  {resume}"
+        raise SearchInterrupted(message, experiment, 128 + signals[0] if signals else 1)
+    return experiment
+
+
+def _follow(manager: Manager, deadline: float | None, signals: list[int]) -> tuple[str, list[str]]:
+    """Returns how the search ended, and the manager's errors."""
+    print(f"Experiment {manager.id}. Web UI: {manager.address}", flush=True)
+    progress = Progress(manager.folder, deadline)
+    with showing(progress) as refresh:
+        while not signals:
+            status, errors = manager.status()
+            refresh()
+            if status in ("DONE", "ERROR", "STOPPED", "DIED"):
+                return status, errors
+            if deadline is not None and time.time() >= deadline:
+                return "DONE", []
+            time.sleep(POLL_SECONDS)
+    return "STOPPED", []
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """Signals are only noted, so that none can cut a start or a stop in half."""
+    noted: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                before = signal.signal(number, lambda number, _: noted.append(number))
+                restore.callback(signal.signal, number, before)
+        yield noted

@@ -1,0 +1,56 @@
+"""What the best trial stored about its model. No network is loaded."""
+
+import math
+from typing import Any
+
+from trialyard.bundles.diagnostics import Confusion, read_diagnostics
+from trialyard.bundles.manifest import Manifest, read_manifest
+from trialyard.bundles.trials import MODEL_FOLDER
+from trialyard.errors import InputError
+from trialyard.results.records import TrialRecord
+
+MOST_CLASSES = 20  # in a matrix that can still be read
+MOST_MISTAKES = 6
+
+
+def manifest_of(trial: TrialRecord) -> Manifest | None:
+    try:
+        return read_manifest(trial.folder / MODEL_FOLDER, verify=False)
+    except InputError:
+        return None
+
+
+def errors_of(trial: TrialRecord) -> dict[str, Any]:
+    """The `confusion` or the `residuals` of the trial's model, if it has one."""
+    found = read_diagnostics(trial.folder)
+    if isinstance(found, Confusion):
+        return {"confusion": _confusion(found)}
+    if not found or not found.actual:
+        return {}
+    residuals = [
+        actual - guess for actual, guess in zip(found.actual, found.predicted, strict=True)
+    ]
+    return {
+        "residuals": {
+            "predicted": found.predicted,
+            "residuals": residuals,
+            "rmse": math.hypot(*residuals) / math.sqrt(len(residuals)),
+            "mae": sum(map(abs, residuals)) / len(residuals),
+        }
+    }
+
+
+def _confusion(found: Confusion) -> dict[str, Any]:
+    """Of many classes, those that are mistaken most often."""
+    counts, names, indices = found.counts, found.classes, range(len(found.classes))
+    shown = sorted(sorted(indices, key=lambda i: counts[i][i] - sum(counts[i]))[:MOST_CLASSES])
+    mistakes = [(counts[i][j], names[i], names[j]) for i in indices for j in indices if i != j]
+    mistakes.sort(key=lambda mistake: -mistake[0])
+    return {
+        "classes": [names[i] for i in shown],
+        "rows": [([counts[i][j] for j in shown], sum(counts[i])) for i in shown],
+        "all_classes": len(names),
+        "correct": sum(counts[i][i] for i in indices),
+        "total": sum(map(sum, counts)),
+        "mistakes": [mistake for mistake in mistakes[:MOST_MISTAKES] if mistake[0]],
+    }

@@ -1,0 +1,142 @@
+"""Fills the page's template."""
+
+import contextlib
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from trialyard.errors import InputError
+from trialyard.files import atomic_write
+from trialyard.report import charts, model, ranges, repeat
+from trialyard.report.importance import importance_of
+from trialyard.results.database import DATABASE
+from trialyard.results.experiment import Experiment, status_word
+from trialyard.results.failures import by_cause
+from trialyard.results.formats import spread, strict
+from trialyard.results.provenance import read_starts
+from trialyard.results.records import TrialRecord, flattened
+from trialyard.results.text import brief, counted, duration, printable
+
+ASSETS = Path(__file__).with_name("assets")
+
+
+def write_report(experiment: Experiment, path: str | Path) -> None:
+    """Write the page to `path`, in one step. Missing folders are made."""
+    path = Path(path)
+    with contextlib.suppress(OSError):
+        if path.samefile(experiment.folder / DATABASE):
+            raise InputError(f"{path} is the experiment's database; choose another file")
+    page = _render(experiment).encode(errors="backslashreplace")
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout
+            path.write_bytes(page)
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path.resolve()) as file:
+            file.write(page)
+    except OSError as error:
+        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"cannot write the report to {path}: {cause}") from None
+
+
+def _render(experiment: Experiment) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(ASSETS), autoescape=True, trim_blocks=True
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    templates.filters |= {
+        "brief": brief,
+        "counted": counted,
+        "duration": duration,
+        "printable": printable,
+        "algorithm": repeat.algorithm_name,
+        "date": lambda when: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when)),
+    }
+    assets = {
+        name: (ASSETS / name).read_text("utf-8") for name in ("page.css", "charts.js", "table.js")
+    }
+    return templates.get_template("page.html").render(
+        **_content(experiment),
+        assets=assets | {"plotly.js": get_plotlyjs()},
+        written=time.time(),
+        version=metadata.version("trialyard"),
+    )
+
+
+def _content(experiment: Experiment) -> dict[str, Any]:
+    ranked = experiment.ranked()
+    best = None if experiment.why_no_best() else ranked[0]
+    # A trial that diverged or was stopped early says something about its parameters too.
+    judged = [t for t in ranked if t.succeeded or t.status in ("EARLY_STOPPED", "DIVERGED")]
+    axes = charts.parameter_axes(experiment.space, judged)
+    importance = importance_of(axes, [trial.standing(experiment.direction) for trial in judged])
+    clock = charts.search_clock(experiment)
+    starts = read_starts(experiment.folder)
+    manifest = model.manifest_of(best) if best else None
+    errors = model.errors_of(best) if best else {}
+    data = {
+        "progress": charts.progress_chart(experiment, clock),
+        "curves": charts.curves_chart(ranked),
+        "parallel": charts.parallel_chart(judged, axes, importance),
+        "residuals": errors.get("residuals"),
+        "table": _table(ranked),
+    }
+    return {
+        "experiment": experiment,
+        "best": best and _best(experiment, best, starts),
+        "manifest": manifest,
+        "clock": clock,
+        "importance": importance,
+        "confusion": errors.get("confusion"),
+        "causes": by_cause(experiment.trials),
+        "starts": starts,
+        "seeds": repeat.seeds_of(experiment, best, manifest and manifest.parameters),
+        "data": strict(data),
+    }
+
+
+def _best(experiment: Experiment, best: TrialRecord, starts: list[Any]) -> dict[str, Any]:
+    specs = {name: spec for name, *spec in ranges.specs_of(experiment.space, best.parameters)}
+    parameters = []
+    for name, value in flattened(best.parameters).items():
+        row = {"name": name, "value": value}
+        if name in specs:
+            kind, values = specs[name]
+            row |= {
+                "range": ranges.describe(kind, values),
+                "edge": ranges.edge_of(kind, values, value),
+            }
+        parameters.append(row)
+    before = [start for start in starts if start["time"] <= (best.ended or 0)]
+    return {
+        "trial": best,
+        "parameters": parameters,
+        "metrics": {name: x for name, x in flattened(best.metrics).items() if name != "default"},
+        "command": repeat.repeat_command(experiment, best, before[-1]["cores"] if before else None),
+    }
+
+
+def _table(ranked: list[TrialRecord]) -> dict[str, Any]:
+    columns = [
+        ("Rank", list(range(1, len(ranked) + 1))),
+        ("Trial", [trial.number for trial in ranked]),
+        ("Id", [trial.id for trial in ranked]),
+        ("Status", [status_word(trial.status) for trial in ranked]),
+        ("Score", [trial.score for trial in ranked]),
+        ("Seconds", [trial.seconds and round(trial.seconds, 1) for trial in ranked]),
+        *spread([trial.parameters for trial in ranked]).items(),
+    ]
+    if any(trial.error for trial in ranked):
+        columns.append(("Error", [trial.error for trial in ranked]))
+    cells = ([_cell(value) for value in values] for _, values in columns)
+    return {"names": [name for name, _ in columns], "rows": [*map(list, zip(*cells, strict=True))]}
+
+
+def _cell(value: Any) -> Any:
+    """A number stays one, to sort as one, unless JavaScript would round it."""
+    is_exact = isinstance(value, float) or (type(value) is int and abs(value) < 2**53)
+    return value if value is None or is_exact else printable(brief(value))

@@ -1,0 +1,69 @@
+"""What it takes to run a trial again: its command, its software and its seeds."""
+
+import contextlib
+import json
+import re
+import shlex
+from typing import Any
+
+from trialyard.results.experiment import Experiment
+from trialyard.results.records import TrialRecord, flattened
+from trialyard.results.text import brief
+
+# Outside an experiment the warm launcher is only a slower `python`.
+_LAUNCHER = re.compile(r"\A\s*(?:'[^']*/trialyard-exec'|(?:\S*/)?trialyard-exec)(?=\s+(?!--ray))")
+_ONE_PLAIN_COMMAND = re.compile(r"[^;&|()$`\n]*")
+
+
+def repeat_command(experiment: Experiment, trial: TrialRecord, cores: int | None) -> str | None:
+    """A shell command. It hands the script its parameters as NNI does, so any script will do."""
+    command, folder = (_setting(experiment, key) for key in ("trialCommand", "trialCodeDirectory"))
+    if not command or trial.sent is None:
+        return None
+    variables = {"NNI_TRIAL_SEQ_ID": str(trial.number)}
+    if cores:  # torch's sums, and so its scores, depend on the number of threads
+        concurrency = experiment.config.get("trialConcurrency") or 1
+        variables["OMP_NUM_THREADS"] = str(max(1, cores // concurrency))
+    variables["TRIALYARD_PARAMETERS"] = json.dumps(trial.sent)
+    command = _LAUNCHER.sub("python", command).strip()
+    if not _ONE_PLAIN_COMMAND.fullmatch(command):
+        command = f"bash -c {shlex.quote(command)}"  # so that each of its parts gets the variables
+    settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    return f"cd {shlex.quote(folder or '.')} && \\\n{settings} \\\n{command}"
+
+
+def _setting(experiment: Experiment, key: str) -> str | None:
+    service = experiment.config.get("trainingService")
+    return experiment.config.get(key) or (service.get(key) if isinstance(service, dict) else None)
+
+
+def algorithm_name(section: dict[str, Any]) -> str:
+    return str(section.get("name") or section.get("className") or "unknown")
+
+
+def seeds_of(experiment: Experiment, best: TrialRecord | None, saved: Any) -> dict[str, str]:
+    """`saved` are the parameters that the best trial stored with its model."""
+    tuner = experiment.config.get("tuner") or experiment.config.get("advisor") or {}
+    arguments = tuner.get("classArgs") or {}
+    given = [value for name, value in arguments.items() if _is_seed(name) and value is not None]
+    tuner_seeds = [brief(seed) for seed in given] or _drawn_seeds(experiment)
+    seeds = {"Tuner's seed": ", then ".join(tuner_seeds) or "none recorded"}
+    if best:
+        command = _setting(experiment, "trialCommand") or ""
+        known = dict(re.findall(r"--([\w-]+)[= ]+(\d+)", command))
+        known |= flattened(saved if isinstance(saved, dict) else {}) | flattened(best.parameters)
+        found = {f"Best trial's {name}": brief(v) for name, v in known.items() if _is_seed(name)}
+        seeds |= found or {"Best trial's seed": "none recorded; whatever its script sets"}
+    return seeds
+
+
+def _is_seed(name: str) -> bool:
+    return bool(re.search(r"(^|[._-])(seed|random_state)$", name, re.IGNORECASE))
+
+
+def _drawn_seeds(experiment: Experiment) -> list[str]:
+    """A tuner that was given no seed logs the one that it drew, at each start."""
+    with contextlib.suppress(OSError):
+        log = (experiment.folder / "log" / "dispatcher.log").read_text(errors="replace")
+        return list(dict.fromkeys(re.findall(r"Using random seed (\d+)", log)))
+    return []

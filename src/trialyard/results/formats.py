@@ -1,0 +1,94 @@
+"""Ranked trials as a table, CSV or JSON."""
+
+import csv
+import io
+import json
+import math
+import re
+from typing import Any
+
+from rich.cells import cell_len
+
+from trialyard.results.experiment import status_word
+from trialyard.results.records import TrialRecord, flattened
+from trialyard.results.text import brief, duration, printable, spreadsheet_text
+
+FIELDS = ("id", "number", "status", "parameters", "score", "metrics", "curve", "seconds", "error")
+WIDEST_VALUE = 40
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # but for tabs and line ends
+
+
+def columns_of(trials: list[TrialRecord]) -> dict[str, list[Any]]:
+    """A column for each parameter and metric. A name that is taken gets its kind as a prefix."""
+    first, last = ("id", "number", "status", "score"), ("seconds", "error", "curve")
+    columns = {name: [getattr(trial, name) for trial in trials] for name in first}
+    for kind in ("parameters", "metrics"):
+        for name, values in spread([getattr(trial, kind) for trial in trials]).items():
+            if (kind, name) != ("metrics", "default"):
+                while name in columns or name in last:
+                    name = f"{kind}.{name}"
+                columns[name] = values
+    return columns | {name: [getattr(trial, name) for trial in trials] for name in last}
+
+
+def spread(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Dictionaries as columns, with None where one lacks a name."""
+    flat = [flattened(row) for row in rows]
+    names = dict.fromkeys(name for row in flat for name in row)
+    return {name: [row.get(name) for row in flat] for name in names}
+
+
+def strict(value: Any) -> Any:
+    """With None for NaN and the infinities, which JSON lacks."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {name: strict(item) for name, item in value.items()}
+    return [strict(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def as_json(trials: list[TrialRecord]) -> str:
+    """One trial on each line."""
+    rows = (json.dumps({name: strict(getattr(trial, name)) for name in FIELDS}) for trial in trials)
+    return "[\n" + ",\n".join(rows) + "\n]\n" if trials else "[]\n"
+
+
+def as_csv(trials: list[TrialRecord]) -> str:
+    def cell(value: Any) -> Any:
+        value = strict(value)
+        if isinstance(value, str):
+            return spreadsheet_text(_CONTROLS.sub(lambda found: printable(found[0]), value))
+        return json.dumps(value) if isinstance(value, dict | list) else value
+
+    text = io.StringIO()
+    columns = ([name, *values] for name, values in columns_of(trials).items())
+    csv.writer(text).writerows(map(cell, row) for row in zip(*columns, strict=True))
+    return text.getvalue()
+
+
+def as_table(trials: list[TrialRecord]) -> str:
+    """Padded by hand, since rich takes seconds over thousands of rows."""
+    columns = [
+        ["trial", *(str(trial.number) for trial in trials)],
+        ["id", *(_short(trial.id) for trial in trials)],
+        ["status", *(status_word(trial.status) for trial in trials)],
+        ["score", *(_short(trial.score) for trial in trials)],
+        ["time", *("-" if t.seconds is None else duration(t.seconds) for t in trials)],
+    ]
+    for name, values in spread([trial.parameters for trial in trials]).items():
+        columns.append([_short(value) for value in (name, *values)])
+    columns = [_padded(column) for column in columns]
+    if any(trial.error for trial in trials):
+        columns.append(["error", *(printable(trial.error or "") for trial in trials)])
+    return "".join(f"{'  '.join(row).rstrip()}\n" for row in zip(*columns, strict=True))
+
+
+def _short(value: Any) -> str:
+    text = "-" if value is None else printable(brief(value))
+    return text if len(text) <= WIDEST_VALUE else f"{text[: WIDEST_VALUE - 3]}..."
+
+
+def _padded(cells: list[str]) -> list[str]:
+    widths = [len(cell) if cell.isascii() else cell_len(cell) for cell in cells]
+    widest = max(widths)
+    return [cell + " " * (widest - width) for cell, width in zip(cells, widths, strict=True)]
