@@ -7,11 +7,13 @@ trialCommand: trialyard-exec evaluators/classification.py
 trialConcurrency: 2
 maxTrialNumber: 10
 tuner:
-  name: TPE
+  className: trialyard.search.Tuner
   classArgs:
     optimize_mode: maximize
     seed: 0
-    tpe_args:
-      n_startup_jobs: 6
+assessor:
+  className: trialyard.search.Assessor
+  classArgs:
+    optimize_mode: maximize
 trainingService:
   platform: local

@@ -7,7 +7,11 @@ trialCommand: trialyard-exec trials/se_resnext.py
 trialConcurrency: 1
 maxTrialNumber: 8
 tuner:
-  name: Random
+  className: trialyard.search.Tuner
+  classArgs:
+    optimize_mode: maximize
+assessor:
+  className: trialyard.search.Assessor
   classArgs:
     optimize_mode: maximize
 trainingService:

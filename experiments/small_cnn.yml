@@ -7,7 +7,11 @@ trialCommand: trialyard-exec trials/small_cnn.py
 trialConcurrency: 2
 maxTrialNumber: 24
 tuner:
-  name: TPE
+  className: trialyard.search.Tuner
+  classArgs:
+    optimize_mode: maximize
+assessor:
+  className: trialyard.search.Assessor
   classArgs:
     optimize_mode: maximize
 trainingService:

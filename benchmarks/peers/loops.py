@@ -6,22 +6,22 @@ import time
 import torch
 from torch import nn
 
-FIXED = {"momentum": 0.9, "batch_size": 64, "epochs": 3}
+BATCH_SIZE = 64
 
 
-def tutorial(features, lr):
+def tutorial(features, lr, momentum=0.9, epochs=3):
     """As PyTorch's quickstart trains: torchvision's data set behind a DataLoader."""
     from torch.utils.data import DataLoader, Subset
     from torchvision import datasets, transforms
 
     torch.manual_seed(0)
     images = datasets.FashionMNIST("data", transform=transforms.ToTensor())
-    train = DataLoader(Subset(images, range(55_000)), FIXED["batch_size"], shuffle=True)
-    validation = DataLoader(Subset(images, range(55_000, 60_000)), FIXED["batch_size"])
+    train = DataLoader(Subset(images, range(55_000)), BATCH_SIZE, shuffle=True)
+    validation = DataLoader(Subset(images, range(55_000, 60_000)), BATCH_SIZE)
     hidden = [nn.Linear(784, features), nn.ReLU(), nn.Linear(features, features), nn.ReLU()]
     model = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(features, 10))
-    optimizer = torch.optim.SGD(model.parameters(), lr, FIXED["momentum"])
-    for _ in range(FIXED["epochs"]):
+    optimizer = torch.optim.SGD(model.parameters(), lr, momentum)
+    for _ in range(epochs):
         for inputs, labels in train:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(inputs), labels).backward()
@@ -30,12 +30,12 @@ def tutorial(features, lr):
             yield sum((model(x).argmax(1) == y).sum().item() for x, y in validation) / 5000
 
 
-def trialyard(features, lr):
+def trialyard(features, lr, momentum=0.9, epochs=3):
     from trialyard.data import load
     from trialyard.models import build
     from trialyard.training import Settings, fit
 
-    settings = Settings(lr=lr, **FIXED)
+    settings = Settings(lr=lr, momentum=momentum, batch_size=BATCH_SIZE, epochs=epochs)
     data = load("fashion-mnist")
     torch.manual_seed(settings.seed)
     model = build("mlp", in_shape=data.shape, outputs=data.outputs, features=features)

@@ -11,6 +11,7 @@ from typing import Any
 
 from nni.tools.package_utils import get_algo_meta, get_all_algo_meta
 
+from trialyard import search
 from trialyard.config.findings import Findings
 from trialyard.config.space import SpaceCheck, SpaceRules
 from trialyard.errors import suggest
@@ -50,6 +51,9 @@ WORDS = {
 }
 # These talk to the manager as soon as they are built.
 NO_REHEARSAL = ("Hyperband", "BOHB")
+# Ours are named by their class, and are checked like NNI's.
+OWN = {"tuner": "trialyard.search.Tuner", "assessor": "trialyard.search.Assessor"}
+_OWN_OR_MISSPELT = [["trialyard", name] for name in ("search", "Tuner", "Assessor")]
 # These choose without looking at scores.
 BLIND = ("Random", "GridSearch", "Batch")
 
@@ -62,7 +66,7 @@ def builtin_name(algorithm: Settings) -> str | None:
 def is_custom(tuner: Settings) -> bool:
     """Whether the tuner is a user's own, named by its class or registered with `nnictl algo`."""
     meta = get_algo_meta(str(tuner.get("name")))
-    return not meta.is_builtin if meta else bool(tuner.get("className"))
+    return not meta.is_builtin if meta else tuner.get("className") not in (None, OWN["tuner"])
 
 
 def check_algorithms(config: Settings, findings: Findings) -> None:
@@ -78,7 +82,7 @@ def check_algorithms(config: Settings, findings: Findings) -> None:
 
 
 def check_space(space: Any, tuner: Settings, findings: Findings) -> None:
-    """Custom tuners have formats of their own, so only spaces for NNI's tuners are checked."""
+    """Custom tuners have formats of their own, so their spaces are not checked."""
     name = builtin_name(tuner)
     if is_custom(tuner) or name == "DNGO" or "config_space" in tuner.get("classArgs", {}):
         return
@@ -88,10 +92,12 @@ def check_space(space: Any, tuner: Settings, findings: Findings) -> None:
 
 
 def _check_algorithm(algorithm: Settings, role: str, findings: Findings) -> type | None:
-    """Returns the algorithm's class if it is one of NNI's."""
+    """Returns the algorithm's class, unless it is a user's own."""
     if ("name" in algorithm) == ("className" in algorithm):
         findings.error(role, "needs either a name, or a className for your own")
         return None
+    if algorithm.get("className", "").split(".")[:2] in _OWN_OR_MISSPELT:
+        return _check_own(algorithm, role, findings)
     if "className" in algorithm:
         _check_custom(algorithm, role, findings)
         return None
@@ -120,6 +126,15 @@ def _check_algorithm(algorithm: Settings, role: str, findings: Findings) -> type
 def _class_of(name: str) -> type:
     module, _, class_name = get_algo_meta(name).class_name.rpartition(".")
     return getattr(importlib.import_module(module), class_name)
+
+
+def _check_own(algorithm: Settings, role: str, findings: Findings) -> type | None:
+    if algorithm["className"] != OWN[role]:
+        findings.error(f"{role}.className", f"trialyard's {role} is {OWN[role]}")
+        return None
+    found = getattr(search, role.title())
+    _check_arguments(algorithm.setdefault("classArgs", {}), found, f"{role}.classArgs", findings)
+    return found
 
 
 def _check_custom(algorithm: Settings, role: str, findings: Findings) -> None:

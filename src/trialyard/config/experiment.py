@@ -10,7 +10,7 @@ from typing import Any
 from nni.experiment.config import AlgorithmConfig, ExperimentConfig, convert, utils
 from nni.experiment.config.training_service import TrainingServiceConfig
 
-from trialyard.config.algorithms import Settings, check_algorithms, check_space
+from trialyard.config.algorithms import OWN, Settings, check_algorithms, check_space
 from trialyard.config.files import read_document
 from trialyard.config.findings import Findings
 from trialyard.config.keys import checked_section
@@ -20,7 +20,7 @@ from trialyard.errors import InputError, suggest
 REQUIRED = {
     "trialConcurrency": "trialConcurrency: 2",
     "trainingService": "trainingService: {platform: local}",
-    "tuner": "tuner: {name: TPE, classArgs: {optimize_mode: maximize}}",
+    "tuner": "tuner: {className: trialyard.search.Tuner, classArgs: {optimize_mode: maximize}}",
 }
 LOG_LEVELS = ("fatal", "error", "warning", "info", "debug", "trace")
 
@@ -70,7 +70,13 @@ def checked_config(document: Settings, folder: Path, findings: Findings) -> Expe
         if "className" in config[role]:
             _resolve_folder(config[role], "codeDirectory", folder, findings)
     check_algorithms(config, findings)
+    earlier_errors = len(findings.errors)
     _read_space(config, folder, findings)
+    if config.get("tuner", {}).get("className") == OWN["tuner"]:
+        from trialyard.config import own_tuner  # slow to import
+
+        space = config["searchSpace"] if len(findings.errors) == earlier_errors else None
+        own_tuner.check(config["tuner"].setdefault("classArgs", {}), space, folder, findings)
     findings.raise_errors()
     return _build(config, folder, findings)
 

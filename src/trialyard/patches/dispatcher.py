@@ -15,6 +15,7 @@ from nni.assessor import AssessResult
 from nni.runtime import msg_dispatcher
 from nni.runtime.tuner_command_channel import CommandType
 
+from trialyard.search.journal import Journal
 from trialyard.search.scores import DIRECTIONS, is_diverged, score_of, worst_if_diverged
 from trialyard.search.space import contains, point_key, with_whole_numbers
 
@@ -40,6 +41,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         self._takes_any_metric = type(tuner).__name__ != self._builtin
         configured = os.environ.get("TRIALYARD_OPTIMIZE_MODE")
         self._direction = _direction(tuner) or configured or _direction(assessor)
+        journal = getattr(tuner, "_journal", None)  # our own tuner learns from whole curves
+        self._journal = journal if isinstance(journal, Journal) else None
         self._space: Any = None
         self._next_id = 0
         self._issued: dict[Any, Any] = {}  # id -> parameters, of trials that the tuner awaits
@@ -110,6 +113,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         if data["type"] == "PERIODICAL":
             self._curves.setdefault(trial_id, {})[data["sequence"]] = metric
             if trial_id not in self._condemned and self._is_hopeless(trial_id):
+                if self._journal and self._journal.is_starting_point(data["parameter_id"]):
+                    return
                 self._condemned.add(trial_id)
                 self.send(CommandType.KillTrialJob, nni.dump(trial_id))
         elif data["type"] == "FINAL" and data["parameter_id"] not in self._finals:
@@ -117,9 +122,10 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
             self._tell_score(data["parameter_id"], trial_id, metric)
 
     def handle_trial_end(self, data: dict[str, Any]) -> None:
-        parameter_id = nni.load(data["hyper_params"])["parameter_id"]
-        trial_id, event = data["trial_job_id"], data["event"]
+        record = nni.load(data["hyper_params"])
+        parameter_id, trial_id, event = record["parameter_id"], data["trial_job_id"], data["event"]
         curve = self._curves.get(trial_id)
+        self._write_journal(record, trial_id, event, self._finals.get(parameter_id))
         if event == "EARLY_STOPPED" and curve and parameter_id not in self._finals:
             self._tell_score(parameter_id, trial_id, curve[max(curve)])
         self._end_assessment(trial_id, event, self._finals.pop(parameter_id, None))
@@ -131,6 +137,17 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         self._inherited.pop(parameter_id, None)
         self._scored.discard(parameter_id)
 
+    def _write_journal(self, record: Any, trial_id: str, event: str | None, final: Any) -> None:
+        if self._journal is None:
+            return
+        # A trial that was added in the web UI has no parameter id.
+        trial = trial_id if record["parameter_id"] is None else record["parameter_id"]
+        self._journal.start(trial, record.get("parameters"))
+        self._journal.finish(trial, final)
+        if event:
+            curve = sorted(self._curves.get(trial_id, {}).items())
+            self._journal.end(trial, (metric for _, metric in curve), failed=event == "FAILED")
+
     def _usable(self, metric: Any) -> Any:
         """The metric as an algorithm may see it, or None."""
         if is_diverged(metric):
@@ -139,6 +156,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
 
     def _tell_score(self, parameter_id: Any, trial_id: str, metric: Any) -> None:
         if parameter_id in self._inherited:
+            if self._journal:
+                self._journal.finish(parameter_id, metric)
             self._import([{"parameter": self._inherited[parameter_id], "value": metric}])
         elif parameter_id in self._issued and (value := self._usable(metric)) is not None:
             point = self._issued[parameter_id]
@@ -196,12 +215,14 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
             if isinstance(parameter_id, int):
                 self._next_id = max(self._next_id, parameter_id + 1)
             self._note_tried(trial["parameters"])
+            event, final = trial.get("event"), _decoded(trial.get("final"))
             if trial.get("curve"):
                 self._curves[trial_id] = {step: _decoded(text) for step, text in trial["curve"]}
-                if trial["event"]:
-                    self._is_hopeless(trial_id)
-                    self._end_assessment(trial_id, trial["event"], _decoded(trial["final"]))
-            if not trial.get("event") and parameter_id is not None:
+            self._write_journal(trial, trial_id, event, final)
+            if event and trial.get("curve"):
+                self._is_hopeless(trial_id)
+                self._end_assessment(trial_id, event, final)
+            if not event and parameter_id is not None:
                 self._inherited[parameter_id] = trial["parameters"]
         self._tried_before = self._tried.copy()
 

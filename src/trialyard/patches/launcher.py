@@ -23,6 +23,7 @@ import requests
 from trialyard.errors import InputError, TrialyardError
 from trialyard.patches.access import issue_token, ui_address
 from trialyard.patches.tools import replace
+from trialyard.results.provenance import record_start
 from trialyard.search.scores import direction_of
 
 _logger = logging.getLogger("nni.experiment")
@@ -136,6 +137,8 @@ def start_patched_manager(launcher: ModuleType) -> None:
             )
         log = Path(args.experiments_directory, exp_id, "log")
         log.mkdir(parents=True, exist_ok=True)
+        if action != "view":
+            record_start(log.parent, usable_cores())
         with contextlib.suppress(OSError):
             latest = Path(args.experiments_directory, "_latest")
             latest.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from trialyard.errors import InputError, TrialyardError
 from trialyard.files import atomic_write
 from trialyard.patches.nnictl import ask_manager, listed_entry
 from trialyard.patches.tools import replace
+from trialyard.results.text import spreadsheet_text
 from trialyard.search.scores import direction_of, score_of, worst_if_diverged
 
 
@@ -42,12 +43,6 @@ def rank_trials(utils: ModuleType) -> None:
         return trials
 
 
-def _as_text(cell: Any) -> Any:
-    """Keep a spreadsheet from running a cell as a formula."""
-    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if is_formula else cell
-
-
 def _as_csv(records: list[dict[str, Any]]) -> str:
     rows = []
     for record in records:
@@ -59,7 +54,7 @@ def _as_csv(records: list[dict[str, Any]]) -> str:
         if "intermediate" in record:
             row["intermediate"] = f"[{','.join(record['intermediate'])}]"
         row["trialJobId"] = record["trialJobId"]
-        rows.append({_as_text(name): _as_text(cell) for name, cell in row.items()})
+        rows.append({spreadsheet_text(name): spreadsheet_text(cell) for name, cell in row.items()})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
     writer.writeheader()

@@ -86,12 +86,25 @@ def confirm_delivery(channel: ModuleType) -> None:
         return json.loads(body) if status == 200 else None
 
 
+def _given_parameters(text: str) -> Any:
+    import nni
+
+    try:
+        json.loads(text)
+    except ValueError as error:
+        print(f"error: TRIALYARD_PARAMETERS is not JSON: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    return nni.load(text)
+
+
 def quiet_plain_runs(standalone: ModuleType) -> None:
     """Outside an experiment NNI warns, and prints each metric to stdout. Scripts built on trialyard
-    are meant to run so, and print their own progress."""
+    are meant to run so, and print their own progress. TRIALYARD_PARAMETERS repeats a trial."""
 
     @wrap(standalone.StandaloneTrialCommandChannel)
     def receive_parameter(original: Function, self: Any) -> Any:
+        if text := os.environ.get("TRIALYARD_PARAMETERS"):
+            return {"parameter_id": None, "parameters": _given_parameters(text)}
         empty: Any = {"parameter_id": None, "parameters": {}}
         return empty if "trialyard.trial" in sys.modules else original(self)
 

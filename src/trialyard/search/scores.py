@@ -17,6 +17,15 @@ def is_diverged(metric: Any) -> bool:
     return score is not None and not math.isfinite(score)
 
 
+def signed(metric: Any, direction: str) -> float | None:
+    """The score with higher as better, and minus infinity if it diverged."""
+    if (score := score_of(metric)) is None:
+        return None
+    if not math.isfinite(score):
+        return -math.inf
+    return float(score if direction == "maximize" else -score)
+
+
 def worst_score(direction: str) -> float:
     return -math.inf if direction == "maximize" else math.inf
 

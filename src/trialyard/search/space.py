@@ -23,7 +23,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _kind(spec: Any) -> str | None:
+def kind_of(spec: Any) -> str | None:
     """The `_type` of a well-formed parameter; None for a group, a constant or a custom format."""
     if isinstance(spec, dict) and isinstance(spec.get("_value"), list):
         return spec["_type"] if spec.get("_type") in list(SHAPES) else None
@@ -32,7 +32,7 @@ def _kind(spec: Any) -> str | None:
 
 def contains(space: Any, point: Any) -> bool:
     """Whether the space could have produced the point. Keys that it lacks are ignored."""
-    kind = _kind(space)
+    kind = kind_of(space)
     if kind is None:
         if isinstance(space, dict) and isinstance(point, dict):
             return all(key in point and contains(spec, point[key]) for key, spec in space.items())
@@ -53,7 +53,7 @@ def contains(space: Any, point: Any) -> bool:
 
 def with_whole_numbers(space: Any, point: Any) -> Any:
     """The point, with an `int` wherever the space's bounds and step are whole."""
-    kind = _kind(space)
+    kind = kind_of(space)
     if kind == "choice" and isinstance(point, dict):
         named = (o for o in space["_value"] if isinstance(o, dict) and "_name" in o)
         space = next((option for option in named if option["_name"] == point.get("_name")), None)
@@ -70,3 +70,10 @@ def point_key(point: Any) -> str:
     """Text that is the same for equal points, whether a number is written 64 or 64.0."""
     floats = json.loads(json.dumps(point, default=str), parse_int=float)
     return json.dumps(floats, sort_keys=True)
+
+
+def overlaid(point: Any, given: Any) -> Any:
+    """The point, with the values of a partial point in place of its own."""
+    if not (isinstance(point, dict) and isinstance(given, dict)):
+        return given
+    return point | {key: overlaid(point.get(key), value) for key, value in given.items()}

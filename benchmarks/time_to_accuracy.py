@@ -1,0 +1,138 @@
+"""The Fashion search, from the command until a finished trial has 0.88 validation accuracy."""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+import yaml
+
+from benchmarks.common import isolate, print_table, temporary_lab
+from benchmarks.eight_trials import PEERS, write_for_torchvision
+from tests.harness import ROOT
+
+TARGET = 0.88
+SPACE = json.loads((ROOT / "search_spaces/fashion.json").read_text())
+MAXIMIZE = {"optimize_mode": "maximize"}
+
+
+def watch(read_results, started, limit):
+    """The (seconds, score) of each finished trial, up to the target or the limit."""
+    while True:
+        time.sleep(1)
+        results = [(moment - started, score) for moment, score in read_results()]
+        if time.time() > started + limit or any(score >= TARGET for _, score in results):
+            return [(seconds, score) for seconds, score in results if seconds <= limit]
+
+
+def ours(seed, limit):
+    tuner = yaml.safe_load((ROOT / "experiments/fashion.yml").read_text())["tuner"]
+    tuner["classArgs"]["seed"] = seed
+
+    def read_results():
+        rows = experiment.query("select timestamp, data from MetricData where type = 'FINAL'")
+        scores = [(at / 1000, json.loads(json.loads(data))["default"]) for at, data in rows]
+        return [(at, score) for at, score in scores if math.isfinite(score)]
+
+    with temporary_lab() as lab:
+        started = time.time()
+        experiment = lab.start_shipped("fashion", tuner=tuner, maxTrialNumber=10_000)
+        return watch(read_results, started, limit)
+
+
+def peer(start):
+    def search(seed, limit):
+        with temporary_lab(stock=True) as lab:
+            write_for_torchvision(lab.folder / "data/FashionMNIST/raw")
+            lab.env["PYTHONPATH"] = str(PEERS)
+            results = lab.write("results.jsonl", "")
+            started = time.time()
+            start(lab, seed)
+            return watch(lambda: map(json.loads, results.read_text().splitlines()), started, limit)
+
+    return search
+
+
+def stock_nni(lab, seed):
+    lab.create(
+        space=SPACE,
+        trialCommand=f"""python '{PEERS}/with_nni.py' tutorial '{{"epochs": 5}}'""",
+        trialConcurrency=2,
+        tuner={"name": "TPE", "classArgs": MAXIMIZE | {"seed": seed}},
+        assessor={"name": "Medianstop", "classArgs": MAXIMIZE},
+    )
+
+
+def optuna(lab, seed):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    lab.spawn("python", PEERS / "optuna_search.py", seed, **quiet)
+
+
+CONTESTANTS = {"trialyard": ours, "Optuna": peer(optuna), "stock NNI": peer(stock_nni)}
+
+
+def seconds_to_target(results):
+    return min((seconds for seconds, score in results if score >= TARGET), default=math.inf)
+
+
+def best_by(results, moment):
+    return max((score for seconds, score in results if seconds <= moment), default=0)
+
+
+def plot(runs, limit, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 4), layout="constrained")
+    axes = figure.subplots()
+    moments = range(limit + 1)
+    for index, (name, seeds) in enumerate(runs.items()):
+        curves = [[best_by(results, moment) for moment in moments] for results in seeds.values()]
+        for curve in curves:
+            axes.plot(moments, curve, color=f"C{index}", alpha=0.25, linewidth=0.8)
+        median = list(map(statistics.median, zip(*curves, strict=True)))
+        axes.plot(moments, median, color=f"C{index}", linewidth=2.2, label=name)
+    axes.axhline(TARGET, color="grey", linestyle=":")
+    axes.set(xlabel="Seconds since the command", ylabel="Best validation accuracy")
+    axes.set(xlim=(0, limit), ylim=(0.84, 0.89))
+    axes.set_title("Median of the seeds in bold; a search ends when it reaches 0.88", fontsize=10)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def row(name, seeds, limit):
+    def shown(seconds):
+        return f"{seconds:.0f}" if seconds <= limit else f"over {limit}"
+
+    times = [seconds_to_target(results) for results in seeds.values()]
+    best = statistics.median(best_by(results, limit) for results in seeds.values())
+    return {
+        "Search": name,
+        f"Seconds to {TARGET}": shown(statistics.median(times)),
+        "By seed": ", ".join(map(shown, times)),
+        "Median best accuracy at the end": f"{best:.4f}",
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--limit", type=int, default=300, help="seconds for one search")
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--keep", type=Path, help="save the searches here, and skip saved ones")
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    isolate()
+    runs = json.loads(args.keep.read_text()) if args.keep and args.keep.exists() else {}
+    for seed in range(args.seeds):
+        for name in args.only:
+            if str(seed) not in runs.setdefault(name, {}):
+                runs[name][str(seed)] = CONTESTANTS[name](seed, args.limit)
+                if args.keep:
+                    args.keep.write_text(json.dumps(runs))
+    runs = {name: runs[name] for name in args.only}
+    print_table([row(name, seeds, args.limit) for name, seeds in runs.items()])
+    if args.plot:
+        plot(runs, args.limit, args.plot)

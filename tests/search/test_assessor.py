@@ -1,0 +1,90 @@
+"""The assessor, beside NNI's random tuner so that its own verdicts show."""
+
+import math
+import random
+
+import pytest
+from nni.algorithms.hpo.random_tuner import RandomTuner
+
+from simulation import Search
+from trialyard.search import Assessor, Tuner
+
+SPACE = {"x": {"_type": "uniform", "_value": [0, 1]}}
+
+
+def search(train, trials=40, mode="maximize", seed=0, **options):
+    return Search(SPACE, train, RandomTuner(seed=seed), Assessor(mode), **options).run(trials)
+
+
+def finishes_the_best(played):
+    return max(played.trials, key=lambda trial: trial.script[-1]) in played.finished
+
+
+def honest(epochs):
+    return lambda point: [point["x"] - 1 / (epoch + 1) for epoch in range(epochs)]
+
+
+@pytest.mark.parametrize(("epochs", "share"), [(3, 0.6), (5, 0.45), (50, 0.25), (400, 0.2)])
+def test_it_saves_most_epochs_and_finishes_the_best(epochs, share):
+    played = search(honest(epochs))
+    assert finishes_the_best(played)
+    assert played.epochs < share * 40 * epochs
+
+
+def test_minimising_mirrors_maximising():
+    def falling(point):
+        return [{"default": -score} for score in honest(9)(point)]
+
+    lengths = [
+        [len(trial.curve) for trial in played.trials]
+        for played in (search(honest(9)), search(falling, mode="minimize"))
+    ]
+    assert lengths[0] == lengths[1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("early", ["reversed", "noise"])
+@pytest.mark.parametrize(("epochs", "misleading"), [(5, 2), (40, 2), (40, 12)])
+def test_it_learns_to_wait_out_epochs_that_mislead(epochs, misleading, early, seed):
+    def train(point):
+        lie = 1 - point["x"] if early == "reversed" else random.Random(point["x"]).random()
+        return [lie - 2] * misleading + honest(epochs - misleading)(point)
+
+    played = search(train, trials=60, seed=seed)
+    finals = sorted((trial.script[-1] for trial in played.trials), reverse=True)
+    assert max(trial.final for trial in played.finished) >= finals[2]
+    assert played.epochs < 0.9 * 60 * epochs
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_the_shortest_search_finishes_a_trial(workers):
+    played = Search(SPACE, honest(20), Tuner(seed=0), Assessor(), workers=workers).run(trials=4)
+    assert finishes_the_best(played)
+
+
+@pytest.mark.parametrize("epochs", [1, 2, 8])
+def test_no_trial_is_stopped_on_its_last_epoch(epochs):
+    played = search(honest(epochs))
+    assert not played.killed & {trial.id for trial in played.finished}
+
+
+def test_equal_curves_are_not_stopped():
+    assert not search(lambda _: [0.1] * 10, trials=10).killed
+
+
+def test_a_trial_that_diverges_sets_no_standard_and_is_stopped():
+    def train(point):
+        return [math.inf] * 20 if point["x"] > 0.6 else honest(20)(point)
+
+    played = search(train)
+    sound = [trial for trial in played.trials if trial.point["x"] <= 0.6]
+    assert max(sound, key=lambda trial: trial.point["x"]) in played.finished
+    assert all(len(trial.curve) < 8 for trial in played.trials[10:] if trial not in sound)
+
+
+def test_longer_recipes_are_not_judged_by_shorter_ones():
+    def train(point):  # a schedule over more epochs is behind at each one, and ends better
+        epochs = 4 + int(36 * point["x"])
+        return [(epoch + 1) / epochs * (1 + point["x"]) / 2 for epoch in range(epochs)]
+
+    assert max(trial.point["x"] for trial in search(train, trials=60).finished) > 0.9

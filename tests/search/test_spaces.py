@@ -1,0 +1,111 @@
+"""Every kind of search space, through NNI's dispatcher."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nni.common.hpo_utils import deformat_parameters, format_search_space
+from scipy.stats import ks_2samp
+
+from harness import choice
+from simulation import Search
+from trialyard.search import Tuner
+from trialyard.search.cube import Cube
+from trialyard.search.space import contains, point_key
+
+
+def spec(kind, *values):
+    return {"_type": kind, "_value": list(values)}
+
+
+RANGES = [
+    spec("randint", -3, 4),
+    spec("uniform", -1, 2),
+    spec("quniform", 2.5, 10, 2),
+    spec("quniform", 0, 1, 0.1),
+    spec("loguniform", 1e-5, 0.1),
+    spec("qloguniform", 1, 100, 8),
+    spec("normal", 3, 2),
+    spec("qnormal", 0, 3, 2),
+    spec("lognormal", -2, 1),
+    spec("qlognormal", 3, 0.5, 1),
+]
+FLAT = [
+    *RANGES,
+    spec("uniform", 1, 1),
+    spec("normal", 1, 0),
+    choice(8, 2, 4),
+    choice("a", None, True, 1, [1, 2], {"k": 1}),
+]
+NAMES = st.sampled_from(["a", "b", "c.d", "é"])
+
+
+def nest(groups):
+    return choice(*({"_name": f"n{index}", **group} for index, group in enumerate(groups)))
+
+
+PARAMETERS = st.recursive(
+    st.sampled_from(FLAT),
+    lambda inner: st.lists(st.dictionaries(NAMES, inner, max_size=2), min_size=1, max_size=3).map(
+        nest
+    ),
+    max_leaves=5,
+)
+
+
+def by_text(point):
+    return [sum(point_key(point).encode()) % 17]
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.dictionaries(NAMES, PARAMETERS, min_size=1, max_size=3))
+def test_points_lie_in_their_space_and_never_repeat(space):
+    points = Search(space, by_text, Tuner(seed=0), workers=3).run(trials=11).points
+    assert points
+    assert all(contains(space, point) for point in points)
+    assert len(set(map(point_key, points))) == len(points)
+
+
+@pytest.mark.parametrize("parameter", RANGES, ids=str)
+def test_a_range_has_the_distribution_that_nni_gives_it(parameter):
+    from nni.algorithms.hpo.random_tuner import suggest
+
+    rng, space = np.random.default_rng(0), {"x": parameter}
+    formatted = format_search_space(space)
+    theirs = [deformat_parameters(suggest(rng, formatted), formatted)["x"] for _ in range(2000)]
+    ours = [point["x"] for point in Cube(space).points(rng.random((2000, 1)))]
+    assert ks_2samp(np.round(ours, 9), np.round(theirs, 9)).pvalue > 0.001
+
+
+def test_numbers_are_whole_and_tidy():
+    space = {"n": spec("quniform", 16, 64, 16), "f": spec("quniform", 0.1, 0.3, 0.1)}
+    points = Search(space, by_text, Tuner(seed=0)).run().points
+    assert {repr(point["n"]) for point in points} == {"16", "32", "48", "64"}
+    assert {point["f"] for point in points} == {0.1, 0.2, 0.3}
+
+
+@pytest.mark.parametrize("workers", [1, 7])
+def test_a_finite_space_is_tried_once_whole_and_then_ends(workers):
+    net = choice({"_name": "none"}, {"_name": "mlp", "width": choice(1, 2, 2, 3)})
+    search = Search(
+        {"net": net, "n": spec("randint", 0, 5)}, by_text, Tuner(seed=1), workers=workers
+    )
+    nets = [{"_name": "none"}, *({"_name": "mlp", "width": width} for width in (1, 2, 3))]
+    expected = [{"net": net, "n": n} for net, n in itertools.product(nets, range(5))]
+    assert sorted(map(point_key, search.run().points)) == sorted(map(point_key, expected))
+
+
+def test_the_best_branch_and_its_own_parameters_are_found():
+    branches = [{"_name": name, "x": spec("uniform", 0, 1)} for name in "abcd"]
+    space = {"model": choice(*branches), "lr": spec("loguniform", 1e-5, 1)}
+
+    def train(point):
+        model = point["model"]
+        miss = abs(model["x"] - (0.8 if model["_name"] == "c" else 0.1))
+        return [(model["_name"] == "c") - miss - abs(math.log10(point["lr"]) + 3) / 4]
+
+    best = max(trial.final for trial in Search(space, train, Tuner(seed=0)).run(trials=50).trials)
+    assert best > 0.93  # one random point in 300 scores this
