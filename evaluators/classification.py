@@ -36,4 +36,4 @@ with Trial() as trial:
         Normalize(mean=0.1307, std=0.3081),
         build("mlp", in_shape=data.shape, outputs=data.outputs, layers=1, features=params.features),
     )
-    trial.finish(evaluator.fit(model))  # fit reports each validation, and the final result
+    trial.finish(evaluator.fit(model))  # fit reports to NNI, and keeps the model for export

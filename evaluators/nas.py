@@ -5,6 +5,7 @@ python evaluators/nas.py --dataset diabetes --strategy evolution --lr 0.03 --epo
 
 import math
 import sys
+from pathlib import Path
 from typing import Literal
 
 import nni
@@ -16,6 +17,7 @@ from nni.nas.space import model_context
 from pydantic import Field
 from torch import nn
 
+from trialyard import save_model
 from trialyard.data import load
 from trialyard.evaluators import Classification, FunctionalEvaluator, Regression
 from trialyard.training import Settings, fit, resolve
@@ -61,8 +63,9 @@ def train(model, **settings):
     settings = Settings(**settings)
     for epoch in fit(model, load(settings.dataset, size=settings.size), settings):
         nni.report_intermediate_result(epoch.metrics)
-    nni.report_final_result(epoch.metrics)
-    return epoch.metrics
+    result = epoch.final()
+    nni.report_final_result(result)
+    return result
 
 
 with Trial() as trial:
@@ -97,5 +100,10 @@ with Trial() as trial:
     with model_context(best.sample):
         model = Space(*arguments).layers  # a plain nn.Sequential, with new weights
     print(model, file=sys.stderr)
-    result = evaluator.fit(model) if best.metric is None else {"default": best.metric}
+    result = {"default": best.metric}
+    if best.metric is None:  # a supernet is no model, so train the architecture that it found
+        result = evaluator.fit(model)
+        folder = Path(experiment.config.experiment_working_directory, experiment.id, "model")
+        save_model(model, folder, parameters=best.sample, overwrite=True)
+    print(f"for the trained model: trialyard export {experiment.id} -o DIR", file=sys.stderr)
     trial.finish({**result, "architecture": best.sample})

@@ -31,6 +31,6 @@ with Trial() as trial:
     ):
         nni.report_intermediate_result(epoch.metrics)
 
-    result = epoch.final()  # adds the test scores
+    result = epoch.final()  # adds the test scores, and keeps the model for `trialyard export`
     nni.report_final_result(result)
     trial.finish(result)

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import math
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -28,10 +30,10 @@ FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # so that it lies in t
 class Preprocessing(BaseModel):
     """How an input becomes what a network takes. docs/models.md explains each field."""
 
-    input: Literal["image", "numbers"]
+    input: Literal["image", "numbers", "unknown"]
     shape: Shape | None  # of one input; None if the script gave no hint of it
     dtype: Literal["float32", "int64"] = "float32"
-    shape_is_guessed: bool = False
+    any_size: bool = False  # of images, so that none is resized
     decoded_shape: Shape | None = None  # images were stored at this shape, and then resized
     white: PositiveInt = 255  # the brightest value in the data set as it was published
     mean: list[float] | None = None
@@ -59,7 +61,8 @@ class Manifest(BaseModel):
     outputs: Literal["logits", "probabilities", "numbers"] = "numbers"  # of a network
     table: dict[str, Any] | None = None  # a table's columns and target
     dataset: str | None = None
-    parameters: Any = {}
+    parameters: Any = {}  # what the tuner chose
+    settings: dict[str, Any] = {}  # every setting of the run
     scores: Scores = {}
     scored_by: Literal["trialyard", "script"] = "trialyard"
     trial: Origin | None = None
@@ -73,6 +76,16 @@ class Manifest(BaseModel):
             split: {name: x if x is None or math.isfinite(x) else None for name, x in some.items()}
             for split, some in scores.items()
         }
+
+
+def by_split(result: Mapping[str, Any]) -> Scores:
+    """The numbers of a final result: `test_loss` is the test's `loss`, the rest validation's."""
+    scores: Scores = {}
+    for name, value in result.items():
+        if isinstance(value, int | float) and not name.startswith("train_"):
+            split = "test" if name.startswith("test_") else "validation"
+            scores.setdefault(split, {})[re.sub(r"^(test|val|validation)_", "", name)] = value
+    return scores
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

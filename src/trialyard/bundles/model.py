@@ -1,5 +1,6 @@
 """What `load_model` returns, whatever kind of model the bundle holds."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ import numpy as np
 
 from trialyard.bundles.manifest import Label, Manifest
 from trialyard.errors import InputError
+from trialyard.results.text import printable
+from trialyard.tables.options import Spelling
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Model:
     """A trained model. A subclass provides `batches`."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.spelling = Spelling()  # of table files, where their own content leaves it open
         self._folder, self._manifest = folder, manifest
 
     @property
@@ -57,6 +61,11 @@ class Model:
         chosen = batch.values.argmax(1) if batch.chosen is None else batch.chosen
         mixed = len(set(map(type, self.classes))) > 1
         return np.array(self.classes, dtype=object if mixed else None)[chosen]
+
+
+def say(note: str) -> None:
+    """Tell the user what was skipped or assumed."""
+    print(printable(note), file=sys.stderr)
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 
 from nni.nas import evaluator
 
+from trialyard.bundles.saving import keep_if_forgotten
 from trialyard.errors import InputError
 
 
@@ -27,6 +28,11 @@ class FunctionalEvaluator(evaluator.FunctionalEvaluator):
     @property
     def trace_kwargs(self) -> dict[str, Any]:
         return {**super().trace_kwargs, "optimize_mode": self.optimize_mode}
+
+    def evaluate(self, model: Any) -> Any:
+        result = super().evaluate(model)
+        keep_if_forgotten(model)
+        return result
 
     def fit(self, model: Any) -> Any:
         """Hand the function this very object, and return what the function returns."""

@@ -27,7 +27,7 @@ class Batches:
         shuffle: bool = False,
         augmentation: str = "none",
     ) -> None:
-        data = load(dataset, size=size)
+        self.data = data = load(dataset, size=size)
         self.split, self.classes = getattr(data, split), data.classes
         self.data_identity = f"{identify(data)} at {'x'.join(map(str, data.shape))}"  # for resumes
         self.batch_size, self.shuffle, self.augmentation = batch_size, shuffle, augmentation

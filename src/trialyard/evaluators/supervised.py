@@ -16,6 +16,7 @@ from torch import nn, optim
 
 from trialyard.errors import InputError, suggest
 from trialyard.evaluators.checkpoints import LastEpoch
+from trialyard.evaluators.keeping import keep_model
 from trialyard.evaluators.loaders import as_loaders, count_classes
 from trialyard.evaluators.progress import Progress, quietly, validation_result
 from trialyard.evaluators.settings import arguments_for
@@ -105,6 +106,7 @@ class Supervised(Lightning):
                 scores = task.result(trainer.callback_metrics, "test")
                 result |= {f"test_{name}": value for name, value in scores.items()}
         if trainer.is_global_zero:
+            keep_model(trainer, task, self.val_dataloaders, result)
             nni.report_final_result(result)
         return result
 

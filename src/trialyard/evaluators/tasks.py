@@ -16,6 +16,8 @@ from torchmetrics import R2Score
 
 from trialyard.errors import InputError
 
+WIDEST_KEPT_OUTPUT = 1000  # whole images, as in segmentation, would fill the memory
+
 
 class Task(LightningModule):
     """Logs `train_`, `val_` and `test_` metrics. Those of a second loader end in `_1`."""
@@ -38,6 +40,9 @@ class Task(LightningModule):
         self.make_optimizer, self.make_scheduler = optimizer, lr_scheduler
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
         self.compiles, self.export_onnx = compile, export_onnx
+        # For the model's bundle: some inputs, and the latest outputs and targets by stage.
+        self.example: Any = None
+        self.seen: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The pair as the loss needs it. Refuses one that does not match."""
@@ -61,6 +66,8 @@ class Task(LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.score_batch(batch, _pattern("val", dataloader_idx))
+        if batch_idx == dataloader_idx == 0:
+            self.example = batch[0]
         if self.export_onnx:
             self.export_onnx = False
             self._write_onnx(batch[0])
@@ -83,7 +90,25 @@ class Task(LightningModule):
         loss = self.criterion(outputs, targets)
         for name, value in {"loss": loss, **self.scores(outputs.detach(), targets)}.items():
             self.record(pattern.format(name), value, batch_size=len(targets))
+        if pattern in self.seen and outputs.shape[1:].numel() <= WIDEST_KEPT_OUTPUT:
+            self.seen[pattern].append((outputs, targets))
         return loss, outputs, targets
+
+    def on_validation_epoch_start(self) -> None:
+        self.seen[_pattern("val", 0)] = []
+
+    def on_test_epoch_start(self) -> None:
+        self.seen[_pattern("test", 0)] = []
+
+    def outputs_and_targets(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Those of the latest validation and test, by split. Only tables of one width join."""
+        joined = {}
+        for split, stage in (("validation", "val"), ("test", "test")):
+            pairs = self.seen.get(_pattern(stage, 0), [])
+            if len({(outputs.shape[1:], targets.shape[1:]) for outputs, targets in pairs}) == 1:
+                outputs, targets = zip(*pairs, strict=True)
+                joined[split] = torch.cat(outputs), torch.cat(targets)
+        return joined
 
     def record(self, name: str, value: Any, **options: Any) -> None:
         shared = not name.startswith("train_")

@@ -69,7 +69,24 @@ def build(
         signature.bind(**arguments)
     except TypeError as error:
         raise InputError(f"network {name!r}: {error}") from None
-    return builder(**arguments)
+    network = builder(**arguments)
+    if is_built_in(name):
+        defaults = {
+            key: one.default for key, one in declared.items() if one.default is not one.empty
+        }
+        recipe = {"name": name, "in_shape": list(in_shape), "outputs": outputs}
+        vars(network)["_built_as"] = recipe | {"options": defaults | options}, repr(network)
+    return network
+
+
+def is_built_in(name: str) -> bool:
+    return name in NETWORKS and NETWORKS[name].__module__.startswith(f"{__package__}.")
+
+
+def built_as(network: nn.Module) -> dict[str, Any] | None:
+    """The arguments that `build` made a built-in network from, unless a layer has changed since."""
+    recipe, layers = vars(network).get("_built_as", (None, None))
+    return recipe if recipe and layers == repr(network) else None
 
 
 def image_shape(name: str, in_shape: tuple[int, ...], smallest: int = 1) -> tuple[int, ...]:

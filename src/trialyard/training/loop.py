@@ -8,9 +8,11 @@ from pathlib import Path
 
 from torch import nn
 
+from trialyard.bundles.facts import Facts, remember
+from trialyard.bundles.saving import keep_for_export
 from trialyard.data.splits import Data
 from trialyard.training.checkpoints import Checkpoints
-from trialyard.training.metrics import evaluate
+from trialyard.training.metrics import predict, scores_of
 from trialyard.training.progress import StepLog, say, say_epoch
 from trialyard.training.run import Run, Watcher
 from trialyard.training.settings import Settings
@@ -28,11 +30,20 @@ class Epoch:
     _run: Run = field(repr=False, compare=False)
 
     def final(self) -> dict[str, float]:
-        """The metrics, with the test scores of the model as it is now. Call it after the loop."""
+        """The metrics, with the test scores of the model as it is now. Call it after the loop.
+
+        In a search it also keeps that model, for `trialyard export`.
+        """
         run = self._run
-        if run.diverged or run.data.test is None:
+        if run.diverged:
             return dict(self.metrics)
-        scores = evaluate(run.model, run.data.test, run.settings)
+        scores, seen = {}, {}
+        if run.data.test is not None:
+            outputs = predict(run.model, run.data.test, run.settings)
+            scores = scores_of(outputs, run.data.test.targets)
+            if run.settings.precision == "fp32":  # as a bundle predicts
+                seen["test"] = outputs, run.data.test.targets
+        keep_for_export(run.model, seen)
         return self.metrics | {f"test_{name}": value for name, value in scores.items()}
 
 
@@ -50,6 +61,7 @@ def fit(
     A run that resumes from either first yields the saved epochs again, as they were.
     """
     run = Run(model, data, settings)
+    remember(model, Facts(data=data, settings=settings.model_dump(mode="json")))
     store = None
     if folder := settings.output or checkpoints:
         store = Checkpoints(Path(folder).expanduser(), keep_all=settings.output is not None)

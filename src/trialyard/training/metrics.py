@@ -34,10 +34,13 @@ def predict(model: nn.Module, split: Split, settings: Settings) -> Tensor:
 
 def evaluate(model: nn.Module, split: Split, settings: Settings) -> dict[str, float]:
     """The loss, and for classes the top-1 and top-5 accuracy."""
-    outputs = predict(model, split, settings)
-    targets = split.targets.to(outputs.device)
+    return scores_of(predict(model, split, settings), split.targets)
+
+
+def scores_of(outputs: Tensor, targets: Tensor) -> dict[str, float]:
+    targets = targets.to(outputs.device)
     scores = {"loss": loss_of(outputs, targets).item()}
     if not targets.is_floating_point():
-        scores["accuracy"] = top_k(outputs, targets, 1).item() / len(split)
-        scores["top5"] = top_k(outputs, targets, 5).item() / len(split)
+        scores["accuracy"] = top_k(outputs, targets, 1).item() / len(targets)
+        scores["top5"] = top_k(outputs, targets, 5).item() / len(targets)
     return scores

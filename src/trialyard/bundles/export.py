@@ -1,0 +1,112 @@
+"""`export`: the best trial's model, as a bundle that needs its experiment no more."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from trialyard.bundles.manifest import NAME, ONNX, Manifest, Origin, by_split, read_manifest
+from trialyard.bundles.trials import MODEL_FOLDER
+from trialyard.bundles.writing import new_bundle, refuse_existing
+from trialyard.errors import InputError, TrialyardError
+from trialyard.results.experiment import Experiment
+from trialyard.results.records import TrialRecord
+from trialyard.results.text import printable
+
+ONE_SHOT_FOLDER = "model"  # in the experiment's own, since a one-shot search has no trials
+
+
+def export(
+    experiment: Experiment, folder: Path, *, onnx: bool = False, overwrite: bool = False
+) -> Manifest:
+    """With `overwrite`, `folder` may hold files: only an earlier bundle's are replaced."""
+    _check_target(folder, overwrite)
+    if not experiment.trials and (experiment.folder / ONE_SHOT_FOLDER / NAME).exists():
+        return copy_bundle(experiment.folder / ONE_SHOT_FOLDER, folder, onnx, overwrite)
+    if not experiment.trials and experiment.config.get("experimentType") == "nas":
+        raise TrialyardError(
+            f"{printable(experiment.id)} has no trials. A one-shot search finds an architecture "
+            "but trains no model of it: train one, and call trialyard.save_model(model, DIR)"
+        )
+    best = experiment.best()
+    with _model_of(best, experiment) as source:
+        manifest = read_manifest(source)
+        manifest.trial = Origin(
+            experiment=experiment.id, id=best.id, number=best.number, score=best.score
+        )
+        manifest.parameters = manifest.parameters or best.parameters
+        if not manifest.scores:
+            manifest.scores, manifest.scored_by = by_split(best.metrics), "script"
+        return _copy(source, folder, manifest, onnx)
+
+
+def copy_bundle(source: Path, folder: Path, onnx: bool, overwrite: bool) -> Manifest:
+    _check_target(folder, overwrite)
+    return _copy(source, folder, read_manifest(source), onnx)
+
+
+def _check_target(folder: Path, overwrite: bool) -> None:
+    if not overwrite:
+        refuse_existing(folder, "pass --force to replace the model in it")
+
+
+@contextlib.contextmanager
+def _model_of(trial: TrialRecord, experiment: Experiment) -> Iterator[Path]:
+    if (trial.folder / MODEL_FOLDER / NAME).exists():
+        yield trial.folder / MODEL_FOLDER
+        return
+    why = _why_no_model(trial, experiment)
+    if any(trial.folder.glob("checkpoints/*pt")):
+        from trialyard.bundles.checkpointed import pack_checkpoint  # it needs torch
+
+        with tempfile.TemporaryDirectory() as temporary:
+            if not (problem := pack_checkpoint(trial, experiment, Path(temporary))):
+                yield Path(temporary)
+                return
+        why = f"{problem}, and {why}"
+    raise TrialyardError(
+        printable(f"the best trial, number {trial.number} ({trial.id}), has no model: {why}")
+    )
+
+
+def _why_no_model(trial: TrialRecord, experiment: Experiment) -> str:
+    if not (experiment.folder / "db").exists():
+        return "a search in one process keeps none; train it again, and call trialyard.save_model"
+    if not trial.folder.is_dir():
+        return f"its folder {trial.folder} is gone, or is on another machine"
+    with contextlib.suppress(OSError):
+        for line in (trial.folder / "trial.stderr").read_text(errors="replace").splitlines():
+            if line.startswith("warning: the model was not saved"):
+                return line.removeprefix("warning: ")
+    return "its script saved none; call trialyard.save_model(model) before the final result"
+
+
+def _copy(source: Path, folder: Path, manifest: Manifest, onnx: bool) -> Manifest:
+    adds_onnx = onnx and ONNX not in manifest.files
+    content = _as_onnx(source, manifest) if adds_onnx else None
+    with new_bundle(folder, manifest) as draft:
+        for name in manifest.files:
+            shutil.copyfile(source / name, draft / name)
+        if content:
+            (draft / ONNX).write_bytes(content)
+    return manifest
+
+
+def _as_onnx(source: Path, manifest: Manifest) -> bytes:
+    if manifest.kind == "table":
+        raise InputError("a table's model and encoders have no ONNX form; export it without --onnx")
+    steps = manifest.preprocessing
+    if manifest.network.get("kind") == "own" or not steps or not steps.shape:
+        why = manifest.network.get("why_no_onnx", "the shape of its input is unknown")
+        raise TrialyardError(printable(f"no ONNX file was saved with this model: {why}"))
+
+    import torch
+
+    from trialyard.bundles.facts import undisturbed
+    from trialyard.bundles.network_model import load_module
+    from trialyard.bundles.onnx_file import to_onnx
+
+    network = load_module(source, manifest)
+    with undisturbed(network):
+        return to_onnx(network, torch.rand(3, *steps.shape), steps.any_size)

@@ -1,0 +1,42 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def export(
+    exp: Annotated[
+        str | None,
+        typer.Argument(help="An experiment's id or folder, or a bundle. By default the latest."),
+    ] = None,
+    *,
+    output: Annotated[Path, typer.Option("-o", "--output", help="The bundle's folder.")],
+    onnx: Annotated[bool, typer.Option("--onnx", help="Add an ONNX file.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Write into a folder that is not empty.")
+    ] = False,
+) -> None:
+    """Write the best trial's model as a bundle, without training again."""
+    import os
+    import shlex
+
+    from trialyard.bundles.export import copy_bundle, export
+    from trialyard.bundles.manifest import NAME
+    from trialyard.results.experiment import open_experiment
+    from trialyard.results.text import assignments, printable
+
+    output = output.expanduser()
+    if exp and os.path.exists(Path(exp, NAME)):
+        manifest = copy_bundle(Path(exp), output, onnx, force)
+    else:
+        manifest = export(open_experiment(exp), output, onnx=onnx, overwrite=force)
+    trial = manifest.trial
+    model = f"trial {trial.number} of {trial.experiment}" if trial else "the model"
+    lines = [f"Wrote {model} to {output}: {', '.join([NAME, *manifest.files])}"]
+    lines += [f"  {split}: {assignments(scores)}" for split, scores in manifest.scores.items()]
+    if problem := manifest.network.get("why_no_onnx"):
+        lines.append(f"It has no ONNX file, which trialyard predict needs: {problem}")
+        lines.append(f"Use it with: trialyard.load_model({str(output)!r}, model=...)")
+    else:
+        lines.append(f"Use it with: trialyard predict {shlex.quote(str(output))} INPUT")
+    print(*map(printable, lines), sep="\n")
