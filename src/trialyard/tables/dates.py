@@ -1,4 +1,4 @@
-"""Dates as people write them: 2024-02-01, 1/2/24, 01.02.2024 or 1 Feb 2024, with or without a time."""
+"""Dates as people write them: 2024-02-01, 1/2/24, 01.02.2024 or 1 Feb 2024, and their times."""
 
 import warnings
 

@@ -123,9 +123,9 @@ def _collect(name: str, body: Iterator[Row], header: list[str]) -> tuple[pd.Data
             if len(cells) != width:
                 if filled(cells[width:]):
                     raise InputError(
-                        f"{name}, row {number}: {len(cells)} cells, but the header has {width}; put "
-                        "quotes around a cell that holds the separator, or give --separator or "
-                        "--header-row"
+                        f"{name}, row {number}: {len(cells)} cells, but the header has {width}; "
+                        "put quotes around a cell that holds the separator, or give --separator "
+                        "or --header-row"
                     )
                 if len(cells) < named:
                     short.add(number)

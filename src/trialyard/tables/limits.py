@@ -3,7 +3,7 @@
 from trialyard.errors import InputError
 
 MAX_ROWS = 2_000_000
-MAX_COLUMNS = 2_000
+MAX_COLUMNS = 4_000
 MAX_CELLS = 100_000_000
 MAX_BYTES = 2**30  # unpacked, for a file that is compressed
 MAX_CLASSES = 200

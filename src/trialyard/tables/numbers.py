@@ -16,6 +16,20 @@ _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
 _UNIT = " ?[a-z\u00b0\u03bc/]{1,8}[23]?$"
 
 
+def plain_floats(cells: pd.Series) -> np.ndarray | None:
+    """The fast way: the numbers, if all are written as a program would, and none is in doubt."""
+    texts = pa.array(cells)
+    try:
+        pc.cast(pc.filter(texts[:50], pc.not_equal(texts[:50], "")), pa.float64())  # fails early
+        floats = pc.cast(pc.if_else(pc.equal(texts, ""), None, texts), pa.float64())
+    except pa.ArrowInvalid:
+        return None
+    pointed = pc.filter(texts, pc.match_substring(texts, "."))
+    if len(pointed) and pc.all(pc.match_substring_regex(pointed[:200], f"^{_EITHER}$")).as_py():
+        return None
+    return floats.to_numpy(zero_copy_only=False)
+
+
 class Numbers:
     """A column of folded texts, read as numbers.
 

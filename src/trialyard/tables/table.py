@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,8 +12,9 @@ from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype
 from trialyard.errors import InputError
 from trialyard.tables import words
 from trialyard.tables.dates import Dates, days_from_numbers, to_days
-from trialyard.tables.numbers import Numbers
+from trialyard.tables.numbers import Numbers, plain_floats
 from trialyard.tables.options import Spelling
+from trialyard.tables.schema import Column
 from trialyard.tables.words import quoted
 
 SAMPLE = 2_000  # rows that stand for a column where a first impression is enough
@@ -39,6 +41,15 @@ class Table:
         at = int(np.argmax(np.asarray(cells)))
         value = quoted(self.frame[column].iloc[at])
         return f"{self.name}, row {self.frame.index[at]}, column {quoted(column)}: {value}"
+
+    def values(self, column: Column, name: str | None = None) -> Any:
+        """An array of the column read as its kind. `name` is what this table calls it."""
+        name = name or column.name
+        if column.kind == "number":
+            return self.numbers(name, column.typical)
+        if column.kind == "date":
+            return self.dates(name, column.order)
+        return (self.texts(name) if column.kind == "text" else self.answers(name)).array
 
     def texts(self, column: str, blank: frozenset[str] = words.MISSING) -> pd.Series:
         """The folded cells, with "" for every spelling of a missing value."""
@@ -82,21 +93,29 @@ class Table:
             )
         return values
 
+    def plain_numbers(self, column: str) -> np.ndarray | None:
+        """The column's floats, if they need no interpreting."""
+        cells = self.frame[column]
+        if is_numeric_dtype(cells):
+            return self._without_blanks(cells.to_numpy(float, na_value=np.nan))
+        may_be_plain = cells.dtype == "str" and self.spelling.decimal != "comma"
+        values = plain_floats(cells) if may_be_plain else None
+        return None if values is None else self._without_blanks(values)
+
     def numbers_and_strays(
         self, column: str, typical: float | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        cells = self.frame[column]
-        if is_numeric_dtype(cells):
-            values, strays = cells.to_numpy(float, na_value=np.nan), np.zeros(len(cells), bool)
-        else:
-            texts = self.texts(column, words.NO_NUMBER.union(_INFINITE))
-            if texts.isin(["", *_TRUTH]).all():
-                texts = texts.replace(_TRUTH)
-            numbers = Numbers(texts)
-            values = numbers.values(self._decimal_mark(column, numbers, typical))
-            strays = ((texts != "") & ~numbers.valid).to_numpy()
-        given = Numbers(words.fold(pd.Series(self.spelling.missing))).values("point")
-        return np.where(np.isfinite(values) & ~np.isin(values, given), values, np.nan), strays
+        """Floats, and flags for the cells that are neither numbers nor blank."""
+        if (values := self.plain_numbers(column)) is not None:
+            return values, np.zeros(len(values), bool)
+        codes, distinct = pd.factorize(self.texts(column, words.NO_NUMBER.union(_INFINITE)))
+        texts = pd.Series(distinct)
+        if texts.isin(["", *_TRUTH]).all():
+            texts = texts.replace(_TRUTH)
+        numbers = Numbers(texts)
+        values = numbers.values(self._decimal_mark(column, numbers, codes, typical))
+        strays = ((texts != "") & ~numbers.valid).to_numpy()
+        return self._without_blanks(values)[codes], strays[codes]
 
     def dates(self, column: str, usual_order: str | None = None) -> np.ndarray:
         """Days since 1970, with NaN for blanks. `usual_order` is the one that training had."""
@@ -118,7 +137,16 @@ class Table:
         texts = words.fold(cells)
         return texts.mask(texts.isin(words.blanks(blank, self.spelling)), "")
 
-    def _decimal_mark(self, column: str, numbers: Numbers, typical: float | None) -> str:
+    def _without_blanks(self, values: np.ndarray) -> np.ndarray:
+        return np.where(np.isfinite(values) & ~np.isin(values, self._blank_numbers), values, np.nan)
+
+    @cached_property
+    def _blank_numbers(self) -> np.ndarray:
+        return Numbers(words.fold(pd.Series(self.spelling.missing))).values("point")
+
+    def _decimal_mark(
+        self, column: str, numbers: Numbers, codes: np.ndarray, typical: float | None
+    ) -> str:
         if self.spelling.decimal or not numbers.doubtful.any():
             return self.spelling.decimal or "point"
         if len(numbers.marks) == 1:
@@ -132,8 +160,8 @@ class Table:
         if not has_commas and self.separator != ";" and "comma" not in self._marks_of_file:
             return "point"
         raise InputError(
-            f"{self.where(column, numbers.doubtful)} may have a decimal mark or a thousands mark; "
-            "settle it with --decimal point or --decimal comma"
+            f"{self.where(column, numbers.doubtful.to_numpy()[codes])} may have a decimal mark or "
+            "a thousands mark; settle it with --decimal point or --decimal comma"
         )
 
     def _date_order(self, column: str, dates: Dates, usual: str | None) -> str:

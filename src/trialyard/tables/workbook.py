@@ -10,7 +10,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from trialyard.errors import InputError
 from trialyard.tables.layout import HEAD, Row, filled, matches
-from trialyard.tables.limits import MAX_CELLS, MAX_COLUMNS, check_bytes, check_shape
+from trialyard.tables.limits import MAX_CELLS, check_bytes, check_shape
 from trialyard.tables.words import find_name, listed, quoted
 
 _DIMENSION = re.compile(rb'<dimension ref="[A-Z0-9]+:([A-Z]{1,3})([0-9]+)"')
@@ -79,9 +79,8 @@ def _check_size(name: str, content: bytes) -> None:
                 continue
             with archive.open(member) as file:
                 stated = _DIMENSION.search(file.read(4096))
-            if stated and (width := _column(stated[1])) <= MAX_COLUMNS:
-                if width * int(stated[2]) <= MAX_CELLS:
-                    continue
+            if stated and _column(stated[1]) * int(stated[2]) <= MAX_CELLS:
+                continue
             # The stated size is missing, or may count cells that are only formatted.
             height, letters = 0, set()
             for cell in _FILLED_CELL.finditer(archive.read(member)):

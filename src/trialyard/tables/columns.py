@@ -1,0 +1,110 @@
+"""What each column holds, which columns are of no use, and which give the target away."""
+
+import re
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_datetime64_any_dtype
+
+from trialyard.errors import InputError
+from trialyard.tables.dates import look_like_dates
+from trialyard.tables.features import IDEOGRAPHS
+from trialyard.tables.numbers import Numbers
+from trialyard.tables.schema import Column
+from trialyard.tables.table import Table
+from trialyard.tables.target import Target
+
+FEW = 12  # distinct values
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(id|uuid)[\W_]|^(index|idx|row|unnamed: 0|column1|#)$)"
+    r"|[a-z](Id|ID)$"
+)
+_SERIAL_NAME = re.compile(r"(?i:(^|[\W_])(no|nr|num|number)\.?$)|[a-z](No|Nr|Number)$")
+
+
+class Useless(Exception):
+    """Says why a column is dropped."""
+
+
+def understand(table: Table, name: str, kind: str | None) -> tuple[Column, pd.Series]:
+    """A column's description and values. A `kind` from the user also keeps an id."""
+    given = kind is not None
+    if kind is None and is_datetime64_any_dtype(table.frame[name]):
+        kind = "date"
+    if kind is None and (numbers := _if_numbers(table, name)) is not None:
+        column, values = Column(name=name, kind="number"), pd.Series(numbers)
+    else:
+        kind = kind or _kind_of_texts(table, name)
+        column = Column.model_validate({"name": name, "kind": kind})
+        values = pd.Series(table.values(column))
+    present = values.dropna() if column.kind in ("number", "date") else values[values != ""]
+    distinct = present.nunique()
+    if distinct == 0 or (distinct == 1 and len(present) == len(values)):
+        raise Useless("constant" if distinct else "empty")
+    if not given and 2 * len(present) > len(values) and _is_id(column, present, distinct):
+        raise Useless("an id")
+    if column.kind == "number":
+        column.typical = float(present.abs().clip(upper=1e100).mean())
+    column.order = table.date_orders.get(name)
+    column.many = column.kind == "category" and distinct > FEW
+    return column, values
+
+
+def _if_numbers(table: Table, name: str) -> np.ndarray | None:
+    if (plain := table.plain_numbers(name)) is not None:
+        return plain
+    sample = table.sample(name)
+    if len(sample) and Numbers(sample).valid.mean() < 0.8:
+        return None
+    values, strays = table.numbers_and_strays(name)
+    numbers = values[~np.isnan(values)]
+    if not strays.any():
+        return values if len(numbers) else None
+    distinct = len(np.unique(numbers))
+    if distinct <= min(FEW, len(numbers) / 3) or strays.sum() > 1 + len(numbers) / 10:
+        return None  # 0, 1, 2 and 3+ are categories, and so are codes that are often digits
+    if _ID_NAME.search(name):
+        return None
+    raise InputError(
+        f"{table.where(name, strays)} is not a number, as the rest of the column is; correct it, "
+        f"name it with --missing if it stands for a blank, or give --type {name + '=category'!r}"
+    )
+
+
+def _kind_of_texts(table: Table, name: str) -> str:
+    sample = table.sample(name)
+    if len(sample) and look_like_dates(sample).mean() >= 0.9:
+        return "date"
+    distinct = sample.nunique()
+    words = sample.str.count(f" |[{IDEOGRAPHS}]").mean() + 1
+    varied = distinct > 40 or distinct > 0.7 * len(sample)
+    mostly_unique = distinct > 0.9 * len(sample)
+    return "text" if varied and words >= (1.8 if mostly_unique else 3) else "category"
+
+
+def _is_id(column: Column, present: pd.Series, distinct: int) -> bool:
+    named = _ID_NAME.search(column.name)
+    share = distinct / len(present)
+    if column.kind == "category":
+        return share > (0.5 if named and distinct > FEW else 0.95)
+    if column.kind != "number" or (present % 1).any():
+        return False
+    counts_up = (present.diff().iloc[1:] == 1).mean()
+    if named or _SERIAL_NAME.search(column.name):
+        return share > (0.5 if named and distinct > FEW else 0.95) or counts_up > 0.8
+    dense = present.max() - present.min() < 1.5 * distinct
+    return share == 1 and dense and (distinct >= 100 or (counts_up == 1 and present.min() <= 1))
+
+
+def gives_away(values: pd.Series, target: Target, seed: int) -> bool:
+    """Whether rows that are neighbours in this column nearly always agree on the target."""
+    rows = np.random.default_rng(seed).permutation(len(values))[:5000]
+    by_value = values.iloc[rows].reset_index(drop=True).sort_values(kind="stable").index
+    ordered = target.values[rows][by_value]
+    if not target.classes:
+        ranks = pd.Series(ordered).rank().to_numpy()  # so that no outlier decides
+        return bool(np.mean(np.diff(ranks) ** 2) < 0.02 * 2 * ranks.var())
+    shares = np.bincount(ordered) / len(ordered)
+    by_chance = (1 - (shares**2).sum()) * len(ordered)
+    changes = np.count_nonzero(np.diff(ordered)) - (np.count_nonzero(shares) - 1)
+    return bool(by_chance >= 4 and changes < 0.07 * by_chance)

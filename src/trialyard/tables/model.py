@@ -1,0 +1,151 @@
+"""A table's bundle, loaded: it predicts from files, DataFrames and arrays."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import sklearn
+
+from trialyard.bundles.manifest import Manifest, damaged
+from trialyard.bundles.model import Batch, Model
+from trialyard.errors import InputError
+from trialyard.tables import features, metrics, storage
+from trialyard.tables.families import outputs_of
+from trialyard.tables.options import Spelling
+from trialyard.tables.reading import from_frame, read_table
+from trialyard.tables.schema import ENCODERS, VERSION, Schema
+from trialyard.tables.table import Table
+from trialyard.tables.words import find_name, listed, quoted
+
+BATCH_CELLS = 500_000
+
+
+class TableModel(Model):
+    """`spelling` settles how files are read, and `notes` tells what the last reading assumed."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        super().__init__(folder, manifest)
+        self.spelling = Spelling()
+        self.notes: list[str] = []
+        version = (manifest.table or {}).get("version")
+        if isinstance(version, int) and version > VERSION:
+            raise InputError(f"the bundle {folder} is from a newer trialyard; upgrade to use it")
+        try:
+            self._schema = Schema.model_validate(manifest.table)
+            self._encoders = self._load(ENCODERS)
+            self._members = [(self._load(one.file), one.weight) for one in self._schema.members]
+            self._try_out()
+        except Exception as error:  # skops and scikit-learn have no error type for a bad file
+            raise self._unusable(error) from None
+
+    def batches(self, inputs: Any) -> Iterator[Batch]:
+        table = self._table(inputs)
+        self.notes = table.notes
+        columns = self._schema.columns
+        found = self._find_columns(table)
+        if table.frame.empty:
+            raise InputError(f"{table.name} has no rows to predict from")
+        values = [table.values(column, found[column.name]) for column in columns]
+        size = BATCH_CELLS // (len(columns) + 10)
+        for start in range(0, len(table.frame), size):
+            parts = features.blocks(columns, [cells[start : start + size] for cells in values])
+            yield Batch(self._outputs(parts))
+
+    def _outputs(self, parts: list[features.Block], check: bool = False) -> np.ndarray:
+        shares = []
+        for fold, encoders in enumerate(self._encoders):
+            inputs = features.encode(encoders, parts, slice(None))
+            for estimators, weight in self._members:
+                if check:
+                    storage.check_trees(estimators[fold], inputs.shape[1])
+                shares.append(weight * outputs_of(estimators[fold], inputs, len(self.classes)))
+        mean = np.sum(shares, 0) / len(self._encoders)
+        return metrics.weighted(mean, self._schema.class_weights)
+
+    def _table(self, inputs: Any) -> Table:
+        schema = self._schema
+        spelling = replace(
+            self.spelling,
+            missing=(*schema.missing, *self.spelling.missing),
+            not_missing=(*schema.not_missing, *self.spelling.not_missing),
+        )
+        if isinstance(inputs, list | tuple) and len(inputs) == 1 and _is_path(inputs[0]):
+            inputs = inputs[0]
+        if _is_path(inputs):
+            unnamed = schema.header == [f"column{at + 1}" for at in range(len(schema.header))]
+            if unnamed and spelling.header_row is None:
+                spelling.header_row = 0
+            table = read_table(inputs, spelling, [column.name for column in schema.columns])
+            return self._by_position(table) if spelling.header_row == 0 else table
+        if (
+            isinstance(inputs, pd.Series | Mapping)
+            and np.ndim(next(iter(dict(inputs).values()))) == 0
+        ):
+            inputs = [dict(inputs)]  # one row
+        try:
+            frame = pd.DataFrame(inputs)
+        except (TypeError, ValueError):
+            raise InputError("this model takes one file, a DataFrame or rows of values") from None
+        table = from_frame(frame, "the input", spelling)
+        return self._by_position(table) if isinstance(frame.columns, pd.RangeIndex) else table
+
+    def _by_position(self, table: Table) -> Table:
+        """Columns without names are those of the training file, with or without the target."""
+        schema = self._schema
+        rest = [name for name in schema.header if name != schema.target]
+        for names in (rest, schema.header, [column.name for column in schema.columns]):
+            if len(names) == table.frame.shape[1]:
+                return replace(table, frame=table.frame.set_axis(names, axis="columns"))
+        raise InputError(
+            f"{table.name} has {table.frame.shape[1]} columns without names, "
+            f"and the model needs {len(rest)}: {listed(rest)}"
+        )
+
+    def _find_columns(self, table: Table) -> dict[str, str]:
+        """Each needed column's name in `table`. One that training knew keeps its own meaning."""
+        known, given = set(self._schema.header), list(table.frame.columns)
+        others = [name for name in given if name not in known]
+        found = {
+            name: name if name in table.frame else find_name(name, others)
+            for name in (column.name for column in self._schema.columns)
+        }
+        taken = pd.Series(found).duplicated(keep=False)
+        if lacking := [name for name, at in found.items() if at is None or taken[name]]:
+            raise InputError(
+                f"{table.name} lacks the column{'s' * (len(lacking) > 1)} {listed(lacking)}, "
+                f"which the model needs; it has {listed(given)}"
+            )
+        return {name: str(at) for name, at in found.items()}
+
+    def _load(self, name: str) -> list[Any]:
+        if name not in self._manifest.files:
+            raise ValueError(f"the manifest does not list {name}")
+        return storage.load(self._folder / name)
+
+    def _try_out(self) -> None:
+        """Predict a blank row, so that a bundle that cannot work says so as it loads."""
+        columns = self._schema.columns
+        blank = from_frame(pd.DataFrame({"blank": [""]}), "")
+        empty = {column.kind: column for column in columns}
+        values = {kind: blank.values(column, "blank") for kind, column in empty.items()}
+        parts = features.blocks(columns, [values[column.kind] for column in columns])
+        if self._outputs(parts, check=True).shape != (1, len(self.classes) or 1):
+            raise ValueError("it has no models")
+
+    def _unusable(self, error: Exception) -> InputError:
+        saved = self._manifest.versions.get("scikit-learn", sklearn.__version__)
+        cause = repr(str(error).strip().partition("\n")[0][:200])
+        if saved == sklearn.__version__:
+            return damaged(self._folder, cause)
+        return InputError(
+            f"the bundle {self._folder} was saved with scikit-learn {quoted(saved)}, and does not "
+            f"load with {sklearn.__version__} ({cause}); install that version"
+        )
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)

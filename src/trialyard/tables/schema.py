@@ -1,0 +1,80 @@
+"""What a table's bundle and its work folder record, as JSON."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from trialyard.errors import InputError
+
+VERSION = 1  # of the plan, of the manifest's `table`, and of how features.py lays out its blocks
+PLAN = "plan.json"
+ENCODERS = "encoders.skops"
+
+
+class Column(BaseModel):
+    name: str
+    kind: Literal["number", "category", "date", "text"]
+    typical: float | None = None  # a number's mean size, which tells 1,234 from 1.234 later
+    order: str | None = None  # of a date's day and month, if the training file showed one
+    many: bool = False  # whether a category has so many values that it is also target-encoded
+
+
+class Member(BaseModel):
+    """One trial's estimators, one for each fold, and their share in the prediction."""
+
+    file: str
+    family: str
+    weight: float
+    trial: int | None = None
+
+
+class Schema(BaseModel):
+    """The `table` of a bundle's manifest."""
+
+    version: int = VERSION
+    target: str
+    columns: list[Column]
+    header: list[str]  # all of the training file's columns, in order
+    dropped: dict[str, str]  # each with the reason
+    missing: list[str] = []
+    not_missing: list[str] = []
+    metric: str
+    class_weights: list[float] = []
+    measured: str  # how the scores were
+    members: list[Member] = []
+
+
+class Plan(BaseModel):
+    """A prepared table: what the trials need to know, and what the user is told."""
+
+    version: int = VERSION
+    dataset: str
+    table: Schema
+    classes: list[str]  # empty for a regression
+    positive: int  # the rarest class
+    rows: int
+    folds: int
+    has_test: bool
+    seed: int
+    direction: Literal["maximize", "minimize"]
+    constant: dict[str, dict[str, float]] = {}  # a constant guess's scores, by split
+    lines: list[str]
+    warnings: list[str]
+
+    @property
+    def metric(self) -> str:
+        return self.table.metric
+
+
+def read_plan(work: Path) -> Plan:
+    class Versioned(BaseModel):
+        version: int
+
+    try:
+        content = (work / PLAN).read_bytes()
+        if Versioned.model_validate_json(content).version > VERSION:
+            raise InputError(f"a newer trialyard prepared {work}; upgrade to use it")
+        return Plan.model_validate_json(content)
+    except (OSError, ValidationError):
+        raise InputError(f"{work} holds no prepared table; trialyard tune writes one") from None
