@@ -104,7 +104,8 @@ class Lab:
             config[key] = str(folder / config[key])
         if "searchSpace" in settings:
             del config["searchSpaceFile"]
-        return self.start(self.write(f"{name}.yml", yaml.safe_dump({**config, **settings})))
+        given = {key: value for key, value in (config | settings).items() if value is not None}
+        return self.start(self.write(f"{name}.yml", yaml.safe_dump(given)))
 
     def listed(self):
         return json.loads((self.home / "nni-experiments/.experiment").read_text())
