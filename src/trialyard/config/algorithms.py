@@ -66,7 +66,9 @@ def builtin_name(algorithm: Settings) -> str | None:
 def is_custom(tuner: Settings) -> bool:
     """Whether the tuner is a user's own, named by its class or registered with `nnictl algo`."""
     meta = get_algo_meta(str(tuner.get("name")))
-    return not meta.is_builtin if meta else tuner.get("className") not in (None, OWN["tuner"])
+    if meta:
+        return not meta.is_builtin
+    return "className" in tuner and not str(tuner["className"]).startswith("trialyard.")
 
 
 def check_algorithms(config: Settings, findings: Findings) -> None:
