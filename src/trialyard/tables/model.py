@@ -11,11 +11,10 @@ import pandas as pd
 import sklearn
 
 from trialyard.bundles.manifest import Manifest, damaged
-from trialyard.bundles.model import Batch, Model
+from trialyard.bundles.model import Batch, Model, say
 from trialyard.errors import InputError
 from trialyard.tables import features, metrics, storage
 from trialyard.tables.families import outputs_of
-from trialyard.tables.options import Spelling
 from trialyard.tables.reading import from_frame, read_table
 from trialyard.tables.schema import ENCODERS, VERSION, Schema
 from trialyard.tables.table import Table
@@ -25,12 +24,8 @@ BATCH_CELLS = 500_000
 
 
 class TableModel(Model):
-    """`spelling` settles how files are read, and `notes` tells what the last reading assumed."""
-
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
-        self.spelling = Spelling()
-        self.notes: list[str] = []
         version = (manifest.table or {}).get("version")
         if isinstance(version, int) and version > VERSION:
             raise InputError(f"the bundle {folder} is from a newer trialyard; upgrade to use it")
@@ -44,12 +39,13 @@ class TableModel(Model):
 
     def batches(self, inputs: Any) -> Iterator[Batch]:
         table = self._table(inputs)
-        self.notes = table.notes
         columns = self._schema.columns
         found = self._find_columns(table)
         if table.frame.empty:
             raise InputError(f"{table.name} has no rows to predict from")
         values = [table.values(column, found[column.name]) for column in columns]
+        for note in table.notes:
+            say(note)
         size = BATCH_CELLS // (len(columns) + 10)
         for start in range(0, len(table.frame), size):
             parts = features.blocks(columns, [cells[start : start + size] for cells in values])

@@ -35,7 +35,10 @@ def run(work: Work, parameters: dict[str, Any], seconds: float) -> dict[str, flo
         estimators.append(estimator)
         held_out.append(outputs_of(estimator, work.inputs(fold, "validation"), len(plan.classes)))
         size = {"rows": job.rows, "steps": job.steps}
-        if not math.isnan(so_far := work.score(np.concatenate(held_out))):
+        so_far = work.score(np.concatenate(held_out))
+        if fold + 1 < plan.folds and not math.isnan(
+            so_far
+        ):  # after the last, stopping saves nothing
             nni.report_intermediate_result(so_far)
 
     outputs = {"validation": np.concatenate(held_out)}
