@@ -1,0 +1,148 @@
+"""The search for an image folder or a named set of images."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from trialyard.data import Data, load
+from trialyard.data.catalog import known_name, load_within
+from trialyard.data.images import TooSlow
+from trialyard.data.layout import scan, stray_files
+from trialyard.errors import InputError
+from trialyard.models.pretrained import Pretrained, published_settings, timm_name
+from trialyard.patches.launcher import usable_cores
+from trialyard.results.text import counted
+from trialyard.tune.budget import Budget
+from trialyard.tune.image_plans import plan_convnet, plan_pretrained
+from trialyard.tune.image_training import build_network
+from trialyard.tune.recipe import Recipe
+from trialyard.tune.search import Search
+from trialyard.tune.speed import seconds_to_predict
+
+DECODING_SHARE = 0.7  # of the time that is left
+OVERTIME = 0.12
+FLOWERS, FLOWERS_SIDE, FLOWERS_COUNT = "flowers-102", 64, 8189  # the one set that is photos
+SIDES = (32, 64, 96, 128, 160, 224, 288, 384)
+PASSES = 6  # through all images, that a pretrained network must have the time for
+FEW_TO_VALIDATE = 30
+MOST_LISTED = 10
+
+
+def image_search(recipe: Recipe, budget: Budget) -> Search:
+    """`recipe` holds the flags; its `dataset` is a known name or an absolute path."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(usable_cores())  # as the trials will have it
+    if recipe.pretrained:
+        recipe, pace = _fit_pretrained(recipe, budget)
+    elif recipe.dataset == FLOWERS and recipe.size is None:
+        recipe = recipe.model_copy(update={"size": FLOWERS_SIDE})
+    try:
+        data = load_within(DECODING_SHARE * budget.left, recipe.dataset, recipe.size)
+    except TooSlow as error:
+        raise budget.too_small(str(error), needed=3 * error.seconds) from None
+    if recipe.pretrained:
+        plan = plan_pretrained(data, pace, budget)
+    else:
+        plan = plan_convnet(data, recipe, budget)
+
+    flags = {"recipe", "dataset", "size", "pretrained", "metric", "seed", "device"}
+    given = recipe.model_dump(include=flags, exclude_none=True)
+    direction = "minimize" if recipe.metric == "log-loss" else "maximize"
+    return Search(
+        name=Path(data.name).name,
+        lines=[
+            *_describe(data),
+            f"Metric: {recipe.metric} on the validation images.",
+            f"Search: {recipe.pretrained or 'a convolutional network'}; {plan.words}.",
+        ],
+        warnings=_doubts(data),
+        module="trialyard.tune.image_trial",
+        arguments=[f"--{name}={value}" for name, value in given.items()],
+        space=plan.space,
+        tuner=plan.tuner,
+        tuner_arguments={
+            "optimize_mode": direction,
+            "seed": recipe.seed,
+            "initial_points": [plan.first],
+            **(plan.stages or {}),
+        },
+        seconds=plan.seconds,
+        overtime=OVERTIME,
+    )
+
+
+def _fit_pretrained(recipe: Recipe, budget: Budget) -> tuple[Recipe, float]:
+    """Get the weights and choose the images' side. Also returns the seconds to predict an image."""
+    name = timm_name(str(recipe.pretrained))
+    settings = published_settings(name)
+    native = settings.input_size[-1]
+    if settings.fixed_input_size and recipe.size not in (None, native):
+        raise InputError(f"{name} takes only images of {native} pixels a side; leave out --size")
+    count = _count(recipe.dataset)
+    recipe = recipe.model_copy(update={"pretrained": name})
+    model = build_network(recipe, (3, native, native), outputs=2)
+    assert isinstance(model, Pretrained)
+    model.fetch_weights()
+    os.environ["HF_HUB_OFFLINE"] = "1"  # so that no trial spends its time on asking the hub again
+
+    if recipe.size or settings.fixed_input_size:
+        sides = [recipe.size or native]
+    else:
+        sides = [side for side in SIDES if side < native] + [min(native, SIDES[-1])]
+    fitting: tuple[int, float] | None = None
+    for side in sides:
+        try:
+            pace = seconds_to_predict(model, torch.zeros(max(2, 512 // side), 3, side, side))
+        except (RuntimeError, AssertionError):  # too small for its layers
+            continue
+        if fitting and PASSES * count * pace > budget.left:
+            break
+        fitting = side, pace
+    if fitting is None:
+        raise InputError(f"{name} cannot take images of {sides[-1]} pixels a side")
+    return recipe.model_copy(update={"size": fitting[0]}), fitting[1]
+
+
+def _count(dataset: str) -> int:
+    if not known_name(dataset):
+        try:
+            return sum(map(len, scan(Path(dataset))[1].values()))
+        except OSError:
+            return 0  # loading it will say what is wrong
+    if dataset == FLOWERS:
+        return FLOWERS_COUNT
+    data = load(dataset)
+    return len(data.train) + len(data.validation) + len(data.test or ())
+
+
+def _describe(data: Data) -> list[str]:
+    channels, height, width = data.shape
+    splits = {"train": data.train, "validate": data.validation, "test": data.test}
+    uses = ", ".join(f"{len(split):,} to {use}" for use, split in splits.items() if split)
+    total = sum(len(split or ()) for split in splits.values())
+    lines = [
+        f"{data.name}: {total:,} images, as {width}x{height} pixels in "
+        f"{'grey' if channels == 1 else 'colour'}; {uses}.",
+        f"Classification into {data.outputs:,} classes: {_listed(list(data.classes))}.",
+    ]
+    if not known_name(data.name) and (strays := stray_files(Path(data.name))):
+        lines.append(f"Ignored {counted(len(strays), 'other file')}: {_listed(strays)}.")
+    return lines
+
+
+def _doubts(data: Data) -> list[str]:
+    counts = data.train.targets.bincount(minlength=data.outputs).tolist()
+    doubts = []
+    if empty := [name for name, count in zip(data.classes, counts, strict=True) if not count]:
+        doubts.append(f"no training image of {_listed(empty)} can be read")
+    if len(data.validation) < FEW_TO_VALIDATE:
+        doubts.append(
+            f"with {counted(len(data.validation), 'image')} to validate, scores are rough"
+        )
+    return doubts
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(names[:MOST_LISTED]) + more

@@ -1,0 +1,63 @@
+"""The search that was planned for some data, and its config and space as files."""
+
+import json
+import math
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trialyard.files import atomic_write
+
+CONFIG, SPACE = "config.yml", "search_space.json"
+PREPARED = "prepared_table"  # the folder that a table's trials read
+TUNER = "trialyard.search.Tuner"
+
+
+@dataclass(frozen=True)
+class Search:
+    name: str
+    lines: list[str]  # what was understood and planned
+    module: str  # that each trial runs, with `arguments`
+    arguments: list[str]
+    space: dict[str, Any]
+    tuner_arguments: dict[str, Any]
+    seconds: float | None  # after which no trial starts; None if the tuner ends the search
+    tuner: str = TUNER
+    concurrency: int = 1
+    stops_early: bool = False
+    overtime: float = 0.0  # the share of the budget by which a late trial may outlast it
+    warnings: list[str] = field(default_factory=list)
+
+
+def write_search(search: Search, folder: Path) -> Path:
+    """Write the config and its space into `folder`, and return the config's path."""
+    config: dict[str, Any] = {
+        "experimentName": f"tune {search.name}",
+        "searchSpaceFile": SPACE,
+        "trialCommand": shlex.join(["trialyard-exec", "-m", search.module, *search.arguments]),
+        "trialConcurrency": search.concurrency,
+    }
+    if search.seconds is not None:
+        config["maxExperimentDuration"] = f"{max(1, math.floor(search.seconds))}s"
+    config["tuner"] = {"className": search.tuner, "classArgs": search.tuner_arguments}
+    if search.stops_early:
+        direction = {"optimize_mode": search.tuner_arguments["optimize_mode"]}
+        config["assessor"] = {"className": "trialyard.search.Assessor", "classArgs": direction}
+    config["trainingService"] = {"platform": "local"}
+    text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=math.inf)
+    with atomic_write(folder / SPACE) as file:
+        file.write(json.dumps(search.space, indent=2).encode() + b"\n")
+    with atomic_write(folder / CONFIG) as file:
+        file.write(f"# trialyard run {CONFIG}\n{text}".encode())
+    return folder / CONFIG
+
+
+def choice(*options: Any) -> dict[str, Any]:
+    return {"_type": "choice", "_value": list(options)}
+
+
+def log_range(low: float, high: float) -> dict[str, Any]:
+    return {"_type": "loguniform", "_value": [low, high]}

@@ -1,0 +1,42 @@
+"""The search for a table."""
+
+from pathlib import Path
+
+from trialyard.patches.launcher import usable_cores
+from trialyard.results.text import duration
+from trialyard.tables.options import Options
+from trialyard.tables.prepare import prepare
+from trialyard.tables.space import search_space, starting_points
+from trialyard.tune.budget import Budget
+from trialyard.tune.search import PREPARED, Search
+
+LARGE_ROWS, LARGE_CONCURRENCY = 200_000, 4  # each trial holds its own copy of the rows
+FEWEST_TRIALS = 7
+
+
+def table_search(data: str, options: Options, folder: Path, budget: Budget) -> Search:
+    plan = prepare(data, folder / PREPARED, options, budget.left)
+    concurrency = usable_cores()  # a trial uses one
+    if plan.rows > LARGE_ROWS:
+        concurrency = min(concurrency, LARGE_CONCURRENCY)
+    seconds = max(1, budget.left)
+    each = seconds * min(0.5, concurrency / FEWEST_TRIALS)
+    return Search(
+        name=Path(data).name,
+        lines=[
+            *plan.lines,
+            f"Search: {concurrency} trials at once, each {duration(each)} at most.",
+        ],
+        warnings=plan.warnings,
+        module="trialyard.tables.trial",
+        arguments=[PREPARED, "--seconds", f"{each:.1f}"],
+        space=search_space(plan),
+        tuner_arguments={
+            "optimize_mode": plan.direction,
+            "seed": options.seed,
+            "initial_points": starting_points(plan),
+        },
+        seconds=seconds,
+        concurrency=concurrency,
+        stops_early=True,
+    )

@@ -1,0 +1,51 @@
+"""Spends a small budget well: short trials choose the settings, and one long trial uses them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import nni
+
+from trialyard.search.scores import is_diverged, score_of
+from trialyard.search.tuner import Tuner
+
+Point = dict[str, Any]
+
+
+class StagedTuner(Tuner):
+    """`short_trials` points with the values in `short`, then the best again with those in `long`.
+
+    Generated configs name this class and its arguments, so they must keep working.
+    """
+
+    def __init__(
+        self, short_trials: int, short: Mapping[str, Any], long: Mapping[str, Any], **arguments: Any
+    ) -> None:
+        super().__init__(**arguments)
+        self._short_trials, self._short, self._long = short_trials, dict(short), dict(long)
+        self._scored: list[tuple[float, Point]] = []
+
+    def generate_parameters(self, parameter_id: int, **_: Any) -> Point:
+        # Ids count from 0, and go on counting when a search resumes.
+        if parameter_id < self._short_trials:
+            return self._short | super().generate_parameters(parameter_id)
+        if parameter_id > self._short_trials:
+            raise nni.NoMoreTrialError("the long trial is the last")
+        if not self._scored:
+            return super().generate_parameters(parameter_id) | self._long
+        best = max if self.optimize_mode == "maximize" else min
+        return best(self._scored, key=lambda one: one[0])[1] | self._long
+
+    def receive_trial_result(
+        self, parameter_id: int, parameters: Point, value: Any, **_: Any
+    ) -> None:
+        self._note(parameters, value)
+        super().receive_trial_result(parameter_id, parameters, value)
+
+    def import_data(self, data: list[Any]) -> None:
+        for result in data:
+            self._note(result.get("parameter"), result.get("value"))
+        super().import_data(data)
+
+    def _note(self, point: Any, value: Any) -> None:
+        if isinstance(point, dict) and (score := score_of(value)) is not None:
+            self._scored += [] if is_diverged(value) else [(score, point)]
