@@ -122,14 +122,14 @@ class Network(Family):
     layers: Count = 2
     epochs: Count = 30
     learning_rate: Positive = 0.003
-    l2: Annotated[float, Field(ge=0)] = 0.001
+    l2: Annotated[float, Field(ge=0)] = 0.01
 
     @property
     def steps(self) -> int:
         return self.epochs
 
     def build(self, job: Job) -> Any:
-        batch_size = min(int(np.clip(job.rows // 12, 8, 256)), job.rows)
+        batch_size = min(int(np.clip(job.rows // 8, 8, 256)), job.rows)
         network = (neural_network.MLPRegressor, neural_network.MLPClassifier)[job.is_class](
             hidden_layer_sizes=(self.width,) * self.layers,
             max_iter=job.steps,

@@ -39,7 +39,7 @@ def search_space(plan: Plan) -> dict[str, Any]:
 def starting_points(plan: Plan) -> list[dict[str, Any]]:
     """One of each family, so that all get a score, and then a second guess at each."""
     large = plan.folds == 1
-    decay = min(max(round(2 / plan.rows, 6), 0.000001), 0.1)  # more rows need less
+    decay = min(max(round(3 / plan.rows, 6), 0.000001), 0.1)  # more rows need less
 
     def boosted(trees: int, rate: float, leaves: int, least: int, share: float, l2: float) -> dict:
         sizes = {"trees": trees, "learning_rate": rate, "leaves": leaves, "min_leaf": least}
@@ -57,7 +57,7 @@ def starting_points(plan: Plan) -> list[dict[str, Any]]:
         boosted(400, 0.06, 48, 40, 0.5, 1.0) if large else boosted(120, 0.05, 6, 10, 0.4, 1.0),
         {"_name": "forest", "splits": "best", "min_leaf": 2, "feature_share": 0.3},
         {"_name": "linear", "l2": 20.0},
-        network(128, 1, 60, min(4 * decay, 0.1)),
+        network(128, 1, 40, min(3 * decay, 0.1)),
     ]
     return [{"model": model} for model in models]
 

@@ -1,34 +1,72 @@
-"""Fitted estimators on disk, without pickle: skops, which builds only the types that it is told."""
+"""Fitted estimators on disk, without pickle: skops builds only the types that it is told."""
 
+import copy
+import importlib
+import sys
 import warnings
 import zipfile
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-from skops import io
 
 from trialyard.files import atomic_write
 
-_TREE = "sklearn.tree._tree.Tree"
-_BOOSTED_TREE = "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor"
 # Beyond scikit-learn's estimators and numpy's arrays, which skops trusts by itself.
 TRUSTED = [
-    _TREE,
-    _BOOSTED_TREE,
     "numpy.dtype",
     "sklearn.model_selection._split.KFold",
+    "sklearn.tree._tree.Tree",  # `check_trees` makes these two safe
+    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
 ]
 
 
+def _import_skops() -> ModuleType:
+    """skops walks through all of scikit-learn, where one adapter takes seconds to import torch."""
+    adapter = "sklearn.externals.array_api_compat.torch"
+    sys.modules.setdefault(adapter, None)  # type: ignore[arg-type]
+    try:
+        return importlib.import_module("skops.io")
+    finally:
+        if sys.modules[adapter] is None:
+            del sys.modules[adapter]
+
+
+_skops = _import_skops()
+
+
 def save(path: Path, fitted: list[Any]) -> None:
+    packed = [_packed(one) for one in fitted]
     with atomic_write(path) as file:
-        io.dump(fitted, file, compression=zipfile.ZIP_DEFLATED, compresslevel=1)
+        _skops.dump(packed, file, compression=zipfile.ZIP_DEFLATED, compresslevel=1)
 
 
 def load(path: Path) -> list[Any]:
-    with warnings.catch_warnings(action="ignore"):  # the caller reports a change of version, once
-        return list(io.load(path, trusted=TRUSTED))
+    with warnings.catch_warnings(action="ignore"):  # a change of version is told if it matters
+        return [_unpacked(one) for one in _skops.load(path, trusted=TRUSTED)]
+
+
+def _packed(estimator: Any) -> Any:
+    """Boosted trees as one array: stored one by one, they take as long to save as to train."""
+    if not hasattr(estimator, "_predictors"):
+        return estimator
+    rounds, packed = estimator._predictors, copy.copy(estimator)
+    nodes = [tree.nodes for trees in rounds for tree in trees]
+    sizes = np.reshape([len(some) for some in nodes], (len(rounds), -1))
+    packed._predictors = [rounds[0][0], np.concatenate(nodes, dtype=nodes[0].dtype), sizes]
+    return packed
+
+
+def _unpacked(estimator: Any) -> Any:
+    if hasattr(estimator, "_predictors"):
+        first, nodes, sizes = estimator._predictors
+        trees = [copy.copy(first) for _ in sizes.flat]
+        for tree, some in zip(trees, np.split(nodes, sizes.cumsum()[:-1]), strict=True):
+            tree.nodes = some
+        width = sizes.shape[1]
+        estimator._predictors = [trees[at : at + width] for at in range(0, len(trees), width)]
+    return estimator
 
 
 def check_trees(estimator: Any, features: int) -> None:

@@ -1,0 +1,208 @@
+"""What is understood of a table, how it is split, and what a trial makes of it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics as sk
+
+from tables.samples import LABELS, orders
+from trialyard.errors import InputError
+from trialyard.tables import features, metrics, storage
+from trialyard.tables.families import FAMILIES, family_of, outputs_of
+from trialyard.tables.fitting import fit_folds
+from trialyard.tables.options import Options, Spelling
+from trialyard.tables.prepare import prepare
+from trialyard.tables.schema import Column
+from trialyard.tables.splits import split
+from trialyard.tables.target import Target
+from trialyard.tables.work import Work
+
+NOISE = np.random.default_rng(0).normal(size=60).round(4)
+
+
+@pytest.fixture
+def plan_of(tmp_path):
+    def plan_of(frame, budget=np.inf, **options):
+        pd.DataFrame(frame).to_csv(tmp_path / "table.csv", index=False)
+        return prepare(tmp_path / "table.csv", tmp_path / "work", Options(**options), budget)
+
+    return plan_of
+
+
+def test_columns_are_understood_and_named(plan_of):
+    plan = plan_of(
+        orders().assign(Blank="NA", Code=lambda f: "c" + f.index.astype(str)), target="rating "
+    )
+    assert {column.name: column.kind for column in plan.table.columns} == {
+        **dict.fromkeys(["Unit Price", "Weight"], "number"),
+        **dict.fromkeys(["Colour", "Shop", "Size", "Gift"], "category"),
+        "Ordered On": "date",
+        "Note": "text",
+    }
+    assert (
+        "Dropped: 'Order ID', 'Code' (an id); 'Country' (constant); 'Blank' (empty)." in plan.lines
+    )
+    assert sorted(plan.classes) == sorted(LABELS)
+    assert (plan.rows, plan.folds, plan.warnings) == (150, 5, [])
+    largest = orders()["Rating"].value_counts(normalize=True).max()
+    assert plan.constant["validation"]["accuracy"] == pytest.approx(largest)
+
+
+def test_flags_keep_an_id_and_drop_a_column(plan_of):
+    frame = {"id": range(60), "x": NOISE, "y": NOISE[::-1]}
+    plan = plan_of(frame, types=["ID=number"], drop=["X"])
+    assert [column.name for column in plan.table.columns] == ["id"]
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "classes"),
+    [
+        ([10, 9, 2] * 20, {}, ["2", "9", "10"]),
+        ([10, 9, 2] * 20, {"task": "regression"}, []),
+        ([10, 9, 2] * 20, {"metric": "MAE"}, []),
+        ([0.5, 1.5, 2.25] * 20, {}, []),
+        (list(range(20)) * 3, {}, []),
+        (list(range(20)) * 3, {"task": "classification"}, list(map(str, range(20)))),
+        (["Yes", "Yes", " yes", "No", "No", "NO "] * 10, {}, ["No", "Yes"]),
+        (["01", "02"] * 30, {}, ["01", "02"]),
+        (["+", "-"] * 30, {}, ["+", "-"]),
+        (["EU", "NA", "AS"] * 20, {}, ["AS", "EU"]),
+        (["EU", "NA", "AS"] * 20, {"spelling": Spelling(not_missing=["NA"])}, ["AS", "EU", "NA"]),
+    ],
+)
+def test_the_task_and_its_labels(plan_of, target, options, classes):
+    assert plan_of({"x": NOISE, "y": target}, **options).classes == classes
+
+
+@pytest.mark.parametrize("target", [NOISE > 0, NOISE * 3])
+def test_only_a_column_that_gives_the_target_away_draws_a_warning(plan_of, target):
+    honest = NOISE + np.random.default_rng(1).normal(size=60) / 2
+    [warning] = plan_of({"honest": honest, "copy": target * 2 + 1, "y": target}).warnings
+    assert "--drop 'copy'" in warning
+
+
+@pytest.mark.parametrize(
+    ("frame", "options", "message"),
+    [
+        ({"x": NOISE, "price": NOISE}, {"target": "prise"}, "did you mean 'price'"),
+        ({"x": NOISE, "y": "same"}, {}, "'same' in every row"),
+        ({"x": NOISE[:5], "y": NOISE[:5]}, {}, "5 rows .* at least 10"),
+        ({"x": NOISE, "y": [f"n{n}" for n in range(60)]}, {}, "60 distinct values"),
+        ({"x": NOISE, "y": [*NOISE[1:], "ca. 3"]}, {}, "row 61, column 'y': 'ca. 3'"),
+        ({"x": ["about 3", *NOISE[1:]], "y": NOISE}, {}, "row 2, column 'x'.*--missing.*--type"),
+        ({"id": range(60), "y": NOISE}, {}, "no column to learn from"),
+        ({"x": NOISE, "y": NOISE}, {"metric": "acuracy"}, "did you mean 'accuracy'"),
+        ({"x": NOISE, "y": NOISE}, {"metric": "f1", "task": "regression"}, "does not fit"),
+        ({"x": NOISE, "y": NOISE}, {"types": ["x"]}, "COLUMN=KIND"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(
+    plan_of, tmp_path, frame, options, message
+):
+    with pytest.raises(InputError, match=message):
+        plan_of(frame, **options)
+    assert not (tmp_path / "work").exists()
+
+
+@pytest.mark.parametrize(
+    ("rows", "folds", "tested"), [(500, 5, 0), (6000, 5, 600), (30_000, 1, 3000)]
+)
+def test_splits_are_stratified_and_apart(rows, folds, tested):
+    y = (np.arange(rows) < rows // 50).astype(int)
+    splits = split(Target(y, ["common", "rare"]), 10, None, seed=0)
+    assert (len(splits.folds), len(splits.test)) == (folds, tested)
+    for train, validation in splits.folds:
+        assert sorted([*train, *validation, *splits.test]) == list(range(rows))
+        assert abs(y[validation].sum() - len(validation) / 50) <= 1
+        assert set(y[train[:2]]) == {0, 1}
+
+
+def test_encoders_see_only_training_rows():
+    columns = [Column(name="x", kind="number"), Column(name="c", kind="category", many=True)]
+    shops, train = pd.Series([f"s{n % 15}" for n in range(60)]), np.arange(40)
+
+    def encoded(numbers, categories):
+        parts = features.blocks(columns, [numbers, categories])
+        encoders, _ = features.fit_encoders(parts, train, NOISE[train], False, seed=0)
+        return features.encode(encoders, parts, train)
+
+    changed = encoded(np.r_[NOISE[:40], [1e6] * 20], shops.mask(shops.index >= 40, "new"))
+    np.testing.assert_array_equal(encoded(NOISE, shops), changed)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_metrics_agree_with_scikit_learn(classes):
+    rng = np.random.default_rng(0)
+    actual, outputs = rng.integers(classes, size=90), rng.dirichlet([1] * classes, 90)
+    chosen, ranked = outputs.argmax(1), outputs[:, 1] if classes == 2 else outputs
+    expected = {
+        "accuracy": sk.accuracy_score(actual, chosen),
+        "balanced-accuracy": sk.balanced_accuracy_score(actual, chosen),
+        "f1": sk.f1_score(actual, chosen, average="binary" if classes == 2 else "macro"),
+        "mcc": sk.matthews_corrcoef(actual, chosen),
+        "roc-auc": sk.roc_auc_score(actual, ranked, multi_class="ovr"),
+        "average-precision": sk.average_precision_score(actual, ranked),
+        "log-loss": sk.log_loss(actual, outputs),
+    }
+    scores = {name: metrics.score(name, actual, outputs, 1) for name in metrics.FOR_CLASSES}
+    assert scores == pytest.approx(expected)
+
+
+def validation_outputs(work, model):
+    folds = enumerate(fit_folds(family_of(model), work, np.inf))
+    classes = len(work.plan.classes)
+    return np.concatenate(
+        [outputs_of(one, work.inputs(fold, "validation"), classes) for fold, (one, _) in folds]
+    )
+
+
+def test_a_balanced_metric_finds_the_rare_class(plan_of, tmp_path):
+    rng = np.random.default_rng(0)
+    rare = np.arange(600) < 30
+    frame = {"x": rng.normal(size=600) + rare, "y": rare}
+    assert "--metric balanced-accuracy" in plan_of(frame).warnings[0]
+    plan_of(frame, metric="balanced_accuracy")
+    work = Work(tmp_path / "work")
+    assert work.score(validation_outputs(work, "linear")) > 0.62  # 0.69 at best, and 0.5 unweighted
+
+
+def test_a_class_of_one_row_is_named_and_breaks_nothing(plan_of, tmp_path):
+    plan = plan_of({"x": NOISE, "y": ["b", *["a", "c"] * 29, "a"]}, metric="roc-auc")
+    assert "'b' (first row 2)" in plan.warnings[0]
+    work = Work(tmp_path / "work")
+    assert 0 < work.score(validation_outputs(work, "linear")) < 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_learns_a_regression_and_is_stored_exactly(tmp_path, family):
+    prepare("Diabetes", tmp_path, Options(metric="r2"))
+    work = Work(tmp_path)
+    estimator, _ = next(fit_folds(family_of(family), work, np.inf))
+    outputs = outputs_of(estimator, inputs := work.inputs(0, "validation"), 0)
+    assert work.score(outputs) > 0.25
+    storage.save(tmp_path / "model.skops", [estimator])
+    [loaded] = storage.load(tmp_path / "model.skops")
+    np.testing.assert_array_equal(outputs_of(loaded, inputs, 0), outputs)
+
+
+def test_a_large_table_is_cut_to_the_budget_and_a_trial_to_its_time(plan_of, tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).integers(99, size=(6000, 30))).add_prefix("x")
+    plan = plan_of(frame, budget=1)
+    assert "5,000 of the 6,000 rows" in plan.warnings[0]
+    assert (plan.rows, plan.has_test) == (5000, True)
+    _, job = next(fit_folds(family_of("boosted"), Work(tmp_path / "work"), seconds=0))
+    assert job.rows < 3600
+    assert job.steps < 100
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("bosted", "did you mean 'boosted'"),
+        ({"_name": "boosted", "tres": 5}, "did you mean 'trees'"),
+        ({"_name": "network", "width": 0}, "'width' of the network"),
+    ],
+)
+def test_a_bad_parameter_is_named(model, message):
+    with pytest.raises(InputError, match=message):
+        family_of(model)
