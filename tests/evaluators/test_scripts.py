@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from bundles.checks import check_export, check_export_from_checkpoint, check_scores
 from harness import ROOT, choice, free_port
 
 
@@ -33,33 +34,44 @@ def test_classification_reaches_its_threshold(script, reports, tmp_path):
 def test_diabetes_reaches_its_threshold_and_tuning_beats_it(script, lab):
     untuned = script("diabetes.py")
     assert untuned["default"] == untuned["mse"] < 3400
-    trials = lab.start_shipped("diabetes", maxTrialNumber=4).wait()
+    experiment = lab.start_shipped("diabetes", assessor=None, maxTrialNumber=4)
+    trials = experiment.wait()
     assert [len(trial.curve) for trial in trials] == 4 * [100]
     assert all({"mse", "mae", "r2"} < set(trial.final) for trial in trials)
     assert min(trial.final["default"] for trial in trials) < untuned["default"]
+    check_export(experiment.folder, lab.folder / "bundle", "diabetes")
+    check_export_from_checkpoint(experiment.folder, lab.folder / "bundle")
 
 
 def test_classification_under_a_tuner(lab):
     space = json.loads((ROOT / "search_spaces/classification.json").read_text())
     space["dataset"] = choice("digits")
-    trials = lab.start_shipped("classification", searchSpace=space, maxTrialNumber=2).wait()
+    experiment = lab.start_shipped("classification", searchSpace=space, maxTrialNumber=2)
+    trials = experiment.wait()
     assert [trial.status for trial in trials] == 2 * ["SUCCEEDED"]
     for trial in trials:
         assert len(trial.curve) == 2
         assert trial.final["default"] == trial.curve[-1]["accuracy"]
+    check_export(experiment.folder, lab.folder / "bundle", "digits")
+    check_export_from_checkpoint(experiment.folder, lab.folder / "bundle")
 
 
-def test_the_functional_script_learns(script, reports):
+def test_the_functional_script_learns(script, reports, monkeypatch, tmp_path):
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(tmp_path))
     result = script("functional.py", "--dataset", "digits", "--lr", 0.01)
     assert result["default"] > 0.8
     assert reports.finals == [result]
+    assert check_scores("trialyard-model", "digits")["validation"] == result["default"]
 
 
 @pytest.mark.usefixtures("home")
-def test_the_shipped_search_runs_darts(script):
+def test_the_shipped_search_runs_darts(script, tmp_path):
     result = script("nas.py", "--strategy", "darts", "--dataset", "digits", "--lr", 0.01)
     assert set(result["architecture"]) == {"width", "activation", "second"}
     assert result["default"] > 0.5  # the architecture, trained anew
+    manifest = check_export(None, tmp_path / "bundle", "digits")
+    assert manifest.parameters == result["architecture"]
+    assert manifest.scores["validation"]["accuracy"] == pytest.approx(result["default"])
 
 
 @pytest.mark.usefixtures("home")

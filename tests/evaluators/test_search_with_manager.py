@@ -7,6 +7,7 @@ import signal
 import pytest
 from nni.nas.space import model_context
 
+from bundles.checks import check_export
 from harness import ROOT, Experiment, free_port, wait_for
 from trialyard.evaluators import Regression
 
@@ -199,6 +200,9 @@ def test_the_shipped_search_prints_the_best_model(lab, page, dataset, evaluator,
     tied = [one for one in trials if one.final["default"] == best.final["default"]]
     assert line["architecture"] in [one.parameters["sample"] for one in tied]
     assert f"out_features={line['architecture']['width']}" in run.stderr
+
+    manifest = check_export(experiment.folder, lab.folder / "bundle", dataset)
+    assert manifest.parameters == best.parameters["sample"]
 
     again = score_again(lab, dataset, evaluator, best.parameters["sample"])
     assert best.final == pytest.approx(again, rel=1e-4)  # so the trial was seeded

@@ -13,10 +13,13 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import Subset, TensorDataset
 
-from trialyard import evaluators
+from bundles.checks import check_scores
+from trialyard import evaluators, load_model
+from trialyard.bundles.diagnostics import read_diagnostics
+from trialyard.data import load
 from trialyard.errors import InputError
 from trialyard.evaluators import Classification, DataLoader, FunctionalEvaluator, Regression, Report
-from trialyard.training import Settings
+from trialyard.training import Settings, fit
 
 
 class Net(nn.Linear):
@@ -305,3 +308,32 @@ def test_report_refuses_before_training(digits):
         with pytest.raises(InputError, match=message):
             trainer.fit(Own(), *loaders)
         assert trainer.global_step == 0
+
+
+def test_a_trial_keeps_a_model_of_the_users_own_data(digits, monkeypatch, tmp_path):
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(tmp_path))
+    train, validation = digits
+    validation.classes = list("abcdefghij")
+    loaders = {"train_dataloaders": train, "val_dataloaders": validation, "test_dataloaders": train}
+    result = Classification(**loaders, learning_rate=0.03, max_epochs=1).fit(Net)
+
+    model = load_model("trialyard-model", onnx=True)
+    for split, data in (("validation", validation), ("test", train)):
+        inputs, targets = data.tensors
+        accuracy = metrics.accuracy_score(
+            [model.classes[i] for i in targets], model.predict(inputs)
+        )
+        assert model.manifest["scores"][split]["accuracy"] == pytest.approx(accuracy)
+    confusion = read_diagnostics(tmp_path)
+    assert confusion.classes == validation.classes
+    assert torch.tensor(confusion.counts).trace() / 300 == pytest.approx(result["default"])
+
+
+def test_a_function_that_never_asks_for_the_final_result_keeps_its_model(monkeypatch, tmp_path):
+    def train(model):
+        [epoch] = fit(model, load("diabetes"), Settings(epochs=1, device="cpu"))
+        return epoch.metrics["default"]
+
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(tmp_path))
+    score = FunctionalEvaluator(train).fit(nn.Linear(10, 1))
+    assert check_scores("trialyard-model", "diabetes")["validation"] == pytest.approx(score)

@@ -4,9 +4,18 @@ import contextlib
 import shutil
 import tempfile
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
-from trialyard.bundles.manifest import NAME, ONNX, Manifest, Origin, by_split, read_manifest
+from trialyard.bundles.manifest import (
+    NAME,
+    ONNX,
+    ONNX_SAMPLES,
+    Manifest,
+    Origin,
+    by_split,
+    read_manifest,
+)
 from trialyard.bundles.trials import MODEL_FOLDER
 from trialyard.bundles.writing import new_bundle, refuse_existing
 from trialyard.errors import InputError, TrialyardError
@@ -83,6 +92,8 @@ def _why_no_model(trial: TrialRecord, experiment: Experiment) -> str:
 
 
 def _copy(source: Path, folder: Path, manifest: Manifest, onnx: bool) -> Manifest:
+    if ONNX_SAMPLES in manifest.files and (onnx or find_spec("onnxruntime")):
+        _check_onnx(source, manifest)
     adds_onnx = onnx and ONNX not in manifest.files
     content = _as_onnx(source, manifest) if adds_onnx else None
     with new_bundle(folder, manifest) as draft:
@@ -93,20 +104,34 @@ def _copy(source: Path, folder: Path, manifest: Manifest, onnx: bool) -> Manifes
     return manifest
 
 
+def _check_onnx(source: Path, manifest: Manifest) -> None:
+    """Leave a trial's ONNX file out unless it gives the outputs that the model itself gave."""
+    from safetensors.torch import load_file
+
+    from trialyard.bundles.onnx_file import mismatch
+
+    del manifest.files[ONNX_SAMPLES]
+    if problem := mismatch((source / ONNX).read_bytes(), load_file(source / ONNX_SAMPLES)):
+        del manifest.files[ONNX]
+        manifest.network["why_no_onnx"] = f"the trial's failed its check: {problem}"
+
+
 def _as_onnx(source: Path, manifest: Manifest) -> bytes:
     if manifest.kind == "table":
         raise InputError("a table's model and encoders have no ONNX form; export it without --onnx")
     steps = manifest.preprocessing
     if manifest.network.get("kind") == "own" or not steps or not steps.shape:
         why = manifest.network.get("why_no_onnx", "the shape of its input is unknown")
-        raise TrialyardError(printable(f"no ONNX file was saved with this model: {why}"))
+        raise TrialyardError(printable(f"this model has no ONNX file: {why}"))
 
     import torch
 
     from trialyard.bundles.facts import undisturbed
     from trialyard.bundles.network_model import load_module
-    from trialyard.bundles.onnx_file import to_onnx
+    from trialyard.bundles.onnx_file import samples_of, to_onnx
 
     network = load_module(source, manifest)
     with undisturbed(network):
-        return to_onnx(network, torch.rand(3, *steps.shape), steps.any_size)
+        example = torch.rand(3, *steps.shape)
+        samples = samples_of(network, example, steps.any_size)
+        return to_onnx(network, example, steps.any_size, samples)

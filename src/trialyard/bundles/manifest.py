@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
 from trialyard.errors import InputError
-from trialyard.files import atomic_write
 
 NAME = "manifest.json"
 FORMAT = "trialyard bundle"
@@ -19,6 +18,7 @@ VERSION = 1
 
 WEIGHTS = "model.safetensors"
 ONNX = "model.onnx"
+ONNX_SAMPLES = "onnx-samples.safetensors"  # what an ONNX file is yet to be checked against
 
 Task = Literal["classification", "regression"]
 Label = str | bool | int | float
@@ -89,11 +89,14 @@ def by_split(result: Mapping[str, Any]) -> Scores:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Complete a bundle: list the files that `folder` holds, and write the manifest last."""
+    """Complete a draft of a bundle: list the files that it holds, and add the manifest."""
     paths = sorted(path for path in folder.iterdir() if path.name != NAME)
     manifest.files = {path.name: _digest(path) for path in paths}
-    with atomic_write(folder / NAME) as file:
-        file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
+    try:
+        text = manifest.model_dump_json(indent=2)
+    except ValueError as error:
+        raise InputError(f"the model's parameters or classes have no JSON form: {error}") from None
+    (folder / NAME).write_text(f"{text}\n", encoding="utf-8")
 
 
 def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:

@@ -115,8 +115,15 @@ def _holds_a_sequence(module: nn.Module) -> bool:
 
 
 class _Tracer(fx.Tracer):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        # Found beforehand: while tracing, a mere look at a weight becomes a step of the graph.
+        self.entered = {
+            one for one in model.modules() if _holds_a_sequence(one) and not _whole(one)
+        }
+
     def is_leaf_module(self, module: nn.Module, path: str) -> bool:
-        return built_as(module) is not None or not _holds_a_sequence(module)
+        return module not in self.entered
 
 
 def _sequence(model: nn.Module) -> Description | None:
@@ -124,7 +131,7 @@ def _sequence(model: nn.Module) -> Description | None:
     if not _holds_a_sequence(model):
         return None
     try:
-        previous, *nodes = _Tracer().trace(model).nodes
+        previous, *nodes = _Tracer(model).trace(model).nodes
     except Exception:  # forward looks at its input's values
         return None
     layers = []

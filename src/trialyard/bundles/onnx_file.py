@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -17,41 +18,67 @@ EXTRA = "pip install 'trialyard[onnx]'"
 TOLERANCE = 1e-4  # as a share of the largest output
 GPU_TOLERANCE = 1e-2  # TF32 keeps ten bits
 
+Samples = dict[str, Tensor]  # "input N" and "output N" of the model itself, and a "tolerance"
+
 
 def require(*packages: str) -> None:
     if missing := [name for name in packages if not find_spec(name)]:
         raise TrialyardError(f"ONNX needs {' and '.join(missing)}: {EXTRA}")
 
 
-def to_onnx(model: nn.Module, example: Tensor, any_size: bool = False) -> bytes:
-    """A file for batches of any length, whose outputs were checked against the model's."""
-    require("onnx", "onnxruntime")
-    # Checked at other lengths than the traced one, which an exporter may have fixed.
-    traced, *checked = (
-        as_input_of(model, example[torch.arange(length) % len(example)]) for length in (2, 1, 3)
-    )
+def samples_of(model: nn.Module, example: Tensor, any_size: bool) -> Samples:
+    """Batches of other sizes than the traced one, which an exporter may have fixed."""
+    batches = [_batch(model, example, 1), _batch(model, example, 3)]
     if any_size:
-        checked.append(traced.repeat(1, 1, 2, 2))
+        batches.append(batches[0].repeat(1, 1, 2, 2))
+    samples = {"tolerance": torch.tensor(TOLERANCE if batches[0].is_cpu else GPU_TOLERANCE)}
+    for number, batch in enumerate(batches):
+        samples[f"input {number}"] = batch.cpu().contiguous()
+        samples[f"output {number}"] = model(batch).cpu().contiguous().clone()
+    return samples
+
+
+def to_onnx(model: nn.Module, example: Tensor, any_size: bool, samples: Samples | None) -> bytes:
+    """A file for batches of any length, which gives the outputs of `samples` if there are any."""
+    require("onnx", *(["onnxruntime"] if samples else []))
     axes = {0: "batch", 2: "height", 3: "width"} if any_size else {0: "batch"}
     problem = ""
     # The first takes a tenth of a second and the second several, but it knows more operators.
     for export in (_by_tracing, _by_dynamo):
         try:
             with warnings.catch_warnings(action="ignore"):
-                content = export(model, traced, axes)
-            run = runner(content)
-            for inputs in checked:
-                _compare(run(inputs), model(inputs))
-        except Exception as error:  # each exporter and the runtime have kinds of their own
-            problem = problem or (str(error).strip() or repr(error)).splitlines()[0][:300]
-        else:
+                content = export(model, _batch(model, example, 2), axes)
+        except Exception as error:  # each exporter has kinds of its own
+            problem = problem or _first_line(error)
+            continue
+        if not (difference := samples and mismatch(content, samples)):
             return content
+        problem = problem or difference
     raise TrialyardError(f"{type(model).__name__} cannot be written as ONNX: {problem}")
+
+
+def mismatch(content: bytes, samples: Samples) -> str | None:
+    """How the file's outputs differ from the model's, if they do."""
+    require("onnxruntime")
+    try:
+        run = runner(content)
+        results = [run(samples[f"input {number}"]) for number in range(len(samples) // 2)]
+    except Exception as error:  # the runtime's errors have no common base
+        return _first_line(error)
+    for number, outputs in enumerate(results):
+        expected = samples[f"output {number}"].double()
+        if outputs.shape != expected.shape:
+            return "its outputs have another shape than the model's"
+        difference = (outputs - expected).abs().max()
+        if not difference <= samples["tolerance"] * expected.abs().max().clamp(min=1):
+            return f"its outputs differ from the model's by {difference:.3g}"
+    return None
 
 
 def runner(content: bytes) -> Callable[[Tensor], Tensor]:
     """Given bytes and no path, the runtime has no folder to read a file's external data from."""
     require("onnxruntime")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # else it reports its use to its maker
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -88,11 +115,9 @@ def _by_dynamo(model: nn.Module, example: Tensor, axes: dict[int, str]) -> bytes
     return program.model_proto.SerializeToString()
 
 
-def _compare(outputs: Tensor, expected: Tensor) -> None:
-    tolerance = TOLERANCE if expected.is_cpu else GPU_TOLERANCE
-    expected = expected.detach().cpu().double()
-    if outputs.shape != expected.shape:
-        raise ValueError("its outputs have another shape than the model's")
-    difference = (outputs - expected).abs().max().item()
-    if not difference <= tolerance * max(1, expected.abs().max().item()):
-        raise ValueError(f"its outputs differ from the model's by {difference:.3g}")
+def _batch(model: nn.Module, example: Tensor, length: int) -> Tensor:
+    return as_input_of(model, example[torch.arange(length) % len(example)])
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0][:300]

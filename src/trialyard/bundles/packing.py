@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from trialyard.bundles import scoring
 from trialyard.bundles.diagnostics import write_diagnostics
 from trialyard.bundles.facts import Facts, as_input_of, find_inputs, undisturbed, unwrapped
-from trialyard.bundles.manifest import ONNX, WEIGHTS, Manifest, Scores
+from trialyard.bundles.manifest import ONNX, ONNX_SAMPLES, WEIGHTS, Manifest, Scores
 from trialyard.bundles.networks import describe
-from trialyard.bundles.onnx_file import to_onnx
+from trialyard.bundles.onnx_file import samples_of, to_onnx
+from trialyard.bundles.trials import MODEL_FOLDER
 from trialyard.bundles.writing import new_bundle
 from trialyard.errors import InputError, TrialyardError
 
@@ -53,12 +54,24 @@ def pack(
                 write_diagnostics(draft, *pairs, classes=len(manifest.classes))
             if manifest.network["kind"] == "own":  # now or never: an export will not have the class
                 try:
-                    if example is None:
-                        raise TrialyardError(NO_SHAPE)
-                    (draft / ONNX).write_bytes(to_onnx(model, example, preprocessing.any_size))
+                    _write_onnx(model, example, preprocessing.any_size, draft, folder)
                 except TrialyardError as error:
                     manifest.network["why_no_onnx"] = str(error)
     return manifest
+
+
+def _write_onnx(
+    model: nn.Module, example: Tensor | None, any_size: bool, draft: Path, folder: Path
+) -> None:
+    if example is None:
+        raise TrialyardError(NO_SHAPE)
+    samples = samples_of(model, example, any_size)
+    # A trial leaves the check to the export. Importing the runtime starts a thread, so the warm
+    # server could load neither it nor anything else that the trials import as they run.
+    in_trial = folder.name == MODEL_FOLDER
+    (draft / ONNX).write_bytes(to_onnx(model, example, any_size, None if in_trial else samples))
+    if in_trial:
+        (draft / ONNX_SAMPLES).write_bytes(safetensors.torch.save(samples))
 
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:

@@ -54,7 +54,7 @@ def _move(draft: Path, folder: Path, names: list[str]) -> None:
     earlier: set[str] = set()
     with contextlib.suppress(InputError):
         earlier = set(read_manifest(folder, verify=False).files)
-    for name in names:
+    for name in [*names, NAME]:
         with (draft / name).open("rb") as file:
             os.fsync(file.fileno())
     for name in [*names, NAME]:

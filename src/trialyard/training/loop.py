@@ -61,7 +61,8 @@ def fit(
     A run that resumes from either first yields the saved epochs again, as they were.
     """
     run = Run(model, data, settings)
-    remember(model, Facts(data=data, settings=settings.model_dump(mode="json")))
+    used = settings.model_dump(mode="json") | {"dataset": data.name}
+    remember(model, Facts(data=data, settings=used))
     store = None
     if folder := settings.output or checkpoints:
         store = Checkpoints(Path(folder).expanduser(), keep_all=settings.output is not None)
