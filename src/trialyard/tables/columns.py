@@ -31,10 +31,17 @@ def understand(table: Table, name: str, kind: str | None) -> tuple[Column, pd.Se
     given = kind is not None
     if kind is None and is_datetime64_any_dtype(table.frame[name]):
         kind = "date"
-    if kind is None and (numbers := _if_numbers(table, name)) is not None:
+    numbers = None if kind else table.plain_numbers(name)
+    if kind is None and numbers is None:
+        sample = table.sample(name)
+        has_digits = sample.empty or sample.str.contains(r"[0-9]").mean() >= 0.8
+        numbers = _if_numbers(table, name, sample) if has_digits else None
+        if numbers is None:
+            is_date = has_digits and len(sample) and look_like_dates(sample).mean() >= 0.9
+            kind = "date" if is_date else "text" if _is_text(sample) else "category"
+    if numbers is not None:
         column, values = Column(name=name, kind="number"), pd.Series(numbers)
     else:
-        kind = kind or _kind_of_texts(table, name)
         column = Column.model_validate({"name": name, "kind": kind})
         values = pd.Series(table.values(column))
     present = values.dropna() if column.kind in ("number", "date") else values[values != ""]
@@ -50,10 +57,7 @@ def understand(table: Table, name: str, kind: str | None) -> tuple[Column, pd.Se
     return column, values
 
 
-def _if_numbers(table: Table, name: str) -> np.ndarray | None:
-    if (plain := table.plain_numbers(name)) is not None:
-        return plain
-    sample = table.sample(name)
+def _if_numbers(table: Table, name: str, sample: pd.Series) -> np.ndarray | None:
     if len(sample) and Numbers(sample).valid.mean() < 0.8:
         return None
     values, strays = table.numbers_and_strays(name)
@@ -71,15 +75,12 @@ def _if_numbers(table: Table, name: str) -> np.ndarray | None:
     )
 
 
-def _kind_of_texts(table: Table, name: str) -> str:
-    sample = table.sample(name)
-    if len(sample) and look_like_dates(sample).mean() >= 0.9:
-        return "date"
+def _is_text(sample: pd.Series) -> bool:
     distinct = sample.nunique()
+    if distinct <= min(40, 0.7 * len(sample)):
+        return False
     words = sample.str.count(f" |[{IDEOGRAPHS}]").mean() + 1
-    varied = distinct > 40 or distinct > 0.7 * len(sample)
-    mostly_unique = distinct > 0.9 * len(sample)
-    return "text" if varied and words >= (1.8 if mostly_unique else 3) else "category"
+    return words >= (1.8 if distinct > 0.9 * len(sample) else 3)
 
 
 def _is_id(column: Column, present: pd.Series, distinct: int) -> bool:

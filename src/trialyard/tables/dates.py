@@ -46,8 +46,7 @@ class Dates:
 
     def days(self, order: str) -> np.ndarray:
         """Days since 1970 in UTC, with NaN for what is no date."""
-        codes, distinct = pd.factorize(self._texts)
-        texts = pd.Series(distinct, dtype="str")
+        texts = self._texts
         iso = r"\3-\2-\1" if order == "day-first" else r"\3-\1-\2"
         for pattern, plain in (
             (rf"^{_YEAR_LAST}\b", iso),
@@ -61,7 +60,7 @@ class Dates:
         # The slow, forgiving parser would turn month 13 into a day, so it gets no such date.
         rest = np.isnan(days) & (texts != "") & ~texts.str.match(r"[0-9]{4}-(1[3-9]|[2-9][0-9])-")
         days[rest] = _parse(texts[rest], "mixed")
-        return days[codes]
+        return days
 
 
 def _parse(texts: pd.Series, form: str) -> np.ndarray:

@@ -21,6 +21,7 @@ from trialyard.tables.schema import Column
 IDEOGRAPHS = "\u3040-\u9fff"  # each is a word, since these scripts have no spaces
 MOST_ONE_HOT = 32
 MOST_TOPICS = 64
+TOPIC_ROWS = 20_000  # enough to find them
 
 Block = tuple[str, Any]  # what it holds, and an array or sparse matrix with a row for each row
 
@@ -51,9 +52,14 @@ def fit_encoders(
     """Encoders that have seen only these rows, and the rows encoded."""
     task = "continuous" if not is_class else "binary" if len(set(targets)) == 2 else "multiclass"
     encoders = [_encoder(kind, len(rows), task, seed) for kind, _ in parts]
+    encoded = []
     with warnings.catch_warnings(action="ignore"):  # about columns that are blank in these rows
-        pairs = zip(encoders, parts, strict=True)
-        return encoders, _joined([one.fit_transform(x[rows], targets) for one, (_, x) in pairs])
+        for encoder, (kind, block) in zip(encoders, parts, strict=True):
+            if kind == "words":
+                encoded.append(encoder.fit(block[rows[:TOPIC_ROWS]]).transform(block[rows]))
+            else:
+                encoded.append(encoder.fit_transform(block[rows], targets))
+    return encoders, _joined(encoded)
 
 
 def encode(encoders: list[Any], parts: list[Block], rows: np.ndarray | slice) -> np.ndarray:
@@ -110,4 +116,5 @@ def _word_counts(texts: Any) -> Any:
     counter = HashingVectorizer(
         token_pattern=word, n_features=2**13, alternate_sign=False, norm=None, dtype=np.float32
     )
-    return counter.transform(texts.tolist())
+    codes, distinct = pd.factorize(texts)
+    return counter.transform(distinct.tolist())[codes]

@@ -16,12 +16,13 @@ _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
 _UNIT = " ?[a-z\u00b0\u03bc/]{1,8}[23]?$"
 
 
-def plain_floats(cells: pd.Series) -> np.ndarray | None:
+def plain_floats(cells: pd.Series, blanks: list[str]) -> np.ndarray | None:
     """The fast way: the numbers, if all are written as a program would, and none is in doubt."""
     texts = pa.array(cells)
+    texts = pc.if_else(pc.is_in(texts, pa.array(blanks, texts.type)), None, texts)
     try:
-        pc.cast(pc.filter(texts[:50], pc.not_equal(texts[:50], "")), pa.float64())  # fails early
-        floats = pc.cast(pc.if_else(pc.equal(texts, ""), None, texts), pa.float64())
+        pc.cast(texts[:50], pa.float64())  # fails early
+        floats = pc.cast(texts, pa.float64())
     except pa.ArrowInvalid:
         return None
     pointed = pc.filter(texts, pc.match_substring(texts, "."))

@@ -105,13 +105,14 @@ def _fit_to_budget(
     table: Table, target: Target, budget: float, seed: int, warnings: list[str]
 ) -> None:
     rows, columns = table.frame.shape
-    most = max(budget * CELLS_A_SECOND / columns, 5_000)
+    cells = max(rows * columns, table.frame.memory_usage().sum() / 16)  # long texts count more
+    most = max(rows * budget * CELLS_A_SECOND / cells, 5_000)
     if rows > most:
         kept = np.sort(mixed(target, np.arange(rows), seed)[: int(most)])
         table.frame, target.values = table.frame.iloc[kept], target.values[kept]
         warnings.append(
             f"Using a random {len(kept):,} of the {rows:,} rows, to keep to the budget; "
-            f"--budget {math.ceil(rows * columns / CELLS_A_SECOND)}s would use them all."
+            f"--budget {math.ceil(cells / CELLS_A_SECOND) + 10}s would use them all."
         )
 
 

@@ -1,9 +1,11 @@
 """`read_table`: from a CSV, TSV, Parquet or xlsx file, or a DataFrame, to a Table."""
 
+import contextlib
+import gc
 import gzip
 import io
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -46,7 +48,8 @@ def read_table(
         content = to_utf8(name, content, spelling.encoding, notes)
         separator = spelling.separator or delimited.find_separator(content, expected)
         rows = delimited.rows(name, content, separator)
-    frame = to_frame(name, rows, spelling.header_row, expected, headerless, notes)
+    with _without_garbage_collection():
+        frame = to_frame(name, rows, spelling.header_row, expected, headerless, notes)
     return Table(name, frame, spelling, notes, separator)
 
 
@@ -57,6 +60,18 @@ def from_frame(frame: pd.DataFrame, name: str, spelling: Spelling | None = None)
     frame = frame.set_axis(range(1, len(frame) + 1))
     columns = {name: _plain(frame.iloc[:, at]) for at, name in enumerate(names)}
     return Table(name, pd.DataFrame(columns, frame.index), spelling or Spelling(), notes)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Millions of rows would set it off again and again, and they hold no cycles."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _plain(cells: pd.Series) -> pd.Series:

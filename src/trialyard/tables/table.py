@@ -1,6 +1,6 @@
 """A table's cells, and each column read as numbers, dates or categories."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,7 +19,7 @@ from trialyard.tables.words import quoted
 
 SAMPLE = 2_000  # rows that stand for a column where a first impression is enough
 _TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
-_INFINITE = ["inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"]
+_NO_NUMBER = words.NO_NUMBER | {"inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"}
 
 
 @dataclass
@@ -53,35 +53,30 @@ class Table:
 
     def texts(self, column: str, blank: frozenset[str] = words.MISSING) -> pd.Series:
         """The folded cells, with "" for every spelling of a missing value."""
-        return self._folded(self.frame[column], blank)
+        codes, texts = self._distinct(self.frame[column], blank)
+        return texts.take(codes)
 
     def sample(self, column: str) -> pd.Series:
         """Some folded cells from all over the column, without the blank ones."""
         cells = self.frame[column]
-        texts = self._folded(cells.iloc[:: 1 + len(cells) // SAMPLE], words.NO_NUMBER)
-        if len(cells) > SAMPLE and (texts != "").sum() < 20:
-            texts = self._folded(cells, words.NO_NUMBER)
-        return texts[(texts != "") & ~texts.isin(_INFINITE)]
+        for some in (cells.iloc[:: 1 + len(cells) // SAMPLE], cells):
+            codes, texts = self._distinct(some, _NO_NUMBER)
+            codes = codes[(texts != "").to_numpy()[codes]]
+            if len(codes) >= 20:
+                break
+        return texts.take(codes)
 
     def categories(self, column: str, blank: frozenset[str] = words.MISSING) -> pd.Series:
-        """Like `texts`, with one spelling for each number: 1, 1.0 and 01 are the same."""
-        codes, distinct = pd.factorize(self.frame[column], use_na_sentinel=False)
-        keys = self._folded(pd.Series(distinct), blank)
-        for pattern, plain in (
-            (r"^(-?[0-9]+),([0-9]{1,2})$", r"\1.\2"),
-            (r"^(-?[0-9]+)\.0*$", r"\1"),
-            (r"^(-?[0-9]+\.[0-9]*[1-9])0+$", r"\1"),
-            (r"^\+?0*([0-9]+)$", r"\1"),
-        ):
-            keys = keys.str.replace(pattern, plain, regex=True)
-        return keys.take(codes).set_axis(self.frame.index)
+        """Like `texts`, with one spelling for each number."""
+        codes, keys = self._distinct(self.frame[column], blank, words.category)
+        return keys.take(codes)
 
     def answers(self, column: str) -> pd.Series:
         """Like `categories`, with yes, true and 1 as one answer."""
-        keys = self.categories(column)
-        for word, digit in _TRUTH.items():
-            keys = keys.mask(keys == word, digit)
-        return keys
+        codes, keys = self._distinct(
+            self.frame[column], words.MISSING, lambda text: _TRUTH.get(text) or words.category(text)
+        )
+        return keys.take(codes)
 
     def numbers(self, column: str, typical: float | None = None) -> np.ndarray:
         """Floats, with NaN for blanks. `typical` is a size that the values had in training."""
@@ -99,7 +94,8 @@ class Table:
         if is_numeric_dtype(cells):
             return self._without_blanks(cells.to_numpy(float, na_value=np.nan))
         may_be_plain = cells.dtype == "str" and self.spelling.decimal != "comma"
-        values = plain_floats(cells) if may_be_plain else None
+        blanks = [""] if self.spelling.not_missing else ["", "NA", "N/A", "?"]
+        values = plain_floats(cells, blanks) if may_be_plain else None
         return None if values is None else self._without_blanks(values)
 
     def numbers_and_strays(
@@ -108,8 +104,7 @@ class Table:
         """Floats, and flags for the cells that are neither numbers nor blank."""
         if (values := self.plain_numbers(column)) is not None:
             return values, np.zeros(len(values), bool)
-        codes, distinct = pd.factorize(self.texts(column, words.NO_NUMBER.union(_INFINITE)))
-        texts = pd.Series(distinct)
+        codes, texts = self._distinct(self.frame[column], _NO_NUMBER)
         if texts.isin(["", *_TRUTH]).all():
             texts = texts.replace(_TRUTH)
         numbers = Numbers(texts)
@@ -121,28 +116,35 @@ class Table:
         """Days since 1970, with NaN for blanks. `usual_order` is the one that training had."""
         if is_datetime64_any_dtype(self.frame[column]):
             return to_days(self.frame[column])
-        texts = self.texts(column, words.NO_NUMBER | {"0000-00-00"})
+        codes, texts = self._distinct(self.frame[column], _NO_NUMBER | {"0000-00-00"})
         dates = Dates(texts)
-        days = dates.days(self._date_order(column, dates, usual_order))
+        days = dates.days(self._date_order(column, dates, codes, usual_order))
         if (strays := np.isnan(days) & (texts != "").to_numpy()).any():
             days[strays] = days_from_numbers(Numbers(texts[strays]).values("point"))
         if (strays := strays & np.isnan(days)).any():
             raise InputError(
-                f"{self.where(column, strays)} is not a date; correct it, "
+                f"{self.where(column, strays[codes])} is not a date; correct it, "
                 "or name it with --missing if it stands for a blank"
             )
-        return days
+        return days[codes]
 
-    def _folded(self, cells: pd.Series, blank: frozenset[str]) -> pd.Series:
-        texts = words.fold(cells)
-        return texts.mask(texts.isin(words.blanks(blank, self.spelling)), "")
+    def _distinct(
+        self, cells: pd.Series, blank: frozenset[str], then: Callable[[str], str] = str
+    ) -> tuple[np.ndarray, pd.Series]:
+        """Each cell's place among the distinct cells, and those folded. Each is read only once."""
+        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+        blanks = words.blanks(blank, self.spelling)
+        folded = map(words.fold, distinct.astype("str").fillna("").tolist())
+        return codes, pd.Series(["" if x in blanks else then(x) for x in folded], dtype="str")
 
     def _without_blanks(self, values: np.ndarray) -> np.ndarray:
         return np.where(np.isfinite(values) & ~np.isin(values, self._blank_numbers), values, np.nan)
 
     @cached_property
     def _blank_numbers(self) -> np.ndarray:
-        return Numbers(words.fold(pd.Series(self.spelling.missing))).values("point")
+        return Numbers(pd.Series(map(words.fold, self.spelling.missing), dtype="str")).values(
+            "point"
+        )
 
     def _decimal_mark(
         self, column: str, numbers: Numbers, codes: np.ndarray, typical: float | None
@@ -164,7 +166,7 @@ class Table:
             "a thousands mark; settle it with --decimal point or --decimal comma"
         )
 
-    def _date_order(self, column: str, dates: Dates, usual: str | None) -> str:
+    def _date_order(self, column: str, dates: Dates, codes: np.ndarray, usual: str | None) -> str:
         given = self.spelling.date_order
         orders = {given} if given else dates.orders
         if not orders and dates.doubtful.any():
@@ -176,8 +178,8 @@ class Table:
             self.date_orders[column] = min(orders)
         elif dates.doubtful.any():
             raise InputError(
-                f"{self.where(column, dates.doubtful)} may have the day or the month first; "
-                "settle it with --date-order day-first or --date-order month-first"
+                f"{self.where(column, dates.doubtful.to_numpy()[codes])} may have the day or the "
+                "month first; settle it with --date-order day-first or --date-order month-first"
             )
         return min(orders, default="day-first")
 

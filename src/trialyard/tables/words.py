@@ -4,8 +4,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-import pandas as pd
-
 from trialyard.tables.options import Spelling
 
 # A label is never one of these, but may well be "none" or "-".
@@ -17,25 +15,28 @@ MISSING = NEVER_A_LABEL | {"none", "nil", "missing", "-", "--", "\u2013", "\u201
 # These are categories among categories, and blanks among numbers or dates.
 NO_NUMBER = MISSING | {"unknown", "not available", "n.a", "n.d.", "k.a.", "..", "...", "undefined"}
 
-_LOOKALIKES = (("[\u2018\u2019]", "'"), ("[\u201c\u201d]", '"'), ("[\u200b\ufeff]", ""))
+_LOOKALIKES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff")
+_NUMBER = re.compile(r"\+?(-?)0*([0-9]+)(?:\.([0-9]*)|,([0-9]{1,2}))?")
 
 
-def fold(texts: pd.Series) -> pd.Series:
-    """Texts without differences of case, spacing and Unicode form. A blank becomes ""."""
-    texts = texts.astype("str").fillna("")
-    if not texts.str.isascii().all():
-        texts = texts.str.normalize("NFKC").str.replace("\u00df", "ss")
-        for pattern, plain in _LOOKALIKES:
-            texts = texts.str.replace(pattern, plain, regex=True)
-    return texts.str.lower().str.replace(r"\s{2,}|[\t\r\n]", " ", regex=True).str.strip()
+def fold(text: str) -> str:
+    """A text without differences of case, spacing and Unicode form."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
+    return " ".join(text.casefold().split())
 
 
-def blanks(usual: Iterable[str], spelling: Spelling) -> list[str]:
+def category(folded: str) -> str:
+    """One spelling for each number: 1, 1.0 and 01 are the same."""
+    if not (number := _NUMBER.fullmatch(folded)):
+        return folded
+    sign, whole, after_point, after_comma = number.groups("")
+    return f"{sign}{whole}.{after_point}{after_comma}".rstrip("0").rstrip(".")
+
+
+def blanks(usual: Iterable[str], spelling: Spelling) -> set[str]:
     """The folded texts that stand for a missing value in this file."""
-    added, kept = (
-        set(fold(pd.Series(texts))) for texts in (spelling.missing, spelling.not_missing)
-    )
-    return sorted({*usual, *added} - kept | {""})
+    return {*usual, *map(fold, spelling.missing)} - {*map(fold, spelling.not_missing)}
 
 
 def loose(name: str) -> str:
