@@ -1,9 +1,13 @@
+import io
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
-from trialyard.data import images, load
+from trialyard.data import images, layout, load
 from trialyard.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -39,7 +43,7 @@ def test_a_folder_of_classes_is_split_by_class_and_the_same_way_anywhere(photos)
 
 
 @pytest.mark.parametrize(
-    ("given", "counts"),
+    ("folders", "counts"),
     [
         (["train", "val", "test"], [20, 20, 20]),
         (["Train", "Validation"], [20, 20, 0]),
@@ -47,8 +51,8 @@ def test_a_folder_of_classes_is_split_by_class_and_the_same_way_anywhere(photos)
         (["train"], [16, 2, 2]),
     ],
 )
-def test_given_splits_are_kept(tmp_path, given, counts):
-    for split in given:
+def test_given_splits_are_kept(tmp_path, folders, counts):
+    for split in folders:
         fill(tmp_path / "set" / split / "a", 10)
         fill(tmp_path / "set" / split / "b", 10)
     data = load(tmp_path / "set")
@@ -116,6 +120,8 @@ def test_a_streamed_folder_gives_the_batches_of_a_resident_one(photos, monkeypat
     [
         ("grey.BMP", Image.new("L", (9, 30), 100), 100),
         ("deep.png", Image.fromarray(np.full((9, 9), 100 * 256, np.uint16)), 100),
+        ("floats.tif", Image.fromarray(np.full((9, 9), 100 / 255, np.float32)), 100),
+        ("wide.tif", Image.fromarray(np.full((9, 9), 100 * 256, np.int32)), 100),
         ("clear.png", Image.new("RGBA", (9, 9), (0, 0, 0, 0)), 255),
         ("print.jpg", Image.new("CMYK", (90, 90), (155, 155, 155, 0)), 100),
         ("palette.gif", Image.new("RGB", (3, 3), (100, 100, 100)), 100),
@@ -151,3 +157,55 @@ def test_a_wrong_layout_is_explained(tmp_path, counts, message):
         fill(tmp_path / "set" / folder, count)
     with pytest.raises(InputError, match=message):
         load(tmp_path / "set")
+
+
+def test_a_corrupt_image_is_named_again_when_the_cache_is_used(photos, capsys):
+    (photos / "car/3.png").write_text("no image")
+    load(photos)
+    layout.warn.cache_clear()  # as in a new process
+    load(photos)
+    assert ["car/3.png" in line for line in capsys.readouterr().err.splitlines()] == [True, True]
+
+
+def test_the_folder_that_an_archive_adds_is_looked_through(photos):
+    wrapper = photos.with_name("unpacked")
+    wrapper.mkdir()
+    photos.rename(wrapper / "photos")
+    assert load(wrapper).classes == ("car", "train")
+
+
+def test_a_shared_size_is_that_of_the_upright_images(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for label in "ab":
+        fill(tmp_path / "set" / label, 3, size=(12, 10))
+        Image.new("RGB", (10, 12)).save(tmp_path / "set" / label / "turned.jpg", exif=exif)
+    assert load(tmp_path / "set").shape == (3, 10, 12)
+
+
+def test_an_image_past_the_pixel_limit_is_refused_by_its_header(tmp_path):
+    (tmp_path / "huge.pgm").write_bytes(b"P5 20000 20000 255 ")
+    with pytest.raises(InputError, match=r"huge\.pgm has more than 178,956,970 pixels"):
+        images.read_image(str(tmp_path / "huge.pgm"), (1, 4, 4))
+
+
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    kind=st.sampled_from(["bmp", "gif", "jpeg", "png", "ppm", "tiff", "webp"]),
+    damage=st.lists(st.tuples(st.integers(0, 200), st.integers(0, 255)), max_size=4),
+    length=st.integers(0, 1000),
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_file_is_read_or_named(tmp_path, kind, damage, length):
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (5, 4), "red").save(file, kind, exif=exif)
+    content = bytearray(file.getvalue())
+    for place, value in damage:
+        content[place % len(content)] = value
+    (tmp_path / "damaged").write_bytes(content[:length])
+    try:
+        outcome = images.read_image(str(tmp_path / "damaged"), (3, 2, 2)).shape
+    except InputError as error:
+        outcome = str(error)
+    assert outcome == (3, 2, 2) or str(tmp_path / "damaged") in outcome

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from trialyard.models.registry import image_shape, register
 
-WORKING_SIDE = 16  # of the first feature maps at most, so that large images cost little more
+WORKING_SIDE = 32  # of the first feature maps at most, so that large images cost little more
 
 
 @register("convnet")
 class ConvNet(nn.Module):
-    """Convolutions with batch norm, of `width` channels and up to four times as many.
+    """Five convolutions with batch norm, of `width` channels and up to four times as many.
 
     With `mirror`, a prediction is the mean of those for an image and for its mirror image.
     """
@@ -24,23 +24,21 @@ class ConvNet(nn.Module):
         colours, *sides = image_shape("convnet", in_shape)
         strides = [math.ceil(side / WORKING_SIDE) for side in sides]
         sides = [math.ceil(side / stride) for side, stride in zip(sides, strides, strict=True)]
-        # Pooling and batch norm at full resolution would cost more than all the convolutions.
         rows, columns = (2 * (stride // 2) + 3 for stride in strides)
+        padding = (rows // 2, columns // 2)
         stem = nn.Conv2d(
-            colours,
-            width,
-            (rows, columns),
-            (strides[0], strides[1]),
-            (rows // 2, columns // 2),
-            bias=False,
+            colours, width, (rows, columns), (strides[0], strides[1]), padding, bias=False
         )
+        pools_stem = max(sides) > WORKING_SIDE / 2
+        positions = math.prod(math.ceil(side / (8 if pools_stem else 4)) for side in sides)
         self.layers = nn.Sequential(
-            *_normalised(stem),
+            *_normalised(stem, pool=pools_stem),
+            *_normalised(_three_by_three(width, width)),
             *_normalised(_three_by_three(width, 2 * width), pool=True),
             *_normalised(_three_by_three(2 * width, 2 * width)),
             *_normalised(_three_by_three(2 * width, 4 * width), pool=True),
             nn.Flatten(),
-            nn.Linear(4 * width * math.prod(math.ceil(side / 4) for side in sides), outputs),
+            nn.Linear(4 * width * positions, outputs),
         )
         self.mirror = mirror
 
@@ -55,6 +53,7 @@ def _three_by_three(inputs: int, outputs: int) -> nn.Conv2d:
 
 
 def _normalised(convolution: nn.Conv2d, pool: bool = False) -> list[nn.Module]:
+    # Pooling comes first, which leaves a quarter of the values to normalise and rectify.
     pooling = [nn.MaxPool2d(2, ceil_mode=True)] if pool else []
     norm = nn.BatchNorm2d(convolution.out_channels, momentum=0.2)
     return [convolution, *pooling, norm, nn.ReLU(inplace=True)]

@@ -1,6 +1,7 @@
 """A network of timm's with a new last layer. Building one downloads nothing."""
 
 import re
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -38,6 +39,9 @@ class Pretrained(nn.Module):
 
     def fetch_weights(self) -> None:
         """Fill the body with its published weights, from Hugging Face's hub or its cache."""
+        # The hub's client first tries an argument that NNI's old filelock lacks, and the half-made
+        # lock prints a traceback as it is dropped.
+        hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
         try:
             published = _timm().create_model(self.architecture, pretrained=True, num_classes=0)
         except Exception as error:  # the hub's client has errors of many kinds
@@ -45,6 +49,8 @@ class Pretrained(nn.Module):
             raise TrialyardError(
                 f"cannot get the weights of {self.architecture}: {reason}"
             ) from None
+        finally:
+            sys.unraisablehook = hook
         self.body.load_state_dict(published.state_dict())
 
 

@@ -24,7 +24,7 @@ FEWEST_IMAGES = 1000  # that a short trial trains on
 class Plan:
     words: str
     space: dict[str, Any]
-    first: dict[str, Any]
+    starts: list[dict[str, Any]]
     seconds: float | None  # after which no trial starts
     tuner: str = TUNER
     stages: dict[str, Any] | None = None
@@ -49,7 +49,7 @@ def plan_convnet(data: Data, recipe: Recipe, budget: Budget) -> Plan:
         if 1.5 * costs[width] > budget.left:
             break
 
-    shift = 1 / 8 if epochs > 20 else 1 / 28
+    shift = 1 / 8 if epochs > 20 else 0.04  # short training gains from a pixel, and loses by two
     space = {
         "lr": log_range(0.03, 0.3),
         "smoothing": {"_type": "uniform", "_value": [0, 0.2]},
@@ -57,19 +57,20 @@ def plan_convnet(data: Data, recipe: Recipe, budget: Budget) -> Plan:
         "flip": choice(False, True),
     }
     first = {"lr": 0.1, "smoothing": 0.1, "shift": shift, "flip": False}
+    starts = [first, first | {"flip": True}]  # only the data can say whether mirroring helps
     seconds = max(2, budget.left - START_SECONDS)
     if len(costs) == len(widths) and FEWEST_FULL_TRIALS * costs[widths[-1]] <= seconds:
         fixed = {"epochs": epochs, "batch_size": batch_size, "seconds": round(seconds / 2, 1)}
         space |= {"width": choice(*widths[1:])} | _constants(fixed)
         words = f"trials of {epochs} epochs, of a network {widths[1]} to {widths[-1]} channels wide"
-        return Plan(words, space, first | {"width": widths[1]}, seconds)
+        return Plan(words, space, [one | {"width": widths[1]} for one in starts], seconds)
     stages = _stages(costs, seconds, count, batch_size)
     short, long = stages["short"], stages["long"]
     words = (
         f"{counted(stages['short_trials'], 'short trial')} of {duration(short['seconds'])}, then "
         f"the best for {duration(long['seconds'])} as a network {long['width']} channels wide"
     )
-    return Plan(words, space, first, None, STAGED_TUNER, stages)
+    return Plan(words, space, starts, None, STAGED_TUNER, stages)
 
 
 def _stages(costs: dict[int, float], seconds: float, count: int, batch_size: int) -> dict[str, Any]:
@@ -105,7 +106,7 @@ def plan_pretrained(data: Data, pace: float, budget: Budget) -> Plan:
     }
     words = f"the last layer alone, then trials of at most {duration(each)} that tune more layers"
     # A trial that starts later would have no time to train before it has to be scored.
-    return Plan(words, space, {"epochs": 0}, seconds - 2 * pace * scored)
+    return Plan(words, space, [{"epochs": 0}], seconds - 2 * pace * scored)
 
 
 def _constants(values: dict[str, Any]) -> dict[str, Any]:

@@ -57,6 +57,8 @@ def tune_model(
 def _for_images(data: str, options: Options, images: ImageOptions, budget: Budget) -> Search:
     if images.size is not None and not 1 <= images.size <= LARGEST_SIDE:
         raise InputError(f"--size must be from 1 to {LARGEST_SIDE} pixels, got {images.size}")
+    # On a busy machine, threads that spin while they wait for each other are many times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     from trialyard.data.catalog import NAMES, known_name
     from trialyard.tune.images import image_search
 

@@ -1,0 +1,106 @@
+"""`trialyard tune` and the configs that it writes, through real searches."""
+
+import contextlib
+import csv
+import json
+import shutil
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import requests
+
+from harness import Experiment, Lab, free_port
+from trialyard.results.experiment import open_experiment
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory, photos):
+    """A search that Ctrl-C ends after its first trial, so that no test depends on a clock."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("tune"))) as lab:
+        lab.env["TRIALYARD_DATA"] = str(lab.folder / "cache")
+        port, said = free_port(), ""
+        flags = ["--budget", "1h", "-o", "the model", "--port", port]
+        process = lab.spawn("trialyard", "tune", photos, *flags)
+        while "trial 0 " not in said and (line := process.stdout.readline()):
+            said += line
+        assert "trial 0 succeeded" in said, said + process.communicate()[1]
+        experiment = Experiment(lab, port)
+        web_ui = requests.get(experiment.url, timeout=60)
+        process.send_signal(signal.SIGINT)
+        out, err = process.communicate(timeout=240)
+        yield SimpleNamespace(
+            lab=lab,
+            folder=lab.folder / "the model",
+            experiment=experiment,
+            web_ui=web_ui,
+            out=said + out,
+            err=err,
+            code=process.returncode,
+            left=lab.processes(),
+        )
+
+
+def test_it_says_what_it_understood_and_serves_the_web_ui(tuned):
+    assert "40 images, as 64x64 pixels in colour" in tuned.out
+    assert "2 classes: lying, standing up" in tuned.out
+    assert "Ignored 1 other file: lying/notes\\x1b[31m.txt" in tuned.out
+    assert tuned.err.count("lying/broken.jpg: ") == 1
+    assert "scores are rough" in tuned.err
+    assert tuned.experiment.url in tuned.out
+    assert tuned.web_ui.ok
+
+
+def test_ctrl_c_exports_what_has_finished(tuned):
+    assert (tuned.code, tuned.left) == (130, [])
+    assert "Traceback" not in tuned.err
+    names = {path.name for path in tuned.folder.iterdir()}
+    assert names >= {"manifest.json", "report.html", "config.yml", "search_space.json"}
+    assert not any(name.startswith(".") for name in names)
+    manifest = json.loads((tuned.folder / "manifest.json").read_text())
+    best = open_experiment(tuned.experiment.folder).best()
+    assert manifest["parameters"] == best.parameters
+    assert manifest["scores"]["validation"]["accuracy"] == best.score
+    assert manifest["scores"]["test"]["loss"] == pytest.approx(best.metrics["test_loss"])
+
+
+def test_the_model_tells_new_photos_apart(tuned, new_photos):
+    files = sorted(new_photos.glob("*/*"))
+    out = tuned.lab.run("trialyard", "predict", tuned.folder, new_photos).stdout
+    predictions = [row["prediction"] for row in csv.DictReader(out.splitlines())]
+    assert predictions == [file.parent.name for file in files]
+
+
+def test_the_config_runs_again_after_a_move_and_an_edit(tuned, tmp_path):
+    folder = shutil.copytree(tuned.folder, tmp_path / "moved")
+    space = json.loads((folder / "search_space.json").read_text())
+    space["epochs"]["_value"] = [2]
+    (folder / "search_space.json").write_text(json.dumps(space))
+    with (folder / "config.yml").open("a") as config:
+        config.write("maxTrialNumber: 1\n")
+    port = free_port()
+    tuned.lab.run("trialyard", "run", folder / "config.yml", "--port", port)
+    [id_] = set(tuned.lab.listed()) - {tuned.experiment.id}
+    [trial] = open_experiment(tuned.experiment.folder.with_name(id_)).trials
+    assert (trial.status, trial.metrics["train_epochs"]) == ("SUCCEEDED", 2)
+
+
+def test_a_second_run_does_not_overwrite_the_first(tuned, photos):
+    before = {path: path.read_bytes() for path in tuned.folder.iterdir()}
+    result = tuned.lab.run("trialyard", "tune", photos, "-o", tuned.folder, check=False)
+    assert result.returncode == 2
+    assert "already exists" in result.stderr
+    assert {path: path.read_bytes() for path in tuned.folder.iterdir()} == before
+
+
+def test_a_stored_staged_config_trains_its_best_short_trial_at_length(lab):
+    lab.run("trialyard", "run", Path(__file__).with_name("staged-v1") / "config.yml")
+    [id_] = lab.listed()
+    experiment = open_experiment(lab.home / "nni-experiments" / id_)
+    *short, long = experiment.trials
+    assert [trial.parameters["width"] for trial in short] == [8, 8, 8]
+    best = min(short, key=lambda trial: trial.score)
+    assert long.parameters == best.parameters | {"width": 16, "share": 1, "epochs": 4}
+    assert experiment.best() is long
+    assert long.metrics["test_accuracy"] > 0.9

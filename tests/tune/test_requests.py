@@ -1,0 +1,96 @@
+"""Budgets, flags and the output folder. No search starts here."""
+
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trialyard.cli.tune import tune
+from trialyard.data import images
+from trialyard.errors import InputError
+from trialyard.tune.budget import LONGEST, SHORTEST, Budget, parse_budget
+from trialyard.tune.images import image_search
+from trialyard.tune.output import claimed
+from trialyard.tune.recipe import Recipe
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"),
+    [("90", 90), ("30s", 30), (" 2M ", 120), ("1.5 hours", 5400), ("1h 30min", 5400), (".5m", 30)],
+)
+def test_a_budget_reads_as_people_write_it(typed, seconds):
+    assert parse_budget(typed) == seconds
+
+
+@pytest.mark.parametrize("typed", ["", "m", "-1m", "2 weeks", "1.2.3", "inf", "0", "9s", "31d"])
+def test_a_wrong_budget_is_refused(typed):
+    with pytest.raises(InputError, match="--budget"):
+        parse_budget(typed)
+
+
+@given(st.text("0123456789.smhd -e", max_size=12))
+def test_any_text_is_a_usable_budget_or_is_refused(typed):
+    try:
+        seconds = parse_budget(typed)
+    except InputError:
+        return
+    assert SHORTEST <= seconds <= LONGEST
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "message"),
+    [
+        ("fashion-mnsit", {}, "did you mean 'fashion-mnist'"),
+        ("digits", {"target": "y"}, "--target is for tables"),
+        ("digits", {"header_row": 0}, "--header-row is for tables"),
+        ("digits", {"task": "regression"}, "can only be classified"),
+        ("digits", {"metric": "rmse"}, "--metric 'rmse' is not known"),
+        ("digits", {"size": 513}, "--size must be from 1 to 512"),
+        ("digits", {"device": "tpu"}, "device must be"),
+        ("digits", {"pretrained": "resnet18.a1_in1"}, "did you mean 'resnet18.a1_in1k'"),
+        ("digits", {"pretrained": "local-dir:."}, "timm has no pretrained network"),
+        ("diabetes", {"pretrained": "resnet18"}, "--pretrained is for images"),
+    ],
+)
+def test_a_wrong_request_is_explained_and_leaves_nothing(tmp_path, data, flags, message):
+    with pytest.raises(InputError, match=message):
+        tune(data, output=tmp_path / "new/model", **flags)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.usefixtures("cache")
+def test_a_folder_too_large_for_its_budget_is_refused_early(photos, monkeypatch):
+    monkeypatch.setattr(images, "PACE_SECONDS", 0)
+    spent = Budget(10, started=time.time() - 10)
+    with pytest.raises(InputError, match=r"too small: decoding 41 images .* try --budget \d+"):
+        image_search(Recipe(dataset=str(photos)), spent)
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    for name in ("manifest.json", "config.yml", "report.html", "prepared_table/rows", "mine.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("earlier")
+    return tmp_path
+
+
+def contents(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_text() for path in paths}
+
+
+def test_a_forced_search_that_fails_leaves_the_earlier_files(earlier):
+    before = contents(earlier)
+    with claimed(earlier, force=True):
+        (earlier / "config.yml").write_text("new")
+        (earlier / "search_space.json").write_text("new")
+    assert contents(earlier) == before
+
+
+def test_a_forced_search_replaces_only_its_own_files(earlier):
+    with claimed(earlier, force=True):
+        (earlier / "config.yml").write_text("new")
+        (earlier / "draft").write_text("new")
+        (earlier / "draft").replace(earlier / "manifest.json")
+    assert contents(earlier) == {"manifest.json": "new", "config.yml": "new", "mine.txt": "earlier"}

@@ -1,0 +1,125 @@
+"""Training on images, and the division of a budget."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+
+import trialyard
+from trialyard.data import load
+from trialyard.errors import InputError, TrialyardError
+from trialyard.training import resolve
+from trialyard.tune import image_plans
+from trialyard.tune.budget import DEADLINE_VARIABLE, Budget
+from trialyard.tune.cycle import one_cycle
+from trialyard.tune.image_scores import scores_of
+from trialyard.tune.image_training import train_and_score
+from trialyard.tune.recipe import Recipe
+from trialyard.tune.tuner import StagedTuner
+
+DIGITS = {"dataset": "digits", "seconds": 3600, "width": 8, "batch_size": 32, "device": "cpu"}
+
+
+def test_the_rate_rises_once_and_falls_to_nothing():
+    rates = [one_cycle(progress) for progress in (0, 0.05, 0.1, 0.55, 1)]
+    assert rates == pytest.approx([0.1, 0.55, 1, 0.5, 0])
+
+
+def test_a_trial_with_time_for_its_epochs_learns_and_repeats_exactly():
+    curve, recipe = [], Recipe(**DIGITS, epochs=3, shift=0.125)
+    result = train_and_score(recipe, curve.append)
+    assert result["default"] > 0.9
+    assert (len(curve), curve[-1]["default"]) == (10, result["default"])
+    assert train_and_score(recipe, curve.append) == result
+
+
+def test_the_deadline_ends_a_trial_that_asks_for_more(monkeypatch):
+    monkeypatch.setenv(DEADLINE_VARIABLE, str(time.time()))
+    result = train_and_score(Recipe(**DIGITS, epochs=10**6), lambda _: None)
+    assert result["train_epochs"] < 1000
+    assert "test_accuracy" in result
+
+
+def test_a_newer_recipe_is_refused():
+    with pytest.raises(InputError, match="version 2 is from a newer trialyard"):
+        resolve(Recipe, argv=["--recipe=2"])
+
+
+def test_scores_agree_with_scikit_learn():
+    generator = torch.Generator().manual_seed(0)
+    logits, actual = torch.randn(50, 3, generator=generator), torch.tensor([0] * 40 + [1, 2] * 5)
+    predicted = logits.argmax(1)
+    expected = {
+        "accuracy": metrics.accuracy_score(actual, predicted),
+        "balanced-accuracy": metrics.balanced_accuracy_score(actual, predicted),
+        "f1": metrics.f1_score(actual, predicted, average="macro"),
+        "log-loss": metrics.log_loss(actual, logits.double().softmax(1)),
+    }
+    found = {name: scores_of((logits, actual), name)[name] for name in expected}
+    assert found == pytest.approx(expected)
+    assert np.isnan(scores_of((logits * torch.nan, actual), "accuracy")["accuracy"])
+
+
+def plan_at(monkeypatch, dataset, seconds, slowness=1):
+    """The plan on a machine whose speed is given, since a measured one would vary."""
+
+    def pace(model, batch):
+        return slowness * sum(one.numel() for one in model.parameters()) * 5e-9
+
+    monkeypatch.setattr(image_plans, "seconds_to_train", pace)
+    return image_plans.plan_convnet(load(dataset), Recipe(), Budget(seconds))
+
+
+def test_the_network_is_sized_to_the_budget_and_the_machine(monkeypatch):
+    cases = [(30, 1), (600, 4), (600, 1), (3600, 1)]
+    plans = [plan_at(monkeypatch, "fashion-mnist", *case).stages for case in cases]
+    widths = [stages["long"]["width"] for stages in plans]
+    assert widths == sorted(set(widths))
+    for (seconds, _), stages in zip(cases, plans, strict=True):
+        total = stages["short_trials"] * stages["short"]["seconds"] + stages["long"]["seconds"]
+        assert 0.7 * seconds < total < seconds
+
+
+def test_few_images_get_many_full_trials(monkeypatch):
+    plan = plan_at(monkeypatch, "digits", 600)
+    assert plan.stages is None
+    assert plan.starts[0]["width"] == min(plan.space["width"]["_value"])
+
+
+def test_a_budget_that_cannot_even_score_a_network_is_refused(monkeypatch):
+    with pytest.raises(InputError, match=r"too small: scoring 15,000 images .* --budget \d+m"):
+        plan_at(monkeypatch, "fashion-mnist", 30, slowness=200)
+
+
+def test_a_resumed_staged_search_remembers_its_best_short_trial():
+    tuner = StagedTuner(short_trials=3, short={"width": 8}, long={"width": 32})
+    tuner.update_search_space({"lr": {"_type": "uniform", "_value": [0, 1]}})
+    results = {0.1: 0.5, 0.2: 0.9, 0.3: float("nan")}
+    tuner.import_data(
+        [{"parameter": {"lr": lr, "width": 8}, "value": score} for lr, score in results.items()]
+    )
+    assert tuner.generate_multiple_parameters([3, 4]) == [{"lr": 0.2, "width": 32}]
+
+
+@pytest.mark.usefixtures("cache")
+def test_a_pretrained_network_is_adapted_and_loads_without_a_download(
+    photos, new_photos, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(tmp_path))
+    recipe = Recipe(
+        dataset=str(photos),
+        pretrained="timm/resnet18.a1_in1k",
+        **{"size": 64, "seconds": 3600, "epochs": 1, "unfrozen": 0.25, "lr": 1e-4},
+    )
+    try:
+        assert train_and_score(recipe, lambda _: None)["default"] == 1
+    except TrialyardError as error:
+        if "cannot get the weights" not in str(error):
+            raise
+        pytest.skip(str(error))
+    monkeypatch.delattr("timm.models._builder.load_pretrained")
+    files = sorted(new_photos.glob("*/*"))
+    predicted = trialyard.load_model(tmp_path / "trialyard-model").predict(files)
+    assert list(predicted) == [file.parent.name for file in files]
