@@ -28,7 +28,7 @@ def test_the_rate_rises_once_and_falls_to_nothing():
 
 
 def test_a_trial_with_time_for_its_epochs_learns_and_repeats_exactly():
-    curve, recipe = [], Recipe(**DIGITS, epochs=3, shift=0.125)
+    curve, recipe = [], Recipe(**DIGITS, epochs=3, shift=0.125, lr=0.1)
     result = train_and_score(recipe, curve.append)
     assert result["default"] > 0.9
     assert (len(curve), curve[-1]["default"]) == (10, result["default"])

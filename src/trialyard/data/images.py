@@ -58,7 +58,7 @@ def fit_image(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
     """convert() would clip 16 bits to white, and round floats from 0 to 1 to black."""
-    values = np.nan_to_num(np.asarray(image, np.float32))
+    values: np.ndarray = np.nan_to_num(np.asarray(image, np.float32))
     if image.mode == "F" and values.max() <= 1:
         values = values * 255
     elif image.mode != "F" or values.max() > 255:

@@ -1,5 +1,6 @@
 """Runs a planned search, and leaves its model and its report."""
 
+import gc
 import os
 import shlex
 import sys
@@ -41,6 +42,7 @@ def search_and_export(
         experiment = run_search(config, port=port, deadline=end)
     except SearchEnded as error:
         experiment, ended = error.experiment, error
+    gc.freeze()  # or Python spends seconds of the budget on collecting torch's objects as it exits
     if experiment.why_no_best():
         raise _why_no_model(experiment, ended, budget)
 

@@ -17,7 +17,7 @@ START_SECONDS = 5  # NNI's manager and the warm server take about so long to sta
 FEWEST_FULL_TRIALS = 5  # if fewer fit, one long trial does better
 MOST_SHORT_TRIALS = 6
 SHORT_SHARE = 0.15  # of the time, for all the short trials
-FEWEST_IMAGES = 1000  # that a short trial trains on
+FEWEST_IMAGES, FEWEST_STEPS = 2000, 100  # that a short trial trains on
 
 
 @dataclass(frozen=True)
@@ -30,61 +30,90 @@ class Plan:
     stages: dict[str, Any] | None = None
 
 
-def plan_convnet(data: Data, recipe: Recipe, budget: Budget) -> Plan:
-    count = len(data.train)
-    # A network is as wide as it can be while it still gets these epochs. Few images need many.
-    epochs = round(min(100, max(4, 8 * (55_000 / count) ** 0.5)))
-    batch_size = min(128, max(16, 2 ** (count // 32).bit_length()))
-    batch = next(data.train.batches(batch_size))[0]
-    scored = len(data.validation) + len(data.test or ())
-    widths = [width for width in WIDTHS if width <= max(32, count // 200)]
-    costs: dict[int, float] = {}  # the seconds of a full trial, by width
-    for width in widths:
-        model = build_network(recipe.model_copy(update={"width": width}), data.shape, data.outputs)
-        pace = seconds_to_train(model, batch)
-        costs[width] = pace * (epochs * count + scored)
-        if width == widths[0] and pace * scored / 2 > budget.left:
-            cause = f"scoring {scored:,} images would take {duration(pace * scored / 3)}"
-            raise budget.too_small(cause, needed=4 * pace * scored)
-        if 1.5 * costs[width] > budget.left:
-            break
+@dataclass(frozen=True)
+class Work:
+    """A full trial on some data, and how fast this machine does it."""
 
-    shift = 1 / 8 if epochs > 20 else 0.04  # short training gains from a pixel, and loses by two
-    space = {
-        "lr": log_range(0.03, 0.3),
-        "smoothing": {"_type": "uniform", "_value": [0, 0.2]},
-        "shift": choice(0, shift / 2, shift) if epochs > 20 else choice(shift, 2 * shift),
-        "flip": choice(False, True),
-    }
-    first = {"lr": 0.1, "smoothing": 0.1, "shift": shift, "flip": False}
-    starts = [first, first | {"flip": True}]  # only the data can say whether mirroring helps
+    count: int  # of training images
+    scored: int  # validation and test images
+    epochs: int
+    batch_size: int
+    paces: dict[int, float]  # the seconds to train on one image, by the network's width
+
+    def seconds(self, width: int) -> float:
+        return self.paces[width] * (self.epochs * self.count + self.scored)
+
+
+def plan_convnet(data: Data, recipe: Recipe, budget: Budget) -> Plan:
+    widths = [width for width in WIDTHS if width <= max(32, len(data.train) // 200)]
+    work = _measure(data, recipe, widths, budget)
     seconds = max(2, budget.left - START_SECONDS)
-    if len(costs) == len(widths) and FEWEST_FULL_TRIALS * costs[widths[-1]] <= seconds:
-        fixed = {"epochs": epochs, "batch_size": batch_size, "seconds": round(seconds / 2, 1)}
+    if widths[-1] in work.paces and FEWEST_FULL_TRIALS * work.seconds(widths[-1]) <= seconds:
+        space, starts = _settings(work, images=work.epochs * work.count)
+        limit = round(seconds / 2, 1)
+        fixed = {"epochs": work.epochs, "batch_size": work.batch_size, "seconds": limit}
         space |= {"width": choice(*widths[1:])} | _constants(fixed)
-        words = f"trials of {epochs} epochs, of a network {widths[1]} to {widths[-1]} channels wide"
+        words = f"trials of {work.epochs} epochs, {widths[1]} to {widths[-1]} channels wide"
         return Plan(words, space, [one | {"width": widths[1]} for one in starts], seconds)
-    stages = _stages(costs, seconds, count, batch_size)
+
+    stages = _stages(work, seconds)
     short, long = stages["short"], stages["long"]
+    space, starts = _settings(work, images=long["seconds"] / work.paces[long["width"]])
     words = (
         f"{counted(stages['short_trials'], 'short trial')} of {duration(short['seconds'])}, then "
-        f"the best for {duration(long['seconds'])} as a network {long['width']} channels wide"
+        f"the best for {duration(long['seconds'])}, {long['width']} channels wide"
     )
     return Plan(words, space, starts, None, STAGED_TUNER, stages)
 
 
-def _stages(costs: dict[int, float], seconds: float, count: int, batch_size: int) -> dict[str, Any]:
+def _measure(data: Data, recipe: Recipe, widths: list[int], budget: Budget) -> Work:
+    """Time ever wider networks, until the next could not get its epochs."""
+    count, scored = len(data.train), len(data.validation) + len(data.test or ())
+    epochs = round(min(100, max(4, 8 * (55_000 / count) ** 0.5)))  # few images need many
+    batch_size = min(128, max(16, 2 ** (count // 32).bit_length()))
+    work, batch = Work(count, scored, epochs, batch_size, {}), next(data.train.batches(batch_size))
+    for width in widths:
+        model = build_network(recipe.model_copy(update={"width": width}), data.shape, data.outputs)
+        pace = work.paces[width] = seconds_to_train(model, batch[0])
+        scoring = pace * scored / 3  # a prediction costs a third of a training step
+        if width == widths[0] and 1.5 * scoring > max(1, budget.left):
+            cause = f"scoring {scored:,} images would take {duration(scoring)}"
+            raise budget.too_small(cause, needed=12 * scoring)
+        if 1.5 * work.seconds(width) > budget.left:
+            break
+    return work
+
+
+def _settings(work: Work, images: float) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The space and the first points, for a training that will see so many `images` in all."""
+    # Short trials favour high rates, so the range is what suits the full length.
+    lr = round(min(0.12, max(0.01, 1.8 / (images / work.batch_size) ** 0.5)), 3)
+    # A few epochs gain from a shift by one pixel in 28, and lose by two.
+    shifts = (0.0625, 0, 0.125) if images > 20 * work.count else (0.04, 0.08)
+    space = {
+        "lr": log_range(lr / 2, round(1.6 * lr, 4)),
+        "smoothing": {"_type": "uniform", "_value": [0, 0.2]},
+        "shift": choice(*sorted(shifts)),
+        "flip": choice(False, True),
+    }
+    first = {"lr": lr, "smoothing": 0.1, "shift": shifts[0]}
+    return space, [first | {"flip": False}, first | {"flip": True}]
+
+
+def _stages(work: Work, seconds: float) -> dict[str, Any]:
     """A short trial is a scale model: a narrower network, and fewer images for as many epochs."""
-    each = max(2, SHORT_SHARE * seconds / MOST_SHORT_TRIALS)
+    # One that is shorter would be all scoring, and its score would say nothing.
+    least = work.paces[WIDTHS[0]] * (work.scored + FEWEST_STEPS * work.batch_size)
+    each = max(2, min(least, seconds / 4), SHORT_SHARE * seconds / MOST_SHORT_TRIALS)
     trials = max(1, round(SHORT_SHARE * seconds / each))
     rest = max(each, seconds - trials * each)
-    wide = max((width for width, cost in costs.items() if cost <= rest), default=WIDTHS[0])
-    narrow = max((width for width in costs if 2 * width <= wide), default=WIDTHS[0])
-    share = min(1, max(each / costs[narrow], FEWEST_IMAGES / count))
+    wide = max((width for width in work.paces if work.seconds(width) <= rest), default=WIDTHS[0])
+    narrow = max((width for width in work.paces if 2 * width <= wide), default=WIDTHS[0])
+    share = min(1, max(each / work.seconds(narrow), FEWEST_IMAGES / work.count))
     short = {"seconds": round(each, 1), "width": narrow, "share": round(share, 4)}
     # The deadline cuts the long trial to what is left, so it may as well ask for a little more.
     long = {"seconds": round(rest + START_SECONDS / 2, 1), "width": wide, "share": 1}
-    size = {"batch_size": batch_size}
+    size = {"batch_size": work.batch_size}
     return {"short_trials": trials, "short": short | size, "long": long | size}
 
 

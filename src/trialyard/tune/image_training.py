@@ -33,17 +33,17 @@ Metrics = dict[str, float]
 
 def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metrics:
     """`report` gets each point of the validation curve. Returns the last, with the test scores."""
-    started = time.time()
-    end = min(started + recipe.seconds, float(os.environ.get(DEADLINE_VARIABLE, math.inf)))
     data = load(recipe.dataset, size=recipe.size)
     model = build_network(recipe, data.shape, data.outputs)
     if isinstance(model, Pretrained):
         model.fetch_weights()
 
+    started = time.time()
+    end = min(started + recipe.seconds, float(os.environ.get(DEADLINE_VARIABLE, math.inf)))
     example = next(data.validation.batches(scoring.batch_size(data.shape) // 2))[0]
     pace = seconds_to_predict(model, example)
     until = end - 1.2 * pace * (len(data.validation) + len(data.test or ()))
-    until = max(until, time.time() + LEAST_SECONDS)
+    until = max(until, time.time() + max(LEAST_SECONDS, (end - started) / 4))
     pauses = int(CURVE_SHARE * (until - started) / (pace * len(data.validation)))
 
     with flushed_denormals():

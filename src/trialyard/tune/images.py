@@ -21,7 +21,7 @@ from trialyard.tune.search import Search
 from trialyard.tune.speed import seconds_to_predict
 
 DECODING_SHARE = 0.7  # of the time that is left
-OVERTIME = 0.15
+OVERTIME = 0.1
 FLOWERS, FLOWERS_SIDE, FLOWERS_COUNT = "flowers-102", 64, 8189  # the one set that is photos
 SIDES = (32, 64, 96, 128, 160, 224, 288, 384)
 PASSES = 6  # through all images, that a pretrained network must have the time for

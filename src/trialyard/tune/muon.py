@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 MOMENTUM = 0.8
-ADAM_SHARE = 0.06  # of the learning rate, for the parameters that are not filters
+ADAM_SHARE = 0.08  # of the learning rate, for the parameters that are not filters
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
 

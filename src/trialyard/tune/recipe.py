@@ -30,7 +30,7 @@ class Recipe(BaseModel):
     width: PositiveInt = Field(default=16, description="channels of convnet's first layer")
     unfrozen: Share = Field(default=0, description="share of a pretrained network's layers")
     batch_size: int = Field(default=128, ge=2)
-    lr: float = Field(default=0.1, gt=0, le=1e6, description="learning rate at the cycle's peak")
+    lr: float = Field(default=0.05, gt=0, le=1e6, description="learning rate at the cycle's peak")
     smoothing: Share = Field(default=0.1, description="of the labels")
     shift: float = Field(default=0, ge=0, le=0.5, description="move images by this share at most")
     flip: bool = Field(default=False, description="mirror half of the images")
