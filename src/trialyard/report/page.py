@@ -94,7 +94,7 @@ def _content(experiment: Experiment) -> dict[str, Any]:
         "confusion": errors.get("confusion"),
         "causes": by_cause(experiment.trials),
         "starts": starts,
-        "seeds": repeat.seeds_of(experiment, best, manifest and manifest.parameters),
+        "seeds": repeat.seeds_of(experiment, best, manifest.settings if manifest else {}),
         "data": strict(data),
     }
 

@@ -41,8 +41,8 @@ def algorithm_name(section: dict[str, Any]) -> str:
     return str(section.get("name") or section.get("className") or "unknown")
 
 
-def seeds_of(experiment: Experiment, best: TrialRecord | None, saved: Any) -> dict[str, str]:
-    """`saved` are the parameters that the best trial stored with its model."""
+def seeds_of(experiment: Experiment, best: TrialRecord | None, saved: dict[str, Any]) -> dict[str, str]:
+    """`saved` are the settings that the best trial stored with its model."""
     tuner = experiment.config.get("tuner") or experiment.config.get("advisor") or {}
     arguments = tuner.get("classArgs") or {}
     given = [value for name, value in arguments.items() if _is_seed(name) and value is not None]
@@ -51,7 +51,7 @@ def seeds_of(experiment: Experiment, best: TrialRecord | None, saved: Any) -> di
     if best:
         command = _setting(experiment, "trialCommand") or ""
         known = dict(re.findall(r"--([\w-]+)[= ]+(\d+)", command))
-        known |= flattened(saved if isinstance(saved, dict) else {}) | flattened(best.parameters)
+        known |= flattened(saved) | flattened(best.parameters)
         found = {f"Best trial's {name}": brief(v) for name, v in known.items() if _is_seed(name)}
         seeds |= found or {"Best trial's seed": "none recorded; whatever its script sets"}
     return seeds
