@@ -132,6 +132,7 @@ def test_short_rows_and_repeated_names_are_told(read):
         "b": ["3", "", "8"],
     }
     assert "first in row 3" in table.notes[0]
+    assert read("a,b\n1,2\n,\n3,4\n\n").notes == ["Skipped 1 empty row, first row 3."]
 
 
 def test_a_file_with_no_header_needs_a_flag(read):
@@ -169,6 +170,10 @@ def test_numbers_in_every_dress():
     np.testing.assert_array_equal(column("-999.0", "1", missing=["-999"]).numbers("x"), [np.nan, 1])
     with pytest.raises(InputError, match="row 1, column 'x': '5 kg' is not a number"):
         column("5 kg", "5 g").numbers("x")
+    with pytest.raises(InputError, match="'5k' is not a number"):
+        column("900", "5k").numbers("x")
+    assert column("12%").numbers("x", typical=20) == [12]
+    assert column("12%").numbers("x", typical=0.2) == [0.12]
 
 
 def test_a_doubtful_number_is_settled_or_refused(read):

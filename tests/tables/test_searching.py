@@ -1,4 +1,4 @@
-"""One real `trialyard tune` of a table, and what its bundle predicts."""
+"""One real search of a table, and what its bundle predicts."""
 
 import io
 import json
@@ -92,8 +92,11 @@ def test_export_and_predict_give_labels_as_written(searched):
     lab = searched[0]
     NEW.to_csv(lab.folder / "new.csv", index=False)
     lab.run("trialyard", "export", "-o", "single")
-    output = lab.run("trialyard", "predict", "single", "new.csv").stdout
-    predicted = pd.read_csv(io.StringIO(output), keep_default_na=False)["prediction"]
+    env = {**lab.env, "PYTHONPROFILEIMPORTTIME": "1"}
+    output = lab.run("trialyard", "predict", "single", "new.csv", env=env)
+    imported = {line.rpartition("|")[2].strip() for line in output.stderr.splitlines()}
+    assert {"sklearn.base", "torch.nn"} & imported == {"sklearn.base"}
+    predicted = pd.read_csv(io.StringIO(output.stdout), keep_default_na=False)["prediction"]
     assert set(predicted) == set(LABELS)
     assert (predicted == NEW["Rating"]).mean() > 0.7
 

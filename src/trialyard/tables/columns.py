@@ -16,10 +16,10 @@ from trialyard.tables.target import Target
 
 FEW = 12  # distinct values
 _ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(id|uuid)[\W_]|^(index|idx|row|unnamed: 0|column1|#)$)"
+    r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(id|uuid)[\W_]|^(index|idx|row|unnamed: 0|#)$)"
     r"|[a-z](Id|ID)$"
 )
-_SERIAL_NAME = re.compile(r"(?i:(^|[\W_])(no|nr|num|number)\.?$)|[a-z](No|Nr|Number)$")
+_SERIAL_NAME = re.compile(r"(?i:(^|[\W_])(no|nr|num|number)\.?$|^column1$)|[a-z](No|Nr|Number)$")
 
 
 class Useless(Exception):

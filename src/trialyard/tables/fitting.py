@@ -1,5 +1,6 @@
 """Trains a family's model on each fold, as large as the trial's time allows."""
 
+import math
 import time
 import warnings
 from collections.abc import Iterator
@@ -13,48 +14,56 @@ from trialyard.tables.families import Family, Job
 from trialyard.tables.work import Work
 
 FIRST_CELLS = 100_000  # rows times features of the first, timed fit
+PROBE = 8  # timed fits take this many times fewer steps than are enough
 SAFETY = 0.7  # leaves time to score and to save
 
 
 def fit_folds(family: Family, work: Work, seconds: float) -> Iterator[tuple[Any, Job]]:
-    """Each fold's estimator, and the rows and steps that it got.
+    """Each fold's estimator, and the rows and steps that it got."""
+    estimator, job = _first_fold(family, work, time.monotonic() + SAFETY * seconds)
+    yield estimator, job
+    takes_all = job.rows == len(work.targets(0, "train"))
+    for fold in range(1, work.plan.folds):
+        rows = len(work.targets(fold, "train")) if takes_all else job.rows
+        own = replace(job, rows=rows, seed=(job.seed + fold) % 2**32)
+        yield _fit(family, work, fold, own), job
 
-    The first fold finds the size: it trains a small model, and then larger ones while time remains.
-    """
+
+def _first_fold(family: Family, work: Work, end: float) -> tuple[Any, Job]:
+    """Train ever larger models while time remains: first on more rows, then for more steps."""
     plan = work.plan
-    rows, features = work.inputs(0, "train").shape
-    end = time.monotonic() + SAFETY * seconds
-    first_rows = min(rows, max(FIRST_CELLS // features, 200, 2 * len(plan.classes)))
-    first_steps = min(family.steps, max(family.enough_steps // 8, 2))
-    job = Job(bool(plan.classes), first_rows, first_steps, plan.seed)
+    all_rows, features = work.inputs(0, "train").shape
+    rows = min(all_rows, max(FIRST_CELLS // features, 200, 2 * len(plan.classes)))
+    first_steps = min(family.steps, max(family.enough_steps // PROBE, 1))
+    job = Job(bool(plan.classes), rows, first_steps, plan.seed)
+    earlier = math.inf  # seconds that the last fit took
     while True:
         start = time.monotonic()
         estimator = _fit(family, work, 0, job)
-        now = time.monotonic()
-        larger = _grown(job, family, rows, (end - now) / plan.folds / (now - start))
-        if larger is None:
-            break
-        job = larger
-    yield estimator, job
-    for fold in range(1, plan.folds):
-        # Other folds may have a row more than the first, and each gets a seed of its own.
-        own = len(work.targets(fold, "train")) if job.rows == rows else job.rows
-        yield _fit(family, work, fold, replace(job, rows=own, seed=(job.seed + fold) % 2**32)), job
+        took = time.monotonic() - start
+        room = (end - start - took) / plan.folds / took  # how many times longer the next may take
+        if (job.rows, job.steps) == (all_rows, family.steps) or room < 1.3:
+            return estimator, job
+        # While the time hardly grows with the rows, more of them are nearly free.
+        free = 4 if took < 2 * earlier and room > 5 else 1
+        factor, earlier = max(min(room / PROBE, 30), free), took
+        if room >= all_rows / job.rows * family.steps / job.steps:
+            job = replace(job, rows=all_rows, steps=family.steps)
+        elif job.steps == first_steps and job.rows < all_rows and factor >= 2:
+            job = replace(job, rows=min(int(job.rows * factor), all_rows))
+        else:
+            larger = _grown(job, family, all_rows, room / 5 if room > 20 else room)
+            if larger == job:
+                return estimator, job
+            job = larger
 
 
-def _grown(job: Job, family: Family, all_rows: int, room: float) -> Job | None:
-    """A job up to `room` times as costly, unless that is not worth starting again."""
-    full = replace(job, rows=all_rows, steps=family.steps)
-    cost = job.rows * job.steps
-    if job == full or room < 1.3:
-        return None
-    if cost * room >= full.rows * full.steps:
-        return full
-    # A small fit is mostly overhead, so after a modest step the next estimate is kinder.
-    allowed = cost * (room / 5 if room > 20 else room)
-    steps = max(job.steps, min(family.enough_steps, family.steps, int(allowed / job.rows)))
-    rows = min(all_rows, int(allowed / steps))
-    return replace(job, rows=rows, steps=min(family.steps, int(allowed / rows)))
+def _grown(job: Job, family: Family, all_rows: int, factor: float) -> Job:
+    """A job up to `factor` times as costly: enough steps, then all rows, then all steps."""
+    cost = job.rows * job.steps * factor
+    steps = max(job.steps, min(family.enough_steps, family.steps, int(cost / job.rows)))
+    rows = min(all_rows, int(cost / steps))
+    return replace(job, rows=rows, steps=min(family.steps, int(cost / rows)))
 
 
 def _fit(family: Family, work: Work, fold: int, job: Job) -> Any:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from trialyard.errors import InputError
 from trialyard.tables import words
-from trialyard.tables.limits import check_shape
+from trialyard.tables.limits import MAX_ROWS, check_shape
 from trialyard.tables.words import counted, quoted
 
 Row = tuple[int, list[str]]  # its number in the file, and its cells
@@ -58,7 +58,8 @@ def to_frame(
     notes: list[str],
 ) -> pd.DataFrame:
     """The rows as columns of text, indexed by row number. Empty rows are left out."""
-    rows = (row for row in rows if row[0] >= (header_row or 0) and "".join(row[1]).strip())
+    empty: list[int] = []
+    rows = _not_empty(itertools.dropwhile(lambda row: row[0] < (header_row or 0), rows), empty)
     head = list(itertools.islice(rows, HEAD))
     if not head or (header_row and head[0][0] != header_row):
         raise InputError(f"{name} has no row {header_row}" if header_row else f"{name} is empty")
@@ -77,9 +78,12 @@ def to_frame(
     body = itertools.chain((row for row in head if row[0] > number), rows)
     frame, short = _collect(name, body, header)
     frame = _without_footer(frame, short, notes)
-    if short := sorted(short.intersection(frame.index) if short else ()):
+    last = frame.index[-1] if len(frame) else 0
+    if gaps := [row for row in empty if number < row < last]:
+        notes.append(f"Skipped {counted(len(gaps), 'empty row')}, first row {gaps[0]}.")
+    if short := {row for row in short if row <= last}:
         notes.append(
-            f"Too few cells in {counted(len(short), 'row')}, first in row {short[0]}; "
+            f"Too few cells in {counted(len(short), 'row')}, first in row {min(short)}; "
             "the last columns are taken as blank there."
         )
     unused = [at for at in frame if not header[at].strip() and (frame[at].str.strip() == "").all()]
@@ -98,6 +102,14 @@ def unique_names(names: Sequence[object], notes: list[str]) -> list[str]:
             notes.append(f"The name {quoted(first)} repeats; column {at + 1} is {quoted(name)}.")
         unique[name] = None
     return list(unique)
+
+
+def _not_empty(rows: Iterator[Row], empty: list[int]) -> Iterator[Row]:
+    for number, cells in rows:
+        if "".join(cells).strip():
+            yield number, cells
+        elif len(empty) < MAX_ROWS:
+            empty.append(number)
 
 
 def _is_data(cells: list[str]) -> bool:

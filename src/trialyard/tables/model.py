@@ -36,6 +36,8 @@ class TableModel(Model):
             self._try_out()
         except Exception as error:  # skops and scikit-learn have no error type for a bad file
             raise self._unusable(error) from None
+        if (saved := self._saved_with()) != sklearn.__version__:
+            say(f"{folder} was saved with scikit-learn {saved}; predictions may differ here.")
 
     def batches(self, inputs: Any) -> Iterator[Batch]:
         table = self._table(inputs)
@@ -77,10 +79,7 @@ class TableModel(Model):
                 spelling.header_row = 0
             table = read_table(inputs, spelling, [column.name for column in schema.columns])
             return self._by_position(table) if spelling.header_row == 0 else table
-        if (
-            isinstance(inputs, pd.Series | Mapping)
-            and np.ndim(next(iter(dict(inputs).values()))) == 0
-        ):
+        if isinstance(inputs, pd.Series | Mapping) and not any(map(np.ndim, dict(inputs).values())):
             inputs = [dict(inputs)]  # one row
         try:
             frame = pd.DataFrame(inputs)
@@ -132,8 +131,11 @@ class TableModel(Model):
         if self._outputs(parts, check=True).shape != (1, len(self.classes) or 1):
             raise ValueError("it has no models")
 
+    def _saved_with(self) -> str:
+        return self._manifest.versions.get("scikit-learn", sklearn.__version__)
+
     def _unusable(self, error: Exception) -> InputError:
-        saved = self._manifest.versions.get("scikit-learn", sklearn.__version__)
+        saved = self._saved_with()
         cause = repr(str(error).strip().partition("\n")[0][:200])
         if saved == sklearn.__version__:
             return damaged(self._folder, cause)

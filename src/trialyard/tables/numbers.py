@@ -39,13 +39,12 @@ class Numbers:
     """
 
     def __init__(self, texts: pd.Series) -> None:
-        self._scale: float | np.ndarray = 1.0
+        self.percent = texts.str.endswith("%").to_numpy()
         empty = texts == ""
         plain = texts.str.fullmatch(PLAIN)
         if (plain | empty).all():
             self._texts, point, comma = texts, plain, plain & ~texts.str.contains(".", regex=False)
         else:
-            self._scale = np.where(texts.str.endswith("%"), 100.0, 1.0)  # as spreadsheets store it
             self._texts = _undressed(texts)
             point, comma = (self._texts.str.fullmatch(form) for form in _WRITTEN_WITH.values())
         self.doubtful = self._texts.str.fullmatch(_EITHER)
@@ -63,7 +62,7 @@ class Numbers:
             swapped = texts.str.replace(".", "", regex=False).str.replace(",", ".", regex=False)
             texts = texts.mask(with_comma, swapped)
         floats = pc.cast(pa.array(texts.str.replace(",", "", regex=False)), pa.float64())
-        return floats.to_numpy(zero_copy_only=False) / self._scale
+        return floats.to_numpy(zero_copy_only=False) / np.where(self.percent, 100, 1)
 
 
 def _undressed(texts: pd.Series) -> pd.Series:
@@ -77,9 +76,10 @@ def _undressed(texts: pd.Series) -> pd.Series:
         (r"([0-9])[ ']([0-9]{3})\b", r"\1\2"),  # matches cannot overlap, so this takes the rest
     ):
         texts = texts.str.replace(pattern, plain, regex=True)
-    # Only a unit that all share can go: 5 kg is not 5 g.
+    # Only a unit that all share can go: 5 kg is not 5 g, and 5k is not 5.
+    if (texts.str.fullmatch("|".join(_WRITTEN_WITH.values())) & (texts != "0")).any():
+        return texts
     with_unit = texts[texts.str.fullmatch(f"[+-]?[0-9][0-9.,]*{_UNIT}")]
-    with_unit = with_unit[~with_unit.str.fullmatch(PLAIN)]
     if with_unit.str.replace(r"^[+-]?[0-9.,]+ ?", "", regex=True).nunique() == 1:
         texts = texts.mask(texts.isin(with_unit.unique()), texts.str.replace(_UNIT, "", regex=True))
     return texts

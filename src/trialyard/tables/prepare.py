@@ -28,7 +28,8 @@ def prepare(data: str | Path, work: Path, options: Options, budget: float = math
     """Nothing is written to `work` until the table has passed every check."""
     metric = metrics.known_metric(options.metric)
     table = _open(str(data), options)
-    header, warnings = list(table.frame.columns), []
+    header = list(table.frame.columns)
+    warnings: list[str] = []
     name = _column(table, "--target", options.target or header[-1])
     if options.target is None:
         table.notes.append(f"No --target was given, so it is the last column, {quoted(name)}.")

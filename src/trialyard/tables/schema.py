@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from trialyard.errors import InputError
 
@@ -47,6 +47,8 @@ class Schema(BaseModel):
 
 class Plan(BaseModel):
     """A prepared table: what the trials need to know, and what the user is told."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # a score may be NaN
 
     version: int = VERSION
     dataset: str

@@ -17,7 +17,7 @@ from trialyard.files import atomic_write
 TRUSTED = [
     "numpy.dtype",
     "sklearn.model_selection._split.KFold",
-    "sklearn.tree._tree.Tree",  # `check_trees` makes these two safe
+    "sklearn.tree._tree.Tree",  # see `check_trees` for these two
     "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
 ]
 
@@ -43,7 +43,7 @@ def save(path: Path, fitted: list[Any]) -> None:
 
 
 def load(path: Path) -> list[Any]:
-    with warnings.catch_warnings(action="ignore"):  # a change of version is told if it matters
+    with warnings.catch_warnings(action="ignore"):  # the caller tells of another version, once
         return [_unpacked(one) for one in _skops.load(path, trusted=TRUSTED)]
 
 

@@ -109,6 +109,12 @@ class Table:
             texts = texts.replace(_TRUTH)
         numbers = Numbers(texts)
         values = numbers.values(self._decimal_mark(column, numbers, codes, typical))
+        if (
+            typical
+            and numbers.percent.any()
+            and np.nansum(abs(values)) < typical * len(values) / 10
+        ):
+            values = np.where(numbers.percent, 100 * values, values)  # training had 12 for 12%
         strays = ((texts != "") & ~numbers.valid).to_numpy()
         return self._without_blanks(values)[codes], strays[codes]
 
