@@ -27,7 +27,12 @@ def name(request):
 @pytest.fixture(scope="module")
 def model(name):
     torch.manual_seed(0)
-    return build(name, in_shape=(1, 32, 32), outputs=10)
+    model = build(name, in_shape=(1, 32, 32), outputs=10)
+    if name == "pretrained":  # until its weights arrive, timm has each residual branch scaled to 0
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.reset_parameters()
+    return model
 
 
 @pytest.mark.parametrize(("in_shape", "outputs"), [((1, 28, 28), 10), ((3, 37, 50), 3)])

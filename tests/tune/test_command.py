@@ -10,9 +10,20 @@ from types import SimpleNamespace
 
 import pytest
 import requests
+from sklearn.datasets import load_diabetes
+from sklearn.metrics import r2_score
 
+import trialyard
 from harness import Experiment, Lab, free_port
 from trialyard.results.experiment import open_experiment
+
+
+def until_the_first_trial(process):
+    said = ""
+    while "trial 0 " not in said and (line := process.stdout.readline()):
+        said += line
+    assert "trial 0 succeeded" in said, said + process.communicate()[1]
+    return said
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +31,10 @@ def tuned(tmp_path_factory, photos):
     """A search that Ctrl-C ends after its first trial, so that no test depends on a clock."""
     with contextlib.closing(Lab(tmp_path_factory.mktemp("tune"))) as lab:
         lab.env["TRIALYARD_DATA"] = str(lab.folder / "cache")
-        port, said = free_port(), ""
+        port = free_port()
         flags = ["--budget", "1h", "-o", "the model", "--port", port]
         process = lab.spawn("trialyard", "tune", photos, *flags)
-        while "trial 0 " not in said and (line := process.stdout.readline()):
-            said += line
-        assert "trial 0 succeeded" in said, said + process.communicate()[1]
+        said = until_the_first_trial(process)
         experiment = Experiment(lab, port)
         web_ui = requests.get(experiment.url, timeout=60)
         process.send_signal(signal.SIGINT)
@@ -92,6 +101,19 @@ def test_a_second_run_does_not_overwrite_the_first(tuned, photos):
     assert result.returncode == 2
     assert "already exists" in result.stderr
     assert {path: path.read_bytes() for path in tuned.folder.iterdir()} == before
+
+
+def test_a_table_gives_a_model_beside_its_baselines(lab):
+    process = lab.spawn("trialyard", "tune", "diabetes", "--budget", "1h", "-o", "model")
+    said = until_the_first_trial(process)
+    process.send_signal(signal.SIGINT)
+    out, err = process.communicate(timeout=240)
+    assert "regression" in said
+    assert "constant guess" in out, err
+    assert (lab.folder / "model/report.html").exists()
+    inputs, actual = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
+    predicted = trialyard.load_model(lab.folder / "model").predict(inputs)
+    assert r2_score(actual, predicted) > 0.4
 
 
 def test_a_stored_staged_config_trains_its_best_short_trial_at_length(lab):
