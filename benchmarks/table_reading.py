@@ -1,6 +1,6 @@
 """Time and memory to read and encode a table, from 100,000 to 1,000,000 rows.
 
-python -m benchmarks.table_reading [--rows 100000 300000 1000000] [--repeats 3]
+python -m benchmarks.table_reading [--rows 100000 300000 1000000] [--repeats 2]
 
 The table is made up: an id, numbers with blanks, categories of 5 and of 1,000 values, day-first
 dates and short texts. Each run is a process of its own, and is measured from after its imports.
@@ -57,7 +57,7 @@ def measure(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 300_000, 1_000_000])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     flags = parser.parse_args()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["trialyard.tables.prepare"])

@@ -130,6 +130,13 @@ def test_encoders_see_only_training_rows():
     np.testing.assert_array_equal(encoded(NOISE, shops), changed)
 
 
+def test_an_outlier_leaves_the_other_numbers_apart():
+    numbers = np.r_[np.arange(99), 1e15]
+    parts = features.blocks([Column(name="x", kind="number")], [numbers])
+    _, inputs = features.fit_encoders(parts, np.arange(100), numbers, False, seed=0)
+    assert np.diff(inputs[:, 0]).min() > 0.01
+
+
 @pytest.mark.parametrize("classes", [2, 3])
 def test_metrics_agree_with_scikit_learn(classes):
     rng = np.random.default_rng(0)

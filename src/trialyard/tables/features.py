@@ -14,7 +14,7 @@ from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler, TargetEncoder
+from sklearn.preprocessing import OneHotEncoder, RobustScaler, StandardScaler, TargetEncoder
 
 from trialyard.tables.schema import Column
 
@@ -79,7 +79,8 @@ def widest(columns: Sequence[Column], values: Sequence[pd.Series], outputs: int)
 def _encoder(kind: str, rows: int, task: str, seed: int) -> Any:
     if kind == "numbers":
         imputer = SimpleImputer(add_indicator=True, keep_empty_features=True)
-        return make_pipeline(imputer, StandardScaler())
+        # By quantiles, or one value like 9999999999 would squeeze all others into one float.
+        return make_pipeline(imputer, RobustScaler(quantile_range=(2, 98), unit_variance=True))
     if kind == "categories":
         return OneHotEncoder(
             handle_unknown="infrequent_if_exist",
