@@ -14,7 +14,7 @@ from trialyard.bundles.trials import MODEL_FOLDER
 from trialyard.bundles.writing import new_bundle
 from trialyard.errors import InputError
 from trialyard.report import write_report
-from trialyard.report.charts import search_clock
+from trialyard.report.charts import parameter_axes, search_clock
 from trialyard.report.ranges import edge_of, specs_of
 from trialyard.results.experiment import open_experiment
 
@@ -66,7 +66,9 @@ def test_a_report_tells_the_whole_search(page, show, tmp_path):
     steps = page.evaluate("document.getElementById('progress-chart').data.at(-1)")
     assert (steps["x"][-1], steps["y"][-1], steps["y"]) == (151, 0.95, sorted(steps["y"]))
     assert page.locator("#curves-chart .scatterlayer .js-line").count() == 150
-    assert page.locator("#parallel-chart .scatterlayer .js-line").count() == 148 + 1  # the best, once more
+    assert (
+        page.locator("#parallel-chart .scatterlayer .js-line").count() == 148 + 1
+    )  # the best, once more
     assert page.locator(".matrix td[class]").all_inner_texts() == ["1", "2", "0", "1"]
     assert page.locator("#failures summary b").all_inner_texts() == ["3 trials"]
     for fact in ("torch 2.9.0", "Tuner's seed\t1234", "Best trial's seed\t41"):
@@ -160,3 +162,14 @@ def test_only_the_chosen_branch_of_a_nested_space_has_ranges():
     space = {"net": choice({"_name": "a", "n": choice(1, 2)}, {"_name": "b", "n": choice(3, 4)})}
     *_, inner = specs_of(space, {"net": {"_name": "b", "n": 3}})
     assert inner == ("net.n", "choice", [3, 4])
+
+
+def test_an_axis_has_the_scale_that_the_space_gives_it(tmp_path):
+    space = {kind: {"_type": kind, "_value": [0.0001, 1]} for kind in ("uniform", "loguniform")}
+    stored = Stored(tmp_path)
+    for value in (0.0001, 0.01, 1):
+        stored.trial(dict.fromkeys(space, value), 1)
+
+    linear, log = parameter_axes(space, open_experiment(stored.save()).trials)
+
+    assert (linear.positions[1], log.positions[1]) == pytest.approx((0.0099, 0.5), abs=1e-4)

@@ -1,4 +1,5 @@
 import enum
+import gc
 import sys
 from typing import Annotated
 
@@ -26,6 +27,7 @@ def results(
     from trialyard.results.experiment import open_experiment
     from trialyard.results.text import printable
 
+    gc.disable()  # it would search a million new objects again and again, and find no cycle
     experiment = open_experiment(exp)
     write = {"table": formats.as_table, "csv": formats.as_csv, "json": formats.as_json}[format_]
     text = write(experiment.ranked()[:top])

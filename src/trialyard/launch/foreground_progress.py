@@ -75,8 +75,8 @@ class Progress:
             parts.append(f"best {brief(self.best.score)} (trial {self.best.number})")
         if (left := self.seconds_left()) is None:
             parts.append(f"{duration(time.time() - self._started)} so far")
-        else:
-            parts.append(f"about {duration(left)} left")
+        elif len(self.ended) != self.total:
+            parts.append(f"about {duration(max(1, left))} left")
         return ", ".join(parts)
 
 

@@ -22,7 +22,8 @@ def spans_magnitudes(numbers: list[float]) -> bool:
     return bool(numbers) and min(numbers) > 0 and max(numbers) / min(numbers) >= 100
 
 
-def axis_of(name: str, values: list[Any], is_log: bool = False) -> Axis:
+def axis_of(name: str, values: list[Any], is_log: bool | None = None) -> Axis:
+    """With no word on `is_log`, the values decide."""
     present = [value for value in values if value is not None]
     if present and all(is_number(value) and abs(value) < 1e300 for value in present):
         axis = _numeric(name, values, sorted(set(present)), is_log)
@@ -41,8 +42,8 @@ def _evenly(options: list[Any]) -> dict[Any, float]:
     return {option: index / last if last else 0.5 for index, option in enumerate(options)}
 
 
-def _numeric(name: str, values: list[Any], distinct: list[float], is_log: bool) -> Axis:
-    is_log = (is_log and distinct[0] > 0) or spans_magnitudes(distinct)
+def _numeric(name: str, values: list[Any], distinct: list[float], is_log: bool | None) -> Axis:
+    is_log = spans_magnitudes(distinct) if is_log is None else is_log and distinct[0] > 0
     scale, unscale = (math.log, math.exp) if is_log else (float, float)
     low, high = scale(distinct[0]), scale(distinct[-1])
     is_choice = len(distinct) <= MOST_TICKS and len(distinct) < len(values)

@@ -25,6 +25,12 @@ def thinned(items: list[Item], most: int) -> list[Item]:
     return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
 
 
+def needs_log_scale(experiment: Experiment) -> bool:
+    """It spreads the low scores and squeezes the high ones, so it suits only a loss."""
+    scores = [trial.score for trial in experiment.trials if trial.score is not None]
+    return experiment.direction == "minimize" and spans_magnitudes(scores)
+
+
 def search_clock(experiment: Experiment) -> dict[str, float]:
     """For each trial, the seconds of search until it ended. Time spent stopped does not count."""
     ends = sorted((t.ended, t.seconds or 0, t.id) for t in experiment.trials if t.ended is not None)
@@ -63,11 +69,11 @@ def progress_chart(experiment: Experiment, clock: dict[str, float]) -> dict[str,
         **points,
         "end": x,
         "unit": f"{unit} of search" if is_timed else "trial",
-        "log": spans_magnitudes([trial.score or 0 for trial in scored]),
+        "log": needs_log_scale(experiment),
     }
 
 
-def curves_chart(ranked: list[TrialRecord]) -> dict[str, Any] | None:
+def curves_chart(ranked: list[TrialRecord], is_log: bool) -> dict[str, Any] | None:
     having = [trial for trial in ranked if any(map(math.isfinite, trial.curve))]
     if not having:
         return None
@@ -79,27 +85,32 @@ def curves_chart(ranked: list[TrialRecord]) -> dict[str, Any] | None:
         lines[kind].append([(step, score, trial.number) for step, score in points])
         scores += [score for _, score in points if math.isfinite(score)]
     shown = min(len(having), MOST_LINES)
-    return {**lines, "log": spans_magnitudes(scores), "shown": shown, "of": len(having)}
+    return {
+        **lines,
+        "log": is_log and min(scores, default=0) > 0,
+        "shown": shown,
+        "of": len(having),
+    }
 
 
 def parameter_axes(space: dict[str, Any], trials: list[TrialRecord]) -> list[Axis]:
     """An axis for each parameter that varied."""
     specs = (spec for t in thinned(trials, MOST_LINES) for spec in specs_of(space, t.parameters))
-    logs = {name for name, kind, _ in specs if "log" in kind}
+    logs = {name: "log" in kind for name, kind, _ in specs if kind != "choice"}
     columns = spread([trial.parameters for trial in trials])
-    axes = (axis_of(name, values, name in logs) for name, values in columns.items())
+    axes = (axis_of(name, values, logs.get(name)) for name, values in columns.items())
     return [axis for axis in axes if len(set(axis.positions)) > 1]
 
 
 def parallel_chart(
-    trials: list[TrialRecord], axes: list[Axis], importance: Importance | None
+    trials: list[TrialRecord], axes: list[Axis], importance: Importance | None, is_log: bool
 ) -> dict[str, Any] | None:
     """`trials` are ranked. The parameters that matter most stand next to the score."""
     if not axes:
         return None
     shares = importance.shares if importance else {}
     shown = sorted(axes, key=lambda axis: shares.get(axis.name, 0))[-MOST_AXES:]
-    shown.append(axis_of("score", [trial.score for trial in trials]))
+    shown.append(axis_of("score", [trial.score for trial in trials], is_log))
     rows = thinned(list(range(len(trials))), MOST_LINES)
     return {
         "axes": [{"name": axis.name, "ticks": axis.ticks} for axis in shown],

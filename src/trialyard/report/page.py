@@ -78,10 +78,11 @@ def _content(experiment: Experiment) -> dict[str, Any]:
     starts = read_starts(experiment.folder)
     manifest = model.manifest_of(best) if best else None
     errors = model.errors_of(best) if best else {}
+    is_log = charts.needs_log_scale(experiment)
     data = {
         "progress": charts.progress_chart(experiment, clock),
-        "curves": charts.curves_chart(ranked),
-        "parallel": charts.parallel_chart(judged, axes, importance),
+        "curves": charts.curves_chart(ranked, is_log),
+        "parallel": charts.parallel_chart(judged, axes, importance, is_log),
         "residuals": errors.get("residuals"),
         "table": _table(ranked),
     }
@@ -100,7 +101,8 @@ def _content(experiment: Experiment) -> dict[str, Any]:
 
 
 def _best(experiment: Experiment, best: TrialRecord, starts: list[Any]) -> dict[str, Any]:
-    specs = {name: spec for name, *spec in ranges.specs_of(experiment.space, best.parameters)}
+    found = ranges.specs_of(experiment.space, best.parameters)
+    specs = {name: (kind, values) for name, kind, values in found}
     parameters = []
     for name, value in flattened(best.parameters).items():
         row = {"name": name, "value": value}
@@ -121,7 +123,7 @@ def _best(experiment: Experiment, best: TrialRecord, starts: list[Any]) -> dict[
 
 
 def _table(ranked: list[TrialRecord]) -> dict[str, Any]:
-    columns = [
+    columns: list[tuple[str, list[Any]]] = [
         ("Rank", list(range(1, len(ranked) + 1))),
         ("Trial", [trial.number for trial in ranked]),
         ("Id", [trial.id for trial in ranked]),

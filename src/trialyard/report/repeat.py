@@ -41,7 +41,9 @@ def algorithm_name(section: dict[str, Any]) -> str:
     return str(section.get("name") or section.get("className") or "unknown")
 
 
-def seeds_of(experiment: Experiment, best: TrialRecord | None, saved: dict[str, Any]) -> dict[str, str]:
+def seeds_of(
+    experiment: Experiment, best: TrialRecord | None, saved: dict[str, Any]
+) -> dict[str, str]:
     """`saved` are the settings that the best trial stored with its model."""
     tuner = experiment.config.get("tuner") or experiment.config.get("advisor") or {}
     arguments = tuner.get("classArgs") or {}

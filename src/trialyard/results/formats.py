@@ -47,18 +47,24 @@ def strict(value: Any) -> Any:
     return [strict(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def _strict_json(value: Any) -> str:
+    try:
+        return json.dumps(value, allow_nan=False)  # most values need no walk through them
+    except ValueError:
+        return json.dumps(strict(value))
+
+
 def as_json(trials: list[TrialRecord]) -> str:
     """One trial on each line."""
-    rows = (json.dumps({name: strict(getattr(trial, name)) for name in FIELDS}) for trial in trials)
+    rows = (_strict_json({name: getattr(trial, name) for name in FIELDS}) for trial in trials)
     return "[\n" + ",\n".join(rows) + "\n]\n" if trials else "[]\n"
 
 
 def as_csv(trials: list[TrialRecord]) -> str:
     def cell(value: Any) -> Any:
-        value = strict(value)
         if isinstance(value, str):
             return spreadsheet_text(_CONTROLS.sub(lambda found: printable(found[0]), value))
-        return json.dumps(value) if isinstance(value, dict | list) else value
+        return _strict_json(value) if isinstance(value, dict | list) else strict(value)
 
     text = io.StringIO()
     columns = ([name, *values] for name, values in columns_of(trials).items())

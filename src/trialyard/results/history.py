@@ -3,12 +3,15 @@
 Stored values are read as plain JSON. `nni.load` would import and unpickle whatever they name.
 """
 
+import contextlib
 import json
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import from_json
 
 from trialyard.results.database import Row, Rows
 from trialyard.results.failures import error_line, stderr_tail
@@ -77,7 +80,7 @@ class History:
 
     def swaps(self) -> dict[Job, Job]:
         """For each trial that stock NNI gave another's parameters, that other trial."""
-        by_parameter_id = defaultdict(list)
+        by_parameter_id: dict[str | None, list[Job]] = defaultdict(list)
         for job in self.jobs.values():
             by_parameter_id[job.parameter_id].append(job)
         owners = {}
@@ -159,8 +162,8 @@ def _decoded(text: Any) -> Any:
 
 def _all_decoded(texts: list[Any]) -> list[Any]:
     """As one JSON list where that works, which is several times faster than one by one."""
-    if all(isinstance(text, str) for text in texts):
-        values = _decoded(f"[{','.join(texts)}]")
-        if isinstance(values, list) and len(values) == len(texts):
+    with contextlib.suppress(TypeError, ValueError):
+        values: list[Any] = from_json(f"[{','.join(texts)}]", cache_strings="keys")
+        if len(values) == len(texts):
             return values
     return [_decoded(text) for text in texts]

@@ -72,7 +72,7 @@ def outcome(status: str, metric: Any) -> dict[str, Any]:
 
 def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested values under dotted names. A nested choice's `_name` stands for the choice."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict) and value:
             flat |= flattened(value, f"{prefix}{name}.")

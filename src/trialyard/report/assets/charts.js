@@ -98,12 +98,12 @@ function parallel({ axes, lines, numbers, hasBest }) {
         line: { color: GREY, width: 1 },
     }));
     const lowest = Math.min(0, ...lines.flat());
-    document.getElementById('parallel-chart').style.minWidth = `${axes.length * 90}px`;
+    document.getElementById('parallel-chart').style.minWidth = `${axes.length * 80}px`;
     return draw('parallel', traces, {
         annotations,
         shapes,
         showlegend: false,
-        margin: { l: 48, r: 48, t: 0, b: 0 },
+        margin: { l: 42, r: 42, t: 0, b: 0 },
         xaxis: { visible: false, fixedrange: true, range: [-0.02, axes.length - 0.98] },
         yaxis: { visible: false, fixedrange: true, range: [lowest - 0.06, 1.17] },
     });

@@ -69,7 +69,11 @@ const headers = names.map((name, column) => {
         Object.assign(view, { column, sign: view.column === column ? -view.sign : 1 });
         select();
     };
-    return element('th', { scope: 'col', onclick }, element('button', { type: 'button' }, name));
+    const header = element('th', { scope: 'col', onclick }, element('button', {}, name));
+    // Sized for every row, so that no column moves from under the pointer when the table sorts.
+    const longest = rows.reduce((most, row) => Math.max(most, textOf(row[column]).length), 0);
+    header.style.width = header.style.minWidth = `${Math.min(longest, 40) + 3}ch`;
+    return header;
 });
 byId('table').tHead.append(element('tr', {}, ...headers));
 byId('filter').oninput = select;
