@@ -117,6 +117,7 @@ def test_a_folder_of_photos_reads_as_in_training(tmp_path, predict, trialyard):
         lambda table, path: table.iloc[:, :10].to_csv(path, index=False, header=False),
         lambda table, path: table.iloc[:, :10].set_axis(range(10), axis=1).to_csv(path),
         lambda table, path: np.savetxt(path, table.iloc[:, :10]),
+        lambda table, path: np.savetxt(path, table.iloc[:, :10], delimiter=",", newline=",\n"),
     ],
 )
 def test_a_table_of_numbers_as_people_save_it(diabetes_bundle, predict, write):

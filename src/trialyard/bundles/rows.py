@@ -51,6 +51,8 @@ def _input_columns(table: "Table", steps: Preprocessing) -> list[str]:
         return list(filter(None, found.values()))
     columns = list(table.frame.columns)
     has_header = columns != [f"column{place + 1}" for place in range(len(columns))]
+    if not has_header:  # a spare separator makes a column with nothing in it
+        columns = [name for name in columns if (table.frame[name] != "").any()]
     inputs = [name for name in columns if not (has_header and name.lower() in NOT_INPUTS)]
     widths = [math.prod(shape) for shape in (steps.decoded_shape, steps.shape) if shape]
     if len(columns) in widths:
