@@ -92,7 +92,7 @@ def _is_id(column: Column, present: pd.Series, distinct: int) -> bool:
         return False
     counts_up = (present.diff().iloc[1:] == 1).mean()
     if named or _SERIAL_NAME.search(column.name):
-        return share > (0.5 if named and distinct > FEW else 0.95) or counts_up > 0.8
+        return share > (0.5 if named and distinct > FEW else 0.95) or counts_up > 0.5
     dense = present.max() - present.min() < 1.5 * distinct
     return share == 1 and dense and (distinct >= 100 or (counts_up == 1 and present.min() <= 1))
 
