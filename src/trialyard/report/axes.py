@@ -49,8 +49,12 @@ def _numeric(name: str, values: list[Any], distinct: list[float], is_log: bool |
     is_choice = len(distinct) <= MOST_TICKS and len(distinct) < len(values)
     if is_choice or low == high:
         places = _evenly(distinct)
-        ticks = [(place, f"{value:.4g}") for value, place in places.items()]
+        ticks = [(place, _tick(value)) for value, place in places.items()]
     else:
         places = {value: (scale(value) - low) / (high - low) for value in distinct}
-        ticks = [(i / 4, f"{unscale(low + i / 4 * (high - low)):.4g}") for i in range(5)]
+        ticks = [(i / 4, _tick(unscale(low + i / 4 * (high - low)))) for i in range(5)]
     return Axis(name, [ABSENT if value is None else places[value] for value in values], ticks)
+
+
+def _tick(value: float) -> str:
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e7 else f"{value:.4g}"
