@@ -1,5 +1,4 @@
 PYTHON ?= python3
-PORT ?= 8080
 BIN := .venv/bin
 
 # Installs Debian packages, as root or through sudo. Fails where there is no apt.
@@ -10,7 +9,7 @@ apt_install = command -v apt-get >/dev/null && $(SUDO) apt-get update -qq && \
 .PHONY: run test lint setup
 
 run: setup
-	$(BIN)/nnictl create --config experiments/fashion.yml --port $(PORT)
+	$(BIN)/trialyard run experiments/fashion.yml $(if $(PORT),--port $(PORT))
 
 test: setup
 	@command -v chromium >/dev/null || command -v google-chrome >/dev/null || \
@@ -29,6 +28,6 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt src/trialyard_hook.pth
 	$(PYTHON) -m venv .venv || { $(call apt_install,python3-venv) && $(PYTHON) -m venv .venv; }
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[bohb,benchmarks,dev]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[bohb,onnx,pretrained,benchmarks,dev]"
 	$(BIN)/python -m compileall -q src
 	touch $@

@@ -3,6 +3,7 @@
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # before numpy loads
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import argparse
 import logging

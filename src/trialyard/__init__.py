@@ -1,1 +1,23 @@
-"""Tune PyTorch and Lightning models on NNI, with true results and fast trials."""
+"""Tune PyTorch and Lightning models on NNI."""
+
+import importlib
+
+TYPE_CHECKING = False  # every import of NNI loads this module, so it does not even import typing
+if TYPE_CHECKING:
+    from trialyard.bundles.loading import load_model
+    from trialyard.bundles.saving import save_model
+    from trialyard.results.frame import load_results
+
+__all__ = ["load_model", "load_results", "save_model"]
+
+_HOMES = {
+    "load_model": "bundles.loading",
+    "load_results": "results.frame",
+    "save_model": "bundles.saving",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

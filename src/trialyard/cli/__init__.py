@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from trialyard.cli import check, data, init
+from trialyard.cli import check, data, export, init, predict, report, results, run, tune
 from trialyard.errors import TrialyardError
 
 
@@ -16,7 +16,8 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (init.init, data.data, check.check):
+    searching = (tune.tune, init.init, data.data, check.check, run.run)
+    for command in (*searching, results.results, report.report, export.export, predict.predict):
         app.command()(command)
     try:
         app()
