@@ -1,4 +1,5 @@
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -83,6 +84,25 @@ def test_a_class_may_have_subfolders(tmp_path, folders):
     assert load(tmp_path / "set").classes == ("cat", "dog")
 
 
+def test_splits_as_they_are_published(tmp_path, capsys):
+    for folder in ("train/train/Caf\u00e9", "train/train/Dog", "val/cafe\u0301", "val/DOG "):
+        fill(tmp_path / "set" / folder, 10)
+    fill(tmp_path / "set/test/unlabelled", 1)
+    fill(tmp_path / "set/val", 1)
+    data = load(tmp_path / "set")
+    assert (data.classes, len(data.train), data.test) == (("Caf\u00e9", "Dog"), 20, None)
+    assert data.validation.targets.bincount().tolist() == [10, 10]
+    assert "test: its images are not sorted into the classes" in capsys.readouterr().err
+    assert layout.stray_files(tmp_path / "set") == ["test/unlabelled/0.png", "val/0.png"]
+
+
+@pytest.mark.parametrize(("size", "shape"), [((600, 150), (3, 32, 128)), ((200, 150), (3, 64, 64))])
+def test_long_images_of_one_size_are_not_cut_to_squares(tmp_path, size, shape):
+    for label in "ab":
+        fill(tmp_path / "set" / label, 3, size=size)
+    assert load(tmp_path / "set").shape == shape
+
+
 def test_stray_files_are_ignored_and_a_corrupt_image_is_named(photos, capsys):
     fill(photos / ".thumbnails", 2)
     fill(photos / "__MACOSX", 2)
@@ -122,6 +142,7 @@ def test_a_streamed_folder_gives_the_batches_of_a_resident_one(photos, monkeypat
         ("deep.png", Image.fromarray(np.full((9, 9), 100 * 256, np.uint16)), 100),
         ("floats.tif", Image.fromarray(np.full((9, 9), 100 / 255, np.float32)), 100),
         ("wide.tif", Image.fromarray(np.full((9, 9), 100 * 256, np.int32)), 100),
+        ("shallow.tif", Image.fromarray(np.full((9, 9), 100, np.int32)), 100),
         ("clear.png", Image.new("RGBA", (9, 9), (0, 0, 0, 0)), 255),
         ("print.jpg", Image.new("CMYK", (90, 90), (155, 155, 155, 0)), 100),
         ("palette.gif", Image.new("RGB", (3, 3), (100, 100, 100)), 100),
@@ -140,12 +161,22 @@ def test_a_photo_is_turned_upright(tmp_path):
     assert images.read_image(str(tmp_path / "turned.png"), (1, 2, 2)).tolist() == [[[0, 255]] * 2]
 
 
+def test_a_photo_with_odd_exif_is_still_read(tmp_path):
+    turned = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 4, b"72x")
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
+    image = Image.fromarray(np.uint8([[255, 255], [0, 0]]))
+    for exif, pixels in ((odd, [[0, 255]] * 2), (b"Exif\0\0garbage!", [[255, 255], [0, 0]])):
+        image.save(tmp_path / "odd.png", exif=exif)
+        assert images.read_image(str(tmp_path / "odd.png"), (1, 2, 2)).tolist() == [pixels]
+
+
 @pytest.mark.parametrize(
     ("counts", "message"),
     [
-        ({".": 5}, "two or more classes; found 0"),
+        ({".": 5}, r"two or more classes; found 0\. Images end in .*\.jpg"),
         ({"a": 1, "b": 1}, "too few images"),
-        ({"train/cat": 3, "train/dog": 3, "val/Cat": 1}, "did you mean 'cat'"),
+        ({"train/cat": 3, "train/dog": 3, "val/cats": 1}, "did you mean 'cat'"),
         (
             dict.fromkeys(["training_set/a", "training_set/b", "test_set/a", "test_set/b"], 3),
             "training_set hold the same subfolders, so they look like splits",

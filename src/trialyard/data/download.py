@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import os
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,8 +30,21 @@ class Source:
         for folder in filter(None, (self.folder, self.package_folder)):
             if self._is_genuine(folder / file):
                 return folder / file
-        self._download(file)
+        if not self._ask_relay(file):
+            self._download(file)
         return self.folder / file
+
+    def _ask_relay(self, file: str) -> bool:
+        """A Ray node may have no way to the web, so the manager's machine is asked first."""
+        if not (relay := os.environ.get("TRIALYARD_RELAY")):
+            return False
+        import requests
+
+        wish = {"type": "original", "data_set": self.name, "path": str(self.folder / file)}
+        with requests.Session() as session:
+            session.trust_env = False  # it is on loopback, whatever proxy is set
+            session.put(relay, json=wish)
+        return self._is_genuine(self.folder / file)
 
     def _is_genuine(self, path: Path) -> bool:
         try:

@@ -15,6 +15,7 @@ from trialyard.errors import InputError
 GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
 LARGEST_KEPT_SIDE = 128  # where no size is asked for, larger or mixed images become DEFAULT_SIDE
 DEFAULT_SIDE = 64
+MOST_CROPPED = 1.5  # times as long as wide; a square would lose too much of longer images
 
 
 def read_folder(root: Path, size: int | None, within: float = math.inf) -> Entry:
@@ -51,6 +52,9 @@ def _choose_shape(files: list[str], size: int | None) -> tuple[int, int, int]:
         width, height = sizes.pop()
         if max(width, height) <= LARGEST_KEPT_SIDE:
             return channels, height, width
+        if max(width, height) > MOST_CROPPED * min(width, height):
+            scale = LARGEST_KEPT_SIDE / max(width, height)
+            return channels, max(1, round(height * scale)), max(1, round(width * scale))
     return channels, size or DEFAULT_SIDE, size or DEFAULT_SIDE
 
 

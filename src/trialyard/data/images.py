@@ -1,5 +1,6 @@
 """Image files to pixels: all at once where they fit in memory, else batch by batch."""
 
+import contextlib
 import math
 import struct
 import time
@@ -26,6 +27,7 @@ PACE_SECONDS, PACE_FILES = 1.0, 30  # of decoding, before its pace is trusted
 
 # A phone's 108 megapixels are within the limit, and no cause for alarm.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF", module="PIL")  # it names no file
 
 Labelled = list[tuple[str, int]]  # image files, each with the number of its class
 
@@ -45,7 +47,10 @@ def read_image(path: str, shape: Sequence[int]) -> np.ndarray:
 def fit_image(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
     """Upright pixels of `shape`, scaled to cover it and cropped at the centre."""
     channels, height, width = shape
-    image = ImageOps.exif_transpose(image)
+    image = image.copy()
+    # Pillow turns the image and then rewrites its EXIF, which fails on some cameras' odd tags.
+    with contextlib.suppress(*UNREADABLE):
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         image = _in_8_bits(image)
     if image.has_transparency_data:
@@ -61,7 +66,7 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     values: np.ndarray = np.nan_to_num(np.asarray(image, np.float32))
     if image.mode == "F" and values.max() <= 1:
         values = values * 255
-    elif image.mode != "F" or values.max() > 255:
+    elif values.max() > 255:  # else 8 bits were saved in a wider type
         values = values / 256
     return Image.fromarray(values.clip(0, 255).astype(np.uint8))
 

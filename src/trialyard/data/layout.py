@@ -4,10 +4,13 @@ import functools
 import hashlib
 import os
 import sys
+import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
 from trialyard.data.images import Labelled
 from trialyard.errors import InputError, suggest
+from trialyard.results.text import printable
 
 SPLIT_FOLDERS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -15,17 +18,8 @@ SPLIT_FOLDERS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 SUFFIXES = {
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 }
 
 
@@ -37,17 +31,21 @@ def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
     if len(classes) < 2:
         raise InputError(
             f"{folders['train']} needs a subfolder of images for each of two or more classes; "
-            f"found {len(classes)}"
+            f"found {len(classes)}. Images end in {', '.join(sorted(SUFFIXES))}"
         )
+    labels = {_folded(name): label for label, name in enumerate(classes)}
+    labels |= {name: label for label, name in enumerate(classes)}
+    if found.get("test") and not any(_folded(name) in labels for name in found["test"]):
+        warn(f"ignoring {folders['test']}: its images are not sorted into the classes")
+        del found["test"]
     splits: dict[str, Labelled] = {}
     for split, by_class in found.items():
         for name, paths in by_class.items():
-            if name not in classes:
+            if (label := labels.get(name, labels.get(_folded(name)))) is None:
                 raise InputError(
                     f"{folders[split] / name} is a class with no training images; "
                     + suggest(name, classes)
                 )
-            label = classes.index(name)
             splits.setdefault(split, []).extend((path, label) for path in paths)
     missing = ["validation"] if len(splits) > 1 else ["validation", "test"]
     _hold_out(splits, [split for split in missing if split not in splits], root)
@@ -57,13 +55,9 @@ def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
 
 
 def stray_files(root: Path) -> list[str]:
-    """The visible files under `root` that are not taken for images."""
-    found = []
-    for folder, subfolders, files in os.walk(root):
-        subfolders[:] = filter(is_visible, subfolders)
-        strays = (name for name in files if os.path.splitext(name)[1].lower() not in SUFFIXES)
-        found += [os.path.relpath(f"{folder}/{name}", root) for name in filter(is_visible, strays)]
-    return sorted(found)
+    """The visible files under `root` that are no images, or are in no class."""
+    used = {path for examples in scan(root)[1].values() for path, _ in examples}
+    return sorted(os.path.relpath(path, root) for path in _files(root) if path not in used)
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
@@ -85,12 +79,22 @@ def _split_folders(root: Path) -> dict[str, Path]:
         return {"train": root}
     for other in others:
         warn(f"ignoring {other}: the splits are train, val and test")
-    return folders
+    return {split: _unwrapped(folder) for split, folder in folders.items()}
+
+
+def _unwrapped(split: Path) -> Path:
+    """train/train stands for train."""
+    inner = split / split.name
+    return inner if _subfolders(split) == [inner] and _subfolders(inner) else split
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 @functools.cache  # a script may load its data several times
 def warn(message: str) -> None:
-    print("warning:", "".join(c if c.isprintable() else "?" for c in message), file=sys.stderr)
+    print("warning:", printable(message), file=sys.stderr)
 
 
 def _refuse_splits_as_classes(folders: list[Path]) -> None:
@@ -127,21 +131,27 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _holds_images(folder: Path) -> bool:
-    return any(one.suffix.lower() in SUFFIXES and is_visible(one.name) for one in folder.iterdir())
+    return any(_is_image(name) and is_visible(name) for name in os.listdir(folder))
 
 
 def _images_by_class(folder: Path) -> dict[str, list[str]]:
     found = {
-        subfolder.name: [
-            str(path)
-            for path in sorted(subfolder.rglob("*"))
-            if path.suffix.lower() in SUFFIXES
-            and all(map(is_visible, path.relative_to(subfolder).parts))
-            and path.is_file()
-        ]
+        subfolder.name: sorted(filter(_is_image, _files(subfolder)), key=lambda p: p.split(os.sep))
         for subfolder in _subfolders(folder)
     }
     return {name: paths for name, paths in found.items() if paths}
+
+
+def _files(root: Path) -> Iterator[str]:
+    """The visible ones, as texts: every trial lists them, and paths take seconds to make."""
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = filter(is_visible, subfolders)
+        paths = (os.path.join(folder, name) for name in names if is_visible(name))
+        yield from filter(os.path.isfile, paths)
+
+
+def _is_image(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in SUFFIXES
 
 
 def is_visible(name: str) -> bool:
