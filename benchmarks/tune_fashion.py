@@ -1,4 +1,7 @@
-"""`trialyard tune fashion-mnist`, and its bundle's accuracy on the 10,000 test images."""
+"""`trialyard tune fashion-mnist`, and its bundle's accuracy on the 10,000 test images.
+
+python -m benchmarks.tune_fashion [--budget 10m] [--repeats 1]
+"""
 
 import argparse
 import json

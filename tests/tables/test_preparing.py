@@ -48,6 +48,24 @@ def test_columns_are_understood_and_named(plan_of):
     assert plan.constant["validation"]["accuracy"] == pytest.approx(largest)
 
 
+@pytest.mark.parametrize(
+    ("name", "cells", "kind"),
+    [
+        ("year", range(1900, 2020), "number"),
+        ("time", [f"{n % 24}:{n % 60:02}" for n in range(120)], "number"),
+        ("day", [f"{n % 28 + 1}.{n % 9 + 1}.24" for n in range(120)], "date"),
+        ("version", [f"{n % 3}.{n % 9}.10" for n in range(120)], "category"),
+        ("Order Date", range(45_000, 45_120), "date"),
+        ("startDate", [20240101 + n % 28 for n in range(120)], "date"),
+        ("days to date", [n % 50 for n in range(120)], "number"),
+        ("updates", [45_000 + n % 50 for n in range(120)], "number"),
+    ],
+)
+def test_a_column_that_looks_like_another_kind(plan_of, name, cells, kind):
+    [column] = plan_of({name: cells, "y": np.tile(NOISE, 2)}).table.columns
+    assert column.kind == kind
+
+
 def test_flags_keep_an_id_and_drop_a_column(plan_of):
     frame = {"id": range(60), "x": NOISE, "y": NOISE[::-1]}
     plan = plan_of(frame, types=["ID=number"], drop=["X"])
@@ -65,6 +83,7 @@ def test_flags_keep_an_id_and_drop_a_column(plan_of):
         (list(range(20)) * 3, {"task": "classification"}, list(map(str, range(20)))),
         (["Yes", "Yes", " yes", "No", "No", "NO "] * 10, {}, ["No", "Yes"]),
         (["01", "02"] * 30, {}, ["01", "02"]),
+        (["08:30", "12:00", "17:45"] * 20, {}, ["08:30", "12:00", "17:45"]),
         (["+", "-"] * 30, {}, ["+", "-"]),
         (["EU", "NA", "AS"] * 20, {}, ["AS", "EU"]),
         (["EU", "NA", "AS"] * 20, {"spelling": Spelling(not_missing=["NA"])}, ["AS", "EU", "NA"]),
@@ -79,6 +98,13 @@ def test_only_a_column_that_gives_the_target_away_draws_a_warning(plan_of, targe
     honest = NOISE + np.random.default_rng(1).normal(size=60) / 2
     [warning] = plan_of({"honest": honest, "copy": target * 2 + 1, "y": target}).warnings
     assert "--drop 'copy'" in warning
+
+
+def test_categories_that_each_stand_for_one_class_draw_a_warning(plan_of):
+    status = np.arange(60) % 10
+    frame = {"x": NOISE, "status": [f"s{n}" for n in status], "y": status % 2}
+    [warning] = plan_of(frame).warnings
+    assert "--drop 'status'" in warning
 
 
 @pytest.mark.parametrize(

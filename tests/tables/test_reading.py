@@ -189,6 +189,23 @@ def test_a_doubtful_number_is_settled_or_refused(read):
     assert read("a;b\n1.234;0,5\n").numbers("a") == [1234]
 
 
+def test_dollars_and_pounds_have_their_comma_between_thousands():
+    assert column("$950", "$1,234", "(£2,000)").numbers("x").tolist() == [950, 1234, -2000]
+    with pytest.raises(InputError, match="--decimal"):
+        column("€1,234").numbers("x")
+
+
+def test_times_of_day_and_durations_are_hours():
+    cells = ["14:30", "14:30:00", "2:30 PM", "12:15 a.m.", "12:00pm", "26:00:36", "n/a"]
+    np.testing.assert_allclose(column(*cells).numbers("x"), [*[14.5] * 3, 0.25, 12, 26.01, np.nan])
+
+
+def test_a_short_dotted_date_is_read_where_a_date_is_expected(read):
+    assert column("1.3.24").dates("x").tolist() == [DAYS[1]]
+    with pytest.raises(InputError, match="--date-order"):
+        read("day,version\n01/03/2024,1.2.10\n").dates("day")
+
+
 def test_a_doubtful_date_is_settled_or_refused(read):
     with pytest.raises(InputError, match=r"row 1, column 'x': '01/03/2024'.*--date-order"):
         column("01/03/2024").dates("x")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from sklearn.preprocessing import FunctionTransformer
 
 from harness import Lab
@@ -16,8 +17,8 @@ from tables.samples import LABELS, orders
 from trialyard import load_model
 from trialyard.bundles.manifest import read_manifest, write_manifest
 from trialyard.errors import InputError
-from trialyard.results.experiment import open_experiment
-from trialyard.tables import storage
+from trialyard.results.experiment import Experiment, open_experiment
+from trialyard.tables import contenders, storage, trial
 from trialyard.tables.conclusion import conclude
 from trialyard.tables.families import FAMILIES
 from trialyard.tables.options import Options
@@ -50,7 +51,7 @@ def searched(tmp_path_factory):
         trials = experiment.wait()
         experiment.stop()
         lines = conclude(
-            lab.folder / "work", open_experiment(experiment.folder), lab.folder / "model"
+            lab.folder / "work", 0, open_experiment(experiment.folder), lab.folder / "model"
         )
         yield lab, trials, lines
     finally:
@@ -64,7 +65,7 @@ def model(searched):
 
 def test_every_family_is_shown_and_the_best_is_exported(searched, model):
     _, trials, lines = searched
-    assert [(trial.status, len(trial.curve)) for trial in trials] == [("SUCCEEDED", 4)] * 5
+    assert [(one.status, len(one.curve)) for one in trials] == [("SUCCEEDED", 4)] * 5
     shown = {line.split()[0]: float(re.findall(r"\d\.\d{4}", line)[0]) for line in lines[1:]}
     for family in FAMILIES:
         scores = [t.final["default"] for t in trials if t.parameters["model"]["_name"] == family]
@@ -86,6 +87,25 @@ def test_the_test_score_is_that_of_the_bundle(searched, model):
     )
     given = model.predict_proba(frame.iloc[test])[np.arange(len(test)), target.values[test]]
     assert -np.log(given).mean() == pytest.approx(model.manifest["scores"]["test"]["log-loss"])
+
+
+@pytest.mark.parametrize(("spare", "families"), [(3600, [*FAMILIES]), (0, ["linear"])])
+def test_families_with_no_finished_trial_get_a_quick_fit(tmp_path, spare, families):
+    nothing = Experiment("empty", tmp_path, {}, [])
+    lines = conclude(STORED / "prepared_table", spare, nothing, tmp_path / "model")
+    assert [line.split()[0] for line in lines if "a quick fit" in line] == families
+    rows = [{"size": size, "colour": "red"} for size in (-2, 2)]
+    assert list(load_model(tmp_path / "model").predict(rows)) == ["small", "large"]
+
+
+def test_of_tied_trials_the_first_and_the_surest_keep_their_models(tmp_path):
+    (tmp_path / "done/contender").mkdir(parents=True)
+    contenders.mark(tmp_path / "done", "linear", contenders.Standing(-0.9, 0.2, number=7))
+    standings = [(-0.9, 0.3, 5), (-0.9, 0.1, 8), (-0.9, 0.3, 8), (-0.8, 0.1, 5)]
+    leads = [
+        contenders.leads(tmp_path / "new", "linear", contenders.Standing(*one)) for one in standings
+    ]
+    assert leads == [True, True, False, False]
 
 
 def test_export_and_predict_give_labels_as_written(searched):
@@ -158,13 +178,28 @@ def test_version_1_still_predicts_the_same():
     )
 
 
+def test_a_table_prepared_by_version_1_still_runs_its_trials():
+    work = Work(STORED / "prepared_table")
+    result = trial.run(work, {"model": {"_name": "linear", "l2": 1.0}}, np.inf)
+    assert (result["default"], result["val_loss"]) == pytest.approx((52 / 60, 0.221), abs=1e-3)
+
+
+def test_a_table_prepared_by_a_newer_version_is_refused(tmp_path):
+    (tmp_path / "plan.json").write_text('{"version": 2}')
+    with pytest.raises(InputError, match="a newer trialyard prepared"):
+        Work(tmp_path)
+
+
 @pytest.fixture
 def altered(tmp_path):
     """Changes one file of the stored bundle, with its checksum put right, and loads the bundle."""
     folder = shutil.copytree(STORED / "bundle", tmp_path / "bundle")
 
-    def altered(file="boosted.skops", change=lambda fitted: fitted, **table):
+    def altered(
+        file="boosted.skops", change=lambda fitted: fitted, saved=sklearn.__version__, **table
+    ):
         manifest = read_manifest(folder)
+        manifest.versions["scikit-learn"] = saved
         manifest.table.update(table)
         storage.save(folder / file, change(storage.load(folder / file)))
         write_manifest(folder, manifest)
@@ -176,6 +211,18 @@ def altered(tmp_path):
 def test_a_newer_version_is_refused(altered):
     with pytest.raises(InputError, match="newer trialyard"):
         altered(version=2)
+
+
+def test_another_version_of_scikit_learn_is_named(altered, capsys):
+    assert len(altered(saved="1.0.2").predict(ROWS)) == len(ROWS)
+    assert capsys.readouterr().err.count("was saved with scikit-learn 1.0.2") == 1
+
+    def as_another_version_had_it(fitted):
+        del fitted[0]._baseline_prediction
+        return fitted
+
+    with pytest.raises(InputError, match=r"does not load.*pip install scikit-learn==1\.0\.2"):
+        altered(saved="1.0.2", change=as_another_version_had_it)
 
 
 def test_a_function_outside_the_list_is_not_loaded(altered):

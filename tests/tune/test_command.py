@@ -14,8 +14,9 @@ from sklearn.datasets import load_diabetes
 from sklearn.metrics import r2_score
 
 import trialyard
-from harness import Experiment, Lab, free_port
+from harness import ROOT, Experiment, Lab, free_port
 from trialyard.results.experiment import open_experiment
+from trialyard.tune.output import OWN_NAMES
 
 
 def until_the_first_trial(process):
@@ -68,7 +69,9 @@ def test_ctrl_c_exports_what_has_finished(tuned):
     assert names >= {"manifest.json", "report.html", "config.yml", "search_space.json"}
     assert not any(name.startswith(".") for name in names)
     manifest = json.loads((tuned.folder / "manifest.json").read_text())
-    best = open_experiment(tuned.experiment.folder).best()
+    experiment = open_experiment(tuned.experiment.folder)
+    best = experiment.trials[manifest["trial"]["number"]]
+    assert best.score == experiment.best().score
     assert manifest["parameters"] == best.parameters
     assert manifest["scores"]["validation"]["accuracy"] == best.score
     assert manifest["scores"]["test"]["loss"] == pytest.approx(best.metrics["test_loss"])
@@ -103,17 +106,57 @@ def test_a_second_run_does_not_overwrite_the_first(tuned, photos):
     assert {path: path.read_bytes() for path in tuned.folder.iterdir()} == before
 
 
-def test_a_table_gives_a_model_beside_its_baselines(lab):
-    process = lab.spawn("trialyard", "tune", "diabetes", "--budget", "1h", "-o", "model")
+def test_a_table_file_replaces_a_model_predicts_and_searches_again_elsewhere(lab):
+    shutil.copytree(ROOT / "tests/tables/stored/bundle", lab.folder / "model")
+    lab.write("model/mine.txt", "kept")
+    inputs, actual = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
+    text = inputs.assign(Outcome=actual).to_csv(sep=";", decimal=",", index=False)
+    (lab.folder / "train.csv").write_text(f"Patients\n\n{text}", encoding="utf-16")
+    flags = ["--target", "outcome", "--budget", "1h", "-o", "model", "--force"]
+    process = lab.spawn("trialyard", "tune", "train.csv", *flags)
     said = until_the_first_trial(process)
     process.send_signal(signal.SIGINT)
     out, err = process.communicate(timeout=240)
-    assert "regression" in said
-    assert "constant guess" in out, err
+    assert "Target 'Outcome': regression" in said
+    for name in ("constant guess", "linear", "boosted", "forest", "network"):
+        assert f"\n{name} " in out, err
+    folder = (lab.folder / "model").rename(lab.folder / "moved")
+    bundle = json.loads((folder / "manifest.json").read_text())["files"]
+    beside = {*OWN_NAMES, "manifest.json", "mine.txt"}
+    assert {path.name for path in folder.iterdir()} == {*bundle, *beside}
+
+    inputs.iloc[:, ::-1].rename(columns=str.upper).to_excel(lab.folder / "new.xlsx", index=False)
+    out = lab.run("trialyard", "predict", folder, "new.xlsx").stdout
+    assert r2_score(actual, [float(cell) for cell in out.split()[1:]]) > 0.4
+
+    with (folder / "config.yml").open("a") as config:
+        config.write("maxTrialNumber: 1\n")
+    lab.run("trialyard", "run", folder / "config.yml")
+    lab.run("trialyard", "export", "-o", "again")
+    assert r2_score(actual, trialyard.load_model(lab.folder / "again").predict(inputs)) > 0.4
+
+
+def test_a_table_gives_a_model_though_no_trial_finishes(lab):
+    script = """
+        from dataclasses import replace
+        from functools import partial
+        from pathlib import Path
+
+        from trialyard.tables.options import Options
+        from trialyard.tune.budget import Budget
+        from trialyard.tune.command import search_and_export
+        from trialyard.tune.tables import export_table, table_search
+
+        search = table_search("iris", Options(), Path("model"), Budget(3600))
+        endless, budget = replace(search, module="endless"), Budget(5)
+        search_and_export(endless, partial(export_table, budget), Path("model"), budget, None)
+    """
+    lab.write("model/endless.py", "import signal; signal.pause()")
+    assert "a quick fit" in lab.run("python", lab.write("short.py", script)).stdout
     assert (lab.folder / "model/report.html").exists()
-    inputs, actual = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
-    predicted = trialyard.load_model(lab.folder / "model").predict(inputs)
-    assert r2_score(actual, predicted) > 0.4
+    assert list(trialyard.load_model(lab.folder / "model").predict([[5, 3.5, 1.4, 0.2]])) == [
+        "setosa"
+    ]
 
 
 def test_a_stored_staged_config_trains_its_best_short_trial_at_length(lab):

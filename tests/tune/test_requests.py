@@ -6,13 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trialyard import load_model
 from trialyard.cli.tune import tune
 from trialyard.data import images
 from trialyard.errors import InputError
+from trialyard.tables.options import Options
 from trialyard.tune.budget import LONGEST, SHORTEST, Budget, parse_budget
 from trialyard.tune.images import image_search
 from trialyard.tune.output import claimed
 from trialyard.tune.recipe import Recipe
+from trialyard.tune.request import ImageOptions, tune_model
 
 
 @pytest.mark.parametrize(
@@ -65,6 +68,13 @@ def test_a_folder_too_large_for_its_budget_is_refused_early(photos, monkeypatch)
     spent = Budget(10, started=time.time() - 10)
     with pytest.raises(InputError, match=r"too small: decoding 41 images .* try --budget \d+"):
         image_search(Recipe(dataset=str(photos)), spent)
+
+
+def test_a_table_whose_reading_took_the_whole_budget_still_gives_a_model(tmp_path, capsys):
+    spent = Budget(10, started=time.time() - 10)
+    tune_model("iris", tmp_path, spent, Options(), ImageOptions(), port=None, force=False)
+    assert "no search and no report, since the budget is too small" in capsys.readouterr().err
+    assert list(load_model(tmp_path).predict([[5, 3.5, 1.4, 0.2]])) == ["setosa"]
 
 
 @pytest.fixture

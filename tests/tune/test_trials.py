@@ -1,5 +1,6 @@
 """Training on images, and the division of a budget."""
 
+import shutil
 import time
 
 import numpy as np
@@ -8,12 +9,17 @@ import torch
 from sklearn import metrics
 
 import trialyard
+from harness import ROOT
+from trialyard.bundles.manifest import read_manifest
 from trialyard.data import load
 from trialyard.errors import InputError, TrialyardError
+from trialyard.results.experiment import Experiment
+from trialyard.results.records import TrialRecord
 from trialyard.training import resolve
 from trialyard.tune import image_plans
 from trialyard.tune.budget import DEADLINE_VARIABLE, Budget
 from trialyard.tune.cycle import one_cycle
+from trialyard.tune.image_export import export_network
 from trialyard.tune.image_scores import scores_of
 from trialyard.tune.image_training import train_and_score
 from trialyard.tune.recipe import Recipe
@@ -101,6 +107,25 @@ def test_a_resumed_staged_search_remembers_its_best_short_trial():
         [{"parameter": {"lr": lr, "width": 8}, "value": score} for lr, score in results.items()]
     )
     assert tuner.generate_multiple_parameters([3, 4]) == [{"lr": 0.2, "width": 32}]
+
+
+@pytest.mark.parametrize(
+    ("trials", "exported"),
+    [
+        ([(0.9, 2, 0.1), (0.9, 2, 0.3), (0.9, 50, 0.2)], 2),
+        ([(0.9, 2, 0.3), (0.9, 2, 0.1), (0.8, 50, 0.0)], 1),
+    ],
+)
+def test_a_tie_goes_to_the_long_trial_and_then_to_the_lower_loss(tmp_path, trials, exported):
+    records = []
+    for number, (score, seconds, loss) in enumerate(trials):
+        folder = tmp_path / str(number)
+        shutil.copytree(ROOT / "tests/tables/stored/bundle", folder / "trialyard-model")
+        result = {"parameters": {"seconds": seconds}, "score": score, "metrics": {"val_loss": loss}}
+        rest = {"curve": [], "seconds": seconds, "error": None, "folder": folder}
+        records.append(TrialRecord(str(number), number, "SUCCEEDED", **result, **rest))
+    export_network(Experiment("tied", tmp_path, {}, records), tmp_path / "model")
+    assert read_manifest(tmp_path / "model").trial.number == exported
 
 
 @pytest.mark.usefixtures("cache")

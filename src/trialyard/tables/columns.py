@@ -7,7 +7,7 @@ import pandas as pd
 from pandas.api.types import is_datetime64_any_dtype
 
 from trialyard.errors import InputError
-from trialyard.tables.dates import look_like_dates
+from trialyard.tables.dates import are_coded_dates, are_times, look_like_dates
 from trialyard.tables.features import IDEOGRAPHS
 from trialyard.tables.numbers import Numbers
 from trialyard.tables.schema import Column
@@ -15,11 +15,13 @@ from trialyard.tables.table import Table
 from trialyard.tables.target import Target
 
 FEW = 12  # distinct values
+YEARS = (1700, 2100)  # a table with a row for each is not numbered by them
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(id|uuid)[\W_]|^(index|idx|row|unnamed: 0|#)$)"
     r"|[a-z](Id|ID)$"
 )
 _SERIAL_NAME = re.compile(r"(?i:(^|[\W_])(no|nr|num|number)\.?$|^column1$)|[a-z](No|Nr|Number)$")
+_DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|fecha)($|[\W_]))|[a-z]Date$")
 
 
 class Useless(Exception):
@@ -32,6 +34,8 @@ def understand(table: Table, name: str, kind: str | None) -> tuple[Column, pd.Se
     if kind is None and is_datetime64_any_dtype(table.frame[name]):
         kind = "date"
     numbers = None if kind else table.plain_numbers(name)
+    if numbers is not None and _DATE_NAME.search(name) and are_coded_dates(numbers):
+        kind, numbers = "date", None
     if kind is None and numbers is None:
         sample = table.sample(name)
         has_digits = sample.empty or sample.str.contains(r"[0-9]").mean() >= 0.8
@@ -58,7 +62,7 @@ def understand(table: Table, name: str, kind: str | None) -> tuple[Column, pd.Se
 
 
 def _if_numbers(table: Table, name: str, sample: pd.Series) -> np.ndarray | None:
-    if len(sample) and Numbers(sample).valid.mean() < 0.8:
+    if len(sample) and Numbers(sample).valid.mean() < 0.8 and not are_times(sample):
         return None
     values, strays = table.numbers_and_strays(name)
     numbers = values[~np.isnan(values)]
@@ -93,6 +97,8 @@ def _is_id(column: Column, present: pd.Series, distinct: int) -> bool:
     counts_up = (present.diff().iloc[1:] == 1).mean()
     if named or _SERIAL_NAME.search(column.name):
         return share > (0.5 if named and distinct > FEW else 0.95) or counts_up > 0.5
+    if present.between(*YEARS).all():
+        return False
     dense = present.max() - present.min() < 1.5 * distinct
     return share == 1 and dense and (distinct >= 100 or (counts_up == 1 and present.min() <= 1))
 
@@ -100,12 +106,17 @@ def _is_id(column: Column, present: pd.Series, distinct: int) -> bool:
 def gives_away(values: pd.Series, target: Target, seed: int) -> bool:
     """Whether rows that are neighbours in this column nearly always agree on the target."""
     rows = np.random.default_rng(seed).permutation(len(values))[:5000]
-    by_value = values.iloc[rows].reset_index(drop=True).sort_values(kind="stable").index
-    ordered = target.values[rows][by_value]
+    by_value = values.iloc[rows].reset_index(drop=True).sort_values(kind="stable")
+    ordered = target.values[rows][by_value.index]
+    # Two values that are both common are no neighbours, since categories have no order.
+    codes = pd.factorize(by_value, use_na_sentinel=False)[0]
+    differs, is_common = np.diff(codes) != 0, np.bincount(codes)[codes] >= 5
+    pairs = ~(differs & is_common[1:] & is_common[:-1])
     if not target.classes:
         ranks = pd.Series(ordered).rank().to_numpy()  # so that no outlier decides
-        return bool(np.mean(np.diff(ranks) ** 2) < 0.02 * 2 * ranks.var())
+        return bool(np.mean(np.diff(ranks)[pairs] ** 2) < 0.02 * 2 * ranks.var())
     shares = np.bincount(ordered) / len(ordered)
-    by_chance = (1 - (shares**2).sum()) * len(ordered)
-    changes = np.count_nonzero(np.diff(ordered)) - (np.count_nonzero(shares) - 1)
+    by_chance = (1 - (shares**2).sum()) * pairs.sum()
+    borders = min(np.count_nonzero(shares) - 1, np.count_nonzero(differs & pairs))
+    changes = np.count_nonzero(np.diff(ordered)[pairs]) - borders
     return bool(by_chance >= 4 and changes < 0.07 * by_chance)

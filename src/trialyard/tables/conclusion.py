@@ -1,5 +1,6 @@
 """`conclude`: after a table's search, compare the families and export the best on validation."""
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from trialyard.results.experiment import Experiment
 from trialyard.tables import contenders, metrics
 from trialyard.tables.contenders import Contender, blend
 from trialyard.tables.families import FAMILIES, family_of
+from trialyard.tables.stand_ins import stand_ins
 from trialyard.tables.work import Work
 
 Team = list[tuple[Contender, float]]  # each with its weight
@@ -18,22 +20,32 @@ Team = list[tuple[Contender, float]]  # each with its weight
 LEAST_WEIGHT = 0.05  # a smaller share is not worth its time in every prediction
 
 
-def conclude(work_folder: Path, experiment: Experiment, folder: Path) -> list[str]:
-    """Write the best bundle to `folder`, and return the lines that compare it with its rivals."""
-    experiment.best()  # says why, if no trial succeeded
-    work = Work(work_folder)
+def conclude(work_folder: Path, spare: float, experiment: Experiment, folder: Path) -> list[str]:
+    """Write the best bundle to `folder`, and return the lines that compare it with its rivals.
 
+    Families that have no finished trial share `spare` seconds for a quick fit.
+    """
+    work, found = Work(work_folder), _kept(experiment)
+    with tempfile.TemporaryDirectory() as temporary:
+        found += stand_ins(work, {one.family for one in found}, Path(temporary), spare)
+        if not found:
+            raise TrialyardError("no model gives finite predictions for this table")
+        return _export_best(work, _leaders(work, found), experiment, folder)
+
+
+def _export_best(
+    work: Work, leaders: list[Contender], experiment: Experiment, folder: Path
+) -> list[str]:
     def standing(team: Team) -> tuple[float, float]:
         return work.standing(blend(team)["validation"])
 
-    leaders = _leaders(work, experiment)
     teams: dict[str, Team] = {one.family: [(one, 1.0)] for one in leaders}
     if averages := _averages(work, leaders):
         teams["average"] = min(averages, key=standing)
     # On a tie of the score the average wins, since it depends less on the luck of the folds.
     winner = min(teams, key=lambda n: (standing(teams[n])[0], n != "average", standing(teams[n])))
     origin = None
-    if winner != "average":
+    if winner != "average" and leaders[0].number is not None:
         [trial] = [one for one in experiment.trials if one.number == leaders[0].number]
         origin = Origin(
             experiment=experiment.id, id=trial.id, number=trial.number, score=trial.score
@@ -42,16 +54,18 @@ def conclude(work_folder: Path, experiment: Experiment, folder: Path) -> list[st
     return _comparison(work, teams, winner)
 
 
-def _leaders(work: Work, experiment: Experiment) -> list[Contender]:
-    """Each family's best trial, the best first."""
+def _kept(experiment: Experiment) -> list[Contender]:
     found = []
     for trial in experiment.trials:
         if trial.succeeded and (outputs := contenders.read_outputs(trial.folder)):
             family = family_of(trial.parameters["model"]).name
             folder = trial.folder / contenders.FOLDER
             found.append(Contender(folder, family, trial.parameters, outputs, trial.number))
-    if not found:
-        raise TrialyardError(f"no trial of {experiment.id} has kept its model")
+    return found
+
+
+def _leaders(work: Work, found: list[Contender]) -> list[Contender]:
+    """Each family's best, the best first."""
     leaders: dict[str, Contender] = {}
     for one in sorted(found, key=lambda one: work.standing(one.outputs["validation"])):
         leaders.setdefault(one.family, one)
@@ -85,10 +99,12 @@ def _comparison(work: Work, teams: dict[str, Team], winner: str) -> list[str]:
         if team := teams.get(name):
             scores = [_shown(work.score(some, split)) for split, some in blend(team).items()]
             mix = ", ".join(f"{weight:.0%} {one.family}" for one, weight in team)
-            source = mix if name == "average" else f"trial {team[0][0].number}"
+            number = team[0][0].number
+            alone = "a quick fit, as no trial finished" if number is None else f"trial {number}"
+            source = mix if name == "average" else alone
             rows.append([name, *scores, source + "  <- exported" * (name == winner)])
         elif name != "average":
-            rows.append([name, *("-" for _ in splits), "no trial finished"])
+            rows.append([name, *("-" for _ in splits), "needs a larger budget"])
     width = len(rows[0][0])
     lines = [
         f"{name:<{width}}{''.join(f'{score:>12}' for score in scores)}  {note}".rstrip()

@@ -5,7 +5,7 @@ import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sklearn
@@ -14,7 +14,8 @@ from trialyard.bundles.diagnostics import write_diagnostics
 from trialyard.bundles.manifest import Label, Manifest, Origin
 from trialyard.bundles.writing import new_bundle
 from trialyard.files import atomic_write
-from trialyard.tables import metrics
+from trialyard.tables import metrics, storage
+from trialyard.tables.families import family_of, outputs_of
 from trialyard.tables.schema import ENCODERS, Member
 from trialyard.tables.work import Outputs, Work
 
@@ -23,17 +24,37 @@ ESTIMATORS = "estimators.skops"
 _OUTPUTS = "outputs.npz"
 
 
+class Standing(NamedTuple):
+    """Of a trial. Lower is better."""
+
+    rank: float
+    loss: float
+    number: int = 0
+
+
 @dataclass
 class Contender:
     folder: Path
     family: str
     parameters: Any
     outputs: Outputs
-    number: int | None = None
+    number: int | None = None  # of its trial, if it had one
 
-    def save_outputs(self) -> None:
-        with atomic_write(self.folder / _OUTPUTS) as file:
-            np.savez(file, allow_pickle=False, **self.outputs)
+
+def keep(
+    folder: Path, work: Work, parameters: Any, estimators: list[Any], validation: np.ndarray
+) -> Contender:
+    """Save each fold's estimator, with their outputs for the validation and the test rows."""
+    outputs, classes = {"validation": validation}, len(work.plan.classes)
+    if work.plan.has_test:
+        tests = (work.inputs(fold, "test") for fold in range(work.plan.folds))
+        pairs = zip(estimators, tests, strict=True)
+        outputs["test"] = np.mean([outputs_of(*pair, classes) for pair in pairs], 0)
+    folder.mkdir(parents=True, exist_ok=True)
+    storage.save(folder / ESTIMATORS, estimators)
+    with atomic_write(folder / _OUTPUTS) as file:
+        np.savez(file, allow_pickle=False, **outputs)
+    return Contender(folder, family_of(parameters["model"]).name, parameters, outputs)
 
 
 def read_outputs(trial: Path) -> Outputs | None:
@@ -44,16 +65,23 @@ def read_outputs(trial: Path) -> Outputs | None:
         return None
 
 
-def leads(trial: Path, family: str, standing: tuple[float, float]) -> bool:
-    """Whether no finished trial of this family is as good."""
+def leads(trial: Path, family: str, standing: Standing) -> bool:
+    """Whether no finished trial of this family is as good.
+
+    `tune` breaks a tie of the score by the loss and `export` by the number, so both can lead.
+    """
+    rivals = []
     for mark in trial.parent.glob(f"*/{FOLDER}/{family}.json"):
         with contextlib.suppress(OSError, ValueError):
-            if mark.parents[1] != trial and tuple(json.loads(mark.read_bytes())) <= standing:
-                return False
-    return True
+            if mark.parents[1] != trial:
+                rivals.append(Standing(*json.loads(mark.read_bytes())))
+    by_loss = all((one.rank, one.loss) > (standing.rank, standing.loss) for one in rivals)
+    return by_loss or all(
+        (one.rank, one.number) > (standing.rank, standing.number) for one in rivals
+    )
 
 
-def mark(trial: Path, family: str, standing: tuple[float, float]) -> None:
+def mark(trial: Path, family: str, standing: Standing) -> None:
     """Once the trial has reported its result, so that one that was stopped holds off no other."""
     with atomic_write(trial / FOLDER / f"{family}.json") as file:
         file.write(json.dumps(standing).encode())

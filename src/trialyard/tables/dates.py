@@ -9,6 +9,7 @@ _TIME = r"((,? |t)[0-9]{1,2}:[0-9]{2}.*)?"
 _YEAR_FIRST = r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})"
 _YEAR_LAST = r"([0-9]{1,2})[-/.] ?([0-9]{1,2})[-/.] ?([0-9]{4}|[0-9]{2})"
 _VERSION = r"([0-9]\.[0-9]+|[0-9]+\.[0-9])\.[0-9]{2}"  # 1.2.10
+_LATE_DAY = r"(2[0-9]|3[01])\.(0?[1-9]|1[0-2])\.[0-9]{2}"
 _DAY = r"[0-9]{1,2}(st|nd|rd|th|\.)?"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _NAMED = (
@@ -16,12 +17,15 @@ _NAMED = (
     rf"|{_MONTH}[- ][0-9]{{4}}|[0-9]{{4}}-{_MONTH}-[0-9]{{1,2}}"
 )
 _ANY = rf"({_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}){_TIME}|(19|20)[0-9]{{2}}-(0[1-9]|1[0-2])"
+_CLOCK = r"([0-9]{1,3}):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))?(?: ?([ap])\.?m\.?)?"
 _EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")
 _SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
 
 
 def look_like_dates(texts: pd.Series) -> pd.Series:
-    return texts.str.fullmatch(_ANY) & ~texts.str.fullmatch(_VERSION)
+    """1.2.10 is a version, unless the column's first numbers run as high as a month's days."""
+    dates = texts.str.fullmatch(_ANY)
+    return dates if texts.str.fullmatch(_LATE_DAY).any() else dates & ~texts.str.fullmatch(_VERSION)
 
 
 class Dates:
@@ -32,7 +36,7 @@ class Dates:
     """
 
     def __init__(self, texts: pd.Series) -> None:
-        self._texts = texts.where(look_like_dates(texts), "")
+        self._texts = texts.where(texts.str.fullmatch(_ANY), "")
         year_last = self._texts.str.fullmatch(_YEAR_LAST + _TIME)
         first, second = (
             self._texts.where(year_last).str.replace(f"^{_YEAR_LAST}.*", part, regex=True)
@@ -73,6 +77,19 @@ def to_days(stamps: pd.Series) -> np.ndarray:
     return (since / pd.Timedelta(days=1).as_unit("s")).to_numpy(float, copy=True, na_value=np.nan)
 
 
+def are_times(texts: pd.Series) -> bool:
+    """Whether most folded texts that are not blank are like 14:30, 2:30 pm or 26:05:10."""
+    return bool(texts.str.fullmatch(_CLOCK).sum() > 0.8 * (texts != "").sum())
+
+
+def hours_of(texts: pd.Series) -> np.ndarray:
+    """With NaN for what is no time."""
+    parts = texts.str.extract(f"^{_CLOCK}$")
+    hours, minutes, seconds = (parts[at].astype(float) for at in range(3))
+    hours = hours.mask(parts[3].notna(), hours % 12 + 12 * (parts[3] == "p"))
+    return (hours + minutes / 60 + seconds.fillna(0) / 3600).to_numpy()
+
+
 def days_from_numbers(numbers: np.ndarray) -> np.ndarray:
     """Where dates are expected: a spreadsheet's serial number, 20240201, or a Unix time."""
     packed = (numbers >= 1000_01_01) & (numbers <= 2999_12_31)
@@ -82,3 +99,9 @@ def days_from_numbers(numbers: np.ndarray) -> np.ndarray:
         [numbers - _SERIAL_OF_1970, _parse(digits, "%Y%m%d"), numbers / 864e5, numbers / 864e2],
         np.nan,
     )
+
+
+def are_coded_dates(numbers: np.ndarray) -> bool:
+    """Whether all, as `days_from_numbers` reads them, are blank or from 1930 to 2070."""
+    days = days_from_numbers(numbers[~np.isnan(numbers)])
+    return bool(len(days) and ((days > -40 * 365) & (days < 100 * 365)).all())

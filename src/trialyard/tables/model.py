@@ -1,6 +1,7 @@
 """A table's bundle, loaded: it predicts from files, DataFrames and arrays."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from trialyard.tables.families import outputs_of
 from trialyard.tables.reading import from_frame, read_table
 from trialyard.tables.schema import ENCODERS, VERSION, Schema
 from trialyard.tables.table import Table
-from trialyard.tables.words import find_name, listed, quoted
+from trialyard.tables.words import find_name, listed
 
 BATCH_CELLS = 500_000
 
@@ -132,7 +133,8 @@ class TableModel(Model):
             raise ValueError("it has no models")
 
     def _saved_with(self) -> str:
-        return self._manifest.versions.get("scikit-learn", sklearn.__version__)
+        saved = self._manifest.versions.get("scikit-learn", "")
+        return saved if re.fullmatch(r"[\w.+]{1,30}", saved) else sklearn.__version__
 
     def _unusable(self, error: Exception) -> InputError:
         saved = self._saved_with()
@@ -140,8 +142,8 @@ class TableModel(Model):
         if saved == sklearn.__version__:
             return damaged(self._folder, cause)
         return InputError(
-            f"the bundle {self._folder} was saved with scikit-learn {quoted(saved)}, and does not "
-            f"load with {sklearn.__version__} ({cause}); install that version"
+            f"the bundle {self._folder} does not load with scikit-learn {sklearn.__version__} "
+            f"({cause}); to get the one that saved it: pip install scikit-learn=={saved}"
         )
 
 

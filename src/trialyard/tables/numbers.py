@@ -13,6 +13,7 @@ _WRITTEN_WITH = {
     r"|[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?)",
 }
 _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
+_THOUSANDS_OF_MONEY = "[(-]?[$\u00a3\u00a5\u20b9] ?[0-9]+,[0-9]{3}\\)?"  # unlike the euro
 _UNIT = " ?[a-z\u00b0\u03bc/]{1,8}[23]?$"
 
 
@@ -51,6 +52,8 @@ class Numbers:
         self.valid = point | comma
         self._only_comma = comma & ~point & ~self.doubtful
         only_point = point & ~comma & ~self.doubtful
+        if self.doubtful.any():
+            only_point |= texts.str.fullmatch(_THOUSANDS_OF_MONEY)
         proofs = {"point": only_point, "comma": self._only_comma}
         self.marks = {mark for mark, cells in proofs.items() if cells.any()}
 

@@ -11,7 +11,14 @@ from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype
 
 from trialyard.errors import InputError
 from trialyard.tables import words
-from trialyard.tables.dates import Dates, days_from_numbers, to_days
+from trialyard.tables.dates import (
+    Dates,
+    are_times,
+    days_from_numbers,
+    hours_of,
+    look_like_dates,
+    to_days,
+)
 from trialyard.tables.numbers import Numbers, plain_floats
 from trialyard.tables.options import Spelling
 from trialyard.tables.schema import Column
@@ -105,15 +112,15 @@ class Table:
         if (values := self.plain_numbers(column)) is not None:
             return values, np.zeros(len(values), bool)
         codes, texts = self._distinct(self.frame[column], _NO_NUMBER)
+        if are_times(texts):
+            hours = hours_of(texts)
+            return hours[codes], (np.isnan(hours) & (texts != "").to_numpy())[codes]
         if texts.isin(["", *_TRUTH]).all():
             texts = texts.replace(_TRUTH)
         numbers = Numbers(texts)
         values = numbers.values(self._decimal_mark(column, numbers, codes, typical))
-        if (
-            typical
-            and numbers.percent.any()
-            and np.nansum(abs(values)) < typical * len(values) / 10
-        ):
+        is_small = typical and np.nansum(abs(values)) < typical * len(values) / 10
+        if is_small and numbers.percent.any():
             values = np.where(numbers.percent, 100 * values, values)  # training had 12 for 12%
         strays = ((texts != "") & ~numbers.valid).to_numpy()
         return self._without_blanks(values)[codes], strays[codes]
@@ -148,9 +155,8 @@ class Table:
 
     @cached_property
     def _blank_numbers(self) -> np.ndarray:
-        return Numbers(pd.Series(map(words.fold, self.spelling.missing), dtype="str")).values(
-            "point"
-        )
+        texts = pd.Series(map(words.fold, self.spelling.missing), dtype="str")
+        return Numbers(texts).values("point")
 
     def _decimal_mark(
         self, column: str, numbers: Numbers, codes: np.ndarray, typical: float | None
@@ -196,7 +202,8 @@ class Table:
 
     @cached_property
     def _orders_of_file(self) -> set[str]:
-        return {order for texts in self._text_samples() for order in Dates(texts).orders}
+        columns = (texts[look_like_dates(texts)] for texts in self._text_samples())
+        return {order for texts in columns for order in Dates(texts).orders}
 
     def _text_samples(self) -> Iterator[pd.Series]:
         return (self.sample(name) for name in self.frame if self.frame[name].dtype == "str")

@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 
 from trialyard.errors import InputError
+from trialyard.results.text import counted
 from trialyard.tables import words
-from trialyard.tables.dates import look_like_dates
+from trialyard.tables.dates import are_times, look_like_dates
 from trialyard.tables.limits import MAX_CLASSES
 from trialyard.tables.table import Table
-from trialyard.tables.words import counted, listed, quoted
+from trialyard.tables.words import listed, quoted
 
 MIN_ROWS = 10
 FEW = 10  # so many distinct whole numbers, or fewer, are taken for classes
@@ -71,7 +72,7 @@ def _detect(table: Table, name: str, values: np.ndarray, strays: np.ndarray) -> 
     distinct = np.unique(numbers)
     if strays.sum() >= len(numbers) or (strays.any() and len(distinct) <= FEW):
         return "classification", ""
-    if len(distinct) <= 2:
+    if len(distinct) <= 2 or (len(distinct) <= FEW and are_times(table.sample(name))):
         return "classification", ""
     if (distinct % 1).any():
         return "regression", ""

@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 
 from trialyard.bundles.trials import trial_model_folder
 from trialyard.errors import InputError
-from trialyard.tables import contenders, storage
+from trialyard.tables import contenders
 from trialyard.tables.families import family_of, outputs_of
 from trialyard.tables.fitting import fit_folds
 from trialyard.tables.work import Work
@@ -36,27 +36,20 @@ def run(work: Work, parameters: dict[str, Any], seconds: float) -> dict[str, flo
         held_out.append(outputs_of(estimator, work.inputs(fold, "validation"), len(plan.classes)))
         size = {"rows": job.rows, "steps": job.steps}
         so_far = work.score(np.concatenate(held_out))
-        if fold + 1 < plan.folds and not math.isnan(
-            so_far
-        ):  # after the last, stopping saves nothing
+        is_last = fold + 1 == plan.folds  # after which stopping saves nothing
+        if not (is_last or math.isnan(so_far)):
             nni.report_intermediate_result(so_far)
 
-    outputs = {"validation": np.concatenate(held_out)}
-    standing = work.standing(outputs["validation"])
-    result = {"default": so_far, "val_loss": standing[1], **size}
+    validation = np.concatenate(held_out)
+    number = int(os.environ.get("NNI_TRIAL_SEQ_ID", 0))
+    standing = contenders.Standing(*work.standing(validation), number)
+    result = {"default": so_far, "val_loss": standing.loss, **size}
     trial = Path(folder) if (folder := os.environ.get("NNI_OUTPUT_DIR")) else None
     if not (trial and math.isfinite(so_far) and contenders.leads(trial, family.name, standing)):
         nni.report_final_result(result)
         return result
 
-    if plan.has_test:
-        tests = (work.inputs(fold, "test") for fold in range(plan.folds))
-        pairs = zip(estimators, tests, strict=True)
-        outputs["test"] = np.mean([outputs_of(*pair, len(plan.classes)) for pair in pairs], 0)
-    contender = contenders.Contender(trial / contenders.FOLDER, family.name, parameters, outputs)
-    contender.folder.mkdir(parents=True, exist_ok=True)
-    storage.save(contender.folder / contenders.ESTIMATORS, estimators)
-    contender.save_outputs()
+    contender = contenders.keep(trial / contenders.FOLDER, work, parameters, estimators, validation)
     if bundle := trial_model_folder():
         contenders.write_bundle(bundle, work, [(contender, 1.0)])
     nni.report_final_result(result)

@@ -8,16 +8,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from trialyard.bundles.export import export
 from trialyard.errors import TrialyardError
 from trialyard.launch.foreground import SearchEnded, SearchFailed, run_search
 from trialyard.report import write_report
 from trialyard.results.experiment import Experiment
-from trialyard.results.records import flattened
-from trialyard.results.text import assignments, brief, duration, printable
+from trialyard.results.text import duration, printable
 from trialyard.tune.budget import DEADLINE_VARIABLE, Budget
 from trialyard.tune.output import REPORT
-from trialyard.tune.search import Search, write_search
+from trialyard.tune.search import CONFIG, Search, write_search
 
 LEAST_SECONDS = 2  # no trial ends sooner after the start of a search
 
@@ -31,11 +29,17 @@ def search_and_export(
     for warning in search.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
     end = budget.deadline + search.overtime * budget.seconds
+    config = write_search(search, folder)
     if end - time.time() < LEAST_SECONDS:
         spent = time.time() - budget.started
-        raise budget.too_small(f"getting the data ready took {duration(spent)}", needed=3 * spent)
+        late = budget.too_small(f"getting the data ready took {duration(spent)}", needed=3 * spent)
+        if search.needs_trial:
+            raise late
+        print(f"warning: there is no search and no report, since {late}", file=sys.stderr)
+        _say(["", *conclude(Experiment(search.name, folder, config={}, trials=[]), folder)])
+        _say_what_next(folder, budget)
+        return
 
-    config = write_search(search, folder)
     os.environ[DEADLINE_VARIABLE] = repr(budget.deadline)
     ended: SearchEnded | None = None
     try:
@@ -44,42 +48,38 @@ def search_and_export(
         experiment, ended = error.experiment, error
     gc.freeze()  # or Python spends seconds of the budget on collecting torch's objects as it exits
     if experiment.why_no_best():
-        raise _why_no_model(experiment, ended, budget)
+        _refuse_failure(experiment, ended)
+        if search.needs_trial:
+            raise budget.too_small("no trial finished in it")
 
     _say(["", experiment.headline(), *conclude(experiment, folder)])
     write_report(experiment, folder / REPORT)
+    _say_what_next(folder, budget)
+    if ended:
+        raise ended
+
+
+def _say_what_next(folder: Path, budget: Budget) -> None:
+    report, config = folder / REPORT, folder / CONFIG
     _say(
         [
             "",
             f"Wrote the model to {folder} in {duration(time.time() - budget.started)}. Next:",
             f"  trialyard predict {shlex.quote(str(folder))} INPUT",
-            f"  open {folder / REPORT} in a browser",
+            *([f"  open {report} in a browser"] if report.exists() else []),
             f"  trialyard run {shlex.quote(str(config))}   # to search again, after any edit",
         ]
     )
-    if ended:
-        raise ended
 
 
-def export_network(experiment: Experiment, folder: Path) -> list[str]:
-    manifest, best = export(experiment, folder, overwrite=True), experiment.best()
-    return [
-        f"Best: trial {best.number}, score {brief(best.score)}",
-        f"  {assignments(flattened(best.parameters))}",
-        *(f"  {split}: {assignments(scores)}" for split, scores in manifest.scores.items()),
-    ]
-
-
-def _why_no_model(
-    experiment: Experiment, ended: SearchEnded | None, budget: Budget
-) -> TrialyardError:
+def _refuse_failure(experiment: Experiment, ended: SearchEnded | None) -> None:
+    """Of a search with no result. It passes if only its time was short."""
     if any(trial.status in ("FAILED", "DIVERGED") for trial in experiment.trials):
-        return TrialyardError(f"{experiment.why_no_best()}\nThe logs are in {experiment.folder}")
+        raise TrialyardError(f"{experiment.why_no_best()}\nThe logs are in {experiment.folder}")
     if isinstance(ended, SearchFailed):
-        return ended
+        raise ended
     if ended:
-        return SearchEnded("stopped before a trial had finished", experiment, ended.exit_code)
-    return budget.too_small("no trial finished in it")
+        raise SearchEnded("stopped before a trial had finished", experiment, ended.exit_code)
 
 
 def _say(lines: list[str]) -> None:

@@ -39,16 +39,16 @@ def tune_model(
     if Path(data).expanduser().resolve().is_relative_to(folder.resolve() / PREPARED):
         raise InputError(f"the search would replace {folder / PREPARED}; choose another folder")
     with claimed(folder, force):
-        from trialyard.tune.command import Conclude, export_network, search_and_export
+        from trialyard.tune.command import Conclude, search_and_export
+        from trialyard.tune.image_export import export_network
 
         conclude: Conclude
         if is_table(data):
             _refuse(dataclasses.asdict(images), f"is for images, and {data} is a table")
-            from trialyard.tables.conclusion import conclude as conclude_table
-            from trialyard.tune.tables import table_search
+            from trialyard.tune.tables import export_table, table_search
 
             search = table_search(data, options, folder, budget)
-            conclude = functools.partial(conclude_table, folder / PREPARED)
+            conclude = functools.partial(export_table, budget)
         else:
             search, conclude = _for_images(data, options, images, budget), export_network
         search_and_export(search, conclude, folder, budget, port)

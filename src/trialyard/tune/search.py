@@ -28,6 +28,7 @@ class Search:
     tuner: str = TUNER
     concurrency: int = 1
     stops_early: bool = False
+    needs_trial: bool = True  # to have finished, for a model to be exported
     overtime: float = 0.0  # the share of the budget by which a late trial may outlast it
     warnings: list[str] = field(default_factory=list)
 

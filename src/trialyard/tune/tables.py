@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from trialyard.patches.launcher import usable_cores
+from trialyard.results.experiment import Experiment
 from trialyard.results.text import duration
+from trialyard.tables.conclusion import conclude
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
 from trialyard.tables.space import search_space, starting_points
@@ -12,6 +14,7 @@ from trialyard.tune.search import PREPARED, Search
 
 LARGE_ROWS, LARGE_CONCURRENCY = 200_000, 4  # each trial holds its own copy of the rows
 FEWEST_TRIALS = 7
+SPARE_SHARE, MOST_SPARE_SECONDS = 0.1, 6  # after the search, for families with no finished trial
 
 
 def table_search(data: str, options: Options, folder: Path, budget: Budget) -> Search:
@@ -19,7 +22,7 @@ def table_search(data: str, options: Options, folder: Path, budget: Budget) -> S
     concurrency = usable_cores()  # a trial uses one
     if plan.rows > LARGE_ROWS:
         concurrency = min(concurrency, LARGE_CONCURRENCY)
-    seconds = max(1, budget.left)
+    seconds = max(5, budget.left)  # the config must be worth running again
     each = seconds * min(0.5, concurrency / FEWEST_TRIALS)
     return Search(
         name=Path(data).name,
@@ -39,4 +42,10 @@ def table_search(data: str, options: Options, folder: Path, budget: Budget) -> S
         seconds=seconds,
         concurrency=concurrency,
         stops_early=True,
+        needs_trial=False,
     )
+
+
+def export_table(budget: Budget, experiment: Experiment, folder: Path) -> list[str]:
+    spare = min(SPARE_SHARE * budget.seconds, MOST_SPARE_SECONDS)
+    return conclude(folder / PREPARED, spare, experiment, folder)
