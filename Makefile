@@ -14,6 +14,8 @@ run: setup
 test: setup
 	@command -v chromium >/dev/null || command -v google-chrome >/dev/null || \
 		{ $(call apt_install,chromium); } || echo "The browser tests need chromium on PATH." >&2
+	@PATH=$$PATH:/usr/sbin:/sbin command -v ip >/dev/null || \
+		{ $(call apt_install,iproute2); } || echo "The Ray tests need ip from iproute2." >&2
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/installed
@@ -28,6 +30,6 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt src/trialyard_hook.pth
 	$(PYTHON) -m venv .venv || { $(call apt_install,python3-venv) && $(PYTHON) -m venv .venv; }
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[bohb,onnx,pretrained,benchmarks,dev]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[bohb,onnx,pretrained,ray,benchmarks,dev]"
 	$(BIN)/python -m compileall -q src
 	touch $@

@@ -101,8 +101,12 @@ def _prune(checkpoints: Path, score: float) -> None:
         return
     with atomic_write(checkpoints / "score") as file:
         file.write(f"{score!r} {int(os.environ.get('NNI_TRIAL_SEQ_ID', 0))}".encode())
+    drop_beaten_checkpoints(checkpoints.parents[1])
+
+
+def drop_beaten_checkpoints(trials: Path) -> None:
     finished = []
-    for mark in checkpoints.parents[1].glob("*/checkpoints/score"):
+    for mark in trials.glob("*/checkpoints/score"):
         with contextlib.suppress(OSError, ValueError):  # another trial is pruning too
             value, number = mark.read_text().split()
             finished.append((float(value), int(number), mark.parent))

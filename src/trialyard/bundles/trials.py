@@ -4,8 +4,10 @@ import contextlib
 import json
 import math
 import os
+import secrets
 import shutil
 import sqlite3
+from collections.abc import Iterator
 from pathlib import Path
 
 from trialyard.search.scores import score_of
@@ -14,19 +16,52 @@ MODEL_FOLDER = "trialyard-model"
 KEPT_AT_EACH_END = 3  # a trial is not told which way the search goes
 UNFINISHED = ("WAITING", "RUNNING", "UNKNOWN")
 
+_running_in_process: list[Path] = []  # trials' folders; a retry runs within the trial that failed
+
+
+def is_in_a_trial() -> bool:
+    return bool(_running_in_process or os.environ.get("NNI_OUTPUT_DIR"))
+
 
 def trial_model_folder() -> Path | None:
     """Where this trial's model belongs, after making room. None outside an experiment."""
+    if _running_in_process:
+        return _running_in_process[-1] / MODEL_FOLDER
     output = os.environ.get("NNI_OUTPUT_DIR")
     if not output:
         return None
     # Tidying must not fail a trial, and a remote one has no database to ask.
     with contextlib.suppress(OSError, IndexError, ValueError, TypeError, sqlite3.Error):
-        _drop_beaten_models(Path(output).absolute())
+        drop_beaten_models(Path(output).absolute())
     return Path(output, MODEL_FOLDER)
 
 
-def _drop_beaten_models(trial: Path) -> None:
+@contextlib.contextmanager
+def trial_in_process(experiment: Path) -> Iterator[None]:
+    """Around one trial of a search that has no manager. Only the best trial's model stays."""
+    draft = experiment / "trials" / f"running-{secrets.token_hex(4)}"
+    _running_in_process.append(draft)
+    try:
+        yield
+        if draft.exists():
+            _keep_if_best(draft, experiment)
+    finally:
+        _running_in_process.pop()
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _keep_if_best(draft: Path, folder: Path) -> None:
+    from trialyard.results.experiment import open_experiment  # no other trial needs its imports
+
+    experiment = open_experiment(folder)
+    latest = experiment.trials[-1]
+    if latest.succeeded and latest is experiment.best() and not latest.folder.exists():
+        draft.rename(latest.folder)
+        for beaten in set(draft.parent.iterdir()) - {latest.folder}:
+            shutil.rmtree(beaten, ignore_errors=True)
+
+
+def drop_beaten_models(trial: Path) -> None:
     """Ranks come from the database, since a script may report any number, and then still fail."""
     database = trial.parents[3] / "db/nni.sqlite"
     ranked, beaten = [], []

@@ -13,8 +13,12 @@ import sys
 from trialyard.launch import wire
 from trialyard.launch.rendezvous import ColdStart, connect
 
-USAGE = "usage: trialyard-exec [-u] SCRIPT | -m MODULE [ARGS...]   (as `python`, but started warm)"
+USAGE = """usage: trialyard-exec [--ray ADDRESS [--cpus N] [--gpus N]] [-u] SCRIPT [ARGS...]
+
+As `python`, but started warm. -m MODULE may stand for SCRIPT.
+With --ray it runs on the Ray cluster at HOST:PORT or ray://HOST:PORT."""
 ATTEMPTS = 3
+CLUSTER_FLAGS = ("--ray", "--cpus", "--gpus")
 FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
@@ -23,6 +27,10 @@ def main() -> None:
     if arguments[:1] in ([], ["-h"], ["--help"]):
         print(USAGE)
         sys.exit(0 if arguments else 2)
+    if arguments[arguments[0] == "-u" and len(arguments) > 1].startswith(CLUSTER_FLAGS):
+        from trialyard.launch.cluster.proxy import run_remotely
+
+        _exit_as(run_remotely(arguments, _stand_in))
     try:
         _exit_as(_run_warm(arguments))
     except ColdStart as reason:
@@ -56,11 +64,14 @@ def _run_warm(arguments: list[str]) -> int:
                 raise ColdStart(answer["cold"])
             if answer["note"]:
                 print(f"trialyard-exec: {answer['note']}", file=sys.stderr, flush=True)
-            return _stand_in(server)
+            code = _stand_in(server)
+            return -signal.SIGKILL if code is None else code  # the trial died with its supervisor
     raise ColdStart("the warm server keeps dying")
 
 
-def _stand_in(supervisor: socket.socket) -> int:
+def _stand_in(supervisor: socket.socket) -> int | None:
+    """Returns how the trial ended, or None if the other side is gone."""
+
     def forward(number: int, _frame: object) -> None:
         with contextlib.suppress(OSError):
             supervisor.send(bytes([number]))
@@ -70,7 +81,7 @@ def _stand_in(supervisor: socket.socket) -> int:
     try:
         return int(wire.receive(supervisor)[0]["exit"])
     except (OSError, EOFError):
-        return -signal.SIGKILL  # the supervisor was killed, and the trial with it
+        return None
 
 
 def _exit_as(code: int) -> None:

@@ -1,4 +1,4 @@
-"""Finds the warm server that suits this process, and starts it if there is none."""
+"""Finds the warm server or the Ray relay that suits this process, and starts it if need be."""
 
 import os
 import socket
@@ -25,15 +25,24 @@ def connect(target: list[str], command: list[str]) -> socket.socket:
     manager = os.environ.get("TRIALYARD_MANAGER_PID")
     if not manager:
         raise ColdStart("it runs outside a local experiment")
+    return meet(manager, _inherited(target), "trialyard.launch.server", ["learn", *command])
+
+
+def meet(manager: str, facts: list, module: str, arguments: list[str]) -> socket.socket:
+    """Connect to the server that `manager`'s trials share if they have these `facts` in common.
+
+    A new one runs `module` with its listening socket's descriptor, `manager` and `arguments`.
+    """
+    text = ascii([module, facts]).encode()
     try:
         folder = _private_folder()
-        path = f"{folder}/{manager}-{_fingerprint(target)}"
+        path = f"{folder}/{manager}-{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
         try:
             return _dial(path)
         except (FileNotFoundError, ConnectionRefusedError):
-            return _start_and_dial(folder, path, manager, command)
+            return _start_and_dial(folder, path, manager, module, arguments)
     except OSError as error:
-        raise ColdStart(f"no warm server can be reached ({error})") from None
+        raise ColdStart(f"its server cannot be reached ({error})") from None
 
 
 def _private_folder() -> str:
@@ -45,16 +54,15 @@ def _private_folder() -> str:
     return folder
 
 
-def _fingerprint(target: list[str]) -> str:
-    """Covers what a forked process inherits from the server and cannot set for itself."""
+def _inherited(target: list[str]) -> list:
+    """What a forked process inherits from the server and cannot set for itself."""
     mask = os.umask(0)
     os.umask(mask)
     with open("/proc/self/limits") as limits:
         inherited = [limits.read(), mask, os.nice(0), sorted(os.sched_getaffinity(0))]
     variables = sorted(item for item in os.environ.items() if item[0].startswith(READ_ON_IMPORT))
     place = [os.environ.get("NNI_EXP_ID"), sys.executable, os.getcwd(), target]
-    text = ascii([place, inherited, variables]).encode()
-    return f"{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
+    return [place, inherited, variables]
 
 
 def _dial(path: str) -> socket.socket:
@@ -67,7 +75,9 @@ def _dial(path: str) -> socket.socket:
     return connection
 
 
-def _start_and_dial(folder: str, path: str, manager: str, command: list[str]) -> socket.socket:
+def _start_and_dial(
+    folder: str, path: str, manager: str, module: str, arguments: list[str]
+) -> socket.socket:
     import contextlib
     import fcntl
     import subprocess
@@ -87,9 +97,9 @@ def _start_and_dial(folder: str, path: str, manager: str, command: list[str]) ->
             listener.bind(path)
             os.chmod(path, 0o600)
             listener.listen(1024)
-            server = [sys.executable, "-P", "-m", "trialyard.launch.server", str(listener.fileno())]
+            server = [sys.executable, "-P", "-m", module, str(listener.fileno())]
             subprocess.Popen(
-                [*server, manager, "learn", *command],
+                [*server, manager, *arguments],
                 env={name: value for name, value in os.environ.items() if not _is_trials_own(name)},
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
@@ -103,4 +113,4 @@ def _start_and_dial(folder: str, path: str, manager: str, command: list[str]) ->
 
 
 def _is_trials_own(variable: str) -> bool:
-    return variable.startswith("NNI_") and variable != "NNI_CONFIG_DIR"
+    return variable.startswith(("NNI_", "TRIALYARD_RELAY")) and variable != "NNI_CONFIG_DIR"

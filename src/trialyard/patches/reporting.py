@@ -56,23 +56,25 @@ def check_metrics(trial: ModuleType) -> None:
         report(original, metric)
 
 
+def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
+    """One request on a trial's channel to the manager."""
+    address = urlsplit(url)
+    connection = http.client.HTTPConnection(address.netloc)
+    try:
+        body = None if command is None else json.dumps(command).encode()
+        target = f"{address.path}?{address.query}"
+        connection.request(method, target, body, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        if response.status not in (200, 408, 410):  # done, nothing yet, shutting down
+            raise OSError(f"NNI's manager answered {response.status} {response.reason}")
+        return response.status, response.read()
+    finally:
+        connection.close()
+
+
 def confirm_delivery(channel: ModuleType) -> None:
     """NNI ignores the manager's answer, so a refused metric is lost in silence. It also sends
     localhost's traffic to any configured proxy."""
-
-    def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
-        address = urlsplit(url)
-        connection = http.client.HTTPConnection(address.netloc)
-        try:
-            body = None if command is None else json.dumps(command).encode()
-            target = f"{address.path}?{address.query}"
-            connection.request(method, target, body, {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            if response.status not in (200, 408, 410):  # done, nothing yet, shutting down
-                raise OSError(f"NNI's manager answered {response.status} {response.reason}")
-            return response.status, response.read()
-        finally:
-            connection.close()
 
     @replace(channel.HttpChannel)
     def send(self: Any, command: Any) -> None:

@@ -1,0 +1,106 @@
+"""A remote trial's place on the manager's machine: its folder, its streams and its channel."""
+
+import contextlib
+import json
+import shutil
+import sqlite3
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trialyard.bundles.trials import MODEL_FOLDER, drop_beaten_models
+from trialyard.errors import TrialyardError
+from trialyard.launch.cluster.curve import Curve
+from trialyard.launch.cluster.outputs import STDERR, STDOUT, Delivery, is_log
+from trialyard.launch.cluster.transfer import Piece, inside, walk, write_batch
+from trialyard.patches.reporting import exchange
+from trialyard.trial import drop_beaten_checkpoints
+
+STAGE = ".arriving"  # files wait there until all of a delivery has come
+
+
+class Home:
+    def __init__(
+        self, folder: Path | None, channel: str | None, stdout: BinaryIO, stderr: BinaryIO
+    ) -> None:
+        """Outside an experiment there is no folder and no channel."""
+        self.folder, self.channel = folder, channel
+        self.streams = {STDOUT: stdout, STDERR: stderr}
+        self.curve = Curve()
+
+    def say(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            self._append(STDERR, f"{line}\n".encode(errors="replace"))
+
+    def note(self, line: str) -> None:
+        """Not on stderr, whose last line is taken for the cause of a failure."""
+        self._append("trial.log" if self.folder else STDERR, f"{line}\n".encode(errors="replace"))
+
+    def fetch_parameters(self) -> Any:
+        """The manager's answer to a trial that asks for its parameters."""
+        if not self.channel:
+            return None
+        exchange(self.channel, "PUT", {"type": "request_parameter"})
+        status = 408
+        while status == 408:
+            status, body = exchange(self.channel, "GET")
+        if status != 200:
+            raise TrialyardError("the experiment has ended")
+        return json.loads(body)
+
+    def kept_files(self) -> list[str]:
+        """What an earlier run of the trial wrote, and the next must find."""
+        files = walk(self.folder, skip=lambda name: name == f"{STAGE}/") if self.folder else ()
+        return [name for name, _ in files if not is_log(name) and name not in self.streams]
+
+    def stage(self, batch: list[Piece]) -> None:
+        if self.folder:
+            write_batch(self.folder / STAGE, batch)
+
+    def deliver(self, delivery: Delivery) -> None:
+        """Files go first, so that every stored metric has its checkpoint."""
+        self.stage(delivery.last_batch)
+        if self.folder and (delivery.last_batch or delivery.written or delivery.deleted):
+            self._replace_files(self.folder, delivery)
+        for name, data in delivery.appended.items():
+            self._append(name, data)
+        if (command := delivery.command) and self.channel:
+            if command.get("type") == "metric":
+                if not (metric := self.curve.admit(command["metric"], delivery.has_resumed)):
+                    return
+                command = {**command, "metric": metric}
+            exchange(self.channel, "PUT", command)
+
+    def _replace_files(self, folder: Path, delivery: Delivery) -> None:
+        for name in delivery.written:
+            path = inside(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (folder / STAGE / name).replace(path)
+        for name in delivery.deleted:
+            inside(folder, name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                for parent in Path(name).parents[:-1]:
+                    (folder / parent).rmdir()  # only if it is empty
+        self.discard_staged()
+
+    def _append(self, name: str, data: bytes) -> None:
+        if stream := self.streams.get(name):
+            stream.write(data)
+            stream.flush()
+        elif self.folder:
+            path = inside(self.folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                file.write(data)
+
+    def discard_staged(self) -> None:
+        if self.folder:
+            shutil.rmtree(self.folder / STAGE, ignore_errors=True)
+
+    def drop_beaten(self) -> None:
+        """A local trial does this itself, but a node sees only its own trials."""
+        if self.folder:
+            with contextlib.suppress(OSError, IndexError, ValueError, TypeError, sqlite3.Error):
+                if (self.folder / "checkpoints").exists():
+                    drop_beaten_checkpoints(self.folder.parent)
+                if (self.folder / MODEL_FOLDER).exists():
+                    drop_beaten_models(self.folder)

@@ -1,0 +1,74 @@
+"""On a node: gets data from the manager's machine, once."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from trialyard.launch.cluster.shipment import MOST_DATA_FILES, Input
+from trialyard.launch.cluster.transfer import contents, digest, write_batch
+
+KEPT_SECONDS = 14 * 86400  # since a trial last asked for a copy
+
+Ask = Callable[..., Any]
+
+
+def download(ask: Ask, folder: Path, offer: str, *arguments: str) -> None:
+    ask(offer, *arguments)
+    while batch := ask("next_batch"):
+        write_batch(folder, batch)
+
+
+def local_copy(wanted: Input, ask: Ask, notes: Path) -> Path:
+    """Where this node has the input. `notes` is a folder that the experiment's trials share."""
+    cache = os.environ.get("TRIALYARD_DATA") or platformdirs.user_cache_dir("trialyard")
+    store = Path(cache).expanduser().absolute() / "shipped"
+    copy, is_shared = store / wanted.digest, notes / f"shared-{wanted.digest}"
+    if is_shared.exists() or (not copy.exists() and _is_on_shared_disk(wanted)):
+        is_shared.touch()
+        return wanted.path
+    store.mkdir(parents=True, exist_ok=True)
+    with copy.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # of trials that start together, one asks
+        if not copy.exists():
+            _drop_unused(store)
+            draft = copy.with_suffix(".draft")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            download(ask, draft, "offer_input", wanted.digest)
+            if not (draft / wanted.path.name).exists():
+                (draft / wanted.path.name).mkdir()  # an empty folder
+            draft.rename(copy)
+        os.utime(copy)
+    return copy / wanted.path.name
+
+
+def _is_on_shared_disk(wanted: Input) -> bool:
+    with contextlib.suppress(OSError):
+        files = islice(contents(wanted.path), MOST_DATA_FILES + 1)
+        return wanted.path.exists() and digest(wanted.path, files) == wanted.digest
+    return False
+
+
+def _drop_unused(store: Path) -> None:
+    for entry in store.iterdir():
+        with contextlib.suppress(OSError):
+            if time.time() - entry.stat().st_mtime > KEPT_SECONDS:
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
+
+def fetch_original(ask: Ask, data_set: str, path: Path) -> None:
+    """Put a named data set's file at `path`, if the manager's machine can get it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as draft:
+        download(ask, Path(draft), "offer_original", data_set, path.name)
+        with contextlib.suppress(FileNotFoundError):
+            Path(draft, path.name).replace(path)

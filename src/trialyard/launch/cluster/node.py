@@ -1,0 +1,196 @@
+"""The Ray task that runs one trial on a node, through that node's warm server."""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trialyard.errors import InputError, TrialyardError
+from trialyard.launch.cluster import inputs
+from trialyard.launch.cluster.channel import Channel, Command
+from trialyard.launch.cluster.mailbox import trialyard_version
+from trialyard.launch.cluster.outputs import STDERR, STDOUT, Outputs
+from trialyard.launch.cluster.shipment import CODE_FOLDER, Input
+from trialyard.launch.cluster.transfer import walk
+from trialyard.launch.supervisor import open_pidfd
+
+SEND_SECONDS = 0.25
+DYING_SECONDS = 2  # a node that shuts down may end the trial a moment before its worker
+NOTE_BYTES = 256
+
+# Ray kills a worker without notice. This shell's input closes then, and it kills the trial's group.
+_GUARDED = """exec 3<&0 </dev/null
+( (trap '' INT TERM HUP QUIT USR1 USR2; read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & )
+exec "$@" 3<&-"""
+_LAUNCHER = [sys.executable, "-P", "-c", "from trialyard.launch.client import main; main()"]
+
+
+@dataclass(frozen=True)
+class Order:
+    command: list[str | Input]  # the arguments of `python`
+    variables: dict[str, str]  # the search's, and those that the trial command sets
+    has_folder: bool
+    parameters: Command | None
+    gpus: float
+
+
+def run_trial(version: str, mailbox: Any, key: str, order: Order) -> int | TrialyardError:
+    """Returns the exit code, or the number of the signal that ended the trial, negated."""
+    import ray
+
+    address = ray.util.get_node_ip_address()
+    if version != trialyard_version():
+        return InputError(
+            f"node {address} has trialyard {trialyard_version()}, and the manager's machine "
+            f"{version}; they must match"
+        )
+    try:
+        return _Run(mailbox, key, order).run(ray.get_runtime_context().get_node_id(), address)
+    except TrialyardError as error:
+        return error
+    except OSError as error:
+        return TrialyardError(f"on node {address}: {error}")
+
+
+class _Run:
+    def __init__(self, mailbox: Any, key: str, order: Order) -> None:
+        self.mailbox, self.key, self.order = mailbox, key, order
+        self.was_signalled = False
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        # Not ray.get, during which Ray would lend the trial's CPUs to another task.
+        answer = self.mailbox.ask.remote(self.key, method, arguments).future().result()
+        if isinstance(answer, TrialyardError):
+            raise answer
+        return answer
+
+    def run(self, node_id: str, address: str) -> int:
+        keeper, root, has_files = self.ask("begin", node_id, address)
+        name = self.order.variables.get("NNI_TRIAL_JOB_ID", self.key)
+        folder, spare = Path(root, "trials", name), Path(root, self.key)
+        shutil.rmtree(folder, ignore_errors=True)  # of a run whose worker died
+        code = None
+        try:
+            folder.mkdir(parents=True)
+            spare.mkdir()
+            command = [self._argument(one, Path(root)) for one in self.order.command]
+            if has_files:
+                inputs.download(self.ask, folder, "offer_kept_files")
+            self.outputs = Outputs(folder, spare, self.ask)
+            with Channel(self.order.parameters, self._obey) as channel:
+                environment = self._environment(keeper, folder, channel.url)
+                self.ask("launch")
+                with _started(command, environment, folder) as process:
+                    code = self._follow(process, channel)
+            return code
+        finally:
+            shutil.rmtree(spare, ignore_errors=True)
+            _clear(folder, keep_notes=code == 0)
+
+    def _argument(self, argument: str | Input, notes: Path) -> str:
+        if isinstance(argument, str):
+            return argument
+        return f"{argument.prefix}{inputs.local_copy(argument, self.ask, notes)}"
+
+    def _environment(self, keeper: int, folder: Path, url: str) -> dict[str, str]:
+        given = self.order.variables
+        programs = dict.fromkeys([os.path.dirname(sys.executable), sysconfig.get_path("scripts")])
+        own = {name: value for name, value in os.environ.items() if not name.startswith("NNI_")}
+        environment = given | own
+        environment |= {
+            "PATH": os.pathsep.join([*programs, own.get("PATH", os.defpath)]),
+            "TRIALYARD_MANAGER_PID": str(keeper),
+            "TRIALYARD_RELAY": url,
+        }
+        if not self.order.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ""  # Ray has promised them to others
+        if self.order.has_folder:
+            environment |= dict.fromkeys(("NNI_OUTPUT_DIR", "NNI_SYS_DIR"), str(folder))
+            environment["NNI_CODE_DIR"] = os.path.abspath(CODE_FOLDER)
+        if self.order.parameters:
+            environment["NNI_TRIAL_COMMAND_CHANNEL"] = url
+        return environment
+
+    def _obey(self, command: Command) -> None:
+        if command.get("type") == "original":
+            inputs.fetch_original(self.ask, command["data_set"], Path(command["path"]))
+        else:
+            self.outputs.send(command, is_at_rest=True)
+
+    def _follow(self, process: subprocess.Popen, channel: Channel) -> int:
+        threading.Thread(target=self._pass_signals, args=[process], daemon=True).start()
+        ended, due = open_pidfd(process.pid), time.monotonic() + SEND_SECONDS
+        with open(ended, "rb", buffering=0), select.epoll() as events:
+            events.register(ended, select.EPOLLIN)
+            events.register(channel, select.EPOLLIN)
+            while ended not in (ready := dict(events.poll(max(0, due - time.monotonic())))):
+                if ready:
+                    channel.handle_request()
+                else:
+                    self.outputs.send(is_at_rest=False)
+                due = time.monotonic() + SEND_SECONDS
+        code = process.wait()
+        was_killed = code in (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM)
+        if was_killed and not self.was_signalled:
+            time.sleep(DYING_SECONDS)
+        self.outputs.send(is_at_rest=True)
+        return code
+
+    def _pass_signals(self, process: subprocess.Popen) -> None:
+        """Once the relay has given the trial up, or is gone, the trial is killed."""
+        number = 0
+        while number is not None:
+            try:
+                number = self.mailbox.next_signal.remote(self.key).future().result()
+            except Exception:
+                number = None
+            self.was_signalled = True
+            if process.returncode is None:
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, number or signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def _started(
+    command: list[str], environment: dict[str, str], folder: Path
+) -> Iterator[subprocess.Popen]:
+    # A child inherits what is blocked or ignored, and Ray's processes do not want SIGINT.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
+    blocked = signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    try:
+        with (folder / STDOUT).open("ab") as stdout, (folder / STDERR).open("ab") as stderr:
+            process = subprocess.Popen(
+                ["/bin/sh", "-c", _GUARDED, "sh", *_LAUNCHER, *command],
+                cwd=CODE_FOLDER,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    with process:  # leaving closes its input, which ends whatever is left of it
+        yield process
+
+
+def _clear(folder: Path, keep_notes: bool) -> None:
+    """A finished trial leaves its smallest files: later ones read its score there, as at home."""
+    if not keep_notes:
+        return shutil.rmtree(folder, ignore_errors=True)
+    for name, (size, _) in walk(folder, follow=False):
+        if size > NOTE_BYTES or "/" not in name:
+            (folder / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()  # only if it is empty

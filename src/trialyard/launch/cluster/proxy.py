@@ -1,0 +1,46 @@
+"""`trialyard-exec --ray`: hands its trial to the experiment's relay, and stands in for it."""
+
+import os
+import sys
+from collections.abc import Callable
+from socket import socket
+
+from trialyard.errors import TrialyardError
+from trialyard.launch import wire
+from trialyard.launch.cluster.flags import split_flags
+from trialyard.launch.rendezvous import ColdStart, meet
+
+RELAY = "trialyard.launch.cluster.relay"
+ATTEMPTS = 3
+
+
+def run_remotely(arguments: list[str], stand_in: Callable[[socket], int | None]) -> int:
+    """Returns the trial's exit code, or its signal's number negated."""
+    try:
+        return _hand_over(arguments, stand_in)
+    except (TrialyardError, ColdStart) as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        return getattr(error, "exit_code", 1)
+
+
+def _hand_over(arguments: list[str], stand_in: Callable[[socket], int | None]) -> int:
+    cluster, _ = split_flags(arguments)
+    # Outside an experiment, the relay serves this one run.
+    manager = os.environ.get("TRIALYARD_MANAGER_PID") or str(os.getpid())
+    log = os.devnull
+    if output := os.environ.get("NNI_OUTPUT_DIR"):
+        logs = os.path.normpath(f"{output}/../../../../log")
+        log = f"{logs}/ray.log" if os.path.isdir(logs) else log
+    request = {"arguments": arguments, "environment": dict(os.environ)}
+    for _ in range(ATTEMPTS):
+        with meet(manager, [cluster.address, os.getcwd()], RELAY, [log, *arguments]) as relay:
+            try:
+                wire.send(relay, request, descriptors=[1, 2])
+                wire.receive(relay)
+            except (OSError, EOFError):
+                continue  # that relay was on its way out; nothing has run yet
+            if (code := stand_in(relay)) is not None:
+                return code
+            break
+    hint = "" if log == os.devnull else f"; {log} may say why"
+    raise TrialyardError(f"lost the connection to the Ray cluster at {cluster.address}{hint}")

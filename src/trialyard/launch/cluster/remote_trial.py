@@ -1,0 +1,172 @@
+"""One trial as the relay sees it: gives it to Ray, and again if its node dies."""
+
+import contextlib
+import logging
+import signal
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trialyard.errors import TrialyardError
+from trialyard.launch.cluster.attempt import Attempt
+from trialyard.launch.cluster.connection import explained, too_small
+from trialyard.launch.cluster.flags import Cluster, split_flags
+from trialyard.launch.cluster.home import Home
+from trialyard.launch.cluster.mailbox import trialyard_version
+from trialyard.launch.cluster.node import Order
+from trialyard.launch.cluster.session import Session
+
+MOST_RETRIES = 3
+NODE_PATIENCE_SECONDS = 600  # for a new node, once the last that suits the trial has died
+LOOK_SECONDS = 2
+
+_OF_THE_SEARCH = (
+    *("NNI_EXP_ID", "NNI_PLATFORM", "NNI_TRIAL_JOB_ID", "NNI_TRIAL_SEQ_ID"),
+    *("TRIALYARD_CUSTOM_TUNER", "TRIALYARD_OPTIMIZE_MODE", "TRIALYARD_PARAMETERS"),
+    "TRIALYARD_TUNE_DEADLINE",
+)
+_OF_THIS_MACHINE = (
+    *("NNI_", "RAY_", "TRIALYARD_MANAGER_PID", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"),
+    *("PWD", "OLDPWD", "SHLVL", "_", "VIRTUAL_ENV", "CONDA_"),
+)
+
+
+class _NodeLost(Exception):
+    pass
+
+
+class RemoteTrial:
+    def __init__(
+        self,
+        session: Session,
+        request: dict,
+        manager_environment: Mapping[str, str],
+        stdout: BinaryIO,
+        stderr: BinaryIO,
+    ) -> None:
+        self.session, self.arguments = session, request["arguments"]
+        environment = request["environment"]
+        self.variables = {
+            name: value
+            for name, value in environment.items() - manager_environment.items()
+            if not name.startswith(_OF_THIS_MACHINE)
+        } | {name: environment[name] for name in _OF_THE_SEARCH if name in environment}
+        output = environment.get("NNI_OUTPUT_DIR")
+        channel = environment.get("NNI_TRIAL_COMMAND_CHANNEL")
+        self.home = Home(Path(output) if output else None, channel, stdout, stderr)
+        self.attempt: Attempt | None = None
+        self.ended_by = 0  # a signal that came when no process could take it, or SIGKILL
+        self.news = threading.Event()
+
+    def obey(self, proxy: socket.socket) -> None:
+        """Pass on the proxy's signals, and end the trial if the proxy dies."""
+        number = 0
+        while number != signal.SIGKILL:
+            try:
+                number = proxy.recv(1)[0]
+            except (OSError, IndexError):
+                number = signal.SIGKILL
+            is_passed_on = (attempt := self.attempt) and attempt.pass_signal(number)
+            if not is_passed_on or number == signal.SIGKILL:
+                self.ended_by = number
+                self.news.set()
+
+    def run(self) -> int:
+        """Returns the exit code, or the number of the signal that ended it, negated."""
+        try:
+            while not self.session.settled.wait(0.1):
+                if self.ended_by:
+                    return -self.ended_by
+            if self.session.failure:
+                raise self.session.failure
+            code = self._run_with_retries()
+            self.home.drop_beaten()
+            return code
+        except TrialyardError as error:
+            failure = error
+        except Exception as error:
+            logging.exception("a trial failed")
+            is_local = isinstance(error, OSError) and error.filename
+            failure = TrialyardError(error) if is_local else explained(error, self.session.cluster)
+        self.home.say(f"error: {failure}")
+        return failure.exit_code
+
+    def _run_with_retries(self) -> int:
+        cluster, command = split_flags(self.arguments)
+        if not self.session.seats(cluster) and cluster.needs not in self.session.needs_once_met:
+            raise too_small(cluster)
+        order = Order(
+            command=self.session.shipment.for_node(command),
+            variables=self.variables,
+            has_folder=self.home.folder is not None,
+            parameters=self.home.fetch_parameters(),
+            gpus=cluster.gpus,
+        )
+        for retries in range(MOST_RETRIES + 1):
+            try:
+                return self._attempt(cluster, order)
+            except _NodeLost as node:
+                lost = f"trialyard-exec: lost the trial's worker on {node}"
+                if self.home.curve.has_final:
+                    self.home.say(f"{lost}, after its final result")
+                    return 0
+                self.home.say(lost + ("; trying again" if retries < MOST_RETRIES else ""))
+                self.home.curve.restart()
+        raise TrialyardError(f"the trial lost its worker {MOST_RETRIES + 1} times")
+
+    def _attempt(self, cluster: Cluster, order: Order) -> int:
+        import ray
+        from ray import exceptions
+
+        key = uuid.uuid4().hex
+        attempt = self.attempt = self.session.attempts[key] = Attempt(self.session, self.home, key)
+        task = self.session.task.options(num_cpus=cluster.cpus, num_gpus=cluster.gpus)
+        reference = task.remote(trialyard_version(), self.session.mailbox, key, order)
+        ended = reference.future()
+        ended.add_done_callback(lambda _: self.news.set())
+        try:
+            self._wait(ended, cluster, attempt)
+            outcome: Any = ended.result() if ended.done() else -self.ended_by
+        except exceptions.OutOfMemoryError:
+            raise TrialyardError(f"Ray ended the trial: {attempt.node} ran out of memory") from None
+        except (
+            exceptions.WorkerCrashedError,
+            exceptions.NodeDiedError,
+            exceptions.LocalRayletDiedError,
+            exceptions.ObjectLostError,
+        ):
+            outcome = None
+        finally:
+            del self.session.attempts[key]
+            attempt.close()
+            if not ended.done() and not attempt.has_launched:
+                with contextlib.suppress(Exception):
+                    ray.cancel(reference)
+        if outcome is None or attempt.has_lost_node:
+            if attempt.was_told_to_stop or self.ended_by:
+                return -signal.SIGKILL
+            raise _NodeLost(attempt.node)
+        if isinstance(outcome, TrialyardError):
+            raise outcome
+        return outcome
+
+    def _wait(self, ended: Future, cluster: Cluster, attempt: Attempt) -> None:
+        """Until the task ends, or the trial is given up."""
+        homeless_since = None
+        while True:
+            self.news.clear()
+            if ended.done() or self.ended_by:
+                return
+            if attempt.has_begun or self.session.seats(cluster):
+                homeless_since = None
+            elif homeless_since is None:
+                homeless_since = time.monotonic()
+                self.home.say(f"trialyard-exec: waiting for a node with {cluster.needs}")
+            elif time.monotonic() - homeless_since > NODE_PATIENCE_SECONDS:
+                raise too_small(cluster)
+            self.news.wait(LOOK_SECONDS)

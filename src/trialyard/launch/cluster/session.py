@@ -1,0 +1,130 @@
+"""An experiment's Ray job: its code, its actors, and the requests that its trials make."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from trialyard.errors import InputError, TrialyardError
+from trialyard.launch.cluster.connection import connect, count_seats, explained, require_ray
+from trialyard.launch.cluster.flags import Cluster
+from trialyard.launch.cluster.keeper import Keeper
+from trialyard.launch.cluster.mailbox import Mailbox, Request, trialyard_version
+from trialyard.launch.cluster.node import run_trial
+from trialyard.launch.cluster.shipment import Shipment
+
+MOST_REQUESTS = 10_000  # at once; each running trial makes two
+SEATS_SECONDS = 2  # how long a count of seats holds
+
+
+class Session:
+    def __init__(self, cluster: Cluster, command: list[str], on_loss: Callable[[], Any]) -> None:
+        self.cluster, self._command, self._on_loss = cluster, command, on_loss
+        self.shipment = Shipment(Path.cwd())
+        self.settled = threading.Event()  # it is open, or `failure` says why not
+        self.failure: TrialyardError | None = None
+        self.attempts: dict[str, Any] = {}  # whatever answers each key's requests
+        self._keepers: dict[str, Any] = {}
+        self._seats: dict[str, tuple[float, int]] = {}  # by a trial's needs: when, and how many
+        self.needs_once_met: set[str] = set()
+        self._lock = threading.Lock()
+
+    def open(self, scratch: Path) -> None:
+        try:
+            self._open(scratch / "code.zip")
+        except TrialyardError as error:
+            self.failure = error
+        except Exception as error:
+            logging.exception("cannot start")
+            is_local = isinstance(error, OSError) and error.filename
+            problem = InputError(f"cannot ship the code: {error}")
+            self.failure = problem if is_local else explained(error, self.cluster)
+        self.settled.set()
+        if self.failure:
+            raise self.failure
+
+    def _open(self, archive: Path) -> None:
+        require_ray()
+        self.shipment.pack(self._command, archive)
+        connect(self.cluster, archive)
+        import ray
+
+        # On the head, because the cluster outlives any other node.
+        self.mailbox: Any = (
+            ray.remote(Mailbox)
+            .options(  # type: ignore[attr-defined]
+                num_cpus=0,
+                resources={"node:__internal_head__": 0.001},
+                max_concurrency=MOST_REQUESTS,
+            )
+            .remote()
+        )
+        if (there := ray.get(self.mailbox.version.remote())) != trialyard_version():
+            raise InputError(
+                f"the head of the Ray cluster at {self.cluster.address} has trialyard {there}, "
+                f"and this machine {trialyard_version()}; they must match"
+            )
+        # Ray would end a worker after each task with a GPU, and retry one that ran out of memory.
+        self.task: Any = ray.remote(max_calls=0, max_retries=0)(run_trial)
+        self._keeper_class: Any = ray.remote(Keeper)
+        threading.Thread(target=self._answer_requests, daemon=True).start()
+
+    def _answer_requests(self) -> None:
+        pool = ThreadPoolExecutor(MOST_REQUESTS)
+        try:
+            while True:
+                for request in self.mailbox.collect.remote().future().result():
+                    pool.submit(self._answer, request)
+        except Exception:
+            if not self.failure:
+                logging.exception("lost the cluster's head")
+                self._on_loss()
+
+    def _answer(self, request: Request) -> None:
+        ticket, key, method, arguments = request
+        try:
+            if (attempt := self.attempts.get(key)) is None:
+                raise TrialyardError("the trial was given up")
+            answer = attempt.answer(method, arguments)
+        except TrialyardError as error:
+            answer = error
+        except Exception as error:
+            logging.exception("cannot answer %s", method)
+            answer = TrialyardError(f"on the manager's machine: {error}")
+        self.mailbox.answer.remote(ticket, answer)
+
+    def keeper_of(self, node: str) -> tuple[int, str]:
+        """The process id and the folder of a node's keeper."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        with self._lock:
+            if node not in self._keepers:
+                self._keepers[node] = self._keeper_class.options(
+                    num_cpus=0,
+                    scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+                    max_restarts=-1,
+                    max_task_retries=1,
+                ).remote()
+        return self._keepers[node].describe.remote().future().result()
+
+    def seats(self, cluster: Cluster) -> int:
+        with self._lock:
+            counted, seats = self._seats.get(cluster.needs, (-SEATS_SECONDS, 0))
+            if time.monotonic() - counted >= SEATS_SECONDS:
+                seats = count_seats(cluster)
+                self._seats[cluster.needs] = time.monotonic(), seats
+            if seats:
+                self.needs_once_met.add(cluster.needs)
+            return seats
+
+    def close(self) -> None:
+        if self.settled.is_set() and not self.failure:
+            import ray
+
+            self.failure = TrialyardError("the experiment has ended")
+            with contextlib.suppress(Exception):
+                ray.shutdown()

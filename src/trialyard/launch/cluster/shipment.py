@@ -1,0 +1,160 @@
+"""What nodes need from this machine: the code folder, and the paths that the command names."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from trialyard.errors import InputError
+from trialyard.launch.cluster.transfer import contents, digest, walk
+
+CODE_FOLDER = "trial-code"  # in the archive, whose top Ray puts on its workers' sys.path
+MOST_CODE_BYTES, MOST_CODE_FILES = 400 << 20, 100_000  # Ray takes archives of 500 MiB at most
+MOST_DATA_BYTES, MOST_DATA_FILES = 50 << 30, 2_000_000
+LARGE_BYTES, LARGE_FILES = 20 << 20, 2000  # named data of that size travels apart from the code
+IGNORE_FILES = (".nniignore", ".rayignore")
+_NO_CODE = re.compile(r"(.*/)?(\.git|\.\w+_cache|__pycache__|node_modules|nni-experiments)/")
+
+
+@dataclass(frozen=True)
+class Input:
+    """An argument that names data. The node puts the path of its own copy after `prefix`."""
+
+    prefix: str
+    path: Path
+    digest: str
+
+
+class Shipment:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.packed: set[Path] = set()  # the archive's files and folders
+        self.files: dict[str, tuple[Path, list[str]]] = {}  # by an input's digest
+        self._digests: dict[Path, str] = {}
+        self._originals: dict[str, list[Path]] = {}
+        self._lock, self._download_lock = threading.Lock(), threading.Lock()
+
+    def pack(self, command: list[str], archive: Path) -> None:
+        """Write the code that `command`, the arguments of `python`, may need."""
+        target, arguments = _split(command)
+        names: list[str] = []
+        if not (target[-2:-1] == ["-m"] and target[-1].startswith("trialyard.")):
+            named = filter(None, (self._named_path(one)[1] for one in arguments))
+            apart = {path for path in named if self.folder in path.parents and _is_large(path)}
+            names = self._code_files(self._skipper(apart))
+        with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
+            packed.writestr(zipfile.ZipInfo("README"), f"{CODE_FOLDER} holds a search's code.\n")
+            packed.writestr(zipfile.ZipInfo(f"{CODE_FOLDER}/.trialyard"), "")
+            for name in names:
+                packed.write(self.folder / name, f"{CODE_FOLDER}/{name}", zipfile.ZIP_DEFLATED, 1)
+                self.packed.update([self.folder / name, *(self.folder / name).parents])
+
+    def _skipper(self, apart: set[Path]) -> Callable[[str], bool]:
+        from pathspec import GitIgnoreSpec
+
+        files = [self.folder / name for name in IGNORE_FILES if (self.folder / name).is_file()]
+        texts = (file.read_text("utf-8-sig", errors="replace") for file in files)
+        ignored = GitIgnoreSpec.from_lines(line for text in texts for line in text.splitlines())
+
+        def skip(name: str) -> bool:
+            path = self.folder / name
+            marks = ("pyvenv.cfg", "conda-meta", "db/nni.sqlite") if name.endswith("/") else ()
+            is_no_code = _NO_CODE.fullmatch(name) or any((path / one).exists() for one in marks)
+            return bool(is_no_code) or path in apart or ignored.match_file(name)
+
+        return skip
+
+    def _code_files(self, skip: Callable[[str], bool]) -> list[str]:
+        names, total = [], 0
+        for name, (size, _) in walk(self.folder, skip):
+            names.append(name)
+            if (total := total + size) > MOST_CODE_BYTES or len(names) > MOST_CODE_FILES:
+                raise InputError(
+                    f"the code folder {self.folder} is too large for Ray to ship: it passes "
+                    f"{MOST_CODE_BYTES >> 20} MiB or {MOST_CODE_FILES:,} files at {name}; list "
+                    "what trials do not need in .nniignore, or name their data in trialCommand"
+                )
+        return names
+
+    def for_node(self, command: list[str]) -> list[str | Input]:
+        """`command` as a node must have it."""
+        target, arguments = _split(command)
+        if "-m" not in target:
+            script = self._absolute(target[-1])
+            if script not in self.packed or not script.is_relative_to(self.folder):
+                why = "is ignored or outside" if script.exists() else "does not exist in"
+                raise InputError(f"the script {target[-1]} {why} the code folder, {self.folder}")
+            target[-1] = f"./{script.relative_to(self.folder)}"
+        return [*target, *map(self._argument, arguments)]
+
+    def _argument(self, argument: str) -> str | Input:
+        prefix, path = self._named_path(argument)
+        if path is None:
+            return argument
+        if path.is_relative_to(self.folder) and (path in self.packed or path == self.folder):
+            is_relative = not argument.removeprefix(prefix).startswith(("/", "~", ".."))
+            return argument if is_relative else f"{prefix}./{path.relative_to(self.folder)}"
+        places = (self.folder, Path.home(), Path(tempfile.gettempdir()))
+        if any(place.is_relative_to(path) for place in places):
+            return argument  # `/` or `~` is no data set
+        with self._lock:
+            if path not in self._digests:
+                self._digests[path] = self._list(path)
+        return Input(prefix, path, self._digests[path])
+
+    def _list(self, path: Path) -> str:
+        files, total = [], 0
+        for file in contents(path):
+            files.append(file)
+            if (total := total + file[1][0]) > MOST_DATA_BYTES or len(files) > MOST_DATA_FILES:
+                raise InputError(
+                    f"{path} is too large to send to each node: it passes {MOST_DATA_BYTES >> 30} "
+                    f"GiB or {MOST_DATA_FILES:,} files; put it on the nodes, and give the script "
+                    "its path in a variable"
+                )
+        self.files[key := digest(path, files)] = (path.parent, [name for name, _ in files])
+        return key
+
+    def _named_path(self, argument: str) -> tuple[str, Path | None]:
+        """What comes before the value in `VALUE` or `NAME=VALUE`, and the file or folder there."""
+        name, equals, value = argument.partition("=")
+        for prefix, text in (("", argument), (name + equals, value)):
+            path = self._absolute(text)
+            is_device = path.parts[1:2] in (("dev",), ("proc",), ("sys",))
+            if text and (os.path.isdir(path) or os.path.isfile(path)):
+                return prefix, None if is_device and path.parts[2:3] != ("shm",) else path
+        return "", None
+
+    def _absolute(self, text: str) -> Path:
+        return Path(os.path.normpath(self.folder / os.path.expanduser(text)))
+
+    def original(self, data_set: str, file: str) -> Path | None:
+        """A named data set's published file, if this machine has it or can download it."""
+        with self._download_lock:
+            if not self._originals.get(data_set):
+                # In a process of its own, since the data package loads torch.
+                command = [sys.executable, "-P", "-m", "trialyard.data.originals", data_set]
+                listed = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
+                self._originals[data_set] = list(map(Path, listed.splitlines()))
+        return next((path for path in self._originals[data_set] if path.name == file), None)
+
+
+def _split(command: list[str]) -> tuple[list[str], list[str]]:
+    """What is `python`'s own, and what is the script's."""
+    count = 1 + (command[0] == "-u")
+    count += command[count - 1] == "-m"
+    return command[:count], command[count:]
+
+
+def _is_large(path: Path) -> bool:
+    total = 0
+    for count, (_, (size, _)) in enumerate(contents(path)):
+        if (total := total + size) > LARGE_BYTES or count > LARGE_FILES:
+            return True
+    return False
