@@ -15,10 +15,12 @@ from torch import nn
 
 from bundles.checks import check_scores
 from trialyard import load_model, save_model
+from trialyard.bundles import rows as table_rows
 from trialyard.bundles.diagnostics import read_diagnostics
 from trialyard.data import load
 from trialyard.errors import InputError
 from trialyard.models import build
+from trialyard.tables import limits
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +138,31 @@ def test_a_table_of_pixels_may_have_a_label_column(digits_bundle, digits, predic
     table.to_csv("pixels.csv", index=False)
     predicted = [row["prediction"] for row in predict(digits_bundle, "pixels.csv")]
     assert predicted == load_model(digits_bundle).predict(digits).tolist()
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_a_large_plain_table_is_read_in_blocks(diabetes_bundle, trialyard, monkeypatch, header):
+    table = load_diabetes(as_frame=True).frame
+    table = table.iloc[:, ::-1] if header else table.iloc[:, :10]
+    table.to_csv("patients.csv", index=header, header=header)
+    whole = trialyard("predict", diabetes_bundle, "patients.csv")
+    monkeypatch.setattr(table_rows, "STREAMED_BYTES", 20_000)
+    monkeypatch.setattr(table_rows, "START_BYTES", 5_000)
+
+    with monkeypatch.context() as lowered:
+        lowered.setattr(limits, "MAX_ROWS", 100)  # of the reader that takes a file whole
+        assert trialyard("predict", diabetes_bundle, "patients.csv") == whole
+
+    table.iloc[400, 5] = np.nan
+    table.to_csv("patients.csv", index=header, header=header)
+    assert f"row {401 + header}," in trialyard("predict", diabetes_bundle, "patients.csv", code=2)
+
+
+def test_pixels_of_an_unknown_scale_get_a_note(trialyard):
+    Image.new("L", (8, 8)).save("image.png")
+    for given_to_save, is_noted in (({}, True), ({"mean": 0.1, "std": 0.3}, False)):
+        trialyard("predict", save_model(nn.Linear(64, 3), "bundle", **given_to_save), "image.png")
+        assert ("give save_model mean= and std=" in trialyard.stderr) == is_noted
 
 
 def test_several_numbers_get_a_column_each(predict):

@@ -7,6 +7,8 @@ import shutil
 import sqlite3
 from pathlib import Path
 
+import nni
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -67,7 +69,6 @@ def test_a_resumed_trial_counts_once_and_without_its_pause(stored):
     stored.metric(9002, "a", 0, "FINAL", 0, 0.4)
     stored.metric(9002, "a", 0, "FINAL", 0, 0.9)
     stored.event(9003, "a", "SUCCEEDED")
-    stored.event(9004, "", "IMPORT_DATA", [{"parameter": {"x": 2}, "value": 1}])
     stored.start(9005, "b", 1, {"x": 3})
     stored.metric(9006, "b", 1, "FINAL", 0, 0.2)  # and then the machine went down
 
@@ -76,7 +77,32 @@ def test_a_resumed_trial_counts_once_and_without_its_pause(stored):
     resumed, cut_off = experiment.trials
     assert (resumed.curve, resumed.score, resumed.seconds) == ([0.1, 0.3], 0.4, 5)
     assert (cut_off.status, cut_off.score, cut_off.seconds) == ("SUCCEEDED", 0.2, 1)
-    assert experiment.notes() == ["Not listed: 1 imported result with no trial."]
+
+
+def test_imported_results_are_listed_last_and_are_never_the_best(stored):
+    stored.trial({"x": 1}, 0.5)
+    stored.trial({"x": 2}, status="FAILED")
+    results = [{"parameter": {"x": 3}, "value": 0.6}, {"parameter": {"x": 4}, "value": "0.7"}]
+    for data in ([*results, "odd"], 5):
+        stored.event(9, "", "IMPORT_DATA", data)
+
+    experiment = open_experiment(stored.save())
+
+    rows = [(t.number, t.status, t.parameters["x"], t.score) for t in experiment.listed()]
+    assert rows[2:] == [(-2, "IMPORTED", 4, 0.7), (-1, "IMPORTED", 3, 0.6)]
+    assert experiment.best().number == 0
+    assert "2 imported results" in experiment.notes()[0]
+
+
+def test_a_score_that_stock_nni_stored_as_an_array_counts(stored):
+    half, pair = (json.loads(nni.dump(np.array(x, np.float32))) for x in (0.5, [1, 2]))
+    stored.trial({}, half, curve=[half, {"default": half}])
+    stored.trial({}, {"default": half, "pair": pair})
+
+    plain, named = open_experiment(stored.save()).trials
+
+    assert (plain.score, plain.curve, plain.metrics) == (0.5, [0.5, 0.5], {"default": 0.5})
+    assert (named.score, named.metrics) == (0.5, {"default": 0.5, "pair": [1, 2]})
 
 
 def test_stock_scores_move_back_under_their_parameters(tmp_path):

@@ -14,7 +14,7 @@ from trialyard.bundles.trials import MODEL_FOLDER
 from trialyard.bundles.writing import new_bundle
 from trialyard.errors import InputError
 from trialyard.report import write_report
-from trialyard.report.charts import parameter_axes, search_clock
+from trialyard.report.charts import parameter_axes, progress_chart, search_clock
 from trialyard.report.ranges import edge_of, specs_of
 from trialyard.results.experiment import open_experiment
 
@@ -74,6 +74,13 @@ def test_a_report_tells_the_whole_search(page, show, tmp_path):
     for fact in ("torch 2.9.0", "Tuner's seed\t1234", "Best trial's seed\t41"):
         assert fact in page.inner_text("#versions")
 
+    page.click("#copy")
+    page.wait_for_function("document.getElementById('copy').textContent === 'Copied'")
+    page.focus("#filter")
+    page.keyboard.press("Control+V")
+    assert page.input_value("#filter") == page.text_content("#command").replace("\n", " ")
+    page.fill("#filter", "")
+
     page.click("#table th:has-text('Trial')")
     assert column(page, 2) == [str(number) for number in range(100)]
     page.click("#next")
@@ -126,6 +133,18 @@ def test_the_command_writes_only_the_page(lab):
         with pytest.raises(InputError, match=str(path)):
             write_report(experiment, path)
     assert stored.database.read_bytes() == before
+
+
+def test_a_long_search_draws_few_dots_and_every_improvement(tmp_path):
+    stored = Stored(tmp_path)
+    for number in range(2500):
+        stored.trial({}, 1 if number == 1232 else 0)
+    experiment = open_experiment(stored.save())
+
+    chart = progress_chart(experiment, search_clock(experiment))
+
+    assert (len(chart["finished"]), chart["shown"], chart["of"]) == (2000, 2000, 2500)
+    assert [number for *_, number in chart["best"]] == [0, 1232]
 
 
 def test_time_spent_stopped_is_no_search_time(tmp_path):

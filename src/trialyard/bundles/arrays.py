@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from trialyard.bundles.manifest import Preprocessing
-from trialyard.bundles.pixels import finish, image_shape
+from trialyard.bundles.pixels import finish, image_shape, note_assumed_scale
 from trialyard.bundles.scoring import batch_size
 from trialyard.data.images import fit_image
 from trialyard.errors import InputError
@@ -28,6 +28,7 @@ def array_batches(array: np.ndarray, steps: Preprocessing) -> Iterator[Tensor]:
     if shape and (steps.input == "image" or array.dtype == np.uint8):
         images = _as_images(array, shape, steps.decoded_shape or shape)
         white = _white(images, steps)
+        note_assumed_scale(steps)
         for some in _pieces(images, steps):
             yield finish(_decoded(some, white, shape, steps), steps)
         return

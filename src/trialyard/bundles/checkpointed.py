@@ -37,7 +37,8 @@ def pack_checkpoint(trial: TrialRecord, experiment: Experiment, folder: Path) ->
     for network in _candidates(settings, weights, data):
         if not architecture_change(weights, network.state_dict()):
             network.load_state_dict(weights)
-            scores = pack(network, folder, Facts(data=data, settings=settings)).scores["validation"]
+            facts = Facts(data=data, settings=settings, torch_seed=None)
+            scores = pack(network, folder, facts).scores["validation"]
             score = scores["accuracy" if data.classes else "mse"]
             if score is not None and math.isclose(score, trial.score or 0, rel_tol=1e-3):
                 return None

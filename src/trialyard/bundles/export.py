@@ -19,6 +19,7 @@ from trialyard.bundles.manifest import (
 from trialyard.bundles.trials import MODEL_FOLDER
 from trialyard.bundles.writing import new_bundle, refuse_existing
 from trialyard.errors import InputError, TrialyardError
+from trialyard.results.database import DATABASE
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 from trialyard.results.text import printable
@@ -80,9 +81,7 @@ def _model_of(trial: TrialRecord, experiment: Experiment) -> Iterator[Path]:
 
 
 def _why_no_model(trial: TrialRecord, experiment: Experiment) -> str:
-    if not (experiment.folder / "db").exists():
-        return "a search in one process keeps none; train it again, and call trialyard.save_model"
-    if not trial.folder.is_dir():
+    if not trial.folder.is_dir() and (experiment.folder / DATABASE).exists():
         return f"its folder {trial.folder} is gone, or is on another machine"
     with contextlib.suppress(OSError):
         for line in (trial.folder / "trial.stderr").read_text(errors="replace").splitlines():

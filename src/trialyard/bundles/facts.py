@@ -31,6 +31,7 @@ class Facts:
     std: list[float] | None = None
     parameters: Any = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
+    torch_seed: int | None = field(default_factory=torch.initial_seed)
 
 
 _remembered: weakref.WeakKeyDictionary[nn.Module, Facts] = weakref.WeakKeyDictionary()

@@ -14,7 +14,6 @@ from trialyard.bundles import pixels
 from trialyard.bundles.arrays import array_batches
 from trialyard.bundles.manifest import Preprocessing
 from trialyard.bundles.model import say
-from trialyard.bundles.rows import numbers_in
 from trialyard.data.layout import SUFFIXES, is_visible
 from trialyard.errors import InputError
 from trialyard.tables.options import Spelling
@@ -29,13 +28,13 @@ def input_batches(source: Any, steps: Preprocessing, spelling: Spelling) -> Inpu
             return pixels.image_batches(_images_in(path), steps, folder=path)
         if path.suffix.lower() in SUFFIXES:
             return pixels.image_batches([path], steps)
-        array = _read_array(path) if _is_numpy(path) else numbers_in(path, steps, spelling)
+        array = _read_array(path) if _is_numpy(path) else _read_table(path, steps, spelling)
     elif isinstance(source, Image.Image):
         return pixels.image_batches([source], steps)
     elif isinstance(source, list | tuple) and source and all(map(_is_image, source)):
         return pixels.image_batches(source, steps)
     elif hasattr(source, "columns"):  # a DataFrame
-        array = numbers_in(source, steps, spelling)
+        array = _read_table(source, steps, spelling)
     else:
         array = _as_array(source)
     return ((batch, None) for batch in array_batches(array, steps))
@@ -87,6 +86,12 @@ def _read_array(path: Path) -> np.ndarray:
     except Exception:  # NumPy and zipfile raise many kinds, by where the bytes stop making sense
         raise InputError(f"{path} is damaged, or is no array of numbers from numpy.save") from None
     raise InputError(f"{path} holds {len(names)} arrays; save the inputs alone, with numpy.save")
+
+
+def _read_table(source: Any, steps: Preprocessing, spelling: Spelling) -> np.ndarray:
+    from trialyard.bundles.rows import numbers_in  # with pandas, which images can spare
+
+    return numbers_in(source, steps, spelling)
 
 
 def _as_array(source: Any) -> np.ndarray:

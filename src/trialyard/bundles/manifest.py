@@ -63,6 +63,7 @@ class Manifest(BaseModel):
     dataset: str | None = None
     parameters: Any = {}  # what the tuner chose
     settings: dict[str, Any] = {}  # every setting of the run
+    torch_seed: int | None = None  # the last one given to `torch.manual_seed`, or the drawn one
     scores: Scores = {}
     scored_by: Literal["trialyard", "script"] = "trialyard"
     trial: Origin | None = None

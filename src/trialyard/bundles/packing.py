@@ -39,6 +39,7 @@ def pack(
             dataset=facts.data.name if facts.data else None,
             parameters=facts.parameters,
             settings=facts.settings,
+            torch_seed=facts.torch_seed,
             scores=scores or {},
             versions={"torch": str(torch.__version__)},
         )

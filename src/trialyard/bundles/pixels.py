@@ -36,6 +36,12 @@ def image_shape(steps: Preprocessing) -> tuple[int, ...] | None:
     return None
 
 
+def note_assumed_scale(steps: Preprocessing) -> None:
+    """A script may have normalised its pixels where `save_model` could not see it."""
+    if steps.input == "unknown":
+        say("Pixels go in as 0..1. If training normalised them, give save_model mean= and std=.")
+
+
 def finish(images: Tensor, steps: Preprocessing) -> Tensor:
     """From bytes or floats in 0..1 at the decoded size, to what the network takes."""
     shape = tuple(images.shape[1:]) if steps.any_size else image_shape(steps)
@@ -58,6 +64,7 @@ def image_batches(
             "save_model an example batch of them, with the mean and std that normalised them"
         )
     shape = steps.decoded_shape or shape
+    note_assumed_scale(steps)
 
     def read(image: Any) -> np.ndarray | InputError:
         try:

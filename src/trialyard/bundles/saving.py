@@ -91,10 +91,10 @@ def keep_for_export(model: nn.Module, seen: dict[str, Pair], scores: Scores | No
         print(f"warning: the model was not saved for export: {error}", file=sys.stderr)
 
 
-def keep_if_forgotten(model: Any) -> None:
-    """For a function that trained `model` with `fit`, but never asked for `Epoch.final`."""
+def keep_first(model: Any, seen: dict[str, Pair], scores: Scores | None = None) -> None:
+    """For an evaluator that has a final result. A trial's first one counts, so its model stays."""
     if isinstance(model, nn.Module) and recall(model) and trial_model_folder() not in _kept:
-        keep_for_export(model, {})
+        keep_for_export(model, seen, scores)
 
 
 @functools.cache

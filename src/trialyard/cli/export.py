@@ -26,8 +26,8 @@ def export(
     from trialyard.results.text import assignments, printable
 
     output = output.expanduser()
-    if exp and os.path.exists(Path(exp, NAME)):
-        manifest = copy_bundle(Path(exp), output, onnx, force)
+    if exp and os.path.exists(Path(source := os.path.expanduser(exp), NAME)):
+        manifest = copy_bundle(Path(source), output, onnx, force)
     else:
         manifest = export(open_experiment(exp), output, onnx=onnx, overwrite=force)
     trial = manifest.trial

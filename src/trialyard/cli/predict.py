@@ -32,17 +32,22 @@ def predict(
     from trialyard.bundles.loading import load_model
     from trialyard.bundles.manifest import NAME, read_manifest
     from trialyard.bundles.predictions import as_csv
+    from trialyard.results.output import write_output
 
     spelling = Spelling(
         separator, encoding, decimal, date_order, sheet, header_row, tuple(missing or ())
     )
-    bundle = bundle.expanduser()
+    bundle, source = bundle.expanduser(), source.expanduser()
+    output = output and output.expanduser()
     manifest = read_manifest(bundle, verify=False)
     if output:
         _refuse_overwriting(output, [source, *(bundle / name for name in (NAME, *manifest.files))])
     model = load_model(bundle, onnx=manifest.network.get("kind") == "own")
     model.spelling = spelling
-    _write(as_csv(model, source, for_terminal=not output and sys.stdout.isatty()), output)
+    if output:
+        write_output(output, as_csv(model, source))
+    else:
+        _print(as_csv(model, source, for_terminal=sys.stdout.isatty()))
 
 
 def _refuse_overwriting(output: Path, read: list[Path]) -> None:
@@ -50,20 +55,10 @@ def _refuse_overwriting(output: Path, read: list[Path]) -> None:
         raise InputError(f"{output} is the input or a part of the bundle; choose another output")
 
 
-def _write(pieces: Iterator[bytes], output: Path | None) -> None:
-    from trialyard.files import atomic_write
-
+def _print(pieces: Iterator[bytes]) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends it quietly
     try:
-        if output is None:
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends it quietly
-            sys.stdout.buffer.writelines(pieces)
-            sys.stdout.flush()
-        elif output.exists() and not output.is_file():  # /dev/stdout or a pipe is not replaced
-            with output.open("wb") as stream:
-                stream.writelines(pieces)
-        else:
-            output.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(output.resolve()) as file:
-                file.writelines(pieces)
+        sys.stdout.buffer.writelines(pieces)
+        sys.stdout.flush()
     except OSError as error:
-        raise InputError(f"cannot write {output or 'the output'}: {error.strerror}") from None
+        raise InputError(f"cannot write the output: {error.strerror}") from None

@@ -30,7 +30,7 @@ def results(
     gc.disable()  # it would search a million new objects again and again, and find no cycle
     experiment = open_experiment(exp)
     write = {"table": formats.as_table, "csv": formats.as_csv, "json": formats.as_json}[format_]
-    text = write(experiment.ranked()[:top])
+    text = write(experiment.listed()[:top])
     if format_ is Format.table:
         text = f"{printable(experiment.headline())}\n\n{text}"
     sys.stdout.buffer.write(text.encode(sys.stdout.encoding, errors="backslashreplace"))

@@ -5,7 +5,7 @@ from typing import Any
 
 from nni.nas import evaluator
 
-from trialyard.bundles.saving import keep_if_forgotten
+from trialyard.bundles.saving import keep_first
 from trialyard.errors import InputError
 
 
@@ -31,7 +31,7 @@ class FunctionalEvaluator(evaluator.FunctionalEvaluator):
 
     def evaluate(self, model: Any) -> Any:
         result = super().evaluate(model)
-        keep_if_forgotten(model)
+        keep_first(model, {})  # if the function used `fit`, but never asked for `Epoch.final`
         return result
 
     def fit(self, model: Any) -> Any:

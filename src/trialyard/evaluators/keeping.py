@@ -1,16 +1,20 @@
 """Hands an evaluator's trained model to its bundle, with what the loaders tell about it."""
 
+import contextlib
 import math
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
+import torch
+from nni.nas.evaluator.pytorch import ClassificationModule, Lightning, RegressionModule
 from torch import Tensor
 
 from trialyard.bundles.facts import Facts, remember
 from trialyard.bundles.manifest import by_split
-from trialyard.bundles.saving import keep_for_export
+from trialyard.bundles.saving import keep_first
 from trialyard.evaluators.loaders import Batches
+from trialyard.evaluators.report import is_one_shot
 from trialyard.evaluators.tasks import ClassificationTask, Task
 
 
@@ -29,7 +33,38 @@ def keep_model(trainer: pl.Trainer, task: Task, loaders: Any, result: dict[str, 
         scores = by_split({name: value for name, value in result.items() if name != "default"})
     remember(task.model, facts)
     if math.isfinite(result["default"]):
-        keep_for_export(task.model, seen, scores)
+        keep_first(task.model, seen, scores)
+
+
+def keep_foreign_model(evaluator: Lightning) -> None:
+    """After one of NNI's own evaluators, or a user's LightningModule, has reported its result."""
+    module, trainer = evaluator.module, evaluator.trainer
+    if is_one_shot(module) or not trainer.is_global_zero:
+        return
+    loaders = trainer.val_dataloaders
+    loaders = trainer.train_dataloader if loaders is None else loaders
+    inputs, targets = _first_pair(loaders)
+    facts = Facts(example=inputs)
+    has_labels = targets is not None and not targets.is_floating_point()
+    if isinstance(module, RegressionModule.__wrapped__):
+        facts.task = "regression"
+    elif has_labels or isinstance(module, ClassificationModule.__wrapped__):
+        facts.task, facts.classes = "classification", _class_names(loaders)
+    else:
+        facts.task = "regression"  # so that its outputs are passed on as they are
+    remember(module.model, facts)
+    keep_first(module.model, {})
+
+
+def _first_pair(loaders: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    batch = None
+    # A user's loader may raise anything, and that must not fail a trial that has its result.
+    with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+        batch = next(iter(loaders[0] if isinstance(loaders, list) else loaders))
+    match batch:
+        case [Tensor() as inputs, Tensor() as targets]:
+            return inputs.cpu(), targets
+    return None, None
 
 
 def _class_names(loader: Any) -> list[Any] | None:

@@ -11,6 +11,7 @@ from trialyard.results.formats import spread
 from trialyard.results.records import TrialRecord
 
 # More would make the page slow, and no clearer.
+MOST_DOTS = 2000  # of each kind
 MOST_LINES = 300
 MOST_POINTS_IN_A_LINE = 200
 MOST_AXES = 10
@@ -65,8 +66,12 @@ def progress_chart(experiment: Experiment, clock: dict[str, float]) -> dict[str,
             if not best or standing < best:
                 best = standing
                 points["best"].append((x, trial.score, trial.number))
+    dots = {kind: thinned(points[kind], MOST_DOTS) for kind in ("finished", "unfinished")}
     return {
         **points,
+        **dots,
+        "shown": sum(map(len, dots.values())),
+        "of": len(scored),
         "end": x,
         "unit": f"{unit} of search" if is_timed else "trial",
         "log": needs_log_scale(experiment),

@@ -10,13 +10,13 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from trialyard.errors import InputError
-from trialyard.files import atomic_write
 from trialyard.report import charts, model, ranges, repeat
 from trialyard.report.importance import importance_of
 from trialyard.results.database import DATABASE
 from trialyard.results.experiment import Experiment, status_word
 from trialyard.results.failures import by_cause
 from trialyard.results.formats import spread, strict
+from trialyard.results.output import write_output
 from trialyard.results.provenance import read_starts
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.results.text import brief, counted, duration, printable
@@ -26,21 +26,11 @@ ASSETS = Path(__file__).with_name("assets")
 
 def write_report(experiment: Experiment, path: str | Path) -> None:
     """Write the page to `path`, in one step. Missing folders are made."""
-    path = Path(path)
+    path = Path(path).expanduser()
     with contextlib.suppress(OSError):
         if path.samefile(experiment.folder / DATABASE):
             raise InputError(f"{path} is the experiment's database; choose another file")
-    page = _render(experiment).encode(errors="backslashreplace")
-    try:
-        if path.exists() and not path.is_file():  # such as /dev/stdout
-            path.write_bytes(page)
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path.resolve()) as file:
-            file.write(page)
-    except OSError as error:
-        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"cannot write the report to {path}: {cause}") from None
+    write_output(path, [_render(experiment).encode(errors="backslashreplace")])
 
 
 def _render(experiment: Experiment) -> str:
@@ -84,7 +74,7 @@ def _content(experiment: Experiment) -> dict[str, Any]:
         "curves": charts.curves_chart(ranked, is_log),
         "parallel": charts.parallel_chart(judged, axes, importance, is_log),
         "residuals": errors.get("residuals"),
-        "table": _table(ranked),
+        "table": _table(experiment.listed()),
     }
     return {
         "experiment": experiment,
@@ -95,7 +85,7 @@ def _content(experiment: Experiment) -> dict[str, Any]:
         "confusion": errors.get("confusion"),
         "causes": by_cause(experiment.trials),
         "starts": starts,
-        "seeds": repeat.seeds_of(experiment, best, manifest.settings if manifest else {}),
+        "seeds": repeat.seeds_of(experiment, best, manifest),
         "data": strict(data),
     }
 

@@ -6,6 +6,7 @@ import re
 import shlex
 from typing import Any
 
+from trialyard.bundles.manifest import Manifest
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.results.text import brief
@@ -42,9 +43,9 @@ def algorithm_name(section: dict[str, Any]) -> str:
 
 
 def seeds_of(
-    experiment: Experiment, best: TrialRecord | None, saved: dict[str, Any]
+    experiment: Experiment, best: TrialRecord | None, saved: Manifest | None
 ) -> dict[str, str]:
-    """`saved` are the settings that the best trial stored with its model."""
+    """`saved` is what the best trial stored with its model."""
     tuner = experiment.config.get("tuner") or experiment.config.get("advisor") or {}
     arguments = tuner.get("classArgs") or {}
     given = [value for name, value in arguments.items() if _is_seed(name) and value is not None]
@@ -53,8 +54,10 @@ def seeds_of(
     if best:
         command = _setting(experiment, "trialCommand") or ""
         known = dict(re.findall(r"--([\w-]+)[= ]+(\d+)", command))
-        known |= flattened(saved) | flattened(best.parameters)
+        known |= flattened(saved.settings if saved else {}) | flattened(best.parameters)
         found = {f"Best trial's {name}": brief(v) for name, v in known.items() if _is_seed(name)}
+        if not found and saved and saved.torch_seed is not None:
+            found = {"Best trial's torch seed": str(saved.torch_seed)}
         seeds |= found or {"Best trial's seed": "none recorded; whatever its script sets"}
     return seeds
 

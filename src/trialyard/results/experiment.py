@@ -9,9 +9,9 @@ from typing import Any
 from trialyard.errors import InputError, TrialyardError
 from trialyard.results.database import DATABASE, Database
 from trialyard.results.failures import by_cause
-from trialyard.results.history import History, record_of
+from trialyard.results.history import History, imported_records, record_of
 from trialyard.results.locate import find_folder, is_searching
-from trialyard.results.nas import read_search_in_process
+from trialyard.results.nas import read_trials_in_process, with_strategy
 from trialyard.results.records import TrialRecord
 from trialyard.results.text import counted, printable
 from trialyard.search.scores import Direction, direction_of
@@ -32,7 +32,7 @@ class Experiment:
     trials: list[TrialRecord] = field(repr=False)  # by number
     started: float | None = None  # as time.time()
     moved: int = 0  # scores that stock NNI stored under another trial's parameters
-    imported: int = 0
+    imported: list[TrialRecord] = field(default_factory=list, repr=False)
 
     @property
     def name(self) -> str:
@@ -51,6 +51,11 @@ class Experiment:
         """Finished trials by score, then those stopped early by their last, then the rest."""
         direction = self.direction
         return sorted(self.trials, key=lambda trial: trial.standing(direction))
+
+    def listed(self) -> list[TrialRecord]:
+        """The ranked trials, and after them the imported results."""
+        direction = self.direction
+        return self.ranked() + sorted(self.imported, key=lambda one: one.standing(direction))
 
     def best(self) -> TrialRecord:
         if problem := self.why_no_best():
@@ -88,7 +93,8 @@ class Experiment:
                 "stock NNI had swapped them between trials."
             )
         if self.imported:
-            notes.append(f"Not listed: {counted(self.imported, 'imported result')} with no trial.")
+            count = counted(len(self.imported), "imported result")
+            notes.append(f"The list ends with {count} that no trial of this search gave.")
         if not direction_of(self.config):
             notes.append("The config states no optimize_mode, so higher scores rank first.")
         return notes
@@ -102,7 +108,8 @@ def open_experiment(exp: str | Path | None = None) -> Experiment:
     """`exp` is an id or a folder, by default the latest experiment."""
     folder = find_folder(exp)
     if not (folder / DATABASE).exists():
-        return Experiment(folder.name, folder, *read_search_in_process(folder))
+        trials = read_trials_in_process(folder)
+        return Experiment(folder.name, folder, with_strategy({}, folder), trials)
     rows = Database(folder).read()
     try:
         params, id_, started, _ = rows.profile or ()
@@ -118,9 +125,9 @@ def open_experiment(exp: str | Path | None = None) -> Experiment:
     return Experiment(
         id=str(id_),
         folder=folder,
-        config=config,
+        config=with_strategy(config, folder),
         trials=sorted(trials, key=lambda trial: trial.number),
         started=started / 1000 if started else None,
         moved=sum(bool(job.report_times) for job in owners),
-        imported=history.imported,
+        imported=imported_records(history.imported, folder),
     )

@@ -45,13 +45,13 @@ class History:
 
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
-        self.imported = 0
+        self.imported: list[Any] = []  # by `nnictl experiment import`
         self._early_metrics: list[Row] = []  # read before their trial's first event
 
     def add(self, rows: Rows) -> None:
         for _, when, id_, event, data, number, message in rows.events:
-            if event == "IMPORT_DATA":
-                self.imported += len(_decoded(data) or [])
+            if event == "IMPORT_DATA" and isinstance(entries := _decoded(data), list):
+                self.imported += entries
             if id_ and id_ not in self.jobs:
                 self.jobs[id_] = Job(id_, len(self.jobs) if number is None else number, {})
             if job := self.jobs.get(id_):
@@ -126,6 +126,23 @@ def record_of(job: Job, owner: Job, trials: Path, is_live: bool) -> TrialRecord:
         sent=sent,
         **ending,
     )
+
+
+def imported_records(entries: list[Any], experiment: Path) -> list[TrialRecord]:
+    """Numbered from -1 downwards, so that no number is also a trial's."""
+    results = (entry for entry in entries if isinstance(entry, dict) and "value" in entry)
+    return [
+        TrialRecord(
+            id=f"imported-{count}",
+            number=-count,
+            parameters=_shown_parameters(result.get("parameter")),
+            curve=[],
+            seconds=None,
+            folder=experiment,
+            **outcome("IMPORTED", _decoded(result["value"])),
+        )
+        for count, result in enumerate(results, 1)
+    ]
 
 
 def _shown_parameters(sent: Any) -> dict[str, Any]:

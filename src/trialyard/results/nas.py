@@ -1,6 +1,9 @@
-"""An architecture search that ran in its own process keeps its models in JSON files."""
+"""An architecture search's JSON files: its strategy and, if it had no manager, its trials."""
 
+import contextlib
+import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +14,37 @@ from trialyard.results.records import TrialRecord, number_in, outcome
 VERSION = 1  # of both files, which `patches.nas` writes
 
 
-def read_search_in_process(folder: Path) -> tuple[dict[str, Any], list[TrialRecord]]:
-    """Its config, as far as one is known, and its trials. A one-shot search has none."""
+def read_identity(folder: Path) -> dict[str, Any]:
+    """Its direction, evaluator, data, strategy and seed. Stock NNI stores none of them."""
+    with _reading(folder):
+        return _read(folder / NAS_MARK) if (folder / NAS_MARK).exists() else {}
+
+
+def with_strategy(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The config, with an architecture search's strategy as its `tuner`."""
+    if not (stored := read_identity(folder)):
+        return config
+    arguments = {"optimize_mode": stored.get("direction"), "seed": stored.get("seed")}
+    tuner = {"name": stored.get("strategy"), **(config.get("tuner") or {}), "classArgs": arguments}
+    return config | {"experimentType": "nas", "tuner": tuner}
+
+
+def read_trials_in_process(folder: Path) -> list[TrialRecord]:
+    """A one-shot search has none."""
     history = folder / NAS_MARK.with_name("history.json")
-    try:
-        direction = _read(folder / NAS_MARK)["direction"]
+    with _reading(folder):
         models = _read(history)["models"] if history.exists() else []
-        trials = [_trial(number, model, folder) for number, model in enumerate(models)]
+        return [_trial(number, model, folder) for number, model in enumerate(models)]
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"the search in {folder} is damaged: {error!r}") from None
-    return {"experimentType": "nas", "tuner": {"classArgs": {"optimize_mode": direction}}}, trials
 
 
 def _read(path: Path) -> Any:
@@ -36,12 +58,14 @@ def _trial(number: int, model: dict[str, Any], folder: Path) -> TrialRecord:
     ending = outcome("SUCCEEDED" if model["status"] == "trained" else "FAILED", model["final"])
     if ending["status"] == "FAILED":
         ending["error"] = "Failed; the search's log/experiment.log says why."
+    # Not by its number, which changes when a resume skips models that have left the space.
+    identity = json.dumps([model["sample"], model["final"]], sort_keys=True)
     return TrialRecord(
         id=str(number),
         number=number,
         parameters=dict(model["sample"]),
         curve=[number_in(report) for report in model["intermediates"]],
         seconds=None,
-        folder=folder / "trials" / str(number),
+        folder=folder / "trials" / hashlib.sha256(identity.encode()).hexdigest()[:12],
         **ending,
     )

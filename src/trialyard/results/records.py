@@ -18,7 +18,7 @@ _PLACE_OF_THE_REST = 2
 class TrialRecord:
     id: str
     number: int
-    status: str  # NNI's word, DIVERGED, or INTERRUPTED
+    status: str  # NNI's word, DIVERGED, INTERRUPTED or IMPORTED
     parameters: dict[str, Any]
     score: float | None  # finite; of a trial that was stopped early, its last
     metrics: dict[str, Any]  # the report that holds the score, under `default`
@@ -44,7 +44,8 @@ class TrialRecord:
 
 def number_in(metric: Any) -> float:
     """A report's score, or NaN if it has none."""
-    score = score_of(metric)
+    if (score := score_of(metric)) is None:
+        score = score_of(_without_arrays(metric))
     try:
         return math.nan if score is None else float(score)
     except OverflowError:
@@ -53,6 +54,7 @@ def number_in(metric: Any) -> float:
 
 def outcome(status: str, metric: Any) -> dict[str, Any]:
     """The `status`, `score`, `metrics` and `error` of a trial that ended with this report."""
+    metric = _without_arrays(metric)
     score, error = number_in(metric), None
     if status in ("SUCCEEDED", "EARLY_STOPPED") and not math.isfinite(score):
         if score_of(metric) is not None:
@@ -68,6 +70,18 @@ def outcome(status: str, metric: Any) -> dict[str, Any]:
         "metrics": metric if isinstance(metric, dict) else plain,
         "error": error,
     }
+
+
+def _without_arrays(metric: Any) -> Any:
+    """Stock NNI stores a NumPy array as a dict, even if it holds one number."""
+    if not isinstance(metric, dict):
+        return metric
+    if "__ndarray__" not in metric:
+        return {name: _without_arrays(value) for name, value in metric.items()}
+    number = metric["__ndarray__"]
+    while isinstance(number, list) and len(number) == 1:
+        number = number[0]
+    return metric["__ndarray__"] if isinstance(number, list) else number
 
 
 def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

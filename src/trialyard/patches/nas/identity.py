@@ -8,10 +8,11 @@ from typing import Any
 from trialyard.errors import InputError
 from trialyard.files import atomic_write
 from trialyard.patches.experiment import hide_traceback
-from trialyard.patches.nas.direction import settle
+from trialyard.patches.launcher import usable_cores
+from trialyard.patches.nas.direction import main_strategy, settle
 from trialyard.patches.tools import Function, wrap
-
-VERSION = 1
+from trialyard.results.nas import VERSION, read_identity
+from trialyard.results.provenance import record_start
 
 
 def refuse_another_evaluator(module: ModuleType) -> None:
@@ -20,21 +21,42 @@ def refuse_another_evaluator(module: ModuleType) -> None:
     @wrap(module.NasExperiment)
     def _start_engine_and_strategy(original: Function, self: Any) -> None:
         self._checkpoint_directory.mkdir(parents=True, exist_ok=True)
+        strategy = main_strategy(self.strategy)
+        for_reports = {"strategy": type(strategy).__name__, "seed": _seed_of(strategy)}
         with atomic_write(self._checkpoint_directory / "evaluator.json") as file:
-            file.write(json.dumps({"version": VERSION, **_describe(self)}).encode())
+            file.write(json.dumps({"version": VERSION, **_describe(self), **for_reports}).encode())
+        if not self._nni_manager_required():  # else its launcher has done so
+            record_start(self._checkpoint_directory.parent, usable_cores())
         original(self)
 
     @wrap(module.NasExperiment)
     def resume(original: Function, self: Any, *args: Any, **options: Any) -> bool | None:
-        path = self._checkpoint_directory / "evaluator.json"
-        stored = json.loads(path.read_text()) if path.exists() else {}  # stock NNI writes none
-        for name, now in _describe(self).items():
-            if (then := stored.get(name, now)) != now:
-                hide_traceback()
-                raise InputError(
-                    f"cannot resume {self.id}: the {name} was {then} and is {now}; use another id"
-                )
+        try:
+            _require_the_same(self)
+        except InputError:
+            hide_traceback()
+            raise
         return original(self, *args, **options)
+
+
+def _require_the_same(experiment: Any) -> None:
+    stored = read_identity(experiment._checkpoint_directory.parent)
+    for name, now in _describe(experiment).items():
+        if (then := stored.get(name, now)) != now:
+            raise InputError(
+                f"cannot resume {experiment.id}: the {name} was {then} and is {now}; use another id"
+            )
+
+
+def _seed_of(strategy: Any) -> int | None:
+    """NNI keeps no seed, but a generator that is still unused shows its own."""
+    if rng := getattr(getattr(strategy, "tuner", None), "rng", None):
+        return int(rng.bit_generator.seed_seq.entropy)
+    if generator := getattr(strategy, "_random_state", None):
+        key = generator.get_state()[1]
+        if (type(generator)(key[0]).get_state()[1] == key).all():
+            return int(key[0])
+    return None
 
 
 def _describe(experiment: Any) -> dict[str, str]:
