@@ -14,6 +14,8 @@ import psutil
 import pytest
 
 from harness import Lab, choice, free_port, wait_for
+from tests.results.stored import START, Stored
+from trialyard.bundles.manifest import read_manifest
 from trialyard.launch.foreground_progress import Progress
 from trialyard.report.repeat import repeat_command
 from trialyard.results.experiment import open_experiment
@@ -86,6 +88,19 @@ def test_progress_tells_of_each_trial_once(search):
     assert progress.seconds_left() == 0
 
 
+def test_a_slow_start_does_not_stretch_the_time_left(tmp_path, monkeypatch):
+    stored = Stored(tmp_path, maxTrialNumber=10)
+    for number, end in enumerate([60, 62, 64]):
+        stored.start(0, f"t{number}", number, {})
+        stored.event(end, f"t{number}", "SUCCEEDED")
+    monkeypatch.setattr(time, "time", lambda: START / 1000)
+    progress = Progress(stored.save(), deadline=None)
+    monkeypatch.setattr(time, "time", lambda: START / 1000 + 64)
+
+    assert len(list(progress.news())) == 3
+    assert progress.seconds_left() == 7 * 2
+
+
 @pytest.mark.parametrize("before", ["", "cd . && "])
 def test_the_repeat_command_gives_the_best_score_again(search, before):
     lab, experiment, *_ = search
@@ -134,6 +149,50 @@ def test_sigterm_during_the_start_leaves_no_process(lab):
 
     assert (errors, run.returncode, lab.processes()) == ("", 143, [])
     assert "nnictl resume" in output
+
+
+def test_a_closed_terminal_stops_the_search(lab):
+    config = lab.config(STALLING, {"x": choice(2)})
+    screen, terminal = pty.openpty()
+    lab.env["TERM"] = "xterm"
+    streams = {"stdout": terminal, "stderr": terminal}
+    run = lab.spawn("trialyard", "run", config, "--port", free_port(), **streams)
+    os.close(terminal)
+    while not (lab.folder / "waiting").exists():
+        os.read(screen, 4096)
+    os.close(screen)  # from here on each write fails
+    run.send_signal(signal.SIGHUP)
+
+    assert (run.wait(60), lab.processes()) == (129, [])
+    assert [row["status"] for row in results(lab)] == ["INTERRUPTED"]
+
+
+def test_a_search_outlives_the_reader_of_its_output(lab):
+    config = lab.config(STALLING, {"x": choice(2, 3)})
+    run = lab.spawn("trialyard", "run", config, "--port", free_port())
+    assert "Web UI" in run.stdout.readline()
+    run.stdout.close()
+    lab.write("go", "")
+
+    assert (run.communicate(timeout=60)[1], run.returncode) == ("", 0)
+    assert [row["score"] for row in results(lab)] == [3, 2]
+
+
+def test_a_live_search_exports_its_best_so_far_and_ends_at_nnictl_stop(lab):
+    saves = "import torch, trialyard; trialyard.save_model(torch.nn.Linear(x, 1))"
+    script = STALLING.replace("nni.report_final", f"{saves}\n    nni.report_final")
+    config = lab.config(script, {"x": choice(3, 2)})
+    run = lab.spawn("trialyard", "run", config, "--port", free_port())
+    wait_for((lab.folder / "waiting").exists)
+
+    assert "Wrote trial 0 of" in lab.run("trialyard", "export", "-o", "model").stdout
+    assert read_manifest(lab.folder / "model").parameters == {"x": 3}
+    assert [row["status"] for row in results(lab)] == ["SUCCEEDED", "RUNNING"]
+
+    lab.run("nnictl", "stop")
+    output, errors = run.communicate(timeout=60)
+    assert (errors, run.returncode, lab.processes()) == ("", 1, [])
+    assert re.search(r"trialyard export .*\n\nStopped.*\n  nnictl resume", output)
 
 
 def test_a_killed_manager_fails_the_run(lab):

@@ -1,12 +1,14 @@
 """Runs a search in the foreground, and ends everything that it started."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, TextIO
 
 from trialyard.config.experiment import load_config
 from trialyard.errors import TrialyardError
@@ -41,7 +43,7 @@ def run_search(
     settings, warnings = load_config(config)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    with _noting_signals() as signals:
+    with _noting_signals() as signals, contextlib.redirect_stdout(_Expendable(sys.stdout)):
         with contextlib.closing(Manager(settings, port)) as manager:
             status, errors = _follow(manager, deadline, signals)
         experiment = open_experiment(manager.folder)
@@ -71,6 +73,25 @@ def _follow(manager: Manager, deadline: float | None, signals: list[int]) -> tup
                 return "DONE", []
             time.sleep(POLL_SECONDS)
     return "STOPPED", []
+
+
+class _Expendable:
+    """An output whose loss, as when its terminal or pipe closes, does not end the search."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
 
 
 @contextlib.contextmanager

@@ -32,7 +32,8 @@ class Progress:
         self._folder, self._deadline = folder, deadline
         self._database, self._history = Database(folder), History()
         self._config: dict[str, Any] = {}
-        self._started = self._last_end = time.time()
+        self._started = time.time()
+        self._end_times: list[float] = []
         self.ended: set[str] = set()
         self.best: TrialRecord | None = None
 
@@ -48,7 +49,7 @@ class Progress:
             if job and job.has_ended and id_ not in self.ended:
                 trial = record_of(job, job, self._folder / TRIALS, is_live=True)
                 self.ended.add(id_)
-                self._last_end = time.time()
+                self._end_times.append(trial.ended or time.time())
                 if trial.succeeded:
                     rivals = (trial, self.best or trial)
                     self.best = min(rivals, key=lambda one: (one.standing(direction), one.number))
@@ -64,10 +65,16 @@ class Progress:
         if limit := self._config.get("maxExperimentDuration"):
             ends.append(self._started + parse_time(limit))
         if self.total and self.ended:
-            pace = (self._last_end - self._started) / len(self.ended)
-            ends.append(self._started + pace * self.total)
+            ends.append(max(self._end_times) + self._pace() * (self.total - len(self.ended)))
         end = min(filter(None, ends), default=None)
         return None if end is None else max(0, end - time.time())
+
+    def _pace(self) -> float:
+        """Seconds a trial. The first ones load the libraries, so later ones tell it better."""
+        times, at_once = sorted(self._end_times), self._config.get("trialConcurrency") or 1
+        if len(times) < 2 * at_once:
+            return (times[-1] - self._started) / len(times)
+        return (times[-1] - times[at_once - 1]) / (len(times) - at_once)
 
     def summary(self) -> str:
         parts = [f"{len(self.ended)}{f'/{self.total}' if self.total else ''} trials done"]
