@@ -66,6 +66,12 @@ def test_a_column_that_looks_like_another_kind(plan_of, name, cells, kind):
     assert column.kind == kind
 
 
+def test_unique_whole_numbers_are_ids_only_by_their_name(plan_of):
+    unique = np.random.default_rng(0).permutation(10**5)[:60]
+    frame = dict.fromkeys(["customerid", "Booking Ref", "amount paid"], unique) | {"y": NOISE}
+    assert list(plan_of(frame).table.dropped) == ["customerid", "Booking Ref"]
+
+
 def test_flags_keep_an_id_and_drop_a_column(plan_of):
     frame = {"id": range(60), "x": NOISE, "y": NOISE[::-1]}
     plan = plan_of(frame, types=["ID=number"], drop=["X"])
@@ -84,6 +90,7 @@ def test_flags_keep_an_id_and_drop_a_column(plan_of):
         (["Yes", "Yes", " yes", "No", "No", "NO "] * 10, {}, ["No", "Yes"]),
         (["01", "02"] * 30, {}, ["01", "02"]),
         (["08:30", "12:00", "17:45"] * 20, {}, ["08:30", "12:00", "17:45"]),
+        (["Yes", "No", "Unknown"] * 20, {}, ["No", "Unknown", "Yes"]),
         (["+", "-"] * 30, {}, ["+", "-"]),
         (["EU", "NA", "AS"] * 20, {}, ["AS", "EU"]),
         (["EU", "NA", "AS"] * 20, {"spelling": Spelling(not_missing=["NA"])}, ["AS", "EU", "NA"]),

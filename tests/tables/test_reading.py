@@ -36,6 +36,7 @@ SPELLINGS = {
     "empty rows": CLEAN.replace("\n", "\n\n,,\n  \n"),
     "empty columns": "".join(f",{line},\n" for line in CLEAN.splitlines()),
     "totals": CLEAN + "Total,1235.75,\n\nSource: our books\n",
+    "a line as one cell": CLEAN.replace("Bo,1234.25,2024-03-01", '"""Bo"",1234.25,2024-03-01"'),
     "joined": CLEAN.replace("Al,", "name,size,day\nAl,"),
     "german": "Name ;SIZE;Day\nZoë;1,5;13.02.2024\nBo;1.234,25;01.03.2024\nAl;k.A.;31.12.2024\n",
     "american": 'name, size, day\nZoë, $1.50, 2/13/24\nBo, "$1,234.25", 3/1/24\nAl, N/A, 12/31/24',
@@ -120,6 +121,14 @@ def test_code_pages_are_guessed_and_named(read, text, encoding):
     assert encoding in table.notes[0]
 
 
+@pytest.mark.parametrize(
+    "texts", [['"Hi, he said', "ok"], ['"Hi', 'a 12"'], ['"Hi" he said', "ok"]]
+)
+def test_a_tab_separated_file_that_quotes_nothing(read, texts):
+    content = "label\ttext\n" + "".join(f"spam\t{text}\n" for text in texts)
+    assert read(content).frame["text"].tolist() == texts
+
+
 def test_one_column_keeps_its_decimal_commas(read):
     assert read("size\n1,5\n2,5\n", ["size"]).numbers("size").tolist() == [1.5, 2.5]
 
@@ -136,9 +145,11 @@ def test_short_rows_and_repeated_names_are_told(read):
 
 
 def test_a_file_with_no_header_needs_a_flag(read):
-    with pytest.raises(InputError, match=r"row 1: these are numbers.*--header-row 0"):
+    with pytest.raises(InputError, match=r"row 1: these are values.*--header-row 0"):
         read("5.1,3.5,a\n4.9,3.0,b\n")
     assert read("5.1,3.5,a\n4.9,3.0,b\n", header_row=0).numbers("column1").tolist() == [5.1, 4.9]
+    with pytest.raises(InputError, match="--header-row 0"):
+        read("39,State,Male,low\n50,Private,Male,high\n38,Private,Female,low\n")
     assert list(read("0,1,2,y\n0.5,0.1,3,a\n").frame) == ["0", "1", "2", "y"]
 
 
@@ -220,6 +231,11 @@ def test_a_doubtful_date_is_settled_or_refused(read):
 def test_times_and_offsets():
     noon = ["2024-03-01T12:00:00Z", "2024-03-01 17:30+05:30", "2024/3/1 12:00 PM", "45352.5"]
     assert column(*noon).dates("x").tolist() == [DAYS[1] + 0.5] * 4
+
+
+def test_rarer_spellings_of_a_date():
+    cells = ["2024\u5e743\u67081\u65e5", "03/2024", "3/2024", "Fri Mar  1 00:00:00 +0000 2024"]
+    assert column(*cells).dates("x").tolist() == [DAYS[1]] * 4
 
 
 def test_categories_ignore_spelling():

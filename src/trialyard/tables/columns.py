@@ -19,8 +19,11 @@ YEARS = (1700, 2100)  # a table with a row for each is not numbered by them
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(id|uuid)[\W_]|^(index|idx|row|unnamed: 0|#)$)"
     r"|[a-z](Id|ID)$"
+    r"|(?i:(customer|client|user|patient|passenger|employee|student|member|order|record)id$)"
 )
-_SERIAL_NAME = re.compile(r"(?i:(^|[\W_])(no|nr|num|number)\.?$|^column1$)|[a-z](No|Nr|Number)$")
+_SERIAL_NAME = re.compile(
+    r"(?i:(^|[\W_])(no|nr|num|number|code|ref|serial|phone)\.?$|^column1$)|[a-z](No|Nr|Number)$"
+)
 _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|fecha)($|[\W_]))|[a-z]Date$")
 
 

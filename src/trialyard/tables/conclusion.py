@@ -116,7 +116,7 @@ def _comparison(work: Work, teams: dict[str, Team], winner: str) -> list[str]:
     return lines
 
 
-def _shown(score: float | None) -> str:
-    if score is None:
+def _shown(score: float) -> str:
+    if np.isnan(score):
         return "-"
     return f"{score:.4f}" if 0.01 <= abs(score) < 1000 else f"{score:.6g}"

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from trialyard.errors import InputError
 from trialyard.tables.layout import HEAD, Row, filled, matches
@@ -50,14 +50,20 @@ def rows(name: str, content: bytes, separator: str) -> Iterator[Row]:
             raw.append(line)
             yield line
 
-    reader = csv.reader(remembered(), delimiter=separator, skipinitialspace=True)
+    quote = None if separator == "\t" and _has_bare_quotes(content) else '"'
+    reader = csv.reader(remembered(), delimiter=separator, quotechar=quote, skipinitialspace=True)
     if _HINT.match(content):
         next(reader)
         raw.clear()
-    number = reader.line_num + 1
+    number, width = reader.line_num + 1, 0
     for cells in reader:
         if len(raw) > 1:
             _check_quotes(name, number, raw, separator)
+        elif len(cells) == 1 and width > 2:
+            # A spreadsheet that took each line for one cell saves some of them in quotes.
+            inner = next(csv.reader(cells, delimiter=separator, skipinitialspace=True))
+            cells = inner if len(inner) == width else cells
+        width = max(width, len(cells))
         yield number, cells
         number += len(raw)
         raw.clear()
@@ -65,6 +71,19 @@ def rows(name: str, content: bytes, separator: str) -> Iterator[Row]:
 
 def _lines(content: bytes) -> Iterator[str]:
     return io.TextIOWrapper(io.BytesIO(content), "utf-8", "replace", newline="")
+
+
+def _has_bare_quotes(content: bytes) -> bool:
+    """Many tab-separated files quote nothing, so a text in them may start with a quote."""
+    if b'"' not in content:
+        return False
+    tabs = Counter(line.count("\t") for line in _lines(content) if line.strip("\r\n"))
+    if len(tabs) > 1:
+        return False
+    try:
+        return sum(map(bool, _strictly(_lines(content), "\t"))) < tabs.total()
+    except csv.Error:
+        return True
 
 
 def _check_length(name: str, content: bytes, separator: str) -> None:
@@ -78,11 +97,16 @@ def _check_length(name: str, content: bytes, separator: str) -> None:
 
 def _check_quotes(name: str, number: int, lines: list[str], separator: str) -> None:
     """A quote that is never closed would swallow the rows below it without a sound."""
-    tidy = lines if separator == " " else [re.sub('" +', '"', line) for line in lines]
     try:
-        list(csv.reader(tidy, delimiter=separator, skipinitialspace=True, strict=True))
+        list(_strictly(lines, separator))
     except csv.Error:
         raise InputError(
             f"{name}, row {number}: a quote opens and is not closed; "
             'inside a quoted cell, write a quote as ""'
         ) from None
+
+
+def _strictly(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    """Raises csv.Error where anything but spaces follows a closing quote."""
+    tidy = lines if separator == " " else (re.sub('" +', '"', line) for line in lines)
+    return csv.reader(tidy, delimiter=separator, skipinitialspace=True, strict=True)

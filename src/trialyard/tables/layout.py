@@ -65,10 +65,10 @@ def to_frame(
     if not head or (header_row and head[0][0] != header_row):
         raise InputError(f"{name} has no row {header_row}" if header_row else f"{name} is empty")
     number, header = head[0] if header_row is not None else find_header(head, expected)
-    if header_row is None and not matches(header, expected) and _is_data(header):
+    if header_row is None and not matches(header, expected) and _is_data(header, head):
         if not headerless:
             raise InputError(
-                f"{name}, row {number}: these are numbers, not column names; give the names' row "
+                f"{name}, row {number}: these are values, not column names; give the names' row "
                 "with --header-row, or --header-row 0 if there is none"
             )
         header_row = 0
@@ -113,13 +113,19 @@ def _not_empty(rows: Iterator[Row], empty: list[int]) -> Iterator[Row]:
             empty.append(number)
 
 
-def _is_data(cells: list[str]) -> bool:
-    """Whether a would-be header is mostly numbers, and they do not count up like 0, 1, 2."""
+def _is_data(cells: list[str], head: list[Row]) -> bool:
+    """Whether a would-be header is mostly numbers, or words that other rows have there too.
+
+    Numbers that count up like 0, 1, 2 are names.
+    """
     numbers = [cell.strip() for cell in cells if _NUMBER.fullmatch(cell.strip())]
     whole = [int(number) for number in numbers if number.isdigit() and len(number) < 10]
     steps = {second - first for first, second in itertools.pairwise(whole)}
     counts_up = len(whole) == len(numbers) and steps == {1}
-    return 2 * len(numbers) >= filled(cells) and not counts_up
+    others = {pair for _, row in head if row != cells for pair in enumerate(row)}
+    recurring = [cell.strip() for at, cell in enumerate(cells) if (at, cell) in others]
+    values = sum(bool(cell) and not _NUMBER.fullmatch(cell) for cell in recurring)
+    return 2 * (values + (0 if counts_up else len(numbers))) >= filled(cells)
 
 
 def _collect(name: str, body: Iterator[Row], header: list[str]) -> tuple[pd.DataFrame, set[int]]:

@@ -35,7 +35,8 @@ def read_target(table: Table, name: str, task: str | None, warnings: list[str]) 
     note = ""
     if task is None:
         task, note = _detect(table, name, values, strays)
-    if task == "regression" or not (strays.any() or len(np.unique(values)) <= 2):
+    is_worded = not table.sample(name).str.contains("[0-9]").any()  # yes, no and unknown
+    if task == "regression" or not (strays.any() or is_worded or len(np.unique(values)) <= 2):
         if strays.any():
             raise InputError(
                 f"{table.where(name, strays)} is not a number, which a regression needs; correct "
