@@ -9,6 +9,8 @@ from typing import Any
 import pynvml
 
 from trialyard.config.findings import Findings
+from trialyard.errors import InputError
+from trialyard.launch.cluster.flags import FLAGS, split_flags
 
 
 def check_machine(settings: dict[str, Any], findings: Findings) -> None:
@@ -20,7 +22,13 @@ def check_machine(settings: dict[str, Any], findings: Findings) -> None:
 def _check_script(settings: dict[str, Any], findings: Findings) -> None:
     folder = Path(settings["trialCodeDirectory"])
     with contextlib.suppress(ValueError):  # anything but a plain command is left to the shell
-        program, script, *_ = shlex.split(settings.get("trialCommand", ""))
+        program, script, *rest = shlex.split(settings.get("trialCommand", ""))
+        is_literal = not re.search("[$`]", settings["trialCommand"])
+        if Path(program).name == "trialyard-exec" and script.startswith(FLAGS) and is_literal:
+            try:
+                script = split_flags([script, *rest])[1][0]
+            except InputError as error:
+                findings.error("trialCommand", str(error))
         runs_python = re.fullmatch(r"python[\d.]*|trialyard-exec", Path(program).name)
         is_plain_path = re.fullmatch(r"\w[\w ./-]*\.py", script)
         if runs_python and is_plain_path and folder.is_dir() and not (folder / script).exists():

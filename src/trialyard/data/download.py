@@ -30,21 +30,9 @@ class Source:
         for folder in filter(None, (self.folder, self.package_folder)):
             if self._is_genuine(folder / file):
                 return folder / file
-        if not self._ask_relay(file):
+        if not (ask_relay(self.name, self.folder / file) and self._is_genuine(self.folder / file)):
             self._download(file)
         return self.folder / file
-
-    def _ask_relay(self, file: str) -> bool:
-        """A Ray node may have no way to the web, so the manager's machine is asked first."""
-        if not (relay := os.environ.get("TRIALYARD_RELAY")):
-            return False
-        import requests
-
-        wish = {"type": "original", "data_set": self.name, "path": str(self.folder / file)}
-        with requests.Session() as session:
-            session.trust_env = False  # it is on loopback, whatever proxy is set
-            session.put(relay, json=wish)
-        return self._is_genuine(self.folder / file)
 
     def _is_genuine(self, path: Path) -> bool:
         try:
@@ -91,6 +79,18 @@ class Source:
             f"cannot download {self.url}{file} ({reason}); "
             f"{install}copy {', '.join(self.md5)} into {self.folder}"
         )
+
+
+def ask_relay(source: str, path: Path) -> bool:
+    """On a Ray node, which may have no way to the web, get `path` from the manager's machine."""
+    if not (relay := os.environ.get("TRIALYARD_RELAY")):
+        return False
+    import requests
+
+    with requests.Session() as session:
+        session.trust_env = False  # it is on loopback, whatever proxy is set
+        session.put(relay, json={"type": "original", "source": source, "path": str(path)})
+    return path.exists()
 
 
 def _md5(content: bytes = b"") -> "hashlib._Hash":

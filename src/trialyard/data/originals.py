@@ -1,15 +1,20 @@
-"""Prints the paths of a named data set's published files, for a Ray node that lacks them."""
+"""Prints the paths of a data set's or a network's published files, for a Ray node to get."""
 
 import sys
+from pathlib import Path
 
 from trialyard.data import sources
 from trialyard.data.download import Source
-from trialyard.errors import TrialyardError
+
+
+def originals(name: str) -> list[Path]:
+    if name.startswith("timm/"):
+        from huggingface_hub import hf_hub_download
+
+        return [Path(hf_hub_download(name, "model.safetensors"))]
+    known = {one.name: one for one in vars(sources).values() if isinstance(one, Source)}
+    return list(map(known[name].fetch, known[name].md5))
+
 
 if __name__ == "__main__":
-    known = {one.name: one for one in vars(sources).values() if isinstance(one, Source)}
-    try:
-        source = known[sys.argv[1]]
-        print(*map(source.fetch, source.md5), sep="\n")
-    except TrialyardError as error:
-        sys.exit(f"error: {error}")
+    print(*originals(sys.argv[1]), sep="\n")

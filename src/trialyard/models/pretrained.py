@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trialyard.data.cache import cache_folder
+from trialyard.data.download import ask_relay
 from trialyard.errors import InputError, TrialyardError, suggest
 from trialyard.models.registry import image_shape, register
 
@@ -43,7 +45,12 @@ class Pretrained(nn.Module):
         # lock prints a traceback as it is dropped.
         hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
         try:
-            published = _timm().create_model(self.architecture, pretrained=True, num_classes=0)
+            published = _timm().create_model(
+                self.architecture,
+                pretrained=True,
+                pretrained_cfg_overlay=_weights_from_relay(self.architecture),
+                num_classes=0,
+            )
         except Exception as error:  # the hub's client has errors of many kinds
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
             raise TrialyardError(
@@ -52,6 +59,15 @@ class Pretrained(nn.Module):
         finally:
             sys.unraisablehook = hook
         self.body.load_state_dict(published.state_dict())
+
+
+def _weights_from_relay(architecture: str) -> dict[str, Any] | None:
+    """On a Ray node, where timm finds the copy that came from the manager's machine."""
+    name = f"timm/{architecture}"
+    path = cache_folder() / "downloads" / name / "model.safetensors"
+    if path.exists() or ask_relay(name, path):
+        return {"file": str(path), "custom_load": False}
+    return None
 
 
 def timm_name(typed: str) -> str:

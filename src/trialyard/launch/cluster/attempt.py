@@ -50,9 +50,9 @@ class Attempt:
         self.home.note(f"trialyard-exec: sending {len(names):,} files from {folder} to {self.node}")
         self._download = batches(folder, names)
 
-    def offer_original(self, data_set: str, file: str) -> None:
+    def offer_original(self, source: str, file: str) -> None:
         self._download = iter(())
-        if path := self.session.shipment.original(data_set, file):
+        if path := self.session.shipment.original(source, file):
             self.home.note(f"trialyard-exec: sending {path} to {self.node}")
             self._download = batches(path.parent, [path.name])
 

@@ -14,7 +14,7 @@ from typing import Any
 import platformdirs
 
 from trialyard.launch.cluster.shipment import MOST_DATA_FILES, Input
-from trialyard.launch.cluster.transfer import contents, digest, write_batch
+from trialyard.launch.cluster.transfer import contents, digest, state_of, write_batch
 
 KEPT_SECONDS = 14 * 86400  # since a trial last asked for a copy
 
@@ -65,10 +65,17 @@ def _drop_unused(store: Path) -> None:
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
-def fetch_original(ask: Ask, data_set: str, path: Path) -> None:
-    """Put a named data set's file at `path`, if the manager's machine can get it."""
+def fetch_original(ask: Ask, source: str, path: Path) -> None:
+    """Put a published file at `path`, if the manager's machine can get it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as draft:
-        download(ask, Path(draft), "offer_original", data_set, path.name)
+    before = state_of(path)
+    with (
+        path.with_name(".lock").open("w") as lock,
+        tempfile.TemporaryDirectory(dir=path.parent) as draft,
+    ):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if state_of(path) != before:
+            return  # another trial has got it meanwhile
+        download(ask, Path(draft), "offer_original", source, path.name)
         with contextlib.suppress(FileNotFoundError):
             Path(draft, path.name).replace(path)

@@ -123,7 +123,7 @@ class _Run:
 
     def _obey(self, command: Command) -> None:
         if command.get("type") == "original":
-            inputs.fetch_original(self.ask, command["data_set"], Path(command["path"]))
+            inputs.fetch_original(self.ask, command["source"], Path(command["path"]))
         else:
             self.outputs.send(command, is_at_rest=True)
 

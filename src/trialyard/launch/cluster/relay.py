@@ -15,7 +15,6 @@ from typing import NoReturn
 
 import psutil
 
-from trialyard.errors import TrialyardError
 from trialyard.launch import wire
 from trialyard.launch.cluster.flags import split_flags
 from trialyard.launch.cluster.remote_trial import RemoteTrial
@@ -43,9 +42,9 @@ class Relay:
     def run(self) -> NoReturn:
         _in_background(self.accept_trials)
         _in_background(self.end_with_experiment)
-        try:
-            self.session.open(self.scratch)  # Ray wants the main thread
-        except TrialyardError:
+        self.session.open(self.scratch)  # Ray wants the main thread
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        if self.session.failure:
             time.sleep(REFUSING_SECONDS)
             self.leave()
         while True:

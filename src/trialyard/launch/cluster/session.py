@@ -44,8 +44,6 @@ class Session:
             problem = InputError(f"cannot ship the code: {error}")
             self.failure = problem if is_local else explained(error, self.cluster)
         self.settled.set()
-        if self.failure:
-            raise self.failure
 
     def _open(self, archive: Path) -> None:
         require_ray()

@@ -71,8 +71,16 @@ class Shipment:
         return skip
 
     def _code_files(self, skip: Callable[[str], bool]) -> list[str]:
-        names, total = [], 0
-        for name, (size, _) in walk(self.folder, skip):
+        """And the folders, since a script may write into one that is empty."""
+        names: list[str] = []
+        total = 0
+
+        def skip_or_note(name: str) -> bool:
+            if not (is_skipped := skip(name)) and name.endswith("/"):
+                names.append(name)
+            return is_skipped
+
+        for name, (size, _) in walk(self.folder, skip_or_note):
             names.append(name)
             if (total := total + size) > MOST_CODE_BYTES or len(names) > MOST_CODE_FILES:
                 raise InputError(
@@ -134,15 +142,15 @@ class Shipment:
     def _absolute(self, text: str) -> Path:
         return Path(os.path.normpath(self.folder / os.path.expanduser(text)))
 
-    def original(self, data_set: str, file: str) -> Path | None:
-        """A named data set's published file, if this machine has it or can download it."""
+    def original(self, source: str, file: str) -> Path | None:
+        """A data set's or a network's published file, if this machine has it or can download it."""
         with self._download_lock:
-            if not self._originals.get(data_set):
+            if not self._originals.get(source):
                 # In a process of its own, since the data package loads torch.
-                command = [sys.executable, "-P", "-m", "trialyard.data.originals", data_set]
+                command = [sys.executable, "-P", "-m", "trialyard.data.originals", source]
                 listed = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
-                self._originals[data_set] = list(map(Path, listed.splitlines()))
-        return next((path for path in self._originals[data_set] if path.name == file), None)
+                self._originals[source] = list(map(Path, listed.splitlines()))
+        return next((path for path in self._originals[source] if path.name == file), None)
 
 
 def _split(command: list[str]) -> tuple[list[str], list[str]]:
