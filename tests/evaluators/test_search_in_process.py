@@ -12,7 +12,7 @@ import torch
 from nni.nas import strategy
 from nni.nas.evaluator import FunctionalEvaluator as NniFunctionalEvaluator
 from nni.nas.evaluator.pytorch import Classification as NniClassification
-from nni.nas.evaluator.pytorch import DataLoader
+from nni.nas.evaluator.pytorch import DataLoader, Lightning, LightningModule, Trainer
 from nni.nas.evaluator.pytorch import Regression as NniRegression
 from nni.nas.experiment import NasExperiment, NasExperimentConfig
 from nni.nas.nn.pytorch import LayerChoice, ModelSpace, MutableLinear
@@ -20,8 +20,14 @@ from nni.nas.space import model_context
 from nni.nas.strategy.middleware import Chain, Filter
 from torch import nn
 
+from trialyard import load_model, save_model
+from trialyard.bundles.export import export
 from trialyard.errors import InputError, TrialyardError
 from trialyard.evaluators import Classification, FunctionalEvaluator, Regression, Report
+from trialyard.report.model import manifest_of
+from trialyard.report.repeat import seeds_of
+from trialyard.results.experiment import open_experiment
+from trialyard.results.provenance import read_starts
 
 pytestmark = pytest.mark.usefixtures("home")
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
@@ -99,7 +105,7 @@ def widths(models):
 
 
 @pytest.mark.parametrize("kind", [Regression, NniRegression])
-def test_a_regression_search_picks_the_lowest_error(search, diabetes, kind):
+def test_a_regression_search_picks_the_lowest_error(search, diabetes, kind, tmp_path):
     train, val = (DataLoader(data, batch_size=40) for data in diabetes)
     loaders = {"train_dataloaders": train, "val_dataloaders": val}
     evaluator = kind(learning_rate=0.3, max_epochs=6, **loaders, **QUIET)
@@ -110,6 +116,66 @@ def test_a_regression_search_picks_the_lowest_error(search, diabetes, kind):
     assert errors == sorted(set(errors))
     assert [model.sample["path"] for model in ranked] == ["relu", "relu", "mute", "mute"]
     assert all(len(model.metrics.intermediates) == 6 for model in ranked)
+
+    stored = open_experiment(experiment.id)
+    assert export(stored, tmp_path / "model").parameters == ranked[0].sample
+    inputs, targets = diabetes[1].tensors
+    error = (load_model(tmp_path / "model").predict(inputs) - targets.numpy()) ** 2
+    assert error.mean() == pytest.approx(errors[0], rel=1e-4)
+    assert list((stored.folder / "trials").iterdir()) == [stored.best().folder]
+
+
+def test_a_lightning_module_keeps_the_model_of_its_first_final_result(
+    digits, tmp_path, monkeypatch
+):
+    class Own(LightningModule):
+        reports = False
+
+        def training_step(self, batch, batch_idx):
+            return nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        def on_fit_end(self):
+            if self.reports:
+                nni.report_final_result(0.5)
+
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(tmp_path))
+    loader = DataLoader(digits[0], batch_size=600)
+    evaluator = Lightning(Own(), Trainer(max_epochs=1, **QUIET), loader)
+    unscored, scored, too_late = (nn.Linear(64, 10) for _ in range(3))
+    for model in (unscored, scored, too_late):
+        evaluator.fit(model)
+        Own.reports = True
+
+    kept = load_model(tmp_path / "trialyard-model")
+    assert kept.module.weight.equal(scored.weight)
+    assert kept.classes == list(range(10))
+
+
+@pytest.mark.parametrize(
+    ("explore", "seed"),
+    [
+        (lambda: strategy.Random(seed=7), "7"),
+        (lambda: strategy.TPE(seed=8), "8"),
+        (lambda: Chain(strategy.GridSearch(seed=0), Filter(lambda model: True)), "0"),
+        (strategy.Random, "none recorded"),
+    ],
+)
+def test_a_report_knows_the_seeds_and_versions(search, explore, seed):
+    def score(model):
+        torch.manual_seed(41)
+        save_model(model.layer)
+        report_width(model)
+
+    experiment = search(Widths(), NniFunctionalEvaluator(score), explore(), trials=1)
+    assert experiment.run()
+
+    stored = open_experiment(experiment.id)
+    seeds = seeds_of(stored, stored.best(), manifest_of(stored.best()))
+    assert seeds == {"Tuner's seed": seed, "Best trial's torch seed": "41"}
+    assert read_starts(stored.folder)[0]["versions"]["nni"] == "3.0"
 
 
 def test_an_evaluators_own_arguments_are_searched_too(search, digits):
@@ -256,6 +322,10 @@ def test_a_resume_refuses_scores_of_another_kind(search, digits, home):
         with pytest.raises(InputError, match=message):
             start(id, evaluator)
     assert start("lightning", classifier(digits[1]))
+    for content, message in [('{"version": 2}', "upgrade trialyard"), ("{", "is damaged")]:
+        (home / "function/checkpoint/evaluator.json").write_text(content)
+        with pytest.raises(InputError, match=message):
+            start("function", functional())
 
 
 def test_a_search_that_only_fails_gives_up(search):
