@@ -1,6 +1,7 @@
 """Inputs as people have them."""
 
 import os
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -158,6 +159,21 @@ def test_a_large_plain_table_is_read_in_blocks(diabetes_bundle, trialyard, monke
     assert f"row {401 + header}," in trialyard("predict", diabetes_bundle, "patients.csv", code=2)
 
 
+def test_a_network_for_any_size_reads_a_photo_with_odd_exif():
+    model = nn.Sequential(nn.Conv2d(1, 2, (1, 2)), nn.AdaptiveMaxPool2d(1), nn.Flatten())
+    turned = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 4, b"72x")
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
+    image = Image.fromarray(np.arange(240, dtype=np.uint8).reshape(12, 20))
+    image.save("odd.png", exif=odd)
+
+    loaded = load_model(save_model(model, "bundle"))
+
+    upright = image.transpose(Image.Transpose.ROTATE_270)
+    assert loaded.manifest["preprocessing"]["any_size"]
+    assert loaded.predict_proba("odd.png").tolist() == loaded.predict_proba(upright).tolist()
+
+
 def test_pixels_of_an_unknown_scale_get_a_note(trialyard):
     Image.new("L", (8, 8)).save("image.png")
     for given_to_save, is_noted in (({}, True), ({"mean": 0.1, "std": 0.3}, False)):
@@ -209,6 +225,12 @@ def test_bad_input_is_one_line_and_keeps_the_old_output(
     assert message in line
     assert Path("out.csv").read_text() == "earlier"
     assert set(os.listdir()) <= {"out.csv", source.name}
+
+
+def test_a_place_that_takes_no_bundle_is_bad_input(diabetes_bundle, trialyard):
+    Path("file").touch()
+    error = trialyard("export", diabetes_bundle, "-o", "file/model", "--force", code=2)
+    assert "cannot write a bundle to file/model" in error
 
 
 def test_normalised_pixels_and_the_input_as_output_are_refused(digits_bundle, digits, trialyard):

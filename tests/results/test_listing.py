@@ -81,3 +81,7 @@ def test_a_notebook_gets_a_column_for_each_parameter(folder, tmp_path):
     assert (frame.name[1], frame["net.width"][0]) == (TEXT, 8)
     assert frame.attrs["direction"] == "minimize"
     assert trialyard.load_results(Stored(tmp_path / "new").save()).empty
+
+    odd = Stored(tmp_path / "odd")
+    odd.trial({"\udce9": "caf\udce9"}, 1)  # as Python reads a Latin-1 file name
+    assert trialyard.load_results(odd.save())["\udce9"][0] == "caf\udce9"

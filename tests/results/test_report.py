@@ -1,6 +1,7 @@
 """The report, in a browser that has no network."""
 
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -120,6 +121,21 @@ def test_text_stays_text_and_every_kind_of_search_has_a_page(page, show, tmp_pat
     assert page.inner_text("#position") == "No trials"
 
 
+def test_many_long_axis_names_stay_apart_and_in_view(page, show, tmp_path):
+    stored = Stored(tmp_path / "wide")
+    for x in range(3):
+        stored.trial({"model": {f"{n}_learning_rate": x for n in range(10)}}, x)
+    page.set_viewport_size({"width": 1280, "height": 800})
+    show(stored)
+
+    titles = page.locator("#parallel-chart .annotation-text", has_text=re.compile("model|score"))
+    boxes = [title.bounding_box() for title in titles.all()]
+    edges = [edge for box in boxes for edge in (box["x"], box["x"] + box["width"])]
+    assert len(boxes) == 11
+    assert edges == sorted(edges)
+    assert edges[-1] < 1240
+
+
 def test_the_command_writes_only_the_page(lab):
     stored = Stored(lab.home / "nni-experiments/only")
     stored.trial({"x": 1}, 0.5)
@@ -171,6 +187,9 @@ def test_time_spent_stopped_is_no_search_time(tmp_path):
         ("choice", ["a", "b", "c"], "a", None),
         ("normal", [0, 1], 0, None),
         ("uniform", [1, 1], 1, None),
+        ("uniform", [0, 1], 10**400, None),
+        ("quniform", [0, math.inf, 1], 0, None),
+        ("quniform", [0, 1, 5e-324], 1, "upper"),
     ],
 )
 def test_an_edge_is_judged_on_the_ranges_own_scale(kind, values, value, edge):

@@ -1,5 +1,6 @@
 """Images to a network's inputs, by the steps that its training images took."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -96,7 +97,10 @@ def image_batches(
 
 def _own_size(image: Any) -> tuple[int, ...]:
     if isinstance(image, Image.Image):
-        return ImageOps.exif_transpose(image).size[::-1]
+        image = image.copy()
+        with contextlib.suppress(*UNREADABLE):  # odd tags fail only after the image is turned
+            ImageOps.exif_transpose(image, in_place=True)
+        return image.size[::-1]
     try:
         with Image.open(Path(image).expanduser()) as file:
             return _own_size(file)

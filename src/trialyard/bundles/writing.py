@@ -41,7 +41,8 @@ def new_bundle(folder: Path, manifest: Manifest) -> Iterator[Path]:
         write_manifest(draft, manifest)
         _move(draft, folder, list(manifest.files))
     except OSError as error:
-        raise TrialyardError(f"cannot write a bundle to {folder}: {error.strerror}") from None
+        kind = TrialyardError if draft else InputError  # the disk is full, or the place is wrong
+        raise kind(f"cannot write a bundle to {folder}: {error.strerror}") from None
     finally:
         if draft:
             shutil.rmtree(draft, ignore_errors=True)

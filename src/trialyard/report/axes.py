@@ -18,6 +18,11 @@ class Axis:
     ticks: list[tuple[float, str]]
 
 
+def is_measurable(value: Any) -> bool:
+    """A number that sums and differences leave finite."""
+    return is_number(value) and abs(value) < 1e300
+
+
 def spans_magnitudes(numbers: list[float]) -> bool:
     return bool(numbers) and min(numbers) > 0 and max(numbers) / min(numbers) >= 100
 
@@ -25,7 +30,7 @@ def spans_magnitudes(numbers: list[float]) -> bool:
 def axis_of(name: str, values: list[Any], is_log: bool | None = None) -> Axis:
     """With no word on `is_log`, the values decide."""
     present = [value for value in values if value is not None]
-    if present and all(is_number(value) and abs(value) < 1e300 for value in present):
+    if present and all(map(is_measurable, present)):
         axis = _numeric(name, values, sorted(set(present)), is_log)
     else:
         labels = sorted({brief(value) for value in present})

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from trialyard.report.axes import is_measurable
 from trialyard.results.text import brief
-from trialyard.search.space import SHAPES, is_number
+from trialyard.search.space import SHAPES
 
 EDGE = 0.05  # of a range's width
 
@@ -30,7 +31,7 @@ def specs_of(space: Any, point: Any, prefix: str = "") -> Iterator[tuple[str, st
 
 def bounds_of(kind: str, values: list[Any]) -> tuple[float, float] | None:
     """The least and the greatest value that a numeric parameter can take."""
-    if "normal" in kind or len(values) < 2 or not all(map(is_number, values)):
+    if "normal" in kind or len(values) < 2 or not all(map(is_measurable, values)):
         return None
     if kind == "choice":
         return min(values), max(values)
@@ -49,7 +50,7 @@ def describe(kind: str, values: list[Any]) -> str:
 def edge_of(kind: str, values: list[Any], value: Any) -> str | None:
     """`lower` or `upper` if the value lies on that edge of its range."""
     bounds = bounds_of(kind, values)
-    if not bounds or not is_number(value) or bounds[0] >= bounds[1]:
+    if not bounds or not is_measurable(value) or bounds[0] >= bounds[1]:
         return None
     low, high = bounds
     if kind == "choice":  # of two options, each is an end
@@ -57,7 +58,7 @@ def edge_of(kind: str, values: list[Any], value: Any) -> str | None:
     if kind.startswith("q") and len(values) == 3 and values[2] > 0:
         # Values are rounded to the step and then clipped, so they may never reach a bound.
         step = values[2]
-        low, high = (min(max(round(end / step) * step, low), high) for end in bounds)
+        low, high = (min(max(round(end / step, 0) * step, low), high) for end in bounds)
     if low >= high or (kind == "randint" and high - low < 2):
         return None
     if "log" in kind and min(low, value) > 0:

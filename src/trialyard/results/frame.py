@@ -18,7 +18,8 @@ def load_results(exp: str | Path | None = None) -> pd.DataFrame:
     experiment = open_experiment(exp)
     if experiment.moved:
         warnings.warn(experiment.notes()[0], stacklevel=2)
-    frame = pd.DataFrame(columns_of(experiment.listed()))
-    frame = frame.astype({"number": int, "score": float, "seconds": float})
+    with pd.option_context("mode.string_storage", "python"):  # Arrow's takes only valid Unicode
+        frame = pd.DataFrame(columns_of(experiment.listed()))
+        frame = frame.astype({"number": int, "score": float, "seconds": float})
     frame.attrs = {"id": experiment.id, "name": experiment.name, "direction": experiment.direction}
     return frame

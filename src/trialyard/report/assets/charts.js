@@ -71,6 +71,12 @@ function curves({ finished, unfinished, best, shown, log }) {
     });
 }
 
+// A nested name's parent stands above it, since the end is what tells axes apart.
+function title(name) {
+    const [parent, own] = name.match(/^(?:(.+)\.)?(.*)$/s).slice(1);
+    return `${parent ? `${label(parent, 13)}<br>` : ''}<b>${label(own, 13)}</b>`;
+}
+
 function parallel({ axes, lines, numbers, hasBest }) {
     const paths = lines.map((line, row) => line.map((y, x) => [x, y, numbers[row]]));
     const draws = (some, color, width) =>
@@ -89,8 +95,8 @@ function parallel({ axes, lines, numbers, hasBest }) {
     const note = (x, y, text, options) => ({ x, y, text, showarrow: false, ...options });
     const tick = { font: { size: 11, color: '#1b2430' }, bgcolor: 'rgba(255,255,255,0.85)' };
     const annotations = axes.flatMap(({ name, ticks }, x) => [
-        note(x, 1.11, `<b>${label(name, 14)}</b>`, { font: { color: '#1b2430' } }),
-        ...ticks.map(([y, text]) => note(x, y, label(text, 14), tick)),
+        note(x, 1.05, title(name), { font: { size: 11, color: '#1b2430' }, yanchor: 'bottom' }),
+        ...ticks.map(([y, text]) => note(x, y, label(text, 13), tick)),
     ]);
     const shapes = axes.map((_, x) => ({
         type: 'line',
@@ -98,14 +104,16 @@ function parallel({ axes, lines, numbers, hasBest }) {
         line: { color: GREY, width: 1 },
     }));
     const lowest = Math.min(0, ...lines.flat());
-    document.getElementById('parallel-chart').style.minWidth = `${axes.length * 80}px`;
+    const chart = document.getElementById('parallel-chart');
+    chart.style.minWidth = `${axes.length * 100}px`;
+    chart.parentElement.scrollLeft = chart.offsetWidth; // a phone starts at the score
     return draw('parallel', traces, {
         annotations,
         shapes,
         showlegend: false,
-        margin: { l: 42, r: 42, t: 0, b: 0 },
+        margin: { l: 50, r: 50, t: 0, b: 0 },
         xaxis: { visible: false, fixedrange: true, range: [-0.02, axes.length - 0.98] },
-        yaxis: { visible: false, fixedrange: true, range: [lowest - 0.06, 1.17] },
+        yaxis: { visible: false, fixedrange: true, range: [lowest - 0.06, 1.21] },
     });
 }
 
