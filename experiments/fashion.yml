@@ -5,7 +5,7 @@ searchSpaceFile: ../search_spaces/fashion.json
 trialCodeDirectory: ..
 trialCommand: trialyard-exec trials/fashion.py
 trialConcurrency: 2
-maxTrialNumber: 24
+maxTrialNumber: 40
 tuner:
   className: trialyard.search.Tuner
   classArgs:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 
 import pytest
 from nni.algorithms.hpo.random_tuner import RandomTuner
@@ -42,18 +43,20 @@ def test_minimising_mirrors_maximising():
     assert lengths[0] == lengths[1]
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("early", ["reversed", "noise"])
 @pytest.mark.parametrize(("epochs", "misleading"), [(5, 2), (40, 2), (40, 12)])
-def test_it_learns_to_wait_out_epochs_that_mislead(epochs, misleading, early, seed):
+def test_it_learns_to_wait_out_epochs_that_mislead(epochs, misleading, early):
     def train(point):
         lie = 1 - point["x"] if early == "reversed" else random.Random(point["x"]).random()
         return [lie - 2] * misleading + honest(epochs - misleading)(point)
 
-    played = search(train, trials=60, seed=seed)
-    finals = sorted((trial.script[-1] for trial in played.trials), reverse=True)
-    assert max(trial.final for trial in played.finished) >= finals[2]
-    assert played.epochs < 0.9 * 60 * epochs
+    places = []  # of the best finished trial, among what all would have scored
+    for seed in range(5):
+        played = search(train, trials=60, seed=seed)
+        finals = sorted((trial.script[-1] for trial in played.trials), reverse=True)
+        places.append(finals.index(max(trial.final for trial in played.finished)))
+        assert played.epochs < 0.9 * 60 * epochs
+    assert statistics.median(places) == 0
 
 
 @pytest.mark.parametrize("workers", [1, 4])

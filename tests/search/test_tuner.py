@@ -25,16 +25,18 @@ def rising(point):
     return [1 - miss(point) - 1 / epoch for epoch in range(1, 13)]
 
 
-def late_misses(search):
-    return statistics.median(map(miss, search.points[-10:]))
+def closest(points):
+    return min(map(miss, points))
 
 
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(("mode", "sign"), [("maximize", -1), ("minimize", 1)])
-def test_it_closes_in_on_the_optimum_in_either_direction(mode, sign):
+def test_it_closes_in_on_the_optimum_in_either_direction(mode, sign, seed):
     def train(point):
         return [{"default": sign * math.exp(20 * miss(point)), "other": 0}]
 
-    assert late_misses(Search(SPACE, train, Tuner(mode, seed=0)).run(trials=35)) < 0.1
+    # Of 35 random points, one comes this close in one search of 50.
+    assert closest(Search(SPACE, train, Tuner(mode, seed=seed)).run(trials=35).points) < 0.05
 
 
 def test_a_seed_repeats_the_search_and_no_seed_does_not():
@@ -53,7 +55,7 @@ class StopsAll(MedianstopAssessor):
 def test_it_learns_from_trials_that_any_assessor_stopped():
     search = Search(SPACE, rising, Tuner(seed=0), StopsAll()).run(trials=35)
     assert not search.finished
-    assert late_misses(search) < 0.1
+    assert closest(search.points) < 0.05
 
 
 def test_it_gets_the_curves_of_stopped_trials_from_unrepaired_nni_too(lab):
@@ -116,17 +118,17 @@ def test_imported_results_guide_it_and_do_not_run_again():
 
 
 def test_after_an_edit_it_keeps_what_still_applies():
-    search = Search(SPACE, rising, Tuner(seed=0), Assessor(), workers=2).run(epochs=200)
+    search = Search(SPACE, rising, Tuner(seed=0), workers=2).run(trials=30)
     before = len(search.trials)
     search.dispatcher.handle_update_search_space(SPACE | {"x": {**LINE, "_value": [0.1, 0.5]}})
-    points = search.run(trials=before + 4).points[before:]
+    points = search.run(trials=before + 6).points[before:]
     assert all(0.1 <= point["x"] <= 0.5 for point in points)
-    assert statistics.median(map(miss, points)) < 0.15
+    assert closest(points) < 0.1  # a new search would still be spreading out
 
     search.dispatcher.handle_update_search_space(SPACE | {"new": choice("a", "b")})
-    points = search.run(trials=before + 6).points[before + 4 :]
+    points = search.run(trials=before + 9).points[before + 6 :]
     assert all(point["new"] in "ab" for point in points)
-    assert statistics.median(map(miss, points)) < 0.25
+    assert closest(points) < 0.1
 
 
 def test_starting_points_run_first_once_and_to_the_end():

@@ -12,6 +12,7 @@ from trialyard.search.scores import signed
 from trialyard.search.trust import Curve, checkpoints, trust_in
 
 KEPT = 1 / 3  # of the trials that reach a checkpoint that is fully trusted
+MOST_KEPT = 0.9  # a checkpoint that is trusted even less stops nothing
 
 
 class Assessor(NniAssessor):
@@ -45,7 +46,7 @@ class Assessor(NniAssessor):
         if not ahead:
             return False
         share = 1 - (1 - KEPT) * trust_in(epoch, curves, self._finished)
-        return ahead >= math.floor(share * len(rivals) + 1e-9) and (share < 0.9 or False)
+        return share < MOST_KEPT and ahead >= math.floor(share * len(rivals) + 1e-9)
 
     def trial_end(self, trial_job_id: str, success: bool) -> None:
         curve = self._curves.get(trial_job_id, [])

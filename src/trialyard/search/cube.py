@@ -89,7 +89,7 @@ class Cube:
                 group[column.path[-1]] = copy.copy(value)
         return points
 
-    def row(self, point: Any, defaults: Array | None = None) -> Array | None:
+    def row(self, point: Any, defaults: Array | None = None, margin: float = 0) -> Array | None:
         """The point's row, or None if it is outside. `defaults` fill in what it leaves out."""
         row = (self.middle if defaults is None else defaults).copy()
         chosen: dict[int, int] = {}
@@ -98,7 +98,7 @@ class Cube:
                 row[index] = 0.5
                 continue
             try:
-                position = column.dimension.position(value_at(point, column.path))
+                position = column.dimension.position(value_at(point, column.path), margin)
             except LookupError:
                 position = None if defaults is None else column.dimension.snap(row[[index]])[0]
             if position is None:

@@ -41,17 +41,23 @@ class Range:
         low, high = self.bounds
         return [min(max(float(f"{number:.12g}"), low), high) for number in numbers]
 
-    def position(self, value: Any) -> float | None:
+    def position(self, value: Any, margin: float = 0) -> float | None:
+        """With a margin, a value may lie that many widths of the range beyond it."""
         if not is_number(value) or not math.isfinite(value) or (self.is_log and value < 0):
             return None
         low, high = self.bounds
         inside = low <= value <= high or math.isclose(value, low) or math.isclose(value, high)
-        if not inside or (self.is_whole and value % 1):
+        if self.is_whole and value % 1:
             return None
-        return float(self._positions(np.array([value], float))[0])
+        if inside:
+            return float(self._positions(np.array([value], float))[0])
+        beyond = float(self._positions(np.array([value], float), math.inf)[0])
+        return beyond if 0.5 < abs(beyond - 0.5) < 0.5 + margin else None
 
     def snap(self, positions: Array) -> Array:
         """Give all positions of one value the same position."""
+        if self.is_normal:
+            positions = positions.clip(NORMAL_TAIL, 1 - NORMAL_TAIL)
         if self.step or not self.width:
             return self._positions(self._numbers(positions))
         return positions
@@ -69,13 +75,13 @@ class Range:
             numbers = np.round(numbers / self.step) * self.step
         return numbers.clip(*self.bounds)
 
-    def _positions(self, numbers: Array) -> Array:
+    def _positions(self, numbers: Array, margin: float = 0) -> Array:
         if not self.width:
             return np.full(len(numbers), 0.5)
         if self.is_log:
             numbers = np.log(numbers.clip(1e-300))
         positions = (numbers - self.start) / self.width
-        return ndtr(positions) if self.is_normal else positions.clip(0, 1)
+        return ndtr(positions) if self.is_normal else positions.clip(-margin, 1 + margin)
 
 
 class Choice:
@@ -93,7 +99,7 @@ class Choice:
     def values(self, positions: Array) -> list[Any]:
         return [self.options[index] for index in self.indices(positions)]
 
-    def position(self, value: Any) -> float | None:
+    def position(self, value: Any, margin: float = 0) -> float | None:
         if is_nested(value):
             named = [
                 index

@@ -11,7 +11,7 @@ Array = np.ndarray
 
 # Log-normal priors, as (median, deviation of the log), for features that span 0 to 1.
 RELEVANCE = (1.0, 1.5)  # one over a squared length scale
-SIGNAL, TREND, NOISE = (1.0, 1.0), (0.5, 1.0), (0.03, 1.5)
+SIGNAL, TREND, NOISE = (1.0, 1.0), (2.0, 1.0), (0.03, 1.5)
 
 
 class GaussianProcess:

@@ -1,20 +1,23 @@
 """Chooses the next point, from a model of how good a point is and how sure that is."""
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from trialyard.search.candidates import Candidates
 from trialyard.search.constraints import Rule
 from trialyard.search.cube import Cube, Point
-from trialyard.search.evidence import Evidence, gather
+from trialyard.search.evidence import Evidence, cost_of_a_miss, gather
 from trialyard.search.gaussian_process import GaussianProcess
 from trialyard.search.journal import Entry
 
 Array = np.ndarray
 
 SPREAD_OUT = 5  # scored trials before the model is asked
-OPTIMISM = 1.0  # in standard deviations
+OPTIMISM = 1.5  # in standard deviations; up to twice this where a bad guess is stopped early
 EARLIER_BEST = 2  # points of a warm start that run again
+MARGIN = 2  # after a range is narrowed, trials up to this many widths beyond it still count
 NEIGHBOURS, ROUNDS = 80, 2
+ROOM = 0.5  # that a point keeps from tried ones, over the root of their number
 
 
 class Planner:
@@ -22,7 +25,7 @@ class Planner:
         self._cube, self._rules = cube, rules
         self._rows: dict[Entry, Array | None] = {}
         self._partial: set[Entry] = set()
-        self._earlier = self._inside(earlier)
+        self._earlier = self._inside(earlier, margin=0)
         # Two more features: how far the training had come, and whether in an earlier experiment.
         groups = cube.feature_groups
         self._model = GaussianProcess(np.append(groups, groups[-1] + np.array([1, 2])))
@@ -49,30 +52,37 @@ class Planner:
         if not entries and not self._earlier:
             row = [*candidates.completing({}), *rows][0]
         elif scored < SPREAD_OUT:
-            row = self._farthest(rows[:16], self._stack(entries + self._earlier))
+            row = rows[self._distances(rows[:16], self._stack(entries + self._earlier)).argmax()]
         else:
             row = self._most_promising(rows, candidates, entries, rng)
         return self._cube.points(row[None])[0]
 
-    def _farthest(self, rows: Array, tried: Array) -> Array:
-        new, old = self._cube.features(rows), self._cube.features(tried[-64:])
-        return rows[((new[:, None] - old) ** 2).sum(2).min(1).argmax()]
+    def _distances(self, rows: Array, tried: Array) -> Array:
+        """From each row to the nearest that was tried."""
+        return cdist(self._cube.features(rows), self._cube.features(tried)).min(1)
 
     def _most_promising(
         self, rows: Array, candidates: Candidates, entries: list[Entry], rng: np.random.Generator
     ) -> Array:
         known = self._fit(entries, rng)
         best = known[np.argsort(-self._model.predict(self._features(known))[0])[:4]]
-        hopes = self._hope(rows)
+        optimism = OPTIMISM * (2 - cost_of_a_miss(entries))
+        hopes = self._hope(rows, optimism)
         for _ in range(ROUNDS):
             near = candidates.near(best, NEIGHBOURS)
-            rows, hopes = np.vstack([rows, near]), np.append(hopes, self._hope(near))
+            rows, hopes = np.vstack([rows, near]), np.append(hopes, self._hope(near, optimism))
             best = rows[np.argsort(-hopes)[:4]]
-        return best[0]
+        if len(entries) % 3 == 0:
+            return best[0]
+        # A model that is too sure would only polish its best point, so most points must keep away.
+        is_apart = self._distances(rows, self._stack(entries)) >= ROOM / len(entries) ** 0.5
+        return rows[np.lexsort((hopes, is_apart))[-1]]
 
-    def _hope(self, rows: Array) -> Array:
+    def _hope(self, rows: Array, optimism: float) -> Array:
         mean, deviation = self._model.predict(self._features(rows))
-        return mean + OPTIMISM * deviation
+        # Doubt that only a whole training could settle would draw trials that are always stopped.
+        _, early_deviation = self._model.predict(self._features(rows, progress=0))
+        return mean + optimism * np.minimum(deviation, early_deviation)
 
     def _fit(self, entries: list[Entry], rng: np.random.Generator) -> Array:
         """Returns the rows that the model has learnt from."""
@@ -81,20 +91,23 @@ class Planner:
             parts.append((gather(self._earlier, rng, share=0.4), 1))
         rows = self._stack([entry for part, _ in parts for entry in part.entries])
         progress = np.concatenate([part.progress for part, _ in parts])
-        is_earlier = np.concatenate([np.full(len(part.ranks), flag) for part, flag in parts])
+        is_earlier = np.concatenate([np.full(len(part.merits), flag) for part, flag in parts])
         features = self._features(rows, progress, is_earlier)
-        ranks = np.concatenate([part.ranks for part, _ in parts])
+        merits = np.concatenate([part.merits for part, _ in parts])
         steps = min(
-            max(len(entries) - self._fitted, 1) + (len(ranks) < 60), 1 + 1000 // len(ranks), 12
+            max(len(entries) - self._fitted, 1) + (len(merits) < 60), 1 + 1000 // len(merits), 12
         )
-        self._model.fit(features, ranks, steps)
+        self._model.fit(features, merits, steps)
         self._fitted = len(entries)
         if running := [entry for entry in entries if entry.state == "running"]:
             # Expect a little less than the model does of each, so that the next goes elsewhere.
             pending = self._features(self._stack(running[-32:]))
             mean, deviation = self._model.predict(pending)
-            features, ranks = np.vstack([features, pending]), np.append(ranks, mean - deviation / 2)
-            self._model.fit(features, ranks, steps=0)
+            features, merits = (
+                np.vstack([features, pending]),
+                np.append(merits, mean - deviation / 2),
+            )
+            self._model.fit(features, merits, steps=0)
         return np.unique(rows, axis=0)
 
     def _features(
@@ -107,13 +120,13 @@ class Planner:
         tried = [entry for entry in self._inside(entries) if entry not in self._partial]
         return Candidates(self._cube, self._rules, self._stack(tried), rng)
 
-    def _inside(self, entries: list[Entry]) -> list[Entry]:
+    def _inside(self, entries: list[Entry], margin: float = MARGIN) -> list[Entry]:
         for entry in entries:
             if entry not in self._rows:
-                self._rows[entry] = self._locate(entry)
+                self._rows[entry] = self._locate(entry, margin)
         return [entry for entry in entries if self._rows[entry] is not None]
 
-    def _locate(self, entry: Entry) -> Array | None:
+    def _locate(self, entry: Entry, margin: float) -> Array | None:
         """A trial from before a parameter was added is taken to have had its middle value."""
         if (row := self._cube.row(entry.point)) is not None:
             return row
@@ -121,7 +134,7 @@ class Planner:
         if not isinstance(entry.point, dict) or names.isdisjoint(entry.point):
             return None
         self._partial.add(entry)
-        return self._cube.row(entry.point, self._cube.middle)
+        return self._cube.row(entry.point, self._cube.middle, margin)
 
     def _stack(self, entries: list[Entry]) -> Array:
         return np.array([self._rows[entry] for entry in entries]).reshape(

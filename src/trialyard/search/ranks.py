@@ -9,3 +9,18 @@ def normal_ranks(scores: np.ndarray) -> np.ndarray:
     ordered = np.sort(scores)
     places = np.searchsorted(ordered, scores) + np.searchsorted(ordered, scores, "right")
     return ndtri(places / (2 * len(scores)))
+
+
+def merits_of(scores: np.ndarray) -> np.ndarray:
+    """Normal ranks for the worse half, and distances from the median for the better.
+
+    Ranks alone blow up the tiny differences among the many trials near the best one.
+    """
+    merits = normal_ranks(scores)
+    is_better = merits > 0
+    middle = scores[~is_better].max(initial=-np.inf)
+    if is_better.any() and np.isfinite(middle):
+        leads = scores[is_better] - middle
+        leads /= leads.max()  # or their squares could overflow
+        merits[is_better] = leads / np.sqrt(np.mean(leads**2))
+    return merits

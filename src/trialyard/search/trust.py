@@ -9,17 +9,18 @@ from trialyard.search.ranks import normal_ranks
 
 Curve = Sequence[float]
 
-RATIO = 2  # between one checkpoint's epoch and the next
+EARLIEST, LATEST = 0.05, 0.7  # of a trial's length; a long one gets one more checkpoint before
+RATIO = 3  # between one checkpoint's epoch and the next
 SURE, USELESS = 0.6, 0.1  # agreement between an epoch's order and a later one
-PRIOR_WEIGHT = 1.0
-PRIOR_FROM = 8
+PRIOR_WEIGHT = 1.0  # a few finished trials outweigh it
 WITNESSES = 40  # the latest trials that went on are the ones that count
 
 
 def checkpoints(length: int) -> list[int]:
     """The epochs at which a trial is judged, latest first. The last epoch is never one."""
-    epochs = {math.ceil(length / RATIO**power) for power in range(1, length.bit_length() + 1)}
-    return sorted(epochs - {length}, reverse=True)
+    first = math.ceil(length * EARLIEST)
+    epochs = (round(first * RATIO**power) for power in range(2, -2, -1))
+    return [epoch for epoch in epochs if min(first, 3) <= epoch <= LATEST * length]
 
 
 def trust_in(epoch: int, curves: list[Curve], finished: list[Curve]) -> float:
@@ -31,10 +32,12 @@ def trust_in(epoch: int, curves: list[Curve], finished: list[Curve]) -> float:
         if checkpoint < epoch:
             break
         reached = [curve for curve in curves if len(curve) >= checkpoint]
-        prior = SURE if checkpoint * PRIOR_FROM >= length else USELESS
+        prior = SURE if checkpoint >= EARLIEST * length else USELESS
         agreement = _agreement(checkpoint, reached, later[-WITNESSES:], prior)
         trust = min(max((agreement - USELESS) / (SURE - USELESS), 0), 1)
-        if trust > 0.5:  # few trials finish, so an earlier checkpoint is measured by this one
+        # Few trials finish, so an earlier checkpoint is measured by this one. But where the length
+        # is itself searched, a lead at any epoch may only mean a shorter schedule.
+        if trust > 0.5 and min(map(len, finished)) == length:
             later = [(curve, curve[checkpoint - 1]) for curve in reached]
     return trust
 
