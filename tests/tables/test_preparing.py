@@ -51,6 +51,7 @@ def test_columns_are_understood_and_named(plan_of):
 @pytest.mark.parametrize(
     ("name", "cells", "kind"),
     [
+        ("store_id", [n % 20 for n in range(120)], "number"),
         ("year", range(1900, 2020), "number"),
         ("time", [f"{n % 24}:{n % 60:02}" for n in range(120)], "number"),
         ("day", [f"{n % 28 + 1}.{n % 9 + 1}.24" for n in range(120)], "date"),

@@ -153,6 +153,13 @@ def test_a_file_with_no_header_needs_a_flag(read):
     assert list(read("0,1,2,y\n0.5,0.1,3,a\n").frame) == ["0", "1", "2", "y"]
 
 
+def test_numbers_with_no_header_may_stand_below_a_title(tmp_path):
+    (tmp_path / "rows.csv").write_text("Readings\n# of May\n\n5.1,3.5,1.4\n4.9,3.0,1.3\n")
+    table = read_table(tmp_path / "rows.csv", headerless=True)
+    assert table.numbers("column1").tolist() == [5.1, 4.9]
+    assert table.notes == ["The table starts in row 4; skipped 2 rows."]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

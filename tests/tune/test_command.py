@@ -148,7 +148,7 @@ def test_a_table_gives_a_model_though_no_trial_finishes(lab):
         from trialyard.tune.tables import export_table, table_search
 
         search = table_search("iris", Options(), Path("model"), Budget(3600))
-        endless, budget = replace(search, module="endless"), Budget(5)
+        endless, budget = replace(search, module="endless"), Budget(7)
         search_and_export(endless, partial(export_table, budget), Path("model"), budget, None)
     """
     lab.write("model/endless.py", "import signal; signal.pause()")

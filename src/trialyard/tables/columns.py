@@ -99,7 +99,8 @@ def _is_id(column: Column, present: pd.Series, distinct: int) -> bool:
         return False
     counts_up = (present.diff().iloc[1:] == 1).mean()
     if named or _SERIAL_NAME.search(column.name):
-        return share > (0.5 if named and distinct > FEW else 0.95) or counts_up > 0.5
+        is_counter = counts_up > 0.5 and share > 0.25  # and not a few shops, listed in turn
+        return is_counter or share > (0.5 if named and distinct > FEW else 0.95)
     if present.between(*YEARS).all():
         return False
     dense = present.max() - present.min() < 1.5 * distinct

@@ -72,9 +72,12 @@ def to_frame(
                 "with --header-row, or --header-row 0 if there is none"
             )
         header_row = 0
+    above = sum(row[0] < number for row in head)
     if header_row == 0:
-        number, header = 0, [f"column{at + 1}" for at in range(len(header))]
-    elif above := sum(row[0] < number for row in head):
+        if above:
+            notes.append(f"The table starts in row {number}; skipped {counted(above, 'row')}.")
+        number, header = number - 1, [f"column{at + 1}" for at in range(len(header))]
+    elif above:
         notes.append(f"The header is row {number}; skipped {counted(above, 'row')} above it.")
     body = itertools.chain((row for row in head if row[0] > number), rows)
     frame, short = _collect(name, body, header)
