@@ -27,6 +27,13 @@ def test_flags_end_where_the_script_begins():
 
 
 @pytest.mark.parametrize(
+    ("cpus", "gpus", "seats"), [(1, 0, 11), (0.1, 0, 110), (9, 0, 0), (1, 0.4, 6), (1, 2, 1)]
+)
+def test_seats_are_counted_as_ray_fills_them(cpus, gpus, seats):
+    assert Cluster("head:1", cpus, gpus).seats([(0, 0), (3, 0), (8, 3)]) == seats
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--ray", "--ray needs a value"),

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from trialyard.cli.cluster_options import Cpus, Gpus, Ray
 from trialyard.tables.options import HELP
 
 DATA_HELP = (
@@ -35,6 +36,9 @@ def tune(
     device: Annotated[
         str | None, typer.Option(help="For images: auto, cpu, cuda, cuda:N or mps.")
     ] = None,
+    ray: Ray = None,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
     drop: Annotated[Texts, typer.Option(help=HELP["drop"])] = None,
     types: Annotated[Texts, typer.Option("--type", help=HELP["types"])] = None,
     test_share: Annotated[float | None, typer.Option(help=HELP["test_share"])] = None,
@@ -48,10 +52,12 @@ def tune(
     not_missing: Annotated[Texts, typer.Option(help=HELP["not_missing"])] = None,
 ) -> None:
     """Search for a model of your data within a budget, and export the best."""
+    from trialyard.launch.cluster.flags import chosen_cluster
     from trialyard.tables.options import Options, Spelling
     from trialyard.tune.budget import Budget, parse_budget
 
     clock = Budget(parse_budget(budget))
+    cluster = chosen_cluster(ray, cpus, gpus)
     spelling = Spelling(
         separator=separator,
         encoding=encoding,
@@ -76,4 +82,6 @@ def tune(
     from trialyard.tune.request import ImageOptions, tune_model
 
     images = ImageOptions(pretrained=pretrained, size=size, device=device)
-    tune_model(data, output.expanduser(), clock, options, images, port=port, force=force)
+    tune_model(
+        data, output.expanduser(), clock, options, images, port=port, force=force, cluster=cluster
+    )

@@ -12,6 +12,8 @@ from typing import Any, TextIO
 
 from trialyard.config.experiment import load_config
 from trialyard.errors import TrialyardError
+from trialyard.launch.cluster.flags import Cluster
+from trialyard.launch.cluster.survey import move_to_cluster
 from trialyard.launch.foreground_manager import Manager
 from trialyard.launch.foreground_progress import Progress, showing
 from trialyard.results.experiment import Experiment, open_experiment
@@ -37,12 +39,18 @@ class SearchFailed(SearchEnded):
 
 
 def run_search(
-    config: Path, *, port: int | None = None, deadline: float | None = None
+    config: Path,
+    *,
+    port: int | None = None,
+    deadline: float | None = None,
+    cluster: Cluster | None = None,
 ) -> Experiment:
     """Show the search's progress until it is done, or until `time.time()` reaches `deadline`."""
     settings, warnings = load_config(config)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
+    if cluster:
+        move_to_cluster(settings, cluster)
     with _noting_signals() as signals, contextlib.redirect_stdout(_Expendable(sys.stdout)):
         with contextlib.closing(Manager(settings, port)) as manager:
             status, errors = _follow(manager, deadline, signals)

@@ -19,6 +19,7 @@ from trialyard.patches.access import ui_address, with_token
 DEFAULT_PORTS = range(8080, 8280)
 STOP_SECONDS = 30
 LINGER_SECONDS = 5
+SERVERS = {"trialyard.launch.server", "trialyard.launch.cluster.relay"}
 
 
 class Manager:
@@ -73,10 +74,10 @@ class Manager:
             time.sleep(0.02)
 
     def _serves_trials(self, process: psutil.Process) -> bool:
-        """A warm server is no child of the manager, but ends by itself once that is gone."""
+        """A server is no child of the manager, but ends by itself once that is gone."""
         with contextlib.suppress(psutil.Error):
             words = process.cmdline()
-            return "trialyard.launch.server" in words and str(self._process.pid) in words
+            return not SERVERS.isdisjoint(words) and str(self._process.pid) in words
         return False
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from trialyard.errors import InputError, suggest
+from trialyard.launch.cluster.flags import Cluster
 from trialyard.tables.options import NAMED, Options, is_table, one_of
 from trialyard.tune.budget import Budget
 from trialyard.tune.output import claimed
@@ -33,24 +34,28 @@ def tune_model(
     *,
     port: int | None,
     force: bool,
+    cluster: Cluster | None = None,
 ) -> None:
     if not data:
         raise InputError("DATA is empty; give a table, an image folder or a data set's name")
     if Path(data).expanduser().resolve().is_relative_to(folder.resolve() / PREPARED):
         raise InputError(f"the search would replace {folder / PREPARED}; choose another folder")
     with claimed(folder, force):
+        from trialyard.tune.cluster import find_seats, seated
         from trialyard.tune.command import Conclude, search_and_export
         from trialyard.tune.image_export import export_network
 
+        seats = find_seats(cluster, for_images=not is_table(data)) if cluster else None
         conclude: Conclude
         if is_table(data):
             _refuse(dataclasses.asdict(images), f"is for images, and {data} is a table")
             from trialyard.tune.tables import export_table, table_search
 
-            search = table_search(data, options, folder, budget)
+            search = table_search(data, options, folder, budget, seats.count if seats else None)
             conclude = functools.partial(export_table, budget)
         else:
             search, conclude = _for_images(data, options, images, budget), export_network
+        search = seated(search, seats) if seats else search
         search_and_export(search, conclude, folder, budget, port)
 
 

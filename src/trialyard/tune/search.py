@@ -31,6 +31,7 @@ class Search:
     needs_trial: bool = True  # to have finished, for a model to be exported
     overtime: float = 0.0  # the share of the budget by which a late trial may outlast it
     warnings: list[str] = field(default_factory=list)
+    launcher_flags: list[str] = field(default_factory=list)
 
 
 def write_search(search: Search, folder: Path) -> Path:
@@ -38,7 +39,9 @@ def write_search(search: Search, folder: Path) -> Path:
     config: dict[str, Any] = {
         "experimentName": f"tune {search.name}",
         "searchSpaceFile": SPACE,
-        "trialCommand": shlex.join(["trialyard-exec", "-m", search.module, *search.arguments]),
+        "trialCommand": shlex.join(
+            ["trialyard-exec", *search.launcher_flags, "-m", search.module, *search.arguments]
+        ),
         "trialConcurrency": search.concurrency,
     }
     if search.seconds is not None:

@@ -17,10 +17,13 @@ FEWEST_TRIALS = 7
 SPARE_SHARE, MOST_SPARE_SECONDS = 0.1, 6  # after the search, for families with no finished trial
 
 
-def table_search(data: str, options: Options, folder: Path, budget: Budget) -> Search:
+def table_search(
+    data: str, options: Options, folder: Path, budget: Budget, seats: int | None = None
+) -> Search:
+    """`seats` is how many trials a cluster runs at once."""
     plan = prepare(data, folder / PREPARED, options, budget.left)
-    concurrency = usable_cores()  # a trial uses one
-    if plan.rows > LARGE_ROWS:
+    concurrency = seats or usable_cores()  # a trial uses one
+    if plan.rows > LARGE_ROWS and not seats:
         concurrency = min(concurrency, LARGE_CONCURRENCY)
     seconds = max(5, budget.left)  # the config must be worth running again
     each = seconds * min(0.5, concurrency / FEWEST_TRIALS)

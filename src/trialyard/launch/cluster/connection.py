@@ -91,19 +91,6 @@ def explained(error: BaseException, cluster: Cluster) -> TrialyardError:
     return TrialyardError(f"{where} failed: {lines[-1 if 'Traceback' in str(error) else 0]:.500}")
 
 
-def count_seats(cluster: Cluster) -> int:
-    """How many trials the live nodes could run at once, if they ran nothing else."""
-    seats = 0
-    for cpus, gpus in node_sizes():
-        fitting = int(cpus / cluster.cpus + 1e-9)
-        if cluster.gpus >= 1:
-            fitting = min(fitting, int(gpus // cluster.gpus))
-        elif cluster.gpus:  # a share cannot span two GPUs
-            fitting = min(fitting, int(gpus) * int(1 / cluster.gpus + 1e-9))
-        seats += fitting
-    return seats
-
-
 def node_sizes() -> list[tuple[float, float]]:
     """The CPUs and GPUs of each live node."""
     import ray

@@ -17,6 +17,7 @@ class Cluster:
         if not found or not 0 < int(found[2]) < 65536:
             raise InputError(f"--ray takes HOST:PORT or ray://HOST:PORT, got {address!r}")
         self.address, self.host, self.port = address, found[1].strip("[]"), int(found[2])
+        self.has_chosen_cpus = cpus is not None
         self.cpus, self.gpus = 1.0 if cpus is None else cpus, gpus or 0.0
         if not SMALLEST_SHARE <= self.cpus < 1e6:
             raise InputError(f"--cpus must be a number above 0, got {self.cpus:g}")
@@ -31,6 +32,18 @@ class Cluster:
     @property
     def needs(self) -> str:
         return amounts(self.cpus, self.gpus)
+
+    def seats(self, sizes: list[tuple[float, float]]) -> int:
+        """How many trials fit at once on idle nodes with these numbers of CPUs and GPUs."""
+        seats = 0
+        for cpus, gpus in sizes:
+            fitting = int(cpus / self.cpus + 1e-9)
+            if self.gpus >= 1:
+                fitting = min(fitting, int(gpus // self.gpus))
+            elif self.gpus:  # a share cannot span two GPUs
+                fitting = min(fitting, int(gpus) * int(1 / self.gpus + 1e-9))
+            seats += fitting
+        return seats
 
     def flags(self) -> list[str]:
         cpus = ["--cpus", f"{self.cpus:g}"] if self.cpus != 1 else []

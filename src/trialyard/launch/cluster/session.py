@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.errors import InputError, TrialyardError
-from trialyard.launch.cluster.connection import connect, count_seats, explained, require_ray
+from trialyard.launch.cluster.connection import connect, explained, node_sizes, require_ray
 from trialyard.launch.cluster.flags import Cluster
 from trialyard.launch.cluster.keeper import Keeper
 from trialyard.launch.cluster.mailbox import Mailbox, Request, trialyard_version
@@ -113,7 +113,7 @@ class Session:
         with self._lock:
             counted, seats = self._seats.get(cluster.needs, (-SEATS_SECONDS, 0))
             if time.monotonic() - counted >= SEATS_SECONDS:
-                seats = count_seats(cluster)
+                seats = cluster.seats(node_sizes())
                 self._seats[cluster.needs] = time.monotonic(), seats
             if seats:
                 self.needs_once_met.add(cluster.needs)

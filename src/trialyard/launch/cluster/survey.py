@@ -6,24 +6,18 @@ import re
 import shlex
 import subprocess
 import sys
-from dataclasses import dataclass
+from typing import Any
 
 from trialyard.errors import InputError, TrialyardError
-from trialyard.launch.cluster.connection import connect, count_seats, node_sizes, too_small
+from trialyard.launch.cluster.connection import connect, node_sizes, too_small
 from trialyard.launch.cluster.flags import Cluster, split_flags
 
 PATIENCE_SECONDS = 120
 _PYTHON = re.compile(r"(?<![^\s;&|(])(?:[\w./~-]*/)?(?:trialyard-exec|python[\d.]*)(?=\s)")
 
 
-@dataclass(frozen=True)
-class Capacity:
-    seats: int  # trials at once
-    most_cpus: float  # of a node that suits a trial
-
-
-def survey(cluster: Cluster) -> Capacity:
-    """Asks in a process of its own, since Ray prints much, and keeps its connection."""
+def survey(cluster: Cluster) -> list[tuple[float, float]]:
+    """Each node's CPUs and GPUs. A process of its own asks, since Ray prints much."""
     command = [sys.executable, "-P", "-m", __name__, *cluster.flags(), "SCRIPT"]
     try:
         asked = subprocess.run(
@@ -34,7 +28,22 @@ def survey(cluster: Cluster) -> Capacity:
         raise TrialyardError(f"the Ray cluster at {cluster.address} gives no answer") from None
     if "error" in answer:
         raise (InputError if asked.returncode == 2 else TrialyardError)(answer["error"])
-    return Capacity(**answer)
+    return [(cpus, gpus) for cpus, gpus in answer["sizes"]]
+
+
+def move_to_cluster(config: Any, cluster: Cluster) -> None:
+    """Rewrite the command of an NNI config, which the experiment stores, so a resume has it too."""
+    service = config.training_service
+    if getattr(service, "platform", None) != "local":
+        raise InputError("--ray needs `trainingService: {platform: local}`")
+    holder = config if config.trial_command else service
+    holder.trial_command = on_cluster(holder.trial_command, cluster)
+    seats, concurrency = cluster.seats(survey(cluster)), config.trial_concurrency
+    if seats != concurrency:
+        print(
+            f"note: the cluster fits {seats} trials at once, and trialConcurrency is {concurrency}",
+            file=sys.stderr,
+        )
 
 
 def on_cluster(command: str, cluster: Cluster) -> str:
@@ -54,15 +63,14 @@ def on_cluster(command: str, cluster: Cluster) -> str:
 def _answer(cluster: Cluster) -> tuple[dict[str, object], int]:
     try:
         connect(cluster)
-        if not (seats := count_seats(cluster)):
+        if not cluster.seats(sizes := node_sizes()):
             raise too_small(cluster)
     except TrialyardError as error:
         return {"error": str(error)}, error.exit_code
     import ray
 
-    most_cpus = max(cpus for cpus, gpus in node_sizes() if gpus >= cluster.gpus)
     ray.shutdown()
-    return {"seats": seats, "most_cpus": most_cpus}, 0
+    return {"sizes": sizes}, 0
 
 
 if __name__ == "__main__":
