@@ -180,8 +180,9 @@ class Cluster:
 
     def start(self, *worker_flags, workers=2):
         self.head, self.laptop = self._boot(has_data=True), self._boot(has_data=True)
-        # A dead node is noticed in about 5 s, not 20.
+        # A dead node is noticed in about 10 s, not a minute.
         health = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 0}
+        health |= {"health_check_timeout_ms": 2000, "health_check_failure_threshold": 4}
         self.head.start_ray(
             *("--head", "--num-cpus=0", "--num-gpus=0", "--include-dashboard=false"),
             *("--disable-usage-stats", "--ray-client-server-port=10001"),

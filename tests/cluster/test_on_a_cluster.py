@@ -148,6 +148,7 @@ def plain(cluster):
             workers={worker.ip for worker in cluster.workers},
         )
         experiment.stop()
+        wait_for(lambda: not lab.processes())
         return seen
 
 

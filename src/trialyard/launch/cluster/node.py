@@ -148,7 +148,7 @@ class _Run:
 
     def _pass_signals(self, process: subprocess.Popen) -> None:
         """Once the relay has given the trial up, or is gone, the trial is killed."""
-        number = 0
+        number: int | None = 0
         while number is not None:
             try:
                 number = self.mailbox.next_signal.remote(self.key).future().result()

@@ -52,15 +52,11 @@ class Session:
         import ray
 
         # On the head, because the cluster outlives any other node.
-        self.mailbox: Any = (
-            ray.remote(Mailbox)
-            .options(  # type: ignore[attr-defined]
-                num_cpus=0,
-                resources={"node:__internal_head__": 0.001},
-                max_concurrency=MOST_REQUESTS,
-            )
-            .remote()
-        )
+        on_the_head = {"node:__internal_head__": 0.001}
+        mailbox_class: Any = ray.remote(Mailbox)
+        self.mailbox = mailbox_class.options(
+            num_cpus=0, resources=on_the_head, max_concurrency=MOST_REQUESTS
+        ).remote()
         if (there := ray.get(self.mailbox.version.remote())) != trialyard_version():
             raise InputError(
                 f"the head of the Ray cluster at {self.cluster.address} has trialyard {there}, "
