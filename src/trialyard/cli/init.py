@@ -34,4 +34,4 @@ def init(directory: Annotated[Path, typer.Argument(help="Made if it is missing."
     except OSError as error:
         raise InputError(f"cannot write to {directory}: {error.strerror}") from None
     print(f"Wrote the workspace to {directory}. From there, run:")
-    print("  nnictl create --config experiments/fashion.yml")
+    print("  trialyard run experiments/fashion.yml")

@@ -23,7 +23,7 @@ def checkpoints(length: int) -> list[int]:
     return [epoch for epoch in epochs if min(first, 3) <= epoch <= LATEST * length]
 
 
-def trust_in(epoch: int, curves: list[Curve], finished: list[Curve]) -> float:
+def trust_in(epoch: int, curves: Sequence[Curve], finished: list[Curve]) -> float:
     """From 0, if the order at this checkpoint says nothing of the end, to 1."""
     length = max(map(len, finished))
     later = [(curve, curve[-1]) for curve in finished]
