@@ -14,6 +14,8 @@ from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.flags import Cluster, amounts
 
 DIAL_SECONDS = 5
+TRIES = 3
+_NO_CLIENT_SERVER = re.compile("Starting Ray client server failed|Proxy failed to Connect")
 TOKEN_ADVICE = "copy ~/.ray/auth_token from the head, or set RAY_AUTH_TOKEN"
 
 
@@ -32,16 +34,21 @@ def connect(cluster: Cluster, code: Path | None = None) -> None:
     _check_before_dialling(cluster)
     import ray
 
-    try:
-        ray.init(
-            cluster.address,
-            runtime_env={"working_dir": str(code)} if code else None,
-            log_to_driver=False,
-            logging_level=logging.WARNING,
-        )
-    except Exception as error:  # Ray's depend on the kind of address, and some are gRPC's
-        logging.exception("cannot connect")
-        raise explained(error, cluster) from None
+    for tries_left in reversed(range(TRIES)):
+        try:
+            ray.init(
+                cluster.address,
+                runtime_env={"working_dir": str(code)} if code else None,
+                log_to_driver=False,
+                logging_level=logging.WARNING,
+            )
+            return
+        except Exception as error:  # Ray's depend on the kind of address, and some are gRPC's
+            logging.exception("cannot connect")
+            # The process that the head starts for each client now and then dies at once.
+            if not (tries_left and _NO_CLIENT_SERVER.search(str(error))):
+                raise explained(error, cluster) from None
+            ray.shutdown()
 
 
 def _check_before_dialling(cluster: Cluster) -> None:
