@@ -104,7 +104,7 @@ def measure(name, count, concurrency, seconds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--concurrency", type=int, nargs="+", default=[64])
-    parser.add_argument("--rounds", type=int, default=6, help="trials, in concurrencies")
+    parser.add_argument("--rounds", type=int, default=10, help="trials, in concurrencies")
     parser.add_argument("--seconds", type=float, default=5, help="that each trial sleeps")
     parser.add_argument("--only", nargs="+", choices=SEARCHES, default=list(SEARCHES))
     args = parser.parse_args()
