@@ -1,4 +1,5 @@
 PYTHON ?= python3
+MARKS ?= not slow
 BIN := .venv/bin
 
 # Installs Debian packages, as root or through sudo. Fails where there is no apt.
@@ -16,7 +17,7 @@ test: setup
 		{ $(call apt_install,chromium); } || echo "The browser tests need chromium on PATH." >&2
 	@PATH=$$PATH:/usr/sbin:/sbin command -v ip >/dev/null || \
 		{ $(call apt_install,iproute2); } || echo "The Ray tests need ip from iproute2." >&2
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "$(MARKS)"
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -28,12 +28,12 @@ def free_port():
 
 def wait_for(condition, timeout=120):
     """Return the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > timeout:
             code = condition.__code__
             raise TimeoutError(f"gave up on {code.co_filename}:{code.co_firstlineno}")
-        time.sleep(0.05)
+        time.sleep(min(0.05 + waited / 20, 0.2))  # asking takes time from the awaited work
     return value
 
 

@@ -358,6 +358,7 @@ def tune_until_a_result(lab, *arguments):
     return said
 
 
+@pytest.mark.slow
 def test_tune_sends_its_table_and_gets_a_model_back(laptop):
     numbers = np.random.default_rng(0).normal(size=(300, 2)).round(3)
     laptop.write("t.csv", "a,b,sign\n" + "".join(f"{a},{b},{a > 0}\n" for a, b in numbers))
@@ -371,6 +372,7 @@ def test_tune_sends_its_table_and_gets_a_model_back(laptop):
     assert [row.split(",")[0] for row in rows] == ["prediction", "True", "False"]
 
 
+@pytest.mark.slow
 def test_tune_sends_images_and_pretrained_weights_and_gets_a_model_back(laptop):
     import timm
     from safetensors.torch import save_file

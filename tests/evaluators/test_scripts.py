@@ -94,7 +94,7 @@ def test_bad_input_is_one_line(script, capsys, name, flags, message):
     assert message in line
 
 
-@pytest.mark.parametrize("name", ["evaluators.md", "nas.md"])
+@pytest.mark.parametrize("name", ["evaluators.md", pytest.param("nas.md", marks=pytest.mark.slow)])
 def test_the_examples_in_the_docs_run(lab, name):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
     assert blocks

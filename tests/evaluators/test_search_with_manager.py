@@ -127,6 +127,7 @@ def test_nnictl_ranks_and_stops_a_search(lab):
     assert trial.parameters["sample"]["width"] == result["widths"][0]
 
 
+@pytest.mark.slow
 def test_a_dead_manager_ends_the_search_and_it_resumes(lab):
     hold(lab)
     search = Search(lab, "TPE")
@@ -181,7 +182,10 @@ def score_again(lab, dataset, evaluator, sample):
 
 @pytest.mark.parametrize(
     ("dataset", "evaluator", "pick"),
-    [("diabetes", "lightning", min), ("digits", "functional", max)],
+    [
+        ("diabetes", "lightning", min),
+        pytest.param("digits", "functional", max, marks=pytest.mark.slow),
+    ],
 )
 def test_the_shipped_search_prints_the_best_model(lab, page, dataset, evaluator, pick):
     port = free_port()

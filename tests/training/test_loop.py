@@ -186,7 +186,9 @@ def test_a_missing_device_is_an_error(name, message):
         pick_device(name)
 
 
-@pytest.mark.parametrize(("name", "size"), [("cnn", 28), ("small_cnn", 32)])
+@pytest.mark.parametrize(
+    ("name", "size"), [("cnn", 28), pytest.param("small_cnn", 32, marks=pytest.mark.slow)]
+)
 def test_the_cnns_pass_085_on_fashion(name, size):
     data = load("fashion-mnist", size=size)
     torch.manual_seed(0)
@@ -209,6 +211,7 @@ def test_se_resnext_learns_a_folder_of_real_images(tmp_path, monkeypatch, train)
     assert train("se_resnext50", data, **changes)[1][-1]["default"] > 0.75  # chance is a third
 
 
+@pytest.mark.slow
 def test_eager_and_compiled_training_agree():
     """In float64 and without dropout: in float32, rounding alone drives two runs apart."""
     from trialyard.models.se_resnext import SEResNeXt
