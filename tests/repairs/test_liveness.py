@@ -124,6 +124,36 @@ def test_a_tuner_that_waits_for_each_result_gets_through_its_points(lab):
     assert [trial.final for trial in experiment.wait()] == [1, 2, 3, 4, 5, 6]
 
 
+def test_a_stop_lets_a_busy_tuner_answer_and_exit(lab):
+    tuner = f"""
+        import atexit, pathlib, time
+        from nni.tuner import Tuner
+
+        folder = pathlib.Path({str(lab.folder)!r})
+        atexit.register((folder / "exited").touch)
+
+        class Busy(Tuner):
+            def update_search_space(self, space):
+                pass
+
+            def generate_parameters(self, parameter_id, **_):
+                (folder / "thinking").touch()
+                while not (folder / "go").exists():
+                    time.sleep(0.05)
+                return {{"x": 1}}
+    """
+    lab.write("mine.py", tuner)
+    experiment = lab.create(ECHO, tuner={"className": "mine.Busy"})
+    wait_for(lambda: (lab.folder / "thinking").exists())
+    experiment.manager.terminate()
+    wait_for(lambda: "STOPPING" in (experiment.folder / "log/nnimanager.log").read_text())
+    lab.write("go", "")
+    wait_for(lambda: not lab.processes())
+    assert (lab.folder / "exited").exists()
+    assert "Failed to send" not in (experiment.folder / "log/dispatcher.log").read_text()
+    assert not experiment.trials()
+
+
 def test_a_failed_search_stays_failed_until_it_is_mended_and_resumed(lab):
     experiment = lab.create("import trch", {"x": choice(0, 1, 2)}, maxTrialNumber=2)
     experiment.wait("ERROR")

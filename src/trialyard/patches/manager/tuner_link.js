@@ -75,11 +75,13 @@ class TunerLink extends EventEmitter {
     async stop() {
         const listening = server.channel && !this.closed;
         this.closed = true;
-        if (server.channel) {
-            server.sendCommand(commands.TERMINATE);
-        }
         if (listening && this.hasProcess) {
+            // NNI's way also hangs up, and a tuner in mid-answer then redials for half a minute.
+            server.channel.send({ type: commands.TERMINATE, content: '' });
             await Promise.race([this.group.ended, delay(EXIT_MS)]);
+            server.channel.close('stopped');
+        } else if (server.channel) {
+            server.sendCommand(commands.TERMINATE);
         }
         await this.group?.stop('SIGKILL');
     }
