@@ -43,9 +43,13 @@ def run_search(
     *,
     port: int | None = None,
     deadline: float | None = None,
+    overtime: float = 0,
     cluster: Cluster | None = None,
 ) -> Experiment:
-    """Show the search's progress until it is done, or until `time.time()` reaches `deadline`."""
+    """Show the search's progress until it is done, or until `time.time()` reaches `deadline`.
+
+    A late trial may take `overtime` seconds more, which the time left does not count.
+    """
     settings, warnings = load_config(config)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
@@ -53,7 +57,7 @@ def run_search(
         move_to_cluster(settings, cluster)
     with _noting_signals() as signals, contextlib.redirect_stdout(_Expendable(sys.stdout)):
         with contextlib.closing(Manager(settings, port)) as manager:
-            status, errors = _follow(manager, deadline, signals)
+            status, errors = _follow(manager, deadline, overtime, signals)
         experiment = open_experiment(manager.folder)
     resume = f"nnictl resume {experiment.id} --port {manager.port} --foreground"
     if status == "ERROR":
@@ -67,7 +71,9 @@ def run_search(
     return experiment
 
 
-def _follow(manager: Manager, deadline: float | None, signals: list[int]) -> tuple[str, list[str]]:
+def _follow(
+    manager: Manager, deadline: float | None, overtime: float, signals: list[int]
+) -> tuple[str, list[str]]:
     """Returns how the search ended, and the manager's errors."""
     print(f"Experiment {manager.id}. Web UI: {manager.address}", flush=True)
     progress = Progress(manager.folder, deadline)
@@ -77,7 +83,7 @@ def _follow(manager: Manager, deadline: float | None, signals: list[int]) -> tup
             refresh()
             if status in ("DONE", "ERROR", "STOPPED", "DIED"):
                 return status, errors
-            if deadline is not None and time.time() >= deadline:
+            if deadline is not None and time.time() >= deadline + overtime:
                 return "DONE", []
             time.sleep(POLL_SECONDS)
     return "STOPPED", []

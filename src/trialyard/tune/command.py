@@ -28,9 +28,9 @@ def search_and_export(
     _say(search.lines)
     for warning in search.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-    end = budget.deadline + search.overtime * budget.seconds
+    overtime = search.overtime * budget.seconds
     config = write_search(search, folder)
-    if end - time.time() < LEAST_SECONDS:
+    if budget.left + overtime < LEAST_SECONDS:
         spent = time.time() - budget.started
         late = budget.too_small(f"getting the data ready took {duration(spent)}", needed=3 * spent)
         if search.needs_trial:
@@ -43,7 +43,7 @@ def search_and_export(
     os.environ[DEADLINE_VARIABLE] = repr(budget.deadline)
     ended: SearchEnded | None = None
     try:
-        experiment = run_search(config, port=port, deadline=end)
+        experiment = run_search(config, port=port, deadline=budget.deadline, overtime=overtime)
     except SearchEnded as error:
         experiment, ended = error.experiment, error
     gc.freeze()  # or Python spends seconds of the budget on collecting torch's objects as it exits
