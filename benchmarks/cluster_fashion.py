@@ -16,7 +16,7 @@ def search(through_client, trials):
         machine, address = (
             (cluster.laptop, CLIENT_ADDRESS) if through_client else (cluster.head, ADDRESS)
         )
-        after = (trials or 24) // 4
+        after = trials // 4 if trials else 10
         outcome = search_through_a_death(cluster, machine.lab(), address, (), after, **settings)
     scores = [one.final["default"] for one in outcome.trials if one.finals and not one.message]
     return {

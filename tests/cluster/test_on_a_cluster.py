@@ -245,6 +245,7 @@ ASSESSOR = """
 """
 
 
+@pytest.mark.slow
 def test_a_stop_ends_remote_processes_and_a_resume_finds_their_files(cluster, head):
     def sleepers():
         commands = [command for worker in cluster.workers for command in worker.commands()]
@@ -329,6 +330,7 @@ def test_trials_whose_nodes_die_go_on_elsewhere_and_store_no_metric_twice(cluste
     assert len(nodes_of(finished)) == 1
 
 
+@pytest.mark.slow
 def test_the_fashion_search_loses_nothing_with_a_worker_and_exports(cluster, head):
     space = {"features": choice(16), "lr": choice(0.01, 0.1), "epochs": choice(10)}
     settings = {"searchSpace": space, "searchSpaceFile": None, "assessor": None}

@@ -31,9 +31,14 @@ def test_classification_reaches_its_threshold(script, reports, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_diabetes_reaches_its_threshold_and_tuning_beats_it(script, lab):
+def test_diabetes_reaches_its_threshold(script):
     untuned = script("diabetes.py")
     assert untuned["default"] == untuned["mse"] < 3400
+
+
+@pytest.mark.slow
+def test_tuning_beats_the_diabetes_recipe(script, lab):
+    untuned = script("diabetes.py")
     experiment = lab.start_shipped("diabetes", assessor=None, maxTrialNumber=4)
     trials = experiment.wait()
     assert [len(trial.curve) for trial in trials] == 4 * [100]

@@ -100,6 +100,7 @@ def check_resumed(lab, name, before):
     assert sorted(trial.parameter_id for trial in trials) == list(range(8))
 
 
+@pytest.mark.slow
 def test_ctrl_c_then_a_resume_with_a_larger_budget(lab):
     hold(lab)
     search = Search(lab, "GridSearch", trials=6)
@@ -115,6 +116,7 @@ def test_ctrl_c_then_a_resume_with_a_larger_budget(lab):
     wait_for(lambda: not lab.processes())
 
 
+@pytest.mark.slow
 def test_nnictl_ranks_and_stops_a_search(lab):
     hold(lab)
     search = Search(lab, "Random")
@@ -140,6 +142,7 @@ def test_a_dead_manager_ends_the_search_and_it_resumes(lab):
     check_resumed(lab, "TPE", experiment)
 
 
+@pytest.mark.slow
 def test_a_killed_search_resumes_in_place_of_its_manager(lab):
     hold(lab)
     search = Search(lab, "RegularizedEvolution")
@@ -154,6 +157,7 @@ def test_a_killed_search_resumes_in_place_of_its_manager(lab):
     wait_for(lambda: not lab.processes())
 
 
+@pytest.mark.slow
 def test_a_search_whose_trials_all_fail_says_why(lab):
     lab.write("broken", "")
     search = Search(lab, "Random", trials=3)

@@ -55,7 +55,12 @@ def config_for(lab, meta, **settings):
     return lab.config(SCRIPT, space, trialConcurrency=2, **{role: algorithm}, **settings)
 
 
-@pytest.mark.parametrize("meta", BUILT_IN, ids=lambda meta: meta.name)
+def slow_if_seldom_used(meta):
+    is_slow = meta.name in ("BOHB", "GP", "Curvefitting", "Evolution", "PBT", "Batch", "Random")
+    return pytest.param(meta, id=meta.name, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize("meta", list(map(slow_if_seldom_used, BUILT_IN)))
 def test_it_finishes_and_resumes_or_is_refused(lab, meta):
     count = {"BOHB": 40, "Curvefitting": 4}.get(meta.name, 14)
     config = config_for(lab, meta, maxTrialNumber=count)

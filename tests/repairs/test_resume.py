@@ -16,7 +16,9 @@ def test_a_random_kill_loses_nothing(lab, victim):
     assert play_round(lab, victim, random.Random(victim), "trialyard-exec") == {}
 
 
-@pytest.mark.parametrize("launcher", ["python", "trialyard-exec"])
+@pytest.mark.parametrize(
+    "launcher", [pytest.param("python", marks=pytest.mark.slow), "trialyard-exec"]
+)
 def test_two_crashes_in_a_row_leave_no_process_and_no_trial_behind(lab, launcher):
     space = {"x": choice(0, 1, 2, 3, 4)}
     settings = {"trialCommand": f"{launcher} trial.py", "trialConcurrency": 2, "maxTrialNumber": 5}

@@ -197,6 +197,7 @@ def test_the_cnns_pass_085_on_fashion(name, size):
     assert last.final()["test_accuracy"] > 0.85
 
 
+@pytest.mark.slow
 def test_se_resnext_learns_a_folder_of_real_images(tmp_path, monkeypatch, train):
     fashion = load("fashion-mnist")
     for split, source, count in (("train", fashion.train, 64), ("val", fashion.validation, 30)):

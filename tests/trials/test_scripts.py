@@ -103,6 +103,7 @@ def test_batch_norm_on_one_value_is_one_line(script):
     assert line.startswith("error: batch norm cannot train on a batch of one")
 
 
+@pytest.mark.slow
 def test_compiling_without_a_compiler_is_one_line(lab, tmp_path):
     env = {**lab.env, "CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     flags = ["--dataset", "digits", "--device", "cpu", "--compile"]
