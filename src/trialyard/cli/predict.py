@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from trialyard.cli import spelling_options
 from trialyard.errors import InputError
-from trialyard.tables.options import HELP, Spelling
+from trialyard.tables.options import Spelling
 
 
 def predict(
@@ -20,13 +21,13 @@ def predict(
     output: Annotated[
         Path | None, typer.Option("-o", "--output", help="The CSV file. By default stdout.")
     ] = None,
-    separator: Annotated[str | None, typer.Option(help=HELP["separator"])] = None,
-    encoding: Annotated[str | None, typer.Option(help=HELP["encoding"])] = None,
-    decimal: Annotated[str | None, typer.Option(help=HELP["decimal"])] = None,
-    date_order: Annotated[str | None, typer.Option(help=HELP["date_order"])] = None,
-    sheet: Annotated[str | None, typer.Option(help=HELP["sheet"])] = None,
-    header_row: Annotated[int | None, typer.Option(help=HELP["header_row"])] = None,
-    missing: Annotated[list[str] | None, typer.Option(help=HELP["missing"])] = None,
+    separator: spelling_options.Separator = None,
+    encoding: spelling_options.Encoding = None,
+    decimal: spelling_options.Decimal = None,
+    date_order: spelling_options.DateOrder = None,
+    sheet: spelling_options.Sheet = None,
+    header_row: spelling_options.HeaderRow = None,
+    missing: spelling_options.Missing = None,
 ) -> None:
     """Write CSV with a prediction for each input, in order, and the class probabilities."""
     from trialyard.bundles.loading import load_model

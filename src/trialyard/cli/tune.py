@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from trialyard.cli import spelling_options
 from trialyard.cli.cluster_options import Cpus, Gpus, Ray
 from trialyard.tables.options import HELP
 
@@ -42,13 +43,13 @@ def tune(
     drop: Annotated[Texts, typer.Option(help=HELP["drop"])] = None,
     types: Annotated[Texts, typer.Option("--type", help=HELP["types"])] = None,
     test_share: Annotated[float | None, typer.Option(help=HELP["test_share"])] = None,
-    separator: Annotated[str | None, typer.Option(help=HELP["separator"])] = None,
-    encoding: Annotated[str | None, typer.Option(help=HELP["encoding"])] = None,
-    decimal: Annotated[str | None, typer.Option(help=HELP["decimal"])] = None,
-    date_order: Annotated[str | None, typer.Option(help=HELP["date_order"])] = None,
-    sheet: Annotated[str | None, typer.Option(help=HELP["sheet"])] = None,
-    header_row: Annotated[int | None, typer.Option(help=HELP["header_row"])] = None,
-    missing: Annotated[Texts, typer.Option(help=HELP["missing"])] = None,
+    separator: spelling_options.Separator = None,
+    encoding: spelling_options.Encoding = None,
+    decimal: spelling_options.Decimal = None,
+    date_order: spelling_options.DateOrder = None,
+    sheet: spelling_options.Sheet = None,
+    header_row: spelling_options.HeaderRow = None,
+    missing: spelling_options.Missing = None,
     not_missing: Annotated[Texts, typer.Option(help=HELP["not_missing"])] = None,
 ) -> None:
     """Search for a model of your data within a budget, and export the best."""

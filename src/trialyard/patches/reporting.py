@@ -72,6 +72,14 @@ def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
         connection.close()
 
 
+def next_command(url: str) -> Any:
+    """Wait for the manager's next command to a trial. None if it is shutting down."""
+    status = 408
+    while status == 408:
+        status, body = exchange(url, "GET")
+    return json.loads(body) if status == 200 else None
+
+
 def confirm_delivery(channel: ModuleType) -> None:
     """NNI ignores the manager's answer, so a refused metric is lost in silence. It also sends
     localhost's traffic to any configured proxy."""
@@ -82,10 +90,7 @@ def confirm_delivery(channel: ModuleType) -> None:
 
     @replace(channel.HttpChannel)
     def receive(self: Any) -> Any:
-        status = 408
-        while status == 408:
-            status, body = exchange(self._url, "GET")
-        return json.loads(body) if status == 200 else None
+        return next_command(self._url)
 
 
 def _given_parameters(text: str) -> Any:

@@ -1,7 +1,6 @@
 """A remote trial's place on the manager's machine: its folder, its streams and its channel."""
 
 import contextlib
-import json
 import shutil
 import sqlite3
 from pathlib import Path
@@ -12,7 +11,7 @@ from trialyard.errors import TrialyardError
 from trialyard.launch.cluster.curve import Curve
 from trialyard.launch.cluster.outputs import STDERR, STDOUT, Delivery, is_log
 from trialyard.launch.cluster.transfer import Piece, inside, walk, write_batch
-from trialyard.patches.reporting import exchange
+from trialyard.patches.reporting import exchange, next_command
 from trialyard.trial import drop_beaten_checkpoints
 
 STAGE = ".arriving"  # files wait there until all of a delivery has come
@@ -40,12 +39,9 @@ class Home:
         if not self.channel:
             return None
         exchange(self.channel, "PUT", {"type": "request_parameter"})
-        status = 408
-        while status == 408:
-            status, body = exchange(self.channel, "GET")
-        if status != 200:
+        if (command := next_command(self.channel)) is None:
             raise TrialyardError("the experiment has ended")
-        return json.loads(body)
+        return command
 
     def kept_files(self) -> list[str]:
         """What an earlier run of the trial wrote, and the next must find."""
