@@ -1,6 +1,5 @@
 """Images to a network's inputs, by the steps that its training images took."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from trialyard.bundles.manifest import Preprocessing
 from trialyard.bundles.model import say
 from trialyard.bundles.scoring import batch_size
-from trialyard.data.images import UNREADABLE, fit_image, read_image
+from trialyard.data.images import UNREADABLE, fit_image, read_image, upright
 from trialyard.data.splits import Split
 from trialyard.errors import InputError
 
@@ -97,10 +96,7 @@ def image_batches(
 
 def _own_size(image: Any) -> tuple[int, ...]:
     if isinstance(image, Image.Image):
-        image = image.copy()
-        with contextlib.suppress(*UNREADABLE):  # odd tags fail only after the image is turned
-            ImageOps.exif_transpose(image, in_place=True)
-        return image.size[::-1]
+        return upright(image).size[::-1]
     try:
         with Image.open(Path(image).expanduser()) as file:
             return _own_size(file)

@@ -44,13 +44,19 @@ def read_image(path: str, shape: Sequence[int]) -> np.ndarray:
         raise InputError(f"cannot read the image {path}: {error}") from None
 
 
-def fit_image(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
-    """Upright pixels of `shape`, scaled to cover it and cropped at the centre."""
-    channels, height, width = shape
+def upright(image: Image.Image) -> Image.Image:
+    """A copy, turned as its EXIF tag says."""
     image = image.copy()
     # Pillow turns the image and then rewrites its EXIF, which fails on some cameras' odd tags.
     with contextlib.suppress(*UNREADABLE):
         ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def fit_image(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
+    """Upright pixels of `shape`, scaled to cover it and cropped at the centre."""
+    channels, height, width = shape
+    image = upright(image)
     if image.mode.startswith(("I", "F")):
         image = _in_8_bits(image)
     if image.has_transparency_data:
