@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import os
-import shutil
 import sys
 import time
 from collections.abc import Mapping
@@ -13,11 +12,10 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from trialyard.errors import TrialyardError
-from trialyard.files import atomic_write
+from trialyard.retention import rank_checkpoints
 
 __all__ = ["Trial"]
 
-KEPT_AT_EACH_END = 3  # finished trials that keep a checkpoint: a trial cannot know which end wins
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as CUDA and MPS, and the CPU, say it
 MARKER = ".trialyard"  # a checkpoints folder that has it may be deleted, here and by the manager
 
@@ -57,8 +55,9 @@ class Trial:
             line["diverged"] = True
         print(json.dumps(line, allow_nan=False, default=float), flush=True)
         if self._folder and (self._folder / "checkpoints" / MARKER).exists():
+            number = int(os.environ.get("NNI_TRIAL_SEQ_ID", 0))
             with contextlib.suppress(OSError):  # tidying must not fail a trial that has its result
-                _prune(self._folder / "checkpoints", score)
+                rank_checkpoints(self._folder / "checkpoints", score, number)
 
     def __enter__(self) -> "Trial":
         return self
@@ -92,25 +91,3 @@ class Trial:
 def _fail(message: str, exit_code: int) -> NoReturn:
     print(message, file=sys.stderr)
     raise SystemExit(exit_code) from None
-
-
-def _prune(checkpoints: Path, score: float) -> None:
-    """Mark this trial as finished, and delete the checkpoints of the experiment's middle ranks."""
-    if not math.isfinite(score):
-        shutil.rmtree(checkpoints)
-        return
-    with atomic_write(checkpoints / "score") as file:
-        file.write(f"{score!r} {int(os.environ.get('NNI_TRIAL_SEQ_ID', 0))}".encode())
-    drop_beaten_checkpoints(checkpoints.parents[1])
-
-
-def drop_beaten_checkpoints(trials: Path) -> None:
-    finished = []
-    for mark in trials.glob("*/checkpoints/score"):
-        with contextlib.suppress(OSError, ValueError):  # another trial is pruning too
-            value, number = mark.read_text().split()
-            finished.append((float(value), int(number), mark.parent))
-    lowest = sorted(finished)[:KEPT_AT_EACH_END]
-    highest = sorted(finished, key=lambda trial: (-trial[0], trial[1]))[:KEPT_AT_EACH_END]
-    for *_, folder in set(finished) - {*lowest, *highest}:
-        shutil.rmtree(folder, ignore_errors=True)

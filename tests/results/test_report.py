@@ -14,8 +14,8 @@ from trialyard.bundles.manifest import Manifest
 from trialyard.bundles.trials import MODEL_FOLDER
 from trialyard.bundles.writing import new_bundle
 from trialyard.errors import InputError
-from trialyard.report import write_report
 from trialyard.report.charts import parameter_axes, progress_chart, search_clock
+from trialyard.report.page import write_report
 from trialyard.report.ranges import edge_of, specs_of
 from trialyard.results.experiment import open_experiment
 

@@ -20,9 +20,7 @@ from trialyard.errors import InputError
 from trialyard.models import build
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
-from trialyard.training.checkpoints import architecture_change, read
-
-EVALUATOR_FORMAT = "trialyard evaluator checkpoint"
+from trialyard.training.checkpoints import EVALUATOR_FORMAT, architecture_change, read
 
 
 def pack_checkpoint(trial: TrialRecord, experiment: Experiment, folder: Path) -> str | None:

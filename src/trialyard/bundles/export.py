@@ -22,7 +22,7 @@ from trialyard.errors import InputError, TrialyardError
 from trialyard.results.database import DATABASE
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
-from trialyard.results.text import printable
+from trialyard.text import printable
 
 ONE_SHOT_FOLDER = "model"  # in the experiment's own, since a one-shot search has no trials
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from trialyard.bundles import pixels
 from trialyard.bundles.arrays import array_batches
 from trialyard.bundles.manifest import Preprocessing
-from trialyard.bundles.model import say
 from trialyard.data.layout import SUFFIXES, is_visible
 from trialyard.errors import InputError
 from trialyard.tables.options import Spelling
+from trialyard.text import say
 
 Inputs = Iterator[tuple[Tensor, list[str] | None]]  # batches, each with the names of its files
 

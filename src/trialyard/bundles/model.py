@@ -1,6 +1,5 @@
 """What `load_model` returns, whatever kind of model the bundle holds."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,6 @@ import numpy as np
 
 from trialyard.bundles.manifest import Label, Manifest
 from trialyard.errors import InputError
-from trialyard.results.text import printable
 from trialyard.tables.options import Spelling
 
 
@@ -20,7 +18,6 @@ class Batch:
 
     values: np.ndarray  # a row for each input: class probabilities, or the predicted numbers
     files: Sequence[str] | None = None  # the image that each row is about
-    chosen: np.ndarray | None = None  # class numbers, where they are not the likeliest
 
 
 class Model:
@@ -58,14 +55,8 @@ class Model:
         if not self.classes:
             values = batch.values.reshape(len(batch.values), -1)
             return values[:, 0] if values.shape[1] == 1 else values
-        chosen = batch.values.argmax(1) if batch.chosen is None else batch.chosen
         mixed = len(set(map(type, self.classes))) > 1
-        return np.array(self.classes, dtype=object if mixed else None)[chosen]
-
-
-def say(note: str) -> None:
-    """Tell the user what was skipped or assumed."""
-    print(printable(note), file=sys.stderr)
+        return np.array(self.classes, dtype=object if mixed else None)[batch.values.argmax(1)]
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

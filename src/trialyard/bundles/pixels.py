@@ -12,11 +12,11 @@ from PIL import Image
 from torch import Tensor
 
 from trialyard.bundles.manifest import Preprocessing
-from trialyard.bundles.model import say
 from trialyard.bundles.scoring import batch_size
 from trialyard.data.images import UNREADABLE, fit_image, read_image, upright
 from trialyard.data.splits import Split
 from trialyard.errors import InputError
+from trialyard.text import say
 
 SMALLEST_FLAT_IMAGE = 8  # a side; a shorter row of a square's length is hardly an image
 

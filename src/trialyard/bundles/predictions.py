@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trialyard.bundles.model import Batch, Model
-from trialyard.results.text import printable, spreadsheet_text
+from trialyard.text import printable, spreadsheet_text
 
 _HARMLESS = re.compile(r"[+-]+|[+-][\d.,]+%?")  # labels such as -1 or + come back as written
 

@@ -12,11 +12,11 @@ import pyarrow as pa
 from pyarrow import csv
 
 from trialyard.bundles.manifest import Preprocessing
-from trialyard.bundles.model import say
 from trialyard.errors import InputError
 from trialyard.tables.options import Spelling
 from trialyard.tables.reading import from_frame, read_table
 from trialyard.tables.table import Table
+from trialyard.text import say
 
 STREAMED_BYTES = 2**22  # a larger file is read in blocks of this size
 START_BYTES = 2**18

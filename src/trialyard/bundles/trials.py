@@ -10,10 +10,11 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
+from trialyard.results.database import DATABASE
+from trialyard.retention import drop_middle_ranks
 from trialyard.search.scores import score_of
 
 MODEL_FOLDER = "trialyard-model"
-KEPT_AT_EACH_END = 3  # a trial is not told which way the search goes
 UNFINISHED = ("WAITING", "RUNNING", "UNKNOWN")
 
 _running_in_process: list[Path] = []  # trials' folders; a retry runs within the trial that failed
@@ -63,7 +64,7 @@ def _keep_if_best(draft: Path, folder: Path) -> None:
 
 def drop_beaten_models(trial: Path) -> None:
     """Ranks come from the database, since a script may report any number, and then still fail."""
-    database = trial.parents[3] / "db/nni.sqlite"
+    database = trial.parents[3] / DATABASE
     ranked, beaten = [], []
     address = f"{database.as_uri()}?mode=ro"
     with contextlib.closing(sqlite3.connect(address, uri=True, timeout=1)) as connection:
@@ -73,9 +74,7 @@ def drop_beaten_models(trial: Path) -> None:
                 ranked.append((score, number, model))
             elif status not in UNFINISHED and model.parent != trial:
                 beaten.append(model)
-    lowest = sorted(ranked)[:KEPT_AT_EACH_END]
-    highest = sorted(ranked, key=lambda one: (-one[0], one[1]))[:KEPT_AT_EACH_END]
-    beaten += [model for *_, model in set(ranked) - {*lowest, *highest}]
+    drop_middle_ranks(ranked)
     for model in beaten:
         shutil.rmtree(model, ignore_errors=True)
 

@@ -23,7 +23,7 @@ def export(
     from trialyard.bundles.export import copy_bundle, export
     from trialyard.bundles.manifest import NAME
     from trialyard.results.experiment import open_experiment
-    from trialyard.results.text import assignments, printable
+    from trialyard.text import assignments, printable
 
     output = output.expanduser()
     if exp and os.path.exists(Path(source := os.path.expanduser(exp), NAME)):

@@ -14,7 +14,7 @@ def report(
     ] = Path("report.html"),
 ) -> None:
     """Write an experiment's report as one HTML page that works offline."""
-    from trialyard.report import write_report
+    from trialyard.report.page import write_report
     from trialyard.results.experiment import open_experiment
 
     experiment = open_experiment(exp)

@@ -25,7 +25,7 @@ def results(
     """List an experiment's trials, best first."""
     from trialyard.results import formats
     from trialyard.results.experiment import open_experiment
-    from trialyard.results.text import printable
+    from trialyard.text import printable
 
     gc.disable()  # it would search a million new objects again and again, and find no cycle
     experiment = open_experiment(exp)

@@ -1,27 +1,21 @@
 """Decoded data sets on disk. Trials map the same file, so they share one copy in memory."""
 
-import os
 import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
 from filelock import FileLock
 
 from trialyard.errors import TrialyardError
 from trialyard.files import atomic_write
+from trialyard.host import cache_folder
 
 VERSION = 1  # of an entry's layout; each version has a folder of its own
 
 # "classes": names; "shape": of one input; "splits": name -> (tensor or image paths, targets)
 Entry = dict[str, Any]
-
-
-def cache_folder() -> Path:
-    folder = os.environ.get("TRIALYARD_DATA") or platformdirs.user_cache_dir("trialyard")
-    return Path(folder).expanduser().absolute()
 
 
 def cached(key: str, make: Callable[[], Entry], stamp: str = "") -> Entry:

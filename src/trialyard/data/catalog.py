@@ -10,6 +10,7 @@ from trialyard.data.images import ImageFiles
 from trialyard.data.layout import warn
 from trialyard.data.splits import Data, Split
 from trialyard.errors import InputError, suggest
+from trialyard.text import plain_name
 
 # These are cached at their own size, and resized batch by batch.
 READERS = {
@@ -23,12 +24,7 @@ NAMES = (*READERS, "flowers-102")
 
 
 def known_name(typed: str) -> str | None:
-    """The data set that `typed` means, whatever its case and punctuation: CIFAR10 is cifar-10."""
-
-    def plain(name: str) -> str:
-        return name.strip().lower().replace("-", "").replace("_", "")
-
-    return next((name for name in NAMES if plain(name) == plain(typed)), None)
+    return next((name for name in NAMES if plain_name(name) == plain_name(typed)), None)
 
 
 def load(source: str | Path, *, size: int | None = None) -> Data:

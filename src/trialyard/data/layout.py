@@ -3,14 +3,13 @@
 import functools
 import hashlib
 import os
-import sys
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
 from trialyard.data.images import Labelled
 from trialyard.errors import InputError, suggest
-from trialyard.results.text import printable
+from trialyard.text import say
 
 SPLIT_FOLDERS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -94,7 +93,7 @@ def _folded(name: str) -> str:
 
 @functools.cache  # a script may load its data several times
 def warn(message: str) -> None:
-    print("warning:", printable(message), file=sys.stderr)
+    say(f"warning: {message}")
 
 
 def _refuse_splits_as_classes(folders: list[Path]) -> None:

@@ -10,7 +10,9 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from trialyard.errors import InputError
 from trialyard.evaluators.progress import Progress
+from trialyard.text import say
 from trialyard.training.checkpoints import (
+    EVALUATOR_FORMAT,
     VERSION,
     Checkpoint,
     architecture_change,
@@ -19,9 +21,6 @@ from trialyard.training.checkpoints import (
     write,
 )
 from trialyard.training.device import random_state, set_random_state
-from trialyard.training.progress import say
-
-FORMAT = "trialyard evaluator checkpoint"
 
 
 class LastEpoch(pl.callbacks.Checkpoint):
@@ -36,7 +35,7 @@ class LastEpoch(pl.callbacks.Checkpoint):
     def find(self) -> Path | None:
         """The file for Lightning to resume from."""
         prepare_folder(self.path.parent, self.path.name)
-        self.saved, self.losses, self.put_back = read(self.path, FORMAT), [], None
+        self.saved, self.losses, self.put_back = read(self.path, EVALUATOR_FORMAT), [], None
         if not self.saved:
             say(f"starting anew: no checkpoint in {self.path.parent}")
         return self.path if self.saved else None
@@ -80,7 +79,7 @@ class LastEpoch(pl.callbacks.Checkpoint):
         if not trainer.is_last_batch or math.isnan(self.losses[-1]):  # cut short, or diverged
             return
         extras = {
-            "format": FORMAT,
+            "format": EVALUATOR_FORMAT,
             "version": VERSION,
             "data": self.data,
             "optimizer": type(trainer.optimizers[0]).__name__,

@@ -11,7 +11,8 @@ import nni
 import pytorch_lightning as pl
 
 from trialyard.evaluators.report import is_one_shot
-from trialyard.training.progress import say, say_epoch
+from trialyard.text import say
+from trialyard.training.progress import say_epoch
 
 
 def validation_result(trainer: pl.Trainer, task: Any) -> dict[str, float]:

@@ -18,7 +18,7 @@ USAGE = """usage: trialyard-exec [--ray ADDRESS [--cpus N] [--gpus N]] [-u] SCRI
 As `python`, but started warm. -m MODULE may stand for SCRIPT.
 With --ray it runs on the Ray cluster at HOST:PORT or ray://HOST:PORT."""
 ATTEMPTS = 3
-CLUSTER_FLAGS = ("--ray", "--cpus", "--gpus")
+CLUSTER_FLAGS = ("--ray", "--cpus", "--gpus")  # importing them would slow each local trial
 FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 

@@ -17,7 +17,7 @@ from trialyard.launch.cluster.survey import move_to_cluster
 from trialyard.launch.foreground_manager import Manager
 from trialyard.launch.foreground_progress import Progress, showing
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.results.text import printable
+from trialyard.text import printable
 
 POLL_SECONDS = 0.25
 

@@ -18,8 +18,8 @@ from trialyard.results.database import Database
 from trialyard.results.experiment import TRIALS, Experiment, status_word
 from trialyard.results.history import History, record_of
 from trialyard.results.records import TrialRecord, flattened
-from trialyard.results.text import assignments, brief, duration, printable
 from trialyard.search.scores import direction_of
+from trialyard.text import assignments, brief, counted, duration, printable
 
 QUIET_SECONDS = 60  # the longest that a log goes without a line
 COLOURS = {"SUCCEEDED": "", "FAILED": "red", "DIVERGED": "yellow"}
@@ -77,7 +77,9 @@ class Progress:
         return (times[-1] - times[at_once - 1]) / (len(times) - at_once)
 
     def summary(self) -> str:
-        parts = [f"{len(self.ended)}{f'/{self.total}' if self.total else ''} trials done"]
+        done = len(self.ended)
+        count = f"{done}/{self.total} trials" if self.total else counted(done, "trial")
+        parts = [f"{count} done"]
         if self.best:
             parts.append(f"best {brief(self.best.score)} (trial {self.best.number})")
         if (left := self.seconds_left()) is None:

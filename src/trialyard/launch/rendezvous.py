@@ -6,6 +6,7 @@ import stat
 import sys
 import zlib
 
+WARM_SERVER = "trialyard.launch.server"
 MAX_SERVERS = 3  # per experiment; each holds its own copy of torch
 
 # Libraries read these as they load, so trials that differ in one cannot share a server.
@@ -25,14 +26,11 @@ def connect(target: list[str], command: list[str]) -> socket.socket:
     manager = os.environ.get("TRIALYARD_MANAGER_PID")
     if not manager:
         raise ColdStart("it runs outside a local experiment")
-    return meet(manager, _inherited(target), "trialyard.launch.server", ["learn", *command])
+    return meet(manager, _inherited(target), WARM_SERVER, ["learn", *command])
 
 
 def meet(manager: str, facts: list, module: str, arguments: list[str]) -> socket.socket:
-    """Connect to the server that `manager`'s trials share if they have these `facts` in common.
-
-    A new one runs `module` with its listening socket's descriptor, `manager` and `arguments`.
-    """
+    """Connect to the server that `manager`'s trials share if they have these `facts` in common."""
     text = ascii([module, facts]).encode()
     try:
         folder = _private_folder()
@@ -43,6 +41,12 @@ def meet(manager: str, facts: list, module: str, arguments: list[str]) -> socket
             return _start_and_dial(folder, path, manager, module, arguments)
     except OSError as error:
         raise ColdStart(f"its server cannot be reached ({error})") from None
+
+
+def server_command(
+    module: str, listener: socket.socket, manager: str, arguments: list[str]
+) -> list[str]:
+    return [sys.executable, "-P", "-m", module, str(listener.fileno()), manager, *arguments]
 
 
 def _private_folder() -> str:
@@ -97,9 +101,8 @@ def _start_and_dial(
             listener.bind(path)
             os.chmod(path, 0o600)
             listener.listen(1024)
-            server = [sys.executable, "-P", "-m", module, str(listener.fileno())]
             subprocess.Popen(
-                [*server, manager, *arguments],
+                server_command(module, listener, manager, arguments),
                 env={name: value for name, value in os.environ.items() if not _is_trials_own(name)},
                 pass_fds=[listener.fileno()],
                 start_new_session=True,

@@ -15,6 +15,7 @@ from typing import NoReturn
 from trialyard.launch import wire
 from trialyard.launch.forked_trial import Inheritance
 from trialyard.launch.imports import is_installed, plan_imports
+from trialyard.launch.rendezvous import WARM_SERVER, server_command
 from trialyard.launch.supervisor import open_pidfd, supervise
 from trialyard.patches.forked import has_acted_as_trial
 
@@ -121,14 +122,9 @@ class Server:
     def restart(self, mode: str) -> NoReturn:
         """Start afresh on the same socket; waiting clients stay queued."""
         self.listener.set_inheritable(True)
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "trialyard.launch.server",
-            str(self.listener.fileno()),
-        ]
-        command += [self.manager_pid, mode, *self.command]
+        command = server_command(
+            WARM_SERVER, self.listener, self.manager_pid, [mode, *self.command]
+        )
         os.execve(sys.executable, command, self.initial_environment)
 
     def end_with_experiment(self) -> None:

@@ -6,12 +6,9 @@ NNI waits 3 s for it however busy the machine is, and gives trials whichever `py
 import contextlib
 import errno
 import logging
-import math
 import os
 import socket
 import subprocess
-import sys
-import sysconfig
 import time
 from pathlib import Path
 from types import ModuleType
@@ -21,21 +18,13 @@ import psutil
 import requests
 
 from trialyard.errors import InputError, TrialyardError
+from trialyard.host import activated_path, usable_cores
 from trialyard.patches.access import issue_token, ui_address
 from trialyard.patches.tools import replace
 from trialyard.results.provenance import record_start
 from trialyard.search.scores import direction_of
 
 _logger = logging.getLogger("nni.experiment")
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, within its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 def _require_free_port(port: int) -> None:
@@ -71,11 +60,10 @@ def _spawn(args: Any, config: dict[str, Any], log: Path | None) -> subprocess.Po
     folder = Path(nni_node.__path__[0])
     command = [folder / "node", "--max-old-space-size=4096", "--max-semi-space-size=2"]
     command += ["--require", Path(__file__).with_name("manager") / "index.js", folder / "main.js"]
-    programs = dict.fromkeys([os.path.dirname(sys.executable), sysconfig.get_path("scripts")])
     env = {
         **os.environ,
         **_tuner_variables(config),
-        "PATH": os.pathsep.join([*programs, os.environ.get("PATH", os.defpath)]),
+        "PATH": activated_path(),
         "TRIALYARD_CORES": str(usable_cores()),
         "TRIALYARD_TOKEN": issue_token(args.port),
     }

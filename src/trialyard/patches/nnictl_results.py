@@ -9,11 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.errors import InputError, TrialyardError
-from trialyard.files import atomic_write
 from trialyard.patches.nnictl import ask_manager, listed_entry
 from trialyard.patches.tools import replace
-from trialyard.results.text import spreadsheet_text
+from trialyard.results.output import write_output
 from trialyard.search.scores import direction_of, score_of, worst_if_diverged
+from trialyard.text import spreadsheet_text
 
 
 def rank_trials(utils: ModuleType) -> None:
@@ -76,7 +76,5 @@ def export_whole(utils: ModuleType) -> None:
             curves = {r["trialJobId"]: r.setdefault("intermediate", []) for r in records}
             for metric in ask_manager(entry, "/metric-data?type=PERIODICAL"):
                 curves.get(metric["trialJobId"], []).append(json.loads(metric["data"]))
-        path = Path(args.path)
-        is_stream = path.exists() and not path.is_file()  # such as /dev/stdout
-        with path.open("wb") if is_stream else atomic_write(path.resolve()) as file:
-            file.write((_as_csv(records) if args.type == "csv" else json.dumps(records)).encode())
+        text = _as_csv(records) if args.type == "csv" else json.dumps(records)
+        write_output(Path(args.path), [text.encode()])

@@ -10,6 +10,7 @@ from typing import Any
 
 from trialyard.errors import InputError, suggest
 from trialyard.patches.tools import Function, wrap
+from trialyard.results.database import DATABASE
 
 _logger = logging.getLogger("nni.nnictl")
 
@@ -70,7 +71,7 @@ def _stopped_experiment(launcher: ModuleType, args: Namespace) -> Any:
         hint = suggest(args.id, listed) if listed else "there are none"
         raise InputError(f"unknown experiment {args.id!r}; {hint}")
     parent = os.path.abspath(os.path.expanduser(args.experiment_dir or entry["logDir"]))
-    database = Path(parent, args.id, "db", "nni.sqlite")
+    database = Path(parent, args.id, DATABASE)
     if not database.is_file():
         raise InputError(
             f"there is no {database}; --experiment_dir names the folder that holds {args.id}"

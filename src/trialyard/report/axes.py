@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from trialyard.results.text import brief
 from trialyard.search.space import is_number
+from trialyard.text import brief
 
 MOST_TICKS = 9
 ABSENT = -0.12  # where a trial lies that lacks the parameter, as under a nested choice

@@ -19,7 +19,7 @@ from trialyard.results.formats import spread, strict
 from trialyard.results.output import write_output
 from trialyard.results.provenance import read_starts
 from trialyard.results.records import TrialRecord, flattened
-from trialyard.results.text import brief, counted, duration, printable
+from trialyard.text import brief, counted, duration, printable
 
 ASSETS = Path(__file__).with_name("assets")
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from trialyard.report.axes import is_measurable
-from trialyard.results.text import brief
 from trialyard.search.space import SHAPES
+from trialyard.text import brief
 
 EDGE = 0.05  # of a range's width
 

@@ -9,7 +9,7 @@ from typing import Any
 from trialyard.bundles.manifest import Manifest
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
-from trialyard.results.text import brief
+from trialyard.text import brief
 
 # Outside an experiment the warm launcher is only a slower `python`.
 _LAUNCHER = re.compile(r"\A\s*(?:'[^']*/trialyard-exec'|(?:\S*/)?trialyard-exec)(?=\s+(?!--ray))")

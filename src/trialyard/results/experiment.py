@@ -13,8 +13,8 @@ from trialyard.results.history import History, imported_records, record_of
 from trialyard.results.locate import find_folder, is_searching
 from trialyard.results.nas import read_trials_in_process, with_strategy
 from trialyard.results.records import TrialRecord
-from trialyard.results.text import counted, printable
 from trialyard.search.scores import Direction, direction_of
+from trialyard.text import counted, printable
 
 TRIALS = Path("environments", "local-env", "trials")
 STATUS_WORDS = {

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 
 from trialyard.results.experiment import status_word
 from trialyard.results.records import TrialRecord, flattened
-from trialyard.results.text import brief, duration, printable, spreadsheet_text
+from trialyard.text import brief, duration, printable, spreadsheet_text
 
 FIELDS = ("id", "number", "status", "parameters", "score", "metrics", "curve", "seconds", "error")
 WIDEST_VALUE = 40

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from trialyard.errors import InputError
 from trialyard.results.database import DATABASE
-from trialyard.results.text import printable
+from trialyard.text import printable
 
 # An architecture search that runs in its own process has no manager, and so no database.
 NAS_MARK = Path("checkpoint", "evaluator.json")

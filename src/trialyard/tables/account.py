@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from trialyard.results.text import counted
 from trialyard.tables.options import KINDS
 from trialyard.tables.schema import Plan
 from trialyard.tables.splits import Splits
 from trialyard.tables.table import Table
 from trialyard.tables.target import Target
 from trialyard.tables.words import listed, quoted
+from trialyard.text import counted
 
 _HEADINGS = {"number": "Numbers", "category": "Categories", "date": "Dates", "text": "Text"}
 _MOST_SHOWN = 10

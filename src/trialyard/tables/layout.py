@@ -9,10 +9,10 @@ import pandas as pd
 import pyarrow as pa
 
 from trialyard.errors import InputError
-from trialyard.results.text import counted
 from trialyard.tables import words
 from trialyard.tables.limits import MAX_ROWS, check_shape
 from trialyard.tables.words import quoted
+from trialyard.text import counted
 
 Row = tuple[int, list[str]]  # its number in the file, and its cells
 

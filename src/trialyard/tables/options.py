@@ -1,12 +1,12 @@
 """What a user can settle about a table. Cheap to import, for the command line's sake."""
 
 import codecs
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trialyard.errors import InputError, suggest
+from trialyard.text import plain_name
 
 NAMED = ("breast-cancer", "diabetes", "iris", "wine")  # the tables that scikit-learn ships
 SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
@@ -104,7 +104,7 @@ def one_of(flag: str, typed: str | None, known: Collection[str]) -> str | None:
     if typed is None:
         return None
     for name in known:
-        if _plain(name) == _plain(typed):
+        if plain_name(name) == plain_name(typed):
             return name
     raise InputError(f"{flag} {typed!r} is not known; {suggest(typed, known)}")
 
@@ -113,7 +113,7 @@ def table_name(data: str) -> str | None:
     """The named table that `data` means, unless a file or folder has that name."""
     if Path(data).exists():
         return None
-    return next((name for name in NAMED if _plain(name) == _plain(data)), None)
+    return next((name for name in NAMED if plain_name(name) == plain_name(data)), None)
 
 
 def is_table(data: str) -> bool:
@@ -121,7 +121,3 @@ def is_table(data: str) -> bool:
     if path.exists():
         return not path.is_dir()
     return path.suffix.lower() in SUFFIXES or table_name(data) is not None
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[-_ ]", "", name.lower())

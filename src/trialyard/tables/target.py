@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from trialyard.errors import InputError
-from trialyard.results.text import counted
 from trialyard.tables import words
 from trialyard.tables.dates import are_times, look_like_dates
 from trialyard.tables.limits import MAX_CLASSES
 from trialyard.tables.table import Table
 from trialyard.tables.words import listed, quoted
+from trialyard.text import counted
 
 MIN_ROWS = 10
 FEW = 10  # so many distinct whole numbers, or fewer, are taken for classes

@@ -14,6 +14,7 @@ from trialyard.errors import InputError, TrialyardError
 from trialyard.files import atomic_write
 
 FORMAT = "trialyard checkpoint"
+EVALUATOR_FORMAT = "trialyard evaluator checkpoint"
 VERSION = 1
 
 Checkpoint = dict[str, Any]  # docs/checkpoints.md lists its keys

@@ -11,9 +11,10 @@ from torch import nn
 from trialyard.bundles.facts import Facts, remember
 from trialyard.bundles.saving import keep_for_export
 from trialyard.data.splits import Data
+from trialyard.text import say
 from trialyard.training.checkpoints import Checkpoints
 from trialyard.training.metrics import predict, scores_of
-from trialyard.training.progress import StepLog, say, say_epoch
+from trialyard.training.progress import StepLog, say_epoch
 from trialyard.training.run import Run, Watcher
 from trialyard.training.settings import Settings
 

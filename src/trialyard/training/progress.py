@@ -1,15 +1,11 @@
 """Lines of progress, on stderr."""
 
-import sys
 import time
 
 from torch import Tensor
 
+from trialyard.text import say
 from trialyard.training.metrics import top_k
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def say_epoch(number: int, epochs: int, metrics: dict[str, float], seconds: float) -> None:

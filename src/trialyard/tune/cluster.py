@@ -3,9 +3,9 @@
 import dataclasses
 from dataclasses import dataclass
 
+from trialyard.host import usable_cores
 from trialyard.launch.cluster.flags import Cluster
 from trialyard.launch.cluster.survey import survey
-from trialyard.patches.launcher import usable_cores
 from trialyard.tune.search import TUNER, Search
 
 MOST_AT_ONCE = 64

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from trialyard.errors import TrialyardError
 from trialyard.launch.foreground import SearchEnded, SearchFailed, run_search
-from trialyard.report import write_report
+from trialyard.report.page import write_report
 from trialyard.results.experiment import Experiment
-from trialyard.results.text import duration, printable
+from trialyard.text import duration, printable
 from trialyard.tune.budget import DEADLINE_VARIABLE, Budget
 from trialyard.tune.output import REPORT
 from trialyard.tune.search import CONFIG, Search, write_search

@@ -8,7 +8,7 @@ from trialyard.bundles.export import export
 from trialyard.bundles.trials import MODEL_FOLDER
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
-from trialyard.results.text import assignments, brief
+from trialyard.text import assignments, brief
 
 
 def export_network(experiment: Experiment, folder: Path) -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trialyard.data import Data
-from trialyard.results.text import counted, duration
+from trialyard.text import counted, duration
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_training import build_network
 from trialyard.tune.recipe import Recipe

@@ -10,9 +10,9 @@ from trialyard.data.catalog import known_name, load_within
 from trialyard.data.images import TooSlow
 from trialyard.data.layout import scan, stray_files
 from trialyard.errors import InputError
+from trialyard.host import usable_cores
 from trialyard.models.pretrained import Pretrained, published_settings, timm_name
-from trialyard.patches.launcher import usable_cores
-from trialyard.results.text import counted
+from trialyard.text import counted
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_plans import plan_convnet, plan_pretrained
 from trialyard.tune.image_training import build_network

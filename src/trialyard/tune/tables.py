@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from trialyard.patches.launcher import usable_cores
+from trialyard.host import usable_cores
 from trialyard.results.experiment import Experiment
-from trialyard.results.text import duration
 from trialyard.tables.conclusion import conclude
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
 from trialyard.tables.space import search_space, starting_points
+from trialyard.text import duration
 from trialyard.tune.budget import Budget
 from trialyard.tune.search import PREPARED, Search
 

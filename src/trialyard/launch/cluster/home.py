@@ -12,7 +12,7 @@ from trialyard.launch.cluster.curve import Curve
 from trialyard.launch.cluster.outputs import STDERR, STDOUT, Delivery, is_log
 from trialyard.launch.cluster.transfer import Piece, inside, walk, write_batch
 from trialyard.patches.reporting import exchange, next_command
-from trialyard.trial import drop_beaten_checkpoints
+from trialyard.retention import drop_beaten_checkpoints
 
 STAGE = ".arriving"  # files wait there until all of a delivery has come
 

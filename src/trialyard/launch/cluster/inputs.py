@@ -11,8 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
+from trialyard.host import cache_folder
 from trialyard.launch.cluster.shipment import MOST_DATA_FILES, Input
 from trialyard.launch.cluster.transfer import contents, digest, state_of, write_batch
 
@@ -29,8 +28,7 @@ def download(ask: Ask, folder: Path, offer: str, *arguments: str) -> None:
 
 def local_copy(wanted: Input, ask: Ask, notes: Path) -> Path:
     """Where this node has the input. `notes` is a folder that the experiment's trials share."""
-    cache = os.environ.get("TRIALYARD_DATA") or platformdirs.user_cache_dir("trialyard")
-    store = Path(cache).expanduser().absolute() / "shipped"
+    store = cache_folder() / "shipped"
     copy, is_shared = store / wanted.digest, notes / f"shared-{wanted.digest}"
     if is_shared.exists() or (not copy.exists() and _is_on_shared_disk(wanted)):
         is_shared.touch()

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import threading
 import time
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.errors import InputError, TrialyardError
+from trialyard.host import activated_path
 from trialyard.launch.cluster import inputs
 from trialyard.launch.cluster.channel import Channel, Command
 from trialyard.launch.cluster.mailbox import trialyard_version
@@ -104,11 +104,10 @@ class _Run:
 
     def _environment(self, keeper: int, folder: Path, url: str) -> dict[str, str]:
         given = self.order.variables
-        programs = dict.fromkeys([os.path.dirname(sys.executable), sysconfig.get_path("scripts")])
         own = {name: value for name, value in os.environ.items() if not name.startswith("NNI_")}
         environment = given | own
         environment |= {
-            "PATH": os.pathsep.join([*programs, own.get("PATH", os.defpath)]),
+            "PATH": activated_path(),
             "TRIALYARD_MANAGER_PID": str(keeper),
             "TRIALYARD_RELAY": url,
         }

@@ -2,9 +2,8 @@
 // for, and never ends a search that has run dry or only fails. This one acts on events.
 'use strict';
 
-const { spawn } = require('node:child_process');
-const { once } = require('node:events');
 const { Demand } = require('./demand');
+const { checkedSearchSpace } = require('./edited_space');
 const history = require('./history');
 const { nni, replace } = require('./tools');
 const { TrialLedger } = require('./trial_ledger');
@@ -294,24 +293,6 @@ class Manager extends upstream.NNIManager {
             this.setStatus('STOPPED');
         }
     }
-}
-
-// A space typed into the web UI gets the same checks as one in a file.
-async function checkedSearchSpace(config) {
-    const checker = spawn(global.nni.args.pythonInterpreter, [
-        '-P',
-        '-m',
-        'trialyard.config.edited_space',
-    ]);
-    let [output, problems] = ['', ''];
-    checker.stdout.on('data', text => (output += text));
-    checker.stderr.on('data', text => (problems += text));
-    checker.stdin.end(JSON.stringify(config));
-    const [code] = await once(checker, 'close');
-    if (code !== 0) {
-        throw new Error(problems.trim());
-    }
-    return JSON.parse(output.trim().split('\n').at(-1));
 }
 
 replace(upstream, 'NNIManager', Manager);

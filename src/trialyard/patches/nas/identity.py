@@ -7,8 +7,8 @@ from typing import Any
 
 from trialyard.errors import InputError
 from trialyard.files import atomic_write
+from trialyard.host import usable_cores
 from trialyard.patches.experiment import hide_traceback
-from trialyard.patches.launcher import usable_cores
 from trialyard.patches.nas.direction import main_strategy, settle
 from trialyard.patches.tools import Function, wrap
 from trialyard.results.nas import VERSION, read_identity

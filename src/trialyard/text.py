@@ -1,6 +1,8 @@
 """Values as short, harmless text."""
 
 import json
+import re
+import sys
 from typing import Any
 
 
@@ -9,6 +11,16 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(line: str) -> None:
+    """Progress and notes go to stderr, since stdout holds a command's result."""
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+def plain_name(name: str) -> str:
+    """Without case and punctuation: CIFAR10 is cifar-10."""
+    return re.sub(r"[-_\s]", "", name.lower())
 
 
 def brief(value: Any) -> str:
