@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any, Literal
 
 from trialyard.search.scores import signed
@@ -20,6 +21,10 @@ class Entry:
     state: Literal["running", "finished", "stopped", "failed"] = "running"
     curve: list[float] = field(default_factory=list)
     final: float = -math.inf
+    # These three are known only of a trial that this very tuner issued.
+    issued_at: float | None = None
+    seconds: float | None = None
+    had_company: bool = False
 
     @property
     def has_score(self) -> bool:
@@ -46,6 +51,12 @@ class Journal:
             self._by_id[trial] = self._by_point[point_key(point)] = Entry(point)
             self.entries.append(self._by_id[trial])
 
+    def issue(self, trial: Hashable, point: Any) -> None:
+        """Start a trial, and its clock."""
+        had_company = any(entry.state == "running" and entry.issued_at for entry in self.entries)
+        self.start(trial, point)
+        self._by_id[trial].issued_at, self._by_id[trial].had_company = monotonic(), had_company
+
     def finish(self, trial: Hashable, metric: Any) -> None:
         """Note a final result. Only the first counts, and none that comes after the trial's end."""
         entry = self._by_id[trial]
@@ -59,6 +70,8 @@ class Journal:
     def end_signed(self, trial: Hashable, curve: list[float], failed: bool) -> None:
         entry = self._by_id[trial]
         entry.curve = entry.curve or curve
+        if entry.issued_at and not entry.seconds:
+            entry.seconds = monotonic() - entry.issued_at
         if entry.state == "running":
             entry.state = "failed" if failed else "stopped"
 

@@ -9,11 +9,14 @@ from trialyard.search.cube import Cube, Point
 from trialyard.search.evidence import Evidence, cost_of_a_miss, gather
 from trialyard.search.gaussian_process import GaussianProcess
 from trialyard.search.journal import Entry
+from trialyard.search.pace import slowness_weights
 
 Array = np.ndarray
 
 SPREAD_OUT = 5  # scored trials before the model is asked
 OPTIMISM = 1.5  # in standard deviations; up to twice this where a bad guess is stopped early
+BOLD_TRIALS = 2  # for each parameter; optimism then fades
+HASTE = 0.2  # the hope that a point must add to be worth e times as long an epoch
 EARLIER_BEST = 2  # points of a warm start that run again
 MARGIN = 2  # after a range is narrowed, trials up to this many widths beyond it still count
 NEIGHBOURS, ROUNDS = 80, 2
@@ -67,10 +70,16 @@ class Planner:
         known = self._fit(entries, rng)
         best = known[np.argsort(-self._model.predict(self._features(known))[0])[:4]]
         optimism = OPTIMISM * (2 - cost_of_a_miss(entries))
-        hopes = self._hope(rows, optimism)
+        optimism *= min(1, BOLD_TRIALS * rows.shape[1] / max(len(entries), 1)) ** 0.5
+        slowness = slowness_weights(entries, self._cube.features(self._stack(entries)))
+
+        def worth(rows: Array) -> Array:
+            return self._hope(rows, optimism) - HASTE * self._cube.features(rows) @ slowness
+
+        hopes = worth(rows)
         for _ in range(ROUNDS):
             near = candidates.near(best, NEIGHBOURS)
-            rows, hopes = np.vstack([rows, near]), np.append(hopes, self._hope(near, optimism))
+            rows, hopes = np.vstack([rows, near]), np.append(hopes, worth(near))
             best = rows[np.argsort(-hopes)[:4]]
         if len(entries) % 3 == 0:
             return best[0]

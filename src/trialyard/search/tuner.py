@@ -83,7 +83,7 @@ class Tuner(NniTuner):
         point = point or self._planner.suggest(self._journal.entries, rng)
         if point is None:
             raise nni.NoMoreTrialError("every point of the search space has been tried")
-        self._journal.start(parameter_id, point)
+        self._journal.issue(parameter_id, point)
         return copy.deepcopy(point)
 
     def _starting_point(self, planner: Planner, rng: np.random.Generator) -> Point | None:

@@ -1,0 +1,79 @@
+"""The tuner's regard for time, on a clock that only the simulated epochs advance."""
+
+import statistics
+
+import pytest
+
+from harness import choice
+from simulation import Search
+from trialyard.search import Tuner, journal
+
+SPACE = {"width": choice(1, 2, 4, 8, 16), "x": {"_type": "uniform", "_value": [0, 1]}}
+EPOCHS = 3
+
+
+class TimedSearch(Search):
+    """Trials take turns by the clock, not by the epoch."""
+
+    def __init__(self, score, seconds, seed, workers):
+        super().__init__(
+            SPACE, lambda point: [score(point)] * EPOCHS, Tuner(seed=seed), None, workers
+        )
+        self.seconds, self.now, self.due = seconds, 1, {}
+
+    def run(self, trials):
+        while len(self.trials) < trials:
+            self.dispatcher.handle_request_trial_jobs(self.workers - len(self.running))
+            for trial in self.running:
+                self.due.setdefault(trial, self.now + EPOCHS * self.seconds(trial.point))
+            trial = min(self.running, key=self.due.get)
+            self.running.remove(trial)
+            self.now = self.due[trial]
+            while not (event := self._run_epoch(trial)):
+                pass
+            self._end(trial, event)
+        return self
+
+
+@pytest.fixture
+def points(monkeypatch):
+    def search(score, seconds, seed=0, workers=2):
+        timed = TimedSearch(score, seconds, seed, workers)
+        monkeypatch.setattr(journal, "monotonic", lambda: timed.now)
+        return timed.run(24).points
+
+    return search
+
+
+def by_x(point):
+    return -abs(point["x"] - 0.3)
+
+
+def wide_is_slow(point):
+    return point["width"]
+
+
+def wide_is_quick(point):
+    return 16 / point["width"]
+
+
+def test_of_equally_good_points_it_runs_the_quicker(points):
+    def usual_width(seconds):
+        late = [point for seed in range(4) for point in points(by_x, seconds, seed)[8:]]
+        return statistics.median(point["width"] for point in late)
+
+    assert usual_width(wide_is_slow) < 4 < usual_width(wide_is_quick)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slow_point_that_is_clearly_better_still_wins(points, seed):
+    def score(point):
+        return by_x(point) + point["width"] / 40
+
+    best = max(points(score, wide_is_slow, seed), key=score)
+    assert best["width"] == 16
+    assert best["x"] == pytest.approx(0.3, abs=0.1)
+
+
+def test_one_trial_at_a_time_repeats_whatever_the_clock_says(points):
+    assert points(by_x, wide_is_slow, workers=1) == points(by_x, wide_is_quick, workers=1)
