@@ -14,7 +14,7 @@ from benchmarks.common import isolate, print_table, temporary_lab
 from benchmarks.eight_trials import PEERS, write_for_torchvision
 from tests.harness import ROOT
 
-TARGET = 0.88
+TARGET, ON_THE_WAY = 0.88, 0.87
 SPACE = json.loads((ROOT / "search_spaces/fashion.json").read_text())
 MAXIMIZE = {"optimize_mode": "maximize"}
 
@@ -74,65 +74,66 @@ def optuna(lab, seed):
 CONTESTANTS = {"trialyard": ours, "Optuna": peer(optuna), "stock NNI": peer(stock_nni)}
 
 
-def seconds_to_target(results):
-    return min((seconds for seconds, score in results if score >= TARGET), default=math.inf)
+def seconds_to(accuracy, search):
+    return min((at for at, score in search["results"] if score >= accuracy), default=math.inf)
 
 
-def best_by(results, moment):
-    return max((score for seconds, score in results if seconds <= moment), default=0)
+def best_by(moment, search):
+    return max((score for at, score in search["results"] if at <= moment), default=0)
 
 
-def plot(runs, limit, path):
+def plot(runs, path):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
-    moments = range(limit + 1)
-    for index, (name, seeds) in enumerate(runs.items()):
-        curves = [[best_by(results, moment) for moment in moments] for results in seeds.values()]
+    for index, (name, searches) in enumerate(runs.items()):
+        moments = range(min(search["limit"] for search in searches) + 1)
+        curves = [[best_by(moment, search) for moment in moments] for search in searches]
         for curve in curves:
             axes.plot(moments, curve, color=f"C{index}", alpha=0.25, linewidth=0.8)
         median = list(map(statistics.median, zip(*curves, strict=True)))
         axes.plot(moments, median, color=f"C{index}", linewidth=2.2, label=name)
     axes.axhline(TARGET, color="grey", linestyle=":")
     axes.set(xlabel="Seconds since the command", ylabel="Best validation accuracy")
-    axes.set(xlim=(0, limit), ylim=(0.84, 0.89))
+    axes.set(xlim=(0, None), ylim=(0.84, 0.89))
     axes.set_title("Median of the seeds in bold; a search ends when it reaches 0.88", fontsize=10)
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)
 
 
-def row(name, seeds, limit):
+def row(name, searches):
+    limit = min(search["limit"] for search in searches)
+
     def shown(seconds):
         return f"{seconds:.0f}" if seconds <= limit else f"over {limit}"
 
-    times = [seconds_to_target(results) for results in seeds.values()]
-    best = statistics.median(best_by(results, limit) for results in seeds.values())
-    return {
-        "Search": name,
-        f"Seconds to {TARGET}": shown(statistics.median(times)),
-        "By seed": ", ".join(map(shown, times)),
-        "Median best accuracy at the end": f"{best:.4f}",
-    }
+    cells = {"Search": name}
+    for accuracy in (ON_THE_WAY, TARGET):
+        times = [seconds_to(accuracy, search) for search in searches]
+        cells[f"Median seconds to {accuracy}"] = shown(statistics.median(times))
+        cells[f"To {accuracy}, by seed"] = ", ".join(map(shown, times))
+    return cells
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--limit", type=int, default=300, help="seconds for one search")
+    parser.add_argument("--limit", type=int, default=300, help="seconds for each new search")
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     parser.add_argument("--keep", type=Path, help="save the searches here, and skip saved ones")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     isolate()
-    runs = json.loads(args.keep.read_text()) if args.keep and args.keep.exists() else {}
+    kept = json.loads(args.keep.read_text()) if args.keep and args.keep.exists() else {}
     for seed in range(args.seeds):
         for name in args.only:
-            if str(seed) not in runs.setdefault(name, {}):
-                runs[name][str(seed)] = CONTESTANTS[name](seed, args.limit)
+            if str(seed) not in kept.setdefault(name, {}):
+                results = CONTESTANTS[name](seed, args.limit)
+                kept[name][str(seed)] = {"limit": args.limit, "results": results}
                 if args.keep:
-                    args.keep.write_text(json.dumps(runs))
-    runs = {name: runs[name] for name in args.only}
-    print_table([row(name, seeds, args.limit) for name, seeds in runs.items()])
+                    args.keep.write_text(json.dumps(kept))
+    runs = {name: list(kept[name].values()) for name in args.only}
+    print_table([row(name, searches) for name, searches in runs.items()])
     if args.plot:
-        plot(runs, args.limit, args.plot)
+        plot(runs, args.plot)
