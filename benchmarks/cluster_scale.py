@@ -7,7 +7,9 @@ memory for each trial that runs at once.
 import argparse
 import contextlib
 import json
+import shutil
 import sys
+import tempfile
 import time
 from collections import Counter
 
@@ -18,13 +20,11 @@ from tests.cluster.machines import ADDRESS, Cluster, why_no_namespaces
 from tests.harness import ROOT, choice
 
 TRIAL = """
-    import sys, time, nni
+    import nni, sleeping
 
-    x = nni.get_next_parameter()["x"]
-    started = time.time()
-    time.sleep(float(sys.argv[1]))
-    nni.report_final_result({"default": x, "started": started, "ended": time.time()})
+    nni.report_final_result(sleeping.sleep(nni.get_next_parameter()["x"], *{arguments!r}))
 """
+PEERS = ROOT / "benchmarks/peers"
 SAMPLE_SECONDS = 3  # reading every process's memory takes time from the trials
 
 
@@ -55,11 +55,12 @@ class Usage:
         self.peak_bytes = max(self.peak_bytes, total)
 
 
-def with_trialyard(lab, usage, count, concurrency, seconds):
+def with_trialyard(lab, usage, count, gate, concurrency, seconds):
+    shutil.copy(PEERS / "sleeping.py", lab.folder)
     experiment = lab.create(
-        TRIAL,
+        TRIAL.format(arguments=(gate, concurrency, seconds)),  # as a flag, the gate would be copied
         {"x": choice(*range(count))},
-        trialCommand=f"trialyard-exec --ray {ADDRESS} trial.py {seconds}",
+        trialCommand=f"trialyard-exec --ray {ADDRESS} trial.py",
         trialConcurrency=concurrency,
     )
     ended = usage.follow(lambda: experiment.status() in ("DONE", "ERROR"))
@@ -67,10 +68,10 @@ def with_trialyard(lab, usage, count, concurrency, seconds):
     return ended, [(final["started"], final["ended"]) for final in finals]
 
 
-def with_tune(lab, usage, count, concurrency, seconds):
-    peer = ROOT / "benchmarks/peers/sleep_with_ray.py"
+def with_tune(lab, usage, count, gate, concurrency, seconds):
+    peer = PEERS / "sleep_with_ray.py"
     with (lab.folder / "log").open("w") as log:
-        arguments = (ADDRESS, count, concurrency, seconds)
+        arguments = (ADDRESS, count, gate, concurrency, seconds)
         process = lab.spawn("python", peer, *arguments, stdout=log, stderr=log)
     spans = lab.folder / "spans.json"
     ended = usage.follow(lambda: spans.exists() or process.poll() is not None)
@@ -82,20 +83,21 @@ SEARCHES = {"trialyard": with_trialyard, "tune": with_tune}
 
 
 def measure(name, count, concurrency, seconds):
-    with contextlib.closing(Cluster()) as cluster:
+    shared = tempfile.TemporaryDirectory(dir="/var/tmp")  # each machine has its own /tmp
+    with contextlib.closing(Cluster()) as cluster, shared as gate:
         cluster.start(f"--num-cpus={-(-concurrency // 2)}")
         lab = cluster.head.lab()
         usage, started = Usage(lab), time.time()
-        ended, spans = SEARCHES[name](lab, usage, count, concurrency, seconds)
+        ended, spans = SEARCHES[name](lab, usage, count, gate, concurrency, seconds)
     busiest = max(usage.cpu_seconds.values())
-    late = sorted(start for start, _ in spans)[len(spans) // 2 :]  # once the workers are up
+    all_up = sorted(start for start, _ in spans)[concurrency - 1]
     return {
         "": name,
         "Concurrency": concurrency,
         "Finished": f"{len(spans)} of {count}",
         "Most asleep at once": max(sum(a <= at < b for a, b in spans) for at, _ in spans),
-        "Trials/s, start included": f"{len(spans) / (ended - started):.1f}",
-        "Trials/s, second half": f"{(len(late) - 1) / (late[-1] - late[0]):.1f}",
+        "Seconds until then": f"{all_up - started:.0f}",
+        "Trials/s from then on": f"{len(spans) / (ended - all_up):.1f}",
         "Manager's MiB": f"{usage.peak_bytes / 2**20:.0f}",
         "Its busiest process, CPU ms a trial": f"{1000 * busiest / count:.0f}",
     }
@@ -104,16 +106,15 @@ def measure(name, count, concurrency, seconds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--concurrency", type=int, nargs="+", default=[64])
-    parser.add_argument("--rounds", type=int, default=10, help="trials, in concurrencies")
+    parser.add_argument("--rounds", type=int, default=5, help="trials, in concurrencies")
     parser.add_argument("--seconds", type=float, default=5, help="that each trial sleeps")
     parser.add_argument("--only", nargs="+", choices=SEARCHES, default=list(SEARCHES))
     args = parser.parse_args()
     if reason := why_no_namespaces():
         sys.exit(f"no network namespace can be made: {reason}")
-    print_table(
-        [
-            measure(name, args.rounds * concurrency, concurrency, args.seconds)
-            for concurrency in args.concurrency
-            for name in args.only
-        ]
-    )
+    rows = []
+    for concurrency in args.concurrency:
+        for name in args.only:
+            rows.append(measure(name, args.rounds * concurrency, concurrency, args.seconds))
+            print(rows[-1], file=sys.stderr, flush=True)
+    print_table(rows)

@@ -3,27 +3,26 @@
 import json
 import os
 import sys
-import time
 
 os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
 
 import ray
+import sleeping
 from ray import tune
 
-address, count, concurrency, seconds = sys.argv[1], *map(int, sys.argv[2:4]), float(sys.argv[4])
-os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(concurrency)
+address, count, gate, concurrency, seconds = sys.argv[1:]
+os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = concurrency
+ray.cloudpickle.register_pickle_by_value(sleeping)  # the workers cannot import it
 
 
 def objective(config):
-    started = time.time()
-    time.sleep(seconds)
-    tune.report({"default": config["x"], "started": started, "ended": time.time()})
+    tune.report(sleeping.sleep(config["x"], gate, concurrency, seconds))
 
 
 ray.init(address, log_to_driver=False)
 results = tune.Tuner(
     objective,
-    param_space={"x": tune.grid_search(list(range(count)))},
+    param_space={"x": tune.grid_search(list(range(int(count))))},
     tune_config=tune.TuneConfig(reuse_actors=True),  # the cluster's CPUs set the concurrency
     run_config=tune.RunConfig(storage_path=os.path.abspath("ray"), verbose=0),
 ).fit()
