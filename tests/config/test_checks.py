@@ -82,6 +82,15 @@ def test_one_mistake_is_one_problem(lab, settings, cause):
     assert lines[:-1] in ([], ["1 problem"])
 
 
+def test_a_misspelt_direction_is_not_also_called_unset(lab):
+    config = lab.config(
+        tuner=tuner("TPE", optimize_mode="maximise"), assessor={"name": "Medianstop"}
+    )
+    with pytest.raises(InputError, match="did you mean 'maximize'") as error:
+        load_config(config)
+    assert "is not set" not in str(error.value)
+
+
 def test_check_and_nnictl_list_the_same_problems_all_at_once(lab):
     lab.write("space.json", '{"a": {"_type": "choise", "_value": [1]}, "b": {"_type": "uniform"}}')
     lab.config(searchSpaceFile="space.json", maxTrialDuration="1 hour", tuner=tuner("TPEE"))

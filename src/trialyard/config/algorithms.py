@@ -191,12 +191,14 @@ def _rehearse(algorithm: Settings, role: str, findings: Findings, space: Any = N
 def _settle_direction(config: Settings, classes: dict[str, type], findings: Findings) -> None:
     stated: dict[str, str] = {}
     assumed: dict[str, str] = {}
-    open_to_it = []
+    open_to_it, is_misspelt = [], False
     for role in (role for role in ("tuner", "assessor") if role in config):
         mode = config[role].get("classArgs", {}).get("optimize_mode")
         if mode in DIRECTIONS:
             stated[role] = mode
-        elif mode is None and role in classes:
+        elif mode is not None:
+            is_misspelt = True  # which is an error of its own
+        elif role in classes:
             name = builtin_name(config[role])
             parameter = inspect.signature(classes[role]).parameters.get("optimize_mode")
             if name == "Curvefitting":
@@ -211,7 +213,7 @@ def _settle_direction(config: Settings, classes: dict[str, type], findings: Find
         findings.error("tuner.classArgs.optimize_mode", f"{clash}; give both the same direction")
     elif modes:
         mode = next(iter(modes.values()))
-        if not stated:
+        if not (stated or is_misspelt):
             findings.warn("tuner.classArgs.optimize_mode", f"is not set, so the search will {mode}")
         for role in open_to_it:
             config[role].setdefault("classArgs", {})["optimize_mode"] = mode

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from trialyard.errors import InputError
+from trialyard.text import counted
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Findings:
     def raise_errors(self) -> None:
         lines = self.errors + [f"warning: {warning}" for warning in self.warnings]
         if len(lines) > 1 and self.errors:
-            count = f"{len(self.errors)} problem{'s' if len(self.errors) > 1 else ''}"
+            count = counted(len(self.errors), "problem")
             raise InputError("\n  ".join([count, *lines]))
         if self.errors:
             raise InputError(self.errors[0])

@@ -16,7 +16,9 @@ def export_network(experiment: Experiment, folder: Path) -> list[str]:
     tied = [one for one in experiment.trials if one.succeeded and one.score == first.score]
     best = min(tied, key=_doubt)
     manifest = export(replace(experiment, trials=[best]), folder, overwrite=True)
-    tie = "" if best is first else f", as trial {first.number} has, but longer or with less loss"
+    tie = ""
+    if best is not first:
+        tie = f" (trial {first.number} ties, but is shorter or has more loss)"
     return [
         f"Best: trial {best.number}, score {brief(best.score)}{tie}",
         f"  {assignments(flattened(best.parameters))}",

@@ -8,7 +8,7 @@ from trialyard.tables.conclusion import conclude
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
 from trialyard.tables.space import search_space, starting_points
-from trialyard.text import duration
+from trialyard.text import counted, duration
 from trialyard.tune.budget import Budget
 from trialyard.tune.search import PREPARED, Search
 
@@ -31,7 +31,7 @@ def table_search(
         name=Path(data).name,
         lines=[
             *plan.lines,
-            f"Search: {concurrency} trials at once, each {duration(each)} at most.",
+            f"Search: {counted(concurrency, 'trial')} at once, each {duration(each)} at most.",
         ],
         warnings=plan.warnings,
         module="trialyard.tables.trial",

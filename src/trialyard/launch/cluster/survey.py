@@ -11,6 +11,7 @@ from typing import Any
 from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.connection import connect, node_sizes, too_small
 from trialyard.launch.cluster.flags import Cluster, split_flags
+from trialyard.text import counted
 
 PATIENCE_SECONDS = 120
 _PYTHON = re.compile(r"(?<![^\s;&|(])(?:[\w./~-]*/)?(?:trialyard-exec|python[\d.]*)(?=\s)")
@@ -41,7 +42,8 @@ def move_to_cluster(config: Any, cluster: Cluster) -> None:
     seats, concurrency = cluster.seats(survey(cluster)), config.trial_concurrency
     if seats != concurrency:
         print(
-            f"note: the cluster fits {seats} trials at once, and trialConcurrency is {concurrency}",
+            f"note: the cluster fits {counted(seats, 'trial')} at once, "
+            f"and trialConcurrency is {concurrency}",
             file=sys.stderr,
         )
 
