@@ -15,16 +15,15 @@ from collections import Counter
 
 import psutil
 
-from benchmarks.common import print_table
+from benchmarks.common import PEERS, print_table
 from tests.cluster.machines import ADDRESS, Cluster, why_no_namespaces
-from tests.harness import ROOT, choice
+from tests.harness import choice
 
 TRIAL = """
     import nni, sleeping
 
     nni.report_final_result(sleeping.sleep(nni.get_next_parameter()["x"], *{arguments!r}))
 """
-PEERS = ROOT / "benchmarks/peers"
 SAMPLE_SECONDS = 3  # reading every process's memory takes time from the trials
 
 

@@ -7,7 +7,9 @@ import tempfile
 
 import platformdirs
 
-from tests.harness import Lab
+from tests.harness import ROOT, Lab
+
+PEERS = ROOT / "benchmarks/peers"
 
 os.environ.setdefault("TRIALYARD_DATA", platformdirs.user_cache_dir("trialyard"))
 

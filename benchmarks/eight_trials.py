@@ -8,10 +8,9 @@ import sys
 import time
 from functools import partial
 
-from benchmarks.common import isolate, print_table, temporary_lab
+from benchmarks.common import PEERS, isolate, print_table, temporary_lab
 from tests.harness import ROOT, choice
 
-PEERS = ROOT / "benchmarks/peers"
 FEATURES, RATES = (128, 256, 512, 1024), (0.01, 0.03)
 SPACE = {"features": choice(*FEATURES), "lr": choice(*RATES)}
 POINTS = json.dumps([{"features": features, "lr": lr} for features in FEATURES for lr in RATES])

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.common import isolate, print_table, temporary_lab
-from benchmarks.eight_trials import PEERS, write_for_torchvision
+from benchmarks.common import PEERS, isolate, print_table, temporary_lab
+from benchmarks.eight_trials import write_for_torchvision
 from tests.harness import ROOT
 
 TARGET, ON_THE_WAY = 0.88, 0.87
