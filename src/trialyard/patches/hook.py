@@ -37,6 +37,7 @@ PATCHES: dict[str, list[str]] = {
     "nni.recoverable": ["command_loop.accept_text_ids"],
     "nni.runtime.command_channel.http": ["reporting.confirm_delivery"],
     "nni.runtime.command_channel.websocket.connection": ["access.authorize_websocket"],
+    "nni.runtime.config": ["registries.create_whole"],
     "nni.runtime.msg_dispatcher": ["dispatcher.install"],
     "nni.runtime.msg_dispatcher_base": ["command_loop.handle_in_order"],
     "nni.runtime.trial_command_channel.standalone": ["reporting.quiet_plain_runs"],
@@ -53,7 +54,9 @@ PATCHES: dict[str, list[str]] = {
         "nnictl.reach_the_right_manager",
     ],
     "nni.tools.nnictl.rest_utils": ["access.authorize_requests"],
+    "nni.tools.nnictl.ts_management": ["registries.change_services_in_turn"],
     "nni.tools.nnictl.updater": ["nnictl.check_new_space", "nnictl.update_the_right_manager"],
+    "nni.tools.package_utils.config_manager": ["registries.change_algorithms_in_turn"],
     "nni.trial": ["reporting.check_metrics"],
 }
 
