@@ -38,22 +38,33 @@ def gather(entries: list[Entry], rng: np.random.Generator, share: float = 1) -> 
     def progress_at(epoch: int) -> float:
         return math.log(epoch / first) / math.log(length / first) if epoch < length else 1
 
-    seen: list[tuple[Entry, float, float]] = []
+    # Flat lists: a tuple for each score would set off Python's slow full garbage collections.
+    seen: list[Entry] = []
+    progress: list[float] = []
+    scores: list[float] = []
+
+    def observe(entry: Entry, how_far: float, score: float) -> None:
+        seen.append(entry)
+        progress.append(how_far)
+        scores.append(score)
+
+    mark_progress = [(mark, progress_at(mark)) for mark in marks]
     for entry in entries:
         curve = entry.curve
         if entry.state == "failed":
-            seen.append((entry, 1, -math.inf))
+            observe(entry, 1, -math.inf)
             continue
-        seen += [(entry, progress_at(mark), curve[mark - 1]) for mark in marks if mark < len(curve)]
+        for mark, how_far in mark_progress:
+            if mark < len(curve):
+                observe(entry, how_far, curve[mark - 1])
         if entry.state == "finished":
-            seen.append((entry, 1, entry.final))
+            observe(entry, 1, entry.final)
         elif entry.state == "stopped" and curve:
-            seen.append((entry, progress_at(len(curve)), curve[-1]))
-    progress = np.array([progress for _, progress, _ in seen])
-    merits = merits_of(np.array([score for *_, score in seen]))
+            observe(entry, progress_at(len(curve)), curve[-1])
+    merits = merits_of(np.array(scores))
     kept = np.arange(len(seen))
     if len(seen) > (most := int(share * MOST_OBSERVATIONS)):
         best_first = np.argsort(-merits, kind="stable")
         best, rest = best_first[: most // 3], best_first[most // 3 :]
         kept = np.append(best, rng.choice(rest, most - len(best), replace=False))
-    return Evidence([seen[index][0] for index in kept], progress[kept], merits[kept])
+    return Evidence([seen[index] for index in kept], np.array(progress)[kept], merits[kept])

@@ -55,14 +55,15 @@ class Planner:
         if not entries and not self._earlier:
             row = [*candidates.completing({}), *rows][0]
         elif scored < SPREAD_OUT:
-            row = rows[self._distances(rows[:16], self._stack(entries + self._earlier)).argmax()]
+            tried = self._cube.features(self._stack(entries + self._earlier))
+            row = rows[self._distances(rows[:16], tried).argmax()]
         else:
             row = self._most_promising(rows, candidates, entries, rng)
         return self._cube.points(row[None])[0]
 
     def _distances(self, rows: Array, tried: Array) -> Array:
-        """From each row to the nearest that was tried."""
-        return cdist(self._cube.features(rows), self._cube.features(tried)).min(1)
+        """From each row to the nearest of `tried`, the features of the points that ran."""
+        return cdist(self._cube.features(rows), tried).min(1)
 
     def _most_promising(
         self, rows: Array, candidates: Candidates, entries: list[Entry], rng: np.random.Generator
@@ -71,7 +72,8 @@ class Planner:
         best = known[np.argsort(-self._model.predict(self._features(known))[0])[:4]]
         optimism = OPTIMISM * (2 - cost_of_a_miss(entries))
         optimism *= min(1, BOLD_TRIALS * rows.shape[1] / max(len(entries), 1)) ** 0.5
-        slowness = slowness_weights(entries, self._cube.features(self._stack(entries)))
+        tried = self._cube.features(self._stack(entries))
+        slowness = slowness_weights(entries, tried)
 
         def worth(rows: Array) -> Array:
             return self._hope(rows, optimism) - HASTE * self._cube.features(rows) @ slowness
@@ -84,7 +86,7 @@ class Planner:
         if len(entries) % 3 == 0:
             return best[0]
         # A model that is too sure would only polish its best point, so most points must keep away.
-        is_apart = self._distances(rows, self._stack(entries)) >= ROOM / len(entries) ** 0.5
+        is_apart = self._distances(rows, tried) >= ROOM / len(entries) ** 0.5
         return rows[np.lexsort((hopes, is_apart))[-1]]
 
     def _hope(self, rows: Array, optimism: float) -> Array:
