@@ -119,7 +119,7 @@ def row(name, searches):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--limit", type=int, default=300, help="seconds for each new search")
+    parser.add_argument("--limit", type=int, default=720, help="seconds for each new search")
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     parser.add_argument("--keep", type=Path, help="save the searches here, and skip saved ones")
     parser.add_argument("--plot", type=Path)
