@@ -35,12 +35,11 @@ KINDS = (
 def find_victim(lab, experiment, victim):
     if victim == "manager":
         return experiment.manager
-    for process in lab.processes():
-        with contextlib.suppress(psutil.Error):
-            is_trial = (lab.folder / f"pid-{process.pid}").exists()
-            if is_trial if victim == "trial" else "--exp_params" in process.cmdline():
-                return process
-    return None
+    if victim == "trial":
+        found = [one for one in lab.processes() if (lab.folder / f"pid-{one.pid}").exists()]
+    else:
+        found = lab.processes("--exp_params")
+    return found[0] if found else None
 
 
 def play_round(lab, victim, rng, launcher):

@@ -54,7 +54,7 @@ def memory_of_four(stock):
         experiment = start(lab, stock, 4, script, "seed", trialConcurrency=4)
         wait_for(lambda: sum(bool(trial.curve) for trial in experiment.trials()) == 4)
         sizes = {process: process.memory_full_info().pss / MIB for process in lab.processes()}
-        trials = [size for process, size in sizes.items() if "fashion.py" in str(process.cmdline())]
+        trials = [sizes[process] for process in lab.processes("fashion.py")]
         return sum(trials), sum(sizes.values())
 
 
@@ -63,7 +63,7 @@ def server_growth():
         experiment, sizes = start(lab, False, 500, trialConcurrency=2), {}
         for count in (50, 500):
             finish(experiment, count)
-            forks = [p for p in lab.processes() if "trialyard.launch.server" in p.cmdline()]
+            forks = lab.processes("trialyard.launch.server")
             server = min(forks, key=lambda process: (process.create_time(), process.pid))
             sizes[f"Server's RSS after {count} trials, MiB"] = (
                 f"{server.memory_info().rss / MIB:.1f}"

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import socket
 import sqlite3
 import subprocess
@@ -19,11 +20,20 @@ import yaml
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 
+# Each of pytest's workers has its own ports, below those that Linux hands out by itself.
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+_own_ports = range(20_000 + _worker, 32_768, _workers)
+_ports = iter(random.SystemRandom().sample(_own_ports, len(_own_ports)))
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays free until it is used: each is given once, even among parallel tests."""
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("no free port is left")
 
 
 def wait_for(condition, timeout=120):
@@ -110,12 +120,16 @@ class Lab:
     def listed(self):
         return json.loads((self.home / "nni-experiments/.experiment").read_text())
 
-    def processes(self):
-        """The live processes that descend from this lab, known by an inherited variable."""
+    def processes(self, command=""):
+        """The live processes that descend from this lab, known by an inherited variable.
+
+        `command` is a part of their command line. Any of them may end while it is read.
+        """
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("LAB_ID") == self.env["LAB_ID"]:
+                is_own = process.environ().get("LAB_ID") == self.env["LAB_ID"]
+                if is_own and command in " ".join(process.cmdline()):
                     found.append(process)
         return found
 

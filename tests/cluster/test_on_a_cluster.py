@@ -66,10 +66,6 @@ def listening_addresses(pid):
     return {row[1].partition(":")[0] for row in rows if row[3] == "0A"}
 
 
-def relays(lab):
-    return [one for one in lab.processes() if "trialyard.launch.cluster.relay" in one.cmdline()]
-
-
 PLAIN = """
     import sys
 
@@ -143,7 +139,7 @@ def plain(cluster):
             trials=trials,
             good=good,
             facts=[json.loads((trial.folder / "facts.json").read_text()) for trial in good],
-            relays=len(relays(lab)),
+            relays=len(lab.processes("trialyard.launch.cluster.relay")),
             listening=listening_addresses(cluster.laptop.init.pid),
             workers={worker.ip for worker in cluster.workers},
         )

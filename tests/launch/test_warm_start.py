@@ -1,5 +1,6 @@
 """A warm trial cannot tell itself from a cold one, except that its libraries are there."""
 
+import contextlib
 import json
 import os
 import signal
@@ -23,8 +24,13 @@ def manager(lab):
 
 
 def servers(lab):
-    forked = [p for p in lab.processes() if "trialyard.launch.server" in " ".join(p.cmdline())]
-    return [process for process in forked if os.getsid(process.pid) == process.pid]
+    """Without their forks, which have the same command and may end at any moment."""
+    found = []
+    for process in lab.processes("trialyard.launch.server"):
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(process.pid) == process.pid:
+                found.append(process)
+    return found
 
 
 def warm(lab, *arguments, **options):
@@ -180,6 +186,19 @@ def test_where_a_fork_is_unsafe_it_starts_cold_and_says_so(lab, manager):
     ] * 3
     del lab.env["TRIALYARD_MANAGER_PID"]
     assert "outside a local experiment" in warm(lab, "-u", "script.py").stderr
+
+
+def test_the_server_starts_without_leaving_a_zombie(lab, manager):
+    library = "import os, time; os.register_at_fork(after_in_child=lambda: time.sleep(0.2))"
+    lab.env["PYTHONPATH"] = str(lab.write("site-packages/slow_forks.py", library).parent)
+    script = """
+        import psutil, slow_forks
+
+        supervisor = psutil.Process().parent()
+        print(supervisor.parent().children() == [supervisor])
+    """
+    result = warm(lab, lab.write("script.py", script))
+    assert (result.stdout, result.stderr) == ("True\n", "")
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 5), (signal.SIGKILL, -9)])

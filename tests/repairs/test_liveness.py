@@ -31,9 +31,8 @@ def test_an_exception_in_an_algorithm_ends_in_error_with_the_cause(lab, line):
 def test_trials_in_flight_are_stored_after_the_tuner_is_killed(lab):
     experiment = lab.create(GATED, {"x": choice(2, 3)})
     wait_for(lambda: waiting_at_gate(experiment))
-    for process in experiment.manager.children(recursive=True):
-        if "--exp_params" in process.cmdline():
-            process.kill()
+    [tuner] = lab.processes("--exp_params")
+    tuner.kill()
     experiment.wait("ERROR")
     assert "SIGKILL" in experiment.get("check-status")["errors"][0]
     lab.write("go", "")

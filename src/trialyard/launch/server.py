@@ -138,8 +138,10 @@ class Server:
 
 
 def _hazard(new_modules: set[str]) -> str:
-    if os.fork() == 0:  # a first fork makes OpenBLAS put its thread pool away
+    if (child := os.fork()) == 0:  # a first fork makes OpenBLAS put its thread pool away
         os._exit(0)
+    with contextlib.suppress(ChildProcessError):  # an import may have reaped it
+        os.waitpid(child, 0)
     patience = time.monotonic() + THREAD_EXIT_SECONDS
     while len(os.listdir("/proc/self/task")) > 1:
         if time.monotonic() > patience:
