@@ -302,7 +302,13 @@ def test_trials_whose_nodes_die_go_on_elsewhere_and_store_no_metric_twice(cluste
         trialCommand=f"DOOMED='{' '.join(doomed)}' trialyard-exec --ray {CLIENT_ADDRESS} trial.py",
         trialConcurrency=4,
     )
-    wait_for(lambda: [len(one.curve + one.finals) for one in experiment.trials()] == [3, 3, 3, 4])
+
+    def all_wait_for_death():
+        trials = experiment.trials()
+        assert "FAILED" not in [trial.status for trial in trials], trials
+        return [len(trial.curve + trial.finals) for trial in trials] == [3, 3, 3, 4]
+
+    wait_for(all_wait_for_death)
     before = experiment.trials()
     for ip in doomed:
         cluster.kill_worker(ip)
@@ -408,6 +414,29 @@ def test_outside_an_experiment_it_runs_the_script_once(head):
     )
     result = head.run("trialyard-exec", "--ray", ADDRESS, "-m", "show", check=False)
     assert (result.returncode, result.stdout) == (7, "''\n")
+
+
+def test_a_client_tries_again_when_its_process_on_the_head_dies_as_it_starts(laptop):
+    """Ray's words depend on the moment of the death, which a test cannot choose."""
+    unlucky = """
+        import ray
+
+        connect = ray.init
+        failures = [
+            "in Datapath\\nRuntimeError: Starting Ray client server failed.",
+            "in start_specific_server\\npsutil.ZombieProcess: PID still exists",
+        ]
+
+        def init(*arguments, **options):
+            if failures:
+                raise ConnectionAbortedError(failures.pop())
+            return connect(*arguments, **options)
+
+        ray.init = init
+    """
+    laptop.env["PYTHONPATH"] = str(laptop.write("site/sitecustomize.py", unlucky).parent)
+    laptop.write("trial.py", "print('ran')")
+    assert laptop.run("trialyard-exec", "--ray", CLIENT_ADDRESS, "trial.py").stdout == "ran\n"
 
 
 def test_a_need_that_no_node_meets_gets_one_message(head):

@@ -15,7 +15,9 @@ from trialyard.launch.cluster.flags import Cluster, amounts
 
 DIAL_SECONDS = 5
 TRIES = 3
-_NO_CLIENT_SERVER = re.compile("Starting Ray client server failed|Proxy failed to Connect")
+_NO_CLIENT_SERVER = re.compile(
+    "Starting Ray client server failed|Proxy failed to Connect|in start_specific_server"
+)
 TOKEN_ADVICE = "copy ~/.ray/auth_token from the head, or set RAY_AUTH_TOKEN"
 
 
