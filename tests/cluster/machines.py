@@ -206,6 +206,19 @@ class Cluster:
         self.workers.remove(worker)
         worker.kill()
 
+    def wait_until_deaths_are_known(self):
+        """Ray counts a dead node's CPUs until its health checks have failed."""
+        script = f"""
+            import ray
+            from tests.harness import wait_for
+
+            ray.init({ADDRESS!r})
+            wait_for(lambda: sum(node["Alive"] for node in ray.nodes()) == {len(self.workers) + 1})
+        """
+        with contextlib.closing(self.head.lab()) as lab:
+            lab.env["PYTHONPATH"] = str(ROOT)
+            lab.run("python", lab.write("nodes.py", script))
+
     def _boot(self, has_data):
         self.machines.append(Machine(self, len(self.machines) + 1, has_data))
         return self.machines[-1]

@@ -339,6 +339,7 @@ def test_the_fashion_search_loses_nothing_with_a_worker_and_exports(cluster, hea
     try:
         outcome = search_through_a_death(cluster, head, ADDRESS, ["--gpus", 1], **settings)
     finally:
+        cluster.wait_until_deaths_are_known()
         cluster.add_workers(2 - len(cluster.workers))
     assert [(trial.status, len(trial.curve)) for trial in outcome.trials] == [("SUCCEEDED", 10)] * 2
     assert outcome.faults == dict.fromkeys(outcome.faults, 0)
