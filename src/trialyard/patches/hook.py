@@ -79,6 +79,10 @@ class _PatchingLoader(SourceFileLoader):
 
 
 def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    if name == "nni.nas.nn.pytorch._layers":
+        from trialyard.patches.nas import layers
+
+        return layers.find_spec(name)
     spec = PathFinder.find_spec(name, path) if _patches(name) or name in DEFERRED else None
     if spec and spec.origin:
         spec.loader = _PatchingLoader(name, spec.origin)
