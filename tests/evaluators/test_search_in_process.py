@@ -18,6 +18,7 @@ from nni.nas.experiment import NasExperiment, NasExperimentConfig
 from nni.nas.nn.pytorch import LayerChoice, ModelSpace, MutableLinear
 from nni.nas.space import model_context
 from nni.nas.strategy.middleware import Chain, Filter
+from nni.nas.utils import serializer
 from torch import nn
 
 from trialyard import load_model, save_model
@@ -271,6 +272,26 @@ def test_a_stopped_search_resumes(search, name):
         assert len(resumed.strategy.tuner._history["width",]) == 8
     if name == "evolution":
         assert [one.y for one in resumed.strategy._population] == finished[-4:]
+
+
+@pytest.mark.parametrize("kind", [serializer.TorchSerializer, serializer.JsonSerializer])
+def test_a_checkpoint_is_never_rewritten_in_place(search, home, monkeypatch, kind):
+    def start(trials):
+        evaluator = NniFunctionalEvaluator(report_width)
+        return search(Widths(), evaluator, strategy.GridSearch(seed=0), trials, id="saved")
+
+    monkeypatch.setattr(serializer, "_default_serializer", kind())
+    start(trials=1).run()
+    files = [
+        home / "saved/checkpoint" / name for name in ("config.json", f"state.ckpt{kind.suffix}")
+    ]
+    before = [file.read_bytes() for file in files]
+    with files[0].open("rb") as config, files[1].open("rb") as state:
+        resumed = start(trials=3)
+        resumed.resume()
+        assert [config.read(), state.read()] == before
+    assert nni.load(files[0].read_text())["maxTrialNumber"] == 3
+    assert len(resumed.export_top_models(8)) == 3
 
 
 def test_a_stored_history_is_read(search, home):

@@ -31,6 +31,32 @@ def read_own_checkpoints(module: ModuleType) -> None:
         found = module._find_path_with_prefix(path, self.suffix)
         return sys.modules["torch"].load(found, self._map_location, weights_only=False)
 
+    @wrap(module.JsonSerializer, "save")
+    def save_json(_: Function, self: Any, checkpoint: Any, path: Path) -> None:
+        _write_json(Path(f"{path}{self.suffix}"), checkpoint)
+
+
+def save_the_config_whole(module: ModuleType) -> None:
+    """Each checkpoint rewrites the config in place, and a resume fails on half of one."""
+
+    @replace(module.NasExperiment)
+    def save_checkpoint(self: Any) -> None:
+        folder = self._checkpoint_directory
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            _write_json(folder / "config.json", self.config.json())
+            if self._engine is not None:
+                module.get_default_serializer().save(self.state_dict(), folder / "state.ckpt")
+        except Exception:  # the search is worth more than its checkpoint
+            module._logger.exception("The checkpoint in %s was not saved.", folder)
+        else:
+            module._logger.info("Checkpoint saved to %s.", folder)
+
+
+def _write_json(path: Path, content: Any) -> None:
+    with atomic_write(path) as file:
+        file.write(sys.modules["nni"].dump(content, indent=2).encode())
+
 
 def order_architecture_weights(module: ModuleType) -> None:
     """DARTS lists its weights in the order of a set, which differs in the next process:
