@@ -202,21 +202,68 @@ def test_the_server_starts_without_leaving_a_zombie(lab, manager):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 5), (signal.SIGKILL, -9)])
-def test_signals_reach_the_trial(lab, manager, number, code):
+def test_signals_reach_the_trial_however_slow_the_command_is(lab, manager, number, code):
+    slowness = """
+        import signal, time
+
+        install = signal.signal
+        signal.signal = lambda *handling: time.sleep(0.2) or install(*handling)
+    """
     script = """
         import os, time
 
         try:
             print(os.getpid(), flush=True)
-            time.sleep(600)
+            while True:
+                time.sleep(0.05)  # a signal just before a sleep does not cut it short
         except KeyboardInterrupt:
             raise SystemExit(5)
     """
+    lab.env["PYTHONPATH"] = str(lab.write("site-packages/sitecustomize.py", slowness).parent)
     with lab.spawn("trialyard-exec", lab.write("script.py", script)) as client:
         trial = int(client.stdout.readline())
+        assert trial != client.pid
         client.send_signal(number)
         assert client.wait(60) == code
     wait_for(lambda: not psutil.pid_exists(trial))
+
+
+def test_an_interrupt_while_the_trial_is_forked_ends_it(lab, manager):
+    library = """
+        import os, signal
+
+        forks = []
+        os.register_at_fork(after_in_child=lambda: forks.append(1))
+        os.register_at_fork(after_in_child=lambda: forks[1:] and signal.raise_signal(2))
+    """
+    lab.env["PYTHONPATH"] = str(lab.write("site-packages/interrupting.py", library).parent)
+    result = warm(lab, lab.write("script.py", "import interrupting; print('trained')"))
+    assert (result.returncode, result.stdout) == (-signal.SIGINT, "")
+
+
+@pytest.mark.parametrize("moment", ["threading._register_atexit", "atexit.register", "Finaliser"])
+def test_an_interrupt_at_exit_keeps_a_failure_and_its_output(lab, manager, moment):
+    script = f"""
+        import atexit, functools, signal, threading
+
+        class Finaliser:
+            def __init__(self, function):
+                self.function = function
+
+            def __del__(self):
+                self.function()
+
+        atexit.register(print, "at exit")
+        kept = {moment}(functools.partial(signal.raise_signal, signal.SIGINT))
+        raise SystemExit(3)
+    """
+    lab.env.pop("PYTHONUNBUFFERED", None)
+    path = lab.write("script.py", script)
+    cold, forked = lab.run("python", path, check=False), warm(lab, path)
+    assert (forked.returncode, forked.stdout) == (cold.returncode, cold.stdout)
+    assert forked.returncode in (3, -signal.SIGINT)
+    assert forked.stdout == "at exit\n"
+    assert servers(lab)
 
 
 def test_the_server_is_private_restarts_and_ends_with_the_experiment(lab):

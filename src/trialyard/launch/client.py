@@ -6,6 +6,7 @@ once per trial, so it imports little.
 
 import contextlib
 import os
+import select
 import signal
 import socket
 import sys
@@ -70,14 +71,17 @@ def _run_warm(arguments: list[str]) -> int:
 
 
 def _stand_in(supervisor: socket.socket) -> int | None:
-    """Returns how the trial ended, or None if the other side is gone."""
-
-    def forward(number: int, _frame: object) -> None:
-        with contextlib.suppress(OSError):
-            supervisor.send(bytes([number]))
-
+    """Lets the trial start. Returns how it ended, or None if the other side is gone."""
+    # Through a pipe, since a handler would not run for a signal that came just before the wait.
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
     for name in FORWARDED:
-        signal.signal(getattr(signal, name), forward)
+        signal.signal(getattr(signal, name), lambda *_: None)
+    with contextlib.suppress(OSError):
+        supervisor.send(wire.READY)
+        while signals in select.select([supervisor.fileno(), signals], [], [])[0]:
+            supervisor.send(os.read(signals, 1))
     try:
         return int(wire.receive(supervisor)[0]["exit"])
     except (OSError, EOFError):

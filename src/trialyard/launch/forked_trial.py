@@ -49,7 +49,10 @@ def run_trial(
     main = sys.modules["__main__"] = ModuleType("__main__")
 
     code = _run(inheritance.target, main)
-    threading._shutdown()  # type: ignore[attr-defined]
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+    except BaseException:  # an interrupt ends the wait for threads, and no more
+        sys.excepthook(*sys.exc_info())
     atexit._run_exitfuncs()
     if inheritance.teacher and os.getpid() == pid and len(sys.modules) > preloaded:
         with contextlib.suppress(OSError, RuntimeError):
@@ -65,6 +68,7 @@ def _run(target: list[str], main: ModuleType) -> int:
         try:
             _reseed()
             adopt_trial()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             if target[0] == "-m":
                 runpy._run_module_as_main(target[1])  # type: ignore[attr-defined]
             else:
@@ -109,6 +113,8 @@ def _exit(code: int, main: ModuleType) -> NoReturn:
     """End without taking the libraries apart, which costs more than a short trial."""
     with contextlib.suppress(Exception):
         sys.stdout.flush()
+        if callable(signal.getsignal(signal.SIGINT)):
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # as Python does at this point
     for name in reversed(list(vars(main))):  # so that the script's objects are finalised
         if not isinstance(vars(main)[name], ModuleType) and not name.startswith("__"):
             vars(main)[name] = None

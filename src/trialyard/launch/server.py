@@ -115,9 +115,10 @@ class Server:
                 wire.send(client, {"cold": self.hazard})
             else:
                 wire.send(client, {"note": self.plan.note})
-                supervise(client, request, streams, self.inheritance)
+                if client.recv(1) == wire.READY:
+                    supervise(client, request, streams, self.inheritance)
         finally:
-            os._exit(0)
+            os._exit(1)  # a trial that fails outside its script ends here too
 
     def restart(self, mode: str) -> NoReturn:
         """Start afresh on the same socket; waiting clients stay queued."""

@@ -32,6 +32,8 @@ def supervise(
     client: socket.socket, request: dict, streams: list[int], inheritance: Inheritance
 ) -> None:
     os.setpgid(0, 0)
+    # Python drops an interrupt that comes as it sets up a fork. The trial unblocks it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     trial = os.fork()
     if trial == 0:
         os.setpgid(0, 0)

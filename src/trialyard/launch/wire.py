@@ -3,6 +3,7 @@
 import marshal
 import socket
 
+READY = b"\0"  # the client passes signals on from now, a byte each, so its trial may start
 _HEADER_BYTES = 4
 
 

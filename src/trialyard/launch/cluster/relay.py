@@ -64,6 +64,8 @@ class Relay:
             request, streams = wire.receive(proxy)
             with open(streams[0], "wb") as stdout, open(streams[1], "wb") as stderr:
                 wire.send(proxy, {})
+                if proxy.recv(1) != wire.READY:
+                    return
                 trial = RemoteTrial(self.session, request, self.manager_environment, stdout, stderr)
                 _in_background(trial.obey, proxy)
                 wire.send(proxy, {"exit": trial.run()})
