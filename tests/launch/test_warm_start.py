@@ -266,6 +266,23 @@ def test_an_interrupt_at_exit_keeps_a_failure_and_its_output(lab, manager, momen
     assert servers(lab)
 
 
+def test_an_interrupt_at_exit_ends_a_trial_that_closed_its_output(lab, manager):
+    script = """
+        import functools, signal, sys
+
+        class Interrupting:
+            __del__ = functools.partial(signal.raise_signal, signal.SIGINT)
+
+        kept = Interrupting()
+        sys.stdout.close()
+    """
+    path = lab.write("script.py", script)
+    cold, forked = lab.run("python", path, check=False), warm(lab, path)
+    assert vars(forked) == vars(cold)
+    assert forked.returncode == -signal.SIGINT
+    assert servers(lab)
+
+
 def test_the_server_is_private_restarts_and_ends_with_the_experiment(lab):
     script = (
         GATED + "    print(nni.get_trial_id(), nni.get_sequence_id(), nni.get_experiment_id())\n"

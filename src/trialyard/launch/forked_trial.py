@@ -113,6 +113,7 @@ def _exit(code: int, main: ModuleType) -> NoReturn:
     """End without taking the libraries apart, which costs more than a short trial."""
     with contextlib.suppress(Exception):
         sys.stdout.flush()
+    with contextlib.suppress(ValueError):  # off the main thread
         if callable(signal.getsignal(signal.SIGINT)):
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # as Python does at this point
     for name in reversed(list(vars(main))):  # so that the script's objects are finalised
