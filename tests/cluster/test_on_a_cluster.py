@@ -417,6 +417,35 @@ def test_outside_an_experiment_it_runs_the_script_once(head):
     assert (result.returncode, result.stdout) == (7, "''\n")
 
 
+@pytest.mark.slow
+def test_an_interrupt_reaches_the_trial_however_slow_the_command_is(head):
+    slowness = """
+        import signal, sys, time
+
+        # For longer than a remote trial takes to start.
+        if any(word.endswith("/trialyard-exec") for word in sys.orig_argv[:2]):
+            install = signal.set_wakeup_fd
+            signal.set_wakeup_fd = lambda descriptor: time.sleep(20) or install(descriptor)
+    """
+    script = """
+        import time
+
+        try:
+            print("started", flush=True)
+            while True:
+                time.sleep(0.05)
+        except KeyboardInterrupt:
+            raise SystemExit(5)
+    """
+    head.env["PYTHONPATH"] = str(head.write("site/sitecustomize.py", slowness).parent)
+    head.write("trial.py", script)
+    with head.spawn("trialyard-exec", "--ray", ADDRESS, "trial.py") as process:
+        assert process.stdout.readline() == "started\n"
+        [command] = psutil.Process(process.pid).children()
+        command.send_signal(signal.SIGINT)
+        assert process.wait(60) == 5
+
+
 def test_a_client_tries_again_when_its_process_on_the_head_dies_as_it_starts(laptop):
     """Ray's words depend on the moment of the death, which a test cannot choose."""
     unlucky = """
