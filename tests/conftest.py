@@ -16,6 +16,9 @@ os.environ.setdefault("TRIALYARD_DATA", platformdirs.user_cache_dir("trialyard")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run in parallel
 # A shell's background job ignores SIGINT, and would pass that on to the programs under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# So does nohup with SIGHUP. A handler keeps the tests running, and no program inherits it.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_runtest_setup(item):
