@@ -4,16 +4,16 @@ import importlib
 
 TYPE_CHECKING = False  # every import of NNI loads this module, so it does not even import typing
 if TYPE_CHECKING:
-    from trialyard.bundles.loading import load_model
-    from trialyard.bundles.saving import save_model
+    from trialyard.networks.saving import save_model
     from trialyard.results.frame import load_results
+    from trialyard.serving.loading import load_model
 
 __all__ = ["load_model", "load_results", "save_model"]
 
 _HOMES = {
-    "load_model": "bundles.loading",
+    "load_model": "serving.loading",
     "load_results": "results.frame",
-    "save_model": "bundles.saving",
+    "save_model": "networks.saving",
 }
 
 

@@ -1,7 +1,9 @@
 """Errors that users see as one message, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+
+from trialyard.text import plain_name
 
 
 class TrialyardError(Exception):
@@ -23,3 +25,13 @@ def suggest(typed: object, known: Iterable[str]) -> str:
     if nearest:
         return f"did you mean {by_lower_case[nearest[0]]!r}?"
     return f"use one of {', '.join(by_lower_case.values())}"
+
+
+def one_of(flag: str, typed: str | None, known: Collection[str]) -> str | None:
+    """The known name that `typed` means, whatever its case and punctuation."""
+    if typed is None:
+        return None
+    for name in known:
+        if plain_name(name) == plain_name(typed):
+            return name
+    raise InputError(f"{flag} {typed!r} is not known; {suggest(typed, known)}")

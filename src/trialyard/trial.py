@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import shutil
 import sys
 import time
 from collections.abc import Mapping
@@ -11,13 +12,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
+from trialyard.core.layout import CHECKPOINTS, CHECKPOINTS_MARKER
 from trialyard.errors import TrialyardError
-from trialyard.retention import rank_checkpoints
+from trialyard.retention import drop_beaten
 
 __all__ = ["Trial"]
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as CUDA and MPS, and the CPU, say it
-MARKER = ".trialyard"  # a checkpoints folder that has it may be deleted, here and by the manager
 
 
 class Trial:
@@ -33,10 +34,10 @@ class Trial:
         """Where a trial that NNI resumes finds its last epoch. A plain run has no such place."""
         if not self._folder:
             return None
-        folder = self._folder / "checkpoints"
+        folder = self._folder / CHECKPOINTS
         with contextlib.suppress(OSError):  # whoever writes a checkpoint there reports it
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / MARKER).touch()
+            (folder / CHECKPOINTS_MARKER).touch()
         return folder
 
     @property
@@ -54,10 +55,11 @@ class Trial:
         if not math.isfinite(score):
             line["diverged"] = True
         print(json.dumps(line, allow_nan=False, default=float), flush=True)
-        if self._folder and (self._folder / "checkpoints" / MARKER).exists():
-            number = int(os.environ.get("NNI_TRIAL_SEQ_ID", 0))
-            with contextlib.suppress(OSError):  # tidying must not fail a trial that has its result
-                rank_checkpoints(self._folder / "checkpoints", score, number)
+        if self._folder and (self._folder / CHECKPOINTS / CHECKPOINTS_MARKER).exists():
+            if math.isfinite(score):
+                drop_beaten(self._folder, score)
+            else:
+                shutil.rmtree(self._folder / CHECKPOINTS, ignore_errors=True)
 
     def __enter__(self) -> "Trial":
         return self

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from trialyard import load_model
-from trialyard.bundles.export import export
 from trialyard.bundles.manifest import read_manifest
 from trialyard.data import load
 from trialyard.results.experiment import open_experiment
+from trialyard.serving.export import export
 
 
 def check_export(experiment_folder, bundle, dataset, size=None):

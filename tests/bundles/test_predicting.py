@@ -16,12 +16,12 @@ from torch import nn
 
 from bundles.checks import check_scores
 from trialyard import load_model, save_model
-from trialyard.bundles import rows as table_rows
 from trialyard.bundles.diagnostics import read_diagnostics
 from trialyard.data import load
 from trialyard.errors import InputError
 from trialyard.models import build
-from trialyard.tables import limits
+from trialyard.networks import rows as table_rows
+from trialyard.sheets import limits
 
 
 @pytest.fixture(scope="module")

@@ -11,11 +11,11 @@ from torchvision.transforms import Normalize
 
 from bundles.checks import check_scores
 from trialyard import load_model, save_model
-from trialyard.bundles import onnx_file
-from trialyard.bundles.networks import LAYERS
 from trialyard.data import load
 from trialyard.errors import InputError, TrialyardError
 from trialyard.models import build
+from trialyard.networks import onnx_file
+from trialyard.networks.description import LAYERS
 from trialyard.training import Settings, fit
 
 

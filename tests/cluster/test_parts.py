@@ -7,11 +7,11 @@ import zipfile
 
 import pytest
 
+from trialyard.config.cluster import Cluster, split_flags
 from trialyard.config.experiment import load_config
 from trialyard.errors import InputError
 from trialyard.launch.cluster import inputs, shipment
 from trialyard.launch.cluster.curve import Curve
-from trialyard.launch.cluster.flags import Cluster, split_flags
 from trialyard.launch.cluster.home import Home
 from trialyard.launch.cluster.outputs import Outputs
 from trialyard.launch.cluster.shipment import Input, Shipment

@@ -5,8 +5,8 @@ from nni.algorithms.hpo.random_tuner import RandomTuner
 
 from harness import ROOT, choice, free_port
 from trialyard.config.experiment import load_config
+from trialyard.core.space import SHAPES, contains, with_whole_numbers
 from trialyard.errors import InputError
-from trialyard.search.space import SHAPES, contains, with_whole_numbers
 
 
 def spec(kind, *values):

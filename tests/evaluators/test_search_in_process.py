@@ -22,13 +22,13 @@ from nni.nas.utils import serializer
 from torch import nn
 
 from trialyard import load_model, save_model
-from trialyard.bundles.export import export
 from trialyard.errors import InputError, TrialyardError
 from trialyard.evaluators import Classification, FunctionalEvaluator, Regression, Report
 from trialyard.report.model import manifest_of
 from trialyard.report.repeat import seeds_of
 from trialyard.results.experiment import open_experiment
 from trialyard.results.provenance import read_starts
+from trialyard.serving.export import export
 
 pytestmark = pytest.mark.usefixtures("home")
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}

@@ -11,8 +11,8 @@ from harness import choice
 from tests.results.stored import Stored, simulated_search
 from trialyard.bundles.diagnostics import write_diagnostics
 from trialyard.bundles.manifest import Manifest
-from trialyard.bundles.trials import MODEL_FOLDER
 from trialyard.bundles.writing import new_bundle
+from trialyard.core.layout import MODEL_FOLDER
 from trialyard.errors import InputError
 from trialyard.report.charts import parameter_axes, progress_chart, search_clock
 from trialyard.report.page import write_report

@@ -16,10 +16,10 @@ import pytest
 from harness import Lab, choice, free_port, wait_for
 from tests.results.stored import START, Stored
 from trialyard.bundles.manifest import read_manifest
-from trialyard.launch.foreground_progress import Progress
 from trialyard.report.repeat import repeat_command
 from trialyard.results.experiment import open_experiment
 from trialyard.results.provenance import read_starts
+from trialyard.runner.progress import Progress
 
 WORD = 'it\'s "$HOME" `id` é'
 MIXED = """
@@ -212,7 +212,7 @@ def test_a_deadline_ends_the_search(lab):
     lab.config(STALLING, {"x": choice(2)})
     program = f"""
         import pathlib, time
-        from trialyard.launch.foreground import run_search
+        from trialyard.runner.search import run_search
         run_search(pathlib.Path("config.yml"), port={free_port()}, deadline=time.time() + 1)
     """
     lab.run("python", lab.write("search.py", program), timeout=60)

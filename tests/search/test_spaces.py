@@ -12,9 +12,9 @@ from scipy.stats import ks_2samp
 
 from harness import choice
 from simulation import Search
+from trialyard.core.space import contains, point_key
 from trialyard.search import Tuner
 from trialyard.search.cube import Cube
-from trialyard.search.space import contains, point_key
 
 
 def spec(kind, *values):

@@ -7,12 +7,13 @@ from sklearn import metrics as sk
 
 from tables.samples import LABELS, orders
 from trialyard.errors import InputError
+from trialyard.sheets.column import Column
+from trialyard.sheets.spelling import Spelling
 from trialyard.tables import features, metrics, storage
 from trialyard.tables.families import FAMILIES, family_of, outputs_of
 from trialyard.tables.fitting import fit_folds
-from trialyard.tables.options import Options, Spelling
+from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
-from trialyard.tables.schema import Column
 from trialyard.tables.splits import split
 from trialyard.tables.target import Target
 from trialyard.tables.work import Work

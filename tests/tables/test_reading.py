@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trialyard.errors import InputError
-from trialyard.tables import limits
-from trialyard.tables.options import Spelling
-from trialyard.tables.reading import from_frame, read_table
+from trialyard.sheets import limits
+from trialyard.sheets.reading import from_frame, read_table
+from trialyard.sheets.spelling import Spelling
 
 CLEAN = "name,size,day\nZoë,1.5,2024-02-13\nBo,1234.25,2024-03-01\nAl,,2024-12-31\n"
 DAYS = [19766, 19783, 20088]

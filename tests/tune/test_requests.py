@@ -10,11 +10,11 @@ from trialyard import load_model
 from trialyard.cli.tune import tune
 from trialyard.data import images
 from trialyard.errors import InputError
+from trialyard.images.recipe import Recipe
 from trialyard.tables.options import Options
 from trialyard.tune.budget import LONGEST, SHORTEST, Budget, parse_budget
 from trialyard.tune.images import image_search
 from trialyard.tune.output import claimed
-from trialyard.tune.recipe import Recipe
 from trialyard.tune.request import ImageOptions, tune_model
 
 

@@ -13,16 +13,16 @@ from harness import ROOT
 from trialyard.bundles.manifest import read_manifest
 from trialyard.data import load
 from trialyard.errors import InputError, TrialyardError
+from trialyard.images.cycle import one_cycle
+from trialyard.images.recipe import DEADLINE_VARIABLE, Recipe
+from trialyard.images.scores import scores_of
+from trialyard.images.training import train_and_score
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 from trialyard.training import resolve
 from trialyard.tune import image_plans
-from trialyard.tune.budget import DEADLINE_VARIABLE, Budget
-from trialyard.tune.cycle import one_cycle
+from trialyard.tune.budget import Budget
 from trialyard.tune.image_export import export_network
-from trialyard.tune.image_scores import scores_of
-from trialyard.tune.image_training import train_and_score
-from trialyard.tune.recipe import Recipe
 from trialyard.tune.tuner import StagedTuner
 
 DIGITS = {"dataset": "digits", "seconds": 3600, "width": 8, "batch_size": 32, "device": "cpu"}

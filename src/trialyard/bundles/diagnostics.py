@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trialyard.bundles.manifest import read_manifest
-from trialyard.bundles.trials import MODEL_FOLDER
+from trialyard.core.layout import MODEL_FOLDER
 from trialyard.errors import InputError
 
 FILE = "diagnostics.json"

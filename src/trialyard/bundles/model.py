@@ -9,7 +9,7 @@ import numpy as np
 
 from trialyard.bundles.manifest import Label, Manifest
 from trialyard.errors import InputError
-from trialyard.tables.options import Spelling
+from trialyard.sheets.spelling import Spelling
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ def export(
     import os
     import shlex
 
-    from trialyard.bundles.export import copy_bundle, export
     from trialyard.bundles.manifest import NAME
     from trialyard.results.experiment import open_experiment
+    from trialyard.serving.export import copy_bundle, export
     from trialyard.text import assignments, printable
 
     output = output.expanduser()

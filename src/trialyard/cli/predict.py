@@ -9,7 +9,7 @@ import typer
 
 from trialyard.cli import spelling_options
 from trialyard.errors import InputError
-from trialyard.tables.options import Spelling
+from trialyard.sheets.spelling import Spelling
 
 
 def predict(
@@ -30,10 +30,10 @@ def predict(
     missing: spelling_options.Missing = None,
 ) -> None:
     """Write CSV with a prediction for each input, in order, and the class probabilities."""
-    from trialyard.bundles.loading import load_model
     from trialyard.bundles.manifest import NAME, read_manifest
-    from trialyard.bundles.predictions import as_csv
-    from trialyard.results.output import write_output
+    from trialyard.files import write_output
+    from trialyard.serving.loading import load_model
+    from trialyard.serving.predictions import as_csv
 
     spelling = Spelling(
         separator, encoding, decimal, date_order, sheet, header_row, tuple(missing or ())

@@ -16,9 +16,9 @@ def run(
     gpus: Gpus = None,
 ) -> None:
     """Run a search in the foreground, and print its best trial."""
-    from trialyard.launch.cluster.flags import chosen_cluster
-    from trialyard.launch.foreground import SearchFailed, SearchInterrupted, run_search
-    from trialyard.launch.foreground_progress import closing_lines
+    from trialyard.config.cluster import chosen_cluster
+    from trialyard.runner.progress import closing_lines
+    from trialyard.runner.search import SearchFailed, SearchInterrupted, run_search
 
     try:
         experiment = run_search(config, port=port, cluster=chosen_cluster(ray, cpus, gpus))

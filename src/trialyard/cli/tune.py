@@ -53,8 +53,9 @@ def tune(
     not_missing: Annotated[Texts, typer.Option(help=HELP["not_missing"])] = None,
 ) -> None:
     """Search for a model of your data within a budget, and export the best."""
-    from trialyard.launch.cluster.flags import chosen_cluster
-    from trialyard.tables.options import Options, Spelling
+    from trialyard.config.cluster import chosen_cluster
+    from trialyard.sheets.spelling import Spelling
+    from trialyard.tables.options import Options
     from trialyard.tune.budget import Budget, parse_budget
 
     clock = Budget(parse_budget(budget))

@@ -14,9 +14,9 @@ from nni.tools.package_utils import get_algo_meta, get_all_algo_meta
 from trialyard import search
 from trialyard.config.findings import Findings
 from trialyard.config.space import SpaceCheck, SpaceRules
+from trialyard.core.objective import DIRECTIONS
+from trialyard.core.space import SHAPES, is_number
 from trialyard.errors import suggest
-from trialyard.search.scores import DIRECTIONS
-from trialyard.search.space import SHAPES, is_number
 
 Settings = dict[str, Any]
 

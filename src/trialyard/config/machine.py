@@ -8,9 +8,9 @@ from typing import Any
 
 import pynvml
 
+from trialyard.config.cluster import FLAGS, split_flags
 from trialyard.config.findings import Findings
 from trialyard.errors import InputError
-from trialyard.launch.cluster.flags import FLAGS, split_flags
 
 
 def check_machine(settings: dict[str, Any], findings: Findings) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trialyard.config.findings import Findings
+from trialyard.core.space import SHAPES, is_number
 from trialyard.errors import suggest
-from trialyard.search.space import SHAPES, is_number
 
 EXAMPLE = '{"_type": "choice", "_value": [16, 32]}'
 

@@ -10,12 +10,12 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from trialyard.errors import InputError
 from trialyard.evaluators.progress import Progress
+from trialyard.networks.description import architecture_change
 from trialyard.text import say
 from trialyard.training.checkpoints import (
     EVALUATOR_FORMAT,
     VERSION,
     Checkpoint,
-    architecture_change,
     prepare_folder,
     read,
     write,

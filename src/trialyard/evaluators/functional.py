@@ -5,8 +5,8 @@ from typing import Any
 
 from nni.nas import evaluator
 
-from trialyard.bundles.saving import keep_first
 from trialyard.errors import InputError
+from trialyard.networks.saving import keep_first
 
 
 class FunctionalEvaluator(evaluator.FunctionalEvaluator):

@@ -10,12 +10,12 @@ import torch
 from nni.nas.evaluator.pytorch import ClassificationModule, Lightning, RegressionModule
 from torch import Tensor
 
-from trialyard.bundles.facts import Facts, remember
 from trialyard.bundles.manifest import by_split
-from trialyard.bundles.saving import keep_first
 from trialyard.evaluators.loaders import Batches
 from trialyard.evaluators.report import is_one_shot
 from trialyard.evaluators.tasks import ClassificationTask, Task
+from trialyard.networks.metadata import Facts, remember
+from trialyard.networks.saving import keep_first
 
 
 def keep_model(trainer: pl.Trainer, task: Task, loaders: Any, result: dict[str, float]) -> None:

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import requests
 
+from trialyard.core.layout import experiments_home
 from trialyard.errors import InputError
 from trialyard.files import atomic_write
 from trialyard.patches.tools import Function, wrap
@@ -19,7 +20,7 @@ SLOW_MACHINE_SECONDS = 120
 
 
 def _token_file(port: int | None) -> Path:
-    return Path.home() / "nni-experiments" / ".tokens" / str(port)
+    return experiments_home() / ".tokens" / str(port)
 
 
 def issue_token(port: int) -> str:

@@ -7,13 +7,17 @@ from typing import Any
 import nni
 import numpy as np
 
+from trialyard.core.objective import Objective, score_of
+from trialyard.core.space import contains, with_whole_numbers
 from trialyard.patches.tools import Function, replace, wrap
-from trialyard.search.scores import score_of, worst_if_diverged, worst_score
-from trialyard.search.space import contains, with_whole_numbers
 
 
 def _advisor(module: ModuleType) -> Any:
     return getattr(module, "Hyperband", None) or module.BOHB
+
+
+def _objective(owner: Any) -> Objective:
+    return Objective.to(owner.optimize_mode.value)
 
 
 def rank_every_trial(module: ModuleType) -> None:
@@ -23,14 +27,14 @@ def rank_every_trial(module: ModuleType) -> None:
     @wrap(module.Bracket)
     def inform_trial_end(original: Function, self: Any, i: int) -> Any:
         if self.num_finished_configs[i] + 1 >= self.num_configs_to_run[i]:
-            worst = worst_score(self.optimize_mode.value)
+            worst = _objective(self).worst
             for parameter_id in self.hyper_configs[i]:
                 self.configs_perf[i].setdefault(parameter_id, [sys.maxsize, worst])
         return original(self, i)
 
     @wrap(_advisor(module))
     def handle_report_metric_data(original: Function, self: Any, data: dict[str, Any]) -> None:
-        metric = worst_if_diverged(nni.load(data["value"]), self.optimize_mode.value)
+        metric = _objective(self).worst_if_diverged(nni.load(data["value"]))
         if data["parameter_id"] is not None and score_of(metric) is not None:
             original(self, {**data, "value": nni.dump(metric)})
 
@@ -92,8 +96,7 @@ def finish_bohb_brackets(bohb: ModuleType) -> None:
         for result in data:
             point, value = dict(result["parameter"]), result["value"]
             metric = nni.load(value) if isinstance(value, str) else value
-            score = score_of(worst_if_diverged(metric, self.optimize_mode.value))
+            utility = _objective(self).utility(metric)
             budget = point.pop("TRIAL_BUDGET", self.max_budget)
-            if score is not None and contains(self.nni_space, point):
-                loss = -score if self.optimize_mode.value == "maximize" else score
-                self.cg.new_result(loss, budget, point)
+            if utility is not None and contains(self.nni_space, point):
+                self.cg.new_result(-utility, budget, point)

@@ -15,9 +15,10 @@ from nni.assessor import AssessResult
 from nni.runtime import msg_dispatcher
 from nni.runtime.tuner_command_channel import CommandType
 
+from trialyard.core.objective import DIRECTION_VARIABLE, Objective, is_diverged, score_of
+from trialyard.core.space import contains, point_key, with_whole_numbers
+from trialyard.core.status import Status
 from trialyard.search.journal import Journal
-from trialyard.search.scores import DIRECTIONS, is_diverged, score_of, worst_if_diverged
-from trialyard.search.space import contains, point_key, with_whole_numbers
 
 _logger = logging.getLogger("nni.dispatcher")
 
@@ -27,10 +28,9 @@ _REPLAYING = ("TpeTuner", "RandomTuner", "GridSearchTuner", "BatchTuner")
 _RELEARNING = ("TpeTuner", "GPTuner")
 
 
-def _direction(algorithm: Any) -> str | None:
-    mode: Any = getattr(algorithm, "optimize_mode", getattr(algorithm, "_optimize_mode", None))
-    mode = getattr(mode, "value", mode)
-    return mode if mode in DIRECTIONS else None
+def _objective(algorithm: Any) -> Objective | None:
+    mode = getattr(algorithm, "optimize_mode", getattr(algorithm, "_optimize_mode", None))
+    return Objective.if_stated(mode)
 
 
 class Dispatcher(msg_dispatcher.MsgDispatcher):
@@ -39,8 +39,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         lineage = (c for c in type(tuner).__mro__ if c.__module__.startswith("nni.algorithms."))
         self._builtin = next((c.__name__ for c in lineage), None)  # or the one that it extends
         self._takes_any_metric = type(tuner).__name__ != self._builtin
-        configured = os.environ.get("TRIALYARD_OPTIMIZE_MODE")
-        self._direction = _direction(tuner) or configured or _direction(assessor)
+        configured = Objective.if_stated(os.environ.get(DIRECTION_VARIABLE))
+        self._objective = _objective(tuner) or configured or _objective(assessor)
         journal = getattr(tuner, "_journal", None)  # our own tuner learns from whole curves
         self._journal = journal if isinstance(journal, Journal) else None
         self._space: Any = None
@@ -126,12 +126,14 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         parameter_id, trial_id, event = record["parameter_id"], data["trial_job_id"], data["event"]
         curve = self._curves.get(trial_id)
         self._write_journal(record, trial_id, event, self._finals.get(parameter_id))
-        if event == "EARLY_STOPPED" and curve and parameter_id not in self._finals:
+        if event == Status.EARLY_STOPPED and curve and parameter_id not in self._finals:
             self._tell_score(parameter_id, trial_id, curve[max(curve)])
         self._end_assessment(trial_id, event, self._finals.pop(parameter_id, None))
         if parameter_id in self._issued:
             # Tuners such as NNI's own take a failure to mean that no score came.
-            success = parameter_id in self._scored or (event == "SUCCEEDED" and not self._builtin)
+            success = parameter_id in self._scored or (
+                event == Status.SUCCEEDED and not self._builtin
+            )
             self.tuner.trial_end(parameter_id, success)
         self._issued.pop(parameter_id, None)
         self._inherited.pop(parameter_id, None)
@@ -146,12 +148,12 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         self._journal.finish(trial, final)
         if event:
             curve = sorted(self._curves.get(trial_id, {}).items())
-            self._journal.end(trial, (metric for _, metric in curve), failed=event == "FAILED")
+            self._journal.end(trial, (metric for _, metric in curve), failed=event == Status.FAILED)
 
     def _usable(self, metric: Any) -> Any:
         """The metric as an algorithm may see it, or None."""
         if is_diverged(metric):
-            return worst_if_diverged(metric, self._direction) if self._direction else None
+            return self._objective.worst_if_diverged(metric) if self._objective else None
         return metric if self._takes_any_metric or score_of(metric) is not None else None
 
     def _tell_score(self, parameter_id: Any, trial_id: str, metric: Any) -> None:
@@ -187,7 +189,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         if curve and self.assessor is not None:
             # A diverged curve is no yardstick for the others.
             is_sound = not any(map(is_diverged, [final, *curve.values()]))
-            self.assessor.trial_end(trial_id, event == "SUCCEEDED" and is_sound)
+            self.assessor.trial_end(trial_id, event == Status.SUCCEEDED and is_sound)
 
     def handle_import_data(self, data: list[Any]) -> None:
         results = [entry for entry in data if isinstance(entry, dict) and "value" in entry]

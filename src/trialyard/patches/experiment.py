@@ -9,6 +9,7 @@ from typing import Any
 
 import requests
 
+from trialyard.core.status import SearchStatus
 from trialyard.errors import TrialyardError
 from trialyard.patches.access import ui_address, with_token
 from trialyard.patches.tools import Function, replace, wrap
@@ -128,8 +129,8 @@ def notice_the_end(module: ModuleType) -> None:
                 return not was_killed
             for error in state["errors"]:
                 _logger.error("%s", error)
-            if state["status"] in ("DONE", "STOPPED", "ERROR"):
-                return bool(state["status"] != "ERROR")
+            if (status := SearchStatus(state["status"])) is not SearchStatus.RUNNING:
+                return status is not SearchStatus.ERROR
             time.sleep(0.25)
 
 

@@ -17,12 +17,12 @@ from typing import Any
 import psutil
 import requests
 
+from trialyard.core.objective import DIRECTION_VARIABLE, Objective
 from trialyard.errors import InputError, TrialyardError
 from trialyard.host import activated_path, usable_cores
 from trialyard.patches.access import issue_token, ui_address
 from trialyard.patches.tools import replace
 from trialyard.results.provenance import record_start
-from trialyard.search.scores import direction_of
 
 _logger = logging.getLogger("nni.experiment")
 
@@ -47,10 +47,11 @@ def _tuner_variables(config: dict[str, Any]) -> dict[str, str]:
     """What trials and the dispatcher need to know of the tuner."""
     from trialyard.config.algorithms import is_custom
 
+    objective = Objective.of_config(config)
     is_users = config.get("experimentType") != "nas" and is_custom(config.get("tuner", {}))
     return {
         "TRIALYARD_CUSTOM_TUNER": "1" if is_users else "",
-        "TRIALYARD_OPTIMIZE_MODE": direction_of(config) or "",
+        DIRECTION_VARIABLE: objective.direction if objective else "",
     }
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from trialyard.core.status import SearchStatus
 from trialyard.files import atomic_write
 from trialyard.patches.tools import Function, replace, wrap
 
@@ -31,9 +32,9 @@ def notice_dead_managers(utils: ModuleType) -> None:
     def update_experiment() -> None:
         listing = utils.Experiments()
         for experiment_id, entry in list(listing.get_all_experiments().items()):
-            is_live = isinstance(entry, dict) and entry.get("status") != "STOPPED"
+            is_live = isinstance(entry, dict) and entry.get("status") != SearchStatus.STOPPED
             if is_live and entry.get("pid") and not is_manager(entry["pid"], experiment_id):
-                listing.update_experiment(experiment_id, "status", "STOPPED")
+                listing.update_experiment(experiment_id, "status", SearchStatus.STOPPED)
 
 
 def write_list_atomically(config_utils: ModuleType) -> None:

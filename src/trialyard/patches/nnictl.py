@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.status import SearchStatus
 from trialyard.errors import TrialyardError
 from trialyard.patches.access import with_token
 from trialyard.patches.tools import Function, replace, wrap
@@ -52,7 +53,7 @@ def listed_entry(args: Namespace, running: bool = True) -> dict[str, Any]:
 
     experiment_id = nnictl_utils.get_config_filename(args)
     entry: dict[str, Any] = nnictl_utils.Experiments().get_all_experiments()[experiment_id]
-    if running and entry["status"] == "STOPPED":
+    if running and entry["status"] == SearchStatus.STOPPED:
         raise TrialyardError(
             f"{experiment_id} is stopped; open it with `nnictl view {experiment_id}` "
             f"or `nnictl resume {experiment_id}`"
@@ -86,7 +87,7 @@ def update_the_right_manager(updater: ModuleType) -> None:
     def guarded(original: Function, args: Namespace, *change: Any) -> Any:
         status = listed_entry(args)["status"]
         result = original(args, *change)
-        if status == "ERROR":
+        if status == SearchStatus.ERROR:
             raise TrialyardError("stored, but the experiment has failed; stop and resume it")
         return result
 

@@ -8,12 +8,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
+from trialyard.files import write_output
 from trialyard.patches.nnictl import ask_manager, listed_entry
 from trialyard.patches.tools import replace
-from trialyard.results.output import write_output
-from trialyard.search.scores import direction_of, score_of, worst_if_diverged
+from trialyard.results.experiment import open_experiment
 from trialyard.text import spreadsheet_text
+
+_WITH_A_RESULT = (Status.SUCCEEDED, Status.DIVERGED)
 
 
 def rank_trials(utils: ModuleType) -> None:
@@ -27,17 +30,11 @@ def rank_trials(utils: ModuleType) -> None:
         entry = listed_entry(args)
         trials = ask_manager(entry, "/trial-jobs")
         if counts:
-            direction = direction_of(ask_manager(entry, "/experiment")["params"]) or "maximize"
-            finals = [
-                (t, t["finalMetricData"][0]["data"]) for t in trials if "finalMetricData" in t
-            ]
-            metrics = [(trial, json.loads(json.loads(text))) for trial, text in finals]
-            scores = [(t, score_of(worst_if_diverged(metric, direction))) for t, metric in metrics]
-            scored = [(trial, score) for trial, score in scores if score is not None]
-            scored.sort(
-                key=lambda pair: pair[1], reverse=(direction == "maximize") == bool(args.head)
-            )
-            trials = [trial for trial, _ in scored[: counts[0]]]
+            experiment = open_experiment(Path(entry["logDir"], entry["id"]))
+            ranked = [one.id for one in experiment.ranked() if one.status in _WITH_A_RESULT]
+            by_id = {trial["trialJobId"]: trial for trial in trials}
+            trials = [by_id[id_] for id_ in ranked if id_ in by_id]
+            trials = trials[: args.head] if args.head else trials[::-1][: args.tail]
         trials = [utils.convert_time_stamp_to_date(trial) for trial in trials]
         print(json.dumps(trials, indent=4, sort_keys=True, separators=(",", ":")))
         return trials

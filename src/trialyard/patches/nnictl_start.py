@@ -8,9 +8,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.layout import DATABASE
+from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, suggest
 from trialyard.patches.tools import Function, wrap
-from trialyard.results.database import DATABASE
 
 _logger = logging.getLogger("nni.nnictl")
 
@@ -63,7 +64,7 @@ def _stopped_experiment(launcher: ModuleType, args: Namespace) -> Any:
     update_experiment()
     listed = Experiments().get_all_experiments()
     entry = listed.get(args.id, {})
-    if entry.get("status", "STOPPED") != "STOPPED":
+    if entry.get("status", SearchStatus.STOPPED) != SearchStatus.STOPPED:
         raise InputError(
             f"{args.id} is still up ({entry['status']}); first run: nnictl stop {args.id}"
         )

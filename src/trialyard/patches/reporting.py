@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
+from trialyard.core.objective import score_of
 from trialyard.patches.tools import Function, replace, wrap
-from trialyard.search.scores import score_of
 
 
 def _plain(value: Any) -> Any:

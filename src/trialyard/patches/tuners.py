@@ -4,8 +4,8 @@ import os
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.objective import is_diverged, score_of
 from trialyard.patches.tools import Function, wrap
-from trialyard.search.scores import is_diverged, score_of
 
 
 def restart_grid(grid: ModuleType) -> None:

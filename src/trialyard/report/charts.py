@@ -3,6 +3,7 @@
 import math
 from typing import Any, TypeVar
 
+from trialyard.core.objective import Direction
 from trialyard.report.axes import Axis, axis_of, spans_magnitudes
 from trialyard.report.importance import Importance
 from trialyard.report.ranges import specs_of
@@ -29,7 +30,7 @@ def thinned(items: list[Item], most: int) -> list[Item]:
 def needs_log_scale(experiment: Experiment) -> bool:
     """It spreads the low scores and squeezes the high ones, so it suits only a loss."""
     scores = [trial.score for trial in experiment.trials if trial.score is not None]
-    return experiment.direction == "minimize" and spans_magnitudes(scores)
+    return experiment.objective.direction is Direction.MINIMIZE and spans_magnitudes(scores)
 
 
 def search_clock(experiment: Experiment) -> dict[str, float]:
@@ -55,14 +56,14 @@ def progress_chart(experiment: Experiment, clock: dict[str, float]) -> dict[str,
     size, unit = (1, "seconds") if longest < 180 else (size, unit)
     is_timed = all(trial.id in clock for trial in scored)
     points: dict[str, list[Any]] = {"finished": [], "unfinished": [], "best": []}
-    best = None
+    best, objective = None, experiment.objective
     for trial in sorted(scored, key=lambda trial: clock[trial.id] if is_timed else 0):
         x = round(clock[trial.id] / size, 4) if is_timed else trial.number
         points["finished" if trial.succeeded else "unfinished"].append(
             (x, trial.score, trial.number)
         )
         if trial.succeeded:
-            standing = trial.standing(experiment.direction)
+            standing = objective.standing(trial)
             if not best or standing < best:
                 best = standing
                 points["best"].append((x, trial.score, trial.number))

@@ -5,7 +5,7 @@ from typing import Any
 
 from trialyard.bundles.diagnostics import Confusion, read_diagnostics
 from trialyard.bundles.manifest import Manifest, read_manifest
-from trialyard.bundles.trials import MODEL_FOLDER
+from trialyard.core.layout import MODEL_FOLDER
 from trialyard.errors import InputError
 from trialyard.results.records import TrialRecord
 

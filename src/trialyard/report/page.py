@@ -9,14 +9,15 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from trialyard.core.layout import DATABASE
+from trialyard.core.status import Status
 from trialyard.errors import InputError
+from trialyard.files import write_output
 from trialyard.report import charts, model, ranges, repeat
 from trialyard.report.importance import importance_of
-from trialyard.results.database import DATABASE
-from trialyard.results.experiment import Experiment, status_word
+from trialyard.results.experiment import Experiment
 from trialyard.results.failures import by_cause
 from trialyard.results.formats import spread, strict
-from trialyard.results.output import write_output
 from trialyard.results.provenance import read_starts
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.text import brief, counted, duration, printable
@@ -46,6 +47,7 @@ def _render(experiment: Experiment) -> str:
         "algorithm": repeat.algorithm_name,
         "date": lambda when: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when)),
     }
+    templates.tests["failed"] = lambda status: status is Status.FAILED
     assets = {
         name: (ASSETS / name).read_text("utf-8") for name in ("page.css", "charts.js", "table.js")
     }
@@ -60,10 +62,9 @@ def _render(experiment: Experiment) -> str:
 def _content(experiment: Experiment) -> dict[str, Any]:
     ranked = experiment.ranked()
     best = None if experiment.why_no_best() else ranked[0]
-    # A trial that diverged or was stopped early says something about its parameters too.
-    judged = [t for t in ranked if t.succeeded or t.status in ("EARLY_STOPPED", "DIVERGED")]
+    judged = [trial for trial in ranked if trial.was_judged]
     axes = charts.parameter_axes(experiment.space, judged)
-    importance = importance_of(axes, [trial.standing(experiment.direction) for trial in judged])
+    importance = importance_of(axes, list(map(experiment.objective.standing, judged)))
     clock = charts.search_clock(experiment)
     starts = read_starts(experiment.folder)
     manifest = model.manifest_of(best) if best else None
@@ -117,7 +118,7 @@ def _table(ranked: list[TrialRecord]) -> dict[str, Any]:
         ("Rank", list(range(1, len(ranked) + 1))),
         ("Trial", [trial.number for trial in ranked]),
         ("Id", [trial.id for trial in ranked]),
-        ("Status", [status_word(trial.status) for trial in ranked]),
+        ("Status", [trial.status.word for trial in ranked]),
         ("Score", [trial.score for trial in ranked]),
         ("Seconds", [trial.seconds and round(trial.seconds, 1) for trial in ranked]),
         *spread([trial.parameters for trial in ranked]).items(),

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from trialyard.core.space import SHAPES
 from trialyard.report.axes import is_measurable
-from trialyard.search.space import SHAPES
 from trialyard.text import brief
 
 EDGE = 0.05  # of a range's width

@@ -1,16 +1,17 @@
 """Reads NNI's database without writing to it or holding up its manager."""
 
 import contextlib
+import json
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from trialyard.core.layout import DATABASE
 from trialyard.errors import InputError, TrialyardError
 
-DATABASE = Path("db", "nni.sqlite")
 # A read locks the manager out, and stock NNI's fails after waiting for a second.
 ROWS_PER_READ = 10_000
 LOCK_WAIT_SECONDS = 30
@@ -32,7 +33,8 @@ class Rows(NamedTuple):
 class Database:
     """NNI only appends, so each `read` returns the rows that came since the one before."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trial_ids: Collection[str] | None = None) -> None:
+        self._trial_ids = trial_ids
         self._path = folder / DATABASE
         self._last_rowid = dict.fromkeys(COLUMNS, 0)
 
@@ -72,7 +74,11 @@ class Database:
         return Rows(profile, *tables.values())
 
     def _new_rows(self, connection: sqlite3.Connection, table: str) -> list[Row]:
-        query = f"select rowid, {COLUMNS[table]} from {table} where rowid > ? order by 1 limit ?"
+        select = f"select rowid, {COLUMNS[table]} from {table}"
+        if self._trial_ids is not None:
+            query = f"{select} where trialJobId in (select value from json_each(?)) order by 1"
+            return connection.execute(query, [json.dumps(list(self._trial_ids))]).fetchall()
+        query = f"{select} where rowid > ? order by 1 limit ?"
         rows: list[Row] = []
         while True:
             after = rows[-1][0] if rows else self._last_rowid[table]

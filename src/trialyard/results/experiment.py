@@ -2,26 +2,21 @@
 
 import json
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trialyard.core.layout import DATABASE, TRIALS
+from trialyard.core.objective import ASSUMED, Objective
 from trialyard.errors import InputError, TrialyardError
-from trialyard.results.database import DATABASE, Database
+from trialyard.results.database import Database
 from trialyard.results.failures import by_cause
 from trialyard.results.history import History, imported_records, record_of
 from trialyard.results.locate import find_folder, is_searching
 from trialyard.results.nas import read_trials_in_process, with_strategy
 from trialyard.results.records import TrialRecord
-from trialyard.search.scores import Direction, direction_of
 from trialyard.text import counted, printable
-
-TRIALS = Path("environments", "local-env", "trials")
-STATUS_WORDS = {
-    "EARLY_STOPPED": "stopped early",
-    "USER_CANCELED": "canceled",
-    "SYS_CANCELED": "canceled",
-}
 
 
 @dataclass
@@ -44,18 +39,15 @@ class Experiment:
         return space if isinstance(space, dict) else {}
 
     @property
-    def direction(self) -> Direction:
-        return direction_of(self.config) or "maximize"  # as NNI's web UI assumes
+    def objective(self) -> Objective:
+        return Objective.of_config(self.config) or ASSUMED
 
     def ranked(self) -> list[TrialRecord]:
-        """Finished trials by score, then those stopped early by their last, then the rest."""
-        direction = self.direction
-        return sorted(self.trials, key=lambda trial: trial.standing(direction))
+        return self.objective.ranked(self.trials)
 
     def listed(self) -> list[TrialRecord]:
         """The ranked trials, and after them the imported results."""
-        direction = self.direction
-        return self.ranked() + sorted(self.imported, key=lambda one: one.standing(direction))
+        return self.ranked() + sorted(self.imported, key=self.objective.standing)
 
     def best(self) -> TrialRecord:
         if problem := self.why_no_best():
@@ -76,13 +68,12 @@ class Experiment:
 
     def tally(self) -> str:
         """Such as `7 succeeded, 1 failed`."""
-        counts = Counter(status_word(trial.status) for trial in self.ranked())
+        counts = Counter(trial.status.word for trial in self.ranked())
         return ", ".join(f"{count:,} {word}" for word, count in counts.items())
 
     def headline(self) -> str:
         title = self.id if self.name == self.id else f"{self.name} ({self.id})"
-        better = "higher" if self.direction == "maximize" else "lower"
-        return f"{title}: {self.tally() or 'no trials'}; {better} scores are better"
+        return f"{title}: {self.tally() or 'no trials'}; {self.objective.better} scores are better"
 
     def notes(self) -> list[str]:
         """What a reader of the ranking should know."""
@@ -95,13 +86,9 @@ class Experiment:
         if self.imported:
             count = counted(len(self.imported), "imported result")
             notes.append(f"The list ends with {count} that no trial of this search gave.")
-        if not direction_of(self.config):
+        if not Objective.of_config(self.config):
             notes.append("The config states no optimize_mode, so higher scores rank first.")
         return notes
-
-
-def status_word(status: str) -> str:
-    return STATUS_WORDS.get(status, status.lower())
 
 
 def open_experiment(exp: str | Path | None = None) -> Experiment:
@@ -131,3 +118,10 @@ def open_experiment(exp: str | Path | None = None) -> Experiment:
         moved=sum(bool(job.report_times) for job in owners),
         imported=imported_records(history.imported, folder),
     )
+
+
+def read_trials(folder: Path, ids: Collection[str]) -> list[TrialRecord]:
+    """A few trials of a running search, in a time that does not grow with its length."""
+    history = History()
+    history.add(Database(folder, ids).read())
+    return [record_of(job, job, folder / TRIALS, is_live=True) for job in history.jobs.values()]

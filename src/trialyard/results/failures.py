@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from trialyard.core.layout import STDERR
 from trialyard.results.records import TrialRecord
 
 TAIL_BYTES = 2000
@@ -16,7 +17,7 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?")
 
 def stderr_tail(trial: Path) -> str:
     """Stock NNI stores no reason for a failure, but the trial's log may have one."""
-    for name in ("trial.stderr", "stderr"):
+    for name in (STDERR, "stderr"):
         with contextlib.suppress(OSError), (trial / name).open("rb") as log:
             log.seek(max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES))
             return log.read(TAIL_BYTES).decode(errors="replace").strip()

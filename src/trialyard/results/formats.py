@@ -9,7 +9,6 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from trialyard.results.experiment import status_word
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.text import brief, duration, printable, spreadsheet_text
 
@@ -22,6 +21,7 @@ def columns_of(trials: list[TrialRecord]) -> dict[str, list[Any]]:
     """A column for each parameter and metric. A name that is taken gets its kind as a prefix."""
     first, last = ("id", "number", "status", "score"), ("seconds", "error", "curve")
     columns = {name: [getattr(trial, name) for trial in trials] for name in first}
+    columns["status"] = list(map(str, columns["status"]))
     for kind in ("parameters", "metrics"):
         for name, values in spread([getattr(trial, kind) for trial in trials]).items():
             if (kind, name) != ("metrics", "default"):
@@ -77,7 +77,7 @@ def as_table(trials: list[TrialRecord]) -> str:
     columns = [
         ["trial", *(str(trial.number) for trial in trials)],
         ["id", *(_short(trial.id) for trial in trials)],
-        ["status", *(status_word(trial.status) for trial in trials)],
+        ["status", *(trial.status.word for trial in trials)],
         ["score", *(_short(trial.score) for trial in trials)],
         ["time", *("-" if t.seconds is None else duration(t.seconds) for t in trials)],
     ]

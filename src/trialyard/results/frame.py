@@ -21,5 +21,6 @@ def load_results(exp: str | Path | None = None) -> pd.DataFrame:
     with pd.option_context("mode.string_storage", "python"):  # Arrow's takes only valid Unicode
         frame = pd.DataFrame(columns_of(experiment.listed()))
         frame = frame.astype({"number": int, "score": float, "seconds": float})
-    frame.attrs = {"id": experiment.id, "name": experiment.name, "direction": experiment.direction}
+    direction = experiment.objective.direction.value
+    frame.attrs = {"id": experiment.id, "name": experiment.name, "direction": direction}
     return frame

@@ -13,9 +13,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from trialyard.core.status import Status
 from trialyard.results.database import Row, Rows
 from trialyard.results.failures import error_line, stderr_tail
-from trialyard.results.records import ENDED, TrialRecord, number_in, outcome
+from trialyard.results.records import TrialRecord, number_in, outcome
 
 
 @dataclass(slots=True, eq=False)
@@ -25,7 +26,7 @@ class Job:
     id: str
     number: int
     issued: dict[str, Any]  # the tuner's `parameter_id` and `parameters`
-    events: list[tuple[int, str, str]] = field(default_factory=list)  # time, status, message
+    events: list[tuple[int, Status, str]] = field(default_factory=list)  # time, status, message
     curve: dict[int, Any] = field(default_factory=dict)
     finals: list[Any] = field(default_factory=list)
     report_times: list[int] = field(default_factory=list)
@@ -37,7 +38,7 @@ class Job:
 
     @property
     def has_ended(self) -> bool:
-        return self.events[-1][1] in ENDED
+        return self.events[-1][1].has_ended
 
 
 class History:
@@ -58,8 +59,7 @@ class History:
                 if not job.issued and isinstance(issued := _decoded(data), dict):
                     job.issued = issued
                 if event != "ADD_HYPERPARAMETER" or not job.events:
-                    status = "USER_CANCELED" if event == "USER_TO_CANCEL" else event
-                    job.events.append((when or 0, status, message or ""))
+                    job.events.append((when or 0, Status(event), message or ""))
         self._add_metrics(self._early_metrics + rows.metrics)
 
     def _add_metrics(self, rows: list[Row]) -> None:
@@ -104,12 +104,14 @@ def record_of(job: Job, owner: Job, trials: Path, is_live: bool) -> TrialRecord:
     """The trial `job`, which ran with the parameters issued to `owner`."""
     _, status, message = job.events[-1]
     if not job.has_ended and not is_live:
-        status = "SUCCEEDED" if job.finals else "INTERRUPTED"  # as a resume would count it
+        status = (
+            Status.SUCCEEDED if job.finals else Status.INTERRUPTED
+        )  # as a resume would count it
     reports = [job.curve[sequence] for sequence in sorted(job.curve)]
-    results = job.finals or (reports[-1:] if status == "EARLY_STOPPED" else [])
+    results = job.finals or (reports[-1:] if status == Status.EARLY_STOPPED else [])
     ending = outcome(status, results[0] if results else None)
     folder = trials / job.id
-    if status == "FAILED":
+    if status == Status.FAILED:
         message = message or stderr_tail(folder)
         ending["error"] = error_line(message)
     sent = owner.issued.get("parameters")
@@ -139,7 +141,7 @@ def imported_records(entries: list[Any], experiment: Path) -> list[TrialRecord]:
             curve=[],
             seconds=None,
             folder=experiment,
-            **outcome("IMPORTED", _decoded(result["value"])),
+            **outcome(Status.IMPORTED, _decoded(result["value"])),
         )
         for count, result in enumerate(results, 1)
     ]
@@ -154,7 +156,7 @@ def _shown_parameters(sent: Any) -> dict[str, Any]:
 
 def _spans(job: Job, is_live: bool) -> list[tuple[float, float]]:
     """When the trial ran. A run that was cut off ends at its last report, not at the resume."""
-    starts = sorted({when for when, status, _ in job.events if status == "RUNNING"})
+    starts = sorted({when for when, status, _ in job.events if status == Status.RUNNING})
     if not starts and (job.has_ended or job.report_times):
         starts = [job.events[0][0]]
     last, status, message = job.events[-1]
@@ -162,7 +164,7 @@ def _spans(job: Job, is_live: bool) -> list[tuple[float, float]]:
     for start, limit in zip(starts, [*starts[1:], None], strict=False):
         if limit is None and job.has_ended and not message.startswith("Interrupted"):
             end: float = last
-        elif limit is None and is_live and status == "RUNNING":
+        elif limit is None and is_live and status == Status.RUNNING:
             end = round(time.time() * 1000)
         else:
             end = max((t for t in job.report_times if limit is None or t < limit), default=start)

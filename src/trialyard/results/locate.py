@@ -8,12 +8,10 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trialyard.core.layout import DATABASE, NAS_IDENTITY, experiments_home
 from trialyard.errors import InputError
-from trialyard.results.database import DATABASE
 from trialyard.text import printable
 
-# An architecture search that runs in its own process has no manager, and so no database.
-NAS_MARK = Path("checkpoint", "evaluator.json")
 MOST_LISTED = 20
 
 
@@ -46,10 +44,13 @@ def known_experiments() -> dict[str, Known]:
     """Those that NNI lists or that lie in its default folder, the latest first."""
     entries: dict[str, dict[str, Any]] = {}
     with contextlib.suppress(OSError):
-        entries = {path.name: {} for path in _home().iterdir() if path.name != "_latest"}
+        entries = {path.name: {} for path in experiments_home().iterdir() if path.name != "_latest"}
     known = {}
     for id_, entry in (entries | _listing()).items():
-        places = (Path(entry.get("logDir") or _home(), id_).expanduser(), _home() / id_)
+        places = (
+            Path(entry.get("logDir") or experiments_home(), id_).expanduser(),
+            experiments_home() / id_,
+        )
         if folder := next(filter(_last_written, places), None):
             started, listed = _last_written(folder), entry.get("startTime")
             if isinstance(listed, int | float):
@@ -74,20 +75,16 @@ def is_searching(folder: Path) -> bool:
     return False
 
 
-def _home() -> Path:
-    return Path.home() / "nni-experiments"
-
-
 def _listing() -> dict[str, dict[str, Any]]:
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        listed = json.loads((_home() / ".experiment").read_bytes())
+        listed = json.loads((experiments_home() / ".experiment").read_bytes())
         return {id_: entry for id_, entry in listed.items() if isinstance(entry, dict)}
     return {}
 
 
 def _last_written(folder: Path) -> float:
     """Zero for anything but an experiment's folder."""
-    for mark in (DATABASE, NAS_MARK):
+    for mark in (DATABASE, NAS_IDENTITY):
         with contextlib.suppress(OSError, ValueError):
             return max((folder / mark).stat().st_mtime, 1)  # an archive may date its files 0
     return 0

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trialyard.core.layout import NAS_HISTORY, NAS_IDENTITY, NAS_TRIALS
+from trialyard.core.status import Status
 from trialyard.errors import InputError
-from trialyard.results.locate import NAS_MARK
 from trialyard.results.records import TrialRecord, number_in, outcome
 
 VERSION = 1  # of both files, which `patches.nas` writes
@@ -17,7 +18,7 @@ VERSION = 1  # of both files, which `patches.nas` writes
 def read_identity(folder: Path) -> dict[str, Any]:
     """Its direction, evaluator, data, strategy and seed. Stock NNI stores none of them."""
     with _reading(folder):
-        return _read(folder / NAS_MARK) if (folder / NAS_MARK).exists() else {}
+        return _read(folder / NAS_IDENTITY) if (folder / NAS_IDENTITY).exists() else {}
 
 
 def with_strategy(config: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -31,7 +32,7 @@ def with_strategy(config: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def read_trials_in_process(folder: Path) -> list[TrialRecord]:
     """A one-shot search has none."""
-    history = folder / NAS_MARK.with_name("history.json")
+    history = folder / NAS_HISTORY
     with _reading(folder):
         models = _read(history)["models"] if history.exists() else []
         return [_trial(number, model, folder) for number, model in enumerate(models)]
@@ -55,8 +56,10 @@ def _read(path: Path) -> Any:
 
 
 def _trial(number: int, model: dict[str, Any], folder: Path) -> TrialRecord:
-    ending = outcome("SUCCEEDED" if model["status"] == "trained" else "FAILED", model["final"])
-    if ending["status"] == "FAILED":
+    ending = outcome(
+        Status.SUCCEEDED if model["status"] == "trained" else Status.FAILED, model["final"]
+    )
+    if ending["status"] == Status.FAILED:
         ending["error"] = "Failed; the search's log/experiment.log says why."
     # Not by its number, which changes when a resume skips models that have left the space.
     identity = json.dumps([model["sample"], model["final"]], sort_keys=True)
@@ -66,6 +69,6 @@ def _trial(number: int, model: dict[str, Any], folder: Path) -> TrialRecord:
         parameters=dict(model["sample"]),
         curve=[number_in(report) for report in model["intermediates"]],
         seconds=None,
-        folder=folder / "trials" / hashlib.sha256(identity.encode()).hexdigest()[:12],
+        folder=folder / NAS_TRIALS / hashlib.sha256(identity.encode()).hexdigest()[:12],
         **ending,
     )

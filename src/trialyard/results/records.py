@@ -1,24 +1,19 @@
-"""One trial of a search, and the order in which trials rank."""
+"""One trial of a search."""
 
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trialyard.search.scores import score_of
-
-STOPPED = ("EARLY_STOPPED", "USER_CANCELED", "SYS_CANCELED")
-ENDED = ("SUCCEEDED", "DIVERGED", "FAILED", *STOPPED)
-# A stopped trial's score is that of a half-trained model, so it never beats a finished one.
-_PLACES = {"SUCCEEDED": 0, "EARLY_STOPPED": 1, "DIVERGED": 3, "FAILED": 4}
-_PLACE_OF_THE_REST = 2
+from trialyard.core.objective import score_of
+from trialyard.core.status import Status
 
 
 @dataclass(slots=True)
 class TrialRecord:
     id: str
     number: int
-    status: str  # NNI's word, DIVERGED, INTERRUPTED or IMPORTED
+    status: Status
     parameters: dict[str, Any]
     score: float | None  # finite; of a trial that was stopped early, its last
     metrics: dict[str, Any]  # the report that holds the score, under `default`
@@ -32,14 +27,12 @@ class TrialRecord:
 
     @property
     def succeeded(self) -> bool:
-        return self.status == "SUCCEEDED" and self.score is not None
+        return self.status == Status.SUCCEEDED and self.score is not None
 
-    def standing(self, direction: str) -> tuple[int, float]:
-        """Sorts the best trial first."""
-        place = _PLACES.get(self.status, _PLACE_OF_THE_REST)
-        if self.score is None:
-            return max(place, _PLACE_OF_THE_REST), math.inf
-        return place, -self.score if direction == "maximize" else self.score
+    @property
+    def was_judged(self) -> bool:
+        """A trial that diverged or was stopped early says something about its parameters too."""
+        return self.succeeded or self.status in (Status.EARLY_STOPPED, Status.DIVERGED)
 
 
 def number_in(metric: Any) -> float:
@@ -52,16 +45,16 @@ def number_in(metric: Any) -> float:
         return math.nan
 
 
-def outcome(status: str, metric: Any) -> dict[str, Any]:
+def outcome(status: Status, metric: Any) -> dict[str, Any]:
     """The `status`, `score`, `metrics` and `error` of a trial that ended with this report."""
     metric = _without_arrays(metric)
     score, error = number_in(metric), None
-    if status in ("SUCCEEDED", "EARLY_STOPPED") and not math.isfinite(score):
+    if status in (Status.SUCCEEDED, Status.EARLY_STOPPED) and not math.isfinite(score):
         if score_of(metric) is not None:
-            status, error = "DIVERGED", "Diverged: the score is not finite."
+            status, error = Status.DIVERGED, "Diverged: the score is not finite."
         elif metric is not None:
             error = "The result is neither a number nor a dict with a number under 'default'."
-        elif status == "SUCCEEDED":
+        elif status == Status.SUCCEEDED:
             error = "No final result; call nni.report_final_result()."
     plain = {} if metric is None else {"default": metric}
     return {

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from trialyard.core.objective import DIRECTIONS
 from trialyard.errors import InputError, suggest
 from trialyard.search.constraints import EXAMPLE, Rule, read_rule
 from trialyard.search.cube import Cube, Point
 from trialyard.search.dimensions import is_nested
-from trialyard.search.scores import DIRECTIONS
 
 Problem = tuple[str, str]  # the argument, and what is wrong with it
 

@@ -6,9 +6,9 @@ from typing import Any
 from nni.assessor import Assessor as NniAssessor
 from nni.assessor import AssessResult
 
+from trialyard.core.objective import Objective
 from trialyard.search.arguments import require_sound
 from trialyard.search.journal import handover
-from trialyard.search.scores import signed
 from trialyard.search.trust import Curve, checkpoints, trust_in
 
 KEPT = 1 / 3  # of the trials that reach a checkpoint that is fully trusted
@@ -25,6 +25,7 @@ class Assessor(NniAssessor):
         super().__init__()
         require_sound(optimize_mode=optimize_mode)
         self.optimize_mode = optimize_mode
+        self._objective = Objective.to(optimize_mode)
         self._curves: dict[str, list[float]] = {}  # signed, so that higher is better
         self._finished: list[Curve] = []
         self._checkpoints: list[int] = []
@@ -33,7 +34,7 @@ class Assessor(NniAssessor):
     def assess_trial(self, trial_job_id: str, trial_history: list[Any]) -> AssessResult:
         curve = self._curves.setdefault(trial_job_id, [])
         for metric in trial_history[len(curve) :]:
-            score = signed(metric, self.optimize_mode)
+            score = self._objective.utility(metric)
             curve.append(-math.inf if score is None else score)
         if len(curve) in self._checkpoints and self._trails(curve):
             self._stopped.add(trial_job_id)

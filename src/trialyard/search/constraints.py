@@ -9,10 +9,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from trialyard.core.space import is_number
 from trialyard.errors import InputError, suggest
 from trialyard.search.cube import Column, Cube, Point, value_at
 from trialyard.search.dimensions import Choice, is_nested
-from trialyard.search.space import is_number
 
 Term = Callable[[Point], Any]
 Rule = Callable[[Point], bool]

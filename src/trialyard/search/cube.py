@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from trialyard.core.space import kind_of
 from trialyard.search.dimensions import Choice, Range, is_nested
-from trialyard.search.space import kind_of
 
 Array = np.ndarray
 Point = dict[str, Any]

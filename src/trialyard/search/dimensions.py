@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from trialyard.search.space import contains, is_number, point_key
+from trialyard.core.space import contains, is_number, point_key
 
 Array = np.ndarray
 

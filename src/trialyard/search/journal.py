@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Literal
 
-from trialyard.search.scores import signed
-from trialyard.search.space import overlaid, point_key
+from trialyard.core.objective import Objective
+from trialyard.core.space import overlaid, point_key
 
 # Unrepaired NNI tells a tuner nothing of a stopped trial. But it tells the assessor of the trial's
 # end right before the tuner, on the same thread, so the assessor leaves the curve here.
@@ -32,8 +32,8 @@ class Entry:
 
 
 class Journal:
-    def __init__(self, direction: str) -> None:
-        self.direction = direction
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
         self.entries: list[Entry] = []
         self.starting_points: list[Any] = []
         self._by_id: dict[Hashable, Entry] = {}
@@ -60,11 +60,11 @@ class Journal:
     def finish(self, trial: Hashable, metric: Any) -> None:
         """Note a final result. Only the first counts, and none that comes after the trial's end."""
         entry = self._by_id[trial]
-        if entry.state == "running" and (score := signed(metric, self.direction)) is not None:
+        if entry.state == "running" and (score := self.objective.utility(metric)) is not None:
             entry.state, entry.final = "finished", score
 
     def end(self, trial: Hashable, metrics: Iterable[Any], failed: bool) -> None:
-        scores = (signed(metric, self.direction) for metric in metrics)
+        scores = (self.objective.utility(metric) for metric in metrics)
         self.end_signed(trial, [score for score in scores if score is not None], failed)
 
     def end_signed(self, trial: Hashable, curve: list[float], failed: bool) -> None:
@@ -77,7 +77,7 @@ class Journal:
 
     def add_result(self, point: Any, metric: Any) -> None:
         """Note a result from elsewhere. A resume sends the experiment's own this way once more."""
-        score, known = signed(metric, self.direction), self._by_point.get(point_key(point))
+        score, known = self.objective.utility(metric), self._by_point.get(point_key(point))
         if score is None or (
             known and score in (known.final, *known.curve[-1:]) and known.state != "running"
         ):

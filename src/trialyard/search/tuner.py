@@ -12,12 +12,13 @@ import nni
 import numpy as np
 from nni.tuner import Tuner as NniTuner
 
+from trialyard.core.objective import Objective
+from trialyard.core.space import overlaid
 from trialyard.errors import InputError, TrialyardError
 from trialyard.search.arguments import read_rules, require_sound, why_outside
 from trialyard.search.cube import Cube, Point
 from trialyard.search.journal import Entry, Journal, handover
 from trialyard.search.planner import Planner
-from trialyard.search.space import overlaid
 
 _logger = logging.getLogger("nni.tuner")
 
@@ -50,7 +51,7 @@ class Tuner(NniTuner):
         self._initial_points = [dict(point) for point in initial_points or ()]
         self._constraints = list(constraints or ())
         self._earlier = _earlier_trials(warm_start, optimize_mode) if warm_start else []
-        self._journal = Journal(optimize_mode)
+        self._journal = Journal(Objective.to(optimize_mode))
         self._planner: Planner | None = None
         self._waiting: list[Point] = []  # starting points that may not have run yet
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from trialyard.sheets.cell_text import listed, quoted
+from trialyard.sheets.table import Table
 from trialyard.tables.options import KINDS
 from trialyard.tables.schema import Plan
 from trialyard.tables.splits import Splits
-from trialyard.tables.table import Table
 from trialyard.tables.target import Target
-from trialyard.tables.words import listed, quoted
 from trialyard.text import counted
 
 _HEADINGS = {"number": "Numbers", "category": "Categories", "date": "Dates", "text": "Text"}

@@ -16,7 +16,7 @@ from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, RobustScaler, StandardScaler, TargetEncoder
 
-from trialyard.tables.schema import Column
+from trialyard.sheets.column import Column
 
 IDEOGRAPHS = "\u3040-\u9fff"  # each is a word, since these scripts have no spaces
 MOST_ONE_HOT = 32

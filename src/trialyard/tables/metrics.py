@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from sklearn import metrics as sk
 
-from trialyard.errors import InputError
-from trialyard.tables.options import one_of
+from trialyard.errors import InputError, one_of
 
 FOR_CLASSES = (
     *("accuracy", "balanced-accuracy", "f1", "mcc"),

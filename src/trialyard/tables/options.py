@@ -1,20 +1,16 @@
 """What a user can settle about a table. Cheap to import, for the command line's sake."""
 
-import codecs
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trialyard.errors import InputError, suggest
+from trialyard.errors import InputError, one_of
+from trialyard.sheets.spelling import Spelling
 from trialyard.text import plain_name
 
 NAMED = ("breast-cancer", "diabetes", "iris", "wine")  # the tables that scikit-learn ships
 SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 TASKS = ("classification", "regression")
 KINDS = ("number", "category", "date", "text")
-
-_SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
-_DECIMALS = {".": "point", ",": "comma"}
 
 HELP = {
     "target": "The column to predict. By default the last one.",
@@ -33,38 +29,6 @@ HELP = {
     "missing": "A text that stands for a missing value. Repeatable.",
     "not_missing": "A text, such as NA, that is a real value here. Repeatable.",
 }
-
-
-@dataclass
-class Spelling:
-    """How a file is written. What is None is worked out from the file."""
-
-    separator: str | None = None
-    encoding: str | None = None
-    decimal: str | None = None
-    date_order: str | None = None
-    sheet: str | None = None
-    header_row: int | None = None
-    missing: tuple[str, ...] = ()
-    not_missing: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        if self.separator is not None:
-            self.separator = _SEPARATORS.get(self.separator.lower(), self.separator)
-            if len(self.separator) != 1 or self.separator in '"\r\n':
-                raise InputError(f"--separator takes one character or tab, got {self.separator!r}")
-        if self.encoding is not None:
-            try:
-                "a".encode(self.encoding)
-            except (LookupError, ValueError):
-                raise InputError(f"--encoding {self.encoding!r} is not known") from None
-            self.encoding = codecs.lookup(self.encoding).name
-        if self.header_row is not None and self.header_row < 0:
-            raise InputError(f"--header-row counts from 1, or is 0 for none; got {self.header_row}")
-        decimal = _DECIMALS.get(self.decimal or "", self.decimal)
-        self.decimal = one_of("--decimal", decimal, _DECIMALS.values())
-        self.date_order = one_of("--date-order", self.date_order, ("day-first", "month-first"))
-        self.missing, self.not_missing = tuple(self.missing or ()), tuple(self.not_missing or ())
 
 
 @dataclass
@@ -97,16 +61,6 @@ class Options:
                 raise InputError(f"--type takes COLUMN=KIND, such as zip=category; got {given!r}")
             kinds[column] = str(one_of("--type", kind, KINDS))
         return kinds
-
-
-def one_of(flag: str, typed: str | None, known: Collection[str]) -> str | None:
-    """The known name that `typed` means, whatever its case and punctuation."""
-    if typed is None:
-        return None
-    for name in known:
-        if plain_name(name) == plain_name(typed):
-            return name
-    raise InputError(f"{flag} {typed!r} is not known; {suggest(typed, known)}")
 
 
 def table_name(data: str) -> str | None:

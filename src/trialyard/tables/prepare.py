@@ -9,15 +9,16 @@ from sklearn import datasets
 
 from trialyard.errors import InputError, TrialyardError, suggest
 from trialyard.files import atomic_write
+from trialyard.sheets.cell_text import quoted
+from trialyard.sheets.column import Column
+from trialyard.sheets.reading import from_frame, read_table
+from trialyard.sheets.table import Table
 from trialyard.tables import account, features, metrics, storage
 from trialyard.tables.columns import Useless, gives_away, understand
 from trialyard.tables.options import Options, table_name
-from trialyard.tables.reading import from_frame, read_table
-from trialyard.tables.schema import ENCODERS, PLAN, Column, Plan, Schema
+from trialyard.tables.schema import ENCODERS, PLAN, Plan, Schema
 from trialyard.tables.splits import Splits, mixed, split
-from trialyard.tables.table import Table
 from trialyard.tables.target import Target, read_target
-from trialyard.tables.words import quoted
 from trialyard.tables.work import Work, save_rows
 
 CELLS_A_SECOND = 100_000  # of the budget: encoding them takes about a tenth of it

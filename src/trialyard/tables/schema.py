@@ -6,18 +6,11 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from trialyard.errors import InputError
+from trialyard.sheets.column import Column
 
 VERSION = 1  # of the plan, of the manifest's `table`, and of how features.py lays out its blocks
 PLAN = "plan.json"
 ENCODERS = "encoders.skops"
-
-
-class Column(BaseModel):
-    name: str
-    kind: Literal["number", "category", "date", "text"]
-    typical: float | None = None  # a number's mean size, which tells 1,234 from 1.234 later
-    order: str | None = None  # of a date's day and month, if the training file showed one
-    many: bool = False  # whether a category has so many values that it is also target-encoded
 
 
 class Member(BaseModel):

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from trialyard.errors import InputError
-from trialyard.tables import words
-from trialyard.tables.dates import are_times, look_like_dates
-from trialyard.tables.limits import MAX_CLASSES
-from trialyard.tables.table import Table
-from trialyard.tables.words import listed, quoted
+from trialyard.sheets import cell_text
+from trialyard.sheets.cell_text import listed, quoted
+from trialyard.sheets.dates import are_times, look_like_dates
+from trialyard.sheets.limits import MAX_CLASSES
+from trialyard.sheets.table import Table
 from trialyard.text import counted
 
 MIN_ROWS = 10
@@ -30,7 +30,7 @@ class Target:
 
 def read_target(table: Table, name: str, task: str | None, warnings: list[str]) -> Target:
     """Also takes the rows that have no target out of the table."""
-    _drop_rows(table, name, (table.texts(name, words.NEVER_A_LABEL) == "").to_numpy(), warnings)
+    _drop_rows(table, name, (table.texts(name, cell_text.NEVER_A_LABEL) == "").to_numpy(), warnings)
     values, strays = table.numbers_and_strays(name)
     note = ""
     if task is None:
@@ -84,7 +84,7 @@ def _detect(table: Table, name: str, values: np.ndarray, strays: np.ndarray) -> 
 
 
 def _classes(table: Table, name: str, warnings: list[str]) -> tuple[np.ndarray, list[str]]:
-    codes, keys = pd.factorize(table.categories(name, words.NEVER_A_LABEL), sort=True)
+    codes, keys = pd.factorize(table.categories(name, cell_text.NEVER_A_LABEL), sort=True)
     counts = np.bincount(codes)
     if len(keys) == 1:
         raise InputError(f"the target {quoted(name)} is {quoted(keys[0])} in every row")

@@ -16,8 +16,8 @@ import nni
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from trialyard.bundles.trials import trial_model_folder
 from trialyard.errors import InputError
+from trialyard.retention import trial_model_folder
 from trialyard.tables import contenders
 from trialyard.tables.families import family_of, outputs_of
 from trialyard.tables.fitting import fit_folds

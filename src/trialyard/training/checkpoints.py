@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from trialyard.errors import InputError, TrialyardError
 from trialyard.files import atomic_write
@@ -84,20 +83,6 @@ def prepare_folder(folder: Path, pattern: str) -> None:
         raise InputError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
     for draft in folder.glob(f".{pattern}.*.tmp"):  # left by a run that was killed while it wrote
         draft.unlink(missing_ok=True)
-
-
-def architecture_change(then: dict[str, Any], now: dict[str, Any]) -> str | None:
-    """The first difference in names or shapes between two state dicts."""
-
-    def shape(state: dict[str, Any], name: str) -> object:
-        return list(getattr(state[name], "shape", ())) if name in state else "absent"
-
-    for name in {**now, **then}:
-        if name in now and is_lazy(now[name]):  # it has no shape until it is loaded
-            continue
-        if (before := shape(then, name)) != (after := shape(now, name)):
-            return f"the architecture changed: {name} was {before} and is {after}"
-    return None
 
 
 def read(path: Path, kind: str = FORMAT) -> Checkpoint | None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from torch import nn
 
-from trialyard.bundles.facts import Facts, remember
-from trialyard.bundles.saving import keep_for_export
 from trialyard.data.splits import Data
+from trialyard.networks.metadata import Facts, remember
+from trialyard.networks.saving import keep_for_export
 from trialyard.text import say
 from trialyard.training.checkpoints import Checkpoints
 from trialyard.training.metrics import predict, scores_of

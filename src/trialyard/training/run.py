@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from trialyard.data.augment import augment
 from trialyard.data.splits import Data, identify
 from trialyard.errors import InputError
-from trialyard.training.checkpoints import Checkpoint, architecture_change
+from trialyard.networks.description import architecture_change
+from trialyard.training.checkpoints import Checkpoint
 from trialyard.training.dense import DenseStepper
 from trialyard.training.device import (
     flushed_denormals,

@@ -15,7 +15,6 @@ UNITS = {
 }
 SHORTEST, LONGEST = 10, 30 * 86400  # NNI, the trials and the report need seconds to start
 WRAP_UP_SECONDS = 2.0  # to stop the search, export the model and write the report
-DEADLINE_VARIABLE = "TRIALYARD_TUNE_DEADLINE"  # tells the trials when the search ends
 
 
 def parse_budget(typed: str) -> float:

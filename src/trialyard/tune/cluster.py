@@ -3,8 +3,8 @@
 import dataclasses
 from dataclasses import dataclass
 
+from trialyard.config.cluster import Cluster
 from trialyard.host import usable_cores
-from trialyard.launch.cluster.flags import Cluster
 from trialyard.launch.cluster.survey import survey
 from trialyard.tune.search import TUNER, Search
 

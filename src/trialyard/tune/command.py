@@ -8,12 +8,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from trialyard.core.status import Status
 from trialyard.errors import TrialyardError
-from trialyard.launch.foreground import SearchEnded, SearchFailed, run_search
+from trialyard.images.recipe import DEADLINE_VARIABLE
 from trialyard.report.page import write_report
 from trialyard.results.experiment import Experiment
+from trialyard.runner.search import SearchEnded, SearchFailed, run_search
 from trialyard.text import duration, printable
-from trialyard.tune.budget import DEADLINE_VARIABLE, Budget
+from trialyard.tune.budget import Budget
 from trialyard.tune.output import REPORT
 from trialyard.tune.search import CONFIG, Search, write_search
 
@@ -74,7 +76,7 @@ def _say_what_next(folder: Path, budget: Budget) -> None:
 
 def _refuse_failure(experiment: Experiment, ended: SearchEnded | None) -> None:
     """Of a search with no result. It passes if only its time was short."""
-    if any(trial.status in ("FAILED", "DIVERGED") for trial in experiment.trials):
+    if any(trial.status in (Status.FAILED, Status.DIVERGED) for trial in experiment.trials):
         raise TrialyardError(f"{experiment.why_no_best()}\nThe logs are in {experiment.folder}")
     if isinstance(ended, SearchFailed):
         raise ended

@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from trialyard.bundles.export import export
-from trialyard.bundles.trials import MODEL_FOLDER
+from trialyard.core.layout import MODEL_FOLDER
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
+from trialyard.serving.export import export
 from trialyard.text import assignments, brief
 
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from trialyard.data import Data
+from trialyard.images.recipe import Recipe
+from trialyard.images.speed import seconds_to_train
+from trialyard.images.training import build_network
 from trialyard.text import counted, duration
 from trialyard.tune.budget import Budget
-from trialyard.tune.image_training import build_network
-from trialyard.tune.recipe import Recipe
 from trialyard.tune.search import TUNER, choice, log_range
-from trialyard.tune.speed import seconds_to_train
 
 STAGED_TUNER = "trialyard.tune.tuner.StagedTuner"
 WIDTHS = (8, 16, 24, 32, 48, 64, 96, 128)

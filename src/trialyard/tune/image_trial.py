@@ -2,10 +2,10 @@
 
 import nni
 
+from trialyard.images.recipe import Recipe
+from trialyard.images.training import train_and_score
 from trialyard.training import resolve
 from trialyard.trial import Trial
-from trialyard.tune.image_training import train_and_score
-from trialyard.tune.recipe import Recipe
 
 if __name__ == "__main__":
     with Trial() as trial:

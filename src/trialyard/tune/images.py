@@ -11,14 +11,14 @@ from trialyard.data.images import TooSlow
 from trialyard.data.layout import scan, stray_files
 from trialyard.errors import InputError
 from trialyard.host import usable_cores
+from trialyard.images.recipe import Recipe
+from trialyard.images.speed import seconds_to_predict
+from trialyard.images.training import build_network
 from trialyard.models.pretrained import Pretrained, published_settings, timm_name
 from trialyard.text import counted
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_plans import plan_convnet, plan_pretrained
-from trialyard.tune.image_training import build_network
-from trialyard.tune.recipe import Recipe
 from trialyard.tune.search import Search
-from trialyard.tune.speed import seconds_to_predict
 
 DECODING_SHARE = 0.7  # of the time that is left
 OVERTIME = 0.1

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast, get_args
 
-from trialyard.errors import InputError, suggest
-from trialyard.launch.cluster.flags import Cluster
-from trialyard.tables.options import NAMED, Options, is_table, one_of
+from trialyard.config.cluster import Cluster
+from trialyard.errors import InputError, one_of, suggest
+from trialyard.images.recipe import LARGEST_SIDE, Metric, Recipe
+from trialyard.tables.options import NAMED, Options, is_table
 from trialyard.tune.budget import Budget
 from trialyard.tune.output import claimed
-from trialyard.tune.recipe import LARGEST_SIDE, Metric, Recipe
 from trialyard.tune.search import PREPARED, Search
 
 SHARED_OPTIONS = ("metric", "seed", "task", "spelling")

@@ -5,7 +5,7 @@ from typing import Any
 
 import nni
 
-from trialyard.search.scores import is_diverged, score_of
+from trialyard.core.objective import is_diverged, score_of
 from trialyard.search.tuner import Tuner
 
 Point = dict[str, Any]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from trialyard.config.cluster import Cluster, amounts
 from trialyard.errors import InputError, TrialyardError
-from trialyard.launch.cluster.flags import Cluster, amounts
 
 DIAL_SECONDS = 5
 TRIES = 3

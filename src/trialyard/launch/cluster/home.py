@@ -2,17 +2,15 @@
 
 import contextlib
 import shutil
-import sqlite3
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from trialyard.bundles.trials import MODEL_FOLDER, drop_beaten_models
 from trialyard.errors import TrialyardError
 from trialyard.launch.cluster.curve import Curve
 from trialyard.launch.cluster.outputs import STDERR, STDOUT, Delivery, is_log
 from trialyard.launch.cluster.transfer import Piece, inside, walk, write_batch
 from trialyard.patches.reporting import exchange, next_command
-from trialyard.retention import drop_beaten_checkpoints
+from trialyard.retention import drop_beaten
 
 STAGE = ".arriving"  # files wait there until all of a delivery has come
 
@@ -95,8 +93,4 @@ class Home:
     def drop_beaten(self) -> None:
         """A local trial does this itself, but a node sees only its own trials."""
         if self.folder:
-            with contextlib.suppress(OSError, IndexError, ValueError, TypeError, sqlite3.Error):
-                if (self.folder / "checkpoints").exists():
-                    drop_beaten_checkpoints(self.folder.parent)
-                if (self.folder / MODEL_FOLDER).exists():
-                    drop_beaten_models(self.folder)
+            drop_beaten(self.folder)

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable
 from socket import socket
 
+from trialyard.config.cluster import split_flags
 from trialyard.errors import TrialyardError
 from trialyard.launch import wire
-from trialyard.launch.cluster.flags import split_flags
 from trialyard.launch.rendezvous import ColdStart, meet
 
 RELAY = "trialyard.launch.cluster.relay"

@@ -15,8 +15,8 @@ from typing import NoReturn
 
 import psutil
 
+from trialyard.config.cluster import split_flags
 from trialyard.launch import wire
-from trialyard.launch.cluster.flags import split_flags
 from trialyard.launch.cluster.remote_trial import RemoteTrial
 from trialyard.launch.cluster.session import Session
 

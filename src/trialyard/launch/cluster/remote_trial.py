@@ -12,10 +12,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from trialyard.config.cluster import Cluster, split_flags
 from trialyard.errors import TrialyardError
 from trialyard.launch.cluster.attempt import Attempt
 from trialyard.launch.cluster.connection import explained, too_small
-from trialyard.launch.cluster.flags import Cluster, split_flags
 from trialyard.launch.cluster.home import Home
 from trialyard.launch.cluster.mailbox import trialyard_version
 from trialyard.launch.cluster.node import Order

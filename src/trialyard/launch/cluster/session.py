@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from trialyard.config.cluster import Cluster
 from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.connection import connect, explained, node_sizes, require_ray
-from trialyard.launch.cluster.flags import Cluster
 from trialyard.launch.cluster.keeper import Keeper
 from trialyard.launch.cluster.mailbox import Mailbox, Request, trialyard_version
 from trialyard.launch.cluster.node import run_trial

@@ -8,9 +8,9 @@ import subprocess
 import sys
 from typing import Any
 
+from trialyard.config.cluster import Cluster, split_flags
 from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.connection import connect, node_sizes, too_small
-from trialyard.launch.cluster.flags import Cluster, split_flags
 from trialyard.text import counted
 
 PATIENCE_SECONDS = 120

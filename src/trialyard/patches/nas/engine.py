@@ -6,10 +6,17 @@ import time
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.status import Status
 from trialyard.errors import TrialyardError
 from trialyard.patches.tools import Function, replace, wrap
 
-ENDED = ("SUCCEEDED", "FAILED", "USER_CANCELED", "SYS_CANCELED", "EARLY_STOPPED")
+ENDED = (
+    Status.SUCCEEDED,
+    Status.FAILED,
+    Status.USER_CANCELED,
+    Status.SYS_CANCELED,
+    Status.EARLY_STOPPED,
+)
 OVER = ("DONE", "ERROR", "STOPPING", "STOPPED")
 _RECHECK_SECONDS = 0.5  # only for what the manager sends no word of, such as its own death
 

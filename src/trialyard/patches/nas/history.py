@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from trialyard.core.status import Status
 from trialyard.errors import TrialyardError
 from trialyard.files import atomic_write
 from trialyard.patches.nas.engine import ENDED, ask
@@ -51,7 +52,7 @@ def from_manager(experiment: Any) -> list[Record]:
     records = {}
     for trial in sorted(ask(experiment, "/trial-jobs"), key=lambda trial: trial["sequenceId"]):
         sent = json.loads(trial["hyperParameters"][0])  # not nni.load, which would load the data
-        ended = "trained" if trial["status"] == "SUCCEEDED" else "failed"
+        ended = "trained" if trial["status"] == Status.SUCCEEDED else "failed"
         records[trial["trialJobId"]] = {
             "id": sent["parameter_id"],
             "sample": nni.load(json.dumps(sent["parameters"].get("sample"))),

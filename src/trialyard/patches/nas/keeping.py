@@ -6,8 +6,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trialyard.bundles.trials import is_in_a_trial, trial_in_process
 from trialyard.patches.tools import Function, wrap
+from trialyard.retention import is_in_a_trial, trial_in_process
 
 
 def keep_the_scored_model(module: ModuleType) -> None:

@@ -1,0 +1,29 @@
+"""Where an experiment's files lie."""
+
+from pathlib import Path
+
+# Within an experiment's folder.
+DATABASE = Path("db", "nni.sqlite")
+TRIALS = Path("environments", "local-env", "trials")
+# An architecture search that runs in its own process has no manager, and so no database.
+NAS_IDENTITY = Path("checkpoint", "evaluator.json")
+NAS_HISTORY = Path("checkpoint", "history.json")
+NAS_TRIALS = Path("trials")
+ONE_SHOT_MODEL = Path("model")
+
+# Within a trial's folder.
+STDOUT, STDERR = "trial.stdout", "trial.stderr"
+MODEL_FOLDER = "trialyard-model"
+WHY_NO_MODEL = "trialyard-model.error"  # why the model could not be saved
+CHECKPOINTS = "checkpoints"
+CHECKPOINTS_MARKER = ".trialyard"  # a checkpoints folder that has it may be deleted
+
+
+def experiments_home() -> Path:
+    """NNI's default place for experiments, and for its list of them."""
+    return Path.home() / "nni-experiments"
+
+
+def experiment_of(trial: Path) -> Path | None:
+    """The folder of the experiment that a trial's folder lies in. A remote trial has none."""
+    return next((one for one in trial.absolute().parents if (one / DATABASE).exists()), None)

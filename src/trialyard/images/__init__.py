@@ -1,0 +1,1 @@
+"""How `trialyard tune` trains a network on images."""

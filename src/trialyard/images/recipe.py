@@ -1,0 +1,44 @@
+"""The flags and parameters of a trial on images. Generated configs and spaces name them."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+
+VERSION = 1  # what the parameters mean stays the same within a version
+LARGEST_SIDE = 512
+DEADLINE_VARIABLE = "TRIALYARD_TUNE_DEADLINE"  # tells the trials when the search ends
+
+Metric = Literal["accuracy", "balanced-accuracy", "f1", "log-loss"]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Recipe(BaseModel):
+    """Train a network on images for a given time. The last line of output is the result."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    recipe: PositiveInt = Field(default=VERSION, description="the version of these parameters")
+    dataset: str = Field(default="fashion-mnist", description="a name, or an image folder")
+    size: int | None = Field(default=None, ge=1, le=LARGEST_SIDE, description="the images' side")
+    pretrained: str | None = Field(default=None, description="a network of timm's")
+    metric: Metric = "accuracy"
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mps")
+
+    seconds: float = Field(default=60, gt=0, le=1e8, description="at most, scoring included")
+    epochs: NonNegativeInt | None = Field(default=None, description="by default, as many as fit")
+    share: Share = Field(default=1, description="of the training images to use")
+    width: PositiveInt = Field(default=16, description="channels of convnet's first layer")
+    unfrozen: Share = Field(default=0, description="share of a pretrained network's layers")
+    batch_size: int = Field(default=128, ge=2)
+    lr: float = Field(default=0.05, gt=0, le=1e6, description="learning rate at the cycle's peak")
+    smoothing: Share = Field(default=0.1, description="of the labels")
+    shift: float = Field(default=0, ge=0, le=0.5, description="move images by this share at most")
+    flip: bool = Field(default=False, description="mirror half of the images")
+
+    @field_validator("recipe")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version > VERSION:
+            raise ValueError(f"version {version} is from a newer trialyard; upgrade to run it")
+        return version

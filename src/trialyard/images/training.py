@@ -1,0 +1,97 @@
+"""Trains, scores and saves one network within its trial's time."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from trialyard.data import Data, load
+from trialyard.images.cycle import Update, train
+from trialyard.images.muon import Muon
+from trialyard.images.recipe import DEADLINE_VARIABLE, Recipe
+from trialyard.images.scores import scores_of
+from trialyard.images.speed import seconds_to_predict
+from trialyard.images.transfer import fit_head, unfreeze
+from trialyard.models import build
+from trialyard.models.pretrained import Pretrained
+from trialyard.networks import scoring
+from trialyard.networks.metadata import Facts, undisturbed
+from trialyard.networks.packing import pack
+from trialyard.retention import trial_model_folder
+from trialyard.training.device import flushed_denormals, pick_device, prepare
+
+CURVE_SHARE = 0.02  # of a trial's time, for the points of its learning curve
+MOST_PAUSES = 9
+LEAST_SECONDS = 0.5  # of training, however late it is
+
+Metrics = dict[str, float]
+
+
+def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metrics:
+    """`report` gets each point of the validation curve. Returns the last, with the test scores."""
+    data = load(recipe.dataset, size=recipe.size)
+    model = build_network(recipe, data.shape, data.outputs)
+    if isinstance(model, Pretrained):
+        model.fetch_weights()
+
+    started = time.time()
+    end = min(started + recipe.seconds, float(os.environ.get(DEADLINE_VARIABLE, math.inf)))
+    example = next(data.validation.batches(scoring.batch_size(data.shape) // 2))[0]
+    pace = seconds_to_predict(model, example)
+    until = end - 1.2 * pace * (len(data.validation) + len(data.test or ()))
+    until = max(until, time.time() + max(LEAST_SECONDS, (end - started) / 4))
+    pauses = int(CURVE_SHARE * (until - started) / (pace * len(data.validation)))
+
+    with flushed_denormals():
+        update = _start_training(model, data, recipe, until)
+        pauses = min(pauses, MOST_PAUSES)
+        for epochs in train(model, update, data.train, recipe, until=until, pauses=pauses):
+            with undisturbed(model):
+                validation = scoring.run(model, data.validation)
+            scores = scores_of(validation, recipe.metric)
+            metrics = {"default": scores[recipe.metric], "train_epochs": round(epochs, 2)}
+            report(metrics := metrics | _named("val", scores))
+        if math.isnan(metrics["default"]):
+            return metrics
+        return metrics | _test_and_save(model, data, recipe, validation)
+
+
+def build_network(recipe: Recipe, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """The untrained network, on its device."""
+    torch.manual_seed(recipe.seed)
+    if recipe.pretrained:
+        model = build("pretrained", in_shape=shape, outputs=outputs, architecture=recipe.pretrained)
+    else:
+        options = {"width": recipe.width, "mirror": recipe.flip}
+        model = build("convnet", in_shape=shape, outputs=outputs, **options)
+    prepare(model, pick_device(recipe.device), example=torch.zeros(2, *shape))
+    return model
+
+
+def _start_training(model: nn.Module, data: Data, recipe: Recipe, until: float) -> Update:
+    if not isinstance(model, Pretrained):
+        return Muon(model.train())
+    now = time.time()
+    head_until = now + (0.8 if recipe.epochs == 0 else 0.4) * (until - now)
+    fit_head(model, data.train, recipe.smoothing, recipe.seed, head_until)
+    # It stays in evaluation mode: a few small batches would spoil its batch statistics.
+    return unfreeze(model.eval(), recipe.unfrozen)
+
+
+def _test_and_save(
+    model: nn.Module, data: Data, recipe: Recipe, validation: tuple[Tensor, Tensor]
+) -> Metrics:
+    seen = {"validation": validation}
+    if data.test is not None:
+        with undisturbed(model):
+            seen["test"] = scoring.run(model, data.test)
+    if folder := trial_model_folder():
+        pack(model, folder, Facts(data=data, settings=recipe.model_dump(mode="json")), seen)
+    return _named("test", scores_of(seen["test"], recipe.metric)) if "test" in seen else {}
+
+
+def _named(split: str, scores: Metrics) -> Metrics:
+    return {f"{split}_{name.replace('-', '_')}": value for name, value in scores.items()}

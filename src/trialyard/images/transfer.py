@@ -1,0 +1,62 @@
+"""Adapts a pretrained network: first its new last layer alone, then some of the rest with it."""
+
+import time
+
+import torch
+from torch.nn import functional
+
+from trialyard.data.splits import Split
+from trialyard.images.cycle import Update
+from trialyard.models.pretrained import Pretrained
+
+MOST_EXAMPLES = 20_000  # whose features are held in memory
+BATCH_SIZE = 16
+
+
+def fit_head(model: Pretrained, split: Split, smoothing: float, seed: int, until: float) -> None:
+    """Logistic regression on the features of as many images as pass by `until`.
+
+    From a random last layer, the first gradients would undo what the network has learnt.
+    """
+    head, batches = model.head, []
+    order = torch.randperm(len(split), generator=torch.Generator().manual_seed(seed))
+    with torch.no_grad():
+        for inputs, targets in split.batches(BATCH_SIZE, order[:MOST_EXAMPLES]):
+            batches.append((model.eval().features(inputs.to(head.weight)), targets))
+            if time.time() > until:
+                break
+    features, targets = (
+        torch.cat(part).to(head.weight.device) for part in zip(*batches, strict=True)
+    )
+    centre = features.mean(0)
+    scale = (features - centre).square().mean().sqrt().clamp(min=1e-6)
+    features = (features - centre) / scale
+    weight, bias = (torch.zeros_like(one, requires_grad=True) for one in (head.weight, head.bias))
+    solver = torch.optim.LBFGS([weight, bias], max_iter=50, line_search_fn="strong_wolfe")
+
+    def loss() -> torch.Tensor:
+        solver.zero_grad()
+        outputs = functional.linear(features, weight, bias)
+        value = functional.cross_entropy(outputs, targets, label_smoothing=smoothing)
+        value = value + 5 * weight.square().sum() / len(targets)
+        value.backward()
+        return value
+
+    solver.step(loss)
+    with torch.no_grad():
+        head.weight.copy_(weight / scale)
+        head.bias.copy_(bias - head.weight @ centre)
+
+
+def unfreeze(model: Pretrained, share: float) -> Update:
+    """Let the last layer learn, and the last `share` of the others."""
+    body = list(model.body.parameters())
+    for frozen in body[: round((1 - share) * len(body))]:
+        frozen.requires_grad_(False)
+    optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad])
+
+    def update(lr: float) -> None:
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+
+    return update

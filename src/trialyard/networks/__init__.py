@@ -1,0 +1,1 @@
+"""Saves a torch network as a bundle, and rebuilds it to predict."""

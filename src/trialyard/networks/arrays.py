@@ -1,0 +1,123 @@
+"""An array as a network's inputs: what its axes are, and what scale its pixels have."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from trialyard.bundles.manifest import Preprocessing
+from trialyard.data.images import fit_image
+from trialyard.errors import InputError
+from trialyard.networks.pixels import finish, image_shape, note_assumed_scale
+from trialyard.networks.scoring import batch_size
+
+ROUNDING = 1e-3  # by which resized pixels may leave 0..1
+
+
+def array_batches(array: np.ndarray, steps: Preprocessing) -> Iterator[Tensor]:
+    """A few inputs at a time, so that an array that is mapped from a file stays there."""
+    if array.dtype.kind not in "buif" or not array.ndim:
+        raise InputError("the inputs must be a path, images, a DataFrame or an array of numbers")
+    if not array.size:
+        raise InputError("there are no inputs to predict from: the array is empty")
+    shape = image_shape(steps)
+    # Of a model whose preprocessing is unknown, only bytes are taken for pixels.
+    if shape and (steps.input == "image" or array.dtype == np.uint8):
+        images = _as_images(array, shape, steps.decoded_shape or shape)
+        white = _white(images, steps)
+        note_assumed_scale(steps)
+        for some in _pieces(images, steps):
+            yield finish(_decoded(some, white, shape, steps), steps)
+        return
+    array = _as_inputs(array, steps)
+    _range(array, steps)
+    for some in _pieces(array, steps):
+        if steps.dtype == "int64" and (some % 1).any():
+            raise InputError("this model takes whole numbers, and the inputs have fractions")
+        yield torch.from_numpy(np.array(some, np.int64 if steps.dtype == "int64" else np.float64))
+
+
+def _pieces(array: np.ndarray, steps: Preprocessing) -> Iterator[np.ndarray]:
+    size = min(batch_size(array.shape[1:]), batch_size(steps.shape or ()))
+    return (array[start : start + size] for start in range(0, len(array), size))
+
+
+def _as_inputs(array: np.ndarray, steps: Preprocessing) -> np.ndarray:
+    """With one input a row, in the network's shape."""
+    shape = steps.shape
+    if shape is None:
+        return np.atleast_2d(array)
+    if len(shape) == 3 and array.ndim > 2:
+        array = _as_images(array, shape, shape)
+        if array.shape[1:] == shape or (steps.any_size and array.shape[1] == shape[0]):
+            return array
+    elif math.prod(array.shape[1:]) == math.prod(shape) or array.shape == shape:
+        return array.reshape(-1, *shape)
+    elif len(shape) == 3 and array.shape == shape[1:] and shape[0] == 1:
+        return array[None, None]
+    raise _misfit(array, shape)
+
+
+def _as_images(array: np.ndarray, shape: tuple[int, ...], decoded: tuple[int, ...]) -> np.ndarray:
+    """With the axes image, channel, row and column, whichever of them it had."""
+    for known in (decoded, shape):
+        if array.ndim <= 2 and array.shape[-1] == math.prod(known):
+            return array.reshape(-1, *known)
+    if array.ndim == 2 and array.shape in (decoded[1:], shape[1:]):
+        return array[None, None]
+    if array.ndim == 3:
+        is_one = array.shape[2] in (1, 3, 4) or array.shape[0] == shape[0]
+        array = array[None] if is_one else array[:, None]
+    if array.ndim == 4 and array.shape[1] in (shape[0], 1, 3):
+        return array
+    if array.ndim == 4 and array.shape[3] in (shape[0], 1, 3, 4):
+        return array.transpose(0, 3, 1, 2)
+    raise _misfit(array, shape)
+
+
+def _misfit(array: np.ndarray, shape: tuple[int, ...]) -> InputError:
+    wanted = ", ".join(map(str, shape))
+    return InputError(f"the inputs have shape {array.shape}, and the model takes (N, {wanted})")
+
+
+def _range(array: np.ndarray, steps: Preprocessing) -> tuple[float, float]:
+    """Refuses NaN, before any row of a result is written."""
+    low, high, done = math.inf, -math.inf, 0
+    for some in _pieces(array, steps):
+        if not (finite := np.isfinite(some).reshape(len(some), -1).all(1)).all():
+            raise InputError(f"input {done + finite.argmin() + 1} holds NaN or infinity")
+        low, high, done = (
+            min(low, float(some.min())),
+            max(high, float(some.max())),
+            done + len(some),
+        )
+    return low, high
+
+
+def _white(images: np.ndarray, steps: Preprocessing) -> int:
+    """The smallest usual scale that holds every pixel. Bytes never mean 0..1."""
+    low, high = _range(images, steps)
+    scales = (steps.white, 255) if images.dtype == np.uint8 else (1, steps.white, 255)
+    for white in scales:
+        if low >= -ROUNDING and high <= white + ROUNDING:
+            return white
+    raise InputError(
+        f"the pixels run from {low:g} to {high:g}; give them in 0..1 or 0..255, not normalised"
+    )
+
+
+def _decoded(
+    images: np.ndarray, white: int, shape: tuple[int, ...], steps: Preprocessing
+) -> Tensor:
+    """As they are if they fit, and else fitted as an image file would be."""
+    floats = torch.from_numpy(np.array(images, np.float32)).div_(white)
+    if steps.any_size:
+        shape = (shape[0], *images.shape[2:])
+    if images.shape[1:] in (shape, steps.decoded_shape):
+        return floats
+    pixels = floats.mul_(255).round_().clamp_(0, 255).byte().permute(0, 2, 3, 1).squeeze(3).numpy()
+    fitted = [fit_image(Image.fromarray(one), steps.decoded_shape or shape) for one in pixels]
+    return torch.from_numpy(np.stack(fitted))

@@ -1,0 +1,104 @@
+"""Whatever a user gives a network to predict from, as batches that are ready for it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from trialyard.bundles.manifest import Preprocessing
+from trialyard.data.layout import SUFFIXES, is_visible
+from trialyard.errors import InputError
+from trialyard.networks import pixels
+from trialyard.networks.arrays import array_batches
+from trialyard.sheets.spelling import Spelling
+from trialyard.text import say
+
+Inputs = Iterator[tuple[Tensor, list[str] | None]]  # batches, each with the names of its files
+
+
+def input_batches(source: Any, steps: Preprocessing, spelling: Spelling) -> Inputs:
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.path.expanduser(source))
+        if os.path.isdir(path):
+            return pixels.image_batches(_images_in(path), steps, folder=path)
+        if path.suffix.lower() in SUFFIXES:
+            return pixels.image_batches([path], steps)
+        array = _read_array(path) if _is_numpy(path) else _read_table(path, steps, spelling)
+    elif isinstance(source, Image.Image):
+        return pixels.image_batches([source], steps)
+    elif isinstance(source, list | tuple) and source and all(map(_is_image, source)):
+        return pixels.image_batches(source, steps)
+    elif hasattr(source, "columns"):  # a DataFrame
+        array = _read_table(source, steps, spelling)
+    else:
+        array = _as_array(source)
+    return ((batch, None) for batch in array_batches(array, steps))
+
+
+def _is_image(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike | Image.Image)
+
+
+def _images_in(root: Path) -> list[Path]:
+    """Those in subfolders too, in the order of their paths."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot read {error.filename!r}: {error.strerror}")
+
+    files, entered = [], set()
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in entered:  # a link that leads back
+            subfolders.clear()
+            continue
+        entered.add(real)
+        subfolders[:] = sorted(filter(is_visible, subfolders))
+        files += [Path(folder, name) for name in names if is_visible(name)]
+    images = sorted(path for path in files if path.suffix.lower() in SUFFIXES)
+    if not images:
+        raise InputError(f"{root} holds no images: no file ends in {', '.join(sorted(SUFFIXES))}")
+    if strays := sorted(set(files) - set(images)):
+        say(f"Files that are no images, and are left out: {len(strays):,}, such as {strays[0]}")
+    return images
+
+
+def _is_numpy(path: Path) -> bool:
+    if not os.path.exists(path):
+        raise InputError(f"there is no file or folder {str(path)!r}")
+    return path.suffix.lower() in (".npy", ".npz")
+
+
+def _read_array(path: Path) -> np.ndarray:
+    try:
+        stored = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(stored, np.ndarray):
+            return stored
+        with stored:
+            names = list(stored)
+            if len(names) == 1:
+                return stored[names[0]]
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except Exception:  # NumPy and zipfile raise many kinds, by where the bytes stop making sense
+        raise InputError(f"{path} is damaged, or is no array of numbers from numpy.save") from None
+    raise InputError(f"{path} holds {len(names)} arrays; save the inputs alone, with numpy.save")
+
+
+def _read_table(source: Any, steps: Preprocessing, spelling: Spelling) -> np.ndarray:
+    from trialyard.networks.rows import numbers_in  # with pandas, which images can spare
+
+    return numbers_in(source, steps, spelling)
+
+
+def _as_array(source: Any) -> np.ndarray:
+    if isinstance(source, Tensor):
+        source = source.detach().cpu()
+        return (source.float() if source.dtype == torch.bfloat16 else source).numpy()
+    try:
+        return np.asarray(source)
+    except (ValueError, TypeError):
+        raise InputError("the inputs differ in shape; give images as files or PIL images") from None

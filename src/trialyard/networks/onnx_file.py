@@ -1,0 +1,123 @@
+"""Writes a network as ONNX, and runs such a file."""
+
+import contextlib
+import io
+import os
+import warnings
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trialyard.errors import TrialyardError
+from trialyard.networks.metadata import as_input_of
+
+EXTRA = "pip install 'trialyard[onnx]'"
+TOLERANCE = 1e-4  # as a share of the largest output
+GPU_TOLERANCE = 1e-2  # TF32 keeps ten bits
+
+Samples = dict[str, Tensor]  # "input N" and "output N" of the model itself, and a "tolerance"
+
+
+def require(*packages: str) -> None:
+    if missing := [name for name in packages if not find_spec(name)]:
+        raise TrialyardError(f"ONNX needs {' and '.join(missing)}: {EXTRA}")
+
+
+def samples_of(model: nn.Module, example: Tensor, any_size: bool) -> Samples:
+    """Batches of other sizes than the traced one, which an exporter may have fixed."""
+    batches = [_batch(model, example, 1), _batch(model, example, 3)]
+    if any_size:
+        batches.append(batches[0].repeat(1, 1, 2, 2))
+    samples = {"tolerance": torch.tensor(TOLERANCE if batches[0].is_cpu else GPU_TOLERANCE)}
+    for number, batch in enumerate(batches):
+        samples[f"input {number}"] = batch.cpu().contiguous()
+        samples[f"output {number}"] = model(batch).cpu().contiguous().clone()
+    return samples
+
+
+def to_onnx(model: nn.Module, example: Tensor, any_size: bool, samples: Samples | None) -> bytes:
+    """A file for batches of any length, which gives the outputs of `samples` if there are any."""
+    require("onnx", *(["onnxruntime"] if samples else []))
+    axes = {0: "batch", 2: "height", 3: "width"} if any_size else {0: "batch"}
+    problem = ""
+    # The first takes a tenth of a second and the second several, but it knows more operators.
+    for export in (_by_tracing, _by_dynamo):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                content = export(model, _batch(model, example, 2), axes)
+        except Exception as error:  # each exporter has kinds of its own
+            problem = problem or _first_line(error)
+            continue
+        if not (difference := samples and mismatch(content, samples)):
+            return content
+        problem = problem or difference
+    raise TrialyardError(f"{type(model).__name__} cannot be written as ONNX: {problem}")
+
+
+def mismatch(content: bytes, samples: Samples) -> str | None:
+    """How the file's outputs differ from the model's, if they do."""
+    require("onnxruntime")
+    try:
+        run = runner(content)
+        results = [run(samples[f"input {number}"]) for number in range(len(samples) // 2)]
+    except Exception as error:  # the runtime's errors have no common base
+        return _first_line(error)
+    for number, outputs in enumerate(results):
+        expected = samples[f"output {number}"].double()
+        if outputs.shape != expected.shape:
+            return "its outputs have another shape than the model's"
+        difference = (outputs - expected).abs().max()
+        if not difference <= samples["tolerance"] * expected.abs().max().clamp(min=1):
+            return f"its outputs differ from the model's by {difference:.3g}"
+    return None
+
+
+def runner(content: bytes) -> Callable[[Tensor], Tensor]:
+    """Given bytes and no path, the runtime has no folder to read a file's external data from."""
+    require("onnxruntime")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # else it reports its use to its maker
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # errors are raised, so they need no log
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    [given] = session.get_inputs()
+    types = {"tensor(float)": torch.float32, "tensor(double)": torch.float64}
+    types |= {"tensor(float16)": torch.float16, "tensor(int32)": torch.int32}
+
+    def run(inputs: Tensor) -> Tensor:
+        array = inputs.to("cpu", types.get(given.type, torch.int64)).contiguous().numpy()
+        return torch.from_numpy(session.run(None, {given.name: array})[0])
+
+    return run
+
+
+_NAMES: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"]}
+
+
+def _by_tracing(model: nn.Module, example: Tensor, axes: dict[int, str]) -> bytes:
+    file: Any = io.BytesIO()
+    dynamic = {"input": axes, "output": {0: "batch"}}
+    torch.onnx.export(model, (example,), file, dynamo=False, dynamic_axes=dynamic, **_NAMES)
+    return file.getvalue()
+
+
+def _by_dynamo(model: nn.Module, example: Tensor, axes: dict[int, str]) -> bytes:
+    with contextlib.redirect_stderr(io.StringIO()):  # a failure prints the whole graph
+        program = torch.onnx.export(
+            model, (example,), dynamo=True, dynamic_shapes=(axes,), verbose=False, **_NAMES
+        )
+    assert program is not None
+    return program.model_proto.SerializeToString()
+
+
+def _batch(model: nn.Module, example: Tensor, length: int) -> Tensor:
+    return as_input_of(model, example[torch.arange(length) % len(example)])
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0][:300]

@@ -1,0 +1,96 @@
+"""NNI's manager, for the length of one search."""
+
+import contextlib
+import errno
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import requests
+from nni.experiment import ExperimentConfig, RunMode, launcher, management, rest
+from nni.runtime.log import silence_stdout
+
+from trialyard.core.status import SearchStatus
+from trialyard.errors import InputError, TrialyardError
+from trialyard.patches.access import ui_address, with_token
+
+DEFAULT_PORTS = range(8080, 8280)
+STOP_SECONDS = 30
+LINGER_SECONDS = 5
+SERVERS = {"trialyard.launch.server", "trialyard.launch.cluster.relay"}
+
+
+class Manager:
+    def __init__(self, config: ExperimentConfig, port: int | None) -> None:
+        """Start a new experiment on `port`, or else on the first default port that is free."""
+        silence_stdout()
+        config = config.canonical_copy()
+        for self.port in filter(_is_free, DEFAULT_PORTS) if port is None else [port]:
+            self.id: str = management.generate_experiment_id()
+            self.folder = Path(config.experiment_working_directory, self.id)
+            try:
+                self._process: subprocess.Popen[bytes] = launcher.start_experiment(
+                    "create", self.id, config, self.port, False, RunMode.Detach, None
+                )
+                return
+            except TrialyardError:
+                if port is not None or _is_free(self.port):
+                    raise
+                shutil.rmtree(self.folder, ignore_errors=True)  # another search took the port
+            except (OSError, RuntimeError) as error:
+                raise TrialyardError(f"cannot start the search: {error}") from None
+        raise InputError(f"no port from {DEFAULT_PORTS[0]} to {DEFAULT_PORTS[-1]} is free")
+
+    @property
+    def address(self) -> str:
+        return with_token(ui_address(self.port, None))
+
+    def status(self) -> tuple[SearchStatus, list[str]]:
+        """With the manager's errors."""
+        if (code := self._process.poll()) is not None:
+            return SearchStatus.DIED if code else SearchStatus.STOPPED, []
+        try:
+            state = rest.get(self.port, "/check-status")
+        except requests.RequestException:
+            return SearchStatus.RUNNING, []  # it closes its port before it exits
+        return SearchStatus(state["status"]), state["errors"]
+
+    def close(self) -> None:
+        """Stop the search, and wait until its processes are gone."""
+        helpers: list[psutil.Process] = []
+        if self._process.poll() is None:
+            helpers = psutil.Process(self._process.pid).children(recursive=True)
+            self._process.terminate()  # it stops its trials and stores what they have reported
+        try:
+            self._process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()  # and its watchdog ends the rest
+            self._process.wait()
+        helpers += filter(self._serves_trials, psutil.process_iter())
+        patience = time.monotonic() + LINGER_SECONDS
+        while any(map(_is_alive, helpers)) and time.monotonic() < patience:
+            time.sleep(0.02)
+
+    def _serves_trials(self, process: psutil.Process) -> bool:
+        """A server is no child of the manager, but ends by itself once that is gone."""
+        with contextlib.suppress(psutil.Error):
+            words = process.cmdline()
+            return not SERVERS.isdisjoint(words) and str(self._process.pid) in words
+        return False
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        return error.errno != errno.EADDRINUSE  # the launcher explains any other trouble
+    return True

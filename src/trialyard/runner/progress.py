@@ -1,0 +1,156 @@
+"""What `trialyard run` shows of a search."""
+
+import contextlib
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from nni.experiment.config.utils import parse_time
+from rich import progress as bars
+from rich.text import Text
+
+from trialyard.core.layout import MODEL_FOLDER, TRIALS
+from trialyard.core.objective import ASSUMED, Objective
+from trialyard.core.status import Status
+from trialyard.results.database import Database
+from trialyard.results.experiment import Experiment
+from trialyard.results.history import History, record_of
+from trialyard.results.records import TrialRecord, flattened
+from trialyard.text import assignments, brief, counted, duration, printable
+
+QUIET_SECONDS = 60  # the longest that a log goes without a line
+COLOURS = {Status.SUCCEEDED: "", Status.FAILED: "red", Status.DIVERGED: "yellow"}
+
+
+class Progress:
+    """Follows the database, reading only what is new."""
+
+    def __init__(self, folder: Path, deadline: float | None) -> None:
+        self._folder, self._deadline = folder, deadline
+        self._database, self._history = Database(folder), History()
+        self._config: dict[str, Any] = {}
+        self._started = time.time()
+        self._end_times: list[float] = []
+        self.ended: set[str] = set()
+        self.best: TrialRecord | None = None
+
+    def news(self) -> Iterator[TrialRecord]:
+        """The trials that have ended since the last call."""
+        rows = self._database.read()
+        self._history.add(rows)
+        if rows.profile:
+            self._config = json.loads(rows.profile[0])  # the web UI can change the budget
+        objective = Objective.of_config(self._config) or ASSUMED
+        for _, _, id_, *_ in rows.events:
+            job = self._history.jobs.get(id_)
+            if job and job.has_ended and id_ not in self.ended:
+                trial = record_of(job, job, self._folder / TRIALS, is_live=True)
+                self.ended.add(id_)
+                self._end_times.append(trial.ended or time.time())
+                if trial.succeeded:
+                    self.best = objective.ranked([trial, self.best or trial])[0]
+                yield trial
+
+    @property
+    def total(self) -> int | None:
+        limits = [self._config.get("maxTrialNumber"), _grid_size(self._config)]
+        return min(filter(None, limits), default=None)
+
+    def seconds_left(self) -> float | None:
+        ends = [self._deadline]
+        if limit := self._config.get("maxExperimentDuration"):
+            ends.append(self._started + parse_time(limit))
+        if self.total and self.ended:
+            ends.append(max(self._end_times) + self._pace() * (self.total - len(self.ended)))
+        end = min(filter(None, ends), default=None)
+        return None if end is None else max(0, end - time.time())
+
+    def _pace(self) -> float:
+        """Seconds a trial. The first ones load the libraries, so later ones tell it better."""
+        times, at_once = sorted(self._end_times), self._config.get("trialConcurrency") or 1
+        if len(times) < 2 * at_once:
+            return (times[-1] - self._started) / len(times)
+        return (times[-1] - times[at_once - 1]) / (len(times) - at_once)
+
+    def summary(self) -> str:
+        done = len(self.ended)
+        count = f"{done}/{self.total} trials" if self.total else counted(done, "trial")
+        parts = [f"{count} done"]
+        if self.best:
+            parts.append(f"best {brief(self.best.score)} (trial {self.best.number})")
+        if (left := self.seconds_left()) is None:
+            parts.append(f"{duration(time.time() - self._started)} so far")
+        elif len(self.ended) != self.total:
+            parts.append(f"about {duration(max(1, left))} left")
+        return ", ".join(parts)
+
+
+def _grid_size(config: dict[str, Any]) -> int | None:
+    """The number of trials of a grid search over plain choices."""
+    if str((config.get("tuner") or {}).get("name")).lower() != "gridsearch":
+        return None
+    specs = (config.get("searchSpace") or {}).values()
+    if all(isinstance(spec, dict) and spec.get("_type") == "choice" for spec in specs):
+        options = [spec["_value"] for spec in specs]
+        if not any(isinstance(option, dict | list) for some in options for option in some):
+            return math.prod(map(len, options))
+    return None
+
+
+def _line(trial: TrialRecord) -> str:
+    detail = trial.error or ("" if trial.score is None else brief(trial.score))
+    return printable(f"trial {trial.number} {trial.status.word}: {detail}".rstrip(": "))
+
+
+@contextlib.contextmanager
+def showing(progress: Progress) -> Iterator[Callable[[], None]]:
+    """Yields the function that brings the display up to date."""
+    bar = bars.Progress(
+        bars.SpinnerColumn(),
+        bars.BarColumn(bar_width=20),
+        bars.TextColumn("{task.description}"),
+        auto_refresh=False,
+        transient=True,
+    )
+    task = bar.add_task("", total=None)
+    last_line = time.monotonic()
+
+    def redraw() -> None:
+        for trial in progress.news():
+            text = f"{_line(trial)}  {printable(assignments(flattened(trial.parameters)))}"
+            style = "bold green" if trial is progress.best else COLOURS.get(trial.status, "dim")
+            bar.console.print(Text(text, style), no_wrap=True, overflow="ellipsis")
+        done, summary = len(progress.ended), progress.summary()
+        bar.update(task, completed=done, total=progress.total, description=summary, refresh=True)
+
+    def log() -> None:
+        nonlocal last_line
+        lines = [f"{_line(trial)} | {progress.summary()}" for trial in progress.news()]
+        if lines or time.monotonic() - last_line > QUIET_SECONDS:
+            print(*lines or [progress.summary()], sep="\n", flush=True)
+            last_line = time.monotonic()
+
+    if sys.stdout.isatty() and bar.console.is_interactive:
+        with bar:
+            yield redraw
+    else:
+        yield log
+
+
+def closing_lines(experiment: Experiment) -> list[str]:
+    """The best trial, and what to type next."""
+    lines = ["", experiment.headline()]
+    commands = [f"results {experiment.id}", f"report {experiment.id} -o report.html"]
+    if not experiment.why_no_best():
+        best = experiment.best()
+        lines.append(f"Best: trial {best.number} ({best.id}), score {brief(best.score)}")
+        lines.append(f"  {assignments(flattened(best.parameters))}")
+        if (best.folder / MODEL_FOLDER).is_dir():
+            commands.append(f"export {experiment.id} -o model")
+    if experiment.trials:
+        lines += ["", "Next:", *(f"  trialyard {command}" for command in commands)]
+    return [printable(line) for line in lines]

@@ -1,0 +1,119 @@
+"""`export`: the best trial's model, as a bundle that needs its experiment no more."""
+
+import contextlib
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+from trialyard.bundles.manifest import (
+    NAME,
+    ONNX,
+    ONNX_SAMPLES,
+    Manifest,
+    Origin,
+    by_split,
+    read_manifest,
+)
+from trialyard.bundles.writing import new_bundle, refuse_existing
+from trialyard.core.layout import DATABASE, MODEL_FOLDER, ONE_SHOT_MODEL, WHY_NO_MODEL
+from trialyard.errors import InputError, TrialyardError
+from trialyard.results.experiment import Experiment
+from trialyard.results.records import TrialRecord
+from trialyard.text import printable
+
+
+def export(
+    experiment: Experiment, folder: Path, *, onnx: bool = False, overwrite: bool = False
+) -> Manifest:
+    """With `overwrite`, `folder` may hold files: only an earlier bundle's are replaced."""
+    _check_target(folder, overwrite)
+    if not experiment.trials and (experiment.folder / ONE_SHOT_MODEL / NAME).exists():
+        return copy_bundle(experiment.folder / ONE_SHOT_MODEL, folder, onnx, overwrite)
+    if not experiment.trials and experiment.config.get("experimentType") == "nas":
+        raise TrialyardError(
+            f"{printable(experiment.id)} has no trials. A one-shot search finds an architecture "
+            "but trains no model of it: train one, and call trialyard.save_model(model, DIR)"
+        )
+    best = experiment.best()
+    source = _model_of(best, experiment)
+    manifest = read_manifest(source)
+    manifest.trial = Origin(
+        experiment=experiment.id, id=best.id, number=best.number, score=best.score
+    )
+    manifest.parameters = manifest.parameters or best.parameters
+    if not manifest.scores:
+        manifest.scores, manifest.scored_by = by_split(best.metrics), "script"
+    return _copy(source, folder, manifest, onnx)
+
+
+def copy_bundle(source: Path, folder: Path, onnx: bool, overwrite: bool) -> Manifest:
+    _check_target(folder, overwrite)
+    return _copy(source, folder, read_manifest(source), onnx)
+
+
+def _check_target(folder: Path, overwrite: bool) -> None:
+    if not overwrite:
+        refuse_existing(folder, "pass --force to replace the model in it")
+
+
+def _model_of(trial: TrialRecord, experiment: Experiment) -> Path:
+    if (trial.folder / MODEL_FOLDER / NAME).exists():
+        return trial.folder / MODEL_FOLDER
+    why = _why_no_model(trial, experiment)
+    raise TrialyardError(
+        printable(f"the best trial, number {trial.number} ({trial.id}), has no model: {why}")
+    )
+
+
+def _why_no_model(trial: TrialRecord, experiment: Experiment) -> str:
+    if not trial.folder.is_dir() and (experiment.folder / DATABASE).exists():
+        return f"its folder {trial.folder} is gone, or is on another machine"
+    with contextlib.suppress(OSError):
+        return f"it was not saved: {(trial.folder / WHY_NO_MODEL).read_text(errors='replace')}"
+    return "its script saved none; call trialyard.save_model(model) before the final result"
+
+
+def _copy(source: Path, folder: Path, manifest: Manifest, onnx: bool) -> Manifest:
+    if ONNX_SAMPLES in manifest.files and (onnx or find_spec("onnxruntime")):
+        _check_onnx(source, manifest)
+    adds_onnx = onnx and ONNX not in manifest.files
+    content = _as_onnx(source, manifest) if adds_onnx else None
+    with new_bundle(folder, manifest) as draft:
+        for name in manifest.files:
+            shutil.copyfile(source / name, draft / name)
+        if content:
+            (draft / ONNX).write_bytes(content)
+    return manifest
+
+
+def _check_onnx(source: Path, manifest: Manifest) -> None:
+    """Leave a trial's ONNX file out unless it gives the outputs that the model itself gave."""
+    from safetensors.torch import load_file
+
+    from trialyard.networks.onnx_file import mismatch
+
+    del manifest.files[ONNX_SAMPLES]
+    if problem := mismatch((source / ONNX).read_bytes(), load_file(source / ONNX_SAMPLES)):
+        del manifest.files[ONNX]
+        manifest.network["why_no_onnx"] = f"the trial's failed its check: {problem}"
+
+
+def _as_onnx(source: Path, manifest: Manifest) -> bytes:
+    if manifest.kind == "table":
+        raise InputError("a table's model and encoders have no ONNX form; export it without --onnx")
+    steps = manifest.preprocessing
+    if manifest.network.get("kind") == "own" or not steps or not steps.shape:
+        why = manifest.network.get("why_no_onnx", "the shape of its input is unknown")
+        raise TrialyardError(printable(f"this model has no ONNX file: {why}"))
+
+    import torch
+
+    from trialyard.networks.metadata import undisturbed
+    from trialyard.networks.model import load_module
+    from trialyard.networks.onnx_file import samples_of, to_onnx
+
+    network = load_module(source, manifest)
+    with undisturbed(network):
+        example = torch.rand(3, *steps.shape)
+        samples = samples_of(network, example, steps.any_size)
+        return to_onnx(network, example, steps.any_size, samples)

@@ -1,0 +1,1 @@
+"""From a CSV, Excel or Parquet file, as people save it, to a frame."""

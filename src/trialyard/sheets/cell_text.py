@@ -1,0 +1,68 @@
+"""Names and texts: when two spellings mean the same, and how to show them safely."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from trialyard.sheets.spelling import Spelling
+
+# A label is never one of these, but may well be "none" or "-".
+NEVER_A_LABEL = frozenset(
+    {"", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "?", "\\n", "#n/a", "#na", "#nv"}
+    | {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+)
+MISSING = NEVER_A_LABEL | {"none", "nil", "missing", "-", "--", "\u2013", "\u2014", ".", "(blank)"}
+# These are categories among categories, and blanks among numbers or dates.
+NO_NUMBER = MISSING | {"unknown", "not available", "n.a", "n.d.", "k.a.", "..", "...", "undefined"}
+
+_LOOKALIKES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff")
+_NUMBER = re.compile(r"\+?(-?)0*([0-9]+)(?:\.([0-9]*)|,([0-9]{1,2}))?")
+
+
+def fold(text: str) -> str:
+    """A text without differences of case, spacing and Unicode form."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
+    return " ".join(text.casefold().split())
+
+
+def category(folded: str) -> str:
+    """One spelling for each number: 1, 1.0 and 01 are the same."""
+    if not (number := _NUMBER.fullmatch(folded)):
+        return folded
+    sign, whole, after_point, after_comma = number.groups("")
+    return f"{sign}{whole}.{after_point}{after_comma}".rstrip("0").rstrip(".")
+
+
+def blanks(usual: Iterable[str], spelling: Spelling) -> set[str]:
+    """The folded texts that stand for a missing value in this file."""
+    return {*usual, *map(fold, spelling.missing)} - {*map(fold, spelling.not_missing)}
+
+
+def loose(name: str) -> str:
+    """A column's name as letters and digits alone: `Body Mass (g)` is `body_mass_g`."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\W_]+", "", folded) or folded.strip()
+
+
+def find_name(name: str, among: Sequence[str]) -> str | None:
+    """The one of `among` that is `name`, by the strictest comparison that has a single answer."""
+    if name in among:
+        return name
+    for simplify in (lambda text: " ".join(text.casefold().split()), loose):
+        wanted = simplify(name)
+        if len(found := [other for other in among if simplify(other) == wanted]) == 1:
+            return found[0]
+    return None
+
+
+def quoted(text: object) -> str:
+    """A user's text for a message: short, in quotes, with control characters escaped."""
+    text = str(text)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def listed(texts: Iterable[object], most: int = 12) -> str:
+    texts = list(texts)
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(map(quoted, texts[:most])) + more

@@ -1,0 +1,117 @@
+"""`read_table`: from a CSV, TSV, Parquet or xlsx file, or a DataFrame, to a Table."""
+
+import contextlib
+import gc
+import gzip
+import io
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+from pandas.api import types
+
+from trialyard.errors import InputError
+from trialyard.sheets import delimited, workbook
+from trialyard.sheets.cell_text import quoted
+from trialyard.sheets.decoding import to_utf8
+from trialyard.sheets.layout import to_frame, unique_names
+from trialyard.sheets.limits import MAX_BYTES, check_bytes, check_shape
+from trialyard.sheets.spelling import Spelling
+from trialyard.sheets.table import Table
+
+
+def read_table(
+    path: str | Path,
+    spelling: Spelling | None = None,
+    expected: Sequence[str] = (),
+    headerless: bool = False,
+) -> Table:
+    """Read a file by its content, whatever its suffix.
+
+    `expected` column names help to find the header. With `headerless`, a file that starts with
+    numbers gets the names column1, column2 and so on, where it would be refused.
+    """
+    path, spelling = Path(path).expanduser(), spelling or Spelling()
+    name = path.name if path.name.isprintable() else quoted(path.name)
+    content = _content(path, name)
+    notes: list[str] = []
+    separator = None
+    if content.startswith(b"PAR1") and not content[4:5].isalnum():
+        return from_frame(_parquet(name, content), name, spelling)
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{name} is an old or password-protected workbook; save it as plain xlsx")
+    if content.startswith(b"PK\x03\x04"):
+        rows = workbook.rows(name, content, spelling.sheet, expected, notes)
+    else:
+        content = to_utf8(name, content, spelling.encoding, notes)
+        separator = spelling.separator or delimited.find_separator(content, expected)
+        rows = delimited.rows(name, content, separator)
+    with _without_garbage_collection():
+        frame = to_frame(name, rows, spelling.header_row, expected, headerless, notes)
+    return Table(name, frame, spelling, notes, separator)
+
+
+def from_frame(frame: pd.DataFrame, name: str, spelling: Spelling | None = None) -> Table:
+    """Keep numbers and dates as they are, and make all else text."""
+    notes: list[str] = []
+    names = unique_names(list(frame.columns), notes)
+    frame = frame.set_axis(range(1, len(frame) + 1))
+    columns = {name: _plain(frame.iloc[:, at]) for at, name in enumerate(names)}
+    return Table(name, pd.DataFrame(columns, frame.index), spelling or Spelling(), notes)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Millions of rows would set it off again and again, and they hold no cycles."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _plain(cells: pd.Series) -> pd.Series:
+    if cells.dtype == object:
+        cells = cells.infer_objects()
+        if types.infer_dtype(cells) in ("decimal", "integer", "mixed-integer-float", "floating"):
+            cells = pd.to_numeric(cells)
+    if types.is_timedelta64_dtype(cells):
+        return cells.dt.total_seconds()
+    if types.is_any_real_numeric_dtype(cells) or types.is_datetime64_any_dtype(cells):
+        return cells
+    if cells.dtype == object:
+        cells = cells.map(str, na_action="ignore")  # lists and bytes too
+    return cells.astype("str").fillna("")
+
+
+def _content(path: Path, name: str) -> bytes:
+    try:
+        check_bytes(name, path.stat().st_size)
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1) if not path.is_file() else file.read()
+        if content.startswith(b"\x1f\x8b"):
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {str(path)!r}: {reason}") from None
+    check_bytes(name, len(content))
+    return content
+
+
+def _parquet(name: str, content: bytes) -> pd.DataFrame:
+    from pyarrow import parquet
+
+    try:
+        file = parquet.ParquetFile(pa.BufferReader(content))
+        about = file.metadata
+        check_shape(name, about.num_rows, about.num_columns)
+        groups = map(about.row_group, range(about.num_row_groups))
+        check_bytes(name, sum(group.total_byte_size for group in groups))
+        frame = file.read().to_pandas(ignore_metadata=True, date_as_object=False)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{name} is not a readable Parquet file: {quoted(error)}") from None
+    return frame.drop(columns=frame.filter(regex=r"^__index_level_\d+__$").columns)

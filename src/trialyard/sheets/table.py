@@ -1,0 +1,211 @@
+"""A table's cells, and each column read as numbers, dates or categories."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype
+
+from trialyard.errors import InputError
+from trialyard.sheets import cell_text
+from trialyard.sheets.cell_text import quoted
+from trialyard.sheets.column import Column
+from trialyard.sheets.dates import (
+    Dates,
+    are_times,
+    days_from_numbers,
+    hours_of,
+    look_like_dates,
+    to_days,
+)
+from trialyard.sheets.numbers import Numbers, plain_floats
+from trialyard.sheets.spelling import Spelling
+
+SAMPLE = 2_000  # rows that stand for a column where a first impression is enough
+_TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_NO_NUMBER = cell_text.NO_NUMBER | {"inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"}
+
+
+@dataclass
+class Table:
+    """`frame` is indexed by the file's row numbers. Its texts are as the file has them."""
+
+    name: str
+    frame: pd.DataFrame
+    spelling: Spelling = field(default_factory=Spelling)
+    notes: list[str] = field(default_factory=list)  # what the reader skipped or assumed
+    separator: str | None = None
+    date_orders: dict[str, str] = field(default_factory=dict)  # as proved or given, by column
+
+    def find(self, name: str) -> str | None:
+        return cell_text.find_name(name, list(self.frame.columns))
+
+    def where(self, column: str, cells: pd.Series | np.ndarray) -> str:
+        """Name the first of the flagged cells."""
+        at = int(np.argmax(np.asarray(cells)))
+        value = quoted(self.frame[column].iloc[at])
+        return f"{self.name}, row {self.frame.index[at]}, column {quoted(column)}: {value}"
+
+    def values(self, column: Column, name: str | None = None) -> Any:
+        """An array of the column read as its kind. `name` is what this table calls it."""
+        name = name or column.name
+        if column.kind == "number":
+            return self.numbers(name, column.typical)
+        if column.kind == "date":
+            return self.dates(name, column.order)
+        return (self.texts(name) if column.kind == "text" else self.answers(name)).array
+
+    def texts(self, column: str, blank: frozenset[str] = cell_text.MISSING) -> pd.Series:
+        """The folded cells, with "" for every spelling of a missing value."""
+        codes, texts = self._distinct(self.frame[column], blank)
+        return texts.take(codes)
+
+    def sample(self, column: str) -> pd.Series:
+        """Some folded cells from all over the column, without the blank ones."""
+        cells = self.frame[column]
+        for some in (cells.iloc[:: 1 + len(cells) // SAMPLE], cells):
+            codes, texts = self._distinct(some, _NO_NUMBER)
+            codes = codes[(texts != "").to_numpy()[codes]]
+            if len(codes) >= 20:
+                break
+        return texts.take(codes)
+
+    def categories(self, column: str, blank: frozenset[str] = cell_text.MISSING) -> pd.Series:
+        """Like `texts`, with one spelling for each number."""
+        codes, keys = self._distinct(self.frame[column], blank, cell_text.category)
+        return keys.take(codes)
+
+    def answers(self, column: str) -> pd.Series:
+        """Like `categories`, with yes, true and 1 as one answer."""
+        codes, keys = self._distinct(
+            self.frame[column],
+            cell_text.MISSING,
+            lambda text: _TRUTH.get(text) or cell_text.category(text),
+        )
+        return keys.take(codes)
+
+    def numbers(self, column: str, typical: float | None = None) -> np.ndarray:
+        """Floats, with NaN for blanks. `typical` is a size that the values had in training."""
+        values, strays = self.numbers_and_strays(column, typical)
+        if strays.any():
+            raise InputError(
+                f"{self.where(column, strays)} is not a number; correct it, "
+                "or name it with --missing if it stands for a blank"
+            )
+        return values
+
+    def plain_numbers(self, column: str) -> np.ndarray | None:
+        """The column's floats, if they need no interpreting."""
+        cells = self.frame[column]
+        if is_numeric_dtype(cells):
+            return self._without_blanks(cells.to_numpy(float, na_value=np.nan))
+        may_be_plain = cells.dtype == "str" and self.spelling.decimal != "comma"
+        blanks = [""] if self.spelling.not_missing else ["", "NA", "N/A", "?"]
+        values = plain_floats(cells, blanks) if may_be_plain else None
+        return None if values is None else self._without_blanks(values)
+
+    def numbers_and_strays(
+        self, column: str, typical: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Floats, and flags for the cells that are neither numbers nor blank."""
+        if (values := self.plain_numbers(column)) is not None:
+            return values, np.zeros(len(values), bool)
+        codes, texts = self._distinct(self.frame[column], _NO_NUMBER)
+        if are_times(texts):
+            hours = hours_of(texts)
+            return hours[codes], (np.isnan(hours) & (texts != "").to_numpy())[codes]
+        if texts.isin(["", *_TRUTH]).all():
+            texts = texts.replace(_TRUTH)
+        numbers = Numbers(texts)
+        values = numbers.values(self._decimal_mark(column, numbers, codes, typical))
+        is_small = typical and np.nansum(abs(values)) < typical * len(values) / 10
+        if is_small and numbers.percent.any():
+            values = np.where(numbers.percent, 100 * values, values)  # training had 12 for 12%
+        strays = ((texts != "") & ~numbers.valid).to_numpy()
+        return self._without_blanks(values)[codes], strays[codes]
+
+    def dates(self, column: str, usual_order: str | None = None) -> np.ndarray:
+        """Days since 1970, with NaN for blanks. `usual_order` is the one that training had."""
+        if is_datetime64_any_dtype(self.frame[column]):
+            return to_days(self.frame[column])
+        codes, texts = self._distinct(self.frame[column], _NO_NUMBER | {"0000-00-00"})
+        dates = Dates(texts)
+        days = dates.days(self._date_order(column, dates, codes, usual_order))
+        if (strays := np.isnan(days) & (texts != "").to_numpy()).any():
+            days[strays] = days_from_numbers(Numbers(texts[strays]).values("point"))
+        if (strays := strays & np.isnan(days)).any():
+            raise InputError(
+                f"{self.where(column, strays[codes])} is not a date; correct it, "
+                "or name it with --missing if it stands for a blank"
+            )
+        return days[codes]
+
+    def _distinct(
+        self, cells: pd.Series, blank: frozenset[str], then: Callable[[str], str] = str
+    ) -> tuple[np.ndarray, pd.Series]:
+        """Each cell's place among the distinct cells, and those folded. Each is read only once."""
+        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+        blanks = cell_text.blanks(blank, self.spelling)
+        folded = map(cell_text.fold, distinct.astype("str").fillna("").tolist())
+        return codes, pd.Series(["" if x in blanks else then(x) for x in folded], dtype="str")
+
+    def _without_blanks(self, values: np.ndarray) -> np.ndarray:
+        return np.where(np.isfinite(values) & ~np.isin(values, self._blank_numbers), values, np.nan)
+
+    @cached_property
+    def _blank_numbers(self) -> np.ndarray:
+        texts = pd.Series(map(cell_text.fold, self.spelling.missing), dtype="str")
+        return Numbers(texts).values("point")
+
+    def _decimal_mark(
+        self, column: str, numbers: Numbers, codes: np.ndarray, typical: float | None
+    ) -> str:
+        if self.spelling.decimal or not numbers.doubtful.any():
+            return self.spelling.decimal or "point"
+        if len(numbers.marks) == 1:
+            return min(numbers.marks)
+        if typical:  # the two readings differ a thousandfold, so one is far nearer
+            sizes = {mark: np.nanmean(abs(numbers.values(mark))) for mark in ("point", "comma")}
+            return min(sizes, key=lambda mark: abs(np.log(sizes[mark] / typical)))
+        if not numbers.marks and len(self._marks_of_file) == 1:
+            return min(self._marks_of_file)
+        has_commas = self.texts(column).str.contains(",", regex=False).any()
+        if not has_commas and self.separator != ";" and "comma" not in self._marks_of_file:
+            return "point"
+        raise InputError(
+            f"{self.where(column, numbers.doubtful.to_numpy()[codes])} may have a decimal mark or "
+            "a thousands mark; settle it with --decimal point or --decimal comma"
+        )
+
+    def _date_order(self, column: str, dates: Dates, codes: np.ndarray, usual: str | None) -> str:
+        given = self.spelling.date_order
+        orders = {given} if given else dates.orders
+        if not orders and dates.doubtful.any():
+            orders = self._orders_of_file
+            if not orders and usual:
+                orders = {usual}
+                self.notes.append(f"Dates in {quoted(column)} are read {usual}, as in training.")
+        if len(orders) == 1:
+            self.date_orders[column] = min(orders)
+        elif dates.doubtful.any():
+            raise InputError(
+                f"{self.where(column, dates.doubtful.to_numpy()[codes])} may have the day or the "
+                "month first; settle it with --date-order day-first or --date-order month-first"
+            )
+        return min(orders, default="day-first")
+
+    @cached_property
+    def _marks_of_file(self) -> set[str]:
+        columns = (Numbers(texts) for texts in self._text_samples())
+        return {mark for numbers in columns if numbers.valid.mean() > 0.9 for mark in numbers.marks}
+
+    @cached_property
+    def _orders_of_file(self) -> set[str]:
+        columns = (texts[look_like_dates(texts)] for texts in self._text_samples())
+        return {order for texts in columns for order in Dates(texts).orders}
+
+    def _text_samples(self) -> Iterator[pd.Series]:
+        return (self.sample(name) for name in self.frame if self.frame[name].dtype == "str")
