@@ -7,7 +7,7 @@ import sqlite3
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trialyard.core.layout import DATABASE
 from trialyard.errors import InputError, TrialyardError
