@@ -16,7 +16,7 @@ FORMAT = "trialyard checkpoint"
 EVALUATOR_FORMAT = "trialyard evaluator checkpoint"
 VERSION = 1
 
-Checkpoint = dict[str, Any]  # docs/checkpoints.md lists its keys
+Checkpoint = dict[str, Any]  # docs/training.md lists its keys
 
 
 class Checkpoints:
