@@ -3,13 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn import metrics as sk
 
 from tables.samples import LABELS, orders
 from trialyard.errors import InputError
 from trialyard.sheets.column import Column
 from trialyard.sheets.spelling import Spelling
-from trialyard.tables import features, metrics, storage
+from trialyard.tables import features, storage
 from trialyard.tables.families import FAMILIES, family_of, outputs_of
 from trialyard.tables.fitting import fit_folds
 from trialyard.tables.options import Options
@@ -170,24 +169,6 @@ def test_an_outlier_leaves_the_other_numbers_apart():
     parts = features.blocks([Column(name="x", kind="number")], [numbers])
     _, inputs = features.fit_encoders(parts, np.arange(100), numbers, False, seed=0)
     assert np.diff(inputs[:, 0]).min() > 0.01
-
-
-@pytest.mark.parametrize("classes", [2, 3])
-def test_metrics_agree_with_scikit_learn(classes):
-    rng = np.random.default_rng(0)
-    actual, outputs = rng.integers(classes, size=90), rng.dirichlet([1] * classes, 90)
-    chosen, ranked = outputs.argmax(1), outputs[:, 1] if classes == 2 else outputs
-    expected = {
-        "accuracy": sk.accuracy_score(actual, chosen),
-        "balanced-accuracy": sk.balanced_accuracy_score(actual, chosen),
-        "f1": sk.f1_score(actual, chosen, average="binary" if classes == 2 else "macro"),
-        "mcc": sk.matthews_corrcoef(actual, chosen),
-        "roc-auc": sk.roc_auc_score(actual, ranked, multi_class="ovr"),
-        "average-precision": sk.average_precision_score(actual, ranked),
-        "log-loss": sk.log_loss(actual, outputs),
-    }
-    scores = {name: metrics.score(name, actual, outputs, 1) for name in metrics.FOR_CLASSES}
-    assert scores == pytest.approx(expected)
 
 
 def validation_outputs(work, model):

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import nnls
 
+from trialyard import metrics
 from trialyard.bundles.manifest import Origin
 from trialyard.errors import TrialyardError
 from trialyard.results.experiment import Experiment
-from trialyard.tables import contenders, metrics
+from trialyard.tables import contenders
 from trialyard.tables.contenders import Contender, blend
 from trialyard.tables.families import FAMILIES, family_of
 from trialyard.tables.stand_ins import stand_ins

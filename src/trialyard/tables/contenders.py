@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import sklearn
 
+from trialyard import metrics
 from trialyard.bundles.diagnostics import write_diagnostics
 from trialyard.bundles.manifest import Label, Manifest, Origin
 from trialyard.bundles.writing import new_bundle
 from trialyard.files import atomic_write
-from trialyard.tables import metrics, storage
+from trialyard.tables import storage
 from trialyard.tables.families import family_of, outputs_of
 from trialyard.tables.schema import ENCODERS, Member
 from trialyard.tables.work import Outputs, Work

@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 import sklearn
 
+from trialyard import metrics
 from trialyard.bundles.manifest import Manifest, damaged
 from trialyard.bundles.model import Batch, Model
 from trialyard.errors import InputError
 from trialyard.sheets.cell_text import find_name, listed
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.table import Table
-from trialyard.tables import features, metrics, storage
+from trialyard.tables import features, storage
 from trialyard.tables.families import outputs_of
 from trialyard.tables.schema import ENCODERS, VERSION, Schema
 from trialyard.text import say

@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 from sklearn import datasets
 
+from trialyard import metrics
 from trialyard.errors import InputError, TrialyardError, suggest
 from trialyard.files import atomic_write
 from trialyard.sheets.cell_text import quoted
 from trialyard.sheets.column import Column
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.table import Table
-from trialyard.tables import account, features, metrics, storage
+from trialyard.tables import account, features, storage
 from trialyard.tables.columns import Useless, gives_away, understand
 from trialyard.tables.options import Options, table_name
 from trialyard.tables.schema import ENCODERS, PLAN, Plan, Schema
@@ -71,7 +72,7 @@ def prepare(data: str | Path, work: Path, options: Options, budget: float = math
         folds=len(splits.folds),
         has_test=len(splits.test) > 0,
         seed=options.seed,
-        direction="minimize" if metric in metrics.LOWER_IS_BETTER else "maximize",
+        direction=metrics.direction_of(metric).value,
         lines=[],
         warnings=warnings,
     )

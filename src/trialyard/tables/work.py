@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from trialyard import metrics
 from trialyard.errors import InputError
 from trialyard.files import atomic_write
-from trialyard.tables import metrics
 from trialyard.tables.schema import Plan, read_plan
 
 Outputs = dict[str, np.ndarray]  # a model's, by split

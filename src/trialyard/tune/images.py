@@ -14,6 +14,7 @@ from trialyard.host import usable_cores
 from trialyard.images.recipe import Recipe
 from trialyard.images.speed import seconds_to_predict
 from trialyard.images.training import build_network
+from trialyard.metrics import direction_of
 from trialyard.models.pretrained import Pretrained, published_settings, timm_name
 from trialyard.text import counted
 from trialyard.tune.budget import Budget
@@ -48,7 +49,7 @@ def image_search(recipe: Recipe, budget: Budget) -> Search:
 
     flags = {"recipe", "dataset", "size", "pretrained", "metric", "seed", "device"}
     given = recipe.model_dump(include=flags, exclude_none=True)
-    direction = "minimize" if recipe.metric == "log-loss" else "maximize"
+    direction = direction_of(recipe.metric).value
     return Search(
         name=Path(data.name).name,
         lines=[
