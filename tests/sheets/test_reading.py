@@ -112,13 +112,31 @@ def test_parquet_with_decimals_categories_and_an_index(read):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("Москва и область", "cp1251"), ("東京都の天気です", "cp932"), ("Białystok", "cp1250")],
+    ("encoding", "texts"),
+    [
+        ("cp1252", ["Müller", "España", "Århus", "naïve", "Größe", "£5", "€5", "m²", "it\u2019s"]),
+        ("cp1250", ["Białystok", "Łódź", "Dvořák", "Győr"]),
+        ("cp1251", ["Москва и область"]),
+        ("cp932", ["東京都の天気です"]),
+        ("utf-16", ["Zoë", "東京"]),
+    ],
 )
-def test_code_pages_are_guessed_and_named(read, text, encoding):
-    table = read(f"city,n\n{text},1\n{text},2\n".encode(encoding))
-    assert table.frame["city"].tolist() == [text] * 2
-    assert encoding in table.notes[0]
+@pytest.mark.parametrize(("plain_rows", "repeats"), [(0, 1), (0, 40), (20_000, 1)])
+def test_an_encoding_is_detected_and_named(read, encoding, texts, plain_rows, repeats):
+    for text in texts:
+        content = "city,n\n" + "Bern and around,1\n" * plain_rows + f"{text},2\n" * repeats
+        table = read(content.encode(encoding))
+        assert table.frame["city"].tolist()[plain_rows:] == [text] * repeats
+        assert "is not UTF-8, and was read as" in table.notes[0]
+    assert f"read as {encoding};" in table.notes[0]
+
+
+def test_utf8_and_a_given_encoding_draw_no_note(read):
+    for content in (CLEAN, CLEAN.encode("utf-8-sig"), "a,b\n1,2", "a,b\n1,2\n"):
+        assert read(content).notes == []
+    table = read(CLEAN.encode("mac-roman"), encoding="mac-roman")
+    assert_clean(table)
+    assert table.notes == []
 
 
 @pytest.mark.parametrize(
@@ -166,7 +184,10 @@ def test_numbers_with_no_header_may_stand_below_a_title(tmp_path):
         (b"", "is empty"),
         (b"a,b\n1,2\n3,4,5\n6,7\n", "row 3: 3 cells, but the header has 2"),
         (b'a,b\n1,"x\n2,y\n3,z\n', "row 2: a quote opens"),
-        ("a,b\néééé,ßßßß\nx,".encode() + b"\xff\n", "line 3: this is not utf-8.*--encoding"),
+        (
+            ("a,b\n" + "é,ß\n" * 600).encode() + b"x,\xff\n",
+            "line 602: this is not utf-8.*--encoding",
+        ),
         (bytes(range(256)) * 9, "not a table"),
         (b"PK\x03\x04 cut short", "not a readable xlsx"),
         (b"PAR1\x15 cut short", "not a readable Parquet"),
