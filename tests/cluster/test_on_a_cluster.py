@@ -26,7 +26,7 @@ from tests.cluster.machines import (
 )
 from tests.harness import choice, wait_for
 
-EXPERIMENTS_OWN = ("trialyard.launch", "ray::Keeper", "ray::Mailbox", "ray::run_trial")
+EXPERIMENTS_OWN = ("trialyard.launch", "ray::NodeActor", "ray::Mailbox", "ray::run_trial")
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,13 @@ import pytest
 from trialyard.config.cluster import Cluster, split_flags
 from trialyard.config.experiment import load_config
 from trialyard.errors import InputError
-from trialyard.launch.cluster import inputs, shipment
+from trialyard.launch.cluster import inputs, uploads
 from trialyard.launch.cluster.curve import Curve
-from trialyard.launch.cluster.home import Home
 from trialyard.launch.cluster.outputs import Outputs
-from trialyard.launch.cluster.shipment import Input, Shipment
-from trialyard.launch.cluster.survey import on_cluster
+from trialyard.launch.cluster.preflight import on_cluster
+from trialyard.launch.cluster.receiver import Receiver
 from trialyard.launch.cluster.transfer import BATCH_BYTES, batches, walk, write_batch
+from trialyard.launch.cluster.uploads import Input, Uploads
 
 
 def test_flags_end_where_the_script_begins():
@@ -27,10 +27,10 @@ def test_flags_end_where_the_script_begins():
 
 
 @pytest.mark.parametrize(
-    ("cpus", "gpus", "seats"), [(1, 0, 11), (0.1, 0, 110), (9, 0, 0), (1, 0.4, 6), (1, 2, 1)]
+    ("cpus", "gpus", "capacity"), [(1, 0, 11), (0.1, 0, 110), (9, 0, 0), (1, 0.4, 6), (1, 2, 1)]
 )
-def test_seats_are_counted_as_ray_fills_them(cpus, gpus, seats):
-    assert Cluster("head:1", cpus, gpus).seats([(0, 0), (3, 0), (8, 3)]) == seats
+def test_capacity_is_counted_as_ray_places_trials(cpus, gpus, capacity):
+    assert Cluster("head:1", cpus, gpus).capacity([(0, 0), (3, 0), (8, 3)]) == capacity
 
 
 @pytest.mark.parametrize(
@@ -87,37 +87,37 @@ def test_a_command_that_cannot_move_is_refused(command):
 
 
 def packed(lab, *command):
-    cargo = Shipment(lab.folder / "code")
-    cargo.pack(list(command), lab.folder / "code.zip")
+    sent = Uploads(lab.folder / "code")
+    sent.pack(list(command), lab.folder / "code.zip")
     names = zipfile.ZipFile(lab.folder / "code.zip").namelist()
-    return cargo, sorted(name.partition("/")[2] for name in names[2:])
+    return sent, sorted(name.partition("/")[2] for name in names[2:])
 
 
 def test_arguments_that_name_data_travel_with_the_code_or_beside_it(lab, monkeypatch):
-    monkeypatch.setattr(shipment, "LARGE_BYTES", 10)
+    monkeypatch.setattr(uploads, "LARGE_BYTES", 10)
     for name in ("code/a.py", "code/small.yml", "code/.git/HEAD", "far.csv"):
         lab.write(name, "")
     lab.write("code/large/rows.csv", "x" * 11)
     code = lab.folder / "code"
     kept = ["small.yml", "--out=missing", "/", "/dev/null", ".", "--lr=0.1", "", "x" * 5000]
     command = [str(code / "a.py"), f"--in={code}/small.yml", "large", "data=../far.csv", *kept]
-    cargo, names = packed(lab, *command)
+    sent, names = packed(lab, *command)
     assert names == ["a.py", "small.yml"]
-    script, small, large, far, *rest = cargo.for_node(command)
+    script, small, large, far, *rest = sent.for_node(command)
     assert (script, small, rest) == ("./a.py", "--in=./small.yml", kept)
-    assert (large.prefix, cargo.files[large.digest]) == ("", (code, ["large/rows.csv"]))
-    assert (far.prefix, cargo.files[far.digest]) == ("data=", (lab.folder, ["far.csv"]))
+    assert (large.prefix, sent.files[large.digest]) == ("", (code, ["large/rows.csv"]))
+    assert (far.prefix, sent.files[far.digest]) == ("data=", (lab.folder, ["far.csv"]))
     with pytest.raises(InputError, match="outside the code folder"):
-        cargo.for_node(["../far.csv"])
+        sent.for_node(["../far.csv"])
 
 
 def test_too_much_code_or_data_is_refused(lab, monkeypatch):
     lab.write("code/a.py", "pass")
     lab.write("far.csv", "1,2,3")
-    monkeypatch.setattr(shipment, "MOST_DATA_BYTES", 4)
+    monkeypatch.setattr(uploads, "MAX_DATA_BYTES", 4)
     with pytest.raises(InputError, match=r"far\.csv is too large"):
         packed(lab, "a.py")[0].for_node(["a.py", "../far.csv"])
-    monkeypatch.setattr(shipment, "MOST_CODE_BYTES", 3)
+    monkeypatch.setattr(uploads, "MAX_CODE_BYTES", 3)
     with pytest.raises(InputError, match=r"at a\.py; list .* in \.nniignore"):
         packed(lab, "a.py")
 
@@ -152,7 +152,7 @@ def test_files_cross_whole_in_bounded_batches(tmp_path):
 def test_a_checkpoint_is_replaced_at_home_only_by_a_whole_one(tmp_path):
     node, folder = tmp_path / "node", tmp_path / "home"
     node.mkdir()
-    home = Home(folder, None, io.BytesIO(), io.BytesIO())
+    home = Receiver(folder, None, io.BytesIO(), io.BytesIO())
     outputs = Outputs(node, tmp_path, lambda method, sent: getattr(home, method)(sent))
 
     def at_home(**when):

@@ -33,17 +33,17 @@ class Cluster:
     def needs(self) -> str:
         return amounts(self.cpus, self.gpus)
 
-    def seats(self, sizes: list[tuple[float, float]]) -> int:
+    def capacity(self, sizes: list[tuple[float, float]]) -> int:
         """How many trials fit at once on idle nodes with these numbers of CPUs and GPUs."""
-        seats = 0
+        capacity = 0
         for cpus, gpus in sizes:
             fitting = int(cpus / self.cpus + 1e-9)
             if self.gpus >= 1:
                 fitting = min(fitting, int(gpus // self.gpus))
             elif self.gpus:  # a share cannot span two GPUs
                 fitting = min(fitting, int(gpus) * int(1 / self.gpus + 1e-9))
-            seats += fitting
-        return seats
+            capacity += fitting
+        return capacity
 
     def flags(self) -> list[str]:
         cpus = ["--cpus", f"{self.cpus:g}"] if self.cpus != 1 else []

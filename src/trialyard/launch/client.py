@@ -31,7 +31,7 @@ def main() -> None:
     if arguments[arguments[0] == "-u" and len(arguments) > 1].startswith(CLUSTER_FLAGS):
         from trialyard.launch.cluster.proxy import run_remotely
 
-        _exit_as(run_remotely(arguments, _stand_in))
+        _exit_as(run_remotely(arguments, _forward_signals))
     try:
         _exit_as(_run_warm(arguments))
     except ColdStart as reason:
@@ -65,12 +65,12 @@ def _run_warm(arguments: list[str]) -> int:
                 raise ColdStart(answer["cold"])
             if answer["note"]:
                 print(f"trialyard-exec: {answer['note']}", file=sys.stderr, flush=True)
-            code = _stand_in(server)
+            code = _forward_signals(server)
             return -signal.SIGKILL if code is None else code  # the trial died with its supervisor
     raise ColdStart("the warm server keeps dying")
 
 
-def _stand_in(supervisor: socket.socket) -> int | None:
+def _forward_signals(supervisor: socket.socket) -> int | None:
     """Lets the trial start. Returns how it ended, or None if the other side is gone."""
     # Through a pipe, since a handler would not run for a signal that came just before the wait.
     signals, wakeup = os.pipe()

@@ -25,16 +25,16 @@ _flush_c_streams = ctypes.CDLL(None).fflush
 
 
 @dataclass
-class Inheritance:
+class ForkContext:
     """What each trial takes over from the server."""
 
     target: list[str]  # a script's path, or `-m` and a module
-    teacher: socket.socket | None  # where to name the libraries that the server lacked
+    import_sender: socket.socket | None  # where to name the libraries that the server lacked
     variables: dict[str, str] = field(default_factory=dict)  # set by libraries as they loaded
 
 
 def run_trial(
-    arguments: list[str], environment: dict[str, str], streams: list[int], inheritance: Inheritance
+    arguments: list[str], environment: dict[str, str], streams: list[int], context: ForkContext
 ) -> NoReturn:
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
@@ -42,24 +42,24 @@ def run_trial(
     if os.isatty(1) and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     os.environ.clear()
-    os.environ.update(environment | inheritance.variables)
-    sys.argv[:] = [inheritance.target[-1], *arguments]
-    sys.orig_argv[:] = [sys.executable, *inheritance.target, *arguments]
+    os.environ.update(environment | context.variables)
+    sys.argv[:] = [context.target[-1], *arguments]
+    sys.orig_argv[:] = [sys.executable, *context.target, *arguments]
     preloaded, pid = len(sys.modules), os.getpid()
     main = sys.modules["__main__"] = ModuleType("__main__")
 
-    code = _run(inheritance.target, main)
+    code = _run(context.target, main)
     try:
         threading._shutdown()  # type: ignore[attr-defined]
     except BaseException:  # an interrupt ends the wait for threads, and no more
         sys.excepthook(*sys.exc_info())
     atexit._run_exitfuncs()
-    if inheritance.teacher and os.getpid() == pid and len(sys.modules) > preloaded:
+    if context.import_sender and os.getpid() == pid and len(sys.modules) > preloaded:
         with contextlib.suppress(OSError, RuntimeError):
             # Only the newest entries: touching an inherited object copies its page.
             newest = list(islice(reversed(sys.modules.items()), len(sys.modules) - preloaded))
             loaded = dict(reversed(newest))
-            inheritance.teacher.send(" ".join(_libraries(loaded)).encode(), socket.MSG_DONTWAIT)
+            context.import_sender.send(" ".join(_libraries(loaded)).encode(), socket.MSG_DONTWAIT)
     _exit(code, main)
 
 

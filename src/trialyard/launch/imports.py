@@ -35,7 +35,7 @@ class Plan:
     imports: list[tuple[str, list[str]]] = field(default_factory=list)  # module, names from it
     own_modules: set[str] = field(default_factory=set)
     note: str = ""  # set if some imports must wait for the trial
-    may_learn: bool = True  # whether what a trial imports later may be loaded ahead too
+    may_preload_lazy: bool = True  # whether what a trial imports later may be loaded ahead too
     stamps: dict[str, float] = field(default_factory=dict, compare=False)
 
     def is_current(self) -> bool:
@@ -116,7 +116,7 @@ class _Reader:
         self.uses_optimizer |= bool(re.search(r"\boptim\b|\b(SGD|AdamW?)\(", code))
         called = set(re.findall(r"(\w+)\(", code))
         sets_up = bool(_SETUP.search(code) or called & self.setup_functions)
-        self.plan.may_learn &= not sets_up
+        self.plan.may_preload_lazy &= not sets_up
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
             if sets_up:
                 self.setup_functions.add(statement.name)
@@ -137,7 +137,7 @@ class _Reader:
         elif not self.setup_at:
             self.plan.imports.append((name, members))
         elif top.name not in sys.stdlib_module_names and not self.plan.note:
-            self.plan.may_learn = False
+            self.plan.may_preload_lazy = False
             self.plan.note = (
                 f"importing {top.name} cold, since {self.setup_at} first changes the environment"
             )

@@ -26,12 +26,12 @@ def connect(target: list[str], command: list[str]) -> socket.socket:
     manager = os.environ.get("TRIALYARD_MANAGER_PID")
     if not manager:
         raise ColdStart("it runs outside a local experiment")
-    return meet(manager, _inherited(target), WARM_SERVER, ["learn", *command])
+    return connect_shared(manager, _inherited(target), WARM_SERVER, ["lazy", *command])
 
 
-def meet(manager: str, facts: list, module: str, arguments: list[str]) -> socket.socket:
-    """Connect to the server that `manager`'s trials share if they have these `facts` in common."""
-    text = ascii([module, facts]).encode()
+def connect_shared(manager: str, key: list, module: str, arguments: list[str]) -> socket.socket:
+    """Connect to the server that `manager`'s trials share if they have the same `key`."""
+    text = ascii([module, key]).encode()
     try:
         folder = _private_folder()
         path = f"{folder}/{manager}-{zlib.crc32(text):08x}{zlib.adler32(text):08x}"

@@ -13,7 +13,7 @@ import weakref
 from typing import NoReturn
 
 from trialyard.launch import wire
-from trialyard.launch.forked_trial import Inheritance
+from trialyard.launch.forked_trial import ForkContext
 from trialyard.launch.imports import is_installed, plan_imports
 from trialyard.launch.rendezvous import WARM_SERVER, server_command
 from trialyard.launch.supervisor import open_pidfd, supervise
@@ -32,7 +32,7 @@ class Server:
         self.listener = socket.socket(fileno=int(descriptor))
         self.manager_pid, self.command, self.target = manager, command, list(target)
         self.manager = open_pidfd(int(manager))
-        self.lessons, teacher = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.import_receiver, import_sender = socket.socketpair(type=socket.SOCK_DGRAM)
         self.finalizers: list[weakref.finalize] = []
         self.initial_environment = dict(os.environ)
         os.environ.update(QUIET_ALLOCATOR)
@@ -42,8 +42,8 @@ class Server:
             0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target[0]))
         )
         self.plan = plan_imports(self.target)
-        may_learn = mode == "learn" and self.plan.may_learn
-        self.inheritance = Inheritance(self.target, teacher if may_learn else None)
+        may_preload_lazy = mode == "lazy" and self.plan.may_preload_lazy
+        self.context = ForkContext(self.target, import_sender if may_preload_lazy else None)
         hidden = self.plan.own_modules & set(sys.modules)
         self.hazard = f"the script's own {min(hidden)} hides a library" if hidden else ""
         self.hazard = self.hazard or self.load(self.plan.imports)
@@ -61,7 +61,7 @@ class Server:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
         changes = os.environ.items() - self.initial_environment.items() - QUIET_ALLOCATOR.items()
-        self.inheritance.variables = dict(changes)
+        self.context.variables = dict(changes)
         sys.stdout.flush()
         gc.freeze()  # the collector would write to, and so copy, every page in each trial
         gc.enable()
@@ -74,20 +74,20 @@ class Server:
 
     def serve(self) -> NoReturn:
         while True:
-            watched = [self.manager, self.lessons.fileno(), self.listener.fileno()]
+            watched = [self.manager, self.import_receiver.fileno(), self.listener.fileno()]
             ready, _, _ = select.select(watched, [], [], REAP_SECONDS)
             self.end_with_experiment()
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
-            if self.lessons.fileno() in ready:
-                self.learn(self.lessons.recv(2**18).decode().split())
+            if self.import_receiver.fileno() in ready:
+                self.preload_lazy(self.import_receiver.recv(2**18).decode().split())
             elif self.listener.fileno() in ready:
                 self.follow_edits()
                 with self.listener.accept()[0] as client, contextlib.suppress(OSError, EOFError):
                     self.admit(client)
 
-    def learn(self, names: list[str]) -> None:
+    def preload_lazy(self, names: list[str]) -> None:
         """Load what a trial imported as it ran, so that later trials find it there."""
         new: list[tuple[str, list[str]]] = [(name, []) for name in names if name not in sys.modules]
         if new and self.load(new):
@@ -97,7 +97,7 @@ class Server:
         if not self.plan.is_current():
             plan = plan_imports(self.target)
             if plan != self.plan:
-                self.restart("learn")
+                self.restart("lazy")
             self.plan = plan
 
     def admit(self, client: socket.socket) -> None:
@@ -108,7 +108,7 @@ class Server:
             return
         try:
             self.listener.close()
-            self.lessons.close()
+            self.import_receiver.close()
             os.close(self.manager)
             request, streams = wire.receive(client)
             if self.hazard:
@@ -116,7 +116,7 @@ class Server:
             else:
                 wire.send(client, {"note": self.plan.note})
                 if client.recv(1) == wire.READY:
-                    supervise(client, request, streams, self.inheritance)
+                    supervise(client, request, streams, self.context)
         finally:
             os._exit(1)  # a trial that fails outside its script ends here too
 
@@ -143,9 +143,9 @@ def _hazard(new_modules: set[str]) -> str:
         os._exit(0)
     with contextlib.suppress(ChildProcessError):  # an import may have reaped it
         os.waitpid(child, 0)
-    patience = time.monotonic() + THREAD_EXIT_SECONDS
+    deadline = time.monotonic() + THREAD_EXIT_SECONDS
     while len(os.listdir("/proc/self/task")) > 1:
-        if time.monotonic() > patience:
+        if time.monotonic() > deadline:
             return "one of its imports starts a thread, which a fork would lose"
         time.sleep(0.005)
     if "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized():

@@ -12,7 +12,7 @@ import socket
 import time
 
 from trialyard.launch import wire
-from trialyard.launch.forked_trial import Inheritance, run_trial
+from trialyard.launch.forked_trial import ForkContext, run_trial
 
 GRACE_SECONDS = 5
 _PR_SET_PDEATHSIG = 1
@@ -29,7 +29,7 @@ def open_pidfd(pid: int) -> int:
 
 
 def supervise(
-    client: socket.socket, request: dict, streams: list[int], inheritance: Inheritance
+    client: socket.socket, request: dict, streams: list[int], context: ForkContext
 ) -> None:
     os.setpgid(0, 0)
     # Python drops an interrupt that comes as it sets up a fork. The trial unblocks it.
@@ -39,7 +39,7 @@ def supervise(
         os.setpgid(0, 0)
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         client.close()
-        run_trial(request["arguments"], request["environment"], streams, inheritance)
+        run_trial(request["arguments"], request["environment"], streams, context)
     with contextlib.suppress(OSError):
         os.setpgid(trial, trial)  # from both sides, so that no signal comes too early
     for stream in streams:

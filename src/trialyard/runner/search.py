@@ -14,7 +14,7 @@ from trialyard.config.cluster import Cluster
 from trialyard.config.experiment import load_config
 from trialyard.core.status import SearchStatus
 from trialyard.errors import TrialyardError
-from trialyard.launch.cluster.survey import move_to_cluster
+from trialyard.launch.cluster.preflight import move_to_cluster
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.runner.manager import Manager
 from trialyard.runner.progress import Progress, showing

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trialyard.config.cluster import Cluster
 from trialyard.host import usable_cores
-from trialyard.launch.cluster.survey import survey
+from trialyard.launch.cluster.preflight import query_node_sizes
 from trialyard.tune.search import TUNER, Search
 
 MOST_AT_ONCE = 64
@@ -18,11 +18,11 @@ class Seats:
 
 
 def find_seats(cluster: Cluster, *, for_images: bool) -> Seats:
-    sizes = survey(cluster)
+    sizes = query_node_sizes(cluster)
     if for_images and not cluster.has_chosen_cpus:  # the plan rests on this machine's speed
         most = max(cpus for cpus, gpus in sizes if gpus >= cluster.gpus)
         cluster = Cluster(cluster.address, min(usable_cores(), most), cluster.gpus)
-    return Seats(cluster, min(cluster.seats(sizes), MOST_AT_ONCE))
+    return Seats(cluster, min(cluster.capacity(sizes), MOST_AT_ONCE))
 
 
 def seated(search: Search, seats: Seats) -> Search:

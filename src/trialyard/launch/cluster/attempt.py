@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from trialyard.errors import TrialyardError
-from trialyard.launch.cluster.home import Home
+from trialyard.launch.cluster.receiver import Receiver
 from trialyard.launch.cluster.session import Session
 from trialyard.launch.cluster.transfer import Piece, batches
 
 
 class Attempt:
-    def __init__(self, session: Session, home: Home, key: str) -> None:
-        self.session, self.home, self.key = session, home, key
+    def __init__(self, session: Session, receiver: Receiver, key: str) -> None:
+        self.session, self.receiver, self.key = session, receiver, key
         self.node = "a node"
         self.has_begun = self.has_launched = self.has_lost_node = self.was_told_to_stop = False
         self._is_over = False
@@ -26,34 +26,34 @@ class Attempt:
             with self._lock:
                 if self._is_over:
                     raise TrialyardError("the trial was given up")
-                return getattr(self if method == "launch" else self.home, method)(*arguments)
+                return getattr(self if method == "launch" else self.receiver, method)(*arguments)
         return getattr(self, method)(*arguments)
 
     def begin(self, node_id: str, address: str) -> tuple[int, str, bool]:
-        """The keeper's process and folder, and whether an earlier run of the trial left files."""
+        """The node actor's process id and folder, and whether an earlier run left files."""
         from ray.exceptions import RayError
 
         self.node, self.has_begun = f"node {address}", True
-        self.home.note(f"trialyard-exec: running on {self.node}")
+        self.receiver.note(f"running on {self.node}")
         try:
-            return (*self.session.keeper_of(node_id), bool(self.home.kept_files()))
+            return (*self.session.actor_on(node_id), bool(self.receiver.kept_files()))
         except RayError:
             self.has_lost_node = True
             raise
 
     def offer_kept_files(self) -> None:
-        assert self.home.folder
-        self._download = batches(self.home.folder, self.home.kept_files())
+        assert self.receiver.folder
+        self._download = batches(self.receiver.folder, self.receiver.kept_files())
 
     def offer_input(self, digest: str) -> None:
-        folder, names = self.session.shipment.files[digest]
-        self.home.note(f"trialyard-exec: sending {len(names):,} files from {folder} to {self.node}")
+        folder, names = self.session.uploads.files[digest]
+        self.receiver.note(f"sending {len(names):,} files from {folder} to {self.node}")
         self._download = batches(folder, names)
 
     def offer_original(self, source: str, file: str) -> None:
         self._download = iter(())
-        if path := self.session.shipment.original(source, file):
-            self.home.note(f"trialyard-exec: sending {path} to {self.node}")
+        if path := self.session.uploads.original(source, file):
+            self.receiver.note(f"sending {path} to {self.node}")
             self._download = batches(path.parent, [path.name])
 
     def next_batch(self) -> list[Piece] | None:
@@ -73,7 +73,7 @@ class Attempt:
     def close(self) -> None:
         with self._lock:
             self._is_over = True
-            self.home.discard_staged()
+            self.receiver.discard_staged()
         if self.has_launched:
             self._send(None)
 

@@ -14,9 +14,9 @@ Command = dict[str, Any]
 class Channel(socketserver.TCPServer):
     request_queue_size = 128
 
-    def __init__(self, parameters: Command | None, obey: Callable[[Command], None]) -> None:
+    def __init__(self, parameters: Command | None, handle: Callable[[Command], None]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.parameters, self.obey = parameters, obey
+        self.parameters, self.handle = parameters, handle
         self.path = f"/{secrets.token_hex(16)}"
         self.url = f"http://127.0.0.1:{self.server_address[1]}{self.path}"
 
@@ -40,7 +40,7 @@ class _Handler(BaseHTTPRequestHandler):
             except ValueError:
                 return self._reply(400)
             if command.get("type") != "request_parameter":
-                self.server.obey(command)
+                self.server.handle(command)
             self._reply(200)
 
     def _is_the_trial(self) -> bool:

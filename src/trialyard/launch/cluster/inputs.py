@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.host import cache_folder
-from trialyard.launch.cluster.shipment import MOST_DATA_FILES, Input
 from trialyard.launch.cluster.transfer import contents, digest, state_of, write_batch
+from trialyard.launch.cluster.uploads import MAX_DATA_FILES, Input
 
 KEPT_SECONDS = 14 * 86400  # since a trial last asked for a copy
 
@@ -51,7 +51,7 @@ def local_copy(wanted: Input, ask: Ask, notes: Path) -> Path:
 
 def _is_on_shared_disk(wanted: Input) -> bool:
     with contextlib.suppress(OSError):
-        files = islice(contents(wanted.path), MOST_DATA_FILES + 1)
+        files = islice(contents(wanted.path), MAX_DATA_FILES + 1)
         return wanted.path.exists() and digest(wanted.path, files) == wanted.digest
     return False
 

@@ -20,12 +20,12 @@ from trialyard.launch.cluster import inputs
 from trialyard.launch.cluster.channel import Channel, Command
 from trialyard.launch.cluster.mailbox import trialyard_version
 from trialyard.launch.cluster.outputs import STDERR, STDOUT, Outputs
-from trialyard.launch.cluster.shipment import CODE_FOLDER, Input
 from trialyard.launch.cluster.transfer import walk
+from trialyard.launch.cluster.uploads import CODE_FOLDER, Input
 from trialyard.launch.supervisor import open_pidfd
 
 SEND_SECONDS = 0.25
-DYING_SECONDS = 2  # a node that shuts down may end the trial a moment before its worker
+NODE_DEATH_SECONDS = 2  # a node that shuts down may end the trial a moment before its worker
 NOTE_BYTES = 256
 
 # Ray kills a worker without notice. This shell's input closes then, and it kills the trial's group.
@@ -36,7 +36,7 @@ _LAUNCHER = [sys.executable, "-P", "-c", "from trialyard.launch.client import ma
 
 
 @dataclass(frozen=True)
-class Order:
+class TrialSpec:
     command: list[str | Input]  # the arguments of `python`
     variables: dict[str, str]  # the search's, and those that the trial command sets
     has_folder: bool
@@ -44,7 +44,7 @@ class Order:
     gpus: float
 
 
-def run_trial(version: str, mailbox: Any, key: str, order: Order) -> int | TrialyardError:
+def run_trial(version: str, mailbox: Any, key: str, spec: TrialSpec) -> int | TrialyardError:
     """Returns the exit code, or the number of the signal that ended the trial, negated."""
     import ray
 
@@ -55,7 +55,7 @@ def run_trial(version: str, mailbox: Any, key: str, order: Order) -> int | Trial
             f"{version}; they must match"
         )
     try:
-        return _Run(mailbox, key, order).run(ray.get_runtime_context().get_node_id(), address)
+        return _Run(mailbox, key, spec).run(ray.get_runtime_context().get_node_id(), address)
     except TrialyardError as error:
         return error
     except OSError as error:
@@ -63,8 +63,8 @@ def run_trial(version: str, mailbox: Any, key: str, order: Order) -> int | Trial
 
 
 class _Run:
-    def __init__(self, mailbox: Any, key: str, order: Order) -> None:
-        self.mailbox, self.key, self.order = mailbox, key, order
+    def __init__(self, mailbox: Any, key: str, spec: TrialSpec) -> None:
+        self.mailbox, self.key, self.spec = mailbox, key, spec
         self.was_signalled = False
 
     def ask(self, method: str, *arguments: Any) -> Any:
@@ -75,20 +75,20 @@ class _Run:
         return answer
 
     def run(self, node_id: str, address: str) -> int:
-        keeper, root, has_files = self.ask("begin", node_id, address)
-        name = self.order.variables.get("NNI_TRIAL_JOB_ID", self.key)
+        actor_pid, root, has_files = self.ask("begin", node_id, address)
+        name = self.spec.variables.get("NNI_TRIAL_JOB_ID", self.key)
         folder, spare = Path(root, "trials", name), Path(root, self.key)
         shutil.rmtree(folder, ignore_errors=True)  # of a run whose worker died
         code = None
         try:
             folder.mkdir(parents=True)
             spare.mkdir()
-            command = [self._argument(one, Path(root)) for one in self.order.command]
+            command = [self._argument(one, Path(root)) for one in self.spec.command]
             if has_files:
                 inputs.download(self.ask, folder, "offer_kept_files")
             self.outputs = Outputs(folder, spare, self.ask)
-            with Channel(self.order.parameters, self._obey) as channel:
-                environment = self._environment(keeper, folder, channel.url)
+            with Channel(self.spec.parameters, self._handle) as channel:
+                environment = self._environment(actor_pid, folder, channel.url)
                 self.ask("launch")
                 with _started(command, environment, folder) as process:
                     code = self._follow(process, channel)
@@ -102,25 +102,25 @@ class _Run:
             return argument
         return f"{argument.prefix}{inputs.local_copy(argument, self.ask, notes)}"
 
-    def _environment(self, keeper: int, folder: Path, url: str) -> dict[str, str]:
-        given = self.order.variables
+    def _environment(self, actor_pid: int, folder: Path, url: str) -> dict[str, str]:
+        given = self.spec.variables
         own = {name: value for name, value in os.environ.items() if not name.startswith("NNI_")}
         environment = given | own
         environment |= {
             "PATH": activated_path(),
-            "TRIALYARD_MANAGER_PID": str(keeper),
+            "TRIALYARD_MANAGER_PID": str(actor_pid),
             "TRIALYARD_RELAY": url,
         }
-        if not self.order.gpus:
+        if not self.spec.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ""  # Ray has promised them to others
-        if self.order.has_folder:
+        if self.spec.has_folder:
             environment |= dict.fromkeys(("NNI_OUTPUT_DIR", "NNI_SYS_DIR"), str(folder))
             environment["NNI_CODE_DIR"] = os.path.abspath(CODE_FOLDER)
-        if self.order.parameters:
+        if self.spec.parameters:
             environment["NNI_TRIAL_COMMAND_CHANNEL"] = url
         return environment
 
-    def _obey(self, command: Command) -> None:
+    def _handle(self, command: Command) -> None:
         if command.get("type") == "original":
             inputs.fetch_original(self.ask, command["source"], Path(command["path"]))
         else:
@@ -141,7 +141,7 @@ class _Run:
         code = process.wait()
         was_killed = code in (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM)
         if was_killed and not self.was_signalled:
-            time.sleep(DYING_SECONDS)
+            time.sleep(NODE_DEATH_SECONDS)
         self.outputs.send(is_at_rest=True)
         return code
 

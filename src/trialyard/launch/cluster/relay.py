@@ -21,8 +21,8 @@ from trialyard.launch.cluster.remote_trial import RemoteTrial
 from trialyard.launch.cluster.session import Session
 
 POLL_SECONDS = 0.1
-REFUSING_SECONDS = 30  # for so long a failure to connect stands, and then a new relay may try
-PARTING_SECONDS = 3
+RETRY_AFTER_SECONDS = 30  # for so long a failure to connect stands, and then a new relay may try
+SHUTDOWN_SECONDS = 3
 
 
 class Relay:
@@ -45,7 +45,7 @@ class Relay:
         self.session.open(self.scratch)  # Ray wants the main thread
         shutil.rmtree(self.scratch, ignore_errors=True)
         if self.session.failure:
-            time.sleep(REFUSING_SECONDS)
+            time.sleep(RETRY_AFTER_SECONDS)
             self.leave()
         while True:
             time.sleep(3600)
@@ -67,7 +67,7 @@ class Relay:
                 if proxy.recv(1) != wire.READY:
                     return
                 trial = RemoteTrial(self.session, request, self.manager_environment, stdout, stderr)
-                _in_background(trial.obey, proxy)
+                _in_background(trial.forward_signals, proxy)
                 wire.send(proxy, {"exit": trial.run()})
 
     def end_with_experiment(self) -> None:
@@ -82,7 +82,7 @@ class Relay:
         with contextlib.suppress(OSError):
             os.unlink(self.path)
         shutil.rmtree(self.scratch, ignore_errors=True)
-        _in_background(self.session.close).join(PARTING_SECONDS)
+        _in_background(self.session.close).join(SHUTDOWN_SECONDS)
         os._exit(0)
 
 

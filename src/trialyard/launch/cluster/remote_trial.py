@@ -16,14 +16,14 @@ from trialyard.config.cluster import Cluster, split_flags
 from trialyard.errors import TrialyardError
 from trialyard.launch.cluster.attempt import Attempt
 from trialyard.launch.cluster.connection import explained, too_small
-from trialyard.launch.cluster.home import Home
 from trialyard.launch.cluster.mailbox import trialyard_version
-from trialyard.launch.cluster.node import Order
+from trialyard.launch.cluster.node import TrialSpec
+from trialyard.launch.cluster.receiver import Receiver
 from trialyard.launch.cluster.session import Session
 
-MOST_RETRIES = 3
-NODE_PATIENCE_SECONDS = 600  # for a new node, once the last that suits the trial has died
-LOOK_SECONDS = 2
+MAX_RETRIES = 3
+NODE_TIMEOUT_SECONDS = 600  # for a new node, once the last that suits the trial has died
+POLL_SECONDS = 2
 
 _OF_THE_SEARCH = (
     *("NNI_EXP_ID", "NNI_PLATFORM", "NNI_TRIAL_JOB_ID", "NNI_TRIAL_SEQ_ID"),
@@ -58,12 +58,12 @@ class RemoteTrial:
         } | {name: environment[name] for name in _OF_THE_SEARCH if name in environment}
         output = environment.get("NNI_OUTPUT_DIR")
         channel = environment.get("NNI_TRIAL_COMMAND_CHANNEL")
-        self.home = Home(Path(output) if output else None, channel, stdout, stderr)
+        self.receiver = Receiver(Path(output) if output else None, channel, stdout, stderr)
         self.attempt: Attempt | None = None
         self.ended_by = 0  # a signal that came when no process could take it, or SIGKILL
-        self.news = threading.Event()
+        self.wakeup = threading.Event()
 
-    def obey(self, proxy: socket.socket) -> None:
+    def forward_signals(self, proxy: socket.socket) -> None:
         """Pass on the proxy's signals, and end the trial if the proxy dies."""
         number = 0
         while number != signal.SIGKILL:
@@ -74,7 +74,7 @@ class RemoteTrial:
             is_passed_on = (attempt := self.attempt) and attempt.pass_signal(number)
             if not is_passed_on or number == signal.SIGKILL:
                 self.ended_by = number
-                self.news.set()
+                self.wakeup.set()
 
     def run(self) -> int:
         """Returns the exit code, or the number of the signal that ended it, negated."""
@@ -85,7 +85,7 @@ class RemoteTrial:
             if self.session.failure:
                 raise self.session.failure
             code = self._run_with_retries()
-            self.home.drop_beaten()
+            self.receiver.drop_beaten()
             return code
         except TrialyardError as error:
             failure = error
@@ -93,42 +93,43 @@ class RemoteTrial:
             logging.exception("a trial failed")
             is_local = isinstance(error, OSError) and error.filename
             failure = TrialyardError(error) if is_local else explained(error, self.session.cluster)
-        self.home.say(f"error: {failure}")
+        self.receiver.say(f"error: {failure}")
         return failure.exit_code
 
     def _run_with_retries(self) -> int:
         cluster, command = split_flags(self.arguments)
-        if not self.session.seats(cluster) and cluster.needs not in self.session.needs_once_met:
+        if not self.session.capacity(cluster) and cluster.needs not in self.session.needs_once_met:
             raise too_small(cluster)
-        order = Order(
-            command=self.session.shipment.for_node(command),
+        spec = TrialSpec(
+            command=self.session.uploads.for_node(command),
             variables=self.variables,
-            has_folder=self.home.folder is not None,
-            parameters=self.home.fetch_parameters(),
+            has_folder=self.receiver.folder is not None,
+            parameters=self.receiver.fetch_parameters(),
             gpus=cluster.gpus,
         )
-        for retries in range(MOST_RETRIES + 1):
+        for retries in range(MAX_RETRIES + 1):
             try:
-                return self._attempt(cluster, order)
+                return self._attempt(cluster, spec)
             except _NodeLost as node:
                 lost = f"trialyard-exec: lost the trial's worker on {node}"
-                if self.home.curve.has_final:
-                    self.home.say(f"{lost}, after its final result")
+                if self.receiver.curve.has_final:
+                    self.receiver.say(f"{lost}, after its final result")
                     return 0
-                self.home.say(lost + ("; trying again" if retries < MOST_RETRIES else ""))
-                self.home.curve.restart()
-        raise TrialyardError(f"the trial lost its worker {MOST_RETRIES + 1} times")
+                self.receiver.say(lost + ("; trying again" if retries < MAX_RETRIES else ""))
+                self.receiver.curve.restart()
+        raise TrialyardError(f"the trial lost its worker {MAX_RETRIES + 1} times")
 
-    def _attempt(self, cluster: Cluster, order: Order) -> int:
+    def _attempt(self, cluster: Cluster, spec: TrialSpec) -> int:
         import ray
         from ray import exceptions
 
         key = uuid.uuid4().hex
-        attempt = self.attempt = self.session.attempts[key] = Attempt(self.session, self.home, key)
+        attempt = Attempt(self.session, self.receiver, key)
+        self.attempt = self.session.attempts[key] = attempt
         task = self.session.task.options(num_cpus=cluster.cpus, num_gpus=cluster.gpus)
-        reference = task.remote(trialyard_version(), self.session.mailbox, key, order)
+        reference = task.remote(trialyard_version(), self.session.mailbox, key, spec)
         ended = reference.future()
-        ended.add_done_callback(lambda _: self.news.set())
+        ended.add_done_callback(lambda _: self.wakeup.set())
         try:
             self._wait(ended, cluster, attempt)
             outcome: Any = ended.result() if ended.done() else -self.ended_by
@@ -157,16 +158,16 @@ class RemoteTrial:
 
     def _wait(self, ended: Future, cluster: Cluster, attempt: Attempt) -> None:
         """Until the task ends, or the trial is given up."""
-        homeless_since = None
+        unschedulable_since = None
         while True:
-            self.news.clear()
+            self.wakeup.clear()
             if ended.done() or self.ended_by:
                 return
-            if attempt.has_begun or self.session.seats(cluster):
-                homeless_since = None
-            elif homeless_since is None:
-                homeless_since = time.monotonic()
-                self.home.say(f"trialyard-exec: waiting for a node with {cluster.needs}")
-            elif time.monotonic() - homeless_since > NODE_PATIENCE_SECONDS:
+            if attempt.has_begun or self.session.capacity(cluster):
+                unschedulable_since = None
+            elif unschedulable_since is None:
+                unschedulable_since = time.monotonic()
+                self.receiver.say(f"trialyard-exec: waiting for a node with {cluster.needs}")
+            elif time.monotonic() - unschedulable_since > NODE_TIMEOUT_SECONDS:
                 raise too_small(cluster)
-            self.news.wait(LOOK_SECONDS)
+            self.wakeup.wait(POLL_SECONDS)

@@ -12,24 +12,24 @@ from typing import Any
 from trialyard.config.cluster import Cluster
 from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.connection import connect, explained, node_sizes, require_ray
-from trialyard.launch.cluster.keeper import Keeper
 from trialyard.launch.cluster.mailbox import Mailbox, Request, trialyard_version
 from trialyard.launch.cluster.node import run_trial
-from trialyard.launch.cluster.shipment import Shipment
+from trialyard.launch.cluster.node_actor import NodeActor
+from trialyard.launch.cluster.uploads import Uploads
 
-MOST_REQUESTS = 10_000  # at once; each running trial makes two
-SEATS_SECONDS = 2  # how long a count of seats holds
+MAX_REQUESTS = 10_000  # at once; each running trial makes two
+CAPACITY_TTL_SECONDS = 2
 
 
 class Session:
     def __init__(self, cluster: Cluster, command: list[str], on_loss: Callable[[], Any]) -> None:
         self.cluster, self._command, self._on_loss = cluster, command, on_loss
-        self.shipment = Shipment(Path.cwd())
+        self.uploads = Uploads(Path.cwd())
         self.settled = threading.Event()  # it is open, or `failure` says why not
         self.failure: TrialyardError | None = None
         self.attempts: dict[str, Any] = {}  # whatever answers each key's requests
-        self._keepers: dict[str, Any] = {}
-        self._seats: dict[str, tuple[float, int]] = {}  # by a trial's needs: when, and how many
+        self._actors: dict[str, Any] = {}
+        self._capacities: dict[str, tuple[float, int]] = {}  # by needs: when counted, and trials
         self.needs_once_met: set[str] = set()
         self._lock = threading.Lock()
 
@@ -47,7 +47,7 @@ class Session:
 
     def _open(self, archive: Path) -> None:
         require_ray()
-        self.shipment.pack(self._command, archive)
+        self.uploads.pack(self._command, archive)
         connect(self.cluster, archive)
         import ray
 
@@ -55,7 +55,7 @@ class Session:
         on_the_head = {"node:__internal_head__": 0.001}
         mailbox_class: Any = ray.remote(Mailbox)
         self.mailbox = mailbox_class.options(
-            num_cpus=0, resources=on_the_head, max_concurrency=MOST_REQUESTS
+            num_cpus=0, resources=on_the_head, max_concurrency=MAX_REQUESTS
         ).remote()
         if (there := ray.get(self.mailbox.version.remote())) != trialyard_version():
             raise InputError(
@@ -64,11 +64,11 @@ class Session:
             )
         # Ray would end a worker after each task with a GPU, and retry one that ran out of memory.
         self.task: Any = ray.remote(max_calls=0, max_retries=0)(run_trial)
-        self._keeper_class: Any = ray.remote(Keeper)
+        self._actor_class: Any = ray.remote(NodeActor)
         threading.Thread(target=self._answer_requests, daemon=True).start()
 
     def _answer_requests(self) -> None:
-        pool = ThreadPoolExecutor(MOST_REQUESTS)
+        pool = ThreadPoolExecutor(MAX_REQUESTS)
         try:
             while True:
                 for request in self.mailbox.collect.remote().future().result():
@@ -91,29 +91,29 @@ class Session:
             answer = TrialyardError(f"on the manager's machine: {error}")
         self.mailbox.answer.remote(ticket, answer)
 
-    def keeper_of(self, node: str) -> tuple[int, str]:
-        """The process id and the folder of a node's keeper."""
+    def actor_on(self, node: str) -> tuple[int, str]:
+        """The process id and the folder of a node's actor."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         with self._lock:
-            if node not in self._keepers:
-                self._keepers[node] = self._keeper_class.options(
+            if node not in self._actors:
+                self._actors[node] = self._actor_class.options(
                     num_cpus=0,
                     scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
                     max_restarts=-1,
                     max_task_retries=1,
                 ).remote()
-        return self._keepers[node].describe.remote().future().result()
+        return self._actors[node].describe.remote().future().result()
 
-    def seats(self, cluster: Cluster) -> int:
+    def capacity(self, cluster: Cluster) -> int:
         with self._lock:
-            counted, seats = self._seats.get(cluster.needs, (-SEATS_SECONDS, 0))
-            if time.monotonic() - counted >= SEATS_SECONDS:
-                seats = cluster.seats(node_sizes())
-                self._seats[cluster.needs] = time.monotonic(), seats
-            if seats:
+            counted, capacity = self._capacities.get(cluster.needs, (-CAPACITY_TTL_SECONDS, 0))
+            if time.monotonic() - counted >= CAPACITY_TTL_SECONDS:
+                capacity = cluster.capacity(node_sizes())
+                self._capacities[cluster.needs] = time.monotonic(), capacity
+            if capacity:
                 self.needs_once_met.add(cluster.needs)
-            return seats
+            return capacity
 
     def close(self) -> None:
         if self.settled.is_set() and not self.failure:

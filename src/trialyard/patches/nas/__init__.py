@@ -14,7 +14,7 @@ PATCHES: dict[str, list[str]] = {
         "supervised.write_loadable_checkpoints",
         "reuse.start_each_use_fresh",
         "reuse.pass_on_interrupts",
-        "keeping.keep_the_scored_model",
+        "weights.keep_the_scored_model",
     ],
     "nni.nas.execution.engine": ["engine.wait_through_middleware"],
     "nni.nas.execution.sequential": [
@@ -42,7 +42,7 @@ PATCHES: dict[str, list[str]] = {
         "resume.replace_the_old_manager",
         "resume.continue_from_history",
         "identity.refuse_another_evaluator",  # after the one above, which replaces what it wraps
-        "keeping.keep_the_best_model",
+        "weights.keep_the_best_model",
     ],
     "nni.nas.nn.pytorch.base": ["experiment.import_quietly"],
     "nni.nas.oneshot.pytorch.differentiable": ["resume.order_architecture_weights"],

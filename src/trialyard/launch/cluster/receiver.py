@@ -15,7 +15,7 @@ from trialyard.retention import drop_beaten
 STAGE = ".arriving"  # files wait there until all of a delivery has come
 
 
-class Home:
+class Receiver:
     def __init__(
         self, folder: Path | None, channel: str | None, stdout: BinaryIO, stderr: BinaryIO
     ) -> None:
@@ -30,7 +30,8 @@ class Home:
 
     def note(self, line: str) -> None:
         """Not on stderr, whose last line is taken for the cause of a failure."""
-        self._append("trial.log" if self.folder else STDERR, f"{line}\n".encode(errors="replace"))
+        text = f"trialyard-exec: {line}\n"
+        self._append("trial.log" if self.folder else STDERR, text.encode(errors="replace"))
 
     def fetch_parameters(self) -> Any:
         """The manager's answer to a trial that asks for its parameters."""

@@ -15,8 +15,8 @@ from trialyard.errors import InputError
 from trialyard.launch.cluster.transfer import contents, digest, walk
 
 CODE_FOLDER = "trial-code"  # in the archive, whose top Ray puts on its workers' sys.path
-MOST_CODE_BYTES, MOST_CODE_FILES = 400 << 20, 100_000  # Ray takes archives of 500 MiB at most
-MOST_DATA_BYTES, MOST_DATA_FILES = 50 << 30, 2_000_000
+MAX_CODE_BYTES, MAX_CODE_FILES = 400 << 20, 100_000  # Ray takes archives of 500 MiB at most
+MAX_DATA_BYTES, MAX_DATA_FILES = 50 << 30, 2_000_000
 LARGE_BYTES, LARGE_FILES = 20 << 20, 2000  # named data of that size travels apart from the code
 IGNORE_FILES = (".nniignore", ".rayignore")
 _NO_CODE = re.compile(r"(.*/)?(\.git|\.\w+_cache|__pycache__|node_modules|nni-experiments)/")
@@ -31,7 +31,7 @@ class Input:
     digest: str
 
 
-class Shipment:
+class Uploads:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.packed: set[Path] = set()  # the archive's files and folders
@@ -82,10 +82,10 @@ class Shipment:
 
         for name, (size, _) in walk(self.folder, skip_or_note):
             names.append(name)
-            if (total := total + size) > MOST_CODE_BYTES or len(names) > MOST_CODE_FILES:
+            if (total := total + size) > MAX_CODE_BYTES or len(names) > MAX_CODE_FILES:
                 raise InputError(
                     f"the code folder {self.folder} is too large for Ray to ship: it passes "
-                    f"{MOST_CODE_BYTES >> 20} MiB or {MOST_CODE_FILES:,} files at {name}; list "
+                    f"{MAX_CODE_BYTES >> 20} MiB or {MAX_CODE_FILES:,} files at {name}; list "
                     "what trials do not need in .nniignore, or name their data in trialCommand"
                 )
         return names
@@ -120,10 +120,10 @@ class Shipment:
         files, total = [], 0
         for file in contents(path):
             files.append(file)
-            if (total := total + file[1][0]) > MOST_DATA_BYTES or len(files) > MOST_DATA_FILES:
+            if (total := total + file[1][0]) > MAX_DATA_BYTES or len(files) > MAX_DATA_FILES:
                 raise InputError(
-                    f"{path} is too large to send to each node: it passes {MOST_DATA_BYTES >> 30} "
-                    f"GiB or {MOST_DATA_FILES:,} files; put it on the nodes, and give the script "
+                    f"{path} is too large to send to each node: it passes {MAX_DATA_BYTES >> 30} "
+                    f"GiB or {MAX_DATA_FILES:,} files; put it on the nodes, and give the script "
                     "its path in a variable"
                 )
         self.files[key := digest(path, files)] = (path.parent, [name for name, _ in files])

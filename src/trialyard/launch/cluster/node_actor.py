@@ -1,4 +1,4 @@
-"""The actor that lives on a node for as long as the experiment, as the manager does at home.
+"""The actor that lives on a node for as long as the experiment, in place of the manager.
 
 The node's warm server ends with it, and so does the folder that holds the trials' files.
 """
@@ -11,7 +11,7 @@ import tempfile
 _CLEAN_UP = 'exec 3<&0; (read -r _ <&3; rm -rf "$1" || { sleep 2; rm -rf "$1"; }) &'
 
 
-class Keeper:
+class NodeActor:
     def __init__(self) -> None:
         self._folder = tempfile.mkdtemp(prefix="trialyard-trials-")
         lifeline, _held_until_death = os.pipe()

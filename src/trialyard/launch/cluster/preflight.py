@@ -13,16 +13,16 @@ from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.connection import connect, node_sizes, too_small
 from trialyard.text import counted
 
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 _PYTHON = re.compile(r"(?<![^\s;&|(])(?:[\w./~-]*/)?(?:trialyard-exec|python[\d.]*)(?=\s)")
 
 
-def survey(cluster: Cluster) -> list[tuple[float, float]]:
+def query_node_sizes(cluster: Cluster) -> list[tuple[float, float]]:
     """Each node's CPUs and GPUs. A process of its own asks, since Ray prints much."""
     command = [sys.executable, "-P", "-m", __name__, *cluster.flags(), "SCRIPT"]
     try:
         asked = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE_SECONDS
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_SECONDS
         )
         answer = json.loads(asked.stdout.splitlines()[-1])
     except (subprocess.TimeoutExpired, IndexError, ValueError):
@@ -39,10 +39,10 @@ def move_to_cluster(config: Any, cluster: Cluster) -> None:
         raise InputError("--ray needs `trainingService: {platform: local}`")
     holder = config if config.trial_command else service
     holder.trial_command = on_cluster(holder.trial_command, cluster)
-    seats, concurrency = cluster.seats(survey(cluster)), config.trial_concurrency
-    if seats != concurrency:
+    capacity, concurrency = cluster.capacity(query_node_sizes(cluster)), config.trial_concurrency
+    if capacity != concurrency:
         print(
-            f"note: the cluster fits {counted(seats, 'trial')} at once, "
+            f"note: the cluster fits {counted(capacity, 'trial')} at once, "
             f"and trialConcurrency is {concurrency}",
             file=sys.stderr,
         )
@@ -65,7 +65,7 @@ def on_cluster(command: str, cluster: Cluster) -> str:
 def _answer(cluster: Cluster) -> tuple[dict[str, object], int]:
     try:
         connect(cluster)
-        if not cluster.seats(sizes := node_sizes()):
+        if not cluster.capacity(sizes := node_sizes()):
             raise too_small(cluster)
     except TrialyardError as error:
         return {"error": str(error)}, error.exit_code
@@ -76,6 +76,6 @@ def _answer(cluster: Cluster) -> tuple[dict[str, object], int]:
 
 
 if __name__ == "__main__":
-    facts, exit_code = _answer(split_flags(sys.argv[1:])[0])
-    print(f"\n{json.dumps(facts)}", flush=True)
+    answer, exit_code = _answer(split_flags(sys.argv[1:])[0])
+    print(f"\n{json.dumps(answer)}", flush=True)
     os._exit(exit_code)
