@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from tests.results.stored import STOCK, Stored
 from trialyard.errors import InputError, TrialyardError
 from trialyard.results import database, provenance
+from trialyard.results.ending import ending_of
 from trialyard.results.experiment import open_experiment
 from trialyard.results.failures import by_cause, error_line
 
@@ -247,12 +248,12 @@ def test_no_successful_trial_says_why(stored):
     ],
 )
 def test_a_failure_is_told_by_its_last_error_line(message, line):
-    assert error_line(message) == line
+    assert error_line(message, ending_of(None, message)) == line
 
 
 @given(st.text())
 def test_any_message_gives_one_line(message):
-    assert len(error_line(message).splitlines()) == 1
+    assert len(error_line(message, ending_of(None, message)).splitlines()) == 1
 
 
 def test_recorded_versions_stay_readable(tmp_path):

@@ -5,10 +5,12 @@ NNI waits 3 s for it however busy the machine is, and gives trials whichever `py
 
 import contextlib
 import errno
+import json
 import logging
 import os
 import socket
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 from types import ModuleType
@@ -18,9 +20,11 @@ import psutil
 import requests
 
 from trialyard.core.objective import DIRECTION_VARIABLE, Objective
+from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
 from trialyard.host import activated_path, usable_cores
 from trialyard.patches.access import issue_token, ui_address
+from trialyard.patches.resume import past_of
 from trialyard.patches.tools import replace
 from trialyard.results.provenance import record_start
 
@@ -55,6 +59,15 @@ def _tuner_variables(config: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _for_manager(args: Any) -> dict[str, Any]:
+    folder = Path(args.experiments_directory, args.experiment_id)
+    return {
+        "cores": usable_cores(),
+        "ended": [status for status in Status if status.has_ended],
+        "past": past_of(folder) if args.action == "resume" else None,
+    }
+
+
 def _spawn(args: Any, config: dict[str, Any], log: Path | None) -> subprocess.Popen[bytes]:
     import nni_node
 
@@ -65,17 +78,19 @@ def _spawn(args: Any, config: dict[str, Any], log: Path | None) -> subprocess.Po
         **os.environ,
         **_tuner_variables(config),
         "PATH": activated_path(),
-        "TRIALYARD_CORES": str(usable_cores()),
         "TRIALYARD_TOKEN": issue_token(args.port),
     }
     with contextlib.ExitStack() as files:
+        stdin = files.enter_context(tempfile.TemporaryFile("w+"))
+        json.dump(_for_manager(args), stdin)
+        stdin.seek(0)
         stdout, stderr = (
             files.enter_context((log / f"nnictl_{name}.log").open("ab")) if log else None
             for name in ("stdout", "stderr")
         )
         return subprocess.Popen(
             command + args.to_command_line_args(),
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=stdout,
             stderr=stderr,
             cwd=folder,

@@ -7,11 +7,11 @@ from collections import defaultdict
 from pathlib import Path
 
 from trialyard.core.layout import STDERR
+from trialyard.results.ending import Ending
 from trialyard.results.records import TrialRecord
 
 TAIL_BYTES = 2000
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(: |$)")
-_KILLED = re.compile(r"(Exit code \d+: k|K)illed by ")
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?")
 
 
@@ -24,12 +24,12 @@ def stderr_tail(trial: Path) -> str:
     return ""
 
 
-def error_line(message: str) -> str:
+def error_line(message: str, ending: Ending) -> str:
     """The cause, out of the manager's message: how the trial exited, then its last stderr."""
     lines = [line for line in message.splitlines() if line.strip()]
     if not lines:
         return "Failed, and left no message."
-    if _KILLED.match(lines[0]):
+    if ending.signal:
         return lines[0]  # what it printed before says nothing about that
     for index in range(len(lines) - 1, 0, -1):
         ends_traceback = lines[index - 1].startswith("  ") and _EXCEPTION.match(lines[index])
@@ -43,6 +43,5 @@ def by_cause(trials: list[TrialRecord]) -> list[list[TrialRecord]]:
     groups = defaultdict(list)
     for trial in trials:
         if trial.error:
-            is_exit_code = trial.error.startswith("Exit code")
-            groups[trial.error if is_exit_code else _NUMBER.sub("#", trial.error)].append(trial)
+            groups[trial.ending.exit_code, _NUMBER.sub("#", trial.error)].append(trial)
     return sorted(groups.values(), key=len, reverse=True)

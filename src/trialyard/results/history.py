@@ -9,14 +9,22 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
 from trialyard.core.status import Status
 from trialyard.results.database import Row, Rows
+from trialyard.results.ending import Ending, ending_of
 from trialyard.results.failures import error_line, stderr_tail
 from trialyard.results.records import TrialRecord, number_in, outcome
+
+
+class Event(NamedTuple):
+    time: int
+    status: Status
+    message: str
+    ending: Ending
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +34,7 @@ class Job:
     id: str
     number: int
     issued: dict[str, Any]  # the tuner's `parameter_id` and `parameters`
-    events: list[tuple[int, Status, str]] = field(default_factory=list)  # time, status, message
+    events: list[Event] = field(default_factory=list)
     curve: dict[int, Any] = field(default_factory=dict)
     finals: list[Any] = field(default_factory=list)
     report_times: list[int] = field(default_factory=list)
@@ -38,7 +46,15 @@ class Job:
 
     @property
     def has_ended(self) -> bool:
-        return self.events[-1][1].has_ended
+        return self.events[-1].status.has_ended
+
+    @property
+    def result(self) -> Any:
+        """Its first final report, or if it was stopped early, its last report."""
+        if self.finals:
+            return self.finals[0]
+        was_stopped = self.events[-1].status is Status.EARLY_STOPPED
+        return self.curve[max(self.curve)] if was_stopped and self.curve else None
 
 
 class History:
@@ -51,15 +67,17 @@ class History:
 
     def add(self, rows: Rows) -> None:
         for _, when, id_, event, data, number, message in rows.events:
-            if event == "IMPORT_DATA" and isinstance(entries := _decoded(data), list):
-                self.imported += entries
+            data, message = _decoded(data), message or ""
+            if event == "IMPORT_DATA" and isinstance(data, list):
+                self.imported += data
             if id_ and id_ not in self.jobs:
                 self.jobs[id_] = Job(id_, len(self.jobs) if number is None else number, {})
             if job := self.jobs.get(id_):
-                if not job.issued and isinstance(issued := _decoded(data), dict):
-                    job.issued = issued
+                if not job.issued and isinstance(data, dict):
+                    job.issued = data
                 if event != "ADD_HYPERPARAMETER" or not job.events:
-                    job.events.append((when or 0, Status(event), message or ""))
+                    ending = ending_of(data, message)
+                    job.events.append(Event(when or 0, Status(event), message, ending))
         self._add_metrics(self._early_metrics + rows.metrics)
 
     def _add_metrics(self, rows: list[Row]) -> None:
@@ -88,7 +106,7 @@ class History:
             if job.reported_as != job.parameter_id and job.reported_as in by_parameter_id:
                 # Ids repeat after a stock resume, so take the last one issued before the report.
                 named = by_parameter_id[job.reported_as]
-                earlier = [other for other in named if other.events[0][0] <= job.report_times[-1]]
+                earlier = [other for other in named if other.events[0].time <= job.report_times[-1]]
                 owners[job] = earlier[-1] if earlier else named[0]
         # A trial that never reported, and lost its parameters, ran with the ones left over.
         takers = {owner: job for job, owner in owners.items()}
@@ -102,18 +120,17 @@ class History:
 
 def record_of(job: Job, owner: Job, trials: Path, is_live: bool) -> TrialRecord:
     """The trial `job`, which ran with the parameters issued to `owner`."""
-    _, status, message = job.events[-1]
+    _, status, message, ending = job.events[-1]
     if not job.has_ended and not is_live:
         status = (
             Status.SUCCEEDED if job.finals else Status.INTERRUPTED
         )  # as a resume would count it
     reports = [job.curve[sequence] for sequence in sorted(job.curve)]
-    results = job.finals or (reports[-1:] if status == Status.EARLY_STOPPED else [])
-    ending = outcome(status, results[0] if results else None)
+    result = outcome(status, job.result)
     folder = trials / job.id
     if status == Status.FAILED:
         message = message or stderr_tail(folder)
-        ending["error"] = error_line(message)
+        result["error"] = error_line(message, ending)
     sent = owner.issued.get("parameters")
     spans = _spans(job, is_live)
     return TrialRecord(
@@ -126,7 +143,8 @@ def record_of(job: Job, owner: Job, trials: Path, is_live: bool) -> TrialRecord:
         message=message,
         ended=spans[-1][1] / 1000 if spans else None,
         sent=sent,
-        **ending,
+        ending=ending,
+        **result,
     )
 
 
@@ -156,13 +174,13 @@ def _shown_parameters(sent: Any) -> dict[str, Any]:
 
 def _spans(job: Job, is_live: bool) -> list[tuple[float, float]]:
     """When the trial ran. A run that was cut off ends at its last report, not at the resume."""
-    starts = sorted({when for when, status, _ in job.events if status == Status.RUNNING})
+    starts = sorted({event.time for event in job.events if event.status is Status.RUNNING})
     if not starts and (job.has_ended or job.report_times):
-        starts = [job.events[0][0]]
-    last, status, message = job.events[-1]
+        starts = [job.events[0].time]
+    last, status, _, ending = job.events[-1]
     spans: list[tuple[float, float]] = []
     for start, limit in zip(starts, [*starts[1:], None], strict=False):
-        if limit is None and job.has_ended and not message.startswith("Interrupted"):
+        if limit is None and job.has_ended and not ending.interrupted:
             end: float = last
         elif limit is None and is_live and status == Status.RUNNING:
             end = round(time.time() * 1000)

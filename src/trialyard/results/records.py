@@ -7,6 +7,7 @@ from typing import Any
 
 from trialyard.core.objective import score_of
 from trialyard.core.status import Status
+from trialyard.results.ending import Ending
 
 
 @dataclass(slots=True)
@@ -22,6 +23,7 @@ class TrialRecord:
     error: str | None  # one line
     folder: Path
     message: str = ""  # all that is known of how it ended
+    ending: Ending = field(default_factory=Ending)
     ended: float | None = None  # as time.time()
     sent: Any = field(default=None, repr=False)  # as the trial got them; in NAS, the whole model
 

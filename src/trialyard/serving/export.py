@@ -2,6 +2,8 @@
 
 import contextlib
 import shutil
+import tempfile
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from trialyard.bundles.manifest import (
     read_manifest,
 )
 from trialyard.bundles.writing import new_bundle, refuse_existing
-from trialyard.core.layout import DATABASE, MODEL_FOLDER, ONE_SHOT_MODEL, WHY_NO_MODEL
+from trialyard.core.layout import CHECKPOINTS, DATABASE, MODEL_FOLDER, ONE_SHOT_MODEL, WHY_NO_MODEL
 from trialyard.errors import InputError, TrialyardError
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
@@ -35,15 +37,15 @@ def export(
             "but trains no model of it: train one, and call trialyard.save_model(model, DIR)"
         )
     best = experiment.best()
-    source = _model_of(best, experiment)
-    manifest = read_manifest(source)
-    manifest.trial = Origin(
-        experiment=experiment.id, id=best.id, number=best.number, score=best.score
-    )
-    manifest.parameters = manifest.parameters or best.parameters
-    if not manifest.scores:
-        manifest.scores, manifest.scored_by = by_split(best.metrics), "script"
-    return _copy(source, folder, manifest, onnx)
+    with _model_of(best, experiment) as source:
+        manifest = read_manifest(source)
+        manifest.trial = Origin(
+            experiment=experiment.id, id=best.id, number=best.number, score=best.score
+        )
+        manifest.parameters = manifest.parameters or best.parameters
+        if not manifest.scores:
+            manifest.scores, manifest.scored_by = by_split(best.metrics), "script"
+        return _copy(source, folder, manifest, onnx)
 
 
 def copy_bundle(source: Path, folder: Path, onnx: bool, overwrite: bool) -> Manifest:
@@ -56,10 +58,20 @@ def _check_target(folder: Path, overwrite: bool) -> None:
         refuse_existing(folder, "pass --force to replace the model in it")
 
 
-def _model_of(trial: TrialRecord, experiment: Experiment) -> Path:
+@contextlib.contextmanager
+def _model_of(trial: TrialRecord, experiment: Experiment) -> Iterator[Path]:
     if (trial.folder / MODEL_FOLDER / NAME).exists():
-        return trial.folder / MODEL_FOLDER
+        yield trial.folder / MODEL_FOLDER
+        return
     why = _why_no_model(trial, experiment)
+    if any((trial.folder / CHECKPOINTS).glob("*pt")):
+        from trialyard.serving.from_checkpoint import pack_checkpoint  # it needs torch
+
+        with tempfile.TemporaryDirectory() as temporary:
+            if not (problem := pack_checkpoint(trial, experiment, Path(temporary))):
+                yield Path(temporary)
+                return
+        why = f"{problem}, and {why}"
     raise TrialyardError(
         printable(f"the best trial, number {trial.number} ({trial.id}), has no model: {why}")
     )

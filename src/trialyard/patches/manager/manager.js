@@ -4,7 +4,8 @@
 
 const { Demand } = require('./demand');
 const { checkedSearchSpace } = require('./edited_space');
-const history = require('./history');
+const launcher = require('./launcher');
+const { Reports } = require('./metrics');
 const { nni, replace } = require('./tools');
 const { TrialLedger } = require('./trial_ledger');
 const { TunerLink } = require('./tuner_link');
@@ -59,14 +60,15 @@ class Manager extends upstream.NNIManager {
         this.config = profile.params;
         this.trainingService ??= await this.initTrainingService(this.config);
 
-        const trials = await history.readTrials(this.dataStore);
-        for (const trial of trials.filter(history.wasCutOff)) {
-            trial.status = this.ledger.setAside(
-                { id: trial.form.id, form: trial.form },
-                trial.reports
-            );
+        const { trials, recap, results } = launcher.past;
+        delete launcher.past;
+        for (const { form, cutOff } of trials.filter(trial => trial.cutOff)) {
+            form.envId = (await this.dataStore.getTrialJob(form.id)).envId;
+            const reports = new Reports(cutOff);
+            if (this.ledger.setAside({ id: form.id, form }, reports) === 'WAITING') {
+                this.interrupted.push({ form, reports });
+            }
         }
-        this.interrupted = trials.filter(({ status }) => status === 'WAITING');
         trials.forEach(({ form, status, message }) => this.ledger.count(form.id, status, message));
         this.failuresBefore = this.ledger.failures; // the script may have been mended since
         this.currSubmittedTrialNum = trials.length;
@@ -76,12 +78,10 @@ class Manager extends upstream.NNIManager {
         );
         delete profile.endTime;
 
-        const imported = (await this.dataStore.getImportedData()).flatMap(text => JSON.parse(text));
         this.catchUp = [
-            [commands.ADD_CUSTOMIZED_TRIAL_JOB, history.recap(trials)],
-            [commands.IMPORT_DATA, [...history.scores(trials), ...imported]],
-        ].filter(([, data]) => data.length > 0 && !global.nni.args.tunerCommandChannel);
-
+            [commands.ADD_CUSTOMIZED_TRIAL_JOB, recap],
+            [commands.IMPORT_DATA, results],
+        ].filter(([, text]) => text && !global.nni.args.tunerCommandChannel);
         const command = getMsgDispatcherCommand(this.config);
         await this.setupTuner(command, undefined, 'resume', await this.createCheckpointDir());
         this.setStatus('RUNNING');
@@ -151,8 +151,8 @@ class Manager extends upstream.NNIManager {
     get budget() {
         const timeIsUp = this.experimentProfile.execDuration > this.maxDuration;
         const { anySuccess, failures } = this.ledger;
-        const hopeless = !anySuccess && failures - this.failuresBefore >= FAILURE_LIMIT;
-        return timeIsUp || hopeless ? 0 : this.maxTrialNum - this.currSubmittedTrialNum;
+        const onlyFails = !anySuccess && failures - this.failuresBefore >= FAILURE_LIMIT;
+        return timeIsUp || onlyFails ? 0 : this.maxTrialNum - this.currSubmittedTrialNum;
     }
 
     get freeSlots() {
@@ -199,8 +199,8 @@ class Manager extends upstream.NNIManager {
     async onTunerCommand(type, content) {
         switch (type) {
             case commands.INITIALIZED:
-                for (const [command, data] of this.catchUp.splice(0)) {
-                    this.dispatcher.sendCommand(command, JSON.stringify(data));
+                for (const [command, text] of this.catchUp.splice(0)) {
+                    this.dispatcher.sendCommand(command, text);
                 }
                 this.tunerReady = true;
                 break;

@@ -12,8 +12,10 @@ function isDiverged(text) {
 
 // What one trial has reported, over all its runs.
 class Reports {
-    curve = new Map(); // sequence number -> text
-    final = undefined;
+    constructor({ curve, final } = {}) {
+        this.curve = new Map(curve); // sequence number -> text
+        this.final = final ?? undefined;
+    }
 
     // Returns whether the metric is news. A resumed trial may repeat itself, and only the first
     // final result counts.

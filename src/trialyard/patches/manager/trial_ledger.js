@@ -2,7 +2,7 @@
 // NNI drops a trial's first metrics, stores every final result, and gives no reason for an ending.
 'use strict';
 
-const { ENDED } = require('./history');
+const launcher = require('./launcher');
 const { Reports, isDiverged } = require('./metrics');
 const { nni } = require('./tools');
 
@@ -30,6 +30,12 @@ class TrialLedger {
         this.manager.watch(
             this.manager.dataStore.storeTrialJobEvent(status, detail.id, parameters, detail)
         );
+    }
+
+    // NNI takes an event's data for parameters, but ignores those whose index it has seen.
+    storeEnding(status, detail, ending = {}) {
+        const { parameter_index } = JSON.parse(detail.form.hyperParameters.value);
+        this.storeEvent(status, detail, JSON.stringify({ parameter_index, ending }));
     }
 
     report(id, text) {
@@ -66,7 +72,7 @@ class TrialLedger {
             const detail = { ...(await this.manager.trainingService.getTrialJob(id)) };
             const changed = detail.status !== trial.seen || detail.message !== trial.message;
             Object.assign(trial, { detail, seen: detail.status, message: detail.message });
-            if (ENDED.includes(detail.status)) {
+            if (launcher.ended.includes(detail.status)) {
                 if (!trial.hasRun && detail.startTime) {
                     this.storeEvent('RUNNING', detail);
                 }
@@ -99,7 +105,7 @@ class TrialLedger {
         clearTimeout(trial.timer);
         this.open.delete(id);
         this.manager.trainingService.release?.(id, wasStopped && status !== 'SUCCEEDED');
-        this.storeEvent(status, { ...trial.detail, message });
+        this.storeEnding(status, { ...trial.detail, message }, trial.detail.ending);
         this.count(id, status, message);
         this.manager.demand.onNews();
         const end = { trial_job_id: id, event: status, hyper_params: form.hyperParameters.value };
@@ -136,7 +142,7 @@ class TrialLedger {
             reports.final === undefined
                 ? ['WAITING', 'Interrupted. It runs again when the experiment is resumed.']
                 : ['SUCCEEDED', 'Interrupted after it had reported its final result.'];
-        this.storeEvent(status, { ...detail, message, endTime: Date.now() });
+        this.storeEnding(status, { ...detail, message, endTime: Date.now() }, { interrupted: true });
         return status;
     }
 }

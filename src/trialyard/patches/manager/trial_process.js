@@ -4,6 +4,7 @@
 
 const fs = require('node:fs');
 const path = require('node:path');
+const launcher = require('./launcher');
 const { ProcessGroup } = require('./process_group');
 const { currentManager, nni, replace, wrap } = require('./tools');
 
@@ -47,7 +48,7 @@ class TrialProcess extends upstream.TrialProcess {
 function searchEnvironment() {
     const { trialConcurrency } = currentManager().experimentProfile.params;
     // At torch's default every trial takes every core, and they spin against each other.
-    const threads = Math.max(1, Math.floor(process.env.TRIALYARD_CORES / trialConcurrency));
+    const threads = Math.max(1, Math.floor(launcher.cores / trialConcurrency));
     return {
         OMP_NUM_THREADS: String(threads),
         TRIALYARD_MANAGER_PID: String(process.pid),

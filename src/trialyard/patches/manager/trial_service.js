@@ -33,18 +33,26 @@ function lastErrorLines(id) {
     return buffer.toString('utf8', 0, length).trim().split('\n').slice(-ERROR_LINES).join('\n');
 }
 
+// `outcome` is an exit code, a signal's name, or the error that prevented the start.
+function endingOf(outcome) {
+    if (typeof outcome !== 'number') {
+        return typeof outcome === 'string' ? { signal: outcome } : {};
+    }
+    // A shell reports a command that a signal ended as 128 plus the signal's number.
+    const viaShell = Object.entries(os.constants.signals).find(([, n]) => n === outcome - 128);
+    return { exitCode: outcome, signal: viaShell?.[0] };
+}
+
 function describeExit(outcome) {
     if (outcome instanceof Error) {
         return `Could not start: ${outcome.message}`;
     }
-    // A shell reports a command that a signal ended as 128 plus the signal's number.
-    const viaShell = Object.entries(os.constants.signals).find(([, n]) => n === outcome - 128);
-    const signal = typeof outcome === 'string' ? outcome : viaShell?.[0];
+    const { exitCode, signal } = endingOf(outcome);
     if (signal === undefined) {
-        return outcome === null ? 'Killed by a signal' : `Exit code ${outcome}`;
+        return outcome === null ? 'Killed by a signal' : `Exit code ${exitCode}`;
     }
     const hint = signal === 'SIGKILL' ? ', perhaps for lack of memory' : '';
-    return `${viaShell ? `Exit code ${outcome}: killed` : 'Killed'} by ${signal}${hint}`;
+    return `${exitCode ? `Exit code ${exitCode}: killed` : 'Killed'} by ${signal}${hint}`;
 }
 
 class TrialService extends upstream.V3asV1 {
@@ -70,7 +78,7 @@ class TrialService extends upstream.V3asV1 {
             const status =
                 this.trialJobs[id]?.stoppedAs ?? (outcome === 0 ? 'SUCCEEDED' : 'FAILED');
             const exit = `${describeExit(outcome)}.\n${lastErrorLines(id)}`.trim();
-            this.update(id, { status, endTime, exit });
+            this.update(id, { status, endTime, exit, ending: endingOf(outcome) });
         });
         this.v3.onEnvironmentUpdate(async environments => (this.environments = environments));
         this.environments = await this.v3.start();

@@ -1,0 +1,68 @@
+"""An experiment's past, for its manager and its tuner to go on from.
+
+NNI forgets the assessor's history and the ids in use, and fails the trials that were running.
+Parameters and reports go as text, which the manager's JavaScript passes on unchanged.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from trialyard.core.status import Status
+from trialyard.results.database import Database
+from trialyard.results.history import History, Job
+
+
+def past_of(folder: Path) -> dict[str, Any]:
+    history = History()
+    history.add(Database(folder).read())
+    jobs, owners = [job for job in history.jobs.values() if job.issued], history.swaps()
+    scores = [
+        {
+            "parameter": owners.get(job, job).issued.get("parameters"),
+            "value": json.dumps(job.result),
+            "trialJobId": job.id,
+        }
+        for job in jobs
+        if job.result is not None
+    ]
+    recap = [
+        {**job.issued, "parameter_source": "resumed", "trial_job_id": job.id}
+        | {"event": status if (status := _status(job)).has_ended else None, **_reports(job)}
+        for job in jobs
+    ]
+    results = scores + history.imported
+    return {
+        "trials": list(map(_for_manager, jobs)),
+        "recap": json.dumps(recap) if recap else None,  # for the dispatcher
+        "results": json.dumps(results) if results else None,  # as `nnictl experiment import` has it
+    }
+
+
+def _was_cut_off(job: Job) -> bool:
+    last = job.events[-1]
+    was_killed = last.status is Status.FAILED and last.ending.was_killed_from_outside
+    return was_killed or not job.has_ended
+
+
+def _status(job: Job) -> Status:
+    if _was_cut_off(job):
+        return Status.SUCCEEDED if job.finals else Status.WAITING
+    return job.events[-1].status
+
+
+def _reports(job: Job) -> dict[str, Any]:
+    return {
+        "curve": [(step, json.dumps(report)) for step, report in job.curve.items()],
+        "final": json.dumps(job.finals[0]) if job.finals else None,
+    }
+
+
+def _for_manager(job: Job) -> dict[str, Any]:
+    parameters = {"value": json.dumps(job.issued), "index": 0}
+    return {
+        "form": {"id": job.id, "sequenceId": job.number, "hyperParameters": parameters},
+        "status": _status(job),
+        "message": job.events[-1].message or None,
+        "cutOff": _reports(job) if _was_cut_off(job) else None,
+    }

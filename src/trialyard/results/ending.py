@@ -1,0 +1,30 @@
+"""How a trial's run ended, which the manager stores as JSON in the `data` of its last event."""
+
+import re
+from typing import Any, NamedTuple
+
+# A kill from outside, as in a shutdown, says nothing about the trial's parameters.
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP")
+
+
+class Ending(NamedTuple):
+    exit_code: int | None = None
+    signal: str | None = None
+    interrupted: bool = False  # since its experiment stopped
+
+    @property
+    def was_killed_from_outside(self) -> bool:
+        return self.signal in _FROM_OUTSIDE
+
+
+def ending_of(data: Any, message: str) -> Ending:
+    if isinstance(data, dict) and isinstance(stored := data.get("ending"), dict):
+        return Ending(stored.get("exitCode"), stored.get("signal"), bool(stored.get("interrupted")))
+    return _from_version_1(message) if message else Ending()
+
+
+def _from_version_1(message: str) -> Ending:
+    """The migration of experiments that stored only a message, whose wording is thus fixed."""
+    found = re.match(r"(?:Exit code (\d+))?(?:(?:: k|K)illed by (\w+))?(Interrupted)?", message)
+    code, signal, interrupted = found.groups() if found else (None, None, None)
+    return Ending(int(code) if code else None, signal, bool(interrupted))
