@@ -6,6 +6,7 @@ import sys
 
 from harness import Experiment, choice, free_port, wait_for
 from spies import ECHO, SPY, SPY_TUNER
+from trialyard.host import usable_cores
 
 
 def test_trials_use_nnictls_python_and_divide_the_cores(lab):
@@ -19,8 +20,7 @@ def test_trials_use_nnictls_python_and_divide_the_cores(lab):
     seen = experiment.wait()[0].final
     assert "Warning" not in experiment.output
     assert seen["python"] == sys.prefix
-    cores = int(seen["TRIALYARD_CORES"])
-    assert 1 <= cores <= len(os.sched_getaffinity(0))
+    assert 1 <= (cores := usable_cores()) <= len(os.sched_getaffinity(0))
     assert seen["OMP_NUM_THREADS"] == str(max(1, cores // 2))
 
 
