@@ -14,20 +14,14 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 def parameters_of(target):
     if not isinstance(target, type) or hasattr(target, "model_fields"):
         return _signature(target)
-    # `nni.trace` puts a constructor in front that only passes its arguments on.
-    constructors = (
-        _signature(one.__init__)[1:] for one in target.__mro__ if "__init__" in vars(one)
-    )
-    described, *inherited = (one for one in constructors if _kinds(one) != list(VARIADIC))
-    if inherited and "VAR_KEYWORD" in _kinds(described):  # its base class takes the rest
+    ancestors = vars(target).get("__wrapped__", target).__mro__  # the class inside `nni.trace`
+    constructors = [one.__init__ for one in ancestors if "__init__" in vars(one)]
+    described, *inherited = (_signature(one)[1:] for one in constructors)
+    if inherited and any(one["kind"] == "VAR_KEYWORD" for one in described):  # these go to its base
         known = {one["name"] for one in described}
         optional = [one for one in inherited[0] if "default" in one and one["name"] not in known]
         described += [one | {"kind": "KEYWORD_ONLY"} for one in optional]
     return described
-
-
-def _kinds(parameters):
-    return [one["kind"] for one in parameters]
 
 
 def _signature(function):
