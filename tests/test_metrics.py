@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from sklearn import metrics as sk
@@ -41,3 +44,8 @@ def test_a_perfect_model_lies_in_each_metrics_direction(name):
     assert best != wrong
     assert metrics.direction_of(name) == ("maximize" if best > wrong else "minimize")
     assert np.isnan(metrics.score(name, actual, perfect * np.nan, 0))
+
+
+def test_the_metrics_slow_no_trials_start():
+    check = "import sys, trialyard.metrics; assert not {'sklearn', 'torch'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)

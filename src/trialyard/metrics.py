@@ -4,7 +4,6 @@
 probabilities, or one number. Only NumPy is imported, so that no trial starts slower for it.
 """
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,7 +43,10 @@ def metric_for(task: str, metric: str | None) -> str:
 
 
 def accuracy(actual: Array, chosen: Array, counted: Array = None) -> Array:
-    """`counted` is the number of examples, where some have a label that is to be ignored."""
+    """`counted` is the number of examples, where some have a label that is to be ignored.
+
+    With a column of `actual` classes and k columns of `chosen` ones, it is the top-k accuracy.
+    """
     return (chosen == actual).sum() / (len(actual) if counted is None else counted)
 
 
@@ -62,10 +64,8 @@ def r2(actual: np.ndarray, predicted: np.ndarray) -> float:
         return float(np.mean(1 - ((predicted - actual) ** 2).mean(0) / actual.var(0)))
 
 
-def log_loss(actual: np.ndarray, outputs: np.ndarray, floor: float = sys.float_info.min) -> float:
-    """No probability counts as less than `floor`."""
-    right = outputs[np.arange(len(actual)), actual]
-    return float(-np.log(right.clip(floor)).mean())
+def log_loss(actual: np.ndarray, log_probabilities: np.ndarray) -> float:
+    return float(-log_probabilities[np.arange(len(actual)), actual].mean())
 
 
 def balanced_accuracy(actual: np.ndarray, chosen: np.ndarray) -> float:
@@ -97,7 +97,9 @@ def score(metric: str, actual: np.ndarray, outputs: np.ndarray, positive: int) -
         case "f1":
             return f1(actual, chosen, sought)
         case "log-loss":
-            return log_loss(actual, outputs, floor=1e-15)  # a tree may give a class no chance
+            return log_loss(
+                actual, np.log(outputs.clip(1e-15))
+            )  # a tree may give a class no chance
     from sklearn import metrics as sk  # slow to import, and only tables ask for the rest
 
     if metric == "mcc":

@@ -106,9 +106,9 @@ def own_search(tmp_path_factory):
         lab.close()
 
 
-def test_few_trials_keep_a_model_and_failed_ones_displace_none(own_search):
+def test_the_three_best_trials_keep_a_model_and_failed_ones_displace_none(own_search):
     kept = [one for one in own_search.trials() if (one.folder / "trialyard-model").exists()]
-    assert [trial.parameters["width"] for trial in kept] == [4, 5, 6, 9, 10, 11, 12]
+    assert [trial.parameters["width"] for trial in kept] == [4, 5, 6]
     assert {trial.status for trial in kept} == {"SUCCEEDED"}
 
 

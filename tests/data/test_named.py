@@ -9,7 +9,7 @@ import torch
 from sklearn.datasets import load_diabetes, load_digits
 
 from trialyard.data import load, sources
-from trialyard.data.augment import augment
+from trialyard.data.augment import AUGMENTATIONS, Augmentation
 from trialyard.errors import InputError, TrialyardError
 
 
@@ -109,7 +109,7 @@ def test_the_data_command(lab):
 def test_each_image_of_a_batch_is_augmented_on_its_own(flip, columns):
     images = torch.zeros(300, 3, 8, 8)
     images[:, :, 2, 4] = torch.tensor([1.0, 2.0, 3.0])
-    moved = augment(images, torch.Generator().manual_seed(0), flip=flip)
+    moved = Augmentation(1 / 8, flip)(images, torch.Generator().manual_seed(0))
     assert torch.equal(moved[:, 2], 3 * moved[:, 0])
     assert moved[:, 0].sum((1, 2)).tolist() == [1] * 300
     places = {(row, column) for _, row, column in moved[:, 0].nonzero().tolist()}
@@ -122,7 +122,7 @@ def test_augmentation_does_not_wait_for_the_gpu():
     on_gpu = images.cuda()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        moved = augment(on_gpu, torch.Generator().manual_seed(0), flip=True)
+        moved = AUGMENTATIONS["shift_flip"](on_gpu, torch.Generator().manual_seed(0))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert moved.cpu().equal(augment(images, torch.Generator().manual_seed(0), flip=True))
+    assert moved.cpu().equal(AUGMENTATIONS["shift_flip"](images, torch.Generator().manual_seed(0)))

@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from trialyard.data import load
 from trialyard.errors import InputError
 from trialyard.models import build
+from trialyard.networks.scoring import top_k
 from trialyard.training import Settings, fit
 from trialyard.training.dense import DenseStepper
 from trialyard.training.device import pick_device, prepare
 from trialyard.training.graphs import GraphStepper
-from trialyard.training.metrics import top_k
-from trialyard.training.run import Run
+from trialyard.training.run import Run, choose_stepper
 from trialyard.training.steps import AutogradStepper
 
 MLP = {"_name": "mlp", "features": 24}
@@ -217,7 +217,8 @@ def test_eager_and_compiled_training_agree():
     """In float64 and without dropout: in float32, rounding alone drives two runs apart."""
     from trialyard.models.se_resnext import SEResNeXt
 
-    batches = list(load("fashion-mnist", size=32).train.batches(8, torch.arange(80)))
+    data = load("fashion-mnist", size=32)
+    batches = list(data.train.batches(8, torch.arange(80)))
     runs = []
     for compiled in (False, True):
         torch.manual_seed(2020)
@@ -225,7 +226,7 @@ def test_eager_and_compiled_training_agree():
         model = SEResNeXt((1, 32, 32), 10, (1, 1), groups=32, dropout=0).double()
         prepare(model, torch.device("cpu"), batches[0][0])
         settings = Settings(momentum=0.9, weight_decay=1.2e-4, compile=compiled)
-        stepper = AutogradStepper(model.train(), settings)
+        stepper = choose_stepper(model.train(), data, settings)
         steps = []
         for inputs, targets in batches:
             loss, outputs = stepper(inputs, targets, 0.0125)

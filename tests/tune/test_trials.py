@@ -15,8 +15,8 @@ from trialyard.data import load
 from trialyard.errors import InputError, TrialyardError
 from trialyard.images.cycle import one_cycle
 from trialyard.images.recipe import DEADLINE_VARIABLE, Recipe
-from trialyard.images.scores import scores_of
 from trialyard.images.training import train_and_score
+from trialyard.networks.scoring import search_scores
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 from trialyard.training import resolve
@@ -63,9 +63,9 @@ def test_scores_agree_with_scikit_learn():
         "f1": metrics.f1_score(actual, predicted, average="macro"),
         "log-loss": metrics.log_loss(actual, logits.double().softmax(1)),
     }
-    found = {name: scores_of((logits, actual), name)[name] for name in expected}
+    found = {name: search_scores((logits, actual), name)[name] for name in expected}
     assert found == pytest.approx(expected)
-    assert np.isnan(scores_of((logits * torch.nan, actual), "accuracy")["accuracy"])
+    assert np.isnan(search_scores((logits * torch.nan, actual), "accuracy")["accuracy"])
 
 
 def plan_at(monkeypatch, dataset, seconds, slowness=1):

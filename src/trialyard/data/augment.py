@@ -1,25 +1,38 @@
 """Augmentation of a whole batch at once, on its device."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 
-def augment(
-    images: Tensor, generator: torch.Generator, *, flip: bool, shift: float = 1 / 8
-) -> Tensor:
-    """Move each image by up to `shift` of its side, and with `flip` mirror half of them."""
-    count, channels, height, width = images.shape
+@dataclass(frozen=True)
+class Augmentation:
+    shift: float = 0  # move each image by up to this share of its side
+    flip: bool = False  # mirror half of them
 
-    def shifted(side: int) -> Tensor:
-        reach = max(1, int(side * shift)) if shift else 0
-        shifts = torch.randint(-reach, reach + 1, (count, 1), generator=generator)
-        return (torch.arange(side) + shifts).clamp_(0, side - 1)  # the edge fills the gap
+    def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
+        if not (self.shift or self.flip):
+            return images
+        count, channels, height, width = images.shape
 
-    rows, columns = shifted(height), shifted(width)
-    if flip:
-        mirrored = torch.rand(count, 1, generator=generator) < 0.5
-        columns = torch.where(mirrored, columns.flip(1), columns)
-    # A blocking copy would wait for the GPU to finish the step before.
-    rows, columns = (one.to(images.device, non_blocking=images.is_cuda) for one in (rows, columns))
-    picks = (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1)
-    return images.flatten(2).gather(2, picks.expand(-1, channels, -1)).view(images.shape)
+        def shifted(side: int) -> Tensor:
+            reach = max(1, int(side * self.shift)) if self.shift else 0
+            shifts = torch.randint(-reach, reach + 1, (count, 1), generator=generator)
+            return (torch.arange(side) + shifts).clamp_(0, side - 1)  # the edge fills the gap
+
+        rows, columns = shifted(height), shifted(width)
+        if self.flip:
+            mirrored = torch.rand(count, 1, generator=generator) < 0.5
+            columns = torch.where(mirrored, columns.flip(1), columns)
+        # A blocking copy would wait for the GPU to finish the step before.
+        rows, columns = (x.to(images.device, non_blocking=images.is_cuda) for x in (rows, columns))
+        picks = (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1)
+        return images.flatten(2).gather(2, picks.expand(-1, channels, -1)).view(images.shape)
+
+
+AUGMENTATIONS = {
+    "none": Augmentation(),
+    "shift": Augmentation(1 / 8),
+    "shift_flip": Augmentation(1 / 8, flip=True),
+}

@@ -29,16 +29,21 @@ def cached(key: str, make: Callable[[], Entry], stamp: str = "") -> Entry:
             if entry := _read(path, stamp):
                 return entry
             entry = {**make(), "stamp": stamp}
-            with atomic_write(path) as file:
-                torch.save(entry, file)
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
-        if not isinstance(cause, OSError):
-            raise
+            save_tensors(path, entry)
+    except OSError as error:
         raise TrialyardError(
-            f"cannot fill the data cache {path.parent}: {cause}; TRIALYARD_DATA moves it"
+            f"cannot fill the data cache {path.parent}: {error}; TRIALYARD_DATA moves it"
         ) from None
     return _read(path, stamp) or entry
+
+
+def save_tensors(path: Path, content: dict[str, Any]) -> None:
+    """An atomic `torch.save`, which raises the OSError that torch would wrap."""
+    try:
+        with atomic_write(path) as file:
+            torch.save(content, file)
+    except RuntimeError as error:
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 def _read(path: Path, stamp: str) -> Entry | None:

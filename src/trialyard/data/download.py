@@ -28,13 +28,13 @@ class Source:
     def fetch(self, file: str) -> Path:
         """The path of a verified copy of `file`."""
         for folder in filter(None, (self.folder, self.package_folder)):
-            if self._is_genuine(folder / file):
+            if self._is_verified(folder / file):
                 return folder / file
-        if not (ask_relay(self.name, self.folder / file) and self._is_genuine(self.folder / file)):
+        if not (ask_relay(self.name, self.folder / file) and self._is_verified(self.folder / file)):
             self._download(file)
         return self.folder / file
 
-    def _is_genuine(self, path: Path) -> bool:
+    def _is_verified(self, path: Path) -> bool:
         try:
             with path.open("rb") as file:
                 if hashlib.file_digest(file, _md5).hexdigest() == self.md5[path.name]:

@@ -3,12 +3,13 @@
 import functools
 import hashlib
 import os
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from trialyard.data.images import Labelled
 from trialyard.errors import InputError, suggest
+from trialyard.sheets.cell_text import fold
 from trialyard.text import say
 
 SPLIT_FOLDERS = {
@@ -32,15 +33,15 @@ def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
             f"{folders['train']} needs a subfolder of images for each of two or more classes; "
             f"found {len(classes)}. Images end in {', '.join(sorted(SUFFIXES))}"
         )
-    labels = {_folded(name): label for label, name in enumerate(classes)}
+    labels = {fold(name): label for label, name in enumerate(classes)}
     labels |= {name: label for label, name in enumerate(classes)}
-    if found.get("test") and not any(_folded(name) in labels for name in found["test"]):
+    if found.get("test") and not any(fold(name) in labels for name in found["test"]):
         warn(f"ignoring {folders['test']}: its images are not sorted into the classes")
         del found["test"]
     splits: dict[str, Labelled] = {}
     for split, by_class in found.items():
         for name, paths in by_class.items():
-            if (label := labels.get(name, labels.get(_folded(name)))) is None:
+            if (label := labels.get(name, labels.get(fold(name)))) is None:
                 raise InputError(
                     f"{folders[split] / name} is a class with no training images; "
                     + suggest(name, classes)
@@ -87,10 +88,6 @@ def _unwrapped(split: Path) -> Path:
     return inner if _subfolders(split) == [inner] and _subfolders(inner) else split
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).strip().casefold()
-
-
 @functools.cache  # a script may load its data several times
 def warn(message: str) -> None:
     say(f"warning: {message}")
@@ -126,11 +123,11 @@ def _hold_out(splits: dict[str, Labelled], wanted: list[str], root: Path) -> Non
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.iterdir()) if path.is_dir() and is_visible(path.name)]
+    return [path for path in sorted(folder.iterdir()) if path.is_dir() and _is_visible(path.name)]
 
 
 def _holds_images(folder: Path) -> bool:
-    return any(_is_image(name) and is_visible(name) for name in os.listdir(folder))
+    return any(_is_image(name) and _is_visible(name) for name in os.listdir(folder))
 
 
 def _images_by_class(folder: Path) -> dict[str, list[str]]:
@@ -141,19 +138,27 @@ def _images_by_class(folder: Path) -> dict[str, list[str]]:
     return {name: paths for name, paths in found.items() if paths}
 
 
+def visible_files(root: Path, **walk_options: Any) -> Iterator[str]:
+    """As texts: every trial lists them, and paths take seconds to make."""
+    entered = set()
+    for folder, subfolders, names in os.walk(root, **walk_options):
+        if (real := os.path.realpath(folder)) in entered:  # a link that leads back
+            subfolders.clear()
+            continue
+        entered.add(real)
+        subfolders[:] = sorted(filter(_is_visible, subfolders))
+        yield from (os.path.join(folder, name) for name in names if _is_visible(name))
+
+
 def _files(root: Path) -> Iterator[str]:
-    """The visible ones, as texts: every trial lists them, and paths take seconds to make."""
-    for folder, subfolders, names in os.walk(root):
-        subfolders[:] = filter(is_visible, subfolders)
-        paths = (os.path.join(folder, name) for name in names if is_visible(name))
-        yield from filter(os.path.isfile, paths)
+    return filter(os.path.isfile, visible_files(root))
 
 
 def _is_image(path: str) -> bool:
     return os.path.splitext(path)[1].lower() in SUFFIXES
 
 
-def is_visible(name: str) -> bool:
+def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "__MACOSX"
 
 

@@ -3,12 +3,11 @@
 import math
 import warnings
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from trialyard.errors import InputError
 from trialyard.evaluators.progress import Progress
 from trialyard.networks.description import architecture_change
 from trialyard.text import say
@@ -16,8 +15,10 @@ from trialyard.training.checkpoints import (
     EVALUATOR_FORMAT,
     VERSION,
     Checkpoint,
+    cannot_resume,
     prepare_folder,
     read,
+    say_resuming,
     write,
 )
 from trialyard.training.device import random_state, set_random_state
@@ -30,12 +31,12 @@ class LastEpoch(pl.callbacks.Checkpoint):
         self.path, self.progress, self.data = folder / "last.ckpt", progress, data
         self.saved: Checkpoint | None = None
         self.losses: list[float] = []  # the validation loss that each epoch ended with
-        self.put_back: tuple[list[dict[str, Any]], int] | None = None
+        self.to_restore: tuple[list[dict[str, Any]], int] | None = None
 
     def find(self) -> Path | None:
         """The file for Lightning to resume from."""
         prepare_folder(self.path.parent, self.path.name)
-        self.saved, self.losses, self.put_back = read(self.path, EVALUATOR_FORMAT), [], None
+        self.saved, self.losses, self.to_restore = read(self.path, EVALUATOR_FORMAT), [], None
         if not self.saved:
             say(f"starting anew: no checkpoint in {self.path.parent}")
         return self.path if self.saved else None
@@ -44,7 +45,7 @@ class LastEpoch(pl.callbacks.Checkpoint):
         if not self.saved:
             return
         if change := architecture_change(self.saved["state_dict"], task.state_dict()):
-            self._refuse(change)
+            raise cannot_resume(self.path, change)
         if stage == "validate":
             say(f"scoring {self.path}")
 
@@ -53,11 +54,8 @@ class LastEpoch(pl.callbacks.Checkpoint):
         if not saved:
             return
         if difference := self._difference(saved, trainer):
-            self._refuse(difference)
-        say(f"resuming from {self.path}")
-        for name, value in _settings(trainer).items():
-            if (before := saved["settings"].get(name, value)) != value:
-                say(f"  {name} was {before} and is now {value}")
+            raise cannot_resume(self.path, difference)
+        say_resuming(self.path, saved["settings"], _settings(trainer))
         self.losses = saved["losses"]
         self.progress.replay(trainer, saved["curve"])
         _advance_schedule(trainer, self.losses)
@@ -65,12 +63,12 @@ class LastEpoch(pl.callbacks.Checkpoint):
         # Lightning is about to load the old settings over these. And if it sees `max_steps`, it
         # takes the file for one from the middle of an epoch, and loses an epoch.
         groups = [dict(group) for group in trainer.optimizers[0].param_groups]
-        self.put_back = groups, trainer.max_steps
+        self.to_restore = groups, trainer.max_steps
         trainer.fit_loop.epoch_loop.max_steps = -1
 
     def on_train_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
-        if self.put_back:
-            groups, trainer.fit_loop.epoch_loop.max_steps = self.put_back
+        if self.to_restore:
+            groups, trainer.fit_loop.epoch_loop.max_steps = self.to_restore
             for group, settings in zip(trainer.optimizers[0].param_groups, groups, strict=True):
                 group.update(settings)
 
@@ -109,9 +107,6 @@ class LastEpoch(pl.callbacks.Checkpoint):
             if limit is not None and 0 <= limit < done:
                 return f"it is from {unit} {done}, and this run ends with {unit} {limit}"
         return None
-
-    def _refuse(self, difference: str) -> NoReturn:
-        raise InputError(f"cannot resume from {self.path}: {difference}; use another folder")
 
 
 class _Writer(TorchCheckpointIO):

@@ -6,7 +6,7 @@ from typing import Any
 from nni.nas import evaluator
 
 from trialyard.errors import InputError
-from trialyard.networks.saving import keep_first
+from trialyard.networks.saving import autosave_once
 
 
 class FunctionalEvaluator(evaluator.FunctionalEvaluator):
@@ -31,7 +31,7 @@ class FunctionalEvaluator(evaluator.FunctionalEvaluator):
 
     def evaluate(self, model: Any) -> Any:
         result = super().evaluate(model)
-        keep_first(model, {})  # if the function used `fit`, but never asked for `Epoch.final`
+        autosave_once(model, {})  # if the function used `fit`, but never asked for `Epoch.final`
         return result
 
     def fit(self, model: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch.utils import data as torch_data
 
 from trialyard.data import load
-from trialyard.data.augment import augment
+from trialyard.data.augment import AUGMENTATIONS
 from trialyard.data.splits import Batch, identify
 
 
@@ -38,10 +38,7 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         order = torch.randperm(len(self.split)) if self.shuffle else None
         for inputs, targets in self.split.batches(self.batch_size, order):
-            if self.augmentation != "none":
-                flip = self.augmentation == "shift_flip"
-                inputs = augment(inputs, torch.default_generator, flip=flip)
-            yield inputs, targets
+            yield AUGMENTATIONS[self.augmentation](inputs, torch.default_generator), targets
 
 
 def as_loaders(data: Any, batch_size: int, shuffle: bool = False) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import nni
 import pytorch_lightning as pl
 
+from trialyard.core.objective import SCORE
 from trialyard.evaluators.report import is_one_shot
 from trialyard.text import say
 from trialyard.training.progress import say_epoch
@@ -17,7 +18,7 @@ from trialyard.training.progress import say_epoch
 
 def validation_result(trainer: pl.Trainer, task: Any) -> dict[str, float]:
     result = task.result(trainer.callback_metrics, "val")
-    return {"default": next(iter(result.values())), **result} if result else {}
+    return {SCORE: next(iter(result.values())), **result} if result else {}
 
 
 class Progress(pl.Callback):
@@ -76,7 +77,7 @@ class StepLines(pl.Callback):
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def lightning_silenced() -> Iterator[None]:
     """Without Lightning's banners and tips, or advice that does not apply to an evaluator."""
     loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
     levels = [logger.level for logger in loggers]

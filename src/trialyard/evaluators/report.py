@@ -6,6 +6,7 @@ from typing import Any
 import nni
 import pytorch_lightning as pl
 
+from trialyard.core.objective import SCORE
 from trialyard.errors import InputError, suggest
 
 
@@ -71,7 +72,7 @@ class Report(pl.Callback):
         shown = {
             name: float(logged[name]) for name in (self.metric, *self.others) if name in logged
         }
-        return {"default": shown[self.metric], **shown}
+        return {SCORE: shown[self.metric], **shown}
 
     def _report_lone_validation(self) -> None:
         """Called when no fit can follow: as an evaluator returns, or else as the process ends."""

@@ -15,10 +15,10 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import nn, optim
 
 from trialyard.errors import InputError, suggest
+from trialyard.evaluators.autosave import autosave_task_model
 from trialyard.evaluators.checkpoints import LastEpoch
-from trialyard.evaluators.keeping import keep_model
 from trialyard.evaluators.loaders import as_loaders, count_classes
-from trialyard.evaluators.progress import Progress, quietly, validation_result
+from trialyard.evaluators.progress import Progress, lightning_silenced, validation_result
 from trialyard.evaluators.settings import arguments_for
 from trialyard.evaluators.tasks import ClassificationTask, RegressionTask, Task
 from trialyard.training import Settings
@@ -71,7 +71,7 @@ class Supervised(Lightning):
         if self.checkpoints:
             identity = getattr(self.val_dataloaders, "data_identity", None)
             callbacks.append(LastEpoch(self.checkpoints, progress, identity))
-        with quietly(), _as_input_errors():
+        with lightning_silenced(), _as_input_errors():
             trainer = _trainer(trainer_options, callbacks)
             data = self.train_dataloaders, self.val_dataloaders
             super().__init__(task, trainer, *data, datamodule=datamodule)
@@ -82,7 +82,7 @@ class Supervised(Lightning):
     @classmethod
     def from_settings(cls, settings: Settings, shuffle: bool = True, **overrides: Any) -> Self:
         """The evaluator that a trial script's flags describe, on its named data set or folder."""
-        classifies = cls.optimize_mode == "maximize"
+        classifies = cls.optimize_mode == ClassificationTask.optimize_mode
         return cls(**{**arguments_for(settings, classifies, shuffle), **overrides})
 
     def evaluate(self, model: Any) -> dict[str, float]:
@@ -91,7 +91,7 @@ class Supervised(Lightning):
         for callback in self.trainer.callbacks:
             if isinstance(callback, LastEpoch):
                 self.fit_kwargs["ckpt_path"] = callback.find()
-        with quietly(), _as_input_errors():
+        with lightning_silenced(), _as_input_errors():
             super().evaluate(model)
             trainer, task = self.trainer, self.module
             [progress] = (one for one in trainer.callbacks if isinstance(one, Progress))
@@ -106,7 +106,7 @@ class Supervised(Lightning):
                 scores = task.result(trainer.callback_metrics, "test")
                 result |= {f"test_{name}": value for name, value in scores.items()}
         if trainer.is_global_zero:
-            keep_model(trainer, task, self.val_dataloaders, result)
+            autosave_task_model(trainer, task, self.val_dataloaders, result)
             nni.report_final_result(result)
         return result
 
@@ -170,7 +170,7 @@ def _trainer(options: dict[str, Any], ours: list[pl.Callback]) -> pl.Trainer:
 class Classification(Supervised):
     """Reports accuracy, with the loss beside it. Other arguments go to Lightning's Trainer."""
 
-    optimize_mode = "maximize"
+    optimize_mode = ClassificationTask.optimize_mode
 
     def __init__(
         self,
@@ -197,7 +197,7 @@ class Classification(Supervised):
 class Regression(Supervised):
     """Reports MSE, with MAE and R² beside it. Other arguments go to Lightning's Trainer."""
 
-    optimize_mode = "minimize"
+    optimize_mode = RegressionTask.optimize_mode
 
     def __init__(
         self,

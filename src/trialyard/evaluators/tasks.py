@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import R2Score
 
+from trialyard import metrics
 from trialyard.errors import InputError
 
 WIDEST_KEPT_OUTPUT = 1000  # whole images, as in segmentation, would fill the memory
@@ -42,7 +43,7 @@ class Task(LightningModule):
         self.compiles, self.export_onnx = compile, export_onnx
         # For the model's bundle: some inputs, and the latest outputs and targets by stage.
         self.example: Any = None
-        self.seen: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        self.predictions: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The pair as the loss needs it. Refuses one that does not match."""
@@ -90,21 +91,21 @@ class Task(LightningModule):
         loss = self.criterion(outputs, targets)
         for name, value in {"loss": loss, **self.scores(outputs.detach(), targets)}.items():
             self.record(pattern.format(name), value, batch_size=len(targets))
-        if pattern in self.seen and outputs.shape[1:].numel() <= WIDEST_KEPT_OUTPUT:
-            self.seen[pattern].append((outputs, targets))
+        if pattern in self.predictions and outputs.shape[1:].numel() <= WIDEST_KEPT_OUTPUT:
+            self.predictions[pattern].append((outputs, targets))
         return loss, outputs, targets
 
     def on_validation_epoch_start(self) -> None:
-        self.seen[_pattern("val", 0)] = []
+        self.predictions[_pattern("val", 0)] = []
 
     def on_test_epoch_start(self) -> None:
-        self.seen[_pattern("test", 0)] = []
+        self.predictions[_pattern("test", 0)] = []
 
     def outputs_and_targets(self) -> dict[str, tuple[Tensor, Tensor]]:
         """Those of the latest validation and test, by split. Only tables of one width join."""
         joined = {}
         for split, stage in (("validation", "val"), ("test", "test")):
-            pairs = self.seen.get(_pattern(stage, 0), [])
+            pairs = self.predictions.get(_pattern(stage, 0), [])
             if len({(outputs.shape[1:], targets.shape[1:]) for outputs, targets in pairs}) == 1:
                 outputs, targets = zip(*pairs, strict=True)
                 joined[split] = torch.cat(outputs), torch.cat(targets)
@@ -160,7 +161,7 @@ def _mismatch(outputs: Tensor, targets: Tensor) -> InputError:
 class ClassificationTask(Task):
     """One output a class, or a single one for two classes."""
 
-    optimize_mode = "maximize"
+    optimize_mode = metrics.direction_of("accuracy").value
     reported: ClassVar = {"accuracy": "acc", "loss": "loss"}
 
     def __init__(self, classes: int | None, **options: Any) -> None:
@@ -208,11 +209,11 @@ class ClassificationTask(Task):
                 # and costs nothing; as a logit, it is undecided.
                 zeros = torch.zeros_like(outputs)
                 self.threshold = 0 if self.criterion(zeros, zeros) > 1e-3 else 0.5
-            accuracy = ((outputs > self.threshold) == (targets > 0.5)).float().mean()
+            accuracy = metrics.accuracy(targets > 0.5, outputs > self.threshold)
         else:
             labels = targets.argmax(1) if targets.shape == outputs.shape else targets
-            counted = self._counted(labels)
-            accuracy = (outputs.argmax(1) == labels).sum() / counted.sum().clamp(min=1)
+            counted = self._counted(labels).sum().clamp(min=1)
+            accuracy = metrics.accuracy(labels, outputs.argmax(1), counted)
         # A diverged model's NaN would count as class 0, and that as a score.
         return {"acc": accuracy.masked_fill(outputs.isnan().any(), torch.nan)}
 
@@ -221,12 +222,12 @@ class ClassificationTask(Task):
 class RegressionTask(Task):
     """One output a target."""
 
-    optimize_mode = "minimize"
+    optimize_mode = metrics.direction_of("mse").value
     reported: ClassVar = {"mse": "mse", "mae": "mae", "r2": "r2", "loss": "loss"}
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.r2: dict[str, Any] = {}  # by logged name; R² is no mean over batches
+        self.r2: dict[str, Any] = {}  # by logged name; R² sums over batches and devices
 
     def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if outputs.squeeze().shape != targets.squeeze().shape:
@@ -235,8 +236,7 @@ class RegressionTask(Task):
         return outputs, targets.reshape(outputs.shape).to(outputs.dtype)
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        errors = outputs - targets
-        return {"mse": errors.square().mean(), "mae": errors.abs().mean()}
+        return {"mse": metrics.mse(targets, outputs), "mae": metrics.mae(targets, outputs)}
 
     def score_batch(self, batch: Any, pattern: str) -> None:
         _, outputs, targets = self.step(batch, pattern)

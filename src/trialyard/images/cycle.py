@@ -1,21 +1,19 @@
 """One cycle of the learning rate, paced by the clock so that it ends on time on any machine."""
 
-import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
-from trialyard.data.augment import augment
+from trialyard.data.augment import Augmentation
 from trialyard.data.splits import Batch, Split
 from trialyard.images.recipe import Recipe
+from trialyard.training.loop import Loop
+from trialyard.training.steps import Stepper
 
 WARM_UP = 0.1  # the share of the cycle in which the rate rises
-
-Update = Callable[[float], None]  # applies the gradients at a learning rate
 
 
 def one_cycle(progress: float) -> float:
@@ -24,47 +22,40 @@ def one_cycle(progress: float) -> float:
 
 
 def train(
-    model: nn.Module, update: Update, split: Split, recipe: Recipe, *, until: float, pauses: int = 0
+    stepper: Stepper, split: Split, recipe: Recipe, *, until: float, validations: int
 ) -> Iterator[float]:
     """Train for `recipe.epochs` or `until` a `time.time()`, whichever comes first.
 
-    Yields the epochs done at each of `pauses` evenly spaced moments, and at the end.
+    Yields the epochs done at evenly spaced moments, for that many `validations`, and at the end.
     """
-    generator = torch.Generator().manual_seed(recipe.seed)
-    weight = next(model.parameters())
+    loop = Loop(stepper, Augmentation(recipe.shift, recipe.flip), recipe.seed)
     count = min(len(split), max(2, round(recipe.share * len(split))))
-    chosen = torch.randperm(len(split), generator=generator)[:count]
-    started, seen, paused = time.time(), 0, 0
+    chosen = torch.randperm(len(split), generator=loop.generator)[:count]
+    size, started, validated = min(recipe.batch_size, count), time.time(), 0
 
     def progress() -> float:
         by_time = (time.time() - started) / max(until - started, 1e-9)
         if recipe.epochs is None:
             return by_time
+        by_steps = loop.step * size / (recipe.epochs * count) if recipe.epochs else 1
         # The clock takes over only if it must, so a run that has the time repeats exactly.
-        return max(seen / (recipe.epochs * count) if recipe.epochs else 1, 2 * by_time - 1)
+        return max(by_steps, 2 * by_time - 1)
 
-    for inputs, targets in _endless(split, chosen, recipe.batch_size, generator):
-        if (done := progress()) >= 1:
-            break
-        if done * (pauses + 1) >= paused + 1:
-            paused = math.floor(done * (pauses + 1))
-            yield seen / count
-        inputs = inputs.to(weight)
-        if recipe.shift or recipe.flip:
-            inputs = augment(inputs, generator, flip=recipe.flip, shift=recipe.shift)
-        model.zero_grad()
-        outputs, targets = model(inputs), targets.to(weight.device)
-        functional.cross_entropy(outputs, targets, label_smoothing=recipe.smoothing).backward()
-        update(recipe.lr * one_cycle(done))
-        seen += len(inputs)
-    yield seen / count
+    def schedule() -> Iterator[float]:
+        while (done := progress()) < 1:
+            yield recipe.lr * one_cycle(done)
+
+    for _ in loop.steps(_endless(split, chosen, size, loop.generator), schedule()):
+        if validated < (due := math.floor(progress() * (validations + 1))) <= validations:
+            validated = due
+            yield loop.step * size / count
+    yield loop.step * size / count
 
 
 def _endless(
     split: Split, chosen: Tensor, size: int, generator: torch.Generator
 ) -> Iterator[Batch]:
     """Full batches only: a small one would count as much, with noisier batch statistics."""
-    size = min(size, len(chosen))
-    for _ in itertools.count():
+    while True:
         order = chosen[torch.randperm(len(chosen), generator=generator)]
         yield from split.batches(size, order[: len(order) // size * size])

@@ -20,9 +20,12 @@ class Muon:
         self.means = [torch.zeros_like(one) for one in self.parameters]
         self.squares = [torch.zeros_like(one) for one in self.parameters]
         self.steps = 0
+        self.param_groups = [{"lr": 0.0}]
+        self.zero_grad = model.zero_grad
 
     @torch.no_grad()
-    def __call__(self, lr: float) -> None:
+    def step(self) -> None:
+        lr = self.param_groups[0]["lr"]
         self.steps += 1
         for weight, mean, square in zip(self.parameters, self.means, self.squares, strict=True):
             assert weight.grad is not None

@@ -5,14 +5,14 @@ import time
 import torch
 from torch import Tensor, nn
 
-from trialyard.networks.metadata import undisturbed
+from trialyard.networks.metadata import evaluating
 
 ENOUGH_SECONDS = 0.4
 
 
 def seconds_to_predict(model: nn.Module, batch: Tensor) -> float:
     """For each image."""
-    with undisturbed(model):
+    with evaluating(model):
         return _seconds(model, batch, backward=False, repeats=3)
 
 

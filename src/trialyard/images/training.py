@@ -6,25 +6,26 @@ import time
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from trialyard.core.objective import SCORE
 from trialyard.data import Data, load
-from trialyard.images.cycle import Update, train
+from trialyard.images.cycle import train
 from trialyard.images.muon import Muon
 from trialyard.images.recipe import DEADLINE_VARIABLE, Recipe
-from trialyard.images.scores import scores_of
 from trialyard.images.speed import seconds_to_predict
 from trialyard.images.transfer import fit_head, unfreeze
 from trialyard.models import build
 from trialyard.models.pretrained import Pretrained
 from trialyard.networks import scoring
-from trialyard.networks.metadata import Facts, undisturbed
+from trialyard.networks.metadata import ModelInfo, evaluating
 from trialyard.networks.packing import pack
 from trialyard.retention import trial_model_folder
 from trialyard.training.device import flushed_denormals, pick_device, prepare
+from trialyard.training.steps import AutogradStepper
 
 CURVE_SHARE = 0.02  # of a trial's time, for the points of its learning curve
-MOST_PAUSES = 9
+MOST_VALIDATIONS = 9  # before the last one
 LEAST_SECONDS = 0.5  # of training, however late it is
 
 Metrics = dict[str, float]
@@ -40,21 +41,22 @@ def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metric
     started = time.time()
     end = min(started + recipe.seconds, float(os.environ.get(DEADLINE_VARIABLE, math.inf)))
     example = next(data.validation.batches(scoring.batch_size(data.shape) // 2))[0]
-    pace = seconds_to_predict(model, example)
-    until = end - 1.2 * pace * (len(data.validation) + len(data.test or ()))
+    seconds_per_image = seconds_to_predict(model, example)
+    until = end - 1.2 * seconds_per_image * (len(data.validation) + len(data.test or ()))
     until = max(until, time.time() + max(LEAST_SECONDS, (end - started) / 4))
-    pauses = int(CURVE_SHARE * (until - started) / (pace * len(data.validation)))
+    affordable = int(CURVE_SHARE * (until - started) / (seconds_per_image * len(data.validation)))
+    validations = min(affordable, MOST_VALIDATIONS)
 
     with flushed_denormals():
-        update = _start_training(model, data, recipe, until)
-        pauses = min(pauses, MOST_PAUSES)
-        for epochs in train(model, update, data.train, recipe, until=until, pauses=pauses):
-            with undisturbed(model):
+        optimizer = _start_training(model, data, recipe, until)
+        stepper = AutogradStepper(model, optimizer, smoothing=recipe.smoothing)
+        for epochs in train(stepper, data.train, recipe, until=until, validations=validations):
+            with evaluating(model):
                 validation = scoring.run(model, data.validation)
-            scores = scores_of(validation, recipe.metric)
-            metrics = {"default": scores[recipe.metric], "train_epochs": round(epochs, 2)}
+            scores = scoring.search_scores(validation, recipe.metric)
+            metrics = {SCORE: scores[recipe.metric], "train_epochs": round(epochs, 2)}
             report(metrics := metrics | _named("val", scores))
-        if math.isnan(metrics["default"]):
+        if math.isnan(metrics[SCORE]):
             return metrics
         return metrics | _test_and_save(model, data, recipe, validation)
 
@@ -71,7 +73,9 @@ def build_network(recipe: Recipe, shape: tuple[int, ...], outputs: int) -> nn.Mo
     return model
 
 
-def _start_training(model: nn.Module, data: Data, recipe: Recipe, until: float) -> Update:
+def _start_training(
+    model: nn.Module, data: Data, recipe: Recipe, until: float
+) -> Muon | torch.optim.Optimizer:
     if not isinstance(model, Pretrained):
         return Muon(model.train())
     now = time.time()
@@ -82,15 +86,21 @@ def _start_training(model: nn.Module, data: Data, recipe: Recipe, until: float) 
 
 
 def _test_and_save(
-    model: nn.Module, data: Data, recipe: Recipe, validation: tuple[Tensor, Tensor]
+    model: nn.Module, data: Data, recipe: Recipe, validation: scoring.Pair
 ) -> Metrics:
-    seen = {"validation": validation}
+    predictions = {"validation": validation}
     if data.test is not None:
-        with undisturbed(model):
-            seen["test"] = scoring.run(model, data.test)
+        with evaluating(model):
+            predictions["test"] = scoring.run(model, data.test)
     if folder := trial_model_folder():
-        pack(model, folder, Facts(data=data, settings=recipe.model_dump(mode="json")), seen)
-    return _named("test", scores_of(seen["test"], recipe.metric)) if "test" in seen else {}
+        pack(
+            model,
+            folder,
+            ModelInfo(data=data, settings=recipe.model_dump(mode="json")),
+            predictions,
+        )
+    test = predictions.get("test")
+    return _named("test", scoring.search_scores(test, recipe.metric)) if test else {}
 
 
 def _named(split: str, scores: Metrics) -> Metrics:

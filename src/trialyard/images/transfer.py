@@ -6,7 +6,6 @@ import torch
 from torch.nn import functional
 
 from trialyard.data.splits import Split
-from trialyard.images.cycle import Update
 from trialyard.models.pretrained import Pretrained
 
 MOST_EXAMPLES = 20_000  # whose features are held in memory
@@ -48,15 +47,9 @@ def fit_head(model: Pretrained, split: Split, smoothing: float, seed: int, until
         head.bias.copy_(bias - head.weight @ centre)
 
 
-def unfreeze(model: Pretrained, share: float) -> Update:
+def unfreeze(model: Pretrained, share: float) -> torch.optim.Optimizer:
     """Let the last layer learn, and the last `share` of the others."""
     body = list(model.body.parameters())
     for frozen in body[: round((1 - share) * len(body))]:
         frozen.requires_grad_(False)
-    optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad])
-
-    def update(lr: float) -> None:
-        optimizer.param_groups[0]["lr"] = lr
-        optimizer.step()
-
-    return update
+    return torch.optim.AdamW([one for one in model.parameters() if one.requires_grad])

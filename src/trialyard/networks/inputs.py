@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from trialyard.bundles.manifest import Preprocessing
-from trialyard.data.layout import SUFFIXES, is_visible
+from trialyard.data.layout import SUFFIXES, visible_files
 from trialyard.errors import InputError
 from trialyard.networks import pixels
 from trialyard.networks.arrays import array_batches
@@ -50,14 +50,7 @@ def _images_in(root: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot read {error.filename!r}: {error.strerror}")
 
-    files, entered = [], set()
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(folder)) in entered:  # a link that leads back
-            subfolders.clear()
-            continue
-        entered.add(real)
-        subfolders[:] = sorted(filter(is_visible, subfolders))
-        files += [Path(folder, name) for name in names if is_visible(name)]
+    files = list(map(Path, visible_files(root, onerror=refuse, followlinks=True)))
     images = sorted(path for path in files if path.suffix.lower() in SUFFIXES)
     if not images:
         raise InputError(f"{root} holds no images: no file ends in {', '.join(sorted(SUFFIXES))}")

@@ -21,7 +21,7 @@ AS_PUBLISHED: dict[str, dict[str, Any]] = {
 
 
 @dataclass
-class Facts:
+class ModelInfo:
     data: Data | None = None
     example: Tensor | None = None  # a batch of inputs
     task: Task | None = None
@@ -34,16 +34,16 @@ class Facts:
     torch_seed: int | None = field(default_factory=torch.initial_seed)
 
 
-_remembered: weakref.WeakKeyDictionary[nn.Module, Facts] = weakref.WeakKeyDictionary()
+_attached: weakref.WeakKeyDictionary[nn.Module, ModelInfo] = weakref.WeakKeyDictionary()
 
 
-def remember(model: nn.Module, facts: Facts) -> None:
+def attach_info(model: nn.Module, info: ModelInfo) -> None:
     """Note what `model` is trained on, so that `save_model(model)` needs no other argument."""
-    _remembered[unwrapped(model)] = facts
+    _attached[unwrapped(model)] = info
 
 
-def recall(model: nn.Module) -> Facts | None:
-    return _remembered.get(unwrapped(model))
+def attached_info(model: nn.Module) -> ModelInfo | None:
+    return _attached.get(unwrapped(model))
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -55,7 +55,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 @contextlib.contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     """Run a model to predict, eagerly, and leave it and torch's generator ready to train on."""
     modes = [(module, module.training) for module in model.modules()]
     compiled, model._compiled_call_impl = model._compiled_call_impl, None
@@ -75,23 +75,23 @@ def as_input_of(model: nn.Module, inputs: Tensor) -> Tensor:
     return inputs.to(weight) if inputs.is_floating_point() else inputs.to(weight.device)
 
 
-def find_inputs(model: nn.Module, facts: Facts) -> tuple[Preprocessing, Tensor | None]:
+def find_inputs(model: nn.Module, info: ModelInfo) -> tuple[Preprocessing, Tensor | None]:
     """What the model takes, and a batch of such inputs if one is known."""
-    if facts.data is not None:
-        return _of_data(facts.data), next(facts.data.validation.batches(3))[0]
-    example = facts.example if facts.example is not None else _guess_example(model)
+    if info.data is not None:
+        return _of_data(info.data), next(info.data.validation.batches(3))[0]
+    example = info.example if info.example is not None else _guess_example(model)
     if example is None:
-        return Preprocessing(input="unknown", shape=None, mean=facts.mean, std=facts.std), None
+        return Preprocessing(input="unknown", shape=None, mean=info.mean, std=info.std), None
     preprocessing = Preprocessing(
-        input="unknown", shape=tuple(example.shape[1:]) or (1,), mean=facts.mean, std=facts.std
+        input="unknown", shape=tuple(example.shape[1:]) or (1,), mean=info.mean, std=info.std
     )
     if not example.is_floating_point():
         preprocessing.input, preprocessing.dtype = "numbers", "int64"
-    elif facts.mean:
+    elif info.mean:
         preprocessing.input = "image"
     elif example.min() < 0 or example.max() > 1:  # not plain pixels, so none may be made up
         preprocessing.input = "numbers"
-    if facts.example is None and example.dim() == 4:
+    if info.example is None and example.dim() == 4:
         preprocessing.any_size = _takes(model, example.repeat(1, 1, 2, 2))
     return preprocessing, example[:3]
 

@@ -77,7 +77,6 @@ def mismatch(content: bytes, samples: Samples) -> str | None:
 
 def runner(content: bytes) -> Callable[[Tensor], Tensor]:
     """Given bytes and no path, the runtime has no folder to read a file's external data from."""
-    require("onnxruntime")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # else it reports its use to its maker
     import onnxruntime
 

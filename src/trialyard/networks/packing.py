@@ -14,7 +14,7 @@ from trialyard.core.layout import MODEL_FOLDER
 from trialyard.errors import InputError, TrialyardError
 from trialyard.networks import scoring
 from trialyard.networks.description import describe
-from trialyard.networks.metadata import Facts, as_input_of, find_inputs, undisturbed, unwrapped
+from trialyard.networks.metadata import ModelInfo, as_input_of, evaluating, find_inputs, unwrapped
 from trialyard.networks.onnx_file import samples_of, to_onnx
 
 NO_SHAPE = "its input's shape is unknown; pass save_model a batch of inputs as example="
@@ -23,35 +23,35 @@ NO_SHAPE = "its input's shape is unknown; pass save_model a batch of inputs as e
 def pack(
     model: nn.Module,
     folder: Path,
-    facts: Facts,
-    seen: dict[str, scoring.Pair] | None = None,
+    info: ModelInfo,
+    predictions: dict[str, scoring.Pair] | None = None,
     scores: Scores | None = None,
 ) -> Manifest:
-    """`seen` has outputs that these weights already gave, by split, which spares a second pass."""
-    model, seen = unwrapped(model), dict(seen or {})
-    with undisturbed(model):
-        preprocessing, example = find_inputs(model, facts)
+    """`predictions` has what these weights already gave, by split, which spares a second pass."""
+    model, predictions = unwrapped(model), dict(predictions or {})
+    with evaluating(model):
+        preprocessing, example = find_inputs(model, info)
         manifest = Manifest(
             kind="network",
-            **_meaning_of_outputs(model, example, facts),
+            **_meaning_of_outputs(model, example, info),
             network=describe(model),
             preprocessing=preprocessing,
-            dataset=facts.data.name if facts.data else None,
-            parameters=facts.parameters,
-            settings=facts.settings,
-            torch_seed=facts.torch_seed,
+            dataset=info.data.name if info.data else None,
+            parameters=info.parameters,
+            settings=info.settings,
+            torch_seed=info.torch_seed,
             scores=scores or {},
             versions={"torch": str(torch.__version__)},
         )
         for name in ("validation", "test"):
-            if (split := getattr(facts.data, name, None)) is not None:
-                if name not in seen or len(seen[name][1]) != len(split):
-                    seen[name] = scoring.run(model, split)
-                manifest.scores[name] = scoring.score(seen[name], manifest)
+            if (split := getattr(info.data, name, None)) is not None:
+                if name not in predictions or len(predictions[name][1]) != len(split):
+                    predictions[name] = scoring.run(model, split)
+                manifest.scores[name] = scoring.bundle_scores(predictions[name], manifest)
         with new_bundle(folder, manifest) as draft:
             (draft / WEIGHTS).write_bytes(safetensors.torch.save(_weights(model)))
-            if "validation" in seen and seen["validation"][0].dim() <= 2:
-                pairs = scoring.actual_and_predicted(seen["validation"], manifest)
+            if "validation" in predictions and predictions["validation"][0].dim() <= 2:
+                pairs = scoring.actual_and_predicted(predictions["validation"], manifest)
                 write_diagnostics(draft, *pairs, classes=len(manifest.classes))
             if manifest.network["kind"] == "own":  # now or never: an export will not have the class
                 try:
@@ -85,13 +85,15 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     return weights
 
 
-def _meaning_of_outputs(model: nn.Module, example: Tensor | None, facts: Facts) -> dict[str, Any]:
-    """Unless the facts say otherwise, several outputs are classes and a single one is a number."""
+def _meaning_of_outputs(
+    model: nn.Module, example: Tensor | None, info: ModelInfo
+) -> dict[str, Any]:
+    """Unless `info` says otherwise, several outputs are classes and a single one is a number."""
     outputs = _outputs(model, example)
     width = outputs.shape[1] if outputs.dim() > 1 else 1
-    names = facts.classes if facts.classes is not None else getattr(facts.data, "classes", None)
+    names = info.classes if info.classes is not None else getattr(info.data, "classes", None)
     classifies = width > 1 if names is None else len(names) > 0
-    if (facts.task or ("classification" if classifies else "regression")) == "regression":
+    if (info.task or ("classification" if classifies else "regression")) == "regression":
         return {"task": "regression"}
     if outputs.dim() > 2:  # a class for each pixel, say, which is no row of a table
         return {"task": "regression"}
@@ -103,7 +105,7 @@ def _meaning_of_outputs(model: nn.Module, example: Tensor | None, facts: Facts) 
     ends_in_softmax = width > 1 and sums_to_one and bool(outputs.min() >= 0)
     ends_in_sigmoid = width == 1 and isinstance([*model.modules()][-1], nn.Sigmoid)
     guess = "probabilities" if ends_in_softmax or ends_in_sigmoid else "logits"
-    return {"task": "classification", "classes": classes, "outputs": facts.outputs or guess}
+    return {"task": "classification", "classes": classes, "outputs": info.outputs or guess}
 
 
 def _outputs(model: nn.Module, example: Tensor | None) -> Tensor:

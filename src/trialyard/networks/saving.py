@@ -19,13 +19,13 @@ from trialyard.bundles.writing import refuse_existing
 from trialyard.core.layout import WHY_NO_MODEL
 from trialyard.data.splits import Data
 from trialyard.errors import InputError
-from trialyard.networks.metadata import Facts, recall
+from trialyard.networks.metadata import ModelInfo, attached_info
 from trialyard.networks.packing import pack
 from trialyard.networks.scoring import Pair
 from trialyard.retention import trial_model_folder
 
 _saved_by_script: set[Path] = set()  # the folders that this process has written
-_kept: set[Path] = set()
+_autosaved: set[Path] = set()
 
 
 def save_model(
@@ -67,38 +67,42 @@ def save_model(
         "parameters": None if parameters is None else dict(parameters),
     }
     known = {name: value for name, value in given.items() if value is not None}
-    facts = dataclasses.replace(recall(model) or Facts(), **known)
+    info = dataclasses.replace(attached_info(model) or ModelInfo(), **known)
 
     own_folder = None if folder else trial_model_folder()
     path = own_folder or Path(folder or _plain_run_folder(os.getpid())).expanduser()
     is_first = path.absolute() not in _saved_by_script
     if is_first and not (own_folder or overwrite):
         refuse_existing(path, "pass overwrite=True")
-    manifest = pack(model, path, facts)
+    manifest = pack(model, path, info)
     _saved_by_script.add(path.absolute())
     if is_first:
-        _say_saved(path, manifest, guessed=facts.data is None and facts.example is None)
+        _say_saved(path, manifest, guessed=info.data is None and info.example is None)
     return path
 
 
-def keep_for_export(model: nn.Module, seen: dict[str, Pair], scores: Scores | None = None) -> None:
+def autosave(model: nn.Module, predictions: dict[str, Pair], scores: Scores | None = None) -> None:
     """In a search, save the model that was just trained, unless the script saves one itself."""
-    folder, facts = trial_model_folder(), recall(model)
-    if not folder or not facts or folder.absolute() in _saved_by_script:
+    folder, info = trial_model_folder(), attached_info(model)
+    if not folder or not info or folder.absolute() in _saved_by_script:
         return
     try:
-        pack(model, folder, facts, seen, scores)
-        _kept.add(folder)
+        pack(model, folder, info, predictions, scores)
+        _autosaved.add(folder)
     except Exception as error:  # nobody asked for it, so it must not cost the trial its score
         print(f"warning: the model was not saved for export: {error}", file=sys.stderr)
         with contextlib.suppress(OSError):
             folder.with_name(WHY_NO_MODEL).write_text(str(error), errors="replace")
 
 
-def keep_first(model: Any, seen: dict[str, Pair], scores: Scores | None = None) -> None:
+def autosave_once(model: Any, predictions: dict[str, Pair], scores: Scores | None = None) -> None:
     """For an evaluator that has a final result. A trial's first one counts, so its model stays."""
-    if isinstance(model, nn.Module) and recall(model) and trial_model_folder() not in _kept:
-        keep_for_export(model, seen, scores)
+    if (
+        isinstance(model, nn.Module)
+        and attached_info(model)
+        and trial_model_folder() not in _autosaved
+    ):
+        autosave(model, predictions, scores)
 
 
 @functools.cache

@@ -1,8 +1,14 @@
-"""Scores a model's outputs by the same reading of them that a loaded bundle has."""
+"""A network's outputs on a split, and their scores as `trialyard.metrics` defines them."""
 
+import math
+import sys
+
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from trialyard import metrics
 from trialyard.bundles.manifest import Manifest
 from trialyard.data.splits import Split
 from trialyard.networks.metadata import as_input_of
@@ -10,14 +16,50 @@ from trialyard.networks.metadata import as_input_of
 Pair = tuple[Tensor, Tensor]  # a model's outputs, and the targets
 
 
-def batch_size(shape: tuple[int, ...]) -> int:
+def batch_size(shape: tuple[int, ...], least: int = 4) -> int:
     """Small enough for the feature maps of large images to fit in memory."""
-    return max(4, min(512, 2**18 // torch.Size(shape).numel()))
+    return max(least, min(512, 2**18 // torch.Size(shape).numel()))
 
 
-def run(model: nn.Module, split: Split) -> Pair:
-    batches = split.batches(batch_size(split.shape))
+@torch.no_grad()
+def run(model: nn.Module, split: Split, least_batch: int = 4) -> Pair:
+    batches = split.batches(batch_size(split.shape, least_batch))
     return torch.cat([model(as_input_of(model, inputs)) for inputs, _ in batches]), split.targets
+
+
+def loss_of(outputs: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor:
+    """Integer targets are classes; float targets are numbers to predict."""
+    if targets.is_floating_point():
+        return functional.mse_loss(outputs, targets.to(outputs.dtype))
+    return functional.cross_entropy(outputs, targets, label_smoothing=smoothing)
+
+
+def top_k(outputs: Tensor, targets: Tensor, k: int) -> float:
+    """The share of examples that have their class among the `k` highest outputs."""
+    highest = outputs.topk(min(k, outputs.shape[1])).indices
+    return float(metrics.accuracy(targets.cpu().numpy()[:, None], highest.cpu().numpy()))
+
+
+def epoch_scores(outputs: Tensor, targets: Tensor) -> dict[str, float]:
+    """What `fit` reports: the loss, and for classes the top-1 and top-5 accuracy."""
+    scores = {"loss": loss_of(outputs, targets.to(outputs.device)).item()}
+    if not targets.is_floating_point():
+        scores |= {"accuracy": top_k(outputs, targets, 1), "top5": top_k(outputs, targets, 5)}
+    return scores
+
+
+def search_scores(pair: Pair, metric: str) -> dict[str, float]:
+    """What an image trial reports: `metric`, accuracy and loss. All NaN if training diverged."""
+    logits, actual = pair[0].cpu().double(), pair[1].cpu().numpy()
+    chosen, loss = logits.argmax(1).numpy(), metrics.log_loss(actual, logits.log_softmax(1).numpy())
+    known = {
+        "accuracy": lambda: float(metrics.accuracy(actual, chosen)),
+        "balanced-accuracy": lambda: metrics.balanced_accuracy(actual, chosen),
+        "f1": lambda: metrics.f1(actual, chosen, np.union1d(actual, chosen)),
+        "log-loss": lambda: loss,
+    }
+    scores = {metric: known[metric](), "accuracy": known["accuracy"](), "loss": loss}
+    return scores if math.isfinite(loss) else dict.fromkeys(scores, math.nan)
 
 
 def values_of(outputs: Tensor, manifest: Manifest) -> Tensor:
@@ -32,18 +74,17 @@ def values_of(outputs: Tensor, manifest: Manifest) -> Tensor:
     return values.softmax(1) if manifest.outputs == "logits" else values
 
 
-def score(pair: Pair, manifest: Manifest) -> dict[str, float | None]:
-    values, targets = values_of(pair[0], manifest).double(), pair[1].cpu()
+def bundle_scores(pair: Pair, manifest: Manifest) -> dict[str, float | None]:
+    """By the same reading of the outputs that a loaded bundle has."""
+    values, targets = values_of(pair[0], manifest).double().numpy(), pair[1].cpu()
     if manifest.classes:
-        labels = targets.long().reshape(-1, 1)
-        right = (values.argmax(1, keepdim=True) == labels).sum().item()
-        loss = -values.gather(1, labels).clamp(min=torch.finfo(values.dtype).tiny).log().mean()
-        return {"accuracy": right / len(labels), "loss": loss.item()}
-    targets = targets.double().reshape(values.shape)
-    errors = values - targets
-    r2 = 1 - errors.square().mean(0) / targets.var(0, correction=0)
-    scores = {"mse": errors.square(), "mae": errors.abs(), "r2": r2}
-    return {name: each.mean().item() for name, each in scores.items()}
+        labels = targets.long().flatten().numpy()
+        loss = metrics.log_loss(labels, np.log(values.clip(sys.float_info.min)))
+        return {"accuracy": float(metrics.accuracy(labels, values.argmax(1))), "loss": loss}
+    actual = targets.double().reshape(values.shape).numpy()
+    measures = {"mse": metrics.mse, "mae": metrics.mae, "r2": metrics.r2}
+    with np.errstate(all="ignore"):  # a diverged model's outputs overflow
+        return {name: float(measure(actual, values)) for name, measure in measures.items()}
 
 
 def actual_and_predicted(pair: Pair, manifest: Manifest) -> Pair:

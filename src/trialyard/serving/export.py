@@ -120,12 +120,12 @@ def _as_onnx(source: Path, manifest: Manifest) -> bytes:
 
     import torch
 
-    from trialyard.networks.metadata import undisturbed
+    from trialyard.networks.metadata import evaluating
     from trialyard.networks.model import load_module
     from trialyard.networks.onnx_file import samples_of, to_onnx
 
     network = load_module(source, manifest)
-    with undisturbed(network):
+    with evaluating(network):
         example = torch.rand(3, *steps.shape)
         samples = samples_of(network, example, steps.any_size)
         return to_onnx(network, example, steps.any_size, samples)

@@ -17,7 +17,7 @@ from trialyard.data.catalog import known_name
 from trialyard.errors import InputError
 from trialyard.models import build
 from trialyard.networks.description import Normalize, architecture_change
-from trialyard.networks.metadata import Facts
+from trialyard.networks.metadata import ModelInfo
 from trialyard.networks.packing import pack
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
@@ -36,8 +36,8 @@ def pack_checkpoint(trial: TrialRecord, experiment: Experiment, folder: Path) ->
     for network in _candidates(settings, weights, data):
         if not architecture_change(weights, network.state_dict()):
             network.load_state_dict(weights)
-            facts = Facts(data=data, settings=settings, torch_seed=None)
-            scores = pack(network, folder, facts).scores["validation"]
+            info = ModelInfo(data=data, settings=settings, torch_seed=None)
+            scores = pack(network, folder, info).scores["validation"]
             score = scores["accuracy" if data.classes else "mse"]
             if score is not None and math.isclose(score, trial.score or 0, rel_tol=1e-3):
                 return None

@@ -1,6 +1,6 @@
-"""A run's settings, and the one training loop."""
+"""A run's settings, and `fit`."""
 
-from trialyard.training.loop import Epoch, fit
+from trialyard.training.fitting import Epoch, fit
 from trialyard.training.parameters import resolve
 from trialyard.training.settings import Settings
 

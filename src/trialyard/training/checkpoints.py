@@ -2,21 +2,21 @@
 
 import math
 import re
-import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from trialyard.data.cache import save_tensors
 from trialyard.errors import InputError, TrialyardError
-from trialyard.files import atomic_write
+from trialyard.text import say
 
 FORMAT = "trialyard checkpoint"
 EVALUATOR_FORMAT = "trialyard evaluator checkpoint"
 VERSION = 1
 
-Checkpoint = dict[str, Any]  # docs/training.md lists its keys
+Checkpoint = dict[str, Any]  # the manual lists its keys
 
 
 class Checkpoints:
@@ -34,15 +34,14 @@ class Checkpoints:
         for path in [*reversed(within), self.folder / "best.pt", *numbered[len(within) :]]:
             if not (checkpoint := read(path)):
                 continue
-            if checkpoint["epoch"] > epochs:  # starting anew would overwrite a longer run's best
-                raise InputError(
-                    f"cannot resume from {path}: it is from epoch {checkpoint['epoch']}, and this "
-                    f"run ends with epoch {epochs}; use another folder"
-                )
+            # Starting anew would overwrite a longer run's best.
+            if (epoch := checkpoint["epoch"]) > epochs:
+                why = f"it is from epoch {epoch}, and this run ends with epoch {epochs}"
+                raise cannot_resume(path, why)
             return path, checkpoint
         return None
 
-    def recall_best(self, history: list[dict[str, float]]) -> None:
+    def restore_best(self, history: list[dict[str, float]]) -> None:
         """Learn the loss to beat from `best.pt`, and restore that file if it was lost."""
         if not self.keep_all:
             return
@@ -75,6 +74,17 @@ class Checkpoints:
         return sorted(paths, key=lambda path: int(path.stem))
 
 
+def cannot_resume(path: Path, why: str) -> InputError:
+    return InputError(f"cannot resume from {path}: {why}; use another folder")
+
+
+def say_resuming(path: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    say(f"resuming from {path}")
+    for name, value in now.items():
+        if before.get(name, value) != value:
+            say(f"  {name} was {before[name]} and is now {value}")
+
+
 def prepare_folder(folder: Path, pattern: str) -> None:
     """Make the folder for the files that `pattern` matches."""
     try:
@@ -95,7 +105,7 @@ def read(path: Path, kind: str = FORMAT) -> Checkpoint | None:
     except Exception:  # torch raises a dozen kinds, by where the bytes stop making sense
         checkpoint = None
     if not isinstance(checkpoint, dict) or checkpoint.get("format") != kind:
-        print(f"warning: skipping {path}: it is damaged, or not a checkpoint", file=sys.stderr)
+        say(f"warning: skipping {path}: it is damaged, or not a checkpoint")
         return None
     if checkpoint["version"] > VERSION:
         raise InputError(f"{path} was written by a newer trialyard; upgrade to resume from it")
@@ -104,12 +114,7 @@ def read(path: Path, kind: str = FORMAT) -> Checkpoint | None:
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
     try:
-        with atomic_write(path) as file:
-            torch.save(checkpoint, file)
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
-        if not isinstance(cause, OSError):
-            raise
-        raise TrialyardError(
-            f"cannot write {path}: {cause.strerror}; earlier checkpoints are intact"
-        ) from None
+        save_tensors(path, checkpoint)
+    except OSError as error:
+        message = f"cannot write {path}: {error.strerror}; earlier checkpoints are intact"
+        raise TrialyardError(message) from None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from trialyard.training.settings import Settings
-from trialyard.training.steps import AutogradStepper
+from trialyard.training.steps import AutogradStepper, make_optimizer
 
 MOST_PARAMETERS = 5_000_000
 WARM_UP_STEPS = 3  # the optimiser and the libraries allocate their state in these
@@ -22,7 +22,7 @@ class GraphStepper(AutogradStepper):
         )
 
     def __init__(self, model: nn.Module, settings: Settings) -> None:
-        super().__init__(model, settings)
+        super().__init__(model, make_optimizer(model, settings), settings.precision)
         self.batch_size = settings.batch_size
         self.warm_steps = 0
         self.captured_lr: float | None = None

@@ -1,113 +1,31 @@
-"""`fit`: resume, then train, save and yield epoch by epoch."""
+"""The one training loop. Its caller chooses the batches, the learning rates and the stepper."""
 
-import contextlib
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
-from torch import nn
+import torch
+from torch import Tensor
 
-from trialyard.data.splits import Data
-from trialyard.networks.metadata import Facts, remember
-from trialyard.networks.saving import keep_for_export
-from trialyard.text import say
-from trialyard.training.checkpoints import Checkpoints
-from trialyard.training.metrics import predict, scores_of
-from trialyard.training.progress import StepLog, say_epoch
-from trialyard.training.run import Run, Watcher
-from trialyard.training.settings import Settings
+from trialyard.data.augment import Augmentation
+from trialyard.data.splits import Batch
+from trialyard.training.steps import Stepper
 
 
-@dataclass(frozen=True)
-class Epoch:
-    """`metrics["default"]` is the validation accuracy, or for a numeric target the squared error.
+class Loop:
+    def __init__(self, stepper: Stepper, augmentation: Augmentation, seed: int) -> None:
+        self.stepper, self.augmentation = stepper, augmentation
+        self.generator = torch.Generator().manual_seed(seed)  # for the batches' order too
+        self.step = 0
 
-    In a diverged run every metric is NaN.
-    """
+    def steps(
+        self, batches: Iterable[Batch], schedule: Iterable[float]
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Train on each batch at the schedule's next learning rate, until either runs out.
 
-    number: int
-    metrics: dict[str, float]
-    _run: Run = field(repr=False, compare=False)
-
-    def final(self) -> dict[str, float]:
-        """The metrics, with the test scores of the model as it is now. Call it after the loop.
-
-        In a search it also keeps that model, for `trialyard export`.
+        Yields each step's loss, outputs and targets. Reading them waits for the device.
         """
-        run = self._run
-        if run.diverged:
-            return dict(self.metrics)
-        scores, seen = {}, {}
-        if run.data.test is not None:
-            outputs = predict(run.model, run.data.test, run.settings)
-            scores = scores_of(outputs, run.data.test.targets)
-            if run.settings.precision == "fp32":  # as a bundle predicts
-                seen["test"] = outputs, run.data.test.targets
-        keep_for_export(run.model, seen)
-        return self.metrics | {f"test_{name}": value for name, value in scores.items()}
-
-
-def fit(
-    model: nn.Module,
-    data: Data,
-    settings: Settings,
-    *,
-    checkpoints: str | Path | None = None,
-    tensorboard: str | Path | None = None,
-) -> Iterator[Epoch]:
-    """Train `model` in place, and yield each epoch once it is saved.
-
-    `settings.output` keeps every epoch's checkpoint; failing that, `checkpoints` keeps the latest.
-    A run that resumes from either first yields the saved epochs again, as they were.
-    """
-    run = Run(model, data, settings)
-    used = settings.model_dump(mode="json") | {"dataset": data.name}
-    remember(model, Facts(data=data, settings=used))
-    store = None
-    if folder := settings.output or checkpoints:
-        store = Checkpoints(Path(folder).expanduser(), keep_all=settings.output is not None)
-        _resume(run, store)
-    for number, metrics in enumerate(run.history, start=1):
-        yield Epoch(number, dict(metrics), run)
-
-    with contextlib.ExitStack() as cleanup:
-        watchers: list[Watcher] = []
-        if settings.log_every:
-            watchers.append(StepLog(settings.log_every, run.step))
-        board = None
-        if tensorboard and not run.finished:
-            from trialyard.training.board import Board  # slow to import
-
-            board = cleanup.enter_context(contextlib.closing(Board(Path(tensorboard), run)))
-            watchers.append(board.add_step)
-            say(f"writing TensorBoard events to {tensorboard}")
-
-        while not run.finished:
-            started = time.perf_counter()
-            metrics = run.run_epoch(watchers)
-            if run.diverged:
-                say(f"diverged by step {run.step}: the loss exploded; try a lower lr")
-            else:
-                say_epoch(len(run.history), settings.epochs, metrics, time.perf_counter() - started)
-            if board:
-                board.add_epoch()
-            if store and not run.diverged:
-                if run.cut_short:
-                    say("max_steps ended this epoch early, so it has no checkpoint")
-                else:
-                    store.save(run.checkpoint())
-            yield Epoch(len(run.history), dict(metrics), run)
-
-
-def _resume(run: Run, store: Checkpoints) -> None:
-    if not (found := store.latest(run.settings.epochs)):
-        say(f"starting anew: no checkpoint in {store.folder}")
-        return
-    path, checkpoint = found
-    run.restore(checkpoint, path)
-    store.recall_best(run.history)
-    say(f"resuming from {path}")
-    for name, value in run.settings.model_dump(mode="json", exclude={"output"}).items():
-        if (before := checkpoint["settings"].get(name, value)) != value:
-            say(f"  {name} was {before} and is now {value}")
+        device = self.stepper.device
+        for lr, (inputs, targets) in zip(schedule, batches, strict=False):
+            inputs, targets = inputs.to(device), targets.to(device)
+            loss, outputs = self.stepper(self.augmentation(inputs, self.generator), targets, lr)
+            self.step += 1
+            yield loss, outputs, targets

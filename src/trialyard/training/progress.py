@@ -4,12 +4,13 @@ import time
 
 from torch import Tensor
 
+from trialyard.core.objective import SCORE
+from trialyard.networks.scoring import top_k
 from trialyard.text import say
-from trialyard.training.metrics import top_k
 
 
 def say_epoch(number: int, epochs: int, metrics: dict[str, float], seconds: float) -> None:
-    scores = "  ".join(f"{key} {value:.4f}" for key, value in metrics.items() if key != "default")
+    scores = "  ".join(f"{key} {value:.4f}" for key, value in metrics.items() if key != SCORE)
     say(f"epoch {number}/{epochs}  {scores}  {seconds:.1f} s")
 
 
@@ -25,7 +26,7 @@ class StepLog:
         line = f"step {step}  loss {loss.item():.4f}"
         if not targets.is_floating_point():
             for k in (1, 5):
-                line += f"  top-{k} {top_k(outputs, targets, k).item() / len(targets):.3f}"
+                line += f"  top-{k} {top_k(outputs, targets, k):.3f}"
         now = time.perf_counter()
         say(f"{line}  {(step - self.last_step) / (now - self.last_time):.2f} steps/s")
         self.last_step, self.last_time = step, now

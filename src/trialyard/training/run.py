@@ -1,5 +1,6 @@
 """The state of one training run: what an epoch changes, and what a checkpoint holds."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,13 +8,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from trialyard.data.augment import augment
-from trialyard.data.splits import Data, identify
+from trialyard.core.objective import SCORE
+from trialyard.data.augment import AUGMENTATIONS
+from trialyard.data.splits import Data, Split, identify
 from trialyard.errors import InputError
+from trialyard.networks import scoring
 from trialyard.networks.description import architecture_change
-from trialyard.training.checkpoints import Checkpoint
+from trialyard.training.checkpoints import Checkpoint, cannot_resume
 from trialyard.training.dense import DenseStepper
 from trialyard.training.device import (
+    autocast,
     flushed_denormals,
     pick_device,
     prepare,
@@ -21,17 +25,19 @@ from trialyard.training.device import (
     set_random_state,
 )
 from trialyard.training.graphs import GraphStepper
-from trialyard.training.metrics import evaluate
+from trialyard.training.loop import Loop
 from trialyard.training.settings import Settings
-from trialyard.training.steps import AutogradStepper, OptimizerState, Stepper
+from trialyard.training.steps import AutogradStepper, OptimizerState, Stepper, make_optimizer
 
-Watcher = Callable[[int, Tensor, Tensor, Tensor], None]  # given step, loss, outputs and targets
+StepCallback = Callable[
+    [int, Tensor, Tensor, Tensor], None
+]  # given step, loss, outputs and targets
 
 DIVERGENCE_CHECK_STEPS = 50  # reading a loss waits for the GPU, so it is not done every step
-HOPELESS_CROSS_ENTROPY = 1000  # guessing scores a few units; once ReLUs die, it never overflows
+DIVERGED_CROSS_ENTROPY = 1000  # guessing scores a few units; once ReLUs die, it never overflows
 
 
-class Run:
+class Run(Loop):
     def __init__(self, model: nn.Module, data: Data, settings: Settings) -> None:
         if settings.augment != "none" and len(data.shape) != 3:
             raise InputError(f"augment needs images, and {data.name} is a table")
@@ -39,11 +45,10 @@ class Run:
         self.device = pick_device(settings.device)
         prepare(model, self.device, example=next(data.train.batches(2))[0])
         self.train, self.validation = data.train.to(self.device), data.validation.to(self.device)
-        self.stepper = choose_stepper(model, data, settings)
+        stepper = choose_stepper(model, data, settings)
+        super().__init__(stepper, AUGMENTATIONS[settings.augment], settings.seed)
         self.optimizer_state: OptimizerState = {}
-        self.generator = torch.Generator().manual_seed(settings.seed)  # order and augmentation
         self.history: list[dict[str, float]] = []  # the metrics of each finished epoch
-        self.step = 0
         self.cut_short = False  # the latest epoch ended before its last batch
 
     @property
@@ -53,27 +58,34 @@ class Run:
 
     @property
     def diverged(self) -> bool:
-        return bool(self.history) and math.isnan(self.history[-1]["default"])
+        return bool(self.history) and math.isnan(self.history[-1][SCORE])
 
     def learning_rate(self, epochs_done: int) -> float:
         if self.settings.schedule == "constant":
             return self.settings.lr
         return self.settings.lr * (1 + math.cos(math.pi * epochs_done / self.settings.epochs)) / 2
 
-    def run_epoch(self, watchers: Sequence[Watcher]) -> dict[str, float]:
+    def run_epoch(self, callbacks: Sequence[StepCallback]) -> dict[str, float]:
         with flushed_denormals():
-            train_loss = self._train(watchers)
+            train_loss = self._train(callbacks)
             # Taking the state may round it, so it is taken whether or not it will be saved.
             self.optimizer_state = self.stepper.state()
-            scores = evaluate(self.model, self.validation, self.settings)
-        metrics = {"default": scores.get("accuracy", scores["loss"]), "train_loss": train_loss}
+            scores = scoring.epoch_scores(*self.predict(self.validation))
+        metrics = {SCORE: scores.get("accuracy", scores["loss"]), "train_loss": train_loss}
         metrics |= {f"val_{name}": value for name, value in scores.items()}
         if self._exploded(train_loss) or not all(map(math.isfinite, metrics.values())):
             metrics = dict.fromkeys(metrics, math.nan)
         self.history.append(metrics)
         return metrics
 
-    def _train(self, watchers: Sequence[Watcher]) -> float:
+    def predict(self, split: Split) -> scoring.Pair:
+        # Larger batches are faster, but of large images only the training size is known to fit.
+        weight = next(self.model.parameters())  # a script may have moved the model since
+        with autocast(weight.device, self.settings.precision):
+            outputs, targets = scoring.run(self.model.eval(), split, self.settings.batch_size)
+        return outputs.to(weight.dtype), targets
+
+    def _train(self, callbacks: Sequence[StepCallback]) -> float:
         """Go through the training set once, and return the mean loss of its examples."""
         settings, lr = self.settings, self.learning_rate(len(self.history))
         order = torch.randperm(len(self.train), generator=self.generator)
@@ -81,15 +93,12 @@ class Run:
             order = order[:-1]  # one example has no batch statistics
         self.model.train()
         total, seen = torch.zeros((), device=self.device), 0
-        for inputs, targets in self.train.batches(settings.batch_size, order):
-            if settings.augment != "none":
-                inputs = augment(inputs, self.generator, flip=settings.augment == "shift_flip")
-            loss, outputs = self.stepper(inputs, targets, lr)
-            total.add_(loss, alpha=inputs.shape[0])
-            seen += inputs.shape[0]
-            self.step += 1
-            for watcher in watchers:
-                watcher(self.step, loss, outputs, targets)
+        batches = self.train.batches(settings.batch_size, order)
+        for loss, outputs, targets in self.steps(batches, itertools.repeat(lr)):
+            total.add_(loss, alpha=targets.shape[0])
+            seen += targets.shape[0]
+            for callback in callbacks:
+                callback(self.step, loss, outputs, targets)
             if self.step == settings.max_steps:
                 break
             if self.step % DIVERGENCE_CHECK_STEPS == 0 and self._exploded(total.item() / seen):
@@ -98,7 +107,7 @@ class Run:
         return total.item() / seen
 
     def _exploded(self, train_loss: float) -> bool:
-        return not train_loss < (HOPELESS_CROSS_ENTROPY if self.data.classes else math.inf)
+        return not train_loss < (DIVERGED_CROSS_ENTROPY if self.data.classes else math.inf)
 
     def checkpoint(self) -> Checkpoint:
         data = self.data
@@ -120,7 +129,7 @@ class Run:
 
     def restore(self, checkpoint: Checkpoint, path: Path) -> None:
         if difference := self._difference(checkpoint):
-            raise InputError(f"cannot resume from {path}: {difference}; use another folder")
+            raise cannot_resume(path, difference)
         self.model.load_state_dict(checkpoint["model"])
         self.stepper.restore(checkpoint["optimizer"])
         self.history, self.step = checkpoint["history"], checkpoint["step"]
@@ -146,7 +155,8 @@ def choose_stepper(model: nn.Module, data: Data, settings: Settings) -> Stepper:
         return DenseStepper(model, settings)
     if GraphStepper.suits(model, settings):
         return GraphStepper(model, settings)
-    return AutogradStepper(model, settings)
+    forward = torch.compile(model) if settings.compile else model
+    return AutogradStepper(forward, make_optimizer(model, settings), settings.precision)
 
 
 def _has_batch_norm(model: nn.Module) -> bool:

@@ -5,14 +5,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from trialyard.networks.scoring import loss_of
 from trialyard.training.device import autocast
-from trialyard.training.metrics import loss_of
 from trialyard.training.settings import Settings
 
 OptimizerState = dict[int, dict[str, Any]]  # by parameter number, as torch.optim has it
 
 
 class Stepper(Protocol):
+    device: torch.device
+
     def __call__(self, inputs: Tensor, targets: Tensor, lr: float) -> tuple[Tensor, Tensor]:
         """Update the model on one batch. Return the loss and the outputs from before the update."""
 
@@ -21,29 +23,31 @@ class Stepper(Protocol):
     def restore(self, state: OptimizerState) -> None: ...
 
 
+def make_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
+    weights = list(model.parameters())
+    options: dict[str, Any] = {"weight_decay": settings.weight_decay, "fused": True}
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(weights, settings.lr, settings.momentum, **options)
+    adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    return adam(weights, settings.lr, capturable=weights[0].is_cuda, **options)
+
+
 class AutogradStepper:
-    def __init__(self, model: nn.Module, settings: Settings) -> None:
+    """`optimizer` is one of torch's, or has their `param_groups`, `zero_grad` and `step`."""
+
+    def __init__(
+        self, model: Any, optimizer: Any, precision: str = "fp32", smoothing: float = 0
+    ) -> None:
         weight = next(model.parameters())
-        self.device, self.dtype, self.precision = weight.device, weight.dtype, settings.precision
-        self.forward = torch.compile(model) if settings.compile else model
-        options: dict[str, Any] = {"weight_decay": settings.weight_decay, "fused": True}
-        self.optimizer: torch.optim.Optimizer
-        if settings.optimizer == "sgd":
-            self.optimizer = torch.optim.SGD(
-                model.parameters(), settings.lr, settings.momentum, **options
-            )
-        else:
-            adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
-            self.optimizer = adam(
-                model.parameters(), settings.lr, capturable=weight.is_cuda, **options
-            )
+        self.device, self.dtype, self.precision = weight.device, weight.dtype, precision
+        self.model, self.optimizer, self.smoothing = model, optimizer, smoothing
 
     def __call__(self, inputs: Tensor, targets: Tensor, lr: float) -> tuple[Tensor, Tensor]:
         self.optimizer.param_groups[0]["lr"] = lr
         self.optimizer.zero_grad()
         with autocast(self.device, self.precision):
-            outputs = self.forward(inputs.to(self.dtype))
-        loss = loss_of(outputs.to(self.dtype), targets)
+            outputs = self.model(inputs.to(self.dtype))
+        loss = loss_of(outputs.to(self.dtype), targets, self.smoothing)
         loss.backward()
         self.optimizer.step()
         return loss.detach(), outputs.detach()

@@ -33,7 +33,7 @@ def keep_the_scored_model(module: ModuleType) -> None:
             channel.send_metric = send
         if "FINAL" in sent:  # else this training is only a step towards the trial's result
             # By name, since nothing else that the patches load may bring torch.
-            importlib.import_module("trialyard.evaluators.keeping").keep_foreign_model(self)
+            importlib.import_module("trialyard.evaluators.autosave").autosave_foreign_model(self)
         return result
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
-from trialyard.training.metrics import top_k
+from trialyard.core.objective import SCORE
+from trialyard.metrics import accuracy
 from trialyard.training.run import Run
 
 GRID_IMAGES = 64
@@ -16,7 +17,7 @@ THUMBNAIL_SIDE = 32
 FLUSH_STEPS = 100  # reading a score waits for the GPU, so they are collected first
 
 
-class Board:
+class TensorBoardLogger:
     def __init__(self, folder: Path, run: Run) -> None:
         self.run = run
         self.pending: list[tuple[int, str, Tensor]] = []
@@ -28,7 +29,8 @@ class Board:
     def add_step(self, step: int, loss: Tensor, outputs: Tensor, targets: Tensor) -> None:
         self.pending.append((step, "step/loss", loss))
         if self.run.data.classes:
-            self.pending.append((step, "step/accuracy", top_k(outputs, targets, 1) / len(targets)))
+            right = accuracy(targets[:, None], outputs.topk(1).indices)
+            self.pending.append((step, "step/accuracy", right))
         if step % FLUSH_STEPS == 0:
             self._write_pending()
 
@@ -37,7 +39,7 @@ class Board:
         run = self.run
         self._write_pending()
         for name, value in run.history[-1].items():
-            if name != "default":
+            if name != SCORE:
                 self.writer.add_scalar(f"epoch/{name}", value, run.step)
         if not run.diverged:
             self._add_weights()

@@ -11,32 +11,37 @@ from nni.nas.evaluator.pytorch import ClassificationModule, Lightning, Regressio
 from torch import Tensor
 
 from trialyard.bundles.manifest import by_split
+from trialyard.core.objective import SCORE
 from trialyard.evaluators.loaders import Batches
 from trialyard.evaluators.report import is_one_shot
 from trialyard.evaluators.tasks import ClassificationTask, Task
-from trialyard.networks.metadata import Facts, remember
-from trialyard.networks.saving import keep_first
+from trialyard.networks.metadata import ModelInfo, attach_info
+from trialyard.networks.saving import autosave_once
 
 
-def keep_model(trainer: pl.Trainer, task: Task, loaders: Any, result: dict[str, float]) -> None:
-    seen, scores = task.outputs_and_targets(), None
-    facts = Facts(task="classification" if isinstance(task, ClassificationTask) else "regression")
+def autosave_task_model(
+    trainer: pl.Trainer, task: Task, loaders: Any, result: dict[str, float]
+) -> None:
+    predictions, scores = task.outputs_and_targets(), None
+    info = ModelInfo(
+        task="classification" if isinstance(task, ClassificationTask) else "regression"
+    )
     if isinstance(task, ClassificationTask) and task.threshold is not None:
-        facts.outputs = "probabilities" if task.threshold else "logits"
+        info.outputs = "probabilities" if task.threshold else "logits"
     if isinstance(loaders, Batches):
-        facts.data = loaders.data
+        info.data = loaders.data
         if trainer.precision != "32-true":  # a bundle predicts in full precision
-            seen = {}
+            predictions = {}
     else:
-        facts.example = task.example.detach().cpu() if isinstance(task.example, Tensor) else None
-        facts.classes = _class_names(loaders) if isinstance(task, ClassificationTask) else None
-        scores = by_split({name: value for name, value in result.items() if name != "default"})
-    remember(task.model, facts)
-    if math.isfinite(result["default"]):
-        keep_first(task.model, seen, scores)
+        info.example = task.example.detach().cpu() if isinstance(task.example, Tensor) else None
+        info.classes = _class_names(loaders) if isinstance(task, ClassificationTask) else None
+        scores = by_split({name: value for name, value in result.items() if name != SCORE})
+    attach_info(task.model, info)
+    if math.isfinite(result[SCORE]):
+        autosave_once(task.model, predictions, scores)
 
 
-def keep_foreign_model(evaluator: Lightning) -> None:
+def autosave_foreign_model(evaluator: Lightning) -> None:
     """After one of NNI's own evaluators, or a user's LightningModule, has reported its result."""
     module, trainer = evaluator.module, evaluator.trainer
     if is_one_shot(module) or not trainer.is_global_zero:
@@ -44,16 +49,16 @@ def keep_foreign_model(evaluator: Lightning) -> None:
     loaders = trainer.val_dataloaders
     loaders = trainer.train_dataloader if loaders is None else loaders
     inputs, targets = _first_pair(loaders)
-    facts = Facts(example=inputs)
+    info = ModelInfo(example=inputs)
     has_labels = targets is not None and not targets.is_floating_point()
     if isinstance(module, RegressionModule.__wrapped__):
-        facts.task = "regression"
+        info.task = "regression"
     elif has_labels or isinstance(module, ClassificationModule.__wrapped__):
-        facts.task, facts.classes = "classification", _class_names(loaders)
+        info.task, info.classes = "classification", _class_names(loaders)
     else:
-        facts.task = "regression"  # so that its outputs are passed on as they are
-    remember(module.model, facts)
-    keep_first(module.model, {})
+        info.task = "regression"  # so that its outputs are passed on as they are
+    attach_info(module.model, info)
+    autosave_once(module.model, {})
 
 
 def _first_pair(loaders: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:

@@ -1,0 +1,113 @@
+"""`fit`: resume, then train, save and yield epoch by epoch."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import nn
+
+from trialyard.data.splits import Data
+from trialyard.networks.metadata import ModelInfo, attach_info
+from trialyard.networks.saving import autosave
+from trialyard.networks.scoring import epoch_scores
+from trialyard.text import say
+from trialyard.training.checkpoints import Checkpoints, say_resuming
+from trialyard.training.progress import StepLog, say_epoch
+from trialyard.training.run import Run, StepCallback
+from trialyard.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """`metrics["default"]` is the validation accuracy, or for a numeric target the squared error.
+
+    In a diverged run every metric is NaN.
+    """
+
+    number: int
+    metrics: dict[str, float]
+    _run: Run = field(repr=False, compare=False)
+
+    def final(self) -> dict[str, float]:
+        """The metrics, with the test scores of the model as it is now. Call it after the loop.
+
+        In a search it also keeps that model, for `trialyard export`.
+        """
+        run = self._run
+        if run.diverged:
+            return dict(self.metrics)
+        scores, predictions = {}, {}
+        if run.data.test is not None:
+            pair = run.predict(run.data.test)
+            scores = epoch_scores(*pair)
+            if run.settings.precision == "fp32":  # as a bundle predicts
+                predictions["test"] = pair
+        autosave(run.model, predictions)
+        return self.metrics | {f"test_{name}": value for name, value in scores.items()}
+
+
+def fit(
+    model: nn.Module,
+    data: Data,
+    settings: Settings,
+    *,
+    checkpoints: str | Path | None = None,
+    tensorboard: str | Path | None = None,
+) -> Iterator[Epoch]:
+    """Train `model` in place, and yield each epoch once it is saved.
+
+    `settings.output` keeps every epoch's checkpoint; failing that, `checkpoints` keeps the latest.
+    A run that resumes from either first yields the saved epochs again, as they were.
+    """
+    run = Run(model, data, settings)
+    used = settings.model_dump(mode="json") | {"dataset": data.name}
+    attach_info(model, ModelInfo(data=data, settings=used))
+    store = None
+    if folder := settings.output or checkpoints:
+        store = Checkpoints(Path(folder).expanduser(), keep_all=settings.output is not None)
+        _resume(run, store)
+    for number, metrics in enumerate(run.history, start=1):
+        yield Epoch(number, dict(metrics), run)
+
+    with contextlib.ExitStack() as cleanup:
+        callbacks: list[StepCallback] = []
+        if settings.log_every:
+            callbacks.append(StepLog(settings.log_every, run.step))
+        logger = None
+        if tensorboard and not run.finished:
+            from trialyard.training.tensorboard import TensorBoardLogger  # slow to import
+
+            logger = cleanup.enter_context(
+                contextlib.closing(TensorBoardLogger(Path(tensorboard), run))
+            )
+            callbacks.append(logger.add_step)
+            say(f"writing TensorBoard events to {tensorboard}")
+
+        while not run.finished:
+            started = time.perf_counter()
+            metrics = run.run_epoch(callbacks)
+            if run.diverged:
+                say(f"diverged by step {run.step}: the loss exploded; try a lower lr")
+            else:
+                say_epoch(len(run.history), settings.epochs, metrics, time.perf_counter() - started)
+            if logger:
+                logger.add_epoch()
+            if store and not run.diverged:
+                if run.cut_short:
+                    say("max_steps ended this epoch early, so it has no checkpoint")
+                else:
+                    store.save(run.checkpoint())
+            yield Epoch(len(run.history), dict(metrics), run)
+
+
+def _resume(run: Run, store: Checkpoints) -> None:
+    if not (found := store.latest(run.settings.epochs)):
+        say(f"starting anew: no checkpoint in {store.folder}")
+        return
+    path, checkpoint = found
+    run.restore(checkpoint, path)
+    store.restore_best(run.history)
+    now = run.settings.model_dump(mode="json", exclude={"output"})
+    say_resuming(path, checkpoint["settings"], now)
