@@ -11,7 +11,11 @@ from trialyard.data import load
 from trialyard.errors import InputError
 from trialyard.models import build, register, registry
 
-BUILT_IN = sorted(registry.NETWORKS)
+DEEP = ("se_resnext101", "se_resnext152")  # se_resnext50 with more of the same blocks
+BUILT_IN = [
+    pytest.param(name, marks=[pytest.mark.slow] if name in DEEP else [])
+    for name in sorted(registry.NETWORKS)
+]
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +97,7 @@ def test_parameter_counts(network, in_shape, outputs, count):
     assert sum(parameter.numel() for parameter in built.parameters()) == count
 
 
-@pytest.mark.parametrize("depth", [50, 101])
+@pytest.mark.parametrize("depth", [50, pytest.param(101, marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_se_resnext_matches_timm(depth):
     import timm

@@ -186,9 +186,8 @@ def test_a_missing_device_is_an_error(name, message):
         pick_device(name)
 
 
-@pytest.mark.parametrize(
-    ("name", "size"), [("cnn", 28), pytest.param("small_cnn", 32, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "size"), [("cnn", 28), ("small_cnn", 32)])
 def test_the_cnns_pass_085_on_fashion(name, size):
     data = load("fashion-mnist", size=size)
     torch.manual_seed(0)
