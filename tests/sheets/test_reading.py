@@ -1,4 +1,4 @@
-"""Files as people save them read like clean ones, and doubts are named."""
+"""Files as people save them read like clean ones, and what is ambiguous is named."""
 
 import csv
 import datetime
@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from trialyard.errors import InputError
 from trialyard.sheets import limits
+from trialyard.sheets.column import Column
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.spelling import Spelling
 
@@ -121,10 +122,10 @@ def test_parquet_with_decimals_categories_and_an_index(read):
         ("utf-16", ["Zoë", "東京"]),
     ],
 )
-@pytest.mark.parametrize(("plain_rows", "repeats"), [(0, 1), (0, 40), (20_000, 1)])
+@pytest.mark.parametrize(("plain_rows", "repeats"), [(0, 1), (0, 40), (1_000, 1)])
 def test_an_encoding_is_detected_and_named(read, encoding, texts, plain_rows, repeats):
     for text in texts:
-        content = "city,n\n" + "Bern and around,1\n" * plain_rows + f"{text},2\n" * repeats
+        content = "city,n\n" + f"{'Bern ' * 60},1\n" * plain_rows + f"{text},2\n" * repeats
         table = read(content.encode(encoding))
         assert table.frame["city"].tolist()[plain_rows:] == [text] * repeats
         assert "is not UTF-8, and was read as" in table.notes[0]
@@ -215,7 +216,7 @@ def test_numbers_in_every_dress():
     assert column("12%").numbers("x", typical=0.2) == [0.12]
 
 
-def test_a_doubtful_number_is_settled_or_refused(read):
+def test_an_ambiguous_number_is_settled_or_refused(read):
     with pytest.raises(InputError, match=r"row 2, column 'x': '1,234'.*--decimal"):
         column("7", "1,234").numbers("x")
     with pytest.raises(InputError, match="--decimal"):
@@ -245,7 +246,7 @@ def test_a_short_dotted_date_is_read_where_a_date_is_expected(read):
         read("day,version\n01/03/2024,1.2.10\n").dates("day")
 
 
-def test_a_doubtful_date_is_settled_or_refused(read):
+def test_an_ambiguous_date_is_settled_or_refused(read):
     with pytest.raises(InputError, match=r"row 1, column 'x': '01/03/2024'.*--date-order"):
         column("01/03/2024").dates("x")
     assert column("01/03/2024", date_order="day-first").dates("x") == [DAYS[1]]
@@ -268,7 +269,8 @@ def test_rarer_spellings_of_a_date():
 
 def test_categories_ignore_spelling():
     cells = [" Café  Noir", "CAFE\u0301 NOIR", "01", "1.0", "TRUE", "2,50", "2.5", "N/A"]
-    assert column(*cells).answers("x").tolist() == [*["café noir"] * 2, *"111", "2.5", "2.5", ""]
+    categories = column(*cells).values(Column(name="x", kind="category"))
+    assert categories.tolist() == [*["café noir"] * 2, *"111", "2.5", "2.5", ""]
 
 
 @settings(max_examples=30)

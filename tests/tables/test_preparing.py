@@ -7,24 +7,37 @@ import pytest
 from tables.samples import LABELS, orders
 from trialyard.errors import InputError
 from trialyard.sheets.column import Column
+from trialyard.sheets.reading import read_table
 from trialyard.sheets.spelling import Spelling
 from trialyard.tables import features, storage
+from trialyard.tables.columns import infer_column
 from trialyard.tables.families import FAMILIES, family_of, outputs_of
-from trialyard.tables.fitting import fit_folds
+from trialyard.tables.fitting import cross_validate
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
+from trialyard.tables.prepared import PreparedTable
 from trialyard.tables.splits import split
-from trialyard.tables.target import Target
-from trialyard.tables.work import Work
+from trialyard.tables.target import Target, read_target
 
 NOISE = np.random.default_rng(0).normal(size=60).round(4)
+
+
+@pytest.fixture
+def table_of(tmp_path):
+    """For what is settled before the folds are encoded, which takes far longer."""
+
+    def table_of(frame, spelling=None):
+        pd.DataFrame(frame).to_csv(tmp_path / "table.csv", index=False)
+        return read_table(tmp_path / "table.csv", spelling)
+
+    return table_of
 
 
 @pytest.fixture
 def plan_of(tmp_path):
     def plan_of(frame, budget=np.inf, **options):
         pd.DataFrame(frame).to_csv(tmp_path / "table.csv", index=False)
-        return prepare(tmp_path / "table.csv", tmp_path / "work", Options(**options), budget)
+        return prepare(tmp_path / "table.csv", tmp_path / "prepared", Options(**options), budget)
 
     return plan_of
 
@@ -62,8 +75,8 @@ def test_columns_are_understood_and_named(plan_of):
         ("updates", [45_000 + n % 50 for n in range(120)], "number"),
     ],
 )
-def test_a_column_that_looks_like_another_kind(plan_of, name, cells, kind):
-    [column] = plan_of({name: cells, "y": np.tile(NOISE, 2)}).table.columns
+def test_a_column_that_looks_like_another_kind(table_of, name, cells, kind):
+    column, _ = infer_column(table_of({name: cells, "y": np.tile(NOISE, 2)}), name, None)
     assert column.kind == kind
 
 
@@ -84,7 +97,6 @@ def test_flags_keep_an_id_and_drop_a_column(plan_of):
     [
         ([10, 9, 2] * 20, {}, ["2", "9", "10"]),
         ([10, 9, 2] * 20, {"task": "regression"}, []),
-        ([10, 9, 2] * 20, {"metric": "MAE"}, []),
         ([0.5, 1.5, 2.25] * 20, {}, []),
         (list(range(20)) * 3, {}, []),
         (list(range(20)) * 3, {"task": "classification"}, list(map(str, range(20)))),
@@ -97,8 +109,16 @@ def test_flags_keep_an_id_and_drop_a_column(plan_of):
         (["EU", "NA", "AS"] * 20, {"spelling": Spelling(not_missing=["NA"])}, ["AS", "EU", "NA"]),
     ],
 )
-def test_the_task_and_its_labels(plan_of, target, options, classes):
-    assert plan_of({"x": NOISE, "y": target}, **options).classes == classes
+def test_the_task_and_its_labels(table_of, target, options, classes):
+    table = table_of({"x": NOISE, "y": target}, options.get("spelling"))
+    assert read_target(table, "y", options.get("task"), []).classes == classes
+
+
+def test_the_flags_reach_the_target(plan_of):
+    frame, spelling = {"x": NOISE, "y": [10, 9, 2] * 20}, Spelling(missing=["2"])
+    for flag in ({"metric": "MAE"}, {"task": "regression"}):
+        plan = plan_of(frame, spelling=spelling, **flag)
+        assert (plan.classes, plan.rows, plan.direction) == ([], 40, "minimize")
 
 
 @pytest.mark.parametrize("target", [NOISE > 0, NOISE * 3])
@@ -135,7 +155,7 @@ def test_bad_input_is_refused_before_anything_is_written(
 ):
     with pytest.raises(InputError, match=message):
         plan_of(frame, **options)
-    assert not (tmp_path / "work").exists()
+    assert not (tmp_path / "prepared").exists()
 
 
 @pytest.mark.parametrize(
@@ -171,12 +191,10 @@ def test_an_outlier_leaves_the_other_numbers_apart():
     assert np.diff(inputs[:, 0]).min() > 0.01
 
 
-def validation_outputs(work, model):
-    folds = enumerate(fit_folds(family_of(model), work, np.inf))
-    classes = len(work.plan.classes)
-    return np.concatenate(
-        [outputs_of(one, work.inputs(fold, "validation"), classes) for fold, (one, _) in folds]
-    )
+def validation_score(folder, model):
+    table = PreparedTable(folder)
+    *_, fitted = cross_validate(family_of(model), table, np.inf)
+    return table.score(fitted.outputs)
 
 
 def test_a_balanced_metric_finds_the_rare_class(plan_of, tmp_path):
@@ -185,27 +203,25 @@ def test_a_balanced_metric_finds_the_rare_class(plan_of, tmp_path):
     frame = {"x": rng.normal(size=600) + rare, "y": rare}
     assert "--metric balanced-accuracy" in plan_of(frame).warnings[0]
     plan_of(frame, metric="balanced_accuracy")
-    work = Work(tmp_path / "work")
-    assert work.score(validation_outputs(work, "linear")) > 0.62  # 0.69 at best, and 0.5 unweighted
+    assert validation_score(tmp_path / "prepared", "linear") > 0.62  # 0.69 at best, 0.5 unweighted
 
 
 def test_a_class_of_one_row_is_named_and_breaks_nothing(plan_of, tmp_path):
     plan = plan_of({"x": NOISE, "y": ["b", *["a", "c"] * 29, "a"]}, metric="roc-auc")
     assert "'b' (first row 2)" in plan.warnings[0]
-    work = Work(tmp_path / "work")
-    assert 0 < work.score(validation_outputs(work, "linear")) < 1
+    assert 0 < validation_score(tmp_path / "prepared", "linear") < 1
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_learns_a_regression_and_is_stored_exactly(tmp_path, family):
+def test_each_family_learns_a_regression_and_is_stored_exactly(tmp_path):
     prepare("Diabetes", tmp_path, Options(metric="r2"))
-    work = Work(tmp_path)
-    estimator, _ = next(fit_folds(family_of(family), work, np.inf))
-    outputs = outputs_of(estimator, inputs := work.inputs(0, "validation"), 0)
-    assert work.score(outputs) > 0.25
-    storage.save(tmp_path / "model.skops", [estimator])
-    [loaded] = storage.load(tmp_path / "model.skops")
-    np.testing.assert_array_equal(outputs_of(loaded, inputs, 0), outputs)
+    table = PreparedTable(tmp_path)
+    for family in FAMILIES:
+        fitted = next(cross_validate(family_of(family), table, np.inf))
+        assert table.score(fitted.outputs) > 0.25, family
+        storage.save(tmp_path / "model.skops", fitted.estimators)
+        [loaded] = storage.load(tmp_path / "model.skops")
+        outputs = outputs_of(loaded, table.inputs(0, "validation"), 0)
+        np.testing.assert_array_equal(outputs, fitted.outputs, family)
 
 
 def test_a_large_table_is_cut_to_the_budget_and_a_trial_to_its_time(plan_of, tmp_path):
@@ -213,7 +229,7 @@ def test_a_large_table_is_cut_to_the_budget_and_a_trial_to_its_time(plan_of, tmp
     plan = plan_of(frame, budget=1)
     assert "5,000 of the 6,000 rows" in plan.warnings[0]
     assert (plan.rows, plan.has_test) == (5000, True)
-    _, job = next(fit_folds(family_of("boosted"), Work(tmp_path / "work"), seconds=0))
+    job = next(cross_validate(family_of("boosted"), PreparedTable(tmp_path / "prepared"), 0)).job
     assert job.rows < 3600
     assert job.steps < 100
 

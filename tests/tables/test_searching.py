@@ -18,15 +18,15 @@ from trialyard import load_model
 from trialyard.bundles.manifest import read_manifest, write_manifest
 from trialyard.errors import InputError
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.tables import contenders, storage, trial
-from trialyard.tables.conclusion import conclude
+from trialyard.tables import candidates, storage, trial
 from trialyard.tables.families import FAMILIES
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
+from trialyard.tables.prepared import PreparedTable
+from trialyard.tables.selection import export_best
 from trialyard.tables.space import search_space, starting_points
 from trialyard.tables.splits import split
 from trialyard.tables.target import Target
-from trialyard.tables.work import Work
 
 STORED = Path(__file__).parent / "stored"
 NEW = orders(120, seed=1)
@@ -40,19 +40,19 @@ def searched(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("table"))
     try:
         orders(200).to_csv(lab.folder / "orders.csv", index=False)
-        plan = prepare(lab.folder / "orders.csv", lab.folder / "work", Options(test_share=0.2))
-        arguments = {"optimize_mode": plan.direction, "initial_points": starting_points(plan)[:4]}
+        plan = prepare(lab.folder / "orders.csv", lab.folder / "prepared", Options(test_share=0.2))
+        starts = starting_points(plan)[:4]
+        arguments = {"optimize_mode": plan.direction.value, "initial_points": starts, "seed": 0}
         experiment = lab.create(
             space=search_space(plan),
-            trialCommand="trialyard-exec -m trialyard.tables.trial work",
-            tuner={"className": "trialyard.search.Tuner", "classArgs": {**arguments, "seed": 0}},
+            trialCommand="trialyard-exec -m trialyard.tables.trial prepared",
+            tuner={"className": "trialyard.search.Tuner", "classArgs": arguments},
             maxTrialNumber=5,
         )
         trials = experiment.wait()
         experiment.stop()
-        lines = conclude(
-            lab.folder / "work", 0, open_experiment(experiment.folder), lab.folder / "model"
-        )
+        table, found = PreparedTable(lab.folder / "prepared"), open_experiment(experiment.folder)
+        lines = export_best(table, 0, found, lab.folder / "model")
         yield lab, trials, lines
     finally:
         lab.close()
@@ -83,7 +83,7 @@ def test_the_test_score_is_that_of_the_bundle(searched, model):
     target = Target(frame["Rating"].map(model.classes.index).to_numpy(), model.classes)
     test = split(target, 1, 0.2, seed=0).test
     np.testing.assert_array_equal(
-        Work(searched[0].folder / "work").actual("test"), target.values[test]
+        PreparedTable(searched[0].folder / "prepared").actual("test"), target.values[test]
     )
     given = model.predict_proba(frame.iloc[test])[np.arange(len(test)), target.values[test]]
     assert -np.log(given).mean() == pytest.approx(model.manifest["scores"]["test"]["log-loss"])
@@ -92,7 +92,9 @@ def test_the_test_score_is_that_of_the_bundle(searched, model):
 @pytest.mark.parametrize(("spare", "families"), [(3600, [*FAMILIES]), (0, ["linear"])])
 def test_families_with_no_finished_trial_get_a_quick_fit(tmp_path, spare, families):
     nothing = Experiment("empty", tmp_path, {}, [])
-    lines = conclude(STORED / "prepared_table", spare, nothing, tmp_path / "model")
+    lines = export_best(
+        PreparedTable(STORED / "prepared_table"), spare, nothing, tmp_path / "model"
+    )
     assert [line.split()[0] for line in lines if "a quick fit" in line] == families
     rows = [{"size": size, "colour": "red"} for size in (-2, 2)]
     assert list(load_model(tmp_path / "model").predict(rows)) == ["small", "large"]
@@ -100,12 +102,12 @@ def test_families_with_no_finished_trial_get_a_quick_fit(tmp_path, spare, famili
 
 def test_of_tied_trials_the_first_and_the_surest_keep_their_models(tmp_path):
     (tmp_path / "done/contender").mkdir(parents=True)
-    contenders.mark(tmp_path / "done", "linear", contenders.Standing(-0.9, 0.2, number=7))
-    standings = [(-0.9, 0.3, 5), (-0.9, 0.1, 8), (-0.9, 0.3, 8), (-0.8, 0.1, 5)]
-    leads = [
-        contenders.leads(tmp_path / "new", "linear", contenders.Standing(*one)) for one in standings
-    ]
-    assert leads == [True, True, False, False]
+    (tmp_path / "done/contender/linear.json").write_text("[-0.9, 0.2, 7]")  # as version 1 has it
+    trials = [((-0.9, 0.3), 5), ((-0.9, 0.1), 8), ((-0.9, 0.3), 8), ((-0.8, 0.1), 5)]
+    kept = [candidates.is_best(tmp_path / "new", "linear", *one) for one in trials]
+    assert kept == [True, True, False, False]
+    candidates.mark_finished(tmp_path / "done", "forest", (-0.9, 0.2), number=7)
+    assert (tmp_path / "done/contender/forest.json").read_text() == "[-0.9, 0.2, 7]"
 
 
 def test_export_and_predict_give_labels_as_written(searched):
@@ -179,15 +181,15 @@ def test_version_1_still_predicts_the_same():
 
 
 def test_a_table_prepared_by_version_1_still_runs_its_trials():
-    work = Work(STORED / "prepared_table")
-    result = trial.run(work, {"model": {"_name": "linear", "l2": 1.0}}, np.inf)
+    table = PreparedTable(STORED / "prepared_table")
+    result = trial.run(table, {"model": {"_name": "linear", "l2": 1.0}}, np.inf)
     assert (result["default"], result["val_loss"]) == pytest.approx((52 / 60, 0.221), abs=1e-3)
 
 
 def test_a_table_prepared_by_a_newer_version_is_refused(tmp_path):
     (tmp_path / "plan.json").write_text('{"version": 2}')
     with pytest.raises(InputError, match="a newer trialyard prepared"):
-        Work(tmp_path)
+        PreparedTable(tmp_path)
 
 
 @pytest.fixture

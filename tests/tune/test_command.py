@@ -139,17 +139,18 @@ def test_a_table_file_replaces_a_model_predicts_and_searches_again_elsewhere(lab
 def test_a_table_gives_a_model_though_no_trial_finishes(lab):
     script = """
         from dataclasses import replace
-        from functools import partial
         from pathlib import Path
+        from sys import modules
 
-        from trialyard.tables.options import Options
         from trialyard.tune.budget import Budget
         from trialyard.tune.command import search_and_export
-        from trialyard.tune.tables import export_table, table_search
+        from trialyard.tune.tables import TableTask
+        from trialyard.tune.task import Request
 
-        search = table_search("iris", Options(), Path("model"), Budget(3600))
-        endless, budget = replace(search, module="endless"), Budget(7)
-        search_and_export(endless, partial(export_table, budget), Path("model"), budget, None)
+        search = TableTask(Request("iris", Path("model"), Budget(3600))).prepare(None)
+        request = Request("iris", Path("model"), Budget(7))
+        search_and_export(TableTask(request), replace(search, command=["endless"]), request, None)
+        assert "torch" not in modules
     """
     lab.write("model/endless.py", "import signal; signal.pause()")
     assert "a quick fit" in lab.run("python", lab.write("short.py", script)).stdout

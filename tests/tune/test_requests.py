@@ -10,12 +10,11 @@ from trialyard import load_model
 from trialyard.cli.tune import tune
 from trialyard.data import images
 from trialyard.errors import InputError
-from trialyard.images.recipe import Recipe
-from trialyard.tables.options import Options
 from trialyard.tune.budget import LONGEST, SHORTEST, Budget, parse_budget
-from trialyard.tune.images import image_search
-from trialyard.tune.output import claimed
-from trialyard.tune.request import ImageOptions, tune_model
+from trialyard.tune.command import tune_model
+from trialyard.tune.images import ImageTask
+from trialyard.tune.output import output_folder
+from trialyard.tune.task import Request
 
 
 @pytest.mark.parametrize(
@@ -63,16 +62,16 @@ def test_a_wrong_request_is_explained_and_leaves_nothing(tmp_path, data, flags, 
 
 
 @pytest.mark.usefixtures("cache")
-def test_a_folder_too_large_for_its_budget_is_refused_early(photos, monkeypatch):
+def test_a_folder_too_large_for_its_budget_is_refused_early(photos, tmp_path, monkeypatch):
     monkeypatch.setattr(images, "PACE_SECONDS", 0)
     spent = Budget(10, started=time.time() - 10)
     with pytest.raises(InputError, match=r"too small: decoding 41 images .* try --budget \d+"):
-        image_search(Recipe(dataset=str(photos)), spent)
+        ImageTask(Request(str(photos), tmp_path, spent)).prepare(None)
 
 
 def test_a_table_whose_reading_took_the_whole_budget_still_gives_a_model(tmp_path, capsys):
     spent = Budget(10, started=time.time() - 10)
-    tune_model("iris", tmp_path, spent, Options(), ImageOptions(), port=None, force=False)
+    tune_model(Request("iris", tmp_path, spent), port=None, force=False)
     assert "no search and no report, since the budget is too small" in capsys.readouterr().err
     assert list(load_model(tmp_path).predict([[5, 3.5, 1.4, 0.2]])) == ["setosa"]
 
@@ -92,14 +91,14 @@ def contents(folder):
 
 def test_a_forced_search_that_fails_leaves_the_earlier_files(earlier):
     before = contents(earlier)
-    with claimed(earlier, force=True):
+    with output_folder(earlier, force=True):
         (earlier / "config.yml").write_text("new")
         (earlier / "search_space.json").write_text("new")
     assert contents(earlier) == before
 
 
 def test_a_forced_search_replaces_only_its_own_files(earlier):
-    with claimed(earlier, force=True):
+    with output_folder(earlier, force=True):
         (earlier / "config.yml").write_text("new")
         (earlier / "draft").write_text("new")
         (earlier / "draft").replace(earlier / "manifest.json")

@@ -4,12 +4,19 @@ from typing import Annotated
 
 import typer
 
-from trialyard.tables.options import HELP
-
-Separator = Annotated[str | None, typer.Option(help=HELP["separator"])]
-Encoding = Annotated[str | None, typer.Option(help=HELP["encoding"])]
-Decimal = Annotated[str | None, typer.Option(help=HELP["decimal"])]
-DateOrder = Annotated[str | None, typer.Option(help=HELP["date_order"])]
-Sheet = Annotated[str | None, typer.Option(help=HELP["sheet"])]
-HeaderRow = Annotated[int | None, typer.Option(help=HELP["header_row"])]
-Missing = Annotated[list[str] | None, typer.Option(help=HELP["missing"])]
+Separator = Annotated[str | None, typer.Option(help="The character between cells, or 'tab'.")]
+Encoding = Annotated[str | None, typer.Option(help="The file's encoding, such as utf-8 or cp1250.")]
+Decimal = Annotated[
+    str | None, typer.Option(help="point or comma: the decimal mark, which settles 1,234.")
+]
+DateOrder = Annotated[
+    str | None, typer.Option(help="day-first or month-first, which settles 01/02/2024.")
+]
+Sheet = Annotated[str | None, typer.Option(help="The name or number of the workbook's sheet.")]
+HeaderRow = Annotated[
+    int | None,
+    typer.Option(help="The number of the row with the column names, or 0 if there is none."),
+]
+Missing = Annotated[
+    list[str] | None, typer.Option(help="A text that stands for a missing value. Repeatable.")
+]

@@ -5,13 +5,21 @@ import typer
 
 from trialyard.cli import spelling_options
 from trialyard.cli.cluster_options import Cpus, Gpus, Ray
-from trialyard.tables.options import HELP
 
 DATA_HELP = (
     "A table (CSV, TSV, Parquet or xlsx), a folder with a subfolder of images for each class, or a "
     "name such as fashion-mnist, digits, diabetes or breast-cancer."
 )
-METRIC_HELP = f"{HELP['metric']} Images take accuracy, balanced-accuracy, f1 or log-loss."
+METRIC_HELP = (
+    "accuracy (default), balanced-accuracy, f1, mcc, roc-auc, average-precision or log-loss for "
+    "classes; rmse (default), mae or r2 for numbers. "
+    "Images take accuracy, balanced-accuracy, f1 or log-loss."
+)
+TARGET_HELP = "The column to predict. By default the last one."
+TASK_HELP = "classification or regression. By default judged from the target."
+TYPES_HELP = "COL=number, category, date or text. Also keeps an id-like column. Repeatable."
+TEST_SHARE_HELP = "The share of rows kept for a test score. By default 0.1 from 5,000 rows on."
+NOT_MISSING_HELP = "A text, such as NA, that is a real value here. Repeatable."
 Texts = list[str] | None
 
 
@@ -22,8 +30,8 @@ def tune(
         Path, typer.Option("-o", "--output", help="For the model, its report and its config.")
     ],
     budget: Annotated[str, typer.Option(help="Wall time of the whole command.")] = "2m",
-    target: Annotated[str | None, typer.Option(help=HELP["target"])] = None,
-    task: Annotated[str | None, typer.Option(help=HELP["task"])] = None,
+    target: Annotated[str | None, typer.Option(help=TARGET_HELP)] = None,
+    task: Annotated[str | None, typer.Option(help=TASK_HELP)] = None,
     metric: Annotated[str | None, typer.Option(help=METRIC_HELP)] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Of all random choices.")] = 0,
     port: Annotated[int | None, typer.Option(help="Of the web UI. By default a free one.")] = None,
@@ -40,9 +48,9 @@ def tune(
     ray: Ray = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
-    drop: Annotated[Texts, typer.Option(help=HELP["drop"])] = None,
-    types: Annotated[Texts, typer.Option("--type", help=HELP["types"])] = None,
-    test_share: Annotated[float | None, typer.Option(help=HELP["test_share"])] = None,
+    drop: Annotated[Texts, typer.Option(help="A column to leave out. Repeatable.")] = None,
+    types: Annotated[Texts, typer.Option("--type", help=TYPES_HELP)] = None,
+    test_share: Annotated[float | None, typer.Option(help=TEST_SHARE_HELP)] = None,
     separator: spelling_options.Separator = None,
     encoding: spelling_options.Encoding = None,
     decimal: spelling_options.Decimal = None,
@@ -50,7 +58,7 @@ def tune(
     sheet: spelling_options.Sheet = None,
     header_row: spelling_options.HeaderRow = None,
     missing: spelling_options.Missing = None,
-    not_missing: Annotated[Texts, typer.Option(help=HELP["not_missing"])] = None,
+    not_missing: Annotated[Texts, typer.Option(help=NOT_MISSING_HELP)] = None,
 ) -> None:
     """Search for a model of your data within a budget, and export the best."""
     from trialyard.config.cluster import chosen_cluster
@@ -60,16 +68,8 @@ def tune(
 
     clock = Budget(parse_budget(budget))
     cluster = chosen_cluster(ray, cpus, gpus)
-    spelling = Spelling(
-        separator=separator,
-        encoding=encoding,
-        decimal=decimal,
-        date_order=date_order,
-        sheet=sheet,
-        header_row=header_row,
-        missing=tuple(missing or ()),
-        not_missing=tuple(not_missing or ()),
-    )
+    blanks = tuple(missing or ()), tuple(not_missing or ())
+    spelling = Spelling(separator, encoding, decimal, date_order, sheet, header_row, *blanks)
     options = Options(
         target=target,
         task=task,
@@ -81,9 +81,9 @@ def tune(
         spelling=spelling,
     )
 
-    from trialyard.tune.request import ImageOptions, tune_model
+    from trialyard.tune.command import tune_model  # its imports count against the budget
+    from trialyard.tune.task import ImageOptions, Request
 
-    images = ImageOptions(pretrained=pretrained, size=size, device=device)
-    tune_model(
-        data, output.expanduser(), clock, options, images, port=port, force=force, cluster=cluster
-    )
+    images = ImageOptions(pretrained, size, device)
+    request = Request(data, output.expanduser(), clock, options, images)
+    tune_model(request, port=port, force=force, cluster=cluster)

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from trialyard.sheets.spelling import Spelling
 
@@ -62,7 +63,7 @@ def quoted(text: object) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def listed(texts: Iterable[object], most: int = 12) -> str:
+def listed(texts: Iterable[object], most: int = 12, show: Callable[[Any], str] = quoted) -> str:
     texts = list(texts)
     more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(map(quoted, texts[:most])) + more
+    return ", ".join(map(show, texts[:most])) + more

@@ -33,7 +33,7 @@ def look_like_dates(texts: pd.Series) -> pd.Series:
 class Dates:
     """A column of folded texts, read as dates.
 
-    `orders` has the orders of day and month that some cell proves, and `doubtful` flags the cells
+    `orders` has the orders of day and month that some cell proves, and `ambiguous` flags the cells
     that can be read both ways.
     """
 
@@ -48,7 +48,7 @@ class Dates:
         dotted = year_last & self._texts.str.match(r"[0-9]+\.")  # nobody puts the month first so
         proofs = {"day-first": (first > 12) | dotted, "month-first": second > 12}
         self.orders = {order for order, cells in proofs.items() if cells.any()}
-        self.doubtful = (first <= 12) & (second <= 12) & (first != second)
+        self.ambiguous = (first <= 12) & (second <= 12) & (first != second)
 
     def days(self, order: str) -> np.ndarray:
         """Days since 1970 in UTC, with NaN for what is no date."""

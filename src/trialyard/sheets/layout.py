@@ -9,8 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from trialyard.errors import InputError
-from trialyard.sheets import cell_text
-from trialyard.sheets.cell_text import quoted
+from trialyard.sheets.cell_text import NO_NUMBER, loose, quoted
 from trialyard.sheets.limits import MAX_ROWS, check_shape
 from trialyard.text import counted
 
@@ -28,9 +27,7 @@ def filled(cells: list[str]) -> int:
 
 def matches(cells: list[str], expected: Sequence[str]) -> int:
     """How many of the expected column names this row has."""
-    return (
-        len({*map(cell_text.loose, cells)} & {*map(cell_text.loose, expected)}) if expected else 0
-    )
+    return len({*map(loose, cells)} & {*map(loose, expected)}) if expected else 0
 
 
 def find_header(head: list[Row], expected: Sequence[str]) -> Row:
@@ -41,7 +38,7 @@ def find_header(head: list[Row], expected: Sequence[str]) -> Row:
     uncommented = [row for row in wide if not row[1][0].startswith("# ")] or wide
 
     def word_count(row: Row) -> int:
-        texts = {cell.strip().lower() for cell in row[1]} - cell_text.NO_NUMBER
+        texts = {cell.strip().lower() for cell in row[1]} - NO_NUMBER
         return sum(bool(re.match(r"[\W_]*[^\W\d_]", text)) for text in texts)
 
     named = max(wide, key=lambda row: (matches(row[1], expected), filled(row[1]) >= usual))

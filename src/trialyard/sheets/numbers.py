@@ -18,7 +18,7 @@ _UNIT = " ?[a-z\u00b0\u03bc/]{1,8}[23]?$"
 
 
 def plain_floats(cells: pd.Series, blanks: list[str]) -> np.ndarray | None:
-    """The fast way: the numbers, if all are written as a program would, and none is in doubt."""
+    """The fast way: the numbers, if all are written as a program would, and none is ambiguous."""
     texts = pa.array(cells)
     texts = pc.if_else(pc.is_in(texts, pa.array(blanks, texts.type)), None, texts)
     try:
@@ -35,7 +35,7 @@ def plain_floats(cells: pd.Series, blanks: list[str]) -> np.ndarray | None:
 class Numbers:
     """A column of folded texts, read as numbers.
 
-    `marks` has the decimal marks that some cell proves. `doubtful` flags the cells whose value
+    `marks` has the decimal marks that some cell proves. `ambiguous` flags the cells whose value
     depends on the mark, and `valid` all that are numbers.
     """
 
@@ -46,21 +46,21 @@ class Numbers:
         if (plain | empty).all():
             self._texts, point, comma = texts, plain, plain & ~texts.str.contains(".", regex=False)
         else:
-            self._texts = _undressed(texts)
+            self._texts = _stripped(texts)
             point, comma = (self._texts.str.fullmatch(form) for form in _WRITTEN_WITH.values())
-        self.doubtful = self._texts.str.fullmatch(_EITHER)
+        self.ambiguous = self._texts.str.fullmatch(_EITHER)
         self.valid = point | comma
-        self._only_comma = comma & ~point & ~self.doubtful
-        only_point = point & ~comma & ~self.doubtful
-        if self.doubtful.any():
+        self._only_comma = comma & ~point & ~self.ambiguous
+        only_point = point & ~comma & ~self.ambiguous
+        if self.ambiguous.any():
             only_point |= texts.str.fullmatch(_THOUSANDS_OF_MONEY)
         proofs = {"point": only_point, "comma": self._only_comma}
         self.marks = {mark for mark, cells in proofs.items() if cells.any()}
 
     def values(self, mark: str) -> np.ndarray:
-        """Floats, with NaN for what is no number. `mark` settles the doubtful cells."""
+        """Floats, with NaN for what is no number. `mark` settles the ambiguous cells."""
         texts = self._texts.where(self.valid)
-        with_comma = self._only_comma | self.doubtful if mark == "comma" else self._only_comma
+        with_comma = self._only_comma | self.ambiguous if mark == "comma" else self._only_comma
         if with_comma.any():
             swapped = texts.str.replace(".", "", regex=False).str.replace(",", ".", regex=False)
             texts = texts.mask(with_comma, swapped)
@@ -68,7 +68,7 @@ class Numbers:
         return floats.to_numpy(zero_copy_only=False) / np.where(self.percent, 100, 1)
 
 
-def _undressed(texts: pd.Series) -> pd.Series:
+def _stripped(texts: pd.Series) -> pd.Series:
     """Take off currency signs, units and group marks, and bring each minus to the front."""
     for pattern, plain in (
         ("[\u2212\u2013]", "-"),

@@ -56,11 +56,16 @@ class Table:
             return self.numbers(name, column.typical)
         if column.kind == "date":
             return self.dates(name, column.order)
-        return (self.texts(name) if column.kind == "text" else self.answers(name)).array
+        return self.texts(name, then=str if column.kind == "text" else _answer).array
 
-    def texts(self, column: str, blank: frozenset[str] = cell_text.MISSING) -> pd.Series:
+    def texts(
+        self,
+        column: str,
+        blank: frozenset[str] = cell_text.MISSING,
+        then: Callable[[str], str] = str,
+    ) -> pd.Series:
         """The folded cells, with "" for every spelling of a missing value."""
-        codes, texts = self._distinct(self.frame[column], blank)
+        codes, texts = self._distinct(self.frame[column], blank, then)
         return texts.take(codes)
 
     def sample(self, column: str) -> pd.Series:
@@ -73,28 +78,10 @@ class Table:
                 break
         return texts.take(codes)
 
-    def categories(self, column: str, blank: frozenset[str] = cell_text.MISSING) -> pd.Series:
-        """Like `texts`, with one spelling for each number."""
-        codes, keys = self._distinct(self.frame[column], blank, cell_text.category)
-        return keys.take(codes)
-
-    def answers(self, column: str) -> pd.Series:
-        """Like `categories`, with yes, true and 1 as one answer."""
-        codes, keys = self._distinct(
-            self.frame[column],
-            cell_text.MISSING,
-            lambda text: _TRUTH.get(text) or cell_text.category(text),
-        )
-        return keys.take(codes)
-
     def numbers(self, column: str, typical: float | None = None) -> np.ndarray:
         """Floats, with NaN for blanks. `typical` is a size that the values had in training."""
-        values, strays = self.numbers_and_strays(column, typical)
-        if strays.any():
-            raise InputError(
-                f"{self.where(column, strays)} is not a number; correct it, "
-                "or name it with --missing if it stands for a blank"
-            )
+        values, invalid = self.numbers_and_invalid(column, typical)
+        self._refuse(column, invalid, "a number")
         return values
 
     def plain_numbers(self, column: str) -> np.ndarray | None:
@@ -107,7 +94,7 @@ class Table:
         values = plain_floats(cells, blanks) if may_be_plain else None
         return None if values is None else self._without_blanks(values)
 
-    def numbers_and_strays(
+    def numbers_and_invalid(
         self, column: str, typical: float | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Floats, and flags for the cells that are neither numbers nor blank."""
@@ -124,8 +111,8 @@ class Table:
         is_small = typical and np.nansum(abs(values)) < typical * len(values) / 10
         if is_small and numbers.percent.any():
             values = np.where(numbers.percent, 100 * values, values)  # training had 12 for 12%
-        strays = ((texts != "") & ~numbers.valid).to_numpy()
-        return self._without_blanks(values)[codes], strays[codes]
+        invalid = ((texts != "") & ~numbers.valid).to_numpy()
+        return self._without_blanks(values)[codes], invalid[codes]
 
     def dates(self, column: str, usual_order: str | None = None) -> np.ndarray:
         """Days since 1970, with NaN for blanks. `usual_order` is the one that training had."""
@@ -134,14 +121,17 @@ class Table:
         codes, texts = self._distinct(self.frame[column], _NO_NUMBER | {"0000-00-00"})
         dates = Dates(texts)
         days = dates.days(self._date_order(column, dates, codes, usual_order))
-        if (strays := np.isnan(days) & (texts != "").to_numpy()).any():
-            days[strays] = days_from_numbers(Numbers(texts[strays]).values("point"))
-        if (strays := strays & np.isnan(days)).any():
+        if (invalid := np.isnan(days) & (texts != "").to_numpy()).any():
+            days[invalid] = days_from_numbers(Numbers(texts[invalid]).values("point"))
+        self._refuse(column, (invalid & np.isnan(days))[codes], "a date")
+        return days[codes]
+
+    def _refuse(self, column: str, invalid: np.ndarray, expected: str) -> None:
+        if invalid.any():
             raise InputError(
-                f"{self.where(column, strays[codes])} is not a date; correct it, "
+                f"{self.where(column, invalid)} is not {expected}; correct it, "
                 "or name it with --missing if it stands for a blank"
             )
-        return days[codes]
 
     def _distinct(
         self, cells: pd.Series, blank: frozenset[str], then: Callable[[str], str] = str
@@ -163,7 +153,7 @@ class Table:
     def _decimal_mark(
         self, column: str, numbers: Numbers, codes: np.ndarray, typical: float | None
     ) -> str:
-        if self.spelling.decimal or not numbers.doubtful.any():
+        if self.spelling.decimal or not numbers.ambiguous.any():
             return self.spelling.decimal or "point"
         if len(numbers.marks) == 1:
             return min(numbers.marks)
@@ -176,23 +166,23 @@ class Table:
         if not has_commas and self.separator != ";" and "comma" not in self._marks_of_file:
             return "point"
         raise InputError(
-            f"{self.where(column, numbers.doubtful.to_numpy()[codes])} may have a decimal mark or "
+            f"{self.where(column, numbers.ambiguous.to_numpy()[codes])} may have a decimal mark or "
             "a thousands mark; settle it with --decimal point or --decimal comma"
         )
 
     def _date_order(self, column: str, dates: Dates, codes: np.ndarray, usual: str | None) -> str:
         given = self.spelling.date_order
         orders = {given} if given else dates.orders
-        if not orders and dates.doubtful.any():
+        if not orders and dates.ambiguous.any():
             orders = self._orders_of_file
             if not orders and usual:
                 orders = {usual}
                 self.notes.append(f"Dates in {quoted(column)} are read {usual}, as in training.")
         if len(orders) == 1:
             self.date_orders[column] = min(orders)
-        elif dates.doubtful.any():
+        elif dates.ambiguous.any():
             raise InputError(
-                f"{self.where(column, dates.doubtful.to_numpy()[codes])} may have the day or the "
+                f"{self.where(column, dates.ambiguous.to_numpy()[codes])} may have the day or the "
                 "month first; settle it with --date-order day-first or --date-order month-first"
             )
         return min(orders, default="day-first")
@@ -209,3 +199,8 @@ class Table:
 
     def _text_samples(self) -> Iterator[pd.Series]:
         return (self.sample(name) for name in self.frame if self.frame[name].dtype == "str")
+
+
+def _answer(folded: str) -> str:
+    """A category, with yes, true and 1 as one."""
+    return _TRUTH.get(folded) or cell_text.category(folded)

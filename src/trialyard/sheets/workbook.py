@@ -57,15 +57,15 @@ def _pick_sheet(
     if len(names) == 1:
         return names[0]
 
-    def promise(title: str) -> tuple[int, int]:
+    def fit(title: str) -> tuple[int, int]:
         sheet = book.get_sheet_by_name(title)
         head = itertools.islice(_rows_of(sheet.iter_rows()), HEAD) if sheet.height else ()
         found = (matches(cells, expected) for _, cells in head if filled(cells))
         return max(found, default=0), sheet.height * sheet.width
 
-    promises = {title: promise(title) for title in names}
-    best = max(names, key=promises.__getitem__)
-    if others := [title for title in names if title != best and promises[title][1]]:
+    fits = {title: fit(title) for title in names}
+    best = max(names, key=fits.__getitem__)
+    if others := [title for title in names if title != best and fits[title][1]]:
         notes.append(f"Read sheet {quoted(best)}, not {listed(others)}; --sheet picks another.")
     return best
 

@@ -1,1 +1,5 @@
-"""Tables: from a file as people save it to a tuned model. Nothing here imports torch."""
+"""Machine learning on a table that `sheets` has read. Nothing here imports torch.
+
+`prepare` encodes the folds, `trial` fits one model on them, `selection` exports the best model or
+ensemble, and `model` predicts with it.
+"""

@@ -1,4 +1,4 @@
-"""What each column holds, which columns are of no use, and which give the target away."""
+"""What each column holds, which columns are of no use, and which leak the target."""
 
 import re
 
@@ -31,7 +31,7 @@ class Useless(Exception):
     """Says why a column is dropped."""
 
 
-def understand(table: Table, name: str, kind: str | None) -> tuple[Column, pd.Series]:
+def infer_column(table: Table, name: str, kind: str | None) -> tuple[Column, pd.Series]:
     """A column's description and values. A `kind` from the user also keeps an id."""
     given = kind is not None
     if kind is None and is_datetime64_any_dtype(table.frame[name]):
@@ -67,17 +67,17 @@ def understand(table: Table, name: str, kind: str | None) -> tuple[Column, pd.Se
 def _if_numbers(table: Table, name: str, sample: pd.Series) -> np.ndarray | None:
     if len(sample) and Numbers(sample).valid.mean() < 0.8 and not are_times(sample):
         return None
-    values, strays = table.numbers_and_strays(name)
+    values, invalid = table.numbers_and_invalid(name)
     numbers = values[~np.isnan(values)]
-    if not strays.any():
+    if not invalid.any():
         return values if len(numbers) else None
     distinct = len(np.unique(numbers))
-    if distinct <= min(FEW, len(numbers) / 3) or strays.sum() > 1 + len(numbers) / 10:
+    if distinct <= min(FEW, len(numbers) / 3) or invalid.sum() > 1 + len(numbers) / 10:
         return None  # 0, 1, 2 and 3+ are categories, and so are codes that are often digits
     if _ID_NAME.search(name):
         return None
     raise InputError(
-        f"{table.where(name, strays)} is not a number, as the rest of the column is; correct it, "
+        f"{table.where(name, invalid)} is not a number, as the rest of the column is; correct it, "
         f"name it with --missing if it stands for a blank, or give --type {name + '=category'!r}"
     )
 
@@ -107,7 +107,7 @@ def _is_id(column: Column, present: pd.Series, distinct: int) -> bool:
     return share == 1 and dense and (distinct >= 100 or (counts_up == 1 and present.min() <= 1))
 
 
-def gives_away(values: pd.Series, target: Target, seed: int) -> bool:
+def leaks_target(values: pd.Series, target: Target, seed: int) -> bool:
     """Whether rows that are neighbours in this column nearly always agree on the target."""
     rows = np.random.default_rng(seed).permutation(len(values))[:5000]
     by_value = values.iloc[rows].reset_index(drop=True).sort_values(kind="stable")

@@ -5,41 +5,49 @@ import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from trialyard.tables.families import Family, Job
-from trialyard.tables.work import Work
+from trialyard.tables.families import Family, Job, outputs_of
+from trialyard.tables.prepared import PreparedTable
 
 FIRST_CELLS = 100_000  # rows times features of the first, timed fit
 PROBE = 8  # timed fits take this many times fewer steps than are enough
 SAFETY = 0.7  # leaves time to score and to save
 
 
-def fit_folds(family: Family, work: Work, seconds: float) -> Iterator[tuple[Any, Job]]:
-    """Each fold's estimator, and the rows and steps that it got."""
-    estimator, job = _first_fold(family, work, time.monotonic() + SAFETY * seconds)
-    yield estimator, job
-    takes_all = job.rows == len(work.targets(0, "train"))
-    for fold in range(1, work.plan.folds):
-        rows = len(work.targets(fold, "train")) if takes_all else job.rows
+class Fitted(NamedTuple):
+    estimators: list[Any]  # one for each fold so far
+    outputs: np.ndarray  # for their validation rows
+    job: Job  # the first fold's rows and steps
+
+
+def cross_validate(family: Family, table: PreparedTable, seconds: float) -> Iterator[Fitted]:
+    """Yields after each fold."""
+    first, job = _first_fold(family, table, time.monotonic() + SAFETY * seconds)
+    takes_all = job.rows == len(table.targets(0, "train"))
+    estimators, outputs, classes = [], [], len(table.plan.classes)
+    for fold in range(table.plan.folds):
+        rows = len(table.targets(fold, "train")) if takes_all else job.rows
         own = replace(job, rows=rows, seed=(job.seed + fold) % 2**32)
-        yield _fit(family, work, fold, own), job
+        estimators.append(_fit(family, table, fold, own) if fold else first)
+        outputs.append(outputs_of(estimators[-1], table.inputs(fold, "validation"), classes))
+        yield Fitted(estimators.copy(), np.concatenate(outputs), job)
 
 
-def _first_fold(family: Family, work: Work, end: float) -> tuple[Any, Job]:
+def _first_fold(family: Family, table: PreparedTable, end: float) -> tuple[Any, Job]:
     """Train ever larger models while time remains: first on more rows, then for more steps."""
-    plan = work.plan
-    all_rows, features = work.inputs(0, "train").shape
+    plan = table.plan
+    all_rows, features = table.inputs(0, "train").shape
     rows = min(all_rows, max(FIRST_CELLS // features, 200, 2 * len(plan.classes)))
     first_steps = min(family.steps, max(family.enough_steps // PROBE, 1))
     job = Job(bool(plan.classes), rows, first_steps, plan.seed)
     earlier = math.inf  # seconds that the last fit took
     while True:
         start = time.monotonic()
-        estimator = _fit(family, work, 0, job)
+        estimator = _fit(family, table, 0, job)
         took = time.monotonic() - start
         room = (end - start - took) / plan.folds / took  # how many times longer the next may take
         if (job.rows, job.steps) == (all_rows, family.steps) or room < 1.3:
@@ -66,8 +74,8 @@ def _grown(job: Job, family: Family, all_rows: int, factor: float) -> Job:
     return replace(job, rows=rows, steps=min(family.steps, int(cost / rows)))
 
 
-def _fit(family: Family, work: Work, fold: int, job: Job) -> Any:
-    inputs, targets = (part(fold, "train")[: job.rows] for part in (work.inputs, work.targets))
+def _fit(family: Family, table: PreparedTable, fold: int, job: Job) -> Any:
+    inputs, targets = (part(fold, "train")[: job.rows] for part in (table.inputs, table.targets))
     estimator = family.build(job)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         estimator.fit(inputs, np.array(targets))

@@ -12,24 +12,6 @@ SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 TASKS = ("classification", "regression")
 KINDS = ("number", "category", "date", "text")
 
-HELP = {
-    "target": "The column to predict. By default the last one.",
-    "task": "classification or regression. By default judged from the target.",
-    "metric": "accuracy (default), balanced-accuracy, f1, mcc, roc-auc, average-precision or "
-    "log-loss for classes; rmse (default), mae or r2 for numbers.",
-    "drop": "A column to leave out. Repeatable.",
-    "types": "COL=number, category, date or text. Also keeps an id-like column. Repeatable.",
-    "test_share": "The share of rows kept for a test score. By default 0.1 from 5,000 rows on.",
-    "separator": "The character between cells, or 'tab'.",
-    "encoding": "The file's encoding, such as utf-8 or cp1250.",
-    "decimal": "point or comma: the decimal mark, which settles 1,234.",
-    "date_order": "day-first or month-first, which settles 01/02/2024.",
-    "sheet": "The name or number of the workbook's sheet.",
-    "header_row": "The number of the row with the column names, or 0 if there is none.",
-    "missing": "A text that stands for a missing value. Repeatable.",
-    "not_missing": "A text, such as NA, that is a real value here. Repeatable.",
-}
-
 
 @dataclass
 class Options:

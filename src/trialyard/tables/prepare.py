@@ -1,4 +1,4 @@
-"""`prepare`: from a table to encoded folds in a work folder, and an account of what it holds."""
+"""`prepare`: from a table to encoded folds in a folder, and a summary of what it holds."""
 
 import math
 from pathlib import Path
@@ -14,20 +14,20 @@ from trialyard.sheets.cell_text import quoted
 from trialyard.sheets.column import Column
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.table import Table
-from trialyard.tables import account, features, storage
-from trialyard.tables.columns import Useless, gives_away, understand
+from trialyard.tables import features, storage, summary
+from trialyard.tables.columns import Useless, infer_column, leaks_target
 from trialyard.tables.options import Options, table_name
+from trialyard.tables.prepared import PreparedTable, save_rows
 from trialyard.tables.schema import ENCODERS, PLAN, Plan, Schema
-from trialyard.tables.splits import Splits, mixed, split
+from trialyard.tables.splits import Splits, split, stratified_order
 from trialyard.tables.target import Target, read_target
-from trialyard.tables.work import Work, save_rows
 
 CELLS_A_SECOND = 100_000  # of the budget: encoding them takes about a tenth of it
 MOST_ENCODED = 200_000_000  # training rows times features, of four bytes each
 
 
-def prepare(data: str | Path, work: Path, options: Options, budget: float = math.inf) -> Plan:
-    """Nothing is written to `work` until the table has passed every check."""
+def prepare(data: str | Path, folder: Path, options: Options, budget: float = math.inf) -> Plan:
+    """Nothing is written to `folder` until the table has passed every check."""
     metric = metrics.known_metric(options.metric)
     table = _open(str(data), options)
     header = list(table.frame.columns)
@@ -43,15 +43,15 @@ def prepare(data: str | Path, work: Path, options: Options, budget: float = math
     _fit_to_budget(table, target, budget, options.seed, warnings)
     columns, values, dropped = _columns(table, name, options)
     for column, cells in zip(columns, values, strict=True):
-        if gives_away(cells, target, options.seed):
-            warnings.append(account.leak(column.name, name))
+        if leaks_target(cells, target, options.seed):
+            warnings.append(summary.leak(column.name, name))
 
     width = features.widest(columns, values, len(target.classes))
     splits = split(target, width, options.test_share, options.seed)
     splits.folds = [(train[: MOST_ENCODED // width], held) for train, held in splits.folds]
     seen = target.values[np.concatenate(splits.folds[0])]
     counts = np.bincount(seen) if target.classes else np.ones(1)
-    warnings += account.imbalance(target, metric)
+    warnings += summary.imbalance(target, metric)
     schema = Schema(
         target=name,
         columns=columns,
@@ -61,7 +61,7 @@ def prepare(data: str | Path, work: Path, options: Options, budget: float = math
         not_missing=list(options.spelling.not_missing),
         metric=metric,
         class_weights=metrics.class_weights(metric, counts),
-        measured=account.measurement(splits),
+        measured=summary.measurement(splits),
     )
     plan = Plan(
         dataset=table.name,
@@ -72,15 +72,15 @@ def prepare(data: str | Path, work: Path, options: Options, budget: float = math
         folds=len(splits.folds),
         has_test=len(splits.test) > 0,
         seed=options.seed,
-        direction=metrics.direction_of(metric).value,
+        direction=metrics.direction_of(metric),
         lines=[],
         warnings=warnings,
     )
-    plan.lines = account.understood(table, target, plan)
+    plan.lines = summary.describe(table, target, plan)
     try:
-        _write(work, plan, features.blocks(columns, values), target, splits)
+        _write(folder, plan, features.blocks(columns, values), target, splits)
     except OSError as error:
-        raise TrialyardError(f"cannot write to {work}: {error.strerror}") from None
+        raise TrialyardError(f"cannot write to {folder}: {error.strerror}") from None
     return plan
 
 
@@ -111,7 +111,7 @@ def _fit_to_budget(
     cells = max(rows * columns, table.frame.memory_usage().sum() / 16)  # long texts count more
     most = max(rows * budget * CELLS_A_SECOND / cells, 5_000)
     if rows > most:
-        kept = np.sort(mixed(target, np.arange(rows), seed)[: int(most)])
+        kept = np.sort(stratified_order(target, np.arange(rows), seed)[: int(most)])
         table.frame, target.values = table.frame.iloc[kept], target.values[kept]
         warnings.append(
             f"Using a random {len(kept):,} of the {rows:,} rows, to keep to the budget; "
@@ -130,14 +130,14 @@ def _columns(
     columns, values = [], []
     for name in table.frame.columns.drop([target, *dropped]):
         try:
-            column, cells = understand(table, name, kinds.get(name))
+            column, cells = infer_column(table, name, kinds.get(name))
         except Useless as reason:
             dropped[name] = str(reason)
         else:
             columns.append(column)
             values.append(cells)
     if not columns:
-        why = f"dropped {account.reasons(dropped)}; --type COLUMN=number or =category keeps an id"
+        why = f"dropped {summary.reasons(dropped)}; --type COLUMN=number or =category keeps an id"
         raise InputError(
             f"{table.name} has no column to learn from: "
             + (why if dropped else "it has only one. If it should have more, give --separator")
@@ -167,8 +167,8 @@ def _write(
         guess = np.bincount(trained, minlength=len(plan.classes)) / len(trained)
     else:
         guess = np.array([np.median(trained) if plan.metric == "mae" else trained.mean()])
-    work = Work(folder, plan)
+    table = PreparedTable(folder, plan)
     names = ["validation", "test"][: 1 + plan.has_test]
-    plan.constant = work.scores({n: np.tile(guess, (len(work.actual(n)), 1)) for n in names})
+    plan.constant = table.scores({n: np.tile(guess, (len(table.actual(n)), 1)) for n in names})
     with atomic_write(folder / PLAN) as file:
         file.write(plan.model_dump_json(indent=1).encode())

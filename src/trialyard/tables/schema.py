@@ -1,16 +1,17 @@
-"""What a table's bundle and its work folder record, as JSON."""
+"""What a table's bundle and its prepared folder record, as JSON."""
 
 from pathlib import Path
-from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from trialyard.core.objective import Direction, Objective
 from trialyard.errors import InputError
 from trialyard.sheets.column import Column
 
 VERSION = 1  # of the plan, of the manifest's `table`, and of how features.py lays out its blocks
 PLAN = "plan.json"
 ENCODERS = "encoders.skops"
+LOSS = "val_loss"  # in a trial's result
 
 
 class Member(BaseModel):
@@ -52,7 +53,7 @@ class Plan(BaseModel):
     folds: int
     has_test: bool
     seed: int
-    direction: Literal["maximize", "minimize"]
+    direction: Direction
     constant: dict[str, dict[str, float]] = {}  # a constant guess's scores, by split
     lines: list[str]
     warnings: list[str]
@@ -61,15 +62,19 @@ class Plan(BaseModel):
     def metric(self) -> str:
         return self.table.metric
 
+    @property
+    def objective(self) -> Objective:
+        return Objective.to(self.direction).then_by(LOSS, Direction.MINIMIZE)
 
-def read_plan(work: Path) -> Plan:
+
+def read_plan(folder: Path) -> Plan:
     class Versioned(BaseModel):
         version: int
 
     try:
-        content = (work / PLAN).read_bytes()
+        content = (folder / PLAN).read_bytes()
         if Versioned.model_validate_json(content).version > VERSION:
-            raise InputError(f"a newer trialyard prepared {work}; upgrade to use it")
+            raise InputError(f"a newer trialyard prepared {folder}; upgrade to use it")
         return Plan.model_validate_json(content)
     except (OSError, ValidationError):
-        raise InputError(f"{work} holds no prepared table; trialyard tune writes one") from None
+        raise InputError(f"{folder} holds no prepared table; trialyard tune writes one") from None

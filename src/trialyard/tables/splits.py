@@ -18,7 +18,7 @@ class Splits:
     test: np.ndarray
 
 
-def mixed(target: Target, rows: np.ndarray, seed: int) -> np.ndarray:
+def stratified_order(target: Target, rows: np.ndarray, seed: int) -> np.ndarray:
     """`rows` in a random order, in which any run of them has each class in its share.
 
     It starts with one row of each class, so that even a short start has them all.
@@ -36,7 +36,7 @@ def mixed(target: Target, rows: np.ndarray, seed: int) -> np.ndarray:
 
 def split(target: Target, width: int, test_share: float | None, seed: int) -> Splits:
     """Small tables are cross-validated. `width` is about how many features a row has."""
-    rows = mixed(target, np.arange(len(target.values)), seed)
+    rows = stratified_order(target, np.arange(len(target.values)), seed)
     tenth = min(len(rows) // 10, MOST_HELD_OUT)
     tested = tenth * (len(rows) >= TEST_FROM)
     if test_share is not None:
@@ -46,8 +46,11 @@ def split(target: Target, width: int, test_share: float | None, seed: int) -> Sp
         raise InputError("--test-share leaves too few rows of the classes to learn from; lower it")
     if len(rows) > 20_000 or (len(rows) > TEST_FROM and len(rows) * width > 2_000_000):
         return Splits([(rows[:-tenth], rows[-tenth:])], test)
-    # Dealt out like cards, in the order of the target.
+    # The folds take turns, in the order of the target.
     rows = rows[np.argsort(target.values[rows], kind="stable")]
-    hands = np.arange(len(rows)) % FOLDS
-    folds = [(mixed(target, rows[hands != n], seed), rows[hands == n]) for n in range(FOLDS)]
+    fold_of = np.arange(len(rows)) % FOLDS
+    folds = [
+        (stratified_order(target, rows[fold_of != n], seed), rows[fold_of == n])
+        for n in range(FOLDS)
+    ]
     return Splits(folds, test)

@@ -31,15 +31,15 @@ class Target:
 def read_target(table: Table, name: str, task: str | None, warnings: list[str]) -> Target:
     """Also takes the rows that have no target out of the table."""
     _drop_rows(table, name, (table.texts(name, cell_text.NEVER_A_LABEL) == "").to_numpy(), warnings)
-    values, strays = table.numbers_and_strays(name)
+    values, invalid = table.numbers_and_invalid(name)
     note = ""
     if task is None:
-        task, note = _detect(table, name, values, strays)
+        task, note = _detect(table, name, values, invalid)
     is_worded = not table.sample(name).str.contains("[0-9]").any()  # yes, no and unknown
-    if task == "regression" or not (strays.any() or is_worded or len(np.unique(values)) <= 2):
-        if strays.any():
+    if task == "regression" or not (invalid.any() or is_worded or len(np.unique(values)) <= 2):
+        if invalid.any():
             raise InputError(
-                f"{table.where(name, strays)} is not a number, which a regression needs; correct "
+                f"{table.where(name, invalid)} is not a number, which a regression needs; correct "
                 "it, name it with --missing if it stands for a blank, or give --task classification"
             )
         _drop_rows(table, name, np.isnan(values), warnings)
@@ -68,10 +68,10 @@ def _drop_rows(table: Table, name: str, blank: np.ndarray, warnings: list[str]) 
         )
 
 
-def _detect(table: Table, name: str, values: np.ndarray, strays: np.ndarray) -> tuple[str, str]:
+def _detect(table: Table, name: str, values: np.ndarray, invalid: np.ndarray) -> tuple[str, str]:
     numbers = values[~np.isnan(values)]
     distinct = np.unique(numbers)
-    if strays.sum() >= len(numbers) or (strays.any() and len(distinct) <= FEW):
+    if invalid.sum() >= len(numbers) or (invalid.any() and len(distinct) <= FEW):
         return "classification", ""
     if len(distinct) <= 2 or (len(distinct) <= FEW and are_times(table.sample(name))):
         return "classification", ""
@@ -84,7 +84,8 @@ def _detect(table: Table, name: str, values: np.ndarray, strays: np.ndarray) -> 
 
 
 def _classes(table: Table, name: str, warnings: list[str]) -> tuple[np.ndarray, list[str]]:
-    codes, keys = pd.factorize(table.categories(name, cell_text.NEVER_A_LABEL), sort=True)
+    labels = table.texts(name, cell_text.NEVER_A_LABEL, cell_text.category)
+    codes, keys = pd.factorize(labels, sort=True)
     counts = np.bincount(codes)
     if len(keys) == 1:
         raise InputError(f"the target {quoted(name)} is {quoted(keys[0])} in every row")
@@ -105,11 +106,8 @@ def _classes(table: Table, name: str, warnings: list[str]) -> tuple[np.ndarray, 
         classes = [label.removesuffix(".0") for label in classes]
     if keys.str.fullmatch(r"-?[0-9]+(\.[0-9]+)?").all():
         order = np.argsort(keys.astype(float))
-        codes, counts, classes = (
-            np.argsort(order)[codes],
-            counts[order],
-            [classes[i] for i in order],
-        )
+        codes, counts = np.argsort(order)[codes], counts[order]
+        classes = [classes[at] for at in order]
     if (rare := np.flatnonzero(counts < 5)).size:
         warnings.append(
             f"Fewer than 5 rows have the label {listed(classes[at] for at in rare)} (first row "

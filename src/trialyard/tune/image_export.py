@@ -1,10 +1,10 @@
 """After a search on images, exports the best network."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
 from trialyard.core.layout import MODEL_FOLDER
+from trialyard.core.objective import SCORE, Direction
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.serving.export import export
@@ -12,9 +12,14 @@ from trialyard.text import assignments, brief
 
 
 def export_network(experiment: Experiment, folder: Path) -> list[str]:
-    first = experiment.best()
-    tied = [one for one in experiment.trials if one.succeeded and one.score == first.score]
-    best = min(tied, key=_doubt)
+    # Few validation images make many ties, and the first of them is seldom the best network.
+    objective = (
+        experiment.objective.then_by("has_model", Direction.MAXIMIZE)
+        .then_by("seconds", Direction.MAXIMIZE)
+        .then_by("val_loss", Direction.MINIMIZE)
+    )
+    first, finished = experiment.best(), (one for one in experiment.trials if one.succeeded)
+    best = min(finished, key=lambda trial: objective.losses(_report(trial)))
     manifest = export(replace(experiment, trials=[best]), folder, overwrite=True)
     tie = ""
     if best is not first:
@@ -26,7 +31,6 @@ def export_network(experiment: Experiment, folder: Path) -> list[str]:
     ]
 
 
-def _doubt(trial: TrialRecord) -> tuple[bool, float, float]:
-    """Few validation images make many ties, and the first of them is seldom the best network."""
-    is_gone = not (trial.folder / MODEL_FOLDER).exists()
-    return is_gone, -trial.parameters.get("seconds", 0), trial.metrics.get("val_loss", math.inf)
+def _report(trial: TrialRecord) -> dict[str, object]:
+    has_model, seconds = (trial.folder / MODEL_FOLDER).exists(), trial.parameters.get("seconds")
+    return {**trial.metrics, SCORE: trial.score, "has_model": has_model, "seconds": seconds}

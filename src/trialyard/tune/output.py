@@ -16,7 +16,7 @@ OWN_NAMES = (CONFIG, SPACE, PREPARED, REPORT)
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, force: bool) -> Iterator[None]:
+def output_folder(folder: Path, force: bool) -> Iterator[None]:
     """Make room in `folder`, and leave it as it was unless a new bundle arrives in it."""
     if not force:
         refuse_existing(folder, "pass --force to replace the model in it")

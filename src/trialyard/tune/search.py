@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from trialyard.core.objective import Direction
 from trialyard.files import atomic_write
 
 CONFIG, SPACE = "config.yml", "search_space.json"
@@ -20,17 +21,15 @@ TUNER = "trialyard.search.Tuner"
 class Search:
     name: str
     lines: list[str]  # what was understood and planned
-    module: str  # that each trial runs, with `arguments`
-    arguments: list[str]
+    warnings: list[str]
+    command: list[str]  # the module that each trial runs, and its arguments
     space: dict[str, Any]
+    direction: Direction
     tuner_arguments: dict[str, Any]
     seconds: float | None  # after which no trial starts; None if the tuner ends the search
     tuner: str = TUNER
     concurrency: int = 1
     stops_early: bool = False
-    needs_trial: bool = True  # to have finished, for a model to be exported
-    overtime: float = 0.0  # the share of the budget by which a late trial may outlast it
-    warnings: list[str] = field(default_factory=list)
     launcher_flags: list[str] = field(default_factory=list)
 
 
@@ -40,15 +39,15 @@ def write_search(search: Search, folder: Path) -> Path:
         "experimentName": f"tune {search.name}",
         "searchSpaceFile": SPACE,
         "trialCommand": shlex.join(
-            ["trialyard-exec", *search.launcher_flags, "-m", search.module, *search.arguments]
+            ["trialyard-exec", *search.launcher_flags, "-m", *search.command]
         ),
         "trialConcurrency": search.concurrency,
     }
     if search.seconds is not None:
         config["maxExperimentDuration"] = f"{max(1, math.floor(search.seconds))}s"
-    config["tuner"] = {"className": search.tuner, "classArgs": search.tuner_arguments}
+    direction = {"optimize_mode": search.direction.value}
+    config["tuner"] = {"className": search.tuner, "classArgs": direction | search.tuner_arguments}
     if search.stops_early:
-        direction = {"optimize_mode": search.tuner_arguments["optimize_mode"]}
         config["assessor"] = {"className": "trialyard.search.Assessor", "classArgs": direction}
     config["trainingService"] = {"platform": "local"}
     text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=math.inf)

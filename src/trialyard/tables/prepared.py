@@ -1,13 +1,14 @@
-"""The work folder: each fold's encoded rows, which every trial maps into memory."""
+"""The folder of a prepared table: each fold's encoded rows, which every trial maps into memory."""
 
 from pathlib import Path
 
 import numpy as np
 
 from trialyard import metrics
+from trialyard.core.objective import SCORE
 from trialyard.errors import InputError
 from trialyard.files import atomic_write
-from trialyard.tables.schema import Plan, read_plan
+from trialyard.tables.schema import LOSS, Plan, read_plan
 
 Outputs = dict[str, np.ndarray]  # a model's, by split
 
@@ -18,7 +19,7 @@ def save_rows(folder: Path, fold: int, split: str, inputs: np.ndarray, targets: 
             np.save(file, array)
 
 
-class Work:
+class PreparedTable:
     def __init__(self, folder: Path, plan: Plan | None = None) -> None:
         self.folder = folder
         self.plan = plan or read_plan(folder)
@@ -49,11 +50,9 @@ class Work:
             for split, some in outputs.items()
         }
 
-    def standing(self, outputs: np.ndarray) -> tuple[float, float]:
-        """Of validation outputs. Lower is better, and the loss breaks a tie of the score."""
-        score = self.score(outputs)
-        rank = -score if self.plan.direction == "maximize" else score
-        return np.inf if np.isnan(rank) else rank, metrics.loss(self.actual("validation"), outputs)
+    def report(self, outputs: np.ndarray) -> dict[str, float]:
+        """What the plan's objective ranks these validation outputs by."""
+        return {SCORE: self.score(outputs), LOSS: metrics.loss(self.actual("validation"), outputs)}
 
     def _load(self, name: str) -> np.ndarray:
         try:

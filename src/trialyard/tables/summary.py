@@ -14,7 +14,7 @@ _HEADINGS = {"number": "Numbers", "category": "Categories", "date": "Dates", "te
 _MOST_SHOWN = 10
 
 
-def understood(table: Table, target: Target, plan: Plan) -> list[str]:
+def describe(table: Table, target: Target, plan: Plan) -> list[str]:
     schema = plan.table
     size = f"{counted(plan.rows, 'row')}, {counted(len(schema.header), 'column')}"
     lines = [f"{table.name}: {size}.", *table.notes]
@@ -26,8 +26,11 @@ def understood(table: Table, target: Target, plan: Plan) -> list[str]:
         lines.append(f"Dropped: {reasons(schema.dropped)}.")
     finds = len(plan.classes) == 2 and plan.metric in ("f1", "average-precision")
     of = f" of the class {quoted(plan.classes[plan.positive])}" if finds else ""
-    better = "higher" if plan.direction == "maximize" else "lower"
-    return [*lines, f"Metric: {plan.metric}{of}; {better} is better.", schema.measured]
+    return [
+        *lines,
+        f"Metric: {plan.metric}{of}; {plan.objective.better} is better.",
+        schema.measured,
+    ]
 
 
 def _task(target: Target) -> str:

@@ -1,0 +1,53 @@
+"""What a user asked of `trialyard tune`, and what its driver needs from a kind of data."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from trialyard.errors import InputError
+from trialyard.images.recipe import LARGEST_SIDE
+from trialyard.results.experiment import Experiment
+from trialyard.tables.options import Options
+from trialyard.tune.budget import Budget
+from trialyard.tune.search import Search
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    pretrained: str | None = None
+    size: int | None = None
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.size is not None and not 1 <= self.size <= LARGEST_SIDE:
+            raise InputError(f"--size must be from 1 to {LARGEST_SIDE} pixels, got {self.size}")
+
+
+@dataclass(frozen=True)
+class Request:
+    data: str
+    folder: Path
+    budget: Budget
+    options: Options = field(default_factory=Options)
+    images: ImageOptions = ImageOptions()
+
+
+class Task(Protocol):
+    """One kind of data. It is made from a Request, and refuses the flags that do not suit it."""
+
+    uses_all_cores: bool  # in each trial
+    needs_trial: bool  # to have finished, for a model to be exported
+    overtime: float  # the share of the budget by which a late trial may outlast it
+
+    def prepare(self, capacity: int | None) -> Search:
+        """Read the data and plan its search. `capacity` is how many trials a cluster holds."""
+
+    def export(self, experiment: Experiment) -> list[str]:
+        """Select the best model, write its bundle, and say what it holds."""
+
+
+def refuse_flags(values: dict[str, object], reason: str) -> None:
+    for name, value in values.items():
+        if value not in (None, ()):
+            flag = "type" if name == "types" else name.replace("_", "-")
+            raise InputError(f"--{flag} {reason}")
