@@ -116,6 +116,7 @@ def test_parquet_with_decimals_categories_and_an_index(read):
     ("encoding", "texts"),
     [
         ("cp1252", ["Müller", "España", "Århus", "naïve", "Größe", "£5", "€5", "m²", "it\u2019s"]),
+        ("cp1252", ["BLÉ ", "JOSÉ", "ZOË ", "MALMÖ", "PIÙ "]),
         ("cp1250", ["Białystok", "Łódź", "Dvořák", "Győr"]),
         ("cp1251", ["Москва и область"]),
         ("cp932", ["東京都の天気です"]),

@@ -13,7 +13,7 @@ _CANDIDATES = (
     *("cp1252", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256"),
     *("cp932", "gb18030", "cp949", "big5"),
 )
-_PRIOR = {"cp1252": 2}  # the commonest code page, which one word seldom tells from cp1250
+_NOISE = 0.06  # chardet's confidence in Arabic for a word like JOSÉ stays below this
 _NON_ASCII_CELL = re.compile(rb"[\0-\x7f]*[\r\n\t,;]|([^\r\n\t,;]+)")
 
 
@@ -45,5 +45,8 @@ def _detect(content: bytes) -> str | None:
         compat_names=False,
         include_encodings=_CANDIDATES,
     )
-    best = max(guesses, key=lambda one: one["confidence"] * _PRIOR.get(one["encoding"] or "", 1))
-    return best["encoding"]
+    scores = {guess["encoding"]: guess["confidence"] for guess in guesses}
+    # A few words tell little, so the common code pages get a head start, and cp1252 the most.
+    scores["cp1252"] = _NOISE + 2 * scores.get("cp1252", 0)
+    scores["cp1250"] = _NOISE + scores.get("cp1250", 0)
+    return max(scores, key=scores.__getitem__)
