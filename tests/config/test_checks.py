@@ -5,7 +5,8 @@ from nni.algorithms.hpo.random_tuner import RandomTuner
 
 from harness import ROOT, choice, free_port
 from trialyard.config.experiment import load_config
-from trialyard.core.space import SHAPES, contains, with_whole_numbers
+from trialyard.core.distributions import SHAPES
+from trialyard.core.space import contains, with_whole_numbers
 from trialyard.errors import InputError
 
 
@@ -126,7 +127,7 @@ def test_what_stock_nni_runs_is_accepted(lab, settings):
     assert config.json()["searchSpace"].keys() == settings.get("space", {"x": 0}).keys()
 
 
-def test_doubts_are_warnings_and_the_direction_is_written_down(lab):
+def test_an_unlikely_setting_is_a_warning_and_the_direction_is_written_down(lab):
     config, warnings = load_config(
         lab.config("", {"x": spec("quniform", 1, 2, 5)}, tuner=tuner("TPE"))
     )

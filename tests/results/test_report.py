@@ -12,11 +12,13 @@ from tests.results.stored import Stored, simulated_search
 from trialyard.bundles.diagnostics import write_diagnostics
 from trialyard.bundles.manifest import Manifest
 from trialyard.bundles.writing import new_bundle
+from trialyard.core.distributions import Choice, parse
 from trialyard.core.layout import MODEL_FOLDER
+from trialyard.core.space import distributions_of
 from trialyard.errors import InputError
 from trialyard.report.charts import parameter_axes, progress_chart, search_clock
 from trialyard.report.page import write_report
-from trialyard.report.ranges import edge_of, specs_of
+from trialyard.report.ranges import edge_of
 from trialyard.results.experiment import open_experiment
 
 MARKUP = "</script><b id=injected>{{7*7}}</b>"
@@ -193,13 +195,13 @@ def test_time_spent_stopped_is_no_search_time(tmp_path):
     ],
 )
 def test_an_edge_is_judged_on_the_ranges_own_scale(kind, values, value, edge):
-    assert edge_of(kind, values, value) == edge
+    assert edge_of(parse({"_type": kind, "_value": values}), value) == edge
 
 
 def test_only_the_chosen_branch_of_a_nested_space_has_ranges():
     space = {"net": choice({"_name": "a", "n": choice(1, 2)}, {"_name": "b", "n": choice(3, 4)})}
-    *_, inner = specs_of(space, {"net": {"_name": "b", "n": 3}})
-    assert inner == ("net.n", "choice", [3, 4])
+    *_, inner = distributions_of(space, {"net": {"_name": "b", "n": 3}})
+    assert inner == ("net.n", Choice([3, 4]))
 
 
 def test_an_axis_has_the_scale_that_the_space_gives_it(tmp_path):

@@ -11,7 +11,7 @@ from simulation import Search
 from trialyard.errors import InputError
 from trialyard.search import Tuner
 from trialyard.search.constraints import COMPARISONS, read_rule
-from trialyard.search.cube import Cube
+from trialyard.search.encoding import UnitCube
 
 NETS = [{"_name": "plain"}, {"_name": "deep", "depth": 1}, {"_name": "deep", "depth": 2}]
 SPACE = {
@@ -97,7 +97,7 @@ RULES = st.tuples(TERMS, st.sampled_from(COMPARISONS) | TERMS, TERMS).map(list)
 @given(RULES | st.fixed_dictionaries({"if": RULES, "then": RULES}))
 def test_any_rule_is_either_refused_or_answers_for_every_point(rule):
     try:
-        holds = read_rule(rule, Cube(SPACE), strict=True)
+        holds = read_rule(rule, UnitCube(SPACE), strict=True)
     except InputError:
         return
     assert all(holds({"a": 4, "b": 2, "net": net}) in (True, False) for net in NETS)

@@ -2,19 +2,24 @@
 
 import itertools
 import math
+import random
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from nni.algorithms.hpo.gp_tuner import GPTuner
+from nni.algorithms.hpo.random_tuner import RandomTuner, suggest
+from nni.algorithms.hpo.tpe_tuner import TpeTuner
 from nni.common.hpo_utils import deformat_parameters, format_search_space
 from scipy.stats import ks_2samp
 
 from harness import choice
 from simulation import Search
+from trialyard.core.distributions import Normal, RandInt, Uniform, parse, to_nni
 from trialyard.core.space import contains, point_key
 from trialyard.search import Tuner
-from trialyard.search.cube import Cube
+from trialyard.search.encoding import UnitCube
 
 
 def spec(kind, *values):
@@ -71,13 +76,74 @@ def test_points_lie_in_their_space_and_never_repeat(space):
 
 @pytest.mark.parametrize("parameter", RANGES, ids=str)
 def test_a_range_has_the_distribution_that_nni_gives_it(parameter):
-    from nni.algorithms.hpo.random_tuner import suggest
-
     rng, space = np.random.default_rng(0), {"x": parameter}
     formatted = format_search_space(space)
     theirs = [deformat_parameters(suggest(rng, formatted), formatted)["x"] for _ in range(2000)]
-    ours = [point["x"] for point in Cube(space).points(rng.random((2000, 1)))]
+    ours = [point["x"] for point in UnitCube(space).points(rng.random((2000, 1)))]
     assert ks_2samp(np.round(ours, 9), np.round(theirs, 9)).pvalue > 0.001
+
+
+@pytest.mark.parametrize("parameter", FLAT, ids=str)
+def test_a_parameter_is_written_back_as_it_was_read(parameter):
+    assert to_nni(parse(parameter)) == parameter
+
+
+@pytest.mark.parametrize(
+    ("parameter", "inside", "outside"),
+    [
+        (spec("quniform", 16, 64, 16), [16, 32.0, 20], [17.5, 80, True, "16", 10**400]),
+        (spec("quniform", 17.5, 30, 5), [17.5, 20], [15]),  # 15 is clipped to the bound
+        (spec("qnormal", 0, 3, 2), [-4, 0], [0.5, math.inf, math.nan]),
+        (spec("qlognormal", 0, 1, 2), [0, 2], [-2]),
+        (spec("lognormal", 0, 1), [1e-9], [0]),
+        (spec("randint", 0.5, 4.5), [1, 4], [0, 2.5, 5]),
+        (spec("loguniform", "1e-4", "1e-1"), [1e-4, 0.1], [0, 0.2]),
+    ],
+    ids=str,
+)
+def test_the_tuner_and_the_dispatcher_agree_on_what_lies_in_a_range(parameter, inside, outside):
+    space = {"x": parameter}
+    for value in inside + outside:
+        expected = any(value is other for other in inside)
+        assert contains(space, {"x": value}) == expected
+        assert (UnitCube(space).row({"x": value}) is not None) == expected
+
+
+def random_ranges(rng):
+    """One of each numeric kind, with bounds that may lie between its steps."""
+    for step, log in itertools.product([None, rng.choice([0.1, 1, 4])], [False, True]):
+        low, width = rng.choice([0.25, 1, 2.5, 16]), rng.choice([1, 4.5, 48])
+        yield Uniform(low, low + width, step=step, log=log)
+        yield Normal(math.log(low), 1, step=step, log=log)
+    yield RandInt(low, low + width)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("sampler", [Tuner, GPTuner, RandomTuner])
+def test_every_sampler_issues_only_values_that_nni_defines(sampler, seed):
+    ranges = {one.kind: one for one in random_ranges(random.Random(seed))}
+    if sampler is GPTuner:
+        ranges = {kind: one for kind, one in ranges.items() if not isinstance(one, Normal)}
+        tuner = GPTuner(cold_start_num=7, selection_num_warm_up=20)
+        tuner._random_state.seed(seed)  # it takes no seed
+    else:
+        tuner = sampler(seed=seed)
+    space = {kind: to_nni(one) for kind, one in ranges.items()}
+    points = Search(space, by_text, tuner).run(trials=8).points
+    assert len(points) == 8
+    for point, (kind, one) in itertools.product(points, ranges.items()):
+        assert contains(space[kind], point[kind])
+        assert type(point[kind]) is int or not one.is_whole
+        if one.step and point[kind] not in one.bounds:
+            assert point[kind] / one.step == pytest.approx(round(point[kind] / one.step))
+
+
+def test_tpe_survives_the_import_of_a_zero_that_it_issued():
+    space = {"x": spec("qlognormal", 0, 1, 2)}
+    search = Search(space, by_text, TpeTuner(seed=0)).run(trials=6)
+    assert {"x": 0} in search.points
+    search.dispatcher.handle_update_search_space(space)  # which imports every result again
+    assert len(search.run(trials=8).finished) == 8
 
 
 def test_numbers_are_whole_and_tidy():

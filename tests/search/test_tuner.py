@@ -52,8 +52,12 @@ class StopsAll(MedianstopAssessor):
         return len(trial_history) < 3
 
 
+class Extended(Tuner):
+    """A user's subclass."""
+
+
 def test_it_learns_from_trials_that_any_assessor_stopped():
-    search = Search(SPACE, rising, Tuner(seed=0), StopsAll()).run(trials=35)
+    search = Search(SPACE, rising, Extended(seed=0), StopsAll()).run(trials=35)
     assert not search.finished
     assert closest(search.points) < 0.05
 
@@ -77,6 +81,23 @@ def test_it_gets_the_curves_of_stopped_trials_from_unrepaired_nni_too(lab):
     repaired = Search(SPACE, rising, Tuner(seed=0), Assessor()).run(trials=20)
     assert len(repaired.finished) < 20
     assert (dispatcher, json.loads(points)) == ("MsgDispatcher", repaired.points)
+
+
+def test_a_plain_loop_drives_it_and_another_search_does_not_disturb_it():
+    def points(bystander):
+        tuner, tried = Tuner(seed=0), []
+        tuner.update_search_space(SPACE)
+        for number in range(8):
+            tried.append(tuner.generate_parameters(number))
+            tuner.receive_trial_result(number, tried[-1], -miss(tried[-1]))
+            if bystander:
+                bystander.assess_trial(str(number), [number] * (number + 1))
+                bystander.trial_end(str(number), True)
+            tuner.trial_end(number, True)
+        return tried
+
+    expected = Search(SPACE, lambda point: [-miss(point)], Tuner(seed=0)).run(trials=8).points
+    assert points(None) == points(Assessor()) == expected
 
 
 @pytest.mark.parametrize("broken", [None, [math.nan], [math.inf], [-math.inf]], ids=str)
@@ -131,7 +152,7 @@ def test_after_an_edit_it_keeps_what_still_applies():
     assert closest(points) < 0.1
 
 
-def test_starting_points_run_first_once_and_to_the_end():
+def test_initial_points_run_first_once_and_to_the_end():
     starts = [{"x": 0.2, "y": 0.9, "z": 0.7}, {"x": 1 / 3}, {"x": 1, "y": 0, "z": 0}]
     tuner = Tuner(seed=0, initial_points=[*starts, starts[0]])
     search = Search(SPACE, rising, tuner, StopsAll()).run(trials=4)

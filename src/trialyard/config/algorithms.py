@@ -1,6 +1,7 @@
 """Checks a config's tuner and assessor, and the search space against its tuner."""
 
 import copy
+import functools
 import importlib
 import inspect
 import logging
@@ -14,8 +15,8 @@ from nni.tools.package_utils import get_algo_meta, get_all_algo_meta
 from trialyard import search
 from trialyard.config.findings import Findings
 from trialyard.config.space import SpaceCheck, SpaceRules
-from trialyard.core.objective import DIRECTIONS
-from trialyard.core.space import SHAPES, is_number
+from trialyard.core.distributions import SHAPES, is_number
+from trialyard.core.objective import DIRECTIONS, Direction, Objective
 from trialyard.errors import suggest
 
 Settings = dict[str, Any]
@@ -49,8 +50,8 @@ WORDS = {
     "exec_mode": ("serial", "parallelism"),
     "utility": ("ei", "ucb", "poi"),
 }
-# These talk to the manager as soon as they are built.
-NO_REHEARSAL = ("Hyperband", "BOHB")
+# These stop trials themselves, and talk to the manager as soon as they are built.
+ADVISORS = ("Hyperband", "BOHB")
 # Ours are named by their class, and are checked like NNI's.
 OWN = {"tuner": "trialyard.search.Tuner", "assessor": "trialyard.search.Assessor"}
 _OWN_OR_MISSPELT = [["trialyard", name] for name in ("search", "Tuner", "Assessor")]
@@ -58,16 +59,24 @@ _OWN_OR_MISSPELT = [["trialyard", name] for name in ("search", "Tuner", "Assesso
 BLIND = ("Random", "GridSearch", "Batch")
 
 
+@functools.cache
+def _builtins() -> dict[str, Any]:
+    """By lower-case name and alias. NNI parses its list anew at each look-up."""
+    listed = (meta for meta in get_all_algo_meta() if meta.is_builtin)
+    return {name.lower(): meta for meta in listed for name in (meta.name, meta.alias) if name}
+
+
 def builtin_name(algorithm: Settings) -> str | None:
-    meta = get_algo_meta(algorithm["name"]) if isinstance(algorithm.get("name"), str) else None
-    return meta.name if meta and meta.is_builtin else None
+    meta = _builtins().get(str(algorithm["name"]).lower()) if algorithm.get("name") else None
+    return meta.name if meta else None
 
 
 def is_custom(tuner: Settings) -> bool:
     """Whether the tuner is a user's own, named by its class or registered with `nnictl algo`."""
-    meta = get_algo_meta(str(tuner.get("name")))
-    if meta:
-        return not meta.is_builtin
+    if builtin_name(tuner):
+        return False
+    if tuner.get("name") and get_algo_meta(str(tuner["name"])):
+        return True
     return "className" in tuner and not str(tuner["className"]).startswith("trialyard.")
 
 
@@ -77,7 +86,7 @@ def check_algorithms(config: Settings, findings: Findings) -> None:
     for role in ("tuner", "assessor"):
         if role in config and (found := _check_algorithm(config[role], role, findings)):
             classes[role] = found
-    if "assessor" in config and builtin_name(config.get("tuner", {})) in ("Hyperband", "BOHB"):
+    if "assessor" in config and builtin_name(config.get("tuner", {})) in ADVISORS:
         findings.warn("assessor", "is ignored, since this tuner stops trials itself")
         del config["assessor"]
     _settle_direction(config, classes, findings)
@@ -90,7 +99,7 @@ def check_space(space: Any, tuner: Settings, findings: Findings) -> None:
         return
     SpaceCheck(str(name), SPACE_RULES.get(str(name), SpaceRules()), findings).check(space)
     if name and not findings.errors:
-        _rehearse(tuner, "tuner", findings, space)
+        _dry_run(tuner, "tuner", findings, space)
 
 
 def _check_algorithm(algorithm: Settings, role: str, findings: Findings) -> type | None:
@@ -103,13 +112,12 @@ def _check_algorithm(algorithm: Settings, role: str, findings: Findings) -> type
     if "className" in algorithm:
         _check_custom(algorithm, role, findings)
         return None
-    meta = get_algo_meta(algorithm["name"])
-    known = [
-        m.name for m in get_all_algo_meta() if (m.algo_type == "assessor") == (role != "tuner")
-    ]
-    if meta is None or meta.name not in known:
-        hint = suggest(algorithm["name"], (name for name in known if name not in REFUSED))
-        findings.error(f"{role}.name", f"unknown {role} {algorithm['name']!r}; {hint}")
+    name = algorithm["name"]
+    meta = _builtins().get(name.lower()) or get_algo_meta(name)
+    if meta is None or _role_of(meta) != role:
+        known = (m.name for m in get_all_algo_meta() if _role_of(m) == role)
+        hint = suggest(name, (other for other in known if other not in REFUSED))
+        findings.error(f"{role}.name", f"unknown {role} {name!r}; {hint}")
     elif meta.is_builtin and meta.name in REFUSED:
         findings.error(f"{role}.name", f"{meta.name} {REFUSED[meta.name]}")
     elif meta.is_builtin:
@@ -120,13 +128,17 @@ def _check_algorithm(algorithm: Settings, role: str, findings: Findings) -> type
             findings.error(f"{role}.name", f"{meta.name} needs {error.name or error}; {remedy}")
             return None
         if _check_arguments(algorithm.get("classArgs", {}), found, f"{role}.classArgs", findings):
-            _rehearse(algorithm, role, findings)
+            _dry_run(algorithm, role, findings)
         return found
     return None
 
 
+def _role_of(meta: Any) -> str:
+    return "assessor" if meta.algo_type == "assessor" else "tuner"
+
+
 def _class_of(name: str) -> type:
-    module, _, class_name = get_algo_meta(name).class_name.rpartition(".")
+    module, _, class_name = _builtins()[name.lower()].class_name.rpartition(".")
     return getattr(importlib.import_module(module), class_name)
 
 
@@ -168,10 +180,10 @@ def _check_arguments(arguments: Settings, algorithm: type, where: str, findings:
     return len(findings.errors) == before
 
 
-def _rehearse(algorithm: Settings, role: str, findings: Findings, space: Any = None) -> None:
+def _dry_run(algorithm: Settings, role: str, findings: Findings, space: Any = None) -> None:
     """Build the algorithm, and draw one point, to catch what no rule here foresees."""
     name = str(builtin_name(algorithm))
-    if name in NO_REHEARSAL:
+    if name in ADVISORS:
         return
     arguments = {"all_checkpoint_dir": "unused"} if name == "PBT" else {}
     muted = logging.root.manager.disable
@@ -189,24 +201,24 @@ def _rehearse(algorithm: Settings, role: str, findings: Findings, space: Any = N
 
 
 def _settle_direction(config: Settings, classes: dict[str, type], findings: Findings) -> None:
-    stated: dict[str, str] = {}
-    assumed: dict[str, str] = {}
+    stated: dict[str, Direction] = {}
+    assumed: dict[str, Direction] = {}
     open_to_it, is_misspelt = [], False
     for role in (role for role in ("tuner", "assessor") if role in config):
         mode = config[role].get("classArgs", {}).get("optimize_mode")
-        if mode in DIRECTIONS:
-            stated[role] = mode
+        if objective := Objective.if_stated(mode):
+            stated[role] = objective.direction
         elif mode is not None:
             is_misspelt = True  # which is an error of its own
         elif role in classes:
             name = builtin_name(config[role])
             parameter = inspect.signature(classes[role]).parameters.get("optimize_mode")
             if name == "Curvefitting":
-                stated["Curvefitting assessor"] = "maximize"  # it knows no other way
+                stated["Curvefitting assessor"] = Direction.MAXIMIZE  # it knows no other way
             elif parameter:
                 open_to_it.append(role)
                 if name not in BLIND:
-                    assumed[role] = parameter.default
+                    assumed[role] = Direction(parameter.default)
     modes = stated or assumed
     if len(set(modes.values())) > 1:
         clash = " and ".join(f"the {role} would {mode}" for role, mode in modes.items())
@@ -216,4 +228,4 @@ def _settle_direction(config: Settings, classes: dict[str, type], findings: Find
         if not (stated or is_misspelt):
             findings.warn("tuner.classArgs.optimize_mode", f"is not set, so the search will {mode}")
         for role in open_to_it:
-            config[role].setdefault("classArgs", {})["optimize_mode"] = mode
+            config[role].setdefault("classArgs", {})["optimize_mode"] = mode.value

@@ -28,12 +28,17 @@ LOG_LEVELS = ("fatal", "error", "warning", "info", "debug", "trace")
 def load_config(path: Path) -> tuple[ExperimentConfig, list[str]]:
     """A config file's experiment and its warnings. Raises InputError with every problem."""
     findings = Findings(str(path))
-    document = read_document(path, findings, is_config=True)
+    return config_from(read_document(path, findings, is_config=True), findings), findings.warnings
+
+
+def config_from(document: Any, findings: Findings) -> ExperimentConfig:
+    """The same, for the content of the file that `findings` is about."""
+    path = Path(findings.source)
     if not isinstance(document, dict):
         raise InputError(f"{path}: must hold settings, such as `trialCommand: python train.py`")
     if "trainingServicePlatform" in document:
         document = _from_version_1(document, findings)
-    return checked_config(document, path.parent, findings), findings.warnings
+    return checked_config(document, path.parent, findings)
 
 
 def _from_version_1(document: Settings, findings: Findings) -> Settings:

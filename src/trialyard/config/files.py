@@ -1,6 +1,5 @@
 """Reads YAML and JSON files as people save them, within limits on size and nesting."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -73,13 +72,10 @@ def _read_text(path: Path) -> str:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(TOO_LARGE)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
+    try:
+        text = data.decode(json.detect_encoding(data))  # UTF-8 or UTF-16, with or without a BOM
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
     if not text.strip():
         raise InputError("is empty")
     return text.replace("\r\n", "\n").replace("\r", "\n")

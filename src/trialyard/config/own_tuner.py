@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from trialyard.config.findings import Findings
+from trialyard.core.objective import ASSUMED
 from trialyard.errors import TrialyardError
 from trialyard.search.arguments import Problem, problems_alone, read_rules, why_outside
 from trialyard.search.candidates import Candidates
-from trialyard.search.cube import Cube
-from trialyard.search.planner import Planner
+from trialyard.search.encoding import UnitCube
+from trialyard.search.sampler import Sampler
 
 
 def check(arguments: dict[str, Any], space: Any, folder: Path, findings: Findings) -> None:
     """`space` is None if it has problems of its own. A relative path starts at `folder`."""
     if arguments.get("seed") is None:
         arguments["seed"] = secrets.randbits(31)  # stored, so that the search can be repeated
-    # The direction is checked as for every tuner.
-    problems = list(problems_alone(arguments | {"optimize_mode": "maximize"}))
+    problems = list(problems_alone(arguments))
     sound = {name: value for name, value in arguments.items() if name not in dict(problems)}
     if space is not None:
-        cube = Cube(space)
+        cube = UnitCube(space)
         problems += _problems_in_space(sound, cube)
         if sound.get("warm_start"):
             problems += _settle_warm_start(arguments, cube, folder)
@@ -32,7 +32,7 @@ def check(arguments: dict[str, Any], space: Any, folder: Path, findings: Finding
         findings.error(f"tuner.classArgs.{name}", problem)
 
 
-def _problems_in_space(arguments: dict[str, Any], cube: Cube) -> Iterator[Problem]:
+def _problems_in_space(arguments: dict[str, Any], cube: UnitCube) -> Iterator[Problem]:
     rules, problems = read_rules(arguments.get("constraints") or [], cube, strict=True)
     yield from problems
     nothing = np.empty((0, len(cube.columns)))
@@ -46,7 +46,9 @@ def _problems_in_space(arguments: dict[str, Any], cube: Cube) -> Iterator[Proble
             yield f"initial_points[{number}]", "breaks the constraints"
 
 
-def _settle_warm_start(arguments: dict[str, Any], cube: Cube, folder: Path) -> Iterator[Problem]:
+def _settle_warm_start(
+    arguments: dict[str, Any], cube: UnitCube, folder: Path
+) -> Iterator[Problem]:
     from trialyard.results.locate import find_folder
     from trialyard.search.warm_start import earlier_trials
 
@@ -55,7 +57,7 @@ def _settle_warm_start(arguments: dict[str, Any], cube: Cube, folder: Path) -> I
     try:
         found = find_folder(beside_config if os.path.isdir(beside_config) else given)
         arguments["warm_start"] = str(found)  # the tuner runs in another folder
-        if not Planner(cube, [], earlier_trials(found, "maximize")).earlier_best():
+        if not Sampler(cube, [], earlier_trials(found, ASSUMED)).earlier_best():
             yield "warm_start", "none of its finished trials lies in this search space"
     except TrialyardError as error:
         yield "warm_start", str(error)

@@ -1,69 +1,50 @@
 """Points of an NNI search space."""
 
 import json
-import math
+from collections.abc import Iterator
 from typing import Any
 
-# What each `_type` expects as its `_value`.
-SHAPES = {
-    "choice": ("option", "..."),
-    "randint": ("low", "high"),
-    "uniform": ("low", "high"),
-    "quniform": ("low", "high", "step"),
-    "loguniform": ("low", "high"),
-    "qloguniform": ("low", "high", "step"),
-    "normal": ("mean", "sigma"),
-    "qnormal": ("mean", "sigma", "step"),
-    "lognormal": ("mean", "sigma"),
-    "qlognormal": ("mean", "sigma", "step"),
-}
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def kind_of(spec: Any) -> str | None:
-    """The `_type` of a well-formed parameter; None for a group, a constant or a custom format."""
-    if isinstance(spec, dict) and isinstance(spec.get("_value"), list):
-        return spec["_type"] if spec.get("_type") in list(SHAPES) else None
-    return None
+from trialyard.core.distributions import Choice, Distribution, is_number, parse
 
 
 def contains(space: Any, point: Any) -> bool:
-    """Whether the space could have produced the point. Keys that it lacks are ignored."""
-    kind = kind_of(space)
-    if kind is None:
-        if isinstance(space, dict) and isinstance(point, dict):
-            return all(key in point and contains(spec, point[key]) for key, spec in space.items())
-        if isinstance(space, list) and isinstance(point, list):
-            return len(space) == len(point) and all(map(contains, space, point))
-        return bool(space == point)
-    if kind == "choice":
-        return any(contains(option, point) for option in space["_value"])
-    if not is_number(point) or not math.isfinite(point) or ("log" in kind and point <= 0):
-        return False
-    if "normal" in kind:
-        return True
-    low, high = map(float, space["_value"][:2])
-    if kind == "randint":
-        return low <= point < high and point == int(point)
-    return low <= point <= high or math.isclose(point, low) or math.isclose(point, high)
+    """Whether the point lies in the space. Keys that the space lacks are ignored."""
+    distribution = parse(space)
+    if isinstance(distribution, Choice):
+        return any(contains(option, point) for option in distribution.options)
+    if distribution:
+        return distribution.contains(point)
+    if isinstance(space, dict) and isinstance(point, dict):
+        return all(key in point and contains(spec, point[key]) for key, spec in space.items())
+    if isinstance(space, list) and isinstance(point, list):
+        return len(space) == len(point) and all(map(contains, space, point))
+    return bool(space == point)
 
 
 def with_whole_numbers(space: Any, point: Any) -> Any:
     """The point, with an `int` wherever the space's bounds and step are whole."""
-    kind = kind_of(space)
-    if kind == "choice" and isinstance(point, dict):
-        named = (o for o in space["_value"] if isinstance(o, dict) and "_name" in o)
-        space = next((option for option in named if option["_name"] == point.get("_name")), None)
-    elif kind and kind.startswith("q") and is_number(point):
-        grid = space["_value"][2:] if "normal" in kind else space["_value"]
-        whole = all(is_number(number) and number % 1 == 0 for number in [*grid, point])
-        return int(point) if whole else point
+    distribution = parse(space)
+    if isinstance(distribution, Choice):
+        space = next(iter(distribution.groups_named(point)), None)
+    elif distribution and distribution.is_whole and is_number(point) and point % 1 == 0:
+        return int(point)
     if isinstance(space, dict) and isinstance(point, dict):
         return {key: with_whole_numbers(space.get(key), value) for key, value in point.items()}
     return point
+
+
+def distributions_of(space: Any, point: Any, name: str = "") -> Iterator[tuple[str, Distribution]]:
+    """The dotted name and the distribution of each parameter that led to the point."""
+    groups = [space]
+    if distribution := parse(space):
+        yield name, distribution
+        groups = distribution.options if isinstance(distribution, Choice) else []
+    for group in groups if isinstance(point, dict) else []:
+        if isinstance(group, dict) and group.get("_name") == point.get("_name"):
+            for key in (key for key in group if key in point):
+                yield from distributions_of(
+                    group[key], point[key], f"{name}.{key}" if name else key
+                )
 
 
 def point_key(point: Any) -> str:

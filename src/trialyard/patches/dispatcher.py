@@ -18,7 +18,7 @@ from nni.runtime.tuner_command_channel import CommandType
 from trialyard.core.objective import DIRECTION_VARIABLE, Objective, is_diverged, score_of
 from trialyard.core.space import contains, point_key, with_whole_numbers
 from trialyard.core.status import Status
-from trialyard.search.journal import Journal
+from trialyard.search.history import MultiFidelityTuner, Outcome
 
 _logger = logging.getLogger("nni.dispatcher")
 
@@ -41,8 +41,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         self._takes_any_metric = type(tuner).__name__ != self._builtin
         configured = Objective.if_stated(os.environ.get(DIRECTION_VARIABLE))
         self._objective = _objective(tuner) or configured or _objective(assessor)
-        journal = getattr(tuner, "_journal", None)  # our own tuner learns from whole curves
-        self._journal = journal if isinstance(journal, Journal) else None
+        self._multi_fidelity = tuner if isinstance(tuner, MultiFidelityTuner) else None
         self._space: Any = None
         self._next_id = 0
         self._issued: dict[Any, Any] = {}  # id -> parameters, of trials that the tuner awaits
@@ -50,7 +49,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         self._finals: dict[Any, Any] = {}
         self._scored: set[Any] = set()
         self._curves: dict[str, dict[int, Any]] = {}
-        self._condemned: set[str] = set()
+        self._stopped: set[str] = set()
         self._tried: Counter[str] = Counter()
         self._tried_before: Counter[str] = Counter()  # those that the tuner may offer again
         self._results: list[dict[str, Any]] = []
@@ -112,10 +111,11 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         trial_id, metric = data.get("trial_job_id", ""), nni.load(data["value"])
         if data["type"] == "PERIODICAL":
             self._curves.setdefault(trial_id, {})[data["sequence"]] = metric
-            if trial_id not in self._condemned and self._is_hopeless(trial_id):
-                if self._journal and self._journal.is_starting_point(data["parameter_id"]):
+            if trial_id not in self._stopped and self._should_stop(trial_id):
+                tuner = self._multi_fidelity
+                if tuner and not tuner.may_stop_early(data["parameter_id"]):
                     return
-                self._condemned.add(trial_id)
+                self._stopped.add(trial_id)
                 self.send(CommandType.KillTrialJob, nni.dump(trial_id))
         elif data["type"] == "FINAL" and data["parameter_id"] not in self._finals:
             self._finals[data["parameter_id"]] = metric
@@ -123,32 +123,31 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
 
     def handle_trial_end(self, data: dict[str, Any]) -> None:
         record = nni.load(data["hyper_params"])
-        parameter_id, trial_id, event = record["parameter_id"], data["trial_job_id"], data["event"]
-        curve = self._curves.get(trial_id)
-        self._write_journal(record, trial_id, event, self._finals.get(parameter_id))
-        if event == Status.EARLY_STOPPED and curve and parameter_id not in self._finals:
-            self._tell_score(parameter_id, trial_id, curve[max(curve)])
-        self._end_assessment(trial_id, event, self._finals.pop(parameter_id, None))
+        parameter_id, trial_id = record["parameter_id"], data["trial_job_id"]
+        status, curve = Status(data["event"]), self._curve(trial_id)
+        self._observe(record, trial_id, status, self._finals.get(parameter_id))
+        if status is Status.EARLY_STOPPED and curve and parameter_id not in self._finals:
+            self._tell_score(parameter_id, trial_id, curve[-1])
+        self._end_assessment(trial_id, status, self._finals.pop(parameter_id, None))
         if parameter_id in self._issued:
             # Tuners such as NNI's own take a failure to mean that no score came.
             success = parameter_id in self._scored or (
-                event == Status.SUCCEEDED and not self._builtin
+                status is Status.SUCCEEDED and not self._builtin
             )
             self.tuner.trial_end(parameter_id, success)
         self._issued.pop(parameter_id, None)
         self._inherited.pop(parameter_id, None)
         self._scored.discard(parameter_id)
 
-    def _write_journal(self, record: Any, trial_id: str, event: str | None, final: Any) -> None:
-        if self._journal is None:
-            return
-        # A trial that was added in the web UI has no parameter id.
-        trial = trial_id if record["parameter_id"] is None else record["parameter_id"]
-        self._journal.start(trial, record.get("parameters"))
-        self._journal.finish(trial, final)
-        if event:
-            curve = sorted(self._curves.get(trial_id, {}).items())
-            self._journal.end(trial, (metric for _, metric in curve), failed=event == Status.FAILED)
+    def _curve(self, trial_id: str) -> list[Any]:
+        return [metric for _, metric in sorted(self._curves.get(trial_id, {}).items())]
+
+    def _observe(self, record: Any, trial_id: str, status: Status, final: Any) -> None:
+        if self._multi_fidelity:
+            # A trial that was added in the web UI has no parameter id.
+            key = trial_id if record["parameter_id"] is None else record["parameter_id"]
+            outcome = Outcome(status, self._curve(trial_id), final)
+            self._multi_fidelity.observe_trial(key, record.get("parameters"), outcome)
 
     def _usable(self, metric: Any) -> Any:
         """The metric as an algorithm may see it, or None."""
@@ -158,9 +157,11 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
 
     def _tell_score(self, parameter_id: Any, trial_id: str, metric: Any) -> None:
         if parameter_id in self._inherited:
-            if self._journal:
-                self._journal.finish(parameter_id, metric)
-            self._import([{"parameter": self._inherited[parameter_id], "value": metric}])
+            point = self._inherited[parameter_id]
+            if self._multi_fidelity:
+                outcome = Outcome(Status.RUNNING, final=metric)
+                self._multi_fidelity.observe_trial(parameter_id, point, outcome)
+            self._import([{"parameter": point, "value": metric}])
         elif parameter_id in self._issued and (value := self._usable(metric)) is not None:
             point = self._issued[parameter_id]
             self._scored.add(parameter_id)
@@ -173,23 +174,23 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         if self._builtin in _RELEARNING:
             self._results += results
 
-    def _is_hopeless(self, trial_id: str) -> bool:
+    def _should_stop(self, trial_id: str) -> bool:
         if self.assessor is None:
             return False
-        values = (self._usable(metric) for _, metric in sorted(self._curves[trial_id].items()))
+        values = map(self._usable, self._curve(trial_id))
         history = [value for value in values if value is not None]
         verdict = self.assessor.assess_trial(trial_id, history) if history else True
         if not isinstance(verdict, bool | AssessResult):
             raise TypeError(f"assess_trial must return an AssessResult, not {verdict!r}")
         return verdict in (False, AssessResult.Bad)
 
-    def _end_assessment(self, trial_id: str, event: str, final: Any) -> None:
-        self._condemned.discard(trial_id)
+    def _end_assessment(self, trial_id: str, status: Status, final: Any) -> None:
+        self._stopped.discard(trial_id)
         curve = self._curves.pop(trial_id, None)
         if curve and self.assessor is not None:
             # A diverged curve is no yardstick for the others.
             is_sound = not any(map(is_diverged, [final, *curve.values()]))
-            self.assessor.trial_end(trial_id, event == Status.SUCCEEDED and is_sound)
+            self.assessor.trial_end(trial_id, status is Status.SUCCEEDED and is_sound)
 
     def handle_import_data(self, data: list[Any]) -> None:
         results = [entry for entry in data if isinstance(entry, dict) and "value" in entry]
@@ -217,14 +218,17 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
             if isinstance(parameter_id, int):
                 self._next_id = max(self._next_id, parameter_id + 1)
             self._note_tried(trial["parameters"])
-            event, final = trial.get("event"), _decoded(trial.get("final"))
+            status, final = (
+                Status(trial.get("event") or Status.RUNNING),
+                _decoded(trial.get("final")),
+            )
             if trial.get("curve"):
                 self._curves[trial_id] = {step: _decoded(text) for step, text in trial["curve"]}
-            self._write_journal(trial, trial_id, event, final)
-            if event and trial.get("curve"):
-                self._is_hopeless(trial_id)
-                self._end_assessment(trial_id, event, final)
-            if not event and parameter_id is not None:
+            self._observe(trial, trial_id, status, final)
+            if status is not Status.RUNNING and trial.get("curve"):
+                self._should_stop(trial_id)
+                self._end_assessment(trial_id, status, final)
+            if status is Status.RUNNING and parameter_id is not None:
                 self._inherited[parameter_id] = trial["parameters"]
         self._tried_before = self._tried.copy()
 

@@ -6,41 +6,40 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
+from trialyard.core.distributions import Choice, RandInt, parse
 from trialyard.patches.tools import Function, replace
 
-POLISHED_DRAWS = 5  # the best few do the work of NNI's hundreds of random starts
+RESTARTS = 5  # the best few do the work of NNI's hundreds of random starts
 
 
-def _limits(spec: dict[str, Any]) -> tuple[float, float]:
-    values = spec["_value"] if spec["_type"] == "choice" else spec["_value"][:2]
-    return min(values), max(values) - (spec["_type"] == "randint")
+def _distributions(space: Any) -> list[Any]:
+    return [parse(spec) for spec in space.bounds]
 
 
 def _snap(space: Any, points: np.ndarray) -> np.ndarray:
     """Move each row to the nearest point of the space."""
-    for column, spec in zip(points.T, space.bounds, strict=True):
-        kind, values = spec["_type"], np.array(spec["_value"], dtype=float)
-        if kind == "choice":
-            column[:] = values[np.abs(column[:, None] - values).argmin(axis=1)]
-        elif kind == "randint" or kind.startswith("q"):
-            step = 1 if kind == "randint" else values[2]
-            column[:] = np.round(column / step) * step
-        column[:] = np.clip(column, *_limits(spec))
+    for column, distribution in zip(points.T, _distributions(space), strict=True):
+        if isinstance(distribution, Choice):
+            options = np.array(distribution.options, dtype=float)
+            column[:] = options[np.abs(column[:, None] - options).argmin(axis=1)]
+        elif distribution.step:
+            column[:] = np.round(column / distribution.step) * distribution.step
+        column[:] = np.clip(column, *distribution.bounds)
     return points
 
 
 def _draw(space: Any, count: int) -> np.ndarray:
     random, columns = space._random_state, []
-    for spec in space.bounds:
-        kind, values = spec["_type"], spec["_value"]
-        if kind == "choice":
-            columns.append(random.choice(values, count))
-        elif kind == "randint":
-            columns.append(random.randint(*values, count))
-        elif "log" in kind:
-            columns.append(np.exp(random.uniform(*np.log(values[:2]), count)))
+    for distribution in _distributions(space):
+        low, high = distribution.bounds
+        if isinstance(distribution, Choice):
+            columns.append(random.choice(distribution.options, count))
+        elif isinstance(distribution, RandInt):
+            columns.append(random.randint(low, high + 1, count))
+        elif distribution.log:
+            columns.append(np.exp(random.uniform(*np.log([low, high]), count)))
         else:
-            columns.append(random.uniform(*values[:2], count))
+            columns.append(random.uniform(low, high, count))
     return _snap(space, np.column_stack(columns).astype(float))
 
 
@@ -53,15 +52,15 @@ def suggest_within_the_space(tuner: ModuleType) -> None:
 
     @replace(tuner)
     def acq_max(f_acq: Function, gp: Any, y_max: float, space: Any, **sizes: Any) -> Any:
-        def promise(points: np.ndarray) -> np.ndarray:
+        def acquisition(points: np.ndarray) -> np.ndarray:
             return np.nan_to_num(f_acq(points, gp=gp, y_max=y_max), nan=-1e300)
 
         points = _draw(space, int(sizes["num_warmup"]))
-        starts = points[np.argsort(promise(points))[-POLISHED_DRAWS:]]
-        bounds = [_limits(spec) for spec in space.bounds]
-        polished = [minimize(lambda x: -promise(x[None])[0], x, bounds=bounds).x for x in starts]
-        finalists = np.vstack([starts, _snap(space, np.array(polished))])
-        return finalists[promise(finalists).argmax()]
+        starts = points[np.argsort(acquisition(points))[-RESTARTS:]]
+        bounds = [distribution.bounds for distribution in _distributions(space)]
+        optima = [minimize(lambda x: -acquisition(x[None])[0], x, bounds=bounds).x for x in starts]
+        finalists = np.vstack([starts, _snap(space, np.array(optima))])
+        return finalists[acquisition(finalists).argmax()]
 
 
 def learn_from_every_score(tuner: ModuleType) -> None:

@@ -25,7 +25,7 @@ PATCHES: dict[str, list[str]] = {
     "nni.algorithms.hpo.gridsearch_tuner": ["tuners.restart_grid"],
     "nni.algorithms.hpo.hyperband_advisor": _BRACKETS,
     "nni.algorithms.hpo.pbt_tuner": ["tuners.resume_from_whole_generation"],
-    "nni.algorithms.hpo.tpe_tuner": ["tuners.forget_old_space"],
+    "nni.algorithms.hpo.tpe_tuner": ["tuners.forget_old_space", "tuners.import_past_a_zero"],
     "nni.experiment.config.experiment_config": ["experiment.read_spaces_as_meant"],
     "nni.experiment.experiment": [
         "experiment.check_before_start",

@@ -26,11 +26,7 @@ def _start(launcher: ModuleType, experiment: Any, args: Namespace) -> None:
         _logger.info('To stop the experiment run "nnictl stop %s"', experiment.id)
 
 
-def _needs_legacy_launcher(path: Path) -> bool:
-    from trialyard.config.files import read_document
-    from trialyard.config.findings import Findings
-
-    document = read_document(path, Findings(str(path)), is_config=True)
+def _needs_legacy_launcher(document: Any) -> bool:
     platform = document.get("trainingServicePlatform") if isinstance(document, dict) else None
     if platform in ("kubeflow", "frameworkcontroller"):
         return document.get(f"{platform}Config", {}).get("reuse") is False
@@ -42,13 +38,17 @@ def create_checked(launcher: ModuleType) -> None:
 
     @wrap(launcher)
     def create_experiment(original: Function, args: Namespace) -> None:
-        from trialyard.config.experiment import load_config
+        from trialyard.config.experiment import config_from
+        from trialyard.config.files import read_document
+        from trialyard.config.findings import Findings
 
-        if _needs_legacy_launcher(Path(args.config)):
+        findings = Findings(str(Path(args.config)))
+        document = read_document(Path(args.config), findings, is_config=True)
+        if _needs_legacy_launcher(document):
             _logger.warning("This NNI 1 platform runs on NNI's old launcher, without any repair.")
             return original(args)
-        config, warnings = load_config(Path(args.config))
-        for warning in warnings:
+        config = config_from(document, findings)
+        for warning in findings.warnings:
             _logger.warning("%s", warning)
         config._is_checked = True
         experiment = launcher.Experiment(config)

@@ -38,6 +38,17 @@ def forget_old_space(tpe: ModuleType) -> None:
         original(self, space)
 
 
+def import_past_a_zero(tpe: ModuleType) -> None:
+    """TPE issues 0 for a `qlognormal`, and dies of its logarithm when that result is imported."""
+
+    @wrap(tpe)
+    def format_parameters(original: Function, point: Any, space: Any) -> Any:
+        try:
+            return original(point, space)
+        except ValueError:
+            return {}  # so nothing is learnt from it
+
+
 def refill_population(evolution: ModuleType) -> None:
     """Evolution dies when its whole population is running."""
 

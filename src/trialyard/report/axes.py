@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from trialyard.core.space import is_number
+from trialyard.core.distributions import is_number
 from trialyard.text import brief
 
 MOST_TICKS = 9

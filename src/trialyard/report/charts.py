@@ -3,10 +3,11 @@
 import math
 from typing import Any, TypeVar
 
+from trialyard.core.distributions import Numeric
 from trialyard.core.objective import Direction
+from trialyard.core.space import distributions_of
 from trialyard.report.axes import Axis, axis_of, spans_magnitudes
 from trialyard.report.importance import Importance
-from trialyard.report.ranges import specs_of
 from trialyard.results.experiment import Experiment
 from trialyard.results.formats import spread
 from trialyard.results.records import TrialRecord
@@ -101,8 +102,8 @@ def curves_chart(ranked: list[TrialRecord], is_log: bool) -> dict[str, Any] | No
 
 def parameter_axes(space: dict[str, Any], trials: list[TrialRecord]) -> list[Axis]:
     """An axis for each parameter that varied."""
-    specs = (spec for t in thinned(trials, MOST_LINES) for spec in specs_of(space, t.parameters))
-    logs = {name: "log" in kind for name, kind, _ in specs if kind != "choice"}
+    found = (distributions_of(space, trial.parameters) for trial in thinned(trials, MOST_LINES))
+    logs = {name: one.log for some in found for name, one in some if isinstance(one, Numeric)}
     columns = spread([trial.parameters for trial in trials])
     axes = (axis_of(name, values, logs.get(name)) for name, values in columns.items())
     return [axis for axis in axes if len(set(axis.positions)) > 1]

@@ -10,6 +10,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from trialyard.core.layout import DATABASE
+from trialyard.core.space import distributions_of
 from trialyard.core.status import Status
 from trialyard.errors import InputError
 from trialyard.files import write_output
@@ -92,17 +93,12 @@ def _content(experiment: Experiment) -> dict[str, Any]:
 
 
 def _best(experiment: Experiment, best: TrialRecord, starts: list[Any]) -> dict[str, Any]:
-    found = ranges.specs_of(experiment.space, best.parameters)
-    specs = {name: (kind, values) for name, kind, values in found}
+    distributions = dict(distributions_of(experiment.space, best.parameters))
     parameters = []
     for name, value in flattened(best.parameters).items():
         row = {"name": name, "value": value}
-        if name in specs:
-            kind, values = specs[name]
-            row |= {
-                "range": ranges.describe(kind, values),
-                "edge": ranges.edge_of(kind, values, value),
-            }
+        if found := distributions.get(name):
+            row |= {"range": ranges.describe(found), "edge": ranges.edge_of(found, value)}
         parameters.append(row)
     before = [start for start in starts if start["time"] <= (best.ended or 0)]
     return {

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from nni.experiment.config.utils import parse_time
 from rich import progress as bars
 from rich.text import Text
 
+from trialyard.core.distributions import Choice, parse
 from trialyard.core.layout import MODEL_FOLDER, TRIALS
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.status import Status
@@ -93,12 +93,12 @@ def _grid_size(config: dict[str, Any]) -> int | None:
     """The number of trials of a grid search over plain choices."""
     if str((config.get("tuner") or {}).get("name")).lower() != "gridsearch":
         return None
-    specs = (config.get("searchSpace") or {}).values()
-    if all(isinstance(spec, dict) and spec.get("_type") == "choice" for spec in specs):
-        options = [spec["_value"] for spec in specs]
-        if not any(isinstance(option, dict | list) for some in options for option in some):
-            return math.prod(map(len, options))
-    return None
+    size = 1
+    for one in map(parse, (config.get("searchSpace") or {}).values()):
+        if not isinstance(one, Choice) or any(isinstance(o, dict | list) for o in one.options):
+            return None
+        size *= len(one.options)
+    return size
 
 
 def _line(trial: TrialRecord) -> str:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from trialyard.core.objective import DIRECTIONS
+from trialyard.core.distributions import is_nested
+from trialyard.core.objective import DIRECTIONS, Objective
 from trialyard.errors import InputError, suggest
 from trialyard.search.constraints import EXAMPLE, Rule, read_rule
-from trialyard.search.cube import Cube, Point
-from trialyard.search.dimensions import is_nested
+from trialyard.search.encoding import Point, UnitCube
 
 Problem = tuple[str, str]  # the argument, and what is wrong with it
 
@@ -20,11 +20,9 @@ def _is_list_of(value: Any, *kinds: type) -> bool:
 
 def problems_alone(arguments: dict[str, Any]) -> Iterator[Problem]:
     for name, value in arguments.items():
-        if name == "optimize_mode" and value not in DIRECTIONS:
-            yield name, f"unknown {value!r:.60}; {suggest(value, DIRECTIONS)}"
-        elif value is None:
+        if value is None:
             continue
-        elif name == "seed" and not (isinstance(value, int | np.integer) and value >= 0):
+        if name == "seed" and not (isinstance(value, int | np.integer) and value >= 0):
             yield name, f"must be a whole number from 0 up, not {value!r:.60}"
         elif name == "initial_points" and not _is_list_of(value, dict):
             yield name, f"must be a list of points, as in [{{lr: 0.01}}], not {value!r:.60}"
@@ -34,13 +32,18 @@ def problems_alone(arguments: dict[str, Any]) -> Iterator[Problem]:
             yield name, f"must be an experiment's id or folder, in quotes, not {value!r:.60}"
 
 
-def require_sound(**arguments: Any) -> None:
+def checked_objective(optimize_mode: Any, **arguments: Any) -> Objective:
+    """Raises InputError if any argument is wrong."""
+    if (objective := Objective.if_stated(optimize_mode)) is None:
+        hint = suggest(optimize_mode, DIRECTIONS)
+        raise InputError(f"optimize_mode: unknown {optimize_mode!r:.60}; {hint}")
     for name, problem in problems_alone(arguments):
         raise InputError(f"{name}: {problem}")
+    return objective
 
 
 def read_rules(
-    constraints: list[Any], cube: Cube, strict: bool
+    constraints: list[Any], cube: UnitCube, strict: bool
 ) -> tuple[list[Rule], list[Problem]]:
     rules, problems = [], []
     for number, rule in enumerate(constraints):
@@ -51,8 +54,8 @@ def read_rules(
     return rules, problems
 
 
-def why_outside(point: Point, cube: Cube) -> str | None:
-    """Why a starting point, which may leave parameters out, is not in the space."""
+def why_outside(point: Point, cube: UnitCube) -> str | None:
+    """Why an initial point, which may leave parameters out, is not in the space."""
     for name, value in point.items():
         if (row := cube.row({name: value}, cube.middle)) is None:
             return f"{name}: {value!r:.60} is outside the space"

@@ -3,8 +3,8 @@
 import numpy as np
 
 from trialyard.search.constraints import Rule
-from trialyard.search.cube import Cube
-from trialyard.search.dimensions import Choice
+from trialyard.search.dimensions import Categories
+from trialyard.search.encoding import UnitCube
 
 Array = np.ndarray
 
@@ -15,7 +15,7 @@ MOST_TESTED = 2**15  # testing a point against the constraints is far slower tha
 
 class Candidates:
     def __init__(
-        self, cube: Cube, rules: list[Rule], tried: Array, rng: np.random.Generator
+        self, cube: UnitCube, rules: list[Rule], tried: Array, rng: np.random.Generator
     ) -> None:
         self._cube, self._rules, self._rng = cube, rules, rng
         self._tried = cube.keys(tried)
@@ -42,7 +42,7 @@ class Candidates:
         rng, columns = self._rng, self._cube.columns
         rows = centres[rng.integers(len(centres), size=count)]
         moved = rows + rng.normal(size=rows.shape) * rng.choice([0.04, 0.15, 0.3], (count, 1))
-        is_choice = np.array([isinstance(column.dimension, Choice) for column in columns])
+        is_choice = np.array([isinstance(column.dimension, Categories) for column in columns])
         moved = np.where(is_choice, rng.random(rows.shape), moved)
         return self.usable(
             np.where(rng.random(rows.shape) < min(0.5, 3 / len(columns)), moved, rows)

@@ -9,10 +9,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from trialyard.core.space import is_number
+from trialyard.core.distributions import is_nested, is_number
 from trialyard.errors import InputError, suggest
-from trialyard.search.cube import Column, Cube, Point, value_at
-from trialyard.search.dimensions import Choice, is_nested
+from trialyard.search.dimensions import Categories
+from trialyard.search.encoding import Column, Point, UnitCube, value_at
 
 Term = Callable[[Point], Any]
 Rule = Callable[[Point], bool]
@@ -36,7 +36,7 @@ NUMERIC = {
 COMPARISONS = [*NUMERIC, "==", "!=", "in", "not in"]
 
 
-def read_rule(rule: Any, cube: Cube, strict: bool) -> Rule:
+def read_rule(rule: Any, cube: UnitCube, strict: bool) -> Rule:
     """A test of points. Raises InputError if the rule is malformed or does not fit the space.
 
     Unless `strict`, it may name options that the space lacks, as it will after an edit.
@@ -52,7 +52,7 @@ def read_rule(rule: Any, cube: Cube, strict: bool) -> Rule:
     return holds
 
 
-def _read(rule: Any, cube: Cube, strict: bool) -> Rule:
+def _read(rule: Any, cube: UnitCube, strict: bool) -> Rule:
     if isinstance(rule, dict) and rule.keys() == {"if", "then"}:
         condition, consequence = (_read(rule[part], cube, strict) for part in ("if", "then"))
         return lambda point: not condition(point) or consequence(point)
@@ -80,12 +80,12 @@ def _equal(left: Any, right: Any) -> bool:
     return math.isclose(left, right) if is_number(left) and is_number(right) else left == right
 
 
-def _columns(name: Any, cube: Cube) -> list[Column]:
+def _columns(name: Any, cube: UnitCube) -> list[Column]:
     return [column for column in cube.columns if column.name == name]
 
 
-def _options(name: Any, cube: Cube) -> list[Any]:
-    choices = [c.dimension for c in _columns(name, cube) if isinstance(c.dimension, Choice)]
+def _options(name: Any, cube: UnitCube) -> list[Any]:
+    choices = [c.dimension for c in _columns(name, cube) if isinstance(c.dimension, Categories)]
     return [_plain(option) for choice in choices for option in choice.options]
 
 
@@ -93,14 +93,14 @@ def _plain(value: Any) -> Any:
     return value["_name"] if is_nested(value) else value
 
 
-def _parameter(name: str, cube: Cube) -> Term:
+def _parameter(name: str, cube: UnitCube) -> Term:
     if not (columns := _columns(name, cube)):
         hint = suggest(name, (column.name for column in cube.columns))
         raise InputError(f"the space has no parameter {name!r:.60}; {hint}")
     return lambda point: _plain(value_at(point, columns[0].path))
 
 
-def _number(term: Any, cube: Cube) -> Term:
+def _number(term: Any, cube: UnitCube) -> Term:
     if is_number(term) and abs(term) < LARGEST:
         return lambda _: float(term)
     if isinstance(term, str):
@@ -115,7 +115,7 @@ def _number(term: Any, cube: Cube) -> Term:
     raise InputError(f"{term!r:.60} is no parameter, number, {{sum: [...]}} or {{product: [...]}}")
 
 
-def _compared_with(left: Any, term: Any, cube: Cube, strict: bool) -> Term:
+def _compared_with(left: Any, term: Any, cube: UnitCube, strict: bool) -> Term:
     """Text is one of the left side's options if it can be, and else a parameter's name."""
     options = _options(left, cube)
     if term in options:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from trialyard.core.space import contains, is_number, point_key
+from trialyard.core.distributions import Choice, Normal, Numeric, RandInt, is_nested, is_number
+from trialyard.core.space import contains, point_key
+from trialyard.errors import InputError
 
 Array = np.ndarray
 
@@ -17,25 +19,25 @@ NORMAL_TAIL = 1e-3  # the search likes edges, and a normal distribution has none
 class Range:
     """A numeric parameter. Uniform positions give the distribution that NNI defines for it."""
 
-    def __init__(self, kind: str, numbers: list[Any]) -> None:
-        first, second, *step = map(float, numbers)
-        self.is_log, self.is_normal = "log" in kind, "normal" in kind
-        self.step = step[0] if step else 0.0
-        self.bounds = (-math.inf, math.inf) if self.is_normal else (first, second)
-        if self.is_normal:
-            self.start, self.width = first, second
-        elif kind == "randint":
-            self.bounds, self.step = (math.ceil(first), math.ceil(second) - 1), 1.0
-            self.start, self.width = self.bounds[0] - 0.5, self.bounds[1] - self.bounds[0] + 1.0
+    def __init__(self, distribution: Numeric) -> None:
+        if not all(map(math.isfinite, distribution.numbers)):
+            raise InputError(
+                f"{distribution.kind} needs finite numbers, not {distribution.numbers}"
+            )
+        self.distribution, self.step = distribution, distribution.step
+        self.is_log, self.is_normal = distribution.log, isinstance(distribution, Normal)
+        self.bounds = low, high = tuple(map(float, distribution.bounds))
+        if isinstance(distribution, Normal):
+            self.start, self.width = float(distribution.mean), float(distribution.sigma)
+        elif isinstance(distribution, RandInt):
+            self.start, self.width = low - 0.5, high - low + 1
         else:
-            self.start, end = np.log([first, second]) if self.is_log else (first, second)
+            self.start, end = np.log([low, high]) if self.is_log else (low, high)
             self.width = end - self.start
-        grid = [self.step, *filter(math.isfinite, self.bounds)]
-        self.is_whole = self.step > 0 and all(number % 1 == 0 for number in grid)
 
     def values(self, positions: Array) -> list[Any]:
         numbers = self._numbers(positions).tolist()
-        if self.is_whole:
+        if self.distribution.is_whole:
             return [int(number) for number in numbers]
         # Short enough to type again, and free of noise such as 0.30000000000000004.
         low, high = self.bounds
@@ -43,13 +45,9 @@ class Range:
 
     def position(self, value: Any, margin: float = 0) -> float | None:
         """With a margin, a value may lie that many widths of the range beyond it."""
-        if not is_number(value) or not math.isfinite(value) or (self.is_log and value < 0):
+        if not self.distribution.is_on_scale(value):
             return None
-        low, high = self.bounds
-        inside = low <= value <= high or math.isclose(value, low) or math.isclose(value, high)
-        if self.is_whole and value % 1:
-            return None
-        if inside:
+        if self.distribution.contains(value):
             return float(self._positions(np.array([value], float))[0])
         beyond = float(self._positions(np.array([value], float), math.inf)[0])
         return beyond if 0.5 < abs(beyond - 0.5) < 0.5 + margin else None
@@ -84,11 +82,11 @@ class Range:
         return ndtr(positions) if self.is_normal else positions.clip(-margin, 1 + margin)
 
 
-class Choice:
+class Categories:
     """A list of options, each in an equal share of the line."""
 
-    def __init__(self, options: list[Any]) -> None:
-        distinct = list({point_key(option): option for option in options}.values())
+    def __init__(self, choice: Choice) -> None:
+        distinct = list({point_key(option): option for option in choice.options}.values())
         self.is_ordered = len(distinct) > 2 and all(map(is_number, distinct))
         self.options = sorted(distinct) if self.is_ordered else distinct
         self._places = {point_key(option): index for index, option in enumerate(self.options)}
@@ -101,15 +99,10 @@ class Choice:
 
     def position(self, value: Any, margin: float = 0) -> float | None:
         if is_nested(value):
-            named = [
-                index
-                for index, option in enumerate(self.options)
-                if is_nested(option) and option["_name"] == value["_name"]
-            ]
-            fitting = [index for index in named if contains(self.options[index], value)]
-            place = next(iter(fitting + named), None)  # a partial point fits by its name alone
-        else:
-            place = self._places.get(point_key(value))
+            named = Choice(self.options).groups_named(value)
+            # A partial point fits by its name alone.
+            value = next(iter([group for group in named if contains(group, value)] + named), value)
+        place = self._places.get(point_key(value))
         return None if place is None else (place + 0.5) / len(self.options)
 
     def snap(self, positions: Array) -> Array:
@@ -121,7 +114,3 @@ class Choice:
             return [positions[:, None]]
         labels = self.indices(positions)[:, None] == np.arange(len(self.options))
         return [positions[:, None], labels * 0.25] if self.is_ordered else [labels * 0.5]
-
-
-def is_nested(option: Any) -> bool:
-    return isinstance(option, dict) and "_name" in option

@@ -11,16 +11,16 @@ def normal_ranks(scores: np.ndarray) -> np.ndarray:
     return ndtri(places / (2 * len(scores)))
 
 
-def merits_of(scores: np.ndarray) -> np.ndarray:
-    """Normal ranks for the worse half, and distances from the median for the better.
+def warped(scores: np.ndarray) -> np.ndarray:
+    """Output warping: the worse half as normal ranks, the better as distances from the median.
 
     Ranks alone blow up the tiny differences among the many trials near the best one.
     """
-    merits = normal_ranks(scores)
-    is_better = merits > 0
+    targets = normal_ranks(scores)
+    is_better = targets > 0
     middle = scores[~is_better].max(initial=-np.inf)
     if is_better.any() and np.isfinite(middle):
         leads = scores[is_better] - middle
         leads /= leads.max()  # or their squares could overflow
-        merits[is_better] = leads / np.sqrt(np.mean(leads**2))
-    return merits
+        targets[is_better] = leads / np.sqrt(np.mean(leads**2))
+    return targets

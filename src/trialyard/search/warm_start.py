@@ -3,21 +3,19 @@
 from pathlib import Path
 
 from trialyard.core.objective import Objective
-from trialyard.core.status import Status
 from trialyard.errors import InputError
 from trialyard.results.experiment import open_experiment
-from trialyard.search.journal import Entry, Journal
+from trialyard.search.history import History, Outcome, Trial
 
 
-def earlier_trials(exp: str | Path, direction: str) -> list[Entry]:
+def earlier_trials(exp: str | Path, objective: Objective) -> list[Trial]:
     """Best first. The earlier experiment's own direction holds, since its metric may differ."""
     experiment = open_experiment(exp)
-    journal = Journal(Objective.of_config(experiment.config) or Objective.to(direction))
+    history = History(Objective.of_config(experiment.config) or objective)
     for trial in experiment.trials:
         if trial.was_judged:
-            journal.start(trial.id, trial.parameters)
-            journal.finish(trial.id, trial.score if trial.succeeded else None)
-            journal.end(trial.id, trial.curve, failed=trial.status == Status.DIVERGED)
+            outcome = Outcome(trial.status, trial.curve, trial.score if trial.succeeded else None)
+            history.record(trial.id, trial.parameters, outcome)
     if problem := experiment.why_no_best():
         raise InputError(problem)
-    return sorted(journal.entries, key=lambda entry: -entry.final)
+    return sorted(history.trials, key=lambda trial: -trial.final)

@@ -6,9 +6,8 @@ from typing import Any
 import nni
 
 from trialyard.core.objective import is_diverged, score_of
+from trialyard.search.encoding import Point
 from trialyard.search.tuner import Tuner
-
-Point = dict[str, Any]
 
 
 class StagedTuner(Tuner):
@@ -32,8 +31,7 @@ class StagedTuner(Tuner):
             raise nni.NoMoreTrialError("the long trial is the last")
         if not self._scored:
             return super().generate_parameters(parameter_id) | self._long
-        best = max if self.optimize_mode == "maximize" else min
-        return best(self._scored, key=lambda one: one[0])[1] | self._long
+        return min(self._scored, key=lambda one: self._objective.losses(one[0]))[1] | self._long
 
     def receive_trial_result(
         self, parameter_id: int, parameters: Point, value: Any, **_: Any

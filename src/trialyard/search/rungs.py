@@ -1,4 +1,4 @@
-"""Learns from the curves so far at which epochs trials can be told apart, and how well."""
+"""Rungs, the epochs at which trials are compared, and how well each predicts the final ranking."""
 
 import math
 from collections.abc import Sequence
@@ -9,40 +9,40 @@ from trialyard.search.ranks import normal_ranks
 
 Curve = Sequence[float]
 
-EARLIEST, LATEST = 0.05, 0.7  # of a trial's length; a long one gets one more checkpoint before
-RATIO = 3  # between one checkpoint's epoch and the next
-SURE, USELESS = 0.6, 0.1  # agreement between an epoch's order and a later one
+EARLIEST, LATEST = 0.05, 0.7  # of a trial's length; a long one gets one more rung before
+REDUCTION_FACTOR = 3  # between one rung's epoch and the next
+RELIABLE, UNRELIABLE = 0.6, 0.1  # rank correlation between an epoch's order and a later one
 PRIOR_WEIGHT = 1.0  # a few finished trials outweigh it
-WITNESSES = 40  # the latest trials that went on are the ones that count
+WINDOW = 40  # only this many of the latest promoted trials count
 
 
-def checkpoints(length: int) -> list[int]:
+def rungs(length: int) -> list[int]:
     """The epochs at which a trial is judged, latest first. The last epoch is never one."""
     first = math.ceil(length * EARLIEST)
-    epochs = (round(first * RATIO**power) for power in range(2, -2, -1))
+    epochs = (round(first * REDUCTION_FACTOR**power) for power in range(2, -2, -1))
     return [epoch for epoch in epochs if min(first, 3) <= epoch <= LATEST * length]
 
 
-def trust_in(epoch: int, curves: Sequence[Curve], finished: list[Curve]) -> float:
-    """From 0, if the order at this checkpoint says nothing of the end, to 1."""
+def reliability_of(epoch: int, curves: Sequence[Curve], finished: list[Curve]) -> float:
+    """From 0, if the order at this rung says nothing of the end, to 1."""
     length = max(map(len, finished))
     later = [(curve, curve[-1]) for curve in finished]
-    trust = 0.0
-    for checkpoint in checkpoints(length):
-        if checkpoint < epoch:
+    reliability = 0.0
+    for rung in rungs(length):
+        if rung < epoch:
             break
-        reached = [curve for curve in curves if len(curve) >= checkpoint]
-        prior = SURE if checkpoint >= EARLIEST * length else USELESS
-        agreement = _agreement(checkpoint, reached, later[-WITNESSES:], prior)
-        trust = min(max((agreement - USELESS) / (SURE - USELESS), 0), 1)
-        # Few trials finish, so an earlier checkpoint is measured by this one. But where the length
+        reached = [curve for curve in curves if len(curve) >= rung]
+        prior = RELIABLE if rung >= EARLIEST * length else UNRELIABLE
+        correlation = _rank_correlation(rung, reached, later[-WINDOW:], prior)
+        reliability = min(max((correlation - UNRELIABLE) / (RELIABLE - UNRELIABLE), 0), 1)
+        # Few trials finish, so an earlier rung is measured by this one. But where the length
         # is itself searched, a lead at any epoch may only mean a shorter schedule.
-        if trust > 0.5 and min(map(len, finished)) == length:
-            later = [(curve, curve[checkpoint - 1]) for curve in reached]
-    return trust
+        if reliability > 0.5 and min(map(len, finished)) == length:
+            later = [(curve, curve[rung - 1]) for curve in reached]
+    return reliability
 
 
-def _agreement(
+def _rank_correlation(
     epoch: int, reached: list[Curve], later: list[tuple[Curve, float]], prior: float
 ) -> float:
     """From -1 to 1: how often the one of two trials that led at `epoch` still led later.

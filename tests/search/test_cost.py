@@ -6,7 +6,7 @@ import pytest
 
 from harness import choice
 from simulation import Search
-from trialyard.search import Tuner, journal
+from trialyard.search import Tuner, history
 
 SPACE = {"width": choice(1, 2, 4, 8, 16), "x": {"_type": "uniform", "_value": [0, 1]}}
 EPOCHS = 3
@@ -39,7 +39,7 @@ class TimedSearch(Search):
 def points(monkeypatch):
     def search(score, seconds, seed=0, workers=2):
         timed = TimedSearch(score, seconds, seed, workers)
-        monkeypatch.setattr(journal, "monotonic", lambda: timed.now)
+        monkeypatch.setattr(history, "monotonic", lambda: timed.now)
         return timed.run(24).points
 
     return search

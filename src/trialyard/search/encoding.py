@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trialyard.core.space import kind_of
-from trialyard.search.dimensions import Choice, Range, is_nested
+from trialyard.core.distributions import Choice, is_nested, parse
+from trialyard.search.dimensions import Categories, Range
 
 Array = np.ndarray
 Point = dict[str, Any]
@@ -16,7 +16,7 @@ Point = dict[str, Any]
 @dataclass(frozen=True)
 class Column:
     path: tuple[str, ...]  # the keys that lead to its value in a point
-    dimension: Range | Choice
+    dimension: Range | Categories
     parent: int | None  # the nested choice that it belongs to
     option: int  # and the option of that choice
 
@@ -25,7 +25,7 @@ class Column:
         return ".".join(map(str, self.path))
 
 
-class Cube:
+class UnitCube:
     def __init__(self, space: dict[str, Any]) -> None:
         self._space = space
         self.columns: list[Column] = []
@@ -37,22 +37,22 @@ class Cube:
 
     def _add_group(self, group: Point, path: tuple[str, ...], parent: int | None, at: int) -> None:
         for name, spec in group.items():
-            kind, index = kind_of(spec), len(self.columns)
-            if kind == "choice":
-                choice = Choice(spec["_value"])
+            distribution, index = parse(spec), len(self.columns)
+            if isinstance(distribution, Choice):
+                choice = Categories(distribution)
                 self.columns.append(Column((*path, name), choice, parent, at))
                 for number, option in enumerate(choice.options):
                     if is_nested(option):
                         self._add_group(option, (*path, name), index, number)
-            elif kind:
-                self.columns.append(Column((*path, name), Range(kind, spec["_value"]), parent, at))
+            elif distribution:
+                self.columns.append(Column((*path, name), Range(distribution), parent, at))
 
     def _in_use(self, rows: Array) -> Array:
         used = np.ones(rows.shape, bool)
         for index, column in enumerate(self.columns):
             if column.parent is not None:
                 choice = self.columns[column.parent].dimension
-                assert isinstance(choice, Choice)
+                assert isinstance(choice, Categories)
                 chosen = choice.indices(rows[:, column.parent]) == column.option
                 used[:, index] = used[:, column.parent] & chosen
         return used
@@ -104,7 +104,7 @@ class Cube:
             if position is None:
                 return None
             row[index] = position
-            if isinstance(column.dimension, Choice):
+            if isinstance(column.dimension, Categories):
                 chosen[index] = int(column.dimension.indices(row[[index]])[0])
         return row
 
