@@ -6,7 +6,6 @@ MAX_ROWS = 2_000_000
 MAX_COLUMNS = 4_000
 MAX_CELLS = 100_000_000
 MAX_BYTES = 2**30  # unpacked, for a file that is compressed
-MAX_CLASSES = 200
 
 
 def check_shape(name: str, rows: int, columns: int) -> None:

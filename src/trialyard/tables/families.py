@@ -32,6 +32,7 @@ class Job:
 class Family(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+    step_parameter: ClassVar[str]
     enough_steps: ClassVar[int]  # beyond these, time is better spent on more rows
 
     @property
@@ -40,7 +41,7 @@ class Family(BaseModel):
 
     @property
     def steps(self) -> int:
-        raise NotImplementedError
+        return getattr(self, self.step_parameter)
 
     def build(self, job: Job) -> Any:
         raise NotImplementedError
@@ -63,6 +64,7 @@ class Linear(Family):
 class Boosted(Family):
     """The defaults are scikit-learn's."""
 
+    step_parameter = "trees"
     enough_steps = 60
     trees: Count = 100
     learning_rate: Positive = 0.1
@@ -70,10 +72,6 @@ class Boosted(Family):
     min_leaf: Count = 20
     feature_share: Share = 1.0
     l2: Annotated[float, Field(ge=0)] = 0.0
-
-    @property
-    def steps(self) -> int:
-        return self.trees
 
     def build(self, job: Job) -> Any:
         kinds = ensemble.HistGradientBoostingRegressor, ensemble.HistGradientBoostingClassifier
@@ -91,15 +89,12 @@ class Boosted(Family):
 
 
 class Forest(Family):
+    step_parameter = "trees"
     enough_steps = 30
     splits: Literal["random", "best"] = "random"  # extra trees, or a random forest
     trees: Count = 60
     min_leaf: Count = 1
     feature_share: Share = 0.4
-
-    @property
-    def steps(self) -> int:
-        return self.trees
 
     def build(self, job: Job) -> Any:
         kinds = {
@@ -117,16 +112,13 @@ class Forest(Family):
 class Network(Family):
     """A multilayer perceptron, trained with Adam."""
 
+    step_parameter = "epochs"
     enough_steps = 8
     width: Count = 64
     layers: Count = 2
     epochs: Count = 30
     learning_rate: Positive = 0.003
     l2: Annotated[float, Field(ge=0)] = 0.01
-
-    @property
-    def steps(self) -> int:
-        return self.epochs
 
     def build(self, job: Job) -> Any:
         batch_size = min(int(np.clip(job.rows // 8, 8, 256)), job.rows)

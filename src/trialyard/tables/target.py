@@ -9,11 +9,10 @@ from trialyard.errors import InputError
 from trialyard.sheets import cell_text
 from trialyard.sheets.cell_text import listed, quoted
 from trialyard.sheets.dates import are_times, look_like_dates
-from trialyard.sheets.limits import MAX_CLASSES
 from trialyard.sheets.table import Table
 from trialyard.text import counted
 
-MIN_ROWS = 10
+MIN_ROWS, MAX_CLASSES = 10, 200
 FEW = 10  # so many distinct whole numbers, or fewer, are taken for classes
 
 
