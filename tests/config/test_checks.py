@@ -153,7 +153,9 @@ nested = st.builds(
 )
 
 
-@settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=80, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
 @given(ranges | nested)
 def test_a_space_is_refused_or_yields_only_its_own_points(lab, parameter):
     try:

@@ -71,7 +71,8 @@ def test_a_search_is_resumed_imported_into_edited_exhausted_and_warm_started_fro
     assert any(trial.status == "EARLY_STOPPED" for trial in trials[12:])
     experiment.stop()
 
-    settings = algorithms(warm_start=experiment.id, constraints=[["x", "!=", 5]])  # 5 is unknown
+    # Neither has a score to learn from, so either could be worth a try.
+    settings = algorithms(warm_start=experiment.id, constraints=[["x", "not in", [1, 5]]])
     warm = lab.create(TRIAL, SPACE, maxTrialNumber=4, **settings)
     assert values(warm.wait())[0] == (9, "b")
     assert all(abs(x - 9) <= 2 for x, _ in values(warm.trials()))
