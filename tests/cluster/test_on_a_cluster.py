@@ -167,7 +167,7 @@ def test_a_plain_scripts_metrics_logs_and_files_come_back(plain):
 
 def test_only_checkpoints_that_may_win_are_kept(plain):
     kept = {x for x, trial in plain.trials.items() if (trial.folder / "checkpoints").exists()}
-    assert kept == {0, 1, 2, 9, 10, 11}
+    assert kept == {9, 10, 11}
 
 
 def test_a_scripts_own_error_is_not_retried(plain):

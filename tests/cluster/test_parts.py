@@ -1,10 +1,13 @@
-"""What needs no cluster: flags, shipping, sending outputs home, and telling news from repeats."""
+"""What needs no cluster: flags, shipping, sending outputs back, and dropping repeated reports."""
 
 import io
 import json
 import os
 import zipfile
+from contextlib import closing
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from trialyard.config.cluster import Cluster, split_flags
@@ -128,7 +131,7 @@ def test_data_on_a_shared_disk_is_not_copied(lab, monkeypatch):
     rows = lab.write("data/rows.csv", "1")
     [_, wanted] = packed(lab, "a.py")[0].for_node(["a.py", "../data"])
     assert isinstance(wanted, Input)
-    assert inputs.local_copy(wanted, ask=None, notes=lab.folder) == rows.parent
+    assert inputs.local_copy(wanted, ask=None, scratch=lab.folder) == rows.parent
 
 
 def test_files_cross_whole_in_bounded_batches(tmp_path):
@@ -153,7 +156,7 @@ def test_a_checkpoint_is_replaced_at_home_only_by_a_whole_one(tmp_path):
     node, folder = tmp_path / "node", tmp_path / "home"
     node.mkdir()
     home = Receiver(folder, None, io.BytesIO(), io.BytesIO())
-    outputs = Outputs(node, tmp_path, lambda method, sent: getattr(home, method)(sent))
+    outputs = Outputs(node, lambda method, sent: getattr(home, method)(sent))
 
     def at_home(**when):
         outputs.send(**when)
@@ -169,6 +172,27 @@ def test_a_checkpoint_is_replaced_at_home_only_by_a_whole_one(tmp_path):
     (node / "trial.log").write_text("ab")
     assert at_home(is_at_rest=False) == {"1.pt": "first", "trial.log": "ab"}
     assert at_home(is_at_rest=False) == {"2.pt": "second", "trial.log": "ab"}
+
+
+@pytest.mark.parametrize(
+    ("use", "has_resumed"),
+    [
+        (lambda path: None, False),
+        (Path.stat, False),
+        (lambda path: path.write_text("anew"), False),
+        (Path.read_text, True),
+        (lambda path: (path.read_text(), path.unlink()), True),
+        (lambda path: np.memmap(path, mode="r").sum(), True),
+    ],
+)
+def test_a_retry_has_resumed_if_it_read_an_earlier_file(tmp_path, use, has_resumed):
+    (saved := tmp_path / "saved").write_text("earlier")
+    deliveries = []
+    with closing(Outputs(tmp_path, lambda _, sent: deliveries.append(sent))) as outputs:
+        use(saved)
+        outputs.send(is_at_rest=True)  # which itself reads a file that has changed
+        outputs.send({"type": "metric"}, is_at_rest=True)
+    assert deliveries[-1].has_resumed == has_resumed
 
 
 @pytest.mark.parametrize(

@@ -30,12 +30,15 @@ def with_strategy(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     return config | {"experimentType": "nas", "tuner": tuner}
 
 
-def read_trials_in_process(folder: Path) -> list[TrialRecord]:
-    """A one-shot search has none."""
-    history = folder / NAS_HISTORY
+def read_models(folder: Path) -> list[dict[str, Any]]:
+    """What a search without a manager has tried, as stored. A one-shot search stores none."""
     with _reading(folder):
-        models = _read(history)["models"] if history.exists() else []
-        return [_trial(number, model, folder) for number, model in enumerate(models)]
+        return _read(folder / NAS_HISTORY)["models"] if (folder / NAS_HISTORY).exists() else []
+
+
+def read_trials_in_process(folder: Path) -> list[TrialRecord]:
+    with _reading(folder):
+        return [_trial(number, model, folder) for number, model in enumerate(read_models(folder))]
 
 
 @contextlib.contextmanager

@@ -15,9 +15,6 @@ from trialyard.errors import InputError, TrialyardError
 
 DIAL_SECONDS = 5
 TRIES = 3
-_NO_CLIENT_SERVER = re.compile(
-    "Starting Ray client server failed|Proxy failed to Connect|in start_specific_server"
-)
 TOKEN_ADVICE = "copy ~/.ray/auth_token from the head, or set RAY_AUTH_TOKEN"
 
 
@@ -48,8 +45,9 @@ def connect(cluster: Cluster, code: Path | None = None) -> None:
         except Exception as error:  # Ray's depend on the kind of address, and some are gRPC's
             logging.exception("cannot connect")
             # The process that the head starts for each client now and then dies at once.
-            if not (tries_left and _NO_CLIENT_SERVER.search(str(error))):
-                raise explained(error, cluster) from None
+            problem, was_aborted = explained(error, cluster), type(error) is ConnectionAbortedError
+            if isinstance(problem, InputError) or not (was_aborted and tries_left):
+                raise problem from None
             ray.shutdown()
 
 
@@ -79,15 +77,16 @@ def _is_raylet(process: psutil.Process) -> bool:
 
 def explained(error: BaseException, cluster: Cluster) -> TrialyardError:
     """One line for an error of Ray's, which may come wrapped in other errors and tracebacks."""
-    text, cause = "", error
-    for _ in range(5):
-        text += f"\n{type(cause).__name__}: {cause}"
-        if (earlier := cause.__cause__ or cause.__context__) is None:
-            break
-        cause = earlier
+    from ray.exceptions import AuthenticationError
+
+    causes = [error]
+    while (earlier := causes[-1].__cause__ or causes[-1].__context__) and earlier not in causes:
+        causes.append(earlier)
     where = f"the Ray cluster at {cluster.address}"
-    if re.search(r"Authentication|UNAUTHENTICATED|InvalidAuthToken", text):
+    if any(isinstance(cause, AuthenticationError) for cause in causes):
         return InputError(f"{where} refused this machine's token; {TOKEN_ADVICE}")
+    # Ray has no type or field for these two: they come from another machine as a traceback.
+    text = "\n".join(map(str, causes))
     if len(versions := re.findall(r"Ray: (\S+)\s+Python: (\S+)", text)) >= 2:
         there, here = (f"Ray {ray} on Python {python}" for ray, python in versions[:2])
         return InputError(f"{where} runs {there}, and this machine {here}; they must match")

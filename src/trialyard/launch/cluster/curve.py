@@ -1,4 +1,4 @@
-"""Decides which reports of a retried trial are news."""
+"""Decides which reports of a retried trial are new."""
 
 import json
 

@@ -1,7 +1,6 @@
 """On a node: gets data from the manager's machine, once."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import tempfile
@@ -10,6 +9,8 @@ from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from trialyard.host import cache_folder
 from trialyard.launch.cluster.transfer import contents, digest, state_of, write_batch
@@ -26,16 +27,15 @@ def download(ask: Ask, folder: Path, offer: str, *arguments: str) -> None:
         write_batch(folder, batch)
 
 
-def local_copy(wanted: Input, ask: Ask, notes: Path) -> Path:
-    """Where this node has the input. `notes` is a folder that the experiment's trials share."""
+def local_copy(wanted: Input, ask: Ask, scratch: Path) -> Path:
+    """Where this node has the input. `scratch` is a folder that the experiment's trials share."""
     store = cache_folder() / "shipped"
-    copy, is_shared = store / wanted.digest, notes / f"shared-{wanted.digest}"
+    copy, is_shared = store / wanted.digest, scratch / f"shared-{wanted.digest}"
     if is_shared.exists() or (not copy.exists() and _is_on_shared_disk(wanted)):
         is_shared.touch()
         return wanted.path
     store.mkdir(parents=True, exist_ok=True)
-    with copy.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # of trials that start together, one asks
+    with FileLock(copy.with_suffix(".lock")):  # of trials that start together, one asks
         if not copy.exists():
             _drop_unused(store)
             draft = copy.with_suffix(".draft")
@@ -67,11 +67,7 @@ def fetch_original(ask: Ask, source: str, path: Path) -> None:
     """Put a published file at `path`, if the manager's machine can get it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     before = state_of(path)
-    with (
-        path.with_name(".lock").open("w") as lock,
-        tempfile.TemporaryDirectory(dir=path.parent) as draft,
-    ):
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(path.with_name(".lock")), tempfile.TemporaryDirectory(dir=path.parent) as draft:
         if state_of(path) != before:
             return  # another trial has got it meanwhile
         download(ask, Path(draft), "offer_original", source, path.name)

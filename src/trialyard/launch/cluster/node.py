@@ -1,6 +1,5 @@
 """The Ray task that runs one trial on a node, through that node's warm server."""
 
-import contextlib
 import os
 import select
 import shutil
@@ -10,23 +9,25 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trialyard.core.layout import STDERR, STDOUT
 from trialyard.errors import InputError, TrialyardError
 from trialyard.host import activated_path
 from trialyard.launch.cluster import inputs
 from trialyard.launch.cluster.channel import Channel, Command
 from trialyard.launch.cluster.mailbox import trialyard_version
-from trialyard.launch.cluster.outputs import STDERR, STDOUT, Outputs
+from trialyard.launch.cluster.outputs import Outputs
 from trialyard.launch.cluster.transfer import walk
 from trialyard.launch.cluster.uploads import CODE_FOLDER, Input
 from trialyard.launch.supervisor import open_pidfd
 
 SEND_SECONDS = 0.25
 NODE_DEATH_SECONDS = 2  # a node that shuts down may end the trial a moment before its worker
-NOTE_BYTES = 256
+SCORE_FILE_BYTES = 256
 
 # Ray kills a worker without notice. This shell's input closes then, and it kills the trial's group.
 _GUARDED = """exec 3<&0 </dev/null
@@ -77,30 +78,28 @@ class _Run:
     def run(self, node_id: str, address: str) -> int:
         actor_pid, root, has_files = self.ask("begin", node_id, address)
         name = self.spec.variables.get("NNI_TRIAL_JOB_ID", self.key)
-        folder, spare = Path(root, "trials", name), Path(root, self.key)
+        folder = Path(root, "trials", name)
         shutil.rmtree(folder, ignore_errors=True)  # of a run whose worker died
         code = None
         try:
             folder.mkdir(parents=True)
-            spare.mkdir()
             command = [self._argument(one, Path(root)) for one in self.spec.command]
             if has_files:
                 inputs.download(self.ask, folder, "offer_kept_files")
-            self.outputs = Outputs(folder, spare, self.ask)
-            with Channel(self.spec.parameters, self._handle) as channel:
+            self.outputs = Outputs(folder, self.ask)
+            with closing(self.outputs), Channel(self.spec.parameters, self._handle) as channel:
                 environment = self._environment(actor_pid, folder, channel.url)
                 self.ask("launch")
                 with _started(command, environment, folder) as process:
                     code = self._follow(process, channel)
             return code
         finally:
-            shutil.rmtree(spare, ignore_errors=True)
-            _clear(folder, keep_notes=code == 0)
+            _clear(folder, keep_scores=code == 0)
 
-    def _argument(self, argument: str | Input, notes: Path) -> str:
+    def _argument(self, argument: str | Input, shared: Path) -> str:
         if isinstance(argument, str):
             return argument
-        return f"{argument.prefix}{inputs.local_copy(argument, self.ask, notes)}"
+        return f"{argument.prefix}{inputs.local_copy(argument, self.ask, shared)}"
 
     def _environment(self, actor_pid: int, folder: Path, url: str) -> dict[str, str]:
         given = self.spec.variables
@@ -155,11 +154,11 @@ class _Run:
                 number = None
             self.was_signalled = True
             if process.returncode is None:
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     os.killpg(process.pid, number or signal.SIGKILL)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _started(
     command: list[str], environment: dict[str, str], folder: Path
 ) -> Iterator[subprocess.Popen]:
@@ -184,12 +183,12 @@ def _started(
         yield process
 
 
-def _clear(folder: Path, keep_notes: bool) -> None:
-    """A finished trial leaves its smallest files: later ones read its score there, as at home."""
-    if not keep_notes:
+def _clear(folder: Path, keep_scores: bool) -> None:
+    """A finished trial leaves its subfolders' smallest files, where later ones read its score."""
+    if not keep_scores:
         return shutil.rmtree(folder, ignore_errors=True)
     for name, (size, _) in walk(folder, follow=False):
-        if size > NOTE_BYTES or "/" not in name:
+        if size > SCORE_FILE_BYTES or (folder / name).parent == folder:
             (folder / name).unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         folder.rmdir()  # only if it is empty

@@ -1,4 +1,4 @@
-"""On a node: sends home what a trial writes, as it is written."""
+"""On a node: sends back what a trial writes, as it is written."""
 
 import contextlib
 import os
@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trialyard.core.layout import STDERR, STDOUT
+from trialyard.launch.cluster.read_watch import ReadWatch
 from trialyard.launch.cluster.transfer import BATCH_BYTES, Piece, State, batches, state_of, walk
-
-STDOUT, STDERR = "trial.stdout", "trial.stderr"  # as the manager names them
 
 
 @dataclass
@@ -30,13 +30,16 @@ def is_log(name: str) -> bool:
 
 
 class Outputs:
-    def __init__(self, folder: Path, spare: Path, ask: Callable[..., Any]) -> None:
-        """`folder` holds what an earlier run left, and `spare` is an empty folder beside it."""
+    def __init__(self, folder: Path, ask: Callable[..., Any]) -> None:
+        """`folder` holds what an earlier run left."""
         self.folder, self.ask = folder, ask
         self.sent: dict[str, State] = dict(walk(folder))
         self.seen = dict(self.sent)
         self.offsets: dict[str, int] = {}
-        self.restored = _watch_for_reading(folder, list(self.sent), spare)
+        self.restored = ReadWatch(folder / name for name in self.sent)
+
+    def close(self) -> None:
+        self.restored.close()
 
     def send(self, command: dict[str, Any] | None = None, *, is_at_rest: bool) -> None:
         """A trial is at rest once it has ended, and while it waits for a report to be stored.
@@ -49,13 +52,14 @@ class Outputs:
         ready = [name for name in changed if is_at_rest or self.seen.get(name) == files[name]]
         self.seen = files
 
-        delivery = Delivery(command=command, has_resumed=bool(command) and self._has_resumed())
+        delivery = Delivery(command=command)
+        delivery.has_resumed = bool(command) and self.restored.was_read()
         for batch in batches(self.folder, ready):
             if delivery.last_batch:
                 self.ask("stage", delivery.last_batch)
             delivery.last_batch = batch
         delivery.written = [name for name in ready if state_of(self.folder / name) == files[name]]
-        if len(delivery.written) == len(changed):  # else a checkpoint might go before its heir came
+        if len(delivery.written) == len(changed):  # else a checkpoint might go before the next came
             delivery.deleted = [name for name in self.sent if name not in files]
         self.sent |= {name: files[name] for name in delivery.written}
         for name in delivery.deleted:
@@ -77,32 +81,6 @@ class Outputs:
                         ends[name], self.offsets[name] = data, offset + len(data)
         return ends
 
-    def _has_resumed(self) -> bool:
-        return any(link.stat().st_atime_ns for link in self.restored)
-
 
 def _is_draft(name: str) -> bool:
     return name.endswith(".tmp") and name.rpartition("/")[2].startswith(".")
-
-
-def _watch_for_reading(folder: Path, names: list[str], spare: Path) -> list[Path]:
-    """Paths whose access time is 0 until the trial reads one of the files, and so resumes.
-
-    They are links, which outlast a file that the trial replaces. On a disk that keeps no access
-    times, a trial that has files is taken to read them.
-    """
-    if not names:
-        return []
-    probe = spare / "probe"
-    probe.write_bytes(b"x")
-    os.utime(probe, ns=(0, probe.stat().st_mtime_ns))
-    probe.read_bytes()
-    links = [spare / str(number) for number in range(len(names))]
-    with contextlib.suppress(OSError):
-        if probe.stat().st_atime_ns:
-            for name, link in zip(names, links, strict=True):
-                link.hardlink_to(folder / name)
-                os.utime(link, ns=(0, link.stat().st_mtime_ns))
-            return links
-    probe.touch()
-    return [probe]

@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from socket import socket
 
 from trialyard.config.cluster import split_flags
+from trialyard.core.layout import experiment_of
 from trialyard.errors import TrialyardError
 from trialyard.launch import wire
 from trialyard.launch.rendezvous import ColdStart, connect_shared
@@ -28,9 +30,8 @@ def _hand_over(arguments: list[str], forward_signals: Callable[[socket], int | N
     # Outside an experiment, the relay serves this one run.
     manager = os.environ.get("TRIALYARD_MANAGER_PID") or str(os.getpid())
     log = os.devnull
-    if output := os.environ.get("NNI_OUTPUT_DIR"):
-        logs = os.path.normpath(f"{output}/../../../../log")
-        log = f"{logs}/ray.log" if os.path.isdir(logs) else log
+    if (output := os.environ.get("NNI_OUTPUT_DIR")) and (experiment := experiment_of(Path(output))):
+        log = str(experiment / "log" / "ray.log")
     request = {"arguments": arguments, "environment": dict(os.environ)}
     key = [cluster.address, os.getcwd()]
     for _ in range(ATTEMPTS):

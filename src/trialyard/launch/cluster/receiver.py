@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from trialyard.core.layout import STDERR, STDOUT
 from trialyard.errors import TrialyardError
 from trialyard.launch.cluster.curve import Curve
-from trialyard.launch.cluster.outputs import STDERR, STDOUT, Delivery, is_log
+from trialyard.launch.cluster.outputs import Delivery, is_log
 from trialyard.launch.cluster.transfer import Piece, inside, walk, write_batch
 from trialyard.patches.reporting import exchange, next_command
 from trialyard.retention import drop_beaten

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from trialyard.core.layout import DATABASE
 from trialyard.errors import InputError
 from trialyard.launch.cluster.transfer import contents, digest, walk
 
@@ -64,7 +65,7 @@ class Uploads:
 
         def skip(name: str) -> bool:
             path = self.folder / name
-            marks = ("pyvenv.cfg", "conda-meta", "db/nni.sqlite") if name.endswith("/") else ()
+            marks = ("pyvenv.cfg", "conda-meta", DATABASE) if name.endswith("/") else ()
             is_no_code = _NO_CODE.fullmatch(name) or any((path / one).exists() for one in marks)
             return bool(is_no_code) or path in apart or ignored.match_file(name)
 
@@ -134,9 +135,8 @@ class Uploads:
         name, equals, value = argument.partition("=")
         for prefix, text in (("", argument), (name + equals, value)):
             path = self._absolute(text)
-            is_device = path.parts[1:2] in (("dev",), ("proc",), ("sys",))
             if text and (os.path.isdir(path) or os.path.isfile(path)):
-                return prefix, None if is_device and path.parts[2:3] != ("shm",) else path
+                return prefix, None if _is_device(path) else path
         return "", None
 
     def _absolute(self, text: str) -> Path:
@@ -158,6 +158,11 @@ def _split(command: list[str]) -> tuple[list[str], list[str]]:
     count = 1 + (command[0] == "-u")
     count += command[count - 1] == "-m"
     return command[:count], command[count:]
+
+
+def _is_device(path: Path) -> bool:
+    is_kernels = any(map(path.is_relative_to, ("/dev", "/proc", "/sys")))
+    return is_kernels and not path.is_relative_to("/dev/shm")
 
 
 def _is_large(path: Path) -> bool:

@@ -23,7 +23,7 @@ PATCHES: dict[str, list[str]] = {
     ],
     "nni.nas.execution.training_service": [
         "engine.keep_models",
-        "engine.wake_on_news",
+        "engine.wake_on_events",
         "engine.notice_the_end",
     ],
     "nni.nas.experiment.config.engine": ["sequential.limit_the_whole_search"],

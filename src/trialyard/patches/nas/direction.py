@@ -1,13 +1,11 @@
 """One direction for a whole search: the evaluator's, else the strategy's, else maximize."""
 
-import math
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.objective import ASSUMED, DIRECTIONS, Objective
 from trialyard.errors import InputError, suggest
 from trialyard.patches.tools import Function, replace, wrap
-
-MODES = ("maximize", "minimize")
 
 
 def main_strategy(strategy: Any) -> Any:
@@ -36,28 +34,21 @@ def _of_evaluator(evaluator: Any) -> str | None:
     return None if higher_is_better is None else "maximize" if higher_is_better else "minimize"
 
 
-def settle(strategy: Any, evaluator: Any) -> str:
-    """The direction of a search. Opposite wishes are refused."""
+def objective_for(strategy: Any, evaluator: Any) -> Objective:
+    """Refuses a strategy and an evaluator that state opposite directions."""
     wanted = _of_evaluator(evaluator)
     asked = getattr(main_strategy(strategy), "optimize_mode", None)
     for mode in (wanted, asked):
-        if mode not in (None, *MODES):
-            raise InputError(f"unknown optimize_mode {mode!r}: {suggest(mode, MODES)}")
+        if mode not in (None, *DIRECTIONS):
+            raise InputError(f"unknown optimize_mode {mode!r}: {suggest(mode, DIRECTIONS)}")
     if wanted and asked and wanted != asked:
         raise InputError(f"optimize_mode is {asked!r}, but the evaluator's is {wanted!r}")
-    return wanted or asked or "maximize"
+    return Objective.if_stated(wanted or asked) or ASSUMED
 
 
-def of(strategy: Any) -> str:
-    """The direction of a strategy that has been given its model space."""
-    return settle(strategy, strategy.model_space.evaluator)
-
-
-def loss(score: float, mode: str) -> float:
-    """A key that sorts the best score first, and NaN and infinities last."""
-    if not math.isfinite(score):
-        return math.inf
-    return score if mode == "minimize" else -score
+def objective_of(strategy: Any) -> Objective:
+    """Of a strategy that has been given its model space."""
+    return objective_for(strategy, strategy.model_space.evaluator)
 
 
 def rank_models(module: ModuleType) -> None:
@@ -71,8 +62,8 @@ def rank_models(module: ModuleType) -> None:
     ) -> Any:
         if not sort:
             return original(self, sort, limit)
-        models, mode = list(original(self)), of(self)
-        return iter(sorted(models, key=lambda model: loss(model.metric, mode))[:limit])
+        models, losses = list(original(self)), objective_of(self).losses
+        return iter(sorted(models, key=lambda model: losses(model.metric))[:limit])
 
 
 def pick_the_best_parent(module: ModuleType) -> None:
@@ -87,9 +78,9 @@ def pick_the_best_parent(module: ModuleType) -> None:
 
     @replace(module.RegularizedEvolution)
     def best_parent(self: Any) -> Any:
-        population, mode = list(self._population), of(self)
+        population, losses = list(self._population), objective_of(self).losses
         drawn = self._random_state.permutation(len(population))[: self.sample_size]
-        return min((population[index] for index in drawn), key=lambda one: loss(one.y, mode)).x
+        return min((population[index] for index in drawn), key=lambda one: losses(one.y)).x
 
 
 def steer_the_tuner(module: ModuleType) -> None:
@@ -104,7 +95,7 @@ def steer_the_tuner(module: ModuleType) -> None:
     @wrap(module.HPOTunerStrategy)
     def _initialize(original: Function, self: Any, model_space: Any, engine: Any) -> Any:
         if isinstance(self, module.TPE):
-            self.tuner.optimize_mode = type(self.tuner.optimize_mode)(of(self))
+            self.tuner.optimize_mode = type(self.tuner.optimize_mode)(objective_of(self).direction)
         return original(self, model_space, engine)
 
     _let_tpe_follow(module.TPE)
@@ -123,9 +114,10 @@ def tell_the_manager(module: ModuleType) -> None:
     from nni.experiment.config.algorithm import _AlgorithmConfig
 
     def name_the_tuner(self: Any) -> None:
+        direction = objective_for(self.strategy, self.evaluator).direction
         self.config.tuner = _AlgorithmConfig(
             name=type(main_strategy(self.strategy)).__name__,
-            class_args={"optimize_mode": settle(self.strategy, self.evaluator)},
+            class_args={"optimize_mode": direction.value},
         )
 
     @wrap(module.NasExperiment)

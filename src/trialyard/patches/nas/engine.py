@@ -6,18 +6,10 @@ import time
 from types import ModuleType
 from typing import Any
 
-from trialyard.core.status import Status
+from trialyard.core.status import SearchStatus, Status
 from trialyard.errors import TrialyardError
 from trialyard.patches.tools import Function, replace, wrap
 
-ENDED = (
-    Status.SUCCEEDED,
-    Status.FAILED,
-    Status.USER_CANCELED,
-    Status.SYS_CANCELED,
-    Status.EARLY_STOPPED,
-)
-OVER = ("DONE", "ERROR", "STOPPING", "STOPPED")
 _RECHECK_SECONDS = 0.5  # only for what the manager sends no word of, such as its own death
 
 
@@ -29,12 +21,12 @@ def innermost(engine: Any) -> Any:
 
 
 def pause(engine: Any) -> None:
-    """Return as soon as the manager has news."""
-    news = getattr(innermost(engine), "_news", None)
-    if news is None:
+    """Return as soon as the manager has sent a command."""
+    wakeup = getattr(innermost(engine), "_wakeup", None)
+    if wakeup is None:
         time.sleep(0.01)
-    elif news.wait(_RECHECK_SECONDS):
-        news.clear()
+    elif wakeup.wait(_RECHECK_SECONDS):
+        wakeup.clear()
 
 
 def ask(experiment: Any, api: str) -> Any:
@@ -48,13 +40,18 @@ def ask(experiment: Any, api: str) -> Any:
         ) from error
 
 
-def manager_status(engine: Any) -> str:
+def _nni_status(engine: Any) -> str:
     """Raises what killed the engine's listener, which nothing else would notice."""
     if engine._channel_listen_stop_event.is_set():
-        return "STOPPED"
+        return SearchStatus.STOPPED
     if engine._failure:
         raise engine._failure
-    return ask(engine.nodejs_binding, "/check-status")["status"]
+    status = ask(engine.nodejs_binding, "/check-status")["status"]
+    return SearchStatus.STOPPED if status == "STOPPING" else status
+
+
+def manager_status(engine: Any) -> SearchStatus:
+    return SearchStatus(_nni_status(engine))
 
 
 def keep_models(module: ModuleType) -> None:
@@ -78,7 +75,7 @@ def keep_models(module: ModuleType) -> None:
         self._trial_count += len(models)
 
 
-def wake_on_news(module: ModuleType) -> None:
+def wake_on_events(module: ModuleType) -> None:
     """Nothing tells a waiting strategy that a trial has ended. An error in one of its
     callbacks kills the listening thread, and the search waits for ever.
     """
@@ -88,31 +85,22 @@ def wake_on_news(module: ModuleType) -> None:
     def __init__(
         original: Function, self: Any, experiment: Any, *args: Any, **options: Any
     ) -> None:
-        self._news, self._listening = threading.Event(), threading.Event()
+        self._wakeup, self._listening = threading.Event(), threading.Event()
         self._failure, self._trial_count = None, 0
-        if experiment._action != "resume":  # else news must wait for the history
+        if experiment._action != "resume":  # else commands must wait for the history
             self._listening.set()
         original(self, experiment, *args, **options)
 
-    def hear(original: Function, self: Any, command: Any) -> None:
+    def notify(original: Function, self: Any, command: Any) -> None:
         self._listening.wait()
         try:
             original(self, command)
         except Exception as error:
             self._failure = self._failure or error
-        self._news.set()
+        self._wakeup.set()
 
-    @wrap(engine)
-    def _request_trial_jobs_callback(original: Function, self: Any, command: Any) -> None:
-        hear(original, self, command)
-
-    @wrap(engine)
-    def _report_metric_data_callback(original: Function, self: Any, command: Any) -> None:
-        hear(original, self, command)
-
-    @wrap(engine)
-    def _trial_end_callback(original: Function, self: Any, command: Any) -> None:
-        hear(original, self, command)
+    for command in ("request_trial_jobs", "report_metric_data", "trial_end"):
+        wrap(engine, f"_{command}_callback")(notify)
 
 
 def notice_the_end(module: ModuleType) -> None:
@@ -123,7 +111,8 @@ def notice_the_end(module: ModuleType) -> None:
 
     @replace(engine)
     def budget_available(self: Any) -> bool:
-        if manager_status(self) in (*OVER, "NO_MORE_TRIAL"):
+        status = _nni_status(self)
+        if status == "NO_MORE_TRIAL" or SearchStatus(status) is not SearchStatus.RUNNING:
             return False
         config = ask(self.nodejs_binding, "/experiment")["params"]  # the web UI can change it
         return self._trial_count < config.get("maxTrialNumber", math.inf)
@@ -133,11 +122,12 @@ def notice_the_end(module: ModuleType) -> None:
         awaited = models or self.list_models()
         while not all(model.status.completed() for model in awaited):
             status = manager_status(self)
-            if status in ("STOPPING", "STOPPED"):
+            if status is SearchStatus.STOPPED:
                 return
-            if status in OVER:  # some will never run; wait only for news that is on its way
+            if status is not SearchStatus.RUNNING:  # some will never run; await only the ended
                 trials = self.nodejs_binding.list_trial_jobs()
-                ids = [one.hyperParameters[0].parameter_id for one in trials if one.status in ENDED]
+                ended = (one for one in trials if Status(one.status).has_ended)
+                ids = [one.hyperParameters[0].parameter_id for one in ended]
                 awaited = [
                     self._submitted_cache[id_] for id_ in ids if id_ in self._submitted_cache
                 ]

@@ -11,9 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError
 from trialyard.patches.experiment import hide_traceback
-from trialyard.patches.nas.engine import OVER, ask, innermost, manager_status
+from trialyard.patches.nas.engine import ask, innermost, manager_status
 from trialyard.patches.tools import Function, replace, wrap
 
 
@@ -75,6 +76,8 @@ def accept_stored_configs(module: ModuleType) -> None:
 
 def _unsendable(nni: Any, value: Any, path: str) -> str | None:
     """The innermost argument that cannot be sent to a trial, and why."""
+    from nni.common.serializer import PayloadTooLarge
+
     try:
         nni.dump(value, pickle_size_limit=int(os.getenv("PICKLE_SIZE_LIMIT", 64 * 1024)))
     except Exception as error:
@@ -85,7 +88,7 @@ def _unsendable(nni: Any, value: Any, path: str) -> str | None:
             arguments = getattr(value, "trace_kwargs", {}) if traced else {}
             parts = {f"{path}.{name}": item for name, item in arguments.items()}
         inner = (_unsendable(nni, item, name) for name, item in parts.items())
-        reason = "it is too large" if "too large" in str(error) else str(error)
+        reason = "it is too large" if isinstance(error, PayloadTooLarge) else str(error)
         own = f"{path} ({type(value).__name__}) cannot be sent to a trial: {reason}"
         return next(filter(None, inner), own)
     return None
@@ -121,18 +124,19 @@ def end_truthfully(module: ModuleType) -> None:
 
     @replace(module.NasExperiment)
     def _wait_completion(self: Any) -> bool:
-        engine, status, cause = innermost(self._engine), "DONE", ""
+        engine, status, cause = innermost(self._engine), SearchStatus.DONE, ""
         self._engine.wait_models()
         if self._nni_manager_required():
-            if manager_status(engine) not in OVER:
+            if manager_status(engine) is SearchStatus.RUNNING:
                 engine._channel.send_no_more_trial_jobs()
-            while (status := manager_status(engine)) not in OVER:
+            while (status := manager_status(engine)) is SearchStatus.RUNNING:
                 time.sleep(0.02)
-            if status in ("STOPPING", "STOPPED"):
+            if status is SearchStatus.STOPPED:
                 module._logger.warning("Experiment %s was stopped. It can be resumed.", self.id)
                 return False
             cause = last_error(self)
-        if status == "ERROR" or not any(one.status == "trained" for one in engine.list_models()):
+        has_result = any(one.status == "trained" for one in engine.list_models())
+        if status is SearchStatus.ERROR or not has_result:
             module._logger.error("The search failed. %s", cause or "No model was trained.")
             return False
         module._logger.info("Experiment is completed.")

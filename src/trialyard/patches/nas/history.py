@@ -7,18 +7,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.status import Status
-from trialyard.errors import TrialyardError
-from trialyard.files import atomic_write
-from trialyard.patches.nas.engine import ENDED, ask
+import nni
 
-VERSION = 1
+from trialyard.core.layout import NAS_HISTORY
+from trialyard.core.status import Status
+from trialyard.files import atomic_write
+from trialyard.results.database import Database
+from trialyard.results.history import History
+from trialyard.results.nas import VERSION
+
 Record = dict[str, Any]  # sample, status, final, intermediates; from the manager also its id
 
 
-def write(path: Path, models: list[Any]) -> None:
-    import nni
-
+def write(folder: Path, models: list[Any]) -> None:
     records = [
         {
             "sample": model.sample,
@@ -29,52 +30,33 @@ def write(path: Path, models: list[Any]) -> None:
         for model in models
         if model.sample is not None and model.status in ("trained", "failed")
     ]
-    with atomic_write(path) as file:
+    with atomic_write(folder / NAS_HISTORY) as file:
         file.write(nni.dump({"version": VERSION, "models": records}).encode())
 
 
-def read(path: Path) -> list[Record]:
-    import nni
-
-    if not path.exists():
-        return []
-    stored = nni.load(path.read_text())
-    if stored["version"] != VERSION:
-        raise TrialyardError(
-            f"{path} has version {stored['version']}; upgrade trialyard to read it"
+def from_database(folder: Path) -> list[Record]:
+    history, records = History(), []
+    history.add(Database(folder).read())
+    for job in sorted(history.jobs.values(), key=lambda job: job.number):
+        ended = "trained" if job.events[-1][1] is Status.SUCCEEDED else "failed"
+        records.append(
+            {
+                "id": job.issued["parameter_id"],
+                "sample": job.issued["parameters"].get("sample"),
+                "status": ended if job.has_ended else "training",
+                "final": next(iter(job.finals), None),
+                "intermediates": list(job.curve.values()),
+            }
         )
-    return stored["models"]
-
-
-def from_manager(experiment: Any) -> list[Record]:
-    import nni
-
-    records = {}
-    for trial in sorted(ask(experiment, "/trial-jobs"), key=lambda trial: trial["sequenceId"]):
-        sent = json.loads(trial["hyperParameters"][0])  # not nni.load, which would load the data
-        ended = "trained" if trial["status"] == Status.SUCCEEDED else "failed"
-        records[trial["trialJobId"]] = {
-            "id": sent["parameter_id"],
-            "sample": nni.load(json.dumps(sent["parameters"].get("sample"))),
-            "status": ended if trial["status"] in ENDED else "training",
-            "final": None,
-            "intermediates": [],
-        }
-    for metric in ask(experiment, "/metric-data"):
-        if record := records.get(metric["trialJobId"]):
-            value = json.loads(json.loads(metric["data"]))
-            if metric["type"] == "PERIODICAL":
-                record["intermediates"].append(value)
-            elif record["final"] is None:
-                record["final"] = value
-    return list(records.values())
+    return records
 
 
 def to_model(record: Record, model_space: Any) -> Any:
     """The recorded model, or None if the space no longer holds it."""
-    if record["sample"] is None or not model_space.contains(record["sample"]):
+    sample = nni.load(json.dumps(record["sample"]))  # a choice may be a class or an object
+    if sample is None or not model_space.contains(sample):
         return None
-    model = model_space.freeze(record["sample"])
+    model = model_space.freeze(sample)
     model.status = type(model.status)(record["status"])
     for value in record["intermediates"]:
         model.metrics.add_intermediate(value)

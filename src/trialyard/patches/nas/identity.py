@@ -5,11 +5,12 @@ import json
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.layout import NAS_IDENTITY
 from trialyard.errors import InputError
 from trialyard.files import atomic_write
 from trialyard.host import usable_cores
 from trialyard.patches.experiment import hide_traceback
-from trialyard.patches.nas.direction import main_strategy, settle
+from trialyard.patches.nas.direction import main_strategy, objective_for
 from trialyard.patches.tools import Function, wrap
 from trialyard.results.nas import VERSION, read_identity
 from trialyard.results.provenance import record_start
@@ -21,12 +22,12 @@ def refuse_another_evaluator(module: ModuleType) -> None:
     @wrap(module.NasExperiment)
     def _start_engine_and_strategy(original: Function, self: Any) -> None:
         self._checkpoint_directory.mkdir(parents=True, exist_ok=True)
-        strategy = main_strategy(self.strategy)
+        folder, strategy = self._checkpoint_directory.parent, main_strategy(self.strategy)
         for_reports = {"strategy": type(strategy).__name__, "seed": _seed_of(strategy)}
-        with atomic_write(self._checkpoint_directory / "evaluator.json") as file:
+        with atomic_write(folder / NAS_IDENTITY) as file:
             file.write(json.dumps({"version": VERSION, **_describe(self), **for_reports}).encode())
         if not self._nni_manager_required():  # else its launcher has done so
-            record_start(self._checkpoint_directory.parent, usable_cores())
+            record_start(folder, usable_cores())
         original(self)
 
     @wrap(module.NasExperiment)
@@ -69,7 +70,7 @@ def _describe(experiment: Any) -> dict[str, str]:
     sources += map(getattr(evaluator, "arguments", {}).get, ("dataset", "data"))
     name = getattr(inner, "__name__", type(inner).__name__)
     return {
-        "direction": settle(experiment.strategy, evaluator),
+        "direction": objective_for(experiment.strategy, evaluator).direction.value,
         "evaluator": type(evaluator).__name__ + ("" if inner is None else f"({name})"),
         "data": " and ".join(dict.fromkeys(_data_names(sources))) or "unnamed",
     }

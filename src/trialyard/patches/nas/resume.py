@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError
 from trialyard.files import atomic_write
 from trialyard.patches.listing import is_manager
@@ -14,6 +15,7 @@ from trialyard.patches.nas import history
 from trialyard.patches.nas.direction import main_strategy
 from trialyard.patches.nas.engine import ask, innermost
 from trialyard.patches.tools import Function, replace, wrap
+from trialyard.results.nas import read_models
 
 
 def read_own_checkpoints(module: ModuleType) -> None:
@@ -82,7 +84,7 @@ def replace_the_old_manager(module: ModuleType) -> None:
         old = module.Experiments().get_all_experiments().get(self.id, {})
         if self._action == "resume" and old.get("pid") and is_manager(old["pid"], self.id):
             status = rest.get(old["port"], "/check-status", old.get("prefixUrl"))["status"]
-            if status not in ("ERROR", "VIEWED"):
+            if status not in (SearchStatus.ERROR, "VIEWED"):
                 raise InputError(
                     f"{self.id} is still up ({status}); first run: nnictl stop {self.id}"
                 )
@@ -102,9 +104,9 @@ def continue_from_history(module: ModuleType) -> None:
         records = []
         if resuming and managed:  # before the engine connects, while the manager stands still
             _update_budget(self, config)
-            records = history.from_manager(self)
+            records = history.from_database(folder.parent)
         elif resuming:
-            records = history.read(folder / "history.json")
+            records = read_models(folder.parent)
 
         self._engine = self.execution_engine_factory(config.execution_engine)
         self._exec_model_space = self.executable_model_factory(config.model_format)
@@ -121,7 +123,7 @@ def continue_from_history(module: ModuleType) -> None:
         if managed:
             self._send_space_to_nni_manager()
         else:
-            engine.register_model_event_callback("training_end", _recorder(engine, folder))
+            engine.register_model_event_callback("training_end", _recorder(engine, folder.parent))
         self.save_checkpoint()
         self.strategy.run()
 
@@ -139,7 +141,7 @@ def _update_budget(experiment: Any, config: Any) -> None:
 def _recorder(engine: Any, folder: Path) -> Function:
     def record(event: Any) -> None:
         event.model.status = event.status  # NNI sets it only after the callbacks
-        history.write(folder / "history.json", engine.list_models())
+        history.write(folder, engine.list_models())
 
     return record
 

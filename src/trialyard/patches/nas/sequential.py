@@ -24,8 +24,8 @@ def give_up_on_failures(module: ModuleType) -> None:
     @wrap(module.SequentialExecutionEngine)
     def budget_available(original: Function, self: Any) -> bool:
         failed = self.list_models(module.ModelStatus.Failed)
-        hopeless = len(failed) == len(self._history) >= _FAILURES_ALLOWED
-        return not hopeless and original(self)
+        all_failed = len(failed) == len(self._history) >= _FAILURES_ALLOWED
+        return not all_failed and original(self)
 
 
 def limit_the_whole_search(module: ModuleType) -> None:

@@ -1,11 +1,11 @@
 """Multi-trial strategies: how they wait, what they tell a tuner, and which cannot run."""
 
-import math
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.objective import Direction, is_diverged
 from trialyard.errors import InputError
-from trialyard.patches.nas import direction
+from trialyard.patches.nas.direction import objective_of
 from trialyard.patches.nas.engine import pause
 from trialyard.patches.tools import Function, replace, wrap
 
@@ -37,14 +37,14 @@ def drive_the_tuner(module: ModuleType) -> None:
     strategy = module.HPOTunerStrategy
 
     def score_for_tuner(self: Any, model: Any) -> float | None:
-        if model.metric is None or math.isfinite(model.metric):
+        if not is_diverged(model.metric):
             return model.metric
-        mode = direction.of(self)
+        objective = objective_of(self)
         if isinstance(self, module.TPE):  # it only ranks, so it can take an infinity
-            return math.inf if mode == "minimize" else -math.inf
+            return objective.worst
         scores = (other.metric for other in self.engine.list_models())
-        finite = [score for score in scores if score is not None and math.isfinite(score)]
-        return max(finite, key=lambda score: direction.loss(score, mode), default=None)
+        finite = [score for score in scores if score is not None and not is_diverged(score)]
+        return max(finite, key=objective.losses, default=None)
 
     def tell(self: Any, model: Any, trained: bool) -> None:
         score, number = score_for_tuner(self, model), self._model_to_id.pop(model, None)
@@ -126,6 +126,6 @@ def refuse_policy_rl(module: ModuleType) -> None:
 
     @wrap(module.PolicyBasedRL)
     def _initialize(original: Function, self: Any, model_space: Any, engine: Any) -> Any:
-        if direction.of(self) == "minimize":
+        if objective_of(self).direction is Direction.MINIMIZE:
             raise InputError(f"PolicyBasedRL can only maximize. {instead}")
         return original(self, model_space, engine)
