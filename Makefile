@@ -7,23 +7,29 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 apt_install = command -v apt-get >/dev/null && $(SUDO) apt-get update -qq && \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(1)
 
-.PHONY: run test lint setup
+.PHONY: run test lint benchmarks setup
+.NOTPARALLEL: # pip has no lock
+.PRECIOUS: .venv/installed-%
 
 run: setup
 	$(BIN)/trialyard run experiments/fashion.yml $(if $(PORT),--port $(PORT))
 
-test: setup
+# The tests start hundreds of Pythons, so none may have to compile a module that was edited.
+test: setup .venv/installed-test
 	@command -v chromium >/dev/null || command -v google-chrome >/dev/null || \
 		{ $(call apt_install,chromium); } || echo "The browser tests need chromium on PATH." >&2
 	@PATH=$$PATH:/usr/sbin:/sbin command -v ip >/dev/null || \
 		{ $(call apt_install,iproute2); } || echo "The Ray tests need ip from iproute2." >&2
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "$(MARKS)"
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "$(MARKS)" $(PYTEST_FLAGS)
 
-lint: .venv/installed
+lint: .venv/installed-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmarks: setup .venv/installed-benchmarks
 
 setup: .venv/installed
 	@$(BIN)/trialyard data fashion-mnist || \
@@ -31,6 +37,11 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt src/trialyard_hook.pth
 	$(PYTHON) -m venv .venv || { $(call apt_install,python3-venv) && $(PYTHON) -m venv .venv; }
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[bohb,onnx,pretrained,ray,benchmarks,dev]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable .
 	$(BIN)/python -m compileall -q src
+	touch $@
+
+# Adds one of pyproject.toml's extras.
+.venv/installed-%: .venv/installed
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
 	touch $@
