@@ -102,7 +102,6 @@ class Machine:
     def start_ray(self, *flags, **variables):
         self.ray = self.lab()
         self.ray.env |= variables | {"RAY_worker_niceness": "0"}  # or other tests starve them
-        self.ray.env["RAY_raylet_start_wait_time_s"] = "150"  # 30 s is short on a busy machine
         memory = ["--object-store-memory", 200 << 20]
         with (self.disk / "ray.log").open("w") as log:
             command = ["start", "--node-ip-address", self.ip, *memory, *flags]

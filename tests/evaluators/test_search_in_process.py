@@ -56,8 +56,9 @@ class Point(ModelSpace):
         super().__init__()
         for index in range(10):
             self.add_mutable(nni.choice(f"x{index}", [0, 1]))
-        # Without it, TPE would soon repeat itself, and then it turns to a grid.
-        self.add_mutable(nni.choice("jitter", [step * 1e-9 for step in range(2000)]))
+        # Without these, TPE would soon repeat itself, and then it turns to a grid.
+        for index in range(3):  # not one long choice, which NNI checks in quadratic time
+            self.add_mutable(nni.choice(f"jitter{index}", [step * 1e-9 for step in range(200)]))
 
 
 class Mute(nn.Module):

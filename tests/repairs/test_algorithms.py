@@ -30,7 +30,7 @@ SPACE = {
 # The settings that bring each one past its random start within a few trials.
 WORKING = {
     "TPE": {"tpe_args": {"n_startup_jobs": 4}},
-    "Random": {},
+    "Random": {"seed": 1},
     "GridSearch": {},
     "Batch": {},
     "Evolution": {"population_size": 1},
@@ -56,13 +56,14 @@ def config_for(lab, meta, **settings):
 
 
 def slow_if_seldom_used(meta):
-    is_slow = meta.name in ("BOHB", "GP", "Curvefitting", "Evolution", "PBT", "Batch", "Random")
+    is_slow = meta.name in ("BOHB", "GP", "Curvefitting", "Evolution", "PBT")
     return pytest.param(meta, id=meta.name, marks=[pytest.mark.slow] * is_slow)
 
 
 @pytest.mark.parametrize("meta", list(map(slow_if_seldom_used, BUILT_IN)))
 def test_it_finishes_and_resumes_or_is_refused(lab, meta):
-    count = {"BOHB": 40, "Curvefitting": 4}.get(meta.name, 14)
+    learns_nothing = meta.name in ("Random", "GridSearch", "Batch")
+    count = 5 if learns_nothing else {"BOHB": 40, "Curvefitting": 4}.get(meta.name, 14)
     config = config_for(lab, meta, maxTrialNumber=count)
     if meta.name not in WORKING:
         result = lab.run("nnictl", "create", "-c", config, "-p", free_port(), check=False)
@@ -79,6 +80,9 @@ def test_it_finishes_and_resumes_or_is_refused(lab, meta):
     lab.run("nnictl", "update", "trialnum", "--value", count + 2)
     trials = experiment.wait()
     assert len({trial.parameter_id for trial in trials}) == count + 2
+    assert [trial.number for trial in trials] == list(range(count + 2))
+    if learns_nothing:
+        assert len({json.dumps(trial.parameters, sort_keys=True) for trial in trials}) == count + 2
     for point in (trial.parameters for trial in trials if "width" in trial.parameters):
         assert point["width"] in (16, 32, 64)
         assert point["depth"] in (1, 2, 3)

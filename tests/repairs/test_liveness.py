@@ -50,7 +50,7 @@ def test_a_search_that_only_fails_stops_shows_the_error_and_exits_1(lab, budget,
 
 
 @pytest.mark.parametrize("launcher", ["python", "trialyard-exec"])
-def test_a_trials_children_end_with_it(lab, launcher):
+def test_a_trials_children_end_with_it_and_only_a_running_trial_can_be_canceled(lab, launcher):
     script = """
         import subprocess, time, nni
 
@@ -69,9 +69,12 @@ def test_a_trials_children_end_with_it(lab, launcher):
 
     wait_for(lambda: has_ended(child_of(0)))  # its trial exited
     assert not has_ended(child_of(1))
-    lab.run("nnictl", "trial", "kill", "-T", experiment.trials()[1].id)
+    finished, running = experiment.trials()
+    assert lab.run("nnictl", "trial", "kill", "-T", finished.id, check=False).returncode == 1
+    lab.run("nnictl", "trial", "kill", "-T", running.id)
     wait_for(lambda: has_ended(child_of(1)))
     child_of(2)
+    assert [trial.status for trial in experiment.trials()[:2]] == ["SUCCEEDED", "USER_CANCELED"]
     experiment.stop()
     wait_for(lambda: not lab.processes())
 

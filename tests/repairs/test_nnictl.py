@@ -55,6 +55,8 @@ def test_bad_input_is_one_line_and_changes_nothing(lab):
         (["create", "-c", "missing.yml"], "missing.yml: cannot be read"),
         (["update", "searchspace", "-f", "space.json"], "space.json: x: unknown _type"),
         (["update", "concurrency", "-v", "many"], "many"),
+        (["resume", experiment.id[:-1], "-p", free_port()], f"did you mean '{experiment.id}'"),
+        (["resume", experiment.id, "-e", experiment.folder.parent], "nnictl stop"),
     ]:
         result = lab.run("nnictl", *command, check=False)
         [line] = result.stderr.splitlines()

@@ -139,22 +139,6 @@ def test_a_result_outlasts_the_time_limit_and_a_verdict_outlasts_a_stop(lab):
     assert [(trial.folder / "checkpoints").exists() for trial in trials[:2]] == [True, False]
 
 
-def test_killing_a_trial_labels_it_canceled_but_never_relabels_a_finished_one(lab):
-    script = """
-        import time, nni
-
-        nni.report_intermediate_result(1)
-        time.sleep(600 * nni.get_next_parameter()["x"])
-        nni.report_final_result(1)
-    """
-    experiment = lab.create(script, {"x": choice(0, 1)}, maxTrialNumber=2)
-    wait_for(lambda: [trial.curve for trial in experiment.trials()] == [[1], [1]])
-    finished, running = experiment.trials()
-    assert lab.run("nnictl", "trial", "kill", "-T", finished.id, check=False).returncode == 1
-    lab.run("nnictl", "trial", "kill", "-T", running.id)
-    assert [trial.status for trial in experiment.wait()] == ["SUCCEEDED", "USER_CANCELED"]
-
-
 SCORES = """
     import nni
 
@@ -182,34 +166,19 @@ def test_a_diverged_score_is_the_worst_in_either_direction(lab, mode, ranking, w
     assert [value for _, value in spied(lab, "result")[1::2]] == [worst] * 3
 
 
-def test_diverged_trials_do_not_disable_medianstop(lab):
+def test_medianstop_follows_the_tuners_direction_and_diverged_trials_do_not_disable_it(lab):
     script = """
         import time, nni
 
-        x = nni.get_next_parameter()["x"]
-        score = [float("nan"), float("nan"), 0.9, 0.1][x]
+        score = [float("nan"), float("nan"), 5, 1, 9][nni.get_sequence_id()]
         nni.report_intermediate_result(score)
-        time.sleep(20 if x == 3 else 0)
+        time.sleep(20 if score == 9 else 0.3)
         nni.report_final_result(score)
     """
-    space = {"x": choice(0, 1, 2, 3)}
-    trials = lab.create(script, space, assessor={"name": "Medianstop"}, maxTrialNumber=4).wait()
-    assert [trial.status for trial in trials[2:]] == ["SUCCEEDED", "EARLY_STOPPED"]
-
-
-def test_the_assessor_follows_the_tuners_direction(lab):
-    script = """
-        import time, nni
-
-        x = nni.get_next_parameter()["x"]
-        nni.report_intermediate_result(x)
-        time.sleep(20 if x == 9 else 0.3)
-        nni.report_final_result(x)
-    """
     tuner = {"name": "GridSearch", "classArgs": {"optimize_mode": "minimize"}}
-    settings = {"tuner": tuner, "assessor": {"name": "Medianstop"}, "maxTrialNumber": 3}
-    trials = lab.create(script, {"x": choice(5, 1, 9)}, **settings).wait()
-    assert [trial.status for trial in trials] == ["SUCCEEDED", "SUCCEEDED", "EARLY_STOPPED"]
+    settings = {"tuner": tuner, "assessor": {"name": "Medianstop"}, "maxTrialNumber": 5}
+    trials = lab.create(script, {"x": choice(*range(5))}, **settings).wait()
+    assert [trial.status for trial in trials[2:]] == ["SUCCEEDED", "SUCCEEDED", "EARLY_STOPPED"]
 
 
 def test_tensors_are_numbers_and_other_metrics_fail_their_trial_at_the_call(lab):

@@ -65,29 +65,17 @@ def test_a_stop_keeps_no_half_trained_result_and_the_assessor_remembers(lab):
     assert spied(lab, "assess")[:3] == [[[0, 0.5]], [[1, 1.5]], [[2, 2.5]]]
 
 
-@pytest.mark.parametrize(
-    ("tuner", "space"),
-    [
-        ("TPE", {"x": {"_type": "uniform", "_value": [0, 1]}}),
-        ("Random", {"x": {"_type": "uniform", "_value": [0, 1]}}),
-        ("GridSearch", {"x": {"_type": "quniform", "_value": [0, 70, 10]}}),
-        ("Batch", {"all": choice(*({"x": x} for x in range(8)))}),
-    ],
-)
-def test_numbers_go_on_and_no_point_repeats(lab, tuner, space):
+def test_a_seeded_tpe_repeats_none_of_its_random_points(lab):
     script = ECHO + "    assert nni.get_sequence_id() != 1\n"
-    arguments = {"seed": 1} if tuner in ("TPE", "Random") else {}
-    tuner = {"name": tuner, "classArgs": arguments}
+    space = {"x": {"_type": "uniform", "_value": [0, 1]}}
+    tuner = {"name": "TPE", "classArgs": {"seed": 1}}
     experiment = lab.create(script, space, tuner=tuner, maxTrialNumber=4)
     experiment.wait()
     experiment.stop()
     experiment.resume()
     lab.run("nnictl", "update", "trialnum", "--value", 8)
 
-    trials = experiment.wait()
-    assert [trial.number for trial in trials] == list(range(8))
-    assert len({trial.parameter_id for trial in trials}) == 8
-    assert len({trial.parameters["x"] for trial in trials}) == 8
+    assert len({trial.parameters["x"] for trial in experiment.wait()}) == 8
 
 
 def test_tpe_goes_on_live_and_resumed_after_a_used_choice_is_removed(lab):
@@ -134,14 +122,3 @@ def test_an_experiment_stored_by_stock_nni_opens_and_resumes(lab, request):
         (3, 3, 3),
     ]
     assert sorted(spied(lab, "import")) == [[0, 0], [1, 1], [2, 2]]
-
-
-def test_resume_refuses_an_unknown_or_running_experiment(lab):
-    experiment = lab.create(ECHO)
-    for arguments, cause in [
-        ([experiment.id[:-1]], f"did you mean '{experiment.id}'"),
-        ([experiment.id, "-e", experiment.folder.parent], "nnictl stop"),
-    ]:
-        result = lab.run("nnictl", "resume", *arguments, "-p", free_port(), check=False)
-        assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
-        assert cause in result.stderr

@@ -9,13 +9,15 @@ from spies import ECHO, SPY, SPY_TUNER
 from trialyard.host import usable_cores
 
 
-def test_trials_use_nnictls_python_and_divide_the_cores(lab):
+def test_trials_use_nnictls_python_divide_the_cores_and_bypass_a_proxy(lab):
     script = """
         import os, sys, nni
 
         nni.report_final_result({"default": 0, "python": sys.prefix, **os.environ})
     """
     lab.env.pop("OMP_NUM_THREADS")
+    nobody = f"http://127.0.0.1:{free_port()}"
+    lab.env.update(http_proxy=nobody, HTTP_PROXY=nobody, no_proxy="", NO_PROXY="")
     experiment = lab.create(script, trialCommand="python trial.py", trialConcurrency=2)
     seen = experiment.wait()[0].final
     assert "Warning" not in experiment.output
@@ -29,12 +31,6 @@ def test_a_slow_manager_and_a_slow_tuner_are_waited_for(lab):
     lab.env["NODE_OPTIONS"] = f"--require {lab.write('slow.js', pause)}"
     lab.write("spy.py", "    import time; time.sleep(11)" + SPY)
     assert lab.create(ECHO, tuner=SPY_TUNER, maxTrialNumber=1).wait()[0].final == 0
-
-
-def test_a_configured_proxy_is_not_used_for_localhost(lab):
-    nobody = f"http://127.0.0.1:{free_port()}"
-    lab.env.update(http_proxy=nobody, HTTP_PROXY=nobody, no_proxy="", NO_PROXY="")
-    assert lab.create(ECHO, maxTrialNumber=1).wait()[0].final == 1
 
 
 ONE_GPU = """
