@@ -167,7 +167,8 @@ def test_a_plain_scripts_metrics_logs_and_files_come_back(plain):
 
 def test_only_checkpoints_that_may_win_are_kept(plain):
     kept = {x for x, trial in plain.trials.items() if (trial.folder / "checkpoints").exists()}
-    assert kept == {9, 10, 11}
+    # A trial displaces another only once the manager has stored its end, and four run at once.
+    assert {9, 10, 11} <= kept <= {3, 4, 7, 8, 9, 10, 11}
 
 
 def test_a_scripts_own_error_is_not_retried(plain):
