@@ -137,7 +137,7 @@ def test_ctrl_c_on_a_terminal_stops_the_search_and_says_how_to_resume(lab):
     assert b"\x1b[?25h" in shown  # the cursor is back
     assert [row["status"] for row in results(lab)] == ["SUCCEEDED", "INTERRUPTED"]
     lab.write("go", "")
-    lab.run(*re.search(r"nnictl resume .*", shown.decode())[0].split())
+    lab.run(*re.search(r"trialyard resume .*", shown.decode())[0].split())
     assert [row["score"] for row in results(lab)] == [2, 1]
 
 
@@ -148,7 +148,7 @@ def test_sigterm_during_the_start_leaves_no_process(lab):
     output, errors = run.communicate(timeout=60)
 
     assert (errors, run.returncode, lab.processes()) == ("", 143, [])
-    assert "nnictl resume" in output
+    assert "trialyard resume" in output
 
 
 def test_a_closed_terminal_stops_the_search(lab):
@@ -192,7 +192,7 @@ def test_a_live_search_exports_its_best_so_far_and_ends_at_nnictl_stop(lab):
     lab.run("nnictl", "stop")
     output, errors = run.communicate(timeout=60)
     assert (errors, run.returncode, lab.processes()) == ("", 1, [])
-    assert re.search(r"trialyard export .*\n\nStopped.*\n  nnictl resume", output)
+    assert re.search(r"trialyard export .*\n\nStopped.*\n  trialyard resume", output)
 
 
 def test_a_killed_manager_fails_the_run(lab):
@@ -204,7 +204,7 @@ def test_a_killed_manager_fails_the_run(lab):
     errors = run.communicate(timeout=60)[1]
 
     assert (run.returncode, lab.processes()) == (1, [])
-    assert re.search(r"manager died.*\n  nnictl resume", errors)
+    assert re.search(r"manager died.*\n  trialyard resume", errors)
     assert [row["status"] for row in results(lab)] == ["INTERRUPTED"]
 
 

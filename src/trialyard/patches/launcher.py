@@ -59,16 +59,20 @@ def _tuner_variables(config: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _for_manager(args: Any) -> dict[str, Any]:
+def _for_manager(args: Any, config: dict[str, Any], is_owner: bool) -> dict[str, Any]:
     folder = Path(args.experiments_directory, args.experiment_id)
     return {
+        "pid": os.getpid(),
+        "isOwner": is_owner,
         "cores": usable_cores(),
         "ended": [status for status in Status if status.has_ended],
-        "past": past_of(folder) if args.action == "resume" else None,
+        "past": past_of(folder, config) if args.action == "resume" else None,
     }
 
 
-def _spawn(args: Any, config: dict[str, Any], log: Path | None) -> subprocess.Popen[bytes]:
+def _spawn(
+    args: Any, config: dict[str, Any], log: Path | None, is_owner: bool
+) -> subprocess.Popen[bytes]:
     import nni_node
 
     folder = Path(nni_node.__path__[0])
@@ -82,7 +86,7 @@ def _spawn(args: Any, config: dict[str, Any], log: Path | None) -> subprocess.Po
     }
     with contextlib.ExitStack() as files:
         stdin = files.enter_context(tempfile.TemporaryFile("w+"))
-        json.dump(_for_manager(args), stdin)
+        json.dump(_for_manager(args, config, is_owner), stdin)
         stdin.seek(0)
         stdout, stderr = (
             files.enter_context((log / f"nnictl_{name}.log").open("ab")) if log else None
@@ -123,6 +127,7 @@ def start_patched_manager(launcher: ModuleType) -> None:
         url_prefix: str | None,
         tuner_command_channel: str | None = None,
         tags: list[str] | None = None,
+        is_owner: bool = False,  # of the manager, which then stops if this process is killed
     ) -> subprocess.Popen[bytes]:
         prefix = (url_prefix or "").strip("/") or None
         foreground = run_mode.value == "foreground"
@@ -150,7 +155,7 @@ def start_patched_manager(launcher: ModuleType) -> None:
 
         _logger.info("Creating experiment, Experiment ID: ${CYAN}%s", exp_id)
         settings = config.json()
-        manager = _spawn(args, settings, log if run_mode.value == "detach" else None)
+        manager = _spawn(args, settings, log if run_mode.value == "detach" else None, is_owner)
         try:
             _wait_until_ready(manager, args, launcher.rest, log)
             launcher.Experiments().add_experiment(

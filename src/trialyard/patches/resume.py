@@ -12,8 +12,14 @@ from trialyard.core.status import Status
 from trialyard.results.database import Database
 from trialyard.results.history import History, Job
 
+# What a resume may change. NNI ignores the config that it is given, and takes the stored one.
+CHANGEABLE = (
+    *("maxTrialNumber", "maxExperimentDuration", "maxTrialDuration", "trialConcurrency"),
+    *("searchSpace", "trialCommand", "trialCodeDirectory", "trainingService"),
+)
 
-def past_of(folder: Path) -> dict[str, Any]:
+
+def past_of(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     history = History()
     history.add(Database(folder).read())
     jobs, owners = [job for job in history.jobs.values() if job.issued], history.swaps()
@@ -32,7 +38,9 @@ def past_of(folder: Path) -> dict[str, Any]:
         for job in jobs
     ]
     results = scores + history.imported
+    changeable = () if config.get("experimentType") == "nas" else CHANGEABLE  # its script does it
     return {
+        "settings": {key: config.get(key) for key in changeable},
         "trials": list(map(_for_manager, jobs)),
         "recap": json.dumps(recap) if recap else None,  # for the dispatcher
         "results": json.dumps(results) if results else None,  # as `nnictl experiment import` has it

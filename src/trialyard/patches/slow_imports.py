@@ -1,6 +1,6 @@
 """`import nni` spends two thirds of its time on scipy.stats and pandas, which most runs never use.
 
-While the two modules that import them load, stand-ins take their place.
+While the modules that import them and the like load, stand-ins take their place.
 """
 
 import importlib
@@ -14,6 +14,8 @@ from typing import Any
 # NNI's module -> the library that it imports, and the functions that it takes from there.
 DEFERRED = {
     "nni.mutable.mutable": ("scipy.stats", ["norm", "lognorm", "uniform", "loguniform"]),
+    "nni.algorithms.hpo.gridsearch_tuner": ("scipy.special", ["erfinv"]),
+    "nni.tools.nnictl.nnictl": ("pkg_resources", ["get_distribution"]),
     "nni.common.serializer": ("pandas", []),  # json_tricks only asks whether it is installed
 }
 

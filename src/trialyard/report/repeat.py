@@ -18,7 +18,7 @@ _ONE_PLAIN_COMMAND = re.compile(r"[^;&|()$`\n]*")
 
 def repeat_command(experiment: Experiment, trial: TrialRecord, cores: int | None) -> str | None:
     """A shell command. It hands the script its parameters as NNI does, so any script will do."""
-    command, folder = (_setting(experiment, key) for key in ("trialCommand", "trialCodeDirectory"))
+    command, folder = experiment.trial_command, experiment.trial_setting("trialCodeDirectory")
     if not command or trial.sent is None:
         return None
     variables = {"NNI_TRIAL_SEQ_ID": str(trial.number)}
@@ -33,11 +33,6 @@ def repeat_command(experiment: Experiment, trial: TrialRecord, cores: int | None
     return f"cd {shlex.quote(folder or '.')} && \\\n{settings} \\\n{command}"
 
 
-def _setting(experiment: Experiment, key: str) -> str | None:
-    service = experiment.config.get("trainingService")
-    return experiment.config.get(key) or (service.get(key) if isinstance(service, dict) else None)
-
-
 def algorithm_name(section: dict[str, Any]) -> str:
     return str(section.get("name") or section.get("className") or "unknown")
 
@@ -48,21 +43,21 @@ def seeds_of(
     """`saved` is what the best trial stored with its model."""
     tuner = experiment.config.get("tuner") or experiment.config.get("advisor") or {}
     arguments = tuner.get("classArgs") or {}
-    given = [value for name, value in arguments.items() if _is_seed(name) and value is not None]
+    given = [value for name, value in arguments.items() if is_seed(name) and value is not None]
     tuner_seeds = [brief(seed) for seed in given] or _drawn_seeds(experiment)
     seeds = {"Tuner's seed": ", then ".join(tuner_seeds) or "none recorded"}
     if best:
-        command = _setting(experiment, "trialCommand") or ""
+        command = experiment.trial_command
         known = dict(re.findall(r"--([\w-]+)[= ]+(\d+)", command))
         known |= flattened(saved.settings if saved else {}) | flattened(best.parameters)
-        found = {f"Best trial's {name}": brief(v) for name, v in known.items() if _is_seed(name)}
+        found = {f"Best trial's {name}": brief(v) for name, v in known.items() if is_seed(name)}
         if not found and saved and saved.torch_seed is not None:
             found = {"Best trial's torch seed": str(saved.torch_seed)}
         seeds |= found or {"Best trial's seed": "none recorded; whatever its script sets"}
     return seeds
 
 
-def _is_seed(name: str) -> bool:
+def is_seed(name: str) -> bool:
     return bool(re.search(r"(^|[._-])(seed|random_state)$", name, re.IGNORECASE))
 
 

@@ -26,6 +26,7 @@ class Experiment:
     config: dict[str, Any] = field(repr=False)
     trials: list[TrialRecord] = field(repr=False)  # by number
     started: float | None = None  # as time.time()
+    seconds: float = 0  # that it has searched, without its pauses
     moved: int = 0  # scores that stock NNI stored under another trial's parameters
     imported: list[TrialRecord] = field(default_factory=list, repr=False)
 
@@ -37,6 +38,15 @@ class Experiment:
     def space(self) -> dict[str, Any]:
         space = self.config.get("searchSpace")
         return space if isinstance(space, dict) else {}
+
+    @property
+    def trial_command(self) -> str:
+        return self.trial_setting("trialCommand") or ""
+
+    def trial_setting(self, key: str) -> str | None:
+        """One that may stand in the config or in its `trainingService`."""
+        service = self.config.get("trainingService")
+        return self.config.get(key) or (service.get(key) if isinstance(service, dict) else None)
 
     @property
     def objective(self) -> Objective:
@@ -99,7 +109,7 @@ def open_experiment(exp: str | Path | None = None) -> Experiment:
         return Experiment(folder.name, folder, with_strategy({}, folder), trials)
     rows = Database(folder).read()
     try:
-        params, id_, started, _ = rows.profile or ()
+        params, id_, started, seconds = rows.profile or ()
         config = dict(json.loads(params))
     except (TypeError, ValueError):
         raise InputError(f"the experiment in {folder} never started, or is damaged") from None
@@ -115,6 +125,7 @@ def open_experiment(exp: str | Path | None = None) -> Experiment:
         config=with_strategy(config, folder),
         trials=sorted(trials, key=lambda trial: trial.number),
         started=started / 1000 if started else None,
+        seconds=seconds or 0,
         moved=sum(bool(job.report_times) for job in owners),
         imported=imported_records(history.imported, folder),
     )

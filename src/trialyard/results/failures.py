@@ -15,13 +15,16 @@ _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(: |$)")
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?")
 
 
+def log_tail(path: Path, size: int = TAIL_BYTES) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as log:
+        log.seek(max(0, os.fstat(log.fileno()).st_size - size))
+        return log.read(size).decode(errors="replace").strip()
+    return ""
+
+
 def stderr_tail(trial: Path) -> str:
     """Stock NNI stores no reason for a failure, but the trial's log may have one."""
-    for name in (STDERR, "stderr"):
-        with contextlib.suppress(OSError), (trial / name).open("rb") as log:
-            log.seek(max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES))
-            return log.read(TAIL_BYTES).decode(errors="replace").strip()
-    return ""
+    return log_tail(trial / STDERR) or log_tail(trial / "stderr")
 
 
 def error_line(message: str, ending: Ending) -> str:

@@ -83,10 +83,15 @@ def as_table(trials: list[TrialRecord]) -> str:
     ]
     for name, values in spread([trial.parameters for trial in trials]).items():
         columns.append([_short(value) for value in (name, *values)])
-    columns = [_padded(column) for column in columns]
     if any(trial.error for trial in trials):
         columns.append(["error", *(printable(trial.error or "") for trial in trials)])
-    return "".join(f"{'  '.join(row).rstrip()}\n" for row in zip(*columns, strict=True))
+    return "".join(f"{line}\n" for line in aligned(columns))
+
+
+def aligned(columns: list[list[str]]) -> list[str]:
+    """A line for each row."""
+    padded = [*map(_padded, columns[:-1]), columns[-1]]
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 
 def _short(value: Any) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from trialyard.results.experiment import open_experiment
+from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.formats import columns_of
 
 
@@ -18,6 +18,10 @@ def load_results(exp: str | Path | None = None) -> pd.DataFrame:
     experiment = open_experiment(exp)
     if experiment.moved:
         warnings.warn(experiment.notes()[0], stacklevel=2)
+    return as_frame(experiment)
+
+
+def as_frame(experiment: Experiment) -> pd.DataFrame:
     with pd.option_context("mode.string_storage", "python"):  # Arrow's takes only valid Unicode
         frame = pd.DataFrame(columns_of(experiment.listed()))
         frame = frame.astype({"number": int, "score": float, "seconds": float})

@@ -22,7 +22,7 @@ class Known(NamedTuple):
 
 
 def find_folder(exp: str | Path | None) -> Path:
-    """`exp` is an id or a folder; None means the latest experiment."""
+    """`exp` is a folder, an id or a name; None means the latest experiment."""
     if exp is not None and _last_written(given := Path(os.path.expanduser(exp))):
         return given.resolve()
     known = known_experiments()
@@ -32,12 +32,19 @@ def find_folder(exp: str | Path | None) -> Path:
         raise InputError("there is no experiment yet; start one with `trialyard run CONFIG`")
     if str(exp) in known:
         return known[str(exp)].folder
+    if named := folders_named(str(exp)):
+        return named[0]
     problem = f"unknown experiment {str(exp)!r}"
     if os.path.isdir(given):
         problem = f"{str(exp)!r} is not an experiment's folder, since it has no {DATABASE}"
     elif entry := _listing().get(str(exp)):
         problem = f"the folder of {str(exp)!r} is no longer in {entry.get('logDir')}"
     raise InputError(f"{problem}. {_describe(known)}")
+
+
+def folders_named(name: str) -> list[Path]:
+    """The latest first."""
+    return [known.folder for known in known_experiments().values() if known.name == name]
 
 
 def known_experiments() -> dict[str, Known]:

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ import requests
 from nni.experiment import ExperimentConfig, RunMode, launcher, management, rest
 from nni.runtime.log import silence_stdout
 
+from trialyard.core.layout import DATABASE
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, TrialyardError
 from trialyard.patches.access import ui_address, with_token
@@ -24,22 +26,33 @@ SERVERS = {"trialyard.launch.server", "trialyard.launch.cluster.relay"}
 
 
 class Manager:
-    def __init__(self, config: ExperimentConfig, port: int | None) -> None:
-        """Start a new experiment on `port`, or else on the first default port that is free."""
+    def __init__(self, config: ExperimentConfig, id_: str | None, resumes: bool = False) -> None:
+        self._config, self._action = config.canonical_copy(), "resume" if resumes else "create"
+        self.id: str = id_ or management.generate_experiment_id()
+        self.folder = Path(self._config.experiment_working_directory, self.id)
+
+    @contextlib.contextmanager
+    def running(self, port: int | None) -> Iterator[None]:
+        """On `port`, or else on the first default port that is free."""
         silence_stdout()
-        config = config.canonical_copy()
+        self._process = self._start(port)
+        try:
+            yield
+        finally:
+            self._stop()
+
+    def _start(self, port: int | None) -> subprocess.Popen[bytes]:
+        experiment = self._action, self.id, self._config
         for self.port in filter(_is_free, DEFAULT_PORTS) if port is None else [port]:
-            self.id: str = management.generate_experiment_id()
-            self.folder = Path(config.experiment_working_directory, self.id)
             try:
-                self._process: subprocess.Popen[bytes] = launcher.start_experiment(
-                    "create", self.id, config, self.port, False, RunMode.Detach, None
+                return launcher.start_experiment(
+                    *experiment, self.port, False, RunMode.Detach, None, is_owner=True
                 )
-                return
             except TrialyardError:
                 if port is not None or _is_free(self.port):
                     raise
-                shutil.rmtree(self.folder, ignore_errors=True)  # another search took the port
+                if self._action == "create":  # another search took the port meanwhile
+                    shutil.rmtree((self.folder / DATABASE).parent, ignore_errors=True)
             except (OSError, RuntimeError) as error:
                 raise TrialyardError(f"cannot start the search: {error}") from None
         raise InputError(f"no port from {DEFAULT_PORTS[0]} to {DEFAULT_PORTS[-1]} is free")
@@ -58,7 +71,7 @@ class Manager:
             return SearchStatus.RUNNING, []  # it closes its port before it exits
         return SearchStatus(state["status"]), state["errors"]
 
-    def close(self) -> None:
+    def _stop(self) -> None:
         """Stop the search, and wait until its processes are gone."""
         helpers: list[psutil.Process] = []
         if self._process.poll() is None:

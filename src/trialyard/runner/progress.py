@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,31 +29,54 @@ COLOURS = {Status.SUCCEEDED: "", Status.FAILED: "red", Status.DIVERGED: "yellow"
 class Progress:
     """Follows the database, reading only what is new."""
 
-    def __init__(self, folder: Path, deadline: float | None) -> None:
-        self._folder, self._deadline = folder, deadline
+    def __init__(
+        self, folder: Path, deadline: float | None, past: Experiment | None = None
+    ) -> None:
+        self._folder, self.deadline = folder, deadline
         self._database, self._history = Database(folder), History()
         self._config: dict[str, Any] = {}
-        self._started = time.time()
-        self._end_times: list[float] = []
-        self.ended: set[str] = set()
+        self._started, self._seconds_before = time.time(), past.seconds if past else 0
+        self._reports_before = 0
+        self._seen: set[str] = set()
         self.best: TrialRecord | None = None
+        self.ended: list[TrialRecord] = []  # since the search started or resumed
+        if past:
+            self.news()
+            self.ended, self._reports_before = [], self._count_reports()
 
-    def news(self) -> Iterator[TrialRecord]:
+    def news(self) -> list[TrialRecord]:
         """The trials that have ended since the last call."""
-        rows = self._database.read()
+        rows, known = self._database.read(), len(self.ended)
         self._history.add(rows)
         if rows.profile:
             self._config = json.loads(rows.profile[0])  # the web UI can change the budget
         objective = Objective.of_config(self._config) or ASSUMED
-        for _, _, id_, *_ in rows.events:
+        for id_ in dict.fromkeys(event[2] for event in rows.events):
             job = self._history.jobs.get(id_)
-            if job and job.has_ended and id_ not in self.ended:
-                trial = record_of(job, job, self._folder / TRIALS, is_live=True)
-                self.ended.add(id_)
-                self._end_times.append(trial.ended or time.time())
+            if job and not job.has_ended:
+                self._seen.discard(id_)  # it was killed, and runs again
+            elif job and id_ not in self._seen:
+                self._seen.add(id_)
+                self.ended.append(trial := record_of(job, job, self._folder / TRIALS, is_live=True))
                 if trial.succeeded:
                     self.best = objective.ranked([trial, self.best or trial])[0]
-                yield trial
+        return self.ended[known:]
+
+    def _count_reports(self) -> int:
+        return sum(len(job.report_times) for job in self._history.jobs.values())
+
+    @property
+    def has_reports(self) -> bool:
+        """Whether any trial has reported since the search started or resumed."""
+        return self._count_reports() > self._reports_before
+
+    @property
+    def done(self) -> int:
+        return len(self._seen)
+
+    @property
+    def concurrency(self) -> int:
+        return self._config.get("trialConcurrency") or 1
 
     @property
     def total(self) -> int | None:
@@ -61,30 +84,31 @@ class Progress:
         return min(filter(None, limits), default=None)
 
     def seconds_left(self) -> float | None:
-        ends = [self._deadline]
+        ends = [self.deadline]
         if limit := self._config.get("maxExperimentDuration"):
-            ends.append(self._started + parse_time(limit))
+            ends.append(self._started + parse_time(limit) - self._seconds_before)
         if self.total and self.ended:
-            ends.append(max(self._end_times) + self._pace() * (self.total - len(self.ended)))
+            times = sorted(trial.ended or self._started for trial in self.ended)
+            ends.append(times[-1] + self._pace(times) * (self.total - self.done))
         end = min(filter(None, ends), default=None)
         return None if end is None else max(0, end - time.time())
 
-    def _pace(self) -> float:
+    def _pace(self, times: list[float]) -> float:
         """Seconds a trial. The first ones load the libraries, so later ones tell it better."""
-        times, at_once = sorted(self._end_times), self._config.get("trialConcurrency") or 1
+        at_once = self.concurrency
         if len(times) < 2 * at_once:
             return (times[-1] - self._started) / len(times)
         return (times[-1] - times[at_once - 1]) / (len(times) - at_once)
 
     def summary(self) -> str:
-        done = len(self.ended)
+        done = self.done
         count = f"{done}/{self.total} trials" if self.total else counted(done, "trial")
         parts = [f"{count} done"]
         if self.best:
             parts.append(f"best {brief(self.best.score)} (trial {self.best.number})")
         if (left := self.seconds_left()) is None:
             parts.append(f"{duration(time.time() - self._started)} so far")
-        elif len(self.ended) != self.total:
+        elif done != self.total:
             parts.append(f"about {duration(max(1, left))} left")
         return ", ".join(parts)
 
@@ -124,7 +148,7 @@ def showing(progress: Progress) -> Iterator[Callable[[], None]]:
             text = f"{_line(trial)}  {printable(assignments(flattened(trial.parameters)))}"
             style = "bold green" if trial is progress.best else COLOURS.get(trial.status, "dim")
             bar.console.print(Text(text, style), no_wrap=True, overflow="ellipsis")
-        done, summary = len(progress.ended), progress.summary()
+        done, summary = progress.done, progress.summary()
         bar.update(task, completed=done, total=progress.total, description=summary, refresh=True)
 
     def log() -> None:
@@ -141,7 +165,7 @@ def showing(progress: Progress) -> Iterator[Callable[[], None]]:
         yield log
 
 
-def closing_lines(experiment: Experiment) -> list[str]:
+def closing_lines(experiment: Experiment, details: Sequence[str] = ()) -> list[str]:
     """The best trial, and what to type next."""
     lines = ["", experiment.headline()]
     commands = [f"results {experiment.id}", f"report {experiment.id} -o report.html"]
@@ -152,5 +176,5 @@ def closing_lines(experiment: Experiment) -> list[str]:
         if (best.folder / MODEL_FOLDER).is_dir():
             commands.append(f"export {experiment.id} -o model")
     if experiment.trials:
-        lines += ["", "Next:", *(f"  trialyard {command}" for command in commands)]
+        lines += [*details, "", "Next:", *(f"  trialyard {command}" for command in commands)]
     return [printable(line) for line in lines]

@@ -6,21 +6,26 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
+
+from nni.experiment import ExperimentConfig
 
 from trialyard.config.cluster import Cluster
 from trialyard.config.experiment import load_config
 from trialyard.core.status import SearchStatus
-from trialyard.errors import TrialyardError
+from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.preflight import move_to_cluster
 from trialyard.results.experiment import Experiment, open_experiment
+from trialyard.results.locate import is_searching
 from trialyard.runner.manager import Manager
 from trialyard.runner.progress import Progress, showing
 from trialyard.text import printable
 
 POLL_SECONDS = 0.25
+
+GiveUp = Callable[[Progress], bool]  # whether the trials so far show that it is no use going on
 
 
 class SearchEnded(TrialyardError):
@@ -46,6 +51,8 @@ def run_search(
     deadline: float | None = None,
     overtime: float = 0,
     cluster: Cluster | None = None,
+    id_: str | None = None,
+    give_up: GiveUp | None = None,
 ) -> Experiment:
     """Show the search's progress until it is done, or until `time.time()` reaches `deadline`.
 
@@ -56,35 +63,79 @@ def run_search(
         print(f"warning: {warning}", file=sys.stderr)
     if cluster:
         move_to_cluster(settings, cluster)
+    manager = Manager(settings, id_)
+    return _run(manager, port, Progress(manager.folder, deadline), overtime, give_up)
+
+
+def resume_search(
+    experiment: Experiment,
+    changes: Mapping[str, Any],
+    *,
+    port: int | None = None,
+    deadline: float | None = None,
+    give_up: GiveUp | None = None,
+) -> Experiment:
+    """As `run_search`. `changes` are to its limits, its space or its trials' command."""
+    refuse_running(experiment)
+    if experiment.config.get("experimentType") == "nas":
+        raise InputError(f"{experiment.id} is an architecture search; resume it from its script")
+    stored = experiment.config | {"experimentWorkingDirectory": str(experiment.folder.parent)}
+    if isinstance(service := stored.get("trainingService"), dict):  # it repeats some settings
+        stored["trainingService"] = {key: x for key, x in service.items() if key not in changes}
+    try:
+        settings = ExperimentConfig(**stored | dict(changes)).canonical_copy()
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"cannot resume {experiment.id}: {error}") from None
+    manager = Manager(settings, experiment.folder.name, resumes=True)
+    return _run(manager, port, Progress(manager.folder, deadline, experiment), 0, give_up)
+
+
+def refuse_running(experiment: Experiment) -> None:
+    if is_searching(experiment.folder):
+        raise InputError(
+            f"{experiment.id} is still running; first run: nnictl stop {experiment.id}"
+        )
+
+
+def _run(
+    manager: Manager, port: int | None, progress: Progress, overtime: float, give_up: GiveUp | None
+) -> Experiment:
     with _noting_signals() as signals, contextlib.redirect_stdout(_Expendable(sys.stdout)):
-        with contextlib.closing(Manager(settings, port)) as manager:
-            status, errors = _follow(manager, deadline, overtime, signals)
+        with manager.running(port):
+            print(f"Experiment {manager.id}. Web UI: {manager.address}", flush=True)
+            status, errors = _follow(manager, progress, overtime, give_up, signals)
         experiment = open_experiment(manager.folder)
-    resume = f"nnictl resume {experiment.id} --port {manager.port} --foreground"
+    resume = f"Resume the search with:\n  trialyard resume {experiment.id}"
     if status is SearchStatus.ERROR:
         cause = "\n".join(map(printable, "\n".join(errors).splitlines()))
         raise SearchFailed(f"{cause}\nThe logs are in {manager.folder}", experiment)
     if status is SearchStatus.DIED and not signals:
-        raise SearchFailed(f"NNI's manager died. Resume the search with:\n  {resume}", experiment)
+        raise SearchFailed(f"NNI's manager died. {resume}", experiment)
     if status is not SearchStatus.DONE:
-        message = f"Stopped. Resume the search with:\n  {resume}"
-        raise SearchInterrupted(message, experiment, 128 + signals[0] if signals else 1)
+        raise SearchInterrupted(
+            f"Stopped. {resume}", experiment, 128 + signals[0] if signals else 1
+        )
     return experiment
 
 
 def _follow(
-    manager: Manager, deadline: float | None, overtime: float, signals: list[int]
+    manager: Manager,
+    progress: Progress,
+    overtime: float,
+    give_up: GiveUp | None,
+    signals: list[int],
 ) -> tuple[SearchStatus, list[str]]:
     """Returns how the search ended, and the manager's errors."""
-    print(f"Experiment {manager.id}. Web UI: {manager.address}", flush=True)
-    progress = Progress(manager.folder, deadline)
     with showing(progress) as refresh:
         while not signals:
             status, errors = manager.status()
             refresh()
             if status is not SearchStatus.RUNNING:
                 return status, errors
-            if deadline is not None and time.time() >= deadline + overtime:
+            if give_up and give_up(progress):
+                last = progress.ended[-1]
+                return SearchStatus.ERROR, [f"No score so far. Trial {last.number}: {last.error}"]
+            if progress.deadline is not None and time.time() >= progress.deadline + overtime:
                 return SearchStatus.DONE, []
             time.sleep(POLL_SECONDS)
     return SearchStatus.STOPPED, []

@@ -13,6 +13,7 @@ wrap(nni('common/globals'), 'initGlobals', function (original) {
         'database',
         'experiment_list',
         'gpus',
+        'owner',
         'tensorboard',
         'trial_process',
         'trial_service',

@@ -56,12 +56,15 @@ class Manager extends upstream.NNIManager {
             return super.resumeExperiment(true);
         }
         const profile = await this.dataStore.getExperimentProfile(global.nni.args.experimentId);
+        const { settings, trials, recap, results } = launcher.past;
+        delete launcher.past;
+        for (const [key, value] of Object.entries(settings)) {
+            profile.params[key] = value ?? undefined;
+        }
         this.experimentProfile = profile;
         this.config = profile.params;
         this.trainingService ??= await this.initTrainingService(this.config);
 
-        const { trials, recap, results } = launcher.past;
-        delete launcher.past;
         for (const { form, cutOff } of trials.filter(trial => trial.cutOff)) {
             form.envId = (await this.dataStore.getTrialJob(form.id)).envId;
             const reports = new Reports(cutOff);
@@ -77,6 +80,7 @@ class Manager extends upstream.NNIManager {
             0
         );
         delete profile.endTime;
+        await this.storeExperimentProfile();
 
         this.catchUp = [
             [commands.ADD_CUSTOMIZED_TRIAL_JOB, recap],
