@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from trialyard.networks.saving import save_model
     from trialyard.results.frame import load_results
     from trialyard.serving.loading import load_model
+    from trialyard.sweep.function_search import optimize
 
-__all__ = ["load_model", "load_results", "save_model"]
+__all__ = ["load_model", "load_results", "optimize", "save_model"]
 
 _HOMES = {
     "load_model": "serving.loading",
     "load_results": "results.frame",
+    "optimize": "sweep.function_search",
     "save_model": "networks.saving",
 }
 

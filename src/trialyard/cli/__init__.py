@@ -4,7 +4,20 @@ import sys
 
 import typer
 
-from trialyard.cli import check, data, export, init, predict, report, results, run, tune
+from trialyard.cli import (
+    check,
+    data,
+    export,
+    init,
+    predict,
+    report,
+    rerun,
+    results,
+    resume,
+    run,
+    sweep,
+    tune,
+)
 from trialyard.errors import TrialyardError
 
 
@@ -16,7 +29,9 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    searching = (tune.tune, init.init, data.data, check.check, run.run)
+    searching = (tune.tune, run.run, resume.resume, rerun.rerun, init.init, data.data, check.check)
+    # Its flags end where the command starts, even without `--`.
+    app.command(context_settings={"allow_interspersed_args": False})(sweep.sweep)
     for command in (*searching, results.results, report.report, export.export, predict.predict):
         app.command()(command)
     try:

@@ -7,7 +7,9 @@ import typer
 def export(
     exp: Annotated[
         str | None,
-        typer.Argument(help="An experiment's id or folder, or a bundle. By default the latest."),
+        typer.Argument(
+            help="An experiment's name, id or folder, or a bundle. Default: the latest."
+        ),
     ] = None,
     *,
     output: Annotated[Path, typer.Option("-o", "--output", help="The bundle's folder.")],

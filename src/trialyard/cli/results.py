@@ -7,7 +7,9 @@ import typer
 
 ExperimentArgument = Annotated[
     str | None,
-    typer.Argument(metavar="[EXP]", help="An experiment's id or folder. Default: the latest."),
+    typer.Argument(
+        metavar="[EXP]", help="An experiment's name, id or folder. Default: the latest."
+    ),
 ]
 
 

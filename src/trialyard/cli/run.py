@@ -1,32 +1,44 @@
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from trialyard.cli.cluster_options import Cpus, Gpus, Ray
-
-PORT_HELP = "Of the web UI. Default: 8080, or the next that is free."
+from trialyard.cli.search_options import Port
 
 
 def run(
     config: Annotated[Path, typer.Argument(help="An NNI experiment config.")],
-    port: Annotated[int | None, typer.Option(metavar="N", help=PORT_HELP)] = None,
+    port: Port = None,
     ray: Ray = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
 ) -> None:
     """Run a search in the foreground, and print its best trial."""
     from trialyard.config.cluster import chosen_cluster
+    from trialyard.runner.search import run_search
+
+    show_end(lambda: run_search(config, port=port, cluster=chosen_cluster(ray, cpus, gpus)))
+
+
+def show_end(search: Callable[[], Any]) -> None:
+    """Run a search, and however it ends, say what it found."""
     from trialyard.runner.progress import closing_lines
-    from trialyard.runner.search import SearchFailed, SearchInterrupted, run_search
+    from trialyard.runner.search import SearchFailed, SearchInterrupted
+    from trialyard.sweep.command_search import best_lines
+
+    def show(experiment: Any) -> None:
+        print(*closing_lines(experiment, best_lines(experiment)), sep="\n", flush=True)
 
     try:
-        experiment = run_search(config, port=port, cluster=chosen_cluster(ray, cpus, gpus))
+        experiment = search()
     except SearchInterrupted as stop:
-        print(*closing_lines(stop.experiment), "", stop, sep="\n")
+        show(stop.experiment)
+        print("", stop, sep="\n")
         raise typer.Exit(stop.exit_code) from None
     except SearchFailed as failure:
-        print(*closing_lines(failure.experiment), sep="\n", flush=True)
+        show(failure.experiment)
         raise
-    print(*closing_lines(experiment), sep="\n", flush=True)
+    show(experiment)
     experiment.best()  # a search with no best trial has failed, and this says why

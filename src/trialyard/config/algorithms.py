@@ -55,6 +55,7 @@ ADVISORS = ("Hyperband", "BOHB")
 # Ours are named by their class, and are checked like NNI's.
 OWN = {"tuner": "trialyard.search.Tuner", "assessor": "trialyard.search.Assessor"}
 _OWN_OR_MISSPELT = [["trialyard", name] for name in ("search", "Tuner", "Assessor")]
+_OWN_SEARCHES = ("trialyard.search.", "trialyard.tune.")  # a rerun takes any tuner's space
 # These choose without looking at scores.
 BLIND = ("Random", "GridSearch", "Batch")
 
@@ -77,7 +78,7 @@ def is_custom(tuner: Settings) -> bool:
         return False
     if tuner.get("name") and get_algo_meta(str(tuner["name"])):
         return True
-    return "className" in tuner and not str(tuner["className"]).startswith("trialyard.")
+    return "className" in tuner and not str(tuner["className"]).startswith(_OWN_SEARCHES)
 
 
 def check_algorithms(config: Settings, findings: Findings) -> None:

@@ -10,11 +10,13 @@ NAS_IDENTITY = Path("checkpoint", "evaluator.json")
 NAS_HISTORY = Path("checkpoint", "history.json")
 NAS_TRIALS = Path("trials")
 ONE_SHOT_MODEL = Path("model")
+CONFIG = Path("config.yml")  # of a search that a command wrote for itself
 
 # Within a trial's folder.
 STDOUT, STDERR = "trial.stdout", "trial.stderr"
 MODEL_FOLDER = "trialyard-model"
 WHY_NO_MODEL = "trialyard-model.error"  # why the model could not be saved
+OUTPUT = "output"  # what a sweep's {trial_dir} stands for
 CHECKPOINTS = "checkpoints"
 CHECKPOINTS_MARKER = ".trialyard"  # a checkpoints folder that has it may be deleted
 

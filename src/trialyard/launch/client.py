@@ -21,6 +21,7 @@ With --ray it runs on the Ray cluster at HOST:PORT or ray://HOST:PORT."""
 ATTEMPTS = 3
 CLUSTER_FLAGS = ("--ray", "--cpus", "--gpus")  # importing them would slow each local trial
 FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+WARM_PYTHON = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]  # needs no PATH
 
 
 def main() -> None:
@@ -31,9 +32,9 @@ def main() -> None:
     if arguments[arguments[0] == "-u" and len(arguments) > 1].startswith(CLUSTER_FLAGS):
         from trialyard.launch.cluster.proxy import run_remotely
 
-        _exit_as(run_remotely(arguments, _forward_signals))
+        exit_as(run_remotely(arguments, _forward_signals))
     try:
-        _exit_as(_run_warm(arguments))
+        exit_as(_run_warm(arguments))
     except ColdStart as reason:
         print(f"trialyard-exec: starting cold, since {reason}", file=sys.stderr, flush=True)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -88,7 +89,7 @@ def _forward_signals(supervisor: socket.socket) -> int | None:
         return None
 
 
-def _exit_as(code: int) -> None:
+def exit_as(code: int) -> None:
     if code < 0:
         import resource
 

@@ -34,6 +34,7 @@ def is_installed(origin: str | None) -> bool:
 class Plan:
     imports: list[tuple[str, list[str]]] = field(default_factory=list)  # module, names from it
     own_modules: set[str] = field(default_factory=set)
+    preload: str = ""  # `__preload__`: a `module:function` that loads the data of all trials
     note: str = ""  # set if some imports must wait for the trial
     may_preload_lazy: bool = True  # whether what a trial imports later may be loaded ahead too
     stamps: dict[str, float] = field(default_factory=dict, compare=False)
@@ -113,6 +114,8 @@ class _Reader:
 
     def _note_code(self, statement: ast.stmt, path: str) -> None:
         code = ast.unparse(statement)
+        if found := re.fullmatch(r"__preload__ = '([\w.:]+)'", code):
+            self.plan.preload = found[1]
         self.uses_optimizer |= bool(re.search(r"\boptim\b|\b(SGD|AdamW?)\(", code))
         called = set(re.findall(r"(\w+)\(", code))
         sets_up = bool(_SETUP.search(code) or called & self.setup_functions)

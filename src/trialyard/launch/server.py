@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import pkgutil
 import select
 import signal
 import socket
@@ -10,6 +11,7 @@ import struct
 import sys
 import time
 import weakref
+from collections.abc import Iterator
 from typing import NoReturn
 
 from trialyard.launch import wire
@@ -47,16 +49,30 @@ class Server:
         hidden = self.plan.own_modules & set(sys.modules)
         self.hazard = f"the script's own {min(hidden)} hides a library" if hidden else ""
         self.hazard = self.hazard or self.load(self.plan.imports)
+        if self.plan.preload and mode != "bare" and not self.hazard and self.preload_data():
+            self.restart("bare")  # each trial then loads the data for itself
+
+    def preload_data(self) -> str:
+        """The user's own modules may come with it, and are then not read anew by each trial."""
+        with self.loading(), contextlib.suppress(Exception, SystemExit):  # the trial will show it
+            pkgutil.resolve_name(self.plan.preload)(sys.argv[1:])
+        return _hazard(set())
 
     def load(self, imports: list[tuple[str, list[str]]]) -> str:
         """Import modules. Returns what now makes a fork unsafe, if anything."""
         before = set(sys.modules)
+        with self.loading():
+            for name, members in imports:
+                with contextlib.suppress(Exception, SystemExit):  # the trial will show the error
+                    __import__(name, fromlist=members)
+        return _hazard(set(sys.modules) - before)
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
         gc.disable()
         signal.signal(signal.SIGALRM, lambda *_: self.end_with_experiment())
         signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
-        for name, members in imports:
-            with contextlib.suppress(Exception, SystemExit):  # the trial will show the error
-                __import__(name, fromlist=members)
+        yield
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
@@ -70,7 +86,6 @@ class Server:
             if finalizer.atexit:
                 finalizer.atexit = False
                 self.finalizers.append(finalizer)
-        return _hazard(set(sys.modules) - before)
 
     def serve(self) -> NoReturn:
         while True:

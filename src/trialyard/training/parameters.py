@@ -1,6 +1,7 @@
 """`resolve`: one set of parameters out of defaults, flags and the tuner's choice."""
 
 import argparse
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar, get_args
@@ -8,6 +9,7 @@ from typing import Annotated, Any, NoReturn, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from trialyard.core.seed import SEED_VARIABLE
 from trialyard.data.catalog import NAMES, known_name
 from trialyard.errors import InputError, suggest
 from trialyard.models.options import allowed, read_value
@@ -21,6 +23,8 @@ def resolve(
     """Fill `params`. Flags (`argv`, else the command line) beat defaults; `tuned` beats both."""
     fields = _first_declarations(params)
     given = _read_flags(params, fields, argv)
+    if "seed" in fields and os.environ.get(SEED_VARIABLE):
+        given["seed"] = os.environ[SEED_VARIABLE]
     if tuned:
         if not isinstance(tuned, Mapping):
             raise InputError(f"the tuner's parameters must be a JSON object, got {tuned!r}")

@@ -5,7 +5,6 @@ import select
 import shutil
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -17,8 +16,9 @@ from typing import Any
 from trialyard.core.layout import STDERR, STDOUT
 from trialyard.errors import InputError, TrialyardError
 from trialyard.host import activated_path
+from trialyard.launch.channel import Channel, Command
+from trialyard.launch.client import WARM_PYTHON
 from trialyard.launch.cluster import inputs
-from trialyard.launch.cluster.channel import Channel, Command
 from trialyard.launch.cluster.mailbox import trialyard_version
 from trialyard.launch.cluster.outputs import Outputs
 from trialyard.launch.cluster.transfer import walk
@@ -33,7 +33,6 @@ SCORE_FILE_BYTES = 256
 _GUARDED = """exec 3<&0 </dev/null
 ( (trap '' INT TERM HUP QUIT USR1 USR2; read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & )
 exec "$@" 3<&-"""
-_LAUNCHER = [sys.executable, "-P", "-c", "from trialyard.launch.client import main; main()"]
 
 
 @dataclass(frozen=True)
@@ -169,7 +168,7 @@ def _started(
     try:
         with (folder / STDOUT).open("ab") as stdout, (folder / STDERR).open("ab") as stderr:
             process = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARDED, "sh", *_LAUNCHER, *command],
+                ["/bin/sh", "-c", _GUARDED, "sh", *WARM_PYTHON, *command],
                 cwd=CODE_FOLDER,
                 env=environment,
                 stdin=subprocess.PIPE,

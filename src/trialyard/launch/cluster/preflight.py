@@ -39,11 +39,15 @@ def move_to_cluster(config: Any, cluster: Cluster) -> None:
         raise InputError("--ray needs `trainingService: {platform: local}`")
     holder = config if config.trial_command else service
     holder.trial_command = on_cluster(holder.trial_command, cluster)
-    capacity, concurrency = cluster.capacity(query_node_sizes(cluster)), config.trial_concurrency
+    check_capacity(cluster, config.trial_concurrency)
+
+
+def check_capacity(cluster: Cluster, concurrency: int) -> None:
+    capacity = cluster.capacity(query_node_sizes(cluster))
     if capacity != concurrency:
         print(
             f"note: the cluster fits {counted(capacity, 'trial')} at once, "
-            f"and trialConcurrency is {concurrency}",
+            f"and the search runs {concurrency}",
             file=sys.stderr,
         )
 

@@ -21,6 +21,7 @@ MAX_DATA_BYTES, MAX_DATA_FILES = 50 << 30, 2_000_000
 LARGE_BYTES, LARGE_FILES = 20 << 20, 2000  # named data of that size travels apart from the code
 IGNORE_FILES = (".nniignore", ".rayignore")
 _NO_CODE = re.compile(r"(.*/)?(\.git|\.\w+_cache|__pycache__|node_modules|nni-experiments)/")
+_NEED_NO_CODE = ("trialyard.tables.", "trialyard.tune.")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Uploads:
         """Write the code that `command`, the arguments of `python`, may need."""
         target, arguments = _split(command)
         names: list[str] = []
-        if not (target[-2:-1] == ["-m"] and target[-1].startswith("trialyard.")):
+        if not (target[-2:-1] == ["-m"] and target[-1].startswith(_NEED_NO_CODE)):
             named = filter(None, (self._named_path(one)[1] for one in arguments))
             apart = {path for path in named if self.folder in path.parents and _is_large(path)}
             names = self._code_files(self._skipper(apart))

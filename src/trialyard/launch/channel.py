@@ -1,4 +1,7 @@
-"""On a node: what a trial takes for NNI's manager. It listens on loopback, at a secret path."""
+"""What a script takes for NNI's manager, on a node or in a sweep.
+
+It listens on loopback, at a secret path.
+"""
 
 import json
 import secrets

@@ -1,0 +1,33 @@
+from typing import Annotated
+
+import typer
+
+from trialyard.cli.results import ExperimentArgument
+from trialyard.cli.run import show_end
+from trialyard.cli.search_options import Budget, Jobs, Port
+
+
+def resume(
+    exp: ExperimentArgument = None,
+    more: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Trials beyond those that it has.")
+    ] = None,
+    budget: Budget = None,
+    jobs: Jobs = None,
+    port: Port = None,
+) -> None:
+    """Go on with a search, in the foreground."""
+    import time
+
+    from trialyard.core.duration import parse_duration
+    from trialyard.results.experiment import open_experiment
+    from trialyard.runner.limits import raised_limits
+    from trialyard.runner.search import resume_search
+
+    seconds = None if budget is None else parse_duration("--budget", budget)
+    deadline = seconds and time.time() + seconds
+    experiment = open_experiment(exp)
+    changes = raised_limits(experiment, more, seconds) | (
+        {"trialConcurrency": jobs} if jobs else {}
+    )
+    show_end(lambda: resume_search(experiment, changes, port=port, deadline=deadline))

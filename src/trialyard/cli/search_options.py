@@ -1,0 +1,11 @@
+"""The options of commands that run a search in the foreground."""
+
+from typing import Annotated
+
+import typer
+
+PORT_HELP = "Of the web UI. Default: 8080, or the next that is free."
+
+Port = Annotated[int | None, typer.Option(metavar="N", help=PORT_HELP)]
+Jobs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Trials at once.")]
+Budget = Annotated[str | None, typer.Option(metavar="TIME", help="Wall time, such as 90s or 2h.")]

@@ -1,0 +1,62 @@
+import functools
+from typing import Annotated
+
+import typer
+
+from trialyard.cli.cluster_options import Cpus, Gpus, Ray
+from trialyard.cli.run import show_end
+from trialyard.cli.search_options import Budget, Jobs, Port
+
+COMMAND_HELP = (
+    "After --, with a distribution in quotes for each value to tune: uniform(LOW,HIGH), "
+    "loguniform, int, logint or choice(A,B), with step= and start=. {trial_dir} and {seed} are "
+    "filled in."
+)
+Name = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The score, as the command prints it.")
+]
+
+
+def sweep(
+    command: Annotated[list[str] | None, typer.Argument(help=COMMAND_HELP)] = None,
+    maximize: Name = None,
+    minimize: Name = None,
+    trials: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Default: 30, unless there is a budget.")
+    ] = None,
+    budget: Budget = None,
+    jobs: Jobs = None,
+    name: Annotated[
+        str | None, typer.Option(help="Of the experiment. Default: the script's.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**31 - 1, metavar="N", help="Of the tuner and {seed}.")
+    ] = None,
+    pattern: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="Finds the score, in its first group.")
+    ] = None,
+    port: Port = None,
+    ray: Ray = None,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
+) -> None:
+    """Tune the arguments of any script, unedited."""
+    from trialyard.config.cluster import chosen_cluster
+    from trialyard.core.duration import parse_duration
+    from trialyard.sweep.command import Command
+    from trialyard.sweep.command_search import sweep
+    from trialyard.sweep.search import Limits, goal_of
+
+    seconds = None if budget is None else parse_duration("--budget", budget)
+    search = functools.partial(
+        sweep,
+        Command(command or []),
+        goal_of(maximize, minimize),
+        Limits(trials, seconds, jobs or 1),
+        name=name,
+        seed=seed,
+        pattern=pattern,
+        port=port,
+        cluster=chosen_cluster(ray, cpus, gpus),
+    )
+    show_end(search)

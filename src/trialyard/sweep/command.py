@@ -1,0 +1,139 @@
+"""A command with distributions where some of its values go."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trialyard.errors import InputError
+from trialyard.host import activated_path
+from trialyard.sweep.distributions import KINDS, Parameter, is_distribution, parse
+
+TRIAL_DIR, SEED = "{trial_dir}", "{seed}"
+EXAMPLE = "python train.py --lr 'loguniform(1e-5,1e-1)'"
+
+_ASSIGNMENT = re.compile(r"([-+]*[\w.@/-]+=)?(.*)", re.DOTALL)
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
+_OUTPUT = re.compile(
+    r"(.*[._-])?(o|out|outdir|output|logdir|save|"
+    r"(out|output|save|log|logging|ckpt|checkpoint|run|root|work|results?)s?[._-]?(dir|path|folder))"
+)
+
+
+class Slot(NamedTuple):
+    name: str
+    prefix: str  # such as `--lr=`, within the same argument
+    parameter: Parameter
+
+
+class Command:
+    def __init__(self, words: Sequence[str]) -> None:
+        if not words:
+            raise InputError(f"there is no command; put it after --, as in: -- {EXAMPLE}")
+        self.words = list(words)
+        self.slots: dict[int, Slot] = {}  # by the place of their word
+        self._plain = list(words)  # without the backslashes that keep text from being parsed
+        for place, word in enumerate(words):
+            prefix, value = _split(word)
+            if value.startswith("\\") and is_distribution(value[1:]):
+                self._plain[place] = prefix + value[1:]
+            elif place and is_distribution(value) and not self._is_code(place):
+                self.slots[place] = self._slot(place, prefix, value)
+
+    def _is_code(self, place: int) -> bool:
+        return place == 2 and self.words[1] == "-c"
+
+    def _slot(self, place: int, prefix: str, value: str) -> Slot:
+        flag = prefix or self._flag_before(place)
+        try:
+            parameter = parse(value)
+        except InputError as error:
+            where = self.words[place] if prefix else f"{flag} {value}".lstrip()
+            is_known = value.partition("(")[0].strip() in KINDS
+            hint = "" if is_known else " (a \\ before it makes it plain text)"
+            raise InputError(f"{where}: {error}{hint}") from None
+        switches = [text for text in parameter.texts.values() if text]
+        if not prefix and switches and all(map(_FLAG.fullmatch, switches)):
+            flag = switches[0]
+        name = _name_of(flag) or f"arg{place}"
+        if name in (slot.name for slot in self.slots.values()):
+            name = f"{name}_{place}"
+        return Slot(name, prefix, parameter)
+
+    def _flag_before(self, place: int) -> str:
+        """A flag may take several values, as in `--sizes 64 32`."""
+        while place - 1 in self.slots and not self.slots[place - 1].prefix:
+            place -= 1
+        return self.words[place - 1] if _FLAG.fullmatch(self.words[place - 1]) else ""
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return {slot.name: slot.parameter for slot in self.slots.values()}
+
+    @property
+    def python_arguments(self) -> int | None:
+        """Where they start, if this environment's Python runs the command."""
+        program = self.words[0]
+        if re.fullmatch(r"python3?|trialyard-exec", program):
+            return 1
+        if re.fullmatch(r"python[\d.]*", os.path.basename(program)):
+            found = shutil.which(program, path=activated_path()) or ""
+            return 1 if os.path.dirname(found) == activated_path().split(os.pathsep)[0] else None
+        is_program = os.sep in program and os.access(program, os.X_OK)
+        return 0 if program.endswith(".py") and not is_program else None
+
+    @property
+    def script(self) -> str | None:
+        start = self.python_arguments
+        rest = [] if start is None else [word for word in self.words[start:] if word != "-u"]
+        return rest[0] if rest and not rest[0].startswith("-") else None
+
+    @property
+    def name(self) -> str:
+        scripts = (word for word in self.words[:4] if word.endswith((".py", ".sh")))
+        return Path(self.script or next(scripts, self.words[0])).stem
+
+    def check(self) -> None:
+        """Refuse what no trial could run."""
+        if self.script and not os.path.exists(self.script):
+            raise InputError(f"there is no script {self.script} in {os.getcwd()}")
+        if self.python_arguments is None and not shutil.which(self.words[0], path=activated_path()):
+            quoted = "; write the command without quotes around it" * (" " in self.words[0])
+            raise InputError(f"there is no program {self.words[0]!r} that can be run{quoted}")
+        if not self.slots:
+            raise InputError(f"the command has no distribution; write one in quotes: {EXAMPLE}")
+
+    def shared_outputs(self) -> Iterator[str]:
+        """The arguments that seem to name one place for the files of all trials."""
+        for place, word in enumerate(self.words[1:], 1):
+            prefix, value = _split(word)
+            flag = prefix or self._flag_before(place)
+            is_a_place = not re.fullmatch(r"-.*|[\d.]*|true|false", value, re.IGNORECASE)
+            is_shared = place not in self.slots and TRIAL_DIR not in word and SEED not in word
+            if is_a_place and is_shared and _OUTPUT.fullmatch(_name_of(flag).lower()):
+                yield word if prefix else f"{flag} {word}"
+
+    def filled(self, values: Mapping[str, Any], trial_dir: Path, seed: int) -> list[str]:
+        """One trial's arguments. An empty option leaves its argument out."""
+        words = []
+        for place, word in enumerate(self._plain):
+            if slot := self.slots.get(place):
+                if slot.name not in values:
+                    raise InputError(f"the search space has no parameter {slot.name!r}")
+                if not (word := slot.prefix + slot.parameter.text_of(values[slot.name])):
+                    continue
+            words.append(word.replace(SEED, str(seed)).replace(TRIAL_DIR, str(trial_dir)))
+        return words
+
+
+def _split(word: str) -> tuple[str, str]:
+    """`--lr=` and its value. A word that is no assignment is all value."""
+    found = _ASSIGNMENT.fullmatch(word)
+    assert found
+    return found[1] or "", found[2]
+
+
+def _name_of(flag: str) -> str:
+    return flag.lstrip("-+").removesuffix("=")

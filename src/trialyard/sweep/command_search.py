@@ -1,0 +1,88 @@
+"""`trialyard sweep`: a search over the arguments of a command."""
+
+import shlex
+from pathlib import Path
+
+from trialyard.config.cluster import Cluster
+from trialyard.core.layout import CONFIG, OUTPUT, STDERR, STDOUT
+from trialyard.core.objective import Goal
+from trialyard.errors import TrialyardError
+from trialyard.launch.cluster.preflight import check_capacity
+from trialyard.results.experiment import Experiment
+from trialyard.results.failures import by_cause, log_tail
+from trialyard.runner.search import SearchFailed
+from trialyard.sweep import NoMetric, search
+from trialyard.sweep.command import TRIAL_DIR, Command
+from trialyard.sweep.printed import Lines, Reader
+from trialyard.text import printable, say
+
+MODULE = "trialyard.sweep.command_trial"
+SHOWN_LINES = 8  # of each stream
+REPEAT = "repeat"  # the folder that the best command writes to, which spares the trial's own files
+
+
+def sweep(
+    command: Command,
+    goal: Goal,
+    limits: search.Limits,
+    *,
+    name: str | None,
+    seed: int | None,
+    pattern: str | None,
+    port: int | None,
+    cluster: Cluster | None,
+) -> Experiment:
+    deadline = limits.deadline
+    command.check()
+    Reader(goal.metric, pattern)  # which checks the pattern
+    for argument in command.shared_outputs() if limits.jobs > 1 else ():
+        say(f"warning: {limits.jobs} trials at once write to {argument}; give it '{TRIAL_DIR}'")
+    if cluster:
+        check_capacity(cluster, limits.jobs)
+
+    parameters = command.parameters
+    space = {name: parameter.spec for name, parameter in parameters.items()}
+    start = {name: value for name, parameter in parameters.items() for value in parameter.start}
+    config = search.new_config(name or command.name, goal, space, start, limits, seed)
+    flags = [f"--metric={goal.metric}", f"--seed={seed or 0}"]
+    flags += [] if pattern is None else [f"--pattern={pattern}"]
+    config["trialCommand"] = search.trial_command(MODULE, [*flags, "--", *command.words], cluster)
+
+    try:
+        with search.new_folder() as folder:
+            return search.start(config, folder, port, deadline)
+    except SearchFailed as failure:
+        if failure.experiment.why_no_best() and by_cause(failure.experiment.trials):
+            raise _no_score(failure.experiment) from None
+        raise
+
+
+def best_lines(experiment: Experiment) -> list[str]:
+    """The best trial's command, ready to paste. Nothing for an experiment that is no sweep."""
+    words = shlex.split(experiment.trial_command) if MODULE in experiment.trial_command else []
+    if "--" not in words or experiment.why_no_best():
+        return []
+    flags, command = words[: words.index("--")], Command(words[words.index("--") + 1 :])
+    seeds = (int(flag.removeprefix("--seed=")) for flag in flags if flag.startswith("--seed="))
+    best, repeat, files = experiment.best(), experiment.folder / REPEAT, []
+    if any(TRIAL_DIR in word for word in command.words):
+        repeat.mkdir(exist_ok=True)
+        files = [f"Its files: {best.folder / OUTPUT}"]
+    filled = command.filled(best.parameters, repeat, next(seeds, 0) + best.number)
+    filled[:0] = ["python"] if command.python_arguments == 0 else []
+    lines = ["", "Best command:", f"  {shlex.join(filled)}", *files]
+    return [*lines, f"Config: {experiment.folder / CONFIG}"]
+
+
+def _no_score(experiment: Experiment) -> TrialyardError:
+    trial = next(trial for trial in experiment.trials if trial.error)
+    lines = [f"no trial has given a score. Trial {trial.number} ended with:"]
+    lines += [f"  | {line}" for log in (STDOUT, STDERR) for line in _last_lines(trial.folder / log)]
+    if trial.ending.exit_code == NoMetric.exit_code:
+        lines.append("Give one of its names as the score, or find the number with --pattern.")
+    return TrialyardError("\n".join(map(printable, [*lines, f"Its logs are in {trial.folder}"])))
+
+
+def _last_lines(log: Path) -> list[str]:
+    lines = Lines().feed(f"{log_tail(log)}\n".encode())
+    return [line.text for line in lines][-SHOWN_LINES:]

@@ -1,0 +1,122 @@
+"""Finds named numbers in what a program prints."""
+
+import codecs
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from trialyard.core.distributions import is_number
+from trialyard.errors import InputError
+from trialyard.results.records import flattened
+
+LONGEST_LINE = 20_000  # characters; the rest of a line is logged, but not searched
+
+_ENDING = re.compile(r"(\r?\n|\r|\x1b\[\d*A)")  # the last two go back, to draw a line again
+_ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))|\x08")
+_PROGRESS_BAR = re.compile(r"\d%\||it/s|s/it")
+_DIGITS = (
+    r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?"
+    r"|[-+]?(?:nan|inf(?:inity)?)\b"
+)
+# As in `tensor(0.91)`, `'0.91'`, `91%` and `91/100`, but not a time, a date or a version.
+_VALUE = (
+    rf"""(?:[\w.]{{1,20}}\(\[?|["'])?(?P<number>(?>{_DIGITS}))(?![.:-]\d)"""
+    r"(?:\s?(?P<percent>%)|/(?P<total>\d+)\b)?"
+)
+_SPLIT = r"(?:(?:best|max|min|train|training|val|valid|validation|dev|eval|test) ){0,2}"
+_PAIR = re.compile(
+    rf"""(?<![\w/.@-])(?P<name>{_SPLIT}[^\W\d][\w/.@-]{{0,80}})["']?\s*[=:]\s*{_VALUE}""", re.I
+)
+
+
+class Line(NamedTuple):
+    text: str
+    is_progress_bar: bool  # which shows the same numbers again and again
+
+
+class Lines:
+    """Cuts one stream into lines without colours, however its bytes arrive."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._rest = ""
+
+    def feed(self, data: bytes) -> Iterator[Line]:
+        """No data means the stream's end."""
+        text = self._rest + self._decoder.decode(data, final=not data) + "\n" * (not data)
+        *parts, rest = _ENDING.split(text.removesuffix("\r"))
+        self._rest = rest[:LONGEST_LINE] + "\r" * text.endswith("\r")  # a newline may follow
+        for line, ending in zip(parts[::2], parts[1::2], strict=True):
+            if line := _ESCAPE.sub("", line[:LONGEST_LINE]).strip():
+                yield Line(line, "\n" not in ending or bool(_PROGRESS_BAR.search(line)))
+
+
+def key_of(name: str) -> str:
+    """The same for `val_acc`, `val/acc` and `Val Acc`."""
+    return re.sub(r"[\s_/.-]+", "_", name.strip().casefold())
+
+
+class Reader:
+    def __init__(self, metric: str, pattern: str | None = None) -> None:
+        self._metric, self._key = metric, key_of(metric)
+        self._pattern = None if pattern is None else _compiled(pattern)
+        name = r"[\s_/.-]+".join(map(re.escape, self._key.split("_")))
+        # The score's name is known, so it needs no `=`, and may stand in a table.
+        self._score = re.compile(
+            rf"""(?<![\w/.@-])(?P<name>{_SPLIT}{name})["']?[\s=:|│┃]+{_VALUE}""", re.I
+        )
+
+    def metrics_in(self, line: str) -> dict[str, float]:
+        """The score goes by the name that the user gave it."""
+        metrics = _in_json(line)
+        if metrics is None:
+            pairs = [pair for pair in _PAIR.finditer(line) if not pair["total"]]  # not `epoch: 3/9`
+            pairs += (one for one in self._score.finditer(line) if self._is_score(one["name"]))
+            metrics = {pair["name"].replace(" ", "_"): _value(pair) for pair in pairs}
+        scores = [metrics.pop(name) for name in list(metrics) if self._is_score(name)]
+        if self._pattern:
+            scores = list(self._matches(self._pattern, line))
+        return metrics | ({self._metric: scores[-1]} if scores else {})
+
+    def _is_score(self, name: str) -> bool:
+        return key_of(name) == self._key
+
+    def _matches(self, pattern: re.Pattern[str], line: str) -> Iterator[float]:
+        group = self._metric if self._metric in pattern.groupindex else 1
+        for found in pattern.finditer(line):
+            if value := re.match(_VALUE, (found[group] or "").strip(), re.I):
+                yield _value(value)
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"--pattern {pattern}: {error}") from None
+    if not compiled.groups:
+        raise InputError(rf"--pattern {pattern}: put the number in a group, as in 'top-1 (\S+)'")
+    return compiled
+
+
+def _in_json(line: str) -> dict[str, float] | None:
+    """Nested names are dotted, which no pattern could tell."""
+    with contextlib.suppress(ValueError, RecursionError, OverflowError):
+        if line.startswith("{"):
+            metrics = {}
+            for name, value in flattened(json.loads(line)).items():
+                if is_number(value):
+                    metrics[name] = float(value)
+                elif isinstance(value, str) and (found := re.fullmatch(_VALUE, value, re.I)):
+                    metrics[name] = _value(found)
+            return metrics
+    return None
+
+
+def _value(found: re.Match[str]) -> float:
+    digits = found["number"].replace(",", "")
+    if found["percent"] and digits[-1].isdigit() and "e" not in digits.lower():
+        return float(f"{digits}e-2")  # 57% is 0.57, with no rounding of a division
+    total = float(found["total"] or (100 if found["percent"] else 1))
+    return float(digits) / total if total else float("nan")

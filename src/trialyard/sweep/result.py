@@ -1,0 +1,47 @@
+"""What `optimize` returns."""
+
+import html
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from trialyard.results.experiment import Experiment
+from trialyard.results.frame import as_frame
+from trialyard.sweep.function_space import Space
+from trialyard.text import assignments, brief
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SHOWN_TRIALS = 5
+
+
+@dataclass(frozen=True)
+class Best:
+    number: int
+    parameters: dict[str, Any]  # as the function got them
+    score: float
+    metrics: dict[str, Any] = field(repr=False)
+
+
+class Result:
+    """`best` is None only if the search was stopped before any trial had finished."""
+
+    def __init__(self, experiment: Experiment, space: Space) -> None:
+        self.id: str = experiment.id
+        self.trials: pd.DataFrame = as_frame(experiment)
+        self.best: Best | None = None
+        self._lines = [experiment.headline()]
+        if not experiment.why_no_best():
+            best = experiment.best()
+            assert best.score is not None
+            self.best = Best(best.number, space.values(best.parameters), best.score, best.metrics)
+            values = assignments(best.parameters)
+            self._lines.append(f"Best: trial {best.number}, score {brief(best.score)}, {values}")
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines)
+
+    def _repr_html_(self) -> str:
+        shown = self.trials.drop(columns=["id", "curve", "error"]).head(SHOWN_TRIALS)
+        lines = "<br>".join(map(html.escape, self._lines))
+        return f"<p>{lines}</p>{shown.to_html(index=False)}"

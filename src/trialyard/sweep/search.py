@@ -1,0 +1,121 @@
+"""What `sweep`, `optimize` and `rerun` share: their limits, their config, and how they start."""
+
+import math
+import os
+import shlex
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trialyard.config.cluster import Cluster
+from trialyard.core.layout import CONFIG, DATABASE, experiments_home
+from trialyard.core.objective import Direction, Goal
+from trialyard.errors import InputError
+from trialyard.files import write_output
+from trialyard.results.experiment import Experiment
+from trialyard.runner.progress import Progress
+from trialyard.runner.search import run_search
+from trialyard.sweep import NoMetric
+
+DEFAULT_TRIALS = 30  # with no other limit
+FIRST_FEW = 3  # trials; if none of them gives a score, the rest would not either
+
+
+def goal_of(maximize: str | None, minimize: str | None, flag: str = "--{} NAME") -> Goal:
+    given = {Direction.MAXIMIZE: maximize, Direction.MINIMIZE: minimize}
+    goals = [Goal(direction, name) for direction, name in given.items() if name is not None]
+    if len(goals) != 1 or not (isinstance(goals[0].metric, str) and goals[0].metric.strip()):
+        either = " or ".join(flag.format(direction) for direction in Direction)
+        raise InputError(f"name the score with either {either}")
+    return goals[0]
+
+
+@dataclass(frozen=True)
+class Limits:
+    trials: int | None
+    seconds: float | None
+    jobs: int
+
+    def __post_init__(self) -> None:
+        for name, count in (("trials", self.trials), ("jobs", self.jobs)):
+            if count is not None and (type(count) is not int or count < 1):
+                raise InputError(f"{name} must be a whole number from 1 up, got {count!r}")
+
+    @property
+    def deadline(self) -> float | None:
+        return self.seconds and time.time() + self.seconds
+
+    def settings(self, spent: float = 0) -> dict[str, Any]:
+        """As a config has them. `spent` is the time that the experiment has run before."""
+        seconds = self.seconds and f"{math.ceil(spent + self.seconds)}s"
+        return {
+            "trialConcurrency": self.jobs,
+            "maxTrialNumber": self.trials or (None if self.seconds else DEFAULT_TRIALS),
+            "maxExperimentDuration": seconds,
+        }
+
+
+def new_config(
+    name: str,
+    goal: Goal,
+    space: Mapping[str, Any],
+    start: Mapping[str, Any],
+    limits: Limits,
+    seed: int | None,
+) -> dict[str, Any]:
+    """All but the trial's command."""
+    direction = {"optimize_mode": goal.direction.value}
+    arguments = direction | {"seed": seed} | ({"initial_points": [dict(start)]} if start else {})
+    return {
+        "experimentName": name,
+        "searchSpace": dict(space),
+        "trialCodeDirectory": os.getcwd(),
+        **limits.settings(),
+        "tuner": {"className": "trialyard.search.Tuner", "classArgs": arguments},
+        "assessor": {"className": "trialyard.search.Assessor", "classArgs": dict(direction)},
+        "trainingService": {"platform": "local"},
+    }
+
+
+def trial_command(module: str, arguments: Sequence[str], cluster: Cluster | None) -> str:
+    flags = cluster.flags() if cluster else []
+    return shlex.join(["trialyard-exec", *flags, "-m", module, *arguments])
+
+
+@contextmanager
+def new_folder() -> Iterator[Path]:
+    """An experiment's folder, which stays only if its search starts."""
+    from nni.experiment.management import generate_experiment_id
+
+    folder = experiments_home() / generate_experiment_id()
+    try:
+        yield folder
+    finally:
+        if not (folder / DATABASE).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def start(
+    config: dict[str, Any], folder: Path, port: int | None, deadline: float | None = None
+) -> Experiment:
+    """Write the config into the experiment's folder, and run it."""
+    given = {key: value for key, value in config.items() if value is not None}
+    text = yaml.safe_dump(given, sort_keys=False, allow_unicode=True, width=math.inf)
+    write_output(folder / CONFIG, [text.encode()])
+    return run_search(
+        folder / CONFIG, port=port, deadline=deadline, id_=folder.name, give_up=gives_no_score
+    )
+
+
+def gives_no_score(progress: Progress) -> bool:
+    """One failure may lie in its trial's parameters. A command that lacks the metric has a typo."""
+    if progress.has_reports:
+        return False
+    lacks_metric = any(trial.ending.exit_code == NoMetric.exit_code for trial in progress.ended)
+    return lacks_metric or len(progress.ended) >= FIRST_FEW + progress.concurrency - 1
