@@ -214,7 +214,7 @@ def test_checkpoints_resume(digits, tmp_path, capsys):
     assert classifier(digits, checkpoints=tmp_path / "run").fit(Net) == first
     capsys.readouterr()
     classifier(digits, checkpoints=tmp_path / "run", max_epochs=3).fit(Net)
-    resuming, epoch = capsys.readouterr().err.splitlines()
+    resuming, _device, epoch = capsys.readouterr().err.splitlines()
     assert resuming.startswith("resuming from")
     assert epoch.startswith("epoch 3/3")
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["last.ckpt"]

@@ -1,10 +1,10 @@
-"""Starting needs no active environment, no idle machine and no luck with GPUs or proxies."""
+"""Starting needs no active environment, no idle machine and no luck with proxies."""
 
 import json
 import os
 import sys
 
-from harness import Experiment, choice, free_port, wait_for
+from harness import Experiment, free_port, wait_for
 from spies import ECHO, SPY, SPY_TUNER
 from trialyard.host import usable_cores
 
@@ -31,30 +31,6 @@ def test_a_slow_manager_and_a_slow_tuner_are_waited_for(lab):
     lab.env["NODE_OPTIONS"] = f"--require {lab.write('slow.js', pause)}"
     lab.write("spy.py", "    import time; time.sleep(11)" + SPY)
     assert lab.create(ECHO, tuner=SPY_TUNER, maxTrialNumber=1).wait()[0].final == 0
-
-
-ONE_GPU = """
-    NVMLError = OSError
-    nvmlInit = nvmlShutdown = lambda: None
-    nvmlDeviceGetCount = lambda: 1
-"""
-
-
-def test_trials_take_turns_on_a_machines_only_gpu(lab):
-    """NVIDIA's library is the one stand-in here: it says that there is one idle GPU."""
-    lab.env["PYTHONPATH"] = str(lab.write("driver/pynvml.py", ONE_GPU).parent)
-    script = """
-        import os, time, nni
-
-        os.mkdir("gpu-in-use")
-        time.sleep(0.3)
-        os.rmdir("gpu-in-use")
-        nni.report_final_result(int(os.environ["CUDA_VISIBLE_DEVICES"]))
-    """
-    service = {"platform": "local", "useActiveGpu": False}
-    settings = {"trialGpuNumber": 1, "trialConcurrency": 2, "trainingService": service}
-    trials = lab.create(script, {"x": choice(1, 2, 3)}, maxTrialNumber=3, **settings).wait()
-    assert [trial.final for trial in trials] == [0, 0, 0]
 
 
 def test_the_python_api_runs_an_experiment_and_refuses_a_broken_one(lab):

@@ -240,6 +240,7 @@ def test_eager_and_compiled_training_agree():
 @pytest.mark.parametrize("network", [MLP, "cnn"])
 def test_a_cuda_graph_gives_the_losses_of_a_plain_loop(digits, network, changes):
     settings = Settings(lr=0.003, epochs=3, schedule="cosine", device="cuda", **changes)
+    torch.manual_seed(0)
     model = build(network, in_shape=digits.shape, outputs=10)
     expected = plain_losses(copy.deepcopy(model), digits, settings)
     run = Run(model, digits, settings)

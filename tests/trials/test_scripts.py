@@ -98,8 +98,9 @@ def test_running_out_of_memory_fails_with_a_hint(script):
 
 def test_batch_norm_on_one_value_is_one_line(script):
     code, _, err = script("se_resnext.py", "--dataset digits --size 32 --batch-size 1")
-    [line] = err.splitlines()
+    device, line = err.splitlines()
     assert code == 2
+    assert device.startswith("training on ")
     assert line.startswith("error: batch norm cannot train on a batch of one")
 
 
@@ -108,8 +109,8 @@ def test_compiling_without_a_compiler_is_one_line(lab, tmp_path):
     env = {**lab.env, "CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     flags = ["--dataset", "digits", "--device", "cpu", "--compile"]
     output = lab.run("python", ROOT / "trials/fashion.py", *flags, check=False, env=env)
-    [line] = output.stderr.splitlines()
-    assert output.returncode == 1
+    device, line = output.stderr.splitlines()
+    assert (output.returncode, device) == (1, "training on cpu")
     assert line.startswith("error: compile needs a C++ compiler")
 
 

@@ -54,6 +54,7 @@ def tuned(tmp_path_factory, photos):
 
 def test_it_says_what_it_understood_and_serves_the_web_ui(tuned):
     assert "40 images, as 64x64 pixels in colour" in tuned.out
+    assert tuned.out.count("Device: ") == 1
     assert "2 classes: lying, standing up" in tuned.out
     assert "Ignored 1 other file: lying/notes\\x1b[31m.txt" in tuned.out
     assert tuned.err.count("lying/broken.jpg: ") == 1

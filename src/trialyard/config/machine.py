@@ -1,21 +1,22 @@
 """Checks that this machine can run a local experiment's trials."""
 
 import contextlib
+import os
 import re
 import shlex
 from pathlib import Path
 from typing import Any
 
-import pynvml
-
 from trialyard.config.cluster import FLAGS, split_flags
 from trialyard.config.findings import Findings
 from trialyard.errors import InputError
+from trialyard.gpus import visible_gpus
+from trialyard.text import counted
 
 
 def check_machine(settings: dict[str, Any], findings: Findings) -> None:
     _check_script(settings, findings)
-    if settings.get("trialGpuNumber", 0) > 0:
+    if settings.get("trialGpuNumber", 0) > 0 or "gpuIndices" in settings:
         _check_gpus(settings, findings)
 
 
@@ -38,23 +39,29 @@ def _check_script(settings: dict[str, Any], findings: Findings) -> None:
 
 
 def _check_gpus(settings: dict[str, Any], findings: Findings) -> None:
-    try:
-        pynvml.nvmlInit()
-        present = pynvml.nvmlDeviceGetCount()
-        pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        present = 0
-    listed = re.findall(r"\d+", str(settings.get("gpuIndices", "")))
-    usable = len({int(index) for index in listed if int(index) < present}) if listed else present
-    wanted = settings["trialGpuNumber"]
+    limits, indices = [], None
+    if (variable := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        limits.append(f"CUDA_VISIBLE_DEVICES={variable!r}")
+    if settings.get("gpuIndices") is not None:
+        indices = {int(index) for index in re.findall(r"\d+", str(settings["gpuIndices"]))}
+        limits.append("gpuIndices")
+    usable, wanted = len(visible_gpus(indices)), settings.get("trialGpuNumber", 0)
+    found = f"this machine has {counted(usable, 'NVIDIA GPU')}"
+    found += f" within {' and '.join(limits)}" if limits else ""
     if wanted > usable:
-        among = " among gpuIndices" if listed else ""
         findings.error(
             "trialGpuNumber",
-            f"each trial asks for {wanted}, but this machine has {usable} NVIDIA GPUs{among}; "
+            f"each trial asks for {wanted}, but {found}; "
             "lower it, or remove it to train on the CPU",
         )
-    if "useActiveGpu" not in settings:
+    elif indices and len(indices) > usable:
+        findings.warn(
+            "trainingService.gpuIndices",
+            f"lists {len(indices)}, but {found}; the numbers are those of nvidia-smi",
+        )
+    if settings.get("maxTrialNumberPerGpu", 1) < 1:
+        findings.error("trainingService.maxTrialNumberPerGpu", "must be at least 1")
+    if wanted > 0 and "useActiveGpu" not in settings:
         findings.error(
             "trainingService.useActiveGpu",
             "is needed with trialGpuNumber: true to share GPUs with other programs, else false",

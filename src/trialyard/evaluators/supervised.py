@@ -17,6 +17,7 @@ from torch import nn, optim
 from trialyard.errors import InputError, suggest
 from trialyard.evaluators.autosave import autosave_task_model
 from trialyard.evaluators.checkpoints import LastEpoch
+from trialyard.evaluators.device import DeviceLine, fallback_options
 from trialyard.evaluators.loaders import as_loaders, count_classes
 from trialyard.evaluators.progress import Progress, lightning_silenced, validation_result
 from trialyard.evaluators.settings import arguments_for
@@ -147,6 +148,7 @@ def _trainer(options: dict[str, Any], ours: list[pl.Callback]) -> pl.Trainer:
     """A Trainer on one device that writes no file and draws no bar, unless `options` ask for it."""
     given = options.get("callbacks") or []
     callbacks = [*(given if isinstance(given, list) else [given]), *ours]
+    callbacks.append(DeviceLine(str(options.get("accelerator", "auto"))))
     has_folder = "default_root_dir" in options
     defaults = {
         "logger": has_folder,
@@ -156,7 +158,9 @@ def _trainer(options: dict[str, Any], ours: list[pl.Callback]) -> pl.Trainer:
         "devices": "auto" if "strategy" in options else 1,
     }
     try:
-        return Trainer(**{**defaults, **options, "callbacks": callbacks})
+        return Trainer(
+            **{**defaults, **options, **fallback_options(options), "callbacks": callbacks}
+        )
     except TypeError as error:
         known = [*inspect.signature(pl.Trainer).parameters, "learning_rate", "val_dataloaders"]
         if unknown := [name for name in options if name not in known and repr(name) in str(error)]:

@@ -21,7 +21,7 @@ from trialyard.networks import scoring
 from trialyard.networks.metadata import ModelInfo, evaluating
 from trialyard.networks.packing import pack
 from trialyard.retention import trial_model_folder
-from trialyard.training.device import flushed_denormals, pick_device, prepare
+from trialyard.training.device import flushed_denormals, pick_device, prepare, say_device
 from trialyard.training.steps import AutogradStepper
 
 CURVE_SHARE = 0.02  # of a trial's time, for the points of its learning curve
@@ -35,6 +35,7 @@ def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metric
     """`report` gets each point of the validation curve. Returns the last, with the test scores."""
     data = load(recipe.dataset, size=recipe.size)
     model = build_network(recipe, data.shape, data.outputs)
+    say_device(next(model.parameters()).device, recipe.device)
     if isinstance(model, Pretrained):
         model.fetch_weights()
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trialyard.training.settings import Settings
-from trialyard.training.steps import OptimizerState
+from trialyard.training.steps import OptimizerState, has_hooks
 
 SMALLEST_SCALE = 1e-6  # keeps the stored velocities far from overflow
 
@@ -32,8 +32,8 @@ class DenseStepper:
             (settings.optimizer, settings.precision, settings.compile) == ("sgd", "fp32", False)
             and [type(module) for module in model] == stack
             and len(parameters) == len(model)  # each layer has a weight and a bias of its own
-            and all(p.is_cpu and p.requires_grad and not p._backward_hooks for p in parameters)
-            and not any(map(_has_hooks, model.modules()))
+            and all(p.is_cpu and p.requires_grad for p in parameters)
+            and not has_hooks(model)
         )
 
     def __init__(self, model: nn.Module, settings: Settings) -> None:
@@ -93,7 +93,3 @@ class DenseStepper:
     def restore(self, state: OptimizerState) -> None:
         for number, values in state.items():
             self.velocities[number].copy_(values["momentum_buffer"])
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return any(hooks for name, hooks in vars(module).items() if name.endswith("_hooks"))

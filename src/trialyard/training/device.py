@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from trialyard.errors import InputError
+from trialyard.gpus import visible_gpus
+from trialyard.text import say
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -22,12 +24,61 @@ def pick_device(name: str) -> torch.device:
         return torch.device("cpu")
     # CUDA counts only the GPUs in CUDA_VISIBLE_DEVICES, which is how NNI assigns them.
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    present = [f"cuda:{index}" for index in range(gpus)]
+    present = [f"cuda:{index}" for index in range(gpus) if not why_unusable(index)]
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     wanted = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
     if wanted not in present:
-        raise InputError(f"device {name} is not available; this process has {', '.join(present)}")
+        why = wanted != "mps" and why_unusable(int(wanted.removeprefix("cuda:")))
+        raise InputError(
+            f"device {name} is not available; {why or 'this process has ' + ', '.join(present)}"
+        )
     return torch.device(wanted)
+
+
+def why_unusable(index: int = 0) -> str | None:
+    """Why torch cannot use a GPU that is there. None if it can, or if there is none.
+
+    It allocates nothing: a search's own process must not make a GPU look taken.
+    """
+    if not torch.cuda.is_available():
+        if index >= len(visible_gpus()):
+            return None
+        if not torch.version.cuda:
+            return f"torch {torch.__version__} is built without CUDA; install a CUDA build"
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:  # torch's words name the cause, such as an old driver
+            cause = str(error).split(". ")[0]
+            return f"{cause}; this torch needs a driver for CUDA {torch.version.cuda}"
+        return None
+    if index >= torch.cuda.device_count() or not torch.version.cuda:  # the latter is ROCm
+        return None
+    major, minor = torch.cuda.get_device_capability(index)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code (sm) runs within its major version, and PTX (compute) on any later card.
+    if not built or any(
+        (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
+        for kind, first, second in built
+    ):
+        return None
+    return (
+        f"torch {torch.__version__} has no code for the {torch.cuda.get_device_name(index)} "
+        f"(compute capability {major}.{minor}); install a build that has"
+    )
+
+
+def describe_device(device: torch.device, asked: str) -> str:
+    """With the reason, if `auto` had to pass over a GPU."""
+    line = str(device)
+    if device.type == "cuda":
+        line += f" ({torch.cuda.get_device_name(device)})"
+    if asked.strip().lower() == "auto" and (why := why_unusable()):
+        line += f", since a GPU cannot be used: {why}"
+    return line
+
+
+def say_device(device: torch.device, asked: str) -> None:
+    say(f"training on {describe_device(device, asked)}")
 
 
 def prepare(model: nn.Module, device: torch.device, example: Tensor) -> None:

@@ -14,6 +14,7 @@ from trialyard.networks.saving import autosave
 from trialyard.networks.scoring import epoch_scores
 from trialyard.text import say
 from trialyard.training.checkpoints import Checkpoints, say_resuming
+from trialyard.training.device import say_device
 from trialyard.training.progress import StepLog, say_epoch
 from trialyard.training.run import Run, StepCallback
 from trialyard.training.settings import Settings
@@ -68,6 +69,7 @@ def fit(
     if folder := settings.output or checkpoints:
         store = Checkpoints(Path(folder).expanduser(), keep_all=settings.output is not None)
         _resume(run, store)
+    say_device(run.device, settings.device)
     for number, metrics in enumerate(run.history, start=1):
         yield Epoch(number, dict(metrics), run)
 

@@ -32,6 +32,17 @@ def make_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimize
     return adam(weights, settings.lr, capturable=weights[0].is_cuda, **options)
 
 
+def has_hooks(model: nn.Module) -> bool:
+    """Whether a step runs anyone's Python: a hook on a layer, on all layers or on a weight."""
+    holders = (nn.modules.module, *model.modules())
+    return any(
+        hooks
+        for holder in holders
+        for name, hooks in vars(holder).items()
+        if name.endswith("_hooks")
+    ) or any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())
+
+
 class AutogradStepper:
     """`optimizer` is one of torch's, or has their `param_groups`, `zero_grad` and `step`."""
 

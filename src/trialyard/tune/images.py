@@ -23,6 +23,7 @@ from trialyard.results.experiment import Experiment
 from trialyard.sheets.cell_text import listed
 from trialyard.tables.options import NAMED
 from trialyard.text import counted
+from trialyard.training.device import describe_device, pick_device
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_export import export_network
 from trialyard.tune.image_plans import plan_convnet, plan_pretrained
@@ -63,6 +64,7 @@ class ImageTask:
         else:
             plan = plan_convnet(data, recipe, budget)
 
+        device = describe_device(pick_device(recipe.device), recipe.device)
         flags = recipe.model_dump(include=TRIAL_FLAGS, exclude_none=True)
         return Search(
             name=Path(data.name).name,
@@ -70,6 +72,7 @@ class ImageTask:
                 *_describe(data),
                 f"Metric: {recipe.metric} on the validation images.",
                 f"Search: {recipe.pretrained or 'a convolutional network'}; {plan.summary}.",
+                *([f"Device: {device}."] if capacity is None else []),  # a cluster has its own
             ],
             warnings=_warnings(data),
             command=["trialyard.tune.image_trial", *(f"--{name}={flags[name]}" for name in flags)],
