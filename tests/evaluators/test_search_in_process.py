@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -19,11 +20,13 @@ from nni.nas.nn.pytorch import LayerChoice, ModelSpace, MutableLinear
 from nni.nas.space import model_context
 from nni.nas.strategy.middleware import Chain, Filter
 from nni.nas.utils import serializer
+from nni.tools.nnictl.config_utils import Experiments
 from torch import nn
 
 from trialyard import load_model, save_model
 from trialyard.errors import InputError, TrialyardError
 from trialyard.evaluators import Classification, FunctionalEvaluator, Regression, Report
+from trialyard.locks import holder
 from trialyard.report.model import manifest_of
 from trialyard.report.repeat import seeds_of
 from trialyard.results.experiment import open_experiment
@@ -293,6 +296,25 @@ def test_a_checkpoint_is_never_rewritten_in_place(search, home, monkeypatch, kin
         assert [config.read(), state.read()] == before
     assert nni.load(files[0].read_text())["maxTrialNumber"] == 3
     assert len(resumed.export_top_models(8)) == 3
+
+
+def test_a_second_search_with_the_same_id_is_refused_and_changes_nothing(search, home):
+    def try_to_join(model):
+        def stored():
+            files = [*(home / "nni-experiments/one").rglob("*"), Experiments().experiment_file]
+            return {file: Path(file).read_bytes() for file in files if Path(file).is_file()}
+
+        second = search(Widths(), FunctionalEvaluator(try_to_join), strategy.Random(), 5, id="one")
+        before = stored()
+        with pytest.raises(InputError, match=f"in use by process {os.getpid()}"):
+            second.run()
+        second.stop()
+        nni.report_final_result(int(stored() == before))
+
+    first = search(Widths(), FunctionalEvaluator(try_to_join), strategy.Random(), 1, id="one")
+    assert first.run()
+    assert [model.metric for model in first.export_top_models()] == [1]
+    assert holder(home / "nni-experiments/one") is None
 
 
 def test_a_stored_history_is_read(search, home):

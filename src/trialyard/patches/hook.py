@@ -31,6 +31,7 @@ PATCHES: dict[str, list[str]] = {
         "experiment.check_before_start",
         "experiment.notice_the_end",
         "experiment.show_true_address",
+        "reopening.name_the_holder",
     ],
     "nni.experiment.launcher": ["launcher.start_patched_manager"],
     "nni.experiment.rest": ["access.authorize_requests"],

@@ -1,6 +1,7 @@
 """Starts NNI's manager with the repairs in `manager/`.
 
 NNI waits 3 s for it however busy the machine is, and gives trials whichever `python` is on PATH.
+It lets two managers share one database.
 """
 
 import contextlib
@@ -23,9 +24,11 @@ from trialyard.core.objective import DIRECTION_VARIABLE, Objective
 from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
 from trialyard.host import activated_path, usable_cores
+from trialyard.locks import FolderLock
 from trialyard.patches.access import issue_token, ui_address
 from trialyard.patches.resume import past_of
 from trialyard.patches.tools import replace
+from trialyard.results.activity import lock_experiment, refuse_in_use
 from trialyard.results.provenance import record_start
 
 _logger = logging.getLogger("nni.experiment")
@@ -71,8 +74,9 @@ def _for_manager(args: Any, config: dict[str, Any], is_owner: bool) -> dict[str,
 
 
 def _spawn(
-    args: Any, config: dict[str, Any], log: Path | None, is_owner: bool
+    args: Any, config: dict[str, Any], log: Path | None, is_owner: bool, lock: FolderLock
 ) -> subprocess.Popen[bytes]:
+    """The lock is the manager's stdin, because Node's children inherit any high descriptor."""
     import nni_node
 
     folder = Path(nni_node.__path__[0])
@@ -85,20 +89,21 @@ def _spawn(
         "TRIALYARD_TOKEN": issue_token(args.port),
     }
     with contextlib.ExitStack() as files:
-        stdin = files.enter_context(tempfile.TemporaryFile("w+"))
-        json.dump(_for_manager(args, config, is_owner), stdin)
-        stdin.seek(0)
+        handover = files.enter_context(tempfile.TemporaryFile("w+"))
+        json.dump(_for_manager(args, config, is_owner), handover)
+        handover.seek(0)
         stdout, stderr = (
             files.enter_context((log / f"nnictl_{name}.log").open("ab")) if log else None
             for name in ("stdout", "stderr")
         )
         return subprocess.Popen(
             command + args.to_command_line_args(),
-            stdin=stdin,
+            stdin=lock.fileno(),
             stdout=stdout,
             stderr=stderr,
             cwd=folder,
-            env=env,
+            env=env | {"TRIALYARD_LAUNCHER_FD": str(handover.fileno())},
+            pass_fds=[handover.fileno()],
             start_new_session=True,
         )
 
@@ -135,6 +140,8 @@ def start_patched_manager(launcher: ModuleType) -> None:
             action, exp_id, config, port, debug, foreground, prefix, tuner_command_channel
         )
         args.log_level = args.log_level.replace("fatal", "critical")  # the manager's word for it
+        folder = Path(args.experiments_directory, exp_id)
+        refuse_in_use(folder)  # before the port, which its holder may have too
         _require_free_port(port)
         if action != "view" and args.mode != "local":
             _require_free_port(port + 1)
@@ -144,18 +151,20 @@ def start_patched_manager(launcher: ModuleType) -> None:
                 args.mode,
                 port,
             )
-        log = Path(args.experiments_directory, exp_id, "log")
-        log.mkdir(parents=True, exist_ok=True)
-        if action != "view":
-            record_start(log.parent, usable_cores())
-        with contextlib.suppress(OSError):
-            latest = Path(args.experiments_directory, "_latest")
-            latest.unlink(missing_ok=True)
-            latest.symlink_to(exp_id, target_is_directory=True)
+        log, settings = folder / "log", config.json()
+        with lock_experiment(folder) as lock:
+            log.mkdir(exist_ok=True)
+            if action != "view":
+                record_start(folder, usable_cores())
+            with contextlib.suppress(OSError):
+                latest = folder.with_name("_latest")
+                latest.unlink(missing_ok=True)
+                latest.symlink_to(exp_id, target_is_directory=True)
 
-        _logger.info("Creating experiment, Experiment ID: ${CYAN}%s", exp_id)
-        settings = config.json()
-        manager = _spawn(args, settings, log if run_mode.value == "detach" else None, is_owner)
+            _logger.info("Creating experiment, Experiment ID: ${CYAN}%s", exp_id)
+            is_detached = run_mode.value == "detach"
+            manager = _spawn(args, settings, log if is_detached else None, is_owner, lock)
+            lock.hand_over(manager.pid)
         try:
             _wait_until_ready(manager, args, launcher.rest, log)
             launcher.Experiments().add_experiment(
@@ -173,5 +182,6 @@ def start_patched_manager(launcher: ModuleType) -> None:
             launcher.rest.post(port, "/experiment", settings, prefix)
         except BaseException:
             manager.kill()
+            manager.wait()  # for its lock
             raise
         return manager

@@ -12,6 +12,7 @@ from trialyard.core.layout import DATABASE
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, suggest
 from trialyard.patches.tools import Function, wrap
+from trialyard.results.activity import refuse_in_use
 
 _logger = logging.getLogger("nni.nnictl")
 
@@ -65,6 +66,7 @@ def _stopped_experiment(launcher: ModuleType, args: Namespace) -> Any:
     listed = Experiments().get_all_experiments()
     entry = listed.get(args.id, {})
     if entry.get("status", SearchStatus.STOPPED) != SearchStatus.STOPPED:
+        refuse_in_use(Path(entry["logDir"], args.id).expanduser())
         raise InputError(
             f"{args.id} is still up ({entry['status']}); first run: nnictl stop {args.id}"
         )
@@ -72,6 +74,7 @@ def _stopped_experiment(launcher: ModuleType, args: Namespace) -> Any:
         hint = suggest(args.id, listed) if listed else "there are none"
         raise InputError(f"unknown experiment {args.id!r}; {hint}")
     parent = os.path.abspath(os.path.expanduser(args.experiment_dir or entry["logDir"]))
+    refuse_in_use(Path(parent, args.id))
     database = Path(parent, args.id, DATABASE)
     if not database.is_file():
         raise InputError(

@@ -10,10 +10,11 @@ from typing import Any
 from trialyard.core.layout import DATABASE, TRIALS
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.errors import InputError, TrialyardError
+from trialyard.results.activity import is_searching
 from trialyard.results.database import Database
 from trialyard.results.failures import by_cause
 from trialyard.results.history import History, imported_records, record_of
-from trialyard.results.locate import find_folder, is_searching
+from trialyard.results.locate import find_folder
 from trialyard.results.nas import read_trials_in_process, with_strategy
 from trialyard.results.records import TrialRecord
 from trialyard.text import counted, printable

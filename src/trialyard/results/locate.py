@@ -1,7 +1,6 @@
-"""Finds an experiment's folder, and tells whether its search is running."""
+"""Finds an experiment's folder."""
 
 import contextlib
-import itertools
 import json
 import os
 import time
@@ -64,22 +63,6 @@ def known_experiments() -> dict[str, Known]:
                 started = min(started, listed / 1000)  # `nnictl view` lists an old one anew
             known[id_] = Known(started, folder, str(entry.get("experimentName") or ""))
     return dict(sorted(known.items(), key=lambda item: item[1].started, reverse=True))
-
-
-def is_searching(folder: Path) -> bool:
-    """Whether a manager on this machine runs the experiment in this very folder."""
-    import psutil
-
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
-        flags = dict(itertools.pairwise(words))
-        if "--experiments-directory" in flags and flags.get("--action") != "view":
-            with contextlib.suppress(OSError, KeyError):
-                if folder.samefile(
-                    Path(flags["--experiments-directory"], flags["--experiment-id"])
-                ):
-                    return True
-    return False
 
 
 def _listing() -> dict[str, dict[str, Any]]:

@@ -17,6 +17,7 @@ from nni.runtime.log import silence_stdout
 from trialyard.core.layout import DATABASE
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, TrialyardError
+from trialyard.locks import FolderInUse
 from trialyard.patches.access import ui_address, with_token
 
 DEFAULT_PORTS = range(8080, 8280)
@@ -48,8 +49,8 @@ class Manager:
                 return launcher.start_experiment(
                     *experiment, self.port, False, RunMode.Detach, None, is_owner=True
                 )
-            except TrialyardError:
-                if port is not None or _is_free(self.port):
+            except TrialyardError as error:
+                if isinstance(error, FolderInUse) or port is not None or _is_free(self.port):
                     raise
                 if self._action == "create":  # another search took the port meanwhile
                     shutil.rmtree((self.folder / DATABASE).parent, ignore_errors=True)

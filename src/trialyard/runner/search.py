@@ -17,8 +17,8 @@ from trialyard.config.experiment import load_config
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.preflight import move_to_cluster
+from trialyard.results.activity import refuse_in_use
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.results.locate import is_searching
 from trialyard.runner.manager import Manager
 from trialyard.runner.progress import Progress, showing
 from trialyard.text import printable
@@ -91,10 +91,7 @@ def resume_search(
 
 
 def refuse_running(experiment: Experiment) -> None:
-    if is_searching(experiment.folder):
-        raise InputError(
-            f"{experiment.id} is still running; first run: nnictl stop {experiment.id}"
-        )
+    refuse_in_use(experiment.folder)
 
 
 def _run(

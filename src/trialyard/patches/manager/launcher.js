@@ -1,6 +1,11 @@
-// What launcher.py hands over on stdin, so that no rule of Python's is written again here:
+// What launcher.py hands over in a file, so that no rule of Python's is written again here:
 // its `pid` and `isOwner`, `cores`, the statuses that mean `ended`, and on a resume, the
 // experiment's `past` (resume.py).
 'use strict';
 
-module.exports = JSON.parse(require('node:fs').readFileSync(0, 'utf8'));
+const fs = require('node:fs');
+
+const descriptor = Number(process.env.TRIALYARD_LAUNCHER_FD);
+delete process.env.TRIALYARD_LAUNCHER_FD;
+module.exports = JSON.parse(fs.readFileSync(descriptor, 'utf8'));
+fs.closeSync(descriptor);

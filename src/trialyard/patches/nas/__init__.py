@@ -38,6 +38,7 @@ PATCHES: dict[str, list[str]] = {
         "experiment.check_serialisation_first",
         "experiment.end_truthfully",
         "experiment.show_the_whole_space",
+        "lock.search_alone",
         "resume.save_the_config_whole",
         "resume.replace_the_old_manager",
         "resume.continue_from_history",

@@ -8,7 +8,6 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.core.status import SearchStatus
-from trialyard.errors import InputError
 from trialyard.files import atomic_write
 from trialyard.patches.listing import is_manager
 from trialyard.patches.nas import history
@@ -84,11 +83,8 @@ def replace_the_old_manager(module: ModuleType) -> None:
         old = module.Experiments().get_all_experiments().get(self.id, {})
         if self._action == "resume" and old.get("pid") and is_manager(old["pid"], self.id):
             status = rest.get(old["port"], "/check-status", old.get("prefixUrl"))["status"]
-            if status not in (SearchStatus.ERROR, "VIEWED"):
-                raise InputError(
-                    f"{self.id} is still up ({status}); first run: nnictl stop {self.id}"
-                )
-            kill_command(old["pid"])
+            if status in (SearchStatus.ERROR, "VIEWED"):
+                kill_command(old["pid"])
         original(self, *args, **options)
 
 

@@ -1,0 +1,37 @@
+"""One process at a time runs an architecture search."""
+
+import atexit
+import contextlib
+import os
+from types import ModuleType
+from typing import Any
+
+from trialyard.locks import FolderInUse
+from trialyard.patches.experiment import hide_traceback
+from trialyard.patches.tools import Function, wrap
+from trialyard.results.activity import lock_experiment
+
+
+def search_alone(module: ModuleType) -> None:
+    """Two scripts with one id write over each other's checkpoints. A manager holds the folder's
+    lock; without one the script does, while it searches."""
+
+    @wrap(module.NasExperiment)
+    def start(original: Function, self: Any, *args: Any, **options: Any) -> None:
+        is_extra_rank = os.environ.get("LOCAL_RANK", "0") != "0"  # DDP runs the script again
+        self._was_refused = False
+        try:
+            with contextlib.ExitStack() as held:
+                if not (self._nni_manager_required() or is_extra_rank):
+                    held.enter_context(lock_experiment(self._checkpoint_directory.parent))
+                original(self, *args, **options)
+        except FolderInUse:
+            self._was_refused = self._engine is None
+            hide_traceback()
+            raise
+
+    @wrap(module.NasExperiment)
+    def stop(original: Function, self: Any) -> None:
+        if getattr(self, "_was_refused", False):  # the checkpoint and the entry are the other's
+            return atexit.unregister(self.stop)
+        original(self)
