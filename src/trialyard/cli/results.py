@@ -35,7 +35,9 @@ def results(
     text = write(experiment.listed()[:top])
     if format_ is Format.table:
         text = f"{printable(experiment.headline())}\n\n{text}"
-    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, errors="backslashreplace"))
+    rest = memoryview(text.encode(sys.stdout.encoding, errors="backslashreplace"))
+    while rest:  # an unbuffered stdout takes only what still fits on the disk, without an error
+        rest = rest[sys.stdout.buffer.write(rest) :]
     sys.stdout.flush()
     for note in filter(None, [*experiment.notes(), experiment.why_no_best()]):
         print(f"note: {note}", file=sys.stderr)

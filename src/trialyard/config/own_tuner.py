@@ -49,13 +49,14 @@ def _problems_in_space(arguments: dict[str, Any], cube: UnitCube) -> Iterator[Pr
 def _settle_warm_start(
     arguments: dict[str, Any], cube: UnitCube, folder: Path
 ) -> Iterator[Problem]:
-    from trialyard.results.locate import find_folder
+    from trialyard.results.locate import find_folder, is_experiment
     from trialyard.search.warm_start import earlier_trials
 
     given = arguments["warm_start"]
-    beside_config = os.path.join(folder, os.path.expanduser(given))
+    beside_config = folder / os.path.expanduser(given)
+    is_meant = is_experiment(beside_config) or (os.sep in str(given) and beside_config.is_dir())
     try:
-        found = find_folder(beside_config if os.path.isdir(beside_config) else given)
+        found = find_folder(beside_config if is_meant else given)
         arguments["warm_start"] = str(found)  # the tuner runs in another folder
         if not Sampler(cube, [], earlier_trials(found, ASSUMED)).earlier_best():
             yield "warm_start", "none of its finished trials lies in this search space"

@@ -21,3 +21,10 @@ def parse_duration(flag: str, typed: str) -> float:
     if not parts or any(unit not in _UNITS for _, unit in parts):
         raise InputError(f"{flag} {typed!r} is no duration; write 30s, 2m or 1.5h")
     return sum(float(number) * _UNITS[unit] for number, unit in parts)
+
+
+def stored_seconds(value: str | float) -> float:
+    """A duration in a config that NNI has accepted: seconds, or text such as `1.5h`."""
+    text = str(value).strip().lower()
+    unit = _UNITS.get(text[-1:])
+    return float(text[:-1]) * unit if unit else float(text)

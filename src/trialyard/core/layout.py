@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+LATEST = "_latest"  # NNI's link, beside the experiments, to the one started last
+
 # Within an experiment's folder.
 DATABASE = Path("db", "nni.sqlite")
 TRIALS = Path("environments", "local-env", "trials")
@@ -9,6 +11,7 @@ TRIALS = Path("environments", "local-env", "trials")
 NAS_IDENTITY = Path("checkpoint", "evaluator.json")
 NAS_HISTORY = Path("checkpoint", "history.json")
 NAS_TRIALS = Path("trials")
+SEARCH_STATUS = Path("status.json")
 ONE_SHOT_MODEL = Path("model")
 CONFIG = Path("config.yml")  # of a search that a command wrote for itself
 

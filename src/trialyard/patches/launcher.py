@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 import requests
 
+from trialyard.core.layout import LATEST
 from trialyard.core.objective import DIRECTION_VARIABLE, Objective
 from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
@@ -157,7 +158,7 @@ def start_patched_manager(launcher: ModuleType) -> None:
             if action != "view":
                 record_start(folder, usable_cores())
             with contextlib.suppress(OSError):
-                latest = folder.with_name("_latest")
+                latest = folder.with_name(LATEST)
                 latest.unlink(missing_ok=True)
                 latest.symlink_to(exp_id, target_is_directory=True)
 

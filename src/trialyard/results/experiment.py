@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trialyard.core.duration import stored_seconds
 from trialyard.core.layout import DATABASE, TRIALS
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.errors import InputError, TrialyardError
@@ -18,6 +19,8 @@ from trialyard.results.locate import find_folder
 from trialyard.results.nas import read_trials_in_process, with_strategy
 from trialyard.results.records import TrialRecord
 from trialyard.text import counted, printable
+
+WRAP_UP_SECONDS = 5  # a search that ends at a deadline has spent a little less, by its own clock
 
 
 @dataclass
@@ -52,6 +55,12 @@ class Experiment:
     @property
     def objective(self) -> Objective:
         return Objective.of_config(self.config) or ASSUMED
+
+    def has_reached_a_limit(self) -> bool:
+        most, limit = self.config.get("maxTrialNumber"), self.config.get("maxExperimentDuration")
+        if most and sum(trial.status.has_ended for trial in self.trials) >= most:
+            return True
+        return bool(limit) and self.seconds + WRAP_UP_SECONDS >= stored_seconds(limit or 0)
 
     def ranked(self) -> list[TrialRecord]:
         return self.objective.ranked(self.trials)
@@ -103,7 +112,7 @@ class Experiment:
 
 
 def open_experiment(exp: str | Path | None = None) -> Experiment:
-    """`exp` is an id or a folder, by default the latest experiment."""
+    """`exp` is a name, an id or a folder, by default the latest experiment."""
     folder = find_folder(exp)
     if not (folder / DATABASE).exists():
         trials = read_trials_in_process(folder)

@@ -76,13 +76,13 @@ def as_table(trials: list[TrialRecord]) -> str:
     """Padded by hand, since rich takes seconds over thousands of rows."""
     columns = [
         ["trial", *(str(trial.number) for trial in trials)],
-        ["id", *(_short(trial.id) for trial in trials)],
+        ["id", *(short(trial.id) for trial in trials)],
         ["status", *(trial.status.word for trial in trials)],
-        ["score", *(_short(trial.score) for trial in trials)],
+        ["score", *(short(trial.score) for trial in trials)],
         ["time", *("-" if t.seconds is None else duration(t.seconds) for t in trials)],
     ]
     for name, values in spread([trial.parameters for trial in trials]).items():
-        columns.append([_short(value) for value in (name, *values)])
+        columns.append([short(value) for value in (name, *values)])
     if any(trial.error for trial in trials):
         columns.append(["error", *(printable(trial.error or "") for trial in trials)])
     return "".join(f"{line}\n" for line in aligned(columns))
@@ -94,7 +94,7 @@ def aligned(columns: list[list[str]]) -> list[str]:
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 
-def _short(value: Any) -> str:
+def short(value: Any) -> str:
     text = "-" if value is None else printable(brief(value))
     return text if len(text) <= WIDEST_VALUE else f"{text[: WIDEST_VALUE - 3]}..."
 

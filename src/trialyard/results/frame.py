@@ -12,8 +12,8 @@ from trialyard.results.formats import columns_of
 def load_results(exp: str | Path | None = None) -> pd.DataFrame:
     """An experiment's trials, best first, with a column for each parameter and metric.
 
-    `exp` is an id or a folder, by default the latest experiment. The frame's `attrs` hold the
-    experiment's `id`, `name` and `direction`.
+    `exp` is a name, an id or a folder, by default the latest experiment. The frame's `attrs` hold
+    the experiment's `id`, `name` and `direction`.
     """
     experiment = open_experiment(exp)
     if experiment.moved:

@@ -1,17 +1,25 @@
 """Finds an experiment's folder."""
 
 import contextlib
+import difflib
 import json
 import os
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trialyard.core.layout import DATABASE, NAS_IDENTITY, experiments_home
-from trialyard.errors import InputError
+from trialyard.core.layout import DATABASE, LATEST, NAS_IDENTITY, experiments_home
+from trialyard.errors import InputError, TrialyardError
+from trialyard.results.database import Database
 from trialyard.text import printable
 
 MOST_LISTED = 20
+HOW_TO_START = (
+    "start one with `trialyard sweep --maximize NAME -- COMMAND` or `trialyard run CONFIG`"
+)
+_MARKS = (DATABASE, NAS_IDENTITY)
+# What a start writes before those. They count only in a place where an experiment is expected.
+_EARLY_MARKS = ("db", "log/experiment.log", "log/nnictl_stdout.log", "log/nnimanager.log")
 
 
 class Known(NamedTuple):
@@ -21,24 +29,39 @@ class Known(NamedTuple):
 
 
 def find_folder(exp: str | Path | None) -> Path:
-    """`exp` is a folder, an id or a name; None means the latest experiment."""
-    if exp is not None and _last_written(given := Path(os.path.expanduser(exp))):
+    """`exp` is a folder, an id or a name, in this order; None means the latest experiment."""
+    if exp is not None and is_experiment(given := Path(os.path.expanduser(exp))):
         return given.resolve()
     known = known_experiments()
     if exp is None and known:
         return next(iter(known.values())).folder
     if exp is None:
-        raise InputError("there is no experiment yet; start one with `trialyard run CONFIG`")
-    if str(exp) in known:
-        return known[str(exp)].folder
-    if named := folders_named(str(exp)):
-        return named[0]
-    problem = f"unknown experiment {str(exp)!r}"
-    if os.path.isdir(given):
-        problem = f"{str(exp)!r} is not an experiment's folder, since it has no {DATABASE}"
-    elif entry := _listing().get(str(exp)):
-        problem = f"the folder of {str(exp)!r} is no longer in {entry.get('logDir')}"
-    raise InputError(f"{problem}. {_describe(known)}")
+        raise InputError(f"there is no experiment yet; {HOW_TO_START}")
+    if found := matching(str(exp), known):
+        return found[0].folder
+    raise unknown_experiment(str(exp), known)
+
+
+def matching(exp: str, known: dict[str, Known]) -> list[Known]:
+    """The one with this id, or else those with this name."""
+    return (
+        [known[exp]] if exp in known else [one for one in known.values() if one.name == exp != ""]
+    )
+
+
+def unknown_experiment(exp: str, known: dict[str, Known]) -> InputError:
+    problem = f"unknown experiment {exp!r}."
+    words = [*known, *(one.name for one in known.values() if one.name)]
+    if broken := matching(exp, known_experiments(half_written=True)):
+        folder = broken[0].folder
+        problem = f"the folder of {exp!r} is no longer in {folder.parent}."
+        if os.path.isdir(folder):
+            problem = f"the experiment in {folder} never started, or is damaged."
+    elif os.path.isdir(os.path.expanduser(exp)):
+        problem = f"{exp!r} is not an experiment's folder, since it has no {DATABASE}."
+    elif nearest := difflib.get_close_matches(exp, words, n=1):
+        problem = f"unknown experiment {exp!r}; did you mean {nearest[0]!r}?"
+    return InputError(f"{printable(problem)} {_describe(known)}")
 
 
 def folders_named(name: str) -> list[Path]:
@@ -46,35 +69,56 @@ def folders_named(name: str) -> list[Path]:
     return [known.folder for known in known_experiments().values() if known.name == name]
 
 
-def known_experiments() -> dict[str, Known]:
-    """Those that NNI lists or that lie in its default folder, the latest first."""
+def known_experiments(half_written: bool = False) -> dict[str, Known]:
+    """Those that NNI lists or that lie in its default folder, the latest first.
+
+    `half_written` adds those that never got as far as a database, or whose folder is gone.
+    """
     entries: dict[str, dict[str, Any]] = {}
     with contextlib.suppress(OSError):
-        entries = {path.name: {} for path in experiments_home().iterdir() if path.name != "_latest"}
+        entries = {path.name: {} for path in experiments_home().iterdir() if path.name != LATEST}
     known = {}
-    for id_, entry in (entries | _listing()).items():
-        places = (
-            Path(entry.get("logDir") or experiments_home(), id_).expanduser(),
-            experiments_home() / id_,
-        )
-        if folder := next(filter(_last_written, places), None):
-            started, listed = _last_written(folder), entry.get("startTime")
-            if isinstance(listed, int | float):
-                started = min(started, listed / 1000)  # `nnictl view` lists an old one anew
-            known[id_] = Known(started, folder, str(entry.get("experimentName") or ""))
+    for id_, entry in (entries | listing()).items():
+        places = (listed_folder(id_, entry), experiments_home() / id_)
+        folder = next(filter(is_experiment, places), places[0])
+        written = _last_written(folder, _MARKS)
+        if half_written and not written:
+            written = _last_written(folder, _EARLY_MARKS)
+        if written or (half_written and entry):
+            times = [written] if written else []
+            if isinstance(listed := entry.get("startTime"), int | float):
+                times.append(listed / 1000)  # `nnictl view` lists an old one anew
+            name = entry.get("experimentName") if entry else _stored_name(folder)
+            known[id_] = Known(min(times, default=0), folder, str(name or ""))
     return dict(sorted(known.items(), key=lambda item: item[1].started, reverse=True))
 
 
-def _listing() -> dict[str, dict[str, Any]]:
+def is_experiment(folder: Path, half_written: bool = False) -> bool:
+    return _last_written(folder, _MARKS + _EARLY_MARKS if half_written else _MARKS) > 0
+
+
+def listed_folder(id_: str, entry: dict[str, Any]) -> Path:
+    return Path(os.path.expanduser(str(entry.get("logDir") or experiments_home())), id_)
+
+
+def listing() -> dict[str, dict[str, Any]]:
+    """NNI's list of experiments, by id."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         listed = json.loads((experiments_home() / ".experiment").read_bytes())
         return {id_: entry for id_, entry in listed.items() if isinstance(entry, dict)}
     return {}
 
 
-def _last_written(folder: Path) -> float:
-    """Zero for anything but an experiment's folder."""
-    for mark in (DATABASE, NAS_IDENTITY):
+def _stored_name(folder: Path) -> Any:
+    with contextlib.suppress(TrialyardError, ValueError, TypeError, AttributeError):
+        params, *_ = Database(folder, trial_ids=[]).read().profile or ()
+        return json.loads(params).get("experimentName")
+    return None
+
+
+def _last_written(folder: Path, marks: tuple[Path | str, ...]) -> float:
+    """Zero if the folder has none of them."""
+    for mark in marks:
         with contextlib.suppress(OSError, ValueError):
             return max((folder / mark).stat().st_mtime, 1)  # an archive may date its files 0
     return 0

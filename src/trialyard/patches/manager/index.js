@@ -19,6 +19,7 @@ wrap(nni('common/globals'), 'initGlobals', function (original) {
         'trial_service',
         'web_ui',
         'manager',
+        'last_status',
     ]) {
         require(`./${subject}`);
     }

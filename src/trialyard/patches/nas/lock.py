@@ -3,13 +3,33 @@
 import atexit
 import contextlib
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.status import SearchStatus
 from trialyard.locks import FolderInUse
 from trialyard.patches.experiment import hide_traceback
 from trialyard.patches.tools import Function, wrap
 from trialyard.results.activity import lock_experiment
+from trialyard.results.last_status import write_last_status
+
+
+@contextlib.contextmanager
+def _searching(folder: Path, action: str) -> Iterator[None]:
+    """As a manager would: with the lock, and with a note of how the search ended."""
+    if action == "view":
+        yield
+        return
+    with lock_experiment(folder):
+        write_last_status(folder, SearchStatus.RUNNING)
+        try:
+            yield
+        except Exception:
+            write_last_status(folder, SearchStatus.ERROR)
+            raise
+        write_last_status(folder, SearchStatus.DONE)
 
 
 def search_alone(module: ModuleType) -> None:
@@ -23,7 +43,7 @@ def search_alone(module: ModuleType) -> None:
         try:
             with contextlib.ExitStack() as held:
                 if not (self._nni_manager_required() or is_extra_rank):
-                    held.enter_context(lock_experiment(self._checkpoint_directory.parent))
+                    held.enter_context(_searching(self._checkpoint_directory.parent, self._action))
                 original(self, *args, **options)
         except FolderInUse:
             self._was_refused = self._engine is None

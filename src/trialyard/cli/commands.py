@@ -1,0 +1,37 @@
+"""The subcommands. Each imports what it needs only when it runs."""
+
+import typer
+
+from trialyard.cli import (
+    check,
+    data,
+    export,
+    init,
+    ls,
+    predict,
+    report,
+    rerun,
+    results,
+    resume,
+    rm,
+    run,
+    sweep,
+    tune,
+)
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Tune PyTorch and Lightning models on NNI.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    searching = (tune.tune, run.run, resume.resume, rerun.rerun, init.init, data.data, check.check)
+    # Its flags end where the command starts, even without `--`.
+    app.command(context_settings={"allow_interspersed_args": False})(sweep.sweep)
+    reading = (ls.ls, rm.rm, results.results, report.report, export.export, predict.predict)
+    for command in (*searching, *reading):
+        app.command()(command)
+    return app

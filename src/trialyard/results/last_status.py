@@ -1,0 +1,25 @@
+"""A search's last status before it was stopped. `patches/manager/last_status.js` writes it too."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from trialyard.core.layout import SEARCH_STATUS
+from trialyard.core.status import SearchStatus
+from trialyard.files import atomic_write
+
+VERSION = 1
+
+
+def read_last_status(folder: Path) -> SearchStatus | None:
+    """Stock NNI and trialyard 0.1 store none."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        stored = json.loads((folder / SEARCH_STATUS).read_bytes())
+        if stored["version"] == VERSION:
+            return SearchStatus(stored["status"])
+    return None
+
+
+def write_last_status(folder: Path, status: SearchStatus) -> None:
+    with contextlib.suppress(OSError), atomic_write(folder / SEARCH_STATUS) as file:
+        file.write(json.dumps({"version": VERSION, "status": status}).encode())

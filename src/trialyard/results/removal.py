@@ -1,0 +1,105 @@
+"""Deletes experiments, for `trialyard rm` and `nnictl experiment delete`."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from trialyard.core.layout import DATABASE, LATEST, NAS_IDENTITY, experiments_home
+from trialyard.errors import InputError, TrialyardError
+from trialyard.locks import LOCK_FILE
+from trialyard.results.activity import lock_experiment, refuse_in_use
+from trialyard.results.locate import (
+    Known,
+    is_experiment,
+    known_experiments,
+    listed_folder,
+    listing,
+    matching,
+    unknown_experiment,
+)
+from trialyard.text import printable
+
+# These go last, so that a deletion that is cut short can be run again.
+_LAST = (DATABASE.parts[0], NAS_IDENTITY.parts[0], "log", LOCK_FILE)
+
+
+def removable(exps: Iterable[str]) -> list[Known]:
+    """The experiments with these folders, ids or names. Raises if one must not be deleted."""
+    known = known_experiments(half_written=True)
+    return checked(_only_match(exp, known) for exp in exps)
+
+
+def checked(experiments: Iterable[Known]) -> list[Known]:
+    chosen = {}
+    for one in experiments:
+        real = one.folder.resolve()
+        if one.folder.is_symlink() and real.exists():
+            raise InputError(
+                printable(f"{one.folder} is a link; to delete what it names, give {real}")
+            )
+        if is_experiment(real, half_written=True) and experiments_home().resolve().is_relative_to(
+            real
+        ):
+            raise InputError(printable(f"{real} holds more than an experiment"))
+        refuse_in_use(one.folder)
+        chosen[real] = one
+    return list(chosen.values())
+
+
+def remove(folders: list[Path]) -> None:
+    """Deletes nothing unless it gets every lock. A folder of something else is only unlisted."""
+    own = [folder for folder in folders if is_experiment(folder, half_written=True)]
+    try:
+        with contextlib.ExitStack() as locks:
+            for folder in own:
+                locks.enter_context(lock_experiment(folder))
+            for folder in folders:
+                real = folder.resolve()
+                if folder in own:
+                    _delete(real)
+                _unlist(real)
+    except OSError as error:
+        raise TrialyardError(
+            printable(f"cannot delete {error.filename}: {error.strerror}")
+        ) from None
+
+
+def _only_match(exp: str, known: dict[str, Known]) -> Known:
+    given = Path(os.path.abspath(os.path.expanduser(exp)))
+    if exp and os.path.isdir(given):
+        same = (one for one in known.values() if one.folder.resolve() == given.resolve())
+        if (listed := next(same, None)) or is_experiment(given):
+            return (listed or Known(0, given, ""))._replace(folder=given)
+    found = matching(exp, known)
+    if not found:
+        raise unknown_experiment(exp, known)
+    if len(found) > 1:
+        ids = " ".join(one.folder.name for one in found)
+        raise InputError(printable(f"{len(found)} experiments are named {exp!r}; give ids: {ids}"))
+    return found[0]
+
+
+def _delete(folder: Path) -> None:
+    for path in sorted(folder.iterdir(), key=lambda p: p.name in _LAST and _LAST.index(p.name) + 1):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)  # which follows no link
+        else:
+            path.unlink()
+    folder.rmdir()
+
+
+def _unlist(folder: Path) -> None:
+    """Take away what points at the folder, but not at another with the same id."""
+    from nni.tools.nnictl.config_utils import Experiments
+
+    home = experiments_home()
+    for id_, entry in listing().items():
+        listed = listed_folder(id_, entry)
+        has_moved_here = not is_experiment(listed) and (home / id_).resolve() == folder
+        if listed.resolve() == folder or has_moved_here:
+            Experiments(str(home)).remove_experiment(id_)
+    for link in (folder.with_name(LATEST), home / LATEST, home / folder.name):
+        if link.is_symlink() and link.resolve() == folder:
+            link.unlink()
