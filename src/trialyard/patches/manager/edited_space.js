@@ -1,4 +1,4 @@
-// A space typed into the web UI gets the same checks as one in a file.
+// A space sent to a running search gets the same checks as one in a file.
 'use strict';
 
 const { spawn } = require('node:child_process');

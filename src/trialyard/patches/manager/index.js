@@ -17,6 +17,7 @@ wrap(nni('common/globals'), 'initGlobals', function (original) {
         'tensorboard',
         'trial_process',
         'trial_service',
+        'trial_times',
         'web_ui',
         'manager',
         'last_status',
