@@ -5,6 +5,8 @@ import re
 import sys
 from typing import Any
 
+_LIKE_JSON = re.compile(r"[Tt]rue|[Ff]alse|null|-?\d+(\.\d+)?(e[-+]?\d+)?")
+
 
 def printable(text: str) -> str:
     """With control characters spelled out, so that a terminal shows them and does not obey."""
@@ -30,6 +32,15 @@ def brief(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def literal(value: Any) -> str:
+    """As `brief`, but a parameter's type shows: 1, 1.0, true and "1" look different."""
+    text = brief(value)
+    if isinstance(value, float) and text.lstrip("-").isdigit():
+        return f"{text}.0"
+    is_lookalike = isinstance(value, str) and _LIKE_JSON.fullmatch(value)
+    return json.dumps(value, ensure_ascii=False) if is_lookalike else text
+
+
 def duration(seconds: float) -> str:
     if seconds < 59.5:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
@@ -49,4 +60,4 @@ def spreadsheet_text(cell: Any) -> Any:
 
 
 def assignments(values: dict[str, Any]) -> str:
-    return "  ".join(f"{name}={brief(value)}" for name, value in values.items())
+    return "  ".join(f"{name}={literal(value)}" for name, value in values.items())

@@ -6,7 +6,7 @@ from nni.algorithms.hpo.random_tuner import RandomTuner
 from harness import ROOT, choice, free_port
 from trialyard.config.experiment import load_config
 from trialyard.core.distributions import SHAPES
-from trialyard.core.space import contains, with_whole_numbers
+from trialyard.core.space import as_in_space, contains
 from trialyard.errors import InputError
 
 
@@ -164,7 +164,7 @@ def test_a_space_is_refused_or_yields_only_its_own_points(lab, parameter):
         return
     sampler = RandomTuner(seed=0)
     sampler.update_search_space(space)
-    point = with_whole_numbers(space, sampler.generate_parameters(0))
+    point = as_in_space(space, sampler.generate_parameters(0))
     assert contains(space, point)
     assert not contains(space, {"x": "elsewhere"})
     if parameter["_type"][0] == "q" and all(isinstance(n, int) for n in parameter["_value"]):

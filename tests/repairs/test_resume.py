@@ -5,6 +5,7 @@ import random
 import sqlite3
 
 import pytest
+from nni.experiment.data import TrialJob
 
 from benchmarks.faults import VICTIMS, play_round
 from harness import Experiment, choice, free_port, wait_for
@@ -122,3 +123,24 @@ def test_an_experiment_stored_by_stock_nni_opens_and_resumes(lab, request):
         (3, 3, 3),
     ]
     assert sorted(spied(lab, "import")) == [[0, 0], [1, 1], [2, 2]]
+
+
+def test_added_trials_that_still_wait_outlast_a_crash_and_a_stop(lab):
+    experiment = lab.create(GATED, {"x": choice(2, 3)}, maxTrialNumber=3)
+    wait_for(lambda: waiting_at_gate(experiment))
+    answers = [experiment.request("POST", "trial-jobs", json={"x": 7}) for _ in range(3)]
+    assert [answer.json().get("sequenceId") for answer in answers] == [1, 2, None]  # no room
+    experiment.manager.kill()
+    wait_for(lambda: not lab.processes())
+    experiment.resume()
+    experiment.stop()
+    with sqlite3.connect(experiment.folder / "db/nni.sqlite") as db:  # one as NNI stores it
+        db.execute("update TrialJobEvent set sequenceId = null where sequenceId = 2")
+    lab.write("go", "")
+    experiment.resume()
+    assert [(t.number, t.final) for t in experiment.wait()] == [(0, 2), (1, 7), (2, 7)]
+
+    with sqlite3.connect(experiment.folder / "db/nni.sqlite", timeout=60) as db:
+        db.execute("update TrialJobEvent set data = json_remove(data, '$.parameter_index')")
+    jobs = [TrialJob(**job) for job in experiment.get("trial-jobs")]
+    assert [len(job.hyperParameters) for job in jobs] == [1, 1, 1]

@@ -201,7 +201,7 @@ def test_an_edge_is_judged_on_the_ranges_own_scale(kind, values, value, edge):
 def test_only_the_chosen_branch_of_a_nested_space_has_ranges():
     space = {"net": choice({"_name": "a", "n": choice(1, 2)}, {"_name": "b", "n": choice(3, 4)})}
     *_, inner = distributions_of(space, {"net": {"_name": "b", "n": 3}})
-    assert inner == ("net.n", Choice([3, 4]))
+    assert inner == (("net", "n"), Choice([3, 4]))
 
 
 def test_an_axis_has_the_scale_that_the_space_gives_it(tmp_path):

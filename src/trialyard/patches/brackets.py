@@ -8,7 +8,7 @@ import nni
 import numpy as np
 
 from trialyard.core.objective import Objective, score_of
-from trialyard.core.space import contains, with_whole_numbers
+from trialyard.core.space import as_in_space, contains
 from trialyard.patches.tools import Function, replace, wrap
 
 
@@ -72,7 +72,7 @@ def send_plain_parameters(module: ModuleType) -> None:
                 name: value.item() if isinstance(value, np.generic) else value
                 for name, value in job["parameters"].items()
             }
-            job["parameters"] = with_whole_numbers(self.nni_space, plain)
+            job["parameters"] = as_in_space(self.nni_space, plain)
         return job
 
 

@@ -16,7 +16,7 @@ from nni.runtime import msg_dispatcher
 from nni.runtime.tuner_command_channel import CommandType
 
 from trialyard.core.objective import DIRECTION_VARIABLE, Objective, is_diverged, score_of
-from trialyard.core.space import contains, point_key, with_whole_numbers
+from trialyard.core.space import as_in_space, contains, point_key
 from trialyard.core.status import Status
 from trialyard.search.history import MultiFidelityTuner, Outcome
 
@@ -85,16 +85,19 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
                 self.send(CommandType.NoMoreTrialJobs, "")
                 return
 
+    def _key(self, point: Any) -> str:
+        return point_key(as_in_space(self._space, point))
+
     def _was_tried(self, point: Any) -> bool:
         # Counted, because a Batch space may list one point several times on purpose.
-        if self._tried_before and self._tried_before[key := point_key(point)] > 0:
+        if self._tried_before and self._tried_before[key := self._key(point)] > 0:
             self._tried_before[key] -= 1
             return True
         return False
 
     def _note_tried(self, point: Any) -> None:
         if self._builtin in _REPLAYING:
-            self._tried[point_key(point)] += 1
+            self._tried[self._key(point)] += 1
 
     def send_trial_callback(self, id_: Any, params: Any) -> None:
         self._issued[id_] = params
@@ -102,7 +105,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         record = {
             "parameter_id": id_,
             "parameter_source": "algorithm",
-            "parameters": with_whole_numbers(self._space, params),
+            "parameters": as_in_space(self._space, params),
             "parameter_index": 0,
         }
         self.send(CommandType.NewTrialJob, nni.dump(record))
@@ -201,7 +204,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         usable = [{**entry, "value": self._usable(entry["value"])} for entry in results]
         usable = [entry for entry in usable if entry["value"] is not None]
         if self._builtin == "BatchTuner":
-            self._tried_before |= Counter({point_key(entry.get("parameter")) for entry in usable})
+            self._tried_before |= Counter({self._key(entry.get("parameter")) for entry in usable})
             return
         if self._builtin:
             usable = [entry for entry in usable if contains(self._space, entry.get("parameter"))]

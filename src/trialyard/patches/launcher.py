@@ -27,7 +27,7 @@ from trialyard.errors import InputError, TrialyardError
 from trialyard.host import activated_path, usable_cores
 from trialyard.locks import FolderLock
 from trialyard.patches.access import issue_token, ui_address
-from trialyard.patches.resume import past_of
+from trialyard.patches.resume import ADDED_TRIAL, past_of
 from trialyard.patches.tools import replace
 from trialyard.results.activity import lock_experiment, refuse_in_use
 from trialyard.results.provenance import record_start
@@ -70,6 +70,7 @@ def _for_manager(args: Any, config: dict[str, Any], is_owner: bool) -> dict[str,
         "isOwner": is_owner,
         "cores": usable_cores(),
         "ended": [status for status in Status if status.has_ended],
+        "addedTrial": ADDED_TRIAL,
         "past": past_of(folder, config) if args.action == "resume" else None,
     }
 

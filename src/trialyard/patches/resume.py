@@ -4,10 +4,13 @@ NNI forgets the assessor's history and the ids in use, and fails the trials that
 Parameters and reports go as text, which the manager's JavaScript passes on unchanged.
 """
 
+import itertools
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from trialyard.core.space import point_key
 from trialyard.core.status import Status
 from trialyard.results.database import Database
 from trialyard.results.history import History, Job
@@ -17,6 +20,7 @@ CHANGEABLE = (
     *("maxTrialNumber", "maxExperimentDuration", "maxTrialDuration", "trialConcurrency"),
     *("searchSpace", "trialCommand", "trialCodeDirectory", "trainingService"),
 )
+ADDED_TRIAL = {"parameter_id": None, "parameter_source": "customized", "parameter_index": 0}
 
 
 def past_of(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
@@ -42,9 +46,28 @@ def past_of(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     return {
         "settings": {key: config.get(key) for key in changeable},
         "trials": list(map(_for_manager, jobs)),
+        "added": _still_waiting(history.added, jobs),
         "recap": json.dumps(recap) if recap else None,  # for the dispatcher
         "results": json.dumps(results) if results else None,  # as `nnictl experiment import` has it
     }
+
+
+def _still_waiting(added: list[tuple[int | None, Any]], jobs: list[Job]) -> list[dict[str, Any]]:
+    """The trials that a user added and that never started. NNI stored them without a number."""
+    by_users = (job.issued for job in jobs if job.issued.get("parameter_id") is None)
+    started = Counter(point_key(issued.get("parameters")) for issued in by_users)
+    taken = [*(job.number for job in jobs), *(number or 0 for number, _ in added)]
+    free, forms = itertools.count(max(taken, default=0) + 1), []
+    for number, parameters in added:
+        started[key := point_key(parameters)] -= 1
+        if started[key] < 0:
+            number = next(free) if number is None else number
+            forms.append(_form(number, ADDED_TRIAL | {"parameters": parameters}))
+    return forms
+
+
+def _form(number: int, issued: dict[str, Any]) -> dict[str, Any]:
+    return {"sequenceId": number, "hyperParameters": {"value": json.dumps(issued), "index": 0}}
 
 
 def _was_cut_off(job: Job) -> bool:
@@ -67,9 +90,8 @@ def _reports(job: Job) -> dict[str, Any]:
 
 
 def _for_manager(job: Job) -> dict[str, Any]:
-    parameters = {"value": json.dumps(job.issued), "index": 0}
     return {
-        "form": {"id": job.id, "sequenceId": job.number, "hyperParameters": parameters},
+        "form": {"id": job.id, **_form(job.number, job.issued)},
         "status": _status(job),
         "message": job.events[-1].message or None,
         "cutOff": _reports(job) if _was_cut_off(job) else None,

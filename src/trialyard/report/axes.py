@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trialyard.core.distributions import is_number
-from trialyard.text import brief
+from trialyard.text import literal
 
 MOST_TICKS = 9
 ABSENT = -0.12  # where a trial lies that lacks the parameter, as under a nested choice
@@ -30,13 +30,14 @@ def spans_magnitudes(numbers: list[float]) -> bool:
 def axis_of(name: str, values: list[Any], is_log: bool | None = None) -> Axis:
     """With no word on `is_log`, the values decide."""
     present = [value for value in values if value is not None]
-    if present and all(map(is_measurable, present)):
+    are_numbers = present and all(map(is_measurable, present))
+    if are_numbers and len(set(present)) == len(set(map(repr, present))):  # not both 1 and 1.0
         axis = _numeric(name, values, sorted(set(present)), is_log)
     else:
-        labels = sorted({brief(value) for value in present})
+        labels = sorted({literal(value) for value in present})
         places = _evenly(labels)
         ticks = [(places[label], label) for label in labels[:: len(labels) // MOST_TICKS + 1]]
-        axis = Axis(name, [ABSENT if v is None else places[brief(v)] for v in values], ticks)
+        axis = Axis(name, [ABSENT if v is None else places[literal(v)] for v in values], ticks)
     if len(present) < len(values):
         axis.ticks.append((ABSENT, "none"))
     return axis

@@ -10,7 +10,7 @@ from trialyard.report.axes import Axis, axis_of, spans_magnitudes
 from trialyard.report.importance import Importance
 from trialyard.results.experiment import Experiment
 from trialyard.results.formats import spread
-from trialyard.results.records import TrialRecord
+from trialyard.results.records import TrialRecord, dotted_names, leaves
 
 # More would make the page slow, and no clearer.
 MOST_DOTS = 2000  # of each kind
@@ -103,7 +103,9 @@ def curves_chart(ranked: list[TrialRecord], is_log: bool) -> dict[str, Any] | No
 def parameter_axes(space: dict[str, Any], trials: list[TrialRecord]) -> list[Axis]:
     """An axis for each parameter that varied."""
     found = (distributions_of(space, trial.parameters) for trial in thinned(trials, MOST_LINES))
-    logs = {name: one.log for some in found for name, one in some if isinstance(one, Numeric)}
+    names = dotted_names({keys for trial in trials for keys in leaves(trial.parameters)})
+    ranges = ((names.get(keys), one) for some in found for keys, one in some)
+    logs = {name: one.log for name, one in ranges if isinstance(one, Numeric)}
     columns = spread([trial.parameters for trial in trials])
     axes = (axis_of(name, values, logs.get(name)) for name, values in columns.items())
     return [axis for axis in axes if len(set(axis.positions)) > 1]

@@ -20,8 +20,8 @@ from trialyard.results.experiment import Experiment
 from trialyard.results.failures import by_cause
 from trialyard.results.formats import spread, strict
 from trialyard.results.provenance import read_starts
-from trialyard.results.records import TrialRecord, flattened
-from trialyard.text import brief, counted, duration, printable
+from trialyard.results.records import TrialRecord, dotted_names, flattened, leaves
+from trialyard.text import brief, counted, duration, literal, printable
 
 ASSETS = Path(__file__).with_name("assets")
 
@@ -44,6 +44,7 @@ def _render(experiment: Experiment) -> str:
         "brief": brief,
         "counted": counted,
         "duration": duration,
+        "literal": literal,
         "printable": printable,
         "algorithm": repeat.algorithm_name,
         "date": lambda when: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when)),
@@ -94,10 +95,11 @@ def _content(experiment: Experiment) -> dict[str, Any]:
 
 def _best(experiment: Experiment, best: TrialRecord, starts: list[Any]) -> dict[str, Any]:
     distributions = dict(distributions_of(experiment.space, best.parameters))
+    names = dotted_names({keys for trial in experiment.trials for keys in leaves(trial.parameters)})
     parameters = []
-    for name, value in flattened(best.parameters).items():
-        row = {"name": name, "value": value}
-        if found := distributions.get(name):
+    for keys, value in leaves(best.parameters).items():
+        row = {"name": names[keys], "value": value}
+        if found := distributions.get(keys):
             row |= {"range": ranges.describe(found), "edge": ranges.edge_of(found, value)}
         parameters.append(row)
     before = [start for start in starts if start["time"] <= (best.ended or 0)]
@@ -117,12 +119,20 @@ def _table(ranked: list[TrialRecord]) -> dict[str, Any]:
         ("Status", [trial.status.word for trial in ranked]),
         ("Score", [trial.score for trial in ranked]),
         ("Seconds", [trial.seconds and round(trial.seconds, 1) for trial in ranked]),
-        *spread([trial.parameters for trial in ranked]).items(),
     ]
+    for name, values in spread([trial.parameters for trial in ranked]).items():
+        columns.append((name, list(map(_parameter_cell, values))))
     if any(trial.error for trial in ranked):
         columns.append(("Error", [trial.error for trial in ranked]))
-    cells = ([_cell(value) for value in values] for _, values in columns)
+    cells = ([x if isinstance(x, tuple) else _cell(x) for x in values] for _, values in columns)
     return {"names": [name for name, _ in columns], "rows": [*map(list, zip(*cells, strict=True))]}
+
+
+def _parameter_cell(value: Any) -> Any:
+    """JavaScript would show 1.0 as 1, so that goes as a pair: to sort by, and to show."""
+    if isinstance(value, float) and value.is_integer():
+        return value, literal(value)
+    return literal(value) if isinstance(value, str) else value
 
 
 def _cell(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from trialyard.core.distributions import Choice, Distribution, Normal, RandInt
 from trialyard.report.axes import is_measurable
-from trialyard.text import brief
+from trialyard.text import brief, literal
 
 EDGE = 0.05  # of a range's width
 
@@ -20,7 +20,7 @@ def _is_bounded(distribution: Distribution) -> bool:
 def describe(distribution: Distribution) -> str:
     if isinstance(distribution, Choice):
         names = [v.get("_name", v) if isinstance(v, dict) else v for v in distribution.options]
-        return ", ".join(map(brief, names[:12])) + (", ..." if len(names) > 12 else "")
+        return ", ".join(map(literal, names[:12])) + (", ..." if len(names) > 12 else "")
     if _is_bounded(distribution):
         return " to ".join(map(brief, distribution.bounds)) + ", log scale" * distribution.log
     return f"{distribution.kind}({', '.join(map(brief, distribution.numbers))})"

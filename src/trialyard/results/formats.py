@@ -5,20 +5,24 @@ import io
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from rich.cells import cell_len
 
-from trialyard.results.records import TrialRecord, flattened
-from trialyard.text import brief, duration, printable, spreadsheet_text
+from trialyard.results.records import TrialRecord, dotted_names, leaves
+from trialyard.text import brief, duration, literal, printable, spreadsheet_text
 
 FIELDS = ("id", "number", "status", "parameters", "score", "metrics", "curve", "seconds", "error")
 WIDEST_VALUE = 40
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # but for tabs and line ends
 
 
-def columns_of(trials: list[TrialRecord]) -> dict[str, list[Any]]:
-    """A column for each parameter and metric. A name that is taken gets its kind as a prefix."""
+def columns_of(trials: list[TrialRecord], keep_types: Callable[[list[Any]], Any]) -> dict[str, Any]:
+    """A column for each parameter and metric. A name that is taken gets its kind as a prefix.
+
+    `keep_types` makes a column of one parameter's values.
+    """
     first, last = ("id", "number", "status", "score"), ("seconds", "error", "curve")
     columns = {name: [getattr(trial, name) for trial in trials] for name in first}
     columns["status"] = list(map(str, columns["status"]))
@@ -27,15 +31,15 @@ def columns_of(trials: list[TrialRecord]) -> dict[str, list[Any]]:
             if (kind, name) != ("metrics", "default"):
                 while name in columns or name in last:
                     name = f"{kind}.{name}"
-                columns[name] = values
+                columns[name] = keep_types(values) if kind == "parameters" else values
     return columns | {name: [getattr(trial, name) for trial in trials] for name in last}
 
 
 def spread(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """Dictionaries as columns, with None where one lacks a name."""
-    flat = [flattened(row) for row in rows]
-    names = dict.fromkeys(name for row in flat for name in row)
-    return {name: [row.get(name) for row in flat] for name in names}
+    flat = [leaves(row) for row in rows]
+    names = dotted_names(dict.fromkeys(keys for row in flat for keys in row))
+    return {name: [row.get(keys) for row in flat] for keys, name in names.items()}
 
 
 def strict(value: Any) -> Any:
@@ -60,6 +64,13 @@ def as_json(trials: list[TrialRecord]) -> str:
     return "[\n" + ",\n".join(rows) + "\n]\n" if trials else "[]\n"
 
 
+def _quote_lookalikes(values: list[Any]) -> list[Any]:
+    """A CSV has no types, so among numbers the text 1 needs its quotes."""
+    if all(isinstance(value, str | None) for value in values):
+        return values
+    return [literal(value) if isinstance(value, str) else value for value in values]
+
+
 def as_csv(trials: list[TrialRecord]) -> str:
     def cell(value: Any) -> Any:
         if isinstance(value, str):
@@ -67,7 +78,7 @@ def as_csv(trials: list[TrialRecord]) -> str:
         return _strict_json(value) if isinstance(value, dict | list) else strict(value)
 
     text = io.StringIO()
-    columns = ([name, *values] for name, values in columns_of(trials).items())
+    columns = ([name, *values] for name, values in columns_of(trials, _quote_lookalikes).items())
     csv.writer(text).writerows(map(cell, row) for row in zip(*columns, strict=True))
     return text.getvalue()
 
@@ -82,7 +93,7 @@ def as_table(trials: list[TrialRecord]) -> str:
         ["time", *("-" if t.seconds is None else duration(t.seconds) for t in trials)],
     ]
     for name, values in spread([trial.parameters for trial in trials]).items():
-        columns.append([short(value) for value in (name, *values)])
+        columns.append([short(name), *(short(value, literal) for value in values)])
     if any(trial.error for trial in trials):
         columns.append(["error", *(printable(trial.error or "") for trial in trials)])
     return "".join(f"{line}\n" for line in aligned(columns))
@@ -94,8 +105,8 @@ def aligned(columns: list[list[str]]) -> list[str]:
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 
-def short(value: Any) -> str:
-    text = "-" if value is None else printable(brief(value))
+def short(value: Any, spelled: Callable[[Any], str] = brief) -> str:
+    text = "-" if value is None else printable(spelled(value))
     return text if len(text) <= WIDEST_VALUE else f"{text[: WIDEST_VALUE - 3]}..."
 
 

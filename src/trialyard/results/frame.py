@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -23,8 +24,17 @@ def load_results(exp: str | Path | None = None) -> pd.DataFrame:
 
 def as_frame(experiment: Experiment) -> pd.DataFrame:
     with pd.option_context("mode.string_storage", "python"):  # Arrow's takes only valid Unicode
-        frame = pd.DataFrame(columns_of(experiment.listed()))
+        frame = pd.DataFrame(columns_of(experiment.listed(), _typed))
         frame = frame.astype({"number": int, "score": float, "seconds": float})
     direction = experiment.objective.direction.value
     frame.attrs = {"id": experiment.id, "name": experiment.name, "direction": direction}
     return frame
+
+
+def _typed(values: list[Any]) -> Any:
+    """pandas turns integers into floats if a float or a gap stands beside them."""
+    kinds = set(map(type, values))
+    if int not in kinds or kinds == {int}:
+        return values
+    fits = all(value is None or (type(value) is int and abs(value) < 2**63) for value in values)
+    return pd.Series(values, dtype="Int64" if fits else object)

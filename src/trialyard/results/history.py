@@ -63,6 +63,7 @@ class History:
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
         self.imported: list[Any] = []  # by `nnictl experiment import`
+        self.added: list[tuple[int | None, Any]] = []  # by a user: the number and the parameters
         self._early_metrics: list[Row] = []  # read before their trial's first event
 
     def add(self, rows: Rows) -> None:
@@ -70,6 +71,8 @@ class History:
             data, message = _decoded(data), message or ""
             if event == "IMPORT_DATA" and isinstance(data, list):
                 self.imported += data
+            if event == "ADD_CUSTOMIZED" and not id_:
+                self.added.append((number, data))
             if id_ and id_ not in self.jobs:
                 self.jobs[id_] = Job(id_, len(self.jobs) if number is None else number, {})
             if job := self.jobs.get(id_):

@@ -1,11 +1,15 @@
 """One trial of a search."""
 
+import json
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trialyard.core.objective import score_of
+from trialyard.core.space import Keys
 from trialyard.core.status import Status
 from trialyard.results.ending import Ending
 
@@ -79,12 +83,33 @@ def _without_arrays(metric: Any) -> Any:
     return metric["__ndarray__"] if isinstance(number, list) else number
 
 
-def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested values under dotted names. A nested choice's `_name` stands for the choice."""
-    flat: dict[str, Any] = {}
+def leaves(values: dict[str, Any], keys: Keys = ()) -> dict[Keys, Any]:
+    """Nested values by the keys that lead to them. A nested choice's `_name` stands for it."""
+    found: dict[Keys, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict) and value:
-            flat |= flattened(value, f"{prefix}{name}.")
+            found |= leaves(value, (*keys, str(name)))
         else:
-            flat[prefix[:-1] if prefix and name == "_name" else f"{prefix}{name}"] = value
-    return flat
+            found[keys if keys and name == "_name" else (*keys, str(name))] = value
+    return found
+
+
+def dotted_names(places: Iterable[Keys]) -> dict[Keys, str]:
+    """Where two would have one name, a key with a dot is quoted: `a.b` is nested, `"a.b"` not."""
+    names = {keys: ".".join(keys) for keys in places}
+    while len(set(names.values())) < len(names):
+        counts = Counter(names.values())
+        names |= {keys: _quoted(keys) for keys, name in names.items() if counts[name] > 1}
+    return names
+
+
+def _quoted(keys: Keys) -> str:
+    return ".".join(
+        json.dumps(key, ensure_ascii=False) if "." in key or '"' in key else key for key in keys
+    )
+
+
+def flattened(values: dict[str, Any]) -> dict[str, Any]:
+    """Nested values under dotted names."""
+    found = leaves(values)
+    return {name: found[keys] for keys, name in dotted_names(found).items()}

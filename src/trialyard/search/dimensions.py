@@ -6,8 +6,16 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from trialyard.core.distributions import Choice, Normal, Numeric, RandInt, is_nested, is_number
-from trialyard.core.space import contains, point_key
+from trialyard.core.distributions import (
+    Choice,
+    Normal,
+    Numeric,
+    RandInt,
+    is_nested,
+    is_number,
+    to_nni,
+)
+from trialyard.core.space import as_in_space, contains, point_key
 from trialyard.errors import InputError
 
 Array = np.ndarray
@@ -102,7 +110,8 @@ class Categories:
             named = Choice(self.options).groups_named(value)
             # A partial point fits by its name alone.
             value = next(iter([group for group in named if contains(group, value)] + named), value)
-        place = self._places.get(point_key(value))
+        if (place := self._places.get(point_key(value))) is None:  # such as 64.0 for 64
+            place = self._places.get(point_key(as_in_space(to_nni(Choice(self.options)), value)))
         return None if place is None else (place + 0.5) / len(self.options)
 
     def snap(self, positions: Array) -> Array:

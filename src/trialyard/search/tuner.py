@@ -13,7 +13,7 @@ import numpy as np
 from nni.tuner import Tuner as NniTuner
 
 from trialyard.core.objective import Objective
-from trialyard.core.space import overlaid
+from trialyard.core.space import as_in_space, overlaid, point_key
 from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
 from trialyard.search.arguments import checked_objective, read_rules, why_outside
@@ -69,7 +69,7 @@ class Tuner(NniTuner):
             if problem := why_outside(point, cube):
                 problems.append((f"initial_points[{number}]", problem))
             else:
-                starts.append(point)
+                starts.append(as_in_space(search_space, point))
         for argument, problem in problems:
             if strict:
                 raise InputError(f"{argument}: {problem}")
@@ -134,7 +134,7 @@ class Tuner(NniTuner):
 
 
 def _matches(trial: Trial, given: Point) -> bool:
-    return bool(overlaid(trial.point, given) == trial.point)
+    return point_key(overlaid(trial.point, given)) == point_key(trial.point)
 
 
 def _is_resuming() -> bool:

@@ -2,6 +2,7 @@
 // command line, because its modules need that when they load.
 'use strict';
 
+require('./exact_json');
 const { nni, nniRoot, wrap } = require('./tools');
 
 nni('node_modules/app-module-path').addPath(nniRoot);
@@ -10,6 +11,7 @@ wrap(nni('common/globals'), 'initGlobals', function (original) {
     original();
     for (const subject of [
         'access',
+        'browser_values',
         'database',
         'experiment_list',
         'gpus',

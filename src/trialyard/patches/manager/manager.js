@@ -3,10 +3,10 @@
 'use strict';
 
 const { Demand } = require('./demand');
-const { checkedSearchSpace } = require('./edited_space');
 const launcher = require('./launcher');
 const { Reports } = require('./metrics');
-const { nni, replace } = require('./tools');
+const { askPython } = require('./python');
+const { nni, replace, wrap } = require('./tools');
 const { TrialLedger } = require('./trial_ledger');
 const { TunerLink } = require('./tuner_link');
 
@@ -15,6 +15,7 @@ const commands = nni('core/commands');
 const { toCudaVisibleDevices } = nni('common/experimentConfig');
 const { IocShim } = nni('common/ioc_shim');
 const { TensorboardManager } = nni('common/tensorboardManager');
+const { NNIDataStore } = nni('core/nniDataStore');
 const { getLogDir, getMsgDispatcherCommand } = nni('common/utils');
 
 const FAILURE_LIMIT = 10;
@@ -23,6 +24,7 @@ const SEARCHING = ['RUNNING', 'NO_MORE_TRIAL', 'TUNER_NO_MORE_TRIAL'];
 class Manager extends upstream.NNIManager {
     ledger = new TrialLedger(this);
     interrupted = []; // trials of an earlier run that start again
+    added = []; // forms of the trials that a user has added, until they start
     catchUp = []; // commands that tell a resumed tuner of the past
     failuresBefore = 0;
     tunerReady = false;
@@ -56,7 +58,7 @@ class Manager extends upstream.NNIManager {
             return super.resumeExperiment(true);
         }
         const profile = await this.dataStore.getExperimentProfile(global.nni.args.experimentId);
-        const { settings, trials, recap, results } = launcher.past;
+        const { settings, trials, added, recap, results } = launcher.past;
         delete launcher.past;
         for (const [key, value] of Object.entries(settings)) {
             profile.params[key] = value ?? undefined;
@@ -75,8 +77,9 @@ class Manager extends upstream.NNIManager {
         trials.forEach(({ form, status, message }) => this.ledger.count(form.id, status, message));
         this.failuresBefore = this.ledger.failures; // the script may have been mended since
         this.currSubmittedTrialNum = trials.length;
-        profile.nextSequenceId = trials.reduce(
-            (next, { form }) => Math.max(next, form.sequenceId + 1),
+        this.added = added;
+        profile.nextSequenceId = [...trials.map(trial => trial.form), ...added].reduce(
+            (next, form) => Math.max(next, form.sequenceId + 1),
             0
         );
         delete profile.endTime;
@@ -168,9 +171,11 @@ class Manager extends upstream.NNIManager {
             const { form, reports } = this.interrupted.shift();
             await this.ledger.submit(form, reports);
         }
-        while (this.freeSlots > 0 && this.budget > 0 && this.waitingTrials.length > 0) {
-            this.currSubmittedTrialNum += 1;
-            await this.ledger.submit(this.waitingTrials.shift());
+        for (const queue of [this.added, this.waitingTrials]) {
+            while (this.freeSlots > 0 && this.budget > 0 && queue.length > 0) {
+                this.currSubmittedTrialNum += 1;
+                await this.ledger.submit(queue.shift());
+            }
         }
         this.demand.ask(Math.min(this.freeSlots, this.budget) - this.waitingTrials.length);
     }
@@ -255,7 +260,7 @@ class Manager extends upstream.NNIManager {
     async updateExperimentProfile(profile, type) {
         if (type === 'SEARCH_SPACE' && this.dispatcher?.hasProcess) {
             const edited = { ...this.config, searchSpace: profile.params.searchSpace };
-            profile.params.searchSpace = await checkedSearchSpace(edited);
+            profile.params.searchSpace = await askPython('trialyard.config.edited_space', edited);
         }
         const stored = super.updateExperimentProfile(profile, type);
         this.demand?.onNews();
@@ -263,8 +268,20 @@ class Manager extends upstream.NNIManager {
         await this.wake();
     }
 
+    // NNI confirms a trial before it is stored, and even if the budget has no room for it.
     async addCustomizedTrialJob(parameters) {
-        const sequenceId = await super.addCustomizedTrialJob(parameters);
+        if (this.readonly) {
+            return super.addCustomizedTrialJob(parameters);
+        }
+        if (this.currSubmittedTrialNum + this.added.length >= this.maxTrialNum) {
+            throw new Error('reach maxTrialNum');
+        }
+        const value = JSON.stringify({ ...launcher.addedTrial, parameters: JSON.parse(parameters) });
+        const sequenceId = this.experimentProfile.nextSequenceId++;
+        const form = { sequenceId, hyperParameters: { value, index: 0 } };
+        const stored = this.dataStore.storeTrialJobEvent('ADD_CUSTOMIZED', '', parameters, { form });
+        this.added.push(form);
+        await stored;
         await this.wake();
         return sequenceId;
     }
@@ -300,3 +317,9 @@ class Manager extends upstream.NNIManager {
 }
 
 replace(upstream, 'NNIManager', Manager);
+
+// NNI stored added trials without the index that its own Python client requires.
+wrap(NNIDataStore.prototype, 'parseHyperParameter', function (parse, text) {
+    const record = parse(text);
+    return record && Object.assign(record, { parameter_index: record.parameter_index ?? 0 });
+});

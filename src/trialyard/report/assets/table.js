@@ -12,7 +12,13 @@ function element(tag, properties, ...children) {
     return made;
 }
 
+// A cell is a value, or a number and its text.
+const valueOf = cell => (Array.isArray(cell) ? cell[0] : cell);
+
 function textOf(value) {
+    if (Array.isArray(value)) {
+        return value[1];
+    }
     const isFraction = typeof value === 'number' && !Number.isInteger(value);
     return String(isFraction ? Number(value.toPrecision(6)) : (value ?? ''));
 }
@@ -23,12 +29,12 @@ function cellOf(value, column) {
         label.className = 'status';
         label.dataset.status = value;
     }
-    return element('td', { title: value ?? '' }, label);
+    return element('td', { title: valueOf(value) ?? '' }, label);
 }
 
 // Blanks come last in either direction, and numbers before text.
 function compare(left, right) {
-    const [a, b] = [left[view.column], right[view.column]];
+    const [a, b] = [left[view.column], right[view.column]].map(valueOf);
     if (a === null || b === null) {
         return (a === null) - (b === null);
     }
