@@ -68,6 +68,7 @@ class Trial:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if isinstance(error, TrialyardError):
+            sys.last_value = error  # as for an uncaught one, so that an I/O error is retried
             _fail(f"error: {error}", error.exit_code)
         if isinstance(error, KeyboardInterrupt):
             _fail("interrupted", 130)

@@ -25,6 +25,7 @@ from tests.cluster.machines import (
     why_no_namespaces,
 )
 from tests.harness import choice, wait_for
+from trialyard.results.experiment import open_experiment
 
 EXPERIMENTS_OWN = ("trialyard.launch", "ray::NodeActor", "ray::Mailbox", "ray::run_trial")
 
@@ -138,6 +139,7 @@ def plain(cluster):
         seen = SimpleNamespace(
             trials=trials,
             good=good,
+            errors={one.id: one.error for one in open_experiment(experiment.folder).trials},
             facts=[json.loads((trial.folder / "facts.json").read_text()) for trial in good],
             relays=len(lab.processes("trialyard.launch.cluster.relay")),
             listening=listening_addresses(cluster.laptop.init.pid),
@@ -171,11 +173,11 @@ def test_only_checkpoints_that_may_win_are_kept(plain):
     assert {9, 10, 11} <= kept <= {3, 4, 7, 8, 9, 10, 11}
 
 
-def test_a_scripts_own_error_is_not_retried(plain):
-    for x, cause in ((5, "ValueError: five is wrong"), (6, "by SIGKILL")):
+def test_a_killed_script_is_retried_and_each_failure_has_its_reason(plain):
+    for x, cause, runs in ((5, "ValueError: five is wrong", 1), (6, "by SIGKILL", 3)):
         assert plain.trials[x].status == "FAILED"
-        assert cause in plain.trials[x].message
-        assert len(nodes_of(plain.trials[x])) == 1
+        assert cause in plain.errors[plain.trials[x].id]
+        assert len(nodes_of(plain.trials[x])) == runs
 
 
 def test_code_and_data_reach_each_node_once_with_no_shared_disk(plain):
@@ -328,7 +330,8 @@ def test_trials_whose_nodes_die_go_on_elsewhere_and_store_no_metric_twice(cluste
             .endswith(f"{trial.parameters['style']} starts at {start}")
         )
         assert [int(score) for score in trial.curve] == [0, 1, 2, 3, 4]
-        assert (trial.curve[:3], trial.finals) == (earlier.curve, trial.curve[-1:])
+        assert trial.finals == trial.curve[-1:]
+        assert [score in earlier.curve for score in trial.curve] == [n < start for n in range(5)]
     assert (finished.status, finished.finals) == ("SUCCEEDED", before[3].finals)
     assert len(nodes_of(finished)) == 1
 

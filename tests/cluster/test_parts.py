@@ -198,14 +198,14 @@ def test_a_retry_has_resumed_if_it_read_an_earlier_file(tmp_path, use, has_resum
 @pytest.mark.parametrize(
     ("has_resumed", "first_number", "again", "news"),
     [
-        (False, 0, "xyzde", {3: "d", 4: "e"}),  # starts over
+        (False, 0, "xyzde", dict(enumerate("xyzde"))),  # starts over
         (True, 0, "abcde", {3: "d", 4: "e"}),  # replays its checkpoint
         (True, 0, "de", {3: "d", 4: "e"}),  # goes on
         (True, 0, "cde", {3: "d", 4: "e"}),  # had reported an epoch that it had not saved
         (True, 2, "zde", {3: "d", 4: "e"}),  # sets NNI's count
     ],
 )
-def test_a_retry_adds_only_the_points_that_the_curve_lacks(has_resumed, first_number, again, news):
+def test_a_retry_goes_on_with_its_curve_or_replaces_it(has_resumed, first_number, again, news):
     def report(values, first=0):
         metrics = (
             {"type": "PERIODICAL", "sequence": number, "value": value}

@@ -80,7 +80,8 @@ def test_a_trials_children_end_with_it_and_only_a_running_trial_can_be_canceled(
 
 
 def test_descriptors_stay_flat(lab):
-    experiment = lab.create("", {"x": choice(*range(200))}, trialCommand="true", maxTrialNumber=5)
+    lab.write("spy.py", SPY)
+    experiment = lab.create(trialCommand="true", tuner=SPY_TUNER, maxTrialNumber=5)
     experiment.wait()
     before = experiment.manager.num_fds()
     lab.run("nnictl", "update", "trialnum", "--value", 105)
@@ -171,8 +172,8 @@ def test_a_failed_search_stays_failed_until_it_is_mended_and_resumed(lab):
 
 
 def test_the_time_limit_ends_a_search_and_can_be_raised(lab):
-    space = {"x": {"_type": "uniform", "_value": [0, 1]}}
-    experiment = lab.create("", space, trialCommand="sleep 0.2", maxExperimentDuration="1s")
+    lab.write("spy.py", SPY)
+    experiment = lab.create(trialCommand="sleep 0.2", tuner=SPY_TUNER, maxExperimentDuration="1s")
     before = len(experiment.wait())
     lab.run("nnictl", "update", "duration", "--value", "1h")
     wait_for(lambda: len(experiment.trials()) > before)

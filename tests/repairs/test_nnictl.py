@@ -8,7 +8,9 @@ from spies import ECHO
 
 
 def test_commands_follow_a_custom_folder_and_a_url_prefix(lab):
-    script = "import nni; nni.report_final_result({'default': 1, 'loss': -2})"
+    script = (
+        "import nni; nni.get_next_parameter(); nni.report_final_result({'default': 1, 'loss': -2})"
+    )
     space = {"x": choice("=1+1", "plain")}
     config = lab.config(script, space, experimentWorkingDirectory="elsewhere", maxTrialNumber=2)
     port = free_port()

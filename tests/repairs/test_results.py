@@ -48,9 +48,9 @@ def test_metrics_sent_the_moment_a_trial_starts_are_stored(lab):
         read -r _ <&5
         """,
     )
-    space = {"x": choice(*range(40))}
+    lab.write("spy.py", SPY)
     settings = {"trialCommand": ". ./quick.sh", "trialConcurrency": 4, "maxTrialNumber": 40}
-    assert [trial.curve for trial in lab.create("", space, **settings).wait()] == [[7]] * 40
+    assert [trial.curve for trial in lab.create(tuner=SPY_TUNER, **settings).wait()] == [[7]] * 40
 
 
 def test_only_the_first_final_result_counts_and_tpe_survives(lab):
@@ -170,6 +170,7 @@ def test_medianstop_follows_the_tuners_direction_and_diverged_trials_do_not_disa
     script = """
         import time, nni
 
+        nni.get_next_parameter()
         score = [float("nan"), float("nan"), 5, 1, 9][nni.get_sequence_id()]
         nni.report_intermediate_result(score)
         time.sleep(20 if score == 9 else 0.3)
@@ -185,6 +186,7 @@ def test_tensors_are_numbers_and_other_metrics_fail_their_trial_at_the_call(lab)
     script = """
         import numpy, torch, nni
 
+        nni.get_next_parameter()
         metrics = [
             torch.tensor(0.5, requires_grad=True),
             numpy.array([[0.25]]),

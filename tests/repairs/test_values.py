@@ -4,15 +4,19 @@ import csv
 import io
 import json
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import nni_node
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import ROOT, choice
+from harness import ROOT, choice, free_port
 from trialyard import load_results
+from trialyard.config.experiment import load_config
 from trialyard.core.space import point_key
+from trialyard.errors import InputError
 from trialyard.patches.browser_values import restored
 from trialyard.report.repeat import repeat_command
 from trialyard.results.experiment import open_experiment
@@ -131,3 +135,30 @@ def test_no_two_parameters_share_a_name(point):
 def test_a_dotted_name_is_quoted_only_beside_its_nested_twin():
     rows = [{"a.b": 1, "model.lr": 3}, {"a": {"b": 2}}]
     assert spread(rows) == {'"a.b"': [1, None], "model.lr": [3, None], "a.b": [None, 2]}
+
+
+@pytest.mark.parametrize("script", ["", "import nni; nni.report_final_result(1)"])
+def test_a_script_that_never_asks_for_its_parameters_is_stopped_and_has_no_best(lab, script):
+    config = lab.config(script, {"x": choice(*range(20))})
+    run = lab.run("trialyard", "run", config, "--port", free_port(), check=False)
+    assert (run.returncode, "Best" in run.stdout, ": 3 failed;" in run.stdout) == (1, False, True)
+    assert "never called nni.get_next_parameter()" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_refused"),
+    [
+        ("--lr {lr}", True),
+        ("--lr='{lr:.3f}' | awk '{print}'", True),
+        ("--out runs/{x}/model", True),
+        ("--seed {seed}", True),
+        ("--lr ${x} ${y:-1} {a,b} --name '{epoch}-{loss:.2f}'", False),
+        ("""--json '{"x": {"y": 1}}' '{}' | awk '{print}' | jq '{x}'""", False),
+        ("""&& python -c "print(f'{x}')" """, False),
+        ("-m trialyard.sweep.command_trial -- t.py {x} {seed} {trial_dir}", False),
+    ],
+)
+def test_check_refuses_a_placeholder_that_nothing_fills_in(lab, arguments, is_refused):
+    config = lab.config(trialCommand=f"python trial.py {arguments}")
+    with pytest.raises(InputError, match="trialyard sweep") if is_refused else nullcontext():
+        load_config(config)

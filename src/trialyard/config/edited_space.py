@@ -9,6 +9,7 @@ from typing import Any
 
 from trialyard.config.algorithms import check_space
 from trialyard.config.findings import Findings
+from trialyard.core.space import has_one_point
 from trialyard.errors import InputError
 
 
@@ -24,4 +25,5 @@ if __name__ == "__main__":
         check_edited_space(edited.get("searchSpace"), edited, Findings("the new space"))
     except InputError as error:
         sys.exit(str(error))
-    print(json.dumps(edited["searchSpace"]))  # with bounds in quotes now numbers
+    space = edited["searchSpace"]  # with bounds in quotes now numbers
+    print(json.dumps({"space": space, "needsParameters": not has_one_point(space)}))

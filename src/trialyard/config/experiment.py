@@ -15,6 +15,7 @@ from trialyard.config.files import read_document
 from trialyard.config.findings import Findings
 from trialyard.config.keys import checked_section
 from trialyard.config.machine import check_machine
+from trialyard.config.placeholders import check_placeholders
 from trialyard.errors import InputError, suggest
 
 REQUIRED = {
@@ -82,6 +83,7 @@ def checked_config(document: Settings, folder: Path, findings: Findings) -> Expe
 
         space = config["searchSpace"] if len(findings.errors) == earlier_errors else None
         own_tuner.check(config["tuner"].setdefault("classArgs", {}), space, folder, findings)
+    check_placeholders(config, findings)
     findings.raise_errors()
     return _build(config, folder, findings)
 

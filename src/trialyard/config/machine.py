@@ -9,6 +9,7 @@ from typing import Any
 
 from trialyard.config.cluster import FLAGS, split_flags
 from trialyard.config.findings import Findings
+from trialyard.config.retries import given_retries
 from trialyard.errors import InputError
 from trialyard.gpus import visible_gpus
 from trialyard.text import counted
@@ -16,6 +17,10 @@ from trialyard.text import counted
 
 def check_machine(settings: dict[str, Any], findings: Findings) -> None:
     _check_script(settings, findings)
+    try:
+        given_retries()
+    except InputError as error:
+        findings.errors.append(str(error))
     if settings.get("trialGpuNumber", 0) > 0 or "gpuIndices" in settings:
         _check_gpus(settings, findings)
 

@@ -42,8 +42,7 @@ class _Handler(BaseHTTPRequestHandler):
                 command = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)))
             except ValueError:
                 return self._reply(400)
-            if command.get("type") != "request_parameter":
-                self.server.handle(command)
+            self.server.handle(command)
             self._reply(200)
 
     def _is_the_trial(self) -> bool:

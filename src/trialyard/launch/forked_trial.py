@@ -20,6 +20,7 @@ from typing import NoReturn
 
 from trialyard.launch.imports import is_installed
 from trialyard.patches.forked import adopt_trial
+from trialyard.patches.lost_runs import report_if_io_error
 
 _flush_c_streams = ctypes.CDLL(None).fflush
 
@@ -81,8 +82,11 @@ def _run(target: list[str], main: ModuleType) -> int:
         except BaseException as error:
             trace = error.__traceback__ and error.__traceback__.tb_next  # without this frame
             sys.excepthook(type(error), error.with_traceback(trace), trace)
+            report_if_io_error(error)
             return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     except SystemExit as request:
+        if request.code:  # Hydra, for one, turns any exception into an exit
+            report_if_io_error(request)
         if request.code is None or isinstance(request.code, int):
             return (request.code or 0) & 0xFF
         print(request.code, file=sys.stderr)

@@ -113,6 +113,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
     def handle_report_metric_data(self, data: dict[str, Any]) -> None:
         trial_id, metric = data.get("trial_job_id", ""), nni.load(data["value"])
         if data["type"] == "PERIODICAL":
+            if data.get("replaces_rest"):
+                self._forget_lost_run(trial_id, data["sequence"])
             self._curves.setdefault(trial_id, {})[data["sequence"]] = metric
             if trial_id not in self._stopped and self._should_stop(trial_id):
                 tuner = self._multi_fidelity
@@ -123,6 +125,12 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         elif data["type"] == "FINAL" and data["parameter_id"] not in self._finals:
             self._finals[data["parameter_id"]] = metric
             self._tell_score(data["parameter_id"], trial_id, metric)
+
+    def _forget_lost_run(self, trial_id: str, first: int) -> None:
+        curve = self._curves.get(trial_id, {})
+        self._curves[trial_id] = {step: metric for step, metric in curve.items() if step < first}
+        if type(self.assessor).__module__.startswith("nni.algorithms."):
+            self.assessor.trial_end(trial_id, False)  # or it would read only the history's new end
 
     def handle_trial_end(self, data: dict[str, Any]) -> None:
         record = nni.load(data["hyper_params"])

@@ -58,7 +58,7 @@ PATCHES: dict[str, list[str]] = {
     "nni.tools.nnictl.ts_management": ["registries.change_services_in_turn"],
     "nni.tools.nnictl.updater": ["nnictl.check_new_space", "nnictl.update_the_right_manager"],
     "nni.tools.package_utils.config_manager": ["registries.change_algorithms_in_turn"],
-    "nni.trial": ["reporting.check_metrics"],
+    "nni.trial": ["reporting.check_metrics", "lost_runs.watch_for_io_errors"],
 }
 
 

@@ -20,16 +20,20 @@ from typing import Any
 import psutil
 import requests
 
+from trialyard.config.retries import settle_retries
 from trialyard.core.layout import LATEST
 from trialyard.core.objective import DIRECTION_VARIABLE, Objective
+from trialyard.core.space import has_one_point
 from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
 from trialyard.host import activated_path, usable_cores
 from trialyard.locks import FolderLock
 from trialyard.patches.access import issue_token, ui_address
+from trialyard.patches.lost_runs import IO_ERRORS
 from trialyard.patches.resume import ADDED_TRIAL, past_of
 from trialyard.patches.tools import replace
 from trialyard.results.activity import lock_experiment, refuse_in_use
+from trialyard.results.ending import OUTSIDE_SIGNALS
 from trialyard.results.provenance import record_start
 
 _logger = logging.getLogger("nni.experiment")
@@ -70,6 +74,10 @@ def _for_manager(args: Any, config: dict[str, Any], is_owner: bool) -> dict[str,
         "isOwner": is_owner,
         "cores": usable_cores(),
         "ended": [status for status in Status if status.has_ended],
+        "retries": 0 if args.action == "view" else settle_retries(folder),
+        "outsideSignals": OUTSIDE_SIGNALS,
+        "ioErrors": IO_ERRORS,
+        "needsParameters": not has_one_point(config.get("searchSpace")),
         "addedTrial": ADDED_TRIAL,
         "past": past_of(folder, config) if args.action == "resume" else None,
     }

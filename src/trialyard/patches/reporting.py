@@ -40,11 +40,18 @@ def check_metrics(trial: ModuleType) -> None:
     """NNI sends any object as a metric, and the tuner dies of it. It also refuses to report before
     the parameters were fetched."""
 
+    class Unfetched(dict):
+        """A request for parameters tells the manager that the script uses them."""
+
+        def __missing__(self, key: str) -> Any:
+            trial.get_next_parameter()
+            return trial._params[key]
+
     def report(original: Function, metric: Any) -> None:
         if trial.trial_env_vars.NNI_PLATFORM is None:
             return original(_plain(metric))  # a plain run has no tuner to protect
         if trial._params is None:
-            trial.get_next_parameter()
+            trial._params = Unfetched(parameter_id=None)  # the manager knows who reports
         return original(_checked(metric))
 
     @wrap(trial)

@@ -72,8 +72,8 @@ def _form(number: int, issued: dict[str, Any]) -> dict[str, Any]:
 
 def _was_cut_off(job: Job) -> bool:
     last = job.events[-1]
-    was_killed = last.status is Status.FAILED and last.ending.was_killed_from_outside
-    return was_killed or not job.has_ended
+    was_lost = last.ending.was_killed_from_outside or bool(last.ending.cause and not job.finals)
+    return (last.status is Status.FAILED and was_lost) or not job.has_ended
 
 
 def _status(job: Job) -> Status:
@@ -94,5 +94,6 @@ def _for_manager(job: Job) -> dict[str, Any]:
         "form": {"id": job.id, **_form(job.number, job.issued)},
         "status": _status(job),
         "message": job.events[-1].message or None,
+        "attempts": max(event.ending.attempts for event in job.events),
         "cutOff": _reports(job) if _was_cut_off(job) else None,
     }

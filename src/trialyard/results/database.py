@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
 
 class Database:
-    """NNI only appends, so each `read` returns the rows that came since the one before."""
+    """No rowid is used twice, so each `read` returns the rows that came since the one before."""
 
     def __init__(self, folder: Path, trial_ids: Collection[str] | None = None) -> None:
         self._trial_ids = trial_ids

@@ -4,22 +4,30 @@ import re
 from typing import Any, NamedTuple
 
 # A kill from outside, as in a shutdown, says nothing about the trial's parameters.
-_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP")
+OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGHUP")
 
 
 class Ending(NamedTuple):
     exit_code: int | None = None
     signal: str | None = None
     interrupted: bool = False  # since its experiment stopped
+    cause: str | None = None  # outside the trial: an errno's name, or what became of its node
+    attempts: int = 0  # so far, with this one, where that is known
 
     @property
     def was_killed_from_outside(self) -> bool:
-        return self.signal in _FROM_OUTSIDE
+        return self.signal in OUTSIDE_SIGNALS
 
 
 def ending_of(data: Any, message: str) -> Ending:
     if isinstance(data, dict) and isinstance(stored := data.get("ending"), dict):
-        return Ending(stored.get("exitCode"), stored.get("signal"), bool(stored.get("interrupted")))
+        return Ending(
+            exit_code=stored.get("exitCode"),
+            signal=stored.get("signal"),
+            interrupted=bool(stored.get("interrupted")),
+            cause=stored.get("cause"),
+            attempts=stored.get("attempts") or 0,
+        )
     return _from_version_1(message) if message else Ending()
 
 

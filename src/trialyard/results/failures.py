@@ -34,6 +34,11 @@ def error_line(message: str, ending: Ending) -> str:
         return "Failed, and left no message."
     if ending.signal:
         return lines[0]  # what it printed before says nothing about that
+    count = f" (after {ending.attempts} attempts)" if ending.attempts > 1 and lines[1:] else ""
+    return _last_error(lines) + count
+
+
+def _last_error(lines: list[str]) -> str:
     for index in range(len(lines) - 1, 0, -1):
         ends_traceback = lines[index - 1].startswith("  ") and _EXCEPTION.match(lines[index])
         if ends_traceback:  # and the exception's text may go on for some lines

@@ -65,6 +65,7 @@ class History:
         self.imported: list[Any] = []  # by `nnictl experiment import`
         self.added: list[tuple[int | None, Any]] = []  # by a user: the number and the parameters
         self._early_metrics: list[Row] = []  # read before their trial's first event
+        self._is_following = False
 
     def add(self, rows: Rows) -> None:
         for _, when, id_, event, data, number, message in rows.events:
@@ -82,6 +83,7 @@ class History:
                     ending = ending_of(data, message)
                     job.events.append(Event(when or 0, Status(event), message, ending))
         self._add_metrics(self._early_metrics + rows.metrics)
+        self._is_following = True
 
     def _add_metrics(self, rows: list[Row]) -> None:
         self._early_metrics = []
@@ -97,6 +99,8 @@ class History:
             if kind == "FINAL":
                 job.finals.append(value)
             elif kind == "PERIODICAL":
+                if self._is_following and sequence in job.curve:  # the manager deleted the rest
+                    job.curve = {step: x for step, x in job.curve.items() if step < sequence}
                 job.curve[sequence or 0] = value  # after a resume, the later one counts
 
     def swaps(self) -> dict[Job, Job]:

@@ -33,7 +33,10 @@ class Assessor(NniAssessor):
         self._last_outcome: Outcome | None = None
 
     def assess_trial(self, trial_job_id: str, trial_history: list[Any]) -> AssessResult:
-        self._reports[trial_job_id] = trial_history
+        known = self._reports.get(trial_job_id, [])
+        if trial_history[: len(known)] != known:  # the trial has started over
+            self._curves.pop(trial_job_id, None)
+        self._reports[trial_job_id] = list(trial_history)
         curve = self._curves.setdefault(trial_job_id, [])
         for metric in trial_history[len(curve) :]:
             score = self._objective.utility(metric)

@@ -13,6 +13,7 @@ import numpy as np
 
 from trialyard.core.objective import SCORE
 from trialyard.core.seed import trial_seed
+from trialyard.patches.lost_runs import report_if_io_error
 from trialyard.sweep import NoMetric, pickling
 
 __preload__ = "trialyard.sweep.pickling:preload"  # for the warm server
@@ -79,6 +80,7 @@ if __name__ == "__main__":
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
     except Exception as error:
+        report_if_io_error(error)
         trace = error.__traceback__
         while trace and trace.tb_next and trace.tb_frame.f_globals is globals():
             trace = trace.tb_next  # the user's own frames come first

@@ -15,6 +15,7 @@ import nni
 from trialyard.errors import TrialyardError
 from trialyard.launch.channel import Channel
 from trialyard.launch.client import FORWARDED
+from trialyard.patches.lost_runs import LOST_RUN, report_lost_run
 from trialyard.sweep.curve import Curve, Source
 from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE, LOGGED
 from trialyard.sweep.printed import Lines, Reader
@@ -91,6 +92,8 @@ class Program:
             return
         if command["type"] == LOGGED:
             self._curve.add(command["metrics"], Source.LIGHTNING)
+        elif command["type"] == LOST_RUN:
+            report_lost_run(command["cause"])
         elif command["type"] == "metric":
             metric = json.loads(command["metric"])
             self._curve.add_from_nni(json.loads(metric["value"]), metric["type"] == "FINAL")

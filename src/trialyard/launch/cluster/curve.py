@@ -1,4 +1,4 @@
-"""Decides which reports of a retried trial are new."""
+"""Decides where on its curve the reports of a retried trial belong."""
 
 import json
 
@@ -26,6 +26,8 @@ class Curve:
             self.has_final = True
             return text
         if self._shift is None:
+            if not has_resumed:  # the manager replaces the curve from where it differs
+                self._values, self._known = {}, 0
             counts_anew = metric["sequence"] == 0  # a script may set NNI's count itself
             self._shift = self._position(metric["value"]) if has_resumed and counts_anew else 0
         metric["sequence"] += self._shift

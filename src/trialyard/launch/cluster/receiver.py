@@ -10,6 +10,7 @@ from trialyard.errors import TrialyardError
 from trialyard.launch.cluster.curve import Curve
 from trialyard.launch.cluster.outputs import Delivery, is_log
 from trialyard.launch.cluster.transfer import Piece, inside, walk, write_batch
+from trialyard.patches.lost_runs import report_lost_run
 from trialyard.patches.reporting import exchange, next_command
 from trialyard.retention import drop_beaten
 
@@ -38,10 +39,15 @@ class Receiver:
         """The manager's answer to a trial that asks for its parameters."""
         if not self.channel:
             return None
-        exchange(self.channel, "PUT", {"type": "request_parameter"})
+        exchange(self.channel, "PUT", {"type": "request_parameter", "isPrefetch": True})
         if (command := next_command(self.channel)) is None:
             raise TrialyardError("the experiment has ended")
         return command
+
+    def report_loss(self, cause: str) -> None:
+        """The manager decides whether the trial runs again."""
+        if self.channel:
+            report_lost_run(cause, self.channel)
 
     def kept_files(self) -> list[str]:
         """What an earlier run of the trial wrote, and the next must find."""

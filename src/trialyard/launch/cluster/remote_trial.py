@@ -1,4 +1,4 @@
-"""One trial as the relay sees it: gives it to Ray, and again if its node dies."""
+"""One trial as the relay sees it: gives it to Ray, and tells the manager if its node dies."""
 
 import contextlib
 import logging
@@ -22,7 +22,6 @@ from trialyard.launch.cluster.node import TrialSpec
 from trialyard.launch.cluster.receiver import Receiver
 from trialyard.launch.cluster.session import Session
 
-MAX_RETRIES = 3
 NODE_TIMEOUT_SECONDS = 600  # for a new node, once the last that suits the trial has died
 POLL_SECONDS = 2
 
@@ -85,7 +84,7 @@ class RemoteTrial:
                     return -self.ended_by
             if self.session.failure:
                 raise self.session.failure
-            code = self._run_with_retries()
+            code = self._run_once()
             self.receiver.drop_beaten()
             return code
         except TrialyardError as error:
@@ -97,7 +96,7 @@ class RemoteTrial:
         self.receiver.say(f"error: {failure}")
         return failure.exit_code
 
-    def _run_with_retries(self) -> int:
+    def _run_once(self) -> int:
         cluster, command = split_flags(self.arguments)
         if not self.session.capacity(cluster) and cluster.needs not in self.session.needs_once_met:
             raise too_small(cluster)
@@ -108,17 +107,21 @@ class RemoteTrial:
             parameters=self.receiver.fetch_parameters(),
             gpus=cluster.gpus,
         )
-        for retries in range(MAX_RETRIES + 1):
-            try:
-                return self._attempt(cluster, spec)
-            except _NodeLost as node:
-                lost = f"trialyard-exec: lost the trial's worker on {node}"
-                if self.receiver.curve.has_final:
-                    self.receiver.say(f"{lost}, after its final result")
-                    return 0
-                self.receiver.say(lost + ("; trying again" if retries < MAX_RETRIES else ""))
-                self.receiver.curve.restart()
-        raise TrialyardError(f"the trial lost its worker {MAX_RETRIES + 1} times")
+        curves, id_ = self.session.curves, self.variables.get("NNI_TRIAL_JOB_ID", "")
+        curve = curves[id_] = self.receiver.curve = curves.get(id_, self.receiver.curve)
+        curve.restart()
+        try:
+            code = self._attempt(cluster, spec)
+        except _NodeLost as node:
+            lost = f"lost the trial's worker on {node}"
+            if not curve.has_final:
+                self.receiver.report_loss("a lost node")
+                raise TrialyardError(lost) from None
+            self.receiver.say(f"trialyard-exec: {lost}, after its final result")
+            code = 0
+        if code == 0 or (self.attempt and self.attempt.was_told_to_stop):
+            curves.pop(id_, None)
+        return code
 
     def _attempt(self, cluster: Cluster, spec: TrialSpec) -> int:
         import ray
@@ -135,6 +138,7 @@ class RemoteTrial:
             self._wait(ended, cluster, attempt)
             outcome: Any = ended.result() if ended.done() else -self.ended_by
         except exceptions.OutOfMemoryError:
+            self.receiver.report_loss("a node out of memory")
             raise TrialyardError(f"Ray ended the trial: {attempt.node} ran out of memory") from None
         except (
             exceptions.WorkerCrashedError,

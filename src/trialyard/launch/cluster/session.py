@@ -12,6 +12,7 @@ from typing import Any
 from trialyard.config.cluster import Cluster
 from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.connection import connect, explained, node_sizes, require_ray
+from trialyard.launch.cluster.curve import Curve
 from trialyard.launch.cluster.mailbox import Mailbox, Request, trialyard_version
 from trialyard.launch.cluster.node import run_trial
 from trialyard.launch.cluster.node_actor import NodeActor
@@ -28,6 +29,7 @@ class Session:
         self.settled = threading.Event()  # it is open, or `failure` says why not
         self.failure: TrialyardError | None = None
         self.attempts: dict[str, Any] = {}  # whatever answers each key's requests
+        self.curves: dict[str, Curve] = {}  # by id, of the trials that may run again
         self._actors: dict[str, Any] = {}
         self._capacities: dict[str, tuple[float, int]] = {}  # by needs: when counted, and trials
         self.needs_once_met: set[str] = set()

@@ -2,6 +2,7 @@
 // a second. Here they keep their order, share transactions and wait for readers.
 'use strict';
 
+const { promisify } = require('node:util');
 const { nni, wrap } = require('./tools');
 
 const { SqlDB } = nni('core/sqlDatabase');
@@ -9,26 +10,42 @@ const BUSY_TIMEOUT_MS = 600_000;
 
 class Writer {
     queue = [];
+    unwritten = []; // after a failure; they go first next time, so what is stored has no gap
     idle = Promise.resolve();
 
     constructor(db) {
-        this.run = db.run.bind(db);
+        this.run = promisify(db.run.bind(db));
+    }
+
+    // One at a time, so no read can see a row that a crash would take back.
+    inTurn(work) {
+        const done = this.idle.then(work);
+        this.idle = done.catch(() => {});
+        return done;
     }
 
     write(sql, args, done) {
         if (this.queue.push({ sql, args, done }) === 1) {
-            this.idle = this.idle.then(() => this.commit(this.queue.splice(0)));
+            this.inTurn(() => this.commit(this.queue.splice(0)));
         }
     }
 
-    // Queued in one go, so no read can see a row that a crash would take back.
+    // A full disk may end the transaction, after which each further statement would commit alone.
     async commit(writes) {
-        const statements = [{ sql: 'begin immediate' }, ...writes, { sql: 'commit' }];
-        const errors = await Promise.all(
-            statements.map(({ sql, args }) => new Promise(done => this.run(sql, args ?? [], done)))
-        );
-        const error = errors.find(Boolean) ?? null;
-        writes.forEach(({ done }) => done(error));
+        let failure = null;
+        this.unwritten = this.unwritten.concat(writes);
+        try {
+            await this.run('begin immediate');
+            for (const { sql, args } of this.unwritten) {
+                await this.run(sql, args);
+            }
+            await this.run('commit');
+            this.unwritten = [];
+        } catch (error) {
+            failure = error;
+            await this.run('rollback').catch(() => {});
+        }
+        writes.forEach(({ done }) => done(failure));
     }
 }
 
@@ -44,8 +61,14 @@ wrap(SqlDB.prototype, 'init', function (init, ...args) {
 });
 
 for (const name of ['close', 'queryTrialJobEvent', 'queryMetricData']) {
-    wrap(SqlDB.prototype, name, async function (original, ...args) {
-        await this.writer.idle;
-        return original(...args);
+    wrap(SqlDB.prototype, name, function (original, ...args) {
+        return this.writer.inTurn(() => original(...args));
     });
 }
+
+// The point that replaces them is stored first. So no rowid is used twice, which readers go by.
+SqlDB.prototype.dropReplacedPoints = function (id, sequence) {
+    const sql = `delete from MetricData where trialJobId = ?1 and type = 'PERIODICAL'
+        and sequence >= ?2 and rowid < (select max(rowid) from MetricData where trialJobId = ?1)`;
+    return promisify(this.db.run)(sql, [id, sequence]);
+};

@@ -1,6 +1,5 @@
 // What launcher.py hands over in a file, so that no rule of Python's is written again here:
-// its `pid` and `isOwner`, `cores`, the statuses that mean `ended`, and on a resume, the
-// experiment's `past` (resume.py).
+// see `_for_manager` there. On a resume it includes the experiment's `past` (resume.py).
 'use strict';
 
 const fs = require('node:fs');

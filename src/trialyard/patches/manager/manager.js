@@ -3,6 +3,8 @@
 'use strict';
 
 const { Demand } = require('./demand');
+const { NEVER_ASKED } = require('./endings');
+const { explainFailure } = require('./full_disk');
 const launcher = require('./launcher');
 const { Reports } = require('./metrics');
 const { askPython } = require('./python');
@@ -26,6 +28,7 @@ class Manager extends upstream.NNIManager {
     interrupted = []; // trials of an earlier run that start again
     added = []; // forms of the trials that a user has added, until they start
     catchUp = []; // commands that tell a resumed tuner of the past
+    needsParameters = launcher.needsParameters; // unless the space has one point
     failuresBefore = 0;
     tunerReady = false;
     round = Promise.resolve();
@@ -67,11 +70,11 @@ class Manager extends upstream.NNIManager {
         this.config = profile.params;
         this.trainingService ??= await this.initTrainingService(this.config);
 
-        for (const { form, cutOff } of trials.filter(trial => trial.cutOff)) {
+        for (const { form, cutOff, attempts } of trials.filter(trial => trial.cutOff)) {
             form.envId = (await this.dataStore.getTrialJob(form.id)).envId;
             const reports = new Reports(cutOff);
             if (this.ledger.setAside({ id: form.id, form }, reports) === 'WAITING') {
-                this.interrupted.push({ form, reports });
+                this.interrupted.push({ form, reports, attempts: attempts + 1 });
             }
         }
         trials.forEach(({ form, status, message }) => this.ledger.count(form.id, status, message));
@@ -127,7 +130,7 @@ class Manager extends upstream.NNIManager {
     fail(error) {
         if (this.isLive) {
             this.log.error(error.message);
-            this.status.errors.push(error.message);
+            this.status.errors.push(explainFailure(error));
             this.setEndtime();
             this.setStatus('ERROR');
         }
@@ -159,7 +162,8 @@ class Manager extends upstream.NNIManager {
         const timeIsUp = this.experimentProfile.execDuration > this.maxDuration;
         const { anySuccess, failures } = this.ledger;
         const onlyFails = !anySuccess && failures - this.failuresBefore >= FAILURE_LIMIT;
-        return timeIsUp || onlyFails ? 0 : this.maxTrialNum - this.currSubmittedTrialNum;
+        const isOver = timeIsUp || onlyFails || this.ledger.ignoresParameters;
+        return isOver ? 0 : this.maxTrialNum - this.currSubmittedTrialNum;
     }
 
     get freeSlots() {
@@ -168,8 +172,8 @@ class Manager extends upstream.NNIManager {
 
     async startTrials() {
         while (this.freeSlots > 0 && this.interrupted.length > 0) {
-            const { form, reports } = this.interrupted.shift();
-            await this.ledger.submit(form, reports);
+            const { form, reports, attempts } = this.interrupted.shift();
+            await this.ledger.submit(form, reports, attempts);
         }
         for (const queue of [this.added, this.waitingTrials]) {
             while (this.freeSlots > 0 && this.budget > 0 && queue.length > 0) {
@@ -196,7 +200,9 @@ class Manager extends upstream.NNIManager {
         this.setEndtime();
         await this.storeExperimentProfile(); // and with it, every result before it
         const { anySuccess, failures, lastFailure } = this.ledger;
-        if (failures > 0 && !anySuccess) {
+        if (this.ledger.ignoresParameters) {
+            this.fail(new Error(`Stopped after the first few trials. ${NEVER_ASKED}`));
+        } else if (failures > 0 && !anySuccess) {
             this.fail(new Error(`No trial succeeded and ${failures} failed. ${lastFailure}`));
         } else if (this.currSubmittedTrialNum === 0 && this.demand.isRefused) {
             this.fail(new Error('The tuner offered no trial. Check its classArgs and the space.'));
@@ -260,7 +266,9 @@ class Manager extends upstream.NNIManager {
     async updateExperimentProfile(profile, type) {
         if (type === 'SEARCH_SPACE' && this.dispatcher?.hasProcess) {
             const edited = { ...this.config, searchSpace: profile.params.searchSpace };
-            profile.params.searchSpace = await askPython('trialyard.config.edited_space', edited);
+            const checked = await askPython('trialyard.config.edited_space', edited);
+            profile.params.searchSpace = checked.space;
+            this.needsParameters = checked.needsParameters;
         }
         const stored = super.updateExperimentProfile(profile, type);
         this.demand?.onNews();
@@ -306,7 +314,7 @@ class Manager extends upstream.NNIManager {
             if (this.experimentProfile.endTime === undefined) {
                 this.setEndtime();
             }
-            await this.storeExperimentProfile();
+            await this.storeExperimentProfile().catch(error => this.log.error(error.message));
         }
         await IocShim.get(TensorboardManager).stop();
         await this.dataStore.close();

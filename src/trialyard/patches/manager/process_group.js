@@ -19,6 +19,11 @@ const watchdog = spawn('/bin/bash', ['-c', WATCHDOG, 'trialyard-watchdog'], {
 });
 watchdog.stdin.on('error', () => {});
 
+const sweeps = new Set();
+
+// Resolves when nothing is left of the groups whose leaders have ended.
+const leftoversEnded = () => Promise.all(sweeps);
+
 class ProcessGroup {
     constructor(command, { cwd, env, stdout = 'ignore', stderr = 'ignore' }) {
         // The child enlists itself, so there is no moment at which a crash would miss it.
@@ -34,7 +39,8 @@ class ProcessGroup {
             this.leader.on('error', resolve);
             this.leader.on('exit', (code, signal) => {
                 resolve(code ?? signal);
-                this.sweep();
+                const sweep = this.sweep().then(() => sweeps.delete(sweep));
+                sweeps.add(sweep);
             });
         });
     }
@@ -69,4 +75,4 @@ class ProcessGroup {
     }
 }
 
-module.exports = { ProcessGroup };
+module.exports = { ProcessGroup, leftoversEnded };

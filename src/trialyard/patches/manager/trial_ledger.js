@@ -2,27 +2,33 @@
 // NNI drops a trial's first metrics, stores every final result, and gives no reason for an ending.
 'use strict';
 
+const { setAwakeTimeout } = require('./clock');
+const { verdictOn, wasLost } = require('./endings');
 const launcher = require('./launcher');
-const { Reports, isDiverged } = require('./metrics');
+const { Reports } = require('./metrics');
 const { nni } = require('./tools');
 
 const commands = nni('core/commands');
+
+const FIRST_FEW = 3;
 
 class TrialLedger {
     open = new Map();
     failures = 0;
     lastFailure = '';
     anySuccess = false;
+    anyAsked = false;
+    neverAsked = 0;
     interrupting = false;
 
     constructor(manager) {
         this.manager = manager;
     }
 
-    async submit(form, reports = new Reports()) {
+    async submit(form, reports = new Reports(), attempts = 1) {
         const detail = await this.manager.trainingService.submitTrialJob(form);
         const { parameter_id: parameterId } = JSON.parse(form.hyperParameters.value);
-        this.open.set(detail.id, { detail, parameterId, reports, seen: 'WAITING' });
+        this.open.set(detail.id, { detail, parameterId, reports, attempts, seen: 'WAITING' });
         this.storeEvent('WAITING', detail, form.hyperParameters.value);
     }
 
@@ -42,13 +48,16 @@ class TrialLedger {
         const trial = this.open.get(id);
         // The channel says who is reporting, even if the trial never asked for its parameters.
         const metric = { ...JSON.parse(text), trial_job_id: id, parameter_id: trial.parameterId };
+        const replaces = trial.reports.departsFromEarlierRun(metric);
         // An interrupted trial's final result would be that of a half-trained model.
         if (!(this.interrupting && metric.type === 'FINAL') && trial.reports.add(metric)) {
-            this.manager.watch(this.manager.dataStore.storeMetricData(id, JSON.stringify(metric)));
-            this.manager.dispatcher.sendCommand(
-                commands.REPORT_METRIC_DATA,
-                JSON.stringify(metric)
-            );
+            const { dataStore, dispatcher } = this.manager;
+            this.manager.watch(dataStore.storeMetricData(id, JSON.stringify(metric)));
+            if (replaces) {
+                this.manager.watch(dataStore.db.dropReplacedPoints(id, metric.sequence));
+                metric.replaces_rest = true;
+            }
+            dispatcher.sendCommand(commands.REPORT_METRIC_DATA, JSON.stringify(metric));
         }
     }
 
@@ -76,7 +85,11 @@ class TrialLedger {
                 if (!trial.hasRun && detail.startTime) {
                     this.storeEvent('RUNNING', detail);
                 }
-                this.close(id, trial);
+                if (this.deservesRetry(trial)) {
+                    this.retry(id, trial);
+                } else {
+                    this.close(id, trial);
+                }
             } else if (changed) {
                 this.storeEvent(detail.status, detail);
                 if (detail.status === 'RUNNING' && !trial.hasRun) {
@@ -89,27 +102,49 @@ class TrialLedger {
 
     limitDuration(id, trial) {
         const seconds = this.manager.maxTrialDuration;
-        const left = (trial.detail.startTime ?? Date.now()) + seconds * 1000 - Date.now();
-        if (left < 2 ** 31) {
+        if (seconds < Infinity) {
             const reason = `Stopped at the time limit of ${seconds} s.`;
-            trial.timer = setTimeout(() => this.manager.watch(this.stop(id, reason)), left);
+            const stop = () => this.manager.watch(this.stop(id, reason));
+            trial.timer = setAwakeTimeout(stop, seconds * 1000);
         }
     }
 
+    deservesRetry({ detail, reports, stoppedAs, attempts }) {
+        const isOver = stoppedAs || reports.final !== undefined || attempts > launcher.retries;
+        return wasLost(detail) && !isOver && this.manager.isLive;
+    }
+
+    // The trial keeps its slot, and neither the budget nor the tuner hears of it.
+    retry(id, trial) {
+        const { detail, attempts } = trial;
+        const cause = detail.ending.cause ?? detail.ending.signal;
+        const message = `Attempt ${attempts} was lost (${cause}). It runs again.`;
+        this.storeEnding('WAITING', { ...detail, message }, { ...detail.ending, attempts });
+        clearInterval(trial.timer);
+        trial.reports.restart();
+        Object.assign(trial, { attempts: attempts + 1, seen: 'WAITING', hasRun: false });
+        this.manager.trainingService.runAgain(id);
+    }
+
     close(id, trial) {
-        const { form } = trial.detail;
-        const wasStopped =
-            trial.stoppedAs && !['SUCCEEDED', 'FAILED'].includes(trial.detail.status);
-        const status = wasStopped ? trial.stoppedAs : trial.detail.status;
-        const message = explain(trial);
-        clearTimeout(trial.timer);
+        const { detail, attempts } = trial;
+        const { status, message, wasStopped } = verdictOn(trial, this.manager.needsParameters);
+        clearInterval(trial.timer);
         this.open.delete(id);
         this.manager.trainingService.release?.(id, wasStopped && status !== 'SUCCEEDED');
-        this.storeEnding(status, { ...trial.detail, message }, trial.detail.ending);
+        this.storeEnding(status, { ...detail, message }, { ...detail.ending, attempts });
         this.count(id, status, message);
+        this.anyAsked ||= detail.hasAsked;
+        this.neverAsked += detail.status === 'SUCCEEDED' && status === 'FAILED';
         this.manager.demand.onNews();
-        const end = { trial_job_id: id, event: status, hyper_params: form.hyperParameters.value };
+        const { value } = detail.form.hyperParameters;
+        const end = { trial_job_id: id, event: status, hyper_params: value };
         this.manager.dispatcher.sendCommand(commands.TRIAL_END, JSON.stringify(end));
+    }
+
+    // Whether the first few trials show that the script does not ask for its parameters.
+    get ignoresParameters() {
+        return this.neverAsked >= FIRST_FEW && !this.anyAsked;
     }
 
     count(id, status, message) {
@@ -126,7 +161,7 @@ class TrialLedger {
         const service = this.manager.trainingService;
         await Promise.allSettled([...this.open.keys()].map(id => service.cancelTrialJob(id)));
         for (const [id, trial] of this.open) {
-            clearTimeout(trial.timer);
+            clearInterval(trial.timer);
             if (trial.stoppedAs) {
                 this.close(id, trial); // it was on its way out already
             } else {
@@ -145,23 +180,6 @@ class TrialLedger {
         this.storeEnding(status, { ...detail, message, endTime: Date.now() }, { interrupted: true });
         return status;
     }
-}
-
-function explain({ detail, reports, stopReason }) {
-    if (detail.status === 'FAILED') {
-        return detail.exit ?? detail.message;
-    }
-    const notes = [
-        reports.last !== undefined &&
-            isDiverged(reports.last) &&
-            'Diverged: the score is not finite.',
-    ];
-    if (detail.status !== 'SUCCEEDED') {
-        notes.push(stopReason);
-    } else if (reports.final === undefined) {
-        notes.push('Warning: no final result; call nni.report_final_result().', detail.exit);
-    }
-    return notes.filter(Boolean).join(' ') || detail.message;
 }
 
 module.exports = { TrialLedger };

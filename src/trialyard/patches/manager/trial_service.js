@@ -3,9 +3,10 @@
 'use strict';
 
 const fs = require('node:fs');
-const os = require('node:os');
 const path = require('node:path');
 const { setTimeout: delay } = require('node:timers/promises');
+const { describeExit, endingOf } = require('./endings');
+const { leftoversEnded } = require('./process_group');
 const { nni, replace } = require('./tools');
 
 const upstream = nni('training_service/v3/compat');
@@ -33,28 +34,6 @@ function lastErrorLines(id) {
     return buffer.toString('utf8', 0, length).trim().split('\n').slice(-ERROR_LINES).join('\n');
 }
 
-// `outcome` is an exit code, a signal's name, or the error that prevented the start.
-function endingOf(outcome) {
-    if (typeof outcome !== 'number') {
-        return typeof outcome === 'string' ? { signal: outcome } : {};
-    }
-    // A shell reports a command that a signal ended as 128 plus the signal's number.
-    const viaShell = Object.entries(os.constants.signals).find(([, n]) => n === outcome - 128);
-    return { exitCode: outcome, signal: viaShell?.[0] };
-}
-
-function describeExit(outcome) {
-    if (outcome instanceof Error) {
-        return `Could not start: ${outcome.message}`;
-    }
-    const { exitCode, signal } = endingOf(outcome);
-    if (signal === undefined) {
-        return outcome === null ? 'Killed by a signal' : `Exit code ${exitCode}`;
-    }
-    const hint = signal === 'SIGKILL' ? ', perhaps for lack of memory' : '';
-    return `${exitCode ? `Exit code ${exitCode}: killed` : 'Killed'} by ${signal}${hint}`;
-}
-
 class TrialService extends upstream.V3asV1 {
     launches = Promise.resolve();
 
@@ -64,13 +43,23 @@ class TrialService extends upstream.V3asV1 {
 
     async start() {
         await this.v3.init();
-        this.v3.onRequestParameter(async id => {
+        this.v3.onRequestParameter(async (id, command) => {
             const trial = this.trialJobs[id];
             if (trial) {
+                trial.hasAsked ||= !command?.isPrefetch; // as Ray's relay does for every script
                 await this.v3.sendParameter(id, trial.form.hyperParameters.value);
             }
         });
-        this.v3.onMetric(async (id, data) => this.emitter.emit('metric', { id, data }));
+        this.v3.onMetric(async (id, data) => {
+            if (!this.trialJobs[id]?.isPausing) {
+                this.emitter.emit('metric', { id, data });
+            }
+        });
+        this.v3.trialKeeper?.onReceiveCommand('lost_run', (id, { cause }) => {
+            if (!this.trialJobs[id]?.isPausing) {
+                this.update(id, { cause });
+            }
+        });
         this.v3.onTrialStart(async (id, startTime) => {
             this.update(id, { status: 'RUNNING', startTime, message: undefined });
         });
@@ -78,7 +67,8 @@ class TrialService extends upstream.V3asV1 {
             const status =
                 this.trialJobs[id]?.stoppedAs ?? (outcome === 0 ? 'SUCCEEDED' : 'FAILED');
             const exit = `${describeExit(outcome)}.\n${lastErrorLines(id)}`.trim();
-            this.update(id, { status, endTime, exit, ending: endingOf(outcome) });
+            const cause = status === 'FAILED' ? this.trialJobs[id]?.cause : undefined;
+            this.update(id, { status, endTime, exit, ending: { cause, ...endingOf(outcome) } });
         });
         this.v3.onEnvironmentUpdate(async environments => (this.environments = environments));
         this.environments = await this.v3.start();
@@ -102,18 +92,34 @@ class TrialService extends upstream.V3asV1 {
         while (id === undefined || (id !== form.id && fs.existsSync(localFolder(id)))) {
             id = uniqueString(5);
         }
-        const trial = { id, status: 'WAITING', submitTime: Date.now(), form };
+        const trial = { id, status: 'WAITING', submitTime: Date.now(), form, hasAsked: false };
         this.trialJobs[id] = trial;
+        this.enqueue(trial);
+        return trial;
+    }
+
+    // After a pause, in which the trouble may pass. What is left of the lost run ends meanwhile,
+    // and is not listened to.
+    runAgain(id) {
+        const { submitTime, form, hasAsked, url, envId } = this.trialJobs[id];
+        const trial = { id, status: 'WAITING', submitTime, form, hasAsked, url, envId };
+        this.trialJobs[id] = Object.assign(trial, { isPausing: true });
+        delay(RETRY_MS)
+            .then(leftoversEnded)
+            .then(() => this.enqueue(Object.assign(trial, { isPausing: false })));
+    }
+
+    enqueue(trial) {
         this.launches = this.launches
             .then(() => this.launch(trial))
             .catch(error => {
-                this.update(id, {
+                this.update(trial.id, {
                     status: 'FAILED',
                     endTime: Date.now(),
-                    exit: describeExit(error),
+                    exit: `${describeExit(error)}.`,
+                    ending: endingOf(error),
                 });
             });
-        return trial;
     }
 
     async launch(trial) {
@@ -199,3 +205,9 @@ class TrialService extends upstream.V3asV1 {
 }
 
 replace(upstream, 'V3asV1', TrialService);
+
+// NNI's passes on only the trial's id.
+const local = nni('training_service/local_v3/local').LocalTrainingServiceV3.prototype;
+replace(local, 'onRequestParameter', function (callback) {
+    this.trialKeeper.onReceiveCommand('request_parameter', callback);
+});
