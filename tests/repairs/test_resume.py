@@ -3,18 +3,25 @@
 import json
 import random
 import sqlite3
+import subprocess
 
 import pytest
 from nni.experiment.data import TrialJob
 
-from benchmarks.faults import VICTIMS, play_round
+from benchmarks.faults import KINDS, OWN_MOUNTS, play_round
 from harness import Experiment, choice, free_port, wait_for
 from spies import ECHO, GATED, SPY, SPY_ASSESSOR, SPY_TUNER, spied, waiting_at_gate
 
+QUICK = ("manager", "tuner", "trial", "full-disk")
 
-@pytest.mark.parametrize("victim", VICTIMS)
-def test_a_random_kill_loses_nothing(lab, victim):
-    assert play_round(lab, victim, random.Random(victim), "trialyard-exec") == {}
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[] if kind in QUICK else pytest.mark.slow) for kind in KINDS]
+)
+def test_an_interruption_at_a_random_moment_loses_nothing(lab, kind):
+    if kind == "full-disk" and subprocess.run([*OWN_MOUNTS, "true"]).returncode:
+        pytest.skip("a small disk needs a mount namespace, and none can be made")
+    assert play_round(lab, kind, random.Random(kind), "trialyard-exec") == {}
 
 
 @pytest.mark.parametrize(
