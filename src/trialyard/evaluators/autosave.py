@@ -46,8 +46,9 @@ def autosave_foreign_model(evaluator: Lightning) -> None:
     module, trainer = evaluator.module, evaluator.trainer
     if is_one_shot(module) or not trainer.is_global_zero:
         return
-    loaders = trainer.val_dataloaders
-    loaders = trainer.train_dataloader if loaders is None else loaders
+    used = trainer.val_dataloaders, trainer.train_dataloader
+    given = evaluator.val_dataloaders, evaluator.train_dataloaders  # if only workers have used them
+    loaders = next((one for one in (*used, *given) if one is not None), None)
     inputs, targets = _first_pair(loaders)
     info = ModelInfo(example=inputs)
     has_labels = targets is not None and not targets.is_floating_point()

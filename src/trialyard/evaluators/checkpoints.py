@@ -27,6 +27,8 @@ from trialyard.training.device import random_state, set_random_state
 class LastEpoch(pl.callbacks.Checkpoint):
     """Saves each whole epoch, and goes on from it with this run's optimiser settings."""
 
+    kept_from_workers = ("saved",)
+
     def __init__(self, folder: Path, progress: Progress, data: str | None) -> None:
         self.path, self.progress, self.data = folder / "last.ckpt", progress, data
         self.saved: Checkpoint | None = None

@@ -31,12 +31,17 @@ class Batches:
         self.split, self.classes = getattr(data, split), data.classes
         self.data_identity = f"{identify(data)} at {'x'.join(map(str, data.shape))}"  # for resumes
         self.batch_size, self.shuffle, self.augmentation = batch_size, shuffle, augmentation
+        self.sampler: torch_data.DistributedSampler | None = None  # on several devices
+        self.batch_sampler = None  # Lightning expects it of whatever has a sampler
 
     def __len__(self) -> int:
-        return math.ceil(len(self.split) / self.batch_size)
+        return math.ceil(len(self.sampler or self.split) / self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
-        order = torch.randperm(len(self.split)) if self.shuffle else None
+        if self.sampler:
+            order = torch.tensor(list(self.sampler))
+        else:
+            order = torch.randperm(len(self.split)) if self.shuffle else None
         for inputs, targets in self.split.batches(self.batch_size, order):
             yield AUGMENTATIONS[self.augmentation](inputs, torch.default_generator), targets
 

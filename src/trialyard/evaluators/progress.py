@@ -24,15 +24,24 @@ def validation_result(trainer: pl.Trainer, task: Any) -> dict[str, float]:
 class Progress(pl.Callback):
     """Reports each validation, and remembers the step whose weights it scored."""
 
+    kept_from_workers = ("owes_validation", "has_replayed_all")
+
     def __init__(self) -> None:
         self.validated_step: int | None = None
         self.replayed_step: int | None = None
         self.curve: list[tuple[int, dict[str, float]]] = []  # what was reported, and at which step
         self.started = time.perf_counter()
+        self.owes_validation = False  # training ended between two validations
+        self.has_replayed_all = False  # a resumed run had nothing left to train
 
     def on_fit_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
         self.validated_step = self.replayed_step = None
         self.curve, self.started = [], time.perf_counter()
+        self.has_replayed_all = False
+
+    def on_fit_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        self.owes_validation = self.validated_step != trainer.global_step
+        self.has_replayed_all = self.replayed_step == trainer.global_step
 
     def replay(self, trainer: pl.Trainer, curve: list[tuple[int, dict[str, float]]]) -> None:
         """Report a resumed run's earlier validations again: NNI numbers them from the start."""
@@ -46,7 +55,7 @@ class Progress(pl.Callback):
         if trainer.sanity_checking or is_one_shot(task):
             return
         self.validated_step = trainer.global_step
-        if self.validated_step == self.replayed_step:  # it had nothing left to train
+        if self.has_replayed_all or self.validated_step == self.replayed_step:
             return
         if trainer.is_global_zero and (result := validation_result(trainer, task)):
             self.curve.append((trainer.global_step, result))
@@ -58,7 +67,7 @@ class Progress(pl.Callback):
             self._say(trainer, {"train_loss": float(trainer.callback_metrics["train_loss"])})
 
     def _say(self, trainer: pl.Trainer, result: dict[str, float]) -> None:
-        if trainer.progress_bar_callback is None:
+        if trainer.progress_bar_callback is None and trainer.is_global_zero:
             epoch = trainer.current_epoch + (trainer.state.fn == "fit")
             now = time.perf_counter()
             say_epoch(epoch, max(epoch, trainer.max_epochs or 0), result, now - self.started)
@@ -72,7 +81,7 @@ class StepLines(pl.Callback):
         self.every = every
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
-        if trainer.global_step % self.every == 0:
+        if trainer.global_step % self.every == 0 and trainer.is_global_zero:
             say(f"step {trainer.global_step}  loss {trainer.callback_metrics['train_loss']:.4f}")
 
 
@@ -88,6 +97,7 @@ def lightning_silenced() -> Iterator[None]:
             ".*LeafSpec",
             ".*is smaller than the logging interval",
             "Checkpoint directory .* exists",
+            "Using `DistributedSampler` with the dataloaders",  # its padding is removed
         ):
             warnings.filterwarnings("ignore", noise)
         for logger in loggers:

@@ -1,6 +1,8 @@
 """The Lightning callback that reports to NNI."""
 
 import atexit
+import statistics
+import warnings
 from typing import Any
 
 import nni
@@ -8,6 +10,7 @@ import pytorch_lightning as pl
 
 from trialyard.core.objective import SCORE
 from trialyard.errors import InputError, suggest
+from trialyard.evaluators.sharding import gather, repeated_rows
 
 
 def is_one_shot(module: pl.LightningModule) -> bool:
@@ -15,11 +18,25 @@ def is_one_shot(module: pl.LightningModule) -> bool:
     return hasattr(module, "training_module")
 
 
+def _over_processes(trainer: pl.Trainer, result: dict[str, float]) -> dict[str, float]:
+    """The mean of the shards' values, which changes none that was logged with `sync_dist`."""
+    if trainer.is_global_zero and (count := repeated_rows(trainer.val_dataloaders)):
+        warnings.warn(
+            f"to fill its shards, Lightning repeats {count} of the validation rows, which bends "
+            f"the result; use a number of rows that {trainer.world_size} divides",
+            stacklevel=1,
+        )
+    results = gather(result)
+    return {name: statistics.mean(one[name] for one in results if name in one) for name in result}
+
+
 class Report(pl.Callback):
     """Reports a logged metric after each validation, and once more as the final result.
 
     `others` are logged metrics to show beside it. `optimize_mode` is for architecture search.
     """
+
+    kept_from_workers = ("_result", "_finished", "_lone_result")
 
     def __init__(self, metric: str, *others: str, optimize_mode: str | None = None) -> None:
         self.metric, self.others, self.optimize_mode = metric, others, optimize_mode
@@ -30,6 +47,8 @@ class Report(pl.Callback):
     def setup(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
             self._finished, self._lone_result = False, None
+        elif getattr(trainer.strategy.launcher, "_already_fit", False):  # in workers, now gone
+            self._finished = True
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if not trainer.enable_validation and not is_one_shot(module):
@@ -41,6 +60,8 @@ class Report(pl.Callback):
         result = self._read(trainer)  # in the sanity check too, to find a misspelt name early
         if trainer.sanity_checking:
             return
+        if trainer.world_size > 1:
+            result = _over_processes(trainer, result)
         if trainer.is_global_zero:
             nni.report_intermediate_result(result)
         if trainer.state.fn == "fit":

@@ -22,6 +22,8 @@ from trialyard.evaluators.loaders import as_loaders, count_classes
 from trialyard.evaluators.progress import Progress, lightning_silenced, validation_result
 from trialyard.evaluators.settings import arguments_for
 from trialyard.evaluators.tasks import ClassificationTask, RegressionTask, Task
+from trialyard.evaluators.workers import results_relayed
+from trialyard.patches.nas.lightning_package import adopt
 from trialyard.training import Settings
 
 
@@ -96,14 +98,16 @@ class Supervised(Lightning):
             super().evaluate(model)
             trainer, task = self.trainer, self.module
             [progress] = (one for one in trainer.callbacks if isinstance(one, Progress))
-            if progress.validated_step != trainer.global_step:  # it ended between two validations
+            if progress.owes_validation:
                 loaders = None if self.datamodule else self.val_dataloaders
-                trainer.validate(task, loaders, verbose=False, datamodule=self.datamodule)
+                with results_relayed(trainer, task):
+                    trainer.validate(task, loaders, verbose=False, datamodule=self.datamodule)
             result = validation_result(trainer, task)
             if not result:
                 raise InputError("the validation data is empty")
             if self.test_dataloaders is not None:
-                trainer.test(task, self.test_dataloaders, verbose=False)
+                with results_relayed(trainer, task):
+                    trainer.test(task, self.test_dataloaders, verbose=False)
                 scores = task.result(trainer.callback_metrics, "test")
                 result |= {f"test_{name}": value for name, value in scores.items()}
         if trainer.is_global_zero:
@@ -149,6 +153,7 @@ def _trainer(options: dict[str, Any], ours: list[pl.Callback]) -> pl.Trainer:
     given = options.get("callbacks") or []
     callbacks = [*(given if isinstance(given, list) else [given]), *ours]
     callbacks.append(DeviceLine(str(options.get("accelerator", "auto"))))
+    adopt(callbacks)
     has_folder = "default_root_dir" in options
     defaults = {
         "logger": has_folder,

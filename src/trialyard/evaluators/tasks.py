@@ -16,6 +16,7 @@ from torchmetrics import R2Score
 
 from trialyard import metrics
 from trialyard.errors import InputError
+from trialyard.evaluators.sharding import gather, is_sharded, row_weight, shard_loaders
 
 WIDEST_KEPT_OUTPUT = 1000  # whole images, as in segmentation, would fill the memory
 
@@ -25,6 +26,7 @@ class Task(LightningModule):
 
     # A result's keys, its score first -> what they are logged as.
     reported: ClassVar[dict[str, str]]
+    kept_from_workers: ClassVar[tuple[str, ...]] = ("example", "predictions", "export_onnx")
 
     def __init__(
         self,
@@ -59,6 +61,9 @@ class Task(LightningModule):
         if self.compiles:
             self.model.compile()
 
+    def setup(self, stage: str) -> None:
+        shard_loaders(self.trainer)
+
     def forward(self, inputs: Any) -> Tensor:
         return self.model(inputs)
 
@@ -69,7 +74,7 @@ class Task(LightningModule):
         self.score_batch(batch, _pattern("val", dataloader_idx))
         if batch_idx == dataloader_idx == 0:
             self.example = batch[0]
-        if self.export_onnx:
+        if self.export_onnx and self.trainer.is_global_zero:
             self.export_onnx = False
             self._write_onnx(batch[0])
 
@@ -89,8 +94,9 @@ class Task(LightningModule):
             outputs = outputs.float()
         outputs, targets = self.align(outputs, batch[1])
         loss = self.criterion(outputs, targets)
+        weight = row_weight(self.trainer, len(targets))
         for name, value in {"loss": loss, **self.scores(outputs.detach(), targets)}.items():
-            self.record(pattern.format(name), value, batch_size=len(targets))
+            self.record(pattern.format(name), value, batch_size=weight)
         if pattern in self.predictions and outputs.shape[1:].numel() <= WIDEST_KEPT_OUTPUT:
             self.predictions[pattern].append((outputs, targets))
         return loss, outputs, targets
@@ -100,6 +106,22 @@ class Task(LightningModule):
 
     def on_test_epoch_start(self) -> None:
         self.predictions[_pattern("test", 0)] = []
+
+    def on_fit_end(self) -> None:
+        self._gather_predictions("val", self.trainer.val_dataloaders)
+
+    def on_validation_end(self) -> None:
+        if self.trainer.state.fn != "fit":
+            self._gather_predictions("val", self.trainer.val_dataloaders)
+
+    def on_test_end(self) -> None:
+        self._gather_predictions("test", self.trainer.test_dataloaders)
+
+    def _gather_predictions(self, stage: str, loaders: Any) -> None:
+        pattern = _pattern(stage, 0)
+        if pattern in self.predictions and self.trainer.world_size > 1 and is_sharded(loaders):
+            own = [(outputs.cpu(), targets.cpu()) for outputs, targets in self.predictions[pattern]]
+            self.predictions[pattern] = [pair for shard in gather(own) for pair in shard]
 
     def outputs_and_targets(self) -> dict[str, tuple[Tensor, Tensor]]:
         """Those of the latest validation and test, by split. Only tables of one width join."""
@@ -163,6 +185,7 @@ class ClassificationTask(Task):
 
     optimize_mode = metrics.direction_of("accuracy").value
     reported: ClassVar = {"accuracy": "acc", "loss": "loss"}
+    kept_from_workers = (*Task.kept_from_workers, "threshold")
 
     def __init__(self, classes: int | None, **options: Any) -> None:
         super().__init__(**options)

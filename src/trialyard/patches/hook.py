@@ -84,6 +84,10 @@ def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         from trialyard.patches.nas import layers
 
         return layers.find_spec(name)
+    if name.startswith(("nni.retiarii", "nni.runtime.platform")):
+        from trialyard.patches import retiarii
+
+        return retiarii.find_spec(name)
     spec = PathFinder.find_spec(name, path) if _patches(name) or name in DEFERRED else None
     if spec and spec.origin:
         spec.loader = _PatchingLoader(name, spec.origin)

@@ -8,6 +8,9 @@ PATCHES: dict[str, list[str]] = {
         "nni2.infer_classes",
         "nni2.translate_trainer_arguments",
         "nni2.survive_missing_onnx",
+        "lightning_package.accept_both_packages",
+        "distributed.score_every_row",
+        "distributed.report_from_one_process",  # before those that renew or reuse the Trainer
         "supervised.report_every_run",
         "supervised.align_regression_targets",
         "supervised.take_several_loaders",
@@ -25,6 +28,7 @@ PATCHES: dict[str, list[str]] = {
         "engine.keep_models",
         "engine.wake_on_events",
         "engine.notice_the_end",
+        "import_path.use_in_trials",
     ],
     "nni.nas.experiment.config.engine": ["sequential.limit_the_whole_search"],
     "nni.nas.experiment.config.experiment": [
@@ -39,6 +43,7 @@ PATCHES: dict[str, list[str]] = {
         "experiment.end_truthfully",
         "experiment.show_the_whole_space",
         "lock.search_alone",
+        "import_path.pass_to_the_manager",
         "resume.save_the_config_whole",
         "resume.replace_the_old_manager",
         "resume.continue_from_history",

@@ -4,6 +4,7 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.errors import InputError
+from trialyard.patches.nas.distributed import evaluators_module
 from trialyard.patches.tools import Function, replace, wrap
 
 
@@ -14,6 +15,7 @@ def report_every_run(module: ModuleType) -> None:
     supervised = module.SupervisedLearningModule
     supervised._validated_step = None
     supervised._owes_validation = False
+    supervised.kept_from_workers = ("_owes_validation",)
 
     @replace(supervised)
     def _get_result_for_report(self: Any) -> float | dict[str, float] | None:
@@ -52,7 +54,11 @@ def report_every_run(module: ModuleType) -> None:
     def evaluate(original: Function, self: Any, model: Any) -> Any:
         result = original(self, model)
         if getattr(self.module, "_owes_validation", False):
-            self.trainer.validate(self.module, self.trainer.val_dataloaders, verbose=False)
+            loaders = None if self.datamodule else self.val_dataloaders
+            with evaluators_module("workers").results_relayed(self.trainer, self.module):
+                self.trainer.validate(
+                    self.module, loaders, verbose=False, datamodule=self.datamodule
+                )
         for callback in self.trainer.callbacks:
             if hasattr(callback, "_report_lone_validation"):  # Report: no training will follow
                 callback._report_lone_validation()

@@ -1,11 +1,11 @@
 """The trained weights that a search throws away."""
 
 import functools
-import importlib
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trialyard.patches.nas.distributed import evaluators_module
 from trialyard.patches.tools import Function, wrap
 from trialyard.retention import is_in_a_trial, trial_in_process
 
@@ -32,8 +32,7 @@ def keep_the_scored_model(module: ModuleType) -> None:
         finally:
             channel.send_metric = send
         if "FINAL" in sent:  # else this training is only a step towards the trial's result
-            # By name, since nothing else that the patches load may bring torch.
-            importlib.import_module("trialyard.evaluators.autosave").autosave_foreign_model(self)
+            evaluators_module("autosave").autosave_foreign_model(self)
         return result
 
 

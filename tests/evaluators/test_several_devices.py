@@ -1,0 +1,83 @@
+"""Evaluators under DDP: each row counts once, and one process reports."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from sklearn.metrics import r2_score
+from torch.nn import functional
+
+from trialyard.data import load
+
+SCRIPT = Path(__file__).with_name("on_two_processes.py")
+CASES = ["classification", "regression", "batches", "stock_classification", "stock_regression"]
+CASES += ["report", "lone_validation"]
+script = runpy.run_path(str(SCRIPT))
+
+
+def run(lab, strategy, cases):
+    """A function that gives what the processes logged for a case under a key."""
+    lab.run("python", SCRIPT, strategy, *cases, env={**lab.env, "OMP_NUM_THREADS": "1"})
+    log = [json.loads(line) for line in (lab.folder / "log.jsonl").read_text().splitlines()]
+    return lambda case, key: [one[key] for one in log if one["case"] == case and key in one]
+
+
+def class_scores(rows, pattern="{}"):
+    inputs, labels = script["labelled"](rows).tensors
+    scores = {"accuracy": (rows + 1) // 2 / rows, "loss": functional.cross_entropy(inputs, labels)}
+    return {pattern.format(name): float(value) for name, value in scores.items()}
+
+
+def errors(inputs, targets, pattern="{}"):
+    outputs, targets = inputs[:, 0], targets.flatten()
+    mse, mae = functional.mse_loss(outputs, targets), functional.l1_loss(outputs, targets)
+    scores = {"mse": mse, "mae": mae, "r2": r2_score(targets, outputs), "loss": mse}
+    return {pattern.format(name): float(value) for name, value in scores.items()}
+
+
+def close(value):
+    return pytest.approx(value, rel=1e-5)
+
+
+def check_classification(logged, scripts):
+    truth = {"default": 51 / 101, **class_scores(101), **class_scores(1, "{}_1")}
+    truth |= class_scores(101, "{}_2") | class_scores(101, "{}_3")
+    assert logged("classification", "PERIODICAL") == 2 * [close(truth)]
+    truth |= class_scores(7, "test_{}")
+    assert logged("classification", "FINAL") == [close(truth)]
+    assert logged("classification", "returned") == scripts * [close(truth)]
+    assert logged("classification", "kept") == scripts * [{"validation": 101, "test": 7}]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "scripts"), [pytest.param("ddp", 2, marks=pytest.mark.slow), ("ddp_fork", 1)]
+)
+def test_each_row_counts_once_and_one_process_reports(lab, strategy, scripts):
+    logged = run(lab, strategy, CASES)
+    check_classification(logged, scripts)
+
+    truth = errors(*script["measured"](101).tensors)
+    truth |= {"default": truth["mse"], **errors(*script["measured"](3).tensors, "{}_1")}
+    assert logged("regression", "FINAL") == [close(truth)]
+    assert logged("regression", "sequence") == [0, 1, 0]
+
+    for case, score in (("stock_classification", 51 / 101), ("stock_regression", truth["mse"])):
+        assert logged(case, "PERIODICAL") == logged(case, "FINAL") == [close(score)]
+    for case in ("report", "lone_validation"):
+        assert logged(case, "PERIODICAL") == logged(case, "FINAL") == [{"default": 0.5, "acc": 0.5}]
+
+    data = load("diabetes")
+    truth = errors(*data.validation.tensors())
+    assert logged("batches", "FINAL") == [close({"default": truth["mse"], **truth})]
+    assert sum(logged("batches", "validated")) == len(data.validation)
+    trained = torch.tensor([row for batch in logged("batches", "trained") for row in batch])
+    assert len(trained) == len(data.train) + len(data.train) % 2
+    sums = data.train.tensors()[0].flatten(1).sum(1)
+    assert set(trained.tolist()) == set(sums.tolist())
+
+
+@pytest.mark.slow
+def test_spawned_workers_report_through_their_parent(lab):
+    check_classification(run(lab, "ddp_spawn", ["classification"]), scripts=1)
