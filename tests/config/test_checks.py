@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -50,7 +52,10 @@ def tuner(name, **arguments):
         ({"tuner": {"className": "nowhere.Tuner"}}, "no module 'nowhere'"),
         ({"tuner": None}, "tuner: is missing"),
         ({"assessor": tuner("Medianstop", optimize_mode="minimize")}, "the same direction"),
-        ({"tuner": tuner("TPE"), "assessor": tuner("Medianstop")}, "the same direction"),
+        ({"tuner": tuner("SMAC")}, "so use GP"),
+        ({"space": {"x": spec("loguniform", 1, 2)}, "tuner": tuner("Metis")}, "use TPE"),
+        ({"trainingService": [{"platform": "local"}, {"platform": "remote"}]}, "list of platforms"),
+        ({"trainingService": {"platform": ["local", "remote"]}}, "list of platforms"),
         (
             {"tuner": tuner("TPE", optimize_mode="minimize"), "assessor": tuner("Curvefitting")},
             "the same direction",
@@ -119,6 +124,8 @@ def test_check_and_nnictl_list_the_same_problems_all_at_once(lab):
         {"space": {"group": {"x": choice(1)}, "fixed": 3}, "tuner": tuner("evolution")},
         {"space": {"own": "format"}, "tuner": {"className": "trial.Mine", "classArgs": {"a": 1}}},
         {"tuner": None, "advisor": tuner("Hyperband"), "max_trial_number": 3},
+        {"tuner": tuner("Metis")},
+        {"trainingService": [{"platform": "local"}]},
         {"trialCommand": "cd elsewhere && python other.py"},
     ],
 )
@@ -134,6 +141,37 @@ def test_an_unlikely_setting_is_a_warning_and_the_direction_is_written_down(lab)
     assert "will minimize" in warnings[0]
     assert "wider than the range" in warnings[1]
     assert config.json()["tuner"]["classArgs"] == {"optimize_mode": "minimize"}
+
+
+@pytest.mark.parametrize(
+    ("assessor", "mode"),
+    [(tuner("Medianstop"), "minimize"), (tuner("Curvefitting", epoch_num=9), "maximize")],
+)
+def test_with_no_direction_tuner_and_assessor_take_the_same_and_say_so(lab, assessor, mode):
+    config, [warning] = load_config(lab.config(tuner=tuner("TPE"), assessor=assessor))
+    assert warning.endswith(f"both the tuner and the assessor will {mode}")
+    assert config.tuner.class_args["optimize_mode"] == mode
+    assert config.assessor.class_args.get("optimize_mode", "maximize") == mode
+
+
+def test_the_hints_for_an_nni_1_config_mend_it(lab):
+    lab.write("train.py", "")
+    lab.write("search_space.json", '{"x": {"_type": "choice", "_value": [1]}}')
+    with pytest.raises(InputError) as error:
+        load_config(lab.write("old.yml", "trainingServicePlatform: local"))
+    mended = "\n".join(["trainingServicePlatform: local", *re.findall("`(.+)`", str(error.value))])
+    assert load_config(lab.write("old.yml", mended))[0].trial_command == "trialyard-exec train.py"
+
+    wrong = mended.replace("TPE", "TPEE").replace("codeDir: .", "codeDir: gone, gpuNum: 999")
+    wrong += "\nmaxTrialNum: 0\nmaxExecDuration: long\nmaxTrialNumber: 3"
+    with pytest.raises(InputError) as error:
+        load_config(lab.write("old.yml", wrong))
+    assert set(re.findall(r"^  \S+old.yml: (\S+):", str(error.value), re.MULTILINE)) == {
+        *("maxTrialNum", "maxExecDuration", "tuner.builtinTunerName"),
+        *("trial.codeDir", "trial.gpuNum", "localConfig.useActiveGpu"),
+    }
+    assert "maxTrialNumber: is ignored in NNI 1's format; write maxTrialNum" in str(error.value)
+    assert "trialGpuNumber" not in str(error.value)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*.yml")), ids=lambda path: path.name)

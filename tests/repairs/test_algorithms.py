@@ -1,12 +1,19 @@
 """Each of NNI's tuners and assessors works, or is refused with what to use instead."""
 
 import json
+import math
+import random
+import statistics
+import sys
 
+import numpy as np
 import pytest
-from nni.tools.package_utils import get_all_algo_meta
+from nni.algorithms.hpo.random_tuner import RandomTuner
+from nni.tools.package_utils import create_builtin_class_instance, get_all_algo_meta
 
 from harness import choice, free_port, wait_for
 from spies import ECHO, SPY, SPY_ASSESSOR, spied
+from trialyard.core.space import contains
 
 SCRIPT = """
     import nni
@@ -36,6 +43,10 @@ WORKING = {
     "Evolution": {"population_size": 1},
     "PBT": {"population_size": 4},
     "GP": {"cold_start_num": 8, "selection_num_warm_up": 1000},
+    "Anneal": {},
+    "TPE_legacy": {},
+    "Metis": {"cold_start_num": 8, "selection_num_starting_points": 2},
+    "DNGO": {"trials_per_update": 6, "num_epochs_per_training": 5, "sample_size": 20},
     "Hyperband": {"R": 9},
     "BOHB": {"max_budget": 3},
     "Medianstop": {},
@@ -50,6 +61,8 @@ def config_for(lab, meta, **settings):
         space = {"all": choice(*({"x": x / 40} for x in range(40)))}
     elif meta.name == "BOHB":
         del space["batch"], space["rate"]
+    elif meta.name == "Metis":
+        del space["rate"]
     role = "assessor" if meta.algo_type == "assessor" else "tuner"
     algorithm = {"name": meta.name, "classArgs": WORKING.get(meta.name, {})}
     return lab.config(SCRIPT, space, trialConcurrency=2, **{role: algorithm}, **settings)
@@ -57,6 +70,7 @@ def config_for(lab, meta, **settings):
 
 def slow_if_seldom_used(meta):
     is_slow = meta.name in ("BOHB", "GP", "Curvefitting", "Evolution", "PBT")
+    is_slow |= meta.name in ("Anneal", "TPE_legacy", "Metis", "DNGO")
     return pytest.param(meta, id=meta.name, marks=[pytest.mark.slow] * is_slow)
 
 
@@ -87,6 +101,44 @@ def test_it_finishes_and_resumes_or_is_refused(lab, meta):
         assert point["width"] in (16, 32, 64)
         assert point["depth"] in (1, 2, 3)
         assert repr(point.get("batch", 16)) in map(repr, range(16, 129, 16))
+
+
+@pytest.mark.parametrize(
+    "name", ["Anneal", "TPE_legacy", "Metis", pytest.param("DNGO", marks=pytest.mark.slow)]
+)
+def test_an_old_tuner_learns_from_imported_results_and_stays_in_the_space(name):
+    space = {
+        "x": SPACE["x"],
+        "depth": SPACE["depth"],
+        "step": {"_type": "quniform", "_value": [1, 3, 1]},
+        "batch": SPACE["batch"],
+    }
+    if name in ("Anneal", "TPE_legacy"):
+        space["net"] = choice({"_name": "a", "width": SPACE["width"]}, {"_name": "b"})
+        space["shape"] = choice([1, 2], [3], None)
+    arguments = {"optimize_mode": "minimize", **WORKING[name]}
+    if name == "DNGO":
+        arguments |= {"trials_per_update": 30, "num_epochs_per_training": 60}
+    tuner = create_builtin_class_instance(name, arguments, "tuners")
+    sampler = RandomTuner(seed=0)
+    for one in (tuner, tuner, sampler):
+        one.update_search_space(space)
+    random.seed(0)
+    np.random.seed(0)
+    if name == "DNGO":
+        sys.modules["torch"].manual_seed(0)
+        tuner.random_state.seed(0)
+    elif name != "Metis":
+        tuner.rval.rstate.seed(0)
+    points = [sampler.generate_parameters(number) for number in range(30)]
+    scores = [round(10 * point["x"]) for point in points[:-1]] + [math.inf]
+    tuner.import_data([{"parameter": p, "value": s} for p, s in zip(points, scores, strict=True)])
+
+    if name == "Metis":
+        tuner.exploration_probability = 0  # so it gives the point that it expects to be best
+    offers = [tuner.generate_parameters(id_) for id_ in range(1 if name == "Metis" else 41)]
+    assert all(contains(space, json.loads(json.dumps(offer))) for offer in offers)
+    assert statistics.median(offer["x"] for offer in offers) < 0.35
 
 
 def test_hyperband_promotes_the_best_and_accepts_a_trial_added_by_hand(lab):

@@ -1,10 +1,15 @@
 """nnictl's commands work, or exit non-zero with the cause."""
 
+import argparse
 import csv
 import json
+import shutil
+import subprocess
+
+import pytest
 
 from harness import Experiment, choice, free_port, wait_for
-from spies import ECHO
+from spies import ECHO, GATED, SPY, waiting_at_gate
 
 
 def test_commands_follow_a_custom_folder_and_a_url_prefix(lab):
@@ -74,3 +79,129 @@ def test_bad_input_is_one_line_and_changes_nothing(lab):
     profile["params"].update(searchSpace={"x": {"_type": "randint", "_value": ["1", "3e0"]}})
     experiment.request("PUT", "experiment?update_type=SEARCH_SPACE", json=profile)
     assert experiment.get("experiment")["params"]["searchSpace"]["x"]["_value"] == [1, 3]
+
+
+TOOLS = [
+    ("algo register -m config.yml", "needs algoType", 2),
+    ("algo register -m bad.yml", "cannot import spy.Gone", 2),
+    ("algo register -m good.yml", "registered"),
+    ("algo list", "SpyTuner"),
+    ("algo show Spy", "spy.SpyTuner"),
+    ("algo unregister Spy", "unregistered"),
+    ("trainingservice register --package spy", "nni_training_service_info", 1),
+    ("trainingservice unregister --package spy", "not a registered", 1),
+    ("trainingservice list",),
+    ("platform clean -c config.yml", "local platform"),
+    ("package", "nnictl algo", 1),
+    ("ss_gen -t true", "trialyard sweep", 1),
+    ("jupyter-extension install", "ships no", 1),
+    ("jupyter-extension uninstall", "not installed", 1),
+    ("hello", "nni_hello_hpo"),
+]
+
+
+def expect(lab, line, says="", code=0, answer=""):
+    process = lab.spawn("nnictl", *line.split(), stdin=subprocess.PIPE)
+    output = "".join(process.communicate(answer, timeout=120))
+    assert (process.returncode, says in output) == (code, True), f"{line}\n{output}"
+    assert "Traceback" not in output
+
+
+def subcommands(parser, path=()):
+    groups = [one for one in parser._actions if isinstance(one, argparse._SubParsersAction)]
+    if not groups:
+        return {path}
+    first_names = {sub: name for name, sub in reversed(groups[0].choices.items())}
+    return {leaf for sub, name in first_names.items() for leaf in subcommands(sub, (*path, name))}
+
+
+@pytest.mark.slow
+def test_every_subcommand_on_a_live_and_a_stopped_experiment(lab):
+    from nni.tools.nnictl.nnictl import get_parser
+
+    tried = set()
+
+    def nnictl(line, *expected, **options):
+        words = line.split()
+        tried.update({tuple(words[:1]), tuple(words[:2])})
+        expect(lab, line, *expected, **options)
+
+    lab.env.update(PYTHONUNBUFFERED="1", TERM="dumb")
+    lab.write("code/trial.py", GATED.replace('"go"', repr(str(lab.folder / "go"))))
+    settings = {"experimentWorkingDirectory": "runs", "trialCodeDirectory": "code"}
+    lab.config("", {"x": choice(0, 1, 2, 3)}, maxTrialNumber=4, **settings)
+    nnictl(f"create -c config.yml -p {(port := free_port())} -u team", "nnictl stop")
+    experiment = Experiment(lab, port)
+    id_ = experiment.id
+    [held] = wait_for(lambda: waiting_at_gate(experiment))
+    lab.write("space.json", json.dumps({"x": choice(0, 1, 2, 3, 4)}))
+    lab.write("known.json", '[{"parameter": {"x": 9}, "value": 9}]')
+    need_a_manager = {
+        f"experiment show {id_}": '"maxTrialNumber":4',
+        f"experiment status {id_}": "RUNNING",
+        f"trial ls {id_}": held.id,
+        f"log trial {id_} -T {held.id}": str(held.folder),
+        f"webui url {id_}": f"{port}/team",
+        f"experiment export {id_} -t json -f out.json": "",
+        f"experiment import {id_} -f known.json": "Imported 1 result",
+        f"update searchspace {id_} -f space.json": "success",
+        f"update duration {id_} -v 1.5h": "success",
+        f"update trialnum {id_} -v 5": "success",
+        f"trial kill {id_} -T {held.id}": "",
+        f"update concurrency {id_} -v 2": "success",
+    }
+    need_none = {
+        f"config show {id_}": '"maxExperimentDuration": 5400',
+        f"log stdout {id_} --tail 1": "",
+        f"log stderr {id_} --path": "nnictl_stderr.log",
+        "experiment list --all": id_,
+    }
+    for line, says in (need_a_manager | need_none).items():
+        nnictl(line, says)
+    nnictl("experiment import -f space.json", "must be a list", 2)
+    for line in ("experiment delete", "experiment save", "view", "resume"):
+        nnictl(f"{line} {id_}", f"nnictl stop {id_}", 2, "y\n")
+    tried.add(("top",))
+    top = lab.spawn("nnictl", "top", "-t", 1)
+    assert any(held.id in line for line, _ in zip(top.stdout, range(40), strict=False))
+    top.kill()
+
+    nnictl(f"stop {id_}")
+    for line in need_a_manager:
+        nnictl(line, f"{id_} is stopped", 1)
+    for line, says in need_none.items():
+        nnictl(line, says)
+    nnictl(f"experiment save {id_} -p saved --saveCodeDir", "Saved")
+    load = f"experiment load -p saved/nni_experiment_{id_}.zip -c moved"
+    nnictl(load, "already", 2)
+    nnictl("experiment load -p known.json -c moved", "not a whole archive", 2)
+    nnictl(f"experiment delete {id_}", "nothing was deleted", 2)
+    nnictl(f"experiment delete {id_}", "Nothing was deleted", answer="n\n")
+    nnictl(f"experiment delete {id_}", "Deleted", answer="y\n")
+    assert (list(experiment.folder.parent.iterdir()), lab.listed()) == ([], {})
+
+    shutil.rmtree(lab.folder / "code")
+    nnictl(load, "Loaded")
+    resumed = lab.spawn("nnictl", "resume", id_, "--foreground", "-p", port := free_port())
+    wait_for(lambda: lab.listed()[id_]["port"] == port and lab.processes("trial.py"))
+    assert resumed.poll() is None
+    lab.write("go", "")
+    assert "The search is done" in resumed.communicate()[0]
+    assert [t.finals for t in Experiment(lab, port).trials()] == [[0], [1], [], [3], [4]]
+    nnictl("experiment delete --all", id_, answer="yes\n")
+    assert lab.listed() == {}
+    tried |= {tuple(case[0].split()[:count]) for case in TOOLS for count in (1, 2)}
+    assert subcommands(get_parser()) <= tried
+
+
+@pytest.mark.slow
+def test_the_subcommands_that_need_no_experiment(lab):
+    """`platform clean` is tried for the local platform only: the others need other machines."""
+    lab.config()
+    lab.env["NNI_CONFIG_DIR"] = str(lab.home / "nni")
+    lab.write("spy.py", SPY)
+    lab.env["PYTHONPATH"] = str(lab.folder)
+    lab.write("good.yml", "{algoType: tuner, builtinName: Spy, className: spy.SpyTuner}")
+    lab.write("bad.yml", "{algoType: tuner, builtinName: Spy, className: spy.Gone}")
+    for case in TOOLS:
+        expect(lab, *case)

@@ -22,6 +22,7 @@ from trialyard.errors import suggest
 Settings = dict[str, Any]
 
 _BOUNDED = [kind for kind in SHAPES if "normal" not in kind]
+_PLAIN = ["choice", "randint", "uniform", "quniform"]
 SPACE_RULES = {
     "TPE": SpaceRules(),
     "Random": SpaceRules(),
@@ -31,19 +32,25 @@ SPACE_RULES = {
     "PBT": SpaceRules(free_form=True),
     "Hyperband": SpaceRules(free_form=True),
     "GP": SpaceRules(types=_BOUNDED, nested=False, text=False),
+    "DNGO": SpaceRules(types=_BOUNDED, nested=False, text=False),
+    "Metis": SpaceRules(types=_PLAIN, nested=False, text=False),
+    "SMAC": SpaceRules(types=[*_PLAIN, "loguniform"], nested=False),
     "BOHB": SpaceRules(types=["choice", "randint", "uniform", "loguniform"], nested=False),
 }
 _OLD_NAS = "searches only NNI 1's architecture spaces; use nni.nas, or Evolution"
 REFUSED = {
-    "Anneal": "needs hyperopt 0.1.2, which fails on current numpy; use TPE",
-    "TPE_legacy": "needs hyperopt 0.1.2, which fails on current numpy; use TPE",
-    "Metis": "fails on current scipy; use GP or TPE",
     "NetworkMorphism": "fails on current numpy; use nni.nas",
-    "SMAC": "needs smac4nni, which no longer installs; use GP or TPE",
     "PPO": _OLD_NAS,
     "RegularizedEvolutionTuner": _OLD_NAS,
 }
-REMEDIES = {"BOHB": "install trialyard's bohb extra, or use Hyperband"}
+_HYPEROPT = "install trialyard's tuners extra, or use TPE"
+REMEDIES = {
+    "Anneal": _HYPEROPT,
+    "TPE_legacy": _HYPEROPT,
+    "BOHB": "install trialyard's bohb extra, or use Hyperband",
+    "DNGO": "install trialyard's tuners extra, or use GP",
+    "SMAC": "NNI's smac extra has it but seldom builds now, so use GP, or TPE for text choices",
+}
 # Arguments that take one of a few words.
 WORDS = {
     "optimize_mode": DIRECTIONS,
@@ -96,7 +103,7 @@ def check_algorithms(config: Settings, findings: Findings) -> None:
 def check_space(space: Any, tuner: Settings, findings: Findings) -> None:
     """Custom tuners have formats of their own, so their spaces are not checked."""
     name = builtin_name(tuner)
-    if is_custom(tuner) or name == "DNGO" or "config_space" in tuner.get("classArgs", {}):
+    if is_custom(tuner) or "config_space" in tuner.get("classArgs", {}):
         return
     SpaceCheck(str(name), SPACE_RULES.get(str(name), SpaceRules()), findings).check(space)
     if name and not findings.errors:
@@ -184,9 +191,10 @@ def _check_arguments(arguments: Settings, algorithm: type, where: str, findings:
 def _dry_run(algorithm: Settings, role: str, findings: Findings, space: Any = None) -> None:
     """Build the algorithm, and draw one point, to catch what no rule here foresees."""
     name = str(builtin_name(algorithm))
-    if name in ADVISORS:
+    if name in ADVISORS or name == "SMAC":  # it writes files and reads the command line
         return
-    arguments = {"all_checkpoint_dir": "unused"} if name == "PBT" else {}
+    arguments = dict(_builtins()[name.lower()].class_args or {})
+    arguments |= {"all_checkpoint_dir": "unused"} if name == "PBT" else {}
     muted = logging.root.manager.disable
     logging.disable()
     try:
@@ -220,13 +228,14 @@ def _settle_direction(config: Settings, classes: dict[str, type], findings: Find
                 open_to_it.append(role)
                 if name not in BLIND:
                     assumed[role] = Direction(parameter.default)
-    modes = stated or assumed
-    if len(set(modes.values())) > 1:
-        clash = " and ".join(f"the {role} would {mode}" for role, mode in modes.items())
+    if len(set(stated.values())) > 1:
+        clash = " and ".join(f"the {role} would {mode}" for role, mode in stated.items())
         findings.error("tuner.classArgs.optimize_mode", f"{clash}; give both the same direction")
-    elif modes:
-        mode = next(iter(modes.values()))
-        if not (stated or is_misspelt):
-            findings.warn("tuner.classArgs.optimize_mode", f"is not set, so the search will {mode}")
+    elif modes := stated or assumed:
+        mode = next(iter(modes.values()))  # of two defaults, the tuner's
+        is_given = is_misspelt or stated.keys() & {"tuner", "assessor"}
+        if assumed and not is_given:
+            both = "both the tuner and the assessor" if len(stated | assumed) > 1 else "the search"
+            findings.warn("tuner.classArgs.optimize_mode", f"is not set, so {both} will {mode}")
         for role in open_to_it:
             config[role].setdefault("classArgs", {})["optimize_mode"] = mode.value

@@ -7,9 +7,10 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from nni.experiment.config import AlgorithmConfig, ExperimentConfig, convert, utils
+from nni.experiment.config import AlgorithmConfig, ExperimentConfig, utils
 from nni.experiment.config.training_service import TrainingServiceConfig
 
+from trialyard.config import version_1
 from trialyard.config.algorithms import OWN, Settings, check_algorithms, check_space
 from trialyard.config.files import read_document
 from trialyard.config.findings import Findings
@@ -18,7 +19,10 @@ from trialyard.config.machine import check_machine
 from trialyard.config.placeholders import check_placeholders
 from trialyard.errors import InputError, suggest
 
-REQUIRED = {
+REQUIRED = ("trialConcurrency", "trainingService", "tuner")
+EXAMPLES = {
+    "trialCommand": "trialCommand: trialyard-exec train.py",
+    "searchSpace": "searchSpaceFile: search_space.json",
     "trialConcurrency": "trialConcurrency: 2",
     "trainingService": "trainingService: {platform: local}",
     "tuner": "tuner: {className: trialyard.search.Tuner, classArgs: {optimize_mode: maximize}}",
@@ -38,26 +42,15 @@ def config_from(document: Any, findings: Findings) -> ExperimentConfig:
     if not isinstance(document, dict):
         raise InputError(f"{path}: must hold settings, such as `trialCommand: python train.py`")
     if "trainingServicePlatform" in document:
-        document = _from_version_1(document, findings)
+        document = version_1.converted(document, findings)
+        return checked_config(document, path.parent, findings, EXAMPLES | version_1.EXAMPLES)
     return checked_config(document, path.parent, findings)
 
 
-def _from_version_1(document: Settings, findings: Findings) -> Settings:
-    try:
-        converted = convert.to_v2(document)
-    except Exception as error:
-        raise InputError(
-            f"{findings.source}: cannot convert this NNI 1 config ({error!r}); "
-            "rewrite it with trainingService, trialCommand and tuner.name"
-        ) from None
-    findings.warn(
-        "trainingServicePlatform", "this is NNI 1's format, which is converted on reading"
-    )
-    return {key: value for key, value in converted.items() if key != "_deprecated"}
-
-
-def checked_config(document: Settings, folder: Path, findings: Findings) -> ExperimentConfig:
-    """Relative paths in the document start at `folder`."""
+def checked_config(
+    document: Settings, folder: Path, findings: Findings, examples: dict[str, str] = EXAMPLES
+) -> ExperimentConfig:
+    """Relative paths in the document start at `folder`. `examples` are for missing keys."""
     given = {
         utils.case_insensitive(str(key)) for key, value in document.items() if value is not None
     }
@@ -65,19 +58,24 @@ def checked_config(document: Settings, folder: Path, findings: Findings) -> Expe
     if "advisor" in config and "tuner" not in config:
         config["tuner"] = config.pop("advisor")
         given.add("tuner")
-    for key, example in REQUIRED.items():
+    for key in REQUIRED:
         if key.lower() not in given:
-            findings.error(key, f"is missing; add `{example}`")
-    _check_values(config, findings)
+            findings.error(key, f"is missing; add `{examples[key]}`")
+    check_values(config, findings)
     _resolve_folder(config, "trialCodeDirectory", folder, findings)
     _check_training_service(config, folder, findings)
+    if _lacks_command(config):
+        findings.error("trialCommand", f"is missing; add `{examples['trialCommand']}`")
     for role in (role for role in ("tuner", "assessor") if role in config):
         config[role] = checked_section(config[role], AlgorithmConfig, f"{role}.", findings)
         if "className" in config[role]:
             _resolve_folder(config[role], "codeDirectory", folder, findings)
     check_algorithms(config, findings)
     earlier_errors = len(findings.errors)
-    _read_space(config, folder, findings)
+    if config.keys() & {"searchSpace", "searchSpaceFile"}:
+        _read_space(config, folder, findings)
+    else:
+        findings.error("searchSpace", f"is missing; add `{examples['searchSpace']}`")
     if config.get("tuner", {}).get("className") == OWN["tuner"]:
         from trialyard.config import own_tuner  # slow to import
 
@@ -88,7 +86,7 @@ def checked_config(document: Settings, folder: Path, findings: Findings) -> Expe
     return _build(config, folder, findings)
 
 
-def _check_values(config: Settings, findings: Findings) -> None:
+def check_values(config: Settings, findings: Findings) -> None:
     for key, least in (("trialConcurrency", 1), ("maxTrialNumber", 1), ("trialGpuNumber", 0)):
         if config.get(key, least) < least:
             findings.error(key, f"must be at least {least}, not {config[key]}")
@@ -116,9 +114,16 @@ def _resolve_folder(section: Settings, key: str, folder: Path, findings: Finding
 
 def _check_training_service(config: Settings, folder: Path, findings: Findings) -> None:
     service = config.get("trainingService")
-    if isinstance(service, list):
-        return  # several platforms at once are left to NNI's own checks
-    if service is not None:
+    if isinstance(service, list) and len(service) == 1 and isinstance(service[0], dict):
+        service = config["trainingService"] = service[0]
+    if isinstance(service, list) or isinstance((service or {}).get("platform"), list):
+        findings.error(
+            "trainingService",
+            "NNI 3.0 cannot run on a list of platforms; "
+            f"give one, as in `{EXAMPLES['trainingService']}`",
+        )
+        del config["trainingService"]
+    elif service is not None:
         platform = service.get("platform")
         try:
             schema = type(utils.training_service_config_factory(platform))
@@ -133,9 +138,12 @@ def _check_training_service(config: Settings, folder: Path, findings: Findings) 
                 _resolve_folder(service, "trialCodeDirectory", folder, findings)
             if platform == "local":
                 check_machine(config | service, findings)
-    is_simple = (service or {}).get("platform") != "kubeflow" and "taskRoles" not in (service or {})
-    if is_simple and not (config | (service or {})).get("trialCommand"):
-        findings.error("trialCommand", "is missing; add `trialCommand: trialyard-exec train.py`")
+
+
+def _lacks_command(config: Settings) -> bool:
+    service = config.get("trainingService") or {}
+    has_roles = service.get("platform") == "kubeflow" or "taskRoles" in service
+    return not (has_roles or (config | service).get("trialCommand"))
 
 
 def _read_space(config: Settings, folder: Path, findings: Findings) -> None:
@@ -148,10 +156,7 @@ def _read_space(config: Settings, folder: Path, findings: Findings) -> None:
         except InputError as error:
             findings.errors.append(str(error))
             return
-    if "searchSpace" in config:
-        check_space(config["searchSpace"], config.get("tuner", {}), findings)
-    else:
-        findings.error("searchSpace", "is missing; add it, or a searchSpaceFile")
+    check_space(config["searchSpace"], config.get("tuner", {}), findings)
 
 
 def _build(config: Settings, folder: Path, findings: Findings) -> ExperimentConfig:

@@ -25,7 +25,7 @@ _logger = logging.getLogger("nni.dispatcher")
 # Tuners that go through the same points again when they restart.
 _REPLAYING = ("TpeTuner", "RandomTuner", "GridSearchTuner", "BatchTuner")
 # Tuners that must be told all results again when their space changes.
-_RELEARNING = ("TpeTuner", "GPTuner")
+_RELEARNING = ("TpeTuner", "GPTuner", "HyperoptTuner", "MetisTuner", "DNGOTuner")
 
 
 def _objective(algorithm: Any) -> Objective | None:

@@ -1,9 +1,11 @@
 """Repairs of NNI's Python `Experiment`, which `nnictl` uses too."""
 
+import contextlib
 import dataclasses
 import logging
 import sys
 import time
+from collections.abc import Iterator
 from types import ModuleType, TracebackType
 from typing import Any
 
@@ -12,6 +14,7 @@ import requests
 from trialyard.core.status import SearchStatus
 from trialyard.errors import TrialyardError
 from trialyard.patches.access import ui_address, with_token
+from trialyard.patches.listing import is_manager
 from trialyard.patches.tools import Function, replace, wrap
 
 _logger = logging.getLogger("nni.experiment")
@@ -31,12 +34,21 @@ def hide_traceback() -> None:
     sys.excepthook = show
 
 
-def _as_document(value: Any) -> Any:
+@contextlib.contextmanager
+def shown_plainly() -> Iterator[None]:
+    try:
+        yield
+    except TrialyardError:
+        hide_traceback()
+        raise
+
+
+def as_document(value: Any) -> Any:
     """A config object as the settings of a file, without NNI's validation."""
     if isinstance(value, list | tuple):
-        return [_as_document(item) for item in value]
+        return [as_document(item) for item in value]
     if isinstance(value, dict):
-        return {key: _as_document(item) for key, item in value.items()}
+        return {key: as_document(item) for key, item in value.items()}
     if not dataclasses.is_dataclass(value):
         return value
     settings = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -45,7 +57,7 @@ def _as_document(value: Any) -> Any:
         if not settings.get("class_name"):
             return None
     given = {k: v for k, v in settings.items() if v is not None and v is not dataclasses.MISSING}
-    return _as_document(given)
+    return as_document(given)
 
 
 def check_before_start(module: ModuleType) -> None:
@@ -60,7 +72,7 @@ def check_before_start(module: ModuleType) -> None:
             is_new = self._action == "create" and type(self.config) is module.ExperimentConfig
             if is_new and not hasattr(self.config, "_is_checked"):  # as nnictl's are
                 findings = Findings("experiment.config")
-                document = _as_document(self.config)
+                document = as_document(self.config)
                 checked = checked_config(document, self.config._base_path, findings)
                 vars(self.config).update(vars(checked))
                 for warning in findings.warnings:
@@ -76,13 +88,43 @@ def check_before_start(module: ModuleType) -> None:
         from trialyard.config.edited_space import check_edited_space
         from trialyard.config.findings import Findings
 
-        try:
+        with shown_plainly():
             config = self.get_experiment_profile()["params"]
             check_edited_space(value, config, Findings("the new space"))
-        except TrialyardError:
-            hide_traceback()
-            raise
         original(self, value)
+
+
+def check_new_limits(module: ModuleType) -> None:
+    """`update_max_trial_number` and its like store any value, and then no resume accepts it."""
+
+    @wrap(module.Experiment)
+    def _update_experiment_profile(original: Function, self: Any, key: str, value: Any) -> None:
+        from trialyard.config.experiment import check_values
+        from trialyard.config.findings import Findings
+        from trialyard.config.keys import checked_section
+
+        if key != "searchSpace":
+            findings = Findings("the update")
+            check_values(
+                checked_section({key: value}, module.ExperimentConfig, "", findings), findings
+            )
+            with shown_plainly():
+                findings.raise_errors()
+        original(self, key, value)
+
+
+def describe_every_trial(data: ModuleType) -> None:
+    """`list_trial_jobs` raises a TypeError for a waiting trial, which has no start time, and for
+    one that a user added, which older experiments have stored without an index."""
+
+    @wrap(data.TrialHyperParameters, "__init__")
+    def read(original: Function, self: Any, *args: Any, **fields: Any) -> None:
+        known = {key: fields[key] for key in fields.keys() & self.__dataclass_fields__.keys()}
+        original(self, *args, **({} if args else {"parameter_index": 0}) | known)
+
+    @wrap(data.TrialJob, "__init__")
+    def build(original: Function, self: Any, *args: Any, **fields: Any) -> None:
+        original(self, *args, **({} if args else {"startTime": -1}) | fields)
 
 
 def show_true_address(module: ModuleType) -> None:
@@ -132,6 +174,17 @@ def notice_the_end(module: ModuleType) -> None:
             if (status := SearchStatus(state["status"])) is not SearchStatus.RUNNING:
                 return status is not SearchStatus.ERROR
             time.sleep(0.25)
+
+
+def stop_only_its_own(module: ModuleType) -> None:
+    """If the manager has already ended, `stop` shows a traceback, or stops whichever experiment
+    has its port now."""
+
+    @wrap(module.Experiment)
+    def _stop_nni_manager(original: Function, self: Any) -> None:
+        if self._proc is not None and not is_manager(self._proc.pid, self.id):
+            self._proc = None
+        original(self)
 
 
 def read_spaces_as_meant(config: ModuleType) -> None:

@@ -21,7 +21,7 @@ import psutil
 import requests
 
 from trialyard.config.retries import settle_retries
-from trialyard.core.layout import LATEST
+from trialyard.core.layout import DATABASE, LATEST
 from trialyard.core.objective import DIRECTION_VARIABLE, Objective
 from trialyard.core.space import has_one_point
 from trialyard.core.status import Status
@@ -152,6 +152,8 @@ def start_patched_manager(launcher: ModuleType) -> None:
         args.log_level = args.log_level.replace("fatal", "critical")  # the manager's word for it
         folder = Path(args.experiments_directory, exp_id)
         refuse_in_use(folder)  # before the port, which its holder may have too
+        if action == "create" and (folder / DATABASE).exists():
+            raise InputError(f"{exp_id} already exists; resume it, or use another id")
         _require_free_port(port)
         if action != "view" and args.mode != "local":
             _require_free_port(port + 1)

@@ -13,7 +13,10 @@ import psutil
 
 from trialyard.core.status import SearchStatus
 from trialyard.files import atomic_write
+from trialyard.locks import holder
 from trialyard.patches.tools import Function, replace, wrap
+from trialyard.results.last_status import read_last_status
+from trialyard.results.locate import listed_folder
 
 
 def is_manager(pid: int, experiment_id: str) -> bool:
@@ -22,6 +25,14 @@ def is_manager(pid: int, experiment_id: str) -> bool:
     except (psutil.Error, TypeError):
         return False
     return experiment_id in command and any(part.endswith("main.js") for part in command)
+
+
+def _is_up(experiment_id: str, entry: dict[str, Any]) -> bool:
+    if entry.get("pid"):
+        return is_manager(entry["pid"], experiment_id)
+    # An architecture search without a manager. One that leaves no status takes no lock either.
+    folder = listed_folder(experiment_id, entry)
+    return read_last_status(folder) is None or holder(folder) is not None
 
 
 def notice_dead_managers(utils: ModuleType) -> None:
@@ -33,7 +44,7 @@ def notice_dead_managers(utils: ModuleType) -> None:
         listing = utils.Experiments()
         for experiment_id, entry in list(listing.get_all_experiments().items()):
             is_live = isinstance(entry, dict) and entry.get("status") != SearchStatus.STOPPED
-            if is_live and entry.get("pid") and not is_manager(entry["pid"], experiment_id):
+            if is_live and not _is_up(experiment_id, entry):
                 listing.update_experiment(experiment_id, "status", SearchStatus.STOPPED)
 
 

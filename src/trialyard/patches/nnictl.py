@@ -1,15 +1,20 @@
 """Repairs of the `nnictl` commands that act on an existing experiment."""
 
+import json
+import math
+import sqlite3
 import sys
 from argparse import Namespace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.duration import parse_duration
 from trialyard.core.status import SearchStatus
-from trialyard.errors import TrialyardError
+from trialyard.errors import InputError, TrialyardError
 from trialyard.patches.access import with_token
 from trialyard.patches.tools import Function, replace, wrap
+from trialyard.text import counted
 
 _printed_errors: list[Any] = []
 
@@ -31,7 +36,7 @@ def exit_truthfully(nnictl: ModuleType) -> None:
             args.func(args)
         except KeyboardInterrupt:
             sys.exit(130)
-        except (TrialyardError, ValueError, OSError) as error:
+        except (TrialyardError, ValueError, OSError, sqlite3.Error) as error:
             if getattr(args, "debug", False) and not isinstance(error, TrialyardError):
                 raise
             print(f"error: {error}", file=sys.stderr)
@@ -49,7 +54,7 @@ def _was_already_stopped(nnictl: ModuleType, args: Namespace) -> bool:
 
 
 def listed_entry(args: Namespace, running: bool = True) -> dict[str, Any]:
-    from nni.tools.nnictl import nnictl_utils, url_utils
+    from nni.tools.nnictl import nnictl_utils
 
     experiment_id = nnictl_utils.get_config_filename(args)
     entry: dict[str, Any] = nnictl_utils.Experiments().get_all_experiments()[experiment_id]
@@ -58,9 +63,16 @@ def listed_entry(args: Namespace, running: bool = True) -> dict[str, Any]:
             f"{experiment_id} is stopped; open it with `nnictl view {experiment_id}` "
             f"or `nnictl resume {experiment_id}`"
         )
-    if entry.get("prefixUrl"):
-        url_utils.set_prefix_url(entry["prefixUrl"])
+    _use_prefix(entry)
     return entry
+
+
+def _use_prefix(entry: dict[str, Any]) -> None:
+    """NNI's own setter adds to the prefix that was set before."""
+    from nni.tools.nnictl import url_utils
+
+    prefix = entry.get("prefixUrl")
+    url_utils.API_ROOT_URL = f"/{prefix}/api/v1/nni" if prefix else "/api/v1/nni"
 
 
 def ask_manager(entry: dict[str, Any], api: str) -> Any:
@@ -79,6 +91,13 @@ def reach_the_right_manager(utils: ModuleType) -> None:
 
     for name in ("trial_kill", "list_experiment", "experiment_status", "log_trial"):
         wrap(utils, name)(guarded)
+
+    @wrap(utils)
+    def check_rest_server_quick(original: Function, port: int) -> Any:  # `top` asks each manager
+        for entry in utils.Experiments().get_all_experiments().values():
+            if entry.get("port") == port and entry.get("status") != SearchStatus.STOPPED:
+                _use_prefix(entry)
+        return original(port)
 
 
 def update_the_right_manager(updater: ModuleType) -> None:
@@ -114,6 +133,33 @@ def check_new_space(updater: ModuleType) -> None:
         if not updater.update_experiment_profile(args, "searchSpace", space):
             raise TrialyardError("the manager refused the new space")
         updater.print_normal("Update searchSpace success!")
+
+
+def check_other_updates(updater: ModuleType) -> None:
+    """`update duration` crashes on `1.5h`, which a config may have, and stores `0s`, which none
+    may. `experiment import` takes any JSON, and never says that it is done."""
+
+    @replace(updater)
+    def parse_time(typed: str) -> int:
+        if (seconds := parse_duration("--value", typed)) <= 0:
+            raise InputError("--value must be above 0")
+        return math.ceil(seconds)
+
+    @replace(updater)
+    def load_imported_data(path: str) -> str:
+        try:
+            results = json.loads(Path(path).read_bytes())
+        except ValueError as error:
+            raise InputError(f"{path} is not valid JSON: {error}") from None
+        if not (isinstance(results, list) and all(isinstance(one, dict) for one in results)):
+            raise InputError(f'{path} must be a list of {{"parameter": ..., "value": ...}}')
+        return json.dumps(results)
+
+    @wrap(updater)
+    def import_data_to_restful_server(original: Function, args: Namespace, content: str) -> Any:
+        if response := original(args, content):
+            updater.print_normal(f"Imported {counted(len(json.loads(content)), 'result')}.")
+        return response
 
 
 def find_logs_and_address(utils: ModuleType) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sqlite3
 from argparse import Namespace
 from pathlib import Path
 from types import ModuleType
@@ -11,6 +10,7 @@ from typing import Any
 from trialyard.core.layout import DATABASE
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, suggest
+from trialyard.patches.reopening import stored_config
 from trialyard.patches.tools import Function, wrap
 from trialyard.results.activity import refuse_in_use
 
@@ -22,6 +22,10 @@ def _start(launcher: ModuleType, experiment: Any, args: Namespace) -> None:
         experiment.start(args.port, args.debug, launcher.RunMode.Foreground)
         if not experiment._wait_completion():
             raise SystemExit(1)
+        if experiment._proc:  # else it was stopped
+            _logger.info(
+                "The search is done. For more: trialyard resume %s --more N", experiment.id
+            )
     else:
         experiment.start(args.port, args.debug, launcher.RunMode.Detach)
         _logger.info('To stop the experiment run "nnictl stop %s"', experiment.id)
@@ -59,7 +63,7 @@ def create_checked(launcher: ModuleType) -> None:
 
 def _stopped_experiment(launcher: ModuleType, args: Namespace) -> Any:
     """The experiment to resume or view, or None if it is one of NNI 1."""
-    from nni.tools.nnictl.config_utils import Config, Experiments
+    from nni.tools.nnictl.config_utils import Experiments
     from nni.tools.nnictl.nnictl_utils import update_experiment
 
     update_experiment()
@@ -80,10 +84,7 @@ def _stopped_experiment(launcher: ModuleType, args: Namespace) -> Any:
         raise InputError(
             f"there is no {database}; --experiment_dir names the folder that holds {args.id}"
         )
-    try:
-        stored = Config(args.id, parent).get_config()
-    except (sqlite3.Error, TypeError):
-        raise InputError(f"{database} is damaged, or its experiment never started") from None
+    stored = stored_config(Path(parent, args.id))
     if stored.get("trainingServicePlatform"):
         return None
     stored["experimentWorkingDirectory"] = parent  # it may have been moved
