@@ -82,13 +82,17 @@ def test_ls_shows_each_state_and_counts_no_linked_file(lab, home, request):
     assert "\x1b" not in table
 
 
-def test_a_name_finds_its_latest_experiment_even_beside_a_folder_of_that_name(lab, home):
+def test_a_name_finds_its_latest_experiment_even_beside_a_folder_of_that_name(lab, home, request):
     lab.write("twin/train.py", "")
     assert "twin (cut)" in lab.run("trialyard", "results", "twin").stdout
     assert trialyard.load_results("copied").attrs["id"] == "unlisted"
     tuner = {"className": "trialyard.search.Tuner", "classArgs": {"warm_start": "twin"}}
     config, _ = load_config(lab.config(tuner=tuner))
     assert config.tuner.class_args["warm_start"] == str(home / "cut")
+    lab.run("trialyard", "report", "twin")
+    shutil.copytree(request.path.parents[1] / "bundles/bundle-v1", lab.folder / "away")
+    again = lab.run("trialyard", "export", "away", "-o", "away", "--force", check=False)
+    assert (again.returncode, "(t0), has no model" in again.stderr) == (1, True)
     for typed, hint in [
         ("twim", "did you mean 'twin'"),
         ("", "unknown"),

@@ -24,12 +24,16 @@ def export(
 
     from trialyard.bundles.manifest import NAME
     from trialyard.results.experiment import open_experiment
+    from trialyard.results.locate import folders_named
     from trialyard.serving.export import copy_bundle, export
     from trialyard.text import assignments, printable
 
     output = output.expanduser()
-    if exp and os.path.exists(Path(source := os.path.expanduser(exp), NAME)):
-        manifest = copy_bundle(Path(source), output, onnx, force)
+    source = Path(os.path.expanduser(exp or ""))
+    # `export NAME -o NAME`, run again, means the experiment and not its earlier bundle.
+    is_again = not onnx and source.resolve() == output.resolve() and folders_named(exp or "")
+    if exp and os.path.exists(source / NAME) and not is_again:
+        manifest = copy_bundle(source, output, onnx, force)
     else:
         manifest = export(open_experiment(exp), output, onnx=onnx, overwrite=force)
     trial = manifest.trial

@@ -66,7 +66,7 @@ def unknown_experiment(exp: str, known: dict[str, Known]) -> InputError:
 
 def folders_named(name: str) -> list[Path]:
     """The latest first."""
-    return [known.folder for known in known_experiments().values() if known.name == name]
+    return [known.folder for known in known_experiments().values() if known.name == name != ""]
 
 
 def known_experiments(half_written: bool = False) -> dict[str, Known]:
