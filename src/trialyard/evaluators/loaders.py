@@ -38,10 +38,11 @@ class Batches:
         return math.ceil(len(self.sampler or self.split) / self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
+        order = None
         if self.sampler:
             order = torch.tensor(list(self.sampler))
-        else:
-            order = torch.randperm(len(self.split)) if self.shuffle else None
+        elif self.shuffle:
+            order = torch.randperm(len(self.split))
         for inputs, targets in self.split.batches(self.batch_size, order):
             yield AUGMENTATIONS[self.augmentation](inputs, torch.default_generator), targets
 

@@ -74,7 +74,8 @@ def _twins(kind: type) -> list[type]:
 
 
 def _add_bases(value: Any, *extra: type) -> Any:
-    value.__class__ = _subclass(type(value), extra)
+    kind: type = type(value)
+    value.__class__ = _subclass(kind, extra)
     return value
 
 
