@@ -116,8 +116,9 @@ def test_parquet_with_decimals_categories_and_an_index(read):
     ("encoding", "texts"),
     [
         ("cp1252", ["Müller", "España", "Århus", "naïve", "Größe", "£5", "€5", "m²", "it\u2019s"]),
-        ("cp1252", ["BLÉ ", "JOSÉ", "ZOË ", "MALMÖ", "PIÙ "]),
+        ("cp1252", ["BLÉ ", "JOSÉ", "ZOË ", "MALMÖ", "PIÙ ", "Ø Preis"]),
         ("cp1250", ["Białystok", "Łódź", "Dvořák", "Győr"]),
+        ("cp1257", ["Rīga Šiauliai Liepāja Klaipėda"]),
         ("cp1251", ["Москва и область"]),
         ("cp932", ["東京都の天気です"]),
         ("utf-16", ["Zoë", "東京"]),
@@ -189,6 +190,10 @@ def test_numbers_with_no_header_may_stand_below_a_title(tmp_path):
         (
             ("a,b\n" + "é,ß\n" * 600).encode() + b"x,\xff\n",
             "line 602: this is not utf-8.*--encoding",
+        ),
+        (
+            "a,b\nZoë,Köln\nJosé,Århus\n".encode() + b"x,caf\xe9\n",
+            "line 4: this is not utf-8.*--encoding",
         ),
         (bytes(range(256)) * 9, "not a table"),
         (b"PK\x03\x04 cut short", "not a readable xlsx"),

@@ -4,16 +4,10 @@ import itertools
 import re
 
 import chardet
+from chardet import EncodingEra
 
 from trialyard.errors import InputError
 
-# Unicode, and what Windows saves in by region. Fewer candidates make a better guess.
-_CANDIDATES = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256"),
-    *("cp932", "gb18030", "cp949", "big5"),
-)
-_NOISE = 0.06  # chardet's confidence in Arabic for a word like JOSÉ stays below this
 _NON_ASCII_CELL = re.compile(rb"[\0-\x7f]*[\r\n\t,;]|([^\r\n\t,;]+)")
 
 
@@ -36,17 +30,21 @@ def to_utf8(name: str, content: bytes, encoding: str | None, notes: list[str]) -
 
 
 def _detect(content: bytes) -> str | None:
-    """chardet scores only 16 KB, so it gets the cells that tell. UTF-16 cannot be cut in cells."""
+    # chardet reads only a file's start, so it gets the cells that tell. UTF-16 cannot be cut so.
     cells = (match[1] for match in _NON_ASCII_CELL.finditer(content) if match[1])
-    sample = b"\n".join(dict.fromkeys(itertools.islice(cells, 1000)))
+    sample = list(itertools.islice(cells, 1000))
+    text = b"\n".join(sample).decode(errors="replace")
+    if len(re.findall(r"[^\0-\x7f]", text)) > 4 * text.count("\ufffd"):
+        return "utf-8"  # perhaps with a broken byte, whose line the user is then told
     guesses = chardet.detect_all(
-        content if b"\0" in content[:1000] else sample,
+        content if b"\0" in content[:1000] else b"\n".join(dict.fromkeys(sample)),
         ignore_threshold=True,
         compat_names=False,
-        include_encodings=_CANDIDATES,
+        encoding_era=EncodingEra.MODERN_WEB,
+        exclude_encodings=("koi8-r", "koi8-u"),  # in which the Ø of "Ø Preis" is a word
     )
     scores = {guess["encoding"]: guess["confidence"] for guess in guesses}
-    # A few words tell little, so the common code pages get a head start, and cp1252 the most.
-    scores["cp1252"] = _NOISE + 2 * scores.get("cp1252", 0)
-    scores["cp1250"] = _NOISE + scores.get("cp1250", 0)
+    # A column of prices in £, or a few names, tell little: Excel's commonest code pages go first.
+    for name, weight in (("cp1252", 2), ("cp1250", 1)):
+        scores[name] = 0.03 + weight * scores.get(name, 0)
     return max(scores, key=scores.__getitem__)
