@@ -1,5 +1,6 @@
 """Inputs as people have them."""
 
+import csv
 import os
 import struct
 from pathlib import Path
@@ -238,3 +239,15 @@ def test_normalised_pixels_and_the_input_as_output_are_refused(digits_bundle, di
     assert "from -0.5 to 0.5" in trialyard("predict", digits_bundle, "inputs.npy", code=2)
     error = trialyard("predict", digits_bundle, "inputs.npy", "-o", "./inputs.npy", code=2)
     assert "is the input" in error
+
+
+def test_labels_with_line_ends_read_back_from_the_predictions(trialyard, tmp_path):
+    labels = ["a\rb", "c\nd", "e\r\nf", "g\r"]
+    save_model(nn.Linear(2, 4), "model", classes=labels, example=torch.zeros(1, 2))
+    inputs = np.random.default_rng(0).normal(0, 9, (40, 2))
+    np.save("inputs.npy", inputs)
+    trialyard("predict", "model", "inputs.npy", "-o", "out.csv")
+    with open("out.csv", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["prediction", *(f"probability_{label}" for label in labels)]
+    assert [row[0] for row in rows] == load_model("model").predict(inputs).tolist()

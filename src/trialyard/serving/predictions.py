@@ -1,9 +1,9 @@
 """A model's predictions as CSV."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from trialyard.bundles.model import Batch, Model
@@ -22,12 +22,14 @@ def as_csv(model: Model, inputs: Any, for_terminal: bool = False) -> Iterator[by
 
     for number, batch in enumerate(model.batches(inputs)):
         columns = _columns(model, batch)
-        piece = io.StringIO()
-        writer = csv.writer(piece, lineterminator="\n")
+        rows: list[str] = []
+        # csv quotes only the line ends that it writes itself, so it writes \r\n, and \r is cut.
+        writer = csv.writer(SimpleNamespace(write=rows.append))
         if number == 0:
             writer.writerow(text(name) for name, _ in columns)
         writer.writerows(zip(*(map(text, cells) for _, cells in columns), strict=True))
-        yield piece.getvalue().encode(errors="surrogateescape")  # a file's name, byte for byte
+        piece = "".join(f"{row[:-2]}\n" for row in rows)
+        yield piece.encode(errors="surrogateescape")  # a file's name, byte for byte
 
 
 def _columns(model: Model, batch: Batch) -> list[tuple[str, Any]]:
