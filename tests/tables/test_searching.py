@@ -1,9 +1,11 @@
 """One real search of a table, and what its bundle predicts."""
 
+import importlib
 import io
 import json
 import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 import sklearn
 from sklearn.preprocessing import FunctionTransformer
 
-from harness import Lab
+from harness import ROOT, Lab
 from tables.samples import LABELS, orders
 from trialyard import load_model
 from trialyard.bundles.manifest import read_manifest, write_manifest
@@ -225,6 +227,38 @@ def test_another_version_of_scikit_learn_is_named(altered, capsys):
 
     with pytest.raises(InputError, match=r"does not load.*pip install scikit-learn==1\.0\.2"):
         altered(saved="1.0.2", change=as_another_version_had_it)
+
+
+def test_no_saved_model_names_a_private_path_of_numpy_or_scipy(searched):
+    named = set()
+    for file in searched[0].folder.rglob("*.skops"):
+        with zipfile.ZipFile(file) as archive:
+            schema = archive.read("schema.json").decode()
+        named |= set(re.findall(r'"__class__": "(\w+)",\s*"__module__": "((?:num|sci)py.*?)"', schema))
+    assert {"arcsinh", "Generator", "ndarray"} <= {name for name, _ in named}
+    assert {module for _, module in named} == {"numpy", "numpy.random"}
+    assert all(name in importlib.import_module(module).__all__ for name, module in named)
+
+
+@pytest.mark.parametrize(
+    "module", ["numpy", "numpy.core._multiarray_umath", "numpy._core._multiarray_umath", "numpy._gone"]
+)
+def test_a_released_network_loads_wherever_its_numpy_kept_arcsinh(tmp_path, module):
+    released = ROOT / "tests/released/stored/bundles/table_network"
+    folder, manifest = shutil.copytree(released, tmp_path / "bundle"), read_manifest(released)
+    with (
+        zipfile.ZipFile(released / "network.skops") as old,
+        zipfile.ZipFile(folder / "network.skops", "w") as new,
+    ):
+        for name in set(old.namelist()) - {"schema.json"}:
+            new.writestr(name, old.read(name))
+        place = r'("arcsinh",\s*"__module__": )"numpy"'
+        schema, count = re.subn(place, rf'\1"{module}"', old.read("schema.json").decode())
+        new.writestr("schema.json", schema)
+    assert count
+    write_manifest(folder, manifest)
+    row = {column["name"]: "" for column in manifest.table["columns"]}
+    assert load_model(folder).predict(row) == load_model(released).predict(row)
 
 
 def test_a_function_outside_the_list_is_not_loaded(altered):

@@ -2,12 +2,15 @@
 
 import copy
 import importlib
+import io
+import json
+import re
 import sys
 import warnings
 import zipfile
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,11 +18,14 @@ from trialyard.files import atomic_write
 
 # Beyond scikit-learn's estimators and numpy's arrays, which skops trusts by itself.
 TRUSTED = [
+    "numpy.arcsinh",  # skops may know these two only by their private names
+    "numpy.random.Generator",
     "numpy.dtype",
     "sklearn.model_selection._split.KFold",
     "sklearn.tree._tree.Tree",  # see `check_trees` for these two
     "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
 ]
+_PRIVATE_MODULE = re.compile(r"^((?:numpy|scipy)(?:\.\w+)*?)\.(?:_\w+|core|mtrand)(?:\..*)?$")
 
 
 def _import_skops() -> ModuleType:
@@ -37,14 +43,35 @@ _skops = _import_skops()
 
 
 def save(path: Path, fitted: list[Any]) -> None:
-    packed = [_packed(one) for one in fitted]
+    content = _skops.dumps([_packed(one) for one in fitted])
     with atomic_write(path) as file:
-        _skops.dump(packed, file, compression=zipfile.ZIP_DEFLATED, compresslevel=1)
+        _copy_with_public_names(io.BytesIO(content), file, zipfile.ZIP_DEFLATED)
 
 
 def load(path: Path) -> list[Any]:
+    content = io.BytesIO()
+    _copy_with_public_names(path, content, zipfile.ZIP_STORED)  # early files have private ones
     with warnings.catch_warnings(action="ignore"):  # the caller tells of another version, once
-        return [_unpacked(one) for one in _skops.load(path, trusted=TRUSTED)]
+        return [_unpacked(one) for one in _skops.load(content, trusted=TRUSTED)]
+
+
+def _copy_with_public_names(source: Path | BinaryIO, target: BinaryIO, compression: int) -> None:
+    """skops names an object by the module that defines it, and NumPy's private modules move."""
+
+    def with_public_name(node: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(module := node.get("__module__"), str):
+            node["__module__"] = _PRIVATE_MODULE.sub(r"\1", module)
+        return node
+
+    with (
+        zipfile.ZipFile(source) as old,
+        zipfile.ZipFile(target, "w", compression, compresslevel=1) as new,
+    ):
+        for name in old.namelist():
+            content = old.read(name)
+            if name == "schema.json":
+                content = json.dumps(json.loads(content, object_hook=with_public_name)).encode()
+            new.writestr(name, content)
 
 
 def _packed(estimator: Any) -> Any:
