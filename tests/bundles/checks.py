@@ -47,3 +47,9 @@ def check_scores(bundle, dataset, size=None):
             scores[name] = np.mean((predicted - targets[:, 0]) ** 2)
             assert scores[name] == pytest.approx(model.manifest["scores"][name]["mse"], rel=1e-5)
     return scores
+
+
+def contents(folder):
+    """Every file below `folder`, hidden ones too."""
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

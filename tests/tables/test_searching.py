@@ -234,14 +234,17 @@ def test_no_saved_model_names_a_private_path_of_numpy_or_scipy(searched):
     for file in searched[0].folder.rglob("*.skops"):
         with zipfile.ZipFile(file) as archive:
             schema = archive.read("schema.json").decode()
-        named |= set(re.findall(r'"__class__": "(\w+)",\s*"__module__": "((?:num|sci)py.*?)"', schema))
+        named |= set(
+            re.findall(r'"__class__": "(\w+)",\s*"__module__": "((?:num|sci)py.*?)"', schema)
+        )
     assert {"arcsinh", "Generator", "ndarray"} <= {name for name, _ in named}
     assert {module for _, module in named} == {"numpy", "numpy.random"}
     assert all(name in importlib.import_module(module).__all__ for name, module in named)
 
 
 @pytest.mark.parametrize(
-    "module", ["numpy", "numpy.core._multiarray_umath", "numpy._core._multiarray_umath", "numpy._gone"]
+    "module",
+    ["numpy", "numpy.core._multiarray_umath", "numpy._core._multiarray_umath", "numpy._gone"],
 )
 def test_a_released_network_loads_wherever_its_numpy_kept_arcsinh(tmp_path, module):
     released = ROOT / "tests/released/stored/bundles/table_network"

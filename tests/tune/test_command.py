@@ -5,6 +5,7 @@ import csv
 import json
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,9 +15,12 @@ from sklearn.datasets import load_diabetes
 from sklearn.metrics import r2_score
 
 import trialyard
-from harness import ROOT, Experiment, Lab, free_port
+from bundles.checks import contents
+from harness import ROOT, Experiment, Lab, free_port, wait_for
+from trialyard.cli.tune import tune
+from trialyard.errors import InputError
 from trialyard.results.experiment import open_experiment
-from trialyard.tune.output import OWN_NAMES
+from trialyard.tune.output import OWN_NAMES, WORK
 
 
 def until_the_first_trial(process):
@@ -107,17 +111,40 @@ def test_a_second_run_does_not_overwrite_the_first(tuned, photos):
     assert {path: path.read_bytes() for path in tuned.folder.iterdir()} == before
 
 
-def test_a_table_file_replaces_a_model_predicts_and_searches_again_elsewhere(lab):
+def test_a_killed_search_goes_on_replaces_a_model_and_searches_again_elsewhere(lab, monkeypatch):
     shutil.copytree(ROOT / "tests/tables/stored/bundle", lab.folder / "model")
     lab.write("model/mine.txt", "kept")
     inputs, actual = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
     text = inputs.assign(Outcome=actual).to_csv(sep=";", decimal=",", index=False)
     (lab.folder / "train.csv").write_text(f"Patients\n\n{text}", encoding="utf-16")
     flags = ["--target", "outcome", "--budget", "1h", "-o", "model", "--force"]
-    process = lab.spawn("trialyard", "tune", "train.csv", *flags)
-    said = until_the_first_trial(process)
-    process.send_signal(signal.SIGINT)
+    earlier = contents(lab.folder / "model")
+    killed = lab.spawn("trialyard", "tune", "train.csv", *flags)
+    said = until_the_first_trial(killed)
+    monkeypatch.chdir(lab.folder)
+    second = partial(tune, "train.csv", target="outcome", output=Path("model"))
+    with pytest.raises(InputError, match=f"model is in use by process {killed.pid}"):
+        second(force=True)
+    killed.kill()
+    killed.communicate()
+    assert contents(lab.folder / "model").items() >= earlier.items()
+
+    again = ["trialyard", "tune", "train.csv", *flags[:-1]]
+    with pytest.raises(InputError, match=f"go on with:\n  {' '.join(again)} --resume$"):
+        second()
+    [id_] = lab.listed()
+    place = lab.home / "nni-experiments" / id_
+    finished = {one.id: one.score for one in open_experiment(place).trials if one.succeeded}
+    process = lab.spawn(*again, "--resume")
+    wait_for(lambda: sum(one.succeeded for one in open_experiment(place).trials) > len(finished))
+    process.send_signal(signal.SIGHUP)
     out, err = process.communicate(timeout=240)
+    assert (process.returncode, list(lab.listed())) == (128 + signal.SIGHUP, [id_]), err
+    experiment = open_experiment(place)
+    assert {one.id: one.score for one in experiment.trials}.items() >= finished.items()
+    assert experiment.config["trialCodeDirectory"] == str(lab.folder / "model")
+    assert WORK not in json.dumps(experiment.config)
+    assert WORK not in (lab.folder / "model/report.html").read_text()
     assert "Target 'Outcome': regression" in said
     for name in ("constant guess", "linear", "boosted", "forest", "network"):
         assert f"\n{name} " in out, err
@@ -144,16 +171,17 @@ def test_a_table_gives_a_model_though_no_trial_finishes(lab):
         from sys import modules
 
         from trialyard.tune.budget import Budget
-        from trialyard.tune.command import search_and_export
+        from trialyard.tune.command import tune_model
         from trialyard.tune.tables import TableTask
         from trialyard.tune.task import Request
 
-        search = TableTask(Request("iris", Path("model"), Budget(3600))).prepare(None)
-        request = Request("iris", Path("model"), Budget(7))
-        search_and_export(TableTask(request), replace(search, command=["endless"]), request, None)
+        prepare = TableTask.prepare
+        TableTask.prepare = lambda *given: replace(prepare(*given), command=["endless"])
+        tune_model(Request("iris", Path("model"), Budget(8)), port=None, force=False)
         assert "torch" not in modules
     """
-    lab.write("model/endless.py", "import signal; signal.pause()")
+    lab.write("endless.py", "import signal; signal.pause()")
+    lab.env["PYTHONPATH"] = str(lab.folder)
     assert "a quick fit" in lab.run("python", lab.write("short.py", script)).stdout
     assert (lab.folder / "model/report.html").exists()
     assert list(trialyard.load_model(lab.folder / "model").predict([[5, 3.5, 1.4, 0.2]])) == [

@@ -1,19 +1,24 @@
 """Budgets, flags and the output folder. No search starts here."""
 
+import json
+import signal
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bundles.checks import contents
+from released.test_stored import EXPERIMENT, restore
 from trialyard import load_model
 from trialyard.cli.tune import tune
 from trialyard.data import images
-from trialyard.errors import InputError
+from trialyard.errors import InputError, TrialyardError
 from trialyard.tune.budget import LONGEST, SHORTEST, Budget, parse_budget
 from trialyard.tune.command import tune_model
 from trialyard.tune.images import ImageTask
-from trialyard.tune.output import output_folder
+from trialyard.tune.tables import TableTask
 from trialyard.tune.task import Request
 
 
@@ -84,22 +89,52 @@ def earlier(tmp_path):
     return tmp_path
 
 
-def contents(folder):
-    paths = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_text() for path in paths}
-
-
 def test_a_forced_search_that_fails_leaves_the_earlier_files(earlier):
     before = contents(earlier)
-    with output_folder(earlier, force=True):
-        (earlier / "config.yml").write_text("new")
-        (earlier / "search_space.json").write_text("new")
+    with pytest.raises(InputError, match="not a column"):
+        tune("iris", output=earlier, target="nothing", force=True)
+    assert contents(earlier) == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_before_the_new_model_leaves_the_earlier_files(earlier, monkeypatch, number):
+    before = contents(earlier)
+
+    def export(*_):
+        assert contents(earlier).items() >= before.items()  # as a kill would find it
+        signal.raise_signal(number)
+
+    monkeypatch.setattr(TableTask, "export", export)
+    spent = Budget(10, started=time.time() - 10)
+    with pytest.raises(TrialyardError, match=f"{number.name}; .* keeps its earlier model") as stop:
+        tune_model(Request("iris", earlier, spent), port=None, force=True)
+    assert stop.value.exit_code == 128 + number
     assert contents(earlier) == before
 
 
 def test_a_forced_search_replaces_only_its_own_files(earlier):
-    with output_folder(earlier, force=True):
-        (earlier / "config.yml").write_text("new")
-        (earlier / "draft").write_text("new")
-        (earlier / "draft").replace(earlier / "manifest.json")
-    assert contents(earlier) == {"manifest.json": "new", "config.yml": "new", "mine.txt": "earlier"}
+    spent = Budget(10, started=time.time() - 10)
+    tune_model(Request("iris", earlier, spent), port=None, force=True)
+    assert [name for name, text in contents(earlier).items() if text == b"earlier"] == ["mine.txt"]
+    assert (earlier / "prepared_table/plan.json").exists()
+    assert not list(earlier.glob(".*"))
+
+
+def test_a_stored_record_of_an_unfinished_search_gives_its_command(lab, tmp_path):
+    stored = json.loads(Path(__file__).with_name("search-v1.json").read_text())
+    restore(lab, "experiment")
+    experiment = lab.home / "nni-experiments" / EXPERIMENT
+    record = tmp_path / "model/.trialyard-search/.search.json"
+    record.parent.mkdir(parents=True)
+    record.write_text(json.dumps(stored | {"experiment": str(experiment)}))
+    command = "cd /data && trialyard tune 'my rows.csv' -o model --resume"
+    with pytest.raises(InputError, match=r"unfinished search \(\d+ succeeded") as refusal:
+        tune("/data/my rows.csv", output=tmp_path / "model")
+    assert str(refusal.value).endswith(
+        f"). Pass --force to start anew, or go on with:\n  {command}"
+    )
+    with pytest.raises(InputError, match="on other data or flags"):
+        tune("/data/my rows.csv", output=tmp_path / "model", seed=1, resume=True)
+    record.write_text(json.dumps(stored | {"version": 2}))
+    with pytest.raises(InputError, match="a newer trialyard"):
+        tune("/data/my rows.csv", output=tmp_path / "model", force=True)

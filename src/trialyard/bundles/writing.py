@@ -1,29 +1,61 @@
-"""Puts a bundle into a folder only once all its files are written."""
+"""Gives a folder one writer, and puts a bundle into it only once all its files are written."""
 
 import contextlib
-import os
-import shutil
-import tempfile
+import errno
+import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 from importlib import metadata
 from pathlib import Path
 
-from trialyard.bundles.manifest import NAME, Manifest, read_manifest, write_manifest
+from trialyard.bundles.manifest import Manifest, write_manifest
+from trialyard.bundles.replacement import DRAFT, complete_replacement, replace_bundle
 from trialyard.errors import InputError, TrialyardError
+from trialyard.locks import LOCK_FILE, FolderInUse, FolderLock
 
-DRAFT = ".trialyard-draft-"
+USE_FORCE = "pass --force to replace the model in it"
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_held: ContextVar[tuple[Path, ...]] = ContextVar("folders that this thread has locked", default=())
 
 
 def refuse_existing(folder: Path, remedy: str) -> None:
     """Raise unless `folder` is missing or empty."""
     try:
-        taken = any(not path.name.startswith(DRAFT) for path in folder.iterdir())
+        taken = any(not path.name.startswith((DRAFT, LOCK_FILE)) for path in folder.iterdir())
     except FileNotFoundError:
         return
     except OSError as error:
-        raise InputError(f"cannot write a bundle to {folder}: {error.strerror}") from None
+        raise _unwritable(folder, error, InputError) from None
     if taken:
         raise InputError(f"{folder} already exists; choose another folder, or {remedy}")
+
+
+@contextlib.contextmanager
+def output_folder(folder: Path, *, wait: bool = False) -> Iterator[None]:
+    """Make `folder` and lock it. The folders that this made go again, if they stay empty.
+
+    Another writer is a refusal, unless we `wait` for it. Uses of one folder may nest.
+    """
+    if folder.resolve() in _held.get():
+        yield
+        return
+    with contextlib.ExitStack() as undo:
+        try:
+            for one in reversed((folder, *folder.parents)):
+                if not one.exists():
+                    undo.callback(_remove_if_empty, one)
+                    one.mkdir(exist_ok=True)
+            undo.enter_context(_lock(folder, wait))
+            complete_replacement(folder)
+        except OSError as error:
+            raise _unwritable(folder, error, InputError) from None
+        undo.callback(_held.reset, _held.set((*_held.get(), folder.resolve())))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # the bundle loads, and the next writer tries again
+                complete_replacement(folder)
 
 
 @contextlib.contextmanager
@@ -32,33 +64,32 @@ def new_bundle(folder: Path, manifest: Manifest) -> Iterator[Path]:
 
     They replace an earlier bundle there, and other files stay. A failure changes nothing.
     """
-    is_new, draft = not folder.exists(), None
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix=DRAFT, dir=folder))
-        yield draft
-        manifest.versions.setdefault("trialyard", metadata.version("trialyard"))
-        write_manifest(draft, manifest)
-        _move(draft, folder, list(manifest.files))
-    except OSError as error:
-        kind = TrialyardError if draft else InputError  # the disk is full, or the place is wrong
-        raise kind(f"cannot write a bundle to {folder}: {error.strerror}") from None
-    finally:
-        if draft:
-            shutil.rmtree(draft, ignore_errors=True)
-        if is_new:
-            with contextlib.suppress(OSError):
-                folder.rmdir()  # only if nothing arrived
+    with output_folder(folder, wait=True):
+        try:
+            (draft := folder / DRAFT).mkdir()
+            yield draft
+            manifest.versions.setdefault("trialyard", metadata.version("trialyard"))
+            write_manifest(draft, manifest)
+            replace_bundle(folder, draft)
+        except OSError as error:
+            raise _unwritable(folder, error, TrialyardError) from None
 
 
-def _move(draft: Path, folder: Path, names: list[str]) -> None:
-    earlier: set[str] = set()
-    with contextlib.suppress(InputError):
-        earlier = set(read_manifest(folder, verify=False).files)
-    for name in [*names, NAME]:
-        with (draft / name).open("rb") as file:
-            os.fsync(file.fileno())
-    for name in [*names, NAME]:
-        (draft / name).replace(folder / name)
-    for name in earlier - {*names, NAME}:
-        (folder / name).unlink(missing_ok=True)
+def _lock(folder: Path, wait: bool) -> FolderLock:
+    while wait:
+        with contextlib.suppress(FolderInUse):
+            return FolderLock(folder)
+        time.sleep(0.05)
+    return FolderLock(folder)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _unwritable(folder: Path, error: OSError, kind: type[TrialyardError]) -> TrialyardError:
+    problem = f"cannot write a bundle to {folder}: {error.strerror}"
+    if error.errno in _NO_ROOM:
+        return TrialyardError(f"{problem}. Nothing is lost: make room, and try again")
+    return kind(problem)

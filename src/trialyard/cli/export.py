@@ -23,19 +23,30 @@ def export(
     import shlex
 
     from trialyard.bundles.manifest import NAME
+    from trialyard.bundles.replacement import bundle_stamp, current_bundle
     from trialyard.results.experiment import open_experiment
     from trialyard.results.locate import folders_named
     from trialyard.serving.export import copy_bundle, export
+    from trialyard.signals import interruptible
     from trialyard.text import assignments, printable
 
     output = output.expanduser()
     source = Path(os.path.expanduser(exp or ""))
     # `export NAME -o NAME`, run again, means the experiment and not its earlier bundle.
     is_again = not onnx and source.resolve() == output.resolve() and folders_named(exp or "")
-    if exp and os.path.exists(source / NAME) and not is_again:
-        manifest = copy_bundle(source, output, onnx, force)
-    else:
-        manifest = export(open_experiment(exp), output, onnx=onnx, overwrite=force)
+    stamp_before = bundle_stamp(output)
+
+    def outcome() -> str:
+        if bundle_stamp(output) != stamp_before:
+            return f"{output} holds the new model"
+        state = f"{output} keeps its earlier model" if stamp_before else "no model was written"
+        return f"{state}. Nothing is lost: run the command again"
+
+    with interruptible(outcome):
+        if exp and os.path.exists(current_bundle(source) / NAME) and not is_again:
+            manifest = copy_bundle(source, output, onnx, force)
+        else:
+            manifest = export(open_experiment(exp), output, onnx=onnx, overwrite=force)
     trial = manifest.trial
     model = f"trial {trial.number} of {trial.experiment}" if trial else "the model"
     lines = [f"Wrote {model} to {output}: {', '.join([NAME, *manifest.files])}"]

@@ -31,22 +31,25 @@ def predict(
 ) -> None:
     """Write CSV with a prediction for each input, in order, and the class probabilities."""
     from trialyard.bundles.manifest import NAME, read_manifest
+    from trialyard.bundles.replacement import current_bundle
     from trialyard.files import write_output
     from trialyard.serving.loading import load_model
     from trialyard.serving.predictions import as_csv
+    from trialyard.signals import interruptible
 
     spelling = Spelling(
         separator, encoding, decimal, date_order, sheet, header_row, tuple(missing or ())
     )
     bundle, source = bundle.expanduser(), source.expanduser()
     output = output and output.expanduser()
-    manifest = read_manifest(bundle, verify=False)
+    manifest = read_manifest(current_bundle(bundle), verify=False)
     if output:
         _refuse_overwriting(output, [source, *(bundle / name for name in (NAME, *manifest.files))])
     model = load_model(bundle, onnx=manifest.network.get("kind") == "own")
     model.spelling = spelling
     if output:
-        write_output(output, as_csv(model, source))
+        with interruptible(lambda: f"{output} was not finished; run the command again"):
+            write_output(output, as_csv(model, source))
     else:
         _print(as_csv(model, source, for_terminal=sys.stdout.isatty()))
 

@@ -38,6 +38,9 @@ def tune(
     force: Annotated[
         bool, typer.Option("--force", help="Write into a folder that is not empty.")
     ] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the folder's unfinished search, if any.")
+    ] = False,
     pretrained: Annotated[
         str | None, typer.Option(help="Start from a network of timm's, such as resnet18.a1_in1k.")
     ] = None,
@@ -86,4 +89,4 @@ def tune(
 
     images = ImageOptions(pretrained, size, device)
     request = Request(data, output.expanduser(), clock, options, images)
-    tune_model(request, port=port, force=force, cluster=cluster)
+    tune_model(request, port=port, force=force, resume=resume, cluster=cluster)

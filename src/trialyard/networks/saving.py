@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from trialyard.bundles.manifest import Manifest, Scores, Task
-from trialyard.bundles.writing import refuse_existing
+from trialyard.bundles.writing import output_folder, refuse_existing
 from trialyard.core.layout import WHY_NO_MODEL
 from trialyard.data.splits import Data
 from trialyard.errors import InputError
@@ -72,9 +72,12 @@ def save_model(
     own_folder = None if folder else trial_model_folder()
     path = own_folder or Path(folder or _plain_run_folder(os.getpid())).expanduser()
     is_first = path.absolute() not in _saved_by_script
-    if is_first and not (own_folder or overwrite):
-        refuse_existing(path, "pass overwrite=True")
-    manifest = pack(model, path, info)
+    # The ranks of one training may all save it, so they take turns: `pack` waits for the folder.
+    is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
+    with contextlib.nullcontext() if is_rank or own_folder else output_folder(path):
+        if is_first and not (own_folder or overwrite):
+            refuse_existing(path, "pass overwrite=True")
+        manifest = pack(model, path, info)
     _saved_by_script.add(path.absolute())
     if is_first:
         _say_saved(path, manifest, guessed=info.data is None and info.example is None)

@@ -2,9 +2,7 @@
 
 import contextlib
 import os
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -21,6 +19,7 @@ from trialyard.results.activity import refuse_in_use
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.runner.manager import Manager
 from trialyard.runner.progress import Progress, showing
+from trialyard.signals import on_stop_signal
 from trialyard.text import printable
 
 POLL_SECONDS = 0.25
@@ -73,6 +72,7 @@ def resume_search(
     *,
     port: int | None = None,
     deadline: float | None = None,
+    overtime: float = 0,
     give_up: GiveUp | None = None,
 ) -> Experiment:
     """As `run_search`. `changes` are to its limits, its space or its trials' command."""
@@ -87,7 +87,7 @@ def resume_search(
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"cannot resume {experiment.id}: {error}") from None
     manager = Manager(settings, experiment.folder.name, resumes=True)
-    return _run(manager, port, Progress(manager.folder, deadline, experiment), 0, give_up)
+    return _run(manager, port, Progress(manager.folder, deadline, experiment), overtime, give_up)
 
 
 def refuse_running(experiment: Experiment) -> None:
@@ -161,12 +161,5 @@ class _Expendable:
 def _noting_signals() -> Iterator[list[int]]:
     """Signals are only noted, so that none can cut a start or a stop in half."""
     noted: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        numbers.append(signal.SIGHUP)
-    with contextlib.ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            for number in numbers:
-                before = signal.signal(number, lambda number, _: noted.append(number))
-                restore.callback(signal.signal, number, before)
+    with on_stop_signal(noted.append):
         yield noted

@@ -16,7 +16,8 @@ from trialyard.bundles.manifest import (
     by_split,
     read_manifest,
 )
-from trialyard.bundles.writing import new_bundle, refuse_existing
+from trialyard.bundles.replacement import current_bundle
+from trialyard.bundles.writing import USE_FORCE, new_bundle, output_folder, refuse_existing
 from trialyard.core.layout import CHECKPOINTS, DATABASE, MODEL_FOLDER, ONE_SHOT_MODEL, WHY_NO_MODEL
 from trialyard.errors import InputError, TrialyardError
 from trialyard.results.experiment import Experiment
@@ -28,9 +29,14 @@ def export(
     experiment: Experiment, folder: Path, *, onnx: bool = False, overwrite: bool = False
 ) -> Manifest:
     """With `overwrite`, `folder` may hold files: only an earlier bundle's are replaced."""
-    _check_target(folder, overwrite)
-    if not experiment.trials and (experiment.folder / ONE_SHOT_MODEL / NAME).exists():
-        return copy_bundle(experiment.folder / ONE_SHOT_MODEL, folder, onnx, overwrite)
+    with _target(folder, overwrite):
+        return _export(experiment, folder, onnx)
+
+
+def _export(experiment: Experiment, folder: Path, onnx: bool) -> Manifest:
+    one_shot = current_bundle(experiment.folder / ONE_SHOT_MODEL)
+    if not experiment.trials and (one_shot / NAME).exists():
+        return _copy(one_shot, folder, read_manifest(one_shot), onnx)
     if not experiment.trials and experiment.config.get("experimentType") == "nas":
         raise TrialyardError(
             f"{printable(experiment.id)} has no trials. A one-shot search finds an architecture "
@@ -49,19 +55,24 @@ def export(
 
 
 def copy_bundle(source: Path, folder: Path, onnx: bool, overwrite: bool) -> Manifest:
-    _check_target(folder, overwrite)
-    return _copy(source, folder, read_manifest(source), onnx)
+    with _target(folder, overwrite):
+        source = current_bundle(source)
+        return _copy(source, folder, read_manifest(source), onnx)
 
 
-def _check_target(folder: Path, overwrite: bool) -> None:
-    if not overwrite:
-        refuse_existing(folder, "pass --force to replace the model in it")
+@contextlib.contextmanager
+def _target(folder: Path, overwrite: bool) -> Iterator[None]:
+    with output_folder(folder):
+        if not overwrite:
+            refuse_existing(folder, USE_FORCE)
+        yield
 
 
 @contextlib.contextmanager
 def _model_of(trial: TrialRecord, experiment: Experiment) -> Iterator[Path]:
-    if (trial.folder / MODEL_FOLDER / NAME).exists():
-        yield trial.folder / MODEL_FOLDER
+    saved = current_bundle(trial.folder / MODEL_FOLDER)
+    if (saved / NAME).exists():
+        yield saved
         return
     why = _why_no_model(trial, experiment)
     if any((trial.folder / CHECKPOINTS).glob("*pt")):

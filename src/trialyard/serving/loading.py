@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from trialyard.bundles.manifest import read_manifest
 from trialyard.bundles.model import Model
+from trialyard.bundles.replacement import current_bundle
 from trialyard.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ def load_model(
     A built-in network is rebuilt. For a class of your own, `model` is a module to load the weights
     into, or with `onnx`, the bundle's ONNX file runs in its place.
     """
-    folder = Path(folder).expanduser()
+    folder = current_bundle(Path(folder).expanduser())
     manifest = read_manifest(folder)
     if manifest.kind == "table":
         if model is not None or onnx:

@@ -1,46 +1,108 @@
 """The driver of `trialyard tune`: read and prepare, search, select and export, report."""
 
+import contextlib
 import gc
 import os
 import shlex
+import shutil
 import sys
 import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from nni.experiment.management import generate_experiment_id
+
+from trialyard.bundles.replacement import bundle_stamp
+from trialyard.bundles.writing import USE_FORCE, output_folder, refuse_existing
 from trialyard.config.cluster import Cluster
+from trialyard.core.layout import experiments_home
 from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
 from trialyard.images.recipe import DEADLINE_VARIABLE
-from trialyard.report.page import write_report
 from trialyard.results.experiment import Experiment
-from trialyard.runner.search import SearchEnded, SearchFailed, run_search
+from trialyard.runner.limits import TIME, raised_limits
+from trialyard.runner.search import SearchEnded, SearchFailed, resume_search, run_search
+from trialyard.signals import interruptible
 from trialyard.tables.options import is_table
 from trialyard.text import duration, printable
 from trialyard.tune.budget import Budget
 from trialyard.tune.cluster import fit_cluster, on_cluster
-from trialyard.tune.output import REPORT, output_folder
-from trialyard.tune.search import CONFIG, PREPARED, Search, write_search
+from trialyard.tune.output import REPORT, WORK, paths_in, publish
+from trialyard.tune.search import CONFIG, PREPARED, write_search
 from trialyard.tune.task import Request, Task
+from trialyard.tune.unfinished import read_unfinished, search_to_resume, write_record
 
 LEAST_SECONDS = 2  # no trial ends sooner after the start of a search
 
+Searched = tuple[Experiment | None, SearchEnded | None]  # if there was time; if it ended early
+
 
 def tune_model(
-    request: Request, *, port: int | None, force: bool, cluster: Cluster | None = None
+    request: Request,
+    *,
+    port: int | None,
+    force: bool,
+    resume: bool = False,
+    cluster: Cluster | None = None,
 ) -> None:
     data, folder = request.data, request.folder
     if not data:
         raise InputError("DATA is empty; give a table, an image folder or a data set's name")
-    if Path(data).expanduser().resolve().is_relative_to(folder.resolve() / PREPARED):
-        raise InputError(f"the search would replace {folder / PREPARED}; choose another folder")
-    with output_folder(folder, force):
-        task = _task_for(request)
-        if cluster:
-            cluster, capacity = fit_cluster(cluster, task)
-            search = on_cluster(task.prepare(capacity), cluster, capacity)
+    for own in (PREPARED, WORK):
+        if Path(data).expanduser().resolve().is_relative_to(folder.resolve() / own):
+            raise InputError(f"the search would replace {folder / own}; choose another folder")
+    request = replace(request, folder=folder / WORK)
+    outcome = partial(_outcome, folder, bundle_stamp(folder))
+    with interruptible(outcome), output_folder(folder):
+        if unfinished := search_to_resume(request, cluster, resume=resume, force=force):
+            request = replace(request, budget=unfinished.rest_of(request.budget))
         else:
-            search = task.prepare(None)
-        search_and_export(task, search, request, port)
+            shutil.rmtree(request.folder, ignore_errors=True)
+            if not force:
+                refuse_existing(folder, USE_FORCE)
+        with _working_in(request.folder, outcome):
+            task = _task_for(request)
+            if unfinished:
+                experiment, ended = _resume(task, request, cluster, unfinished.experiment, port)
+            else:
+                experiment, ended = _start(task, request, cluster, port)
+            lines = _export(task, request, experiment, ended)
+            publish(folder, experiment)
+    _say("", *lines)
+    _say_what_next(folder, request.budget)
+    if ended:
+        raise ended
+
+
+@contextlib.contextmanager
+def _working_in(work: Path, outcome: Callable[[], str]) -> Iterator[None]:
+    """After a failure `work` stays only if it has finished trials, and the error then says so."""
+    try:
+        try:
+            work.mkdir(exist_ok=True)
+            yield
+        except OSError as error:
+            raise TrialyardError(f"{error.filename or work.parent}: {error.strerror}") from None
+        finally:
+            found = read_unfinished(work)
+            if not found or found.experiment.why_no_best():
+                shutil.rmtree(work, ignore_errors=True)
+    except TrialyardError as error:
+        if work.exists() or not isinstance(error, InputError):
+            error.args = (f"{error}\n{outcome()}",)
+        raise
+
+
+def _outcome(folder: Path, stamp_before: bytes | None) -> str:
+    """What a failure has left."""
+    if bundle_stamp(folder) != stamp_before:
+        return f"{folder} holds the new model."
+    state = f"{folder} keeps its earlier model." if stamp_before else "no model was written."
+    if found := read_unfinished(folder / WORK):
+        return f"{state} The finished trials are kept; go on with:\n  {found.command}"
+    return f"{state} Run the command again to start anew."
 
 
 def _task_for(request: Request) -> Task:
@@ -56,40 +118,68 @@ def _task_for(request: Request) -> Task:
     return ImageTask(request)
 
 
-def search_and_export(task: Task, search: Search, request: Request, port: int | None) -> None:
-    folder, budget = request.folder, request.budget
+def _start(task: Task, request: Request, cluster: Cluster | None, port: int | None) -> Searched:
+    budget = request.budget
+    if cluster:
+        fitted, capacity = fit_cluster(cluster, task)
+        search = on_cluster(task.prepare(capacity), fitted, capacity)
+    else:
+        search = task.prepare(None)
     _say(*search.lines)
     for warning in search.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-    overtime = task.overtime * budget.seconds
-    config = write_search(search, folder)
-    if budget.left + overtime < LEAST_SECONDS:
+    config = write_search(search, request.folder)
+    if not _has_time(task, budget):
         spent = time.time() - budget.started
         late = budget.too_small(f"getting the data ready took {duration(spent)}", needed=3 * spent)
         if task.needs_trial:
             raise late
         print(f"warning: there is no search and no report, since {late}", file=sys.stderr)
-        _say("", *task.export(Experiment(search.name, folder, config={}, trials=[])))
-        _say_what_next(folder, budget)
-        return
+        return None, None
+    id_ = generate_experiment_id()
+    write_record(request, cluster, experiments_home() / id_)
+    return _search(partial(run_search, config, port=port, id_=id_), task, budget)
 
+
+def _resume(
+    task: Task, request: Request, cluster: Cluster | None, experiment: Experiment, port: int | None
+) -> Searched:
+    budget = request.budget
+    if not _has_time(task, budget):
+        _say(f"The budget is spent, so the model comes from the trials of {experiment.id} so far.")
+        return experiment, None
+    _say(f"Going on with {experiment.id} for {duration(max(0, budget.left))}.")
+    changes = paths_in(request.folder)  # the folder may have been moved
+    if experiment.config.get(TIME):
+        changes |= raised_limits(experiment, None, max(1, budget.left))
+    write_record(request, cluster, experiment.folder)
+    return _search(partial(resume_search, experiment, changes, port=port), task, budget)
+
+
+def _has_time(task: Task, budget: Budget) -> bool:
+    return budget.left + task.overtime * budget.seconds >= LEAST_SECONDS
+
+
+def _search(run: Callable[..., Experiment], task: Task, budget: Budget) -> Searched:
     os.environ[DEADLINE_VARIABLE] = repr(budget.deadline)
-    ended: SearchEnded | None = None
     try:
-        experiment = run_search(config, port=port, deadline=budget.deadline, overtime=overtime)
+        return run(deadline=budget.deadline, overtime=task.overtime * budget.seconds), None
     except SearchEnded as error:
-        experiment, ended = error.experiment, error
-    gc.freeze()  # or Python spends seconds of the budget on collecting torch's objects as it exits
+        return error.experiment, error
+    finally:
+        gc.freeze()  # or Python spends seconds of the budget on collecting objects as it exits
+
+
+def _export(
+    task: Task, request: Request, experiment: Experiment | None, ended: SearchEnded | None
+) -> list[str]:
+    if not experiment:
+        return task.export(Experiment(request.data, request.folder, config={}, trials=[]))
     if experiment.why_no_best():
         _refuse_failure(experiment, ended)
         if task.needs_trial:
-            raise budget.too_small("no trial finished in it")
-
-    _say("", experiment.headline(), *task.export(experiment))
-    write_report(experiment, folder / REPORT)
-    _say_what_next(folder, budget)
-    if ended:
-        raise ended
+            raise request.budget.too_small("no trial finished in it")
+    return [experiment.headline(), *task.export(experiment)]
 
 
 def _say_what_next(folder: Path, budget: Budget) -> None:

@@ -1,54 +1,55 @@
-"""The folder that the command fills."""
+"""A search works in a hidden folder, whose files replace the output's only once they are whole."""
 
 import contextlib
-import shutil
-import tempfile
-from collections.abc import Iterator
+import json
+import sqlite3
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from trialyard.bundles.manifest import NAME
-from trialyard.bundles.writing import DRAFT, refuse_existing
-from trialyard.errors import InputError
+from trialyard.bundles.replacement import replace_bundle
+from trialyard.core.layout import DATABASE
+from trialyard.report.page import write_report
+from trialyard.results.experiment import Experiment
+from trialyard.text import say
 from trialyard.tune.search import CONFIG, PREPARED, SPACE
 
+WORK = ".trialyard-search"
 REPORT = "report.html"
 OWN_NAMES = (CONFIG, SPACE, PREPARED, REPORT)
+CODE = "trialCodeDirectory"
 
 
-@contextlib.contextmanager
-def output_folder(folder: Path, force: bool) -> Iterator[None]:
-    """Make room in `folder`, and leave it as it was unless a new bundle arrives in it."""
-    if not force:
-        refuse_existing(folder, "pass --force to replace the model in it")
-    made = [one for one in (folder, *folder.parents) if not one.exists()]
+def publish(folder: Path, experiment: Experiment | None) -> None:
+    """Add the report to the work, and move both into `folder`, where later trials then run."""
+    work = folder / WORK
+    if experiment:
+        experiment = replace(experiment, config=_running_in(folder, experiment.config))
+        write_report(experiment, work / REPORT)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        aside = Path(tempfile.mkdtemp(prefix=DRAFT, dir=folder))
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
-    before = _bundle_identity(folder)
-    _move(folder, aside)
-    try:
-        yield
+        replace_bundle(folder, work, obsolete=OWN_NAMES)
     finally:
-        if _bundle_identity(folder) == before:
-            with tempfile.TemporaryDirectory(dir=aside) as discarded:
-                _move(folder, Path(discarded))
-            _move(aside, folder)
-        shutil.rmtree(aside, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            for one in made:
-                one.rmdir()  # only if it is empty
+        if experiment and not work.exists():
+            _store_config(experiment)
 
 
-def _move(source: Path, target: Path) -> None:
-    for name in OWN_NAMES:
-        with contextlib.suppress(FileNotFoundError):
-            (source / name).rename(target / name)
+def paths_in(folder: Path) -> dict[str, Any]:
+    """The settings that tie a stored config to the folder with the search's files."""
+    return {CODE: str(folder.resolve()), "searchSpaceFile": str(folder.resolve() / SPACE)}
 
 
-def _bundle_identity(folder: Path) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
-        stat = (folder / NAME).stat()
-        return stat.st_ino, stat.st_mtime_ns
-    return None
+def _running_in(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    paths = paths_in(folder)
+    return config | paths | {"trainingService": config["trainingService"] | {CODE: paths[CODE]}}
+
+
+def _store_config(experiment: Experiment) -> None:
+    """NNI resumes with the config in its database."""
+    update = """update ExperimentProfile set params = ?
+                where revision = (select max(revision) from ExperimentProfile)"""
+    try:
+        connection = sqlite3.connect(experiment.folder / DATABASE)
+        with contextlib.closing(connection), connection:
+            connection.execute(update, [json.dumps(experiment.config)])
+    except sqlite3.Error as error:
+        say(f"warning: {experiment.id} cannot be resumed; writing its database failed: {error}")
