@@ -17,8 +17,8 @@ from trialyard.config.cluster import Cluster
 from trialyard.core.layout import DATABASE
 from trialyard.errors import InputError
 from trialyard.files import atomic_write
+from trialyard.results.activity import is_searching
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.results.locate import is_searching
 from trialyard.runner.search import refuse_running
 from trialyard.text import printable, say
 from trialyard.tune.budget import Budget
