@@ -111,6 +111,7 @@ def test_a_second_run_does_not_overwrite_the_first(tuned, photos):
     assert {path: path.read_bytes() for path in tuned.folder.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_a_killed_search_goes_on_replaces_a_model_and_searches_again_elsewhere(lab, monkeypatch):
     shutil.copytree(ROOT / "tests/tables/stored/bundle", lab.folder / "model")
     lab.write("model/mine.txt", "kept")
@@ -145,6 +146,8 @@ def test_a_killed_search_goes_on_replaces_a_model_and_searches_again_elsewhere(l
     assert experiment.config["trialCodeDirectory"] == str(lab.folder / "model")
     assert WORK not in json.dumps(experiment.config)
     assert WORK not in (lab.folder / "model/report.html").read_text()
+    lab.run("trialyard", "resume", id_, "--more", 1)
+    assert "failed" not in open_experiment(place).tally()
     assert "Target 'Outcome': regression" in said
     for name in ("constant guess", "linear", "boosted", "forest", "network"):
         assert f"\n{name} " in out, err

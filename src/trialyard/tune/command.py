@@ -29,7 +29,7 @@ from trialyard.tables.options import is_table
 from trialyard.text import duration, printable
 from trialyard.tune.budget import Budget
 from trialyard.tune.cluster import fit_cluster, on_cluster
-from trialyard.tune.output import REPORT, WORK, paths_in, publish
+from trialyard.tune.output import REPORT, WORK, publish, relocated, store_config
 from trialyard.tune.search import CONFIG, PREPARED, write_search
 from trialyard.tune.task import Request, Task
 from trialyard.tune.unfinished import read_unfinished, search_to_resume, write_record
@@ -149,9 +149,9 @@ def _resume(
         _say(f"The budget is spent, so the model comes from the trials of {experiment.id} so far.")
         return experiment, None
     _say(f"Going on with {experiment.id} for {duration(max(0, budget.left))}.")
-    changes = paths_in(request.folder)  # the folder may have been moved
-    if experiment.config.get(TIME):
-        changes |= raised_limits(experiment, None, max(1, budget.left))
+    store_config(experiment := relocated(experiment, request.folder))  # it may have been moved
+    seconds = max(1, budget.left)
+    changes = raised_limits(experiment, None, seconds) if experiment.config.get(TIME) else {}
     write_record(request, cluster, experiment.folder)
     return _search(partial(resume_search, experiment, changes, port=port), task, budget)
 

@@ -17,33 +17,36 @@ from trialyard.tune.search import CONFIG, PREPARED, SPACE
 WORK = ".trialyard-search"
 REPORT = "report.html"
 OWN_NAMES = (CONFIG, SPACE, PREPARED, REPORT)
-CODE = "trialCodeDirectory"
 
 
 def publish(folder: Path, experiment: Experiment | None) -> None:
     """Add the report to the work, and move both into `folder`, where later trials then run."""
     work = folder / WORK
     if experiment:
-        experiment = replace(experiment, config=_running_in(folder, experiment.config))
+        experiment = relocated(experiment, folder)
         write_report(experiment, work / REPORT)
     try:
         replace_bundle(folder, work, obsolete=OWN_NAMES)
     finally:
         if experiment and not work.exists():
-            _store_config(experiment)
+            store_config(experiment)
 
 
-def paths_in(folder: Path) -> dict[str, Any]:
-    """The settings that tie a stored config to the folder with the search's files."""
-    return {CODE: str(folder.resolve()), "searchSpaceFile": str(folder.resolve() / SPACE)}
+def relocated(experiment: Experiment, folder: Path) -> Experiment:
+    """With `folder` in every path of its config that lay where its trials ran."""
+    old = experiment.config["trialCodeDirectory"]
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: moved(item) for key, item in value.items()}
+        if isinstance(value, str) and Path(value).is_relative_to(old):
+            return str(folder.resolve() / Path(value).relative_to(old))
+        return value
+
+    return replace(experiment, config=moved(experiment.config))
 
 
-def _running_in(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    paths = paths_in(folder)
-    return config | paths | {"trainingService": config["trainingService"] | {CODE: paths[CODE]}}
-
-
-def _store_config(experiment: Experiment) -> None:
+def store_config(experiment: Experiment) -> None:
     """NNI resumes with the config in its database."""
     update = """update ExperimentProfile set params = ?
                 where revision = (select max(revision) from ExperimentProfile)"""
