@@ -7,7 +7,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 apt_install = command -v apt-get >/dev/null && $(SUDO) apt-get update -qq && \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(1)
 
-.PHONY: run test lint benchmarks setup
+.PHONY: run test test-lowest lint benchmarks setup
 .NOTPARALLEL: # pip has no lock
 .PRECIOUS: .venv/installed-%
 
@@ -22,6 +22,15 @@ test: setup .venv/installed-test
 		{ $(call apt_install,iproute2); } || echo "The Ray tests need ip from iproute2." >&2
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "$(MARKS)" $(PYTEST_FLAGS)
+
+# Tests the lower bounds of pyproject.toml, in an environment that is deleted afterwards.
+test-lowest:
+	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; trap 'exit 1' HUP INT TERM; \
+	$(PYTHON) -m venv "$$folder"; "$$folder/bin/python" -m pip install -q uv; \
+	install() { "$$folder/bin/uv" pip install -q --python "$$folder" "$$@"; }; \
+	install --resolution lowest-direct -r pyproject.toml --extra bohb --extra onnx --extra pretrained; \
+	install --no-deps --editable .; install hypothesis openpyxl "pytest>=8.2"; \
+	"$$folder/bin/pytest" @tests/lowest.txt $(PYTEST_FLAGS)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check

@@ -146,6 +146,7 @@ def test_a_streamed_folder_gives_the_batches_of_a_resident_one(photos, monkeypat
         ("clear.png", Image.new("RGBA", (9, 9), (0, 0, 0, 0)), 255),
         ("print.jpg", Image.new("CMYK", (90, 90), (155, 155, 155, 0)), 100),
         ("palette.gif", Image.new("RGB", (3, 3), (100, 100, 100)), 100),
+        ("phone.avif", Image.new("RGB", (16, 16), (100, 100, 100)), 100),
     ],
 )
 def test_every_mode_keeps_its_colour(tmp_path, name, image, grey):
