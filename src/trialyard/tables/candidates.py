@@ -42,7 +42,8 @@ def save(folder: Path, table: PreparedTable, parameters: Any, fitted: Fitted) ->
     folder.mkdir(parents=True, exist_ok=True)
     storage.save(folder / ESTIMATORS, fitted.estimators)
     with atomic_write(folder / _OUTPUTS) as file:
-        np.savez(file, allow_pickle=False, **outputs)
+        arrays: dict[str, Any] = outputs
+        np.savez(file, **arrays)  # before NumPy 2.2, `allow_pickle` would be saved as an array
     return Candidate(folder, parameters, outputs)
 
 
