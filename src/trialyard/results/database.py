@@ -33,8 +33,10 @@ class Rows(NamedTuple):
 class Database:
     """No rowid is used twice, so each `read` returns the rows that came since the one before."""
 
-    def __init__(self, folder: Path, trial_ids: Collection[str] | None = None) -> None:
-        self._trial_ids = trial_ids
+    def __init__(
+        self, folder: Path, trial_ids: Collection[str] | None = None, curves: bool = True
+    ) -> None:
+        self._trial_ids, self._curves = trial_ids, curves
         self._path = folder / DATABASE
         self._last_rowid = dict.fromkeys(COLUMNS, 0)
 
@@ -78,7 +80,8 @@ class Database:
         if self._trial_ids is not None:
             query = f"{select} where trialJobId in (select value from json_each(?)) order by 1"
             return connection.execute(query, [json.dumps(list(self._trial_ids))]).fetchall()
-        query = f"{select} where rowid > ? order by 1 limit ?"
+        only = "and type = 'FINAL'" if table == "MetricData" and not self._curves else ""
+        query = f"{select} where rowid > ? {only} order by 1 limit ?"
         rows: list[Row] = []
         while True:
             after = rows[-1][0] if rows else self._last_rowid[table]

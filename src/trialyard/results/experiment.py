@@ -111,13 +111,16 @@ class Experiment:
         return notes
 
 
-def open_experiment(exp: str | Path | None = None) -> Experiment:
-    """`exp` is a name, an id or a folder, by default the latest experiment."""
+def open_experiment(exp: str | Path | None = None, curves: bool = True) -> Experiment:
+    """`exp` is a name, an id or a folder, by default the latest experiment.
+
+    Without `curves` it opens sooner, but only the trials' number and the best score are true.
+    """
     folder = find_folder(exp)
     if not (folder / DATABASE).exists():
         trials = read_trials_in_process(folder)
         return Experiment(folder.name, folder, with_strategy({}, folder), trials)
-    rows = Database(folder).read()
+    rows = Database(folder, curves=curves).read()
     try:
         params, id_, started, seconds = rows.profile or ()
         config = dict(json.loads(params))

@@ -55,7 +55,7 @@ def summary_of(known: Known, managers: Managers | None = None) -> Summary:
     # Whatever is in one folder, the others are listed.
     with contextlib.suppress(TrialyardError, ValueError, TypeError, LookupError, AttributeError):
         if is_experiment(folder):
-            experiment = open_experiment(folder)
+            experiment = open_experiment(folder, curves=False)
             summary.best = None if experiment.why_no_best() else experiment.best().score
             summary.trials = len(experiment.trials)
             summary.started = experiment.started or summary.started
