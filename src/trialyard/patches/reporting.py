@@ -36,7 +36,7 @@ def _checked(metric: Any) -> Any:
     return metric
 
 
-def check_metrics(trial: ModuleType) -> None:
+def check_metrics(trial: Any) -> None:
     """NNI sends any object as a metric, and the tuner dies of it. It also refuses to report before
     the parameters were fetched."""
 
