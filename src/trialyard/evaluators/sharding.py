@@ -70,7 +70,7 @@ def repeated_rows(loaders: Any) -> int:
     """How many rows of the first loader are padding."""
     sampler = _first_sampler(loaders)
     is_padded = isinstance(sampler, DistributedSampler)
-    return max(0, sampler.total_size - len(sampler.dataset)) if is_padded else 0  # type: ignore[arg-type]
+    return max(0, sampler.total_size - len(sampler.dataset)) if is_padded else 0
 
 
 def row_weight(trainer: pl.Trainer, rows: int) -> int:

@@ -18,7 +18,7 @@ from pytorch_lightning.utilities import move_data_to_device
 
 
 @contextmanager
-def results_relayed(trainer: pl.Trainer, module: pl.LightningModule) -> Iterator[None]:
+def results_relayed(trainer: Any, module: pl.LightningModule) -> Iterator[None]:
     if not hasattr(trainer.strategy.launcher, "get_extra_results"):  # it starts no copies
         yield
         return
@@ -44,7 +44,7 @@ class _Relay(pl.Callback, TrialCommandChannel):
         # As bytes, since the queue would put tensors in memory that ends with the worker.
         self.queue.put(pickle.dumps((kind, move_data_to_device(value, "cpu"))))
 
-    def setup(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
+    def setup(self, trainer: Any, module: pl.LightningModule, stage: str) -> None:
         set_default_trial_command_channel(self)
 
     def receive_parameter(self) -> Any:
@@ -53,7 +53,7 @@ class _Relay(pl.Callback, TrialCommandChannel):
     def send_metric(self, type: str, value: Any, **_: Any) -> None:
         self.send(type, value)
 
-    def teardown(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
+    def teardown(self, trainer: Any, module: pl.LightningModule, stage: str) -> None:
         if trainer.local_rank == 0:
             states = [
                 {name: getattr(owner, name) for name in getattr(owner, "kept_from_workers", ())}

@@ -116,7 +116,7 @@ def write(path: Path, job: Pickled) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
             pickle.dump(header, file)
-            for part in (job.body, *job.buffers):
+            for part in (memoryview(job.body), *job.buffers):
                 file.write(bytes(-file.tell() % ALIGNMENT))
                 file.write(part)
     except OSError as error:
