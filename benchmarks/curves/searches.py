@@ -15,7 +15,7 @@ from trialyard.search.history import Outcome
 
 
 def simulate(task, search, steps, workers):
-    """The workers take a step each in turn. Returns each finished run's step of the search, and loss."""
+    """The workers take a step each in turn. Returns when each finished run ended, and its loss."""
     running, finished, started = [], [], 0
     for step in range(1, steps + 1):
         while len(running) < workers:
@@ -58,6 +58,14 @@ class Trialyard:
         self.assessor.trial_end(str(number), status is Status.SUCCEEDED)
 
 
+def optuna_point(trial, space):
+    def suggest(name, spec):
+        draw = trial.suggest_int if is_whole(spec) else trial.suggest_float
+        return draw(name, *bounds(spec), log=is_log(spec))
+
+    return {name: suggest(name, spec) for name, spec in space.items()}
+
+
 class Optuna:
     def __init__(self, sampler, pruner, task, seed):
         import optuna
@@ -76,13 +84,8 @@ class Optuna:
         )
 
     def start(self, number):
-        trial = self.trials[number] = self.study.ask()
-        return {
-            name: (trial.suggest_int if is_whole(spec) else trial.suggest_float)(
-                name, *bounds(spec), log=is_log(spec)
-            )
-            for name, spec in self.space.items()
-        }
+        self.trials[number] = self.study.ask()
+        return optuna_point(self.trials[number], self.space)
 
     def goes_on(self, number, losses):
         self.trials[number].report(losses[-1], len(losses))

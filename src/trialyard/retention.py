@@ -4,11 +4,12 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from trialyard.core import layout
-from trialyard.core.objective import DIRECTION_VARIABLE, SCORE, Direction, Objective
+from trialyard.core.objective import Direction, Objective
 from trialyard.core.status import Status
 from trialyard.errors import TrialyardError
 from trialyard.results.experiment import open_experiment, read_trials
@@ -33,11 +34,11 @@ def trial_model_folder() -> Path | None:
     return Path(output, layout.MODEL_FOLDER)
 
 
-def drop_beaten(trial: Path, score: float | None = None) -> None:
+def drop_beaten(trial: Path, result: Mapping[str, Any] | None = None) -> None:
     """Delete the models and checkpoints that are beaten, in the experiment of the folder `trial`.
 
     Only a trial that has succeeded beats another, since a script may report a result and then fail.
-    With its `score`, `trial` itself can be beaten. Tidying never fails a trial.
+    With its `result`, `trial` itself can be beaten. Tidying never fails a trial.
     """
     if not (experiment := layout.experiment_of(trial)):
         return
@@ -45,29 +46,34 @@ def drop_beaten(trial: Path, score: float | None = None) -> None:
     markers = trial.parent.glob(f"*/{layout.CHECKPOINTS}/{layout.CHECKPOINTS_MARKER}")
     with contextlib.suppress(OSError, TrialyardError):
         folders = [*models, *(marker.parent for marker in markers)]
-        trials = {one.id: one for one in read_trials(experiment, {f.parent.name for f in folders})}
-        winners = [one for one in trials.values() if one.succeeded]
-        if score is not None and trial.name in trials:
-            trials[trial.name].status, trials[trial.name].metrics = Status.SUCCEEDED, {SCORE: score}
+        found, config = read_trials(experiment, {folder.parent.name for folder in folders})
+        trials, objectives = {one.id: one for one in found}, _objectives(config)
+        winners = [one for one in found if one.succeeded]
+        if result is not None and trial.name in trials:
+            trials[trial.name].status, trials[trial.name].metrics = Status.SUCCEEDED, dict(result)
         for folder in folders:
-            if (owner := trials.get(folder.parent.name)) and _is_beaten(owner, folder, winners):
+            owner = trials.get(folder.parent.name)
+            if owner and _is_beaten(owner, folder, winners, objectives):
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _is_beaten(trial: TrialRecord, folder: Path, winners: list[TrialRecord]) -> bool:
+def _is_beaten(
+    trial: TrialRecord, folder: Path, winners: list[TrialRecord], objectives: list[Objective]
+) -> bool:
     if trial.status is not Status.SUCCEEDED:
         # A trial that was killed runs again on resume, from its checkpoint.
         may_resume = trial.status is Status.FAILED and folder.name == layout.CHECKPOINTS
         return trial.status.has_ended and not may_resume
     rivals = [one for one in winners if one.id != trial.id]
     rivals = [one for one in rivals if (folder.parent.with_name(one.id) / folder.name).exists()]
-    return not any(trial in one.ranked([trial, *rivals])[:KEPT] for one in _objectives())
+    field = [trial, *rivals]
+    return not any(trial in (*one.ranked(field)[:KEPT], *one.front(field)) for one in objectives)
 
 
-def _objectives() -> list[Objective]:
+def _objectives(config: dict[str, Any]) -> list[Objective]:
     """Where the config states no direction, the trials at either end may be the best."""
-    told = Objective.if_stated(os.environ.get(DIRECTION_VARIABLE))
-    return [told] if told else [Objective.to(direction) for direction in Direction]
+    stated = Objective.of_config(config)
+    return [stated] if stated else [Objective.to(direction) for direction in Direction]
 
 
 @contextlib.contextmanager

@@ -57,7 +57,7 @@ class Trial:
         print(json.dumps(line, allow_nan=False, default=float), flush=True)
         if self._folder and (self._folder / CHECKPOINTS / CHECKPOINTS_MARKER).exists():
             if math.isfinite(score):
-                drop_beaten(self._folder, score)
+                drop_beaten(self._folder, result)
             else:
                 shutil.rmtree(self._folder / CHECKPOINTS, ignore_errors=True)
 

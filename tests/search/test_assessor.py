@@ -72,7 +72,36 @@ def test_no_trial_is_stopped_on_its_last_epoch(epochs):
 
 
 def test_equal_curves_are_not_stopped():
-    assert not search(lambda _: [0.1] * 10, trials=10).killed
+    assert not search(lambda _: honest(10)({"x": 0.1}), trials=10).killed
+
+
+def test_curves_that_stay_at_chance_are_stopped_though_they_lead_by_a_hair():
+    def train(point):
+        rate = 0.02 * (point["x"] < 0.05)
+        return [0.69 - 0.003 * point["x"] - rate * epoch**0.5 for epoch in range(50)]
+
+    played = search(train, trials=60, mode="minimize")
+    learners = [trial for trial in played.trials if trial.point["x"] < 0.05]
+    assert min(learners, key=lambda trial: trial.script[-1]) in played.finished
+    assert all(len(trial.curve) <= 2 for trial in played.trials[1:] if trial not in learners)
+
+
+def test_flat_curves_that_differ_are_not_taken_for_chance():
+    assert finishes_the_best(search(lambda point: [0.5 + 0.3 * point["x"]] * 20, seed=1))
+
+
+def test_a_slow_start_is_not_stopped_for_trailing_runs_that_will_overfit():
+    def train(point):  # as in boosting: the best rate is one of the lowest
+        rate = 0.02 * 50 ** point["x"]
+        return [math.exp(-rate * step) + 0.004 * rate * step for step in range(1, 51)]
+
+    places = []  # of the best finished trial, among what all would have scored
+    for seed in range(5):
+        played = search(train, mode="minimize", seed=seed)
+        finals = sorted(trial.script[-1] for trial in played.trials)
+        places.append(finals.index(min(trial.final for trial in played.finished)))
+        assert played.epochs < 0.9 * 40 * 50
+    assert statistics.median(places) == 0, places
 
 
 def test_a_trial_that_diverges_sets_no_standard_and_is_stopped():

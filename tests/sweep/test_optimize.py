@@ -159,7 +159,7 @@ LOCK = threading.Lock()
         ({"space": {"x": (0, 1)}}, r'write "uniform\(0, 1\)"'),
         ({"space": {"x": 3}}, "no distribution"),
         ({"space": {"x": {"_type": "loguniform", "_value": [0, 1]}}}, "x: .*above 0"),
-        ({"maximize": None}, 'either maximize="NAME"'),
+        ({"maximize": None}, 'with maximize="NAME"'),
         ({"trials": 0}, "trials must be"),
         ({"budget": "soon"}, "no duration"),
     ],

@@ -32,18 +32,25 @@ from trialyard.sweep.printed import Lines, Reader
     ],
 )
 def test_the_score_in_a_line(line, score):
-    assert Reader("val_acc").metrics_in(line).get("val_acc") == score
+    assert Reader(["val_acc"]).metrics_in(line).get("val_acc") == score
 
 
 def test_other_numbers_are_metrics_and_a_pattern_finds_the_rest():
     line = "Epoch: 3/9 loss=0.25, lr: 1e-3 val_acc=0.1 * Prec@1 76.5"
-    assert Reader("val_acc").metrics_in(line) == {"loss": 0.25, "lr": 0.001, "val_acc": 0.1}
-    assert Reader("val_acc", r"Prec@1 (\S+)").metrics_in(line)["val_acc"] == 76.5
+    assert Reader(["val_acc"]).metrics_in(line) == {"loss": 0.25, "lr": 0.001, "val_acc": 0.1}
+    assert Reader(["val_acc"], r"Prec@1 (\S+)").metrics_in(line)["val_acc"] == 76.5
+
+
+def test_several_wanted_metrics_by_their_names_or_a_patterns_groups():
+    line = "Val Acc 0.9 | latency ms 4 | took 12 ms"
+    assert Reader(["val_acc", "latency_ms"]).metrics_in(line) == {"val_acc": 0.9, "latency_ms": 4}
+    reader = Reader(["val_acc", "latency_ms"], r"took (?P<latency_ms>\d+)")
+    assert reader.metrics_in(line) == {"val_acc": 0.9, "latency_ms": 12}
 
 
 @given(st.floats(allow_nan=False), st.sampled_from(["x={!r}", "x: {!r}, y: 1", "{{'x': {!r}}}"]))
 def test_any_number_is_read_exactly(number, form):
-    assert Reader("x").metrics_in(form.format(number))["x"] == number
+    assert Reader(["x"]).metrics_in(form.format(number))["x"] == number
 
 
 OUTPUT = (
@@ -54,8 +61,8 @@ OUTPUT = (
 
 @given(st.sets(st.integers(1, len(OUTPUT) - 1)))
 def test_a_curve_has_each_point_once_however_the_bytes_arrive(cuts):
-    reports, lines, reader = [], Lines(), Reader("x")
-    curve = Curve("x", [], reports.append)
+    reports, lines, reader = [], Lines(), Reader(["x"])
+    curve = Curve(["x"], [], reports.append)
     places = [0, *sorted(cuts), len(OUTPUT), len(OUTPUT)]
     for piece in map(OUTPUT.__getitem__, map(slice, places, places[1:])):
         for line in lines.feed(piece):
@@ -66,7 +73,7 @@ def test_a_curve_has_each_point_once_however_the_bytes_arrive(cuts):
 
 
 def test_a_bare_number_to_nni_is_the_score_only_if_nothing_bears_its_name():
-    curve = Curve("loss", [], lambda _: None)
+    curve = Curve(["loss"], [], lambda _: None)
     curve.add_from_nni(0.9, is_final=False)
     assert curve.result["default"] == 0.9
     curve.add({"loss": 0.3}, Source.LINE)

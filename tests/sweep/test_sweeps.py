@@ -140,7 +140,8 @@ def test_a_script_that_gives_no_score_stops_the_search(lab, ending, most, shown)
         ("--maximize a -- no-such-program x=int(1,2)", "there is no program"),
         ("--maximize a -- echo --lr 0.1", "has no distribution"),
         ("--maximize a -- echo x=int(2,1)", "x=int(2,1): the bounds are reversed"),
-        ("--maximize a --minimize b -- echo x=int(1,2)", "either --maximize NAME or"),
+        ("--maximize a --minimize a -- echo x=int(1,2)", "'a' is a goal twice"),
+        ("--maximize a --require b=5 -- echo x=int(1,2)", "'b=5' is no limit"),
         ("--maximize a --pattern [ -- echo x=int(1,2)", "--pattern [: unterminated"),
     ],
 )

@@ -13,6 +13,9 @@ def export(
     ] = None,
     *,
     output: Annotated[Path, typer.Option("-o", "--output", help="The bundle's folder.")],
+    trial: Annotated[
+        str | None, typer.Option(metavar="N", help="A trial's number or id. Default: the best.")
+    ] = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Add an ONNX file.")] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Write into a folder that is not empty.")
@@ -43,12 +46,12 @@ def export(
         return f"{state}. Nothing is lost: run the command again"
 
     with interruptible(outcome):
-        if exp and os.path.exists(current_bundle(source) / NAME) and not is_again:
+        if exp and os.path.exists(current_bundle(source) / NAME) and not (is_again or trial):
             manifest = copy_bundle(source, output, onnx, force)
         else:
-            manifest = export(open_experiment(exp), output, onnx=onnx, overwrite=force)
-    trial = manifest.trial
-    model = f"trial {trial.number} of {trial.experiment}" if trial else "the model"
+            manifest = export(open_experiment(exp), output, onnx=onnx, overwrite=force, trial=trial)
+    origin = manifest.trial
+    model = f"trial {origin.number} of {origin.experiment}" if origin else "the model"
     lines = [f"Wrote {model} to {output}: {', '.join([NAME, *manifest.files])}"]
     lines += [f"  {split}: {assignments(scores)}" for split, scores in manifest.scores.items()]
     if problem := manifest.network.get("why_no_onnx"):

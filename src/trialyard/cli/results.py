@@ -23,6 +23,9 @@ def results(
     exp: ExperimentArgument = None,
     format_: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.table,
     top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the best N.")] = None,
+    front: Annotated[
+        bool, typer.Option("--front", help="Only the Pareto front of several goals.")
+    ] = False,
 ) -> None:
     """List an experiment's trials, best first."""
     from trialyard.results import formats
@@ -31,10 +34,12 @@ def results(
 
     gc.disable()  # it would search a million new objects again and again, and find no cycle
     experiment = open_experiment(exp)
-    write = {"table": formats.as_table, "csv": formats.as_csv, "json": formats.as_json}[format_]
-    text = write(experiment.listed()[:top])
+    trials = (experiment.front() if front else experiment.listed())[:top]
     if format_ is Format.table:
-        text = f"{printable(experiment.headline())}\n\n{text}"
+        table = formats.as_table(trials, formats.objective_columns(experiment, trials))
+        text = f"{printable(experiment.headline())}\n\n{table}"
+    else:
+        text = (formats.as_csv if format_ is Format.csv else formats.as_json)(trials)
     rest = memoryview(text.encode(sys.stdout.encoding, errors="backslashreplace"))
     while rest:  # an unbuffered stdout takes only what still fits on the disk, without an error
         rest = rest[sys.stdout.buffer.write(rest) :]

@@ -12,15 +12,20 @@ COMMAND_HELP = (
     "loguniform, int, logint or choice(A,B), with step= and start=. {trial_dir} and {seed} are "
     "filled in."
 )
-Name = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The score, as the command prints it.")
+Names = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="The score, as it is printed. Repeat for several goals."),
 ]
 
 
 def sweep(
     command: Annotated[list[str] | None, typer.Argument(help=COMMAND_HELP)] = None,
-    maximize: Name = None,
-    minimize: Name = None,
+    maximize: Names = None,
+    minimize: Names = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LIMIT", help="Such as 'latency_ms <= 5'. Repeatable."),
+    ] = None,
     trials: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Default: 30, unless there is a budget.")
     ] = None,
@@ -45,13 +50,13 @@ def sweep(
     from trialyard.core.duration import parse_duration
     from trialyard.sweep.command import Command
     from trialyard.sweep.command_search import sweep
-    from trialyard.sweep.search import Limits, goal_of
+    from trialyard.sweep.search import Limits, objective_of
 
     seconds = None if budget is None else parse_duration("--budget", budget)
     search = functools.partial(
         sweep,
         Command(command or []),
-        goal_of(maximize, minimize),
+        objective_of(maximize, minimize, require),
         Limits(trials, seconds, jobs or 1),
         name=name,
         seed=seed,

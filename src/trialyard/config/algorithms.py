@@ -63,6 +63,7 @@ ADVISORS = ("Hyperband", "BOHB")
 OWN = {"tuner": "trialyard.search.Tuner", "assessor": "trialyard.search.Assessor"}
 _OWN_OR_MISSPELT = [["trialyard", name] for name in ("search", "Tuner", "Assessor")]
 _OWN_SEARCHES = ("trialyard.search.", "trialyard.tune.")  # a rerun takes any tuner's space
+GOAL_ARGUMENTS = ("maximize", "minimize", "require")
 # These choose without looking at scores.
 BLIND = ("Random", "GridSearch", "Batch")
 
@@ -97,7 +98,33 @@ def check_algorithms(config: Settings, findings: Findings) -> None:
     if "assessor" in config and builtin_name(config.get("tuner", {})) in ADVISORS:
         findings.warn("assessor", "is ignored, since this tuner stops trials itself")
         del config["assessor"]
+    _settle_goals(config, findings)
     _settle_direction(config, classes, findings)
+
+
+def _settle_goals(config: Settings, findings: Findings) -> None:
+    """Our tuner's named goals and limits are the assessor's too, and set the direction."""
+    tuner, assessor = config.get("tuner", {}), config.get("assessor")
+    arguments = tuner.get("classArgs", {})
+    if tuner.get("className") != OWN["tuner"] or not any(map(arguments.get, GOAL_ARGUMENTS)):
+        return
+    from trialyard.search.arguments import problems_alone  # slow to import
+
+    given = {name: arguments.get(name) for name in ("optimize_mode", *GOAL_ARGUMENTS)}
+    if any(problems_alone(given)) or given["optimize_mode"] not in (None, *DIRECTIONS):
+        return  # the tuner's own check names them
+    objective = Objective.of_arguments(given)
+    assert objective
+    if given["optimize_mode"] not in (None, objective.direction):
+        findings.error("tuner.classArgs.optimize_mode", f"contradicts `{objective}`; remove it")
+    arguments["optimize_mode"] = objective.direction.value
+    if assessor and assessor.get("className") == OWN["assessor"]:
+        assessor["classArgs"] |= {name: arguments.get(name) for name in GOAL_ARGUMENTS}
+    elif assessor and not objective.is_plain:
+        findings.error(
+            "assessor",
+            f"sees only the score, and would stop the best trials; use {OWN['assessor']}",
+        )
 
 
 def check_space(space: Any, tuner: Settings, findings: Findings) -> None:

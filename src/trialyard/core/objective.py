@@ -5,15 +5,18 @@ A report is a number, or a dictionary of metrics whose `default` is the score.
 
 import enum
 import math
+import operator
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from trialyard.core.requirement import Requirement
 from trialyard.core.status import Status
 
 SCORE = "default"
 DIRECTION_VARIABLE = "TRIALYARD_OPTIMIZE_MODE"  # tells trials and the dispatcher; empty if unstated
+SCORE_VARIABLE = "TRIALYARD_SCORE"  # tells trials the first goal's metric, where goals are named
 
 # A stopped trial's score is that of a half-trained model, so it never beats a finished one.
 _TIERS = {Status.SUCCEEDED: 0, Status.EARLY_STOPPED: 1, Status.DIVERGED: 3, Status.FAILED: 4}
@@ -36,6 +39,11 @@ def score_of(report: Any, metric: str = SCORE) -> float | None:
 def is_diverged(report: Any) -> bool:
     score = score_of(report)
     return score is not None and not abs(score) <= sys.float_info.max
+
+
+def listed(given: Any) -> list[Any]:
+    """An argument that takes one value or several."""
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 class Goal(NamedTuple):
@@ -65,9 +73,13 @@ Ranked = TypeVar("Ranked", bound=Rankable)
 
 @dataclass(frozen=True)
 class Objective:
-    """The first goal is the score's. Each further one settles the ties of those before it."""
+    """The first goal is the score's. In a ranking, each further one settles the ties before it.
+
+    The best trial thus lies on the Pareto front of all goals. It meets every requirement.
+    """
 
     goals: tuple[Goal, ...]
+    requirements: tuple[Requirement, ...] = ()
 
     @classmethod
     def to(cls, direction: str) -> "Objective":
@@ -80,17 +92,59 @@ class Objective:
         return cls.to(mode) if mode in DIRECTIONS else None
 
     @classmethod
+    def of_arguments(cls, arguments: Mapping[str, Any]) -> "Objective | None":
+        """From an `optimize_mode`, or the metrics to `maximize` and `minimize`, and `require`.
+
+        With both kinds of metric, the first is of the kind that `optimize_mode` names.
+        """
+        stated = cls.if_stated(arguments.get("optimize_mode"))
+        requirements = tuple(map(Requirement.parse, listed(arguments.get("require"))))
+        first = (stated or ASSUMED).direction
+        directions = sorted(Direction, key=lambda direction: direction is not first)
+        goals = tuple(Goal(one, name) for one in directions for name in listed(arguments.get(one)))
+        if goals or requirements:
+            return cls(goals or (Goal(first),), requirements)
+        return stated
+
+    @classmethod
     def of_config(cls, config: Mapping[str, Any]) -> "Objective | None":
         """What a stored experiment config states, if anything."""
         for role in ("tuner", "advisor", "assessor"):
             arguments = (config.get(role) or {}).get("classArgs") or {}
-            if stated := cls.if_stated(arguments.get("optimize_mode")):
+            is_ours = str((config.get(role) or {}).get("className")).startswith("trialyard.")
+            mode = {"optimize_mode": arguments.get("optimize_mode")}
+            if stated := cls.of_arguments(arguments if is_ours else mode):
                 return stated
         is_tpe = str((config.get("tuner") or {}).get("name")).lower() == "tpe"
         return cls.to(Direction.MINIMIZE) if is_tpe else None  # its default, which is not stored
 
     def then_by(self, metric: str, direction: Direction) -> "Objective":
-        return Objective((*self.goals, Goal(direction, metric)))
+        return Objective((*self.goals, Goal(direction, metric)), self.requirements)
+
+    def __str__(self) -> str:
+        if self.metrics == [SCORE] and self.is_plain:
+            return f"{self.better} scores are better"
+        goals = ", ".join(f"{goal.direction} {goal.metric}" for goal in self.goals)
+        limits = " and ".join(map(str, self.requirements))
+        return f"{goals}, with {limits}" if limits else goals
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What `of_arguments` reads."""
+        given: dict[str, Any] = {"optimize_mode": self.direction.value}
+        for goal in self.goals if [one.metric for one in self.goals] != [SCORE] else ():
+            given.setdefault(goal.direction.value, []).append(goal.metric)
+        return given | ({"require": list(map(str, self.requirements))} if self.requirements else {})
+
+    @property
+    def metrics(self) -> list[str]:
+        """All that a result must hold, the score's first."""
+        names = [goal.metric for goal in self.goals] + [one.metric for one in self.requirements]
+        return list(dict.fromkeys(names))
+
+    @property
+    def is_plain(self) -> bool:
+        return len(self.goals) == 1 and not self.requirements
 
     @property
     def direction(self) -> Direction:
@@ -118,10 +172,30 @@ class Objective:
         utilities = (goal.utility(report) for goal in self.goals)
         return tuple(math.inf if utility is None else -utility for utility in utilities)
 
+    def violation(self, report: Any) -> float:
+        """0 if the report meets every requirement, and infinite if it lacks one's metric."""
+        return sum(one.violation(score_of(report, one.metric)) for one in self.requirements)
+
+    def admits(self, trial: Rankable) -> bool:
+        """Whether the trial could be the best."""
+        is_scored = trial.status is Status.SUCCEEDED and self.losses(trial.metrics)[0] < math.inf
+        return is_scored and not self.violation(trial.metrics)
+
+    def front(self, trials: Iterable[Ranked]) -> list[Ranked]:
+        """Those that no other beats by one goal and matches by the rest. The best comes first."""
+        kept: list[tuple[Ranked, tuple[float, ...]]] = []
+        for trial in self.ranked(filter(self.admits, trials)):
+            losses = self.losses(trial.metrics)
+            is_covered = any(all(map(operator.le, other, losses)) for _, other in kept)
+            if not is_covered and (max(losses) < math.inf or not kept):
+                kept.append((trial, losses))
+        return [trial for trial, _ in kept]
+
     def standing(self, trial: Rankable) -> tuple[float, ...]:
         """Sorts the best trial first. Trials that tie have the same."""
         losses, tier = self.losses(trial.metrics), _TIERS.get(trial.status, _TIER_OF_THE_REST)
-        return max(tier, _TIER_OF_THE_REST) if losses[0] == math.inf else tier, *losses
+        violation = self.violation(trial.metrics) if self.requirements else 0
+        return max(tier, _TIER_OF_THE_REST) if losses[0] == math.inf else tier, violation, *losses
 
     def ranked(self, trials: Iterable[Ranked]) -> list[Ranked]:
         """Finished trials, then those stopped early, then the rest. The earlier wins a tie."""

@@ -18,7 +18,7 @@ from nni.runtime.tuner_command_channel import CommandType
 from trialyard.core.objective import DIRECTION_VARIABLE, Objective, is_diverged, score_of
 from trialyard.core.space import as_in_space, contains, point_key
 from trialyard.core.status import Status
-from trialyard.search.history import MultiFidelityTuner, Outcome
+from trialyard.search.history import MultiFidelityTuner, Outcome, ResultObserver
 
 _logger = logging.getLogger("nni.dispatcher")
 
@@ -201,6 +201,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         if curve and self.assessor is not None:
             # A diverged curve is no yardstick for the others.
             is_sound = not any(map(is_diverged, [final, *curve.values()]))
+            if isinstance(self.assessor, ResultObserver):
+                self.assessor.observe_result(trial_id, final)
             self.assessor.trial_end(trial_id, status is Status.SUCCEEDED and is_sound)
 
     def handle_import_data(self, data: list[Any]) -> None:

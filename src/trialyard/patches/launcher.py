@@ -22,7 +22,7 @@ import requests
 
 from trialyard.config.retries import settle_retries
 from trialyard.core.layout import DATABASE, LATEST
-from trialyard.core.objective import DIRECTION_VARIABLE, Objective
+from trialyard.core.objective import ASSUMED, DIRECTION_VARIABLE, SCORE, SCORE_VARIABLE, Objective
 from trialyard.core.space import has_one_point
 from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
@@ -64,6 +64,7 @@ def _tuner_variables(config: dict[str, Any]) -> dict[str, str]:
     return {
         "TRIALYARD_CUSTOM_TUNER": "1" if is_users else "",
         DIRECTION_VARIABLE: objective.direction if objective else "",
+        SCORE_VARIABLE: objective.metrics[0] if objective and objective.metrics[0] != SCORE else "",
     }
 
 
@@ -78,6 +79,9 @@ def _for_manager(args: Any, config: dict[str, Any], is_owner: bool) -> dict[str,
         "outsideSignals": OUTSIDE_SIGNALS,
         "ioErrors": IO_ERRORS,
         "needsParameters": not has_one_point(config.get("searchSpace")),
+        "requirements": [
+            one._asdict() for one in (Objective.of_config(config) or ASSUMED).requirements
+        ],
         "addedTrial": ADDED_TRIAL,
         "past": past_of(folder, config) if args.action == "resume" else None,
     }

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from trialyard.core.objective import score_of
+from trialyard.core.objective import SCORE, SCORE_VARIABLE, score_of
 from trialyard.patches.tools import Function, replace, wrap
 
 
@@ -24,8 +24,14 @@ def _plain(value: Any) -> Any:
     return listed if isinstance(number, list) else number
 
 
-def _checked(metric: Any) -> Any:
+def _checked(metric: Any, is_final: bool) -> Any:
     metric = _plain(metric)
+    if (name := os.environ.get(SCORE_VARIABLE)) and (score := score_of(metric, name)) is not None:
+        metric = {**metric, SCORE: score}
+    elif name and is_final:
+        raise TypeError(
+            f"the result must be a dict with the tuner's goal {name!r}; got {metric!r:.200}"
+        )
     # A custom tuner may read a structure of its own, such as several objectives.
     is_custom = os.environ.get("TRIALYARD_CUSTOM_TUNER") and isinstance(metric, dict | list | tuple)
     if score_of(metric) is None and not is_custom:
@@ -47,12 +53,12 @@ def check_metrics(trial: Any) -> None:
             trial.get_next_parameter()
             return trial._params[key]
 
-    def report(original: Function, metric: Any) -> None:
+    def report(original: Function, metric: Any, is_final: bool = False) -> None:
         if trial.trial_env_vars.NNI_PLATFORM is None:
             return original(_plain(metric))  # a plain run has no tuner to protect
         if trial._params is None:
             trial._params = Unfetched(parameter_id=None)  # the manager knows who reports
-        return original(_checked(metric))
+        return original(_checked(metric, is_final))
 
     @wrap(trial)
     def report_intermediate_result(original: Function, metric: Any) -> None:
@@ -60,7 +66,7 @@ def check_metrics(trial: Any) -> None:
 
     @wrap(trial)
     def report_final_result(original: Function, metric: Any) -> None:
-        report(original, metric)
+        report(original, metric, is_final=True)
 
 
 def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:

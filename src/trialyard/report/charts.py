@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from trialyard.core.distributions import Numeric
 from trialyard.core.objective import Direction
 from trialyard.core.space import distributions_of
-from trialyard.report.axes import Axis, axis_of, spans_magnitudes
+from trialyard.report.axes import Axis, axis_of, is_measurable, spans_magnitudes
 from trialyard.report.importance import Importance
 from trialyard.results.experiment import Experiment
 from trialyard.results.formats import spread
@@ -60,10 +60,10 @@ def progress_chart(experiment: Experiment, clock: dict[str, float]) -> dict[str,
     best, objective = None, experiment.objective
     for trial in sorted(scored, key=lambda trial: clock[trial.id] if is_timed else 0):
         x = round(clock[trial.id] / size, 4) if is_timed else trial.number
-        points["finished" if trial.succeeded else "unfinished"].append(
+        points["finished" if objective.admits(trial) else "unfinished"].append(
             (x, trial.score, trial.number)
         )
-        if trial.succeeded:
+        if objective.admits(trial):
             standing = objective.standing(trial)
             if not best or standing < best:
                 best = standing
@@ -80,14 +80,40 @@ def progress_chart(experiment: Experiment, clock: dict[str, float]) -> dict[str,
     }
 
 
-def curves_chart(ranked: list[TrialRecord], is_log: bool) -> dict[str, Any] | None:
+def front_chart(experiment: Experiment) -> dict[str, Any] | None:
+    """The score against the next metric that the objective names."""
+    objective = experiment.objective
+    if len(objective.metrics) < 2:
+        return None
+    score, other = objective.metrics[:2]
+    front = {trial.id for trial in experiment.front()}
+    points: dict[str, list[Any]] = {"front": [], "finished": [], "beyond": []}
+    for trial in experiment.trials:
+        if trial.succeeded and is_measurable(x := trial.metrics.get(other)):
+            kind = "finished" if objective.admits(trial) else "beyond"
+            points["front" if trial.id in front else kind].append((x, trial.score, trial.number))
+    if not (every := [x for some in points.values() for x, *_ in some]):
+        return None
+    limits = [limit.bound for limit in objective.requirements if limit.metric == other]
+    return {kind: thinned(sorted(some), MOST_DOTS) for kind, some in points.items()} | {
+        "x": other,
+        "y": score,
+        "log": spans_magnitudes(every + limits),
+        "limits": limits,
+        "isLine": len(objective.goals) == 2,
+    }
+
+
+def curves_chart(
+    ranked: list[TrialRecord], best: TrialRecord | None, is_log: bool
+) -> dict[str, Any] | None:
     having = [trial for trial in ranked if any(map(math.isfinite, trial.curve))]
     if not having:
         return None
     lines: dict[str, list[Any]] = {"finished": [], "unfinished": [], "best": []}
     scores = []
     for trial in thinned(having, MOST_LINES):
-        kind = "unfinished" if not trial.succeeded else "best" if trial is ranked[0] else "finished"
+        kind = "unfinished" if not trial.succeeded else "best" if trial is best else "finished"
         points = thinned(list(enumerate(trial.curve, 1)), MOST_POINTS_IN_A_LINE)
         lines[kind].append([(step, score, trial.number) for step, score in points])
         scores += [score for _, score in points if math.isfinite(score)]
@@ -125,7 +151,6 @@ def parallel_chart(
         "axes": [{"name": axis.name, "ticks": axis.ticks} for axis in shown],
         "lines": [[round(axis.positions[row], 4) for axis in shown] for row in rows],
         "numbers": [trials[row].number for row in rows],
-        "hasBest": trials[0].succeeded,
         "shown": len(rows),
         "of": len(trials),
     }

@@ -18,7 +18,7 @@ from trialyard.report import charts, model, ranges, repeat
 from trialyard.report.importance import importance_of
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import by_cause
-from trialyard.results.formats import spread, strict
+from trialyard.results.formats import objective_columns, spread, strict
 from trialyard.results.provenance import read_starts
 from trialyard.results.records import TrialRecord, dotted_names, flattened, leaves
 from trialyard.text import brief, counted, duration, literal, printable
@@ -74,10 +74,12 @@ def _content(experiment: Experiment) -> dict[str, Any]:
     is_log = charts.needs_log_scale(experiment)
     data = {
         "progress": charts.progress_chart(experiment, clock),
-        "curves": charts.curves_chart(ranked, is_log),
+        "front": charts.front_chart(experiment),
+        "curves": charts.curves_chart(ranked, best, is_log),
         "parallel": charts.parallel_chart(judged, axes, importance, is_log),
+        "hasBest": best is not None,
         "residuals": errors.get("residuals"),
-        "table": _table(experiment.listed()),
+        "table": _table(experiment),
     }
     return {
         "experiment": experiment,
@@ -111,13 +113,15 @@ def _best(experiment: Experiment, best: TrialRecord, starts: list[Any]) -> dict[
     }
 
 
-def _table(ranked: list[TrialRecord]) -> dict[str, Any]:
+def _table(experiment: Experiment) -> dict[str, Any]:
+    ranked = experiment.listed()
     columns: list[tuple[str, list[Any]]] = [
         ("Rank", list(range(1, len(ranked) + 1))),
         ("Trial", [trial.number for trial in ranked]),
         ("Id", [trial.id for trial in ranked]),
         ("Status", [trial.status.word for trial in ranked]),
         ("Score", [trial.score for trial in ranked]),
+        *objective_columns(experiment, ranked).items(),
         ("Seconds", [trial.seconds and round(trial.seconds, 1) for trial in ranked]),
     ]
     for name, values in spread([trial.parameters for trial in ranked]).items():

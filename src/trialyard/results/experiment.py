@@ -18,7 +18,7 @@ from trialyard.results.history import History, imported_records, record_of
 from trialyard.results.locate import find_folder
 from trialyard.results.nas import read_trials_in_process, with_strategy
 from trialyard.results.records import TrialRecord
-from trialyard.text import counted, printable
+from trialyard.text import assignments, counted, printable
 
 WRAP_UP_SECONDS = 5  # a search that ends at a deadline has spent a little less, by its own clock
 
@@ -69,14 +69,30 @@ class Experiment:
         """The ranked trials, and after them the imported results."""
         return self.ranked() + sorted(self.imported, key=self.objective.standing)
 
+    def front(self) -> list[TrialRecord]:
+        return self.objective.front(self.trials)
+
+    def trial(self, number_or_id: str) -> TrialRecord:
+        for trial in self.trials:
+            if number_or_id in (str(trial.number), trial.id):
+                return trial
+        raise InputError(f"{self.id} has no trial {number_or_id!r}; trialyard results lists them")
+
     def best(self) -> TrialRecord:
         if problem := self.why_no_best():
             raise TrialyardError(problem)
         return self.ranked()[0]
 
     def why_no_best(self) -> str | None:
-        if any(trial.succeeded for trial in self.trials):
+        if any(map(self.objective.admits, self.trials)):
             return None
+        if any(trial.succeeded for trial in self.trials):
+            nearest, limits = self.ranked()[0], self.objective.requirements
+            values = {one.metric: nearest.metrics.get(one.metric) for one in limits}
+            return printable(
+                f"no trial of {self.id} meets {' and '.join(map(str, limits))}. "
+                f"The nearest is trial {nearest.number}, with {assignments(values)}"
+            )
         if not self.trials:
             return f"experiment {printable(self.id)} has run no trial"
         problem = f"no trial of {self.id} has succeeded with a score: {self.tally()}."
@@ -93,7 +109,7 @@ class Experiment:
 
     def headline(self) -> str:
         title = self.id if self.name == self.id else f"{self.name} ({self.id})"
-        return f"{title}: {self.tally() or 'no trials'}; {self.objective.better} scores are better"
+        return f"{title}: {self.tally() or 'no trials'}; {self.objective}"
 
     def notes(self) -> list[str]:
         """What a reader of the ranking should know."""
@@ -144,8 +160,9 @@ def open_experiment(exp: str | Path | None = None, curves: bool = True) -> Exper
     )
 
 
-def read_trials(folder: Path, ids: Collection[str]) -> list[TrialRecord]:
-    """A few trials of a running search, in a time that does not grow with its length."""
-    history = History()
-    history.add(Database(folder, ids).read())
-    return [record_of(job, job, folder / TRIALS, is_live=True) for job in history.jobs.values()]
+def read_trials(folder: Path, ids: Collection[str]) -> tuple[list[TrialRecord], dict[str, Any]]:
+    """A few trials of a running search and its config, in a time that does not grow with it."""
+    history, rows = History(), Database(folder, ids).read()
+    history.add(rows)
+    trials = [record_of(job, job, folder / TRIALS, is_live=True) for job in history.jobs.values()]
+    return trials, json.loads(rows.profile[0]) if rows.profile else {}

@@ -5,11 +5,12 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rich.cells import cell_len
 
+from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, dotted_names, leaves
 from trialyard.text import brief, duration, literal, printable, spreadsheet_text
 
@@ -33,6 +34,21 @@ def columns_of(trials: list[TrialRecord], keep_types: Callable[[list[Any]], Any]
                     name = f"{kind}.{name}"
                 columns[name] = keep_types(values) if kind == "parameters" else values
     return columns | {name: [getattr(trial, name) for trial in trials] for name in last}
+
+
+def objective_columns(experiment: Experiment, trials: list[TrialRecord]) -> dict[str, list[Any]]:
+    """With several goals or a limit: their other metrics, and where each trial stands."""
+    if (objective := experiment.objective).is_plain:
+        return {}
+    front = {trial.id for trial in experiment.front()} if len(objective.goals) > 1 else ()
+
+    def standing(trial: TrialRecord) -> str | None:
+        if trial.succeeded and not objective.admits(trial):
+            return "breaks a limit"
+        return "on the front" if trial.id in front else None
+
+    columns = {name: [t.metrics.get(name) for t in trials] for name in objective.metrics[1:]}
+    return columns | {"standing": list(map(standing, trials))}
 
 
 def spread(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -83,13 +99,14 @@ def as_csv(trials: list[TrialRecord]) -> str:
     return text.getvalue()
 
 
-def as_table(trials: list[TrialRecord]) -> str:
+def as_table(trials: list[TrialRecord], added: Mapping[str, list[Any]] | None = None) -> str:
     """Padded by hand, since rich takes seconds over thousands of rows."""
     columns = [
         ["trial", *(str(trial.number) for trial in trials)],
         ["id", *(short(trial.id) for trial in trials)],
         ["status", *(trial.status.word for trial in trials)],
         ["score", *(short(trial.score) for trial in trials)],
+        *([short(name), *map(short, values)] for name, values in (added or {}).items()),
         ["time", *("-" if t.seconds is None else duration(t.seconds) for t in trials)],
     ]
     for name, values in spread([trial.parameters for trial in trials]).items():

@@ -18,11 +18,13 @@ from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.status import Status
 from trialyard.results.database import Database
 from trialyard.results.experiment import Experiment
+from trialyard.results.formats import as_table, objective_columns
 from trialyard.results.history import History, record_of
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.text import assignments, brief, counted, duration, printable
 
 QUIET_SECONDS = 60  # the longest that a log goes without a line
+SHOWN_FRONT = 10
 COLOURS = {Status.SUCCEEDED: "", Status.FAILED: "red", Status.DIVERGED: "yellow"}
 
 
@@ -58,7 +60,7 @@ class Progress:
             elif job and id_ not in self._seen:
                 self._seen.add(id_)
                 self.ended.append(trial := record_of(job, job, self._folder / TRIALS, is_live=True))
-                if trial.succeeded:
+                if objective.admits(trial):
                     self.best = objective.ranked([trial, self.best or trial])[0]
         return self.ended[known:]
 
@@ -175,6 +177,10 @@ def closing_lines(experiment: Experiment, details: Sequence[str] = ()) -> list[s
         lines.append(f"  {assignments(flattened(best.parameters))}")
         if (best.folder / MODEL_FOLDER).is_dir():
             commands.append(f"export {experiment.id} -o model")
+    if len(experiment.objective.goals) > 1 and (front := experiment.front()):
+        table = as_table(front[:SHOWN_FRONT], objective_columns(experiment, front[:SHOWN_FRONT]))
+        lines += ["", f"The Pareto front has {counted(len(front), 'trial')}:", *table.splitlines()]
+        commands.insert(1, f"results {experiment.id} --front")
     if experiment.trials:
         lines += [*details, "", "Next:", *(f"  trialyard {command}" for command in commands)]
     return [printable(line) for line in lines]

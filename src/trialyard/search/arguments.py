@@ -1,16 +1,18 @@
 """Checks the tuner's and the assessor's arguments, alone and against a search space."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from trialyard.core.distributions import is_nested
-from trialyard.core.objective import DIRECTIONS, Objective
+from trialyard.core.objective import DIRECTIONS, Objective, listed
+from trialyard.core.requirement import Requirement
 from trialyard.errors import InputError, suggest
 from trialyard.search.constraints import EXAMPLE, Rule, read_rule
 from trialyard.search.encoding import Point, UnitCube
 
+Names = str | Sequence[str] | None  # of metrics, or limits on them
 Problem = tuple[str, str]  # the argument, and what is wrong with it
 
 
@@ -30,15 +32,34 @@ def problems_alone(arguments: dict[str, Any]) -> Iterator[Problem]:
             yield name, f"must be a list of rules, as in [{EXAMPLE}], not {value!r:.60}"
         elif name == "warm_start" and not (isinstance(value, str) or hasattr(value, "__fspath__")):
             yield name, f"must be an experiment's id or folder, in quotes, not {value!r:.60}"
+        elif name in DIRECTIONS and not all(
+            isinstance(x, str) and x.strip() for x in listed(value)
+        ):
+            yield name, f"must be a metric's name, or a list of them, not {value!r:.60}"
+        elif name in DIRECTIONS and (twice := _named_twice(listed(value), arguments)):
+            yield name, f"{twice!r} is a goal twice"
+        elif name == "require":
+            for text in listed(value):
+                try:
+                    Requirement.parse(text)
+                except InputError as error:
+                    yield name, str(error)
+
+
+def _named_twice(names: list[str], arguments: dict[str, Any]) -> str | None:
+    every = [name for direction in DIRECTIONS for name in listed(arguments.get(direction))]
+    return next((name for name in names if every.count(name) > 1), None)
 
 
 def checked_objective(optimize_mode: Any, **arguments: Any) -> Objective:
     """Raises InputError if any argument is wrong."""
-    if (objective := Objective.if_stated(optimize_mode)) is None:
+    if Objective.if_stated(optimize_mode) is None:
         hint = suggest(optimize_mode, DIRECTIONS)
         raise InputError(f"optimize_mode: unknown {optimize_mode!r:.60}; {hint}")
     for name, problem in problems_alone(arguments):
         raise InputError(f"{name}: {problem}")
+    objective = Objective.of_arguments({"optimize_mode": optimize_mode, **arguments})
+    assert objective
     return objective
 
 

@@ -1,69 +1,134 @@
 """The assessor, as NNI sees it."""
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from nni.assessor import Assessor as NniAssessor
 from nni.assessor import AssessResult
 
 from trialyard.core.status import Status
-from trialyard.search.arguments import checked_objective
+from trialyard.search.arguments import Names, checked_objective
 from trialyard.search.history import Outcome
-from trialyard.search.rungs import Curve, reliability_of, rungs
+from trialyard.search.rungs import (
+    Curve,
+    chance_level,
+    projection,
+    projection_margin,
+    ranks_low,
+    rungs,
+)
 
-PROMOTED = 1 / 3  # of the trials that reach a rung that is fully reliable
-MOST_PROMOTED = 0.9  # a rung that would promote more stops nothing
+
+@dataclass(eq=False)
+class _Trial:
+    curves: list[list[float]]  # for each goal, signed so that higher is better
+    reports: Sequence[Any] = ()  # kept while it runs
+    final: Any = None
+    is_stopped: bool = False
+    utilities: list[float] = field(default_factory=list)  # of its result
 
 
 class Assessor(NniAssessor):
-    """Asynchronous successive halving, at those rungs whose ranking has proved to last.
+    """Stops a trial whose curve cannot reach the best result, or that ranks low at a reliable rung.
 
-    It stops nothing before one trial has finished, no trial that leads, and none at its end.
+    It stops nothing before one trial has finished, no trial that leads the best one, and none at
+    its end. The other arguments are the tuner's, and a config hands them on by itself.
     """
 
-    def __init__(self, optimize_mode: str = "maximize") -> None:
+    def __init__(
+        self,
+        optimize_mode: str = "maximize",
+        maximize: Names = None,
+        minimize: Names = None,
+        require: Names = None,
+    ) -> None:
         super().__init__()
-        self.optimize_mode = optimize_mode
-        self._objective = checked_objective(optimize_mode)
-        self._curves: dict[str, list[float]] = {}  # signed, so that higher is better
-        self._finished: list[Curve] = []
-        self._rungs: list[int] = []
-        self._stopped: set[str] = set()
-        self._reports: dict[str, list[Any]] = {}  # of running trials
+        self._objective = checked_objective(
+            optimize_mode, maximize=maximize, minimize=minimize, require=require
+        )
+        self.optimize_mode = self._objective.direction.value
+        self._trials: dict[str, _Trial] = {}
+        self._finished: list[_Trial] = []
+        self._best: list[_Trial] = []  # the Pareto front; with one goal, the best trial
+        self._lengths: set[int] = set()  # of the finished trials
         self._last_outcome: Outcome | None = None
 
     def assess_trial(self, trial_job_id: str, trial_history: list[Any]) -> AssessResult:
-        known = self._reports.get(trial_job_id, [])
-        if trial_history[: len(known)] != known:  # the trial has started over
-            self._curves.pop(trial_job_id, None)
-        self._reports[trial_job_id] = list(trial_history)
-        curve = self._curves.setdefault(trial_job_id, [])
-        for metric in trial_history[len(curve) :]:
-            score = self._objective.utility(metric)
-            curve.append(-math.inf if score is None else score)
-        if len(curve) in self._rungs and self._trails(curve):
-            self._stopped.add(trial_job_id)
-        return AssessResult.Bad if trial_job_id in self._stopped else AssessResult.Good
+        goals = self._objective.goals
+        trial = self._trials.setdefault(trial_job_id, _Trial([[] for _ in goals]))
+        trial.reports = trial_history
+        for goal, curve in zip(goals, trial.curves, strict=True):
+            utilities = map(goal.utility, trial_history[len(curve) :])
+            curve += (math.nan if utility is None else utility for utility in utilities)
+        epoch = len(trial.curves[0])
+        if self._best and epoch in rungs(max(self._lengths)):
+            trial.is_stopped |= self._will_lose(trial, epoch)
+        return AssessResult.Bad if trial.is_stopped else AssessResult.Good
 
-    def _trails(self, curve: Curve) -> bool:
-        epoch, curves = len(curve), list(self._curves.values())
-        rivals = [other[epoch - 1] for other in curves if len(other) >= epoch]
-        ahead = sum(score > curve[-1] for score in rivals)
-        if not ahead:
+    def _will_lose(self, trial: _Trial, epoch: int) -> bool:
+        """A metric that a report lacks is NaN, with which no trial is behind another."""
+        length = max(self._lengths)
+        is_plain = self._objective.is_plain
+        chance = chance_level(self._best[0].curves[0], self._score_curves()) if is_plain else None
+        if chance is not None and projection(trial.curves[0], epoch, length) < chance:
+            return True
+        if not (leaders := [best for best in self._best if _leads(best, trial, epoch)]):
             return False
-        share = 1 - (1 - PROMOTED) * reliability_of(epoch, curves, self._finished)
-        return share < MOST_PROMOTED and ahead >= math.floor(share * len(rivals) + 1e-9)
+        reach = [
+            projection(curve, epoch, length)
+            + projection_margin(epoch, [one.curves[goal] for one in self._finished])
+            for goal, curve in enumerate(trial.curves)
+        ]
+        if any(all(map(float.__ge__, best.utilities, reach)) for best in leaders):
+            return True
+        # A rank by the score says nothing of the front, or of the trials within the limits. And
+        # where the length is searched too, a lead at any epoch may only mean a shorter schedule.
+        return (
+            is_plain
+            and len(self._lengths) == 1
+            and ranks_low(trial.curves[0], self._score_curves())
+        )
+
+    def _score_curves(self) -> Iterator[Curve]:
+        return (trial.curves[0] for trial in self._trials.values())
+
+    def observe_result(self, trial_job_id: str, final: Any) -> None:
+        """Before `trial_end`. A result may hold metrics, such as a latency, that a curve lacks."""
+        if trial := self._trials.get(trial_job_id):
+            trial.final = final
 
     def trial_end(self, trial_job_id: str, success: bool) -> None:
-        curve = self._curves.get(trial_job_id, [])
-        if success and curve and math.isfinite(curve[-1]):
-            self._finished.append(curve)
-            self._rungs = rungs(max(map(len, self._finished)))
-        status = Status.EARLY_STOPPED if trial_job_id in self._stopped else Status.FAILED
-        reports = self._reports.pop(trial_job_id, [])
-        self._last_outcome = Outcome(Status.SUCCEEDED if success else status, reports)
+        trial = self._trials.get(trial_job_id) or _Trial([[]])
+        if success and trial.reports and math.isfinite(trial.curves[0][-1]):
+            self._add_finished(trial)
+        status = Status.EARLY_STOPPED if trial.is_stopped else Status.FAILED
+        self._last_outcome = Outcome(Status.SUCCEEDED if success else status, trial.reports)
+        trial.reports = ()
+
+    def _add_finished(self, trial: _Trial) -> None:
+        self._finished.append(trial)
+        self._lengths.add(len(trial.curves[0]))
+        # By its curve's end: a final result may be another number, such as the best epoch's.
+        trial.utilities = [curve[-1] for curve in trial.curves]
+        result = trial.reports[-1] if trial.final is None else trial.final
+        if self._objective.violation(result) or any(_covers(best, trial) for best in self._best):
+            return
+        self._best = [*(best for best in self._best if not _covers(trial, best)), trial]
 
     def pop_last_outcome(self) -> Outcome | None:
         """How the latest trial ended, for a tuner whose dispatcher does not say."""
         outcome, self._last_outcome = self._last_outcome, None
         return outcome
+
+
+def _covers(one: _Trial, other: _Trial) -> bool:
+    return all(ours >= theirs for ours, theirs in zip(one.utilities, other.utilities, strict=True))
+
+
+def _leads(best: _Trial, trial: _Trial, epoch: int) -> bool:
+    """Whether it was better by some goal at that epoch, and worse by none."""
+    place = min(epoch, len(best.curves[0])) - 1
+    pairs = [(a[place], b[epoch - 1]) for a, b in zip(best.curves, trial.curves, strict=True)]
+    return all(ours >= theirs for ours, theirs in pairs) and any(a > b for a, b in pairs)

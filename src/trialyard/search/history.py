@@ -27,12 +27,20 @@ class MultiFidelityTuner(Protocol):
     def may_stop_early(self, key: Hashable) -> bool: ...
 
 
+@runtime_checkable
+class ResultObserver(Protocol):
+    """An assessor that wants each final result, which NNI's own interface does not pass on."""
+
+    def observe_result(self, trial_job_id: str, final: Any) -> None: ...
+
+
 @dataclass(eq=False)
 class Trial:
     point: Any
     status: Status = Status.RUNNING  # or SUCCEEDED, EARLY_STOPPED or FAILED
     curve: list[float] = field(default_factory=list)
     final: float = -math.inf
+    report: Any = None  # the final one, or else the last
     has_exited: bool = False  # which is some time after its final result
     # These three are known only of a trial that this very tuner issued.
     issued_at: float | None = None
@@ -63,6 +71,7 @@ class History:
         trial, utility = self._trial(key, point), self._objective.utility
         if trial.status is Status.RUNNING and (score := utility(outcome.final)) is not None:
             trial.status, trial.final = Status.SUCCEEDED, score
+            trial.report = outcome.final
         if outcome.status is Status.RUNNING or trial.has_exited:
             return
         trial.has_exited = True
@@ -71,6 +80,7 @@ class History:
             trial.seconds = monotonic() - trial.issued_at
         if trial.status is Status.RUNNING:
             has_failed = outcome.status in (Status.FAILED, Status.DIVERGED)
+            trial.report = outcome.curve[-1] if outcome.curve and not has_failed else None
             trial.status = Status.FAILED if has_failed else Status.EARLY_STOPPED
 
     def add_result(self, point: Any, metric: Any) -> None:

@@ -8,9 +8,8 @@ import numpy as np
 from trialyard.core.status import Status
 from trialyard.search.history import Trial
 from trialyard.search.ranks import warped
-from trialyard.search.rungs import REDUCTION_FACTOR
 
-MOST_OBSERVATIONS = 240  # a fit's time grows with their cube
+MOST_OBSERVATIONS = 120  # a fit's time grows with their cube
 
 
 class Observations(NamedTuple):
@@ -33,12 +32,18 @@ def stopped_fraction(trials: list[Trial]) -> float:
     return first / length if length else 1
 
 
+def mean_fraction(trials: list[Trial]) -> float:
+    """The share of a whole training that a trial takes on average."""
+    lengths = [len(trial.curve) for trial in trials if trial.curve]
+    return sum(lengths) / len(lengths) / max(lengths) if lengths else 1
+
+
 def observations_of(
     trials: list[Trial], rng: np.random.Generator, share: float = 1
 ) -> Observations:
     """Each trial's last score, and its scores at the epochs where others were stopped."""
     first, length = _first_stop_and_length(trials)
-    rungs = [first * REDUCTION_FACTOR**power for power in range(4) if first < length]
+    rungs = [first * 4**power for power in range(3) if first < length]
 
     def fidelity_at(epoch: int) -> float:
         return math.log(epoch / first) / math.log(length / first) if epoch < length else 1

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.status import Status
 from trialyard.search.candidates import Candidates
 from trialyard.search.constraints import Rule
@@ -10,7 +11,14 @@ from trialyard.search.cost import cost_weights
 from trialyard.search.encoding import Point, UnitCube
 from trialyard.search.gaussian_process import GaussianProcess
 from trialyard.search.history import Trial
-from trialyard.search.observations import Observations, observations_of, stopped_fraction
+from trialyard.search.hypervolume import HypervolumeImprovement
+from trialyard.search.observations import (
+    Observations,
+    mean_fraction,
+    observations_of,
+    stopped_fraction,
+)
+from trialyard.search.rungs import chance_level
 
 Array = np.ndarray
 
@@ -18,14 +26,26 @@ STARTUP_TRIALS = 5  # scored trials before the model is asked
 KAPPA = 1.5  # standard deviations in the UCB; up to twice this if bad trials are stopped early
 EXPLORING_TRIALS = 2  # for each parameter; kappa then fades
 COST_PENALTY = 0.2  # the UCB that a point must add to be worth e times as long an epoch
+# Where early stopping makes a bad point cheap, the search explores more, by up to these:
+CHEAP = 0.2  # a bad point that costs this share of a training, or more, is not cheap
+RANDOM_ODDS, STALLED_ODDS = 1.5, 10  # random points to one of the model's; more for each stall
+MOST_RANDOM = 0.97
+SPACING = 0.9  # that a point keeps from tried ones, as a share of a random point's distance
 WARM_START_BEST = 2  # points of a warm start that run again
 MARGIN = 2  # after a range is narrowed, trials up to this many widths beyond it still count
+REFINING_PERIOD = 3  # whole trainings, after which one point may come as near to others as it likes
 NEIGHBOURS, ROUNDS = 80, 2
 MIN_DISTANCE = 0.5  # that a point keeps from tried ones, over the root of their number
 
 
 class Sampler:
-    def __init__(self, cube: UnitCube, rules: list[Rule], earlier: list[Trial]) -> None:
+    def __init__(
+        self,
+        cube: UnitCube,
+        rules: list[Rule],
+        earlier: list[Trial],
+        objective: Objective = ASSUMED,
+    ) -> None:
         self._cube, self._rules = cube, rules
         self._rows: dict[Trial, Array | None] = {}
         self._partial: set[Trial] = set()
@@ -33,6 +53,9 @@ class Sampler:
         # Two more features: the fidelity, and whether in an earlier experiment.
         groups = cube.feature_groups
         self._model = GaussianProcess(np.append(groups, groups[-1] + np.array([1, 2])))
+        self._hypervolume = (
+            None if objective.is_plain else HypervolumeImprovement(objective, groups)
+        )
         self._fitted = 0  # trials at the last fit
 
     def earlier_best(self) -> list[Point]:
@@ -56,6 +79,10 @@ class Sampler:
         elif scored < STARTUP_TRIALS:
             tried = self._cube.features(self._stack(trials + self._earlier))
             row = rows[self._distances(rows[:16], tried).argmax()]
+        elif self._hypervolume and trials:
+            row = self._maximize_improvement(self._hypervolume, rows, candidates, trials, rng)
+        elif trials and rng.random() < _random_share(trials):
+            row = rows[0]
         else:
             row = self._maximize_acquisition(rows, candidates, trials, rng)
         return self._cube.points(row[None])[0]
@@ -63,6 +90,26 @@ class Sampler:
     def _distances(self, rows: Array, tried: Array) -> Array:
         """From each row to the nearest of `tried`, the features of the points that ran."""
         return cdist(self._cube.features(rows), tried).min(1)
+
+    def _maximize_improvement(
+        self,
+        model: HypervolumeImprovement,
+        rows: Array,
+        candidates: Candidates,
+        trials: list[Trial],
+        rng: np.random.Generator,
+    ) -> Array:
+        tried = self._stack(trials)
+        if not (fitted := model.fit(trials, self._cube.features(tried), rng)):
+            return rows[0]
+        improvement, best = fitted[0], tried[fitted[1]]
+        values = improvement(self._cube.features(rows))
+        for _ in range(ROUNDS):
+            near = candidates.near(best, NEIGHBOURS)
+            rows = np.vstack([rows, near])
+            values = np.append(values, improvement(self._cube.features(near)))
+            best = rows[np.argsort(-values)[:4]]
+        return best[0]
 
     def _maximize_acquisition(
         self, rows: Array, candidates: Candidates, trials: list[Trial], rng: np.random.Generator
@@ -77,15 +124,16 @@ class Sampler:
         def acquisition(rows: Array) -> Array:
             return self._ucb(rows, kappa) - COST_PENALTY * self._cube.features(rows) @ costs
 
-        values = acquisition(rows)
+        values, spacing = acquisition(rows), np.median(self._distances(rows, tried))
         for _ in range(ROUNDS):
             near = candidates.near(best, NEIGHBOURS)
             rows, values = np.vstack([rows, near]), np.append(values, acquisition(near))
             best = rows[np.argsort(-values)[:4]]
-        if len(trials) % 3 == 0:
+        if len(trials) % round(REFINING_PERIOD / mean_fraction(trials)) == 0:
             return best[0]
         # A model that is too sure would only polish its best point, so most points must keep away.
-        is_apart = self._distances(rows, tried) >= MIN_DISTANCE / len(trials) ** 0.5
+        room = max(MIN_DISTANCE / len(trials) ** 0.5, SPACING * _cheapness(trials) * spacing)
+        is_apart = self._distances(rows, tried) >= room
         return rows[np.lexsort((values, is_apart))[-1]]
 
     def _ucb(self, rows: Array, kappa: float) -> Array:
@@ -146,3 +194,18 @@ class Sampler:
     def _stack(self, trials: list[Trial]) -> Array:
         rows = [self._rows[trial] for trial in trials]
         return np.array(rows).reshape(-1, len(self._cube.columns))
+
+
+def _cheapness(trials: list[Trial]) -> float:
+    """From 0, where no trial is stopped very early, to 1, where a bad one costs nothing."""
+    return max(0, 1 - stopped_fraction(trials) / CHEAP)
+
+
+def _random_share(trials: list[Trial]) -> float:
+    """It grows with each whole training that has brought nothing since the best trial."""
+    place, best = max(enumerate(trials), key=lambda pair: pair[1].final)
+    if chance_level(best.curve, (trial.curve for trial in trials)) is not None:
+        return float(_cheapness(trials) > 0)  # the scores are noise, which would mislead the model
+    in_vain = sum(trial.status is Status.SUCCEEDED for trial in trials[place + 1 :])
+    odds = _cheapness(trials) * (RANDOM_ODDS + STALLED_ODDS * in_vain)
+    return min(odds / (1 + odds), MOST_RANDOM)

@@ -16,7 +16,7 @@ from trialyard.core.objective import Objective
 from trialyard.core.space import as_in_space, overlaid, point_key
 from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
-from trialyard.search.arguments import checked_objective, read_rules, why_outside
+from trialyard.search.arguments import Names, checked_objective, read_rules, why_outside
 from trialyard.search.assessor import Assessor
 from trialyard.search.encoding import Point, UnitCube
 from trialyard.search.history import History, Outcome, Trial
@@ -29,7 +29,8 @@ class Tuner(NniTuner):
     """Bayesian optimisation that also learns from the trials that were stopped early.
 
     `initial_points` run first. `warm_start` is an earlier experiment's id or folder.
-    `constraints` are rules such as `["min_lr", "<", "lr"]`. See docs/search.md.
+    `constraints` are rules such as `["min_lr", "<", "lr"]`. `maximize` and `minimize` name
+    several metrics, and `require` limits such as `"latency_ms <= 5"`. See docs/search.md.
     """
 
     def __init__(
@@ -39,6 +40,9 @@ class Tuner(NniTuner):
         initial_points: Sequence[Mapping[str, Any]] | None = None,
         warm_start: str | Path | None = None,
         constraints: Sequence[Any] | None = None,
+        maximize: Names = None,
+        minimize: Names = None,
+        require: Names = None,
     ) -> None:
         super().__init__()
         self._objective = checked_objective(
@@ -47,8 +51,11 @@ class Tuner(NniTuner):
             initial_points=initial_points,
             warm_start=warm_start,
             constraints=constraints,
+            maximize=maximize,
+            minimize=minimize,
+            require=require,
         )
-        self.optimize_mode = optimize_mode
+        self.optimize_mode = self._objective.direction.value
         self._seed = secrets.randbits(31) if seed is None else seed
         self._initial_points = [dict(point) for point in initial_points or ()]
         self._constraints = list(constraints or ())
@@ -74,7 +81,7 @@ class Tuner(NniTuner):
             if strict:
                 raise InputError(f"{argument}: {problem}")
             _logger.warning("Ignoring %s: %s", argument, problem)
-        self._sampler = Sampler(cube, rules, self._earlier)
+        self._sampler = Sampler(cube, rules, self._earlier, self._objective)
         self._starts = starts + self._sampler.earlier_best()
         self._waiting = list(self._starts)
 

@@ -11,11 +11,11 @@ from trialyard.search.history import History, Outcome, Trial
 def earlier_trials(exp: str | Path, objective: Objective) -> list[Trial]:
     """Best first. The earlier experiment's own direction holds, since its metric may differ."""
     experiment = open_experiment(exp)
-    history = History(Objective.of_config(experiment.config) or objective)
+    history = History(Objective.to((Objective.of_config(experiment.config) or objective).direction))
     for trial in experiment.trials:
         if trial.was_judged:
             outcome = Outcome(trial.status, trial.curve, trial.score if trial.succeeded else None)
             history.record(trial.id, trial.parameters, outcome)
-    if problem := experiment.why_no_best():
-        raise InputError(problem)
+    if not any(trial.succeeded for trial in experiment.trials):
+        raise InputError(str(experiment.why_no_best()))
     return sorted(history.trials, key=lambda trial: -trial.final)

@@ -22,18 +22,27 @@ from trialyard.core.layout import CHECKPOINTS, DATABASE, MODEL_FOLDER, ONE_SHOT_
 from trialyard.errors import InputError, TrialyardError
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
+from trialyard.retention import KEPT
 from trialyard.text import printable
 
 
 def export(
-    experiment: Experiment, folder: Path, *, onnx: bool = False, overwrite: bool = False
+    experiment: Experiment,
+    folder: Path,
+    *,
+    onnx: bool = False,
+    overwrite: bool = False,
+    trial: str | None = None,
 ) -> Manifest:
-    """With `overwrite`, `folder` may hold files: only an earlier bundle's are replaced."""
+    """With `overwrite`, `folder` may hold files: only an earlier bundle's are replaced.
+
+    `trial` is a number or an id, by default the best trial's.
+    """
     with _target(folder, overwrite):
-        return _export(experiment, folder, onnx)
+        return _export(experiment, folder, onnx, trial)
 
 
-def _export(experiment: Experiment, folder: Path, onnx: bool) -> Manifest:
+def _export(experiment: Experiment, folder: Path, onnx: bool, chosen: str | None) -> Manifest:
     one_shot = current_bundle(experiment.folder / ONE_SHOT_MODEL)
     if not experiment.trials and (one_shot / NAME).exists():
         return _copy(one_shot, folder, read_manifest(one_shot), onnx)
@@ -42,7 +51,9 @@ def _export(experiment: Experiment, folder: Path, onnx: bool) -> Manifest:
             f"{printable(experiment.id)} has no trials. A one-shot search finds an architecture "
             "but trains no model of it: train one, and call trialyard.save_model(model, DIR)"
         )
-    best = experiment.best()
+    best = experiment.best() if chosen is None else experiment.trial(chosen)
+    if not best.succeeded:
+        raise InputError(f"trial {best.number} has no result: its status is {best.status.word}")
     with _model_of(best, experiment) as source:
         manifest = read_manifest(source)
         manifest.trial = Origin(
@@ -83,9 +94,14 @@ def _model_of(trial: TrialRecord, experiment: Experiment) -> Iterator[Path]:
                 yield Path(temporary)
                 return
         why = f"{problem}, and {why}"
+    which = f"the {'best' if _is_best(trial, experiment) else 'chosen'} trial"
     raise TrialyardError(
-        printable(f"the best trial, number {trial.number} ({trial.id}), has no model: {why}")
+        printable(f"{which}, number {trial.number} ({trial.id}), has no model: {why}")
     )
+
+
+def _is_best(trial: TrialRecord, experiment: Experiment) -> bool:
+    return trial is experiment.ranked()[0]
 
 
 def _why_no_model(trial: TrialRecord, experiment: Experiment) -> str:
@@ -93,6 +109,8 @@ def _why_no_model(trial: TrialRecord, experiment: Experiment) -> str:
         return f"its folder {trial.folder} is gone, or is on another machine"
     with contextlib.suppress(OSError):
         return f"it was not saved: {(trial.folder / WHY_NO_MODEL).read_text(errors='replace')}"
+    if not _is_best(trial, experiment):
+        return f"of the models that a script saves, only the {KEPT} best and the Pareto front stay"
     return "its script saved none; call trialyard.save_model(model) before the final result"
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from trialyard.config.cluster import Cluster
 from trialyard.core.layout import CONFIG, OUTPUT, STDERR, STDOUT
-from trialyard.core.objective import Goal
+from trialyard.core.objective import Objective
 from trialyard.errors import TrialyardError
 from trialyard.launch.cluster.preflight import check_capacity
 from trialyard.results.experiment import Experiment
-from trialyard.results.failures import by_cause, log_tail
+from trialyard.results.failures import log_tail
 from trialyard.runner.search import SearchFailed
 from trialyard.sweep import NoMetric, search
 from trialyard.sweep.command import TRIAL_DIR, Command
@@ -23,7 +23,7 @@ REPEAT = "repeat"  # the folder that the best command writes to, which spares th
 
 def sweep(
     command: Command,
-    goal: Goal,
+    objective: Objective,
     limits: search.Limits,
     *,
     name: str | None,
@@ -34,7 +34,7 @@ def sweep(
 ) -> Experiment:
     deadline = limits.deadline
     command.check()
-    Reader(goal.metric, pattern)  # which checks the pattern
+    Reader(objective.metrics, pattern)  # which checks the pattern
     for argument in command.shared_outputs() if limits.jobs > 1 else ():
         say(f"warning: {limits.jobs} trials at once write to {argument}; give it '{TRIAL_DIR}'")
     if cluster:
@@ -43,8 +43,8 @@ def sweep(
     parameters = command.parameters
     space = {name: parameter.spec for name, parameter in parameters.items()}
     start = {name: value for name, parameter in parameters.items() for value in parameter.start}
-    config = search.new_config(name or command.name, goal, space, start, limits, seed)
-    flags = [f"--metric={goal.metric}", f"--seed={seed or 0}"]
+    config = search.new_config(name or command.name, objective, space, start, limits, seed)
+    flags = [*search.metric_flags(objective), f"--seed={seed or 0}"]
     flags += [] if pattern is None else [f"--pattern={pattern}"]
     config["trialCommand"] = search.trial_command(MODULE, [*flags, "--", *command.words], cluster)
 
@@ -52,7 +52,7 @@ def sweep(
         with search.new_folder() as folder:
             return search.start(config, folder, port, deadline)
     except SearchFailed as failure:
-        if failure.experiment.why_no_best() and by_cause(failure.experiment.trials):
+        if search.has_only_failed(failure.experiment):
             raise _no_score(failure.experiment) from None
         raise
 

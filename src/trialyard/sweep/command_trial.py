@@ -23,7 +23,7 @@ from trialyard.trial import Trial
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--metric", required=True)
+    parser.add_argument("--metric", required=True, action="append", help="the score first")
     parser.add_argument("--pattern")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
     parser.add_argument("words", nargs="+", metavar="COMMAND")
@@ -45,9 +45,9 @@ def main() -> None:
     code = program.run(words, parameters, is_python=start is not None)
     if code or program.was_stopped:
         exit_as(code or -signal.SIGINT)
-    if curve.result is None:
+    if curve.missing:
         names = ", ".join(curve.names) or "no named number"
-        raise NoMetric(f"the command ended without giving {flags.metric}; it printed {names}")
+        raise NoMetric(f"the command ended without giving {curve.missing[0]}; it printed {names}")
     nni.report_final_result(curve.result)
 
 

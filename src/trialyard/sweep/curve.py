@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from trialyard.core.objective import SCORE, score_of
@@ -23,15 +23,21 @@ class Source(enum.IntEnum):
 
 class Curve:
     def __init__(
-        self, metric: str, parameters: Collection[str], report: Callable[[Any], None]
+        self, wanted: Sequence[str], parameters: Collection[str], report: Callable[[Any], None]
     ) -> None:
-        self._metric, self._report = metric, report
+        """`wanted` names the metrics that the search needs, the score first."""
+        self._metric, self._report = wanted[0], report
+        self._wanted = {key_of(name): name for name in wanted}
         self._parameters = {key_of(name) for name in parameters}  # which scripts often print
         self._latest: dict[str, tuple[Source, float]] = {}
 
     @property
     def names(self) -> list[str]:
         return list(self._latest)
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self._wanted.values() if name not in self._latest]
 
     @property
     def result(self) -> dict[str, float] | None:
@@ -42,10 +48,9 @@ class Curve:
     def add(self, metrics: Mapping[str, float], source: Source, is_final: bool = False) -> None:
         before, has_score = self._latest.get(self._metric), False
         for name, value in metrics.items():
-            if is_score := key_of(name) == key_of(self._metric):
-                name = self._metric
+            name = self._wanted.get(key_of(name), name)
             if self._takes(name, source):
-                self._latest[name], has_score = (source, value), has_score or is_score
+                self._latest[name], has_score = (source, value), has_score or name == self._metric
         if has_score and not is_final and not (before and self._repeats(*before)):
             self._report(self.result)
 
@@ -60,7 +65,7 @@ class Curve:
         if name in self._latest:
             return source >= self._latest[name][0]
         has_room = len(self._latest) < MOST_METRICS and key_of(name) not in self._parameters
-        return name == self._metric or (has_room and name != SCORE)
+        return key_of(name) in self._wanted or (has_room and name != SCORE)
 
     def _repeats(self, earlier: Source, before: float) -> bool:
         source, score = self._latest[self._metric]

@@ -14,7 +14,7 @@ from trialyard.config.cluster import Cluster
 from trialyard.config.findings import Findings
 from trialyard.core.duration import parse_duration
 from trialyard.core.layout import STDERR
-from trialyard.core.objective import Goal
+from trialyard.core.objective import Objective
 from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.preflight import check_capacity
 from trialyard.patches.experiment import hide_traceback
@@ -22,6 +22,7 @@ from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.failures import by_cause, log_tail
 from trialyard.results.locate import folders_named
 from trialyard.runner.search import SearchEnded, SearchInterrupted, refuse_running, resume_search
+from trialyard.search.arguments import Names
 from trialyard.sweep import pickling, search
 from trialyard.sweep.function_space import Space, read_space
 from trialyard.sweep.result import Result
@@ -36,8 +37,9 @@ def optimize(
     function: Callable[[dict[str, Any]], Any],
     space: Mapping[str, Any],
     *,
-    maximize: str | None = None,
-    minimize: str | None = None,
+    maximize: Names = None,
+    minimize: Names = None,
+    require: Names = None,
     trials: int | None = None,
     budget: str | float | None = None,
     jobs: int = 1,
@@ -48,20 +50,23 @@ def optimize(
     """Search `space` for the parameters with which `function(parameters)` scores best.
 
     The function returns a number or a dict of metrics, or yields one after each epoch. `maximize`
-    or `minimize` names the score. Each of the `trials` is a process of its own, `jobs` at once, for
+    or `minimize` names the score, or a list of goals, and `require` a limit such as
+    "latency_ms <= 5". Each of the `trials` is a process of its own, `jobs` at once, for
     a `budget` such as "10m". A `name` that was used before goes on with that search.
     """
     try:
-        goal = search.goal_of(maximize, minimize, flag='{}="NAME"')
+        objective = search.objective_of(maximize, minimize, require, flag='{}="NAME"')
         seconds = None if budget is None else parse_duration("budget", str(budget))
         limits, cluster = search.Limits(trials, seconds, jobs), ray and Cluster(ray)
         _check(function, name, seed)
         job = pickling.Job(function, _checked_space(space))
-        experiment = _search(job, goal, limits, name, seed, cluster or None)
+        experiment = _search(job, objective, limits, name, seed, cluster or None)
     except InputError:
         hide_traceback()
         raise
     _show_failures(experiment)
+    if experiment.trials and (problem := experiment.why_no_best()):
+        print(f"warning: {problem}", file=sys.stderr)
     return Result(experiment, job.space)
 
 
@@ -89,20 +94,20 @@ def _checked_space(given: Mapping[str, Any]) -> Space:
 
 def _search(
     job: pickling.Job,
-    goal: Goal,
+    objective: Objective,
     limits: search.Limits,
     name: str | None,
     seed: int | None,
     cluster: Cluster | None,
 ) -> Experiment:
     deadline, pickled = limits.deadline, pickling.pickled(job)
-    earlier = _earlier(name, goal) if name else None
+    earlier = _earlier(name, objective) if name else None
     if cluster:
         check_capacity(cluster, limits.jobs)
 
     def prepare(folder: Path) -> dict[str, Any]:
         pickling.write(folder / JOB, pickled)
-        arguments = [str(folder / JOB), f"--metric={goal.metric}", f"--seed={seed or 0}"]
+        arguments = [str(folder / JOB), *search.metric_flags(objective), f"--seed={seed or 0}"]
         command = search.trial_command(MODULE, arguments, cluster)
         return {"trialCommand": command, "trialCodeDirectory": os.getcwd()}
 
@@ -112,7 +117,7 @@ def _search(
             changes["searchSpace"] = job.space.specs
             return resume_search(earlier, changes, deadline=deadline, give_up=search.gives_no_score)
         title = name or getattr(job.function, "__name__", "function").strip("<>")
-        config = search.new_config(title, goal, job.space.specs, job.space.start, limits, seed)
+        config = search.new_config(title, objective, job.space.specs, job.space.start, limits, seed)
         with search.new_folder() as folder:
             return search.start(config | prepare(folder), folder, None, deadline)
     except SearchInterrupted as stop:
@@ -121,27 +126,25 @@ def _search(
         print(f"Stopped. Go on with: trialyard resume {stop.experiment.id}", file=sys.stderr)
         return stop.experiment
     except SearchEnded as failure:
-        if (
-            not (causes := by_cause(failure.experiment.trials))
-            or not failure.experiment.why_no_best()
-        ):
+        if not search.has_only_failed(failure.experiment):
             raise
-        trial = max((group[-1] for group in causes), key=lambda trial: trial.number)
+        trial = [trial for trial in failure.experiment.trials if trial.error][-1]
         message = f"no trial has given a score. Trial {trial.number} ended with:\n"
         raise TrialyardError(message + _traceback(trial.folder, trial.error)) from None
 
 
-def _earlier(name: str, goal: Goal) -> Experiment | None:
+def _earlier(name: str, objective: Objective) -> Experiment | None:
     if not (folders := folders_named(name)):
         return None
     earlier = open_experiment(folders[0])
     refuse_running(earlier)
     is_ours = MODULE in earlier.trial_command and (earlier.folder / JOB).exists()
-    same_metric = is_ours and f"--metric={goal.metric}" in shlex.split(earlier.trial_command)
-    if not same_metric or earlier.objective.direction is not goal.direction:
+    words = shlex.split(earlier.trial_command) if is_ours else []
+    has_metrics = set(search.metric_flags(objective)) <= set(words)
+    if not has_metrics or earlier.objective.arguments != search.tuner_arguments(objective):
         raise InputError(
-            f"name={name!r} is that of {earlier.id}, which is no call of optimize to "
-            f"{goal.direction} {goal.metric}; choose another name"
+            f"name={name!r} is that of {earlier.id}, which is no call of optimize with these goals "
+            "and limits; choose another name"
         )
     return earlier
 

@@ -22,7 +22,7 @@ __preload__ = "trialyard.sweep.pickling:preload"  # for the warm server
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job")
-    parser.add_argument("--metric", required=True)
+    parser.add_argument("--metric", required=True, action="append", help="the score first")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
     flags = parser.parse_args()
     del sys.argv[1:]  # the function may parse them
@@ -31,8 +31,8 @@ def main() -> None:
     _seed(trial_seed(flags.seed))
     result = job.function(parameters)
     if isinstance(result, Generator):
-        result = _follow(result, flags.metric)
-    nni.report_final_result(_report(result, flags.metric))
+        result = _follow(result, flags.metric[0])
+    nni.report_final_result(_report(result, *flags.metric))
 
 
 def _seed(seed: int) -> None:
@@ -43,26 +43,29 @@ def _seed(seed: int) -> None:
 
 
 def _follow(steps: Generator[Any, None, Any], metric: str) -> Any:
-    """Report each step. The result is what the generator returns, or else its last step."""
+    """Report each step. The result is its last step, with what the generator returns."""
     last = None
     with contextlib.closing(steps):  # so that its `finally` runs, wherever a stop arrives
         while True:
             try:
                 last = next(steps)
             except StopIteration as end:
-                return last if end.value is None else end.value
+                if isinstance(end.value, Mapping):
+                    return {**(last or {}), **end.value}
+                return last if end.value is None else {**(last or {}), metric: end.value}
             nni.report_intermediate_result(last := _report(last, metric))
 
 
-def _report(result: Any, metric: str) -> dict[str, Any]:
-    given = result if isinstance(result, Mapping) else {metric: result}
+def _report(result: Any, score: str, *others: str) -> dict[str, Any]:
+    given = result if isinstance(result, Mapping) else {score: result}
     metrics = {str(name): x for name in given if (x := _plain(given[name])) is not None}
-    if not isinstance(score := metrics.get(metric), int | float):
-        raise NoMetric(
-            f"the function must return or yield a number, or a dict with one under {metric!r}; "
-            f"it gave {result!r:.200}"
-        )
-    return metrics | {SCORE: score}
+    for name in (score, *others):
+        if not isinstance(metrics.get(name), int | float):
+            form = "a dict with a number" if others else "a number, or a dict with one"
+            raise NoMetric(
+                f"the function must return or yield {form} under {name!r}; it gave {result!r:.200}"
+            )
+    return metrics | {SCORE: metrics[score]}
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from trialyard.core.distributions import is_number
@@ -59,35 +59,37 @@ def key_of(name: str) -> str:
 
 
 class Reader:
-    def __init__(self, metric: str, pattern: str | None = None) -> None:
-        self._metric, self._key = metric, key_of(metric)
+    """`wanted` names the metrics that the search needs, the score first."""
+
+    def __init__(self, wanted: Sequence[str], pattern: str | None = None) -> None:
+        self._wanted = {key_of(name): name for name in wanted}
         self._pattern = None if pattern is None else _compiled(pattern)
-        name = r"[\s_/.-]+".join(map(re.escape, self._key.split("_")))
-        # The score's name is known, so it needs no `=`, and may stand in a table.
-        self._score = re.compile(
-            rf"""(?<![\w/.@-])(?P<name>{_SPLIT}{name})["']?[\s=:|│┃]+{_VALUE}""", re.I
+        groups = self._pattern.groupindex if self._pattern else {}
+        self._groups: dict[str, int] = {name: groups[name] for name in wanted if name in groups}
+        if self._pattern and not self._groups:
+            self._groups = {wanted[0]: 1}
+        names = "|".join(r"[\s_/.-]+".join(map(re.escape, key.split("_"))) for key in self._wanted)
+        # These names are known, so they need no `=`, and may stand in a table.
+        self._known = re.compile(
+            rf"""(?<![\w/.@-])(?P<name>{_SPLIT}(?:{names}))["']?[\s=:|│┃]+{_VALUE}""", re.I
         )
 
     def metrics_in(self, line: str) -> dict[str, float]:
-        """The score goes by the name that the user gave it."""
-        metrics = _in_json(line)
-        if metrics is None:
+        """The wanted ones go by the names that the user gave them."""
+        found = _in_json(line)
+        if found is None:
             pairs = [pair for pair in _PAIR.finditer(line) if not pair["total"]]  # not `epoch: 3/9`
-            pairs += (one for one in self._score.finditer(line) if self._is_score(one["name"]))
-            metrics = {pair["name"].replace(" ", "_"): _value(pair) for pair in pairs}
-        scores = [metrics.pop(name) for name in list(metrics) if self._is_score(name)]
-        if self._pattern:
-            scores = list(self._matches(self._pattern, line))
-        return metrics | ({self._metric: scores[-1]} if scores else {})
-
-    def _is_score(self, name: str) -> bool:
-        return key_of(name) == self._key
-
-    def _matches(self, pattern: re.Pattern[str], line: str) -> Iterator[float]:
-        group = self._metric if self._metric in pattern.groupindex else 1
-        for found in pattern.finditer(line):
-            if value := re.match(_VALUE, (found[group] or "").strip(), re.I):
-                yield _value(value)
+            pairs += (
+                one for one in self._known.finditer(line) if key_of(one["name"]) in self._wanted
+            )
+            found = {pair["name"].replace(" ", "_"): _value(pair) for pair in pairs}
+        metrics = {self._wanted.get(key_of(name), name): x for name, x in found.items()}
+        metrics = {name: x for name, x in metrics.items() if name not in self._groups}
+        for match in self._pattern.finditer(line) if self._pattern else ():
+            for name, group in self._groups.items():
+                if value := re.match(_VALUE, (match[group] or "").strip(), re.I):
+                    metrics[name] = _value(value)
+        return metrics
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import nni
 
+from trialyard.core.objective import SCORE_VARIABLE
 from trialyard.errors import TrialyardError
 from trialyard.launch.channel import Channel
 from trialyard.launch.client import FORWARDED
@@ -61,6 +62,7 @@ class Program:
             "PYTHONUNBUFFERED": "1",
             "NNI_TRIAL_COMMAND_CHANNEL": channel,
             CHANNEL_VARIABLE: channel,
+            SCORE_VARIABLE: "",
             "TRIALYARD_CUSTOM_TUNER": "1",  # so that a report needs no `default`
         }
         try:

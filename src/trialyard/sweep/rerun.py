@@ -24,7 +24,7 @@ def best_trials(experiment: Experiment, top: int) -> list[TrialRecord]:
     if experiment.config.get("experimentType") == "nas" or tuner.get("className") == TUNER:
         raise InputError(f"{experiment.id} is a rerun or an architecture search, so has no rerun")
     experiment.best()
-    finished = [trial for trial in experiment.ranked() if trial.succeeded][:top]
+    finished = [trial for trial in experiment.ranked() if experiment.objective.admits(trial)][:top]
     if not all(isinstance(trial.sent, dict) for trial in finished):
         raise InputError(f"the parameters of {experiment.id} have no names, so it has no rerun")
     return finished

@@ -24,14 +24,21 @@ class Best:
 
 
 class Result:
-    """`best` is None only if the search was stopped before any trial had finished."""
+    """`best` is None if no trial has finished within the limits. `front` is a part of `trials`."""
 
     def __init__(self, experiment: Experiment, space: Space) -> None:
         self.id: str = experiment.id
         self.trials: pd.DataFrame = as_frame(experiment)
+        on_front = self.trials["id"].isin([trial.id for trial in experiment.front()])
+        self.front: pd.DataFrame = self.trials[on_front].reset_index(drop=True)
         self.best: Best | None = None
         self._lines = [experiment.headline()]
-        if not experiment.why_no_best():
+        self._shown = (
+            self.front if len(experiment.objective.goals) > 1 else self.trials[:SHOWN_TRIALS]
+        )
+        if problem := experiment.why_no_best():
+            self._lines.append(problem)
+        else:
             best = experiment.best()
             assert best.score is not None
             self.best = Best(best.number, space.values(best.parameters), best.score, best.metrics)
@@ -42,6 +49,6 @@ class Result:
         return "\n".join(self._lines)
 
     def _repr_html_(self) -> str:
-        shown = self.trials.drop(columns=["id", "curve", "error"]).head(SHOWN_TRIALS)
+        shown = self._shown.drop(columns=["id", "curve", "error"])
         lines = "<br>".join(map(html.escape, self._lines))
         return f"<p>{lines}</p>{shown.to_html(index=False)}"

@@ -15,25 +15,35 @@ import yaml
 
 from trialyard.config.cluster import Cluster
 from trialyard.core.layout import CONFIG, DATABASE, experiments_home
-from trialyard.core.objective import Direction, Goal
+from trialyard.core.objective import Direction, Objective
 from trialyard.errors import InputError
 from trialyard.files import write_output
 from trialyard.results.experiment import Experiment
 from trialyard.runner.progress import Progress
 from trialyard.runner.search import run_search
+from trialyard.search.arguments import checked_objective
 from trialyard.sweep import NoMetric
 
 DEFAULT_TRIALS = 30  # with no other limit
 FIRST_FEW = 3  # trials; if none of them gives a score, the rest would not either
 
 
-def goal_of(maximize: str | None, minimize: str | None, flag: str = "--{} NAME") -> Goal:
-    given = {Direction.MAXIMIZE: maximize, Direction.MINIMIZE: minimize}
-    goals = [Goal(direction, name) for direction, name in given.items() if name is not None]
-    if len(goals) != 1 or not (isinstance(goals[0].metric, str) and goals[0].metric.strip()):
+def objective_of(maximize: Any, minimize: Any, require: Any, flag: str = "--{} NAME") -> Objective:
+    """Each takes one text or a list. The score is the first metric to maximize, if there is one."""
+    if not (maximize or minimize):
         either = " or ".join(flag.format(direction) for direction in Direction)
-        raise InputError(f"name the score with either {either}")
-    return goals[0]
+        raise InputError(f"name the score with {either}")
+    return checked_objective("maximize", maximize=maximize, minimize=minimize, require=require)
+
+
+def metric_flags(objective: Objective) -> list[str]:
+    """For a trial, which must give each of them."""
+    return [f"--metric={name}" for name in objective.metrics]
+
+
+def tuner_arguments(objective: Objective) -> dict[str, Any]:
+    """A trial reports its score as NNI's `default`, so a single goal needs no name."""
+    return (Objective.to(objective.direction) if objective.is_plain else objective).arguments
 
 
 @dataclass(frozen=True)
@@ -63,22 +73,22 @@ class Limits:
 
 def new_config(
     name: str,
-    goal: Goal,
+    objective: Objective,
     space: Mapping[str, Any],
     start: Mapping[str, Any],
     limits: Limits,
     seed: int | None,
 ) -> dict[str, Any]:
     """All but the trial's command."""
-    direction = {"optimize_mode": goal.direction.value}
-    arguments = direction | {"seed": seed} | ({"initial_points": [dict(start)]} if start else {})
+    arguments = tuner_arguments(objective) | {"seed": seed}
+    arguments |= {"initial_points": [dict(start)]} if start else {}
     return {
         "experimentName": name,
         "searchSpace": dict(space),
         "trialCodeDirectory": os.getcwd(),
         **limits.settings(),
         "tuner": {"className": "trialyard.search.Tuner", "classArgs": arguments},
-        "assessor": {"className": "trialyard.search.Assessor", "classArgs": dict(direction)},
+        "assessor": {"className": "trialyard.search.Assessor"},
         "trainingService": {"platform": "local"},
     }
 
@@ -115,7 +125,13 @@ def start(
 
 def gives_no_score(progress: Progress) -> bool:
     """One failure may lie in its trial's parameters. A command that lacks the metric has a typo."""
-    if progress.has_reports:
+    if any(trial.was_judged for trial in progress.ended):
         return False
-    lacks_metric = any(trial.ending.exit_code == NoMetric.exit_code for trial in progress.ended)
-    return lacks_metric or len(progress.ended) >= FIRST_FEW + progress.concurrency - 1
+    if any(trial.ending.exit_code == NoMetric.exit_code for trial in progress.ended):
+        return True
+    return not progress.has_reports and len(progress.ended) >= FIRST_FEW + progress.concurrency - 1
+
+
+def has_only_failed(experiment: Experiment) -> bool:
+    trials = experiment.trials
+    return any(trial.error for trial in trials) and not any(trial.succeeded for trial in trials)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trialyard.config.cluster import Cluster, split_flags
-from trialyard.core.objective import DIRECTION_VARIABLE
+from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
 from trialyard.errors import TrialyardError
 from trialyard.launch.cluster.attempt import Attempt
 from trialyard.launch.cluster.connection import explained, too_small
@@ -27,7 +27,7 @@ POLL_SECONDS = 2
 
 _OF_THE_SEARCH = (
     *("NNI_EXP_ID", "NNI_PLATFORM", "NNI_TRIAL_JOB_ID", "NNI_TRIAL_SEQ_ID"),
-    *("TRIALYARD_CUSTOM_TUNER", DIRECTION_VARIABLE, "TRIALYARD_PARAMETERS"),
+    *("TRIALYARD_CUSTOM_TUNER", DIRECTION_VARIABLE, SCORE_VARIABLE, "TRIALYARD_PARAMETERS"),
     *("TRIALYARD_TUNE_DEADLINE", "GOMP_SPINCOUNT"),
 )
 _OF_THIS_MACHINE = (

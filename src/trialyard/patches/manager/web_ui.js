@@ -3,6 +3,7 @@
 
 const fs = require('node:fs');
 const path = require('node:path');
+const launcher = require('./launcher');
 const { isDiverged } = require('./metrics');
 const { nni, nniRoot, wrap } = require('./tools');
 const scripts = require('./web_ui_scripts');
@@ -13,7 +14,9 @@ const router = global.nni.rest.getExpressRouter();
 
 // The icon font comes from a CDN, so offline the buttons are blank. Plain symbols stand in.
 const icons = `<style>${read(__dirname, 'icons.css')}</style>`;
-const helpers = `<script>${read(__dirname, 'web_ui_page.js')}</script>`;
+const requirements = JSON.stringify(launcher.requirements).replaceAll('<', '\\u003c');
+const helpers = `<script>${read(__dirname, 'web_ui_page.js')}</script>
+    <script>trialyard.requirements = ${requirements};</script>`;
 const page = read(nniRoot, 'static', 'index.html').replace('</head>', end => icons + helpers + end);
 router.get(['/', '/index.html', '/oview', '/detail', '/experiment'], (request, response, next) => {
     // Without the slash after a URL prefix the page's relative links break; NNI redirects.

@@ -8,6 +8,14 @@ window.trialyard = {
         return wasScored && typeof score === 'number' && !isFinite(score) ? 'DIVERGED' : status;
     },
 
+    // The rule of core.requirement.
+    meetsLimits: ({ acc: result }) =>
+        trialyard.requirements.every(({ metric, comparison, bound }) => {
+            const value = result?.[metric];
+            const isWithin = comparison.startsWith('<') ? value < bound : value > bound;
+            return isWithin || (comparison.endsWith('=') && value === bound);
+        }),
+
     isNested: option => option?._name !== undefined,
 
     // A plain option among nested ones, as one with nothing in it.

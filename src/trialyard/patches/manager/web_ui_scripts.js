@@ -15,6 +15,9 @@ const REPAIRS = {
     'a trial that failed after its final result can be the best': [
         [MAIN, 'get sortable(){return ', 'get sortable(){return"SUCCEEDED"===this.status&&'],
     ],
+    'a trial that breaks a limit can be the best': [
+        [MAIN, 'get sortable(){return', 'get sortable(){return trialyard.meetsLimits(this)&&'],
+    ],
     'the later trial wins a tie': [
         [OVERVIEW, 'e.reverse().splice(', 'e.sort((a,b)=>b.accuracy-a.accuracy).splice('],
         [MAIN, '.sort((function(e,t){return ', '.sort((function(e,t){return e[n]===t[n]?0:'],

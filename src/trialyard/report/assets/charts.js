@@ -52,6 +52,23 @@ function progress({ finished, unfinished, best, end, unit, log }) {
     });
 }
 
+function front({ front, finished, beyond, x, y, log, limits, isLine }) {
+    const hovertemplate = 'trial %{customdata}: %{x:.6~g}, %{y:.6~g}<extra></extra>';
+    const dots = (color, size) => ({ mode: 'markers', marker: { color, size }, hovertemplate });
+    const joins = isLine ? { mode: 'lines+markers', line: { color: ORANGE, width: 1 } } : {};
+    const traces = [
+        trace('breaks a limit', beyond, dots(GREY, 6)),
+        trace('finished', finished, dots(BLUE, 6)),
+        trace(front.length > 1 ? 'front' : 'best', front, { ...dots(ORANGE, 10), ...joins }),
+    ];
+    const line = { color: GREY, dash: 'dash', width: 1 };
+    return draw('front', traces, {
+        xaxis: axis(label(x, 60), log ? { type: 'log', exponentformat: 'power' } : {}),
+        yaxis: axis(label(y, 40)),
+        shapes: limits.map(at => ({ type: 'line', x0: at, x1: at, yref: 'paper', y0: 0, y1: 1, line })),
+    });
+}
+
 function curves({ finished, unfinished, best, shown, log }) {
     const opacity = shown > 60 ? 0.3 : 0.5;
     const style = (lines, color, width) => ({
@@ -77,7 +94,7 @@ function title(name) {
     return `${parent ? `${label(parent, 13)}<br>` : ''}<b>${label(own, 13)}</b>`;
 }
 
-function parallel({ axes, lines, numbers, hasBest }) {
+function parallel({ axes, lines, numbers }) {
     const paths = lines.map((line, row) => line.map((y, x) => [x, y, numbers[row]]));
     const draws = (some, color, width) =>
         trace('', joined(some), {
@@ -90,7 +107,7 @@ function parallel({ axes, lines, numbers, hasBest }) {
         const some = paths.filter((_, row) => Math.floor((row / paths.length) ** 0.7 * 5) === shade);
         return draws(some, color, paths.length > 60 ? 0.8 : 1.4);
     }).reverse();
-    traces.push(draws(paths.slice(0, hasBest ? 1 : 0), ORANGE, 3));
+    traces.push(draws(paths.slice(0, data.hasBest ? 1 : 0), ORANGE, 3));
 
     const note = (x, y, text, options) => ({ x, y, text, showarrow: false, ...options });
     const tick = { font: { size: 11, color: '#1b2430' }, bgcolor: 'rgba(255,255,255,0.85)' };
@@ -131,7 +148,7 @@ function residuals({ predicted, residuals }) {
     });
 }
 
-for (const [name, chart] of Object.entries({ progress, curves, parallel, residuals })) {
+for (const [name, chart] of Object.entries({ progress, front, curves, parallel, residuals })) {
     if (data[name]) {
         chart(data[name]);
     }
