@@ -26,6 +26,13 @@ from trialyard.sweep.printed import Lines, Reader
         ("val_acc = -1,234.5", -1234.5),
         ("val_acc=0.91,12", 0.91),
         ("val_acc=inf", math.inf),
+        ("val_acc: 0.91/0.95", 0.91),
+        ("Test: [  78/78]  Time: 0.1 (0.2)  val_acc:  50.000 ( 76.500)", 76.5),
+        ("val_acc: 0.91 (0.02)", 0.91),
+        ('12:00:01 INFO {"val": {"acc": 0.91}, "train": {"acc": 0.5}}', 0.91),
+        ('val_acc=0.91 with {"lr": 0.1}', 0.91),
+        ("saved val_acc=0.95.ckpt and val_acc=0.94-epoch=3.pt", None),
+        ("highest val_acc: 0.99, previous val_acc=0.5", None),
         ("val_acc: info follows", None),
         ("val_acc at 12:30:01, val_acc 12:30", None),
         ("best val_acc 0.95, train/val_acc=0.2, monitor=val_acc", None),
@@ -70,6 +77,11 @@ def test_a_curve_has_each_point_once_however_the_bytes_arrive(cuts):
             curve.add(reader.metrics_in(line.text), source)
     assert [report["default"] for report in reports] == [0.5, 0.61, 0.7, 0.7, 0.7]
     assert curve.result == {"x": 0.7, "y": 2, "default": 0.7}
+
+
+def test_a_rate_marks_a_progress_bar_but_a_name_like_it_does_not():
+    lines = Lines().feed(b"3/9 [00:01, 9.1it/s, x=1]\n9/9 2.5s/it x: 1\nloss/iter=2 Mbit/s=3\n")
+    assert [line.is_progress_bar for line in lines] == [True, True, False]
 
 
 def test_a_bare_number_to_nni_is_the_score_only_if_nothing_bears_its_name():

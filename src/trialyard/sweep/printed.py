@@ -15,17 +15,23 @@ LONGEST_LINE = 20_000  # characters; the rest of a line is logged, but not searc
 
 _ENDING = re.compile(r"(\r?\n|\r|\x1b\[\d*A)")  # the last two go back, to draw a line again
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))|\x08")
-_PROGRESS_BAR = re.compile(r"\d%\||it/s|s/it")
+_PROGRESS_BAR = re.compile(r"\d%\||[\d?] ?(it/s|s/it)\b")
+_BATCH_COUNT = re.compile(r"\[ *\d+/\d+\]")
+_RUNNING_MEAN = re.compile(r"(?<![\w.])[\d.e+-]{1,20} +\( *([\d.e+-]{1,20})\)")
 _DIGITS = (
     r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?"
     r"|[-+]?(?:nan|inf(?:inity)?)\b"
 )
-# As in `tensor(0.91)`, `'0.91'`, `91%` and `91/100`, but not a time, a date or a version.
+# As in `tensor(0.91)`, `'0.91'`, `91%` and `91/100`, but no time, date, version or file name.
 _VALUE = (
     rf"""(?:[\w.]{{1,20}}\(\[?|["'])?(?P<number>(?>{_DIGITS}))(?![.:-]\d)"""
-    r"(?:\s?(?P<percent>%)|/(?P<total>\d+)\b)?"
+    r"(?![\w=.-]{0,80}\.(?:ckpt|pth?|h5|hdf5|keras|safetensors)\b)"
+    r"(?:\s?(?P<percent>%)|/(?P<total>\d+)\b(?!\.\d))?"
 )
-_SPLIT = r"(?:(?:best|max|min|train|training|val|valid|validation|dev|eval|test) ){0,2}"
+_SPLIT = (
+    r"(?:(?:best|max|min|highest|lowest|previous"
+    r"|train|training|val|valid|validation|dev|eval|test) ){0,2}"
+)
 _PAIR = re.compile(
     rf"""(?<![\w/.@-])(?P<name>{_SPLIT}[^\W\d][\w/.@-]{{0,80}})["']?\s*[=:]\s*{_VALUE}""", re.I
 )
@@ -76,13 +82,9 @@ class Reader:
 
     def metrics_in(self, line: str) -> dict[str, float]:
         """The wanted ones go by the names that the user gave them."""
-        found = _in_json(line)
-        if found is None:
-            pairs = [pair for pair in _PAIR.finditer(line) if not pair["total"]]  # not `epoch: 3/9`
-            pairs += (
-                one for one in self._known.finditer(line) if key_of(one["name"]) in self._wanted
-            )
-            found = {pair["name"].replace(" ", "_"): _value(pair) for pair in pairs}
+        prefix, brace, rest = line.partition("{")  # a logger may write its own part first
+        nested = _in_json(brace + rest)
+        found = self._in_text(line) if nested is None else self._in_text(prefix) | nested
         metrics = {self._wanted.get(key_of(name), name): x for name, x in found.items()}
         metrics = {name: x for name, x in metrics.items() if name not in self._groups}
         for match in self._pattern.finditer(line) if self._pattern else ():
@@ -90,6 +92,13 @@ class Reader:
                 if value := re.match(_VALUE, (match[group] or "").strip(), re.I):
                     metrics[name] = _value(value)
         return metrics
+
+    def _in_text(self, text: str) -> dict[str, float]:
+        if _BATCH_COUNT.search(text):  # timm and torchvision print `this batch (the mean so far)`
+            text = _RUNNING_MEAN.sub(r"\1", text)
+        pairs = [pair for pair in _PAIR.finditer(text) if not pair["total"]]  # not `epoch: 3/9`
+        pairs += (one for one in self._known.finditer(text) if key_of(one["name"]) in self._wanted)
+        return {pair["name"].replace(" ", "_"): _value(pair) for pair in pairs}
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
@@ -102,17 +111,16 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     return compiled
 
 
-def _in_json(line: str) -> dict[str, float] | None:
+def _in_json(text: str) -> dict[str, float] | None:
     """Nested names are dotted, which no pattern could tell."""
     with contextlib.suppress(ValueError, RecursionError, OverflowError):
-        if line.startswith("{"):
-            metrics = {}
-            for name, value in flattened(json.loads(line)).items():
-                if is_number(value):
-                    metrics[name] = float(value)
-                elif isinstance(value, str) and (found := re.fullmatch(_VALUE, value, re.I)):
-                    metrics[name] = _value(found)
-            return metrics
+        metrics = {}
+        for name, value in flattened(json.loads(text)).items():
+            if is_number(value):
+                metrics[name] = float(value)
+            elif isinstance(value, str) and (found := re.fullmatch(_VALUE, value, re.I)):
+                metrics[name] = _value(found)
+        return metrics
     return None
 
 
