@@ -1,5 +1,6 @@
 """Distributions, and the command that they stand in."""
 
+import argparse
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,38 @@ def test_a_bad_distribution_is_named_with_its_flag(value, problem):
     with pytest.raises(InputError, match=problem) as caught:
         Command(["python", "t.py", "--lr", value])
     assert str(caught.value).startswith(f"--lr {value}: ")
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        (["svm-train", "-c", "loguniform(1,9)"], ["c"]),
+        (["train.py", "-c", "int(1,9)", "--title", "ResNet (small)"], ["c"]),
+        (["python", "-u", "-c", "print(1)", "--x", "int (1,9)"], ["x"]),
+        (["t.py", "--set=lr=uniform(0,1)", "sizes[0]=int(1,9)", "b=[1,2]"], ["lr", "sizes[0]"]),
+    ],
+)
+def test_which_arguments_are_tuned(words, names):
+    command = Command(words)
+    assert (list(command.parameters), list(command.untuned())) == (names, [])
+
+
+def test_a_distribution_within_an_argument_is_pointed_out():
+    [problem] = Command(["t.py", "x=int(1,2)", "sizes=[int(1,4),8]", r"\int(1,2)"]).untuned()
+    assert problem.startswith("sizes=[int(1,4),8] is not tuned")
+    with pytest.raises(InputError, match="is not tuned"):
+        Command(["sh", "-c", "python t.py --lr uniform(0,1)"]).check()
+
+
+@given(st.floats(-1, 1))
+def test_argparse_reads_any_value(value):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--x", type=float)
+    assert parser.parse_args(["--x", parse("uniform(-1,1)").text_of(value)]).x == value
+
+
+def test_a_module_gives_the_search_its_name():
+    assert Command(["python", "-m", "lab.train", "int(1,2)"]).name == "lab.train"
 
 
 def test_outputs_that_all_trials_would_share():

@@ -14,7 +14,8 @@ from trialyard.sweep.distributions import KINDS, Parameter, is_distribution, par
 TRIAL_DIR, SEED = "{trial_dir}", "{seed}"
 EXAMPLE = "python train.py --lr 'loguniform(1e-5,1e-1)'"
 
-_ASSIGNMENT = re.compile(r"([-+]*[\w.@/-]+=)?(.*)", re.DOTALL)
+_ASSIGNMENT = re.compile(r"((?:\+*[\w.@/\[\]-]+=)*)(.*)", re.DOTALL)
+_INNER = re.compile(rf"(?<![\w.])({'|'.join(KINDS)})\([^(),]*,")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _OUTPUT = re.compile(
     r"(.*[._-])?(o|out|outdir|output|logdir|save|"
@@ -43,7 +44,9 @@ class Command:
                 self.slots[place] = self._slot(place, prefix, value)
 
     def _is_code(self, place: int) -> bool:
-        return place == 2 and self.words[1] == "-c"
+        program, *flags = self.words[:place]
+        is_python = os.path.basename(program).startswith("python")
+        return is_python and flags[-1:] == ["-c"] and all(map(_FLAG.fullmatch, flags))
 
     def _slot(self, place: int, prefix: str, value: str) -> Slot:
         flag = prefix or self._flag_before(place)
@@ -92,6 +95,8 @@ class Command:
 
     @property
     def name(self) -> str:
+        if self.words[1:2] == ["-m"] and self.python_arguments and self.words[2:]:
+            return self.words[2]
         scripts = (word for word in self.words[:4] if word.endswith((".py", ".sh")))
         return Path(self.script or next(scripts, self.words[0])).stem
 
@@ -100,10 +105,19 @@ class Command:
         if self.script and not os.path.exists(self.script):
             raise InputError(f"there is no script {self.script} in {os.getcwd()}")
         if self.python_arguments is None and not shutil.which(self.words[0], path=activated_path()):
-            quoted = "; write the command without quotes around it" * (" " in self.words[0])
-            raise InputError(f"there is no program {self.words[0]!r} that can be run{quoted}")
+            hint = "; write the command without quotes around it" * (" " in self.words[0])
+            hint = hint or "; set a variable before `trialyard`" * ("=" in self.words[0])
+            raise InputError(f"there is no program {self.words[0]!r} that can be run{hint}")
         if not self.slots:
+            if problem := next(self.untuned(), None):
+                raise InputError(problem)
             raise InputError(f"the command has no distribution; write one in quotes: {EXAMPLE}")
+
+    def untuned(self) -> Iterator[str]:
+        """A message for each distribution within a longer argument, where it stays text."""
+        for place, word in enumerate(self.words):
+            if place not in self.slots and word == self._plain[place] and _INNER.search(word):
+                yield f"{word} is not tuned: a distribution is a whole argument, or follows its ="
 
     def shared_outputs(self) -> Iterator[str]:
         """The arguments that seem to name one place for the files of all trials."""
@@ -132,8 +146,9 @@ def _split(word: str) -> tuple[str, str]:
     """`--lr=` and its value. A word that is no assignment is all value."""
     found = _ASSIGNMENT.fullmatch(word)
     assert found
-    return found[1] or "", found[2]
+    return found[1], found[2]
 
 
 def _name_of(flag: str) -> str:
-    return flag.lstrip("-+").removesuffix("=")
+    """`lr` for `--lr`, `+lr=` and `--set=lr=`."""
+    return flag.removesuffix("=").rpartition("=")[2].lstrip("-+")

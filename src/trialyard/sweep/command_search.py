@@ -35,6 +35,8 @@ def sweep(
     deadline = limits.deadline
     command.check()
     Reader(objective.metrics, pattern)  # which checks the pattern
+    for problem in command.untuned():
+        say(f"warning: {problem}")
     for argument in command.shared_outputs() if limits.jobs > 1 else ():
         say(f"warning: {limits.jobs} trials at once write to {argument}; give it '{TRIAL_DIR}'")
     if cluster:

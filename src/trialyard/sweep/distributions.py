@@ -32,12 +32,15 @@ class Parameter:
     def text_of(self, value: Any) -> str:
         """As one argument of a command. `3.10` stays `3.10`."""
         key = json.dumps(value)
+        if key not in self.texts and isinstance(value, float) and value < 0:
+            return f"{Decimal(key):f}"  # argparse takes `-1e-05` for a flag
         return self.texts.get(key, value if isinstance(value, str) else key)
 
 
 def is_distribution(text: str) -> bool:
-    """Whether the text is meant as one, even if it is misspelt."""
-    return bool(_CALL.fullmatch(text) or _OPENING.match(text))
+    """Whether the text is meant as one, even if it is misspelt. `ResNet (small)` is not."""
+    call = _CALL.fullmatch(text)
+    return bool((call and text[call.end(1)] == "(") or _OPENING.match(text))
 
 
 def parse(text: str) -> Parameter:
