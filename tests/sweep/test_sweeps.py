@@ -102,6 +102,13 @@ def test_any_program_is_stopped_early_and_its_values_pass_no_shell(lab):
     assert not lab.processes()
 
 
+def test_names_and_options_that_look_like_numbers_stay_text(lab):
+    options = "\"choice('1e3',0o7,no)\""
+    sweep(lab, "--maximize a --name 1e3", f"sh -c 'echo a=1' {options}")
+    assert latest(lab).name == "1e3"
+    assert {trial.parameters["arg3"] for trial in latest(lab).trials} == {"1e3", "0o7", "no"}
+
+
 def test_a_script_with_nni_calls_reports_through_them(lab):
     script = """
         import nni
@@ -138,6 +145,7 @@ def test_a_script_that_gives_no_score_stops_the_search(lab, ending, most, shown)
     [
         ("--maximize a -- python missing.py x=int(1,2)", "there is no script missing.py"),
         ("--maximize a -- no-such-program x=int(1,2)", "there is no program"),
+        ("--maximize a -- GPU=0 echo x=int(1,2)", "set a variable before `trialyard`"),
         ("--maximize a -- echo --lr 0.1", "has no distribution"),
         ("--maximize a -- echo x=int(2,1)", "x=int(2,1): the bounds are reversed"),
         ("--maximize a --minimize a -- echo x=int(1,2)", "'a' is a goal twice"),
