@@ -59,6 +59,20 @@ def test_a_config_with_goals_and_a_limit(lab, page):
     assert dict(drawn) == {"breaks a limit": [9], "finished": [2], "front": [1, 3, 4, 5]}
 
 
+def test_a_rerun_compares_the_score_of_a_search_with_several_goals(lab):
+    script = """
+        import os, nni
+
+        x, luck = nni.get_next_parameter()["x"], int(os.environ.get("TRIALYARD_SEED", 0)) % 2
+        nni.report_final_result({"acc": x + luck, "ms": x})
+    """
+    tuner = TUNER | {"classArgs": {"maximize": "acc", "minimize": "ms"}}
+    config = lab.config(script, {"x": choice(1, 5)}, tuner=tuner, maxTrialNumber=2)
+    lab.run("trialyard", "run", config, "--port", free_port())
+    output = lab.run("trialyard", "rerun", "--seeds", 2, "--port", free_port()).stdout
+    assert "is more than luck: 4," in output
+
+
 def test_a_sweep_whose_limit_no_trial_meets_shows_the_nearest(lab):
     flags = ["--minimize", "loss", "--require", "ms <= 5", "--port", free_port()]
     command = ["echo", "loss: 1", "ms", "choice(9,7,8)"]

@@ -44,6 +44,7 @@ def estimate(values: Sequence[float], comparisons: int = 1) -> Estimate:
 
 
 def comparison_lines(reruns: list[Rerun], objective: Objective) -> list[str]:
+    objective = Objective.to(objective.direction)  # of several goals, only the score is compared
     ranked = sorted(reruns, key=lambda one: objective.losses(estimate(one.finished).mean))
     rows = [["trial", "in the search", "mean", f"{CONFIDENCE:.0%} interval", "seeds", "parameters"]]
     for one in ranked:

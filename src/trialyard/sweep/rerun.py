@@ -3,6 +3,7 @@
 import secrets
 from typing import Any
 
+from trialyard.core.objective import Objective
 from trialyard.core.seed import SEED_VARIABLE
 from trialyard.errors import InputError
 from trialyard.report.repeat import is_seed
@@ -54,7 +55,7 @@ def _config(experiment: Experiment, trials: list[TrialRecord], first_seed: int) 
         "points": [trial.sent for trial in trials],
         "first_seed": first_seed,
         "seed_parameters": [name for name in trials[0].sent if is_seed(name)],
-        "optimize_mode": experiment.objective.direction.value,
+        **Objective(experiment.objective.goals[:1]).arguments,
     }
     return {key: experiment.config.get(key) for key in KEPT} | {
         "experimentName": f"{experiment.name} rerun",

@@ -9,10 +9,11 @@ class RerunTuner(Tuner):
     """Goes round `points`. Each round has the next seed, which `seed_parameters` get too."""
 
     def __init__(
-        self, points: list[Any], first_seed: int, seed_parameters: list[str], optimize_mode: str
+        self, points: list[Any], first_seed: int, seed_parameters: list[str], **goal: Any
     ) -> None:
+        """`goal` is there for the config's other readers, which rank the trials by it."""
         super().__init__()
-        self.optimize_mode = optimize_mode
+        self.optimize_mode = goal["optimize_mode"]
         self._points, self._first_seed, self._seed_names = points, first_seed, seed_parameters
 
     def generate_parameters(self, parameter_id: int, **_: Any) -> Any:
