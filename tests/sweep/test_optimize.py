@@ -1,5 +1,6 @@
 """`trialyard.optimize`, called from scripts and from a real Jupyter kernel."""
 
+import functools
 import json
 import signal
 import threading
@@ -92,6 +93,20 @@ def test_ctrl_c_returns_what_has_finished_and_the_name_goes_on(lab):
     assert (refused.returncode, "choose another name" in refused.stderr) == (2, True)
 
 
+def test_a_partial_from_a_module_that_searches_as_it_loads(lab):
+    script = """
+        import functools, trialyard
+
+        def shifted(params, by):
+            return params["x"] + by
+
+        print(trialyard.optimize(functools.partial(shifted, by=3), {"x": [1, 2]}, maximize="a"))
+    """
+    lab.write("study.py", script)
+    *_, headline, best = lab.run("python", "-c", "import study").stdout.splitlines()
+    assert (headline.split()[0], "score 5" in best) == ("shifted", True)
+
+
 def test_a_notebook_gets_a_summary_and_its_own_traceback(lab):
     from jupyter_client.manager import start_new_kernel
 
@@ -154,6 +169,7 @@ LOCK = threading.Lock()
     ("changes", "problem"),
     [
         ({"function": lambda p: LOCK}, r"test_optimize.py:\d+\) cannot be sent.*it uses LOCK"),
+        ({"function": functools.partial(lambda a, p: LOCK, 1)}, r"py:\d+\) cannot.*it uses LOCK"),
         ({"function": lambda a, b: 0}, "must take one argument"),
         ({"space": {"x": "uniform(2,1)"}}, r"space\['x'\].*reversed"),
         ({"space": {"x": (0, 1)}}, r'write "uniform\(0, 1\)"'),

@@ -116,7 +116,7 @@ def _search(
             changes = prepare(earlier.folder) | limits.settings(spent=earlier.seconds)
             changes["searchSpace"] = job.space.specs
             return resume_search(earlier, changes, deadline=deadline, give_up=search.gives_no_score)
-        title = name or getattr(job.function, "__name__", "function").strip("<>")
+        title = name or getattr(job.inner_function, "__name__", "function").strip("<>")
         config = search.new_config(title, objective, job.space.specs, job.space.start, limits, seed)
         with search.new_folder() as folder:
             return search.start(config | prepare(folder), folder, None, deadline)

@@ -31,6 +31,14 @@ class Job(NamedTuple):
     function: Callable[[dict[str, Any]], Any]
     space: Space
 
+    @property
+    def inner_function(self) -> Callable[..., Any]:
+        """A partial has no name, module or code of its own."""
+        function = self.function
+        while isinstance(function, functools.partial):
+            function = function.func
+        return function
+
 
 class Pickled(NamedTuple):
     body: bytes
@@ -50,13 +58,13 @@ class _Pickler(cloudpickle.Pickler):
 
 def pickled(job: Job) -> Pickled:
     """Raises InputError, which names the variable at fault."""
-    with _by_value_unless_importable(job.function):
+    with _by_value_unless_importable(job.inner_function):
         try:
             return _dumps((job.function, job.space.objects))
         except Exception as error:  # any object's __reduce__ may raise anything
             raise InputError(
-                f"{_place_of(job.function)} cannot be sent to a trial{_culprit(job)}: {error}; "
-                "make that inside the function"
+                f"{_place_of(job.inner_function)} cannot be sent to a trial{_culprit(job)}: "
+                f"{error}; make that inside the function"
             ) from None
 
 
@@ -91,7 +99,7 @@ def _place_of(function: Any) -> str:
 def _culprit(job: Job) -> str:
     used = {f"space[{name!r}]": options for name, options in job.space.objects.items()}
     with contextlib.suppress(TypeError, ValueError):  # it is no plain function
-        variables = inspect.getclosurevars(job.function)
+        variables = inspect.getclosurevars(job.inner_function)
         used |= {**variables.globals, **variables.nonlocals}
     for name, value in used.items():
         try:
