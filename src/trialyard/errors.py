@@ -1,9 +1,12 @@
 """Errors that users see as one message, without a traceback."""
 
 import difflib
+import errno
 from collections.abc import Collection, Iterable
 
 from trialyard.text import plain_name
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a full disk, a quota, or a limit on files
 
 
 class TrialyardError(Exception):

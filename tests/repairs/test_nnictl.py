@@ -13,9 +13,8 @@ from spies import ECHO, GATED, SPY, waiting_at_gate
 
 
 def test_commands_follow_a_custom_folder_and_a_url_prefix(lab):
-    script = (
-        "import nni; nni.get_next_parameter(); nni.report_final_result({'default': 1, 'loss': -2})"
-    )
+    result = {"default": 1, "loss": -2, "x": 7}
+    script = f"import nni; nni.get_next_parameter(); nni.report_final_result({result})"
     space = {"x": choice("=1+1", "plain")}
     config = lab.config(script, space, experimentWorkingDirectory="elsewhere", maxTrialNumber=2)
     port = free_port()
@@ -27,8 +26,11 @@ def test_commands_follow_a_custom_folder_and_a_url_prefix(lab):
     assert "a line" in lab.run("nnictl", "log", "stdout").stdout
     lab.run("nnictl", "experiment", "export", "-t", "csv", "-f", "out.csv", "--intermediate")
     with (lab.folder / "out.csv").open() as file:
-        rows = [(row["x"], row["loss"], row["intermediate"]) for row in csv.DictReader(file)]
-    assert rows == [("'=1+1", "-2", "[]"), ("plain", "-2", "[]")]
+        rows = [
+            (row["x"], row["loss"], row["metrics.x"], row["intermediate"])
+            for row in csv.DictReader(file)
+        ]
+    assert rows == [("'=1+1", "-2", "7", "[]"), ("plain", "-2", "7", "[]")]
 
 
 def test_commands_on_a_stopped_experiment_fail_and_spare_the_next_one_on_its_port(lab):

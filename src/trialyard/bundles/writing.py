@@ -1,7 +1,6 @@
 """Gives a folder one writer, and puts a bundle into it only once all its files are written."""
 
 import contextlib
-import errno
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -10,12 +9,11 @@ from pathlib import Path
 
 from trialyard.bundles.manifest import Manifest, write_manifest
 from trialyard.bundles.replacement import DRAFT, complete_replacement, replace_bundle
-from trialyard.errors import InputError, TrialyardError
+from trialyard.errors import NO_ROOM, InputError, TrialyardError
 from trialyard.locks import LOCK_FILE, FolderInUse, FolderLock
 
 USE_FORCE = "pass --force to replace the model in it"
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _held: ContextVar[tuple[Path, ...]] = ContextVar("folders that this thread has locked", default=())
 
 
@@ -90,6 +88,6 @@ def _remove_if_empty(folder: Path) -> None:
 
 def _unwritable(folder: Path, error: OSError, kind: type[TrialyardError]) -> TrialyardError:
     problem = f"cannot write a bundle to {folder}: {error.strerror}"
-    if error.errno in _NO_ROOM:
+    if error.errno in NO_ROOM:
         return TrialyardError(f"{problem}. Nothing is lost: make room, and try again")
     return kind(problem)

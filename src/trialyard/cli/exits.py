@@ -1,7 +1,6 @@
 """How a command ends on an error, on Ctrl-C, or when its output cannot be written."""
 
 import contextlib
-import errno
 import io
 import os
 import signal
@@ -10,10 +9,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from trialyard.errors import TrialyardError
+from trialyard.errors import NO_ROOM, TrialyardError
 from trialyard.text import printable
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextlib.contextmanager
@@ -30,7 +27,7 @@ def without_tracebacks() -> Iterator[None]:
     except BrokenPipeError:  # as after `| head`
         sys.exit(1)
     except OSError as error:
-        is_output = error.errno in _NO_ROOM and not error.filename
+        is_output = error.errno in NO_ROOM and not error.filename
         _fail(
             printable(f"cannot write the output: {error.strerror}" if is_output else str(error)), 1
         )

@@ -44,10 +44,9 @@ def _as_csv(records: list[dict[str, Any]]) -> str:
     rows = []
     for record in records:
         metric = json.loads(record["value"])
-        row = {
-            **record["parameter"],
-            **(metric if isinstance(metric, dict) else {"reward": metric}),
-        }
+        row = dict(record["parameter"])
+        for name, value in (metric if isinstance(metric, dict) else {"reward": metric}).items():
+            row[f"metrics.{name}" if name in row else name] = value
         if "intermediate" in record:
             row["intermediate"] = f"[{','.join(record['intermediate'])}]"
         row["trialJobId"] = record["trialJobId"]

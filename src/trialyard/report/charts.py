@@ -75,6 +75,7 @@ def progress_chart(experiment: Experiment, clock: dict[str, float]) -> dict[str,
         "shown": sum(map(len, dots.values())),
         "of": len(scored),
         "end": x,
+        "others": "unfinished" + ", or breaks a limit" * bool(objective.requirements),
         "unit": f"{unit} of search" if is_timed else "trial",
         "log": needs_log_scale(experiment),
     }

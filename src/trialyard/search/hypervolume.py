@@ -13,10 +13,10 @@ from trialyard.core.objective import Objective, score_of
 from trialyard.core.status import Status
 from trialyard.search.gaussian_process import GaussianProcess
 from trialyard.search.history import Trial
-from trialyard.search.observations import MOST_OBSERVATIONS
 
 Array = np.ndarray
 
+MOST_OBSERVATIONS = 200  # for one metric; with more, fewer each, to keep a suggestion quick
 SAMPLES = 256  # each a direction from the reference point, and a draw from the models
 REFERENCE_MARGIN = 0.3  # beyond the front's worst values, as a share of its extent
 LOWEST_TARGET = -4  # once warped: of an outlier, and of a metric that is not finite

@@ -37,12 +37,12 @@ function trace(name, points, style) {
 const joined = lines => lines.flatMap(line => [...line, [null, null, null]]);
 const scoreAxis = log => axis('score', log ? { type: 'log', exponentformat: 'power' } : {});
 
-function progress({ finished, unfinished, best, end, unit, log }) {
+function progress({ finished, unfinished, others, best, end, unit, log }) {
     const size = finished.length + unfinished.length > 500 ? 3 : 7;
     const dots = color => ({ mode: 'markers', marker: { color, size, opacity: 0.65 } });
     const steps = best.length ? [...best, [end, ...best.at(-1).slice(1)]] : [];
     const traces = [
-        trace('unfinished', unfinished, dots(GREY)),
+        trace(others, unfinished, dots(GREY)),
         trace('finished', finished, dots(BLUE)),
         trace('best so far', steps, { mode: 'lines', line: { color: ORANGE, shape: 'hv' } }),
     ];
