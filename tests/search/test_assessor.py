@@ -86,6 +86,11 @@ def test_curves_that_stay_at_chance_are_stopped_though_they_lead_by_a_hair():
     assert all(len(trial.curve) <= 2 for trial in played.trials[1:] if trial not in learners)
 
 
+def test_workers_do_not_wait_for_the_first_result_to_leave_chance():
+    played = search(lambda point: [0.1 + 0.001 * point["x"]] * 50, trials=12, workers=4)
+    assert [len(trial.curve) for trial in played.trials] == [50] + [3] * 11
+
+
 def test_flat_curves_that_differ_are_not_taken_for_chance():
     assert finishes_the_best(search(lambda point: [0.5 + 0.3 * point["x"]] * 20, seed=1))
 

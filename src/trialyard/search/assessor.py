@@ -20,6 +20,9 @@ from trialyard.search.rungs import (
     rungs,
 )
 
+ASSUMED_LENGTH = 50  # epochs, until a trial has finished
+FIRST_BLIND_EPOCH = 3  # at which a trial may be stopped until then
+
 
 @dataclass(eq=False)
 class _Trial:
@@ -31,10 +34,9 @@ class _Trial:
 
 
 class Assessor(NniAssessor):
-    """Stops a trial whose curve cannot reach the best result, or that ranks low at a reliable rung.
+    """Stops a trial whose curve cannot reach the best result, ranks low, or stays at chance.
 
-    It stops nothing before one trial has finished, no trial that leads the best one, and none at
-    its end. The other arguments are the tuner's, and a config hands them on by itself.
+    The other arguments are the tuner's, and a config hands them on by itself. See docs/search.md.
     """
 
     def __init__(
@@ -65,13 +67,27 @@ class Assessor(NniAssessor):
         epoch = len(trial.curves[0])
         if self._best and epoch in rungs(max(self._lengths)):
             trial.is_stopped |= self._will_lose(trial, epoch)
+        elif not self._finished and self._objective.is_plain and epoch >= FIRST_BLIND_EPOCH:
+            trial.is_stopped |= self._goes_nowhere(trial, epoch)
         return AssessResult.Bad if trial.is_stopped else AssessResult.Good
+
+    def _goes_nowhere(self, trial: _Trial, epoch: int) -> bool:
+        """Before the length is known. The trial that is furthest along goes on, to find it out."""
+        running = (one for one in self._trials.values() if one.reports and not one.is_stopped)
+        first = max(running, key=lambda one: len(one.curves[0]), default=trial)
+        length = max(ASSUMED_LENGTH, 4 * epoch)
+        if first is trial or epoch not in rungs(length):
+            return False
+        chance = chance_level(first.curves[0], self._score_curves(), length)
+        target = first.curves[0][-1] if chance is None else chance
+        return projection(trial.curves[0], epoch, length) < target
 
     def _will_lose(self, trial: _Trial, epoch: int) -> bool:
         """A metric that a report lacks is NaN, with which no trial is behind another."""
         length = max(self._lengths)
         is_plain = self._objective.is_plain
-        chance = chance_level(self._best[0].curves[0], self._score_curves()) if is_plain else None
+        leading = self._best[0].curves[0]
+        chance = chance_level(leading, self._score_curves(), length) if is_plain else None
         if chance is not None and projection(trial.curves[0], epoch, length) < chance:
             return True
         if not (leaders := [best for best in self._best if _leads(best, trial, epoch)]):

@@ -73,13 +73,13 @@ def ranks_low(curve: Curve, curves: Iterable[Curve]) -> bool:
     return ahead >= max(map(share_ahead_of, best), default=1) + LENIENCY
 
 
-def chance_level(best: Curve, curves: Iterable[Curve]) -> float | None:
+def chance_level(best: Curve, curves: Iterable[Curve], length: int) -> float | None:
     """While no trial has learnt anything, the score that one must pass to have learnt something.
 
-    The best finished curve is then flat, at the level where many others start. A gain is measured
+    The best curve is then flat, at the level where many others start. A gain is measured
     against the score's headroom: its distance from 0, 1 or 100%.
     """
-    if len(best) < SHORTEST_FLAT:
+    if length < SHORTEST_FLAT:
         return None
     least_gain = FLAT * min(abs(abs(best[-1]) - limit) for limit in (0, 1, 100))
     if not best[-1] - best[0] < least_gain:

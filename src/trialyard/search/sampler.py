@@ -204,7 +204,9 @@ def _cheapness(trials: list[Trial]) -> float:
 def _random_share(trials: list[Trial]) -> float:
     """It grows with each whole training that has brought nothing since the best trial."""
     place, best = max(enumerate(trials), key=lambda pair: pair[1].final)
-    if chance_level(best.curve, (trial.curve for trial in trials)) is not None:
+    if trials[0].status is Status.RUNNING and best.status is not Status.SUCCEEDED:
+        return 1  # the first is still running, so only hopeless ones can have ended
+    if chance_level(best.curve, (trial.curve for trial in trials), len(best.curve)) is not None:
         return float(_cheapness(trials) > 0)  # the scores are noise, which would mislead the model
     in_vain = sum(trial.status is Status.SUCCEEDED for trial in trials[place + 1 :])
     odds = _cheapness(trials) * (RANDOM_ODDS + STALLED_ODDS * in_vain)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import shlex
 import shutil
 import time
@@ -12,9 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from trialyard.config.cluster import Cluster
+from trialyard.config.writing import as_yaml
 from trialyard.core.layout import CONFIG, DATABASE, experiments_home
 from trialyard.core.objective import Direction, Objective
 from trialyard.errors import InputError
@@ -112,24 +110,12 @@ def new_folder() -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-class _Dumper(yaml.SafeDumper):
-    """PyYAML writes YAML 1.1, where `1e3` is text without quotes. Configs are read as 1.2."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        style = "'" if re.match(r"[-+.\d]", data) else None
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
-
-
 def start(
     config: dict[str, Any], folder: Path, port: int | None, deadline: float | None = None
 ) -> Experiment:
     """Write the config into the experiment's folder, and run it."""
     given = {key: value for key, value in config.items() if value is not None}
-    text = yaml.dump(given, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
-    write_output(folder / CONFIG, [text.encode()])
+    write_output(folder / CONFIG, [as_yaml(given).encode()])
     return run_search(
         folder / CONFIG, port=port, deadline=deadline, id_=folder.name, give_up=gives_no_score
     )

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from trialyard.config.writing import as_yaml
 from trialyard.core.objective import Direction
 from trialyard.files import atomic_write
 
@@ -50,7 +49,7 @@ def write_search(search: Search, folder: Path) -> Path:
     if search.stops_early:
         config["assessor"] = {"className": "trialyard.search.Assessor", "classArgs": direction}
     config["trainingService"] = {"platform": "local"}
-    text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=math.inf)
+    text = as_yaml(config)
     with atomic_write(folder / SPACE) as file:
         file.write(json.dumps(search.space, indent=2).encode() + b"\n")
     with atomic_write(folder / CONFIG) as file:

@@ -1,0 +1,22 @@
+"""Writes a config so that it is read back unchanged."""
+
+import math
+import re
+from typing import Any
+
+import yaml
+
+
+class _Dumper(yaml.SafeDumper):
+    """PyYAML writes YAML 1.1, where `1e3` is text without quotes. Configs are read as 1.2."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = "'" if re.match(r"[-+.\d]", data) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def as_yaml(config: dict[str, Any]) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
