@@ -368,6 +368,33 @@ def tune_until_a_result(lab, *arguments):
 
 
 @pytest.mark.slow
+def test_sweep_and_optimize_run_their_trials_on_a_node(laptop):
+    is_away = f"not os.path.exists({str(laptop.folder)!r})"
+    script = f"""
+        import argparse, os
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--x", type=int, default=1)
+        print("acc:", parser.parse_args().x + 10 * ({is_away}))
+    """
+    laptop.write("code/train.py", script)
+    arguments = f"--maximize acc --ray {CLIENT_ADDRESS} -- python train.py --x choice(1,2,3)"
+    laptop.run("trialyard", "sweep", *arguments.split(), cwd=laptop.folder / "code")
+    script = f"""
+        import os, numpy, trialyard
+        print(sorted(trialyard.load_results().score))
+        data = numpy.arange(4) * 2
+        result = trialyard.optimize(
+            lambda params: data[params["x"]] + 10 * ({is_away}),
+            {{"x": [1, 2, 3]}}, maximize="acc", ray={CLIENT_ADDRESS!r},
+        )
+        print(sorted(result.trials.score))
+    """
+    said = laptop.run("python", laptop.write("code/search.py", script), cwd=laptop.folder / "code")
+    lines = said.stdout.splitlines()
+    assert (json.loads(lines[0]), json.loads(lines[-1])) == ([11, 12, 13], [12, 14, 16])
+
+
+@pytest.mark.slow
 def test_tune_sends_its_table_and_gets_a_model_back(laptop):
     numbers = np.random.default_rng(0).normal(size=(300, 2)).round(3)
     laptop.write("t.csv", "a,b,sign\n" + "".join(f"{a},{b},{a > 0}\n" for a, b in numbers))
