@@ -1,7 +1,7 @@
 """The assessor, as NNI sees it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,7 @@ FIRST_BLIND_EPOCH = 3  # at which a trial may be stopped until then
 @dataclass(eq=False)
 class _Trial:
     curves: list[list[float]]  # for each goal, signed so that higher is better
-    reports: Sequence[Any] = ()  # kept while it runs
+    reports: list[Any] = field(default_factory=list)  # kept while it runs
     final: Any = None
     is_stopped: bool = False
     utilities: list[float] = field(default_factory=list)  # of its result
@@ -60,7 +60,9 @@ class Assessor(NniAssessor):
     def assess_trial(self, trial_job_id: str, trial_history: list[Any]) -> AssessResult:
         goals = self._objective.goals
         trial = self._trials.setdefault(trial_job_id, _Trial([[] for _ in goals]))
-        trial.reports = trial_history
+        if trial_history[: len(trial.reports)] != trial.reports:  # the trial has started over
+            trial.curves = [[] for _ in goals]
+        trial.reports = list(trial_history)
         for goal, curve in zip(goals, trial.curves, strict=True):
             utilities = map(goal.utility, trial_history[len(curve) :])
             curve += (math.nan if utility is None else utility for utility in utilities)
@@ -121,7 +123,7 @@ class Assessor(NniAssessor):
             self._add_finished(trial)
         status = Status.EARLY_STOPPED if trial.is_stopped else Status.FAILED
         self._last_outcome = Outcome(Status.SUCCEEDED if success else status, trial.reports)
-        trial.reports = ()
+        trial.reports = []
 
     def _add_finished(self, trial: _Trial) -> None:
         self._finished.append(trial)
