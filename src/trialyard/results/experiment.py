@@ -84,10 +84,11 @@ class Experiment:
         return self.ranked()[0]
 
     def why_no_best(self) -> str | None:
-        if any(map(self.objective.admits, self.trials)):
-            return None
         if any(trial.succeeded for trial in self.trials):
-            nearest, limits = self.ranked()[0], self.objective.requirements
+            limits = self.objective.requirements
+            if not limits or any(map(self.objective.admits, self.trials)):
+                return None
+            nearest = self.ranked()[0]
             values = {one.metric: nearest.metrics.get(one.metric) for one in limits}
             return printable(
                 f"no trial of {self.id} meets {' and '.join(map(str, limits))}. "
