@@ -161,3 +161,5 @@ if __name__ == "__main__":
         result = globals()[os.environ["CASE"]]({"max_epochs": 1, **devices, **QUIET})
         if result:
             log(returned=result)
+    if torch.distributed.is_initialized():  # gloo's threads can abort a Python that is exiting
+        torch.distributed.destroy_process_group()
