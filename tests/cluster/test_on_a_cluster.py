@@ -27,6 +27,8 @@ from tests.cluster.machines import (
 from tests.harness import choice, wait_for
 from trialyard.results.experiment import open_experiment
 
+pytestmark = pytest.mark.slow
+
 EXPERIMENTS_OWN = ("trialyard.launch", "ray::NodeActor", "ray::Mailbox", "ray::run_trial")
 
 
@@ -244,7 +246,6 @@ ASSESSOR = """
 """
 
 
-@pytest.mark.slow
 def test_a_stop_ends_remote_processes_and_a_resume_finds_their_files(cluster, head):
     def sleepers():
         commands = [command for worker in cluster.workers for command in worker.commands()]
@@ -336,7 +337,6 @@ def test_trials_whose_nodes_die_go_on_elsewhere_and_store_no_metric_twice(cluste
     assert len(nodes_of(finished)) == 1
 
 
-@pytest.mark.slow
 def test_the_fashion_search_loses_nothing_with_a_worker_and_exports(cluster, head):
     space = {"features": choice(16), "lr": choice(0.01, 0.1), "epochs": choice(10)}
     settings = {"searchSpace": space, "searchSpaceFile": None, "assessor": None}
@@ -367,7 +367,6 @@ def tune_until_a_result(lab, *arguments):
     return said
 
 
-@pytest.mark.slow
 def test_sweep_and_optimize_run_their_trials_on_a_node(laptop):
     is_away = f"not os.path.exists({str(laptop.folder)!r})"
     script = f"""
@@ -394,7 +393,6 @@ def test_sweep_and_optimize_run_their_trials_on_a_node(laptop):
     assert (json.loads(lines[0]), json.loads(lines[-1])) == ([11, 12, 13], [12, 14, 16])
 
 
-@pytest.mark.slow
 def test_tune_sends_its_table_and_gets_a_model_back(laptop):
     numbers = np.random.default_rng(0).normal(size=(300, 2)).round(3)
     laptop.write("t.csv", "a,b,sign\n" + "".join(f"{a},{b},{a > 0}\n" for a, b in numbers))
@@ -408,7 +406,6 @@ def test_tune_sends_its_table_and_gets_a_model_back(laptop):
     assert [row.split(",")[0] for row in rows] == ["prediction", "True", "False"]
 
 
-@pytest.mark.slow
 def test_tune_sends_images_and_pretrained_weights_and_gets_a_model_back(laptop):
     import timm
     from safetensors.torch import save_file
@@ -448,7 +445,6 @@ def test_outside_an_experiment_it_runs_the_script_once(head):
     assert (result.returncode, result.stdout) == (7, "''\n")
 
 
-@pytest.mark.slow
 def test_an_interrupt_reaches_the_trial_however_slow_the_command_is(head):
     slowness = """
         import signal, sys, time

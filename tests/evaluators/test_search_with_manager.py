@@ -11,6 +11,8 @@ from bundles.checks import check_export
 from harness import ROOT, Experiment, free_port, wait_for
 from trialyard.evaluators import Regression
 
+pytestmark = pytest.mark.slow
+
 # Uses NNI alone. A model's score is its width, except that 1 diverges. While the file `hold`
 # exists, trials from the fourth on wait; while `broken` exists, trials fail.
 SEARCH = """
@@ -100,7 +102,6 @@ def check_resumed(lab, name, before):
     assert sorted(trial.parameter_id for trial in trials) == list(range(8))
 
 
-@pytest.mark.slow
 def test_ctrl_c_then_a_resume_with_a_larger_budget(lab):
     hold(lab)
     search = Search(lab, "GridSearch", trials=6)
@@ -116,7 +117,6 @@ def test_ctrl_c_then_a_resume_with_a_larger_budget(lab):
     wait_for(lambda: not lab.processes())
 
 
-@pytest.mark.slow
 def test_nnictl_ranks_and_stops_a_search(lab):
     hold(lab)
     search = Search(lab, "Random")
@@ -129,7 +129,6 @@ def test_nnictl_ranks_and_stops_a_search(lab):
     assert trial.parameters["sample"]["width"] == result["widths"][0]
 
 
-@pytest.mark.slow
 def test_a_dead_manager_ends_the_search_and_it_resumes(lab):
     hold(lab)
     search = Search(lab, "TPE")
@@ -142,7 +141,6 @@ def test_a_dead_manager_ends_the_search_and_it_resumes(lab):
     check_resumed(lab, "TPE", experiment)
 
 
-@pytest.mark.slow
 def test_a_killed_search_resumes_in_place_of_its_manager(lab):
     hold(lab)
     search = Search(lab, "RegularizedEvolution")
@@ -157,7 +155,6 @@ def test_a_killed_search_resumes_in_place_of_its_manager(lab):
     wait_for(lambda: not lab.processes())
 
 
-@pytest.mark.slow
 def test_a_search_whose_trials_all_fail_says_why(lab):
     lab.write("broken", "")
     search = Search(lab, "Random", trials=3)

@@ -11,6 +11,8 @@ from torch.nn import functional
 
 from trialyard.data import load
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("on_two_processes.py")
 CASES = ["classification", "regression", "batches", "stock_classification", "stock_regression"]
 CASES += ["report", "lone_validation"]
@@ -78,6 +80,5 @@ def test_each_row_counts_once_and_one_process_reports(lab, strategy, scripts):
     assert set(trained.tolist()) == set(sums.tolist())
 
 
-@pytest.mark.slow
 def test_spawned_workers_report_through_their_parent(lab):
     check_classification(run(lab, "ddp_spawn", ["classification"]), scripts=1)

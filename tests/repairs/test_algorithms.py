@@ -15,6 +15,8 @@ from harness import choice, free_port, wait_for
 from spies import ECHO, SPY, SPY_ASSESSOR, spied
 from trialyard.core.space import contains
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import nni
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import nni
 import pytest
 
+pytestmark = pytest.mark.slow
+
 USE_THE_LAST_LAYER = """
     import pickle, sys
 

@@ -9,6 +9,8 @@ import pytest
 from harness import choice, free_port, wait_for
 from spies import ECHO, GATED, SPY, SPY_ASSESSOR, SPY_TUNER, waiting_at_gate
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "line",

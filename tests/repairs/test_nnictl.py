@@ -11,6 +11,8 @@ import pytest
 from harness import Experiment, choice, free_port, wait_for
 from spies import ECHO, GATED, SPY, waiting_at_gate
 
+pytestmark = pytest.mark.slow
+
 
 def test_commands_follow_a_custom_folder_and_a_url_prefix(lab):
     result = {"default": 1, "loss": -2, "x": 7}
@@ -117,7 +119,6 @@ def subcommands(parser, path=()):
     return {leaf for sub, name in first_names.items() for leaf in subcommands(sub, (*path, name))}
 
 
-@pytest.mark.slow
 def test_every_subcommand_on_a_live_and_a_stopped_experiment(lab):
     from nni.tools.nnictl.nnictl import get_parser
 
@@ -196,7 +197,6 @@ def test_every_subcommand_on_a_live_and_a_stopped_experiment(lab):
     assert subcommands(get_parser()) <= tried
 
 
-@pytest.mark.slow
 def test_the_subcommands_that_need_no_experiment(lab):
     """`platform clean` is tried for the local platform only: the others need other machines."""
     lab.config()

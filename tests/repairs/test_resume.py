@@ -12,6 +12,8 @@ from benchmarks.faults import KINDS, OWN_MOUNTS, play_round
 from harness import Experiment, choice, free_port, wait_for
 from spies import ECHO, GATED, SPY, SPY_ASSESSOR, SPY_TUNER, spied, waiting_at_gate
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("manager", "tuner", "trial", "full-disk")
 
 

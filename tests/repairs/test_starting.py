@@ -4,9 +4,13 @@ import json
 import os
 import sys
 
+import pytest
+
 from harness import Experiment, free_port, wait_for
 from spies import ECHO, SPY, SPY_TUNER
 from trialyard.host import usable_cores
+
+pytestmark = pytest.mark.slow
 
 
 def test_trials_use_nnictls_python_divide_the_cores_and_bypass_a_proxy(lab):

@@ -10,6 +10,8 @@ from harness import choice, wait_for
 from trialyard.config.experiment import load_config
 from trialyard.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 SPACE = {"x": choice(*range(12)), "kind": choice("a", "b")}
 # Each epoch waits for the assessor, which is far quicker than a real epoch.
 TRIAL = """

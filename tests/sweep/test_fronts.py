@@ -21,6 +21,7 @@ SCRIPT = """
 TUNER = {"className": "trialyard.search.Tuner"}
 
 
+@pytest.mark.slow
 def test_a_config_with_goals_and_a_limit(lab, page):
     widths = [9, 8, 7, 6, 2, 3]
     arguments = {"maximize": "acc", "minimize": ["ms"], "require": "ms <= 5"}

@@ -63,6 +63,7 @@ def test_a_generator_over_torch_after_the_caller_has_trained(lab):
     assert not lab.processes()
 
 
+@pytest.mark.slow
 def test_ctrl_c_returns_what_has_finished_and_the_name_goes_on(lab):
     script = """
         import json, os, pathlib, sys, time, trialyard

@@ -57,6 +57,7 @@ NOISY = """
 """
 
 
+@pytest.mark.slow
 def test_a_search_goes_on_by_its_name_and_a_rerun_tells_a_lead_from_luck(lab):
     lab.write("noisy.py", NOISY)
     sweep(lab, "--minimize error --trials 2 --name mine", "noisy.py 'choice(1,2,3,4)' {seed}")

@@ -9,6 +9,8 @@ import yaml
 from bundles.checks import check_export, check_export_from_checkpoint
 from harness import ROOT, choice, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def command(name, flags=""):
     return f"trialyard-exec trials/{name}.py --dataset digits --device cpu {flags}"

@@ -22,6 +22,8 @@ from trialyard.errors import InputError
 from trialyard.results.experiment import open_experiment
 from trialyard.tune.output import OWN_NAMES, WORK
 
+pytestmark = pytest.mark.slow
+
 
 def until_the_first_trial(process):
     said = ""
@@ -111,7 +113,6 @@ def test_a_second_run_does_not_overwrite_the_first(tuned, photos):
     assert {path: path.read_bytes() for path in tuned.folder.iterdir()} == before
 
 
-@pytest.mark.slow
 def test_a_killed_search_goes_on_replaces_a_model_and_searches_again_elsewhere(lab, monkeypatch):
     shutil.copytree(ROOT / "tests/tables/stored/bundle", lab.folder / "model")
     lab.write("model/mine.txt", "kept")
