@@ -22,6 +22,7 @@ from trialyard.search.rungs import (
 
 ASSUMED_LENGTH = 50  # epochs, until a trial has finished
 FIRST_BLIND_EPOCH = 3  # at which a trial may be stopped until then
+UNLIKELY_LENGTHS = (7, 11, 17, 23, 37)  # which are safe to stop at before any trial has passed them
 
 
 @dataclass(eq=False)
@@ -60,9 +61,10 @@ class Assessor(NniAssessor):
     def assess_trial(self, trial_job_id: str, trial_history: list[Any]) -> AssessResult:
         goals = self._objective.goals
         trial = self._trials.setdefault(trial_job_id, _Trial([[] for _ in goals]))
-        if trial_history[: len(trial.reports)] != trial.reports:  # the trial has started over
-            trial.curves = [[] for _ in goals]
-        trial.reports = list(trial_history)
+        known = len(trial.reports)
+        if not known or trial_history[known - 1 : known] != trial.reports[-1:]:  # or started over
+            trial.curves, trial.reports = [[] for _ in goals], []
+        trial.reports += trial_history[len(trial.reports) :]
         for goal, curve in zip(goals, trial.curves, strict=True):
             utilities = map(goal.utility, trial_history[len(curve) :])
             curve += (math.nan if utility is None else utility for utility in utilities)
@@ -75,10 +77,13 @@ class Assessor(NniAssessor):
 
     def _goes_nowhere(self, trial: _Trial, epoch: int) -> bool:
         """Before the length is known. The trial that is furthest along goes on, to find it out."""
+        length = max(ASSUMED_LENGTH, 4 * epoch)
+        if epoch not in rungs(length) and epoch not in UNLIKELY_LENGTHS:
+            return False
         running = (one for one in self._trials.values() if one.reports and not one.is_stopped)
         first = max(running, key=lambda one: len(one.curves[0]), default=trial)
-        length = max(ASSUMED_LENGTH, 4 * epoch)
-        if first is trial or epoch not in rungs(length):
+        may_be_last = len(first.curves[0]) <= epoch and epoch not in UNLIKELY_LENGTHS
+        if first is trial or may_be_last:
             return False
         chance = chance_level(first.curves[0], self._score_curves(), length)
         target = first.curves[0][-1] if chance is None else chance
