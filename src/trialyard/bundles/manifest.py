@@ -23,6 +23,7 @@ ONNX_SAMPLES = "onnx-samples.safetensors"  # what an ONNX file is yet to be chec
 Task = Literal["classification", "regression"]
 Label = str | bool | int | float
 Scores = dict[str, dict[str, float | None]]  # by split, "validation" or "test", and then by metric
+Intervals = dict[str, dict[str, tuple[float, float]]]  # at 95%, of some of the scores
 Shape = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # so that it lies in the folder itself
 
@@ -65,6 +66,8 @@ class Manifest(BaseModel):
     settings: dict[str, Any] = {}  # every setting of the run
     torch_seed: int | None = None  # the last one given to `torch.manual_seed`, or the drawn one
     scores: Scores = {}
+    intervals: Intervals = {}
+    warnings: list[str] = []  # about the data or the scores
     scored_by: Literal["trialyard", "script"] = "trialyard"
     trial: Origin | None = None
     versions: dict[str, str] = {}

@@ -1,7 +1,6 @@
 """A table's bundle, loaded: it predicts from files, DataFrames and arrays."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,18 +8,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import sklearn
 
-from trialyard import metrics
-from trialyard.bundles.manifest import Manifest, damaged
+from trialyard.bundles.manifest import Manifest
 from trialyard.bundles.model import Batch, Model
 from trialyard.errors import InputError
 from trialyard.sheets.cell_text import find_name, listed
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.table import Table
-from trialyard.tables import features, storage
-from trialyard.tables.families import outputs_of
-from trialyard.tables.schema import ENCODERS, VERSION, Schema
+from trialyard.tables.predictor import Predictor
 from trialyard.text import say
 
 BATCH_CELLS = 500_000
@@ -29,18 +24,8 @@ BATCH_CELLS = 500_000
 class TableModel(Model):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
-        version = (manifest.table or {}).get("version")
-        if isinstance(version, int) and version > VERSION:
-            raise InputError(f"the bundle {folder} is from a newer trialyard; upgrade to use it")
-        try:
-            self._schema = Schema.model_validate(manifest.table)
-            self._encoders = self._load(ENCODERS)
-            self._members = [(self._load(one.file), one.weight) for one in self._schema.members]
-            self._try_out()
-        except Exception as error:  # skops and scikit-learn have no error type for a bad file
-            raise self._unusable(error) from None
-        if (saved := self._saved_with()) != sklearn.__version__:
-            say(f"{folder} was saved with scikit-learn {saved}; predictions may differ here.")
+        self._predictor = Predictor(folder, manifest)
+        self._schema = self._predictor.schema
 
     def batches(self, inputs: Any) -> Iterator[Batch]:
         table = self._table(inputs)
@@ -53,19 +38,7 @@ class TableModel(Model):
             say(note)
         size = BATCH_CELLS // (len(columns) + 10)
         for start in range(0, len(table.frame), size):
-            parts = features.blocks(columns, [cells[start : start + size] for cells in values])
-            yield Batch(self._outputs(parts))
-
-    def _outputs(self, parts: list[features.Block], check: bool = False) -> np.ndarray:
-        shares = []
-        for fold, encoders in enumerate(self._encoders):
-            inputs = features.encode(encoders, parts, slice(None))
-            for estimators, weight in self._members:
-                if check:
-                    storage.check_trees(estimators[fold], inputs.shape[1])
-                shares.append(weight * outputs_of(estimators[fold], inputs, len(self.classes)))
-        mean = np.sum(shares, 0) / len(self._encoders)
-        return metrics.weighted(mean, self._schema.class_weights)
+            yield Batch(self._predictor.outputs([cells[start : start + size] for cells in values]))
 
     def _table(self, inputs: Any) -> Table:
         schema = self._schema
@@ -118,35 +91,6 @@ class TableModel(Model):
                 f"which the model needs; it has {listed(given)}"
             )
         return {name: str(at) for name, at in found.items()}
-
-    def _load(self, name: str) -> list[Any]:
-        if name not in self._manifest.files:
-            raise ValueError(f"the manifest does not list {name}")
-        return storage.load(self._folder / name)
-
-    def _try_out(self) -> None:
-        """Predict a blank row, so that a bundle that cannot work says so as it loads."""
-        columns = self._schema.columns
-        blank = from_frame(pd.DataFrame({"blank": [""]}), "")
-        empty = {column.kind: column for column in columns}
-        values = {kind: blank.values(column, "blank") for kind, column in empty.items()}
-        parts = features.blocks(columns, [values[column.kind] for column in columns])
-        if self._outputs(parts, check=True).shape != (1, len(self.classes) or 1):
-            raise ValueError("it has no models")
-
-    def _saved_with(self) -> str:
-        saved = self._manifest.versions.get("scikit-learn", "")
-        return saved if re.fullmatch(r"[\w.+]{1,30}", saved) else sklearn.__version__
-
-    def _unusable(self, error: Exception) -> InputError:
-        saved = self._saved_with()
-        cause = repr(str(error).strip().partition("\n")[0][:200])
-        if saved == sklearn.__version__:
-            return damaged(self._folder, cause)
-        return InputError(
-            f"the bundle {self._folder} does not load with scikit-learn {sklearn.__version__} "
-            f"({cause}); to get the one that saved it: pip install scikit-learn=={saved}"
-        )
 
 
 def _is_path(value: object) -> bool:

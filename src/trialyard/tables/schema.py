@@ -34,7 +34,9 @@ class Schema(BaseModel):
     missing: list[str] = []
     not_missing: list[str] = []
     metric: str
-    class_weights: list[float] = []
+    class_weights: list[float] = []  # the class with the largest probability times this is chosen
+    positive: int | None = None  # of two classes, the one that `threshold` is for
+    threshold: float | None = None  # it is chosen from this probability on
     measured: str  # how the scores were
     members: list[Member] = []
 

@@ -16,6 +16,7 @@ MOST_HELD_OUT = 20_000  # rows; more would take time from training and tell litt
 class Splits:
     folds: list[tuple[np.ndarray, np.ndarray]]  # training rows, and validation rows
     test: np.ndarray
+    final: np.ndarray | None = None  # if set, a model of these rows predicts, not the folds' mean
 
 
 def stratified_order(target: Target, rows: np.ndarray, seed: int) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from trialyard import metrics
+from trialyard.core.objective import Objective
 from trialyard.sheets.cell_text import listed, quoted
 from trialyard.sheets.table import Table
 from trialyard.tables.options import KINDS
-from trialyard.tables.schema import Plan
+from trialyard.tables.schema import Schema
 from trialyard.tables.splits import Splits
 from trialyard.tables.target import Target
 from trialyard.text import counted
@@ -14,9 +16,8 @@ _HEADINGS = {"number": "Numbers", "category": "Categories", "date": "Dates", "te
 _MOST_SHOWN = 10
 
 
-def describe(table: Table, target: Target, plan: Plan) -> list[str]:
-    schema = plan.table
-    size = f"{counted(plan.rows, 'row')}, {counted(len(schema.header), 'column')}"
+def describe(table: Table, target: Target, schema: Schema) -> list[str]:
+    size = f"{counted(len(target.values), 'row')}, {counted(len(schema.header), 'column')}"
     lines = [f"{table.name}: {size}.", *table.notes]
     lines.append(f"Target {quoted(schema.target)}: {_task(target)}. {target.note}".strip())
     for kind in KINDS:
@@ -24,13 +25,10 @@ def describe(table: Table, target: Target, plan: Plan) -> list[str]:
             lines.append(f"{_HEADINGS[kind]}: {listed(names, 30)}.")
     if schema.dropped:
         lines.append(f"Dropped: {reasons(schema.dropped)}.")
-    finds = len(plan.classes) == 2 and plan.metric in ("f1", "average-precision")
-    of = f" of the class {quoted(plan.classes[plan.positive])}" if finds else ""
-    return [
-        *lines,
-        f"Metric: {plan.metric}{of}; {plan.objective.better} is better.",
-        schema.measured,
-    ]
+    finds = len(target.classes) == 2 and schema.metric in ("f1", "average-precision")
+    of = f" of the class {quoted(target.classes[target.positive])}" if finds else ""
+    better = Objective.to(metrics.direction_of(schema.metric)).better
+    return [*lines, f"Metric: {schema.metric}{of}; {better} is better.", schema.measured]
 
 
 def _task(target: Target) -> str:

@@ -26,6 +26,12 @@ class Target:
     def task(self) -> str:
         return "classification" if self.classes else "regression"
 
+    @property
+    def positive(self) -> int:
+        """The rarest class, which is the one to find."""
+        counts = np.bincount(self.values) if self.classes else np.ones(1)
+        return len(counts) - 1 - int(counts[::-1].argmin())
+
 
 def read_target(table: Table, name: str, task: str | None, warnings: list[str]) -> Target:
     """Also takes the rows that have no target out of the table."""
