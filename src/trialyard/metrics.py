@@ -146,3 +146,16 @@ def as_outputs(actual: np.ndarray, width: int) -> np.ndarray:
 
 def _mean(values: Iterable[float]) -> float:
     return float(np.mean(list(values)))
+
+
+def decide(
+    outputs: np.ndarray, class_weights: list[float], positive: int | None, threshold: float | None
+) -> np.ndarray:
+    """A class number for each row of probabilities.
+
+    Of two classes, `positive` is chosen from a probability of `threshold` on. Without a threshold,
+    the largest probability wins, times its class's weight if there are any.
+    """
+    if threshold is not None and positive is not None:
+        return np.where(outputs[:, positive] >= threshold, positive, 1 - positive)
+    return (outputs * class_weights if class_weights else outputs).argmax(1)

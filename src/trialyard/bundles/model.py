@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trialyard.bundles.decision import Decision
 from trialyard.bundles.manifest import Label, Manifest
 from trialyard.errors import InputError
 from trialyard.sheets.spelling import Spelling
@@ -26,11 +27,17 @@ class Model:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.spelling = Spelling()  # of table files, where their own content leaves it open
         self._folder, self._manifest = folder, manifest
+        self._decision = Decision()
 
     @property
     def classes(self) -> list[Label]:
         """The labels, in the order of `predict_proba`'s columns. Empty for a regression."""
         return list(self._manifest.classes)
+
+    @property
+    def positive_class(self) -> Label | None:
+        """Of two classes, the one that a threshold is for."""
+        return self.classes[self._decision.sought] if len(self.classes) == 2 else None
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -40,9 +47,17 @@ class Model:
         """The results for `inputs`, in order and a few at a time."""
         raise NotImplementedError
 
-    def predict(self, inputs: Any) -> np.ndarray:
-        """A label or a number for each input, in order."""
-        return _joined([self.predictions(batch) for batch in self.batches(inputs)])
+    def decision(self, threshold: float | None = None) -> Decision:
+        """The bundle's own way to choose a class, or that of `threshold`."""
+        return self._decision.at(threshold, self.classes)
+
+    def predict(self, inputs: Any, *, threshold: float | None = None) -> np.ndarray:
+        """A label or a number for each input, in order.
+
+        With a `threshold`, `positive_class` is chosen from that probability on.
+        """
+        decision = self.decision(threshold)
+        return _joined([self.predictions(batch, decision) for batch in self.batches(inputs)])
 
     def predict_proba(self, inputs: Any) -> np.ndarray:
         """A row for each input, and a column for each of `classes`."""
@@ -50,13 +65,14 @@ class Model:
             raise InputError("this model predicts numbers, which have no class probabilities")
         return _joined([batch.values for batch in self.batches(inputs)])
 
-    def predictions(self, batch: Batch) -> np.ndarray:
+    def predictions(self, batch: Batch, decision: Decision | None = None) -> np.ndarray:
         """The labels or numbers that a batch's values stand for."""
         if not self.classes:
             values = batch.values.reshape(len(batch.values), -1)
             return values[:, 0] if values.shape[1] == 1 else values
         mixed = len(set(map(type, self.classes))) > 1
-        return np.array(self.classes, dtype=object if mixed else None)[batch.values.argmax(1)]
+        chosen = (decision or self._decision)(batch.values)
+        return np.array(self.classes, dtype=object if mixed else None)[chosen]
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from trialyard.bundles.decision import Decision
 from trialyard.bundles.manifest import Manifest
 from trialyard.bundles.model import Batch, Model
 from trialyard.errors import InputError
@@ -25,7 +26,8 @@ class TableModel(Model):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
         self._predictor = Predictor(folder, manifest)
-        self._schema = self._predictor.schema
+        self._schema = schema = self._predictor.schema
+        self._decision = Decision(schema.class_weights, schema.positive, schema.threshold)
 
     def batches(self, inputs: Any) -> Iterator[Batch]:
         table = self._table(inputs)

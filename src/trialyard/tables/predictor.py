@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import sklearn
 
-from trialyard import metrics
 from trialyard.bundles.manifest import Manifest, damaged
 from trialyard.errors import InputError
 from trialyard.sheets.reading import from_frame
@@ -47,8 +46,7 @@ class Predictor:
                 if check:
                     storage.check_trees(estimators[fold], inputs.shape[1])
                 shares.append(weight * outputs_of(estimators[fold], inputs, len(self.classes)))
-        mean = np.sum(shares, 0) / len(self._encoders)
-        return metrics.weighted(mean, self.schema.class_weights)
+        return np.sum(shares, 0) / len(self._encoders)
 
     def _load(self, name: str) -> list[Any]:
         if name not in self._manifest.files:
