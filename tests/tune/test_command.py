@@ -17,6 +17,7 @@ from sklearn.metrics import r2_score
 import trialyard
 from bundles.checks import contents
 from harness import ROOT, Experiment, Lab, free_port, wait_for
+from trialyard.bundles.exported import find_exported
 from trialyard.cli.tune import tune
 from trialyard.errors import InputError
 from trialyard.results.experiment import open_experiment
@@ -80,6 +81,8 @@ def test_ctrl_c_exports_what_has_finished(tuned):
     best = experiment.trials[manifest["trial"]["number"]]
     assert best.score == experiment.best().score
     assert manifest["parameters"] == best.parameters
+    assert find_exported(experiment.id, experiment.config).folder == tuned.folder.resolve()
+    assert 'id="members"' in (tuned.folder / "report.html").read_text()
     assert manifest["scores"]["validation"]["accuracy"] == best.score
     assert manifest["scores"]["test"]["loss"] == pytest.approx(best.metrics["test_loss"])
 

@@ -1,6 +1,7 @@
-"""What the best trial stored about its model. No network is loaded."""
+"""Where a model errs, from what its bundle stores. No model is loaded."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from trialyard.bundles.diagnostics import Confusion, read_diagnostics
@@ -20,9 +21,9 @@ def manifest_of(trial: TrialRecord) -> Manifest | None:
         return None
 
 
-def errors_of(trial: TrialRecord) -> dict[str, Any]:
-    """The `confusion` or the `residuals` of the trial's model, if it has one."""
-    found = read_diagnostics(trial.folder)
+def errors_of(folder: Path | None) -> dict[str, Any]:
+    """The `confusion` or the `residuals` of a bundle, or of the model in a trial's folder."""
+    found = read_diagnostics(folder) if folder else None
     if isinstance(found, Confusion):
         return {"confusion": _confusion(found)}
     if not found or not found.actual:
@@ -30,12 +31,15 @@ def errors_of(trial: TrialRecord) -> dict[str, Any]:
     residuals = [
         actual - guess for actual, guess in zip(found.actual, found.predicted, strict=True)
     ]
+    sizes = sorted(map(abs, residuals))
     return {
         "residuals": {
             "predicted": found.predicted,
             "residuals": residuals,
             "rmse": math.hypot(*residuals) / math.sqrt(len(residuals)),
-            "mae": sum(map(abs, residuals)) / len(residuals),
+            "mae": sum(sizes) / len(sizes),
+            "median": sizes[math.ceil(0.5 * len(sizes)) - 1],
+            "ninetieth": sizes[math.ceil(0.9 * len(sizes)) - 1],
         }
     }
 
@@ -49,6 +53,7 @@ def _confusion(found: Confusion) -> dict[str, Any]:
     return {
         "classes": [names[i] for i in shown],
         "rows": [([counts[i][j] for j in shown], sum(counts[i])) for i in shown],
+        "chosen": [sum(row[i] for row in counts) for i in shown],
         "all_classes": len(names),
         "correct": sum(counts[i][i] for i in indices),
         "total": sum(map(sum, counts)),

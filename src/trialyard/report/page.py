@@ -9,12 +9,13 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from trialyard.bundles.exported import Exported, find_exported
 from trialyard.core.layout import DATABASE
 from trialyard.core.space import distributions_of
 from trialyard.core.status import Status
 from trialyard.errors import InputError
 from trialyard.files import write_output
-from trialyard.report import charts, model, ranges, repeat
+from trialyard.report import charts, exported, model, ranges, repeat
 from trialyard.report.importance import importance_of
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import by_cause
@@ -26,16 +27,20 @@ from trialyard.text import brief, counted, duration, literal, printable
 ASSETS = Path(__file__).with_name("assets")
 
 
-def write_report(experiment: Experiment, path: str | Path) -> None:
-    """Write the page to `path`, in one step. Missing folders are made."""
+def write_report(experiment: Experiment, path: str | Path, bundle: Exported | None = None) -> None:
+    """Write the page to `path`, in one step. Missing folders are made.
+
+    It leads with the model in `bundle`, by default the one that was exported of the experiment.
+    """
+    bundle = bundle or find_exported(experiment.id, experiment.config)
     path = Path(path).expanduser()
     with contextlib.suppress(OSError):
         if path.samefile(experiment.folder / DATABASE):
             raise InputError(f"{path} is the experiment's database; choose another file")
-    write_output(path, [_render(experiment).encode(errors="backslashreplace")])
+    write_output(path, [_render(experiment, bundle).encode(errors="backslashreplace")])
 
 
-def _render(experiment: Experiment) -> str:
+def _render(experiment: Experiment, bundle: Exported | None) -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ASSETS), autoescape=True, trim_blocks=True
     )
@@ -46,22 +51,22 @@ def _render(experiment: Experiment) -> str:
         "duration": duration,
         "literal": literal,
         "printable": printable,
+        "rounded": exported.rounded,
         "algorithm": repeat.algorithm_name,
         "date": lambda when: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when)),
     }
     templates.tests["failed"] = lambda status: status is Status.FAILED
-    assets = {
-        name: (ASSETS / name).read_text("utf-8") for name in ("page.css", "charts.js", "table.js")
-    }
+    names = ("page.css", "charts.js", "table.js", "model.css", "model.js")
+    assets = {name: (ASSETS / name).read_text("utf-8") for name in names}
     return templates.get_template("page.html").render(
-        **_content(experiment),
+        **_content(experiment, bundle),
         assets=assets | {"plotly.js": get_plotlyjs()},
         written=time.time(),
         version=metadata.version("trialyard"),
     )
 
 
-def _content(experiment: Experiment) -> dict[str, Any]:
+def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:
     ranked = experiment.ranked()
     best = None if experiment.why_no_best() else ranked[0]
     judged = [trial for trial in ranked if trial.was_judged]
@@ -70,7 +75,7 @@ def _content(experiment: Experiment) -> dict[str, Any]:
     clock = charts.search_clock(experiment)
     starts = read_starts(experiment.folder)
     manifest = model.manifest_of(best) if best else None
-    errors = model.errors_of(best) if best else {}
+    errors = model.errors_of(bundle.files if bundle else best and best.folder)
     is_log = charts.needs_log_scale(experiment)
     data = {
         "progress": charts.progress_chart(experiment, clock),
@@ -85,6 +90,7 @@ def _content(experiment: Experiment) -> dict[str, Any]:
         "experiment": experiment,
         "best": best and _best(experiment, best, starts),
         "manifest": manifest,
+        "exported": bundle and exported.describe(bundle, experiment, best),
         "clock": clock,
         "importance": importance,
         "confusion": errors.get("confusion"),

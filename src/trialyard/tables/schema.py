@@ -39,6 +39,7 @@ class Schema(BaseModel):
     threshold: float | None = None  # it is chosen from this probability on
     measured: str  # how the scores were
     members: list[Member] = []
+    experiment: str | None = None  # the id of the search that the members came from
 
 
 class Plan(BaseModel):

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trialyard.bundles.exported import Exported
+from trialyard.bundles.manifest import read_manifest
 from trialyard.bundles.replacement import replace_bundle
 from trialyard.core.layout import DATABASE
 from trialyard.report.page import write_report
@@ -24,7 +26,8 @@ def publish(folder: Path, experiment: Experiment | None) -> None:
     work = folder / WORK
     if experiment:
         experiment = relocated(experiment, folder)
-        write_report(experiment, work / REPORT)
+        bundle = Exported(folder.resolve(), work, read_manifest(work, verify=False))
+        write_report(experiment, work / REPORT, bundle)
     try:
         replace_bundle(folder, work, obsolete=OWN_NAMES)
     finally:

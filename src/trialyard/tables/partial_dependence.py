@@ -1,0 +1,168 @@
+"""Partial dependence: the mean prediction when every row gets the same value in one column."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trialyard.bundles.insights import Axis, Curve, Effect, Importance
+from trialyard.sheets.column import Column
+from trialyard.tables.held_out import Alteration, Probe
+
+MOST_COLUMNS, MOST_CURVES = 6, 5
+POINTS, MOST_CATEGORIES = 11, 8
+FEWEST_ROWS, MOST_ROWS = 12, 300
+END = 0.95  # of the time
+WEEKDAYS = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
+MONTHS = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"]
+
+Setter = Callable[[np.ndarray, Any], np.ndarray]  # from some cells and a point to new cells
+
+
+def _fill(cells: np.ndarray, point: Any) -> np.ndarray:
+    return np.full(len(cells), point, cells.dtype)
+
+
+@dataclass
+class _Grid:
+    place: int
+    axis: Axis
+    points: list[Any]
+    set_to: Setter = _fill
+    names: list[str] | None = None  # of the points
+    blank: bool = False  # whether a blank is tried after them
+    omitted: int = 0
+
+    def alterations(self, probe: Probe, rows: np.ndarray) -> list[Alteration]:
+        cells = probe.values[self.place][rows]
+        news = [self.set_to(cells, point) for point in self.points]
+        news += [_fill(cells, np.nan)] if self.blank else []
+        return [Alteration(rows, {self.place: new}) for new in news]
+
+
+def effects_of(
+    probe: Probe, columns: list[Column], importance: Importance, labels: dict[int, str | None]
+) -> list[Effect]:
+    """Of the columns that matter most. `labels` names the outputs that may be drawn."""
+    grids: list[_Grid] = []
+    affordable = probe.affordable(END)
+    for place in _leaders(columns, importance):
+        more = _grids(place, columns[place], probe.values[place])
+        if _size(grids + more) * FEWEST_ROWS > affordable:
+            break
+        grids += more
+    if not grids:
+        return []
+    rows, weights = _sample(probe, min(affordable // _size(grids), MOST_ROWS))
+    alterations = [grid.alterations(probe, rows) for grid in grids]
+    outputs = iter(probe.outputs([one for some in alterations for one in some]))
+    means = [np.array([weights @ next(outputs) for _ in some]) for some in alterations]
+    swings = [np.ptp(some, axis=0).max() for some in means]
+    effects = []
+    for grid, some, swing in zip(grids, means, swings, strict=True):
+        rivals = (size for one, size in zip(grids, swings, strict=True) if one.place == grid.place)
+        if swing >= max(rivals) / 4:  # of a date's parts, only those that act
+            effects.append(_effect(columns[grid.place].name, grid, some, labels, len(rows)))
+    return effects
+
+
+def _leaders(columns: list[Column], importance: Importance) -> list[int]:
+    places = {column.name: at for at, column in enumerate(columns) if column.kind != "text"}
+    least = max(importance.columns[0].value / 100, 0)
+    rises = [one for one in importance.columns if one.column in places and one.value > least]
+    sure = [one for rank, one in enumerate(rises) if one.low > 0 or rank < 3]
+    return [places[str(one.column)] for one in sure[:MOST_COLUMNS]]
+
+
+def _size(grids: list[_Grid]) -> int:
+    return sum(len(grid.points) + grid.blank for grid in grids)
+
+
+def _sample(probe: Probe, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows from all over the range of predictions, so that few give a true mean; their shares."""
+    outputs, shares = probe.unaltered, probe.weights / probe.weights.sum()
+    if count >= len(outputs):
+        return np.arange(len(outputs)), shares
+    order = np.lexsort((outputs.max(1), outputs.argmax(1)))
+    picks = order[np.searchsorted(shares[order].cumsum(), (np.arange(count) + 0.5) / count)]
+    rows, times = np.unique(picks, return_counts=True)
+    return rows, times / count
+
+
+def _grids(place: int, column: Column, cells: np.ndarray) -> list[_Grid]:
+    if column.kind == "category":
+        common = pd.Series(cells).value_counts().index.tolist()
+        omitted = len(common[MOST_CATEGORIES:])
+        return [_Grid(place, "category", common[:MOST_CATEGORIES], omitted=omitted)]
+    present = cells[np.isfinite(cells)]
+    if not len(present):
+        return []
+    grid = _Grid(place, "number", _points(present), blank=len(present) < 0.98 * len(cells))
+    return _date_grids(grid, present) if column.kind == "date" else [grid]
+
+
+def _points(present: np.ndarray) -> list[float]:
+    """Values that occur, evenly by rank. Where one value fills most rows, the others count more."""
+    if len(distinct := np.unique(present)) <= POINTS + 1:
+        return distinct.tolist()
+    shares = np.linspace(0.025, 0.975, POINTS)
+    points = np.unique(np.quantile(present, shares, method="nearest"))
+    if len(points) <= POINTS / 2:
+        points = np.union1d(points, np.quantile(distinct, shares[1::2], method="nearest"))
+    return points.tolist()
+
+
+def _date_grids(plain: _Grid, days: np.ndarray) -> list[_Grid]:
+    """A date acts through its trend, month, weekday and hour, so each is varied on its own."""
+    span, typical = np.ptp(days), np.median(days)
+    step = next((step for step in (364, 7, 1) if span >= 8 * step), 0)
+
+    def near(cells: np.ndarray, day: Any, step: int = step) -> np.ndarray:
+        return cells + np.round((day - cells) / step) * step if step else _fill(cells, day)
+
+    def in_month(cells: np.ndarray, month: int) -> np.ndarray:
+        years = np.floor(cells).astype("int64").astype("datetime64[D]").astype("datetime64[Y]")
+        return near(cells, (years + np.timedelta64(month, "M")).astype("M8[D]").astype(int) + 14, 7)
+
+    def on_weekday(cells: np.ndarray, weekday: int) -> np.ndarray:
+        return cells - (np.floor(cells) + 3) % 7 + weekday  # 1970 began on a Thursday
+
+    def at_hour(cells: np.ndarray, hour: int) -> np.ndarray:
+        return np.floor(cells) + hour / 24 + 1e-9  # so that no rounding gives the hour before
+
+    def grid(axis: Axis, points: Any, set_to: Setter, **more: Any) -> _Grid:
+        def set_blanks_too(cells: np.ndarray, point: Any) -> np.ndarray:
+            return set_to(np.where(np.isfinite(cells), cells, typical), point)
+
+        return _Grid(plain.place, axis, list(points), set_blanks_too, **more)
+
+    grids = [grid("date", plain.points, near, blank=plain.blank)]
+    if span >= 1.5 * 365:
+        grids.append(grid("month", range(12), in_month, names=MONTHS))
+    if span >= 14 and len(np.unique(np.floor(days) % 7)) > 1:
+        grids.append(grid("weekday", range(7), on_weekday, names=WEEKDAYS))
+    if span >= 2 and len(hours := np.unique(np.floor(days % 1 * 24 + 1e-6))) > 2:
+        grids.append(grid("hour", hours[:: 1 + (len(hours) > 12)].tolist(), at_hour))
+    return grids
+
+
+def _effect(
+    name: str, grid: _Grid, means: np.ndarray, labels: dict[int, str | None], rows: int
+) -> Effect:
+    """Of many classes, those whose probability moves most."""
+    swings, count = np.ptp(means, axis=0), len(grid.points)
+    drawn = sorted(sorted(labels, key=lambda output: -swings[output])[:MOST_CURVES])
+    curves = [
+        Curve(
+            label=labels[output],
+            means=means[:count, output].tolist(),
+            blank=means[-1, output] if grid.blank else None,
+        )
+        for output in drawn
+    ]
+    values = grid.names or grid.points
+    return Effect(
+        column=name, axis=grid.axis, values=values, curves=curves, rows=rows, omitted=grid.omitted
+    )
