@@ -27,7 +27,7 @@ from trialyard.tables.prepare import prepare
 from trialyard.tables.prepared import PreparedTable
 from trialyard.tables.selection import export_best
 from trialyard.tables.space import search_space, starting_points
-from trialyard.tables.splits import split
+from trialyard.tables.splits import Splitter
 from trialyard.tables.target import Target
 
 STORED = Path(__file__).parent / "stored"
@@ -83,7 +83,7 @@ def test_the_test_score_is_that_of_the_bundle(searched, model):
 
     frame = orders(200)
     target = Target(frame["Rating"].map(model.classes.index).to_numpy(), model.classes)
-    test = split(target, 1, 0.2, seed=0).test
+    test = Splitter(target, seed=0).split(5, 40).test
     np.testing.assert_array_equal(
         PreparedTable(searched[0].folder / "prepared").actual("test"), target.values[test]
     )

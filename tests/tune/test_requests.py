@@ -50,6 +50,10 @@ def test_any_text_is_a_usable_budget_or_is_refused(typed):
     [
         ("fashion-mnsit", {}, "did you mean 'fashion-mnist'"),
         ("digits", {"target": "y"}, "--target is for tables"),
+        ("digits", {"group": "y"}, "--group is for tables"),
+        ("digits", {"test": "other.csv"}, "--test is for tables"),
+        ("digits", {"merge_labels": False}, "--merge-labels is for tables"),
+        ("iris", {"weight": "wieght"}, "--weight 'wieght' is not a column"),
         ("digits", {"header_row": 0}, "--header-row is for tables"),
         ("digits", {"task": "regression"}, "can only be classified"),
         ("digits", {"metric": "rmse"}, "--metric 'rmse' is not known"),
@@ -133,8 +137,10 @@ def test_a_stored_record_of_an_unfinished_search_gives_its_command(lab, tmp_path
     assert str(refusal.value).endswith(
         f"). Pass --force to start anew, or go on with:\n  {command}"
     )
-    with pytest.raises(InputError, match="on other data or flags"):
-        tune("/data/my rows.csv", output=tmp_path / "model", seed=1, resume=True)
+    assert "other data" not in str(refusal.value)  # though the record lacks newer flags
+    for flag in ({"seed": 1}, {"group": "id"}, {"merge_labels": False}):
+        with pytest.raises(InputError, match="on other data or flags"):
+            tune("/data/my rows.csv", output=tmp_path / "model", resume=True, **flag)
     record.write_text(json.dumps(stored | {"version": 2}))
     with pytest.raises(InputError, match="a newer trialyard"):
         tune("/data/my rows.csv", output=tmp_path / "model", force=True)

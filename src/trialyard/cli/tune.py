@@ -19,6 +19,11 @@ TARGET_HELP = "The column to predict. By default the last one."
 TASK_HELP = "classification or regression. By default judged from the target."
 TYPES_HELP = "COL=number, category, date or text. Also keeps an id-like column. Repeatable."
 TEST_SHARE_HELP = "The share of rows kept for a test score. By default 0.1 from 5,000 rows on."
+TEST_HELP = "A table with the same columns, for the test score. It steers nothing."
+GROUP_HELP = "A column, such as a customer's id, whose rows no split divides. Scores new groups."
+TIME_HELP = "A column of dates or numbers, or several as in year,month,day. Scores later rows."
+WEIGHT_HELP = "A column that says how much each row counts, in training and in scores."
+MERGE_HELP = "Whether labels that differ by case are one class. By default only rare slips are."
 NOT_MISSING_HELP = "A text, such as NA, that is a real value here. Repeatable."
 Texts = list[str] | None
 
@@ -54,6 +59,13 @@ def tune(
     drop: Annotated[Texts, typer.Option(help="A column to leave out. Repeatable.")] = None,
     types: Annotated[Texts, typer.Option("--type", help=TYPES_HELP)] = None,
     test_share: Annotated[float | None, typer.Option(help=TEST_SHARE_HELP)] = None,
+    test: Annotated[str | None, typer.Option(metavar="FILE", help=TEST_HELP)] = None,
+    group: Annotated[str | None, typer.Option(metavar="COL", help=GROUP_HELP)] = None,
+    time: Annotated[str | None, typer.Option(metavar="COL", help=TIME_HELP)] = None,
+    weight: Annotated[str | None, typer.Option(metavar="COL", help=WEIGHT_HELP)] = None,
+    merge_labels: Annotated[
+        bool | None, typer.Option("--merge-labels/--no-merge-labels", help=MERGE_HELP)
+    ] = None,
     separator: spelling_options.Separator = None,
     encoding: spelling_options.Encoding = None,
     decimal: spelling_options.Decimal = None,
@@ -82,6 +94,11 @@ def tune(
         test_share=test_share,
         seed=seed,
         spelling=spelling,
+        group=group,
+        time=time,
+        weight=weight,
+        test=test,
+        merge_labels=merge_labels,
     )
 
     from trialyard.tune.command import tune_model  # its imports count against the budget

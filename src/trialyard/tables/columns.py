@@ -1,4 +1,4 @@
-"""What each column holds, which columns are of no use, and which leak the target."""
+"""What each column holds, and which columns are of no use."""
 
 import re
 
@@ -12,11 +12,10 @@ from trialyard.sheets.dates import are_coded_dates, are_times, look_like_dates
 from trialyard.sheets.numbers import Numbers
 from trialyard.sheets.table import Table
 from trialyard.tables.features import IDEOGRAPHS
-from trialyard.tables.target import Target
 
 FEW = 12  # distinct values
 YEARS = (1700, 2100)  # a table with a row for each is not numbered by them
-_ID_NAME = re.compile(
+ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(id|uuid)[\W_]|^(index|idx|row|unnamed: 0|#)$)"
     r"|[a-z](Id|ID)$"
     r"|(?i:(customer|client|user|patient|passenger|employee|student|member|order|record)id$)"
@@ -30,10 +29,16 @@ _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|fecha)($|[\W_]))|[a-z]Date$")
 class Useless(Exception):
     """Says why a column is dropped."""
 
+    def __init__(self, reason: str, ids: pd.Series | None = None) -> None:
+        super().__init__(reason)
+        self.ids = ids  # the values of an id, which may still show that rows belong together
 
-def infer_column(table: Table, name: str, kind: str | None) -> tuple[Column, pd.Series]:
+
+def infer_column(
+    table: Table, name: str, kind: str | None, keep_id: bool = False
+) -> tuple[Column, pd.Series]:
     """A column's description and values. A `kind` from the user also keeps an id."""
-    given = kind is not None
+    keep_id = keep_id or kind is not None
     if kind is None and is_datetime64_any_dtype(table.frame[name]):
         kind = "date"
     numbers = None if kind else table.plain_numbers(name)
@@ -51,17 +56,22 @@ def infer_column(table: Table, name: str, kind: str | None) -> tuple[Column, pd.
     else:
         column = Column.model_validate({"name": name, "kind": kind})
         values = pd.Series(table.values(column))
-    present = values.dropna() if column.kind in ("number", "date") else values[values != ""]
+    present = values[~blanks(values)]
     distinct = present.nunique()
     if distinct == 0 or (distinct == 1 and len(present) == len(values)):
         raise Useless("constant" if distinct else "empty")
-    if not given and 2 * len(present) > len(values) and _is_id(column, present, distinct):
-        raise Useless("an id")
+    if not keep_id and 2 * len(present) > len(values) and _is_id(column, present, distinct):
+        raise Useless("an id", values)
     if column.kind == "number":
         column.typical = float(present.abs().clip(upper=1e100).mean())
     column.order = table.date_orders.get(name)
     column.many = column.kind == "category" and distinct > FEW
     return column, values
+
+
+def blanks(values: pd.Series) -> np.ndarray:
+    """Flags for the blank ones of a column's values."""
+    return (values.isna() if values.dtype.kind == "f" else values == "").to_numpy()
 
 
 def _if_numbers(table: Table, name: str, sample: pd.Series) -> np.ndarray | None:
@@ -74,7 +84,7 @@ def _if_numbers(table: Table, name: str, sample: pd.Series) -> np.ndarray | None
     distinct = len(np.unique(numbers))
     if distinct <= min(FEW, len(numbers) / 3) or invalid.sum() > 1 + len(numbers) / 10:
         return None  # 0, 1, 2 and 3+ are categories, and so are codes that are often digits
-    if _ID_NAME.search(name):
+    if ID_NAME.search(name):
         return None
     raise InputError(
         f"{table.where(name, invalid)} is not a number, as the rest of the column is; correct it, "
@@ -91,7 +101,7 @@ def _is_text(sample: pd.Series) -> bool:
 
 
 def _is_id(column: Column, present: pd.Series, distinct: int) -> bool:
-    named = _ID_NAME.search(column.name)
+    named = ID_NAME.search(column.name)
     share = distinct / len(present)
     if column.kind == "category":
         return share > (0.5 if named and distinct > FEW else 0.95)
@@ -105,22 +115,3 @@ def _is_id(column: Column, present: pd.Series, distinct: int) -> bool:
         return False
     dense = present.max() - present.min() < 1.5 * distinct
     return share == 1 and dense and (distinct >= 100 or (counts_up == 1 and present.min() <= 1))
-
-
-def leaks_target(values: pd.Series, target: Target, seed: int) -> bool:
-    """Whether rows that are neighbours in this column nearly always agree on the target."""
-    rows = np.random.default_rng(seed).permutation(len(values))[:5000]
-    by_value = values.iloc[rows].reset_index(drop=True).sort_values(kind="stable")
-    ordered = target.values[rows][by_value.index]
-    # Two values that are both common are no neighbours, since categories have no order.
-    codes = pd.factorize(by_value, use_na_sentinel=False)[0]
-    differs, is_common = np.diff(codes) != 0, np.bincount(codes)[codes] >= 5
-    pairs = ~(differs & is_common[1:] & is_common[:-1])
-    if not target.classes:
-        ranks = pd.Series(ordered).rank().to_numpy()  # so that no outlier decides
-        return bool(np.mean(np.diff(ranks)[pairs] ** 2) < 0.02 * 2 * ranks.var())
-    shares = np.bincount(ordered) / len(ordered)
-    by_chance = (1 - (shares**2).sum()) * pairs.sum()
-    borders = min(np.count_nonzero(shares) - 1, np.count_nonzero(differs & pairs))
-    changes = np.count_nonzero(np.diff(ordered)[pairs]) - borders
-    return bool(by_chance >= 4 and changes < 0.07 * by_chance)

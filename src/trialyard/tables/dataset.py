@@ -1,27 +1,39 @@
 """From a user's table and flags to the rows to learn from, and how they are split."""
 
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn import datasets
 
 from trialyard import metrics
-from trialyard.errors import InputError, suggest
+from trialyard.errors import InputError
 from trialyard.sheets.cell_text import quoted
 from trialyard.sheets.column import Column
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.table import Table
-from trialyard.tables import features, summary
-from trialyard.tables.columns import Useless, infer_column, leaks_target
+from trialyard.tables import effort, features, summary
+from trialyard.tables.columns import Useless, infer_column
+from trialyard.tables.dependence import dependence_warnings
+from trialyard.tables.holdout_file import HoldoutFile, overlaps, read_holdout_file
+from trialyard.tables.leaks import leak_warnings
 from trialyard.tables.options import Options, table_name
+from trialyard.tables.roles import (
+    WEIGHT,
+    Roles,
+    find_column,
+    find_roles,
+    group_numbers,
+    read_facts,
+    time_numbers,
+)
 from trialyard.tables.schema import Schema
-from trialyard.tables.splits import Splits, split, stratified_order
-from trialyard.tables.target import Target, read_target
+from trialyard.tables.splits import Splits, Splitter, subsample, time_blocks
+from trialyard.tables.target import Target, drop_unlabelled, read_target
 
-CELLS_A_SECOND = 100_000  # of the budget: encoding them takes about a tenth of it
+FEWEST_KEPT, FEWEST_OF_CLASS = 5_000, 20  # rows, of a table that is too large for its budget
 
 
 @dataclass
@@ -32,7 +44,7 @@ class Dataset:
     schema: Schema
     values: list[pd.Series]  # of each of the schema's columns
     target: Target
-    weights: np.ndarray  # of the rows
+    weights: np.ndarray  # of the rows, all above 0, with a mean of 1
     clusters: np.ndarray  # rows that are not independent of each other share a number
     splits: Splits
     lines: list[str]  # what was understood
@@ -40,47 +52,90 @@ class Dataset:
 
 
 def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -> Dataset:
+    """`budget` is the seconds that are left."""
     metric = metrics.known_metric(options.metric)
+    _check_test_file(str(data), options.test)
     table = _open(str(data), options)
-    header = list(table.frame.columns)
     warnings: list[str] = []
-    name = _column(table, "--target", options.target or header[-1])
-    if options.target is None:
-        table.notes.append(f"No --target was given, so it is the last column, {quoted(name)}.")
+    roles = find_roles(table, options)
+    drop_unlabelled(table, roles.target, warnings)
+    facts = read_facts(table, roles, warnings)
     task = options.task
     if metric and not task:
         task = "classification" if metric in metrics.FOR_CLASSES else "regression"
-    target = read_target(table, name, task, warnings)
+    target = read_target(table, roles.target, task, options.merge_labels, warnings)
     metric = metrics.metric_for(target.task, metric)
     _fit_to_budget(table, target, budget, options.seed, warnings)
-    columns, values, dropped = _columns(table, name, options)
-    for column, cells in zip(columns, values, strict=True):
-        if leaks_target(cells, target, options.seed):
-            warnings.append(summary.leak(column.name, name))
-
-    width = features.widest(columns, values, len(target.classes))
-    splits = split(target, width, options.test_share, options.seed)
-    warnings += summary.imbalance(target, metric)
+    facts = facts.loc[table.frame.index]
+    columns, values, dropped, ids = _columns(table, roles, options)
     schema = Schema(
-        target=name,
+        target=roles.target,
         columns=columns,
-        header=header,
+        header=list(table.frame.columns),
         dropped=dropped,
         missing=list(options.spelling.missing),
         not_missing=list(options.spelling.not_missing),
         metric=metric,
-        measured=summary.measurement(splits),
+        measured="",
     )
-    rows = np.arange(len(table.frame))
+    test = read_holdout_file(options.test, schema, roles, target, options) if options.test else None
+
+    groups = group_numbers(facts) if roles.group else None
+    splitter = Splitter(target, options.seed, groups, time_numbers(facts) if roles.time else None)
+    tested = 0 if test else splitter.test_size(options.test_share)
+    width = features.widest(columns, values, len(target.classes))
+    splits = splitter.split(effort.fold_count(len(facts) - tested, width, budget), tested)
+    if not splitter.can_score(splits):
+        raise InputError(summary.unscorable(splits, target, roles))
+    warnings += leak_warnings(columns, values, target, roles.target, options.seed)
+    if not roles.time:
+        warnings += dependence_warnings(columns, values, ids, target, groups, options.seed)
+    warnings += summary.pinned(splits, target, roles) + summary.imbalance(target, metric)
+    if test:
+        splits.test = len(facts) + np.arange(len(test.facts))
+        table.notes += test.notes
+        warnings += test.warnings + overlaps(test, values, facts, roles)
+    schema.measured = summary.measurement(splits, roles, test.name if test else None)
     lines = summary.describe(table, target, schema)
-    return Dataset(
-        table.name, schema, values, target, np.ones(len(rows)), rows, splits, lines, warnings
-    )
+
+    weights = _weights(facts, test)
+    if test:
+        values = [
+            pd.concat(pair, ignore_index=True) for pair in zip(values, test.values, strict=True)
+        ]
+        target = replace(target, values=np.r_[target.values, test.targets])
+        facts = pd.concat([facts, test.facts])
+    clusters = _clusters(facts, roles, splits)
+    return Dataset(table.name, schema, values, target, weights, clusters, splits, lines, warnings)
+
+
+def _check_test_file(data: str, test: str | None) -> None:
+    if test is None:
+        return
+    path = os.path.expanduser(test)
+    if not os.path.exists(path) or os.path.isdir(path):
+        raise InputError(f"--test {test!r} is not a file")
+    if os.path.realpath(path) == os.path.realpath(os.path.expanduser(data)):
+        raise InputError(f"--test {test!r} is the training file; a test needs other rows")
+
+
+def _weights(facts: pd.DataFrame, test: HoldoutFile | None) -> np.ndarray:
+    """Each file's are scaled apart, so that their unit does not change how models regularize."""
+    files = [facts[WEIGHT], *([test.facts[WEIGHT]] if test else [])]
+    return np.concatenate([weights / weights.mean() for weights in files])
+
+
+def _clusters(facts: pd.DataFrame, roles: Roles, splits: Splits) -> np.ndarray:
+    if roles.group:
+        return group_numbers(facts)
+    return time_blocks(time_numbers(facts), splits) if roles.time else np.arange(len(facts))
 
 
 def _open(data: str, options: Options) -> Table:
     if (name := table_name(data)) is None:
         return read_table(data, options.spelling, [options.target] if options.target else [])
+    from sklearn import datasets
+
     unscaled = {"scaled": False} if name == "diabetes" else {}
     bunch = getattr(datasets, f"load_{name.replace('-', '_')}")(as_frame=True, **unscaled)
     frame = bunch.frame
@@ -89,44 +144,46 @@ def _open(data: str, options: Options) -> Table:
     return from_frame(frame, name, options.spelling)
 
 
-def _column(table: Table, flag: str, typed: str) -> str:
-    if (name := table.find(typed)) is None:
-        known = [name if name.isprintable() else quoted(name) for name in table.frame.columns]
-        raise InputError(
-            f"{flag} {quoted(typed)} is not a column of {table.name}; {suggest(typed, known)[:600]}"
-        )
-    return name
-
-
 def _fit_to_budget(
     table: Table, target: Target, budget: float, seed: int, warnings: list[str]
 ) -> None:
     rows, columns = table.frame.shape
     cells = max(rows * columns, table.frame.memory_usage().sum() / 16)  # long texts count more
-    most = max(rows * budget * CELLS_A_SECOND / cells, 5_000)
+    needed = cells / effort.CELLS_A_SECOND
+    most = max(rows * budget / needed, FEWEST_KEPT)
     if rows > most:
-        kept = np.sort(stratified_order(target, np.arange(rows), seed)[: int(most)])
+        kept = subsample(target, int(most), FEWEST_OF_CLASS, seed)
         table.frame, target.values = table.frame.iloc[kept], target.values[kept]
+        # Some of the budget is spent by now, so only what it lacks is known.
         warnings.append(
             f"Using a random {len(kept):,} of the {rows:,} rows, to keep to the budget; "
-            f"--budget {math.ceil(cells / CELLS_A_SECOND) + 10}s would use them all."
+            f"add {math.ceil(needed - budget) + 5}s to --budget to use them all."
         )
 
 
 def _columns(
-    table: Table, target: str, options: Options
-) -> tuple[list[Column], list[pd.Series], dict[str, str]]:
-    """The columns to learn from, their values, and why each other one is dropped."""
-    dropped = {_column(table, "--drop", typed): "as asked" for typed in options.drop}
-    kinds = {_column(table, "--type", typed): kind for typed, kind in options.kinds().items()}
-    if target in dropped or target in kinds:
-        raise InputError(f"{quoted(target)} is the target, so --drop and --type cannot name it")
-    columns, values = [], []
-    for name in table.frame.columns.drop([target, *dropped]):
+    table: Table, roles: Roles, options: Options
+) -> tuple[list[Column], list[pd.Series], dict[str, str], dict[str, pd.Series]]:
+    """The columns to learn from, their values, why each other one is dropped, and dropped ids."""
+    dropped = {find_column(table, "--drop", typed): "as asked" for typed in options.drop}
+    kinds = {find_column(table, "--type", typed): kind for typed, kind in options.kinds().items()}
+    if roles.target in dropped or roles.target in kinds:
+        raise InputError(
+            f"{quoted(roles.target)} is the target, so --drop and --type cannot name it"
+        )
+    dropped |= {part.name: "the time" for part in roles.time if part.kind == "category"}
+    for name, role in ((roles.group, "group"), (roles.weight, "weight")):
+        if name in kinds:
+            raise InputError(f"{quoted(name)} is the {role}, not a feature, so it takes no --type")
+        dropped |= {name: f"the {role}"} if name else {}
+    times = [part.name for part in roles.time]
+    columns, values, ids = [], [], dict[str, pd.Series]()
+    for name in table.frame.columns.drop([roles.target, *dropped]):
         try:
-            column, cells = infer_column(table, name, kinds.get(name))
-        except Useless as reason:
-            dropped[name] = str(reason)
+            column, cells = infer_column(table, name, kinds.get(name), keep_id=name in times)
+        except Useless as useless:
+            dropped[name] = str(useless)
+            ids |= {} if useless.ids is None else {name: useless.ids}
         else:
             columns.append(column)
             values.append(cells)
@@ -136,4 +193,4 @@ def _columns(
             f"{table.name} has no column to learn from: "
             + (why if dropped else "it has only one. If it should have more, give --separator")
         )
-    return columns, values, dropped
+    return columns, values, dropped, ids

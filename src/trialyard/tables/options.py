@@ -25,6 +25,11 @@ class Options:
     test_share: float | None = None
     seed: int = 0
     spelling: Spelling = field(default_factory=Spelling)
+    group: str | None = None
+    time: str | None = None
+    weight: str | None = None
+    test: str | None = None  # a file
+    merge_labels: bool | None = None  # those that differ by case; None merges only misspellings
 
     def __post_init__(self) -> None:
         self.task = one_of("--task", self.task, TASKS)
@@ -32,6 +37,8 @@ class Options:
         self.seed = (self.seed or 0) % 2**32
         if self.test_share is not None and not 0 <= self.test_share <= 0.5:
             raise InputError(f"--test-share must be between 0 and 0.5, got {self.test_share}")
+        if self.test is not None and self.test_share is not None:
+            raise InputError("--test and --test-share both choose the test rows; give one of them")
         self.kinds()
 
     def kinds(self) -> dict[str, str]:

@@ -1,22 +1,33 @@
-"""Which rows train, validate and test. Every split is stratified, for numbers too."""
+"""Which rows train, validate and test: stratified, in whole groups, or forward in time."""
 
-from dataclasses import dataclass
+import heapq
+from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 
-from trialyard.errors import InputError
 from trialyard.tables.target import Target
 
-FOLDS = 5
 TEST_FROM = 5_000  # rows; a smaller table has none to spare, and a test score would be noise
+TEST_FROM_GROUPS, TEST_FROM_TIMES = 10, 5  # of fewer, one would be far over a tenth
 MOST_HELD_OUT = 20_000  # rows; more would take time from training and tell little more
+FORWARD_FOLDS, FORWARD_SHARE = 3, 0.15  # the share of the rows that each of them validates on
+BLOCKS = 20  # of consecutive rows in a split, which are taken to be independent of each other
+
+Pair = tuple[np.ndarray, np.ndarray]  # training rows, and the rows held out from them
 
 
 @dataclass
 class Splits:
-    folds: list[tuple[np.ndarray, np.ndarray]]  # training rows, and validation rows
+    folds: list[Pair]  # training rows, and validation rows
     test: np.ndarray
     final: np.ndarray | None = None  # if set, a model of these rows predicts, not the folds' mean
+    pinned: list[int] = field(default_factory=list)  # classes with rows that always train
+
+    @property
+    def validation(self) -> np.ndarray:
+        """Each fold's validation rows in turn."""
+        return np.concatenate([self.test[:0], *(rows for _, rows in self.folds)])
 
 
 def stratified_order(target: Target, rows: np.ndarray, seed: int) -> np.ndarray:
@@ -35,23 +46,158 @@ def stratified_order(target: Target, rows: np.ndarray, seed: int) -> np.ndarray:
     return rows[np.argsort(place / counts[strata], kind="stable")]
 
 
-def split(target: Target, width: int, test_share: float | None, seed: int) -> Splits:
-    """Small tables are cross-validated. `width` is about how many features a row has."""
+def subsample(target: Target, size: int, least: int, seed: int) -> np.ndarray:
+    """`size` rows, in order and stratified, but with `least` of each class that has so many."""
     rows = stratified_order(target, np.arange(len(target.values)), seed)
-    tenth = min(len(rows) // 10, MOST_HELD_OUT)
-    tested = tenth * (len(rows) >= TEST_FROM)
-    if test_share is not None:
-        tested = max(round(test_share * len(rows)), 2 if test_share else 0)
-    rows, test = np.split(rows, [len(rows) - tested])
-    if target.classes and (np.bincount(target.values[rows]) > 1).sum() < 2:
-        raise InputError("--test-share leaves too few rows of the classes to learn from; lower it")
-    if len(rows) > 20_000 or (len(rows) > TEST_FROM and len(rows) * width > 2_000_000):
-        return Splits([(rows[:-tenth], rows[-tenth:])], test)
-    # The folds take turns, in the order of the target.
-    rows = rows[np.argsort(target.values[rows], kind="stable")]
-    fold_of = np.arange(len(rows)) % FOLDS
-    folds = [
-        (stratified_order(target, rows[fold_of != n], seed), rows[fold_of == n])
-        for n in range(FOLDS)
-    ]
-    return Splits(folds, test)
+    if target.classes:
+        labels = target.values[rows]
+        is_spare = pd.Series(labels).groupby(labels).cumcount().to_numpy() >= least
+        rows = rows[np.argsort(is_spare, kind="stable")]
+    return np.sort(rows[:size])
+
+
+@dataclass
+class Splitter:
+    """`groups` and `times` have a number for each row, from 0 and with none left out."""
+
+    target: Target
+    seed: int
+    groups: np.ndarray | None = None
+    times: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        self._rows = np.arange(len(self.target.values))
+        self._units = self._rows if self.groups is None else self.groups  # never divided
+
+    def test_size(self, share: float | None) -> int:
+        rows = len(self._rows)
+        if share is not None:
+            return max(round(share * rows), 2 if share else 0)
+        has_times = self.times is None or self.times.max() + 1 >= TEST_FROM_TIMES
+        has_groups = self._units.max() + 1 >= TEST_FROM_GROUPS
+        return _tenth(rows) if rows >= TEST_FROM and has_times and has_groups else 0
+
+    def split(self, count: int, tested: int) -> Splits:
+        """Up to `count` folds, and about `tested` test rows. Too few groups or times give none."""
+        if self.times is not None:
+            splits = self._forward(self.times, count, tested)
+        else:
+            rest, test = self._hold_out(self._rows, tested)
+            one = count == 1
+            folds = [self._hold_out(rest, _tenth(len(rest)))] if one else self._deal(rest, count)
+            splits = Splits(folds, test)
+        splits.folds = [fold for fold in splits.folds if all(map(len, fold))]
+        self._pin_missing_classes(splits)
+        splits.folds = [(self._order(train), rows) for train, rows in splits.folds if len(rows)]
+        if splits.final is not None:
+            splits.final = self._order(splits.final)
+        if count == 1 and not self.can_score(splits):  # a tenth holds none of a very rare class
+            return self.split(FORWARD_FOLDS, tested)
+        return splits
+
+    def can_score(self, splits: Splits) -> bool:
+        actual = self.target.values[splits.validation]
+        return len(np.unique(actual) if self.target.classes else actual) > 1
+
+    def _order(self, rows: np.ndarray) -> np.ndarray:
+        return stratified_order(self.target, rows, self.seed)
+
+    def _units_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Target]:
+        """Each row's unit, and each unit's size and target: its mean, or its rarest class."""
+        _, unit_of, sizes = np.unique(self._units[rows], return_inverse=True, return_counts=True)
+        values = self.target.values[rows]
+        if not self.target.classes:
+            return unit_of, sizes, Target(np.bincount(unit_of, values) / sizes, [])
+        by_rarity = np.argsort(np.bincount(values), kind="stable")
+        rarest = np.full(len(sizes), len(by_rarity))
+        np.minimum.at(rarest, unit_of, np.argsort(by_rarity)[values])
+        return unit_of, sizes, Target(by_rarity[rarest], self.target.classes)
+
+    def _hold_out(self, rows: np.ndarray, size: int) -> Pair:
+        """Whole units with about `size` rows, but never all of them."""
+        if not size:
+            return rows, rows[:0]
+        unit_of, sizes, target = self._units_of(rows)
+        order = stratified_order(target, np.arange(len(sizes)), self.seed)[::-1]
+        order = order[np.argsort(sizes[order].clip(size), kind="stable")][:-1]  # too large: last
+        before = np.cumsum(sizes[order]) - sizes[order]
+        is_held = np.isin(unit_of, order[(before + sizes[order] / 2 <= size) | (before < size / 2)])
+        return rows[~is_held], rows[is_held]
+
+    def _deal(self, rows: np.ndarray, count: int) -> list[Pair]:
+        """Each unit goes to the smallest fold: large ones first, then in the target's order."""
+        unit_of, sizes, target = self._units_of(rows)
+        large = np.where(sizes > max(len(rows) / count / 10, 1), -sizes, 0)
+        ties = np.random.default_rng(self.seed).permutation(len(sizes))
+        order = np.lexsort((ties, target.values, large))
+        fold_of = np.empty(len(sizes), int)
+        totals = [(0, fold) for fold in range(count)]
+        for unit, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+            total, fold_of[unit] = smallest = totals[0]
+            heapq.heapreplace(totals, (total + size, smallest[1]))
+        fold_of = fold_of[unit_of]
+        return [(rows[fold_of != fold], rows[fold_of == fold]) for fold in range(count)]
+
+    def _forward(self, times: np.ndarray, count: int, tested: int) -> Splits:
+        final, test = self._new_groups(*_latest(self._rows, times, tested), share=1 / 5)
+        size = _tenth(len(final)) if count == 1 else max(round(FORWARD_SHARE * len(final)), 2)
+        folds: list[Pair] = []
+        earlier = final
+        for _ in range(min(count, FORWARD_FOLDS)):
+            earlier, later = _latest(earlier, times, size)
+            if not folds or len(earlier) >= len(final) / 5:
+                folds.insert(0, self._new_groups(earlier, later, share=1 / 3))
+        return Splits(folds, test, final)
+
+    def _new_groups(self, earlier: np.ndarray, later: np.ndarray, share: float) -> Pair:
+        """Of the later rows, those of new groups. If they are under `share` of them, some other
+        groups lose their earlier rows, and so become new."""
+        if self.groups is None or not len(later):
+            return earlier, later
+        is_new = ~np.isin(self.groups[later], self.groups[earlier])
+        lacking = max(int(np.ceil(share * len(later))) - is_new.sum(), 0)
+        held = np.r_[later[is_new], self._hold_out(later[~is_new], lacking)[1]]
+        return earlier[~np.isin(self.groups[earlier], self.groups[held])], held
+
+    def _pin_missing_classes(self, splits: Splits) -> None:
+        """A class that a fold would not train on gives its first row, or else its smallest group,
+        to all training. That row or group is then never scored."""
+        if not self.target.classes:
+            return
+        labels, units = self.target.values, self._units
+        cost = np.bincount(units)[units] if self.times is None else self.times
+        counts = [np.bincount(labels[t], minlength=labels.max() + 1) for t, _ in splits.folds]
+        splits.pinned = sorted({int(at) for some in counts for at in np.flatnonzero(some == 0)})
+        if not splits.pinned:
+            return
+        by_cost = np.argsort(cost, kind="stable")
+        pinned = by_cost[np.unique(labels[by_cost], return_index=True)[1][splits.pinned]]
+        is_scored = ~np.isin(units, units[pinned])
+        if self.times is None:
+            pinned = self._rows[~is_scored]
+        splits.folds = [(np.union1d(t, pinned), rows[is_scored[rows]]) for t, rows in splits.folds]
+        splits.test = splits.test[is_scored[splits.test]]
+        if splits.final is not None:
+            splits.final = np.union1d(splits.final, pinned)
+
+
+def time_blocks(times: np.ndarray, splits: Splits) -> np.ndarray:
+    """A number for each row, which it shares with its split's rows that are near it in time."""
+    split_of = np.zeros(len(times), int)
+    split_of[splits.validation], split_of[splits.test] = 1, 2
+    place = pd.Series(times).groupby(split_of).rank(method="first").to_numpy(int) - 1
+    return split_of * BLOCKS + place * BLOCKS // np.bincount(split_of)[split_of]
+
+
+def _tenth(rows: int) -> int:
+    return min(max(rows // 10, 2), MOST_HELD_OUT)
+
+
+def _latest(rows: np.ndarray, times: np.ndarray, size: int) -> Pair:
+    """The rows before and from the time that leaves nearest to `size` of them."""
+    distinct, counts = np.unique(times[rows], return_counts=True)
+    if not size or len(distinct) < 2:
+        return rows, rows[:0]
+    left = len(rows) - np.cumsum(counts)[:-1]
+    is_late = times[rows] > distinct[abs(left - size).argmin()]
+    return rows[~is_late], rows[is_late]

@@ -7,6 +7,7 @@ from trialyard.core.objective import Objective
 from trialyard.sheets.cell_text import listed, quoted
 from trialyard.sheets.table import Table
 from trialyard.tables.options import KINDS
+from trialyard.tables.roles import Roles
 from trialyard.tables.schema import Schema
 from trialyard.tables.splits import Splits
 from trialyard.tables.target import Target
@@ -47,26 +48,58 @@ def reasons(dropped: dict[str, str]) -> str:
     )
 
 
-def measurement(splits: Splits) -> str:
-    train, validation = map(len, splits.folds[0])
-    if len(splits.folds) == 1:
-        how = f"Models train on up to {train:,} rows, and validate on {validation:,} others."
+def measurement(splits: Splits, roles: Roles, test_file: str | None) -> str:
+    folds, validated = len(splits.folds), len(splits.validation)
+    if splits.final is not None:
+        how = (
+            f"Validation goes forward in {quoted(roles.time_name)}: {validated:,} rows in "
+            f"{counted(folds, 'period')} are scored by models of earlier rows. A model of "
+            f"{len(splits.final):,} rows then predicts."
+        )
+    elif folds == 1:
+        train = len(splits.folds[0][0])
+        how = f"Models train on up to {train:,} rows, and validate on {validated:,} others."
     else:
         how = (
-            f"Validation is {len(splits.folds)}-fold cross-validation on {train + validation:,} "
-            "rows: each is scored by the fold's model that never saw it, and predictions average "
-            "the folds' models."
+            f"Validation is {folds}-fold cross-validation on {validated:,} rows: each is scored by "
+            "the fold's model that never saw it, and predictions average the folds' models."
         )
-    if len(splits.test):
-        return f"{how} The test score is of {len(splits.test):,} rows that steer nothing."
-    return f"{how} There are no test rows (see --test-share), so the best score is a little high."
+    if roles.group:
+        how += f" No model validates on a {quoted(roles.group)} that it trained on."
+    if roles.weight:
+        how += f" Rows count by {quoted(roles.weight)}, in training and in scores."
+    if not len(splits.test):
+        return (
+            f"{how} There are no test rows (see --test-share), so the best score is a little high."
+        )
+    which = f"rows of {test_file}" if test_file else "later rows" if roles.time else "rows"
+    return f"{how} The test score is of {len(splits.test):,} {which} that steer nothing."
 
 
-def leak(column: str, target: str) -> str:
-    return (
-        f"The column {quoted(column)} alone all but gives {quoted(target)} away, which suggests a "
-        f"leak. If it is not known at the time of a prediction, add --drop {quoted(column)}."
-    )
+def pinned(splits: Splits, target: Target, roles: Roles) -> list[str]:
+    """Without groups or times only a class of a row or two is pinned, which has its own warning."""
+    if not splits.pinned or not (roles.group or roles.time):
+        return []
+    labels = listed(target.classes[at] for at in splits.pinned)
+    if roles.time:
+        why, what = "is missing from the earliest training rows", "its first row"
+    else:
+        why, what = f"occurs with too few values of {quoted(roles.group)}", "one of them"
+    return [f"The label {labels} {why}, so all models train on {what}, which is never scored."]
+
+
+def unscorable(splits: Splits, target: Target, roles: Roles) -> str:
+    """Why these splits cannot tell models apart."""
+    flags = [f"--group {quoted(roles.group)}"] if roles.group else []
+    flags += [f"--time {quoted(roles.time_name)}"] if roles.time else []
+    left = "too few rows"
+    if target.classes and len(splits.validation):
+        left = f"only the label {quoted(target.classes[target.values[splits.validation[0]]])}"
+    if not flags:
+        return f"--test-share leaves {left} to validate on; lower it"
+    needs = " and ".join(["groups"] * bool(roles.group) + ["times"] * bool(roles.time))
+    each = " for each class" * bool(target.classes)
+    return f"{' with '.join(flags)} leaves {left} to validate on; it needs more {needs}{each}"
 
 
 def imbalance(target: Target, metric: str) -> list[str]:

@@ -96,7 +96,7 @@ def search_to_resume(
     refuse_running(found.experiment)
     found = replace(found, experiment=open_experiment(found.experiment.folder))
 
-    is_same = found.record.request == _essence(request, cluster)
+    is_same = _given(found.record.request) == _given(_essence(request, cluster))
     state = f"{work.parent} holds an unfinished search ({found.experiment.tally() or 'no trials'})"
     if is_same and (resume or _confirm(f"{state}. Go on with it?")):
         return found
@@ -115,10 +115,22 @@ def _confirm(question: str) -> bool:
 
 
 def _essence(request: Request, cluster: Cluster | None) -> dict[str, Any]:
+    test = request.options.test
     fields = {
-        "data": os.path.realpath(os.path.expanduser(request.data)),
-        "options": asdict(request.options),
+        "data": _real_path(request.data),
+        "options": asdict(request.options) | {"test": test and _real_path(test)},
         "images": asdict(request.images),
         "cluster": cluster and cluster.flags(),
     }
     return json.loads(json.dumps(fields))  # with lists for tuples, as it is read back
+
+
+def _given(fields: Any) -> Any:
+    """Without the flags that were not given, which an earlier release may not have had."""
+    if not isinstance(fields, dict):
+        return fields
+    return {name: _given(value) for name, value in fields.items() if value not in (None, [])}
+
+
+def _real_path(typed: str) -> str:
+    return os.path.realpath(os.path.expanduser(typed))

@@ -1,0 +1,243 @@
+"""Warnings of a repeating id or a time by which a random split would give too high a score.
+
+Names and counts only find the candidates. Each is then measured on a sample: is a small forest
+clearly better on some rows if it has seen others of their group, or of their period?
+"""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from sklearn.tree import ExtraTreeRegressor
+
+from trialyard.sheets.cell_text import loose, quoted
+from trialyard.sheets.column import Column
+from trialyard.tables.columns import FEW, ID_NAME, YEARS, blanks
+from trialyard.tables.leaks import as_argument
+from trialyard.tables.target import Target
+
+FEWEST_ROWS, SAMPLE = 100, 1_500
+RUNS, RUN = 200, 15  # a sample over time has so many runs of so many successive rows
+UNSORTED_FROM = 500  # rows; with fewer, a date by which they are not sorted proves little
+MOST_FEATURES, MOST_OUTPUTS, TREES = 24, 12, 10
+MOST_SCREENED, MOST_MEASURED = 12, 2  # candidates of each kind
+REPEATS = 2  # a gain must show each time, since so small a forest is sometimes unlucky
+# How many times larger the error must be without such rows: for a column that is an id or a time
+# by its name or order, and for any other.
+CLEAR_GAIN, LARGE_GAIN = 1.12, 1.35
+_SUBJECT_NAME = re.compile(
+    r"(?i)(^|[\W_])(customer|cust|client|user|account|patient|subject|participant|person|speaker"
+    r"|member|student|employee|household|device|machine|session|player|driver|author|e?mail)"
+    r"[\W_]?(name|no|nr|num|number|code|ref)?$"
+)
+_CALENDAR = (
+    "year|yr",
+    "quarter|month|mon|mo|week",
+    "day|dayofmonth|dayofyear",
+    "hour|hr",
+    "minute",
+)
+_CLOCK_NAME = re.compile(r"t|ts|time|(unix|event)?time(stamp|step|index|idx)|step|period|day|week")
+_BIRTH_NAME = re.compile(r"(?i)birth|born|dob")
+
+
+def dependence_warnings(
+    columns: list[Column],
+    values: list[pd.Series],
+    ids: dict[str, pd.Series],
+    target: Target,
+    groups: np.ndarray | None,
+    seed: int,
+) -> list[str]:
+    """`ids` are the columns dropped as such, and `groups` those that the splits already keep."""
+    if len(target.values) < FEWEST_ROWS:
+        return []
+    kept = {column.name: cells for column, cells in zip(columns, values, strict=True)}
+    dates = [column.name for column in columns if column.kind == "date"]
+    texts = {column.name for column in columns if column.kind == "text"}
+    features = {name: kept[name] for name in kept if name not in texts}
+    probe = _Probe(features, target, np.random.default_rng(seed))
+    others = {name: cells for name, cells in (ids | kept).items() if name not in dates}
+    warnings = []
+    if groups is None and (group := _find_group(others, probe)):
+        name, groups = group
+        warnings.append(
+            f"Rows with the same {quoted(name)} are alike, and a random split both trains and "
+            f"scores on them, so the scores will be too high for a new {quoted(name)}. If the "
+            f"model is to predict for new ones, add --group {as_argument(name)}."
+        )
+    for name, times in _times(others, {name: kept[name] for name in dates})[:MOST_MEASURED]:
+        if all(_time_flatters(times, groups, probe) for _ in range(REPEATS)):
+            warnings.append(
+                f"Rows near in {quoted(name)} are alike, and a random split scores on the period "
+                "that it trains on, so the scores will be too high for later rows. If the model is "
+                f"to predict the future, add --time {as_argument(name)}."
+            )
+            break
+    return warnings
+
+
+@dataclass
+class _Probe:
+    features: dict[str, pd.Series]
+    target: Target
+    rng: np.random.Generator
+
+    def outputs(self, rows: np.ndarray) -> np.ndarray:
+        values = self.target.values[rows]
+        if not self.target.classes:
+            return pd.Series(values).rank(pct=True).to_numpy()[:, None]
+        common = np.argsort(-np.bincount(values))[:MOST_OUTPUTS]
+        return (values[:, None] == common).astype(float)
+
+    def inputs(self, rows: np.ndarray, without: str = "") -> np.ndarray:
+        """The ranks of columns from all over the table."""
+        names = [name for name in self.features if name != without]
+        names = names[:: 1 + (len(names) - 1) // MOST_FEATURES or 1]
+        ranks = [pd.factorize(self.features[name].iloc[rows], sort=True)[0] for name in names]
+        return np.array(ranks or [0 * rows], np.float32).T
+
+    def gain(self, inputs: np.ndarray, outputs: np.ndarray, *parts: np.ndarray) -> float:
+        """How many times larger the error on the `scored` rows is if none of the `near` ones take
+        the place of `far` ones in training. It is 1 where chance may explain the difference."""
+        far, near, scored = map(np.flatnonzero, parts)
+        if min(len(far), len(near), len(scored)) < 10:
+            return 1
+        mixed = np.r_[near, self.rng.permutation(far)][: len(far)]
+        errors, seeds = [], self.rng.integers(2**31, size=TREES)
+        for rows in (far, mixed):
+            x, y, predicted = inputs[rows], outputs[rows], np.zeros_like(outputs[scored])
+            for seed in seeds:
+                tree = ExtraTreeRegressor(max_features=0.7, min_samples_split=4, random_state=seed)
+                tree.fit(x, y, check_input=False)
+                predicted += tree.predict(inputs[scored], check_input=False).reshape(-1, y.shape[1])
+            errors.append(((predicted / TREES - outputs[scored]) ** 2).sum(1))
+        saved = errors[0] - errors[1]
+        is_sure = saved.mean() > 3 * saved.std() / np.sqrt(len(saved))
+        is_sizeable = saved.mean() > 0.01 * outputs.var(0).sum()
+        return errors[0].mean() / max(errors[1].mean(), 1e-9) if is_sure and is_sizeable else 1
+
+
+def _find_group(columns: dict[str, pd.Series], probe: _Probe) -> tuple[str, np.ndarray] | None:
+    """The column, and each row's group."""
+    named = {name for name in columns if ID_NAME.search(name) or _SUBJECT_NAME.search(name)}
+    names = [name for name in columns if name in named or _may_be_code(name, columns[name])]
+    names.sort(key=lambda name: (name not in named, columns[name].dtype.kind == "f"))
+    suspects = []
+    for name in names[:MOST_SCREENED]:
+        cells = columns[name]
+        groups = pd.factorize(cells)[0]
+        groups = np.where(blanks(cells), len(groups) + np.arange(len(groups)), groups)
+        sizes = np.bincount(groups)
+        repeating, usual_size = (sizes > 1).sum(), np.median(sizes[groups])
+        if name in named:
+            if repeating < 5 or (sizes[groups] > 1).mean() < 0.2:
+                continue
+        elif repeating <= FEW or usual_size < 2:
+            continue
+        rows = _some_groups(groups, sizes, probe.rng)
+        outputs, inputs = probe.outputs(rows), probe.inputs(rows, without=name)
+        is_pair = np.diff(groups[rows]) == 0
+        # A category of very many small values is an id, whatever its name.
+        is_id = name in named or (cells.dtype.kind != "f" and repeating >= 50 and usual_size <= 30)
+        if is_id and _likeness(outputs, is_pair) > max(0.1, 4 / np.sqrt(is_pair.sum())):
+            return name, groups
+        likeness = _likeness(inputs / (inputs.std(0) + 1e-9), is_pair)
+        if likeness > 0.1:  # or no model could know a group again
+            suspects.append((is_id, likeness, name, groups, rows, inputs, outputs))
+    suspects.sort(key=lambda suspect: suspect[:2], reverse=True)
+    for is_id, _, name, groups, rows, inputs, outputs in suspects[:MOST_MEASURED]:
+        third, is_near = pd.factorize(groups[rows])[0] % 3, np.arange(len(rows)) % 2 == 0
+        gains = (
+            probe.gain(inputs, outputs, ~is_held, is_held & is_near, is_held & ~is_near)
+            for is_held in (third == turn for turn in range(REPEATS))
+        )
+        if all(gain > (CLEAR_GAIN if is_id else LARGE_GAIN) for gain in gains):
+            return name, groups
+    return None
+
+
+def _may_be_code(name: str, cells: pd.Series) -> bool:
+    """Texts may be. Of whole numbers, an id's are about equally common, and a measure's are not."""
+    if any(re.fullmatch(part, loose(name)) for part in _CALENDAR):
+        return False
+    if cells.dtype.kind != "f":
+        return cells.iloc[:: 1 + len(cells) // SAMPLE].nunique() > FEW
+    numbers = cells.to_numpy()[:: 1 + len(cells) // (4 * SAMPLE)]
+    if (numbers[:50] % 1).any() or (numbers % 1).any():
+        return False
+    distinct, counts = np.unique(numbers, return_counts=True)
+    if len(distinct) <= FEW:
+        return False
+    quarters = [part.mean() for part in np.array_split(counts, 4)]
+    is_spread = np.diff(np.quantile(distinct, [0, 0.25, 0.5, 0.75, 1]))
+    return min(quarters) > 0.6 * max(quarters) and is_spread.min() > 0.5 * is_spread.max()
+
+
+def _some_groups(groups: np.ndarray, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Rows of random groups that have several, a group at a time, each in a random order."""
+    chosen = rng.permutation(np.flatnonzero(sizes > 1))
+    each = max(SAMPLE // len(chosen), 12)
+    chosen = chosen[np.cumsum(sizes[chosen].clip(max=each)) <= SAMPLE]
+    place = np.full(len(sizes), -1)
+    place[chosen] = np.arange(len(chosen))
+    rows = rng.permutation(np.flatnonzero(place[groups] >= 0))
+    rows = rows[np.argsort(place[groups[rows]], kind="stable")]
+    order = place[groups[rows]]
+    return rows[np.arange(len(rows)) - np.searchsorted(order, order) < each]
+
+
+def _likeness(values: np.ndarray, is_pair: np.ndarray) -> float:
+    """The correlation of successive rows of one group: 0 by chance, and 1 if they are equal."""
+    by_chance = 2 * values.var(0).sum()
+    return 1 - (np.diff(values, axis=0)[is_pair] ** 2).sum(1).mean() / by_chance if by_chance else 0
+
+
+def _times(
+    columns: dict[str, pd.Series], dates: dict[str, pd.Series]
+) -> list[tuple[str, np.ndarray]]:
+    """What --time could be, those first by which the file is sorted."""
+    numbers = {name: cells for name, cells in columns.items() if cells.dtype.kind == "f"}
+    found = {
+        name: cells.to_numpy() for name, cells in dates.items() if not _BIRTH_NAME.search(name)
+    }
+    parts: list[str] = []
+    for pattern in _CALENDAR:
+        if not (names := [name for name in numbers if re.fullmatch(pattern, loose(name))]):
+            break
+        parts.append(names[0])
+    if len(parts) > 1 and numbers[parts[0]].max() <= YEARS[1]:
+        scales = 1000.0 ** np.arange(len(parts))[::-1]
+        found[",".join(parts)] = np.column_stack([numbers[name] for name in parts]) @ scales
+    for name, cells in numbers.items():
+        is_clock = name in parts[:1] or _CLOCK_NAME.fullmatch(loose(name))
+        if is_clock and (_is_sorted(cells.to_numpy()) or "timestamp" in loose(name)):
+            found[name] = cells.to_numpy()
+    known = [(name, times) for name, times in found.items() if np.isnan(times).mean() < 0.1]
+    return sorted(known, key=lambda pair: not _is_sorted(pair[1]))
+
+
+def _is_sorted(times: np.ndarray) -> bool:
+    """Either way, or nearly, or within each of several series."""
+    steps = np.diff(times)
+    rises, falls = (steps > 0).sum(), (steps < 0).sum()
+    return bool(min(rises, falls) <= 0.15 * (rises + falls))
+
+
+def _time_flatters(times: np.ndarray, groups: np.ndarray | None, probe: _Probe) -> bool:
+    if len(times) < UNSORTED_FROM and not _is_sorted(times):
+        return False
+    rows = probe.rng.permutation(np.flatnonzero(~np.isnan(times)))
+    rows = rows[np.argsort(times[rows], kind="stable")]
+    if len(rows) > RUNS * RUN:  # runs keep both slow drift and the likeness of neighbours
+        starts = np.linspace(0, len(rows) - RUN, RUNS).astype(int)
+        rows = rows[(starts[:, None] + np.arange(RUN)).ravel()]
+    is_late = times[rows] >= times[rows[len(rows) * 2 // 3]]
+    units = pd.factorize(rows if groups is None else groups[rows])[0]
+    is_scored = is_late & (probe.rng.random(len(rows)) < 0.5)[units]
+    is_free = ~np.isin(units, units[is_scored])
+    parts = is_free & ~is_late, is_free & is_late, is_scored
+    inputs = np.column_stack([probe.inputs(rows), pd.factorize(times[rows])[0].astype(np.float32)])
+    gain = probe.gain(inputs, probe.outputs(rows), *parts)
+    return gain > (CLEAR_GAIN if _is_sorted(times) else LARGE_GAIN)

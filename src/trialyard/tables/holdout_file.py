@@ -1,0 +1,111 @@
+"""The rows of `--test FILE`, read as the training file's were."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from trialyard.errors import InputError
+from trialyard.sheets.cell_text import find_name, listed, quoted
+from trialyard.sheets.reading import read_table
+from trialyard.sheets.table import Table
+from trialyard.tables.labels import class_numbers
+from trialyard.tables.options import Options
+from trialyard.tables.roles import GROUP, Roles, read_facts, time_numbers
+from trialyard.tables.schema import Schema
+from trialyard.tables.target import Target, drop_rows, drop_unlabelled
+from trialyard.text import counted
+
+MIN_TESTED = 2
+COMPARED_COLUMNS = 30  # enough to know a row again
+
+
+@dataclass
+class HoldoutFile:
+    name: str
+    values: list[pd.Series]
+    targets: np.ndarray
+    facts: pd.DataFrame
+    notes: list[str]
+    warnings: list[str]
+
+
+def read_holdout_file(
+    path: str, schema: Schema, roles: Roles, target: Target, options: Options
+) -> HoldoutFile:
+    table = _open(path, schema, roles, options)
+    name, warnings = roles.target, list[str]()
+    drop_unlabelled(table, name, warnings)
+    if target.classes:
+        is_unknown = class_numbers(table.frame[name], target.classes, options.merge_labels) < 0
+        labels = listed(table.frame[name][is_unknown].unique(), 5)
+        hint = " No model can get them right, so the test score is too high by their share."
+        drop_rows(table, is_unknown, f"a label that training lacks ({labels})", warnings, hint)
+    else:
+        drop_rows(table, np.isnan(table.numbers(name)), f"no {quoted(name)}", warnings)
+    facts = read_facts(table, roles, warnings)
+    if len(facts) < MIN_TESTED:
+        found = f"--test {table.name} has {counted(len(facts), 'row')} to score"
+        raise InputError(" ".join([f"{found}; at least {MIN_TESTED} are needed.", *warnings]))
+    if target.classes:
+        targets = class_numbers(table.frame[name], target.classes, options.merge_labels)
+    else:
+        targets = table.numbers(name)
+    for column, meaning in ((roles.group, "are independent"), (roles.weight, "weigh the same")):
+        if column and column not in table.frame:
+            warnings.append(f"There is no {quoted(column)}, so it is taken that rows {meaning}.")
+    values = [pd.Series(table.values(column)) for column in schema.columns]
+    notes, warnings = ([f"{table.name}: {one}" for one in said] for said in (table.notes, warnings))
+    return HoldoutFile(table.name, values, targets, facts, notes, warnings)
+
+
+def overlaps(
+    test: HoldoutFile, values: list[pd.Series], facts: pd.DataFrame, roles: Roles
+) -> list[str]:
+    """Warnings of what the test rows share with training's `values` and `facts`."""
+    shared = {}
+    if roles.group:
+        groups = test.facts[GROUP]
+        is_known = groups.isin(facts[GROUP].unique()) & (groups != "")
+        shared[f"share their {quoted(roles.group)} with training rows"] = is_known.sum()
+    if roles.time:
+        trained, tested = np.split(time_numbers(pd.concat([facts, test.facts])), [len(facts)])
+        shared["are no later than the last training row"] = (tested <= trained.max()).sum()
+    known = _hashes(values)
+    is_copy = _hashes(test.values).isin(known)
+    if is_copy.mean() > 0.1 + 2 * known.duplicated(keep=False).mean():  # else rows just repeat
+        shared["are copies of training rows"] = is_copy.sum()
+    return [
+        f"{count:,} of the {len(test.targets):,} rows of {test.name} {what}, so the test score "
+        "may be too high."
+        for what, count in shared.items()
+        if count
+    ]
+
+
+def _hashes(values: list[pd.Series]) -> pd.Series:
+    frame = pd.concat(values[:COMPARED_COLUMNS], axis="columns")
+    return pd.util.hash_pandas_object(frame, index=False)
+
+
+def _open(path: str, schema: Schema, roles: Roles, options: Options) -> Table:
+    """With the training file's names for its columns."""
+    columns = [*schema.columns, *roles.time]
+    needed = list(dict.fromkeys([roles.target, *(column.name for column in columns)]))
+    table = read_table(path, options.spelling, needed)
+    width = table.frame.shape[1]
+    if options.spelling.header_row == 0 and width != len(schema.header):
+        raise InputError(
+            f"--test {table.name} has {width} columns without names, "
+            f"and the training file has {len(schema.header)}"
+        )
+    others = [name for name in table.frame.columns if name not in schema.header]
+    absent = [name for name in schema.header if name not in table.frame]
+    table.frame = table.frame.rename(columns={find_name(name, others): name for name in absent})
+    if lacking := [name for name in needed if name not in table.frame]:
+        hint = "; trialyard predict takes rows without a target" * (roles.target in lacking)
+        raise InputError(
+            f"--test {table.name} lacks the column{'s' * (len(lacking) > 1)} "
+            f"{listed(lacking)}{hint}"
+        )
+    return table

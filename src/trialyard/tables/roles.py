@@ -1,0 +1,121 @@
+"""The columns that `--group`, `--time` and `--weight` name, and what they say of each row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from trialyard.errors import InputError, suggest
+from trialyard.sheets import cell_text
+from trialyard.sheets.cell_text import quoted
+from trialyard.sheets.column import Column
+from trialyard.sheets.table import Table
+from trialyard.tables.columns import Useless, infer_column
+from trialyard.tables.options import Options
+from trialyard.tables.target import drop_rows
+
+GROUP, WEIGHT = "group", "weight"  # in a frame of facts; its other columns are the time's parts
+_PERIOD = r"([12][0-9]{3})[-_/ ]?[a-z]{1,4} ?([0-9]{1,2})"  # 2024-Q1, 2024W05
+
+
+@dataclass
+class Roles:
+    target: str
+    group: str | None
+    weight: str | None
+    time: list[Column]  # the coarsest first
+
+    @property
+    def time_name(self) -> str:
+        return ",".join(column.name for column in self.time)
+
+
+def find_column(table: Table, flag: str, typed: str) -> str:
+    if (name := table.find(typed)) is None:
+        known = [name if name.isprintable() else quoted(name) for name in table.frame.columns]
+        raise InputError(
+            f"{flag} {quoted(typed)} is not a column of {table.name}; {suggest(typed, known)[:600]}"
+        )
+    return name
+
+
+def find_roles(table: Table, options: Options) -> Roles:
+    group, weight = (
+        None if typed is None else find_column(table, flag, typed)
+        for flag, typed in (("--group", options.group), ("--weight", options.weight))
+    )
+    times = []
+    if options.time is not None:
+        parts = [options.time] if table.find(options.time) else options.time.split(",")
+        times = list(dict.fromkeys(find_column(table, "--time", part) for part in parts))
+    if options.target:
+        target = find_column(table, "--target", options.target)
+    else:
+        free = [name for name in table.frame.columns if name not in (group, weight, *times)]
+        target = (free or table.frame.columns)[-1]
+        which = "last column" if target == table.frame.columns[-1] else "last other column"
+        table.notes.append(f"No --target was given, so it is the {which}, {quoted(target)}.")
+    flags = {"--target": [target], "--weight": [weight], "--group": [group], "--time": times}
+    for flag, name in (("--target", target), ("--weight", weight)):
+        if name and (others := [f for f in flags if f != flag and name in flags[f]]):
+            raise InputError(f"{flag} and {others[0]} cannot both be {quoted(name)}")
+    kinds = {find_column(table, "--type", typed): kind for typed, kind in options.kinds().items()}
+    time = [column for name in times if (column := _time_column(table, name, kinds.get(name)))]
+    if times and not time:
+        raise InputError(f"--time {quoted(options.time)} is the same in every row of {table.name}")
+    return Roles(target, group, weight, time)
+
+
+def read_facts(table: Table, roles: Roles, warnings: list[str]) -> pd.DataFrame:
+    """Each row's group, weight and time. Rows of no weight or time are taken out of the table."""
+    facts = pd.DataFrame({GROUP: "", WEIGHT: 1.0}, table.frame.index)
+    if roles.group in table.frame:
+        facts[GROUP] = table.texts(roles.group, cell_text.NEVER_A_LABEL, cell_text.category).array
+    if roles.weight in table.frame:
+        facts[WEIGHT] = weights = table.numbers(roles.weight)
+        if (invalid := ~(weights >= 0)).any():
+            where = table.where(roles.weight, invalid)
+            raise InputError(f"{where} is no weight; --weight needs a number of 0 or more")
+    for at, column in enumerate(roles.time):
+        facts[f"time{at}"] = _times(table, column)
+    is_untimed = facts.isna().any(axis="columns").to_numpy()
+    drop_rows(table, is_untimed, f"no {quoted(roles.time_name)}", warnings)
+    is_weightless = facts[WEIGHT].to_numpy()[~is_untimed] == 0
+    drop_rows(table, is_weightless, f"a {quoted(roles.weight)} of 0", warnings)
+    return facts.loc[table.frame.index]
+
+
+def group_numbers(facts: pd.DataFrame) -> np.ndarray:
+    """A row with no group is a group of its own."""
+    numbers = pd.factorize(facts[GROUP].mask(facts[GROUP] == ""))[0]
+    return np.where(numbers < 0, numbers.max() + np.cumsum(numbers < 0), numbers)
+
+
+def time_numbers(facts: pd.DataFrame) -> np.ndarray:
+    """Each row's place among the distinct times."""
+    parts = [name for name in facts if name not in (GROUP, WEIGHT)]
+    return facts.groupby(parts).ngroup().to_numpy()
+
+
+def _time_column(table: Table, name: str, kind: str | None) -> Column | None:
+    """None for a constant part of a time, such as the year of one year's rows."""
+    try:
+        column, _ = infer_column(table, name, kind if kind == "date" else None, keep_id=True)
+    except Useless:
+        return None
+    if column.kind in ("number", "date"):
+        return column
+    sample = table.sample(name)
+    if not sample.str.fullmatch(_PERIOD).all():
+        raise InputError(
+            f"--time needs dates, numbers or periods like 2024-Q1, and {quoted(name)} holds "
+            f"{quoted(sample[~sample.str.fullmatch(_PERIOD)].iloc[0])}"
+        )
+    return Column(name=name, kind="category")
+
+
+def _times(table: Table, column: Column) -> np.ndarray:
+    if column.kind != "category":
+        return np.asarray(table.values(column))
+    parts = table.texts(column.name).str.extract(f"^{_PERIOD}$").astype(float)
+    return (100 * parts[0] + parts[1]).to_numpy()
