@@ -1,7 +1,7 @@
 """What `load_model` returns, whatever kind of model the bundle holds."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,27 @@ from trialyard.sheets.spelling import Spelling
 
 
 @dataclass(frozen=True)
+class Reasons:
+    """The reason of one rank for each row. It is blank where a row has fewer reasons."""
+
+    rank: int
+    names: np.ndarray  # of a column
+    cells: np.ndarray  # as the input has them
+    effects: np.ndarray  # on the predicted number, or on the predicted class's probability
+
+    def columns(self) -> list[tuple[str, np.ndarray]]:
+        name = f"reason_{self.rank}"
+        return [(name, self.names), (f"{name}_value", self.cells), (f"{name}_effect", self.effects)]
+
+
+@dataclass(frozen=True)
 class Batch:
     """The results for some consecutive inputs."""
 
     values: np.ndarray  # a row for each input: class probabilities, or the predicted numbers
     files: Sequence[str] | None = None  # the image that each row is about
+    kept: Mapping[str, Sequence[str]] = field(default_factory=dict)  # columns of the input
+    reasons: Sequence[Reasons] = ()
 
 
 class Model:
@@ -47,6 +63,18 @@ class Model:
         """The results for `inputs`, in order and a few at a time."""
         raise NotImplementedError
 
+    def detailed_batches(
+        self, inputs: Any, decision: Decision, keep: Sequence[str] = (), explain: bool = False
+    ) -> Iterator[Batch]:
+        """As `batches`, with the input's columns in `keep`, and reasons for what is decided."""
+        if keep or explain:
+            raise self._only_for_tables("--keep" if keep else "--explain")
+        return self.batches(inputs)
+
+    def explain(self, inputs: Any, *, threshold: float | None = None) -> Any:
+        """A DataFrame with each row's prediction and its main reasons."""
+        raise self._only_for_tables("explain")
+
     def decision(self, threshold: float | None = None) -> Decision:
         """The bundle's own way to choose a class, or that of `threshold`."""
         return self._decision.at(threshold, self.classes)
@@ -73,6 +101,9 @@ class Model:
         mixed = len(set(map(type, self.classes))) > 1
         chosen = (decision or self._decision)(batch.values)
         return np.array(self.classes, dtype=object if mixed else None)[chosen]
+
+    def _only_for_tables(self, what: str) -> InputError:
+        return InputError(f"{what} needs a table's model, and {self._folder} holds a network")
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

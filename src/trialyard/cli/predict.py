@@ -10,6 +10,7 @@ import typer
 from trialyard.cli import spelling_options
 from trialyard.errors import InputError
 from trialyard.sheets.spelling import Spelling
+from trialyard.text import say
 
 
 def predict(
@@ -21,6 +22,21 @@ def predict(
     output: Annotated[
         Path | None, typer.Option("-o", "--output", help="The CSV file. By default stdout.")
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COL", help="Copy this column, such as an id, to the output. Repeatable."
+        ),
+    ] = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            metavar="P", help="Of two classes, choose the positive one from this probability on."
+        ),
+    ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add each row's three main reasons.")
+    ] = False,
     separator: spelling_options.Separator = None,
     encoding: spelling_options.Encoding = None,
     decimal: spelling_options.Decimal = None,
@@ -47,11 +63,18 @@ def predict(
         _refuse_overwriting(output, [source, *(bundle / name for name in (NAME, *manifest.files))])
     model = load_model(bundle, onnx=manifest.network.get("kind") == "own")
     model.spelling = spelling
+    if (least := model.decision(threshold).threshold) is not None:
+        own = "" if threshold is not None else ", as tuned; --threshold changes that"
+        say(f"Predicting {model.positive_class!r} from a probability of {least:.4g} on{own}.")
+    for_terminal = not output and sys.stdout.isatty()
+    pieces = as_csv(
+        model, source, for_terminal, threshold=threshold, keep=keep or (), explain=explain
+    )
     if output:
         with interruptible(lambda: f"{output} was not finished; run the command again"):
-            write_output(output, as_csv(model, source))
+            write_output(output, pieces)
     else:
-        _print(as_csv(model, source, for_terminal=sys.stdout.isatty()))
+        _print(pieces)
 
 
 def _refuse_overwriting(output: Path, read: list[Path]) -> None:

@@ -2,43 +2,63 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from trialyard.bundles.decision import Decision
 from trialyard.bundles.model import Batch, Model
 from trialyard.text import printable, spreadsheet_text
 
 _HARMLESS = re.compile(r"[+-]+|[+-][\d.,]+%?")  # labels such as -1 or + come back as written
+# An id must match its source, and these call no function: @ann, -x7Qa, +1 (555) 010-0199.
+_HARMLESS_ID = re.compile(r"[+@-][\w.@-]*|[+-][\d ().,/-]+%?")
 
 
-def as_csv(model: Model, inputs: Any, for_terminal: bool = False) -> Iterator[bytes]:
+def as_csv(
+    model: Model,
+    inputs: Any,
+    for_terminal: bool = False,
+    *,
+    threshold: float | None = None,
+    keep: Sequence[str] = (),
+    explain: bool = False,
+) -> Iterator[bytes]:
     """A piece for each batch, so that the whole is never in memory."""
 
-    def text(cell: Any) -> Any:
-        if not isinstance(cell, str) or _HARMLESS.fullmatch(cell):
+    def text(cell: Any, harmless: re.Pattern[str] = _HARMLESS) -> Any:
+        if not isinstance(cell, str) or harmless.fullmatch(cell):
             return cell
         return spreadsheet_text(printable(cell) if for_terminal else cell)
 
-    for number, batch in enumerate(model.batches(inputs)):
-        columns = _columns(model, batch)
+    decision = model.decision(threshold)
+    for number, batch in enumerate(model.detailed_batches(inputs, decision, keep, explain)):
+        columns = [(name, map(text, cells)) for name, cells in _columns(model, batch, decision)]
+        taken = dict(columns)
+        kept = [
+            (f"input_{name}" if name in taken else name, [text(x, _HARMLESS_ID) for x in cells])
+            for name, cells in batch.kept.items()
+        ]
         rows: list[str] = []
         # csv quotes only the line ends that it writes itself, so it writes \r\n, and \r is cut.
         writer = csv.writer(SimpleNamespace(write=rows.append))
         if number == 0:
-            writer.writerow(text(name) for name, _ in columns)
-        writer.writerows(zip(*(map(text, cells) for _, cells in columns), strict=True))
+            writer.writerow(text(name) for name, _ in (*kept, *columns))
+        writer.writerows(zip(*(cells for _, cells in (*kept, *columns)), strict=True))
         piece = "".join(f"{row[:-2]}\n" for row in rows)
         yield piece.encode(errors="surrogateescape")  # a file's name, byte for byte
 
 
-def _columns(model: Model, batch: Batch) -> list[tuple[str, Any]]:
+def _columns(model: Model, batch: Batch, decision: Decision) -> list[tuple[str, Any]]:
     values = batch.values.reshape(len(batch.values), -1).T
     if model.classes:
-        columns = [("prediction", model.predictions(batch).tolist())]
+        columns = [("prediction", model.predictions(batch, decision).tolist())]
         for label, column in zip(model.classes, values, strict=True):
             columns.append((f"probability_{label}", [f"{x:.7g}" for x in column.tolist()]))
     else:
         names = ["prediction", *(f"prediction_{place}" for place in range(1, len(values)))]
         columns = list(zip(names, values, strict=True))
+    for reasons in batch.reasons:
+        *texts, (name, effects) = reasons.columns()
+        columns += [*texts, (name, [float(f"{x:.4g}") if x == x else "" for x in effects.tolist()])]
     return [("file", batch.files), *columns] if batch.files else columns

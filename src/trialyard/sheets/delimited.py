@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from trialyard.errors import InputError
-from trialyard.sheets.layout import HEAD, Row, filled, matches
+from trialyard.sheets.body import Row, filled
+from trialyard.sheets.layout import HEAD, matches
 from trialyard.sheets.limits import MAX_BYTES, check_shape
 
 _SEPARATORS = "\t;|,"  # on a tie the comma loses, since it may be a decimal mark

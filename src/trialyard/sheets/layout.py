@@ -3,26 +3,30 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import pandas as pd
-import pyarrow as pa
 
 from trialyard.errors import InputError
+from trialyard.sheets import body
+from trialyard.sheets.body import Columns, Oddities, Row, filled
 from trialyard.sheets.cell_text import NO_NUMBER, loose, quoted
-from trialyard.sheets.limits import MAX_ROWS, check_shape
+from trialyard.sheets.headings import without_units
 from trialyard.text import counted
 
-Row = tuple[int, list[str]]  # its number in the file, and its cells
+# From a row's number and the count of columns: all rows from there on, if they are regular.
+ReadRest = Callable[[int, int], Columns | None]
 
 HEAD = 100  # rows in which the header is looked for
-_CELLS_AT_ONCE = 50_000
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totaal|totale)\b[ :]*", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e[+-]?[0-9]+)?", re.IGNORECASE)
 
 
-def filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+class Found(NamedTuple):
+    frame: pd.DataFrame  # of texts, indexed by row number
+    has_header: bool
+    skipped: int  # rows between the header and the last row of data
 
 
 def matches(cells: list[str], expected: Sequence[str]) -> int:
@@ -56,10 +60,11 @@ def to_frame(
     expected: Sequence[str],
     headerless: bool,
     notes: list[str],
-) -> pd.DataFrame:
-    """The rows as columns of text, indexed by row number. Empty rows are left out."""
-    empty: list[int] = []
-    rows = _not_empty(itertools.dropwhile(lambda row: row[0] < (header_row or 0), rows), empty)
+    read_rest: ReadRest | None = None,
+) -> Found:
+    """Empty rows, units, repeated headers and footers are left out, each with a note."""
+    odd = Oddities()
+    rows = body.not_empty(itertools.dropwhile(lambda row: row[0] < (header_row or 0), rows), odd)
     head = list(itertools.islice(rows, HEAD))
     if not head or (header_row and head[0][0] != header_row):
         raise InputError(f"{name} has no row {header_row}" if header_row else f"{name} is empty")
@@ -71,27 +76,36 @@ def to_frame(
                 "with --header-row, or --header-row 0 if there is none"
             )
         header_row = 0
+    made_up = [f"column{at + 1}" for at in range(len(header))]
+    if header_row == 0 and header == made_up:
+        header_row = number
     above = sum(row[0] < number for row in head)
     if header_row == 0:
         if above:
             notes.append(f"The table starts in row {number}; skipped {counted(above, 'row')}.")
-        number, header = number - 1, [f"column{at + 1}" for at in range(len(header))]
+        number, header = number - 1, made_up
     elif above:
         notes.append(f"The header is row {number}; skipped {counted(above, 'row')} above it.")
-    body = itertools.chain((row for row in head if row[0] > number), rows)
-    frame, short = _collect(name, body, header)
-    frame = _without_footer(frame, short, notes)
+    below = [row for row in head if row[0] > number]
+    rest = (
+        read_rest(below[-1][0], len(header)) if read_rest and len(head) == HEAD and below else None
+    )
+    if rest is None:
+        parts = [body.from_rows(name, itertools.chain(below, rows), header, odd)]
+    else:
+        start = body.from_rows(name, iter(below[:-1]), header, odd)
+        parts = [start, body.from_columns(rest, header, odd)]
+    whole = body.as_frame(parts)
+    frame = whole if header_row == 0 else without_units(whole, notes)
+    units = len(whole) - len(frame)
+    frame = _without_footer(frame, odd.short, notes)
     last = frame.index[-1] if len(frame) else 0
-    if gaps := [row for row in empty if number < row < last]:
-        notes.append(f"Skipped {counted(len(gaps), 'empty row')}, first row {gaps[0]}.")
-    if short := {row for row in short if row <= last}:
-        notes.append(
-            f"Too few cells in {counted(len(short), 'row')}, first in row {min(short)}; "
-            "the last columns are taken as blank there."
-        )
+    _note_oddities(odd, number, odd.end if len(frame) + units == len(whole) else last, notes)
+    skipped = units + sum(number < row < last for row in (*odd.empty, *odd.repeated))
     unused = [at for at in frame if not header[at].strip() and (frame[at].str.strip() == "").all()]
     frame = frame.drop(columns=unused)
-    return frame.set_axis(unique_names([header[at] for at in frame], notes), axis="columns")
+    names = unique_names([header[at] for at in frame], notes)
+    return Found(frame.set_axis(names, axis="columns"), header_row != 0, skipped)
 
 
 def unique_names(names: Sequence[object], notes: list[str]) -> list[str]:
@@ -107,12 +121,15 @@ def unique_names(names: Sequence[object], notes: list[str]) -> list[str]:
     return list(unique)
 
 
-def _not_empty(rows: Iterator[Row], empty: list[int]) -> Iterator[Row]:
-    for number, cells in rows:
-        if "".join(cells).strip():
-            yield number, cells
-        elif len(empty) < MAX_ROWS:
-            empty.append(number)
+def _note_oddities(odd: Oddities, header: int, last: int, notes: list[str]) -> None:
+    for what, numbers in (("empty row", odd.empty), ("repeated header", odd.repeated)):
+        if among := [row for row in numbers if header < row <= last]:
+            notes.append(f"Skipped {counted(len(among), what)}, first row {among[0]}.")
+    if short := {row for row in odd.short if row <= last}:
+        notes.append(
+            f"Too few cells in {counted(len(short), 'row')}, first in row {min(short)}; "
+            "the last columns are taken as blank there."
+        )
 
 
 def _is_data(cells: list[str], head: list[Row]) -> bool:
@@ -128,38 +145,6 @@ def _is_data(cells: list[str], head: list[Row]) -> bool:
     recurring = [cell.strip() for at, cell in enumerate(cells) if (at, cell) in others]
     values = sum(bool(cell) and not _NUMBER.fullmatch(cell) for cell in recurring)
     return 2 * (values + (0 if counts_up else len(numbers))) >= filled(cells)
-
-
-def _collect(name: str, body: Iterator[Row], header: list[str]) -> tuple[pd.DataFrame, set[int]]:
-    """Also returns the rows that had fewer cells than there are names."""
-    width = len(header)
-    named = max(at for at, cell in enumerate(header) if cell.strip()) + 1
-    check_shape(name, 0, named)
-    chunks: list[list[pa.Array]] = [[] for _ in header]
-    numbers: list[int] = []
-    short = set()
-    while batch := list(itertools.islice(body, 100 + _CELLS_AT_ONCE // width)):
-        kept = []
-        for number, cells in batch:
-            if len(cells) != width:
-                if filled(cells[width:]):
-                    raise InputError(
-                        f"{name}, row {number}: {len(cells)} cells, but the header has {width}; "
-                        "put quotes around a cell that holds the separator, or give --separator "
-                        "or --header-row"
-                    )
-                if len(cells) < named:
-                    short.add(number)
-                cells = (cells + [""] * width)[:width]
-            if cells != header or width == 1:  # joined files repeat it
-                numbers.append(number)
-                kept.append(cells)
-        check_shape(name, len(numbers), named)
-        for chunk, column in zip(chunks, zip(*kept, strict=True), strict=False):
-            chunk.append(pa.array(column, pa.large_string()))
-    arrays = (pa.chunked_array(chunk, pa.large_string()).combine_chunks() for chunk in chunks)
-    frame = pd.DataFrame({at: pd.array(array, dtype="str") for at, array in enumerate(arrays)})
-    return frame.set_axis(pd.Index(numbers, dtype="int64")), short
 
 
 def _without_footer(frame: pd.DataFrame, short: set[int], notes: list[str]) -> pd.DataFrame:

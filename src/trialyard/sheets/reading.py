@@ -49,8 +49,16 @@ def read_table(
         separator = spelling.separator or delimited.find_separator(content, expected)
         rows = delimited.rows(name, content, separator)
     with _without_garbage_collection():
-        frame = to_frame(name, rows, spelling.header_row, expected, headerless, notes)
-    return Table(name, frame, spelling, notes, separator)
+        found = to_frame(name, rows, spelling.header_row, expected, headerless, notes)
+    return Table(
+        name,
+        found.frame,
+        spelling,
+        notes,
+        separator,
+        has_header=found.has_header,
+        skipped=found.skipped,
+    )
 
 
 def from_frame(frame: pd.DataFrame, name: str, spelling: Spelling | None = None) -> Table:
@@ -111,7 +119,11 @@ def _parquet(name: str, content: bytes) -> pd.DataFrame:
         check_shape(name, about.num_rows, about.num_columns)
         groups = map(about.row_group, range(about.num_row_groups))
         check_bytes(name, sum(group.total_byte_size for group in groups))
-        frame = file.read().to_pandas(ignore_metadata=True, date_as_object=False)
+        table = file.read()
+        frame = table.to_pandas(ignore_metadata=True, date_as_object=False)
+        for at, cells in enumerate(table.columns):
+            if pa.types.is_integer(cells.type) and cells.null_count:  # as floats, ids would change
+                frame.isetitem(at, pd.array(cells.to_pylist()))
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{name} is not a readable Parquet file: {quoted(error)}") from None
     return frame.drop(columns=frame.filter(regex=r"^__index_level_\d+__$").columns)

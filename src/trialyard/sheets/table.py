@@ -39,6 +39,8 @@ class Table:
     notes: list[str] = field(default_factory=list)  # what the reader skipped or assumed
     separator: str | None = None
     date_orders: dict[str, str] = field(default_factory=dict)  # as proved or given, by column
+    has_header: bool = True  # or else the reader made up the names
+    skipped: int = 0  # rows between the header and the last row of data
 
     def find(self, name: str) -> str | None:
         return cell_text.find_name(name, list(self.frame.columns))

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from trialyard.errors import InputError
+from trialyard.sheets.body import Row, filled
 from trialyard.sheets.cell_text import find_name, listed, quoted
-from trialyard.sheets.layout import HEAD, Row, filled, matches
+from trialyard.sheets.layout import HEAD, matches
 from trialyard.sheets.limits import MAX_CELLS, check_bytes, check_shape
 
 _DIMENSION = re.compile(rb'<dimension ref="[A-Z0-9]+:([A-Z]{1,3})([0-9]+)"')

@@ -1,7 +1,6 @@
-"""A table's bundle, loaded: it predicts from files, DataFrames and arrays."""
+"""A table's bundle, loaded: it predicts from files, DataFrames and arrays, and gives reasons."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,15 +10,19 @@ import pandas as pd
 
 from trialyard.bundles.decision import Decision
 from trialyard.bundles.manifest import Manifest
-from trialyard.bundles.model import Batch, Model
-from trialyard.errors import InputError
-from trialyard.sheets.cell_text import find_name, listed
-from trialyard.sheets.reading import from_frame, read_table
-from trialyard.sheets.table import Table
+from trialyard.bundles.model import Batch, Model, Reasons
+from trialyard.errors import InputError, suggest
+from trialyard.sheets.cell_text import find_name, listed, quoted
+from trialyard.tables import drift
+from trialyard.tables.inputs import Rows, read_rows
 from trialyard.tables.predictor import Predictor
-from trialyard.text import say
+from trialyard.tables.reasons import Explainer
+from trialyard.text import counted, printable, say
 
 BATCH_CELLS = 500_000
+EXPLAINED_AT_ONCE = 1_000  # rows
+REASONS = 3
+MOST_DRIFT_NOTES = 8
 
 
 class TableModel(Model):
@@ -30,70 +33,91 @@ class TableModel(Model):
         self._decision = Decision(schema.class_weights, schema.positive, schema.threshold)
 
     def batches(self, inputs: Any) -> Iterator[Batch]:
-        table = self._table(inputs)
-        columns = self._schema.columns
-        found = self._find_columns(table)
-        if table.frame.empty:
-            raise InputError(f"{table.name} has no rows to predict from")
-        values = [table.values(column, found[column.name]) for column in columns]
-        for note in table.notes:
+        return self.detailed_batches(inputs, self._decision)
+
+    def detailed_batches(
+        self, inputs: Any, decision: Decision, keep: Sequence[str] = (), explain: bool = False
+    ) -> Iterator[Batch]:
+        rows = read_rows(inputs, self._schema, self.classes, self.spelling)
+        frame = rows.table.frame
+        kept = dict(_column_to_keep(rows, typed) for typed in keep)
+        for note in self._notes(rows, bool(keep)):
             say(note)
-        size = BATCH_CELLS // (len(columns) + 10)
-        for start in range(0, len(table.frame), size):
-            yield Batch(self._predictor.outputs([cells[start : start + size] for cells in values]))
+        explainer = self._explainer(rows) if explain else None
+        size = EXPLAINED_AT_ONCE if explain else BATCH_CELLS // (len(rows.values) + 10)
+        for start in range(0, len(frame), size):
+            part = slice(start, start + size)
+            values = [cells[part] for cells in rows.values]
+            outputs = self._predictor.outputs(values)
+            batch = Batch(outputs, kept={k: _written(v.iloc[part]) for k, v in kept.items()})
+            if explainer:
+                explained = decision(outputs) if self.classes else np.zeros(len(outputs), int)
+                effects = explainer.effects(values, explained)
+                batch = replace(batch, reasons=self._reasons(rows, part, effects))
+            yield batch
 
-    def _table(self, inputs: Any) -> Table:
-        schema = self._schema
-        spelling = replace(
-            self.spelling,
-            missing=(*schema.missing, *self.spelling.missing),
-            not_missing=(*schema.not_missing, *self.spelling.not_missing),
-        )
-        if isinstance(inputs, list | tuple) and len(inputs) == 1 and _is_path(inputs[0]):
-            inputs = inputs[0]
-        if _is_path(inputs):
-            unnamed = schema.header == [f"column{at + 1}" for at in range(len(schema.header))]
-            if unnamed and spelling.header_row is None:
-                spelling.header_row = 0
-            table = read_table(inputs, spelling, [column.name for column in schema.columns])
-            return self._by_position(table) if spelling.header_row == 0 else table
-        if isinstance(inputs, pd.Series | Mapping) and not any(map(np.ndim, dict(inputs).values())):
-            inputs = [dict(inputs)]  # one row
-        try:
-            frame = pd.DataFrame(inputs)
-        except (TypeError, ValueError):
-            raise InputError("this model takes one file, a DataFrame or rows of values") from None
-        table = from_frame(frame, "the input", spelling)
-        return self._by_position(table) if isinstance(frame.columns, pd.RangeIndex) else table
+    def explain(self, inputs: Any, *, threshold: float | None = None) -> pd.DataFrame:
+        """Each row's prediction and main reasons, as `predict --explain` writes them."""
+        decision, parts = self.decision(threshold), []
+        for batch in self.detailed_batches(inputs, decision, explain=True):
+            reasons = dict(column for one in batch.reasons for column in one.columns())
+            parts.append(pd.DataFrame({"prediction": self.predictions(batch, decision), **reasons}))
+        frame = pd.concat(parts, ignore_index=True)
+        has_index = isinstance(inputs, pd.DataFrame | pd.Series) and len(inputs) == len(frame)
+        return frame.set_axis(inputs.index) if has_index else frame
 
-    def _by_position(self, table: Table) -> Table:
-        """Columns without names are those of the training file, with or without the target."""
-        schema = self._schema
-        rest = [name for name in schema.header if name != schema.target]
-        for names in (rest, schema.header, [column.name for column in schema.columns]):
-            if len(names) == table.frame.shape[1]:
-                return replace(table, frame=table.frame.set_axis(names, axis="columns"))
-        raise InputError(
-            f"{table.name} has {table.frame.shape[1]} columns without names, "
-            f"and the model needs {len(rest)}: {listed(rest)}"
-        )
-
-    def _find_columns(self, table: Table) -> dict[str, str]:
-        """Each needed column's name in `table`. One that training knew keeps its own meaning."""
-        known, given = set(self._schema.header), list(table.frame.columns)
-        others = [name for name in given if name not in known]
-        found = {
-            name: name if name in table.frame else find_name(name, others)
-            for name in (column.name for column in self._schema.columns)
-        }
-        taken = pd.Series(found).duplicated(keep=False)
-        if lacking := [name for name, at in found.items() if at is None or taken[name]]:
-            raise InputError(
-                f"{table.name} lacks the column{'s' * (len(lacking) > 1)} {listed(lacking)}, "
-                f"which the model needs; it has {listed(given)}"
+    def _notes(self, rows: Rows, keeps_ids: bool) -> Iterator[str]:
+        table = rows.table
+        yield from table.notes
+        if table.skipped and not keeps_ids:
+            yield (
+                f"With {counted(table.skipped, 'row')} skipped, the predictions do not line up "
+                f"with {table.name} by position; --keep COLUMN carries an id into the output."
             )
-        return {name: str(at) for name, at in found.items()}
+        found = drift.findings(self._schema.columns, rows.values, self._schema.profile)
+        for one in found[:MOST_DRIFT_NOTES]:
+            first = f" The first is row {table.frame.index[one.first]}." * (one.count < one.rows)
+            yield f"Drift: {one.message}{first}"
+        if more := dict.fromkeys(one.column for one in found[MOST_DRIFT_NOTES:]):
+            yield f"Drift: there is more in {listed(more)}."
+
+    def _explainer(self, rows: Rows) -> Explainer:
+        columns, profiles = self._schema.columns, self._schema.profile
+        if not profiles:
+            is_enough = len(rows.table.frame) >= drift.BACKGROUND
+            profiles = drift.profile(columns, rows.values) if is_enough else {}
+            other = "the input's other rows" if is_enough else "a blank row"
+            say(
+                f"This bundle has no profile of its training data, so reasons compare with {other}."
+            )
+        return Explainer(self._predictor.outputs, columns, profiles)
+
+    def _reasons(self, rows: Rows, part: slice, effects: np.ndarray) -> list[Reasons]:
+        names = np.array([column.name for column in self._schema.columns], object)
+        frame, each = rows.table.frame.iloc[part], np.arange(len(effects))
+        cells = np.array([_written(frame[rows.names[name]]) for name in names], object)
+        reasons = []
+        for rank, at in enumerate((-abs(effects)).argsort(1, kind="stable").T[:REASONS], 1):
+            counts = abs(effects[each, at]) > 0.01 * abs(effects).max(1) + 1e-12
+            reasons.append(
+                Reasons(
+                    rank,
+                    np.where(counts, names[at], ""),
+                    np.where(counts, cells[at, each], ""),
+                    np.where(counts, effects[each, at], np.nan),
+                )
+            )
+        return reasons
 
 
-def _is_path(value: object) -> bool:
-    return isinstance(value, str | os.PathLike)
+def _column_to_keep(rows: Rows, typed: str) -> tuple[str, pd.Series]:
+    """By the input's own name, or else by that of training."""
+    names = rows.names | {name: name for name in rows.table.frame.columns}
+    if (name := find_name(typed, list(rows.table.frame)) or find_name(typed, list(names))) is None:
+        hint = suggest(typed, map(printable, names))[:600]
+        raise InputError(f"--keep {quoted(typed)} is not a column of {rows.table.name}; {hint}")
+    return name, rows.table.frame[names[name]]
+
+
+def _written(cells: pd.Series) -> list[str]:
+    return cells.astype("str").fillna("").tolist()

@@ -8,7 +8,7 @@ import numpy as np
 from trialyard import metrics
 from trialyard.errors import TrialyardError
 from trialyard.files import atomic_write
-from trialyard.tables import features, storage
+from trialyard.tables import drift, features, storage
 from trialyard.tables.dataset import read_dataset
 from trialyard.tables.options import Options
 from trialyard.tables.prepared import PreparedTable, save_rows
@@ -25,6 +25,8 @@ def prepare(data: str | Path, folder: Path, options: Options, budget: float = ma
     if target.classes:
         counts = np.bincount(target.values[np.concatenate(splits.folds[0])])
     schema.class_weights = metrics.class_weights(schema.metric, counts)
+    trained = np.concatenate(splits.folds[0])
+    schema.profile = drift.profile(schema.columns, [one.iloc[trained] for one in dataset.values])
     plan = Plan(
         dataset=dataset.name,
         table=schema,

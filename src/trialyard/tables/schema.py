@@ -23,6 +23,17 @@ class Member(BaseModel):
     trial: int | None = None
 
 
+class ColumnProfile(BaseModel):
+    """What one column held in the training rows. drift.py makes it."""
+
+    rows: int
+    blanks: int
+    quantiles: list[float] = []  # of numbers or dates, from the least to the most
+    categories: str = ""  # a checksum of each, so that none is spelled out
+    rare: int = 0  # rows whose category has one or two rows, or is not among `categories`
+    background: list[float | str] = []  # typical values, which reasons compare a row with
+
+
 class Schema(BaseModel):
     """The `table` of a bundle's manifest."""
 
@@ -40,6 +51,7 @@ class Schema(BaseModel):
     measured: str  # how the scores were
     members: list[Member] = []
     experiment: str | None = None  # the id of the search that the members came from
+    profile: dict[str, ColumnProfile] = {}  # by column; older bundles have none
 
 
 class Plan(BaseModel):
