@@ -98,9 +98,16 @@ class _Probe:
         ranks = [pd.factorize(self.features[name].iloc[rows], sort=True)[0] for name in names]
         return np.array(ranks or [0 * rows], np.float32).T
 
-    def gain(self, inputs: np.ndarray, outputs: np.ndarray, *parts: np.ndarray) -> float:
+    def gain(
+        self,
+        inputs: np.ndarray,
+        outputs: np.ndarray,
+        *parts: np.ndarray,
+        units: np.ndarray | None = None,
+    ) -> float:
         """How many times larger the error on the `scored` rows is if none of the `near` ones take
-        the place of `far` ones in training. It is 1 where chance may explain the difference."""
+        the place of `far` ones in training. It is 1 where chance may explain the difference; rows
+        that share one of the `units` count as one piece of evidence."""
         far, near, scored = map(np.flatnonzero, parts)
         if min(len(far), len(near), len(scored)) < 10:
             return 1
@@ -114,7 +121,8 @@ class _Probe:
                 predicted += tree.predict(inputs[scored], check_input=False).reshape(-1, y.shape[1])
             errors.append(((predicted / TREES - outputs[scored]) ** 2).sum(1))
         saved = errors[0] - errors[1]
-        is_sure = saved.mean() > 3 * saved.std() / np.sqrt(len(saved))
+        spread = np.bincount(scored if units is None else units[scored], saved - saved.mean())
+        is_sure = saved.sum() > 3 * np.linalg.norm(spread)
         is_sizeable = saved.mean() > 0.01 * outputs.var(0).sum()
         return errors[0].mean() / max(errors[1].mean(), 1e-9) if is_sure and is_sizeable else 1
 
@@ -239,5 +247,5 @@ def _time_flatters(times: np.ndarray, groups: np.ndarray | None, probe: _Probe) 
     is_free = ~np.isin(units, units[is_scored])
     parts = is_free & ~is_late, is_free & is_late, is_scored
     inputs = np.column_stack([probe.inputs(rows), pd.factorize(times[rows])[0].astype(np.float32)])
-    gain = probe.gain(inputs, probe.outputs(rows), *parts)
+    gain = probe.gain(inputs, probe.outputs(rows), *parts, units=units)
     return gain > (CLEAR_GAIN if _is_sorted(times) else LARGE_GAIN)
