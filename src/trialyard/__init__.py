@@ -4,14 +4,24 @@ import importlib
 
 TYPE_CHECKING = False  # every import of NNI loads this module, so it does not even import typing
 if TYPE_CHECKING:
+    from trialyard.estimators.tabular import TabularClassifier, TabularRegressor
     from trialyard.networks.saving import save_model
     from trialyard.results.frame import load_results
     from trialyard.serving.loading import load_model
     from trialyard.sweep.function_search import optimize
 
-__all__ = ["load_model", "load_results", "optimize", "save_model"]
+__all__ = [
+    "TabularClassifier",
+    "TabularRegressor",
+    "load_model",
+    "load_results",
+    "optimize",
+    "save_model",
+]
 
 _HOMES = {
+    "TabularClassifier": "estimators.tabular",
+    "TabularRegressor": "estimators.tabular",
     "load_model": "serving.loading",
     "load_results": "results.frame",
     "optimize": "sweep.function_search",

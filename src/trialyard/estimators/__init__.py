@@ -1,0 +1,1 @@
+"""`trialyard tune` on a table, as scikit-learn estimators."""

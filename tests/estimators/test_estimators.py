@@ -1,0 +1,170 @@
+"""The scikit-learn estimators, through real searches."""
+
+import copy
+import pickle
+import signal
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import KFold, cross_validate
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+
+from harness import Lab
+from trialyard import TabularClassifier, TabularRegressor, load_model
+from trialyard.errors import InputError
+
+ROWS = 300
+IN_A_THREAD = """
+    import pickle
+    from concurrent.futures import ThreadPoolExecutor
+    from pathlib import Path
+    from trialyard import TabularClassifier
+
+    X, y, weights = pickle.loads(Path("data.pickle").read_bytes())
+    model = TabularClassifier(budget=10, metric="roc_auc")
+    fitting = ThreadPoolExecutor().submit(model.fit, X, y, weights, groups=X["shop"])
+    fitting.result().predict(X.assign(size=1e6, colour="never seen"))
+    Path("model.pickle").write_bytes(pickle.dumps(model))
+"""
+
+
+def parcels(seed=0):
+    """10 sorts before 2 as text, and a feature has the name that a target gets."""
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame(
+        {
+            "size": rng.normal(size=ROWS),
+            "colour": pd.Categorical(rng.choice(["red", "blue", None], ROWS)),
+            "target": rng.normal(size=ROWS),
+            "shop": rng.integers(30, size=ROWS),
+        },
+        index=rng.permutation(ROWS),
+    )
+    merit = X["size"] + X["target"] + 2 * (X["colour"] == "red")
+    return X, np.array([10, 2, -1], np.int16)[np.digitize(merit, [0, 1.5])]
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("estimator"))
+    X, y = parcels()
+    y[:3] = 7  # a class of no weight
+    (lab.folder / "data.pickle").write_bytes(pickle.dumps((X, y, y != 7)))
+    (lab.folder / "tmp").mkdir()
+    lab.env["TMPDIR"] = str(lab.folder / "tmp")
+    yield lab, lab.run("python", lab.write("fit.py", IN_A_THREAD))
+    lab.close()
+
+
+@pytest.fixture(scope="module")
+def model(fitted):
+    return pickle.loads((fitted[0].folder / "model.pickle").read_bytes())
+
+
+def test_a_fit_says_only_its_warnings_and_leaves_nothing(fitted, model):
+    lab, output = fitted
+    assert output.stdout == ""
+    assert "UserWarning: Left out 3 rows with a 'sample_weight' of 0" in output.stderr
+    assert len(output.stderr.splitlines()) == 2 * len(model.warnings_)
+    left = {path.name for path in lab.folder.rglob("*")}
+    assert left == {"home", "tmp", "data.pickle", "fit.py", "model.pickle"}
+    assert lab.processes() == []
+
+
+def test_labels_keep_their_type_and_order(model):
+    X, y = parcels(seed=1)
+    assert model.classes_.tolist() == [-1, 2, 7, 10]
+    assert model.classes_.dtype == model.predict(X).dtype == np.int16
+    assert model.score(X, y) > 0.8
+    probabilities = model.predict_proba(X)
+    assert (model.classes_[probabilities.argmax(1)] == y).mean() > 0.8
+    assert probabilities.sum(1) == pytest.approx(np.ones(ROWS))
+    assert not probabilities[:, 2].any()
+
+
+def test_columns_go_by_name_or_by_position(model):
+    X, _ = parcels(seed=1)
+    expected = model.predict_proba(X)
+    assert (model.feature_names_in_.tolist(), model.n_features_in_) == (list(X), 4)
+    for same in (X[["target", "colour", "size"]], X.to_numpy()):
+        np.testing.assert_array_equal(model.predict_proba(same), expected)
+    with pytest.raises(ValueError, match="X has 3 features"):
+        model.predict(X.to_numpy()[:, :3])
+
+
+def test_a_copy_and_a_saved_bundle_predict_the_same(model, tmp_path):
+    X, _ = parcels(seed=1)
+    bundle = load_model(model.save(tmp_path))
+    np.testing.assert_array_equal(copy.deepcopy(model).predict_proba(X), model.predict_proba(X))
+    assert bundle.predict(X).tolist() == model.predict(X).tolist()
+    table = bundle.manifest["table"]
+    assert table["metric"] == "roc-auc"
+    assert table["dropped"] == {"shop": "the group", "sample_weight": "the weight"}
+    with pytest.raises(InputError, match="overwrite=True"):
+        model.save(tmp_path)
+    model.save(tmp_path, overwrite=True)
+    assert load_model(tmp_path).classes == bundle.classes
+
+
+def test_a_clone_has_the_parameters_and_no_model(model, tmp_path):
+    fresh = pickle.loads(pickle.dumps(clone(model)))
+    assert fresh.get_params() == model.get_params()
+    assert is_classifier(fresh)
+    assert is_regressor(TabularRegressor())
+    for use in (lambda: fresh.predict(parcels()[0]), lambda: fresh.save(tmp_path)):
+        with pytest.raises(NotFittedError):
+            use()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_regressor_is_cross_validated_in_a_pipeline():
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.permutation(ROWS), rng.normal(size=ROWS)]  # the first looks like an id
+    y = X[:, 0] / 50 + X[:, 1]
+    pipeline = make_pipeline(FunctionTransformer(sparse.csr_array), TabularRegressor(budget="10s"))
+    results = cross_validate(pipeline, X, y, cv=KFold(2), error_score="raise")
+    assert min(results["test_score"]) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("estimator", "changes", "message"),
+    [
+        (TabularClassifier(budget=3), {}, "^budget must be from 10s"),
+        (TabularClassifier(metric="rmse"), {}, "^metric rmse does not fit"),
+        (TabularRegressor(metric=len), {}, "metric must be a name"),
+        (TabularRegressor(), {"y": ["a"] * ROWS}, "y must hold numbers"),
+        (TabularRegressor(), {"X": np.ones(ROWS)}, "reshape"),
+        (TabularClassifier(), {"y": np.linspace(0, 1, ROWS)}, "use TabularRegressor"),
+        (TabularClassifier(), {"y": ["a", None] * 150}, "y is missing at position 1"),
+        (TabularClassifier(), {"y": ["a", "a "] * 150}, "only by spaces"),
+        (TabularClassifier(), {"groups": [1, 2]}, "groups needs one value for each of the 300"),
+        (TabularClassifier(time="sise"), {}, "^time='sise' is not a column of X; did you mean"),
+    ],
+)
+def test_bad_input_is_a_value_error_that_names_the_argument(estimator, changes, message):
+    X, y = parcels()
+    with pytest.raises(ValueError, match=message):
+        estimator.fit(**{"X": X, "y": y} | changes)
+
+
+def test_an_interrupted_fit_ends_its_search(lab):
+    script = """
+        from sklearn.datasets import load_iris
+        from trialyard import TabularClassifier
+
+        TabularClassifier(budget="10m", verbose=True).fit(*load_iris(return_X_y=True))
+    """
+    process = lab.spawn("python", lab.write("fit.py", script))
+    assert any("Web UI" in line for line in process.stdout)
+    folder = Path(lab.processes("trialyard.cli")[0].cwd())
+    process.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in process.communicate(timeout=120)[1]
+    assert lab.processes() == []
+    assert not folder.exists()
