@@ -1,15 +1,14 @@
-"""Time and memory to read and encode a table, from 100,000 to 1,000,000 rows.
+"""Time and memory to read a table, up to each column's typed values, beside `pandas.read_csv`.
 
-python -m benchmarks.table_reading [--rows 100000 300000 1000000] [--repeats 2]
+python -m benchmarks.table_reading [--rows 100000 1000000] [--repeats 3]
 
 The table is made up: an id, numbers with blanks, categories of 5 and of 1,000 values, day-first
 dates and short texts. Each run is a process of its own, and is measured from after its imports.
-Beside it, pandas reads the same file and encodes nothing.
+pandas leaves dates and texts as they are written. Neither side encodes anything.
 """
 
 import argparse
 import multiprocessing
-import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -19,8 +18,10 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.common import print_table
-from trialyard.tables.options import Options
-from trialyard.tables.prepare import prepare
+from trialyard.sheets.column import Column
+from trialyard.sheets.reading import read_table
+
+KINDS = dict.fromkeys(["target", "colour", "shop"], "category") | {"day": "date", "note": "text"}
 
 
 def write_table(path, rows):
@@ -45,22 +46,24 @@ def kilobytes(field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def measure(path):
+def with_trialyard(path):
+    table = read_table(path)
+    return [table.values(Column(name=name, kind=KINDS.get(name, "number"))) for name in table.frame]
+
+
+def measure(read, path):
     before, start = kilobytes("VmRSS"), time.perf_counter()
-    prepare(path, path.parent / "work", Options(target="target"))
-    seconds, megabytes = time.perf_counter() - start, (kilobytes("VmHWM") - before) / 1000
-    start = time.perf_counter()
-    pd.read_csv(path)
-    return seconds, megabytes, time.perf_counter() - start
+    read(path)
+    return time.perf_counter() - start, (kilobytes("VmHWM") - before) / 1000
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 300_000, 1_000_000])
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--repeats", type=int, default=3)
     flags = parser.parse_args()
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trialyard.tables.prepare"])
+    context.set_forkserver_preload(["trialyard.sheets.reading"])
     table = []
     for rows in flags.rows:
         with (
@@ -68,16 +71,15 @@ def main():
             ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool,
         ):
             write_table(path := Path(folder, "table.csv"), rows)
-            runs = pool.map(measure, [path] * flags.repeats)
-            seconds, megabytes, pandas = map(statistics.median, zip(*runs, strict=True))
+            readers = [with_trialyard, pd.read_csv] * flags.repeats
+            runs = np.array(list(pool.map(measure, readers, [path] * len(readers))))
+        ours, pandas = np.median(runs[::2], 0), np.median(runs[1::2], 0)
         table.append(
             {
                 "Rows": f"{rows:,}",
-                "Read and encode": f"{seconds:.1f} s",
-                "A row": f"{seconds / rows * 1e6:.1f} µs",
-                "Peak memory": f"{megabytes:,.0f} MB",
-                "Memory a row": f"{megabytes / rows * 1e6:,.0f} B",
-                "pandas, reading only": f"{pandas:.2f} s",
+                "trialyard": "{:.2f} s, {:,.0f} MB".format(*ours),
+                "pandas": "{:.2f} s, {:,.0f} MB".format(*pandas),
+                "Ratios": "{:.1f}, {:.1f}".format(*ours / pandas),
             }
         )
     print_table(table)

@@ -216,10 +216,51 @@ def test_numbers_in_every_dress():
     np.testing.assert_array_equal(column("-999.0", "1", missing=["-999"]).numbers("x"), [np.nan, 1])
     with pytest.raises(InputError, match="row 1, column 'x': '5 kg' is not a number"):
         column("5 kg", "5 g").numbers("x")
-    with pytest.raises(InputError, match="'5k' is not a number"):
-        column("900", "5k").numbers("x")
     assert column("12%").numbers("x", typical=20) == [12]
     assert column("12%").numbers("x", typical=0.2) == [0.12]
+
+
+@pytest.mark.parametrize(
+    ("cells", "training", "expected"),
+    [
+        (["900K", "1.1k"], {}, [900_000, 1100]),
+        (["900", "5k", "1.2M", "2B"], {}, [900, 5000, 1.2e6, 2e9]),
+        (["$5m", "($1.5m)", "3 Mio. €"], {}, [5e6, -1.5e6, 3e6]),
+        (["900K"], {"typical": 700, "unit": ""}, [900_000]),
+        (["5m"], {"typical": 3e6, "unit": ""}, [5e6]),
+        (["900K"], {"typical": 700_000}, [900_000]),
+    ],
+)
+def test_thousands_and_millions_are_multiplied(cells, training, expected):
+    table = column(*cells)
+    assert table.numbers("x", **training).tolist() == expected
+    assert "count thousands, millions or billions" in table.notes[0]
+
+
+def test_a_unit_is_named_and_must_be_that_of_training():
+    for cell, unit, training in (("5m", "m", {}), ("5 K", "k", {}), ("5K", "k", {"typical": 7})):
+        table = column(cell)
+        assert table.numbers("x", **training) == [5]
+        assert table.notes == [f"The numbers in 'x' are read without their unit, '{unit}'."]
+    assert column("5M").numbers("x", typical=4, unit="m") == [5]
+    assert column("5 lbs").numbers("x", typical=4, unit="lb") == [5]
+    with pytest.raises(
+        InputError, match="row 2, column 'x': '5 g' is in 'g', and training had 'kg'"
+    ):
+        column("", "5 g").numbers("x", typical=4, unit="kg")
+    with pytest.raises(InputError, match="'5m' is not a number"):
+        column("900", "5m").numbers("x")
+
+
+@pytest.mark.parametrize("units", [",cm,", "(text),[1000 t],yyyy-mm-dd", "Units,m/s,-", ",%,"])
+def test_a_row_of_units_is_skipped(read, units):
+    assert_clean(table := read(CLEAN.replace("\n", f"\n{units}\n", 1)))
+    assert table.notes[0].startswith("Skipped row 2, which holds units")
+
+
+@pytest.mark.parametrize("first", ["Cy,large,", "M,,", "Cy,n/a,-", "Cy,m,2024-01-01", ",1,"])
+def test_a_first_row_of_data_is_not_taken_for_units(read, first):
+    assert len(read(CLEAN.replace("\n", f"\n{first}\n", 1)).frame) == 4
 
 
 def test_an_ambiguous_number_is_settled_or_refused(read):

@@ -16,7 +16,6 @@ Row = tuple[int, list[str]]  # its number in the file, and its cells
 Columns = tuple[np.ndarray, pa.Table]  # the numbers of some rows, and their cells
 
 _CELLS_AT_ONCE = 50_000
-_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # what `str.strip` takes off
 
 
 def filled(cells: list[str]) -> int:
@@ -77,7 +76,7 @@ def from_rows(name: str, rows: Iterator[Row], header: list[str], odd: Oddities) 
 def from_columns(columns: Columns, header: list[str], odd: Oddities) -> Columns:
     """What `not_empty` and `from_rows` do, for rows that have one cell for each name."""
     numbers, cells = columns
-    empty = _where_all(cells, lambda _, some: pc.equal(pc.utf8_ltrim(some, _SPACES), ""))
+    empty = _where_all(cells, lambda _, some: pc.or_(pc.equal(some, ""), pc.utf8_is_space(some)))
     repeated = _where_all(cells, lambda at, some: pc.equal(some, header[at])) & (len(header) > 1)
     odd.empty += numbers[empty].tolist()
     odd.repeated += numbers[repeated].tolist()
@@ -98,9 +97,8 @@ def _where_all(
     cells: pa.Table, test: Callable[[int, pa.ChunkedArray], pa.ChunkedArray]
 ) -> np.ndarray:
     """Flags the rows whose every cell passes. Each column is tested only in the rows left."""
-    flags = np.ones(len(cells), bool)
-    for at, column in enumerate(cells.columns):
-        flags[flags] = test(at, column.filter(flags) if at else column).to_numpy()
-        if not flags.any():
-            break
+    flags = test(0, cells[0]).to_numpy()
+    for at in range(1, cells.num_columns):
+        if flags.any():
+            flags[flags] = test(at, cells[at].filter(flags)).to_numpy()
     return flags

@@ -9,5 +9,6 @@ class Column(BaseModel):
     name: str
     kind: Literal["number", "category", "date", "text"]
     typical: float | None = None  # a number's mean size, which tells 1,234 from 1.234 later
+    unit: str | None = None  # that every number had, or ""; None where that was not recorded
     order: str | None = None  # of a date's day and month, if the training file showed one
     many: bool = False  # whether a category has so many values that it is also target-encoded

@@ -4,6 +4,8 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 _TIME = r"((,? |t)[0-9]{1,2}:[0-9]{2}.*)?"
 _YEAR_FIRST = "([0-9]{4})[-/.\u5e74]([0-9]{1,2})[-/.\u6708]([0-9]{1,2})\u65e5?"
@@ -20,6 +22,7 @@ _WHOLE_MONTH = r"(19|20)[0-9]{2}-(0[1-9]|1[0-2])|(0?[1-9]|1[0-2])/(19|20)[0-9]{2
 _UNIX = rf"[a-z]{{3}} {_MONTH} {_DAY} [0-9:]{{8}} (\S+ )?[0-9]{{4}}"  # Fri Mar 1 12:00:00 2024
 _ANY = rf"({_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}){_TIME}|{_WHOLE_MONTH}|{_UNIX}"
 _CLOCK = r"([0-9]{1,3}):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))?(?: ?([ap])\.?m\.?)?"
+_PLAIN = r"([12][0-9]{3}-[0-9]{2}-[0-9]{2}([ t][0-9]{2}:[0-9]{2}(:[0-9]{2})?)?)?"
 _EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")
 _SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
 
@@ -28,6 +31,17 @@ def look_like_dates(texts: pd.Series) -> pd.Series:
     """1.2.10 is a version, unless the column's first numbers run as high as a month's days."""
     dates = texts.str.fullmatch(_ANY)
     return dates if texts.str.fullmatch(_LATE_DAY).any() else dates & ~texts.str.fullmatch(_VERSION)
+
+
+def plain_days(texts: pd.Series) -> np.ndarray | None:
+    """The fast way: the days, if each folded text is blank or like 2024-02-01 13:30:00."""
+    if not (texts[:50].str.fullmatch(_PLAIN).all() and texts.str.fullmatch(_PLAIN).all()):
+        return None
+    try:
+        stamps = pc.cast(pc.ascii_upper(pa.array(texts.where(texts != ""))), pa.timestamp("us"))
+    except pa.ArrowInvalid:
+        return None
+    return to_days(stamps.to_pandas())
 
 
 class Dates:
@@ -75,7 +89,7 @@ def _parse(texts: pd.Series, form: str) -> np.ndarray:
 
 
 def to_days(stamps: pd.Series) -> np.ndarray:
-    since = pd.to_datetime(stamps, utc=True) - _EPOCH
+    since = pd.to_datetime(stamps, utc=True, cache=False) - _EPOCH
     return (since / pd.Timedelta(days=1).as_unit("s")).to_numpy(float, copy=True, na_value=np.nan)
 
 

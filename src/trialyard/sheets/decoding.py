@@ -13,11 +13,13 @@ _NON_ASCII_CELL = re.compile(rb"[\0-\x7f]*[\r\n\t,;]|([^\r\n\t,;]+)")
 
 def to_utf8(name: str, content: bytes, encoding: str | None, notes: list[str]) -> bytes:
     """Without a byte-order mark."""
+    is_ascii = encoding is None and content.isascii() and b"\0" not in content[:1000]
+    encoding = "ascii" if is_ascii else encoding
     if encoding is None and (encoding := _detect(content)) not in ("ascii", "utf-8", "utf-8-sig"):
         notes.append(f"{name} is not UTF-8, and was read as {encoding}; --encoding changes that.")
     try:
-        text = content.decode(encoding) if encoding else ""
-        content = text.lstrip("\ufeff").encode()
+        if not is_ascii:
+            content = (content.decode(encoding) if encoding else "").lstrip("\ufeff").encode()
     except UnicodeError as error:
         line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise InputError(

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from trialyard.errors import InputError
 from trialyard.sheets.body import Row, filled
 from trialyard.sheets.layout import HEAD, matches
-from trialyard.sheets.limits import MAX_BYTES, check_shape
+from trialyard.sheets.limits import MAX_BYTES, check_shape, fits
 
 _SEPARATORS = "\t;|,"  # on a tie the comma loses, since it may be a decimal mark
 _NO_SEPARATOR = "\x1f"  # for a file of one column
@@ -26,7 +26,7 @@ def find_separator(content: bytes, expected: Sequence[str]) -> str:
         return hint[1].decode()
 
     def fit(separator: str) -> tuple[int, float]:
-        reader = csv.reader(_lines(content[:_START]), delimiter=separator, skipinitialspace=True)
+        reader = csv.reader(lines_of(content[:_START]), delimiter=separator, skipinitialspace=True)
         head = list(itertools.islice(filter(filled, reader), HEAD))
         names = max((matches(cells, expected) for cells in head), default=0)
         if names == len(expected) == 1 and matches([separator.join(head[0])], expected):
@@ -34,24 +34,27 @@ def find_separator(content: bytes, expected: Sequence[str]) -> str:
         widths = Counter(len(cells) for cells in head if len(cells) > 1)
         return names, max(widths.values(), default=0) / max(len(head), 1)
 
-    fits = {separator: fit(separator) for separator in _SEPARATORS}
-    best = max(fits, key=fits.__getitem__)
-    if fits[best] >= (0, 0.3):
+    scores = {separator: fit(separator) for separator in _SEPARATORS}
+    best = max(scores, key=scores.__getitem__)
+    if scores[best] >= (0, 0.3):
         return best
     return " " if fit(" ")[1] > 0.9 else _NO_SEPARATOR
 
 
-def rows(name: str, content: bytes, separator: str) -> Iterator[Row]:
+def find_quote(content: bytes, separator: str) -> str | None:
+    return None if separator == "\t" and _has_bare_quotes(content) else '"'
+
+
+def rows(name: str, content: bytes, separator: str, quote: str | None) -> Iterator[Row]:
     """Each row with the number of its first line."""
     _check_length(name, content, separator)
     raw: list[str] = []
 
     def remembered() -> Iterator[str]:
-        for line in _lines(content):
+        for line in lines_of(content):
             raw.append(line)
             yield line
 
-    quote = None if separator == "\t" and _has_bare_quotes(content) else '"'
     reader = csv.reader(remembered(), delimiter=separator, quotechar=quote, skipinitialspace=True)
     if _HINT.match(content):
         next(reader)
@@ -70,7 +73,7 @@ def rows(name: str, content: bytes, separator: str) -> Iterator[Row]:
         raw.clear()
 
 
-def _lines(content: bytes) -> Iterator[str]:
+def lines_of(content: bytes) -> Iterator[str]:
     return io.TextIOWrapper(io.BytesIO(content), "utf-8", "replace", newline="")
 
 
@@ -78,22 +81,23 @@ def _has_bare_quotes(content: bytes) -> bool:
     """Many tab-separated files quote nothing, so a text in them may start with a quote."""
     if b'"' not in content:
         return False
-    tabs = Counter(line.count("\t") for line in _lines(content) if line.strip("\r\n"))
+    tabs = Counter(line.count("\t") for line in lines_of(content) if line.strip("\r\n"))
     if len(tabs) > 1:
         return False
     try:
-        return sum(map(bool, _strictly(_lines(content), "\t"))) < tabs.total()
+        return sum(map(bool, _strictly(lines_of(content), "\t"))) < tabs.total()
     except csv.Error:
         return True
 
 
 def _check_length(name: str, content: bytes, separator: str) -> None:
     """Refuse by the count of lines, if the file's start shows that each line is a row."""
-    lines = list(itertools.islice(_lines(content[:_START]), 10 * HEAD))
+    lines = list(itertools.islice(lines_of(content[:_START]), 10 * HEAD))
     start = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
     if start and len(start) == len(lines) and all(map(filled, start[HEAD:])):
-        count = max(content.count(b"\n"), content.count(b"\r"))
-        check_shape(name, count - HEAD, filled(start[len(start) // 2]))
+        width = filled(start[len(start) // 2])
+        if not fits(1.25 * len(content) * len(lines) / sum(map(len, lines)), width):  # about
+            check_shape(name, max(content.count(b"\n"), content.count(b"\r")) - HEAD, width)
 
 
 def _check_quotes(name: str, number: int, lines: list[str], separator: str) -> None:

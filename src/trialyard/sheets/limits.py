@@ -8,6 +8,10 @@ MAX_CELLS = 100_000_000
 MAX_BYTES = 2**30  # unpacked, for a file that is compressed
 
 
+def fits(rows: float, columns: int) -> bool:
+    return rows <= MAX_ROWS and columns <= MAX_COLUMNS and rows * columns <= MAX_CELLS
+
+
 def check_shape(name: str, rows: int, columns: int) -> None:
     for count, limit, what in (
         (rows, MAX_ROWS, "rows"),

@@ -1,6 +1,7 @@
 """`read_table`: from a CSV, TSV, Parquet or xlsx file, or a DataFrame, to a Table."""
 
 import contextlib
+import functools
 import gc
 import gzip
 import io
@@ -13,7 +14,7 @@ import pyarrow as pa
 from pandas.api import types
 
 from trialyard.errors import InputError
-from trialyard.sheets import delimited, workbook
+from trialyard.sheets import delimited, regular, workbook
 from trialyard.sheets.cell_text import quoted
 from trialyard.sheets.decoding import to_utf8
 from trialyard.sheets.layout import to_frame, unique_names
@@ -37,7 +38,7 @@ def read_table(
     name = path.name if path.name.isprintable() else quoted(path.name)
     content = _content(path, name)
     notes: list[str] = []
-    separator = None
+    separator = read_rest = None
     if content.startswith(b"PAR1") and not content[4:5].isalnum():
         return from_frame(_parquet(name, content), name, spelling)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
@@ -47,9 +48,11 @@ def read_table(
     else:
         content = to_utf8(name, content, spelling.encoding, notes)
         separator = spelling.separator or delimited.find_separator(content, expected)
-        rows = delimited.rows(name, content, separator)
+        quote = delimited.find_quote(content, separator)
+        rows = delimited.rows(name, content, separator, quote)
+        read_rest = functools.partial(regular.columns, content, separator, quote)
     with _without_garbage_collection():
-        found = to_frame(name, rows, spelling.header_row, expected, headerless, notes)
+        found = to_frame(name, rows, spelling.header_row, expected, headerless, notes, read_rest)
     return Table(
         name,
         found.frame,

@@ -11,6 +11,7 @@ from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype
 
 from trialyard.errors import InputError
 from trialyard.sheets import cell_text
+from trialyard.sheets.arrays import factorized, folded, taken
 from trialyard.sheets.cell_text import quoted
 from trialyard.sheets.column import Column
 from trialyard.sheets.dates import (
@@ -19,9 +20,10 @@ from trialyard.sheets.dates import (
     days_from_numbers,
     hours_of,
     look_like_dates,
+    plain_days,
     to_days,
 )
-from trialyard.sheets.numbers import Numbers, plain_floats
+from trialyard.sheets.numbers import SURELY_A_MULTIPLE, Numbers, plain_floats
 from trialyard.sheets.spelling import Spelling
 
 SAMPLE = 2_000  # rows that stand for a column where a first impression is enough
@@ -39,6 +41,7 @@ class Table:
     notes: list[str] = field(default_factory=list)  # what the reader skipped or assumed
     separator: str | None = None
     date_orders: dict[str, str] = field(default_factory=dict)  # as proved or given, by column
+    units: dict[str, str] = field(default_factory=dict)  # that all numbers have, by column
     has_header: bool = True  # or else the reader made up the names
     skipped: int = 0  # rows between the header and the last row of data
 
@@ -55,7 +58,7 @@ class Table:
         """An array of the column read as its kind. `name` is what this table calls it."""
         name = name or column.name
         if column.kind == "number":
-            return self.numbers(name, column.typical)
+            return self.numbers(name, column.typical, column.unit)
         if column.kind == "date":
             return self.dates(name, column.order)
         return self.texts(name, then=str if column.kind == "text" else _answer).array
@@ -68,7 +71,7 @@ class Table:
     ) -> pd.Series:
         """The folded cells, with "" for every spelling of a missing value."""
         codes, texts = self._distinct(self.frame[column], blank, then)
-        return texts.take(codes)
+        return texts if len(texts) == len(codes) else taken(texts, codes)
 
     def sample(self, column: str) -> pd.Series:
         """Some folded cells from all over the column, without the blank ones."""
@@ -80,9 +83,11 @@ class Table:
                 break
         return texts.take(codes)
 
-    def numbers(self, column: str, typical: float | None = None) -> np.ndarray:
-        """Floats, with NaN for blanks. `typical` is a size that the values had in training."""
-        values, invalid = self.numbers_and_invalid(column, typical)
+    def numbers(
+        self, column: str, typical: float | None = None, unit: str | None = None
+    ) -> np.ndarray:
+        """Floats, with NaN for blanks. `typical` and `unit` are the size and unit of training."""
+        values, invalid = self.numbers_and_invalid(column, typical, unit)
         self._refuse(column, invalid, "a number")
         return values
 
@@ -92,12 +97,12 @@ class Table:
         if is_numeric_dtype(cells):
             return self._without_blanks(cells.to_numpy(float, na_value=np.nan))
         may_be_plain = cells.dtype == "str" and self.spelling.decimal != "comma"
-        blanks = [""] if self.spelling.not_missing else ["", "NA", "N/A", "?"]
+        blanks = {""} if self.spelling.not_missing else {"", "NA", "N/A", "?"}
         values = plain_floats(cells, blanks) if may_be_plain else None
         return None if values is None else self._without_blanks(values)
 
     def numbers_and_invalid(
-        self, column: str, typical: float | None = None
+        self, column: str, typical: float | None = None, unit: str | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Floats, and flags for the cells that are neither numbers nor blank."""
         if (values := self.plain_numbers(column)) is not None:
@@ -108,7 +113,8 @@ class Table:
             return hours[codes], (np.isnan(hours) & (texts != "").to_numpy())[codes]
         if texts.isin(["", *_TRUTH]).all():
             texts = texts.replace(_TRUTH)
-        numbers = Numbers(texts)
+        numbers = self._with_or_without_multiples(column, texts, typical, unit)
+        self._record_unit(column, numbers, codes, unit)
         values = numbers.values(self._decimal_mark(column, numbers, codes, typical))
         is_small = typical and np.nansum(abs(values)) < typical * len(values) / 10
         if is_small and numbers.percent.any():
@@ -121,6 +127,8 @@ class Table:
         if is_datetime64_any_dtype(self.frame[column]):
             return to_days(self.frame[column])
         codes, texts = self._distinct(self.frame[column], _NO_NUMBER | {"0000-00-00"})
+        if (days := plain_days(texts)) is not None and not self.spelling.date_order:
+            return days[codes]
         dates = Dates(texts)
         days = dates.days(self._date_order(column, dates, codes, usual_order))
         if (invalid := np.isnan(days) & (texts != "").to_numpy()).any():
@@ -139,13 +147,50 @@ class Table:
         self, cells: pd.Series, blank: frozenset[str], then: Callable[[str], str] = str
     ) -> tuple[np.ndarray, pd.Series]:
         """Each cell's place among the distinct cells, and those folded. Each is read only once."""
-        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
-        blanks = cell_text.blanks(blank, self.spelling)
-        folded = map(cell_text.fold, distinct.astype("str").fillna("").tolist())
-        return codes, pd.Series(["" if x in blanks else then(x) for x in folded], dtype="str")
+        codes, distinct = factorized(cells)
+        texts = folded(distinct, cell_text.blanks(blank, self.spelling))
+        if then is not str:
+            texts = pd.Series([text and then(text) for text in texts.tolist()], dtype="str")
+        return codes, texts
+
+    def _with_or_without_multiples(
+        self, column: str, texts: pd.Series, typical: float | None, unit: str | None
+    ) -> Numbers:
+        """The m of 5m stands for millions only where the cells or training's sizes show it."""
+        multiplied = Numbers(texts)
+        if not multiplied.multiplied.any():
+            return multiplied
+        plain = Numbers(texts, multiples=False)
+        is_sure = self.frame[column].str.contains(SURELY_A_MULTIPLE).any()
+        if unit and plain.unit == unit:
+            return plain
+        # Bundles that record no unit were trained with 900K as 900, which their sizes show.
+        if plain.unit and typical and (unit is None or not is_sure):
+            return min(multiplied, plain, key=lambda one: _distance(one.values("point"), typical))
+        return multiplied if is_sure else plain
+
+    def _record_unit(
+        self, column: str, numbers: Numbers, codes: np.ndarray, usual: str | None
+    ) -> None:
+        self.units[column] = unit = numbers.unit
+        if unit and usual and unit.removesuffix("s") != usual.removesuffix("s"):
+            is_filled = numbers.valid.to_numpy()[codes]
+            raise InputError(
+                f"{self.where(column, is_filled)} is in {quoted(unit)}, and training had "
+                f"{quoted(usual)}; convert the column"
+            )
+        note = None
+        if unit and not usual:
+            note = f"The numbers in {quoted(column)} are read without their unit, {quoted(unit)}."
+        elif numbers.multiplied.any() and numbers.valid.mean() > 0.8:
+            cell = quoted(self.frame[column].iloc[numbers.multiplied[codes].argmax()])
+            note = f"In {quoted(column)}, cells like {cell} count thousands, millions or billions."
+        if note and note not in self.notes:
+            self.notes.append(note)
 
     def _without_blanks(self, values: np.ndarray) -> np.ndarray:
-        return np.where(np.isfinite(values) & ~np.isin(values, self._blank_numbers), values, np.nan)
+        is_blank = np.isinf(values) | np.isin(values, self._blank_numbers)
+        return np.where(is_blank, np.nan, values) if is_blank.any() else values.copy()
 
     @cached_property
     def _blank_numbers(self) -> np.ndarray:
@@ -160,8 +205,7 @@ class Table:
         if len(numbers.marks) == 1:
             return min(numbers.marks)
         if typical:  # the two readings differ a thousandfold, so one is far nearer
-            sizes = {mark: np.nanmean(abs(numbers.values(mark))) for mark in ("point", "comma")}
-            return min(sizes, key=lambda mark: abs(np.log(sizes[mark] / typical)))
+            return min("point", "comma", key=lambda mark: _distance(numbers.values(mark), typical))
         if not numbers.marks and len(self._marks_of_file) == 1:
             return min(self._marks_of_file)
         has_commas = self.texts(column).str.contains(",", regex=False).any()
@@ -203,6 +247,11 @@ class Table:
         return (self.sample(name) for name in self.frame if self.frame[name].dtype == "str")
 
 
-def _answer(folded: str) -> str:
+def _distance(values: np.ndarray, typical: float) -> float:
+    """How far the values' mean size is from `typical`, by their ratio."""
+    return abs(np.log(max(np.nanmean(abs(values)), 1e-300) / typical))
+
+
+def _answer(text: str) -> str:
     """A category, with yes, true and 1 as one."""
-    return _TRUTH.get(folded) or cell_text.category(folded)
+    return _TRUTH.get(text) or cell_text.category(text)

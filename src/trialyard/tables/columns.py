@@ -64,6 +64,7 @@ def infer_column(
         raise Useless("an id", values)
     if column.kind == "number":
         column.typical = float(present.abs().clip(upper=1e100).mean())
+        column.unit = table.units.get(name, "")
     column.order = table.date_orders.get(name)
     column.many = column.kind == "category" and distinct > FEW
     return column, values
