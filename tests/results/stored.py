@@ -56,8 +56,17 @@ class Stored:
         with contextlib.closing(sqlite3.connect(self.database)) as db, db:
             db.executescript(f"pragma synchronous = off; {SCHEMA}")
             db.execute("insert into ExperimentProfile values (?,?,?,?,?,?,?,?)", profile)
-            db.executemany("insert into TrialJobEvent values (?,?,?,?,?,?,?,?)", self.events)
-            db.executemany("insert into MetricData values (?,?,?,?,?,?)", self.metrics)
+        self.saved = 0, 0
+        return self.save_news()
+
+    def save_news(self):
+        """Adds the rows that have come since the last save, as a running search does."""
+        events, metrics = self.events[self.saved[0] :], self.metrics[self.saved[1] :]
+        with contextlib.closing(sqlite3.connect(self.database, timeout=60)) as db, db:
+            db.execute("pragma synchronous = off")
+            db.executemany("insert into TrialJobEvent values (?,?,?,?,?,?,?,?)", events)
+            db.executemany("insert into MetricData values (?,?,?,?,?,?)", metrics)
+        self.saved = len(self.events), len(self.metrics)
         return self.folder
 
 

@@ -16,7 +16,7 @@ from trialyard.core.distributions import Choice, parse
 from trialyard.core.layout import MODEL_FOLDER
 from trialyard.core.space import distributions_of
 from trialyard.errors import InputError
-from trialyard.report.charts import parameter_axes, progress_chart, search_clock
+from trialyard.report.clock import search_clock
 from trialyard.report.page import write_report
 from trialyard.report.ranges import edge_of
 from trialyard.results.experiment import open_experiment
@@ -136,16 +136,17 @@ def test_the_command_writes_only_the_page(lab):
     assert stored.database.read_bytes() == before
 
 
-def test_a_long_search_draws_few_dots_and_every_improvement(tmp_path):
+def test_a_long_search_draws_few_dots_and_every_improvement(page, show, tmp_path):
     stored = Stored(tmp_path)
     for number in range(2500):
         stored.trial({}, 1 if number == 1232 else 0)
-    experiment = open_experiment(stored.save())
+    show(stored)
 
-    chart = progress_chart(experiment, search_clock(experiment))
+    _, finished, best = page.evaluate("document.getElementById('progress-chart').data")
 
-    assert (len(chart["finished"]), chart["shown"], chart["of"]) == (2000, 2000, 2500)
-    assert [number for *_, number in chart["best"]] == [0, 1232]
+    assert len(finished["x"]) == 2000
+    assert "2,000 of 2,500 trials" in page.inner_text("#progress")
+    assert best["customdata"] == [0, 1232, 1232]  # the line goes on to the end
 
 
 def test_time_spent_stopped_is_no_search_time(tmp_path):
@@ -187,12 +188,15 @@ def test_only_the_chosen_branch_of_a_nested_space_has_ranges():
     assert inner == (("net", "n"), Choice([3, 4]))
 
 
-def test_an_axis_has_the_scale_that_the_space_gives_it(tmp_path):
+def test_an_axis_has_the_scale_that_the_space_gives_it(page, show, tmp_path):
     space = {kind: {"_type": kind, "_value": [0.0001, 1]} for kind in ("uniform", "loguniform")}
-    stored = Stored(tmp_path)
+    stored = Stored(tmp_path, searchSpace=space)
     for value in (0.0001, 0.01, 1):
         stored.trial(dict.fromkeys(space, value), 1)
+    show(stored)
 
-    linear, log = parameter_axes(space, open_experiment(stored.save()).trials)
+    lines = page.evaluate("document.getElementById('parallel-chart').data")
+    points = (point for line in lines for point in zip(line["y"], line["customdata"], strict=True))
+    linear, log, _score = [y for y, number in points if number == 1]
 
-    assert (linear.positions[1], log.positions[1]) == pytest.approx((0.0099, 0.5), abs=1e-4)
+    assert (linear, log) == pytest.approx((0.0099, 0.5), abs=1e-4)

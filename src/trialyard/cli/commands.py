@@ -17,6 +17,7 @@ from trialyard.cli import (
     run,
     sweep,
     tune,
+    ui,
 )
 
 
@@ -32,6 +33,6 @@ def build_app() -> typer.Typer:
     # Its flags end where the command starts, even without `--`.
     app.command(context_settings={"allow_interspersed_args": False})(sweep.sweep)
     reading = (ls.ls, rm.rm, results.results, report.report, export.export, predict.predict)
-    for command in (*searching, *reading):
+    for command in (*searching, ui.ui, *reading):
         app.command()(command)
     return app

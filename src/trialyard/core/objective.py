@@ -71,6 +71,12 @@ class Rankable(Protocol):
 Ranked = TypeVar("Ranked", bound=Rankable)
 
 
+def has_result(trial: Rankable, metric: str = SCORE) -> bool:
+    """Whether the trial finished, with a finite score."""
+    score = score_of(trial.metrics, metric)
+    return trial.status is Status.SUCCEEDED and score is not None and not is_diverged(score)
+
+
 @dataclass(frozen=True)
 class Objective:
     """The first goal is the score's. In a ranking, each further one settles the ties before it.
@@ -178,8 +184,7 @@ class Objective:
 
     def admits(self, trial: Rankable) -> bool:
         """Whether the trial could be the best."""
-        is_scored = trial.status is Status.SUCCEEDED and self.losses(trial.metrics)[0] < math.inf
-        return is_scored and not self.violation(trial.metrics)
+        return has_result(trial, self.goals[0].metric) and not self.violation(trial.metrics)
 
     def front(self, trials: Iterable[Ranked]) -> list[Ranked]:
         """Those that no other beats by one goal and matches by the rest. The best comes first."""

@@ -1,8 +1,5 @@
 """The Python side of the manager's access rules: its address, and the token that clients send."""
 
-import os
-import re
-import secrets
 import socket
 from pathlib import Path
 from types import ModuleType
@@ -12,9 +9,9 @@ from urllib.parse import urlsplit
 import requests
 
 from trialyard.core.layout import experiments_home
-from trialyard.errors import InputError
 from trialyard.files import atomic_write
 from trialyard.patches.tools import Function, wrap
+from trialyard.web.listener import new_token, origin
 
 SLOW_MACHINE_SECONDS = 120
 
@@ -26,12 +23,9 @@ def _token_file(port: int | None) -> Path:
 def issue_token(port: int) -> str:
     """The token for a manager about to start. It is empty if the UI stays on loopback."""
     file = _token_file(port)
-    if not os.environ.get("TRIALYARD_HOST"):
+    if not (token := new_token()):
         file.unlink(missing_ok=True)
         return ""
-    token = os.environ.get("TRIALYARD_TOKEN") or secrets.token_hex(24)
-    if not re.fullmatch(r"[\w-]+", token, re.ASCII):
-        raise InputError("TRIALYARD_TOKEN may hold only letters, digits, - and _")
     file.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(file, permissions=0o600) as draft:
         draft.write(token.encode())
@@ -46,14 +40,10 @@ def with_token(url: str) -> str:
 
 
 def ui_address(port: int, prefix: str | None) -> str:
-    host = os.environ.get("TRIALYARD_HOST") or "127.0.0.1"
-    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}" + (
-        f"/{prefix}/" if prefix else ""
-    )
+    return origin(port) + (f"/{prefix}/" if prefix else "")
 
 
-class _ManagerSession(requests.Session):
+class ManagerSession(requests.Session):
     """Stands in for the `requests` module."""
 
     exceptions = requests.exceptions
@@ -71,7 +61,7 @@ class _ManagerSession(requests.Session):
 def authorize_requests(client: ModuleType) -> None:
     """NNI's clients know no token, give up on a busy manager after 5 s, and send localhost's
     traffic to any configured proxy."""
-    client.requests = _ManagerSession()  # type: ignore[attr-defined]
+    client.requests = ManagerSession()  # type: ignore[attr-defined]
 
 
 def authorize_websocket(connection: ModuleType) -> None:

@@ -5,11 +5,9 @@ It lets two managers share one database.
 """
 
 import contextlib
-import errno
 import json
 import logging
 import os
-import socket
 import subprocess
 import tempfile
 import time
@@ -35,24 +33,18 @@ from trialyard.patches.tools import replace
 from trialyard.results.activity import lock_experiment, refuse_in_use
 from trialyard.results.ending import OUTSIDE_SIGNALS
 from trialyard.results.provenance import record_start
+from trialyard.web.listener import LOOPBACK, PortInUse, bind, chosen_host
 
 _logger = logging.getLogger("nni.experiment")
 
 
 def _require_free_port(port: int) -> None:
-    if not 0 < port < 65536:
-        raise InputError(f"the port must be from 1 to 65535, not {port}")
-    for host in {"127.0.0.1", os.environ.get("TRIALYARD_HOST") or "127.0.0.1"}:
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            socket.create_server((host, port), family=family).close()
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise InputError(
-                    f"port {port} is in use; choose another with --port, or stop the experiment "
-                    "that has it (nnictl experiment list)"
-                ) from None
-            raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    try:
+        for host in {LOOPBACK, chosen_host()}:
+            bind(host, port).close()
+    except PortInUse as error:
+        advice = "or stop the experiment that has it (nnictl experiment list)"
+        raise InputError(f"{error}, {advice}") from None
 
 
 def _tuner_variables(config: dict[str, Any]) -> dict[str, str]:

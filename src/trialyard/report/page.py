@@ -1,6 +1,7 @@
 """Fills the page's template."""
 
 import contextlib
+import re
 import time
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +17,7 @@ from trialyard.core.status import Status
 from trialyard.errors import InputError
 from trialyard.files import write_output
 from trialyard.report import charts, exported, model, ranges, repeat
+from trialyard.report.clock import search_clock
 from trialyard.report.importance import importance_of
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import by_cause
@@ -25,6 +27,7 @@ from trialyard.results.records import TrialRecord, dotted_names, flattened, leav
 from trialyard.text import brief, counted, duration, literal, printable
 
 ASSETS = Path(__file__).with_name("assets")
+CHART_MODULES = ("cells.js", "axes.js", "plot.js", "charts.js", "parallel.js", "report.js")
 
 
 def write_report(experiment: Experiment, path: str | Path, bundle: Exported | None = None) -> None:
@@ -56,8 +59,13 @@ def _render(experiment: Experiment, bundle: Exported | None) -> str:
         "date": lambda when: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when)),
     }
     templates.tests["failed"] = lambda status: status is Status.FAILED
-    names = ("page.css", "charts.js", "table.js", "model.css", "model.js")
-    assets = {name: (ASSETS / name).read_text("utf-8") for name in names}
+    assets = {
+        "page.css": _joined("colors.css", "page.css"),
+        "table.js": _joined("cells.js", "table.js"),
+        "charts.js": _joined(*CHART_MODULES),
+        "model.css": _joined("model.css"),
+        "model.js": _joined("model.js"),
+    }
     return templates.get_template("page.html").render(
         **_content(experiment, bundle),
         assets=assets | {"plotly.js": get_plotlyjs()},
@@ -66,23 +74,22 @@ def _render(experiment: Experiment, bundle: Exported | None) -> str:
     )
 
 
+def _joined(*names: str) -> str:
+    """A page in one file has nowhere to import from, so modules lose their imports."""
+    text = "\n".join((ASSETS / name).read_text("utf-8") for name in names)
+    return re.sub(r"^import [^;]+;$", "", text, flags=re.MULTILINE)
+
+
 def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:
     ranked = experiment.ranked()
     best = None if experiment.why_no_best() else ranked[0]
-    judged = [trial for trial in ranked if trial.was_judged]
-    axes = charts.parameter_axes(experiment.space, judged)
-    importance = importance_of(axes, list(map(experiment.objective.standing, judged)))
-    clock = charts.search_clock(experiment)
+    importance = importance_of(ranked, experiment.objective)
+    clock = search_clock(experiment)
     starts = read_starts(experiment.folder)
     manifest = model.manifest_of(best) if best else None
     errors = model.errors_of(bundle.files if bundle else best and best.folder)
-    is_log = charts.needs_log_scale(experiment)
     data = {
-        "progress": charts.progress_chart(experiment, clock),
-        "front": charts.front_chart(experiment),
-        "curves": charts.curves_chart(ranked, best, is_log),
-        "parallel": charts.parallel_chart(judged, axes, importance, is_log),
-        "hasBest": best is not None,
+        "search": charts.search_data(experiment, importance),
         "residuals": errors.get("residuals"),
         "table": _table(experiment),
     }
@@ -110,12 +117,11 @@ def _best(experiment: Experiment, best: TrialRecord, starts: list[Any]) -> dict[
         if found := distributions.get(keys):
             row |= {"range": ranges.describe(found), "edge": ranges.edge_of(found, value)}
         parameters.append(row)
-    before = [start for start in starts if start["time"] <= (best.ended or 0)]
     return {
         "trial": best,
         "parameters": parameters,
         "metrics": {name: x for name, x in flattened(best.metrics).items() if name != "default"},
-        "command": repeat.repeat_command(experiment, best, before[-1]["cores"] if before else None),
+        "command": repeat.repeat_command(experiment, best, repeat.cores_of(best, starts)),
     }
 
 
@@ -131,21 +137,8 @@ def _table(experiment: Experiment) -> dict[str, Any]:
         ("Seconds", [trial.seconds and round(trial.seconds, 1) for trial in ranked]),
     ]
     for name, values in spread([trial.parameters for trial in ranked]).items():
-        columns.append((name, list(map(_parameter_cell, values))))
+        columns.append((name, [x if x is None else charts.parameter_cell(x) for x in values]))
     if any(trial.error for trial in ranked):
         columns.append(("Error", [trial.error for trial in ranked]))
-    cells = ([x if isinstance(x, tuple) else _cell(x) for x in values] for _, values in columns)
+    cells = ([x if isinstance(x, list | None) else charts.cell(x) for x in xs] for _, xs in columns)
     return {"names": [name for name, _ in columns], "rows": [*map(list, zip(*cells, strict=True))]}
-
-
-def _parameter_cell(value: Any) -> Any:
-    """JavaScript would show 1.0 as 1, so that goes as a pair: to sort by, and to show."""
-    if isinstance(value, float) and value.is_integer():
-        return value, literal(value)
-    return literal(value) if isinstance(value, str) else value
-
-
-def _cell(value: Any) -> Any:
-    """A number stays one, to sort as one, unless JavaScript would round it."""
-    is_exact = isinstance(value, float) or (type(value) is int and abs(value) < 2**53)
-    return value if value is None or is_exact else printable(brief(value))

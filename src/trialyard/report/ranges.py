@@ -1,13 +1,32 @@
 """The ranges that a search explored, and whether its best trial presses against one."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
-from trialyard.core.distributions import Choice, Distribution, Normal, RandInt
-from trialyard.report.axes import is_measurable
+from trialyard.core.distributions import Choice, Distribution, Normal, RandInt, is_number, parse
+from trialyard.core.space import Keys
 from trialyard.text import brief, literal
 
 EDGE = 0.05  # of a range's width
+
+
+def is_measurable(value: Any) -> bool:
+    """A number that sums and differences leave finite."""
+    return is_number(value) and abs(value) < 1e300
+
+
+def ranges_in(
+    space: Any, keys: Keys = (), option: str = ""
+) -> Iterator[tuple[Keys, Distribution, str]]:
+    """Each parameter's place and distribution, and the nested option that it belongs to."""
+    groups = [space]
+    if distribution := parse(space):
+        yield keys, distribution, option
+        groups = distribution.options if isinstance(distribution, Choice) else []
+    for group in (group for group in groups if isinstance(group, dict)):
+        for key, spec in group.items():
+            yield from ranges_in(spec, (*keys, str(key)), str(group.get("_name", option)))
 
 
 def _is_bounded(distribution: Distribution) -> bool:

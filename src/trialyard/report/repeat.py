@@ -33,6 +33,12 @@ def repeat_command(experiment: Experiment, trial: TrialRecord, cores: int | None
     return f"cd {shlex.quote(folder or '.')} && \\\n{settings} \\\n{command}"
 
 
+def cores_of(trial: TrialRecord, starts: list[dict[str, Any]]) -> int | None:
+    """Those of the machine on which the trial ended."""
+    before = [start for start in starts if start["time"] <= (trial.ended or 0)]
+    return before[-1]["cores"] if before else None
+
+
 def algorithm_name(section: dict[str, Any]) -> str:
     return str(section.get("name") or section.get("className") or "unknown")
 

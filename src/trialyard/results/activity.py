@@ -20,6 +20,8 @@ class Activity(enum.Enum):
 class LiveManager(NamedTuple):
     pid: int
     only_views: bool
+    port: str
+    url_prefix: str
 
 
 Managers = dict[Path, LiveManager]  # by the experiment's resolved folder
@@ -35,7 +37,8 @@ def live_managers() -> Managers:
         with contextlib.suppress(OSError, KeyError):
             folder = Path(flags["--experiments-directory"], flags["--experiment-id"]).resolve()
             if folder not in found or found[folder].only_views:
-                found[folder] = LiveManager(process.pid, flags.get("--action") == "view")
+                address = flags.get("--port", ""), flags.get("--url-prefix", "")
+                found[folder] = LiveManager(process.pid, flags.get("--action") == "view", *address)
     return found
 
 

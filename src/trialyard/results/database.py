@@ -21,6 +21,11 @@ COLUMNS = {
 }
 PROFILE = """select params, id, startTime, execDuration from ExperimentProfile
              order by revision desc, rowid desc limit 1"""
+# A trial's score or time may still come from its curve: if it has no result, or ran twice.
+WITHOUT_CURVES = """and (type = 'FINAL'
+    or trialJobId not in (select trialJobId from MetricData where type = 'FINAL')
+    or trialJobId in (select trialJobId from TrialJobEvent where event = 'RUNNING'
+                      group by trialJobId having count(*) > 1))"""
 Row = tuple[Any, ...]
 
 
@@ -36,7 +41,7 @@ class Database:
     def __init__(
         self, folder: Path, trial_ids: Collection[str] | None = None, curves: bool = True
     ) -> None:
-        self._trial_ids, self._curves = trial_ids, curves
+        self._trial_ids, self.curves = trial_ids, curves
         self._path = folder / DATABASE
         self._last_rowid = dict.fromkeys(COLUMNS, 0)
 
@@ -80,7 +85,7 @@ class Database:
         if self._trial_ids is not None:
             query = f"{select} where trialJobId in (select value from json_each(?)) order by 1"
             return connection.execute(query, [json.dumps(list(self._trial_ids))]).fetchall()
-        only = "and type = 'FINAL'" if table == "MetricData" and not self._curves else ""
+        only = WITHOUT_CURVES if table == "MetricData" and not self.curves else ""
         query = f"{select} where rowid > ? {only} order by 1 limit ?"
         rows: list[Row] = []
         while True:

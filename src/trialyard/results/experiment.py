@@ -12,9 +12,9 @@ from trialyard.core.layout import DATABASE, TRIALS
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.errors import InputError, TrialyardError
 from trialyard.results.activity import is_searching
-from trialyard.results.database import Database
+from trialyard.results.database import Database, Rows
 from trialyard.results.failures import by_cause
-from trialyard.results.history import History, imported_records, record_of
+from trialyard.results.history import History, Job, imported_records, record_of
 from trialyard.results.locate import find_folder
 from trialyard.results.nas import read_trials_in_process, with_strategy
 from trialyard.results.records import TrialRecord
@@ -131,24 +131,29 @@ class Experiment:
 def open_experiment(exp: str | Path | None = None, curves: bool = True) -> Experiment:
     """`exp` is a name, an id or a folder, by default the latest experiment.
 
-    Without `curves` it opens sooner, but only the trials' number and the best score are true.
+    Without `curves` it opens sooner, and every trial's curve is empty.
     """
     folder = find_folder(exp)
     if not (folder / DATABASE).exists():
         trials = read_trials_in_process(folder)
         return Experiment(folder.name, folder, with_strategy({}, folder), trials)
-    rows = Database(folder, curves=curves).read()
+    rows, history = Database(folder, curves=curves).read(), History()
+    history.add(rows)
+    jobs, owners = history.jobs.values(), history.swaps()
+    is_live = not all(job.has_ended for job in jobs) and is_searching(folder)
+    place = folder / TRIALS
+    trials = [record_of(job, owners.get(job, job), place, is_live, curves) for job in jobs]
+    return experiment_of(folder, rows, trials, history, owners)
+
+
+def experiment_of(
+    folder: Path, rows: Rows, trials: list[TrialRecord], history: History, owners: dict[Job, Job]
+) -> Experiment:
     try:
         params, id_, started, seconds = rows.profile or ()
         config = dict(json.loads(params))
     except (TypeError, ValueError):
         raise InputError(f"the experiment in {folder} never started, or is damaged") from None
-    history = History()
-    history.add(rows)
-    jobs, owners = history.jobs.values(), history.swaps()
-    is_live = not all(job.has_ended for job in jobs) and is_searching(folder)
-    place = folder / TRIALS
-    trials = [record_of(job, owners.get(job, job), place, is_live) for job in jobs]
     return Experiment(
         id=str(id_),
         folder=folder,

@@ -47,9 +47,21 @@ def _last_error(lines: list[str]) -> str:
 
 
 def by_cause(trials: list[TrialRecord]) -> list[list[TrialRecord]]:
-    """The trials with an error, the commonest cause first. Numbers do not tell causes apart."""
+    """The trials with an error, the commonest cause first."""
     groups = defaultdict(list)
     for trial in trials:
         if trial.error:
-            groups[trial.ending.exit_code, _NUMBER.sub("#", trial.error)].append(trial)
+            groups[cause_of(trial)].append(trial)
     return sorted(groups.values(), key=len, reverse=True)
+
+
+def cause_of(trial: TrialRecord) -> str | None:
+    """The same for trials that failed alike. Numbers do not tell causes apart."""
+    return trial.error and f"{trial.ending.exit_code} {_NUMBER.sub('#', trial.error)}"
+
+
+def search_error(experiment: Path) -> str | None:
+    """The last error in the manager's log."""
+    log = log_tail(experiment / "log" / "nnimanager.log", 10 * TAIL_BYTES)
+    errors = re.findall(r"ERROR \(NNIManager\) (.*?)(?=\n\[\d{4}-|\Z)", log, re.DOTALL)
+    return errors[-1] if errors else None

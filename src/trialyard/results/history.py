@@ -49,6 +49,10 @@ class Job:
         return self.events[-1].status.has_ended
 
     @property
+    def reports(self) -> list[Any]:
+        return [self.curve[sequence] for sequence in sorted(self.curve)]
+
+    @property
     def result(self) -> Any:
         """Its first final report, or if it was stopped early, its last report."""
         if self.finals:
@@ -125,14 +129,13 @@ class History:
         return owners
 
 
-def record_of(job: Job, owner: Job, trials: Path, is_live: bool) -> TrialRecord:
+def record_of(job: Job, owner: Job, trials: Path, is_live: bool, curve: bool = True) -> TrialRecord:
     """The trial `job`, which ran with the parameters issued to `owner`."""
     _, status, message, ending = job.events[-1]
     if not job.has_ended and not is_live:
         status = (
             Status.SUCCEEDED if job.finals else Status.INTERRUPTED
         )  # as a resume would count it
-    reports = [job.curve[sequence] for sequence in sorted(job.curve)]
     result = outcome(status, job.result)
     folder = trials / job.id
     if status == Status.FAILED:
@@ -144,13 +147,14 @@ def record_of(job: Job, owner: Job, trials: Path, is_live: bool) -> TrialRecord:
         id=job.id,
         number=job.number,
         parameters=_shown_parameters(sent),
-        curve=[number_in(report) for report in reports],
+        curve=[number_in(report) for report in job.reports] if curve else [],
         seconds=sum(end - start for start, end in spans) / 1000 if spans else None,
         folder=folder,
         message=message,
         ended=spans[-1][1] / 1000 if spans else None,
         sent=sent,
         ending=ending,
+        spans=[(start / 1000, end / 1000) for start, end in spans],
         **result,
     )
 

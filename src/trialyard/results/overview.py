@@ -17,6 +17,7 @@ from trialyard.results.formats import aligned, short, strict
 from trialyard.results.last_status import read_last_status
 from trialyard.results.locate import Known, is_experiment, known_experiments
 
+DAMAGE = (TrialyardError, ValueError, TypeError, LookupError, AttributeError)  # as reading raises
 _AGES = (("d", 86_400), ("h", 3_600), ("min", 60))
 _SIZES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 
@@ -52,18 +53,17 @@ def summary_of(known: Known, managers: Managers | None = None) -> Summary:
     size = disk_use(folder) if is_experiment(folder, half_written=True) else 0
     status = State.RUNNING if is_live else State.DAMAGED  # one that is starting has no database yet
     summary = Summary(folder.name, known.name or None, status, 0, None, known.started or None, size)
-    # Whatever is in one folder, the others are listed.
-    with contextlib.suppress(TrialyardError, ValueError, TypeError, LookupError, AttributeError):
+    with contextlib.suppress(*DAMAGE):  # whatever is in one folder, the others are listed
         if is_experiment(folder):
             experiment = open_experiment(folder, curves=False)
             summary.best = None if experiment.why_no_best() else experiment.best().score
             summary.trials = len(experiment.trials)
             summary.started = experiment.started or summary.started
-            summary.status = _state(experiment, is_live)
+            summary.status = state_of(experiment, is_live)
     return summary
 
 
-def _state(experiment: Experiment, is_live: bool) -> State:
+def state_of(experiment: Experiment, is_live: bool) -> State:
     last, trials = read_last_status(experiment.folder), experiment.trials
     if is_live and last in (None, SearchStatus.RUNNING):
         return State.RUNNING

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.objective import score_of
+from trialyard.core.objective import has_result, score_of
 from trialyard.core.space import Keys
 from trialyard.core.status import Status
 from trialyard.results.ending import Ending
@@ -30,10 +30,11 @@ class TrialRecord:
     ending: Ending = field(default_factory=Ending)
     ended: float | None = None  # as time.time()
     sent: Any = field(default=None, repr=False)  # as the trial got them; in NAS, the whole model
+    spans: list[tuple[float, float]] = field(default_factory=list, repr=False)  # when it ran
 
     @property
     def succeeded(self) -> bool:
-        return self.status == Status.SUCCEEDED and self.score is not None
+        return has_result(self)
 
     @property
     def was_judged(self) -> bool:

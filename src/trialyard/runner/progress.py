@@ -12,7 +12,6 @@ from nni.experiment.config.utils import parse_time
 from rich import progress as bars
 from rich.text import Text
 
-from trialyard.core.distributions import Choice, parse
 from trialyard.core.layout import MODEL_FOLDER, TRIALS
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.status import Status
@@ -20,7 +19,9 @@ from trialyard.results.database import Database
 from trialyard.results.experiment import Experiment
 from trialyard.results.formats import as_table, objective_columns
 from trialyard.results.history import History, record_of
+from trialyard.results.outlook import last_trial_ends, planned_trials
 from trialyard.results.records import TrialRecord, flattened
+from trialyard.runner.limits import TIME
 from trialyard.text import assignments, brief, counted, duration, printable
 
 QUIET_SECONDS = 60  # the longest that a log goes without a line
@@ -45,13 +46,14 @@ class Progress:
         if past:
             self.news()
             self.ended, self._reports_before = [], self._count_reports()
+            self._config = {}  # the resume may change it
 
     def news(self) -> list[TrialRecord]:
         """The trials that have ended since the last call."""
         rows, known = self._database.read(), len(self.ended)
         self._history.add(rows)
         if rows.profile:
-            self._config = json.loads(rows.profile[0])  # the web UI can change the budget
+            self._adopt(json.loads(rows.profile[0]))
         objective = Objective.of_config(self._config) or ASSUMED
         for id_ in dict.fromkeys(event[2] for event in rows.events):
             job = self._history.jobs.get(id_)
@@ -63,6 +65,16 @@ class Progress:
                 if objective.admits(trial):
                     self.best = objective.ranked([trial, self.best or trial])[0]
         return self.ended[known:]
+
+    def _adopt(self, config: dict[str, Any]) -> None:
+        """A time limit that a user changes during the search takes the place of the deadline."""
+        if self._config and config.get(TIME) != self._config.get(TIME) and self.deadline:
+            self.deadline = self._time_runs_out(config)
+        self._config = config
+
+    def _time_runs_out(self, config: dict[str, Any]) -> float | None:
+        limit = config.get(TIME)
+        return self._started + parse_time(limit) - self._seconds_before if limit else None
 
     def _count_reports(self) -> int:
         return sum(len(job.report_times) for job in self._history.jobs.values())
@@ -82,25 +94,16 @@ class Progress:
 
     @property
     def total(self) -> int | None:
-        limits = [self._config.get("maxTrialNumber"), _grid_size(self._config)]
-        return min(filter(None, limits), default=None)
+        return planned_trials(self._config)
 
     def seconds_left(self) -> float | None:
-        ends = [self.deadline]
-        if limit := self._config.get("maxExperimentDuration"):
-            ends.append(self._started + parse_time(limit) - self._seconds_before)
+        ends = [self.deadline, self._time_runs_out(self._config)]
         if self.total and self.ended:
-            times = sorted(trial.ended or self._started for trial in self.ended)
-            ends.append(times[-1] + self._pace(times) * (self.total - self.done))
+            times = [trial.ended or self._started for trial in self.ended]
+            to_go = self.total - self.done
+            ends.append(last_trial_ends(times, self._started, to_go, self.concurrency))
         end = min(filter(None, ends), default=None)
         return None if end is None else max(0, end - time.time())
-
-    def _pace(self, times: list[float]) -> float:
-        """Seconds a trial. The first ones load the libraries, so later ones tell it better."""
-        at_once = self.concurrency
-        if len(times) < 2 * at_once:
-            return (times[-1] - self._started) / len(times)
-        return (times[-1] - times[at_once - 1]) / (len(times) - at_once)
 
     def summary(self) -> str:
         done = self.done
@@ -113,18 +116,6 @@ class Progress:
         elif done != self.total:
             parts.append(f"about {duration(max(1, left))} left")
         return ", ".join(parts)
-
-
-def _grid_size(config: dict[str, Any]) -> int | None:
-    """The number of trials of a grid search over plain choices."""
-    if str((config.get("tuner") or {}).get("name")).lower() != "gridsearch":
-        return None
-    size = 1
-    for one in map(parse, (config.get("searchSpace") or {}).values()):
-        if not isinstance(one, Choice) or any(isinstance(o, dict | list) for o in one.options):
-            return None
-        size *= len(one.options)
-    return size
 
 
 def _line(trial: TrialRecord) -> str:
@@ -171,6 +162,7 @@ def closing_lines(experiment: Experiment, details: Sequence[str] = ()) -> list[s
     """The best trial, and what to type next."""
     lines = ["", experiment.headline()]
     commands = [f"results {experiment.id}", f"report {experiment.id} -o report.html"]
+    commands.append(f"ui {experiment.id}")
     if not experiment.why_no_best():
         best = experiment.best()
         lines.append(f"Best: trial {best.number} ({best.id}), score {brief(best.score)}")

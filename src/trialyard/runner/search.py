@@ -17,6 +17,7 @@ from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.preflight import move_to_cluster
 from trialyard.results.activity import refuse_in_use
 from trialyard.results.experiment import Experiment, open_experiment
+from trialyard.runner.dashboard import Dashboard
 from trialyard.runner.manager import Manager
 from trialyard.runner.progress import Progress, showing
 from trialyard.signals import on_stop_signal
@@ -98,9 +99,10 @@ def _run(
     manager: Manager, port: int | None, progress: Progress, overtime: float, give_up: GiveUp | None
 ) -> Experiment:
     with _noting_signals() as signals, contextlib.redirect_stdout(_Expendable(sys.stdout)):
-        with manager.running(port):
+        with contextlib.ExitStack() as afterwards, manager.running(port):
             print(f"Experiment {manager.id}. Web UI: {manager.address}", flush=True)
-            status, errors = _follow(manager, progress, overtime, give_up, signals)
+            wait = _offer_dashboard(manager.folder, afterwards)
+            status, errors = _follow(manager, progress, overtime, give_up, signals, wait)
         experiment = open_experiment(manager.folder)
     resume = f"Resume the search with:\n  trialyard resume {experiment.id}"
     if status is SearchStatus.ERROR:
@@ -115,12 +117,24 @@ def _run(
     return experiment
 
 
+def _offer_dashboard(folder: Path, afterwards: contextlib.ExitStack) -> Callable[[float], None]:
+    """Returns the function to sleep with. The dashboard outlasts the manager, to show its end."""
+    try:
+        dashboard = afterwards.enter_context(Dashboard(folder))
+    except InputError as error:
+        print(f"warning: this search has no dashboard, since {error}", file=sys.stderr)
+        return time.sleep
+    print(f"Dashboard: {dashboard.address}", flush=True)
+    return dashboard.wait
+
+
 def _follow(
     manager: Manager,
     progress: Progress,
     overtime: float,
     give_up: GiveUp | None,
     signals: list[int],
+    wait: Callable[[float], None],
 ) -> tuple[SearchStatus, list[str]]:
     """Returns how the search ended, and the manager's errors."""
     with showing(progress) as refresh:
@@ -134,7 +148,7 @@ def _follow(
                 return SearchStatus.ERROR, [f"No score so far. Trial {last.number}: {last.error}"]
             if progress.deadline is not None and time.time() >= progress.deadline + overtime:
                 return SearchStatus.DONE, []
-            time.sleep(POLL_SECONDS)
+            wait(POLL_SECONDS)
     return SearchStatus.STOPPED, []
 
 

@@ -16,6 +16,7 @@ wrap(nni('common/globals'), 'initGlobals', function (original) {
         'experiment_list',
         'gpus',
         'owner',
+        'room',
         'tensorboard',
         'trial_process',
         'trial_service',

@@ -1,155 +1,301 @@
-// The charts, all as SVG: Plotly's own parallel coordinates need WebGL, which a reader may lack.
-const data = JSON.parse(document.getElementById('data').textContent);
-const [BLUE, ORANGE, GREY, GRID] = ['#2457c5', '#e8590c', '#9aa5b4', '#edf0f4'];
-const SHADES = ['#16398a', '#3f72dc', '#86a9ee', '#b7cbf3', '#d3dcec']; // from best to worst
+// The charts of a search, for the report and the dashboard. `charts.py` describes their data: the
+// `trials` in the order of their rank, their `columns`, and the search's `aims`.
+import { axisOf, extent, isMeasurable, spansMagnitudes } from './axes.js';
+import { textOf } from './cells.js';
+import { axis, color, joined, label, logScale, sample, sampleNote, trace } from './plot.js';
 
-// Plotly reads tags in a label.
-function label(text, most) {
-    const short = text.length > most ? `${text.slice(0, most - 1)}…` : text;
-    return short.replaceAll('&', '&amp;').replaceAll('<', '&lt;').replaceAll('>', '&gt;');
+// More would make a page slow, and no clearer.
+const MOST_DOTS = 2000; // of each kind
+const MOST_DOTS_IN_A_SLICE = 400;
+export const MOST_LINES = 300;
+
+const dots = (name, size, opacity = 0.65) => ({
+    mode: 'markers',
+    marker: { color: color(name), size, opacity },
+});
+const endOf = trial => trial.spans.at(-1)?.[1];
+const scoredOf = trials => trials.filter(trial => trial.score !== undefined);
+
+// It spreads the low scores and squeezes the high ones, so it suits only a loss.
+export const needsLogScale = ({ trials, aims }) =>
+    aims.direction === 'minimize' && spansMagnitudes(scoredOf(trials).map(trial => trial.score));
+
+function timeUnit(longest) {
+    return longest > 10800 ? [3600, 'hours'] : longest < 180 ? [1, 'seconds'] : [60, 'minutes'];
 }
 
-function axis(text, options) {
-    const title = { text, standoff: 8 };
-    return { title, gridcolor: GRID, zeroline: false, automargin: true, ...options };
-}
-
-function draw(name, traces, layout) {
-    const common = {
-        font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: '#5b6776' },
-        margin: { l: 10, r: 10, t: 30, b: 10 },
-        legend: { orientation: 'h', x: 0, y: 1, yanchor: 'bottom', traceorder: 'reversed' },
-        hovermode: 'closest',
-        dragmode: matchMedia('(pointer: coarse)').matches ? false : 'zoom', // a finger scrolls
-    };
-    const config = { displayModeBar: false, responsive: true };
-    return Plotly.newPlot(`${name}-chart`, traces, { ...common, ...layout }, config);
-}
-
-// Points are [x, y, trial number].
-function trace(name, points, style) {
-    const [x, y, customdata] = [0, 1, 2].map(index => points.map(point => point[index]));
-    const hovertemplate = 'trial %{customdata}: %{y:.6~g}<extra></extra>';
-    return { name, x, y, customdata, hovertemplate, ...style };
-}
-
-// Many lines draw faster as one trace with gaps.
-const joined = lines => lines.flatMap(line => [...line, [null, null, null]]);
-const scoreAxis = log => axis('score', log ? { type: 'log', exponentformat: 'power' } : {});
-
-function progress({ finished, unfinished, others, best, end, unit, log }) {
-    const size = finished.length + unfinished.length > 500 ? 3 : 7;
-    const dots = color => ({ mode: 'markers', marker: { color, size, opacity: 0.65 } });
-    const steps = best.length ? [...best, [end, ...best.at(-1).slice(1)]] : [];
-    const traces = [
-        trace(others, unfinished, dots(GREY)),
-        trace('finished', finished, dots(BLUE)),
-        trace('best so far', steps, { mode: 'lines', line: { color: ORANGE, shape: 'hv' } }),
-    ];
-    return draw('progress', traces, {
-        xaxis: axis(unit, { rangemode: 'tozero' }),
-        yaxis: scoreAxis(log),
-    });
-}
-
-function front({ front, finished, beyond, x, y, log, limits, isLine }) {
-    const hovertemplate = 'trial %{customdata}: %{x:.6~g}, %{y:.6~g}<extra></extra>';
-    const dots = (color, size) => ({ mode: 'markers', marker: { color, size }, hovertemplate });
-    const joins = isLine ? { mode: 'lines+markers', line: { color: ORANGE, width: 1 } } : {};
-    const traces = [
-        trace('breaks a limit', beyond, dots(GREY, 6)),
-        trace('finished', finished, dots(BLUE, 6)),
-        trace(front.length > 1 ? 'front' : 'best', front, { ...dots(ORANGE, 10), ...joins }),
-    ];
-    const line = { color: GREY, dash: 'dash', width: 1 };
-    return draw('front', traces, {
-        xaxis: axis(label(x, 60), log ? { type: 'log', exponentformat: 'power' } : {}),
-        yaxis: axis(label(y, 40)),
-        shapes: limits.map(at => ({ type: 'line', x0: at, x1: at, yref: 'paper', y0: 0, y1: 1, line })),
-    });
-}
-
-function curves({ finished, unfinished, best, shown, log }) {
-    const opacity = shown > 60 ? 0.3 : 0.5;
-    const style = (lines, color, width) => ({
-        mode: width > 1 || lines.some(line => line.length === 1) ? 'lines+markers' : 'lines',
-        line: { color, width },
-        marker: { size: width + 2 },
-    });
-    const traces = [
-        trace('unfinished', joined(unfinished), { ...style(unfinished, GREY, 1), opacity: 0.7 }),
-        trace('finished', joined(finished), { ...style(finished, BLUE, 1), opacity }),
-        trace('best trial', joined(best), style(best, ORANGE, 2.5)),
-    ];
-    const isShort = traces.every(({ x }) => x.every(step => step <= 10));
-    return draw('curves', traces, {
-        xaxis: axis('report', isShort ? { dtick: 1 } : {}),
-        yaxis: scoreAxis(log),
-    });
-}
-
-// A nested name's parent stands above it, since the end is what tells axes apart.
-function title(name) {
-    const [parent, own] = name.match(/^(?:(.+)\.)?(.*)$/s).slice(1);
-    return `${parent ? `${label(parent, 13)}<br>` : ''}<b>${label(own, 13)}</b>`;
-}
-
-function parallel({ axes, lines, numbers }) {
-    const paths = lines.map((line, row) => line.map((y, x) => [x, y, numbers[row]]));
-    const draws = (some, color, width) =>
-        trace('', joined(some), {
-            mode: 'lines',
-            line: { color, width },
-            opacity: width > 1.5 ? 1 : 0.7,
-            hovertemplate: 'trial %{customdata}<extra></extra>',
-        });
-    const traces = SHADES.map((color, shade) => {
-        const some = paths.filter((_, row) => Math.floor((row / paths.length) ** 0.7 * 5) === shade);
-        return draws(some, color, paths.length > 60 ? 0.8 : 1.4);
-    }).reverse();
-    traces.push(draws(paths.slice(0, data.hasBest ? 1 : 0), ORANGE, 3));
-
-    const note = (x, y, text, options) => ({ x, y, text, showarrow: false, ...options });
-    const tick = { font: { size: 11, color: '#1b2430' }, bgcolor: 'rgba(255,255,255,0.85)' };
-    const annotations = axes.flatMap(({ name, ticks }, x) => [
-        note(x, 1.05, title(name), { font: { size: 11, color: '#1b2430' }, yanchor: 'bottom' }),
-        ...ticks.map(([y, text]) => note(x, y, label(text, 13), tick)),
-    ]);
-    const shapes = axes.map((_, x) => ({
-        type: 'line',
-        ...{ x0: x, x1: x, y0: 0, y1: 1 },
-        line: { color: GREY, width: 1 },
-    }));
-    const lowest = Math.min(0, ...lines.flat());
-    const chart = document.getElementById('parallel-chart');
-    chart.style.minWidth = `${axes.length * 100}px`;
-    chart.parentElement.scrollLeft = chart.offsetWidth; // a phone starts at the score
-    return draw('parallel', traces, {
-        annotations,
-        shapes,
-        showlegend: false,
-        margin: { l: 50, r: 50, t: 0, b: 0 },
-        xaxis: { visible: false, fixedrange: true, range: [-0.02, axes.length - 0.98] },
-        yaxis: { visible: false, fixedrange: true, range: [lowest - 0.06, 1.21] },
-    });
-}
-
-function residuals({ predicted, residuals }) {
-    const dots = {
-        x: predicted,
-        y: residuals,
-        mode: 'markers',
-        marker: { color: BLUE, size: predicted.length > 500 ? 4 : 7, opacity: 0.55 },
-        hovertemplate: 'predicted %{x:.6~g}, off by %{y:.6~g}<extra></extra>',
-    };
-    return draw('residuals', [dots], {
-        xaxis: axis('predicted'),
-        yaxis: axis('actual minus predicted', { zeroline: true, zerolinecolor: ORANGE }),
-    });
-}
-
-for (const [name, chart] of Object.entries({ progress, front, curves, parallel, residuals })) {
-    if (data[name]) {
-        chart(data[name]);
+// The trials that were the best when they ended, in that order.
+export function improvements(trials, when = endOf) {
+    const found = [];
+    for (const trial of trials) {
+        if (trial.admitted && (!found.length || when(trial) < when(found.at(-1)))) {
+            found.push(trial);
+        }
     }
+    return found.reverse();
+}
+
+// Search time, or where a search stored no times, the trial's number.
+function timeAxis(trials) {
+    if (!trials.every(trial => trial.spans.length)) {
+        return { when: trial => trial.number, title: 'trial' };
+    }
+    const [size, unit] = timeUnit(extent(trials.map(endOf))[1]);
+    return { when: trial => endOf(trial) / size, title: `${unit} of search` };
+}
+
+function bestSoFar(name, scored, when, line) {
+    const steps = improvements(scored, when).map(one => [when(one), one.score, one.number]);
+    const last = steps.length ? [[extent(scored.map(when))[1], ...steps.at(-1).slice(1)]] : [];
+    return trace(name, [...steps, ...last], { mode: 'lines', line: { shape: 'hv', ...line } });
+}
+
+export function progress(search) {
+    const scored = scoredOf(search.trials);
+    if (!scored.length) {
+        return { empty: 'No trial has a score.' };
+    }
+    const { when, title } = timeAxis(scored);
+    const [finished, others] = [true, undefined].map(admitted =>
+        sample(scored.filter(trial => trial.admitted === admitted), MOST_DOTS)
+    );
+    const points = trials => trials.map(trial => [when(trial), trial.score, trial.number]);
+    const size = scored.length > 500 ? 3 : 7;
+    const otherName = search.aims.limits.length ? 'unfinished, or breaks a limit' : 'unfinished';
+    return {
+        traces: [
+            trace(otherName, points(others), dots('grey', size)),
+            trace('finished', points(finished), dots('blue', size)),
+            bestSoFar('best so far', scored, when, { color: color('orange') }),
+        ],
+        layout: {
+            xaxis: axis(title, { rangemode: 'tozero' }),
+            yaxis: axis('score', logScale(needsLogScale(search))),
+        },
+        note: sampleNote(finished.length + others.length, scored.length),
+    };
+}
+
+// Several searches by their best score so far. Each has a `name` and a `color` too.
+export function race(searches) {
+    const scored = searches.map(search => scoredOf(search.trials));
+    if (!scored.flat().some(trial => trial.admitted)) {
+        return { empty: 'No trial has a score.' };
+    }
+    const { when, title } = timeAxis(scored.flat());
+    const traces = searches.map(({ name, color }, index) => ({
+        ...bestSoFar(label(name, 40), scored[index], when, { color }),
+        mode: 'lines+markers',
+        marker: { size: 5 },
+    }));
+    const isLog = searches.every(({ aims }) => aims.direction === 'minimize');
+    return {
+        traces: traces.reverse(),
+        layout: {
+            showlegend: true,
+            xaxis: axis(title, { rangemode: 'tozero' }),
+            yaxis: axis('best score', logScale(isLog && spansMagnitudes(traces.flatMap(t => t.y)))),
+        },
+    };
+}
+
+// The score against the next metric that the objective names.
+export function front({ trials, columns, aims }) {
+    const [score, other] = aims.metrics;
+    const place = columns.findIndex(({ kind, own }) => kind === 'metrics' && own === other);
+    const finished = trials.filter(trial => trial.succeeded && isMeasurable(trial.cells[place]));
+    if (!finished.length) {
+        return { empty: 'No trial has finished with both metrics.' };
+    }
+    const ids = new Set(aims.front);
+    const kindOf = trial => (ids.has(trial.id) ? 'front' : trial.admitted ? 'finished' : 'beyond');
+    const points = kind =>
+        sample(finished.filter(trial => kindOf(trial) === kind), MOST_DOTS)
+            .map(trial => [trial.cells[place], trial.score, trial.number])
+            .sort((a, b) => a[0] - b[0]);
+    const hovertemplate = 'trial %{customdata}: %{x:.6~g}, %{y:.6~g}<extra></extra>';
+    const style = (name, size) => ({ ...dots(name, size, 1), hovertemplate });
+    const joins = { mode: 'lines+markers', line: { color: color('orange'), width: 1 } };
+    const bounds = aims.limits.filter(([metric]) => metric === other).map(([, bound]) => bound);
+    const line = { color: color('grey'), dash: 'dash', width: 1 };
+    const isLog = spansMagnitudes([...finished.map(trial => trial.cells[place]), ...bounds]);
+    return {
+        traces: [
+            trace('breaks a limit', points('beyond'), style('grey', 6)),
+            trace('finished', points('finished'), style('blue', 6)),
+            trace(ids.size > 1 ? 'front' : 'best', points('front'), {
+                ...style('orange', 10),
+                ...(aims.goals === 2 && joins),
+            }),
+        ],
+        layout: {
+            xaxis: axis(label(other, 60), logScale(isLog)),
+            yaxis: axis(label(score === 'default' ? 'score' : score, 40)),
+            shapes: bounds.map(x => ({ type: 'line', x0: x, x1: x, yref: 'paper', y0: 0, y1: 1, line })),
+        },
+    };
+}
+
+const reportAxis = traces =>
+    axis('report', traces.every(({ x }) => x.every(step => step <= 10)) ? { dtick: 1 } : {});
+
+// `curves` has the [report, score] pairs of some of the trials, by id. `withCurves` counts all.
+export function curves(search) {
+    const lines = { unfinished: [], finished: [], running: [], best: [] };
+    for (const { id, number, status, succeeded } of search.trials) {
+        if (search.curves[id]?.some(([, score]) => score !== null)) {
+            const others = status === 'running' ? status : succeeded ? 'finished' : 'unfinished';
+            const line = search.curves[id].map(point => [...point, number]);
+            lines[id === search.aims.front[0] ? 'best' : others].push(line);
+        }
+    }
+    const shown = Object.values(lines).flat().length;
+    if (!shown) {
+        return { empty: 'No trial reported an intermediate result.' };
+    }
+    const draws = (name, some, shade, width, opacity) =>
+        trace(name, joined(some), {
+            mode: width > 2 || some.some(line => line.length === 1) ? 'lines+markers' : 'lines',
+            line: { color: color(shade), width },
+            marker: { size: width + 2 },
+            opacity,
+        });
+    const traces = [
+        draws('unfinished', lines.unfinished, 'grey', 1, 0.7),
+        draws('finished', lines.finished, 'blue', 1, shown > 60 ? 0.3 : 0.5),
+        draws('running', lines.running, 'green', 2, 1),
+        draws('best trial', lines.best, 'orange', 2.5, 1),
+    ];
+    const isPositive = traces.every(({ y }) => y.every(score => score === null || score > 0));
+    return {
+        traces,
+        layout: {
+            showlegend: true,
+            xaxis: reportAxis(traces),
+            yaxis: axis('score', logScale(isPositive && needsLogScale(search))),
+        },
+        note: sampleNote(shown, search.withCurves),
+    };
+}
+
+// One metric of a few trials. Each line has a `name`, a `color` and [report, value] `points`.
+export function overlay(lines) {
+    const traces = lines.map(({ name, color, points }) =>
+        trace(label(name, 40), points, {
+            mode: points.length > 60 ? 'lines' : 'lines+markers',
+            line: { color, width: 2 },
+            marker: { size: 4 },
+            hovertemplate: '%{y:.6~g}',
+        })
+    );
+    const values = traces.flatMap(({ y }) => y).filter(value => value !== null);
+    return {
+        traces,
+        layout: {
+            showlegend: false,
+            hovermode: 'x',
+            margin: { l: 10, r: 10, t: 10, b: 10 },
+            xaxis: reportAxis(traces),
+            yaxis: axis('', logScale(spansMagnitudes(values))),
+        },
+    };
+}
+
+// The score against the parameter at `place`.
+export function slice(search, place) {
+    const { name, log } = search.columns[place];
+    const scored = scoredOf(search.trials).filter(trial => trial.cells[place] != null);
+    if (!scored.length) {
+        return { empty: 'No trial with this parameter has a score.' };
+    }
+    const { position, ticks, options } = axisOf(name, scored.map(trial => trial.cells[place]), log);
+    const shown = sample(scored, MOST_DOTS_IN_A_SLICE);
+    const spread = options ? 0.3 / Math.max(2, options.length) : 0; // so that equal values all show
+    const draws = (trials, style) =>
+        trace(
+            '',
+            trials.map(({ cells, score, number }) => [
+                position(cells[place]) + spread * (((number * 0.754878) % 1) - 0.5),
+                score,
+                number,
+            ]),
+            {
+                ...style,
+                text: trials.map(trial => label(textOf(trial.cells[place]), 40)),
+                hovertemplate: 'trial %{customdata}: %{y:.6~g} at %{text}<extra></extra>',
+            }
+        );
+    const size = shown.length > 200 ? 4 : 6;
+    return {
+        traces: [
+            draws(shown.filter(trial => !trial.admitted), dots('grey', size)),
+            draws(shown.filter(trial => trial.admitted), dots('blue', size)),
+            draws(shown.filter(trial => trial.id === search.aims.front[0]), dots('orange', 10, 1)),
+        ],
+        layout: {
+            showlegend: false,
+            margin: { l: 10, r: 10, t: 6, b: 10 },
+            xaxis: axis('', {
+                range: options ? [-0.2, 1.2] : [-0.08, 1.08],
+                tickvals: ticks.map(([at]) => at),
+                ticktext: ticks.map(([, text]) => label(text, 12)),
+            }),
+            yaxis: axis('', logScale(needsLogScale(search))),
+        },
+    };
+}
+
+const RUN_COLORS = {
+    succeeded: 'blue',
+    'stopped early': 'grey',
+    running: 'green',
+    failed: 'red',
+    diverged: 'amber',
+};
+
+// Each run of a trial lies in the first lane that was free. A running one lasts until `now`.
+export function timeline({ trials, now }) {
+    const runs = trials.flatMap(({ spans, status, number }) =>
+        spans.map(([start, end], index) => {
+            const goesOn = status === 'running' && index === spans.length - 1;
+            return { start, end: goesOn ? Math.max(end, now) : end, status, number };
+        })
+    );
+    if (!runs.length) {
+        return { empty: 'No trial has run.' };
+    }
+    const shown = runs.sort((a, b) => a.start - b.start).slice(-MOST_LINES);
+    const lanes = [];
+    for (const run of shown) {
+        const free = lanes.findIndex(busyUntil => busyUntil <= run.start);
+        run.lane = free < 0 ? lanes.length : free;
+        lanes[run.lane] = run.end;
+    }
+    const [size, unit] = timeUnit(extent(lanes)[1]);
+    const traces = [...Map.groupBy(shown, run => run.status)].map(([status, some]) => ({
+        type: 'bar',
+        orientation: 'h',
+        name: status,
+        base: some.map(run => run.start / size),
+        x: some.map(run => (run.end - run.start) / size),
+        y: some.map(run => run.lane + 1),
+        width: 0.7,
+        customdata: some.map(run => run.number),
+        marker: {
+            color: color(RUN_COLORS[status] ?? 'soft'),
+            line: { color: color('card'), width: shown.length > 100 * lanes.length ? 0.3 : 1 },
+        },
+        hovertemplate: `trial %{customdata}: ${status}<extra></extra>`,
+    }));
+    const steps = { dtick: Math.ceil(lanes.length / 8), showgrid: false };
+    return {
+        traces: traces.sort((a, b) => a.name.localeCompare(b.name)),
+        layout: {
+            barmode: 'overlay',
+            showlegend: true,
+            xaxis: axis(`${unit} of search`),
+            yaxis: axis('worker', { ...steps, range: [lanes.length + 0.6, 0.4], fixedrange: true }),
+        },
+        note: shown.length < runs.length ? `Showing the last ${shown.length} runs.` : '',
+    };
 }

@@ -1,26 +1,16 @@
 // The table of trials. It holds one page at a time, so that thousands of trials sort at once.
+import { compareCells, count, textOf, valueOf } from './cells.js';
+
 const PAGE_SIZE = 100;
 const STATUS_COLUMN = 3;
 const byId = id => document.getElementById(id);
 const { names, rows } = JSON.parse(byId('data').textContent).table;
-const collator = new Intl.Collator('en', { numeric: true });
 const view = { column: 0, sign: 1, first: 0, rows };
 
 function element(tag, properties, ...children) {
     const made = Object.assign(document.createElement(tag), properties);
     made.append(...children); // as text, never as HTML
     return made;
-}
-
-// A cell is a value, or a number and its text.
-const valueOf = cell => (Array.isArray(cell) ? cell[0] : cell);
-
-function textOf(value) {
-    if (Array.isArray(value)) {
-        return value[1];
-    }
-    const isFraction = typeof value === 'number' && !Number.isInteger(value);
-    return String(isFraction ? Number(value.toPrecision(6)) : (value ?? ''));
 }
 
 function cellOf(value, column) {
@@ -32,17 +22,7 @@ function cellOf(value, column) {
     return element('td', { title: valueOf(value) ?? '' }, label);
 }
 
-// Blanks come last in either direction, and numbers before text.
-function compare(left, right) {
-    const [a, b] = [left[view.column], right[view.column]].map(valueOf);
-    if (a === null || b === null) {
-        return (a === null) - (b === null);
-    }
-    if (typeof a !== typeof b) {
-        return view.sign * (typeof a === 'number' ? -1 : 1);
-    }
-    return view.sign * (typeof a === 'number' ? a - b : collator.compare(a, b));
-}
+const compare = (left, right) => compareCells(left[view.column], right[view.column], view.sign);
 
 function select() {
     const wanted = byId('filter').value.trim().toLowerCase();
@@ -58,9 +38,7 @@ function select() {
 function show(first) {
     view.first = first;
     const page = view.rows.slice(first, first + PAGE_SIZE);
-    const [from, to, all] = [first + 1, first + page.length, view.rows.length].map(count =>
-        count.toLocaleString('en')
-    );
+    const [from, to, all] = [first + 1, first + page.length, view.rows.length].map(count);
     byId('table').tBodies[0].replaceChildren(
         ...page.map(row => element('tr', {}, ...row.map(cellOf)))
     );

@@ -1,0 +1,1 @@
+"""The dashboard: a web server that reads experiments through `results`, and its pages."""

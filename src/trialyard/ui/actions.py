@@ -1,0 +1,168 @@
+"""What a page can do to an experiment. Each action returns a sentence that says what happened."""
+
+import contextlib
+import json
+import math
+import subprocess
+import threading
+import time
+from pathlib import Path
+from urllib.parse import quote
+
+import psutil
+
+from trialyard.config.edited_space import check_edited_space
+from trialyard.config.findings import Findings
+from trialyard.core.duration import parse_duration, stored_seconds
+from trialyard.core.status import SearchStatus
+from trialyard.errors import InputError, TrialyardError
+from trialyard.results.activity import Activity, activity_of, live_managers, refuse_in_use
+from trialyard.results.experiment import Experiment
+from trialyard.results.failures import log_tail
+from trialyard.results.last_status import read_last_status
+from trialyard.results.locate import Known
+from trialyard.results.records import TrialRecord
+from trialyard.results.removal import checked, remove
+from trialyard.runner.limits import TIME, TRIALS
+from trialyard.text import counted, duration
+from trialyard.ui import commands, manager
+from trialyard.ui.forms import parameters_from
+
+PATIENCE_SECONDS = 120
+JOBS = "trialConcurrency"
+
+
+def stop_trial(experiment: Experiment, trial: TrialRecord) -> str:
+    if trial.status.has_ended:
+        raise InputError(f"Trial {trial.number} has already ended.")
+    manager.ask(experiment.folder, "DELETE", f"trial-jobs/{quote(trial.id, safe='')}")
+    return f"Stopped trial {trial.number}."
+
+
+def queue_trial(experiment: Experiment, texts: dict[str, str]) -> str:
+    """If the trial limit has no room for it, that rises."""
+    _refuse_fixed(experiment)
+    parameters = parameters_from(texts, experiment.space)
+    answer = manager.ask(experiment.folder, "POST", "trial-jobs?make_room=1", parameters)
+    limit = manager.ask(experiment.folder, "GET", "experiment")["params"].get(TRIALS)
+    raised = limit != experiment.config.get(TRIALS)
+    room = f", and raised the trial limit to {limit:,} for it" if raised else ""
+    return f"Queued trial {answer['sequenceId']}{room}."
+
+
+def change_limits(experiment: Experiment, trials: str, time_: str, jobs: str) -> str:
+    """An empty limit is lifted. Nothing changes unless all three are sound."""
+    _refuse_fixed(experiment)
+    config, seconds = experiment.config, _seconds("The time limit", time_)
+    most, at_once = _count("The trial limit", trials), _count("Trials at once", jobs or "0")
+    changes = []
+    if at_once != config.get(JOBS):
+        changes.append((JOBS, at_once, f"It runs {counted(at_once or 1, 'trial')} at once."))
+    if seconds != (config.get(TIME) and math.ceil(stored_seconds(config[TIME]))):
+        said = f"The time limit is {duration(seconds)}." if seconds else "It has no time limit."
+        changes.append((TIME, seconds and f"{seconds}s", said))
+    if most != config.get(TRIALS):
+        said = f"The trial limit is {most:,}." if most else "It has no trial limit."
+        changes.append((TRIALS, most, said))
+    for key, value, _ in changes:
+        manager.update(experiment.folder, key, value)
+    return " ".join(said for *_, said in changes) or "Nothing changed."
+
+
+def edit_space(experiment: Experiment, text: str) -> str:
+    _refuse_fixed(experiment)
+    try:
+        space = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The space is not JSON: {error}") from None
+    check_edited_space(space, experiment.config, findings := Findings("The new space"))
+    manager.update(experiment.folder, "searchSpace", space)
+    return " ".join(["New trials come from the new space.", *findings.warnings])
+
+
+def stop(folder: Path) -> str:
+    """As `nnictl stop` does."""
+    if not (found := live_managers().get(folder.resolve())):
+        refuse_in_use(folder)  # it has no manager, or is on another machine
+        raise InputError("The search is not running.")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(found.pid).terminate()
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while activity_of(folder) is not Activity.IDLE:
+        if time.monotonic() > deadline:
+            raise TrialyardError("The search was told to stop, but is still running.")
+        time.sleep(0.1)
+    return "Stopped the search. Its results are kept."
+
+
+def resume(
+    experiment: Experiment, more: str, time_: str, jobs: str
+) -> tuple[str, subprocess.Popen[bytes]]:
+    """Also returns the `trialyard resume` that runs it, which outlives the dashboard."""
+    count, seconds = _count("More trials", more), _seconds("More time", time_)
+    at_once, folder = _count("Trials at once", jobs), experiment.folder
+    if not (count or seconds) and experiment.has_reached_a_limit():
+        raise InputError("The search has reached its limit, so give more trials or more time.")
+    extras = [counted(count, "more trial")] if count else []
+    extras += [f"{duration(seconds)} more"] if seconds else []
+    said = f"Resumed the search{' with ' * bool(extras)}{' and '.join(extras)}."
+    if found := live_managers().get(folder.resolve()):  # as `nnictl` leaves it after the end
+        last = read_last_status(folder)
+        if last is SearchStatus.RUNNING and not found.only_views:
+            raise InputError("The search is running; change its limits instead.")
+        _refuse_nas(experiment)
+        stop(folder)
+    flags = {"--more": count, "--budget": seconds, "--jobs": at_once}
+    return said, _resume(folder, [f"{flag}={value}" for flag, value in flags.items() if value])
+
+
+def _resume(folder: Path, flags: list[str]) -> subprocess.Popen[bytes]:
+    """Returns once the search runs, with its new limits stored."""
+    log = folder / "log" / "resume.log"
+    log.parent.mkdir(exist_ok=True)
+    with log.open("wb") as output:
+        options = {"stdout": output, "stderr": output, "start_new_session": True}
+        process = commands.start("resume", folder, *flags, **options)
+    threading.Thread(target=process.wait, daemon=True).start()
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while process.returncode is None and time.monotonic() < deadline:
+        with contextlib.suppress(TrialyardError):
+            if manager.ask(folder, "GET", "check-status")["status"] != "INITIALIZED":
+                return process
+        time.sleep(0.2)
+    if process.returncode != 0:
+        raise commands.failure(log_tail(log))
+    return process
+
+
+def delete(known: Known) -> str:
+    remove([one.folder for one in checked([known])])
+    left = " from the list; its folder holds something else" if known.folder.exists() else ""
+    return f"Deleted {known.name or known.folder.name}{left}."
+
+
+def _refuse_nas(experiment: Experiment) -> None:
+    if experiment.config.get("experimentType") == "nas":
+        raise InputError("An architecture search takes its settings from its script.")
+
+
+def _refuse_fixed(experiment: Experiment) -> None:
+    _refuse_nas(experiment)
+    if read_last_status(experiment.folder) is SearchStatus.ERROR:
+        raise InputError("The search has failed; resume it first.")
+
+
+def _count(name: str, text: str) -> int | None:
+    if not (text := text.strip()):
+        return None
+    if not (text.isdecimal() and len(text) < 10 and int(text) > 0):
+        raise InputError(f"{name} must be a whole number from 1 up, not {text!r}.")
+    return int(text)
+
+
+def _seconds(name: str, text: str) -> int | None:
+    if not text.strip():
+        return None
+    if not (seconds := math.ceil(parse_duration(name, text))):
+        raise InputError(f"{name} must be above 0.")
+    return seconds

@@ -1,0 +1,45 @@
+"""Asks an experiment's manager to act. It answers once the change is stored."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from trialyard.errors import InputError, TrialyardError
+from trialyard.patches.access import ManagerSession
+from trialyard.results.activity import live_managers
+from trialyard.runner.limits import TIME, TRIALS
+
+_UPDATES = {
+    TRIALS: "MAX_TRIAL_NUM",
+    TIME: "MAX_EXEC_DURATION",
+    "trialConcurrency": "TRIAL_CONCURRENCY",
+    "searchSpace": "SEARCH_SPACE",
+}
+
+
+def ask(folder: Path, method: str, api: str, body: Any = None) -> Any:
+    """The port comes from the running process, since a listed one may now be another's."""
+    manager = live_managers().get(folder.resolve())
+    if not manager or manager.only_views:
+        raise InputError("The search is not running; resume it first.")
+    prefix = f"/{manager.url_prefix}" if manager.url_prefix else ""
+    url = f"http://127.0.0.1:{manager.port}{prefix}/api/v1/nni/{api}"
+    data = None if body is None else json.dumps(body)
+    try:
+        with ManagerSession() as session:
+            headers = {"Content-Type": "application/json"}
+            response = session.request(method, url, data=data, headers=headers)
+        answer = response.json() if response.content else None
+    except requests.RequestException:
+        raise TrialyardError("The search's manager does not answer.") from None
+    if not response.ok:
+        raise InputError(str((answer or {}).get("error") or response.reason))
+    return answer
+
+
+def update(folder: Path, key: str, value: Any) -> None:
+    """None lifts a limit."""
+    params = {} if value is None else {key: value}
+    ask(folder, "PUT", f"experiment?update_type={_UPDATES[key]}", {"params": params})

@@ -1,0 +1,38 @@
+// The columns of an experiment's trials. Each has a `name`, a `cell(trial)`, and perhaps `isShown`.
+const MOST_METRICS_SHOWN = 4; // at first
+
+const own = (name, title, cell, isShown = true) => ({ name, title, kind: 'trial', cell, isShown });
+
+export function columnsOf(search) {
+    const { columns, aims } = search.summary;
+    const stored = columns.map(({ kind, name, own }, place) => ({
+        ...{ kind, name, own, place, title: name, isShown: true },
+        cell: trial => trial.cells[place],
+    }));
+    const [parameters, metrics] = ['parameters', 'metrics'].map(kind =>
+        stored.filter(column => column.kind === kind)
+    );
+    const isGoal = column => aims.metrics.indexOf(column.own) > 0;
+    const others = metrics.filter(column => !isGoal(column));
+    others.forEach((column, index) => (column.isShown = index < MOST_METRICS_SHOWN));
+    return [
+        own('rank', 'Rank', trial => trial.rank),
+        own('trial', 'Trial', trial => trial.number),
+        own('id', 'Id', trial => trial.id, false),
+        own('status', 'Status', trial => trial.status),
+        own('score', 'Score', trial => trial.score),
+        ...metrics.filter(isGoal),
+        own('seconds', 'Time', trial => search.secondsOf(trial)),
+        ...parameters.sort(byFamily(parameters)),
+        ...others,
+        own('error', 'Error', trial => trial.error, search.listed.some(trial => trial.error)),
+        { name: 'cause', kind: 'filter', cell: trial => trial.cause },
+    ];
+}
+
+// A nested choice's parameters stand together, whenever each first appeared.
+function byFamily(parameters) {
+    const family = column => column.own.split('.')[0];
+    const families = parameters.map(family);
+    return (a, b) => families.indexOf(family(a)) - families.indexOf(family(b));
+}

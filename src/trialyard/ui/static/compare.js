@@ -1,0 +1,188 @@
+// Trials side by side, from any experiments, and experiments by their best score over time.
+import { textOf } from '/report/cells.js';
+import { overlay, race } from '/report/charts.js';
+import { changeSettings, experimentPath, go, setting, settings, trialPath, withSettings } from './address.js';
+import { setChosen } from './basket.js';
+import { columnsOf } from './columns.js';
+import { badge, button, card, checkbox, h, toast, update } from './dom.js';
+import { duration } from './format.js';
+import { Experiments } from './list.js';
+import { ChartGrid, LiveChart } from './live_chart.js';
+import { searchOf } from './search.js';
+import { ask, follow, ignoreTrouble } from './server.js';
+import { absent } from './table.js';
+import { exactly, metricTitle } from './trial.js';
+
+// They can be told apart in both themes.
+const COLORS = ['#3b7be8', '#ee7220', '#1fa774', '#d6508e', '#9368e0', '#c29a12', '#18a5c0', '#8a94a3'];
+const colorAt = index => COLORS[index % COLORS.length];
+const swatch = color => h('i.swatch', { style: `background: ${color}` });
+const split = key => [key.slice(0, key.lastIndexOf('/')), key.slice(key.lastIndexOf('/') + 1)];
+
+function change(values) {
+    go(withSettings('/compare', values, location.search));
+}
+
+export function compareScreen(main, signal) {
+    document.title = 'Compare · trialyard';
+    const keys = [...new Set(settings('trial'))];
+    const ids = [...new Set([...settings('experiment'), ...keys.map(key => split(key)[0])])];
+    const [searches, refusals] = [new Map(ids.map(id => [id, searchOf(id)])), new Map()];
+    const isUsable = search => search.isReady && !refusals.get(search.id);
+    if (keys.length) {
+        setChosen(keys);
+    }
+
+    let lines = [];
+    const racers = () => [...searches.values()].map((search, at) => ({ search, color: colorAt(at) }));
+    const raceChart = new LiveChart({
+        label: "Each experiment's best score so far",
+        figure: () =>
+            race(racers().filter(({ search }) => isUsable(search))
+                .map(({ search, color }) => ({ ...search.data, color, name: titleOf(search, searches) }))),
+        signal,
+    });
+    const having = name => lines.filter(line => line.curves.has(name));
+    const figure = name => overlay(having(name).map(line => ({ ...line, points: line.curves.get(name) })));
+    const charts = new ChartGrid({ figure, signal }, metricTitle);
+    const [table, legend, standings, noCurves] = [h('table.compared'), h('p.legend'), h('table.pairs'), h('p.hint')];
+    const onlyDifferences = checkbox('Only differences', Boolean(setting('differences')), isOn => {
+        changeSettings({ differences: isOn ? '1' : '' });
+        show();
+    });
+    const differences = h('p.hint.beside', 'Parameters that differ are marked.', h('label', onlyDifferences, 'Only differences'));
+    const nothing = 'Add trials or experiments here, or tick them in their tables. They may come from different searches.';
+    main.replaceChildren(
+        h('div.heading', h('h1', 'Compare'), picker(keys, ids)),
+        h(
+            'div.stack',
+            !ids.length && h('section.card.welcome', h('h2', 'Nothing is chosen yet'), h('p', nothing)),
+            keys.length > 0 && [
+                card('trials', 'Trials', differences, h('div.scroll', { tabindex: 0 }, table)),
+                card('curves', 'Learning curves', legend, noCurves, charts.element),
+            ],
+            ids.length > 0 && card('race', 'Experiments by best score over time', raceChart.element, standings)
+        )
+    );
+
+    let stamp;
+    async function show() {
+        const compared = keys.map((key, at) => {
+            const search = searches.get(split(key)[0]);
+            const trial = isUsable(search) ? search.numbered(split(key)[1]) : undefined;
+            const where = searches.size > 1 ? `${titleOf(search, searches)}, ` : '';
+            return { key, search, trial, color: colorAt(at), name: `${where}trial ${split(key)[1]}` };
+        });
+        update(table, comparison(compared, keys));
+        update(standings, racers().map(({ search, color }) => standingOf(search, color, refusals.get(search.id), keys)));
+        const now = [...searches.values()].map(search => search.version).join();
+        if (now !== stamp) {
+            stamp = now;
+            raceChart.refresh();
+            const found = compared.filter(one => one.trial);
+            const load = async one => ({ ...one, curves: await one.search.metricCurves(one.trial) });
+            const loaded = await Promise.all(found.map(load)).catch(error => ((stamp = null), ignoreTrouble(error)));
+            if (loaded && now === stamp) {
+                lines = loaded;
+                const names = [...new Set(lines.flatMap(line => [...line.curves.keys()]))];
+                charts.refresh(names);
+                update(legend, names.length > 0 && lines.map(line => h('span', swatch(line.color), line.name)));
+                update(noCurves, !names.length && 'None of them has reported an intermediate result.');
+            }
+        }
+    }
+    for (const search of searches.values()) {
+        follow(search, refusal => (refusals.set(search.id, refusal), show()), signal);
+    }
+}
+
+// Its id is added where its name is another's too.
+function titleOf(search, searches) {
+    const name = search.summary.name ?? search.id;
+    const isShared = [...searches.values()].some(other => other !== search && other.summary.name === name);
+    return isShared ? `${name} (${search.id})` : name;
+}
+
+function picker(keys, ids) {
+    const select = h('select', { 'aria-label': 'Experiment' });
+    const number = h('input.short', { 'aria-label': 'Trial number', placeholder: 'the best' });
+    const experiments = new Experiments();
+    ask(experiments.path).then(changes => {
+        experiments.apply(changes);
+        const usable = experiments.all.filter(one => one.status !== 'damaged').sort((a, b) => b.started - a.started);
+        const text = ({ id, name }) => (name === id ? id : `${name} (${id})`);
+        update(select, usable.map(one => h('option', { value: one.id, selected: one.id === ids.at(-1) }, text(one))));
+    }, ignoreTrouble);
+
+    async function addTrial(event) {
+        event.preventDefault();
+        const [search, typed] = [searchOf(select.value), number.value.trim()];
+        try {
+            search.apply(await ask(`${search.path}?cursor=${search.cursor ?? ''}`));
+            const trial = typed ? search.numbered(typed) : search.isReady && search.best;
+            trial ? change({ trial: [...keys, `${search.id}/${trial.number}`] }) : toast(`It has no ${typed ? `trial ${typed}` : 'best trial'}.`, true);
+        } catch (error) {
+            toast(error.message, true);
+        }
+    }
+    const addExperiment = () => change({ experiment: [...new Set([...settings('experiment'), select.value])] });
+    const onsubmit = event => (select.value ? addTrial(event) : event.preventDefault());
+    return h('form.buttons', { onsubmit }, select, button('Add experiment', addExperiment), number, h('button', 'Add trial'));
+}
+
+function comparison(compared, keys) {
+    const header = ({ key, search, trial, color, name }) => {
+        const others = keys.filter(other => other !== key);
+        const remove = () => (setChosen(others), change({ trial: others }));
+        const title = trial ? h('a', { href: trialPath(search.id, trial.number) }, name) : name;
+        return h('th', { scope: 'col' }, swatch(color), title, button('×', remove, { class: 'small', 'aria-label': `Remove ${name}` }));
+    };
+    const row = (title, cells, attributes = {}) =>
+        h('tr', attributes, h('th', { scope: 'row' }, title), cells.map(cell => h('td', cell ?? absent())));
+    const each = value => compared.map(one => (one.trial ? value(one) : undefined));
+    const columns = each(({ search }) => columnsOf(search));
+
+    function section(kind, title) {
+        const names = new Set(columns.flatMap(some => (some ?? []).filter(one => one.kind === kind).map(one => one.own)));
+        const rows = [...names].flatMap(name => {
+            const cellAt = (one, at) => columns[at]?.find(column => column.kind === kind && column.own === name)?.cell(one.trial);
+            const cells = compared.map(cellAt).map(cell => cell ?? null);
+            const distinct = texts => new Set(texts.filter((_, at) => compared[at].trial)).size;
+            const [exact, brief] = [exactly, textOf].map(text => cells.map(cell => (cell === null ? null : text(cell))));
+            const differs = distinct(exact) > 1;
+            const isShown = cells.some(cell => cell !== null) && (differs || !setting('differences'));
+            const marks = { class: kind === 'parameters' && differs && 'differs' };
+            return isShown ? [row(name, distinct(brief) < distinct(exact) ? exact : brief, marks)] : [];
+        });
+        return rows.length > 0 && [h('tr.section', h('th', { colspan: compared.length + 1 }, title)), rows];
+    }
+    const time = ({ search, trial }) => (trial.seconds === undefined ? null : duration(search.secondsOf(trial)));
+    return [
+        h('thead', h('tr', h('td'), compared.map(header))),
+        h(
+            'tbody',
+            row('Status', compared.map(({ search, trial }) => badge(trial?.status ?? (search.cursor ? 'not found' : 'unknown')))),
+            row('Score', each(({ trial }) => (trial.score === undefined ? null : h('b', textOf(trial.score))))),
+            row('Time', each(time)),
+            section('parameters', 'Parameters'),
+            section('metrics', 'Metrics')
+        ),
+    ];
+}
+
+function standingOf(search, color, refusal, keys) {
+    const { name = search.id, status, best, ended, objective, problem } = search.summary;
+    const remove = () => {
+        const trial = keys.filter(key => split(key)[0] !== search.id);
+        setChosen(trial);
+        change({ trial, experiment: settings('experiment').filter(id => id !== search.id) });
+    };
+    const facts = search.isReady && `best ${best == null ? '–' : textOf(best)} of ${ended} trials; ${objective}`;
+    return h(
+        'tr',
+        h('th', { scope: 'row' }, swatch(color), h('a', { href: experimentPath(search.id) }, name)),
+        h('td', status && !refusal && badge(status)),
+        h('td', refusal ?? problem ?? facts),
+        h('td.end', button('×', remove, { class: 'small', 'aria-label': `Remove ${name}` }))
+    );
+}

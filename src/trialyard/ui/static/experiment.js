@@ -1,0 +1,93 @@
+// The frame of an experiment's views: its title, its actions and its tabs.
+import { changeLimits, deleteExperiment, download, editSpace, queueTrial, resume, stopSearch } from './actions.js';
+import { setting, withSettings } from './address.js';
+import { badge, button, h, update } from './dom.js';
+import { date } from './format.js';
+import { overview } from './overview.js';
+import { searchOf } from './search.js';
+import { follow } from './server.js';
+import { TrialTable } from './table.js';
+import { trialView } from './trial.js';
+
+const PAGE_SIZE = 50;
+
+function trialsView(search) {
+    const table = new TrialTable(search, PAGE_SIZE);
+    return { element: h('section.card', { id: 'trials' }, table.element), show: () => table.show() };
+}
+
+export function experimentScreen(main, signal, id, tab, number) {
+    const search = searchOf(id);
+    const [head, tabs, notices] = [h('div.heading'), h('nav.tabs', { 'aria-label': 'Views' }), h('div')];
+    const body = h('div', h('p.hint', 'Loading…'));
+    main.replaceChildren(head, tabs, notices, body);
+    let view, life;
+    signal.addEventListener('abort', () => life?.abort());
+
+    function show(refusal) {
+        const { summary } = search;
+        const lacksTrial = number && search.isReady && !search.numbered(number);
+        const problem = refusal ?? summary.problem ?? (lacksTrial ? `It has no trial ${number} so far.` : null);
+        const name = summary.name ?? id;
+        document.title = [number && `Trial ${number}`, name, 'trialyard'].filter(Boolean).join(' · ');
+        update(head, refusal ? h('h1', name) : heading(search));
+        update(tabs, search.isReady && !refusal && tabsOf(search, tab, number));
+        update(notices, problem ? h(summary.status === 'running' ? 'p.notice' : 'p.notice.bad', problem) : noticesOf(summary));
+        if (problem) {
+            life?.abort();
+            view = null;
+            body.replaceChildren();
+            return;
+        }
+        if (!view) {
+            life = new AbortController();
+            view = (number ? trialView : tab ? trialsView : overview)(search, life.signal, number);
+            body.replaceChildren(view.element);
+        }
+        view.show();
+    }
+    if (search.isReady) {
+        show();
+    }
+    follow(search, show, signal);
+}
+
+function heading(search) {
+    const { summary } = search;
+    const { id, name, status, started, objective, isNas, isInUse, hasManager, takesChanges } = summary;
+    const facts = [name !== id && name && id, started && `started ${date(started)}`, objective];
+    const canResume = search.isReady && !isNas && status !== 'running';
+    const buttons = [
+        takesChanges && !isNas && [
+            button('Queue a trial', () => queueTrial(search, search.best)),
+            button('Limits', () => changeLimits(search)),
+            button('Space', () => editSpace(search)),
+        ],
+        search.isReady && [
+            button('↓ Report', () => download(search, 'report'), { 'aria-label': 'Download the report' }),
+            button('↓ Model', () => download(search, 'model'), { 'aria-label': 'Download the best model' }),
+        ],
+        canResume && button('Resume', () => resume(search), { class: 'primary' }),
+        hasManager && button('Stop', () => stopSearch(summary), { class: 'warning' }),
+        !isInUse && button('Delete', () => deleteExperiment(summary), { class: 'warning' }),
+    ];
+    return [
+        h('div', h('h1', name ?? id, badge(status)), h('p.hint', { title: summary.folder }, facts.filter(Boolean).join(' · '))),
+        h('span.buttons', buttons),
+    ];
+}
+
+function tabsOf({ path }, tab, number) {
+    const link = (title, href, isCurrent) => h('a', { href, 'aria-current': isCurrent && 'page' }, title);
+    const filtered = href => withSettings(href, { q: setting('q') });
+    return [
+        link('Overview', filtered(path), !tab),
+        link('Trials', filtered(`${path}/trials`), Boolean(tab) && !number),
+        number && link(`Trial ${number}`, location.pathname, true),
+    ];
+}
+
+function noticesOf({ status, error, folder, notes }) {
+    const failure = h('div.notice.bad', h('b', 'The search has failed. '), `Its logs are in ${folder}.`, error && h('pre', error));
+    return [status === 'failed' && failure, notes.map(note => h('p.notice', note))];
+}

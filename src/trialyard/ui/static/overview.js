@@ -1,0 +1,171 @@
+// An experiment at a glance.
+import { counted, textOf } from '/report/cells.js';
+import { MOST_LINES, curves, front, progress, slice, timeline } from '/report/charts.js';
+import { parallel } from '/report/parallel.js';
+import { sample } from '/report/plot.js';
+import { editSpace } from './actions.js';
+import { go, setting, trialPath, withSettings } from './address.js';
+import { Brushes } from './brush.js';
+import { columnsOf } from './columns.js';
+import { bar, button, card, h, update } from './dom.js';
+import { withTerm } from './filter.js';
+import { ChartGrid, LiveChart } from './live_chart.js';
+import { ask, ignoreTrouble } from './server.js';
+import { TrialTable } from './table.js';
+import { tilesOf } from './tiles.js';
+
+const MOST_CAUSES = 20;
+const MOST_LINKS = 30;
+const IMPORTANCE_EVERY_MS = 3000;
+const TIMELINE_EVERY = 5; // seconds, while nothing but the time goes on
+
+export function overview(search, signal) {
+    const onTrial = number => go(trialPath(search.id, number));
+    const chart = (label, figure, options) => new LiveChart({ label, figure, signal, onTrial, ...options });
+    const table = new TrialTable(search, 10, () => (charts.parallel.redraw(), showClear()));
+    const importance = new Importance(search, () => charts.parallel.refresh());
+    const brushable = () => {
+        const chosen = setting('q') ? new Set(table.selection.trials) : null;
+        const figure = parallel({ ...search.data, shares: importance.found?.shares }, chosen);
+        return { ...figure, layout: { ...figure.layout, dragmode: false } };
+    };
+    const charts = {
+        progress: chart("Each trial's score, and the best so far", () => progress(search.data)),
+        curves: chart("The trials' intermediate results", () => learningCurves(search)),
+        front: chart('The finished trials by two metrics', () => front(search.data)),
+        timeline: chart('When each worker ran which trial', () => timeline(search.data)),
+        parallel: chart("The trials' parameters and scores", brushable, {
+            onDrawn: figure => brushes.show(figure),
+            onTrial: number => brushes.hasJustDragged || onTrial(number),
+        }),
+    };
+    const brushes = new Brushes(charts.parallel, search, filter => table.setFilter(filter));
+    const placeOf = name => search.summary.columns.findIndex(column => column.name === name);
+    const slices = new ChartGrid({ figure: name => slice(search.data, placeOf(name)), signal, onTrial });
+    const [tiles, best, failures, space, clear] = [h('dl.tiles'), h('dl.values'), h('div'), h('div'), h('span')];
+    const showClear = () => update(clear, setting('q') && button('Clear the filter', () => table.setFilter('')));
+    const currentTiles = tilesOf(search);
+
+    const { metrics, goals } = search.summary.aims;
+    const wide = section => (section.classList.add('wide'), section);
+    const frontTitle = goals > 1 ? 'Pareto front' : 'Score against its limit';
+    const bestCard = h('section.card.wide.strip', { id: 'best-parameters' }, h('h2', 'Best parameters'), best);
+    const dragHint = h('p.hint.beside', 'Drag along an axis to filter the table. Stronger lines rank higher.', clear);
+    const element = h(
+        'div.grid',
+        wide(tiles),
+        bestCard,
+        card('progress', 'Best score against time', charts.progress.element),
+        card('curves', 'Learning curves', charts.curves.element),
+        metrics.length > 1 && wide(card('front', frontTitle, charts.front.element)),
+        wide(card('parallel', 'Parallel coordinates', dragHint, charts.parallel.element, table.element)),
+        card('importance', 'Parameter importance', importance.element),
+        card('failures', 'Failures by cause', failures),
+        wide(card('slices', 'Score against each parameter', slices.element)),
+        wide(card('timeline', 'Workers', charts.timeline.element)),
+        wide(card('space', 'Search space', space))
+    );
+
+    let version, period;
+    function show() {
+        update(tiles, currentTiles());
+        update(space, spaceOf(search));
+        table.show();
+        showClear();
+        importance.refresh();
+        if (version !== search.version) {
+            const parameters = columnsOf(search).filter(column => column.kind === 'parameters');
+            const has = column => search.best && column.cell(search.best) != null;
+            const pair = ({ name, cell }) => h('div', h('dt', name), h('dd', textOf(cell(search.best))));
+            update(best, parameters.filter(has).map(pair));
+            bestCard.hidden = !best.hasChildNodes();
+            update(failures, failuresOf(search));
+            Object.values(charts).forEach(one => one.refresh());
+            slices.refresh(parameters.map(column => column.name));
+        } else if (period !== Math.floor(search.summary.now / TIMELINE_EVERY) && search.summary.now) {
+            charts.timeline.refresh();
+        }
+        [version, period] = [search.version, Math.floor(search.summary.now / TIMELINE_EVERY)];
+    }
+    return { element, show };
+}
+
+async function learningCurves(search) {
+    const { data } = search;
+    const running = data.trials.filter(trial => trial.status === 'running');
+    const wanted = [...new Set([...sample(data.trials, MOST_LINES), ...running])];
+    const withCurves = wanted.length < data.trials.length ? data.trials.length : 0;
+    return curves({ ...data, withCurves, curves: await search.curves(wanted) });
+}
+
+// The server fits a model for this, so the page asks only while it is in sight.
+class Importance {
+    element = h('div', h('p.hint', 'Weighing the parameters…'));
+    #version;
+    #askedAt = -Infinity;
+
+    constructor(search, onChange) {
+        Object.assign(this, { search, onChange });
+        new IntersectionObserver(entries => {
+            this.isInSight = entries.at(-1).isIntersecting;
+            this.refresh();
+        }).observe(this.element);
+    }
+
+    async refresh() {
+        const { version, path } = this.search;
+        const isStale = version !== this.#version || !this.found?.isCurrent;
+        if (this.isInSight && isStale && performance.now() > this.#askedAt + IMPORTANCE_EVERY_MS) {
+            this.#askedAt = Infinity;
+            const found = await ask(`${path}/importance`).catch(ignoreTrouble);
+            this.#askedAt = performance.now();
+            if (found) {
+                [this.found, this.#version] = [found, version];
+                update(this.element, bars(found));
+                this.onChange();
+            }
+        }
+    }
+}
+
+function bars({ shares, trials, explained }) {
+    if (!shares) {
+        return h('p.hint', 'This needs at least four trials that differ in their parameters and scores.');
+    }
+    const percent = share => `${Math.round(100 * Math.max(0, share))}%`;
+    const ranked = Object.entries(shares).sort((a, b) => b[1] - a[1]);
+    const caution = explained < 0.3 || trials < 20 ? ', so take this as a rough guess' : '';
+    return [
+        h('div.shares', ranked.map(([name, share]) => [h('span', name), bar(share), h('b', percent(share))])),
+        h('p.hint', `Permutation importance in a random forest, fitted to ${counted(trials, 'trial')}. `,
+            `It explains ${percent(explained)} of the ranks of trials that it has not seen${caution}.`),
+    ];
+}
+
+function failuresOf(search) {
+    const failed = search.trials.filter(trial => trial.cause).sort((a, b) => a.number - b.number);
+    const groups = [...Map.groupBy(failed, trial => trial.cause)].sort((a, b) => b[1].length - a[1].length);
+    const link = ({ number }) => [h('a', { href: trialPath(search.id, number) }, number), ' '];
+    const shown = groups.slice(0, MOST_CAUSES).map(([cause, trials], index) => {
+        const href = withSettings(`${search.path}/trials`, { q: withTerm('', 'cause', [cause]) });
+        return h(
+            'details.cause',
+            { open: index === 0 },
+            h('summary', h('b', counted(trials.length, 'trial')), h('code', trials[0].error.slice(0, 300))),
+            h('p', trials.slice(0, MOST_LINKS).map(link), h('a', { href }, 'Show them in the table'))
+        );
+    });
+    const rarer = groups.length - MOST_CAUSES;
+    const rest = rarer > 0 && h('p.hint', `The table has ${counted(rarer, 'rarer cause')} too.`);
+    return groups.length ? [shown, rest] : h('p.hint', 'No trial has failed.');
+}
+
+function spaceOf(search) {
+    const { ranges, takesChanges, isNas } = search.summary;
+    const row = ([name, range, option]) =>
+        h('tr', h('th', { scope: 'row' }, name, option && h('span.hint', ` of ${option}`)), h('td', range));
+    return [
+        ranges.length ? h('table.pairs', ranges.map(row)) : h('p.hint', 'The experiment stores no space.'),
+        takesChanges && !isNas && h('p', button('Edit the space', () => editSpace(search))),
+    ];
+}

@@ -1,0 +1,83 @@
+// The four answers at the top of an experiment.
+import { count, counted, textOf } from '/report/cells.js';
+import { improvements } from '/report/charts.js';
+import { trialPath } from './address.js';
+import { bar, h, tile } from './dom.js';
+import { duration, shareDone } from './format.js';
+
+const FEWEST_TRIALS = 8; // to tell a trend
+const RECENT_SHARE = 0.25;
+const SMALLEST_GAIN = 0.01; // of the distance from the median score to the best
+
+function bestTile(search) {
+    const { best, summary } = search;
+    if (!best) {
+        const breaksLimits = search.trials.some(trial => trial.succeeded);
+        const why = breaksLimits ? 'No trial meets the limits.' : 'No trial has finished with a score.';
+        return tile('best', 'Best score', '–', why);
+    }
+    const after = best.spans.length > 0 && `, after ${duration(best.spans.at(-1)[1])}`;
+    const link = h('a', { href: trialPath(summary.id, best.number) }, `trial ${best.number}`);
+    return tile('best', 'Best score', textOf(best.score), link, after);
+}
+
+function trialsTile({ trials, summary }) {
+    const counts = [...Map.groupBy(trials, trial => trial.status)];
+    const tally = counts.map(([status, some]) => `${count(some.length)} ${status}`);
+    const queued = summary.queued.length ? [`${summary.queued.length} queued`] : [];
+    const planned = summary.planned && h('small', ` of ${count(summary.planned)}`);
+    return tile('count', 'Trials ended', [count(summary.ended), planned], [...tally, ...queued].join(', '));
+}
+
+function timeTile({ summary }) {
+    const { status, left, seconds, timeLimit, concurrency } = summary;
+    const limit = timeLimit ? ` of ${duration(timeLimit)}` : '';
+    if (status !== 'running') {
+        return tile('time', 'Search time', duration(seconds), timeLimit && `limit ${duration(timeLimit)}`);
+    }
+    const share = shareDone(summary);
+    const details = [share !== null && bar(share), `${duration(seconds)}${limit} so far, ${concurrency} at once`];
+    const unknown = share === null ? 'No limit' : 'Not known yet';
+    return tile('time', 'Time left', left == null ? unknown : [h('small', 'about '), duration(Math.max(1, left))], details);
+}
+
+// Whether the last quarter of the trials has brought more than a trifle.
+function trend({ trials, best, summary }) {
+    const when = trial => trial.spans.at(-1)?.[1] ?? trial.number;
+    const ended = trials.filter(trial => trial.judged).sort((a, b) => when(a) - when(b));
+    if (!best || ended.length < FEWEST_TRIALS) {
+        return ['Too early to tell', `This needs ${FEWEST_TRIALS} trials with a score.`];
+    }
+    const recent = new Set(ended.slice(-Math.max(FEWEST_TRIALS / 2, Math.ceil(RECENT_SHARE * ended.length))));
+    const last = `the last ${counted(recent.size, 'trial')}`;
+    if (summary.aims.goals > 1) {
+        const fresh = [...recent].filter(trial => summary.aims.front.includes(trial.id)).length;
+        return [fresh ? 'Yes' : 'No', `${fresh || 'None'} of ${last} reached the front.`];
+    }
+    if (!recent.has(best)) {
+        return ['No', `No better score in the last ${counted(ended.length - 1 - ended.indexOf(best), 'trial')}.`];
+    }
+    const before = improvements(trials, when).findLast(trial => !recent.has(trial));
+    if (!before) {
+        return ['Yes', `The first result came in ${last}.`];
+    }
+    const admitted = trials.filter(trial => trial.admitted);
+    const [gain, lead] = [before, admitted[admitted.length >> 1]].map(one => Math.abs(best.score - one.score));
+    const gained = `The best score gained ${Number(gain.toPrecision(2))} in ${last}.`;
+    return [gain > SMALLEST_GAIN * lead ? 'Yes' : 'Barely', gained];
+}
+
+// Returns a function that gives the tiles. It goes through the trials only if they have changed.
+export function tilesOf(search) {
+    let stamp, slow;
+    return () => {
+        const { version, summary } = search;
+        const now = [version, summary.ended, summary.planned, summary.queued].join();
+        if (stamp !== now) {
+            stamp = now;
+            slow = [bestTile(search), trialsTile(search), tile('trend', 'Still improving?', ...trend(search))];
+        }
+        const [best, trials, improving] = slow.map(one => one.cloneNode(true));
+        return [best, trials, timeTile(search), improving];
+    };
+}

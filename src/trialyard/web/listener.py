@@ -1,0 +1,73 @@
+"""Where a server listens: on loopback, or on TRIALYARD_HOST and then behind a token."""
+
+import errno
+import os
+import re
+import secrets
+import socket
+from dataclasses import dataclass
+
+from trialyard.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+
+
+class PortInUse(InputError):
+    """Another program listens there."""
+
+
+@dataclass(frozen=True)
+class Listener:
+    socket: socket.socket
+    token: str  # empty without TRIALYARD_HOST
+
+    @property
+    def port(self) -> int:
+        return int(self.socket.getsockname()[1])
+
+    def address(self, path: str = "/") -> str:
+        """For a person to open."""
+        return origin(self.port) + path + (f"?token={self.token}" if self.token else "")
+
+
+def listen(port: int | None, defaults: range) -> Listener:
+    """On `port`, or else on the first of `defaults` that is free."""
+    token = new_token()
+    for candidate in defaults if port is None else [port]:
+        try:
+            return Listener(bind(chosen_host(), candidate), token)
+        except PortInUse:
+            if port is not None:
+                raise
+    raise InputError(f"no port from {defaults[0]} to {defaults[-1]} is free")
+
+
+def bind(host: str, port: int) -> socket.socket:
+    if not 0 < port < 65536:
+        raise InputError(f"the port must be from 1 to 65535, not {port}")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise PortInUse(f"port {port} is in use; choose another with --port") from None
+        raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+
+
+def chosen_host() -> str:
+    return os.environ.get("TRIALYARD_HOST") or LOOPBACK
+
+
+def new_token() -> str:
+    """Empty unless TRIALYARD_HOST is set."""
+    if not os.environ.get("TRIALYARD_HOST"):
+        return ""
+    token = os.environ.get("TRIALYARD_TOKEN") or secrets.token_hex(24)
+    if not re.fullmatch(r"[\w-]+", token, re.ASCII):
+        raise InputError("TRIALYARD_TOKEN may hold only letters, digits, - and _")
+    return token
+
+
+def origin(port: int) -> str:
+    host = socket.gethostname() if chosen_host() in ("0.0.0.0", "::") else chosen_host()
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"

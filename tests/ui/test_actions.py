@@ -1,0 +1,213 @@
+"""Each action, from a real browser on a real search."""
+
+import json
+import re
+import signal
+import zipfile
+
+import pytest
+import requests
+from playwright.sync_api import expect
+
+from harness import choice, free_port, wait_for
+from tests.results.stored import Stored
+from tests.ui.pages import (
+    column,
+    downloaded,
+    drawn,
+    expect_refused,
+    expect_said,
+    press,
+    printed_address,
+    start_ui,
+    submit,
+)
+from trialyard.bundles.manifest import Manifest, Origin
+from trialyard.bundles.writing import new_bundle
+from trialyard.core.layout import MODEL_FOLDER
+from trialyard.errors import InputError
+from trialyard.results.experiment import open_experiment
+from trialyard.ui.forms import fields_of, parameters_from
+
+# Each trial goes on when the test writes a file.
+GATED = """
+    import os, time, nni
+
+    def wait(name):
+        while not (os.path.exists(f"{name}-{nni.get_sequence_id()}") or os.path.exists("all")):
+            time.sleep(0.05)
+
+    x = nni.get_next_parameter()["x"]
+    print("<b>first</b> line", flush=True)
+    nni.report_intermediate_result({"default": x / 2, "loss": 3})
+    wait("report")
+    print("second line", flush=True)
+    nni.report_intermediate_result({"default": x, "loss": 2})
+    wait("end")
+    nni.report_final_result(x)
+"""
+TUNER = {"name": "Random", "classArgs": {"optimize_mode": "maximize", "seed": 0}}
+NET = choice({"_name": "mlp", "rate": choice(1.0, 2.0)}, {"_name": "cnn"})
+
+
+def uniform(low, high):
+    return {"_type": "uniform", "_value": [low, high]}
+
+
+def only_experiment(lab):
+    [id_] = wait_for(lambda: (lab.home / "nni-experiments/.experiment").exists() and lab.listed())
+    return open_experiment(lab.home / "nni-experiments" / id_)
+
+
+@pytest.mark.slow
+def test_a_foreground_search_is_steered_from_the_address_that_it_prints(lab, page):
+    config = lab.config(GATED, {"x": uniform(0, 1), "net": NET}, tuner=TUNER, maxTrialNumber=1)
+    run = lab.spawn("trialyard", "run", config, "--port", free_port())
+    address = printed_address(run)
+    wait_for(lambda: any(trial.curve for trial in only_experiment(lab).trials))
+    assert lab.processes("trialyard.ui") == []
+
+    page.goto(f"{address}/trials/0")
+    expect(page.locator(".log")).to_contain_text("<b>first</b> line")
+    expect(page.locator("figcaption")).to_have_text(["score", "loss"])
+    lab.write("report-0", "")
+    expect(page.locator(".log")).to_contain_text(re.compile("first.*second line", re.DOTALL))
+    wait_for(lambda: drawn(page, "figure:has-text('loss')")[0]["y"] == [3, 2])
+    expect(page.locator("#files")).to_contain_text("trial.log")
+
+    press(page, "Queue an edited copy")
+    submit(page, "Queue it", x="7", net='{"_name": "mlp"}')
+    expect_refused(page, "x = 7 is outside the space, which has 0 to 1.\nnet.rate is missing.")
+    submit(page, "Queue it", x="1", net='{"_name": "mlp", "rate": 2}')
+    expect_said(page, "Queued trial 1, and raised the trial limit to 2")
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator("#count")).to_contain_text("1 running, 1 queued")
+
+    press(page, "Space")
+    submit(page, "Use this space", Search_space=json.dumps({"x": uniform(3, 2)}))
+    expect_refused(page, "low is above high")
+    submit(page, "Use this space", Search_space=json.dumps({"x": uniform(2, 3), "y": choice(1.0)}))
+    expect_said(page, "New trials come from the new space.")
+    press(page, "Limits")
+    submit(page, "Change them", Trial_limit="3", Time_limit="soon", Trials_at_once="3")
+    expect_refused(page, "The time limit 'soon' is no duration")
+    assert only_experiment(lab).config["trialConcurrency"] == 1
+    submit(page, "Change them", Time_limit="2h")
+    expect_said(page, "3 trials at once. The time limit is 2 h 0 min. The trial limit is 3.")
+    expect(column(page, "status")).to_have_text(["running"] * 3)
+    expect(page.locator("#time")).to_contain_text(re.compile("Time left.*about (1 h 5|2 h)"))
+
+    press(page, "Stop trial 0")
+    submit(page, "Stop the trial")
+    expect_said(page, "Stopped trial 0.")
+    lab.write("all", "")
+    run.communicate(timeout=120)
+    assert (run.returncode, lab.processes()) == (0, [])
+    expect(page.locator("#connection")).to_contain_text("ended with its search")
+    expect(column(page, "status")).to_have_text(["succeeded", "succeeded", "canceled"])
+    expect(column(page, "y")).to_contain_text(["1.0"])
+
+    _, queued, new = (experiment := only_experiment(lab)).trials
+    assert json.dumps(queued.parameters) == '{"x": 1.0, "net": {"_name": "mlp", "rate": 2.0}}'
+    assert (2 <= new.parameters["x"] <= 3, repr(new.parameters["y"])) == (True, "1.0")
+    assert experiment.config["maxExperimentDuration"] == "7200s"
+    assert (experiment.folder / "log/dashboard.log").read_text() == ""
+
+
+@pytest.mark.slow
+def test_a_search_is_stopped_resumed_and_deleted_and_what_was_confirmed_stays(lab, page):
+    lab.env["TRIALYARD_HOST"] = "127.0.0.1"  # so the dashboard needs a token, and so do managers
+    search = lab.create(GATED, {"x": choice(1, 2, 3, 4, 5)}, maxTrialNumber=2, experimentName="g")
+    server, address = start_ui(lab, "g", port=(port := free_port()))
+    page.goto(address)
+    expect(column(page, "status")).to_have_text(["running"])
+    assert "token" not in page.url
+    api = f"http://127.0.0.1:{port}/api/experiments/{search.id}"
+    assert "still running" in page.request.delete(api).json()["error"]
+
+    press(page, "Queue a trial")
+    submit(page, "Queue it", x="5")
+    expect_said(page, "Queued trial 1.")
+    press(page, "Stop")
+    submit(page, "Stop the search")
+    expect_said(page, "Stopped the search.")
+    expect(column(page, "status")).to_have_text(["interrupted"])
+    expect(page.locator("h1 .badge")).to_have_text("stopped")
+
+    press(page, "Resume")
+    submit(page, "Resume", More_trials="-1")
+    expect_refused(page, "More trials must be a whole number")
+    submit(page, "Resume", More_trials="2")
+    expect_said(page, "Resumed the search with 2 more trials.")
+    expect(page.locator("#count .value")).to_have_text("0 of 3")
+    server.send_signal(signal.SIGHUP)
+    assert f"nnictl stop {search.id}" in server.communicate(timeout=60)[1]
+    lab.write("all", "")
+    wait_for(lambda: not lab.processes())
+    assert [trial.final for trial in search.trials()] == [1, 5, 2]
+
+    _, address = start_ui(lab, "g", port=port)
+    expect(page.locator("#connection")).to_contain_text("A token is required")
+    page.goto(address)
+    expect(page.locator("h1 .badge")).to_have_text("done")
+    assert 'id="best-score">5<' in downloaded(page, "Download the report").read_text()
+    press(page, "Download the best model")
+    expect_said(page, "has no model: its script saved none")
+    press(page, "Delete")
+    submit(page, "Delete it")
+    expect(page.locator(".welcome")).to_be_visible()
+    assert (search.folder.exists(), lab.listed()) == (False, {})
+
+
+def test_a_killed_search_leaves_no_dashboard(lab):
+    run = lab.spawn("trialyard", "run", lab.config(GATED), "--port", free_port())
+    assert "<title>trialyard" in requests.get(printed_address(run)).text
+    assert lab.processes("trialyard.ui")
+    run.kill()
+    wait_for(lambda: not lab.processes())
+
+
+def test_the_best_model_is_the_one_that_tune_made_of_this_search_or_else_the_best_trials(lab, page):
+    def save(folder, weights, experiment=None):
+        origin = experiment and Origin(experiment=experiment, id="t0", number=0, score=1)
+        with new_bundle(folder, Manifest(kind="table", task="regression", trial=origin)) as draft:
+            (draft / "weights").write_text(weights)
+
+    def downloaded_weights():
+        with zipfile.ZipFile(downloaded(page, "Download the best model")) as bundle:
+            assert "model/manifest.json" in bundle.namelist()
+            return bundle.read("model/weights").decode()
+
+    stored = Stored(lab.folder / "search", trialCodeDirectory=str(lab.folder / "output"))
+    for score in (1, 3, 2):
+        save(stored.trial({}, score) / MODEL_FOLDER, f"scored {score}")
+    page.goto(start_ui(lab, stored.save())[1])
+
+    save(lab.folder / "output", "of another search", "other")
+    assert downloaded_weights() == "scored 3"
+    save(lab.folder / "output", "ensemble", "search")
+    assert downloaded_weights() == "ensemble"
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"n": "2.5"}, "n = 2.5 is outside the space, which has 1 to 4, whole numbers"),
+        ({"x": "NaN"}, "x = nan is outside"),
+        ({"x": "abc"}, "x = abc is outside"),
+        ({"other": "1"}, "other is not in the space"),
+        ({"net": '{"_name": "cnn", "rate": 1}'}, "net.rate is not in the space"),
+        ({"net": '{"_name": "rnn"}'}, "which has mlp, cnn"),
+        ({"net": '{"_name": "mlp", "rate": 3}'}, "net.rate = 3 is outside"),
+        ({"size": "[2, 1]"}, r"which has null, \[1, 2\]"),
+    ],
+)
+def test_a_queued_trial_must_lie_in_the_space(change, problem):
+    whole = {"_type": "randint", "_value": [1, 5]}
+    space = {"x": uniform(0, 1), "n": whole, "net": NET, "size": choice(None, [1, 2])}
+    texts = {field["name"]: field["text"] for field in fields_of(space, {})} | {"x": ".5"}
+    sound = {"x": 0.5, "n": 1, "net": {"_name": "mlp", "rate": 1.0}, "size": None}
+
+    assert parameters_from(texts, space) == sound
+    with pytest.raises(InputError, match=problem):
+        parameters_from(texts | change, space)
