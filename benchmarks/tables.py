@@ -1,176 +1,153 @@
-"""`trialyard tune` beside FLAML, default HistGradientBoosting and a linear model, on five tables.
+"""`trialyard tune` beside AutoGluon's medium and best presets, at the same wall time and cores.
 
-python -m benchmarks.tables FOLDER [--seconds 60] [--splits 5] [--only NAME] [--results FILE]
-
-FOLDER holds penguins_raw.csv, titanic.csv and winequality-red.csv. Each split is one fold of a
-5-fold cut: a tool gets the other four as a file, and is scored on this one. trialyard and its peers
-run side by side, each on one core of its own. Results are added to FILE as they come, and a second
+A quarter of each table's rows is held out. Results are added to a file as they come, and a second
 run continues from there.
 """
 
 import argparse
-import io
 import json
 import os
+import queue
 import statistics
+import subprocess
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.common import print_table, temporary_lab
+import numpy as np
+import pandas as pd
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import train_test_split
+
+from benchmarks.common import PEERS, print_table, temporary_lab
 from tests.harness import free_port
 
-FILES = {  # the file, its separator and its target
-    "penguins": ("penguins_raw.csv", ",", "Species"),
-    "titanic": ("titanic.csv", ",", "Survived"),
-    "wine quality": ("winequality-red.csv", ";", "quality"),
+TABLES = {  # the target, which is None for the last column of a file with no header; the metric
+    "abalone": (None, "rmse"),
+    "bank_marketing": ("y", "roc-auc"),
+    "beijing_pm25": ("pm2.5", "rmse"),
+    "cell_segmentation": ("Class", "roc-auc"),
+    "life_expectancy": ("Life expectancy", "rmse"),
+    "mammography": (None, "roc-auc"),
+    "penguins_raw": ("Species", "log-loss"),
+    "spambase": ("type", "roc-auc"),
+    "taxis": ("tip", "rmse"),
+    "titanic": ("Survived", "roc-auc"),
+    "vehicle": ("Class", "log-loss"),
+    "vowel": ("Class", "log-loss"),
+    "weight_lifting": ("classe", "log-loss"),
+    "winequality-red": ("quality", "log-loss"),
+    "winequality-white": (None, "rmse"),
 }
-TABLES = (*FILES, "diabetes", "breast cancer")
-REGRESSIONS = ("diabetes",)
-PEERS = ("boosting", "linear", "FLAML")
+PRESETS = ("medium", "best")
 
 
-def cut(folder, table, split):
+def cut(folder, table, seed):
     """Training rows, held-out rows, and the target's name."""
-    import pandas as pd
-    from sklearn import datasets, model_selection
-
-    if table in FILES:
-        file, separator, target = FILES[table]
-        frame = pd.read_csv(folder / file, sep=separator)
-    else:
-        load = getattr(datasets, f"load_{table.replace(' ', '_')}")
-        frame, target = load(as_frame=True).frame, "target"
-    kind = model_selection.KFold if table in REGRESSIONS else model_selection.StratifiedKFold
-    train, test = list(kind(5, shuffle=True, random_state=0).split(frame, frame[target]))[split]
-    return frame.iloc[train], frame.iloc[test], target
+    target, metric = TABLES[table]
+    [path] = folder.glob(f"{table}.csv*")
+    frame = pd.read_csv(path, sep=None, engine="python", header=0 if target else None)
+    frame.columns = [name.strip() if target else f"x{name}" for name in frame.columns]
+    target = target or frame.columns[-1]
+    frame = frame.dropna(subset=target)
+    strata = None if metric == "rmse" else frame[target]
+    return *train_test_split(frame, test_size=0.25, random_state=seed, stratify=strata), target
 
 
-def by_trialyard(train, test, target, is_regression, seconds):
-    """With no flag but the target: the task and the metric are its own choice."""
-    import pandas as pd
+def error(predictions, actual, metric):
+    if metric == "rmse":
+        return float(np.sqrt(np.mean((predictions["prediction"] - actual.to_numpy()) ** 2)))
+    names = "probability_" + actual.astype(str).to_numpy()
+    if metric == "roc-auc":
+        return 1 - roc_auc_score(names == names[0], predictions[names[0]])
+    given = predictions.reindex(columns=names[np.unique(names, return_index=True)[1]], fill_value=0)
+    chances = given.to_numpy()[np.arange(len(names)), given.columns.get_indexer(names)]
+    return float(-np.log(chances.clip(1e-15)).mean())
 
+
+def measure(flags, table, tool, cores):
+    train, test, target = cut(flags.folder, table, flags.seed)
+    metric, pinned = TABLES[table][1], ["taskset", "-c", ",".join(map(str, cores))]
     with temporary_lab() as lab:
+
+        def run(*command):
+            words = [*pinned, *map(str, command)]
+            done = subprocess.run(words, cwd=lab.folder, env=lab.env, capture_output=True)
+            log = flags.results.with_name(f"{table}-{tool}-{flags.seconds}.log")
+            with log.open("ab") as file:
+                file.write(done.stdout + done.stderr)
+            done.check_returncode()
+            return done.stdout
+
         train.to_csv(lab.folder / "train.csv", index=False)
-        test.to_csv(lab.folder / "test.csv", index=False)
-        flags = ["--target", target, "--budget", f"{seconds}s", "--port", free_port()]
-        start = time.monotonic()
-        lab.run("trialyard", "tune", "train.csv", *flags, "-o", "model")
-        took = time.monotonic() - start
-        output = lab.run("trialyard", "predict", "model", "test.csv").stdout
-    return pd.read_csv(io.StringIO(output))["prediction"], took
+        test.drop(columns=target).to_csv(lab.folder / "test.csv", index=False)
+        if tool == "trialyard":
+            program, started = lab.programs / "trialyard", time.monotonic()
+            options = ["--target", target, "--metric", metric, "--budget", f"{flags.seconds}s"]
+            run(program, "tune", "train.csv", *options, "--port", free_port(), "-o", "model")
+            took = time.monotonic() - started
+            run(program, "predict", "model", "test.csv", "-o", "predictions.csv")
+        else:
+            script = PEERS / "with_autogluon.py"
+            output = run(flags.autogluon, script, tool, target, metric, flags.seconds)
+            took = json.loads(output.splitlines()[-1])
+        found = error(pd.read_csv(lab.folder / "predictions.csv"), test[target], metric)
+    row = {"table": table, "tool": tool, **setting(flags), "error": found, "took": round(took, 1)}
+    with flags.results.open("a") as file:
+        print(json.dumps(row), file=file)
 
 
-def by_flaml(train, test, target, is_regression, seconds):
-    """Its clock starts after its imports and the reading, and stops before its last refit."""
-    from flaml import AutoML
-
-    def plain(frame):  # FLAML knows texts only as objects, and LightGBM refuses brackets in names
-        texts = dict.fromkeys(frame.select_dtypes("str"), object)
-        return frame.astype(texts).set_axis([f"x{n}" for n in range(frame.shape[1])], axis=1)
-
-    task, metric = ("regression", "rmse") if is_regression else ("classification", "accuracy")
-    search, start = AutoML(), time.monotonic()
-    inputs, targets = plain(train.drop(columns=target)), train[target].to_numpy()
-    settings = {"time_budget": seconds, "n_jobs": 1, "seed": 0, "verbose": 0}
-    search.fit(inputs, targets, task=task, metric=metric, **settings)
-    return search.predict(plain(test)), time.monotonic() - start
-
-
-def by_default(kinds):
-    """One of scikit-learn's models, behind the encoding that skrub recommends for it."""
-
-    def predict(train, test, target, is_regression, seconds):
-        from skrub import tabular_pipeline
-
-        start = time.monotonic()
-        model = tabular_pipeline(kinds[is_regression])
-        model.fit(train.drop(columns=target), train[target])
-        return model.predict(test), time.monotonic() - start
-
-    return predict
-
-
-def tool(name):
-    from sklearn import ensemble, linear_model
-
-    boosting = ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor
-    return {
-        "trialyard": by_trialyard,
-        "FLAML": by_flaml,
-        "boosting": by_default([kind(random_state=0) for kind in boosting]),
-        "linear": by_default(
-            [linear_model.LogisticRegression(max_iter=1000), linear_model.RidgeCV()]
-        ),
-    }[name]
-
-
-def work(core, names, flags):
-    os.sched_setaffinity(0, {core})  # before numpy loads, and for every process that starts here
-    import numpy as np
-
-    for split in range(flags.splits):
-        for table in flags.only or TABLES:
-            for name in names:
-                if (table, name, split) in stored(flags):
-                    continue
-                train, test, target = cut(flags.folder, table, split)
-                is_regression, actual = table in REGRESSIONS, test[target].to_numpy()
-                predicted, took = tool(name)(
-                    train, test.drop(columns=target), target, is_regression, flags.seconds
-                )
-                predicted = np.asarray(predicted)
-                if is_regression:
-                    score = np.sqrt(np.mean((predicted - actual) ** 2))
-                else:
-                    score = 100 * np.mean(predicted == actual)
-                row = {"table": table, "tool": name, "split": split, "budget": flags.seconds}
-                line = json.dumps({**row, "score": float(score), "seconds": round(took, 1)})
-                with flags.results.open("a") as file:
-                    file.write(line + "\n")
-                print(line, flush=True)
+def setting(flags):
+    return {"seconds": flags.seconds, "cores": flags.cores, "seed": flags.seed}
 
 
 def stored(flags):
     rows = map(json.loads, flags.results.read_text().splitlines())
-    return {(r["table"], r["tool"], r["split"]): r for r in rows if r["budget"] == flags.seconds}
+    return {(r["table"], r["tool"]): r for r in rows if setting(flags).items() <= r.items()}
 
 
-def summary(flags, table):
-    results, splits = stored(flags), range(flags.splits)
-    sign = -1 if table in REGRESSIONS else 1
-    scores = {
-        name: [results[table, name, split]["score"] for split in splits]
-        for name in ("trialyard", *PEERS)
-    }
-    means = {name: statistics.mean(some) for name, some in scores.items()}
-    best = max(PEERS, key=lambda name: sign * means[name])
-    gains = [sign * (a - b) for a, b in zip(scores["trialyard"], scores[best], strict=True)]
-    error = statistics.stdev(gains) / len(gains) ** 0.5 if len(gains) > 1 else float("nan")
-    longest = max(results[table, "trialyard", split]["seconds"] for split in splits)
-    return {
-        "Table": table,
-        "Score": "RMSE" if table in REGRESSIONS else "accuracy, %",
-        **{name: f"{mean:.2f}" for name, mean in means.items()},
-        "Gain on the best peer ± standard error": f"{statistics.mean(gains):+.2f} ± {error:.2f}",
-        "Longest tune": f"{longest:.0f} s",
-    }
+def show(flags):
+    results, rows, ratios = stored(flags), [], []
+    for table in flags.only:
+        if all((table, tool) in results for tool in ("trialyard", *PRESETS)):
+            runs = {tool: results[table, tool] for tool in ("trialyard", *PRESETS)}
+            ratios.append(runs["trialyard"]["error"] / min(runs[p]["error"] for p in PRESETS))
+            cells = {tool: f"{r['error']:.4g} ({r['took']:.0f} s)" for tool, r in runs.items()}
+            rows.append({"Table": table, **cells, "Ratio": f"{ratios[-1]:.2f}"})
+    if rows:
+        print_table(rows)
+        mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+        print(f"\nGeometric mean {mean:.3f}, median {median:.3f}, largest {max(ratios):.3f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", type=Path, help="holds the tables")
+    parser.add_argument("--autogluon", help="the Python of an environment that has it")
     parser.add_argument("--seconds", type=int, default=60)
-    parser.add_argument("--splits", type=int, default=5, choices=range(1, 6))
-    parser.add_argument("--only", action="append", choices=TABLES)
+    parser.add_argument("--cores", type=int, default=1, help="for each tool; the rest run others")
+    parser.add_argument("--seed", type=int, default=0, help="of the split")
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--tools", nargs="+", default=["trialyard", *PRESETS])
     parser.add_argument("--results", type=Path, default=Path("runs/tables.jsonl"))
     flags = parser.parse_args()
     flags.results.parent.mkdir(parents=True, exist_ok=True)
     flags.results.touch()
-    cores = sorted(os.sched_getaffinity(0))[:2]
-    with ProcessPoolExecutor(len(cores)) as pool:  # with one core, they take turns
-        list(pool.map(work, [cores[0], cores[-1]], [["trialyard"], PEERS], [flags] * 2))
-    print_table([summary(flags, table) for table in flags.only or TABLES])
+    cores, free = sorted(os.sched_getaffinity(0)), queue.Queue()
+    for first in range(0, len(cores) - flags.cores + 1, flags.cores):
+        free.put(cores[first : first + flags.cores])
+
+    def on_free_cores(job):
+        taken = free.get()
+        try:
+            measure(flags, *job, taken)
+        finally:
+            free.put(taken)
+
+    jobs = [(table, tool) for tool in flags.tools for table in flags.only]
+    with ThreadPoolExecutor(free.qsize()) as pool:
+        list(pool.map(on_free_cores, [job for job in jobs if job not in stored(flags)]))
+    show(flags)
 
 
 if __name__ == "__main__":
