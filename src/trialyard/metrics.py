@@ -4,7 +4,7 @@
 probabilities, or one number. Only NumPy is imported, so that no trial starts slower for it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,17 @@ import numpy as np
 from trialyard.core.objective import Direction
 from trialyard.errors import InputError, one_of
 
-FOR_CLASSES = (
-    *("accuracy", "balanced-accuracy", "f1", "mcc"),
-    *("roc-auc", "average-precision", "log-loss"),
-)
+OF_DECISIONS = ("accuracy", "balanced-accuracy", "f1", "mcc")
+FOR_CLASSES = (*OF_DECISIONS, "roc-auc", "average-precision", "log-loss")
 FOR_NUMBERS = ("rmse", "mae", "r2")
 
 _LOWER_IS_BETTER = ("log-loss", "mse", "rmse", "mae")
 _ALIASES = {"auc": "roc-auc", "pr-auc": "average-precision", "f1-macro": "f1", "macro-f1": "f1"}
-# These metrics reward finding rare classes, so probabilities are divided by a power of each share.
-_BALANCE = {"balanced-accuracy": 1.0, "f1": 0.5, "mcc": 0.5}
+_BOUNDS = {"mcc": (-1, 1), "r2": (-np.inf, 1)} | dict.fromkeys(_LOWER_IS_BETTER, (0, np.inf))
+_BLOCKS = 20  # of the jackknife
 
 Array = Any  # NumPy's or torch's. Tensors give a tensor on their device, so nothing waits for it.
+Weights = np.ndarray | None  # of the rows
 
 
 def direction_of(metric: str) -> Direction:
@@ -64,79 +63,124 @@ def r2(actual: np.ndarray, predicted: np.ndarray) -> float:
         return float(np.mean(1 - ((predicted - actual) ** 2).mean(0) / actual.var(0)))
 
 
-def log_loss(actual: np.ndarray, log_probabilities: np.ndarray) -> float:
-    return float(-log_probabilities[np.arange(len(actual)), actual].mean())
+def log_loss(actual: np.ndarray, log_probabilities: np.ndarray, weights: Weights = None) -> float:
+    return float(-np.average(log_probabilities[np.arange(len(actual)), actual], 0, weights))
+
+
+def confusion(actual: np.ndarray, chosen: np.ndarray, weights: Weights = None) -> np.ndarray:
+    """A row for each actual class, and a column for each chosen one."""
+    size = max(int(actual.max()), int(chosen.max()), 1) + 1
+    return np.bincount(actual.astype(int) * size + chosen, weights, size**2).reshape(size, size)
 
 
 def balanced_accuracy(actual: np.ndarray, chosen: np.ndarray) -> float:
-    return _mean(np.mean(chosen[actual == label] == label) for label in np.unique(actual))
+    return of_confusion("balanced-accuracy", confusion(actual, chosen), ())
 
 
 def f1(actual: np.ndarray, chosen: np.ndarray, classes: Iterable[int]) -> float:
-    """The mean over `classes`. One that is neither present nor chosen scores 0."""
-    pairs = ((actual == label, chosen == label) for label in classes)
-    return _mean(2 * (a & c).sum() / max(1, a.sum() + c.sum()) for a, c in pairs)
+    return of_confusion("f1", confusion(actual, chosen), classes)
 
 
-def score(metric: str, actual: np.ndarray, outputs: np.ndarray, positive: int) -> float:
-    """One of FOR_CLASSES or FOR_NUMBERS, or NaN if the model diverged.
-
-    Of two classes, `positive` is the one to find. More classes count equally.
-    """
-    if not np.isfinite(outputs).all():
-        return np.nan
-    if metric in FOR_NUMBERS:
-        return _of_numbers(metric, actual, outputs[:, 0])
-    chosen, present = outputs.argmax(1), np.unique(actual)
-    sought = [positive] if outputs.shape[1] == 2 else present
+def of_confusion(metric: str, counts: np.ndarray, classes: Iterable[int]) -> float:
+    """One of OF_DECISIONS. F1 is the mean over `classes`, and 0 for one that is nowhere."""
+    right, actual, chosen, total = counts.diagonal(), counts.sum(1), counts.sum(0), counts.sum()
     match metric:
         case "accuracy":
-            return float(accuracy(actual, chosen))
+            return float(right.sum() / total)
         case "balanced-accuracy":
-            return balanced_accuracy(actual, chosen)
+            return _mean(right[actual > 0] / actual[actual > 0])
         case "f1":
-            return f1(actual, chosen, sought)
-        case "log-loss":
-            return log_loss(
-                actual, np.log(outputs.clip(1e-15))
-            )  # a tree may give a class no chance
-    from sklearn import metrics as sk  # slow to import, and only tables ask for the rest
+            return _mean(2 * right[one] / (actual[one] + chosen[one] or 1) for one in classes)
+    actual, chosen = actual / total, chosen / total
+    spread = (1 - actual @ actual) * (1 - chosen @ chosen)
+    return float((right.sum() / total - actual @ chosen) / spread**0.5) if spread > 1e-12 else 0.0
 
-    if metric == "mcc":
-        return float(sk.matthews_corrcoef(actual, chosen)) if len(present) > 1 else 0.0
+
+def score(
+    metric: str,
+    actual: np.ndarray,
+    outputs: np.ndarray,
+    positive: int,
+    weights: Weights = None,
+    chosen: np.ndarray | None = None,
+) -> float:
+    """One of FOR_CLASSES or FOR_NUMBERS, or NaN if the model diverged.
+
+    Of two classes, `positive` is the one to find. More classes count equally. By default the
+    likeliest class is the `chosen` one.
+    """
+    weights = np.ones(len(actual)) if weights is None else weights
+    if not np.isfinite(outputs).all() or not weights.any():
+        return np.nan
+    if metric in FOR_NUMBERS:
+        return _of_numbers(metric, actual, outputs[:, 0], weights)
+    if metric == "log-loss":
+        return log_loss(actual, np.log(outputs.clip(1e-15)), weights)
+    present = np.flatnonzero(np.bincount(actual, weights))
+    sought = [positive] if outputs.shape[1] == 2 else present
+    if metric in OF_DECISIONS:
+        chosen = outputs.argmax(1) if chosen is None else chosen
+        return of_confusion(metric, confusion(actual, chosen, weights), sought)
     if len(present) < 2:
         return np.nan
-    measure = sk.roc_auc_score if metric == "roc-auc" else sk.average_precision_score
-    return _mean(measure(actual == label, outputs[:, label]) for label in sought)
+    return _mean(_of_ranking(metric, actual == one, outputs[:, one], weights) for one in sought)
 
 
-def _of_numbers(metric: str, actual: np.ndarray, predicted: np.ndarray) -> float:
-    if metric != "r2":
-        return float(
-            np.sqrt(mse(actual, predicted)) if metric == "rmse" else mae(actual, predicted)
-        )
-    if len(actual) < 2:
+def _of_ranking(
+    metric: str, is_sought: np.ndarray, scores: np.ndarray, weights: np.ndarray
+) -> float:
+    order = np.argsort(-scores)
+    last_of_ties = np.flatnonzero(np.diff(scores[order], append=-np.inf))
+    found = np.r_[0, np.cumsum((weights * is_sought)[order])[last_of_ties]]
+    wrong = np.r_[0, np.cumsum((weights * ~is_sought)[order])[last_of_ties]]
+    if metric == "roc-auc":
+        return float(np.diff(wrong) @ (found[1:] + found[:-1]) / (2 * found[-1] * wrong[-1]))
+    return float(np.diff(found) @ (found / (found + wrong).clip(1e-300))[1:] / found[-1])
+
+
+def _of_numbers(
+    metric: str, actual: np.ndarray, predicted: np.ndarray, weights: np.ndarray
+) -> float:
+    if metric == "mae":
+        return float(np.average(abs(predicted - actual), 0, weights))
+    squared = float(np.average((predicted - actual) ** 2, 0, weights))
+    if metric == "rmse":
+        return squared**0.5
+    if np.count_nonzero(weights) < 2:
         return np.nan
+    variance = np.average((actual - np.average(actual, 0, weights)) ** 2, 0, weights)
     # A constant target scores 1 if it is hit and 0 if not, as in scikit-learn.
-    return float(np.nan_to_num(r2(actual, predicted), nan=1, neginf=0))
+    return float(1 - squared / variance) if variance else float(not squared)
 
 
-def class_weights(metric: str, counts: np.ndarray) -> list[float]:
-    if metric not in _BALANCE:
-        return []
-    return ((counts.max() / counts) ** _BALANCE[metric]).tolist()
+def interval(
+    metric: str, score_with: Callable[[np.ndarray], float], clusters: np.ndarray
+) -> tuple[float, float] | None:
+    """At 95%, by the jackknife. `score_with` scores the rows that a mask keeps.
+
+    Rows that share a number in `clusters` are not independent, so they are left out together.
+    """
+    from scipy.special import stdtrit
+
+    distinct, places = np.unique(clusters, return_inverse=True)
+    if (count := min(len(distinct), _BLOCKS)) < 2:
+        return None
+    blocks = np.random.default_rng(0).permutation(len(distinct))[places] % count
+    whole = score_with(blocks >= 0)
+    rests = np.array([score_with(blocks != block) for block in range(count)])
+    if not np.isfinite(rests).all():
+        return None
+    margin = stdtrit(count - 1, 0.975) * np.sqrt((count - 1) * rests.var())
+    if metric not in (*FOR_NUMBERS, "log-loss"):
+        margin = max(margin, 3 / len(clusters))  # the rule of three, where no row was wrong
+    low, high = _BOUNDS.get(metric, (0, 1))
+    return float(max(low, whole - margin)), float(min(high, whole + margin))
 
 
-def weighted(outputs: np.ndarray, weights: list[float]) -> np.ndarray:
-    if not weights:
-        return outputs
-    outputs = outputs * weights
-    return outputs / outputs.sum(1, keepdims=True)
-
-
-def loss(actual: np.ndarray, outputs: np.ndarray) -> float:
+def loss(actual: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> float:
     """The squared error, of probabilities too: a smooth score that breaks ties."""
-    return float(((outputs - as_outputs(actual, outputs.shape[1])) ** 2).sum(1).mean())
+    errors = ((outputs - as_outputs(actual, outputs.shape[1])) ** 2).sum(1)
+    return float(np.average(errors, 0, weights))
 
 
 def as_outputs(actual: np.ndarray, width: int) -> np.ndarray:

@@ -19,6 +19,11 @@ from trialyard.retention import drop_beaten
 __all__ = ["Trial"]
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as CUDA and MPS, and the CPU, say it
+DEADLINE_VARIABLE = "TRIALYARD_TUNE_DEADLINE"  # tells the trials of `tune` when the search ends
+
+
+def seconds_to_deadline() -> float:
+    return float(os.environ.get(DEADLINE_VARIABLE, math.inf)) - time.time()
 
 
 class Trial:

@@ -21,7 +21,7 @@ from trialyard.sheets.spelling import Spelling
 from trialyard.tables import drift
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
-from trialyard.tables.prepared import PreparedTable
+from trialyard.tables.prepared import open_table
 from trialyard.tables.reasons import Explainer
 from trialyard.tables.selection import export_best
 
@@ -56,7 +56,7 @@ def trained(folder, frame, header=True, **options):
     spelling = Spelling(header_row=None if header else 0)
     prepare(folder / "train.csv", folder / "prepared", Options(spelling=spelling, **options))
     export_best(
-        PreparedTable(folder / "prepared"), 0, Experiment("empty", folder, {}, []), folder / "model"
+        open_table(folder / "prepared"), 0, Experiment("empty", folder, {}, []), folder / "model"
     )
     return folder / "model"
 

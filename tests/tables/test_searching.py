@@ -1,17 +1,19 @@
 """One real search of a table, and what its bundle predicts."""
 
-import importlib
 import io
 import json
 import re
 import shutil
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import sklearn
+import skops.io
+import yaml
 from sklearn.preprocessing import FunctionTransformer
 
 from harness import ROOT, Lab
@@ -20,15 +22,17 @@ from trialyard import load_model
 from trialyard.bundles.manifest import read_manifest, write_manifest
 from trialyard.errors import InputError
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.tables import candidates, storage, trial
+from trialyard.tables import candidates, trial
+from trialyard.tables.candidates import Standing
+from trialyard.tables.dataset import read_dataset
 from trialyard.tables.families import FAMILIES
+from trialyard.tables.learners.bag import load_bag
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
-from trialyard.tables.prepared import PreparedTable
+from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import export_best
 from trialyard.tables.space import search_space, starting_points
-from trialyard.tables.splits import Splitter
-from trialyard.tables.target import Target
+from trialyard.tables.version_1 import storage
 
 STORED = Path(__file__).parent / "stored"
 NEW = orders(120, seed=1)
@@ -43,18 +47,18 @@ def searched(tmp_path_factory):
     try:
         orders(200).to_csv(lab.folder / "orders.csv", index=False)
         plan = prepare(lab.folder / "orders.csv", lab.folder / "prepared", Options(test_share=0.2))
-        starts = starting_points(plan)[:4]
+        starts = starting_points(plan)[:8]
         arguments = {"optimize_mode": plan.direction.value, "initial_points": starts, "seed": 0}
         experiment = lab.create(
             space=search_space(plan),
-            trialCommand="trialyard-exec -m trialyard.tables.trial prepared",
+            trialCommand="trialyard-exec -m trialyard.tables.trial prepared --seconds 3",
             tuner={"className": "trialyard.search.Tuner", "classArgs": arguments},
-            maxTrialNumber=5,
+            maxTrialNumber=9,
         )
         trials = experiment.wait()
         experiment.stop()
-        table, found = PreparedTable(lab.folder / "prepared"), open_experiment(experiment.folder)
-        lines = export_best(table, 0, found, lab.folder / "model")
+        table, found = open_table(lab.folder / "prepared"), open_experiment(experiment.folder)
+        lines = export_best(table, 5, found, lab.folder / "model")
         yield lab, trials, lines
     finally:
         lab.close()
@@ -65,51 +69,57 @@ def model(searched):
     return load_model(searched[0].folder / "model")
 
 
-def test_every_family_is_shown_and_the_best_is_exported(searched, model):
+def test_every_family_is_shown_beside_the_ensemble(searched, model):
     _, trials, lines = searched
-    assert [(one.status, len(one.curve)) for one in trials] == [("SUCCEEDED", 4)] * 5
+    assert [one.status for one in trials] == ["SUCCEEDED"] * 9
     shown = {line.split()[0]: float(re.findall(r"\d\.\d{4}", line)[0]) for line in lines[1:]}
     for family in FAMILIES:
         scores = [t.final["default"] for t in trials if t.parameters["model"]["_name"] == family]
         assert shown[family] == pytest.approx(max(scores), abs=1e-4)
         assert shown[family] > shown["constant"]
-    [exported] = [line.split()[0] for line in lines if "<- exported" in line]
-    assert shown[exported] == max(shown.values())
     validation = model.manifest["scores"]["validation"]["accuracy"]
-    assert validation == pytest.approx(shown[exported], abs=1e-4)
+    low, high = model.manifest["intervals"]["validation"]["accuracy"]
+    assert (validation, low) == pytest.approx((shown["ensemble"], shown["its"]), abs=1e-4)
+    assert low < (model.predict(ROWS) == NEW["Rating"]).mean() < high
+    assert sum(one["weight"] for one in model.manifest["table"]["members"]) == pytest.approx(1)
 
 
 def test_the_test_score_is_that_of_the_bundle(searched, model):
-
-    frame = orders(200)
-    target = Target(frame["Rating"].map(model.classes.index).to_numpy(), model.classes)
-    test = Splitter(target, seed=0).split(5, 40).test
-    np.testing.assert_array_equal(
-        PreparedTable(searched[0].folder / "prepared").actual("test"), target.values[test]
-    )
-    given = model.predict_proba(frame.iloc[test])[np.arange(len(test)), target.values[test]]
-    assert -np.log(given).mean() == pytest.approx(model.manifest["scores"]["test"]["log-loss"])
+    dataset = read_dataset(searched[0].folder / "orders.csv", Options(test_share=0.2))
+    test = dataset.splits.test
+    chances = model.predict_proba(orders(200).iloc[test])
+    given = chances[np.arange(len(test)), dataset.target.values[test]]
+    stored = model.manifest["scores"]["test"]["log-loss"]
+    assert -np.log(given).mean() == pytest.approx(stored, rel=1e-4)
 
 
-@pytest.mark.parametrize(("spare", "families"), [(3600, [*FAMILIES]), (0, ["linear"])])
-def test_families_with_no_finished_trial_get_a_quick_fit(tmp_path, spare, families):
+def test_the_bundle_tells_which_columns_matter(searched):
+    insights = json.loads((searched[0].folder / "model/insights.json").read_text())
+    assert insights["effects"][0]["column"] == "Unit Price"
+
+
+@pytest.mark.parametrize(
+    ("spare", "families"), [(3600, ["linear", "boosted", "forest", "kernel"]), (0, ["linear"])]
+)
+def test_with_no_finished_trial_there_are_quick_fits(tmp_path, spare, families):
     nothing = Experiment("empty", tmp_path, {}, [])
-    lines = export_best(
-        PreparedTable(STORED / "prepared_table"), spare, nothing, tmp_path / "model"
-    )
+    lines = export_best(open_table(STORED / "prepared_table"), spare, nothing, tmp_path / "model")
     assert [line.split()[0] for line in lines if "a quick fit" in line] == families
     rows = [{"size": size, "colour": "red"} for size in (-2, 2)]
     assert list(load_model(tmp_path / "model").predict(rows)) == ["small", "large"]
 
 
-def test_of_tied_trials_the_first_and_the_surest_keep_their_models(tmp_path):
-    (tmp_path / "done/contender").mkdir(parents=True)
-    (tmp_path / "done/contender/linear.json").write_text("[-0.9, 0.2, 7]")  # as version 1 has it
-    trials = [((-0.9, 0.3), 5), ((-0.9, 0.1), 8), ((-0.9, 0.3), 8), ((-0.8, 0.1), 5)]
-    kept = [candidates.is_best(tmp_path / "new", "linear", *one) for one in trials]
-    assert kept == [True, True, False, False]
-    candidates.mark_finished(tmp_path / "done", "forest", (-0.9, 0.2), number=7)
-    assert (tmp_path / "done/contender/forest.json").read_text() == "[-0.9, 0.2, 7]"
+def test_the_best_by_score_and_the_best_few_by_loss_keep_their_models(tmp_path):
+    (tmp_path / "0/contender").mkdir(parents=True)
+    (tmp_path / "0/contender/linear.json").write_text("[-0.9, 0.9, 0]")  # as version 1 has it
+    (tmp_path / "0/contender/models.zip").touch()
+    for number in range(1, 9):
+        (tmp_path / f"{number}/contender").mkdir(parents=True)
+        (tmp_path / f"{number}/contender/models.zip").touch()
+        standing = Standing(-0.9, 0.5 - number / 100, number)
+        candidates.mark_finished(tmp_path / str(number), "linear", standing)
+    kept = sorted(path.parts[-3] for path in tmp_path.glob("*/contender/models.zip"))
+    assert kept == list("045678")
 
 
 def test_export_and_predict_give_labels_as_written(searched):
@@ -119,7 +129,7 @@ def test_export_and_predict_give_labels_as_written(searched):
     env = {**lab.env, "PYTHONPROFILEIMPORTTIME": "1"}
     output = lab.run("trialyard", "predict", "single", "new.csv", env=env)
     imported = {line.rpartition("|")[2].strip() for line in output.stderr.splitlines()}
-    assert {"sklearn.base", "torch.nn"} & imported == {"sklearn.base"}
+    assert {"pandas", "torch.nn", "nni", "skops"} & imported == {"pandas"}
     predicted = pd.read_csv(io.StringIO(output.stdout), keep_default_na=False)["prediction"]
     assert set(predicted) == set(LABELS)
     assert (predicted == NEW["Rating"]).mean() > 0.7
@@ -183,15 +193,58 @@ def test_version_1_still_predicts_the_same():
 
 
 def test_a_table_prepared_by_version_1_still_runs_its_trials():
-    table = PreparedTable(STORED / "prepared_table")
+    table = open_table(STORED / "prepared_table")
     result = trial.run(table, {"model": {"_name": "linear", "l2": 1.0}}, np.inf)
     assert (result["default"], result["val_loss"]) == pytest.approx((52 / 60, 0.221), abs=1e-3)
 
 
+@pytest.mark.parametrize("family", ["boosted", "forest", "network"])
+def test_the_other_families_of_version_1_run_on_its_table_too(family):
+    config = yaml.safe_load((ROOT / "tests/released/stored/bundles/table/config.yml").read_text())
+    points = config["tuner"]["classArgs"]["initial_points"]
+    point = next(one for one in points if one["model"]["_name"] == family)
+    assert trial.run(open_table(STORED / "prepared_table"), point, np.inf)["default"] > 0.7
+
+
+def test_an_unfinished_search_of_version_1_exports_its_trials(tmp_path):
+    """Its estimators are in the released bundle, and its trials had the same files."""
+    released = ROOT / "tests/released/stored/bundles/table"
+    table, folder = open_table(released / "prepared_table"), tmp_path / "contender"
+    folder.mkdir()
+    shutil.copyfile(released / "boosted.skops", folder / "estimators.skops")
+    bag = load_bag(folder / "estimators.skops", [], 3)
+    outputs = [bag.outputs(at, fold.validation.features) for at, fold in enumerate(table.folds())]
+    np.savez(folder / "outputs.npz", validation=np.concatenate(outputs))
+    trial = SimpleNamespace(succeeded=True, folder=tmp_path, parameters={"model": "boosted"})
+    vars(trial).update(id="a", number=0, score=0.5, metrics={"default": 0.5, "val_loss": 0.5})
+    export_best(table, 0, Experiment("old", tmp_path, {}, [trial]), tmp_path / "model")
+    model = load_model(tmp_path / "model")
+    assert list(model.manifest["files"]).count("boosted.skops") == 1
+    assert model.predict_proba(ROOT / "tests/released/stored/inputs/parcels.csv").shape == (5, 3)
+
+
+def test_version_2_still_predicts_the_same_and_runs_its_trials():
+    expected = json.loads((STORED / "version_2/expected.json").read_text())
+    model = load_model(STORED / "version_2/bundle")
+    assert {one["family"] for one in model.manifest["table"]["members"]} == set(FAMILIES)
+    np.testing.assert_allclose(model.predict_proba(ROWS[:5]), expected["chances"], atol=1e-4)
+    result = trial.run(open_table(STORED / "version_2/prepared_table"), {"model": "linear"}, np.inf)
+    assert result["val_loss"] == pytest.approx(expected["linear"], abs=1e-3)
+
+
 def test_a_table_prepared_by_a_newer_version_is_refused(tmp_path):
-    (tmp_path / "plan.json").write_text('{"version": 2}')
+    (tmp_path / "plan.json").write_text('{"version": 3}')
     with pytest.raises(InputError, match="a newer trialyard prepared"):
-        PreparedTable(tmp_path)
+        open_table(tmp_path)
+
+
+def packed(estimator):
+    """Boosted trees as version 1 stored them."""
+    if rounds := getattr(estimator, "_predictors", None):
+        nodes = [tree.nodes for trees in rounds for tree in trees]
+        sizes = np.reshape([len(some) for some in nodes], (len(rounds), -1))
+        estimator._predictors = [rounds[0][0], np.concatenate(nodes, dtype=nodes[0].dtype), sizes]
+    return estimator
 
 
 @pytest.fixture
@@ -205,7 +258,7 @@ def altered(tmp_path):
         manifest = read_manifest(folder)
         manifest.versions["scikit-learn"] = saved
         manifest.table.update(table)
-        storage.save(folder / file, change(storage.load(folder / file)))
+        skops.io.dump(list(map(packed, change(storage.load(folder / file)))), folder / file)
         write_manifest(folder, manifest)
         return load_model(folder)
 
@@ -214,7 +267,7 @@ def altered(tmp_path):
 
 def test_a_newer_version_is_refused(altered):
     with pytest.raises(InputError, match="newer trialyard"):
-        altered(version=2)
+        altered(version=3)
 
 
 def test_another_version_of_scikit_learn_is_named(altered, capsys):
@@ -229,17 +282,24 @@ def test_another_version_of_scikit_learn_is_named(altered, capsys):
         altered(saved="1.0.2", change=as_another_version_had_it)
 
 
-def test_no_saved_model_names_a_private_path_of_numpy_or_scipy(searched):
-    named = set()
-    for file in searched[0].folder.rglob("*.skops"):
+def test_a_new_bundle_does_not_depend_on_the_version_of_scikit_learn(searched, tmp_path, capsys):
+    folder = shutil.copytree(searched[0].folder / "model", tmp_path / "model")
+    manifest = read_manifest(folder)
+    names = set(manifest.files)
+    for file in folder.glob("*.zip"):
         with zipfile.ZipFile(file) as archive:
-            schema = archive.read("schema.json").decode()
-        named |= set(
-            re.findall(r'"__class__": "(\w+)",\s*"__module__": "((?:num|sci)py.*?)"', schema)
-        )
-    assert {"arcsinh", "Generator", "ndarray"} <= {name for name, _ in named}
-    assert {module for _, module in named} == {"numpy", "numpy.random"}
-    assert all(name in importlib.import_module(module).__all__ for name, module in named)
+            names |= set(archive.namelist())
+    assert {Path(name).suffix for name in names} <= {
+        ".json",
+        ".zip",
+        ".safetensors",
+        ".txt",
+        ".cbm",
+    }
+    manifest.versions["scikit-learn"] = "1.0.2"
+    write_manifest(folder, manifest)
+    assert len(load_model(folder).predict(ROWS)) == len(ROWS)
+    assert "scikit-learn" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

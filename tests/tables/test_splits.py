@@ -86,7 +86,7 @@ def test_a_class_too_rare_for_a_tenth_is_still_validated():
 
 @pytest.mark.parametrize("count", [1, 4])
 def test_groups_and_weights_are_not_features(read, monkeypatch, count):
-    monkeypatch.setattr(effort, "fold_count", lambda *_: count)
+    monkeypatch.setattr(effort, "fold_count", lambda *_: (count, count))
     frame = visits()
     dataset = read(frame, group="Patient", weight="cost", test_share=0.2)
     assert dataset.schema.target == "y"

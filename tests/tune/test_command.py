@@ -153,7 +153,7 @@ def test_a_killed_search_goes_on_replaces_a_model_and_searches_again_elsewhere(l
     lab.run("trialyard", "resume", id_, "--more", 1)
     assert "failed" not in open_experiment(place).tally()
     assert "Target 'Outcome': regression" in said
-    for name in ("constant guess", "linear", "boosted", "forest", "network"):
+    for name in ("constant guess", "linear", "boosted", "ensemble"):
         assert f"\n{name} " in out, err
     folder = (lab.folder / "model").rename(lab.folder / "moved")
     bundle = json.loads((folder / "manifest.json").read_text())["files"]

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 VERSION = 1  # what the parameters mean stays the same within a version
 LARGEST_SIDE = 512
-DEADLINE_VARIABLE = "TRIALYARD_TUNE_DEADLINE"  # tells the trials when the search ends
+
 
 Metric = Literal["accuracy", "balanced-accuracy", "f1", "log-loss"]
 Share = Annotated[float, Field(ge=0, le=1)]

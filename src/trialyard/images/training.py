@@ -1,7 +1,6 @@
 """Trains, scores and saves one network within its trial's time."""
 
 import math
-import os
 import time
 from collections.abc import Callable
 
@@ -12,7 +11,7 @@ from trialyard.core.objective import SCORE
 from trialyard.data import Data, load
 from trialyard.images.cycle import train
 from trialyard.images.muon import Muon
-from trialyard.images.recipe import DEADLINE_VARIABLE, Recipe
+from trialyard.images.recipe import Recipe
 from trialyard.images.speed import seconds_to_predict
 from trialyard.images.transfer import fit_head, unfreeze
 from trialyard.models import build
@@ -23,6 +22,7 @@ from trialyard.networks.packing import pack
 from trialyard.retention import trial_model_folder
 from trialyard.training.device import flushed_denormals, pick_device, prepare, say_device
 from trialyard.training.steps import AutogradStepper
+from trialyard.trial import seconds_to_deadline
 
 CURVE_SHARE = 0.02  # of a trial's time, for the points of its learning curve
 MOST_VALIDATIONS = 9  # before the last one
@@ -40,7 +40,7 @@ def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metric
         model.fetch_weights()
 
     started = time.time()
-    end = min(started + recipe.seconds, float(os.environ.get(DEADLINE_VARIABLE, math.inf)))
+    end = min(started + recipe.seconds, time.time() + seconds_to_deadline())
     example = next(data.validation.batches(scoring.batch_size(data.shape) // 2))[0]
     seconds_per_image = seconds_to_predict(model, example)
     until = end - 1.2 * seconds_per_image * (len(data.validation) + len(data.test or ()))

@@ -1,5 +1,5 @@
-"""Machine learning on a table that `sheets` has read. Nothing here imports torch.
+"""Machine learning on a table that `sheets` has read. Only training a network imports torch.
 
-`prepare` encodes the folds, `trial` fits one model on them, `selection` exports the best model or
-ensemble, and `model` predicts with it.
+`prepare` encodes the rows, `trial` cross-validates one model of `families`, `selection` exports an
+ensemble of the trials, and `model` predicts with it.
 """

@@ -84,7 +84,10 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
     splitter = Splitter(target, options.seed, groups, time_numbers(facts) if roles.time else None)
     tested = 0 if test else splitter.test_size(options.test_share)
     width = features.widest(columns, values, len(target.classes))
-    splits = splitter.split(effort.fold_count(len(facts) - tested, width, budget), tested)
+    count, used = effort.fold_count(len(facts) - tested, width, budget)
+    splits = splitter.split(used if roles.time else count, tested)
+    if splitter.can_score(fewer := replace(splits, folds=splits.folds[:used])) and count > used:
+        splits = fewer
     if not splitter.can_score(splits):
         raise InputError(summary.unscorable(splits, target, roles))
     warnings += leak_warnings(columns, values, target, roles.target, options.seed)

@@ -1,88 +1,69 @@
-"""A weighted mean of candidates: how to weight them, and their bundle."""
+"""Candidates with their blend and their decision: all that is fitted after the models are."""
 
-import contextlib
-import shutil
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
-import sklearn
-from scipy.optimize import nnls
 
-from trialyard import metrics
-from trialyard.bundles.diagnostics import write_diagnostics
-from trialyard.bundles.manifest import Label, Manifest, Origin
-from trialyard.bundles.writing import new_bundle
-from trialyard.tables.candidates import ESTIMATORS, Candidate
-from trialyard.tables.prepared import Outputs, PreparedTable
-from trialyard.tables.schema import ENCODERS, Member
+from trialyard.bundles.decision import Decision
+from trialyard.tables.blend import blended, fit_blend, weights_of
+from trialyard.tables.prepared import PreparedTable, Sample
+from trialyard.tables.schema import Blend, Plan
+from trialyard.tables.scoring import Scored
+from trialyard.tables.thresholds import tune_decision
 
-Ensemble = list[tuple[Candidate, float]]  # each with its weight
-
-AVERAGE = "average"  # a bundle's name for an ensemble of several
-LEAST_WEIGHT = 0.05  # a smaller share is not worth its time in every prediction
+PARTS = 4  # of the validation rows, when the ensemble itself is cross-validated
+MOST_CELLS = 100_000  # rows times classes, that a blend is fitted on
 
 
-def blend(ensemble: Ensemble) -> Outputs:
-    splits = ensemble[0][0].outputs
-    return {split: np.sum([w * one.outputs[split] for one, w in ensemble], 0) for split in splits}
+@dataclass
+class Ensemble:
+    members: list[int]  # places among the outputs that it was fitted on
+    blend: Blend
+    decision: Decision
+
+    def scored(self, plan: Plan, sample: Sample, outputs: np.ndarray) -> Scored:
+        result = blended(self.blend, outputs[self.members])
+        return Scored(plan, sample, result, self.decision(result) if plan.classes else None)
 
 
-def ensembles_of(table: PreparedTable, ranked: list[Candidate]) -> list[Ensemble]:
-    """Only a few, weighted by a smooth loss: the best of many would be the luckiest."""
-    outputs = np.stack([one.outputs["validation"] for one in ranked], axis=-1)
-    perfect = metrics.as_outputs(table.actual("validation"), outputs.shape[1])
-    errors = (outputs - perfect[..., None]).reshape(-1, len(ranked))
-    errors /= np.linalg.norm(errors, axis=0).min() or 1
-    # Rescaled to sum to one, this is the mix with the least squared error.
-    fitted, _ = nnls(np.vstack([errors, np.ones(len(ranked))]), np.r_[np.zeros(len(errors)), 1])
-    fitted /= fitted.sum()
-    places = np.arange(len(ranked))
-    ensembles = []
-    for weights in (fitted, (fitted + (places == 0)) / 2, (places < 2) / 2, (places < 3) / 3):
-        weights = np.where(weights < LEAST_WEIGHT, 0, weights)
-        pairs = zip(ranked, (weights / weights.sum()).tolist(), strict=True)
-        ensembles.append([(one, weight) for one, weight in pairs if weight])
-    return [ensemble for ensemble in ensembles if len(ensemble) > 1]
+def fit_ensemble(plan: Plan, sample: Sample, outputs: np.ndarray, favoured: list[int]) -> Ensemble:
+    """`outputs` has each model's for the sample's rows."""
+    if not np.isfinite(outputs).all() or (plan.version == 1 and len(outputs) == 1):
+        # A trial on a table of version 1 is scored like those that ran before it: uncalibrated.
+        return Ensemble([0], Blend(shares=[1]), Decision(plan.table.class_weights))
+    most = max(MOST_CELLS // max(outputs.shape[2], 4), 2000)
+    rows = np.random.default_rng(plan.seed).permutation(len(sample.actual))[:most]
+    actual, weights, _ = sample.part(rows)
+    blend = fit_blend(outputs[:, rows], actual, weights, favoured, plan.metric == "mae")
+    members = np.flatnonzero(weights_of(blend) + blend.shares).tolist()
+    blend.shares = [blend.shares[at] for at in members]
+    blend.extras = [blend.extras[at] for at in members] if blend.extras else []
+    decision = Decision()
+    if plan.classes:
+        result = blended(blend, outputs[members])
+        decision = tune_decision(plan.metric, result, sample.actual, sample.weights, plan.positive)
+    return Ensemble(members, blend, decision)
 
 
-def write_bundle(
-    folder: Path, table: PreparedTable, ensemble: Ensemble, origin: Origin | None = None
-) -> None:
-    plan, outputs, alone = table.plan, blend(ensemble), len(ensemble) == 1
-    members = [
-        Member(
-            file=f"{one.family}.skops",
-            family=one.family,
-            weight=weight,
-            trial=one.trial.number if one.trial else None,
-        )
-        for one, weight in ensemble
-    ]
-    parameters = {one.family: one.parameters for one, _ in ensemble}
-    manifest = Manifest(
-        kind="table",
-        task="classification" if plan.classes else "regression",
-        classes=_labels(plan.classes),
-        network={"name": members[0].family if alone else AVERAGE},
-        table=plan.table.model_copy(update={"members": members}).model_dump(),
-        dataset=plan.dataset,
-        parameters=parameters[members[0].family] if alone else parameters,
-        scores={split: dict(scores) for split, scores in table.scores(outputs).items()},
-        trial=origin,
-        versions={"scikit-learn": sklearn.__version__, "numpy": np.__version__},
-    )
-    predicted = metrics.weighted(outputs["validation"], plan.table.class_weights)
-    with new_bundle(folder, manifest) as draft:
-        shutil.copyfile(table.folder / ENCODERS, draft / ENCODERS)
-        for (one, _), member in zip(ensemble, members, strict=True):
-            shutil.copyfile(one.folder / ESTIMATORS, draft / member.file)
-        chosen = predicted.argmax(1) if plan.classes else predicted
-        write_diagnostics(draft, table.actual("validation"), chosen, len(plan.classes))
+def alone(table: PreparedTable, outputs: np.ndarray) -> tuple[Ensemble, Scored]:
+    """One model, calibrated, and its validation score."""
+    sample = table.sample("validation")
+    ensemble = fit_ensemble(table.plan, sample, outputs[None], [])
+    return ensemble, ensemble.scored(table.plan, sample, outputs[None])
 
 
-def _labels(classes: list[str]) -> list[Label]:
-    """Whole numbers, if that is how every label is written."""
-    with contextlib.suppress(ValueError):
-        if all(str(int(label)) == label and len(label) < 16 for label in classes):
-            return [int(label) for label in classes]
-    return list(classes)
+def cross_fitted(plan: Plan, sample: Sample, outputs: np.ndarray, favoured: list[int]) -> Scored:
+    """Each row by an ensemble that was chosen without it, so that choosing does not flatter."""
+    distinct, places = np.unique(sample.clusters, return_inverse=True)
+    if len(distinct) < 2:
+        places = np.arange(len(places))
+    # The parts take turns in the order of the target, or each one's bias would be its opposite.
+    means = np.bincount(places, sample.actual) / np.bincount(places)
+    parts = (np.lexsort((np.random.default_rng(0).random(len(means)), means)).argsort())[places]
+    result, chosen = np.zeros(outputs.shape[1:]), np.zeros(len(places), int)
+    for is_held in (parts % PARTS == part for part in np.unique(parts % PARTS)):
+        ensemble = fit_ensemble(plan, sample.part(~is_held), outputs[:, ~is_held], favoured)
+        scored = ensemble.scored(plan, sample.part(is_held), outputs[:, is_held])
+        result[is_held] = scored.outputs
+        chosen[is_held] = 0 if scored.chosen is None else scored.chosen
+    return Scored(plan, sample, result, chosen if plan.classes else None)

@@ -2,77 +2,98 @@
 
 import re
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import sklearn
 
 from trialyard.bundles.manifest import Manifest, damaged
 from trialyard.errors import InputError
-from trialyard.sheets.reading import from_frame
-from trialyard.tables import features, storage
-from trialyard.tables.families import outputs_of
-from trialyard.tables.schema import ENCODERS, VERSION, Schema
+from trialyard.tables import encoder
+from trialyard.tables.blend import blended
+from trialyard.tables.learners.bag import load_bag
+from trialyard.tables.schema import ENCODERS_1, VERSION, Blend, Schema
 from trialyard.text import say
+
+
+class Members:
+    """The models of some folds; with none named, those of all."""
+
+    def __init__(self, folder: Path, schema: Schema, classes: int, folds: list[int]) -> None:
+        self._encoders: dict[int, Any]
+        if (folder / encoder.FILE).exists() and schema.version > 1:
+            self._encoders = dict.fromkeys(folds, encoder.Encoder.load(folder, schema.columns))
+        else:
+            from trialyard.tables.version_1.features import load_encoders
+
+            self._encoders = dict(enumerate(load_encoders(folder, schema.columns)))
+        self._bags = [load_bag(folder / one.file, folds, classes) for one in schema.members]
+        self._blend = schema.blend or Blend(shares=[one.weight for one in schema.members])
+
+    def outputs(self, values: Sequence[Any]) -> np.ndarray:
+        """From the mean of each member's folds."""
+        outputs, last = [], None
+        for fold, one in self._encoders.items():
+            if one is not last:
+                features, last = one.encode(values), one
+            outputs.append([bag.outputs(fold, features) for bag in self._bags])
+        return blended(self._blend, np.mean(outputs, 0))
+
+    def outputs_by_fold(self, values: Sequence[Any], folds: np.ndarray) -> np.ndarray:
+        """Each row's from the models of its own fold."""
+        parts = []
+        for fold in np.unique(folds):
+            features = self._encoders[fold].encode([cells[folds == fold] for cells in values])
+            parts.append(np.array([bag.outputs(fold, features) for bag in self._bags]))
+        order = np.argsort(folds, kind="stable").argsort()
+        return blended(self._blend, np.concatenate(parts, 1)[:, order])
 
 
 class Predictor:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._folder, self._manifest, self.classes = folder, manifest, manifest.classes
         version = (manifest.table or {}).get("version")
         if isinstance(version, int) and version > VERSION:
             raise InputError(f"the bundle {folder} is from a newer trialyard; upgrade to use it")
+        saved_with = _other_scikit_learn(manifest)
         try:
-            self.schema = Schema.model_validate(manifest.table)
-            self._encoders = self._load(ENCODERS)
-            self._members = [(self._load(one.file), one.weight) for one in self.schema.members]
-            self._try_out()
-        except Exception as error:  # skops and scikit-learn have no error type for a bad file
-            raise self._unusable(error) from None
-        if (saved := self._saved_with()) != sklearn.__version__:
-            say(f"{folder} was saved with scikit-learn {saved}; predictions may differ here.")
+            self.schema = schema = Schema.model_validate(manifest.table)
+            encoding = ENCODERS_1 if ENCODERS_1 in manifest.files else encoder.FILE
+            for name in (encoding, *(member.file for member in schema.members)):
+                if name not in manifest.files:
+                    raise ValueError(f"the manifest does not list {name}")
+            self._members = Members(folder, schema, len(manifest.classes), schema.folds)
+            self._try_out(len(manifest.classes))
+        except Exception as error:  # the libraries have no error type for a bad file
+            raise _unusable(folder, error, saved_with) from None
+        if saved_with:
+            say(f"{folder} was saved with scikit-learn {saved_with}; predictions may differ here.")
 
     def outputs(self, values: Sequence[Any]) -> np.ndarray:
         """Probabilities, or a column of numbers. `values` are as `Table.values` gives them."""
-        return self._outputs(features.blocks(self.schema.columns, values))
+        return self._members.outputs(values)
 
-    def _outputs(self, parts: list[features.Block], check: bool = False) -> np.ndarray:
-        shares = []
-        for fold, encoders in enumerate(self._encoders):
-            inputs = features.encode(encoders, parts, slice(None))
-            for estimators, weight in self._members:
-                if check:
-                    storage.check_trees(estimators[fold], inputs.shape[1])
-                shares.append(weight * outputs_of(estimators[fold], inputs, len(self.classes)))
-        return np.sum(shares, 0) / len(self._encoders)
-
-    def _load(self, name: str) -> list[Any]:
-        if name not in self._manifest.files:
-            raise ValueError(f"the manifest does not list {name}")
-        return storage.load(self._folder / name)
-
-    def _try_out(self) -> None:
+    def _try_out(self, classes: int) -> None:
         """Predict a blank row, so that a bundle that cannot work says so as it loads."""
-        columns = self.schema.columns
-        blank = from_frame(pd.DataFrame({"blank": [""]}), "")
-        empty = {column.kind: column for column in columns}
-        values = {kind: blank.values(column, "blank") for kind, column in empty.items()}
-        parts = features.blocks(columns, [values[column.kind] for column in columns])
-        if self._outputs(parts, check=True).shape != (1, len(self.classes) or 1):
+        blanks = {"number": np.array([np.nan]), "date": np.array([np.nan])}
+        values = [blanks.get(one.kind, np.array([""], object)) for one in self.schema.columns]
+        if self.outputs(values).shape != (1, classes or 1):
             raise ValueError("it has no models")
 
-    def _saved_with(self) -> str:
-        saved = self._manifest.versions.get("scikit-learn", "")
-        return saved if re.fullmatch(r"[\w.+]{1,30}", saved) else sklearn.__version__
 
-    def _unusable(self, error: Exception) -> InputError:
-        saved = self._saved_with()
-        cause = repr(str(error).strip().partition("\n")[0][:200])
-        if saved == sklearn.__version__:
-            return damaged(self._folder, cause)
-        return InputError(
-            f"the bundle {self._folder} does not load with scikit-learn {sklearn.__version__} "
-            f"({cause}); to get the one that saved it: pip install scikit-learn=={saved}"
-        )
+def _other_scikit_learn(manifest: Manifest) -> str | None:
+    """The version that saved the bundle, if that is another one, and if it matters."""
+    saved = manifest.versions.get("scikit-learn", "")
+    if ENCODERS_1 not in manifest.files or not re.fullmatch(r"[\w.+]{1,30}", saved):
+        return None
+    return None if saved == metadata.version("scikit-learn") else saved
+
+
+def _unusable(folder: Path, error: Exception, saved_with: str | None) -> InputError:
+    cause = repr(str(error).strip().partition("\n")[0][:200])
+    if not saved_with:
+        return damaged(folder, cause)
+    return InputError(
+        f"the bundle {folder} does not load with scikit-learn {metadata.version('scikit-learn')} "
+        f"({cause}); to get the one that saved it: pip install scikit-learn=={saved_with}"
+    )

@@ -1,63 +1,77 @@
-"""The folder of a prepared table: each fold's encoded rows, which every trial maps into memory."""
+"""The folder of a prepared table: its encoded rows, which every trial maps into memory."""
 
+import json
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
-from trialyard import metrics
-from trialyard.core.objective import SCORE
 from trialyard.errors import InputError
-from trialyard.files import atomic_write
-from trialyard.tables.schema import LOSS, Plan, read_plan
+from trialyard.tables.families.base import Fold, Rows
+from trialyard.tables.features import Features
+from trialyard.tables.schema import Plan, read_plan
 
 Outputs = dict[str, np.ndarray]  # a model's, by split
 
+EXAMPLES = "examples.json"  # some validation rows as they were read, to see how columns act
 
-def save_rows(folder: Path, fold: int, split: str, inputs: np.ndarray, targets: np.ndarray) -> None:
-    for what, array in (("inputs", inputs), ("targets", targets)):
-        with atomic_write(folder / f"fold{fold}-{split}-{what}.npy") as file:
-            np.save(file, array)
+
+class Sample(NamedTuple):
+    """What the rows of a split are scored against."""
+
+    actual: np.ndarray
+    weights: np.ndarray
+    clusters: np.ndarray
+
+    def part(self, rows: np.ndarray | slice) -> "Sample":
+        return Sample(*(one[rows] for one in self))
 
 
 class PreparedTable:
-    def __init__(self, folder: Path, plan: Plan | None = None) -> None:
-        self.folder = folder
-        self.plan = plan or read_plan(folder)
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self.folder, self.plan = folder, plan
 
-    def inputs(self, fold: int, split: str) -> np.ndarray:
-        return self._load(f"fold{fold}-{split}-inputs.npy")
+    def rows(self, fold: int, split: str) -> Rows:
+        return self._all[self._array("test" if split == "test" else f"fold{fold}-{split}")]
 
-    def targets(self, fold: int, split: str) -> np.ndarray:
-        return self._load(f"fold{fold}-{split}-targets.npy")
+    def sample(self, split: str) -> Sample:
+        """The test rows, or each fold's validation rows in turn."""
+        names = [f"fold{fold}-validation" for fold in range(self.plan.folds)]
+        rows = np.concatenate([self._array(one) for one in ([split] if split == "test" else names)])
+        return Sample(*map(self._array, ("targets", "weights", "clusters"))).part(rows)
 
-    def actual(self, split: str) -> np.ndarray:
-        """The test rows' targets, or those of each fold's validation rows in turn."""
-        folds = 1 if split == "test" else self.plan.folds
-        return np.concatenate([self.targets(fold, split) for fold in range(folds)])
+    def folds(self) -> list[Fold]:
+        folds = range(self.plan.folds)
+        found = [Fold(self.rows(fold, "train"), self.rows(fold, "validation")) for fold in folds]
+        if self.plan.has_final:
+            found.append(Fold(self.rows(self.plan.folds, "train"), None))
+        return found
 
-    def score(self, outputs: np.ndarray, split: str = "validation", metric: str = "") -> float:
-        """`outputs` may cover only the first folds."""
-        plan = self.plan
-        outputs = metrics.weighted(outputs, plan.table.class_weights)
-        actual = self.actual(split)[: len(outputs)]
-        return float(metrics.score(metric or plan.metric, actual, outputs, plan.positive))
+    def examples(self) -> dict[str, Any] | None:
+        path = self.folder / EXAMPLES
+        return json.loads(path.read_bytes()) if path.exists() else None
 
-    def scores(self, outputs: Outputs) -> dict[str, dict[str, float]]:
-        """Every metric that fits the task, by split."""
-        names = metrics.FOR_CLASSES if self.plan.classes else metrics.FOR_NUMBERS
-        return {
-            split: {name: self.score(some, split, name) for name in names}
-            for split, some in outputs.items()
-        }
+    @cached_property
+    def _all(self) -> Rows:
+        numbers, ranks, codes = map(self._array, ("numbers", "ranks", "codes"))
+        parts = tuple(self._array(f"words-{part}") for part in ("data", "indices", "indptr"))
+        words = sparse.csr_matrix(parts, self._array("words-shape"))
+        features = Features(numbers, ranks, codes, self.plan.sizes, words)
+        return Rows(features, self._array("targets"), self._array("weights"))
 
-    def report(self, outputs: np.ndarray) -> dict[str, float]:
-        """What the plan's objective ranks these validation outputs by."""
-        return {SCORE: self.score(outputs), LOSS: metrics.loss(self.actual("validation"), outputs)}
-
-    def _load(self, name: str) -> np.ndarray:
+    def _array(self, name: str) -> np.ndarray:
+        path = self.folder / f"{name}.npy"
         try:
-            return np.asarray(np.load(self.folder / name, mmap_mode="r"))
+            return np.asarray(np.load(path, mmap_mode="r"))
         except (OSError, ValueError, EOFError):
-            raise InputError(
-                f"cannot read {self.folder / name}; run trialyard tune again"
-            ) from None
+            raise InputError(f"cannot read {path}; run trialyard tune again") from None
+
+
+def open_table(folder: Path) -> PreparedTable:
+    if (plan := read_plan(folder)).version == 1:
+        from trialyard.tables.version_1.prepared import PreparedTable1
+
+        return PreparedTable1(folder, plan)
+    return PreparedTable(folder, plan)

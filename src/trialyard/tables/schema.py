@@ -8,14 +8,14 @@ from trialyard.core.objective import Direction, Objective
 from trialyard.errors import InputError
 from trialyard.sheets.column import Column
 
-VERSION = 1  # of the plan, of the manifest's `table`, and of how features.py lays out its blocks
+VERSION = 2  # of the plan, of the manifest's `table`, and of the encoder's and models' files
 PLAN = "plan.json"
-ENCODERS = "encoders.skops"
+ENCODERS_1 = "encoders.skops"  # what a table of version 1 has in place of the encoder
 LOSS = "val_loss"  # in a trial's result
 
 
 class Member(BaseModel):
-    """One trial's estimators, one for each fold, and their share in the prediction."""
+    """One trial's models, one for each fold, and their share in the prediction."""
 
     file: str
     family: str
@@ -32,6 +32,15 @@ class ColumnProfile(BaseModel):
     categories: str = ""  # a checksum of each, so that none is spelled out
     rare: int = 0  # rows whose category has one or two rows, or is not among `categories`
     background: list[float | str] = []  # typical values, which reasons compare a row with
+
+
+class Blend(BaseModel):
+    """How the members' outputs become the ensemble's; blend.py has the formula."""
+
+    shares: list[float]  # of each member in their mean
+    scale: float = 1  # of that mean
+    extras: list[float] = []  # each member's own weight, beside the mean
+    bias: list[float] = []  # with none, the mean is all
 
 
 class Schema(BaseModel):
@@ -52,6 +61,8 @@ class Schema(BaseModel):
     members: list[Member] = []
     experiment: str | None = None  # the id of the search that the members came from
     profile: dict[str, ColumnProfile] = {}  # by column; older bundles have none
+    folds: list[int] = []  # whose models predict; in version 1, all
+    blend: Blend | None = None  # in version 1, the mean by the members' weights
 
 
 class Plan(BaseModel):
@@ -67,6 +78,9 @@ class Plan(BaseModel):
     rows: int
     folds: int
     has_test: bool
+    has_final: bool = False  # whether one more model, of all rows, predicts in the folds' place
+    sizes: list[int] = []  # of the categories
+    has_words: bool = False
     seed: int
     direction: Direction
     constant: dict[str, dict[str, float]] = {}  # a constant guess's scores, by split
@@ -76,6 +90,10 @@ class Plan(BaseModel):
     @property
     def metric(self) -> str:
         return self.table.metric
+
+    @property
+    def predicting_folds(self) -> list[int]:
+        return [self.folds] if self.has_final else list(range(self.folds))
 
     @property
     def objective(self) -> Objective:

@@ -1,4 +1,4 @@
-"""Model selection after a table's search: compare the families, and export the best."""
+"""After a table's search: select an ensemble of its trials, export it, and compare it."""
 
 import tempfile
 import time
@@ -7,97 +7,109 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from trialyard.bundles.manifest import Origin
+from trialyard.bundles.manifest import Manifest
 from trialyard.errors import TrialyardError
 from trialyard.results.experiment import Experiment
 from trialyard.tables import candidates
+from trialyard.tables.bundling import Choice, write_bundle
 from trialyard.tables.candidates import Candidate
-from trialyard.tables.ensemble import AVERAGE, Ensemble, blend, ensembles_of, write_bundle
-from trialyard.tables.families import FAMILIES, family_of
+from trialyard.tables.ensemble import alone, cross_fitted, fit_ensemble
+from trialyard.tables.families import FAMILIES, family_name, family_of
 from trialyard.tables.fitting import cross_validate
 from trialyard.tables.prepared import PreparedTable
+from trialyard.tables.schema import Plan
 from trialyard.tables.space import starting_points
+from trialyard.text import counted
+
+QUICK = ("linear", "words", "boosted", "kernel", "forest")  # these need no further library
+NO_BETTER = "No model beats a constant guess."
 
 
 def export_best(
     table: PreparedTable, spare: float, experiment: Experiment, folder: Path
 ) -> list[str]:
-    """Write the best bundle to `folder`, and return the lines that compare it with its rivals.
+    """Write the bundle to `folder`, and return the lines that compare it with its members.
 
-    Families that have no finished trial share `spare` seconds for a quick fit.
+    `spare` seconds go to measuring how the columns act, or if few trials have finished, to fits.
     """
-
-    def losses(ensemble: Ensemble) -> tuple[float, ...]:
-        return table.plan.objective.losses(table.report(blend(ensemble)["validation"]))
-
+    plan, sample, end = table.plan, table.sample("validation"), time.monotonic() + spare
     found = candidates.saved_by(experiment.trials)
-    with tempfile.TemporaryDirectory() as temporary:
-        _add_quick_fits(found, table, Path(temporary), spare)
+    with tempfile.TemporaryDirectory() as temporary, threadpool_limits(1):
+        if len(found) < 2:
+            _add_quick_fits(found, table, Path(temporary), time.monotonic() + spare * 0.7)
         if not found:
             raise TrialyardError("no model gives finite predictions for this table")
-        models: dict[str, Ensemble] = {}  # each family's best, the best first
-        for single in sorted(([(one, 1.0)] for one in found), key=losses):
-            models.setdefault(single[0][0].family, single)
-        winner = next(iter(models))
-        if ensembles := ensembles_of(table, [single[0][0] for single in models.values()]):
-            models[AVERAGE] = min(ensembles, key=losses)
-            # An ensemble wins a tie of the score, since it depends less on the luck of the folds.
-            winner = min(AVERAGE, winner, key=lambda name: losses(models[name])[0])
-        origin = None
-        if winner != AVERAGE and (trial := models[winner][0][0].trial):
-            origin = Origin(
-                experiment=experiment.id, id=trial.id, number=trial.number, score=trial.score
-            )
-        write_bundle(folder, table, models[winner], origin)
-    return _comparison(table, models, winner)
+        best = _best_of_families(table, found)
+        outputs, favoured = np.stack([one.outputs["validation"] for one in found]), [*best.values()]
+        ensemble = fit_ensemble(plan, sample, outputs, favoured)
+        choice = Choice(found, ensemble, cross_fitted(plan, sample, outputs, favoured))
+        guess, score = plan.constant["validation"][plan.metric], choice.validation.score()
+        warnings = (NO_BETTER,) * (plan.objective.losses(score) >= plan.objective.losses(guess))
+        seconds = max(end - time.monotonic(), spare / 4)
+        manifest = write_bundle(folder, table, choice, experiment, warnings, seconds)
+    lines = _comparison(table, [found[at] for at in favoured], choice, manifest)
+    return lines + _decision(plan, choice) + [f"Warning: {one}" for one in warnings]
 
 
-def _add_quick_fits(
-    found: list[Candidate], table: PreparedTable, folder: Path, seconds: float
-) -> None:
-    """Train each missing family here. A fit that outlasts `seconds` ends, if there is a model."""
-    missing = [name for name in FAMILIES if name not in {one.family for one in found}]
-    end = time.monotonic() + seconds
-    for place, name in enumerate(missing):
-        point = next(one for one in starting_points(table.plan) if one["model"]["_name"] == name)
-        share = (end - time.monotonic()) / (len(missing) - place)
-        folds = cross_validate(family_of(point["model"]), table, share)
-        with threadpool_limits(1):
-            for _ in range(table.plan.folds):
-                if found and time.monotonic() > end:
-                    return
-                fitted = next(folds)
+def _add_quick_fits(found: list[Candidate], table: PreparedTable, folder: Path, end: float) -> None:
+    """Train families here until `end`, but at least until there is a model."""
+    for point in starting_points(table.plan):
+        name, left = family_name(point["model"]), end - time.monotonic()
+        if found and left <= 0:
+            return
+        if name in QUICK and name not in {one.family for one in found}:
+            fitted = cross_validate(family_of(point["model"]), table, 0.6 * left)
             if np.isfinite(fitted.outputs).all():
                 found.append(candidates.save(folder / name, table, point, fitted))
 
 
-def _comparison(table: PreparedTable, models: dict[str, Ensemble], winner: str) -> list[str]:
-    plan = table.plan
-    guess = {split: scores[plan.metric] for split, scores in plan.constant.items()}
-    rows = [[f"Model, by {plan.metric}", *guess, ""]]
-    rows.append(["constant guess", *map(_shown, guess.values()), ""])
-    for name in [*FAMILIES, AVERAGE]:
-        if ensemble := models.get(name):
-            scores = [_shown(table.score(some, split)) for split, some in blend(ensemble).items()]
-            mix = ", ".join(f"{weight:.0%} {one.family}" for one, weight in ensemble)
-            trial = ensemble[0][0].trial
-            alone = f"trial {trial.number}" if trial else "a quick fit, as no trial finished"
-            source = mix if name == AVERAGE else alone
-            rows.append([name, *scores, source + "  <- exported" * (name == winner)])
-        elif name != AVERAGE:
-            rows.append([name, *("-" for _ in guess), "needs a larger budget"])
-    width = len(rows[0][0])
-    lines = [
-        f"{name:<{width}}{''.join(f'{score:>12}' for score in scores)}  {note}".rstrip()
+def _best_of_families(table: PreparedTable, found: list[Candidate]) -> dict[str, int]:
+    def losses(at: int) -> tuple[float, ...]:
+        trial = found[at].trial
+        report = trial.metrics if trial else _alone(table, found[at]).validation.report()
+        return table.plan.objective.losses(report)
+
+    worst_first = sorted(range(len(found)), key=losses)[::-1]
+    best = {found[at].family: at for at in worst_first}
+    return {family: best[family] for family in FAMILIES if family in best}
+
+
+def _alone(table: PreparedTable, candidate: Candidate) -> Choice:
+    return Choice([candidate], *alone(table, candidate.outputs["validation"]))
+
+
+def _comparison(
+    table: PreparedTable, best: list[Candidate], choice: Choice, manifest: Manifest
+) -> list[str]:
+    metric, splits = table.plan.metric, list(table.plan.constant)
+    rows = [[f"Model, by {metric}", *splits, ""]]
+    rows.append(["constant guess", *(_shown(table.plan.constant[s][metric]) for s in splits), ""])
+    for one in best:
+        scores = (_shown(some.score()) for some in _alone(table, one).scored(table).values())
+        source = f"trial {one.trial.number}" if one.trial else "a quick fit, as no trial finished"
+        rows.append([one.family, *scores, source])
+    families = dict.fromkeys(one.family for one in choice.members)
+    mix = f"{counted(len(choice.members), 'model')}: {', '.join(families)}  <- exported"
+    rows.append(["ensemble", *(_shown(manifest.scores[s][metric]) for s in splits), mix])
+    ranges = (" to ".join(map(_shown, manifest.intervals[s].get(metric, ()))) for s in splits)
+    rows.append(["  its 95% interval", *(one or "-" for one in ranges), ""])
+    first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "   ".join([name.ljust(first), *map(str.rjust, scores, widths), note]).rstrip()
         for name, *scores, note in rows
     ]
-    best = table.score(blend(models[winner])["validation"])
-    if plan.objective.losses(best) >= plan.objective.losses(guess["validation"]):
-        lines.append("Warning: no model beats the constant guess.")
-    return lines
 
 
-def _shown(score: float) -> str:
-    if np.isnan(score):
+def _decision(plan: Plan, choice: Choice) -> list[str]:
+    if (threshold := choice.ensemble.decision.threshold) in (None, 0.5):
+        return []
+    return [
+        f"For {plan.metric}, it predicts {plan.classes[plan.positive]!r} from a probability of "
+        f"{threshold} on; predict --threshold sets another."
+    ]
+
+
+def _shown(score: float | None) -> str:
+    if score is None or np.isnan(score):
         return "-"
-    return f"{score:.4f}" if 0.01 <= abs(score) < 1000 else f"{score:.6g}"
+    return f"{score:.4f}" if 0.01 <= abs(score) < 1000 or not score else f"{score:.5g}"

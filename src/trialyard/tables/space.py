@@ -1,65 +1,101 @@
-"""A table's search space, and the points that are tried first."""
+"""A table's search space, and the portfolio of points that are tried first."""
 
 from typing import Any
 
+from trialyard.tables.families import FAMILIES
 from trialyard.tables.schema import Plan
+
+LARGE = 12_000  # rows, from which trees grow deeper, and a kernel has time for only some rows
 
 
 def search_space(plan: Plan) -> dict[str, Any]:
-    large = plan.folds == 1
-    families = [
-        {"_name": "linear", "l2": _log(0.001, 1000)},
-        {
-            "_name": "boosted",
-            "trees": _whole(30, 1000 if large else 300),
-            "learning_rate": _log(0.02, 0.3),
-            "leaves": _whole(3, 255 if large else 48),
-            "min_leaf": _whole(2, 200 if large else 60),
-            "feature_share": _share(0.15),
-            "l2": _log(0.001, 30),
-        },
-        {
-            "_name": "forest",
-            "splits": {"_type": "choice", "_value": ["random", "best"]},
-            "min_leaf": _whole(1, 20),
-            "feature_share": _share(0.1),
-        },
-        {
-            "_name": "network",
-            "width": _whole(16, 256),
-            "layers": _whole(1, 3),
-            "epochs": _whole(8, 100),
-            "learning_rate": _log(0.0005, 0.02),
-            "l2": _log(0.000001, 0.1),
-        },
-    ]
+    families = [{"_name": name, **ranges} for name, ranges in _ranges(plan).items()]
     return {"model": {"_type": "choice", "_value": families}}
 
 
 def starting_points(plan: Plan) -> list[dict[str, Any]]:
-    """One of each family, so that all get a score, and then a second guess at each."""
-    large = plan.folds == 1
-    decay = min(max(round(3 / plan.rows, 6), 0.000001), 0.1)  # more rows need less
-
-    def boosted(trees: int, rate: float, leaves: int, least: int, share: float, l2: float) -> dict:
-        sizes = {"trees": trees, "learning_rate": rate, "leaves": leaves, "min_leaf": least}
-        return {"_name": "boosted", **sizes, "feature_share": share, "l2": l2}
-
-    def network(width: int, layers: int, epochs: int, l2: float) -> dict:
-        sizes = {"width": width, "layers": layers, "epochs": epochs}
-        return {"_name": "network", **sizes, "learning_rate": 0.003, "l2": l2}
-
-    models = [
-        {"_name": "linear", "l2": 1.0},
-        boosted(100, 0.1, 31, 20, 1.0, 0.001),  # scikit-learn's defaults
-        network(64, 2, 30, decay),
-        {"_name": "forest", "splits": "random", "min_leaf": 1, "feature_share": 0.4},
-        boosted(400, 0.06, 48, 40, 0.5, 1.0) if large else boosted(120, 0.05, 6, 10, 0.4, 1.0),
-        {"_name": "forest", "splits": "best", "min_leaf": 2, "feature_share": 0.3},
-        {"_name": "linear", "l2": 20.0},
-        network(128, 1, 40, min(3 * decay, 0.1)),
+    """One of each family, and then those that add most to an ensemble of the ones before."""
+    is_large = plan.rows > LARGE
+    deep = {"leaves": 127, "min_leaf": 5, "feature_share": 0.9, "learning_rate": 0.1}
+    calm = {"scaling": "ranks", "dropout": 0.25, "l2": 0.3, "epochs": 50}
+    smooth = {"scaling": "ranks", "frequency": 0.0, "layers": 2, "dropout": 0.2, "epochs": 50}
+    portfolio: list[tuple[str, dict[str, Any]]] = [
+        ("linear", {"scaling": "squashed" if plan.classes else "plain"}),
+        ("words", {}),
+        ("boosted", deep if is_large else {}),
+        ("kernel", {"scaling": "ranks", "rounds": 1}),
+        ("network", {"epochs": 70}),
+        ("forest", {"feature_share": 1.0 if is_large else 0.5}),
+        ("boosted", {"leaves": 63} if is_large else {"random_splits": True, "min_leaf": 4}),
+        ("catboost", {"depth": 8} if is_large else {}),
+        ("words", {"l2": 0.3, "others": 0.2}),
+        ("kernel", {}),
+        ("network", calm),
+        ("boosted", {"linear_leaves": True, "leaves": 6, "min_leaf": 30}),
+        ("kernel", {"power": 2.0, "rotates": True, "rounds": 1}),
+        ("network", smooth),
+        ("boosted", {"leaves": 6, "feature_share": 0.3}),
+        ("kernel", {"power": 1.5, "rounds": 0}),
+        ("forest", {"splits": "best", "feature_share": 0.3}),
+        ("linear", {"scaling": "ranks", "l2": 0.1}),
+        ("words", {"l2": 3.0, "others": 1.5}),
+        ("boosted", {"leaves": 90, "min_leaf": 3, "learning_rate": 0.025, "feature_share": 0.3}),
+        ("network", {"width": 256, "epochs": 200, "frequency": 3.0, "l2": 0.2}),
+        ("catboost", {"depth": 4, "learning_rate": 0.05}),
+        ("boosted", {"random_splits": True, "leaves": 100, "min_leaf": 2, "feature_share": 1.0}),
+        ("network", calm | {"width": 256, "layers": 2, "learning_rate": 0.002, "epochs": 150}),
+        ("catboost", {"depth": 8, "learning_rate": 0.035}),
     ]
-    return [{"model": model} for model in models]
+    ranges = _ranges(plan)
+    return [
+        {"model": {"_name": name, **FAMILIES[name](**given).model_dump(include=set(ranges[name]))}}
+        for name, given in portfolio
+        if name in ranges
+    ]
+
+
+def _ranges(plan: Plan) -> dict[str, dict[str, Any]]:
+    scaling, flag = _choice("squashed", "ranks"), _choice(False, True)
+    words = {"words": {"l2": _log(0.03, 30), "others": _log(0.05, 3)}} if plan.has_words else {}
+    return {
+        "linear": {"l2": _log(0.001, 1000), "scaling": _choice("plain", "squashed", "ranks")},
+        **words,
+        "boosted": {
+            "learning_rate": _log(0.015, 0.15),
+            "leaves": _whole(3, 255),
+            "min_leaf": _whole(1, 100),
+            "feature_share": _range(0.15, 1),
+            "l2": _log(0.01, 30),
+            "random_splits": flag,
+            "linear_leaves": flag,
+        },
+        "catboost": {"learning_rate": _log(0.02, 0.15), "depth": _whole(3, 9), "l2": _log(0.5, 20)},
+        "forest": {
+            "splits": _choice("random", "best"),
+            "min_leaf": _whole(1, 10),
+            "feature_share": _range(0.1, 1),
+        },
+        "kernel": {
+            "power": _choice(1.0, 1.5, 2.0),
+            "rounds": _choice(0, 1, 2, 3),
+            "rotates": flag,
+            "scaling": scaling,
+        },
+        "network": {
+            "width": _whole(48, 384),
+            "layers": _whole(1, 4),
+            "epochs": _whole(20, 300),
+            "learning_rate": _log(0.001, 0.02),
+            "l2": _log(0.005, 2),
+            "dropout": _range(0, 0.4),
+            "frequency": _range(0, 5),
+            "scaling": scaling,
+        },
+    }
+
+
+def _choice(*options: Any) -> dict[str, Any]:
+    return {"_type": "choice", "_value": list(options)}
 
 
 def _log(low: float, high: float) -> dict[str, Any]:
@@ -70,5 +106,5 @@ def _whole(low: int, high: int) -> dict[str, Any]:
     return {"_type": "qloguniform", "_value": [low, high, 1]}
 
 
-def _share(low: float) -> dict[str, Any]:
-    return {"_type": "uniform", "_value": [low, 1.0]}
+def _range(low: float, high: float) -> dict[str, Any]:
+    return {"_type": "uniform", "_value": [low, high]}

@@ -59,6 +59,11 @@ def measurement(splits: Splits, roles: Roles, test_file: str | None) -> str:
     elif folds == 1:
         train = len(splits.folds[0][0])
         how = f"Models train on up to {train:,} rows, and validate on {validated:,} others."
+    elif validated < 0.6 * sum(map(len, splits.folds[0])):
+        how = (
+            f"Validation is on {validated:,} rows in {folds} parts: each is scored by a model of "
+            "all other rows, and predictions average these models."
+        )
     else:
         how = (
             f"Validation is {folds}-fold cross-validation on {validated:,} rows: each is scored by "

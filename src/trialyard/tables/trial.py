@@ -1,4 +1,4 @@
-"""One trial of a table's search: a model of one family, trained and scored on each fold.
+"""One trial of a table's search: a model of one family, cross-validated.
 
 python -m trialyard.tables.trial FOLDER --model '{"_name": "boosted", "trees": 200}'
 """
@@ -7,8 +7,6 @@ import argparse
 import json
 import math
 import os
-import signal
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,37 +15,42 @@ from threadpoolctl import threadpool_limits
 
 from trialyard.core.objective import is_diverged
 from trialyard.errors import InputError
-from trialyard.retention import trial_model_folder
-from trialyard.tables.candidates import FOLDER, is_best, mark_finished, save
-from trialyard.tables.ensemble import write_bundle
-from trialyard.tables.families import family_of
+from trialyard.retention import KEPT, trial_model_folder
+from trialyard.tables.bundling import Choice, write_bundle
+from trialyard.tables.candidates import FOLDER, Standing, mark_finished, rivals, save
+from trialyard.tables.ensemble import alone
+from trialyard.tables.families import family_name, family_of
 from trialyard.tables.fitting import cross_validate
-from trialyard.tables.prepared import PreparedTable
-from trialyard.trial import Trial
+from trialyard.tables.prepared import PreparedTable, open_table
+from trialyard.trial import Trial, seconds_to_deadline
+
+SAVING_SHARE, SAVING_SECONDS = 0.08, 0.4  # the last trials leave this much before the deadline
+LEAST_SECONDS = 0.5  # less would give many trials of no use
 
 
 def run(table: PreparedTable, parameters: dict[str, Any], seconds: float) -> dict[str, float]:
-    """Train, report to NNI, and save the model if it is its family's best."""
+    """Train, report to NNI, and save the model if it is among its family's best."""
     if unknown := sorted(set(parameters) - {"model"}):
         raise InputError(f"parameter {unknown[0]!r} is not known; put it inside a model's options")
-    family = family_of(parameters["model"])
-    for fitted in cross_validate(family, table, seconds):
-        is_last = len(fitted.estimators) == table.plan.folds  # after which stopping saves nothing
-        if not (is_last or math.isnan(so_far := table.score(fitted.outputs))):
-            nni.report_intermediate_result(so_far)
+    family, name = family_of(parameters["model"]), family_name(parameters["model"])
+    number = int(os.environ.get("NNI_TRIAL_SEQ_ID", 0))
+    left = (1 - SAVING_SHARE) * seconds_to_deadline() - SAVING_SECONDS
+    fitted = cross_validate(family, table, min(seconds, max(left, LEAST_SECONDS)))
+    ensemble, scored = alone(table, fitted.outputs)
 
-    result = {**table.report(fitted.outputs), "rows": fitted.job.rows, "steps": fitted.job.steps}
-    losses, number = table.plan.objective.losses(result), int(os.environ.get("NNI_TRIAL_SEQ_ID", 0))
+    result = {**scored.report(), "rows": fitted.rows, "steps": fitted.steps}
+    by_score, by_loss = table.plan.objective.losses(result)
+    standing = Standing(by_score, by_loss, number)
     trial = Path(folder) if (folder := os.environ.get("NNI_OUTPUT_DIR")) else None
-    if not trial or is_diverged(result) or not is_best(trial, family.name, losses, number):
+    if not trial or is_diverged(result) or not standing.is_kept([*rivals(trial, name).values()]):
         nni.report_final_result(result)
         return result
 
     candidate = save(trial / FOLDER, table, parameters, fitted)
-    if bundle := trial_model_folder():
-        write_bundle(bundle, table, [(candidate, 1.0)])
+    if standing.place(rivals(trial).values()) < KEPT and (bundle := trial_model_folder()):
+        write_bundle(bundle, table, Choice([candidate], ensemble, scored))
     nni.report_final_result(result)
-    mark_finished(trial, family.name, losses, number)
+    mark_finished(trial, name, standing)
     return result
 
 
@@ -57,11 +60,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=math.inf, help="the most to train for")
     parser.add_argument("--model", type=_json_or_name, default="boosted", help="a name, or JSON")
     flags = parser.parse_args()
-    # scikit-learn's network would swallow a KeyboardInterrupt, and go on half trained.
-    signal.signal(signal.SIGINT, lambda *_: sys.exit(130))
     with Trial() as trial, threadpool_limits(1):
         parameters = {"model": flags.model, **(nni.get_next_parameter() or {})}
-        trial.finish(run(PreparedTable(flags.folder), parameters, flags.seconds))
+        trial.finish(run(open_table(flags.folder), parameters, flags.seconds))
 
 
 def _json_or_name(text: str) -> object:

@@ -20,13 +20,13 @@ from trialyard.config.cluster import Cluster
 from trialyard.core.layout import experiments_home
 from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
-from trialyard.images.recipe import DEADLINE_VARIABLE
 from trialyard.results.experiment import Experiment
 from trialyard.runner.limits import TIME, raised_limits
 from trialyard.runner.search import SearchEnded, SearchFailed, resume_search, run_search
 from trialyard.signals import interruptible
 from trialyard.tables.options import is_table
 from trialyard.text import duration, printable
+from trialyard.trial import DEADLINE_VARIABLE
 from trialyard.tune.budget import Budget
 from trialyard.tune.cluster import fit_cluster, on_cluster
 from trialyard.tune.output import REPORT, WORK, publish, relocated, store_config
@@ -157,13 +157,14 @@ def _resume(
 
 
 def _has_time(task: Task, budget: Budget) -> bool:
-    return budget.left + task.overtime * budget.seconds >= LEAST_SECONDS
+    return budget.left - task.spare + task.overtime * budget.seconds >= LEAST_SECONDS
 
 
 def _search(run: Callable[..., Experiment], task: Task, budget: Budget) -> Searched:
-    os.environ[DEADLINE_VARIABLE] = repr(budget.deadline)
+    deadline = budget.deadline - task.spare
+    os.environ[DEADLINE_VARIABLE] = repr(deadline)
     try:
-        return run(deadline=budget.deadline, overtime=task.overtime * budget.seconds), None
+        return run(deadline=deadline, overtime=task.overtime * budget.seconds), None
     except SearchEnded as error:
         return error.experiment, error
     finally:

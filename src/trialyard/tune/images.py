@@ -42,6 +42,7 @@ TRIAL_FLAGS = {"recipe", "dataset", "size", "pretrained", "metric", "seed", "dev
 class ImageTask:
     uses_all_cores = True
     needs_trial = True
+    spare = 0.0
     overtime = 0.1
 
     def __init__(self, request: Request) -> None:

@@ -28,7 +28,6 @@ class Search:
     seconds: float | None  # after which no trial starts; None if the tuner ends the search
     tuner: str = TUNER
     concurrency: int = 1
-    stops_early: bool = False
     launcher_flags: list[str] = field(default_factory=list)
 
 
@@ -46,8 +45,6 @@ def write_search(search: Search, folder: Path) -> Path:
         config["maxExperimentDuration"] = f"{max(1, math.floor(search.seconds))}s"
     direction = {"optimize_mode": search.direction.value}
     config["tuner"] = {"className": search.tuner, "classArgs": direction | search.tuner_arguments}
-    if search.stops_early:
-        config["assessor"] = {"className": "trialyard.search.Assessor", "classArgs": direction}
     config["trainingService"] = {"platform": "local"}
     text = as_yaml(config)
     with atomic_write(folder / SPACE) as file:

@@ -6,7 +6,7 @@ from pathlib import Path
 from trialyard.host import usable_cores
 from trialyard.results.experiment import Experiment
 from trialyard.tables.prepare import prepare
-from trialyard.tables.prepared import PreparedTable
+from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import export_best
 from trialyard.tables.space import search_space, starting_points
 from trialyard.text import counted, duration
@@ -15,7 +15,7 @@ from trialyard.tune.task import Request, refuse_flags
 
 LARGE_ROWS, LARGE_CONCURRENCY = 200_000, 4  # each trial holds its own copy of the rows
 FEWEST_TRIALS = 7
-SPARE_SHARE, MOST_SPARE_SECONDS = 0.1, 6  # after the search, for families with no finished trial
+SPARE_SECONDS, SPARE_SHARE, MOST_SPARE_SECONDS = 1, 0.015, 30
 
 
 class TableTask:
@@ -26,6 +26,7 @@ class TableTask:
     def __init__(self, request: Request) -> None:
         refuse_flags(asdict(request.images), f"is for images, and {request.data} is a table")
         self._request = request
+        self.spare = min(SPARE_SECONDS + SPARE_SHARE * request.budget.seconds, MOST_SPARE_SECONDS)
 
     def prepare(self, capacity: int | None) -> Search:
         request, budget = self._request, self._request.budget
@@ -46,10 +47,8 @@ class TableTask:
             tuner_arguments={"seed": plan.seed, "initial_points": starting_points(plan)},
             seconds=seconds,
             concurrency=concurrency,
-            stops_early=True,
         )
 
     def export(self, experiment: Experiment) -> list[str]:
         folder = self._request.folder
-        spare = min(SPARE_SHARE * self._request.budget.seconds, MOST_SPARE_SECONDS)
-        return export_best(PreparedTable(folder / PREPARED), spare, experiment, folder)
+        return export_best(open_table(folder / PREPARED), self.spare, experiment, folder)

@@ -38,6 +38,7 @@ class Task(Protocol):
     uses_all_cores: bool  # in each trial
     needs_trial: bool  # to have finished, for a model to be exported
     overtime: float  # the share of the budget by which a late trial may outlast it
+    spare: float  # seconds by which the search ends early, for a slow export
 
     def prepare(self, capacity: int | None) -> Search:
         """Read the data and plan its search. `capacity` is how many trials a cluster holds."""

@@ -8,13 +8,14 @@ import re
 import sys
 import warnings
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from trialyard.files import atomic_write
+from trialyard.tables.features import Features
 
 # Beyond scikit-learn's estimators and numpy's arrays, which skops trusts by itself.
 TRUSTED = [
@@ -22,7 +23,7 @@ TRUSTED = [
     "numpy.random.Generator",
     "numpy.dtype",
     "sklearn.model_selection._split.KFold",
-    "sklearn.tree._tree.Tree",  # see `check_trees` for these two
+    "sklearn.tree._tree.Tree",  # see `_check_trees` for these two
     "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
 ]
 _PRIVATE_MODULE = re.compile(r"^((?:numpy|scipy)(?:\.\w+)*?)\.(?:_\w+|core|mtrand)(?:\..*)?$")
@@ -42,20 +43,37 @@ def _import_skops() -> ModuleType:
 _skops = _import_skops()
 
 
-def save(path: Path, fitted: list[Any]) -> None:
-    content = _skops.dumps([_packed(one) for one in fitted])
-    with atomic_write(path) as file:
-        _copy_with_public_names(io.BytesIO(content), file, zipfile.ZIP_DEFLATED)
+@dataclass
+class Estimator:
+    fitted: Any
+    classes: int
+    is_checked: bool = False
+
+    def outputs(self, features: Features) -> np.ndarray:
+        """A column for each class, also one that its training rows lacked, or one of numbers."""
+        inputs = features.numbers
+        if not self.is_checked:
+            _check_trees(self.fitted, inputs.shape[1])
+            self.is_checked = True
+        if not self.classes:
+            return self.fitted.predict(inputs).astype(float).reshape(-1, 1)
+        probabilities = np.zeros((len(inputs), self.classes))
+        probabilities[:, self.fitted.classes_] = self.fitted.predict_proba(inputs)
+        return probabilities / probabilities.sum(1, keepdims=True)
+
+
+def load_learners(path: Path, classes: int) -> list[Estimator]:
+    return [Estimator(one, classes) for one in load(path)]
 
 
 def load(path: Path) -> list[Any]:
     content = io.BytesIO()
-    _copy_with_public_names(path, content, zipfile.ZIP_STORED)  # early files have private ones
+    _copy_with_public_names(path, content)  # early files have private ones
     with warnings.catch_warnings(action="ignore"):  # the caller tells of another version, once
         return [_unpacked(one) for one in _skops.load(content, trusted=TRUSTED)]
 
 
-def _copy_with_public_names(source: Path | BinaryIO, target: BinaryIO, compression: int) -> None:
+def _copy_with_public_names(source: Path, target: BinaryIO) -> None:
     """skops names an object by the module that defines it, and NumPy's private modules move."""
 
     def with_public_name(node: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +83,7 @@ def _copy_with_public_names(source: Path | BinaryIO, target: BinaryIO, compressi
 
     with (
         zipfile.ZipFile(source) as old,
-        zipfile.ZipFile(target, "w", compression, compresslevel=1) as new,
+        zipfile.ZipFile(target, "w") as new,
     ):
         for name in old.namelist():
             content = old.read(name)
@@ -74,18 +92,8 @@ def _copy_with_public_names(source: Path | BinaryIO, target: BinaryIO, compressi
             new.writestr(name, content)
 
 
-def _packed(estimator: Any) -> Any:
-    """Boosted trees as one array: stored one by one, they take as long to save as to train."""
-    if not hasattr(estimator, "_predictors"):
-        return estimator
-    rounds, packed = estimator._predictors, copy.copy(estimator)
-    nodes = [tree.nodes for trees in rounds for tree in trees]
-    sizes = np.reshape([len(some) for some in nodes], (len(rounds), -1))
-    packed._predictors = [rounds[0][0], np.concatenate(nodes, dtype=nodes[0].dtype), sizes]
-    return packed
-
-
 def _unpacked(estimator: Any) -> Any:
+    """Boosted trees are stored as one array."""
     if hasattr(estimator, "_predictors"):
         first, nodes, sizes = estimator._predictors
         trees = [copy.copy(first) for _ in sizes.flat]
@@ -96,7 +104,7 @@ def _unpacked(estimator: Any) -> Any:
     return estimator
 
 
-def check_trees(estimator: Any, features: int) -> None:
+def _check_trees(estimator: Any, features: int) -> None:
     """scikit-learn follows a tree's indices unchecked, so a wrong one would read stray memory."""
     for member in getattr(estimator, "estimators_", ()):
         tree = member.tree_

@@ -1,0 +1,114 @@
+"""What every family of models is given, and has in common."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
+
+from trialyard.tables.features import Features
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Penalty = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+MOST_RATE = 0.3  # of boosting
+RATE_TIMES_TREES = 20  # that boosting needs, so short time means longer steps
+
+
+@dataclass(frozen=True)
+class Rows:
+    features: Features
+    targets: np.ndarray
+    weights: np.ndarray  # 1 on average
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Rows":
+        return Rows(self.features[rows], self.targets[rows], self.weights[rows])
+
+
+class Fold(NamedTuple):
+    train: Rows  # any start of them is a fair sample
+    validation: Rows | None  # a last model, of all rows, has none
+
+
+@dataclass(frozen=True)
+class Job:
+    folds: Sequence[Fold]
+    classes: int  # 0 for a regression
+    is_absolute: bool  # whether a regression's errors count as they are, not squared
+    seed: int
+    end: float  # as `time.monotonic()`
+
+    @property
+    def left(self) -> float:
+        return self.end - time.monotonic()
+
+    @property
+    def validated(self) -> list[Rows]:
+        """Of the first folds."""
+        return [fold.validation for fold in self.folds if fold.validation is not None]
+
+    def mean(self, losses: Sequence[Any]) -> Any:
+        """Over all validation rows, from each fold's. One stopping point for all flatters least."""
+        return np.average(losses, 0, [rows.weights.sum() for rows in self.validated])
+
+    def wanted(self, rows: Rows) -> np.ndarray:
+        """What a perfect model would put out."""
+        return np.eye(self.classes)[rows.targets] if self.classes else rows.targets[:, None]
+
+
+class Fitted(NamedTuple):
+    learners: list[Any]  # one for each fold
+    rows: int  # that the first of them learnt from
+    steps: int  # trees, epochs or iterations
+
+
+class Family(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    def fit(self, job: Job) -> Fitted:
+        """Ends by `job.end` if it can, with a smaller model if it must."""
+        raise NotImplementedError
+
+
+def affordable_rows(job: Job, fit: Callable[[Rows], Any], first: int, power: float = 1) -> int:
+    """How many rows each fold has time for, if the time of `fit` grows with this power of them."""
+    train, most = job.folds[0].train, max(len(fold.train) for fold in job.folds)
+    rows = max(first, 2 * job.classes)
+    while most > 1.5 * rows:
+        start = time.monotonic()
+        fit(train[:rows])
+        room = 0.8 * job.left / len(job.folds) / (time.monotonic() - start)
+        affordable = rows * max(room, 1) ** (1 / power)
+        if affordable >= most or room < 12:  # else the time was mostly overhead
+            return int(min(most, affordable))
+        rows = int(rows * (room / 6) ** (1 / power))
+    return most
+
+
+def hurried_rate(rate: float, trees: float) -> float:
+    """The learning rate for a booster that has time for only so many trees."""
+    return max(rate, min(RATE_TIMES_TREES / max(trees, 1), MOST_RATE))
+
+
+def sharpen(learners: Sequence[Any], job: Job) -> None:
+    """Scale the scores of models that know no probabilities, so that their softmax gives some."""
+    pairs = list(zip(learners, job.validated, strict=False))
+    scores = np.concatenate([learner.scores(rows.features) for learner, rows in pairs])
+    targets = np.concatenate([rows.targets for _, rows in pairs])
+    weights = np.concatenate([rows.weights for _, rows in pairs])
+
+    def loss(factor: float) -> float:
+        return -weights @ log_softmax(factor * scores, 1)[np.arange(len(targets)), targets]
+
+    factor = np.float32(minimize_scalar(loss, bounds=(0.1, 30), options={"xatol": 0.02}).x)
+    for learner in learners:
+        learner.weights, learner.bias = learner.weights * factor, learner.bias * factor

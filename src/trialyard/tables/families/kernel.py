@@ -1,0 +1,111 @@
+"""Kernel ridge regression that learns its distance, as a recursive feature machine does.
+
+Each round stretches the directions along which the last fit changes most.
+"""
+
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from pydantic import Field
+from scipy import linalg
+
+from trialyard.tables.families.base import Family, Fitted, Job, Rows, affordable_rows, sharpen
+from trialyard.tables.features import Scaling
+from trialyard.tables.learners.arrays import SCALINGS, KernelModel, kernel, squared_distances
+
+MOST_ROWS = 12_000  # a fit's memory grows with their square
+ROUND_ROWS, TUNING_ROWS, SLOPE_ROWS = 1200, 500, 400
+MOST_ROTATED = 150  # features; more are only stretched one by one
+BANDWIDTHS = (0.5, 1.2, 3, 8)  # times the typical distance
+PENALTIES = np.geomspace(1e-3, 10, 13)
+
+
+class Setting(NamedTuple):
+    bandwidth: float
+    penalty: float
+
+
+class Kernel(Family):
+    power: Annotated[float, Field(gt=0, le=2)] = 1.0  # 1 is Laplace's kernel, and 2 the Gaussian
+    rounds: Annotated[int, Field(ge=0)] = 2
+    rotates: bool = False  # whether it learns directions, or only a scale for each feature
+    scaling: Scaling = "squashed"
+
+    def fit(self, job: Job) -> Fitted:
+        settings: list[Setting] = []  # for each round; the first fold finds them for all
+        projections = [self._projection(fold.train, job, settings) for fold in job.folds]
+
+        def fit(rows: Rows, fold: int = 0) -> KernelModel:
+            return self._solve(rows, job, projections[fold], settings[-1])
+
+        rows = min(affordable_rows(job, fit, ROUND_ROWS, power=2.5), MOST_ROWS)
+        learners = [fit(fold.train[:rows], at) for at, fold in enumerate(job.folds)]
+        if job.classes:
+            sharpen(learners, job)
+        return Fitted(learners, rows, len(settings) - 1)
+
+    def _projection(self, train: Rows, job: Job, settings: list[Setting]) -> np.ndarray:
+        """One under which the typical distance is 1."""
+        rows, is_first = train[: max(ROUND_ROWS, 2 * job.classes)], not settings
+        inputs, room = rows.features.dense(self.scaling), job.left
+        projection = np.eye(inputs.shape[1], dtype=np.float32)
+        for round_ in range(self.rounds + 1):
+            projection /= np.sqrt(2 * (inputs @ projection).var(0).sum()) or 1
+            if is_first:
+                settings.append(self._tune(inputs @ projection, job.wanted(rows), rows.weights))
+            is_late = (room - job.left) * len(job.folds) > room / 2
+            if round_ == self.rounds or (is_late if is_first else round_ == len(settings) - 1):
+                break
+            projection = self._stretched(self._solve(rows, job, projection, settings[round_]))
+        return projection
+
+    def _tune(self, points: np.ndarray, wanted: np.ndarray, weights: np.ndarray) -> Setting:
+        """By the leave-one-out error on a few rows, which has a closed form."""
+        roots = np.sqrt(weights[:TUNING_ROWS, None], dtype=np.float32)
+        wanted = (wanted - np.average(wanted, 0, weights))[:TUNING_ROWS] * roots
+        squared, errors = squared_distances(points[:TUNING_ROWS], points[:TUNING_ROWS]), {}
+        for bandwidth in BANDWIDTHS:
+            matrix = kernel(squared / bandwidth**2, self.power) * roots * roots.T
+            values, vectors = linalg.eigh(matrix, driver="evd")
+            along, squares = vectors.T @ wanted, vectors**2
+            for penalty in PENALTIES:
+                inverse = 1 / (values.clip(0) + penalty)
+                missed = vectors @ (along * inverse[:, None]) / (squares @ inverse)[:, None]
+                errors[Setting(bandwidth, float(penalty))] = (missed**2).sum()
+        return min(errors, key=errors.__getitem__)
+
+    def _solve(self, rows: Rows, job: Job, projection: np.ndarray, setting: Setting) -> KernelModel:
+        projection = projection / np.float32(setting.bandwidth)
+        centres, wanted = rows.features.dense(self.scaling) @ projection, job.wanted(rows)
+        bias = np.average(wanted, 0, rows.weights).astype(np.float32)
+        penalties = setting.penalty / rows.weights.clip(1e-6)
+        for retry in range(4):
+            squared = squared_distances(centres, centres)
+            np.fill_diagonal(squared, 0)
+            matrix = kernel(squared, self.power)
+            np.fill_diagonal(matrix, 1 + penalties * 10**retry)
+            factor, failed = linalg.lapack.spotrf(matrix.T, lower=1, clean=0, overwrite_a=1)
+            if not failed:  # as it may from rounding, where the penalty is tiny
+                break
+        weights, _ = linalg.lapack.spotrs(factor, wanted - bias, lower=1)
+        scaling = SCALINGS.index(self.scaling)
+        return KernelModel(scaling, projection, centres, self.power, weights, bias)
+
+    def _stretched(self, model: KernelModel) -> np.ndarray:
+        """The root of the mean outer product of the model's gradients."""
+        centres, points = model.centres, model.centres[:SLOPE_ROWS]
+        squared = squared_distances(points, centres)
+        pull = np.where(squared > 1e-5, squared.clip(1e-5) ** (self.power / 2 - 1), 0)
+        pull *= kernel(squared, self.power)
+        products = np.zeros((centres.shape[1],) * 2, np.float32)
+        for weights in model.weights.T[: 1 if model.weights.shape[1] == 2 else 30]:
+            slopes = pull @ (centres * weights[:, None]) - (pull @ weights)[:, None] * points
+            slopes = slopes @ model.projection.T
+            products += slopes.T @ slopes
+        if not products.any():
+            return model.projection.copy()
+        products /= products.max()
+        if not self.rotates or len(products) > MOST_ROTATED:
+            return np.diag(np.sqrt(products.diagonal()))
+        values, vectors = linalg.eigh(products)
+        return vectors * np.sqrt(values.clip(0))

@@ -1,0 +1,57 @@
+"""One trial's models, one for each fold, and the zip file that holds them."""
+
+import json
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from trialyard.files import atomic_write
+from trialyard.tables.features import Features
+from trialyard.tables.learners.arrays import ForestModel, KernelModel, LinearModel, NetworkModel
+from trialyard.tables.learners.boosters import CatBoostModel, LightGBMModel
+
+KINDS: dict[str, Any] = {
+    kind.suffix: kind
+    for kind in (LinearModel, ForestModel, KernelModel, NetworkModel, LightGBMModel, CatBoostModel)
+}
+_TARGET = "target.json"
+
+
+class Learner(Protocol):
+    def outputs(self, features: Features) -> np.ndarray:
+        """A row for each input: class probabilities, or one number."""
+
+
+@dataclass
+class Bag:
+    learners: Sequence[Any]
+    centre: float = 0  # a regression learns its target less this, and over `deviation`
+    deviation: float = 1
+
+    def outputs(self, fold: int, features: Features) -> np.ndarray:
+        return self.learners[fold].outputs(features) * self.deviation + self.centre
+
+    def save(self, path: Path) -> None:
+        with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_TARGET, json.dumps([self.centre, self.deviation]))
+            for fold, learner in enumerate(self.learners):
+                archive.writestr(f"{fold}.{learner.suffix}", learner.dump())
+
+
+def load_bag(path: Path, folds: Sequence[int], classes: int) -> Bag:
+    """Only `folds` can then predict."""
+    if path.suffix == ".skops":
+        from trialyard.tables.version_1.storage import load_learners
+
+        return Bag(load_learners(path, classes))
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if name != _TARGET]
+        learners = [
+            KINDS[name.partition(".")[2]].parse(archive.read(name)) if fold in folds else None
+            for fold, name in enumerate(names)
+        ]
+        return Bag(learners, *json.loads(archive.read(_TARGET)))

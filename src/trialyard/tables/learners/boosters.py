@@ -1,0 +1,77 @@
+"""Boosted trees, in their libraries' own formats. Each library loads only if it is needed."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from trialyard.tables.features import Features
+
+MOST_WORDS = 1000  # the most common terms, which the trees can ask for one by one
+
+
+@dataclass
+class LightGBMModel:
+    suffix = "lightgbm.txt"
+    booster: Any
+
+    @staticmethod
+    def inputs(features: Features) -> Any:
+        from scipy import sparse
+
+        if not features.words.shape[1]:
+            return features.with_codes()
+        return sparse.hstack([features.with_codes(), features.words[:, :MOST_WORDS]], "csr")
+
+    def outputs(self, features: Features) -> np.ndarray:
+        outputs = self.booster.predict(self.inputs(features), num_threads=1)
+        if self.booster.params["objective"] == "binary":
+            return np.column_stack([1 - outputs, outputs])
+        return outputs.reshape(len(features), -1)
+
+    def dump(self) -> bytes:
+        return self.booster.model_to_string().encode()
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        import lightgbm
+
+        return cls(lightgbm.Booster(model_str=content.decode()))
+
+
+@dataclass
+class CatBoostModel:
+    suffix = "catboost.cbm"
+    model: Any
+
+    @staticmethod
+    def pool(features: Features, **more: Any) -> Any:
+        import catboost
+        import pandas as pd
+
+        numbers, count = features.numbers.shape[1], features.codes.shape[1]
+        if not count:
+            return catboost.Pool(features.numbers.copy(), thread_count=1, **more)
+        parts = pd.DataFrame(features.numbers), pd.DataFrame(features.codes)
+        categories = list(range(numbers, numbers + count))
+        frame = pd.concat(parts, axis=1, ignore_index=True)
+        return catboost.Pool(frame, cat_features=categories, thread_count=1, **more)
+
+    def outputs(self, features: Features) -> np.ndarray:
+        is_class = self.model.get_all_params()["loss_function"] in ("Logloss", "MultiClass")
+        kind = "Probability" if is_class else "RawFormulaVal"
+        outputs = self.model.predict(self.pool(features), kind, thread_count=1)
+        return outputs.reshape(len(features), -1)
+
+    def dump(self) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            self.model.save_model(path := str(Path(folder, self.suffix)))
+            return Path(path).read_bytes()
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        import catboost
+
+        return cls(catboost.CatBoost().load_model(blob=content))

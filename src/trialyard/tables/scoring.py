@@ -1,0 +1,48 @@
+"""Scores predictions on a split's rows, with their weights, and gives intervals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trialyard import metrics
+from trialyard.core.objective import SCORE
+from trialyard.tables.prepared import Sample
+from trialyard.tables.schema import LOSS, Plan
+
+MOST_RANKED = 12  # classes; with more, an interval of a ranking metric takes seconds
+
+
+@dataclass
+class Scored:
+    plan: Plan
+    sample: Sample
+    outputs: np.ndarray
+    chosen: np.ndarray | None = None  # by default the likeliest class
+
+    def score(self, metric: str = "", kept: np.ndarray | slice = slice(None)) -> float:
+        actual, weights, _ = self.sample.part(kept)
+        chosen = None if self.chosen is None else self.chosen[kept]
+        metric, positive = metric or self.plan.metric, self.plan.positive
+        return metrics.score(metric, actual, self.outputs[kept], positive, weights, chosen)
+
+    def scores(self) -> dict[str, float]:
+        return {name: self.score(name) for name in self._metrics}
+
+    @property
+    def _metrics(self) -> tuple[str, ...]:
+        return metrics.FOR_CLASSES if self.plan.classes else metrics.FOR_NUMBERS
+
+    def interval(self, metric: str = "") -> tuple[float, float] | None:
+        metric = metric or self.plan.metric
+        return metrics.interval(metric, lambda kept: self.score(metric, kept), self.sample.clusters)
+
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        names = self._metrics
+        if len(self.plan.classes) > MOST_RANKED:
+            names = (*metrics.OF_DECISIONS, "log-loss", self.plan.metric)
+        return {name: found for name in names if (found := self.interval(name))}
+
+    def report(self) -> dict[str, float]:
+        """What the plan's objective ranks by."""
+        loss = metrics.loss(self.sample.actual, self.outputs, self.sample.weights)
+        return {SCORE: self.score(), LOSS: loss}

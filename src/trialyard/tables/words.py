@@ -1,0 +1,78 @@
+"""A text column as TF-IDF of its words, word pairs and pieces of words, and as a few topics."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from trialyard.tables.features import IDEOGRAPHS, MOST_TOPICS
+
+MOST_TERMS = 40_000
+SAMPLE_CHARACTERS = 2_000_000  # enough to find the terms and the topics
+MOST_WORDS = 400  # of one text
+PIECE, MOST_PIECED_WORDS = 4, 30  # pieces match misspelt and inflected words, but are slow
+
+_WORD = re.compile(rf"[^\W{IDEOGRAPHS}]+|\S")
+
+
+@dataclass
+class Vocabulary:
+    terms: list[str]
+    idf: np.ndarray
+    topics: np.ndarray  # a row for each term
+
+    @classmethod
+    def fit(cls, texts: np.ndarray, seed: int) -> "Vocabulary":
+        from sklearn.utils.extmath import randomized_svd
+
+        texts = np.random.default_rng(seed).permutation(texts)
+        texts = texts[: 1 + np.searchsorted(np.cumsum(list(map(len, texts))), SAMPLE_CHARACTERS)]
+        counts = pd.Series([term for text in texts for term in set(_terms(text))]).value_counts()
+        counts = counts.sort_index().sort_values(ascending=False, kind="stable")
+        counts = counts.iloc[: min(max((counts > 1).sum(), 1), MOST_TERMS)]
+        idf = (1 + np.log((1 + len(texts)) / (1 + counts.to_numpy()))).astype(np.float32)
+        vocabulary = cls(counts.index.tolist(), idf, np.zeros((len(idf), 0), np.float32))
+        if count := min(max(len(texts) // 100, 4), MOST_TOPICS, len(texts), len(idf)):
+            *_, axes = randomized_svd(vocabulary.weigh(texts), count, n_iter=2, random_state=seed)
+            vocabulary.topics = np.ascontiguousarray(axes.T, np.float32)
+        return vocabulary
+
+    def __post_init__(self) -> None:
+        self._places = {term: place for place, term in enumerate(self.terms)}
+
+    def weigh(self, texts: Any) -> sparse.csr_matrix:
+        """A row of length 1 for each text that has a known term."""
+        codes, distinct = pd.factorize(np.asarray(texts, object))
+        places, starts, known = [], [0], self._places
+        for text in distinct:
+            places += [known[term] for term in _terms(text) if term in known]
+            starts.append(len(places))
+        shape = len(distinct), len(self.terms)
+        matrix = sparse.csr_matrix((np.ones(len(places), np.float32), places, starts), shape)
+        matrix.sum_duplicates()
+        matrix.data = (1 + np.log(matrix.data)) * self.idf[matrix.indices]
+        lengths = np.sqrt(matrix.power(2) @ np.ones(shape[1], np.float32))
+        matrix.data /= lengths.repeat(np.diff(matrix.indptr))
+        return matrix[codes]
+
+
+def text_measures(texts: Any) -> list[np.ndarray]:
+    """Each text's length, and its numbers of words, digits and signs."""
+    cells = pd.Series(texts, dtype="str")
+    counts = [cells.str.len(), *(cells.str.count(kind) for kind in (" ", "[0-9]", "[!-/:-@]"))]
+    return [np.log1p(count.to_numpy(float)) for count in counts]
+
+
+def _terms(text: str) -> Iterator[str]:
+    words = _WORD.findall(text[: 10 * MOST_WORDS])[:MOST_WORDS]
+    yield from words
+    yield from map(" ".join, pairwise(words))
+    for word in words[:MOST_PIECED_WORDS]:
+        marked = f"<{word}>"
+        for start in range(len(marked) - PIECE + 1):
+            yield f"#{marked[start : start + PIECE]}"
