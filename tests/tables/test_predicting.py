@@ -355,3 +355,20 @@ def test_a_released_bundle_gives_reasons(capsys):
     assert "compare with the input's other rows" in capsys.readouterr().err
     assert model.explain(rows[:1].assign(**{"Unit Price": 2990}))["reason_1"][0] == "Unit Price"
     assert "compare with a blank row" in capsys.readouterr().err
+
+
+def test_a_network_of_two_classes_takes_a_threshold_but_gives_no_reasons(tmp_path):
+    from torch import nn
+
+    from trialyard import save_model
+
+    network = nn.Sequential(nn.Linear(1, 1))
+    nn.init.ones_(network[0].weight)
+    nn.init.zeros_(network[0].bias)
+    model = load_model(save_model(network, tmp_path / "model", classes=["low", "high"]))
+    logits = np.array([[-1.0], [0.5], [2.0]])
+    assert model.positive_class == "high"
+    assert model.predict(logits).tolist() == ["low", "high", "high"]
+    assert written(model, logits, threshold=0.8)["prediction"].tolist() == ["low", "low", "high"]
+    with pytest.raises(InputError, match="--explain needs a table's model"):
+        written(model, logits, explain=True)
