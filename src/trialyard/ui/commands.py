@@ -10,8 +10,8 @@ from typing import Any
 
 from trialyard.bundles.exported import find_exported
 from trialyard.errors import TrialyardError
-from trialyard.images.recipe import DEADLINE_VARIABLE
 from trialyard.results.experiment import Experiment
+from trialyard.trial import DEADLINE_VARIABLE
 
 _MAIN = "import sys; from trialyard.cli import main; sys.argv[0] = 'trialyard'; main()"
 
