@@ -30,7 +30,7 @@ from trialyard.tables.selection import export_best
 SMALL = {
     "boosted": {"trees": 60},
     "catboost": {"trees": 40, "learning_rate": 0.2, "depth": 3},
-    "forest": {"trees": 15, "min_leaf": 4},
+    "forest": {"trees": 15, "min_leaf": 2},
     "network": {"epochs": 15, "width": 32},
 }
 NOISE = np.random.default_rng(0).normal(size=60).round(4)
@@ -106,8 +106,19 @@ def test_the_threshold_finds_a_rare_class_and_leaves_its_probabilities_true(
     measure = partial(f1_score, pos_label=0) if metric == "f1" else balanced_accuracy_score
     kept = measure(new["y"], model.predict(new))
     assert kept > measure(new["y"], model.predict(new, threshold=0.5)) + 0.1
-    low, high = model.manifest["intervals"]["validation"][metric]
-    assert low < kept < high < low + 0.25
+
+
+def test_the_interval_of_a_tuned_threshold_covers_its_score_on_new_rows(plan_of, tmp_path):
+    new, covered = rare_class(100_000, seed=99), 0
+    grid = np.linspace(-3, 4, 701)
+    for seed in range(20):
+        plan_of(rare_class(3000, seed), metric="f1")
+        model = model_of(tmp_path, "linear")
+        border = grid[np.argmax(model.predict(grid[:, None]) == 0)]
+        low, high = model.manifest["intervals"]["validation"]["f1"]
+        assert high < low + 0.25
+        covered += low < f1_score(new["y"] == 0, new["x"] >= border) < high
+    assert covered >= 17
 
 
 @pytest.mark.parametrize("family", ["forest", "kernel"])

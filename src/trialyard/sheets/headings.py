@@ -23,7 +23,8 @@ def without_units(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     if len(frame) < 2 or any(map(_is_number, frame.iloc[0])):
         return frame
     first, *below = ([*map(fold, row)] for row in frame.iloc[:_BELOW].to_numpy().tolist())
-    words, others = [], []
+    words: list[str] = []
+    others: list[str] = []
     for cell, column in zip(first, zip(*below, strict=True), strict=True):
         if cell not in NO_NUMBER and not (cell == "1" and _are_amounts(column)):
             if cell in column or (_AMOUNT.match(cell) and not _UNIT.fullmatch(cell)):

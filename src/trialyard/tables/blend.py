@@ -51,7 +51,7 @@ def fit_blend(
         if is_absolute or len(outputs) == 1:
             return Blend(shares=shares.tolist())
     terms = _terms(np.tensordot(shares, outputs, 1), outputs)
-    used = np.union1d(np.flatnonzero(shares), favoured).astype(int) if len(outputs) > 1 else []
+    used = sorted({*np.flatnonzero(shares), *favoured}) if len(outputs) > 1 else []
     places = np.r_[0, 1 + np.array(used, int)]
     start = np.r_[1, shares][places] / (1 + (len(places) > 1))
     fit = _fit_classes if is_class else _fit_numbers

@@ -64,7 +64,8 @@ class Encoder:
         return parts
 
     def scale(self, parts: "Parts") -> Features:
-        numbers, ranks, flags = [], [], []
+        numbers: list[np.ndarray] = []
+        ranks, flags = [], []
         spreads, blanks = self.arrays["spreads"], self.arrays["blanks"]
         for cells, spread, can_be_blank in zip(parts.numbers, spreads, blanks, strict=True):
             low, high, centre, deviation, *_ = spread

@@ -59,7 +59,7 @@ class Probe:
         """Those of each alteration, from as few calls as memory allows."""
         started, sizes = time.monotonic(), [len(one.rows) for one in alterations]
         places = np.cumsum(sizes) * len(self.values) // BATCH_CELLS
-        batches = (np.flatnonzero(places == place) for place in np.unique(places))
+        batches = (np.flatnonzero(places == place).tolist() for place in np.unique(places))
         outputs = [self._call([alterations[at] for at in batch]) for batch in batches]
         # This counts a call's fixed cost too, so larger calls will be no slower by the row.
         pace = max(time.monotonic() - started, 1e-6) / sum(sizes)

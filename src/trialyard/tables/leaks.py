@@ -114,8 +114,8 @@ def _decides(values: np.ndarray, actual: np.ndarray, is_class: bool) -> bool:
         return bool(np.mean(steps**2) < LEFT_OF_AMOUNTS * 2 * actual.var())
     shares = np.bincount(actual) / len(actual)
     by_chance = (1 - (shares**2).sum()) * pairs.sum()
-    borders = min(np.count_nonzero(shares) - 1, np.count_nonzero(differs & pairs))
-    changes = max(np.count_nonzero(steps) - borders, 0)
+    borders = min(int(np.count_nonzero(shares)) - 1, int((differs & pairs).sum()))
+    changes = max(int(np.count_nonzero(steps)) - borders, 0)
     has_few = codes.max() < max(FEW, len(shares) + 1)
     left = LEFT_BY_FEW_VALUES if has_few else LEFT_OF_CLASSES
     # A stray row makes two changes, and a small table may have few of them by luck.

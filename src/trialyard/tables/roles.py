@@ -1,6 +1,7 @@
 """The columns that `--group`, `--time` and `--weight` name, and what they say of each row."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -55,7 +56,8 @@ def find_roles(table: Table, options: Options) -> Roles:
         target = (free or table.frame.columns)[-1]
         which = "last column" if target == table.frame.columns[-1] else "last other column"
         table.notes.append(f"No --target was given, so it is the {which}, {quoted(target)}.")
-    flags = {"--target": [target], "--weight": [weight], "--group": [group], "--time": times}
+    flags: dict[str, list[Any]] = {"--target": [target], "--weight": [weight]}
+    flags |= {"--group": [group], "--time": times}
     for flag, name in (("--target", target), ("--weight", weight)):
         if name and (others := [f for f in flags if f != flag and name in flags[f]]):
             raise InputError(f"{flag} and {others[0]} cannot both be {quoted(name)}")
@@ -69,9 +71,9 @@ def find_roles(table: Table, options: Options) -> Roles:
 def read_facts(table: Table, roles: Roles, warnings: list[str]) -> pd.DataFrame:
     """Each row's group, weight and time. Rows of no weight or time are taken out of the table."""
     facts = pd.DataFrame({GROUP: "", WEIGHT: 1.0}, table.frame.index)
-    if roles.group in table.frame:
+    if roles.group and roles.group in table.frame:
         facts[GROUP] = table.texts(roles.group, cell_text.NEVER_A_LABEL, cell_text.category).array
-    if roles.weight in table.frame:
+    if roles.weight and roles.weight in table.frame:
         facts[WEIGHT] = weights = table.numbers(roles.weight)
         if (invalid := ~(weights >= 0)).any():
             where = table.where(roles.weight, invalid)

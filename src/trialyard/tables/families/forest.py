@@ -48,13 +48,14 @@ class Forest(Family):
         }
         tree = kinds[self.splits][job.classes > 0](
             min_samples_leaf=max(self.min_leaf, len(rows) // 15_000),
-            min_weight_fraction_leaf=0.4 / len(rows),  # no leaf of light rows alone
             max_features=self.feature_share,
             random_state=int(rng.integers(2**31)),
         )
-        weights = rows.weights
-        if self.splits == "best":  # a bootstrap sample, which is never empty
-            weights = weights * rng.multinomial(len(rows), np.ones(len(rows)) / len(rows))
+        weights = rows.weights.astype(float) / rows.weights.mean()
+        if self.splits == "best":  # a bootstrap sample
+            weights = rng.multinomial(len(rows), weights / weights.sum()).astype(float)
+        else:  # a light row takes part seldom, or it would get leaves of its own
+            weights = np.where(rng.random(len(rows)) < weights, weights.clip(1), 0)
         return tree.fit(inputs, rows.targets, weights, check_input=False)
 
 

@@ -1,7 +1,7 @@
 """Models that are only a few arrays, stored as safetensors."""
 
 from dataclasses import dataclass, fields
-from typing import ClassVar, Self, get_args
+from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
 import safetensors.numpy
@@ -27,7 +27,8 @@ class ArrayLearner:
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
-        return cls(**safetensors.numpy.load(content))
+        arrays: dict[str, Any] = safetensors.numpy.load(content)
+        return cls(**arrays)
 
 
 def linked(scores: np.ndarray) -> np.ndarray:
