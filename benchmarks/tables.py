@@ -6,6 +6,7 @@ run continues from there.
 
 import argparse
 import json
+import math
 import os
 import queue
 import statistics
@@ -40,6 +41,7 @@ TABLES = {  # the target, which is None for the last column of a file with no he
     "winequality-white": (None, "rmse"),
 }
 PRESETS = ("medium", "best")
+NO_MODEL = b"No models were trained"  # AutoGluon ran out of time, so its other preset counts
 
 
 def cut(folder, table, seed):
@@ -76,22 +78,24 @@ def measure(flags, table, tool, cores):
             log = flags.results.with_name(f"{table}-{tool}-{flags.seconds}.log")
             with log.open("ab") as file:
                 file.write(done.stdout + done.stderr)
-            done.check_returncode()
+            if NO_MODEL not in done.stderr:
+                done.check_returncode()
             return done.stdout
 
         train.to_csv(lab.folder / "train.csv", index=False)
         test.drop(columns=target).to_csv(lab.folder / "test.csv", index=False)
+        path = lab.folder / "predictions.csv"
         if tool == "trialyard":
             program, started = lab.programs / "trialyard", time.monotonic()
             options = ["--target", target, "--metric", metric, "--budget", f"{flags.seconds}s"]
             run(program, "tune", "train.csv", *options, "--port", free_port(), "-o", "model")
             took = time.monotonic() - started
-            run(program, "predict", "model", "test.csv", "-o", "predictions.csv")
+            run(program, "predict", "model", "test.csv", "-o", path)
         else:
             script = PEERS / "with_autogluon.py"
             output = run(flags.autogluon, script, tool, target, metric, flags.seconds)
-            took = json.loads(output.splitlines()[-1])
-        found = error(pd.read_csv(lab.folder / "predictions.csv"), test[target], metric)
+            took = json.loads(output.splitlines()[-1]) if path.exists() else flags.seconds
+        found = error(pd.read_csv(path), test[target], metric) if path.exists() else math.inf
     row = {"table": table, "tool": tool, **setting(flags), "error": found, "took": round(took, 1)}
     with flags.results.open("a") as file:
         print(json.dumps(row), file=file)
