@@ -72,3 +72,5 @@ def test_intervals_cover_the_true_score_95_times_in_100(rows_a_cluster):
 
 def test_no_wrong_row_does_not_promise_that_none_will_be():
     assert metrics.interval("accuracy", lambda _: 1.0, np.arange(30)) == pytest.approx((0.9, 1))
+    _, high = metrics.interval("log-loss", lambda _: 0.001, np.arange(250))
+    assert high > -np.log(0.02) / 86  # one confident mistake among 86 new rows

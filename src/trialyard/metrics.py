@@ -171,8 +171,9 @@ def interval(
     if not np.isfinite(rests).all():
         return None
     margin = stdtrit(count - 1, 0.975) * np.sqrt((count - 1) * rests.var())
-    if metric not in (*FOR_NUMBERS, "log-loss"):
-        margin = max(margin, 3 / len(clusters))  # the rule of three, where no row was wrong
+    if metric not in FOR_NUMBERS:  # the rule of three: though no row was wrong, 3 in n may be
+        cost = np.log(len(clusters)) if metric == "log-loss" else 1
+        margin = max(margin, 3 * cost / len(clusters))
     low, high = _BOUNDS.get(metric, (0, 1))
     return float(max(low, whole - margin)), float(min(high, whole + margin))
 

@@ -17,6 +17,7 @@ def starting_points(plan: Plan) -> list[dict[str, Any]]:
     """One of each family, and then those that add most to an ensemble of the ones before."""
     is_large = plan.rows > LARGE
     deep = {"leaves": 127, "min_leaf": 5, "feature_share": 0.9, "learning_rate": 0.1}
+    random = {"random_splits": True, "min_leaf": 4, "feature_share": 0.45, "l2": 0.01}
     calm = {"scaling": "ranks", "dropout": 0.25, "l2": 0.3, "epochs": 50}
     smooth = {"scaling": "ranks", "frequency": 0.0, "layers": 2, "dropout": 0.2, "epochs": 50}
     portfolio: list[tuple[str, dict[str, Any]]] = [
@@ -26,15 +27,15 @@ def starting_points(plan: Plan) -> list[dict[str, Any]]:
         ("kernel", {"scaling": "ranks", "rounds": 1}),
         ("network", {"epochs": 70}),
         ("forest", {"feature_share": 1.0 if is_large else 0.5}),
-        ("boosted", {"leaves": 63} if is_large else {"random_splits": True, "min_leaf": 4}),
+        ("boosted", {"leaves": 63, "l2": 1.0} if is_large else random),
         ("catboost", {"depth": 8} if is_large else {}),
         ("words", {"l2": 0.3, "others": 0.2}),
         ("kernel", {}),
         ("network", calm),
-        ("boosted", {"linear_leaves": True, "leaves": 6, "min_leaf": 30}),
+        ("boosted", {"linear_leaves": True, "leaves": 6, "min_leaf": 30, "l2": 1.0}),
         ("kernel", {"power": 2.0, "rotates": True, "rounds": 1}),
         ("network", smooth),
-        ("boosted", {"leaves": 6, "feature_share": 0.3}),
+        ("boosted", {"leaves": 6, "feature_share": 0.3, "l2": 3.0}),
         ("kernel", {"power": 1.5, "rounds": 0}),
         ("forest", {"splits": "best", "feature_share": 0.3}),
         ("linear", {"scaling": "ranks", "l2": 0.1}),

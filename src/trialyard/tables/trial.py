@@ -34,8 +34,9 @@ def run(table: PreparedTable, parameters: dict[str, Any], seconds: float) -> dic
         raise InputError(f"parameter {unknown[0]!r} is not known; put it inside a model's options")
     family, name = family_of(parameters["model"]), family_name(parameters["model"])
     number = int(os.environ.get("NNI_TRIAL_SEQ_ID", 0))
+    allowed = family.time_share * seconds
     left = (1 - SAVING_SHARE) * seconds_to_deadline() - SAVING_SECONDS
-    fitted = cross_validate(family, table, min(seconds, max(left, LEAST_SECONDS)))
+    fitted = cross_validate(family, table, min(allowed, max(left, LEAST_SECONDS)))
     ensemble, scored = alone(table, fitted.outputs)
 
     result = {**scored.report(), "rows": fitted.rows, "steps": fitted.steps}

@@ -14,7 +14,7 @@ from trialyard.tune.search import PREPARED, Search
 from trialyard.tune.task import Request, refuse_flags
 
 LARGE_ROWS, LARGE_CONCURRENCY = 200_000, 4  # each trial holds its own copy of the rows
-FEWEST_TRIALS = 7
+LONGEST_SHARE = 0.23  # of all workers' time, for one trial; each family then gets a turn
 SPARE_SECONDS, SPARE_SHARE, MOST_SPARE_SECONDS = 1, 0.015, 30
 
 
@@ -35,7 +35,7 @@ class TableTask:
         if plan.rows > LARGE_ROWS and not capacity:
             concurrency = min(concurrency, LARGE_CONCURRENCY)
         seconds = max(5, budget.left)  # the config must be worth running again
-        each = seconds * min(0.5, concurrency / FEWEST_TRIALS)
+        each = seconds * min(0.5, concurrency * LONGEST_SHARE)
         pace = f"Search: {counted(concurrency, 'trial')} at once, each {duration(each)} at most."
         return Search(
             name=Path(request.data).name,

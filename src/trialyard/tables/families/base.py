@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -73,6 +73,7 @@ class Fitted(NamedTuple):
 
 class Family(BaseModel):
     model_config = ConfigDict(extra="forbid")
+    time_share: ClassVar[float] = 0.65  # of the most seconds that a trial may take
 
     def fit(self, job: Job) -> Fitted:
         """Ends by `job.end` if it can, with a smaller model if it must."""

@@ -24,16 +24,19 @@ from trialyard.tables.learners.boosters import LightGBMModel
 ROUND = 4  # trees between two looks at the loss and the clock
 TRAINING_SHARE = 0.8  # of the time; scoring and saving take the rest
 PATIENCE = 2.0  # over the learning rate, in trees
+WIDE = 20  # numbers; with more, each tree sees only some, in fewer bins, which saves time
 
 
 class Boosted(Family):
+    time_share = 1.0  # it makes the most of more
+
     trees: Count = 3000  # at most
     learning_rate: Positive = 0.06
     leaves: Annotated[int, Field(ge=2, le=131_072)] = 31
     min_leaf: Count = 10
     feature_share: Share = 0.6
     row_share: Share = 0.8
-    l2: Penalty = 1.0
+    l2: Penalty = 0.1
     random_splits: bool = False
     linear_leaves: bool = False
 
@@ -62,19 +65,20 @@ class Boosted(Family):
 
     def _booster(self, fold: Fold, job: Job, seed: int) -> lightgbm.Booster:
         rows, features = len(fold.train), fold.train.features
+        is_wide = features.numbers.shape[1] > WIDE
         settings: dict[str, Any] = {
             "objective": "l1" if job.is_absolute else "l2",
             "learning_rate": self.learning_rate,
             "num_leaves": self.leaves,
             "min_data_in_leaf": min(self.min_leaf, max(rows // 8, 1)),
-            "feature_fraction_bynode": self.feature_share,
+            "feature_fraction" if is_wide else "feature_fraction_bynode": self.feature_share,
             "bagging_fraction": self.row_share if rows > 50 else 1,
             "bagging_freq": 1,
             "lambda_l2": self.l2,
             "extra_trees": self.random_splits,
             "linear_tree": self.linear_leaves,
             "linear_lambda": 1,
-            "max_bin": 255 if features.numbers.shape[1] <= 20 else 63,
+            "max_bin": 63 if is_wide else 255,
             "min_data_in_bin": 1,
             "min_data_per_group": 10,
             "max_cat_to_onehot": 8,

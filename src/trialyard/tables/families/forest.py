@@ -20,6 +20,8 @@ TRAINING_SHARE = 0.7  # of the time
 
 
 class Forest(Family):
+    time_share = 0.4
+
     splits: Literal["random", "best"] = "random"  # extra trees, or a random forest
     trees: Count = 100  # at most
     min_leaf: Count = 1

@@ -26,6 +26,8 @@ class Setting(NamedTuple):
 
 
 class Kernel(Family):
+    time_share = 0.5
+
     power: Annotated[float, Field(gt=0, le=2)] = 1.0  # 1 is Laplace's kernel, and 2 the Gaussian
     rounds: Annotated[int, Field(ge=0)] = 2
     rotates: bool = False  # whether it learns directions, or only a scale for each feature
