@@ -11,6 +11,7 @@ import pytest
 
 from harness import BIN, free_port, wait_for
 from trialyard.results.experiment import open_experiment
+from trialyard.results.overview import state_of
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
@@ -139,6 +140,7 @@ def test_a_script_that_gives_no_score_stops_the_search(lab, ending, most, shown)
     assert shown in output.stderr
     assert "| loss=0.5 accuracy: 0.9" in output.stderr
     assert len(latest(lab).trials) <= most
+    assert state_of(latest(lab), is_live=False) == "failed"
 
 
 @pytest.mark.parametrize(

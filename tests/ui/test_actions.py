@@ -3,7 +3,9 @@
 import json
 import re
 import signal
+import subprocess
 import zipfile
+from urllib.parse import urlsplit
 
 import pytest
 import requests
@@ -27,6 +29,7 @@ from trialyard.bundles.writing import new_bundle
 from trialyard.core.layout import MODEL_FOLDER
 from trialyard.errors import InputError
 from trialyard.results.experiment import open_experiment
+from trialyard.trial import DEADLINE_VARIABLE
 from trialyard.ui.forms import fields_of, parameters_from
 
 # Each trial goes on when the test writes a file.
@@ -45,6 +48,14 @@ GATED = """
     nni.report_intermediate_result({"default": x, "loss": 2})
     wait("end")
     nni.report_final_result(x)
+"""
+SWEPT = """
+    import os, sys, time
+
+    assert os.path.isdir(sys.argv[4])
+    print(f"acc={int(sys.argv[2])}", flush=True)
+    while not os.path.exists("all"):
+        time.sleep(0.05)
 """
 TUNER = {"name": "Random", "classArgs": {"optimize_mode": "maximize", "seed": 0}}
 NET = choice({"_name": "mlp", "rate": choice(1.0, 2.0)}, {"_name": "cnn"})
@@ -159,9 +170,42 @@ def test_a_search_is_stopped_resumed_and_deleted_and_what_was_confirmed_stays(la
     assert (search.folder.exists(), lab.listed()) == (False, {})
 
 
-def test_a_killed_search_leaves_no_dashboard(lab):
+def test_a_sweeps_trial_repeats_as_its_own_command_and_its_space_keeps_its_names(lab, page):
+    lab.write("train.py", SWEPT)
+    command = ["python", "train.py", "--n", "logint(2,8,start=4)", "--out", "{trial_dir}"]
+    flags = ["--maximize", "acc", "--trials", 1, "--port", free_port()]
+    sweep = lab.spawn("trialyard", "sweep", *flags, "--", *command)
+    page.goto(address := printed_address(sweep))
+    expect(page.locator("#running")).to_contain_text("trial 04at report 1")
+    press(page, "Space")
+    submit(page, "Use this space", Search_space=json.dumps({"m": choice(1)}))
+    expect_refused(page, "exactly the parameters of its command: n.")
+    page.keyboard.press("Escape")
+    press(page, "Queue a trial")
+    submit(page, "Queue it", n="7")
+    expect_said(page, "Queued trial 1")
+    lab.write("all", "")
+    assert "--n 7 --out" in sweep.communicate(timeout=120)[0]
+    port = urlsplit(address).port
+    expect(page.locator("#connection")).to_contain_text(f"trialyard ui --port {port}")
+
+    page.goto(f"{start_ui(lab, only_experiment(lab).id)[1]}/trials/0")
+    expect(page.locator("figcaption")).to_have_text(["acc"])
+    expect(page.locator("#repeat pre")).to_contain_text("python train.py --n 4 --out")
+    pasted = page.inner_text("#repeat pre")
+    env = lab.env | {"PATH": f"{lab.programs}:{lab.env['PATH']}"}
+    assert subprocess.check_output(["sh", "-c", pasted], env=env, text=True) == "acc=4\n"
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator("#best")).to_contain_text("Best acc7")
+
+
+def test_a_planned_search_keeps_its_time_limit_and_a_killed_one_leaves_no_dashboard(lab):
+    lab.env[DEADLINE_VARIABLE] = "1e12"  # as `tune` sets it
     run = lab.spawn("trialyard", "run", lab.config(GATED), "--port", free_port())
-    assert "<title>trialyard" in requests.get(printed_address(run)).text
+    api = printed_address(run).replace("/experiments", "/api/experiments")
+    wait_for(lambda: requests.get(api).json()["summary"]["takesChanges"])
+    refusal = requests.post(f"{api}/limits", json={"trials": "", "time": "1h", "jobs": "1"})
+    assert "planned this search for its budget" in refusal.json()["error"]
     assert lab.processes("trialyard.ui")
     run.kill()
     wait_for(lambda: not lab.processes())

@@ -64,6 +64,7 @@ def test_the_list_follows_the_disk_and_outlives_its_server(lab, page):
     expect(page.locator(".notice.bad")).to_contain_text("There is no experiment 'd'")
     page.goto(f"{address}experiments/b")
     expect(page.locator("#failures")).to_contain_text("1 trialno data")
+    expect(page.locator("#failures")).to_be_in_viewport()
     expect(page.locator("#best")).to_contain_text("No trial has finished with a score")
     page.goto(f"{address}experiments/c")
     expect(page.locator("#progress")).to_contain_text("No trial has a score")
@@ -177,7 +178,7 @@ def test_any_value_shows_as_it_is_and_trials_compare_across_experiments(lab, pag
     front = {one["name"]: one["x"] for one in drawn(page, "#front")}
     assert front == {"breaks a limit": [9], "finished": [5], "front": [1, 2, 4, 6, 7]}
     drawn(page, "#parallel")
-    expect(page.locator("#parallel .chart")).to_contain_text(re.compile("kernel.*absent"))
+    expect(page.locator("#parallel .chart")).to_contain_text(re.compile("kernel.*absent.*ms"))
     for text, passing in {"x=null": "0", "net.width=absent net.kernel<3": "02", "img": "6"}.items():
         page.fill(".filter", text)
         expect(column(page, "trial")).to_have_text(list(passing))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-PORT_HELP = "Of the web UI. Default: 8080, or the next that is free."
+PORT_HELP = "Of NNI's web UI. Default: 8080, or the next that is free."
 
 Port = Annotated[int | None, typer.Option(metavar="N", help=PORT_HELP)]
 Jobs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Trials at once.")]

@@ -39,7 +39,7 @@ def tune(
     task: Annotated[str | None, typer.Option(help=TASK_HELP)] = None,
     metric: Annotated[str | None, typer.Option(help=METRIC_HELP)] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Of all random choices.")] = 0,
-    port: Annotated[int | None, typer.Option(help="Of the web UI. By default a free one.")] = None,
+    port: Annotated[int | None, typer.Option(help="Of NNI's web UI. Default: a free one.")] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Write into a folder that is not empty.")
     ] = False,

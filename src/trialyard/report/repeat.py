@@ -13,7 +13,7 @@ from trialyard.text import brief
 
 # Outside an experiment the warm launcher is only a slower `python`.
 _LAUNCHER = re.compile(r"\A\s*(?:'[^']*/trialyard-exec'|(?:\S*/)?trialyard-exec)(?=\s+(?!--ray))")
-_ONE_PLAIN_COMMAND = re.compile(r"[^;&|()$`\n]*")
+_ONE_PLAIN_COMMAND = re.compile(r"""(?:'[^']*'|"[^"$`\\]*"|[^;&|()$`\n'"\\])*""")
 
 
 def repeat_command(experiment: Experiment, trial: TrialRecord, cores: int | None) -> str | None:

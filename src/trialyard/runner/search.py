@@ -17,6 +17,7 @@ from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.preflight import move_to_cluster
 from trialyard.results.activity import refuse_in_use
 from trialyard.results.experiment import Experiment, open_experiment
+from trialyard.results.last_status import write_last_status
 from trialyard.runner.dashboard import Dashboard
 from trialyard.runner.manager import Manager
 from trialyard.runner.progress import Progress, showing
@@ -106,6 +107,7 @@ def _run(
         experiment = open_experiment(manager.folder)
     resume = f"Resume the search with:\n  trialyard resume {experiment.id}"
     if status is SearchStatus.ERROR:
+        write_last_status(manager.folder, status)  # the manager does not know if we gave up
         cause = "\n".join(map(printable, "\n".join(errors).splitlines()))
         raise SearchFailed(f"{cause}\nThe logs are in {manager.folder}", experiment)
     if status is SearchStatus.DIED and not signals:

@@ -1,6 +1,5 @@
 """`trialyard sweep`: a search over the arguments of a command."""
 
-import shlex
 from pathlib import Path
 
 from trialyard.config.cluster import Cluster
@@ -14,11 +13,10 @@ from trialyard.runner.search import SearchFailed
 from trialyard.sweep import NoMetric, search
 from trialyard.sweep.command import TRIAL_DIR, Command
 from trialyard.sweep.printed import Lines, Reader
+from trialyard.sweep.stored import MODULE, StoredSweep
 from trialyard.text import printable, say
 
-MODULE = "trialyard.sweep.command_trial"
 SHOWN_LINES = 8  # of each stream
-REPEAT = "repeat"  # the folder that the best command writes to, which spares the trial's own files
 
 
 def sweep(
@@ -61,18 +59,13 @@ def sweep(
 
 def best_lines(experiment: Experiment) -> list[str]:
     """The best trial's command, ready to paste. Nothing for an experiment that is no sweep."""
-    words = shlex.split(experiment.trial_command) if MODULE in experiment.trial_command else []
-    if "--" not in words or experiment.why_no_best():
+    if not (stored := StoredSweep.of(experiment)) or experiment.why_no_best():
         return []
-    flags, command = words[: words.index("--")], Command(words[words.index("--") + 1 :])
-    seeds = (int(flag.removeprefix("--seed=")) for flag in flags if flag.startswith("--seed="))
-    best, repeat, files = experiment.best(), experiment.folder / REPEAT, []
-    if any(TRIAL_DIR in word for word in command.words):
-        repeat.mkdir(exist_ok=True)
-        files = [f"Its files: {best.folder / OUTPUT}"]
-    filled = command.filled(best.parameters, repeat, next(seeds, 0) + best.number)
-    filled[:0] = ["python"] if command.python_arguments == 0 else []
-    lines = ["", "Best command:", f"  {shlex.join(filled)}", *files]
+    best = experiment.best()
+    lines = ["", "Best command:", f"  {stored.line_of(best)}"]
+    if stored.repeat_folder:
+        stored.repeat_folder.mkdir(exist_ok=True)
+        lines.append(f"Its files: {best.folder / OUTPUT}")
     return [*lines, f"Config: {experiment.folder / CONFIG}"]
 
 

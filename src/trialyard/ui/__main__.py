@@ -15,21 +15,27 @@ from trialyard.ui.app import run_dashboard
 from trialyard.ui.catalog import Catalog
 from trialyard.web.listener import Listener
 
-LAST_POLL_SECONDS = 1.3  # a page asks every second
+LAST_POLL_SECONDS = 3  # a page in sight asks every second, unless it is busy
+LAST_CURVES_SECONDS = 0.5  # it asks for them once it has the trials
 
 
 def _end_with_search(catalog: Catalog) -> None:
+    """An open page first gets the last results."""
     while os.read(0, 1):
         pass
-    catalog.is_closing = True
-    if time.monotonic() - catalog.last_asked < 2 * LAST_POLL_SECONDS:
-        time.sleep(LAST_POLL_SECONDS)
+    ended = time.monotonic()
+    while (
+        catalog.last_polled < ended and time.monotonic() < catalog.last_polled + LAST_POLL_SECONDS
+    ):
+        time.sleep(0.05)
+    if catalog.last_polled >= ended:
+        time.sleep(LAST_CURVES_SECONDS)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def main() -> None:
     listener = Listener(socket.socket(fileno=int(sys.argv[1])), sys.stdin.readline().strip())
-    catalog = Catalog(Path(sys.argv[2]))
+    catalog = Catalog(Path(sys.argv[2]), ends_with_search=True)
     threading.Thread(target=_end_with_search, args=[catalog], daemon=True).start()
     run_dashboard(catalog, listener)
 

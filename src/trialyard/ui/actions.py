@@ -25,8 +25,10 @@ from trialyard.results.records import TrialRecord
 from trialyard.results.removal import checked, remove
 from trialyard.runner.limits import TIME, TRIALS
 from trialyard.text import counted, duration
+from trialyard.trial import DEADLINE_VARIABLE
 from trialyard.ui import commands, manager
 from trialyard.ui.forms import parameters_from
+from trialyard.ui.sweeps import refuse_other_names
 
 PATIENCE_SECONDS = 120
 JOBS = "trialConcurrency"
@@ -59,6 +61,7 @@ def change_limits(experiment: Experiment, trials: str, time_: str, jobs: str) ->
     if at_once != config.get(JOBS):
         changes.append((JOBS, at_once, f"It runs {counted(at_once or 1, 'trial')} at once."))
     if seconds != (config.get(TIME) and math.ceil(stored_seconds(config[TIME]))):
+        _refuse_planned(experiment.folder)
         said = f"The time limit is {duration(seconds)}." if seconds else "It has no time limit."
         changes.append((TIME, seconds and f"{seconds}s", said))
     if most != config.get(TRIALS):
@@ -76,6 +79,7 @@ def edit_space(experiment: Experiment, text: str) -> str:
     except (ValueError, RecursionError) as error:
         raise InputError(f"The space is not JSON: {error}") from None
     check_edited_space(space, experiment.config, findings := Findings("The new space"))
+    refuse_other_names(experiment, space)
     manager.update(experiment.folder, "searchSpace", space)
     return " ".join(["New trials come from the new space.", *findings.warnings])
 
@@ -150,6 +154,15 @@ def _refuse_fixed(experiment: Experiment) -> None:
     _refuse_nas(experiment)
     if read_last_status(experiment.folder) is SearchStatus.ERROR:
         raise InputError("The search has failed; resume it first.")
+
+
+def _refuse_planned(folder: Path) -> None:
+    """The trials of `tune` fit their work to a deadline that their manager started with."""
+    with contextlib.suppress(psutil.Error):
+        found = live_managers().get(folder.resolve())
+        if found and DEADLINE_VARIABLE in psutil.Process(found.pid).environ():
+            advice = "stop it, and run its command again with --resume and another --budget"
+            raise InputError(f"`tune` has planned this search for its budget; {advice}.")
 
 
 def _count(name: str, text: str) -> int | None:

@@ -19,6 +19,7 @@ from trialyard.results.provenance import read_starts
 from trialyard.ui import actions, commands, trial_files
 from trialyard.ui.catalog import Catalog
 from trialyard.ui.forms import fields_of
+from trialyard.ui.sweeps import plain_command
 from trialyard.ui.view import View
 
 # A browser shows these. It saves any other file, and so never runs one.
@@ -34,7 +35,6 @@ router = APIRouter(prefix="/api/experiments")
 
 async def _catalog(request: Request) -> Catalog:
     catalog: Catalog = request.app.state.catalog
-    catalog.last_asked = time.monotonic()
     return catalog
 
 
@@ -63,14 +63,19 @@ def _said(message: str) -> Response:
     return as_json({"message": message})
 
 
+def _poll(catalog: Catalog, changes: Callable[[], dict[str, Any]]) -> Response:
+    catalog.last_polled = time.monotonic()
+    return as_json(changes() | {"endsWithSearch": catalog.ends_with_search})
+
+
 @router.get("")
 def experiments(catalog: Experiments, cursor: str = "") -> Response:
-    return as_json(catalog.changes(cursor) | {"isClosing": catalog.is_closing})
+    return _poll(catalog, lambda: catalog.changes(cursor))
 
 
 @router.get("/{id_}")
 def experiment(id_: str, catalog: Experiments, cursor: str = "") -> Response:
-    return as_json(catalog.view(id_).changes(cursor) | {"isClosing": catalog.is_closing})
+    return _poll(catalog, lambda: catalog.view(id_).changes(cursor))
 
 
 @router.post("/{id_}/curves")
@@ -86,7 +91,8 @@ def importance(view: Viewed) -> Response:
 @router.get("/{id_}/trials/{trial}")
 def trial_details(view: Viewed, trial: str) -> Response:
     record, experiment = view.trial(trial), view.experiment()
-    command = repeat_command(experiment, record, cores_of(record, read_starts(view.folder)))
+    cores = cores_of(record, read_starts(view.folder))
+    command = plain_command(experiment, record) or repeat_command(experiment, record, cores)
     files = trial_files.files_of(record)
     return as_json(
         {

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import subprocess
 import threading
 import time
@@ -39,9 +40,9 @@ class UnknownExperiment(InputError):
 
 
 class Catalog:
-    def __init__(self, given: Path | None) -> None:
+    def __init__(self, given: Path | None, *, ends_with_search: bool = False) -> None:
         """`given` may lie outside NNI's list."""
-        self.is_closing, self.last_asked = False, time.monotonic()
+        self.ends_with_search, self.last_polled = ends_with_search, -math.inf
         self.resumed: dict[str, subprocess.Popen[bytes]] = {}
         self._given, self._feed = given, Feed()
         self._views: dict[str, tuple[View, float]] = {}

@@ -222,7 +222,7 @@ class View:
             self._stored = 0, 0
             return {"seconds": seconds, "left": None}
         if seconds != self._stored[0] or not self._stored[1]:
-            self._stored = seconds, now
+            self._stored = seconds, now if seconds else self._summary["started"] or now
         seconds += min(now - self._stored[1], STORED_EVERY)
         limit = self._summary["timeLimit"]
         lefts = [limit - seconds] if limit else []

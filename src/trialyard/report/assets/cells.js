@@ -9,8 +9,11 @@ export function textOf(cell) {
     if (Array.isArray(cell)) {
         return cell[1];
     }
-    const isFraction = typeof cell === 'number' && !Number.isInteger(cell);
-    return String(isFraction ? Number(cell.toPrecision(6)) : (cell ?? ''));
+    if (typeof cell !== 'number' || Number.isInteger(cell)) {
+        return String(cell ?? '');
+    }
+    const short = Number(cell.toPrecision(6));
+    return Math.abs(short) < 1e-4 ? short.toExponential() : String(short); // where Python switches
 }
 
 // Blanks come last in either direction, and numbers before text.

@@ -14,6 +14,7 @@ const dots = (name, size, opacity = 0.65) => ({
     marker: { color: color(name), size, opacity },
 });
 const endOf = trial => trial.spans.at(-1)?.[1];
+const scoreTitle = search => label(search.scoreName ?? 'score', 40);
 const scoredOf = trials => trials.filter(trial => trial.score !== undefined);
 
 // It spreads the low scores and squeezes the high ones, so it suits only a loss.
@@ -70,7 +71,7 @@ export function progress(search) {
         ],
         layout: {
             xaxis: axis(title, { rangemode: 'tozero' }),
-            yaxis: axis('score', logScale(needsLogScale(search))),
+            yaxis: axis(scoreTitle(search), logScale(needsLogScale(search))),
         },
         note: sampleNote(finished.length + others.length, scored.length),
     };
@@ -99,10 +100,11 @@ export function race(searches) {
     };
 }
 
-// The score against the next metric that the objective names.
-export function front({ trials, columns, aims }) {
-    const [score, other] = aims.metrics;
-    const place = columns.findIndex(({ kind, own }) => kind === 'metrics' && own === other);
+export const placeOfMetric = (columns, name) => columns.findIndex(({ kind, own }) => kind === 'metrics' && own === name);
+
+// The score against another metric that the objective names.
+export function front({ trials, columns, aims }, other = aims.metrics[1]) {
+    const [score, place] = [aims.metrics[0], placeOfMetric(columns, other)];
     const finished = trials.filter(trial => trial.succeeded && isMeasurable(trial.cells[place]));
     if (!finished.length) {
         return { empty: 'No trial has finished with both metrics.' };
@@ -125,7 +127,7 @@ export function front({ trials, columns, aims }) {
             trace('finished', points('finished'), style('blue', 6)),
             trace(ids.size > 1 ? 'front' : 'best', points('front'), {
                 ...style('orange', 10),
-                ...(aims.goals === 2 && joins),
+                ...(aims.goals === 2 && other === aims.metrics[1] && joins),
             }),
         ],
         layout: {
@@ -172,7 +174,7 @@ export function curves(search) {
         layout: {
             showlegend: true,
             xaxis: reportAxis(traces),
-            yaxis: axis('score', logScale(isPositive && needsLogScale(search))),
+            yaxis: axis(scoreTitle(search), logScale(isPositive && needsLogScale(search))),
         },
         note: sampleNote(shown, search.withCurves),
     };
@@ -293,7 +295,7 @@ export function timeline({ trials, now }) {
         layout: {
             barmode: 'overlay',
             showlegend: true,
-            xaxis: axis(`${unit} of search`),
+            xaxis: axis(`${unit} of search`, shown.length < runs.length ? {} : { rangemode: 'tozero' }),
             yaxis: axis('worker', { ...steps, range: [lanes.length + 0.6, 0.4], fixedrange: true }),
         },
         note: shown.length < runs.length ? `Showing the last ${shown.length} runs.` : '',

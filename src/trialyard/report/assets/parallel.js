@@ -1,6 +1,6 @@
 // Parallel coordinates. Plotly's own need WebGL.
 import { ABSENT, axisOf } from './axes.js';
-import { MOST_LINES, needsLogScale } from './charts.js';
+import { MOST_LINES, needsLogScale, placeOfMetric } from './charts.js';
 import { color, joined, label, sample, sampleNote, trace } from './plot.js';
 
 const MOST_AXES = 10;
@@ -12,7 +12,7 @@ function axisTitle(name) {
     return `${parent ? `${label(parent, 13)}<br>` : ''}<b>${label(own, 13)}</b>`;
 }
 
-// Each parameter that varied, or by their `shares` the most important ones, and then the score.
+// Each parameter that varied, or by their `shares` the most important ones, then the objective's metrics.
 function parallelAxes(search, judged) {
     const axisFor = (name, cell, log) => ({ ...axisOf(name, judged.map(cell), log), cell });
     const varied = search.columns.flatMap(({ kind, name, own, log }, place) => {
@@ -21,7 +21,9 @@ function parallelAxes(search, judged) {
     });
     const kept = varied.toSorted((a, b) => b.share - a.share).slice(0, MOST_AXES);
     const score = axisFor('score', trial => trial.score, needsLogScale(search));
-    return { axes: [...varied.filter(one => kept.includes(one)), score], varied: varied.length };
+    const places = search.aims.metrics.slice(1).map(name => placeOfMetric(search.columns, name));
+    const others = places.filter(at => at >= 0).map(at => axisFor(search.columns[at].name, trial => trial.cells[at]));
+    return { axes: [...varied.filter(one => kept.includes(one)), ...others, score], varied: varied.length };
 }
 
 // If only some trials are `chosen`, the others are faint. The figure also has its `axes`.

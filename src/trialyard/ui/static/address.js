@@ -17,6 +17,7 @@ export function withSettings(path, values, from = '') {
 
 export function changeSettings(values) {
     history.replaceState(null, '', withSettings(location.pathname, values, location.search));
+    dispatchEvent(new Event('settings'));
 }
 
 export function go(address) {

@@ -4,7 +4,7 @@ const MOST_METRICS_SHOWN = 4; // at first
 const own = (name, title, cell, isShown = true) => ({ name, title, kind: 'trial', cell, isShown });
 
 export function columnsOf(search) {
-    const { columns, aims } = search.summary;
+    const [{ columns, aims }, { scoreName }] = [search.summary, search];
     const stored = columns.map(({ kind, name, own }, place) => ({
         ...{ kind, name, own, place, title: name, isShown: true },
         cell: trial => trial.cells[place],
@@ -14,7 +14,7 @@ export function columnsOf(search) {
     );
     const isGoal = column => aims.metrics.indexOf(column.own) > 0;
     const others = metrics.filter(column => !isGoal(column));
-    others.forEach((column, index) => (column.isShown = index < MOST_METRICS_SHOWN));
+    others.forEach((column, index) => (column.isShown = index < MOST_METRICS_SHOWN && column.own !== scoreName));
     return [
         own('rank', 'Rank', trial => trial.rank),
         own('trial', 'Trial', trial => trial.number),

@@ -17,6 +17,7 @@ import { exactly, metricTitle } from './trial.js';
 const COLORS = ['#3b7be8', '#ee7220', '#1fa774', '#d6508e', '#9368e0', '#c29a12', '#18a5c0', '#8a94a3'];
 const colorAt = index => COLORS[index % COLORS.length];
 const swatch = color => h('i.swatch', { style: `background: ${color}` });
+const removeButton = (name, remove) => button('×', remove, { class: 'small', 'aria-label': `Remove ${name}` });
 const split = key => [key.slice(0, key.lastIndexOf('/')), key.slice(key.lastIndexOf('/') + 1)];
 
 function change(values) {
@@ -84,7 +85,9 @@ export function compareScreen(main, signal) {
             const loaded = await Promise.all(found.map(load)).catch(error => ((stamp = null), ignoreTrouble(error)));
             if (loaded && now === stamp) {
                 lines = loaded;
-                const names = [...new Set(lines.flatMap(line => [...line.curves.keys()]))];
+                const [scoreName, ...others] = new Set(lines.map(line => line.search.scoreName));
+                const isTwin = name => name === 'default' && !others.length && having(scoreName).length > 0;
+                const names = [...new Set(lines.flatMap(line => [...line.curves.keys()]))].filter(name => !isTwin(name));
                 charts.refresh(names);
                 update(legend, names.length > 0 && lines.map(line => h('span', swatch(line.color), line.name)));
                 update(noCurves, !names.length && 'None of them has reported an intermediate result.');
@@ -135,7 +138,7 @@ function comparison(compared, keys) {
         const others = keys.filter(other => other !== key);
         const remove = () => (setChosen(others), change({ trial: others }));
         const title = trial ? h('a', { href: trialPath(search.id, trial.number) }, name) : name;
-        return h('th', { scope: 'col' }, swatch(color), title, button('×', remove, { class: 'small', 'aria-label': `Remove ${name}` }));
+        return h('th', { scope: 'col' }, h('div', swatch(color), title, removeButton(name, remove)));
     };
     const row = (title, cells, attributes = {}) =>
         h('tr', attributes, h('th', { scope: 'row' }, title), cells.map(cell => h('td', cell ?? absent())));
@@ -183,6 +186,6 @@ function standingOf(search, color, refusal, keys) {
         h('th', { scope: 'row' }, swatch(color), h('a', { href: experimentPath(search.id) }, name)),
         h('td', status && !refusal && badge(status)),
         h('td', refusal ?? problem ?? facts),
-        h('td.end', button('×', remove, { class: 'small', 'aria-label': `Remove ${name}` }))
+        h('td.end', removeButton(name, remove))
     );
 }

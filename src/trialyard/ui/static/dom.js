@@ -79,6 +79,8 @@ export const bar = share =>
 export const card = (id, title, ...children) =>
     h('section.card', { id, 'aria-label': title }, h('h2', title), children);
 
+export const wide = element => (element.classList.add('wide'), element);
+
 export const tile = (id, title, value, ...details) =>
     h('div.card.tile', { id }, h('dt', title), h('dd.value', value), h('dd', details));
 

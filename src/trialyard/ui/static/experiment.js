@@ -23,6 +23,7 @@ export function experimentScreen(main, signal, id, tab, number) {
     main.replaceChildren(head, tabs, notices, body);
     let view, life;
     signal.addEventListener('abort', () => life?.abort());
+    addEventListener('settings', () => view && update(tabs, tabsOf(search, tab, number)), { signal });
 
     function show(refusal) {
         const { summary } = search;

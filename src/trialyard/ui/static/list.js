@@ -8,7 +8,7 @@ import { follow } from './server.js';
 import { absent } from './table.js';
 
 const START = `trialyard sweep --maximize val_acc -- python train.py --lr 'loguniform(1e-5,1e-1)'`;
-const TRY = 'trialyard tune wine --budget 30s -o wine';
+const TRY = 'trialyard tune wine --budget 30s -o model';
 
 // Each has a title, what it sorts by, and what it shows.
 const COLUMNS = {

@@ -7,8 +7,9 @@ import { editSpace } from './actions.js';
 import { go, setting, trialPath, withSettings } from './address.js';
 import { Brushes } from './brush.js';
 import { columnsOf } from './columns.js';
-import { bar, button, card, h, update } from './dom.js';
+import { bar, button, card, h, update, wide } from './dom.js';
 import { withTerm } from './filter.js';
+import { duration } from './format.js';
 import { ChartGrid, LiveChart } from './live_chart.js';
 import { ask, ignoreTrouble } from './server.js';
 import { TrialTable } from './table.js';
@@ -16,6 +17,7 @@ import { tilesOf } from './tiles.js';
 
 const MOST_CAUSES = 20;
 const MOST_LINKS = 30;
+const MOST_RUNNING = 8;
 const IMPORTANCE_EVERY_MS = 3000;
 const TIMELINE_EVERY = 5; // seconds, while nothing but the time goes on
 
@@ -32,7 +34,6 @@ export function overview(search, signal) {
     const charts = {
         progress: chart("Each trial's score, and the best so far", () => progress(search.data)),
         curves: chart("The trials' intermediate results", () => learningCurves(search)),
-        front: chart('The finished trials by two metrics', () => front(search.data)),
         timeline: chart('When each worker ran which trial', () => timeline(search.data)),
         parallel: chart("The trials' parameters and scores", brushable, {
             onDrawn: figure => brushes.show(figure),
@@ -42,34 +43,40 @@ export function overview(search, signal) {
     const brushes = new Brushes(charts.parallel, search, filter => table.setFilter(filter));
     const placeOf = name => search.summary.columns.findIndex(column => column.name === name);
     const slices = new ChartGrid({ figure: name => slice(search.data, placeOf(name)), signal, onTrial });
-    const [tiles, best, failures, space, clear] = [h('dl.tiles'), h('dl.values'), h('div'), h('div'), h('span')];
+    const fronts = new ChartGrid({ figure: name => front(search.data, name), signal, onTrial }, name => `Against ${name}`);
+    const [tiles, best, running] = [h('dl.tiles'), h('dl.values'), h('div.values')];
+    const [failures, space, clear] = [h('div'), h('div'), h('span')];
     const showClear = () => update(clear, setting('q') && button('Clear the filter', () => table.setFilter('')));
     const currentTiles = tilesOf(search);
 
     const { metrics, goals } = search.summary.aims;
-    const wide = section => (section.classList.add('wide'), section);
     const frontTitle = goals > 1 ? 'Pareto front' : 'Score against its limit';
-    const bestCard = h('section.card.wide.strip', { id: 'best-parameters' }, h('h2', 'Best parameters'), best);
+    const strip = (id, title, content) => h('section.card.wide.strip', { id }, h('h2', title), content);
+    const [bestCard, runningCard] = [strip('best-parameters', 'Best parameters', best), strip('running', 'Running now', running)];
+    const failuresCard = wide(card('failures', 'Failures by cause', failures));
     const dragHint = h('p.hint.beside', 'Drag along an axis to filter the table. Stronger lines rank higher.', clear);
     const element = h(
         'div.grid',
         wide(tiles),
         bestCard,
+        runningCard,
         card('progress', 'Best score against time', charts.progress.element),
         card('curves', 'Learning curves', charts.curves.element),
-        metrics.length > 1 && wide(card('front', frontTitle, charts.front.element)),
+        metrics.length > 1 && wide(card('front', frontTitle, fronts.element)),
         wide(card('parallel', 'Parallel coordinates', dragHint, charts.parallel.element, table.element)),
         card('importance', 'Parameter importance', importance.element),
-        card('failures', 'Failures by cause', failures),
+        card('space', 'Search space', space),
         wide(card('slices', 'Score against each parameter', slices.element)),
         wide(card('timeline', 'Workers', charts.timeline.element)),
-        wide(card('space', 'Search space', space))
+        failuresCard
     );
 
     let version, period;
     function show() {
         update(tiles, currentTiles());
         update(space, spaceOf(search));
+        runningCard.hidden = search.summary.status !== 'running';
+        update(running, !runningCard.hidden && runningOf(search));
         table.show();
         showClear();
         importance.refresh();
@@ -80,6 +87,9 @@ export function overview(search, signal) {
             update(best, parameters.filter(has).map(pair));
             bestCard.hidden = !best.hasChildNodes();
             update(failures, failuresOf(search));
+            const onlyFails = !search.best && search.trials.some(trial => trial.cause);
+            failuresCard.classList.toggle('first', onlyFails);
+            fronts.refresh(metrics.slice(1));
             Object.values(charts).forEach(one => one.refresh());
             slices.refresh(parameters.map(column => column.name));
         } else if (period !== Math.floor(search.summary.now / TIMELINE_EVERY) && search.summary.now) {
@@ -88,6 +98,18 @@ export function overview(search, signal) {
         [version, period] = [search.version, Math.floor(search.summary.now / TIMELINE_EVERY)];
     }
     return { element, show };
+}
+
+// The table lists these after all that have finished, and so seldom on its first page.
+function runningOf(search) {
+    const trials = search.trials.filter(trial => trial.status === 'running').sort((a, b) => a.number - b.number);
+    const chip = trial => {
+        const score = trial.latest != null && [h('b', textOf(trial.latest)), h('span', `at report ${trial.reports},`)];
+        const link = h('a', { href: trialPath(search.id, trial.number) }, `trial ${trial.number}`);
+        return h('div', link, score, h('span', duration(Math.round(search.secondsOf(trial) ?? 0))));
+    };
+    const more = trials.length > MOST_RUNNING && h('span.hint', `and ${trials.length - MOST_RUNNING} more`);
+    return trials.length ? [trials.slice(0, MOST_RUNNING).map(chip), more] : h('div', h('span', 'no trial'));
 }
 
 async function learningCurves(search) {
@@ -152,7 +174,7 @@ function failuresOf(search) {
             'details.cause',
             { open: index === 0 },
             h('summary', h('b', counted(trials.length, 'trial')), h('code', trials[0].error.slice(0, 300))),
-            h('p', trials.slice(0, MOST_LINKS).map(link), h('a', { href }, 'Show them in the table'))
+            h('p', h('a.button.small', { href }, 'Show them in the table'), trials.slice(0, MOST_LINKS).map(link))
         );
     });
     const rarer = groups.length - MOST_CAUSES;
@@ -165,7 +187,7 @@ function spaceOf(search) {
     const row = ([name, range, option]) =>
         h('tr', h('th', { scope: 'row' }, name, option && h('span.hint', ` of ${option}`)), h('td', range));
     return [
-        ranges.length ? h('table.pairs', ranges.map(row)) : h('p.hint', 'The experiment stores no space.'),
+        ranges.length ? h('div.tall', h('table.pairs', ranges.map(row))) : h('p.hint', 'The experiment stores no space.'),
         takesChanges && !isNas && h('p', button('Edit the space', () => editSpace(search))),
     ];
 }

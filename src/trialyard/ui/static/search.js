@@ -4,6 +4,7 @@ import { ask } from './server.js';
 
 const KEPT = 8; // experiments, so that going back to one costs nothing
 const MOST_POINTS = 2000; // a curve that has grown beyond this is asked for anew, thinned
+const COMPARED_TRIALS = 50; // to find the metric that is the score
 const searches = new Map();
 
 export function searchOf(id) {
@@ -50,10 +51,21 @@ class Search {
         return this.byId.get(this.summary.aims.front[0]);
     }
 
+    // A sweep reports its score under the metric's own name too, and stores that name nowhere else.
+    get scoreName() {
+        const { columns, aims } = this.summary;
+        if (aims.metrics[0] !== 'default') {
+            return aims.metrics[0];
+        }
+        const scored = this.trials.slice(0, COMPARED_TRIALS).filter(trial => trial.succeeded);
+        const twins = columns.filter(({ kind }, at) => kind === 'metrics' && scored.every(one => one.cells[at] === one.score));
+        return scored.length > 0 && twins.length === 1 ? twins[0].own : undefined;
+    }
+
     // As the charts take it.
     get data() {
         const { columns, aims, now } = this.summary;
-        return { trials: this.trials, columns, aims, now };
+        return { trials: this.trials, columns, aims, now, scoreName: this.scoreName };
     }
 
     apply({ isWhole, summary = {}, trials }) {

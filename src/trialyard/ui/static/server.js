@@ -3,7 +3,7 @@ import { h, update } from './dom.js';
 
 const POLL_SECONDS = 1;
 const ANSWER_SECONDS = 20; // for a poll; an action may take longer
-let isClosing = false;
+let endsWithSearch = false;
 
 export class Refusal extends Error {}
 class Unreachable extends Error {}
@@ -40,10 +40,11 @@ export function ignoreTrouble(error) {
 
 function showConnection(trouble) {
     const banner = document.getElementById('connection');
-    const ended = ['This dashboard ended with its search. ', h('code', 'trialyard ui'), ' serves it again.'];
+    const again = h('code', `trialyard ui --port ${location.port}`);
+    const ended = ['This dashboard ended with its search. ', again, ' brings the page back.'];
     const lost = 'The connection is lost, so this page may be out of date. Trying again…';
     banner.hidden = !trouble;
-    update(banner, trouble && (trouble.cause ? trouble.message : isClosing ? ended : lost));
+    update(banner, trouble && (trouble.cause ? trouble.message : endsWithSearch ? ended : lost));
 }
 
 // Until the time has passed and the page is in sight, or until `pollNow`.
@@ -75,7 +76,7 @@ export async function follow(feed, show, signal, seconds = () => POLL_SECONDS) {
             if (signal.aborted) {
                 return;
             }
-            isClosing = changes.isClosing;
+            endsWithSearch = changes.endsWithSearch;
             showConnection(null);
             feed.cursor = changes.cursor;
             feed.apply(changes);

@@ -18,7 +18,7 @@ function bestTile(search) {
     }
     const after = best.spans.length > 0 && `, after ${duration(best.spans.at(-1)[1])}`;
     const link = h('a', { href: trialPath(summary.id, best.number) }, `trial ${best.number}`);
-    return tile('best', 'Best score', textOf(best.score), link, after);
+    return tile('best', `Best ${search.scoreName ?? 'score'}`, textOf(best.score), link, after);
 }
 
 function trialsTile({ trials, summary }) {
@@ -37,7 +37,7 @@ function timeTile({ summary }) {
     }
     const share = shareDone(summary);
     const details = [share !== null && bar(share), `${duration(seconds)}${limit} so far, ${concurrency} at once`];
-    const unknown = share === null ? 'No limit' : 'Not known yet';
+    const unknown = share === null ? 'No limit' : 'Unknown';
     return tile('time', 'Time left', left == null ? unknown : [h('small', 'about '), duration(Math.max(1, left))], details);
 }
 
@@ -46,7 +46,7 @@ function trend({ trials, best, summary }) {
     const when = trial => trial.spans.at(-1)?.[1] ?? trial.number;
     const ended = trials.filter(trial => trial.judged).sort((a, b) => when(a) - when(b));
     if (!best || ended.length < FEWEST_TRIALS) {
-        return ['Too early to tell', `This needs ${FEWEST_TRIALS} trials with a score.`];
+        return ['Too early', `This needs ${FEWEST_TRIALS} trials with a score.`];
     }
     const recent = new Set(ended.slice(-Math.max(FEWEST_TRIALS / 2, Math.ceil(RECENT_SHARE * ended.length))));
     const last = `the last ${counted(recent.size, 'trial')}`;

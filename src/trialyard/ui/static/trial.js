@@ -6,7 +6,7 @@ import { queueTrial, stopTrial } from './actions.js';
 import { trialPath, withSettings } from './address.js';
 import { choose, chosen, keyOf } from './basket.js';
 import { columnsOf } from './columns.js';
-import { badge, button, card, command, h, tile, update } from './dom.js';
+import { badge, button, card, command, h, tile, update, wide } from './dom.js';
 import { duration, size } from './format.js';
 import { ChartGrid } from './live_chart.js';
 import { Log } from './log.js';
@@ -26,7 +26,6 @@ export function trialView(search, signal, number) {
     let curves = new Map();
     const figure = name => overlay([{ name: '', color: color('blue'), points: curves.get(name) ?? [] }]);
     const charts = new ChartGrid({ figure, signal }, metricTitle);
-    const wide = section => (section.classList.add('wide'), section);
     const element = h(
         'div.grid',
         head,
@@ -45,7 +44,7 @@ export function trialView(search, signal, number) {
     async function load(trial) {
         const [details, found] = await Promise.all([ask(search.trialPath(trial)), search.metricCurves(trial)]);
         [loaded, curves] = [trial, found];
-        charts.refresh([...curves.keys()]);
+        charts.refresh([...curves.keys()].filter(name => name !== 'default' || !curves.has(search.scoreName)));
         update(noCurves, !curves.size && 'It has reported no intermediate result.');
         log.suggest(details.files, trial.status === 'failed');
         update(error, errorOf(trial, details));
@@ -97,7 +96,7 @@ function tilesOf(search, trial) {
     const beside = trial.score === undefined ? score != null && 'so far' : best && best !== trial && `the best is ${textOf(best.score)}`;
     const runs = trial.spans.length > 1 && `in ${trial.spans.length} runs`;
     return [
-        tile('score', 'Score', score == null ? '–' : textOf(score), beside),
+        tile('score', search.scoreName ?? 'Score', score == null ? '–' : textOf(score), beside),
         tile('rank', 'Rank', [count(trial.rank), h('small', ` of ${count(search.listed.length)}`)]),
         tile('seconds', 'Time', seconds === undefined ? '–' : duration(seconds), runs),
         tile('id', 'Id', trial.id),
@@ -107,7 +106,7 @@ function tilesOf(search, trial) {
 function valuesOf(search, trial, columns, kind) {
     const having = columns.filter(column => column.kind === kind && column.cell(trial) != null);
     const pairs = having.map(({ own, cell }) => [own, exactly(cell(trial))]);
-    if (kind === 'metrics' && trial.score !== undefined) {
+    if (kind === 'metrics' && trial.score !== undefined && !having.some(({ own }) => own === search.scoreName)) {
         pairs.unshift(['score', trial.score]);
     }
     const valueNamed = new Map(pairs);
