@@ -10,6 +10,8 @@ import platformdirs
 from tests.harness import ROOT, Lab
 
 PEERS = ROOT / "benchmarks/peers"
+# Resolves once the browser has drawn what came before.
+PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 
 os.environ.setdefault("TRIALYARD_DATA", platformdirs.user_cache_dir("trialyard"))
 

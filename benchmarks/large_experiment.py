@@ -16,12 +16,9 @@ import time
 import optuna
 from playwright.sync_api import sync_playwright
 
-from benchmarks.common import print_table, temporary_lab
+from benchmarks.common import PAINTED, print_table, temporary_lab
 from tests.results.stored import simulated_search
 from trialyard.results.experiment import open_experiment
-
-# Resolves once the browser has drawn what came before.
-PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 
 
 def median_seconds(action, repeats):

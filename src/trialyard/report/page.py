@@ -87,7 +87,7 @@ def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:
     clock = search_clock(experiment)
     starts = read_starts(experiment.folder)
     manifest = model.manifest_of(best) if best else None
-    errors = model.errors_of(bundle.files if bundle else best and best.folder)
+    errors = model.errors_of(bundle.files if bundle else best.folder if best else None)
     data = {
         "search": charts.search_data(experiment, importance),
         "residuals": errors.get("residuals"),

@@ -57,7 +57,7 @@ def change_limits(experiment: Experiment, trials: str, time_: str, jobs: str) ->
     _refuse_fixed(experiment)
     config, seconds = experiment.config, _seconds("The time limit", time_)
     most, at_once = _count("The trial limit", trials), _count("Trials at once", jobs or "0")
-    changes = []
+    changes: list[tuple[str, int | str | None, str]] = []
     if at_once != config.get(JOBS):
         changes.append((JOBS, at_once, f"It runs {counted(at_once or 1, 'trial')} at once."))
     if seconds != (config.get(TIME) and math.ceil(stored_seconds(config[TIME]))):
