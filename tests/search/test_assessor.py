@@ -88,14 +88,14 @@ def test_curves_that_stay_at_chance_are_stopped_though_they_lead_by_a_hair():
 
 def test_workers_do_not_wait_for_the_first_result_to_leave_chance():
     played = search(lambda point: [0.1 + 0.001 * point["x"]] * 50, trials=12, workers=4)
-    assert [len(trial.curve) for trial in played.trials] == [50] + [7] * 3 + [3] * 8
+    assert [len(trial.curve) for trial in played.trials] == [50] + [3] * 11
 
 
 @pytest.mark.parametrize("epochs", [3, 4, 5, 6, 8, 10, 16, 20, 32])
 def test_the_first_trials_are_not_stopped_on_a_last_epoch_that_none_has_passed(epochs):
     assessor = Assessor("maximize")
     for epoch in range(1, epochs + 1):
-        assessor.assess_trial("leader", [0.9] * epoch)
+        assessor.assess_trial("leader", [0.9 - 0.5 / n for n in range(1, epoch + 1)])
         verdict = assessor.assess_trial("other", ([0.95] * (epochs - 1) + [0.0])[:epoch])
     assert verdict.value
 

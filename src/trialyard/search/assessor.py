@@ -82,10 +82,12 @@ class Assessor(NniAssessor):
             return False
         running = (one for one in self._trials.values() if one.reports and not one.is_stopped)
         first = max(running, key=lambda one: len(one.curves[0]), default=trial)
-        may_be_last = len(first.curves[0]) <= epoch and epoch not in UNLIKELY_LENGTHS
-        if first is trial or may_be_last:
+        if first is trial:
             return False
         chance = chance_level(first.curves[0], self._score_curves(), length)
+        may_be_last = len(first.curves[0]) <= epoch and epoch not in UNLIKELY_LENGTHS
+        if may_be_last and chance is None:  # a result at chance would be no loss
+            return False
         target = first.curves[0][-1] if chance is None else chance
         return projection(trial.curves[0], epoch, length) < target
 
