@@ -1,6 +1,7 @@
 """How a table is encoded, and what a trial makes of it."""
 
 from functools import partial
+from itertools import cycle, islice
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,7 @@ from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
 from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import export_best
+from trialyard.tables.space import search_space
 
 SMALL = {
     "boosted": {"trees": 60},
@@ -185,6 +187,33 @@ def test_a_class_of_one_row_is_named_and_breaks_nothing(plan_of, tmp_path):
     assert "'b' (first row 2)" in plan.warnings[0]
     for family in FAMILIES:
         assert 0 < validation_score(tmp_path / "prepared", family) < 1
+
+
+@pytest.mark.parametrize(
+    ("frame", "options"),
+    [
+        ({"x": [0] * 59 + [1.5], "y": ["a", "b"] * 30}, {}),
+        ({"x": ["p"] * 59 + ["q"], "y": NOISE}, {}),
+        ({"x": [np.nan] * 58 + [1.5, 2.5], "y": NOISE}, {}),
+        ({"x": NOISE, "day": range(60), "y": np.r_[np.zeros(40), NOISE[:20]]}, {"time": "day"}),
+    ],
+)
+def test_a_fold_with_nothing_to_learn_fails_no_family(plan_of, tmp_path, frame, options):
+    plan_of(frame, 1, **options)
+    for family in FAMILIES:
+        assert np.isfinite(validation_score(tmp_path / "prepared", family)), family
+
+
+@pytest.mark.parametrize("metric", ["mae", "rmse", "accuracy"])
+def test_every_switch_of_the_search_space_fits_every_loss(plan_of, tmp_path, metric):
+    plan = plan_of({"x": NOISE, "y": np.digitize(NOISE, [-0.5, 0.5])}, 1, metric=metric)
+    for ranges in search_space(plan)["model"]["_value"]:
+        name = ranges.pop("_name")
+        switches = {key: one["_value"] for key, one in ranges.items() if one["_type"] == "choice"}
+        for values in islice(zip(*map(cycle, switches.values()), strict=True), 4):
+            family = family_of({"_name": name, **dict(zip(switches, values, strict=True))})
+            fitted = cross_validate(family, open_table(tmp_path / "prepared"), 0)
+            assert np.isfinite(fitted.outputs).all(), family
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,10 @@ class Features:
         parts = self.numbers[rows], self.ranks[rows], self.codes[rows]
         return Features(*parts, self.sizes, self.words[rows])
 
+    def vary(self) -> bool:
+        """Whether the rows differ in any number or category."""
+        return any(np.ptp(column) for column in (*self.ranks.T, *self.codes.T))
+
     def with_codes(self) -> np.ndarray:
         """For trees that know blanks and categories. The codes come last."""
         return np.hstack([self.numbers, self.codes], dtype=np.float32)

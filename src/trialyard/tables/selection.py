@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -82,16 +83,17 @@ def _comparison(
     table: PreparedTable, best: list[Candidate], choice: Choice, manifest: Manifest
 ) -> list[str]:
     metric, splits = table.plan.metric, list(table.plan.constant)
+    shown = partial(_shown, metric)
     rows = [[f"Model, by {metric}", *splits, ""]]
-    rows.append(["constant guess", *(_shown(table.plan.constant[s][metric]) for s in splits), ""])
+    rows.append(["constant guess", *(shown(table.plan.constant[s][metric]) for s in splits), ""])
     for one in best:
-        scores = (_shown(some.score()) for some in _alone(table, one).scored(table).values())
+        scores = (shown(some.score()) for some in _alone(table, one).scored(table).values())
         source = f"trial {one.trial.number}" if one.trial else "a quick fit, as no trial finished"
         rows.append([one.family, *scores, source])
     families = dict.fromkeys(one.family for one in choice.members)
     mix = f"{counted(len(choice.members), 'model')}: {', '.join(families)}  <- exported"
-    rows.append(["ensemble", *(_shown(manifest.scores[s][metric]) for s in splits), mix])
-    ranges = (" to ".join(map(_shown, manifest.intervals[s].get(metric, ()))) for s in splits)
+    rows.append(["ensemble", *(shown(manifest.scores[s][metric]) for s in splits), mix])
+    ranges = (" to ".join(map(shown, manifest.intervals[s].get(metric, ()))) for s in splits)
     rows.append(["  its 95% interval", *(one or "-" for one in ranges), ""])
     first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [
@@ -109,7 +111,8 @@ def _decision(plan: Plan, choice: Choice) -> list[str]:
     ]
 
 
-def _shown(score: float | None) -> str:
+def _shown(metric: str, score: float | None) -> str:
     if score is None or np.isnan(score):
         return "-"
-    return f"{score:.4f}" if 0.01 <= abs(score) < 1000 or not score else f"{score:.5g}"
+    is_tiny = metric in ("rmse", "mae") and 0 < score < 0.01  # in the target's unit
+    return f"{score:.5g}" if is_tiny or abs(score) >= 1000 else f"{score:z.4f}"

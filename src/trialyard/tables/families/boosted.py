@@ -46,9 +46,7 @@ class Boosted(Family):
         rate, trees, best, least = self.learning_rate, 0, 1, np.inf
         while trees < self.trees:
             count = min(ROUND, self.trees - trees, 1 + trees)
-            for booster in boosters:
-                for _ in range(count):
-                    booster.update()
+            growing = [booster for booster in boosters if _grow(booster, count)]
             trees += count
             loss = job.mean([one.eval_valid()[0][2] for one in boosters[: len(job.validated)]])
             if loss < least * (1 - 1e-5):
@@ -58,7 +56,7 @@ class Boosted(Family):
                 break
             if trees == 3 * ROUND - 1:
                 rate = hurried_rate(rate, affordable)
-                for booster in boosters:
+                for booster in growing:  # one that has no feature to split would crash
                     booster.reset_parameter({"learning_rate": rate})
         texts = (booster.model_to_string(best).encode() for booster in boosters)
         return Fitted(list(map(LightGBMModel.parse, texts)), len(job.folds[0].train), best)
@@ -76,7 +74,7 @@ class Boosted(Family):
             "bagging_freq": 1,
             "lambda_l2": self.l2,
             "extra_trees": self.random_splits,
-            "linear_tree": self.linear_leaves,
+            "linear_tree": self.linear_leaves and not job.is_absolute,  # LightGBM cannot do both
             "linear_lambda": 1,
             "max_bin": 63 if is_wide else 255,
             "min_data_in_bin": 1,
@@ -103,3 +101,8 @@ class Boosted(Family):
         if fold.validation is not None:
             booster.add_valid(dataset(fold.validation, reference=train), "validation")
         return booster
+
+
+def _grow(booster: lightgbm.Booster, trees: int) -> bool:
+    """Whether any of the new trees has a split."""
+    return sum(booster.update() for _ in range(trees)) < trees

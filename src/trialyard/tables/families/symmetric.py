@@ -19,6 +19,7 @@ from trialyard.tables.families.base import (
     Share,
     hurried_rate,
 )
+from trialyard.tables.families.linear import Linear
 from trialyard.tables.learners.boosters import CatBoostModel
 
 PROBE_TREES = 6
@@ -35,6 +36,8 @@ class CatBoost(Family):
 
     def fit(self, job: Job) -> Fitted:
         """CatBoost cannot pause, so the first fold settles how many trees the others grow."""
+        if not all(fold.train.features.vary() for fold in job.folds):
+            return Linear().fit(job)  # CatBoost refuses such rows, and any model is a constant
         first, *others = job.folds
         probe = _Clock(job.end)
         self._fit(first, job, probe, iterations=PROBE_TREES, learning_rate=self.learning_rate)
@@ -68,6 +71,7 @@ class CatBoost(Family):
             "one_hot_max_size": 12,
             "max_ctr_complexity": 1,
             "leaf_estimation_iterations": 1,
+            "allow_const_label": True,  # as the earliest rows' may be
             "use_best_model": False,
             "random_seed": job.seed,
             "thread_count": 1,

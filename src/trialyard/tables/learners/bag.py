@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -21,11 +21,6 @@ KINDS: dict[str, Any] = {
 _TARGET = "target.json"
 
 
-class Learner(Protocol):
-    def outputs(self, features: Features) -> np.ndarray:
-        """A row for each input: class probabilities, or one number."""
-
-
 @dataclass
 class Bag:
     learners: Sequence[Any]
@@ -33,6 +28,7 @@ class Bag:
     deviation: float = 1
 
     def outputs(self, fold: int, features: Features) -> np.ndarray:
+        """A row for each input: class probabilities, or one number."""
         return self.learners[fold].outputs(features) * self.deviation + self.centre
 
     def save(self, path: Path) -> None:
