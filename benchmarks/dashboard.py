@@ -20,11 +20,11 @@ from tests.results.stored import simulated_search
 
 # Its score is the time at which it reports that, so each is the best, and a page shows its age.
 TRIAL = """
-    import time, nni
+    import random, time, nni
 
     nni.get_next_parameter()
     for epoch in range(20):
-        time.sleep(0.2)
+        time.sleep(random.uniform(0.1, 0.3))
         nni.report_intermediate_result({"default": epoch / 20, "val_loss": 1, "train_loss": 1})
     nni.report_final_result(time.time() - START)
 """
@@ -59,8 +59,12 @@ def opening_times(browser, address):
             yield time.perf_counter() - start
 
 
+def opening_row(name, useful, charts):
+    return {"Opened from": name, "Best and table": f"{useful:.2f} s", "Charts": f"{charts:.2f} s"}
+
+
 def time_opening(lab, browser, folder, repeats):
-    times = {"A server's first page": [], "A later page": []}
+    times = {"`trialyard ui`, as it prints its address": [], "The same server again": []}
     for _ in range(repeats):
         server = lab.spawn("trialyard", "ui", folder, "--port", free_port())
         address = address_of(server)
@@ -69,8 +73,7 @@ def time_opening(lab, browser, folder, repeats):
         server.terminate()
         server.wait()
     for name, some in times.items():
-        useful, charts = map(statistics.median, zip(*some, strict=True))
-        yield {"Page": name, "Best and table": f"{useful:.2f} s", "Charts": f"{charts:.2f} s"}
+        yield opening_row(name, *map(statistics.median, zip(*some, strict=True)))
 
 
 def cpu_seconds(processes):
@@ -105,12 +108,16 @@ def watch(lab, page, start, seconds):
     }
 
 
-def watch_search(lab, browser, folder, seconds):
-    start = time.time()
+def resumed(lab, folder, start):
+    """Returns the address that the search prints, once a trial has ended."""
     lab.write("trial.py", TRIAL.replace("START", repr(start)))
     search = lab.spawn("trialyard", "resume", folder, "--more", 1000, "--port", free_port())
     address = address_of(search)
     next(line for line in search.stdout if line.startswith("trial "))
+    return address
+
+
+def watch_search(lab, browser, address, start, seconds):
     for name, viewport in {"The top of the page": SCREEN, "Every chart": WHOLE_PAGE}.items():
         with browser.new_context(viewport=viewport) as context:
             page = context.new_page()
@@ -138,8 +145,11 @@ def main():
         chromium = shutil.which("chromium") or shutil.which("google-chrome")
         browser = playwright.chromium.launch(executable_path=chromium)
         print(f"{args.trials:,} trials of 20 epochs; the median of {args.repeats} runs")
-        print_table(list(time_opening(lab, browser, folder, args.repeats)))
-        print_table(list(watch_search(lab, browser, folder, args.seconds)))
+        openings = list(time_opening(lab, browser, folder, args.repeats))
+        address = resumed(lab, folder, start := time.time())
+        name = "A search's address, which starts the server (one run)"
+        print_table([*openings, opening_row(name, *opening_times(browser, address))])
+        print_table(list(watch_search(lab, browser, address, start, args.seconds)))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from urllib.parse import quote
 
 import psutil
 
-from trialyard.config.edited_space import check_edited_space
 from trialyard.config.findings import Findings
 from trialyard.core.duration import parse_duration, stored_seconds
 from trialyard.core.status import SearchStatus
@@ -73,6 +72,8 @@ def change_limits(experiment: Experiment, trials: str, time_: str, jobs: str) ->
 
 
 def edit_space(experiment: Experiment, text: str) -> str:
+    from trialyard.config.edited_space import check_edited_space  # NNI doubles the server's start
+
     _refuse_fixed(experiment)
     try:
         space = json.loads(text)

@@ -1,6 +1,7 @@
 """The dashboard's web application: its one page, that page's files, and its API."""
 
 import gc
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,9 @@ def build_app(catalog: Catalog) -> FastAPI:
 
 def run_dashboard(catalog: Catalog, listener: Listener) -> None:
     gc.set_threshold(100_000)  # or it searches a large experiment's objects again and again
-    serve(build_app(catalog), listener)
+    app = build_app(catalog)
+    threading.Thread(target=catalog.read_ahead, daemon=True).start()
+    serve(app, listener)
 
 
 async def _page() -> Response:

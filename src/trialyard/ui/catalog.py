@@ -74,6 +74,12 @@ class Catalog:
             self._views = kept | {id_: (view, now)}
             return view
 
+    def read_ahead(self) -> None:
+        """Reads the given experiment, while the browser is still fetching the page for it."""
+        with contextlib.suppress(UnknownExperiment):
+            if self._given:
+                self.view(self._given.name).changes("")
+
     def still_resumed(self) -> list[str]:
         return [id_ for id_, process in self.resumed.items() if process.poll() is None]
 

@@ -4,10 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import requests
-
 from trialyard.errors import InputError, TrialyardError
-from trialyard.patches.access import ManagerSession
 from trialyard.results.activity import live_managers
 from trialyard.runner.limits import TIME, TRIALS
 
@@ -21,6 +18,10 @@ _UPDATES = {
 
 def ask(folder: Path, method: str, api: str, body: Any = None) -> Any:
     """The port comes from the running process, since a listed one may now be another's."""
+    import requests  # late, since a browser waits for the server's start
+
+    from trialyard.patches.access import ManagerSession
+
     manager = live_managers().get(folder.resolve())
     if not manager or manager.only_views:
         raise InputError("The search is not running; resume it first.")

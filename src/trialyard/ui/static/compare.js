@@ -11,7 +11,7 @@ import { ChartGrid, LiveChart } from './live_chart.js';
 import { searchOf } from './search.js';
 import { ask, follow, ignoreTrouble } from './server.js';
 import { absent } from './table.js';
-import { exactly, metricTitle } from './trial.js';
+import { chartNames, exactly, metricTitle } from './trial.js';
 
 // They can be told apart in both themes.
 const COLORS = ['#3b7be8', '#ee7220', '#1fa774', '#d6508e', '#9368e0', '#c29a12', '#18a5c0', '#8a94a3'];
@@ -86,8 +86,7 @@ export function compareScreen(main, signal) {
             if (loaded && now === stamp) {
                 lines = loaded;
                 const [scoreName, ...others] = new Set(lines.map(line => line.search.scoreName));
-                const isTwin = name => name === 'default' && !others.length && having(scoreName).length > 0;
-                const names = [...new Set(lines.flatMap(line => [...line.curves.keys()]))].filter(name => !isTwin(name));
+                const names = chartNames(lines.flatMap(line => [...line.curves.keys()]), !others.length && scoreName);
                 charts.refresh(names);
                 update(legend, names.length > 0 && lines.map(line => h('span', swatch(line.color), line.name)));
                 update(noCurves, !names.length && 'None of them has reported an intermediate result.');

@@ -12,7 +12,7 @@ const ORDERS = {
     '>=': (a, b) => a >= b,
 };
 
-export const quoted = text => (/^[^\s"<>=!,]+$/.test(text) ? text : JSON.stringify(text));
+const quoted = text => (/^[^\s"<>=!,]+$/.test(text) ? text : JSON.stringify(text));
 
 function unquoted(word) {
     try {

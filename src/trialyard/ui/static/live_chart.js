@@ -70,12 +70,15 @@ export class LiveChart {
             if (!(await loadPlotly())) {
                 return this.#retry();
             }
-            const started = performance.now();
-            const figure = this.signal.aborted || (await this.figure());
+            let spent = -performance.now();
+            const coming = this.signal.aborted || this.figure();
+            spent += performance.now();
+            const figure = await coming; // waiting for the server costs the page nothing
             if (!this.signal.aborted) {
                 const isFirst = !this.canvas.data;
+                const started = performance.now();
                 await this.#show(figure);
-                const rest = Math.min(REST * (performance.now() - started), LONGEST_REST_MS);
+                const rest = Math.min(REST * (spent + performance.now() - started), LONGEST_REST_MS);
                 this.#restUntil = isFirst || this.#restUntil === 0 ? 1 : performance.now() + rest;
             }
         } catch (error) {

@@ -19,7 +19,7 @@ const MOST_CAUSES = 20;
 const MOST_LINKS = 30;
 const MOST_RUNNING = 8;
 const IMPORTANCE_EVERY_MS = 3000;
-const TIMELINE_EVERY = 5; // seconds, while nothing but the time goes on
+const TIMELINE_EVERY = 5; // seconds, while no trial ends
 
 export function overview(search, signal) {
     const onTrial = number => go(trialPath(search.id, number));
@@ -71,7 +71,7 @@ export function overview(search, signal) {
         failuresCard
     );
 
-    let version, period;
+    let version, resultsVersion, period;
     function show() {
         update(tiles, currentTiles());
         update(space, spaceOf(search));
@@ -80,7 +80,7 @@ export function overview(search, signal) {
         table.show();
         showClear();
         importance.refresh();
-        if (version !== search.version) {
+        if (resultsVersion !== search.resultsVersion) {
             const parameters = columnsOf(search).filter(column => column.kind === 'parameters');
             const has = column => search.best && column.cell(search.best) != null;
             const pair = ({ name, cell }) => h('div', h('dt', name), h('dd', textOf(cell(search.best))));
@@ -92,10 +92,15 @@ export function overview(search, signal) {
             fronts.refresh(metrics.slice(1));
             Object.values(charts).forEach(one => one.refresh());
             slices.refresh(parameters.map(column => column.name));
-        } else if (period !== Math.floor(search.summary.now / TIMELINE_EVERY) && search.summary.now) {
+        }
+        if (version !== search.version) {
+            charts.curves.refresh();
+        }
+        const latestPeriod = Math.floor((search.summary.now ?? 0) / TIMELINE_EVERY);
+        if (period !== latestPeriod) {
             charts.timeline.refresh();
         }
-        [version, period] = [search.version, Math.floor(search.summary.now / TIMELINE_EVERY)];
+        [version, resultsVersion, period] = [search.version, search.resultsVersion, latestPeriod];
     }
     return { element, show };
 }
@@ -135,7 +140,7 @@ class Importance {
     }
 
     async refresh() {
-        const { version, path } = this.search;
+        const { resultsVersion: version, path } = this.search;
         const isStale = version !== this.#version || !this.found?.isCurrent;
         if (this.isInSight && isStale && performance.now() > this.#askedAt + IMPORTANCE_EVERY_MS) {
             this.#askedAt = Infinity;

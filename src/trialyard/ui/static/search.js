@@ -25,6 +25,7 @@ function byRank(a, b) {
 
 class Search {
     version = 0; // grows when a trial or a column changes
+    resultsVersion = 0; // the same, but not for a running trial's report
     #curves = new Map();
     #metricCurves = new Map();
 
@@ -81,7 +82,10 @@ class Search {
             this.listed.forEach((trial, index) => (trial.rank = index + 1));
             this.trials = this.listed.filter(trial => trial.status !== 'imported');
         }
-        if (isWhole || trials || summary.columns || summary.aims) {
+        const hasResult = trial => trial.status !== 'running' || trial.score !== undefined || trial.spans.length > 1;
+        if (isWhole || summary.columns || summary.aims || Object.values(trials ?? {}).some(hasResult)) {
+            this.resultsVersion = ++this.version;
+        } else if (trials) {
             this.version += 1;
         }
     }

@@ -5,7 +5,7 @@ const POLL_SECONDS = 1;
 const ANSWER_SECONDS = 20; // for a poll; an action may take longer
 let endsWithSearch = false;
 
-export class Refusal extends Error {}
+class Refusal extends Error {}
 class Unreachable extends Error {}
 
 // Returns the response. A `body` makes it a POST.

@@ -23,7 +23,7 @@ function bestTile(search) {
 
 function trialsTile({ trials, summary }) {
     const counts = [...Map.groupBy(trials, trial => trial.status)];
-    const tally = counts.map(([status, some]) => `${count(some.length)} ${status}`);
+    const tally = counts.map(([status, some]) => `${count(some.length)}\u00a0${status}`);
     const queued = summary.queued.length ? [`${summary.queued.length} queued`] : [];
     const planned = summary.planned && h('small', ` of ${count(summary.planned)}`);
     return tile('count', 'Trials ended', [count(summary.ended), planned], [...tally, ...queued].join(', '));
@@ -44,7 +44,8 @@ function timeTile({ summary }) {
 // Whether the last quarter of the trials has brought more than a trifle.
 function trend({ trials, best, summary }) {
     const when = trial => trial.spans.at(-1)?.[1] ?? trial.number;
-    const ended = trials.filter(trial => trial.judged).sort((a, b) => when(a) - when(b));
+    const timed = trials.filter(trial => trial.judged).map(trial => [when(trial), trial]);
+    const ended = timed.sort((a, b) => a[0] - b[0]).map(([, trial]) => trial);
     if (!best || ended.length < FEWEST_TRIALS) {
         return ['Too early', `This needs ${FEWEST_TRIALS} trials with a score.`];
     }
@@ -67,17 +68,13 @@ function trend({ trials, best, summary }) {
     return [gain > SMALLEST_GAIN * lead ? 'Yes' : 'Barely', gained];
 }
 
-// Returns a function that gives the tiles. It goes through the trials only if they have changed.
+// Returns a function that gives the tiles. The trend needs a sort, so it waits for a new result.
 export function tilesOf(search) {
-    let stamp, slow;
+    let version, verdict;
     return () => {
-        const { version, summary } = search;
-        const now = [version, summary.ended, summary.planned, summary.queued].join();
-        if (stamp !== now) {
-            stamp = now;
-            slow = [bestTile(search), trialsTile(search), tile('trend', 'Still improving?', ...trend(search))];
+        if (version !== search.resultsVersion) {
+            [version, verdict] = [search.resultsVersion, trend(search)];
         }
-        const [best, trials, improving] = slow.map(one => one.cloneNode(true));
-        return [best, trials, timeTile(search), improving];
+        return [bestTile(search), trialsTile(search), timeTile(search), tile('trend', 'Still improving?', ...verdict)];
     };
 }

@@ -16,6 +16,10 @@ import { standing } from './table.js';
 const FILES_EVERY = 5; // polls, while the trial runs
 
 export const metricTitle = name => (name === 'default' ? 'score' : name);
+// The score comes first, and under its own name if it has one.
+export const chartNames = (names, scoreName) => [
+    ...new Set(names.map(name => (name === 'default' && names.includes(scoreName) ? scoreName : name))),
+];
 export const exactly = cell => (Array.isArray(cell) ? textOf(cell) : String(valueOf(cell)));
 
 export function trialView(search, signal, number) {
@@ -44,7 +48,7 @@ export function trialView(search, signal, number) {
     async function load(trial) {
         const [details, found] = await Promise.all([ask(search.trialPath(trial)), search.metricCurves(trial)]);
         [loaded, curves] = [trial, found];
-        charts.refresh([...curves.keys()].filter(name => name !== 'default' || !curves.has(search.scoreName)));
+        charts.refresh(chartNames([...curves.keys()], search.scoreName));
         update(noCurves, !curves.size && 'It has reported no intermediate result.');
         log.suggest(details.files, trial.status === 'failed');
         update(error, errorOf(trial, details));
