@@ -78,6 +78,7 @@ def test_imbalance_and_blanks_alone_are_no_leak(advice, rng):
         ("customer", "C{}", 200),
         ("who", "{}x", 300),
         ("V1", "{}", 20),
+        ("V1", "{}", 11),
     ],
 )
 def test_a_repeating_id_is_noticed_until_it_is_the_group(advice, rng, name, form, count):

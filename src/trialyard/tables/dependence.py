@@ -13,11 +13,12 @@ from sklearn.tree import ExtraTreeRegressor
 
 from trialyard.sheets.cell_text import loose, quoted
 from trialyard.sheets.column import Column
-from trialyard.tables.columns import FEW, ID_NAME, YEARS, blanks
+from trialyard.tables.columns import ID_NAME, YEARS, blanks
 from trialyard.tables.leaks import as_argument
 from trialyard.tables.target import Target
 
 FEWEST_ROWS, SAMPLE = 100, 1_500
+FEWEST_GROUPS = 8  # in a column that is no id by its name
 RUNS, RUN = 200, 15  # a sample over time has so many runs of so many successive rows
 UNSORTED_FROM = 500  # rows; with fewer, a date by which they are not sorted proves little
 MOST_FEATURES, MOST_OUTPUTS, TREES = 24, 12, 10
@@ -142,7 +143,7 @@ def _find_group(columns: dict[str, pd.Series], probe: _Probe) -> tuple[str, np.n
         if name in named:
             if repeating < 5 or (sizes[groups] > 1).mean() < 0.2:
                 continue
-        elif repeating <= FEW or usual_size < 2:
+        elif repeating < FEWEST_GROUPS or usual_size < 2:
             continue
         rows = _some_groups(groups, sizes, probe.rng)
         outputs, inputs = probe.outputs(rows), probe.inputs(rows, without=name)
@@ -171,12 +172,12 @@ def _may_be_code(name: str, cells: pd.Series) -> bool:
     if any(re.fullmatch(part, loose(name)) for part in _CALENDAR):
         return False
     if cells.dtype.kind != "f":
-        return cells.iloc[:: 1 + len(cells) // SAMPLE].nunique() > FEW
+        return cells.iloc[:: 1 + len(cells) // SAMPLE].nunique() >= FEWEST_GROUPS
     numbers = cells.to_numpy()[:: 1 + len(cells) // (4 * SAMPLE)]
     if (numbers[:50] % 1).any() or (numbers % 1).any():
         return False
     distinct, counts = np.unique(numbers, return_counts=True)
-    if len(distinct) <= FEW:
+    if len(distinct) < FEWEST_GROUPS:
         return False
     quarters = [part.mean() for part in np.array_split(counts, 4)]
     is_spread = np.diff(np.quantile(distinct, [0, 0.25, 0.5, 0.75, 1]))
