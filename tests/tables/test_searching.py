@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -107,6 +108,14 @@ def test_with_no_finished_trial_there_are_quick_fits(tmp_path, spare, families):
     assert [line.split()[0] for line in lines if "a quick fit" in line] == families
     rows = [{"size": size, "colour": "red"} for size in (-2, 2)]
     assert list(load_model(tmp_path / "model").predict(rows)) == ["small", "large"]
+
+
+def test_importing_torch_takes_none_of_a_trials_time(monkeypatch):
+    module, seen = "trialyard.tables.families.network_training", []
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    monkeypatch.setattr(trial, "seconds_to_deadline", lambda: seen.extend(sys.modules) or 0)
+    trial.run(open_table(STORED / "version_2/prepared_table"), {"model": "network"}, 0)
+    assert module in seen
 
 
 def test_the_best_by_score_and_the_best_few_by_loss_keep_their_models(tmp_path):

@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import os
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ def run(table: PreparedTable, parameters: dict[str, Any], seconds: float) -> dic
         raise InputError(f"parameter {unknown[0]!r} is not known; put it inside a model's options")
     family, name = family_of(parameters["model"]), family_name(parameters["model"])
     number = int(os.environ.get("NNI_TRIAL_SEQ_ID", 0))
+    if family.library:  # before the clock starts, or a short trial would have no time to learn
+        import_module(family.library)
     allowed = family.time_share * seconds
     left = (1 - SAVING_SHARE) * seconds_to_deadline() - SAVING_SECONDS
     fitted = cross_validate(family, table, min(allowed, max(left, LEAST_SECONDS)))

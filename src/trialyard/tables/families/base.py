@@ -74,6 +74,7 @@ class Fitted(NamedTuple):
 class Family(BaseModel):
     model_config = ConfigDict(extra="forbid")
     time_share: ClassVar[float] = 0.65  # of the most seconds that a trial may take
+    library: ClassVar[str] = ""  # a module that is slow to import, and that only `fit` needs
 
     def fit(self, job: Job) -> Fitted:
         """Ends by `job.end` if it can, with a smaller model if it must."""

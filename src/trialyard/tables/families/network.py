@@ -9,6 +9,8 @@ from trialyard.tables.features import Scaling
 
 
 class Network(Family):
+    library = "trialyard.tables.families.network_training"
+
     width: Count = 128
     layers: Count = 3
     epochs: Count = 100  # at most

@@ -28,6 +28,8 @@ PATIENCE = 4.0  # over the learning rate, in trees
 
 
 class CatBoost(Family):
+    library = "catboost"
+
     trees: Count = 3000  # at most
     learning_rate: Positive = 0.07
     depth: Annotated[int, Field(ge=1, le=16)] = 6
