@@ -12,6 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 from tables.samples import LABELS, orders
 from trialyard import load_model
 from trialyard.errors import InputError
+from trialyard.estimators.tuning import WARNING
 from trialyard.results.experiment import Experiment
 from trialyard.sheets.column import Column
 from trialyard.tables import candidates
@@ -179,7 +180,7 @@ def test_no_ensemble_makes_noise_look_predictable(plan_of, tmp_path):
     manifest = load_model(tmp_path / "model").manifest
     assert manifest["scores"]["validation"]["r2"] < 0
     assert manifest["warnings"][-1] == "No model beats a constant guess."
-    assert manifest["warnings"][-1] in lines[-1]
+    assert lines[-1] == WARNING + manifest["warnings"][-1]  # which the estimators look for
 
 
 def test_a_class_of_one_row_is_named_and_breaks_nothing(plan_of, tmp_path):

@@ -49,7 +49,7 @@ def export_best(
         seconds = max(end - time.monotonic(), spare / 4)
         manifest = write_bundle(folder, table, choice, experiment, warnings, seconds)
     lines = _comparison(table, [found[at] for at in favoured], choice, manifest)
-    return lines + _decision(plan, choice) + [f"Warning: {one}" for one in warnings]
+    return lines + _decision(plan, choice) + [f"warning: {one}" for one in warnings]
 
 
 def _add_quick_fits(found: list[Candidate], table: PreparedTable, folder: Path, end: float) -> None:
@@ -88,7 +88,7 @@ def _comparison(
     rows.append(["constant guess", *(shown(table.plan.constant[s][metric]) for s in splits), ""])
     for one in best:
         scores = (shown(some.score()) for some in _alone(table, one).scored(table).values())
-        source = f"trial {one.trial.number}" if one.trial else "a quick fit, as no trial finished"
+        source = f"trial {one.trial.number}" if one.trial else "a quick fit, for lack of trials"
         rows.append([one.family, *scores, source])
     families = dict.fromkeys(one.family for one in choice.members)
     mix = f"{counted(len(choice.members), 'model')}: {', '.join(families)}  <- exported"

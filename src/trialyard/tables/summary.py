@@ -37,7 +37,7 @@ def _task(target: Target) -> str:
         return f"regression, from {target.values.min():g} to {target.values.max():g}"
     pairs = zip(target.classes, np.bincount(target.values), strict=True)
     shown = [f"{quoted(label)} ({count:,})" for label, count in pairs]
-    more = ", ..." * (len(shown) > _MOST_SHOWN)
+    more = f" and {len(shown) - _MOST_SHOWN} more" * (len(shown) > _MOST_SHOWN)
     return f"classification into {len(shown)} classes: {', '.join(shown[:_MOST_SHOWN])}{more}"
 
 
