@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from trialyard.core.distributions import Choice, Distribution, Numeric, is_nested, parse
@@ -17,7 +18,7 @@ def fields_of(space: dict[str, Any], start: dict[str, Any]) -> list[dict[str, An
     for name, spec in space.items():
         ranges, distribution = list(ranges_in(spec)), parse(spec)
         value = start[name] if name in start else _example(spec)
-        hint = "; ".join(_hint(*one) for one in ranges)
+        hint = "\n".join(_hint(*group) for group in groupby(ranges, key=lambda one: one[2]))
         field: dict[str, Any] = {"name": name, "text": _text(value), "hint": hint}
         if isinstance(distribution, Choice) and len(ranges) == 1:
             field["options"] = [[_text(option), literal(option)] for option in distribution.options]
@@ -46,9 +47,10 @@ def as_lines(values: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(lines) + "\n}"
 
 
-def _hint(keys: Keys, distribution: Distribution, option: str) -> str:
-    name = ".".join(keys) + (f" of {option}" if option else "")
-    return f"{name}: {describe(distribution)}" if name else describe(distribution)
+def _hint(option: str, ranges: Iterator[tuple[Keys, Distribution, str]]) -> str:
+    """A line for one option of a nested choice."""
+    parts = (f"{'.'.join(keys)} ({describe(x)})" if keys else describe(x) for keys, x, _ in ranges)
+    return f"{option}: " * bool(option) + ", ".join(parts)
 
 
 def _text(value: Any) -> str:

@@ -203,13 +203,10 @@ export function overlay(lines) {
     };
 }
 
-// The score against the parameter at `place`.
+// The score against the parameter at `place`, which some scored trial has.
 export function slice(search, place) {
     const { name, log } = search.columns[place];
     const scored = scoredOf(search.trials).filter(trial => trial.cells[place] != null);
-    if (!scored.length) {
-        return { empty: 'No trial with this parameter has a score.' };
-    }
     const { position, ticks, options } = axisOf(name, scored.map(trial => trial.cells[place]), log);
     const shown = sample(scored, MOST_DOTS_IN_A_SLICE);
     const spread = options ? 0.3 / Math.max(2, options.length) : 0; // so that equal values all show

@@ -18,7 +18,7 @@ export function axis(text, options) {
     return { title, gridcolor: color('grid'), zeroline: false, automargin: true, ...options };
 }
 
-export const logScale = isLog => (isLog ? { type: 'log', exponentformat: 'power' } : {});
+export const logScale = isLog => (isLog ? { type: 'log', exponentformat: 'power', minorloglabels: 'none' } : {});
 
 export function plot(element, { traces, layout }) {
     const common = {

@@ -75,7 +75,7 @@ export function compareScreen(main, signal) {
             return { key, search, trial, color: colorAt(at), name: `${where}trial ${split(key)[1]}` };
         });
         update(table, comparison(compared, keys));
-        update(standings, racers().map(({ search, color }) => standingOf(search, color, refusals.get(search.id), keys)));
+        update(standings, racers().map(({ search, color }) => standingOf(search, titleOf(search, searches), color, refusals.get(search.id), keys)));
         const now = [...searches.values()].map(search => search.version).join();
         if (now !== stamp) {
             stamp = now;
@@ -172,8 +172,8 @@ function comparison(compared, keys) {
     ];
 }
 
-function standingOf(search, color, refusal, keys) {
-    const { name = search.id, status, best, ended, objective, problem } = search.summary;
+function standingOf(search, name, color, refusal, keys) {
+    const { status, best, ended, objective, problem } = search.summary;
     const remove = () => {
         const trial = keys.filter(key => split(key)[0] !== search.id);
         setChosen(trial);

@@ -130,7 +130,7 @@ export class ChartGrid {
         }
         for (const [name, chart] of this.#charts) {
             chart.element.parentElement.hidden = !names.includes(name);
-            chart.refresh();
+            names.includes(name) && chart.refresh();
         }
     }
 }

@@ -53,6 +53,7 @@ export function overview(search, signal) {
     const frontTitle = goals > 1 ? 'Pareto front' : 'Score against its limit';
     const strip = (id, title, content) => h('section.card.wide.strip', { id }, h('h2', title), content);
     const [bestCard, runningCard] = [strip('best-parameters', 'Best parameters', best), strip('running', 'Running now', running)];
+    const slicesCard = wide(card('slices', 'Score against each parameter', slices.element));
     const failuresCard = wide(card('failures', 'Failures by cause', failures));
     const dragHint = h('p.hint.beside', 'Drag along an axis to filter the table. Stronger lines rank higher.', clear);
     const element = h(
@@ -66,7 +67,7 @@ export function overview(search, signal) {
         wide(card('parallel', 'Parallel coordinates', dragHint, charts.parallel.element, table.element)),
         card('importance', 'Parameter importance', importance.element),
         card('space', 'Search space', space),
-        wide(card('slices', 'Score against each parameter', slices.element)),
+        slicesCard,
         wide(card('timeline', 'Workers', charts.timeline.element)),
         failuresCard
     );
@@ -91,7 +92,10 @@ export function overview(search, signal) {
             failuresCard.classList.toggle('first', onlyFails);
             fronts.refresh(metrics.slice(1));
             Object.values(charts).forEach(one => one.refresh());
-            slices.refresh(parameters.map(column => column.name));
+            const isScored = ({ cell }) => search.trials.some(trial => trial.score !== undefined && cell(trial) != null);
+            const names = parameters.filter(isScored).map(column => column.name);
+            slices.refresh(names);
+            slicesCard.hidden = !names.length;
         }
         if (version !== search.version) {
             charts.curves.refresh();
