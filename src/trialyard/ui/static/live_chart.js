@@ -100,7 +100,7 @@ export class LiveChart {
         const drawing = JSON.stringify([figure.traces, figure.layout]);
         if (!figure.empty && drawing !== this.#drawn) {
             const isFirst = !this.canvas.data;
-            this.frame.style.minWidth = `${(figure.axes?.length ?? 0) * 90}px`;
+            this.frame.style.minWidth = `${(figure.axes?.length ?? 0) * 83}px`; // all fit in 1,024
             this.#drawn = drawing;
             await plot(this.canvas, figure);
             if (isFirst && this.onTrial) {
