@@ -28,15 +28,19 @@ class Residuals:
     predicted: list[float]
 
 
+def confusion_counts(actual: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    counts = np.zeros((classes, classes), int)
+    np.add.at(counts, (actual.astype(int), predicted.astype(int)), 1)
+    return counts
+
+
 def write_diagnostics(folder: Path, actual: ArrayLike, predicted: ArrayLike, classes: int) -> None:
     """Store class numbers as a matrix of counts, or with no `classes`, a sample of the numbers."""
     pairs = np.stack([np.ravel(actual), np.ravel(predicted)])
     if classes > MOST_CLASSES:
         return
     if classes:
-        counts = np.zeros((classes, classes), int)
-        np.add.at(counts, tuple(pairs.astype(int)), 1)
-        content = {"counts": counts.tolist()}
+        content = {"counts": confusion_counts(pairs[0], pairs[1], classes).tolist()}
     else:
         pairs = pairs[:, np.isfinite(pairs).all(0)].astype(float)
         picks = np.linspace(0, pairs.shape[1] - 1, min(pairs.shape[1], MOST_POINTS)).astype(int)

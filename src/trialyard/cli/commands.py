@@ -5,6 +5,7 @@ import typer
 from trialyard.cli import (
     check,
     data,
+    evaluate,
     export,
     init,
     ls,
@@ -15,6 +16,7 @@ from trialyard.cli import (
     resume,
     rm,
     run,
+    serve,
     sweep,
     tune,
     ui,
@@ -32,7 +34,8 @@ def build_app() -> typer.Typer:
     searching = (tune.tune, run.run, resume.resume, rerun.rerun, init.init, data.data, check.check)
     # Its flags end where the command starts, even without `--`.
     app.command(context_settings={"allow_interspersed_args": False})(sweep.sweep)
-    reading = (ls.ls, rm.rm, results.results, report.report, export.export, predict.predict)
-    for command in (*searching, ui.ui, *reading):
+    reading = (ls.ls, rm.rm, results.results, report.report)
+    shipping = (export.export, predict.predict, evaluate.evaluate, serve.serve)
+    for command in (*searching, ui.ui, *reading, *shipping):
         app.command()(command)
     return app

@@ -1,4 +1,3 @@
-import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -46,10 +45,8 @@ def predict(
     missing: spelling_options.Missing = None,
 ) -> None:
     """Write CSV with a prediction for each input, in order, and the class probabilities."""
-    from trialyard.bundles.manifest import NAME, read_manifest
-    from trialyard.bundles.replacement import current_bundle
     from trialyard.files import write_output
-    from trialyard.serving.loading import load_model
+    from trialyard.serving.loading import load_standalone, refuse_overwriting
     from trialyard.serving.predictions import as_csv
     from trialyard.signals import interruptible
 
@@ -58,10 +55,8 @@ def predict(
     )
     bundle, source = bundle.expanduser(), source.expanduser()
     output = output and output.expanduser()
-    manifest = read_manifest(current_bundle(bundle), verify=False)
-    if output:
-        _refuse_overwriting(output, [source, *(bundle / name for name in (NAME, *manifest.files))])
-    model = load_model(bundle, onnx=manifest.network.get("kind") == "own")
+    refuse_overwriting(output, bundle, source)
+    model = load_standalone(bundle)
     model.spelling = spelling
     if (least := model.decision(threshold).threshold) is not None:
         own = "" if threshold is not None else ", as tuned; --threshold changes that"
@@ -75,11 +70,6 @@ def predict(
             write_output(output, pieces)
     else:
         _print(pieces)
-
-
-def _refuse_overwriting(output: Path, read: list[Path]) -> None:
-    if os.path.realpath(output) in map(os.path.realpath, read):
-        raise InputError(f"{output} is the input or a part of the bundle; choose another output")
 
 
 def _print(pieces: Iterator[bytes]) -> None:

@@ -65,20 +65,26 @@ def _is_numpy(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".npz")
 
 
-def _read_array(path: Path) -> np.ndarray:
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """By name. That of an .npy file has none, and stays on the disk."""
     try:
         stored = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(stored, np.ndarray):
-            return stored
+            return {"": stored}
         with stored:
-            names = list(stored)
-            if len(names) == 1:
-                return stored[names[0]]
+            return dict(stored)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except Exception:  # NumPy and zipfile raise many kinds, by where the bytes stop making sense
         raise InputError(f"{path} is damaged, or is no array of numbers from numpy.save") from None
-    raise InputError(f"{path} holds {len(names)} arrays; save the inputs alone, with numpy.save")
+
+
+def _read_array(path: Path) -> np.ndarray:
+    if len(arrays := [*read_arrays(path).values()]) != 1:
+        raise InputError(
+            f"{path} holds {len(arrays)} arrays; save the inputs alone, with numpy.save"
+        )
+    return arrays[0]
 
 
 def _read_table(source: Any, steps: Preprocessing, spelling: Spelling) -> np.ndarray:

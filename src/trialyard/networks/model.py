@@ -29,7 +29,7 @@ class NetworkModel(Model):
             raise damaged(folder, f"{NAME} lacks the preprocessing or the weights")
         if onnx and model is not None:
             raise InputError("give load_model either model or onnx, not both")
-        self._preprocessing = manifest.preprocessing
+        self.preprocessing = manifest.preprocessing
         self.module = None if onnx else load_module(folder, manifest, model)
         self._run = self._run_module if self.module is not None else _onnx_runner(folder, manifest)
 
@@ -39,7 +39,7 @@ class NetworkModel(Model):
 
     def batches(self, inputs: Any) -> Iterator[Batch]:
         done = 0
-        for batch, files in input_batches(inputs, self._preprocessing, self.spelling):
+        for batch, files in input_batches(inputs, self.preprocessing, self.spelling):
             try:
                 values = values_of(self(batch), self._manifest)
             except Exception as error:  # torch, the ONNX runtime and a user's class have their own

@@ -20,8 +20,9 @@ from trialyard.text import say
 
 STREAMED_BYTES = 2**22  # a larger file is read in blocks of this size
 START_BYTES = 2**18
+TARGETS = ("label", "target", "class", "y")
 # "column1" is what the reader calls an unnamed first column, such as the index that pandas writes.
-NOT_INPUTS = ("label", "target", "class", "y", "id", "index", "unnamed: 0", "column1")
+NOT_INPUTS = (*TARGETS, "id", "index", "unnamed: 0", "column1")
 
 
 def numbers_in(source: Path | pd.DataFrame, steps: Preprocessing, spelling: Spelling) -> np.ndarray:
@@ -32,10 +33,14 @@ def numbers_in(source: Path | pd.DataFrame, steps: Preprocessing, spelling: Spel
     else:
         table = read_table(source, spelling, steps.columns or (), headerless=True)
     try:
-        return _numbers(table, _input_columns(table, steps))
+        return numbers_of(table, steps)
     finally:
         for note in table.notes:
             say(note)
+
+
+def numbers_of(table: Table, steps: Preprocessing) -> np.ndarray:
+    return _numbers(table, _input_columns(table, steps))
 
 
 def _numbers(table: Table, columns: list[str]) -> np.ndarray:

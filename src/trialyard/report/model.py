@@ -25,7 +25,7 @@ def errors_of(folder: Path | None) -> dict[str, Any]:
     """The `confusion` or the `residuals` of a bundle, or of the model in a trial's folder."""
     found = read_diagnostics(folder) if folder else None
     if isinstance(found, Confusion):
-        return {"confusion": _confusion(found)}
+        return {"confusion": confusion_of(found)}
     if not found or not found.actual:
         return {}
     residuals = [
@@ -44,7 +44,7 @@ def errors_of(folder: Path | None) -> dict[str, Any]:
     }
 
 
-def _confusion(found: Confusion) -> dict[str, Any]:
+def confusion_of(found: Confusion) -> dict[str, Any]:
     """Of many classes, those that are mistaken most often."""
     counts, names, indices = found.counts, found.classes, range(len(found.classes))
     shown = sorted(sorted(indices, key=lambda i: counts[i][i] - sum(counts[i]))[:MOST_CLASSES])

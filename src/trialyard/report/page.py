@@ -1,32 +1,28 @@
 """Fills the page's template."""
 
 import contextlib
-import re
 import time
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from plotly.offline import get_plotlyjs
 
 from trialyard.bundles.exported import Exported, find_exported
 from trialyard.core.layout import DATABASE
 from trialyard.core.space import distributions_of
-from trialyard.core.status import Status
 from trialyard.errors import InputError
 from trialyard.files import write_output
 from trialyard.report import charts, exported, model, ranges, repeat
 from trialyard.report.clock import search_clock
 from trialyard.report.importance import importance_of
+from trialyard.report.templates import joined, template
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import by_cause
 from trialyard.results.formats import objective_columns, spread, strict
 from trialyard.results.provenance import read_starts
 from trialyard.results.records import TrialRecord, dotted_names, flattened, leaves
-from trialyard.text import brief, counted, duration, literal, printable
 
-ASSETS = Path(__file__).with_name("assets")
 CHART_MODULES = ("cells.js", "axes.js", "plot.js", "charts.js", "parallel.js", "report.js")
 
 
@@ -44,40 +40,19 @@ def write_report(experiment: Experiment, path: str | Path, bundle: Exported | No
 
 
 def _render(experiment: Experiment, bundle: Exported | None) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(ASSETS), autoescape=True, trim_blocks=True
-    )
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    templates.filters |= {
-        "brief": brief,
-        "counted": counted,
-        "duration": duration,
-        "literal": literal,
-        "printable": printable,
-        "rounded": exported.rounded,
-        "algorithm": repeat.algorithm_name,
-        "date": lambda when: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when)),
-    }
-    templates.tests["failed"] = lambda status: status is Status.FAILED
     assets = {
-        "page.css": _joined("colors.css", "page.css"),
-        "table.js": _joined("cells.js", "table.js"),
-        "charts.js": _joined(*CHART_MODULES),
-        "model.css": _joined("model.css"),
-        "model.js": _joined("model.js"),
+        "page.css": joined("colors.css", "page.css"),
+        "table.js": joined("cells.js", "table.js"),
+        "charts.js": joined(*CHART_MODULES),
+        "model.css": joined("model.css"),
+        "model.js": joined("model.js"),
     }
-    return templates.get_template("page.html").render(
+    return template("page.html").render(
         **_content(experiment, bundle),
         assets=assets | {"plotly.js": get_plotlyjs()},
         written=time.time(),
         version=metadata.version("trialyard"),
     )
-
-
-def _joined(*names: str) -> str:
-    """A page in one file has nowhere to import from, so modules lose their imports."""
-    text = "\n".join((ASSETS / name).read_text("utf-8") for name in names)
-    return re.sub(r"^import [^;]+;$", "", text, flags=re.MULTILINE)
 
 
 def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Exports a search's best model, loads a bundle, and writes its predictions."""
+"""Exports a search's best model, loads a bundle, and writes or serves its predictions."""

@@ -6,9 +6,9 @@ import numpy as np
 
 from trialyard.bundles.decision import Decision
 from trialyard.tables.blend import blended, fit_blend, weights_of
-from trialyard.tables.prepared import PreparedTable, Sample
+from trialyard.tables.prepared import PreparedTable
 from trialyard.tables.schema import Blend, Plan
-from trialyard.tables.scoring import Scored
+from trialyard.tables.scoring import Sample, Scored
 from trialyard.tables.thresholds import tune_decision
 
 PARTS = 4  # of the validation rows, when the ensemble itself is cross-validated

@@ -9,11 +9,10 @@ from trialyard.errors import InputError
 from trialyard.sheets.cell_text import find_name, listed, quoted
 from trialyard.sheets.reading import read_table
 from trialyard.sheets.table import Table
-from trialyard.tables.labels import class_numbers
 from trialyard.tables.options import Options
 from trialyard.tables.roles import GROUP, Roles, read_facts, time_numbers
 from trialyard.tables.schema import Schema
-from trialyard.tables.target import Target, drop_rows, drop_unlabelled
+from trialyard.tables.target import Target, drop_unscorable, known_targets
 from trialyard.text import counted
 
 MIN_TESTED = 2
@@ -35,22 +34,12 @@ def read_holdout_file(
 ) -> HoldoutFile:
     table = _open(path, schema, roles, options)
     name, warnings = roles.target, list[str]()
-    drop_unlabelled(table, name, warnings)
-    if target.classes:
-        is_unknown = class_numbers(table.frame[name], target.classes, options.merge_labels) < 0
-        labels = listed(table.frame[name][is_unknown].unique(), 5)
-        hint = " No model can get them right, so the test score is too high by their share."
-        drop_rows(table, is_unknown, f"a label that training lacks ({labels})", warnings, hint)
-    else:
-        drop_rows(table, np.isnan(table.numbers(name)), f"no {quoted(name)}", warnings)
+    drop_unscorable(table, name, target.classes, options.merge_labels, warnings)
     facts = read_facts(table, roles, warnings)
     if len(facts) < MIN_TESTED:
         found = f"--test {table.name} has {counted(len(facts), 'row')} to score"
         raise InputError(" ".join([f"{found}; at least {MIN_TESTED} are needed.", *warnings]))
-    if target.classes:
-        targets = class_numbers(table.frame[name], target.classes, options.merge_labels)
-    else:
-        targets = table.numbers(name)
+    targets = known_targets(table, name, target.classes, options.merge_labels)
     for column, meaning in ((roles.group, "are independent"), (roles.weight, "weigh the same")):
         if column and column not in table.frame:
             warnings.append(f"There is no {quoted(column)}, so it is taken that rows {meaning}.")

@@ -29,8 +29,18 @@ class TableModel(Model):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
         self._predictor = Predictor(folder, manifest)
-        self._schema = schema = self._predictor.schema
+        self.schema = schema = self._predictor.schema
         self._decision = Decision(schema.class_weights, schema.positive, schema.threshold)
+
+    def read(self, inputs: Any) -> Rows:
+        return read_rows(inputs, self.schema, self.classes, self.spelling)
+
+    def outputs(self, rows: Rows) -> np.ndarray:
+        """As `batches` gives them, but with no notes on stderr."""
+        return np.concatenate([self._predictor.outputs(values) for _, values in _parts(rows)])
+
+    def drift_in(self, rows: Rows) -> list[drift.Finding]:
+        return drift.findings(self.schema.columns, rows.values, self.schema.profile)
 
     def batches(self, inputs: Any) -> Iterator[Batch]:
         return self.detailed_batches(inputs, self._decision)
@@ -38,16 +48,12 @@ class TableModel(Model):
     def detailed_batches(
         self, inputs: Any, decision: Decision, keep: Sequence[str] = (), explain: bool = False
     ) -> Iterator[Batch]:
-        rows = read_rows(inputs, self._schema, self.classes, self.spelling)
-        frame = rows.table.frame
+        rows = self.read(inputs)
         kept = dict(_column_to_keep(rows, typed) for typed in keep)
         for note in self._notes(rows, bool(keep)):
             say(note)
         explainer = self._explainer(rows) if explain else None
-        size = EXPLAINED_AT_ONCE if explain else BATCH_CELLS // (len(rows.values) + 10)
-        for start in range(0, len(frame), size):
-            part = slice(start, start + size)
-            values = [cells[part] for cells in rows.values]
+        for part, values in _parts(rows, EXPLAINED_AT_ONCE if explain else 0):
             outputs = self._predictor.outputs(values)
             batch = Batch(outputs, kept={k: _written(v.iloc[part]) for k, v in kept.items()})
             if explainer:
@@ -74,7 +80,7 @@ class TableModel(Model):
                 f"With {counted(table.skipped, 'row')} skipped, the predictions do not line up "
                 f"with {table.name} by position; --keep COLUMN carries an id into the output."
             )
-        found = drift.findings(self._schema.columns, rows.values, self._schema.profile)
+        found = self.drift_in(rows)
         for one in found[:MOST_DRIFT_NOTES]:
             first = f" The first is row {table.frame.index[one.first]}." * (one.count < one.rows)
             yield f"Drift: {one.message}{first}"
@@ -82,7 +88,7 @@ class TableModel(Model):
             yield f"Drift: there is more in {listed(more)}."
 
     def _explainer(self, rows: Rows) -> Explainer:
-        columns, profiles = self._schema.columns, self._schema.profile
+        columns, profiles = self.schema.columns, self.schema.profile
         if not profiles:
             is_enough = len(rows.table.frame) >= drift.BACKGROUND
             profiles = drift.profile(columns, rows.values) if is_enough else {}
@@ -93,7 +99,7 @@ class TableModel(Model):
         return Explainer(self._predictor.outputs, columns, profiles)
 
     def _reasons(self, rows: Rows, part: slice, effects: np.ndarray) -> list[Reasons]:
-        names = np.array([column.name for column in self._schema.columns], object)
+        names = np.array([column.name for column in self.schema.columns], object)
         frame, each = rows.table.frame.iloc[part], np.arange(len(effects))
         cells = np.array([_written(frame[rows.names[name]]) for name in names], object)
         reasons = []
@@ -108,6 +114,13 @@ class TableModel(Model):
                 )
             )
         return reasons
+
+
+def _parts(rows: Rows, size: int = 0) -> Iterator[tuple[slice, list[Any]]]:
+    size = size or BATCH_CELLS // (len(rows.values) + 10)
+    for start in range(0, len(rows.values[0]), size):
+        part = slice(start, start + size)
+        yield part, [cells[part] for cells in rows.values]
 
 
 def _column_to_keep(rows: Rows, typed: str) -> tuple[str, pd.Series]:

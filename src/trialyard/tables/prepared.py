@@ -3,7 +3,7 @@
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -12,21 +12,11 @@ from trialyard.errors import InputError
 from trialyard.tables.families.base import Fold, Rows
 from trialyard.tables.features import Features
 from trialyard.tables.schema import Plan, read_plan
+from trialyard.tables.scoring import Sample
 
 Outputs = dict[str, np.ndarray]  # a model's, by split
 
 EXAMPLES = "examples.json"  # some validation rows as they were read, to see how columns act
-
-
-class Sample(NamedTuple):
-    """What the rows of a split are scored against."""
-
-    actual: np.ndarray
-    weights: np.ndarray
-    clusters: np.ndarray
-
-    def part(self, rows: np.ndarray | slice) -> "Sample":
-        return Sample(*(one[rows] for one in self))
 
 
 class PreparedTable:

@@ -1,20 +1,39 @@
 """Scores predictions on a split's rows, with their weights, and gives intervals."""
 
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from trialyard import metrics
 from trialyard.core.objective import SCORE
-from trialyard.tables.prepared import Sample
-from trialyard.tables.schema import LOSS, Plan
+from trialyard.tables.schema import LOSS
 
 MOST_RANKED = 12  # classes; with more, an interval of a ranking metric takes seconds
 
 
+class Sample(NamedTuple):
+    """What the rows of a split are scored against."""
+
+    actual: np.ndarray
+    weights: np.ndarray
+    clusters: np.ndarray
+
+    def part(self, rows: np.ndarray | slice) -> "Sample":
+        return Sample(*(one[rows] for one in self))
+
+
+class Problem(Protocol):
+    classes: list[str]  # empty for a regression
+    positive: int
+
+    @property
+    def metric(self) -> str: ...
+
+
 @dataclass
 class Scored:
-    plan: Plan
+    problem: Problem
     sample: Sample
     outputs: np.ndarray
     chosen: np.ndarray | None = None  # by default the likeliest class
@@ -22,7 +41,7 @@ class Scored:
     def score(self, metric: str = "", kept: np.ndarray | slice = slice(None)) -> float:
         actual, weights, _ = self.sample.part(kept)
         chosen = None if self.chosen is None else self.chosen[kept]
-        metric, positive = metric or self.plan.metric, self.plan.positive
+        metric, positive = metric or self.problem.metric, self.problem.positive
         return metrics.score(metric, actual, self.outputs[kept], positive, weights, chosen)
 
     def scores(self) -> dict[str, float]:
@@ -30,16 +49,16 @@ class Scored:
 
     @property
     def _metrics(self) -> tuple[str, ...]:
-        return metrics.FOR_CLASSES if self.plan.classes else metrics.FOR_NUMBERS
+        return metrics.FOR_CLASSES if self.problem.classes else metrics.FOR_NUMBERS
 
     def interval(self, metric: str = "") -> tuple[float, float] | None:
-        metric = metric or self.plan.metric
+        metric = metric or self.problem.metric
         return metrics.interval(metric, lambda kept: self.score(metric, kept), self.sample.clusters)
 
     def intervals(self) -> dict[str, tuple[float, float]]:
         names = self._metrics
-        if len(self.plan.classes) > MOST_RANKED:
-            names = (*metrics.OF_DECISIONS, "log-loss", self.plan.metric)
+        if len(self.problem.classes) > MOST_RANKED:
+            names = (*metrics.OF_DECISIONS, "log-loss", self.problem.metric)
         return {name: found for name in names if (found := self.interval(name))}
 
     def report(self) -> dict[str, float]:

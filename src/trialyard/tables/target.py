@@ -9,7 +9,7 @@ from trialyard.sheets import cell_text
 from trialyard.sheets.cell_text import listed, quoted
 from trialyard.sheets.dates import are_times, look_like_dates
 from trialyard.sheets.table import Table
-from trialyard.tables.labels import TOO_FEW, read_labels
+from trialyard.tables.labels import TOO_FEW, class_numbers, read_labels
 from trialyard.text import counted
 
 MIN_ROWS, MAX_CLASSES = 10, 200
@@ -57,6 +57,24 @@ def read_target(
     if values.min() == values.max():
         raise InputError(f"the target {quoted(name)} is {values[0]:g} in every row")
     return Target(values, [], note)
+
+
+def drop_unscorable(
+    table: Table, name: str, classes: list[str], merge: bool | None, warnings: list[str]
+) -> None:
+    """Of new rows for a trained model: those without a target, or with a label that it lacks."""
+    drop_unlabelled(table, name, warnings)
+    values = known_targets(table, name, classes, merge)
+    if classes:
+        labels = listed(table.frame[name][values < 0].unique(), 5)
+        hint = " No model can get them right, so the test score is too high by their share."
+        drop_rows(table, values < 0, f"a label that training lacks ({labels})", warnings, hint)
+    else:
+        drop_rows(table, np.isnan(values), f"no {quoted(name)}", warnings)
+
+
+def known_targets(table: Table, name: str, classes: list[str], merge: bool | None) -> np.ndarray:
+    return class_numbers(table.frame[name], classes, merge) if classes else table.numbers(name)
 
 
 def drop_unlabelled(table: Table, name: str, warnings: list[str]) -> None:

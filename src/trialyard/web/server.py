@@ -9,11 +9,9 @@ from trialyard.signals import on_stop_signal
 from trialyard.web.access import Guard
 from trialyard.web.listener import Listener
 
-LAST_REQUEST_SECONDS = 5
 
-
-def serve(app: ASGIApp, listener: Listener) -> None:
-    """Returns after a stop signal, once the requests under way are answered."""
+def serve(app: ASGIApp, listener: Listener, last_seconds: int = 5) -> None:
+    """Returns after a stop signal, once the requests under way have had `last_seconds`."""
     config = uvicorn.Config(
         Guard(app, listener.token, listener.port),
         log_level="error",
@@ -22,7 +20,7 @@ def serve(app: ASGIApp, listener: Listener) -> None:
         ws="none",
         proxy_headers=False,
         server_header=False,
-        timeout_graceful_shutdown=LAST_REQUEST_SECONDS,
+        timeout_graceful_shutdown=last_seconds,
     )
     server = uvicorn.Server(config)
     # uvicorn ignores SIGHUP, and raises the other signals again once it has stopped.

@@ -104,9 +104,9 @@ class KernelModel(ArrayLearner):
 
 
 def squared_distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    squared = rows @ (-2 * others.T)
-    squared += (rows**2).sum(1)[:, None]
-    squared += (others**2).sum(1)
+    squared = (-2 * rows) @ others.T
+    squared += np.einsum("ij,ij->i", rows, rows)[:, None]
+    squared += np.einsum("ij,ij->i", others, others)
     return np.maximum(squared, 0, out=squared)
 
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from trialyard.tables.families.base import Rows
 from trialyard.tables.features import Features
-from trialyard.tables.prepared import PreparedTable, Sample
+from trialyard.tables.prepared import PreparedTable
+from trialyard.tables.scoring import Sample
 
 
 class PreparedTable1(PreparedTable):

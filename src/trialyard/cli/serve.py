@@ -1,0 +1,26 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DEFAULT_PORTS = range(8000, 8080)
+
+
+def serve(
+    bundle: Annotated[Path, typer.Argument(help="A folder from export or tune.")],
+    port: Annotated[
+        int | None, typer.Option(metavar="N", help="Default: 8000, or the next that is free.")
+    ] = None,
+) -> None:
+    """Answer requests for predictions over HTTP, until Ctrl-C."""
+    from trialyard.serving.app import LAST_REQUEST_SECONDS, build_app
+    from trialyard.serving.loading import load_standalone
+    from trialyard.text import say
+    from trialyard.web import server
+    from trialyard.web.listener import listen
+
+    app = build_app(load_standalone(bundle), bundle.expanduser().resolve().name)
+    listener = listen(port, DEFAULT_PORTS)
+    print(f"Serving: {listener.address()}", flush=True)
+    say("POST rows or images to /predict, or try one on that page. Ctrl-C ends it.")
+    server.serve(app, listener, LAST_REQUEST_SECONDS)

@@ -1,0 +1,1 @@
+"""`trialyard evaluate`: the scores of a bundle on new labelled data."""

@@ -1,0 +1,61 @@
+"""A model's outputs for some data, beside that data's true values."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trialyard.errors import InputError
+from trialyard.sheets.table import Table
+from trialyard.tables.drift import Finding
+from trialyard.tables.roles import WEIGHT, Roles, find_column, group_numbers, read_facts
+from trialyard.tables.scoring import Sample
+from trialyard.tables.target import drop_unscorable, known_targets
+
+
+class Columns(NamedTuple):
+    """As the user typed them."""
+
+    target: str | None = None
+    group: str | None = None
+    weight: str | None = None
+
+    def refuse(self, source: Path, *allowed: str) -> None:
+        for flag, typed in self._asdict().items():
+            if typed is not None and flag not in allowed:
+                raise InputError(f"--{flag} names a column, and {source} is no table")
+
+
+@dataclass
+class Labelled:
+    outputs: np.ndarray
+    sample: Sample
+    places: Any  # each one's row number, or its file's name
+    warnings: list[str] = field(default_factory=list)
+    drift: list[Finding] = field(default_factory=list)
+    folder: Path | None = None  # of the files
+
+
+def evenly(actual: np.ndarray) -> Sample:
+    """Of independent examples that count the same."""
+    return Sample(actual, np.ones(len(actual)), np.arange(len(actual)))
+
+
+def label_rows(
+    table: Table, outputs: np.ndarray, target: str, columns: Columns, classes: list[str]
+) -> Labelled:
+    """`outputs` are for all of the table's rows. Those that cannot be scored are taken out."""
+    group, weight = (
+        None if typed is None else find_column(table, flag, typed)
+        for flag, typed in (("--group", columns.group), ("--weight", columns.weight))
+    )
+    rows, warnings = table.frame.index, list[str]()
+    drop_unscorable(table, target, classes, None, warnings)
+    facts = read_facts(table, Roles(target, group, weight, []), warnings)
+    if facts.empty:
+        raise InputError(" ".join([f"{table.name} has no row to score.", *warnings]))
+    actual = known_targets(table, target, classes, None)
+    sample = Sample(actual, facts[WEIGHT].to_numpy(), group_numbers(facts))
+    kept = table.frame.index
+    return Labelled(outputs[rows.get_indexer(kept)], sample, kept, [*table.notes, *warnings])

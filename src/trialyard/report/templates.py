@@ -1,0 +1,38 @@
+"""The templates and the assets of pages that stand alone, in one file."""
+
+import re
+import time
+from pathlib import Path
+
+import jinja2
+
+from trialyard.core.status import Status
+from trialyard.report import exported, repeat
+from trialyard.text import brief, counted, duration, literal, printable
+
+ASSETS = Path(__file__).with_name("assets")
+
+
+def template(name: str) -> jinja2.Template:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(ASSETS), autoescape=True, trim_blocks=True
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    templates.filters |= {
+        "brief": brief,
+        "counted": counted,
+        "duration": duration,
+        "literal": literal,
+        "printable": printable,
+        "rounded": exported.rounded,
+        "algorithm": repeat.algorithm_name,
+        "date": lambda when: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when)),
+    }
+    templates.tests["failed"] = lambda status: status is Status.FAILED
+    return templates.get_template(name)
+
+
+def joined(*names: str) -> str:
+    """A page in one file has nowhere to import from, so modules lose their imports."""
+    text = "\n".join((ASSETS / name).read_text("utf-8") for name in names)
+    return re.sub(r"^import [^;]+;$", "", text, flags=re.MULTILINE)
