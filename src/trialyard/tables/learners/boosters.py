@@ -16,6 +16,7 @@ MOST_WORDS = 1000  # the most common terms, which the trees can ask for one by o
 class LightGBMModel:
     suffix = "lightgbm.txt"
     booster: Any
+    is_binary: bool  # LightGBM 4.6 does not tell this of a model that it read from a text
 
     @staticmethod
     def inputs(features: Features) -> Any:
@@ -27,7 +28,7 @@ class LightGBMModel:
 
     def outputs(self, features: Features) -> np.ndarray:
         outputs = self.booster.predict(self.inputs(features), num_threads=1)
-        if self.booster.params["objective"] == "binary":
+        if self.is_binary:
             return np.column_stack([1 - outputs, outputs])
         return outputs.reshape(len(features), -1)
 
@@ -38,7 +39,7 @@ class LightGBMModel:
     def parse(cls, content: bytes) -> Self:
         import lightgbm
 
-        return cls(lightgbm.Booster(model_str=content.decode()))
+        return cls(lightgbm.Booster(model_str=content.decode()), b"\nobjective=binary" in content)
 
 
 @dataclass
