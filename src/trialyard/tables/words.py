@@ -1,9 +1,9 @@
 """A text column as TF-IDF of its words, word pairs and pieces of words, and as a few topics."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import lru_cache
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class Vocabulary:
 
         texts = np.random.default_rng(seed).permutation(texts)
         texts = texts[: 1 + np.searchsorted(np.cumsum(list(map(len, texts))), SAMPLE_CHARACTERS)]
-        counts = pd.Series([term for text in texts for term in set(_terms(text))]).value_counts()
+        counts = pd.Series([term for text in texts for term in _terms(text)]).value_counts()
         counts = counts.sort_index().sort_values(ascending=False, kind="stable")
         counts = counts.iloc[: min(max((counts > 1).sum(), 1), MOST_TERMS)]
         idf = (1 + np.log((1 + len(texts)) / (1 + counts.to_numpy()))).astype(np.float32)
@@ -49,8 +49,15 @@ class Vocabulary:
         """A row of length 1 for each text that has a known term."""
         codes, distinct = pd.factorize(np.asarray(texts, object))
         places, starts, known = [], [0], self._places
+
+        @lru_cache(MOST_TERMS)  # cutting each word anew would take most of the time
+        def of_word(word: str) -> list[int]:
+            return [known[piece] for piece in _pieces(word) if piece in known]
+
         for text in distinct:
-            places += [known[term] for term in _terms(text) if term in known]
+            words = _words(text)
+            places += [known[term] for term in _whole_terms(words) if term in known]
+            places += chain.from_iterable(map(of_word, words[:MOST_PIECED_WORDS]))
             starts.append(len(places))
         shape = len(distinct), len(self.terms)
         matrix = sparse.csr_matrix((np.ones(len(places), np.float32), places, starts), shape)
@@ -68,11 +75,19 @@ def text_measures(texts: Any) -> list[np.ndarray]:
     return [np.log1p(count.to_numpy(float)) for count in counts]
 
 
-def _terms(text: str) -> Iterator[str]:
-    words = _WORD.findall(text[: 10 * MOST_WORDS])[:MOST_WORDS]
-    yield from words
-    yield from map(" ".join, pairwise(words))
-    for word in words[:MOST_PIECED_WORDS]:
-        marked = f"<{word}>"
-        for start in range(len(marked) - PIECE + 1):
-            yield f"#{marked[start : start + PIECE]}"
+def _terms(text: str) -> set[str]:
+    words = _words(text)
+    return set(chain(_whole_terms(words), *map(_pieces, words[:MOST_PIECED_WORDS])))
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text[: 10 * MOST_WORDS])[:MOST_WORDS]
+
+
+def _whole_terms(words: list[str]) -> list[str]:
+    return [*words, *map(" ".join, pairwise(words))]
+
+
+def _pieces(word: str) -> list[str]:
+    marked = f"<{word}>"
+    return [f"#{marked[start : start + PIECE]}" for start in range(len(marked) - PIECE + 1)]
