@@ -252,7 +252,9 @@ def test_a_unit_is_named_and_must_be_that_of_training():
         column("900", "5m").numbers("x")
 
 
-@pytest.mark.parametrize("units", [",cm,", "(text),[1000 t],yyyy-mm-dd", "Units,m/s,-", ",%,"])
+@pytest.mark.parametrize(
+    "units", [",cm,", "(text),[1000 t],yyyy-mm-dd", "Units,m/s,-", ",%,", ",-,-"]
+)
 def test_a_row_of_units_is_skipped(read, units):
     assert_clean(table := read(CLEAN.replace("\n", f"\n{units}\n", 1)))
     assert table.notes[0].startswith("Skipped row 2, which holds units")

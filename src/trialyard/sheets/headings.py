@@ -32,7 +32,10 @@ def without_units(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
             (words if _are_amounts(column) else others).append(cell)
     units = [word for word in words if _UNIT.fullmatch(word)]
     is_bare = all(_UNIT.fullmatch(cell) or _NO_UNIT.fullmatch(cell) for cell in others)
-    if (units and is_bare) or len(units) > 1 or (len(set(words)) > 1 and is_bare):
+    # Dashes alone say "no unit", unless they are how this file writes a blank.
+    is_dashes = {*first} - {""} == {"-"} and not any("-" in row for row in below)
+    is_dashes &= first.count("-") > 1
+    if is_dashes or (units and is_bare) or len(units) > 1 or (len(set(words)) > 1 and is_bare):
         shown = listed((cell for cell in frame.iloc[0] if cell.strip()), 4)
         notes.append(f"Skipped row {frame.index[0]}, which holds units: {shown}.")
         return frame.iloc[1:]
