@@ -397,7 +397,7 @@ def test_tune_sends_its_table_and_gets_a_model_back(laptop):
     numbers = np.random.default_rng(0).normal(size=(300, 2)).round(3)
     laptop.write("t.csv", "a,b,sign\n" + "".join(f"{a},{b},{a > 0}\n" for a, b in numbers))
     said = tune_until_a_result(laptop, "t.csv", "--target", "sign", "--cpus", 2)
-    assert re.search(r"\d  trial \d", said), said  # a family's model is a node's, not a stand-in
+    assert re.search(r"\d   trial \d", said), said  # a family's model is a node's, not a quick fit
     config = yaml.safe_load((laptop.folder / "model/config.yml").read_text())
     assert config["trialCommand"].startswith(f"trialyard-exec --ray {CLIENT_ADDRESS} --cpus 2 -m")
     assert config["trialConcurrency"] == 2

@@ -154,6 +154,7 @@ def test_bad_input_is_a_value_error_that_names_the_argument(estimator, changes, 
         estimator.fit(**{"X": X, "y": y} | changes)
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_ends_its_search(lab):
     script = """
         from sklearn.datasets import load_iris

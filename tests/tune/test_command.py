@@ -141,7 +141,13 @@ def test_a_killed_search_goes_on_replaces_a_model_and_searches_again_elsewhere(l
     place = lab.home / "nni-experiments" / id_
     finished = {one.id: one.score for one in open_experiment(place).trials if one.succeeded}
     process = lab.spawn(*again, "--resume")
-    wait_for(lambda: sum(one.succeeded for one in open_experiment(place).trials) > len(finished))
+
+    def has_gone_on():
+        """Trials end in any order, and the checks below need a boosted one."""
+        done = [one.parameters["model"] for one in open_experiment(place).trials if one.succeeded]
+        return len(done) > len(finished) and "boosted" in {model["_name"] for model in done}
+
+    wait_for(has_gone_on)
     process.send_signal(signal.SIGHUP)
     out, err = process.communicate(timeout=240)
     assert (process.returncode, list(lab.listed())) == (128 + signal.SIGHUP, [id_]), err
