@@ -15,7 +15,7 @@ from trialyard.ui.app import run_dashboard
 from trialyard.ui.catalog import Catalog
 from trialyard.web.listener import Listener
 
-LAST_POLL_SECONDS = 3  # a page in sight asks every second, unless it is busy
+LAST_POLL_SECONDS = 5  # a page in sight asks every second, unless it is busy
 LAST_CURVES_SECONDS = 0.5  # it asks for them once it has the trials
 
 
