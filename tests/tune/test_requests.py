@@ -85,6 +85,14 @@ def test_a_table_whose_reading_took_the_whole_budget_still_gives_a_model(tmp_pat
     assert list(load_model(tmp_path).predict([[5, 3.5, 1.4, 0.2]])) == ["setosa"]
 
 
+def test_the_output_folder_may_have_the_name_of_a_named_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for force in (False, True):
+        spent = Budget(10, started=time.time() - 10)
+        tune_model(Request("wine", Path("wine"), spent), port=None, force=force)
+        assert load_model("wine").manifest["dataset"] == "wine"
+
+
 @pytest.fixture
 def earlier(tmp_path):
     for name in ("manifest.json", "config.yml", "report.html", "prepared_table/rows", "mine.txt"):

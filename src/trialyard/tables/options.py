@@ -53,14 +53,17 @@ class Options:
 
 
 def table_name(data: str) -> str | None:
-    """The named table that `data` means, unless a file or folder has that name."""
-    if Path(data).exists():
+    """The named table that `data` means, unless a file or a folder of data has that name."""
+    name = next((name for name in NAMED if plain_name(name) == plain_name(data)), None)
+    if not name or (path := Path(data)).is_file():
         return None
-    return next((name for name in NAMED if plain_name(name) == plain_name(data)), None)
+    # As in `tune wine -o wine`, a folder that is empty or holds a model is no data.
+    has_data = any(path.glob("[!.]*")) and not (path / "manifest.json").exists()
+    return None if has_data else name
 
 
 def is_table(data: str) -> bool:
     path = Path(data).expanduser()
-    if path.exists():
-        return not path.is_dir()
-    return path.suffix.lower() in SUFFIXES or table_name(data) is not None
+    if table_name(data):
+        return True
+    return not path.is_dir() if path.exists() else path.suffix.lower() in SUFFIXES
