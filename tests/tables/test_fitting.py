@@ -76,6 +76,12 @@ def test_an_outlier_leaves_the_other_numbers_apart():
     assert np.diff(features.numbers[:, 0]).min() > 0.01
 
 
+def test_a_last_bit_does_not_move_the_median_off_zero():
+    numbers = pd.Series(np.log1p(np.arange(100) % 5))
+    encoder, _ = fit_encoder([Column(name="x", kind="number")], [numbers], np.arange(100), seed=0)
+    assert not encoder.encode([np.nextafter(numbers[2], [0, 9])]).numbers.any()
+
+
 def fit(folder, name, seconds=np.inf):
     table = open_table(folder)
     return table, cross_validate(family_of({"_name": name, **SMALL.get(name, {})}), table, seconds)

@@ -67,13 +67,16 @@ class Encoder:
         numbers: list[np.ndarray] = []
         ranks, flags = [], []
         spreads, blanks = self.arrays["spreads"], self.arrays["blanks"]
-        for cells, spread, can_be_blank in zip(parts.numbers, spreads, blanks, strict=True):
+        for given, spread, can_be_blank in zip(parts.numbers, spreads, blanks, strict=True):
             low, high, centre, deviation, *_ = spread
+            cells = np.asarray(given, float)  # NumPy 1 would scale a topic in single precision
             if can_be_blank:
                 flags.append(np.isnan(cells))
             if low < high or not numbers:
                 # A value far outside all that was seen must not carry a linear model away.
                 scaled = (cells.clip(2 * low - high, 2 * high - low) - centre) / deviation
+                # LightGBM splits right at 0, and a logarithm's last bit differs between machines.
+                scaled[abs(scaled) < 1e-12] = 0
                 numbers.append(scaled.clip(-LIMIT, LIMIT).astype(np.float32))
                 ranks.append(_normal_ranks(cells, spread[4:]))
         rows = len(numbers[0])
