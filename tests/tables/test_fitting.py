@@ -117,6 +117,7 @@ def test_the_threshold_finds_a_rare_class_and_leaves_its_probabilities_true(
     assert kept > measure(new["y"], model.predict(new, threshold=0.5)) + 0.1
 
 
+@pytest.mark.slow
 def test_the_interval_of_a_tuned_threshold_covers_its_score_on_new_rows(plan_of, tmp_path):
     new, covered = rare_class(100_000, seed=99), 0
     grid = np.linspace(-3, 4, 701)
