@@ -88,3 +88,11 @@ def overlaid(point: Any, given: Any) -> Any:
     if not (isinstance(point, dict) and isinstance(given, dict)):
         return given
     return point | {key: overlaid(point.get(key), value) for key, value in given.items()}
+
+
+def choice(*options: Any) -> dict[str, Any]:
+    return {"_type": "choice", "_value": list(options)}
+
+
+def log_range(low: float, high: float) -> dict[str, Any]:
+    return {"_type": "loguniform", "_value": [low, high]}

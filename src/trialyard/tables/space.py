@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from trialyard.core.space import choice, log_range
 from trialyard.tables.families import FAMILIES
 from trialyard.tables.schema import Plan
 
@@ -56,29 +57,37 @@ def starting_points(plan: Plan) -> list[dict[str, Any]]:
 
 
 def _ranges(plan: Plan) -> dict[str, dict[str, Any]]:
-    scaling, flag = _choice("squashed", "ranks"), _choice(False, True)
-    words = {"words": {"l2": _log(0.03, 30), "others": _log(0.05, 3)}} if plan.has_words else {}
+    scaling, flag = choice("squashed", "ranks"), choice(False, True)
+    words = (
+        {"words": {"l2": log_range(0.03, 30), "others": log_range(0.05, 3)}}
+        if plan.has_words
+        else {}
+    )
     return {
-        "linear": {"l2": _log(0.001, 1000), "scaling": _choice("plain", "squashed", "ranks")},
+        "linear": {"l2": log_range(0.001, 1000), "scaling": choice("plain", "squashed", "ranks")},
         **words,
         "boosted": {
-            "learning_rate": _log(0.015, 0.15),
+            "learning_rate": log_range(0.015, 0.15),
             "leaves": _whole(3, 255),
             "min_leaf": _whole(1, 100),
             "feature_share": _range(0.15, 1),
-            "l2": _log(0.01, 30),
+            "l2": log_range(0.01, 30),
             "random_splits": flag,
             "linear_leaves": flag,
         },
-        "catboost": {"learning_rate": _log(0.02, 0.15), "depth": _whole(3, 9), "l2": _log(0.5, 20)},
+        "catboost": {
+            "learning_rate": log_range(0.02, 0.15),
+            "depth": _whole(3, 9),
+            "l2": log_range(0.5, 20),
+        },
         "forest": {
-            "splits": _choice("random", "best"),
+            "splits": choice("random", "best"),
             "min_leaf": _whole(1, 10),
             "feature_share": _range(0.1, 1),
         },
         "kernel": {
-            "power": _choice(1.0, 1.5, 2.0),
-            "rounds": _choice(0, 1, 2, 3),
+            "power": choice(1.0, 1.5, 2.0),
+            "rounds": choice(0, 1, 2, 3),
             "rotates": flag,
             "scaling": scaling,
         },
@@ -86,21 +95,13 @@ def _ranges(plan: Plan) -> dict[str, dict[str, Any]]:
             "width": _whole(48, 384),
             "layers": _whole(1, 4),
             "epochs": _whole(20, 300),
-            "learning_rate": _log(0.001, 0.02),
-            "l2": _log(0.005, 2),
+            "learning_rate": log_range(0.001, 0.02),
+            "l2": log_range(0.005, 2),
             "dropout": _range(0, 0.4),
             "frequency": _range(0, 5),
             "scaling": scaling,
         },
     }
-
-
-def _choice(*options: Any) -> dict[str, Any]:
-    return {"_type": "choice", "_value": list(options)}
-
-
-def _log(low: float, high: float) -> dict[str, Any]:
-    return {"_type": "loguniform", "_value": [low, high]}
 
 
 def _whole(low: int, high: int) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from trialyard.core.space import choice, log_range
 from trialyard.data import Data
 from trialyard.images.recipe import Recipe
 from trialyard.images.speed import seconds_to_train
 from trialyard.images.training import build_network
 from trialyard.text import counted, duration
 from trialyard.tune.budget import Budget
-from trialyard.tune.search import TUNER, choice, log_range
+from trialyard.tune.search import TUNER
 
 STAGED_TUNER = "trialyard.tune.tuner.StagedTuner"
 WIDTHS = (8, 16, 24, 32, 48, 64, 96, 128)

@@ -52,11 +52,3 @@ def write_search(search: Search, folder: Path) -> Path:
     with atomic_write(folder / CONFIG) as file:
         file.write(f"# trialyard run {CONFIG}\n{text}".encode())
     return folder / CONFIG
-
-
-def choice(*options: Any) -> dict[str, Any]:
-    return {"_type": "choice", "_value": list(options)}
-
-
-def log_range(low: float, high: float) -> dict[str, Any]:
-    return {"_type": "loguniform", "_value": [low, high]}
