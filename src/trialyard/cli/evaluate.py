@@ -5,6 +5,7 @@ import typer
 
 from trialyard.cli import spelling_options
 from trialyard.cli.ls import Format
+from trialyard.cli.predict import Threshold
 from trialyard.sheets.spelling import Spelling
 
 
@@ -24,12 +25,7 @@ def evaluate(
     weight: Annotated[
         str | None, typer.Option(metavar="COL", help="How much each row counts.")
     ] = None,
-    threshold: Annotated[
-        float | None,
-        typer.Option(
-            metavar="P", help="Of two classes, choose the positive one from this probability on."
-        ),
-    ] = None,
+    threshold: Threshold = None,
     format_: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.table,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", help="Also write an HTML page to this file.")

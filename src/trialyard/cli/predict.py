@@ -11,6 +11,13 @@ from trialyard.errors import InputError
 from trialyard.sheets.spelling import Spelling
 from trialyard.text import say
 
+Threshold = Annotated[
+    float | None,
+    typer.Option(
+        metavar="P", help="Of two classes, choose the positive one from this probability on."
+    ),
+]
+
 
 def predict(
     bundle: Annotated[Path, typer.Argument(help="A folder from export or tune.")],
@@ -27,12 +34,7 @@ def predict(
             metavar="COL", help="Copy this column, such as an id, to the output. Repeatable."
         ),
     ] = None,
-    threshold: Annotated[
-        float | None,
-        typer.Option(
-            metavar="P", help="Of two classes, choose the positive one from this probability on."
-        ),
-    ] = None,
+    threshold: Threshold = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Add each row's three main reasons.")
     ] = False,
