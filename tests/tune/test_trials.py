@@ -11,15 +11,17 @@ from sklearn import metrics
 import trialyard
 from harness import ROOT
 from trialyard.bundles.manifest import read_manifest
+from trialyard.core.status import Status
 from trialyard.data import load
 from trialyard.errors import InputError, TrialyardError
 from trialyard.images.cycle import one_cycle
-from trialyard.images.recipe import DEADLINE_VARIABLE, Recipe
+from trialyard.images.recipe import Recipe
 from trialyard.images.training import train_and_score
 from trialyard.networks.scoring import search_scores
 from trialyard.results.experiment import Experiment
-from trialyard.results.records import TrialRecord
+from trialyard.results.records import TrialRecord, outcome
 from trialyard.training import resolve
+from trialyard.trial import DEADLINE_VARIABLE
 from trialyard.tune import image_plans
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_export import export_network
@@ -121,9 +123,9 @@ def test_a_tie_goes_to_the_long_trial_and_then_to_the_lower_loss(tmp_path, trial
     for number, (score, seconds, loss) in enumerate(trials):
         folder = tmp_path / str(number)
         shutil.copytree(ROOT / "tests/tables/stored/bundle", folder / "trialyard-model")
-        result = {"parameters": {"seconds": seconds}, "score": score, "metrics": {"val_loss": loss}}
-        rest = {"curve": [], "seconds": seconds, "error": None, "folder": folder}
-        records.append(TrialRecord(str(number), number, "SUCCEEDED", **result, **rest))
+        result = outcome(Status.SUCCEEDED, {"default": score, "val_loss": loss})
+        rest = {"parameters": {"seconds": seconds}, "curve": [], "seconds": seconds}
+        records.append(TrialRecord(str(number), number, folder=folder, **result, **rest))
     export_network(Experiment("tied", tmp_path, {}, records), tmp_path / "model")
     assert read_manifest(tmp_path / "model").trial.number == exported
 
