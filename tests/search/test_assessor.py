@@ -71,6 +71,17 @@ def test_no_trial_is_stopped_on_its_last_epoch(epochs):
     assert not played.killed & {trial.id for trial in played.finished}
 
 
+def test_a_trial_is_not_stopped_for_a_bad_epoch_just_before_its_end():
+    def train(point):
+        curve = [0.8, 0.83, 0.85, 0.865, 0.87 + point["x"] / 100]
+        curve[3] -= 0.04 * (point["x"] > 0.9)
+        return curve
+
+    played = search(train)
+    assert max(trial.point["x"] for trial in played.trials) > 0.9
+    assert finishes_the_best(played)
+
+
 def test_equal_curves_are_not_stopped():
     assert not search(lambda _: honest(10)({"x": 0.1}), trials=10).killed
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 Curve = Sequence[float]  # signed, so that higher is better
 
-EARLIEST, LATEST = 0.02, 0.8  # of a trial's length
+EARLIEST, LATEST = 0.02, 0.7  # of a length; a later stop saves little, and noise may cause it
 RATIO = 2**0.5  # between one rung's epoch and the next
 HORIZON = 0.3  # the share of the remaining epochs for which a curve is taken to keep its slope
 LATE_GAIN = 1.5  # times what a finished curve has gained beyond its projection
