@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -176,6 +177,23 @@ def test_initial_points_run_first_once_and_to_the_end():
 def test_a_wrong_argument_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         Tuner(**arguments).update_search_space(SPACE)
+
+
+def test_most_warm_starts_keep_away_from_what_the_earlier_search_found_bad(monkeypatch):
+    space = {"x": choice(*range(12)), "kind": choice("a", "b")}
+
+    def train(point):
+        return [-abs(point["x"] - 9) - (point["kind"] == "a") / 2 - 1 / n for n in range(1, 9)]
+
+    far = 0
+    for seed in range(30):
+        tuner = Tuner(seed=seed)
+        Search(space, train, tuner, Assessor(), workers=2).run()
+        earlier = sorted(tuner._history.trials, key=lambda trial: -trial.final)
+        monkeypatch.setattr("trialyard.search.tuner._earlier_trials", Mock(return_value=earlier))
+        warm = Search(space, train, Tuner(seed=seed, warm_start="earlier"), Assessor()).run(4)
+        far += any(abs(point["x"] - 9) > 2 for point in warm.points[2:])
+    assert far < 30 / 2
 
 
 def test_the_models_gradient_is_that_of_its_posterior():

@@ -117,7 +117,8 @@ class Sampler:
         known = self._fit(trials, rng)
         best = known[np.argsort(-self._model.predict(self._features(known))[0])[:4]]
         kappa = KAPPA * (2 - stopped_fraction(trials))
-        kappa *= min(1, EXPLORING_TRIALS * rows.shape[1] / max(len(trials), 1)) ** 0.5
+        seen = len(trials) + len(self._earlier)  # a warm start has done some of the exploring
+        kappa *= min(1, EXPLORING_TRIALS * rows.shape[1] / max(seen, 1)) ** 0.5
         tried = self._cube.features(self._stack(trials))
         costs = cost_weights(trials, tried)
 
@@ -132,7 +133,7 @@ class Sampler:
         if len(trials) % round(REFINING_PERIOD / mean_fraction(trials)) == 0:
             return best[0]
         # A model that is too sure would only polish its best point, so most points must keep away.
-        room = max(MIN_DISTANCE / len(trials) ** 0.5, SPACING * _cheapness(trials) * spacing)
+        room = max(MIN_DISTANCE / seen**0.5, SPACING * _cheapness(trials) * spacing)
         is_apart = self._distances(rows, tried) >= room
         return rows[np.lexsort((values, is_apart))[-1]]
 
