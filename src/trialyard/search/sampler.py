@@ -118,7 +118,7 @@ class Sampler:
         best = known[np.argsort(-self._model.predict(self._features(known))[0])[:4]]
         kappa = KAPPA * (2 - stopped_fraction(trials))
         seen = len(trials) + len(self._earlier)  # a warm start has done some of the exploring
-        kappa *= min(1, EXPLORING_TRIALS * rows.shape[1] / max(seen, 1)) ** 0.5
+        kappa *= min(1, EXPLORING_TRIALS * rows.shape[1] / seen) ** 0.5
         tried = self._cube.features(self._stack(trials))
         costs = cost_weights(trials, tried)
 
