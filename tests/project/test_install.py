@@ -29,9 +29,9 @@ def test_a_wheel_runs_a_search_outside_the_checkout(lab):
         assert location.startswith(str(packages))
         user.run("trialyard", "init", "work")
         config = user.folder / "work/experiments/digits.yml"
-        config.write_text(
-            yaml.safe_dump(yaml.safe_load(config.read_text()) | {"maxTrialNumber": 2})
-        )
+        settings = yaml.safe_load(config.read_text()) | {"maxTrialNumber": 2}
+        del settings["assessor"]  # it would rightly stop a trial that drew hopeless parameters
+        config.write_text(yaml.safe_dump(settings))
         trials = user.start(config).wait()
     assert [(trial.status, 0 < trial.final["default"] <= 1) for trial in trials] == [
         ("SUCCEEDED", True)
