@@ -10,6 +10,7 @@ from PIL import Image
 
 from trialyard.data import images, layout, load
 from trialyard.errors import InputError
+from trialyard.image_files import read_image
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -151,7 +152,7 @@ def test_a_streamed_folder_gives_the_batches_of_a_resident_one(photos, monkeypat
 )
 def test_every_mode_keeps_its_colour(tmp_path, name, image, grey):
     image.save(tmp_path / name)
-    pixels = images.read_image(str(tmp_path / name), (3, 4, 4))
+    pixels = read_image(str(tmp_path / name), (3, 4, 4))
     np.testing.assert_allclose(pixels, np.full((3, 4, 4), grey), atol=2)
 
 
@@ -159,7 +160,7 @@ def test_a_photo_is_turned_upright(tmp_path):
     image, exif = Image.fromarray(np.uint8([[255, 255], [0, 0]])), Image.Exif()
     exif[0x0112] = 6  # to be turned a quarter clockwise
     image.save(tmp_path / "turned.png", exif=exif)
-    assert images.read_image(str(tmp_path / "turned.png"), (1, 2, 2)).tolist() == [[[0, 255]] * 2]
+    assert read_image(str(tmp_path / "turned.png"), (1, 2, 2)).tolist() == [[[0, 255]] * 2]
 
 
 def test_a_photo_with_odd_exif_is_still_read(tmp_path):
@@ -169,7 +170,7 @@ def test_a_photo_with_odd_exif_is_still_read(tmp_path):
     image = Image.fromarray(np.uint8([[255, 255], [0, 0]]))
     for exif, pixels in ((odd, [[0, 255]] * 2), (b"Exif\0\0garbage!", [[255, 255], [0, 0]])):
         image.save(tmp_path / "odd.png", exif=exif)
-        assert images.read_image(str(tmp_path / "odd.png"), (1, 2, 2)).tolist() == [pixels]
+        assert read_image(str(tmp_path / "odd.png"), (1, 2, 2)).tolist() == [pixels]
 
 
 @pytest.mark.parametrize(
@@ -218,7 +219,7 @@ def test_a_shared_size_is_that_of_the_upright_images(tmp_path):
 def test_an_image_past_the_pixel_limit_is_refused_by_its_header(tmp_path):
     (tmp_path / "huge.pgm").write_bytes(b"P5 20000 20000 255 ")
     with pytest.raises(InputError, match=r"huge\.pgm has more than 178,956,970 pixels"):
-        images.read_image(str(tmp_path / "huge.pgm"), (1, 4, 4))
+        read_image(str(tmp_path / "huge.pgm"), (1, 4, 4))
 
 
 @settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -237,7 +238,7 @@ def test_a_damaged_file_is_read_or_named(tmp_path, kind, damage, length):
         content[place % len(content)] = value
     (tmp_path / "damaged").write_bytes(content[:length])
     try:
-        outcome = images.read_image(str(tmp_path / "damaged"), (3, 2, 2)).shape
+        outcome = read_image(str(tmp_path / "damaged"), (3, 2, 2)).shape
     except InputError as error:
         outcome = str(error)
     assert outcome == (3, 2, 2) or str(tmp_path / "damaged") in outcome

@@ -11,6 +11,7 @@ from trialyard.data import images
 from trialyard.data.cache import Entry, cached
 from trialyard.data.layout import digest, scan
 from trialyard.errors import InputError
+from trialyard.image_files import UNREADABLE
 
 GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
 LARGEST_KEPT_SIDE = 128  # where no size is asked for, larger or mixed images become DEFAULT_SIDE
@@ -42,7 +43,7 @@ def _choose_shape(files: list[str], size: int | None) -> tuple[int, int, int]:
     modes, sizes = set(), set()
     for path in files:
         # An unreadable file is reported when it is decoded.
-        with contextlib.suppress(*images.UNREADABLE), Image.open(path) as image:
+        with contextlib.suppress(*UNREADABLE), Image.open(path) as image:
             modes.add(image.mode)
             sizes.add(_upright_size(image))
         if not modes <= GREY_MODES and (size or len(sizes) > 1):

@@ -5,22 +5,12 @@ import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from trialyard.data.images import Labelled
 from trialyard.errors import InputError, suggest
+from trialyard.image_files import SPLIT_FOLDERS, SUFFIXES, is_visible, visible_files
 from trialyard.sheets.cell_text import fold
 from trialyard.text import say
-
-SPLIT_FOLDERS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-SUFFIXES = {
-    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),
-    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
-}
 
 
 def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
@@ -123,11 +113,11 @@ def _hold_out(splits: dict[str, Labelled], wanted: list[str], root: Path) -> Non
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.iterdir()) if path.is_dir() and _is_visible(path.name)]
+    return [path for path in sorted(folder.iterdir()) if path.is_dir() and is_visible(path.name)]
 
 
 def _holds_images(folder: Path) -> bool:
-    return any(_is_image(name) and _is_visible(name) for name in os.listdir(folder))
+    return any(_is_image(name) and is_visible(name) for name in os.listdir(folder))
 
 
 def _images_by_class(folder: Path) -> dict[str, list[str]]:
@@ -138,28 +128,12 @@ def _images_by_class(folder: Path) -> dict[str, list[str]]:
     return {name: paths for name, paths in found.items() if paths}
 
 
-def visible_files(root: Path, **walk_options: Any) -> Iterator[str]:
-    """As texts: every trial lists them, and paths take seconds to make."""
-    entered = set()
-    for folder, subfolders, names in os.walk(root, **walk_options):
-        if (real := os.path.realpath(folder)) in entered:  # a link that leads back
-            subfolders.clear()
-            continue
-        entered.add(real)
-        subfolders[:] = sorted(filter(_is_visible, subfolders))
-        yield from (os.path.join(folder, name) for name in names if _is_visible(name))
-
-
 def _files(root: Path) -> Iterator[str]:
     return filter(os.path.isfile, visible_files(root))
 
 
 def _is_image(path: str) -> bool:
     return os.path.splitext(path)[1].lower() in SUFFIXES
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
 
 
 def digest(*values: object) -> str:

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from trialyard.data.layout import SPLIT_FOLDERS, SUFFIXES, visible_files
 from trialyard.errors import InputError
 from trialyard.evaluation.labelled import Columns, Labelled, evenly, label_rows
+from trialyard.image_files import SPLIT_FOLDERS, SUFFIXES, visible_files
 from trialyard.networks.inputs import read_arrays
 from trialyard.networks.model import NetworkModel
 from trialyard.networks.rows import TARGETS, numbers_of

@@ -35,7 +35,7 @@ def write_page(evaluation: Evaluation, bundle: Path, data: Path, path: Path) -> 
 def _picture(path: Path) -> str:
     from PIL import Image
 
-    from trialyard.data.images import read_image  # with torch, which a table can spare
+    from trialyard.image_files import read_image  # with Pillow, which a table can spare
 
     content = io.BytesIO()
     Image.fromarray(read_image(str(path), PICTURE).transpose(1, 2, 0)).save(content, "jpeg")

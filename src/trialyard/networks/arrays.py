@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from trialyard.bundles.manifest import Preprocessing
-from trialyard.data.images import fit_image
 from trialyard.errors import InputError
+from trialyard.image_files import fit_image
 from trialyard.networks.pixels import finish, image_shape, note_assumed_scale
 from trialyard.networks.scoring import batch_size
 

@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from trialyard.bundles.manifest import Preprocessing
-from trialyard.data.layout import SUFFIXES, visible_files
 from trialyard.errors import InputError
+from trialyard.image_files import SUFFIXES, visible_files
 from trialyard.networks import pixels
 from trialyard.networks.arrays import array_batches
 from trialyard.sheets.spelling import Spelling

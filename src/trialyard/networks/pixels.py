@@ -12,9 +12,9 @@ from PIL import Image
 from torch import Tensor
 
 from trialyard.bundles.manifest import Preprocessing
-from trialyard.data.images import UNREADABLE, fit_image, read_image, upright
 from trialyard.data.splits import Split
 from trialyard.errors import InputError
+from trialyard.image_files import UNREADABLE, fit_image, read_image, upright
 from trialyard.networks.scoring import batch_size
 from trialyard.text import say
 

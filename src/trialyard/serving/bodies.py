@@ -129,8 +129,7 @@ def _check_image(name: str, content: bytes) -> None:
     """Pillow knows further formats, and hands some of them to other programs."""
     from PIL import Image
 
-    from trialyard.data.images import UNREADABLE
-    from trialyard.data.layout import SUFFIXES
+    from trialyard.image_files import SUFFIXES, UNREADABLE
 
     known = Image.registered_extensions()
     try:
