@@ -7,8 +7,6 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import platformdirs
-
 
 def usable_cores() -> int:
     """The cores that this process may use, within its affinity and its container's quota."""
@@ -19,7 +17,15 @@ def usable_cores() -> int:
     return cores
 
 
+def compute_threads() -> int:
+    """As many as OMP_NUM_THREADS gives torch, or else one for each core."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return (int(asked) if asked.isdecimal() else 0) or usable_cores()
+
+
 def cache_folder() -> Path:
+    import platformdirs  # which a bundle's small install lacks
+
     folder = os.environ.get("TRIALYARD_DATA") or platformdirs.user_cache_dir("trialyard")
     return Path(folder).expanduser().absolute()
 

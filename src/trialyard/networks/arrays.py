@@ -4,20 +4,18 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from trialyard.bundles.manifest import Preprocessing
 from trialyard.errors import InputError
 from trialyard.image_files import fit_image
+from trialyard.networks.outputs import batch_size
 from trialyard.networks.pixels import finish, image_shape, note_assumed_scale
-from trialyard.networks.scoring import batch_size
 
 ROUNDING = 1e-3  # by which resized pixels may leave 0..1
 
 
-def array_batches(array: np.ndarray, steps: Preprocessing) -> Iterator[Tensor]:
+def array_batches(array: np.ndarray, steps: Preprocessing) -> Iterator[np.ndarray]:
     """A few inputs at a time, so that an array that is mapped from a file stays there."""
     if array.dtype.kind not in "buif" or not array.ndim:
         raise InputError("the inputs must be a path, images, a DataFrame or an array of numbers")
@@ -37,7 +35,7 @@ def array_batches(array: np.ndarray, steps: Preprocessing) -> Iterator[Tensor]:
     for some in _pieces(array, steps):
         if steps.dtype == "int64" and (some % 1).any():
             raise InputError("this model takes whole numbers, and the inputs have fractions")
-        yield torch.from_numpy(np.array(some, np.int64 if steps.dtype == "int64" else np.float64))
+        yield np.array(some, np.int64 if steps.dtype == "int64" else np.float64)
 
 
 def _pieces(array: np.ndarray, steps: Preprocessing) -> Iterator[np.ndarray]:
@@ -111,13 +109,14 @@ def _white(images: np.ndarray, steps: Preprocessing) -> int:
 
 def _decoded(
     images: np.ndarray, white: int, shape: tuple[int, ...], steps: Preprocessing
-) -> Tensor:
+) -> np.ndarray:
     """As they are if they fit, and else fitted as an image file would be."""
-    floats = torch.from_numpy(np.array(images, np.float32)).div_(white)
+    floats = np.array(images, np.float32) / np.float32(white)
     if steps.any_size:
         shape = (shape[0], *images.shape[2:])
     if images.shape[1:] in (shape, steps.decoded_shape):
         return floats
-    pixels = floats.mul_(255).round_().clamp_(0, 255).byte().permute(0, 2, 3, 1).squeeze(3).numpy()
+    pixels = (floats * 255).round().clip(0, 255).astype(np.uint8).transpose(0, 2, 3, 1)
+    pixels = pixels[..., 0] if pixels.shape[3] == 1 else pixels
     fitted = [fit_image(Image.fromarray(one), steps.decoded_shape or shape) for one in pixels]
-    return torch.from_numpy(np.stack(fitted))
+    return np.stack(fitted)

@@ -6,19 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from trialyard.bundles.manifest import Preprocessing
 from trialyard.errors import InputError
 from trialyard.image_files import SUFFIXES, visible_files
 from trialyard.networks import pixels
 from trialyard.networks.arrays import array_batches
+from trialyard.networks.outputs import as_numpy
 from trialyard.sheets.spelling import Spelling
 from trialyard.text import say
 
-Inputs = Iterator[tuple[Tensor, list[str] | None]]  # batches, each with the names of its files
+Inputs = Iterator[tuple[np.ndarray, list[str] | None]]  # batches, each with the names of its files
 
 
 def input_batches(source: Any, steps: Preprocessing, spelling: Spelling) -> Inputs:
@@ -29,6 +28,8 @@ def input_batches(source: Any, steps: Preprocessing, spelling: Spelling) -> Inpu
         if path.suffix.lower() in SUFFIXES:
             return pixels.image_batches([path], steps)
         array = _read_array(path) if _is_numpy(path) else _read_table(path, steps, spelling)
+    elif isinstance(source, pixels.Skippable):
+        return pixels.image_batches(source.paths, steps, unreadable=source.unreadable)
     elif isinstance(source, Image.Image):
         return pixels.image_batches([source], steps)
     elif isinstance(source, list | tuple) and source and all(map(_is_image, source)):
@@ -94,9 +95,8 @@ def _read_table(source: Any, steps: Preprocessing, spelling: Spelling) -> np.nda
 
 
 def _as_array(source: Any) -> np.ndarray:
-    if isinstance(source, Tensor):
-        source = source.detach().cpu()
-        return (source.float() if source.dtype == torch.bfloat16 else source).numpy()
+    if hasattr(source, "detach"):  # a tensor
+        return as_numpy(source)
     try:
         return np.asarray(source)
     except (ValueError, TypeError):

@@ -1,10 +1,8 @@
-"""Writes a network as ONNX, and runs such a file."""
+"""Writes a network as ONNX, and checks the file against it."""
 
 import contextlib
 import io
-import os
 import warnings
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,17 +11,23 @@ from torch import Tensor, nn
 
 from trialyard.errors import TrialyardError
 from trialyard.networks.metadata import as_input_of
+from trialyard.networks.onnx_runtime import runner
+from trialyard.networks.outputs import as_numpy
 
-EXTRA = "pip install 'trialyard[onnx]'"
+EXTRA = "in trialyard's clone, run: pip install '.[onnx]'"
 TOLERANCE = 1e-4  # as a share of the largest output
 GPU_TOLERANCE = 1e-2  # TF32 keeps ten bits
 
 Samples = dict[str, Tensor]  # "input N" and "output N" of the model itself, and a "tolerance"
 
 
+class NoOnnx(TrialyardError):
+    """No exporter gives a file with the network's outputs."""
+
+
 def require(*packages: str) -> None:
     if missing := [name for name in packages if not find_spec(name)]:
-        raise TrialyardError(f"ONNX needs {' and '.join(missing)}: {EXTRA}")
+        raise TrialyardError(f"ONNX needs {' and '.join(missing)}; {EXTRA}")
 
 
 def samples_of(model: nn.Module, example: Tensor, any_size: bool) -> Samples:
@@ -54,7 +58,7 @@ def to_onnx(model: nn.Module, example: Tensor, any_size: bool, samples: Samples 
         if not (difference := samples and mismatch(content, samples)):
             return content
         problem = problem or difference
-    raise TrialyardError(f"{type(model).__name__} cannot be written as ONNX: {problem}")
+    raise NoOnnx(f"{type(model).__name__} cannot be written as ONNX: {problem}")
 
 
 def mismatch(content: bytes, samples: Samples) -> str | None:
@@ -62,7 +66,8 @@ def mismatch(content: bytes, samples: Samples) -> str | None:
     require("onnxruntime")
     try:
         run = runner(content)
-        results = [run(samples[f"input {number}"]) for number in range(len(samples) // 2)]
+        inputs = [samples[f"input {number}"] for number in range(len(samples) // 2)]
+        results = [torch.from_numpy(run(as_numpy(batch))) for batch in inputs]
     except Exception as error:  # the runtime's errors have no common base
         return _first_line(error)
     for number, outputs in enumerate(results):
@@ -73,26 +78,6 @@ def mismatch(content: bytes, samples: Samples) -> str | None:
         if not difference <= samples["tolerance"] * expected.abs().max().clamp(min=1):
             return f"its outputs differ from the model's by {difference:.3g}"
     return None
-
-
-def runner(content: bytes) -> Callable[[Tensor], Tensor]:
-    """Given bytes and no path, the runtime has no folder to read a file's external data from."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # else it reports its use to its maker
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = 4  # errors are raised, so they need no log
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    [given] = session.get_inputs()
-    types = {"tensor(float)": torch.float32, "tensor(double)": torch.float64}
-    types |= {"tensor(float16)": torch.float16, "tensor(int32)": torch.int32}
-
-    def run(inputs: Tensor) -> Tensor:
-        array = inputs.to("cpu", types.get(given.type, torch.int64)).contiguous().numpy()
-        return torch.from_numpy(session.run(None, {given.name: array})[0])
-
-    return run
 
 
 _NAMES: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"]}

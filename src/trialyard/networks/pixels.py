@@ -3,22 +3,29 @@
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from trialyard.bundles.manifest import Preprocessing
-from trialyard.data.splits import Split
 from trialyard.errors import InputError
+from trialyard.host import compute_threads
 from trialyard.image_files import UNREADABLE, fit_image, read_image, upright
-from trialyard.networks.scoring import batch_size
+from trialyard.networks.outputs import batch_size
 from trialyard.text import say
 
 SMALLEST_FLAT_IMAGE = 8  # a side; a shorter row of a square's length is hardly an image
+
+
+@dataclass
+class Skippable:
+    """Image files, of which those that cannot be read are left out, and noted here."""
+
+    paths: list[str]
+    unreadable: set[str] = field(default_factory=set)
 
 
 def image_shape(steps: Preprocessing) -> tuple[int, ...] | None:
@@ -42,22 +49,44 @@ def note_assumed_scale(steps: Preprocessing) -> None:
         say("Pixels go in as 0..1. If training normalised them, give save_model mean= and std=.")
 
 
-def finish(images: Tensor, steps: Preprocessing) -> Tensor:
+def finish(images: np.ndarray, steps: Preprocessing) -> np.ndarray:
     """From bytes or floats in 0..1 at the decoded size, to what the network takes."""
     shape = tuple(images.shape[1:]) if steps.any_size else image_shape(steps)
     assert shape is not None
     assert steps.shape is not None
-    images = Split(images, torch.empty(len(images)), shape).tensors()[0]  # as training resized them
+    if images.dtype == np.uint8:
+        images = images.astype(np.float32) / np.float32(255)
+    if images.shape[1:] != shape:
+        images = resized(images, *shape[1:])
     if steps.mean and steps.std:
-        mean, std = (torch.tensor(one).view(-1, 1, 1) for one in (steps.mean, steps.std))
+        mean, std = (np.array(one, np.float32).reshape(-1, 1, 1) for one in (steps.mean, steps.std))
         images = (images - mean) / std
     return images if steps.any_size else images.reshape(-1, *steps.shape)
 
 
+def resized(images: np.ndarray, height: int, width: int) -> np.ndarray:
+    """As torch resized them in training: bilinearly, and antialiased if the width shrinks."""
+    antialias = images.shape[3] > width
+
+    def weights(before: int, after: int) -> np.ndarray:
+        step = before / after
+        distances = abs((np.arange(after)[:, None] + 0.5) * step - (np.arange(before) + 0.5))
+        triangles = (1 - distances / (max(step, 1) if antialias else 1)).clip(0)
+        return (triangles / triangles.sum(1, keepdims=True)).astype(np.float32)
+
+    return weights(images.shape[2], height) @ images @ weights(images.shape[3], width).T
+
+
 def image_batches(
-    images: Sequence[Any], steps: Preprocessing, folder: Path | None = None
-) -> Iterator[tuple[Tensor, list[str]]]:
-    """Paths or PIL images, with their names. A `folder`'s unreadable files are left out."""
+    images: Sequence[Any],
+    steps: Preprocessing,
+    folder: Path | None = None,
+    unreadable: set[str] | None = None,
+) -> Iterator[tuple[np.ndarray, list[str]]]:
+    """Paths or PIL images, with their names. A `folder`'s unreadable files are left out.
+
+    So are any others, if there is a set of the `unreadable` to add them to.
+    """
     if not (shape := image_shape(steps)):
         raise InputError(
             "this model takes numbers, not image files; if it was trained on images, give "
@@ -76,7 +105,7 @@ def image_batches(
             return error
 
     size, any_read = 1 if steps.any_size else batch_size(steps.shape or shape), False
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor(compute_threads()) as pool:
         for start in range(0, len(images), size):
             some, decoded, names = images[start : start + size], [], []
             for image, result in zip(some, pool.map(read, some), strict=True):
@@ -85,13 +114,15 @@ def image_batches(
                     names.append(str(image.relative_to(folder) if folder else image))
                 elif folder:
                     say(f"warning: {result}; skipped")
+                elif unreadable is not None:
+                    unreadable.add(image)
                 else:
                     raise result
             if decoded:
                 any_read = True
-                yield finish(torch.from_numpy(np.stack(decoded)), steps), names
+                yield finish(np.stack(decoded), steps), names
     if not any_read:
-        raise InputError(f"none of the images in {folder} can be read")
+        raise InputError(f"none of the images in {folder or 'the table'} can be read")
 
 
 def _own_size(image: Any) -> tuple[int, ...]:

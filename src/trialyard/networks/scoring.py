@@ -12,13 +12,9 @@ from trialyard import metrics
 from trialyard.bundles.manifest import Manifest
 from trialyard.data.splits import Split
 from trialyard.networks.metadata import as_input_of
+from trialyard.networks.outputs import as_numpy, batch_size, values_of
 
 Pair = tuple[Tensor, Tensor]  # a model's outputs, and the targets
-
-
-def batch_size(shape: tuple[int, ...], least: int = 4) -> int:
-    """Small enough for the feature maps of large images to fit in memory."""
-    return max(least, min(512, 2**18 // torch.Size(shape).numel()))
 
 
 @torch.no_grad()
@@ -62,21 +58,9 @@ def search_scores(pair: Pair, metric: str) -> dict[str, float]:
     return scores if math.isfinite(loss) else dict.fromkeys(scores, math.nan)
 
 
-def values_of(outputs: Tensor, manifest: Manifest) -> Tensor:
-    """A row for each input: class probabilities, or numbers. One output serves two classes."""
-    values = outputs.detach().cpu().reshape(len(outputs), -1)
-    if not manifest.classes:
-        return values if values.dtype == torch.float64 else values.float()
-    values = values.double()
-    if values.shape[1] == 1:
-        second = values.sigmoid() if manifest.outputs == "logits" else values
-        return torch.cat([1 - second, second], dim=1)
-    return values.softmax(1) if manifest.outputs == "logits" else values
-
-
 def bundle_scores(pair: Pair, manifest: Manifest) -> dict[str, float | None]:
     """By the same reading of the outputs that a loaded bundle has."""
-    values, targets = values_of(pair[0], manifest).double().numpy(), pair[1].cpu()
+    values, targets = values_of(as_numpy(pair[0]), manifest).astype(float), pair[1].cpu()
     if manifest.classes:
         labels = targets.long().flatten().numpy()
         loss = metrics.log_loss(labels, np.log(values.clip(sys.float_info.min)))
@@ -88,7 +72,7 @@ def bundle_scores(pair: Pair, manifest: Manifest) -> dict[str, float | None]:
 
 
 def actual_and_predicted(pair: Pair, manifest: Manifest) -> Pair:
-    values, targets = values_of(pair[0], manifest), pair[1].cpu()
+    values, targets = torch.from_numpy(values_of(as_numpy(pair[0]), manifest)), pair[1].cpu()
     if not manifest.classes:
         return targets.double(), values
     labels = targets.argmax(1) if targets.shape == values.shape else targets.flatten().round()

@@ -150,7 +150,7 @@ def _as_onnx(source: Path, manifest: Manifest) -> bytes:
     import torch
 
     from trialyard.networks.metadata import evaluating
-    from trialyard.networks.model import load_module
+    from trialyard.networks.module import load_module
     from trialyard.networks.onnx_file import samples_of, to_onnx
 
     network = load_module(source, manifest)
