@@ -12,6 +12,7 @@ import pytest
 from harness import ROOT
 from trialyard import load_model
 from trialyard.bundles.diagnostics import read_diagnostics
+from trialyard.bundles.manifest import GUIDE
 from trialyard.data import load
 from trialyard.errors import InputError
 
@@ -81,7 +82,7 @@ def test_an_existing_folder_is_written_to_only_when_asked(bundle, diabetes_bundl
     assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
 
     trialyard("export", bundle, "-o", "out", "--force")
-    assert set(os.listdir("out")) == {"notes.txt", *os.listdir(bundle)}
+    assert set(os.listdir("out")) == {"notes.txt", *GUIDE, *os.listdir(bundle)}
     assert len(load_model("out").classes) == 10
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from bundles.checks import contents
 from harness import ROOT
 from trialyard import load_model, save_model
-from trialyard.bundles.manifest import read_manifest
+from trialyard.bundles.manifest import GUIDE, read_manifest
 from trialyard.errors import InputError
 from trialyard.locks import FolderLock
 
@@ -62,7 +62,7 @@ def test_a_kill_at_any_instant_leaves_a_model_that_loads(trialyard, folder, monk
         seen.append(load_model(left).manifest["files"])
         trialyard("export", left, "-o", left, "--force")  # the next writer tidies up
         assert read_manifest(left).files == seen[-1]
-        assert set(os.listdir(left)) == {*seen[-1], "manifest.json", "mine.txt"}
+        assert set(os.listdir(left)) == {*seen[-1], "manifest.json", *GUIDE, "mine.txt"}
     assert [files for files, _ in itertools.groupby(seen)] == [old, new]
 
 

@@ -18,6 +18,7 @@ import trialyard
 from bundles.checks import contents
 from harness import ROOT, Experiment, Lab, free_port, wait_for
 from trialyard.bundles.exported import find_exported
+from trialyard.bundles.manifest import GUIDE
 from trialyard.cli.tune import tune
 from trialyard.errors import InputError
 from trialyard.results.experiment import open_experiment
@@ -163,7 +164,7 @@ def test_a_killed_search_goes_on_replaces_a_model_and_searches_again_elsewhere(l
         assert f"\n{name} " in out, err
     folder = (lab.folder / "model").rename(lab.folder / "moved")
     bundle = json.loads((folder / "manifest.json").read_text())["files"]
-    beside = {*OWN_NAMES, "manifest.json", "mine.txt"}
+    beside = {*OWN_NAMES, *GUIDE, "manifest.json", "mine.txt"}
     assert {path.name for path in folder.iterdir()} == {*bundle, *beside}
 
     inputs.iloc[:, ::-1].rename(columns=str.upper).to_excel(lab.folder / "new.xlsx", index=False)

@@ -19,6 +19,7 @@ VERSION = 1
 WEIGHTS = "model.safetensors"
 ONNX = "model.onnx"
 ONNX_SAMPLES = "onnx-samples.safetensors"  # what an ONNX file is yet to be checked against
+README, REQUIREMENTS = GUIDE = ("README.md", "requirements.txt")  # with no checksum
 
 Task = Literal["classification", "regression"]
 Label = str | bool | int | float
@@ -94,7 +95,7 @@ def by_split(result: Mapping[str, Any]) -> Scores:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Complete a draft of a bundle: list the files that it holds, and add the manifest."""
-    paths = sorted(path for path in folder.iterdir() if path.name != NAME)
+    paths = sorted(path for path in folder.iterdir() if path.name not in (NAME, *GUIDE))
     manifest.files = {path.name: _digest(path) for path in paths}
     try:
         text = manifest.model_dump_json(indent=2)

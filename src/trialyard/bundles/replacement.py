@@ -12,8 +12,10 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from trialyard.bundles.manifest import NAME, read_manifest
+from trialyard.bundles.guide import is_foreign
+from trialyard.bundles.manifest import GUIDE, NAME, read_manifest
 from trialyard.errors import InputError
+from trialyard.text import say
 
 DRAFT, READY = ".trialyard-draft", ".trialyard-ready"
 _OBSOLETE = ".obsolete.json"  # in READY: the names that go with the earlier bundle
@@ -36,6 +38,12 @@ def replace_bundle(folder: Path, draft: Path, obsolete: Iterable[str] = ()) -> N
     earlier = set(obsolete)
     with contextlib.suppress(InputError):
         earlier |= set(read_manifest(folder, verify=False).files)
+    for name in GUIDE:
+        if not is_foreign(folder / name):
+            earlier.add(name)
+        elif (draft / name).exists():
+            (draft / name).unlink()
+            say(f"{folder / name} stays; export the model to a new folder to get its own {name}.")
     new = _visible(draft)
     for path in filter(Path.is_file, new):
         if (folder / path.name).is_dir():

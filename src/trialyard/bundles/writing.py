@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from importlib import metadata
 from pathlib import Path
 
+from trialyard.bundles.guide import write_guide
 from trialyard.bundles.manifest import Manifest, write_manifest
 from trialyard.bundles.replacement import DRAFT, complete_replacement, replace_bundle
 from trialyard.errors import NO_ROOM, InputError, TrialyardError
@@ -68,6 +69,7 @@ def new_bundle(folder: Path, manifest: Manifest) -> Iterator[Path]:
             yield draft
             manifest.versions.setdefault("trialyard", metadata.version("trialyard"))
             write_manifest(draft, manifest)
+            write_guide(draft, manifest)
             replace_bundle(folder, draft)
         except OSError as error:
             raise _unwritable(folder, error, TrialyardError) from None

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from trialyard.errors import NO_ROOM, TrialyardError
@@ -33,6 +34,17 @@ def without_tracebacks() -> Iterator[None]:
         )
     except TrialyardError as error:
         _fail(str(error), error.exit_code)
+    except ModuleNotFoundError as error:
+        if find_spec("nni"):  # in a full install it is a fault, and its traceback helps
+            raise
+        _fail(_lacking(error), 1)
+
+
+def _lacking(error: ModuleNotFoundError) -> str:
+    problem = f"{(error.name or 'a package').partition('.')[0]} is not installed"
+    if sys.argv[1:2] in (["predict"], ["evaluate"], ["serve"]):
+        return f"{problem}; in the bundle's folder, run: pip install -r requirements.txt"
+    return f"this command needs the full install ({problem}); run `pip install .` in a clone"
 
 
 def _fail(message: str, code: int) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from trialyard.bundles.manifest import NAME, read_manifest
+from trialyard.bundles.manifest import GUIDE, NAME, read_manifest
 from trialyard.errors import InputError, TrialyardError
 from trialyard.tune.output import REPORT
 
@@ -44,7 +44,7 @@ def tune(frame: pd.DataFrame, flags: list[str], verbose: bool) -> Tuned:
         folder = Path(temporary)
         frame.to_parquet(folder / DATA, index=False)
         lines = _run(folder, flags, verbose)
-        names = [*read_manifest(folder / OUTPUT).files, NAME, REPORT]
+        names = [*read_manifest(folder / OUTPUT).files, NAME, *GUIDE, REPORT]
         paths = [folder / OUTPUT / name for name in names]
         files = {path.name: path.read_bytes() for path in paths if path.exists()}
     said = [line.removeprefix(WARNING) for line in lines if line.startswith(WARNING)]

@@ -1,13 +1,24 @@
 """`load_model`: from a bundle's folder to something that predicts."""
 
 import os
+import shlex
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trialyard.bundles.manifest import NAME, read_manifest
+from trialyard.bundles.guide import is_foreign
+from trialyard.bundles.manifest import (
+    NAME,
+    ONNX,
+    ONNX_SAMPLES,
+    REQUIREMENTS,
+    Manifest,
+    read_manifest,
+)
 from trialyard.bundles.model import Model
 from trialyard.bundles.replacement import current_bundle
-from trialyard.errors import InputError
+from trialyard.bundles.requirements import requirements_of
+from trialyard.errors import InputError, TrialyardError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -19,10 +30,17 @@ def load_model(
     """Load a bundle, running no code from it.
 
     A built-in network is rebuilt. For a class of your own, `model` is a module to load the weights
-    into, or with `onnx`, the bundle's ONNX file runs in its place.
+    into, or with `onnx`, the bundle's ONNX file runs in its place, as it does without torch.
     """
     folder = current_bundle(Path(folder).expanduser())
     manifest = read_manifest(folder)
+    try:
+        return _load(folder, manifest, model, onnx)
+    except ModuleNotFoundError as error:
+        raise _lacking(error.name or "", folder, manifest) from None
+
+
+def _load(folder: Path, manifest: Manifest, model: "nn.Module | None", onnx: bool) -> Model:
     if manifest.kind == "table":
         if model is not None or onnx:
             raise InputError(f"{folder} holds a table's model, which takes neither model nor onnx")
@@ -31,13 +49,52 @@ def load_model(
         return TableModel(folder, manifest)
     from trialyard.networks.model import NetworkModel
 
+    onnx = onnx or (model is None and ONNX in manifest.files and not find_spec("torch"))
     return NetworkModel(folder, manifest, model, onnx)
 
 
+def _lacking(module: str, folder: Path, manifest: Manifest) -> TrialyardError:
+    package = module.partition(".")[0]
+    problem = f"the bundle {folder} needs {package}, which is not installed"
+    command = shlex.join(["pip", "install", *requirements_of(folder, manifest)])
+    if (listed := folder / REQUIREMENTS).is_file() and not is_foreign(listed):
+        command = shlex.join(["pip", "install", "-r", str(listed)])
+    if package == "torch" or (package == "safetensors" and manifest.kind == "network"):
+        place = shlex.quote(str(folder))
+        return TrialyardError(
+            f"the bundle {folder} has no ONNX file, so it needs torch. Add one from a full "
+            f"install, with `trialyard export {place} -o {place} --force --onnx`, or run: {command}"
+        )
+    return TrialyardError(f"{problem}; run: {command}")
+
+
 def load_standalone(folder: Path) -> Model:
-    """For a command, which has no class of the user's to load weights into."""
+    """For a command, which has no class of the user's to load weights into.
+
+    An ONNX file starts seconds sooner than torch, and gives the same values in every install.
+    """
     manifest = read_manifest(current_bundle(folder.expanduser()), verify=False)
-    return load_model(folder, onnx=manifest.network.get("kind") == "own")
+    is_checked = ONNX in manifest.files and ONNX_SAMPLES not in manifest.files
+    prefers_onnx = is_checked and find_spec("onnxruntime") is not None
+    return load_model(folder, onnx=prefers_onnx or manifest.network.get("kind") == "own")
+
+
+def image_column(model: Model, source: Path, typed: str | None) -> str | None:
+    """The column of image files in `source`: the one that `--image` names, or that of training."""
+    manifest = model.manifest
+    if manifest["kind"] == "table":
+        if typed is not None:
+            raise InputError("--image needs a network, and this model was trained on a table")
+        return None
+    from trialyard.image_files import SUFFIXES  # with Pillow, which a table can spare
+
+    if source.is_dir() or source.suffix.lower() in (".npy", ".npz", *SUFFIXES):
+        if typed is not None:
+            raise InputError(f"--image names a column, and {source} is no table")
+        return None
+    if typed is None and (settings := manifest["settings"]).get("labels"):
+        return settings.get("image")
+    return typed
 
 
 def refuse_overwriting(output: Path | None, bundle: Path, source: Path) -> None:

@@ -64,6 +64,8 @@ class Predictor:
                     raise ValueError(f"the manifest does not list {name}")
             self._members = Members(folder, schema, len(manifest.classes), schema.folds)
             self._try_out(len(manifest.classes))
+        except ModuleNotFoundError:
+            raise
         except Exception as error:  # the libraries have no error type for a bad file
             raise _unusable(folder, error, saved_with) from None
         if saved_with:

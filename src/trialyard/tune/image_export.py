@@ -1,14 +1,17 @@
 """After a search on images, exports the best network."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
+from trialyard.bundles.manifest import Manifest
 from trialyard.core.layout import MODEL_FOLDER
 from trialyard.core.objective import SCORE, Direction
+from trialyard.networks.onnx_file import NoOnnx
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.serving.export import export
-from trialyard.text import assignments, brief
+from trialyard.text import assignments, brief, say
 
 
 def export_network(experiment: Experiment, folder: Path) -> list[str]:
@@ -20,7 +23,7 @@ def export_network(experiment: Experiment, folder: Path) -> list[str]:
     )
     first, finished = experiment.best(), (one for one in experiment.trials if one.succeeded)
     best = min(finished, key=lambda trial: objective.losses(_report(trial)))
-    manifest = export(replace(experiment, trials=[best]), folder, overwrite=True)
+    manifest = _export_with_onnx(replace(experiment, trials=[best]), folder)
     tie = ""
     if best is not first:
         tie = f" (trial {first.number} ties, but is shorter or has more loss)"
@@ -29,6 +32,16 @@ def export_network(experiment: Experiment, folder: Path) -> list[str]:
         f"  {assignments(flattened(best.parameters))}",
         *(f"  {split}: {assignments(scores)}" for split, scores in manifest.scores.items()),
     ]
+
+
+def _export_with_onnx(experiment: Experiment, folder: Path) -> Manifest:
+    """The file lets the model run without torch, but is not worth losing the model for."""
+    if find_spec("onnx") and find_spec("onnxruntime"):
+        try:
+            return export(experiment, folder, onnx=True, overwrite=True)
+        except NoOnnx as error:
+            say(f"warning: the model will need torch, since {error}")
+    return export(experiment, folder, overwrite=True)
 
 
 def _report(trial: TrialRecord) -> dict[str, object]:
