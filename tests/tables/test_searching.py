@@ -298,13 +298,7 @@ def test_a_new_bundle_does_not_depend_on_the_version_of_scikit_learn(searched, t
     for file in folder.glob("*.zip"):
         with zipfile.ZipFile(file) as archive:
             names |= set(archive.namelist())
-    assert {Path(name).suffix for name in names} <= {
-        ".json",
-        ".zip",
-        ".safetensors",
-        ".txt",
-        ".cbm",
-    }
+    assert {Path(name).suffix for name in names} <= {".json", ".zip", ".safetensors", ".txt"}
     manifest.versions["scikit-learn"] = "1.0.2"
     write_manifest(folder, manifest)
     assert len(load_model(folder).predict(ROWS)) == len(ROWS)

@@ -8,7 +8,8 @@ from trialyard.core.objective import Direction, Objective
 from trialyard.errors import InputError
 from trialyard.sheets.column import Column
 
-VERSION = 2  # of the plan, of the manifest's `table`, and of the encoder's and models' files
+VERSION = 3  # of the manifest's `table` and its files; 2 had CatBoost's own files
+PLAN_VERSION = 2  # of a prepared table
 PLAN = "plan.json"
 ENCODERS_1 = "encoders.skops"  # what a table of version 1 has in place of the encoder
 LOSS = "val_loss"  # in a trial's result
@@ -70,7 +71,7 @@ class Plan(BaseModel):
 
     model_config = ConfigDict(ser_json_inf_nan="constants")  # a score may be NaN
 
-    version: int = VERSION
+    version: int = PLAN_VERSION
     dataset: str
     table: Schema
     classes: list[str]  # empty for a regression
@@ -106,7 +107,7 @@ def read_plan(folder: Path) -> Plan:
 
     try:
         content = (folder / PLAN).read_bytes()
-        if Versioned.model_validate_json(content).version > VERSION:
+        if Versioned.model_validate_json(content).version > PLAN_VERSION:
             raise InputError(f"a newer trialyard prepared {folder}; upgrade to use it")
         return Plan.model_validate_json(content)
     except (OSError, ValidationError):

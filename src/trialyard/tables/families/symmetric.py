@@ -20,6 +20,7 @@ from trialyard.tables.families.base import (
     hurried_rate,
 )
 from trialyard.tables.families.linear import Linear
+from trialyard.tables.families.symmetric_arrays import as_arrays
 from trialyard.tables.learners.boosters import CatBoostModel
 
 PROBE_TREES = 6
@@ -58,7 +59,8 @@ class CatBoost(Family):
         best = 1 + int(job.mean([next(iter(one.values()))[:grown] for one in curves]).argmin())
         for model in models:
             model.shrink(best)
-        return Fitted(list(map(CatBoostModel, models)), len(first.train), best)
+        learners = [as_arrays(one, first.train.features, job.classes == 2) for one in models]
+        return Fitted(learners, len(first.train), best)
 
     def _fit(self, fold: Fold, job: Job, clock: "_Clock", **more: Any) -> Any:
         import catboost  # it is slow to load, and a short search may never get here
@@ -71,7 +73,7 @@ class CatBoost(Family):
             "rsm": self.feature_share,
             "border_count": 128 if width <= 20 else 32,
             "one_hot_max_size": 12,
-            "max_ctr_complexity": 1,
+            "max_ctr_complexity": 1,  # `as_arrays` relies on it
             "leaf_estimation_iterations": 1,
             "allow_const_label": True,  # as the earliest rows' may be
             "use_best_model": False,

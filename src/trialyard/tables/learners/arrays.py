@@ -14,12 +14,8 @@ CHUNK_CELLS = 500_000  # of a matrix with a row for each input
 
 
 @dataclass
-class ArrayLearner:
+class Arrays:
     suffix: ClassVar[str]
-    scaling: int  # a place in SCALINGS
-
-    def inputs(self, features: Features) -> np.ndarray:
-        return features.dense(SCALINGS[int(self.scaling)])
 
     def dump(self) -> bytes:
         arrays = {one.name: np.array(getattr(self, one.name), order="C") for one in fields(self)}
@@ -29,6 +25,14 @@ class ArrayLearner:
     def parse(cls, content: bytes) -> Self:
         arrays: dict[str, Any] = safetensors.numpy.load(content)
         return cls(**arrays)
+
+
+@dataclass
+class ArrayLearner(Arrays):
+    scaling: int  # a place in SCALINGS
+
+    def inputs(self, features: Features) -> np.ndarray:
+        return features.dense(SCALINGS[int(self.scaling)])
 
 
 def linked(scores: np.ndarray) -> np.ndarray:

@@ -13,10 +13,14 @@ from trialyard.files import atomic_write
 from trialyard.tables.features import Features
 from trialyard.tables.learners.arrays import ForestModel, KernelModel, LinearModel, NetworkModel
 from trialyard.tables.learners.boosters import CatBoostModel, LightGBMModel
+from trialyard.tables.learners.symmetric import SymmetricTrees
 
 KINDS: dict[str, Any] = {
     kind.suffix: kind
-    for kind in (LinearModel, ForestModel, KernelModel, NetworkModel, LightGBMModel, CatBoostModel)
+    for kind in (
+        *(LinearModel, ForestModel, KernelModel, NetworkModel, SymmetricTrees),
+        *(LightGBMModel, CatBoostModel),
+    )
 }
 _TARGET = "target.json"
 

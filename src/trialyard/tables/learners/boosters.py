@@ -1,8 +1,6 @@
 """Boosted trees, in their libraries' own formats. Each library loads only if it is needed."""
 
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -44,6 +42,8 @@ class LightGBMModel:
 
 @dataclass
 class CatBoostModel:
+    """As a table of version 2 has it. Later ones have `SymmetricTrees`."""
+
     suffix = "catboost.cbm"
     model: Any
 
@@ -65,11 +65,6 @@ class CatBoostModel:
         kind = "Probability" if is_class else "RawFormulaVal"
         outputs = self.model.predict(self.pool(features), kind, thread_count=1)
         return outputs.reshape(len(features), -1)
-
-    def dump(self) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            self.model.save_model(path := str(Path(folder, self.suffix)))
-            return Path(path).read_bytes()
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
