@@ -241,6 +241,13 @@ def test_version_2_still_predicts_the_same_and_runs_its_trials():
     assert result["val_loss"] == pytest.approx(expected["linear"], abs=1e-3)
 
 
+def test_version_3_still_predicts_the_same():
+    expected = json.loads((STORED / "version_3/expected.json").read_text())
+    model = load_model(STORED / "version_3/bundle")
+    assert {one["family"] for one in model.manifest["table"]["members"]} == set(FAMILIES)
+    np.testing.assert_allclose(model.predict_proba(ROWS[:5]), expected["chances"], atol=1e-4)
+
+
 def test_a_table_prepared_by_a_newer_version_is_refused(tmp_path):
     (tmp_path / "plan.json").write_text('{"version": 3}')
     with pytest.raises(InputError, match="a newer trialyard prepared"):
