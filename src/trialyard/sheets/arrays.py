@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from trialyard.sheets.cell_text import fold
 
 CELLS_A_THREAD = 100_000  # at least
+FEW_ROWS = 50  # so few take less time in plain Python than a call of pandas or pyarrow does
 GLANCE = 2_000  # cells that show whether a column's values repeat
 
 

@@ -1,11 +1,14 @@
 """Dates as people write them: 2024-02-01, 1/2/24, 01.02.2024 or 1 Feb 2024, and their times."""
 
+import re
 import warnings
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from trialyard.sheets.arrays import FEW_ROWS, replaced
 
 _TIME = r"((,? |t)[0-9]{1,2}:[0-9]{2}.*)?"
 _YEAR_FIRST = "([0-9]{4})[-/.\u5e74]([0-9]{1,2})[-/.\u6708]([0-9]{1,2})\u65e5?"
@@ -22,7 +25,7 @@ _WHOLE_MONTH = r"(19|20)[0-9]{2}-(0[1-9]|1[0-2])|(0?[1-9]|1[0-2])/(19|20)[0-9]{2
 _UNIX = rf"[a-z]{{3}} {_MONTH} {_DAY} [0-9:]{{8}} (\S+ )?[0-9]{{4}}"  # Fri Mar 1 12:00:00 2024
 _ANY = rf"({_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}){_TIME}|{_WHOLE_MONTH}|{_UNIX}"
 _CLOCK = r"([0-9]{1,3}):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))?(?: ?([ap])\.?m\.?)?"
-_PLAIN = r"([12][0-9]{3}-[0-9]{2}-[0-9]{2}([ t][0-9]{2}:[0-9]{2}(:[0-9]{2})?)?)?"
+_PLAIN = r"([12][0-9]{3}-[0-9]{2}-[0-9]{2}([ t][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.0{1,6})?)?)?)?"
 _EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")
 _SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
 
@@ -35,13 +38,16 @@ def look_like_dates(texts: pd.Series) -> pd.Series:
 
 def plain_days(texts: pd.Series) -> np.ndarray | None:
     """The fast way: the days, if each folded text is blank or like 2024-02-01 13:30:00."""
-    if not (texts[:50].str.fullmatch(_PLAIN).all() and texts.str.fullmatch(_PLAIN).all()):
+    cells = pa.array(texts)
+    if not all(re.fullmatch(_PLAIN, cell) for cell in cells[:FEW_ROWS].to_pylist()):
+        return None
+    if len(cells) > FEW_ROWS and not texts.str.fullmatch(_PLAIN).all():
         return None
     try:
-        stamps = pc.cast(pc.ascii_upper(pa.array(texts.where(texts != ""))), pa.timestamp("us"))
+        stamps = pc.cast(pc.ascii_upper(replaced(cells, {""}, None)), pa.timestamp("us"))
     except pa.ArrowInvalid:
         return None
-    return to_days(stamps.to_pandas())
+    return (stamps.to_numpy(zero_copy_only=False) - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 
 
 class Dates:
@@ -79,7 +85,8 @@ class Dates:
         days = _parse(texts, "ISO8601")
         # The slow, forgiving parser would turn month 13 into a day, so it gets no such date.
         rest = np.isnan(days) & (texts != "") & ~texts.str.match(r"[0-9]{4}-(1[3-9]|[2-9][0-9])-")
-        days[rest] = _parse(texts[rest], "mixed")
+        if rest.any():
+            days[rest] = _parse(texts[rest], "mixed")
         return days
 
 

@@ -8,13 +8,17 @@ import io
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import NoneType
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pandas.api import types
 
 from trialyard.errors import InputError
 from trialyard.sheets import delimited, regular, workbook
+from trialyard.sheets.arrays import FEW_ROWS
 from trialyard.sheets.cell_text import quoted
 from trialyard.sheets.decoding import to_utf8
 from trialyard.sheets.layout import to_frame, unique_names
@@ -69,7 +73,7 @@ def from_frame(frame: pd.DataFrame, name: str, spelling: Spelling | None = None)
     notes: list[str] = []
     names = unique_names(list(frame.columns), notes)
     frame = frame.set_axis(range(1, len(frame) + 1))
-    columns = {name: _plain(frame.iloc[:, at]) for at, name in enumerate(names)}
+    columns = dict(zip(names, _plain_columns(frame), strict=True))
     return Table(name, pd.DataFrame(columns, frame.index), spelling or Spelling(), notes)
 
 
@@ -83,6 +87,24 @@ def _without_garbage_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def _plain_columns(frame: pd.DataFrame) -> Iterator[Any]:
+    """Each as `_plain` gives it. A request's few cells mostly need none of its guessing."""
+    is_short = 0 < len(frame) <= FEW_ROWS
+    rows = frame.to_numpy(object) if is_short else np.empty((0, frame.shape[1]))
+    for at, (cells, dtype) in enumerate(zip(rows.T.tolist(), frame.dtypes, strict=True)):
+        kinds = set(map(type, cells)) if dtype in (object, float, int, "str") else set()
+        if kinds and kinds <= {str, NoneType}:
+            yield pd.array([cell or "" for cell in cells], "str")
+        elif (kinds == {float} and dtype != "str") or (kinds == {int} and _fit_64_bits(cells)):
+            yield np.array(cells)
+        else:
+            yield _plain(frame.iloc[:, at])
+
+
+def _fit_64_bits(numbers: list[int]) -> bool:
+    return max(map(abs, numbers)) < 2**63
 
 
 def _plain(cells: pd.Series) -> pd.Series:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype
 
 from trialyard.errors import InputError
 from trialyard.sheets import cell_text
-from trialyard.sheets.arrays import factorized, folded, taken
+from trialyard.sheets.arrays import FEW_ROWS, factorized, folded, taken
 from trialyard.sheets.cell_text import quoted
 from trialyard.sheets.column import Column
 from trialyard.sheets.dates import (
@@ -61,7 +61,13 @@ class Table:
             return self.numbers(name, column.typical, column.unit)
         if column.kind == "date":
             return self.dates(name, column.order)
-        return self.texts(name, then=str if column.kind == "text" else _answer).array
+        then = str if column.kind == "text" else _answer
+        cells = self.frame[name]
+        if not 0 < len(cells) <= FEW_ROWS or cells.dtype != "str":
+            return self.texts(name, then=then).array
+        blank = cell_text.blanks(cell_text.MISSING, self.spelling) | {""}
+        texts = [cell_text.fold(one) if isinstance(one, str) else "" for one in cells.tolist()]
+        return pd.array(["" if text in blank else then(text) for text in texts], "str")
 
     def texts(
         self,
@@ -94,6 +100,8 @@ class Table:
     def plain_numbers(self, column: str) -> np.ndarray | None:
         """The column's floats, if they need no interpreting."""
         cells = self.frame[column]
+        if cells.dtype == float:
+            return self._without_blanks(cells.to_numpy())
         if is_numeric_dtype(cells):
             return self._without_blanks(cells.to_numpy(float, na_value=np.nan))
         may_be_plain = cells.dtype == "str" and self.spelling.decimal != "comma"
@@ -189,13 +197,10 @@ class Table:
             self.notes.append(note)
 
     def _without_blanks(self, values: np.ndarray) -> np.ndarray:
-        is_blank = np.isinf(values) | np.isin(values, self._blank_numbers)
+        is_blank = np.isinf(values)
+        if self.spelling.missing:
+            is_blank |= np.isin(values, _numbers_among(tuple(self.spelling.missing)))
         return np.where(is_blank, np.nan, values) if is_blank.any() else values.copy()
-
-    @cached_property
-    def _blank_numbers(self) -> np.ndarray:
-        texts = pd.Series(map(cell_text.fold, self.spelling.missing), dtype="str")
-        return Numbers(texts).values("point")
 
     def _decimal_mark(
         self, column: str, numbers: Numbers, codes: np.ndarray, typical: float | None
@@ -245,6 +250,11 @@ class Table:
 
     def _text_samples(self) -> Iterator[pd.Series]:
         return (self.sample(name) for name in self.frame if self.frame[name].dtype == "str")
+
+
+@lru_cache
+def _numbers_among(texts: tuple[str, ...]) -> np.ndarray:
+    return Numbers(pd.Series(map(cell_text.fold, texts), dtype="str")).values("point")
 
 
 def _distance(values: np.ndarray, typical: float) -> float:

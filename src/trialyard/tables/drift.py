@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import gammaln
 
 from trialyard.sheets.cell_text import listed, quoted
 from trialyard.sheets.column import Column
@@ -23,6 +24,7 @@ COMMON = 5  # rows; the profile spells out no rarer category or word
 RARE = "(a rare category)"
 BACKGROUND = 16  # values of each column
 MOST_WORDS = 40  # in a text of the background
+FEWEST_TO_SHIFT = 20  # rows
 BY_CHANCE = 1e-4  # small, since every column of every file is tested
 
 
@@ -57,7 +59,7 @@ def findings(
     """What more rows from the training data's source would not show, with the most rows first."""
     found = []
     for column, given in zip(columns, values, strict=True):
-        if (known := profiles.get(column.name)) is None:
+        if (known := profiles.get(column.name)) is None or _is_familiar(column, given, known):
             continue
         cells = pd.Series(given).reset_index(drop=True)
         for kind, flags, what, detail in _differences(column, cells, known):
@@ -77,6 +79,14 @@ def unfamiliar(column: Column, values: Any, known: ColumnProfile) -> np.ndarray:
     if not known.quantiles:
         return np.zeros(len(values), bool)
     return np.asarray((values < known.quantiles[0]) | (values > known.quantiles[-1]))
+
+
+def _is_familiar(column: Column, values: Any, known: ColumnProfile) -> bool:
+    """Spares a few ordinary rows the slow tests, none of which could find anything."""
+    if len(values) >= FEWEST_TO_SHIFT:
+        return False
+    has_blanks = any(cell == "" or cell != cell for cell in values.tolist())
+    return not has_blanks and not unfamiliar(column, values, known).any()
 
 
 def _profile(column: Column, cells: pd.Series) -> ColumnProfile:
@@ -135,7 +145,7 @@ def _differences(
             yield Kind.RANGE, odd, "is outside the range of training", reach
             return
         for side, flags in (("low", present < low), ("high", present > high)):
-            if len(present) >= 20 and _is_more(flags, trained // 20, trained, by=0.6):
+            if len(present) >= FEWEST_TO_SHIFT and _is_more(flags, trained // 20, trained, by=0.6):
                 reach = f"{_span(column, present[flags])}, against {_span(column, [low, high])}"
                 yield Kind.SHIFT, flags, f"is unusually {side}", f"{reach} for most of training"
 
@@ -145,10 +155,19 @@ def _is_more(flags: pd.Series, before: int, rows: int, by: float) -> bool:
     count = int(flags.sum())
     if count / len(flags) < before / max(rows, 1) + by:
         return False
-    from scipy.stats import hypergeom  # slow to import
+    return _fishers_chance(count, len(flags), before, rows) < BY_CHANCE
 
-    chance = hypergeom.sf(count - 1, rows + len(flags), before + count, len(flags))  # Fisher's test
-    return bool(chance < BY_CHANCE)
+
+def _fishers_chance(count: int, new: int, before: int, rows: int) -> float:
+    """That `count` or more of all flagged rows are new. scipy.stats takes too long to import."""
+
+    def log_choices(n: Any, k: Any) -> Any:
+        return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+
+    flagged = before + count
+    counts = np.arange(count, min(flagged, new) + 1)
+    ways = log_choices(new, counts) + log_choices(rows, flagged - counts)
+    return float(np.exp(ways - log_choices(new + rows, flagged)).sum())
 
 
 def _are_far(column: Column, present: pd.Series, known: ColumnProfile) -> bool:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ MOST_CATEGORIES = 10_000
 MOST_PAIRED_DATES = 4
 SAMPLE_ROWS = 20_000  # enough for quantiles
 LEVELS = np.linspace(0.001, 0.999, 41)  # of the quantiles
+SCALED_AT_ONCE = 1_000_000  # cells
 LIMIT = 1e6  # deviations, which keeps squares finite
 
 
@@ -41,7 +43,7 @@ class Encoder:
 
     def parts(self, values: Sequence[Any]) -> "Parts":
         rows = len(values[0])
-        parts = Parts([], [], [sparse.csr_matrix((rows, 0), dtype=np.float32)])
+        parts = Parts([], [], [])
         for column, cells in zip(self.columns, values, strict=True):
             if column.kind == "number":
                 parts.numbers.append(np.asarray(cells, float).clip(-1e100, 1e100))
@@ -50,11 +52,13 @@ class Encoder:
                 parts.words.append(vocabulary.weigh(cells))
                 parts.numbers += [*text_measures(cells), *(parts.words[-1] @ vocabulary.topics).T]
             elif column.kind == "category":
-                counts = self.categories[column.name]
-                places, distinct = pd.factorize(cells)
-                parts.codes.append(1 + pd.Index(list(counts), object).get_indexer(distinct)[places])
+                known, log_counts = self._codes[column.name]
+                places, distinct = (slice(None), cells) if len(cells) == 1 else pd.factorize(cells)
+                parts.codes.append(
+                    np.array([known.get(x, 0) for x in distinct.tolist()], int)[places]
+                )
                 if column.many:
-                    parts.numbers.append(np.log([1, *counts.values()])[parts.codes[-1]])
+                    parts.numbers.append(log_counts[parts.codes[-1]])
         dates = dates_in(self.columns, values)
         for name, days in dates.items():
             parts.numbers += calendar(days, *self.periods[name])
@@ -64,30 +68,41 @@ class Encoder:
         return parts
 
     def scale(self, parts: "Parts") -> Features:
-        numbers: list[np.ndarray] = []
-        ranks, flags = [], []
-        spreads, blanks = self.arrays["spreads"], self.arrays["blanks"]
-        for given, spread, can_be_blank in zip(parts.numbers, spreads, blanks, strict=True):
-            low, high, centre, deviation, *_ = spread
-            cells = np.asarray(given, float)  # NumPy 1 would scale a topic in single precision
-            if can_be_blank:
-                flags.append(np.isnan(cells))
-            if low < high or not numbers:
-                # A value far outside all that was seen must not carry a linear model away.
-                scaled = (cells.clip(2 * low - high, 2 * high - low) - centre) / deviation
-                # LightGBM splits right at 0, and a logarithm's last bit differs between machines.
-                scaled[abs(scaled) < 1e-12] = 0
-                numbers.append(scaled.clip(-LIMIT, LIMIT).astype(np.float32))
-                ranks.append(_normal_ranks(cells, spread[4:]))
-        rows = len(numbers[0])
+        spreads, blanks, rows = self.arrays["spreads"], self.arrays["blanks"], len(parts.numbers[0])
+        if len(parts.numbers) != len(spreads):
+            raise ValueError("the encoder does not fit the columns")
+        varying = list(self._rankings)
+        low, high, centre, deviation = spreads[varying, :4].T[..., None]
+        numbers = np.empty((rows, len(varying) + blanks.sum()), np.float32)
+        ranks, size = np.empty_like(numbers), 1 + SCALED_AT_ONCE // len(spreads)
+        for part in (slice(start, start + size) for start in range(0, rows, size)):
+            given = np.array([one[part] for one in parts.numbers], float)
+            cells, flags = given[varying], np.isnan(given[blanks])
+            # A value far outside all that was seen must not carry a linear model away.
+            scaled = (cells.clip(2 * low - high, 2 * high - low) - centre) / deviation
+            # LightGBM splits right at 0, and a logarithm's last bit differs between machines.
+            scaled[abs(scaled) < 1e-12] = 0
+            numbers[part] = np.vstack([scaled.clip(-LIMIT, LIMIT), flags]).T
+            ranked = [np.interp(given[at], *ranking) for at, ranking in self._rankings.items()]
+            ranks[part] = np.vstack([np.nan_to_num(ranked), flags]).T
         codes = np.array(parts.codes, np.int32).reshape(-1, rows).T
-        return Features(
-            np.stack(numbers + flags, 1, dtype=np.float32),
-            np.stack(ranks + flags, 1, dtype=np.float32),
-            codes,
-            self.sizes,
-            sparse.hstack(parts.words, "csr"),
-        )
+        first, *others = parts.words or [sparse.csr_matrix((rows, 0), dtype=np.float32)]
+        words = sparse.hstack(parts.words, "csr") if others else first
+        return Features(numbers, ranks, codes, self.sizes, words)
+
+    @cached_property
+    def _codes(self) -> dict[str, tuple[dict[str, int], np.ndarray]]:
+        """By column, each category's code, and for each code the logarithm of its rows."""
+        return {
+            name: ({one: code for code, one in enumerate(counts, 1)}, np.log([1, *counts.values()]))
+            for name, counts in self.categories.items()
+        }
+
+    @cached_property
+    def _rankings(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """By the place of each number that varies, and of the first in any case."""
+        spreads = enumerate(self.arrays["spreads"])
+        return {at: _ranking(one[4:]) for at, one in spreads if one[0] < one[1] or not at}
 
     @property
     def sizes(self) -> list[int]:
@@ -157,7 +172,7 @@ def _spread(cells: np.ndarray, sample: np.ndarray) -> list[float]:
     return [cells.min(), cells.max(), quantiles[len(LEVELS) // 2], deviation, *quantiles]
 
 
-def _normal_ranks(cells: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+def _ranking(quantiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct quantiles, and those of a normal distribution at the same levels."""
     knots, first, repeats = np.unique(quantiles, return_index=True, return_counts=True)
-    middles = ndtri((LEVELS[first] + LEVELS[first + repeats - 1]) / 2)
-    return np.nan_to_num(np.interp(cells, knots, middles)).astype(np.float32)
+    return knots, ndtri((LEVELS[first] + LEVELS[first + repeats - 1]) / 2)

@@ -1,8 +1,8 @@
 """Encoded rows, and the matrices that the families make of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ Scaling = Literal["plain", "squashed", "ranks"]
 
 IDEOGRAPHS = "\u3040-\u9fff"  # each is a word, since these scripts have no spaces
 MOST_TOPICS = 48
+MOST_WORDS = 1000  # the most common terms, which the trees can ask for one by one
 MOST_ONE_HOT = 400  # over all columns
 FEWEST_ONE_HOT = 8  # for each column
 SQUASHED_TO = 3  # deviations
@@ -47,6 +48,15 @@ class Features:
         """For trees that know blanks and categories. The codes come last."""
         return np.hstack([self.numbers, self.codes], dtype=np.float32)
 
+    def with_words(self) -> np.ndarray | sparse.csr_matrix:
+        """`with_codes`, and then the most common terms, if there are any."""
+        if not self.words.shape[1]:
+            return self.with_codes()
+        # Matrices of one format are joined far faster.
+        return sparse.hstack(
+            [sparse.csr_matrix(self.with_codes()), self.words[:, :MOST_WORDS]], "csr"
+        )
+
     def dense(self, scaling: Scaling) -> np.ndarray:
         """The numbers with 0 for a blank, and then the most common categories, one-hot."""
         numbers = self.ranks if scaling == "ranks" else np.nan_to_num(self.numbers)
@@ -57,6 +67,23 @@ class Features:
             for column, count in zip(self.codes.T, _one_hot_widths(self.sizes), strict=True)
         ]
         return np.hstack([numbers, *hot], dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class SharedFeatures(Features):
+    """Makes each matrix once for all the members and folds, which must not change it."""
+
+    _made: dict[str, Any] = field(default_factory=dict)
+
+    def with_words(self) -> np.ndarray | sparse.csr_matrix:
+        if "words" not in self._made:
+            self._made["words"] = super().with_words()
+        return self._made["words"]
+
+    def dense(self, scaling: Scaling) -> np.ndarray:
+        if scaling not in self._made:
+            self._made[scaling] = super().dense(scaling)
+        return self._made[scaling]
 
 
 def _one_hot_widths(sizes: Sequence[int]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Whatever a user gives a table's model, as the values of its columns."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -120,9 +121,9 @@ def _are_names(names: list[str], schema: Schema) -> bool:
 
 def _by_name(table: Table, schema: Schema) -> dict[str, str]:
     """A name that training knew keeps its own meaning, and no column stands for two."""
-    others = [name for name in table.frame.columns if name not in schema.header]
+    given, known = dict.fromkeys(table.frame.columns.tolist()), set(schema.header)
+    others = [name for name in given if name not in known]
     wanted = [*(column.name for column in schema.columns), schema.target]
-    found = pd.Series(
-        {one: one if one in table.frame else find_name(one, others) for one in wanted}
-    )
-    return {str(one): at for one, at in found.dropna().drop_duplicates(keep=False).items()}
+    found = {one: one if one in given else find_name(one, others) for one in wanted}
+    uses = Counter(found.values())
+    return {one: at for one, at in found.items() if at is not None and uses[at] == 1}

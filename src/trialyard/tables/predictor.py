@@ -12,6 +12,7 @@ from trialyard.bundles.manifest import Manifest, damaged
 from trialyard.errors import InputError
 from trialyard.tables import encoder
 from trialyard.tables.blend import blended
+from trialyard.tables.features import SharedFeatures
 from trialyard.tables.learners.bag import load_bag
 from trialyard.tables.schema import ENCODERS_1, VERSION, Blend, Schema
 from trialyard.text import say
@@ -36,7 +37,7 @@ class Members:
         outputs, last = [], None
         for fold, one in self._encoders.items():
             if one is not last:
-                features, last = one.encode(values), one
+                features, last = SharedFeatures(**vars(one.encode(values))), one
             outputs.append([bag.outputs(fold, features) for bag in self._bags])
         return blended(self._blend, np.mean(outputs, 0))
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 
 from trialyard.tables.features import IDEOGRAPHS, MOST_TOPICS
@@ -70,9 +72,9 @@ class Vocabulary:
 
 def text_measures(texts: Any) -> list[np.ndarray]:
     """Each text's length, and its numbers of words, digits and signs."""
-    cells = pd.Series(texts, dtype="str")
-    counts = [cells.str.len(), *(cells.str.count(kind) for kind in (" ", "[0-9]", "[!-/:-@]"))]
-    return [np.log1p(count.to_numpy(float)) for count in counts]
+    cells = pa.array(pd.array(texts, "str"))
+    counts = [pc.count_substring_regex(cells, kind) for kind in (" ", "[0-9]", "[!-/:-@]")]
+    return [np.log1p(np.asarray(count, float)) for count in (pc.utf8_length(cells), *counts)]
 
 
 def _terms(text: str) -> set[str]:

@@ -93,7 +93,7 @@ class Boosted(Family):
         categories = list(range(first, first + len(features.sizes)))
 
         def dataset(rows: Rows, **more: Any) -> lightgbm.Dataset:
-            inputs = LightGBMModel.inputs(rows.features)
+            inputs = rows.features.with_words()
             more |= {"weight": rows.weights, "categorical_feature": categories, "params": settings}
             return lightgbm.Dataset(inputs, rows.targets, **more)
 

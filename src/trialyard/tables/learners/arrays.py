@@ -1,6 +1,7 @@
 """Models that are only a few arrays, stored as safetensors."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
@@ -41,7 +42,8 @@ def linked(scores: np.ndarray) -> np.ndarray:
 
 
 def _chunks(inputs: np.ndarray, width: int) -> list[np.ndarray]:
-    return np.array_split(inputs, 1 + len(inputs) * width // CHUNK_CELLS)
+    count = 1 + len(inputs) * width // CHUNK_CELLS
+    return np.array_split(inputs, count) if count > 1 else [inputs]
 
 
 @dataclass
@@ -52,7 +54,7 @@ class LinearModel(ArrayLearner):
 
     def scores(self, features: Features) -> np.ndarray:
         inputs = self.inputs(features)
-        dense, words = np.split(self.weights, [inputs.shape[1]])
+        dense, words = self.weights[: inputs.shape[1]], self.weights[inputs.shape[1] :]
         return inputs @ dense + self.bias + (features.words @ words if len(words) else 0)
 
     def outputs(self, features: Features) -> np.ndarray:
@@ -100,17 +102,30 @@ class KernelModel(ArrayLearner):
 
     def scores(self, features: Features) -> np.ndarray:
         chunks = _chunks(self.inputs(features) @ self.projection, len(self.centres))
-        kernels = (kernel(squared_distances(one, self.centres), self.power) for one in chunks)
-        return np.concatenate([one @ self.weights for one in kernels]) + self.bias
+        squares = (squared_distances(one, self.centres, self._lengths) for one in chunks)
+        return (
+            np.concatenate([kernel(one, self.power) @ self.weights for one in squares]) + self.bias
+        )
+
+    @cached_property
+    def _lengths(self) -> np.ndarray:
+        return _squared_lengths(self.centres)
 
     def outputs(self, features: Features) -> np.ndarray:
         return linked(self.scores(features))
 
 
-def squared_distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+def _squared_lengths(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", rows, rows)
+
+
+def squared_distances(
+    rows: np.ndarray, others: np.ndarray, lengths: np.ndarray | None = None
+) -> np.ndarray:
+    """`lengths` are the squared ones of `others`, if they are known."""
     squared = (-2 * rows) @ others.T
-    squared += np.einsum("ij,ij->i", rows, rows)[:, None]
-    squared += np.einsum("ij,ij->i", others, others)
+    squared += _squared_lengths(rows)[:, None]
+    squared += _squared_lengths(others) if lengths is None else lengths
     return np.maximum(squared, 0, out=squared)
 
 

@@ -7,8 +7,6 @@ import numpy as np
 
 from trialyard.tables.features import Features
 
-MOST_WORDS = 1000  # the most common terms, which the trees can ask for one by one
-
 
 @dataclass
 class LightGBMModel:
@@ -16,16 +14,8 @@ class LightGBMModel:
     booster: Any
     is_binary: bool  # LightGBM 4.6 does not tell this of a model that it read from a text
 
-    @staticmethod
-    def inputs(features: Features) -> Any:
-        from scipy import sparse
-
-        if not features.words.shape[1]:
-            return features.with_codes()
-        return sparse.hstack([features.with_codes(), features.words[:, :MOST_WORDS]], "csr")
-
     def outputs(self, features: Features) -> np.ndarray:
-        outputs = self.booster.predict(self.inputs(features), num_threads=1)
+        outputs = self.booster.predict(features.with_words(), num_threads=1)
         if self.is_binary:
             return np.column_stack([1 - outputs, outputs])
         return outputs.reshape(len(features), -1)
