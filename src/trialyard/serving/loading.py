@@ -1,7 +1,11 @@
 """`load_model`: from a bundle's folder to something that predicts."""
 
+import contextlib
+import gc
 import os
 import shlex
+import sys
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -76,7 +80,24 @@ def load_standalone(folder: Path) -> Model:
     manifest = read_manifest(current_bundle(folder.expanduser()), verify=False)
     is_checked = ONNX in manifest.files and ONNX_SAMPLES not in manifest.files
     prefers_onnx = is_checked and find_spec("onnxruntime") is not None
-    return load_model(folder, onnx=prefers_onnx or manifest.network.get("kind") == "own")
+    with _quick_imports(needs_sklearn=any(name.endswith(".skops") for name in manifest.files)):
+        return load_model(folder, onnx=prefers_onnx or manifest.network.get("kind") == "own")
+
+
+@contextlib.contextmanager
+def _quick_imports(needs_sklearn: bool) -> Iterator[None]:
+    """LightGBM imports scikit-learn if it can, which would take half of a command's time."""
+    hides = not needs_sklearn and "sklearn" not in sys.modules
+    if hides:
+        sys.modules["sklearn"] = None  # type: ignore[assignment]
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # what was imported stays, so no collection need walk through it
+        gc.enable()
+        if hides:
+            del sys.modules["sklearn"]
 
 
 def image_column(model: Model, source: Path, typed: str | None) -> str | None:
