@@ -19,9 +19,11 @@ from bundles.checks import check_scores
 from trialyard import load_model, save_model
 from trialyard.bundles.diagnostics import read_diagnostics
 from trialyard.data import load
+from trialyard.data.splits import Split
 from trialyard.errors import InputError
 from trialyard.models import build
 from trialyard.networks import rows as table_rows
+from trialyard.networks.pixels import resized
 from trialyard.sheets import limits
 
 
@@ -251,3 +253,10 @@ def test_labels_with_line_ends_read_back_from_the_predictions(trialyard, tmp_pat
         header, *rows = csv.reader(file)
     assert header == ["prediction", *(f"probability_{label}" for label in labels)]
     assert [row[0] for row in rows] == load_model("model").predict(inputs).tolist()
+
+
+@pytest.mark.parametrize("size", [(12, 12), (5, 7), (40, 3), (4, 31), (1, 1)])
+def test_images_are_resized_as_training_resized_them(size):
+    images = torch.rand(2, 3, 9, 14)
+    expected, _ = Split(images, torch.empty(2), (3, *size)).tensors()
+    np.testing.assert_allclose(resized(images.numpy(), *size), expected, atol=2e-6)
