@@ -34,6 +34,10 @@ def known_metric(typed: str | None) -> str | None:
     return _ALIASES.get(name or "", name)
 
 
+def task_of(metric: str | None) -> str | None:
+    return metric and ("classification" if metric in FOR_CLASSES else "regression")
+
+
 def metric_for(task: str, metric: str | None) -> str:
     fitting = FOR_CLASSES if task == "classification" else FOR_NUMBERS
     if metric and metric not in fitting:

@@ -5,7 +5,7 @@ import typer
 
 from trialyard.cli import spelling_options
 from trialyard.cli.ls import Format
-from trialyard.cli.predict import Threshold
+from trialyard.cli.predict import ImageColumn, Threshold
 from trialyard.sheets.spelling import Spelling
 
 
@@ -25,6 +25,7 @@ def evaluate(
     weight: Annotated[
         str | None, typer.Option(metavar="COL", help="How much each row counts.")
     ] = None,
+    image: ImageColumn = None,
     threshold: Threshold = None,
     format_: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.table,
     output: Annotated[
@@ -42,7 +43,7 @@ def evaluate(
     from trialyard.evaluation.labelled import Columns
     from trialyard.evaluation.scores import evaluate_model
     from trialyard.evaluation.terminal import as_json, as_tables
-    from trialyard.serving.loading import load_standalone, refuse_overwriting
+    from trialyard.serving.loading import image_column, load_standalone, refuse_overwriting
     from trialyard.text import say
 
     spelling = Spelling(
@@ -52,7 +53,8 @@ def evaluate(
     refuse_overwriting(output, bundle, data)
     model = load_standalone(bundle)
     model.spelling = spelling
-    evaluation = evaluate_model(model, data, Columns(target, group, weight), threshold)
+    columns = Columns(target, group, weight, image_column(model, data, image))
+    evaluation = evaluate_model(model, data, columns, threshold)
     if output:
         from trialyard.evaluation.page import write_page
 

@@ -17,6 +17,10 @@ Threshold = Annotated[
         metavar="P", help="Of two classes, choose the positive one from this probability on."
     ),
 ]
+ImageColumn = Annotated[
+    str | None,
+    typer.Option(metavar="COL", help="A table's column of image files. By default training's."),
+]
 
 
 def predict(
@@ -34,6 +38,7 @@ def predict(
             metavar="COL", help="Copy this column, such as an id, to the output. Repeatable."
         ),
     ] = None,
+    image: ImageColumn = None,
     threshold: Threshold = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Add each row's three main reasons.")
@@ -48,7 +53,7 @@ def predict(
 ) -> None:
     """Write CSV with a prediction for each input, in order, and the class probabilities."""
     from trialyard.files import write_output
-    from trialyard.serving.loading import load_standalone, refuse_overwriting
+    from trialyard.serving.loading import image_column, load_standalone, refuse_overwriting
     from trialyard.serving.predictions import as_csv
     from trialyard.signals import interruptible
 
@@ -64,8 +69,15 @@ def predict(
         own = "" if threshold is not None else ", as tuned; --threshold changes that"
         say(f"Predicting {model.positive_class!r} from a probability of {least:.4g} on{own}.")
     for_terminal = not output and sys.stdout.isatty()
+    image = image_column(model, source, image)
     pieces = as_csv(
-        model, source, for_terminal, threshold=threshold, keep=keep or (), explain=explain
+        model,
+        source,
+        for_terminal,
+        threshold=threshold,
+        keep=keep or (),
+        explain=explain,
+        image=image,
     )
     if output:
         with interruptible(lambda: f"{output} was not finished; run the command again"):

@@ -13,9 +13,10 @@ DATA_HELP = (
 METRIC_HELP = (
     "accuracy (default), balanced-accuracy, f1, mcc, roc-auc, average-precision or log-loss for "
     "classes; rmse (default), mae or r2 for numbers. "
-    "Images take accuracy, balanced-accuracy, f1 or log-loss."
+    "Classes of images take accuracy, balanced-accuracy, f1 or log-loss."
 )
 TARGET_HELP = "The column to predict. By default the last one."
+IMAGE_HELP = "A table's column of image files to learn from, absolute or relative to the table."
 TASK_HELP = "classification or regression. By default judged from the target."
 TYPES_HELP = "COL=number, category, date or text. Also keeps an id-like column. Repeatable."
 TEST_SHARE_HELP = "The share of rows kept for a test score. By default 0.1 from 5,000 rows on."
@@ -46,6 +47,7 @@ def tune(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the folder's unfinished search, if any.")
     ] = False,
+    image: Annotated[str | None, typer.Option(metavar="COL", help=IMAGE_HELP)] = None,
     pretrained: Annotated[
         str | None, typer.Option(help="Start from a network of timm's, such as resnet18.a1_in1k.")
     ] = None,
@@ -104,6 +106,6 @@ def tune(
     from trialyard.tune.command import tune_model  # its imports count against the budget
     from trialyard.tune.task import ImageOptions, Request
 
-    images = ImageOptions(pretrained, size, device)
+    images = ImageOptions(pretrained, size, device, image)
     request = Request(data, output.expanduser(), clock, options, images)
     tune_model(request, port=port, force=force, resume=resume, cluster=cluster)

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from trialyard.data import named
 from trialyard.data.cache import Entry, cached
-from trialyard.data.folder import read_folder
+from trialyard.data.folder import read_folder, read_listed
 from trialyard.data.images import ImageFiles
 from trialyard.data.layout import warn
-from trialyard.data.splits import Data, Split
+from trialyard.data.listing import Listing
+from trialyard.data.splits import Data, Split, unreadable
 from trialyard.errors import InputError, suggest
 from trialyard.text import plain_name
 
@@ -29,15 +30,28 @@ def known_name(typed: str) -> str | None:
 
 def load(source: str | Path, *, size: int | None = None) -> Data:
     """Load a named data set or an image folder, with images fitted to `size` pixels a side."""
-    return load_within(math.inf, source, size)
+    return load_listed(source, size, None)
 
 
-def load_within(seconds: float, source: str | Path, size: int | None) -> Data:
-    """`load`, which raises TooSlow rather than decode a folder for more than `seconds`."""
+def load_listed(source: str | Path, size: int | None, listing: Listing | None) -> Data:
+    """`load`, but with a `listing`, of the images in the folder `source` that it names."""
+    data = load_within(math.inf, source, size, listing)
+    for reason in unreadable(data):
+        warn(f"{reason}; skipped")
+    return data
+
+
+def load_within(
+    seconds: float, source: str | Path, size: int | None, listing: Listing | None = None
+) -> Data:
+    """Raises TooSlow rather than decode for more than `seconds`, and warns of no image."""
     if size is not None and size < 1:
         raise InputError(f"size must be at least 1, got {size}")
     name = known_name(source) if isinstance(source, str) else None
-    if name in READERS:
+    if listing:
+        name = listing.table
+        entry = read_listed(Path(source).expanduser(), listing, size, seconds)
+    elif name in READERS:
         entry = cached(name, READERS[name])
     elif name == "flowers-102":
         side = size or 224
@@ -49,8 +63,6 @@ def load_within(seconds: float, source: str | Path, size: int | None) -> Data:
         raise InputError(
             f"dataset {str(source)!r} is neither a name nor a folder; {suggest(source, NAMES)}"
         )
-    for reason in entry.get("skipped", ()):
-        warn(f"{reason}; skipped")
     return _as_data(str(name), entry, size)
 
 
@@ -60,10 +72,15 @@ def _as_data(name: str, entry: Entry, size: int | None) -> Data:
         if len(shape) != 3:
             raise InputError(f"dataset {name!r} is a table, and images are needed here")
         shape = (shape[0], size, size)
+    files, broken = entry.get("files", {}), entry.get("unreadable", {})
     splits = {
         split: Split(
-            ImageFiles(inputs, shape) if isinstance(inputs, list) else inputs, targets, shape
+            ImageFiles(inputs, shape) if isinstance(inputs, list) else inputs,
+            targets,
+            shape,
+            [file for file in files.get(split, ()) if file.path not in broken],
         )
         for split, (inputs, targets) in entry["splits"].items()
     }
-    return Data(name, tuple(entry["classes"]), _contents=entry.get("contents"), **splits)
+    classes, reasons = tuple(entry["classes"]), tuple(broken.values())
+    return Data(name, classes, _contents=entry.get("contents"), _unreadable=reasons, **splits)

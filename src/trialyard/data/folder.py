@@ -1,4 +1,4 @@
-"""An image folder as a cache entry."""
+"""The images of a folder, or those that a table lists, as a cache entry."""
 
 import contextlib
 import math
@@ -10,6 +10,8 @@ from PIL import ExifTags, Image
 from trialyard.data import images
 from trialyard.data.cache import Entry, cached
 from trialyard.data.layout import digest, scan
+from trialyard.data.listing import Listing
+from trialyard.data.splits import File
 from trialyard.errors import InputError
 from trialyard.image_files import UNREADABLE
 
@@ -17,26 +19,63 @@ GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
 LARGEST_KEPT_SIDE = 128  # where no size is asked for, larger or mixed images become DEFAULT_SIDE
 DEFAULT_SIDE = 64
 MOST_CROPPED = 1.5  # times as long as wide; a square would lose too much of longer images
+STAMP = 2  # a new one has earlier entries decoded again
 
 
 def read_folder(root: Path, size: int | None, within: float = math.inf) -> Entry:
     try:
         classes, splits = scan(root)
-        files = [path for examples in splits.values() for path, _ in examples]
-        states = [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, files)]
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    files = [path for examples in splits.values() for path, _ in examples]
+    states = list(map(_state, files))
 
     def make() -> Entry:
         shape = _choose_shape(files, size)
         return {"classes": classes, "shape": shape, **images.decode(splits, shape, within)}
 
     # One entry for each folder and size, replaced when a file is added, removed or changed.
-    entry = cached(f"folder-{digest(str(root), size)}", make, stamp=digest(splits, states))
+    entry = cached(f"folder-{digest(str(root), size)}", make, digest(STAMP, splits, states))
     # Neither the root nor the times, which a copy changes. The names decide the splits.
-    names = [path.removeprefix(str(root)) for path in files]
-    contents = digest(names, [length for length, _ in states])
-    return {**entry, "contents": f"{len(files)} images with digest {contents}"}
+    names = {path: path.removeprefix(str(root)) for path in files}
+    contents = digest(list(names.values()), [length for length, _ in states])
+    return {
+        **entry,
+        "contents": f"{len(files)} images with digest {contents}",
+        "files": {
+            split: [File(path, names[path].lstrip(os.sep)) for path, _ in examples]
+            for split, examples in splits.items()
+        },
+    }
+
+
+def read_listed(root: Path, listing: Listing, size: int | None, within: float) -> Entry:
+    files = {
+        split: [File(os.path.join(root, path), name) for path, name, _ in rows]
+        for split, rows in listing.splits.items()
+    }
+    splits = {
+        split: [(file.path, row[2]) for file, row in zip(files[split], rows, strict=True)]
+        for split, rows in listing.splits.items()
+    }
+    states = [_state(file.path) for some in files.values() for file in some]
+
+    def make() -> Entry:
+        seen = [file.path for file in (*files["train"], *files["validation"])]
+        shape = _choose_shape(seen, size)  # the test images have no say in it
+        return {"shape": shape, **images.decode(splits, shape, within)}
+
+    key = f"table-{digest(listing.table, listing.image, listing.target, size)}"
+    entry = cached(key, make, digest(STAMP, splits, states))
+    return {**entry, "classes": list(map(str, listing.classes)), "files": files}
+
+
+def _state(path: str) -> tuple[int, int]:
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return 0, 0  # it is reported when it is decoded
+    return stat.st_size, stat.st_mtime_ns
 
 
 def _choose_shape(files: list[str], size: int | None) -> tuple[int, int, int]:

@@ -17,7 +17,7 @@ from trialyard.image_files import read_image
 RESIDENT_BYTES = 2 << 30  # a set with more pixels than this streams from its files
 PACE_SECONDS, PACE_FILES = 1.0, 30  # of decoding, before its pace is trusted
 
-Labelled = list[tuple[str, int]]  # image files, each with the number of its class
+Labelled = list[tuple[str, Any]]  # image files, each with the number of its class, or any float
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class TooSlow(InputError):
 def decode(
     splits: dict[str, Labelled], shape: tuple[int, ...], within: float = math.inf
 ) -> dict[str, Any]:
-    """A cache entry's `splits` (pixels if they fit, else paths), and why files were `skipped`.
+    """A cache entry's `splits` (pixels if they fit, else paths), and its `unreadable` files.
+
+    Those are a dict from each path to the reason.
 
     Raises TooSlow as soon as it is clear that this takes more than `within` seconds.
     """
@@ -57,20 +59,20 @@ def decode(
     resident = count * math.prod(shape) <= RESIDENT_BYTES
     started, done = time.monotonic(), 0
 
-    def read_or_explain(example: tuple[str, int]) -> np.ndarray | str:
+    def read_or_explain(example: tuple[str, Any]) -> np.ndarray | str:
         try:
             return read_image(example[0], shape)
         except InputError as error:
             return str(error)
 
-    entries, skipped = {}, []
+    entries, unreadable = {}, {}
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for name, examples in splits.items():
             pixels = np.empty((len(examples) if resident else 0, *shape), np.uint8)
             kept: Labelled = []
             for example, image in zip(examples, pool.map(read_or_explain, examples), strict=True):
                 if isinstance(image, str):
-                    skipped.append(image)
+                    unreadable[example[0]] = image
                 else:
                     if resident:
                         pixels[len(kept)] = image
@@ -80,8 +82,10 @@ def decode(
                     pool.shutdown(cancel_futures=True)
                     raise TooSlow(count, spent * count / done)
             if not kept:
-                raise InputError(f"none of the {name} images can be read; {skipped[-1]}")
+                reason = unreadable[examples[-1][0]]
+                raise InputError(f"none of the {name} images can be read; {reason}")
             paths, labels = zip(*kept, strict=True)
             inputs = torch.from_numpy(pixels[: len(kept)]) if resident else list(paths)
-            entries[name] = (inputs, torch.tensor(labels))
-    return {"splits": entries, "skipped": skipped}
+            targets = torch.from_numpy(np.array(labels))  # numbers stay doubles
+            entries[name] = (inputs, targets[:, None] if targets.is_floating_point() else targets)
+    return {"splits": entries, "unreadable": unreadable}

@@ -47,7 +47,8 @@ def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
 def stray_files(root: Path) -> list[str]:
     """The visible files under `root` that are no images, or are in no class."""
     used = {path for examples in scan(root)[1].values() for path, _ in examples}
-    return sorted(os.path.relpath(path, root) for path in _files(root) if path not in used)
+    found = visible_files(root, followlinks=True)  # `scan` enters no link within a class
+    return sorted(os.path.relpath(path, root) for path in found if path not in used)
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
@@ -129,7 +130,9 @@ def _images_by_class(folder: Path) -> dict[str, list[str]]:
 
 
 def _files(root: Path) -> Iterator[str]:
-    return filter(os.path.isfile, visible_files(root))
+    """With links to nothing, which are then named as images that cannot be read."""
+    found = visible_files(root, onerror=lambda e: warn(f"ignoring {e.filename}: {e.strerror}"))
+    return (path for path in found if os.path.isfile(path) or not os.path.exists(path))
 
 
 def _is_image(path: str) -> bool:

@@ -1,7 +1,8 @@
 """What `load` returns, and how batches are cut from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,11 @@ from trialyard.data.images import ImageFiles
 Batch = tuple[Tensor, Tensor]
 
 
+class File(NamedTuple):
+    path: str
+    name: str  # as its owner knows it: below the folder, or as the table has it
+
+
 @dataclass(frozen=True)
 class Split:
     """Examples as they are stored. Batches come out as floats of `shape`, pixels in 0..1."""
@@ -19,6 +25,7 @@ class Split:
     inputs: Tensor | ImageFiles
     targets: Tensor
     shape: tuple[int, ...]
+    files: Sequence[File] = field(default=(), repr=False)  # a named data set has none
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -65,6 +72,7 @@ class Data:
     validation: Split
     test: Split | None = None
     _contents: str | None = field(default=None, repr=False)  # of a folder, whose name is its path
+    _unreadable: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,3 +87,8 @@ class Data:
 def identify(data: Data) -> str:
     """Words that differ between two data sets, and stay the same when a folder moves."""
     return data._contents or data.name
+
+
+def unreadable(data: Data) -> tuple[str, ...]:
+    """A line for each image that was left out, which names it and says why."""
+    return data._unreadable

@@ -20,6 +20,7 @@ class Columns(NamedTuple):
     target: str | None = None
     group: str | None = None
     weight: str | None = None
+    image: str | None = None
 
     def refuse(self, source: Path, *allowed: str) -> None:
         for flag, typed in self._asdict().items():
@@ -34,7 +35,7 @@ class Labelled:
     places: Any  # each one's row number, or its file's name
     warnings: list[str] = field(default_factory=list)
     drift: list[Finding] = field(default_factory=list)
-    folder: Path | None = None  # of the files
+    files: dict[str, str] = field(default_factory=dict)  # each one's path, by its name
 
 
 def evenly(actual: np.ndarray) -> Sample:

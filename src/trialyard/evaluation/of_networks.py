@@ -1,4 +1,4 @@
-"""Labelled data for a network: images in a folder for each class, a table, or two arrays."""
+"""Labelled data for a network: images in class folders or in a table, numbers, or two arrays."""
 
 import os
 from dataclasses import replace
@@ -13,6 +13,7 @@ from trialyard.image_files import SPLIT_FOLDERS, SUFFIXES, visible_files
 from trialyard.networks.inputs import read_arrays
 from trialyard.networks.model import NetworkModel
 from trialyard.networks.rows import TARGETS, numbers_of
+from trialyard.serving.image_rows import ImageRows
 from trialyard.sheets.cell_text import listed
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.table import Table
@@ -22,6 +23,8 @@ from trialyard.text import counted
 
 
 def labelled(model: NetworkModel, source: Path, columns: Columns) -> Labelled:
+    if columns.image is not None:
+        return _of_listed_images(model, source, columns.image, columns)
     if source.is_dir():
         columns.refuse(source)
         return _of_images(model, source)
@@ -35,6 +38,25 @@ def labelled(model: NetworkModel, source: Path, columns: Columns) -> Labelled:
         frame = table.frame.drop(columns=[target, *filter(None, others)])
         inputs = numbers_of(replace(table, frame=frame), model.preprocessing)
     outputs = np.concatenate([batch.values for batch in model.batches(inputs)])
+    return _of_rows(model, table, outputs, target, columns)
+
+
+def _of_listed_images(model: NetworkModel, source: Path, image: str, columns: Columns) -> Labelled:
+    rows, typed = ImageRows(model, source, image), columns.target
+    if typed is None and isinstance(usual := model.manifest["settings"].get("target"), str):
+        typed = rows.table.find(usual)
+    target = _target(rows.table, typed)
+    outputs = np.concatenate([batch.values for batch, _ in rows.batches()])
+    result = _of_rows(model, rows.table, outputs, target, columns)
+    images = rows.images.loc[result.places]
+    result.places, result.files = images["name"], dict(images[["name", "path"]].to_numpy())
+    result.warnings = [*rows.warnings, *result.warnings]
+    return result
+
+
+def _of_rows(
+    model: NetworkModel, table: Table, outputs: np.ndarray, target: str, columns: Columns
+) -> Labelled:
     if not model.classes and outputs.shape[1] > 1:
         raise InputError(f"this model predicts {outputs.shape[1]} numbers, and evaluate scores one")
     classes = _as_written(table.frame[target], model, table.notes)
@@ -101,4 +123,5 @@ def _of_images(model: NetworkModel, folder: Path) -> Labelled:
         count = counted(len(strays), "image")
         warnings.append(f"Left out {count} in no folder of a known class: {listed(strays)}.")
     outputs = np.concatenate([batch.values for batch in batches])[is_known]
-    return Labelled(outputs, evenly(actual[is_known]), files[is_known], warnings, folder=folder)
+    paths = {name: str(folder / name) for name in files.tolist()}
+    return Labelled(outputs, evenly(actual[is_known]), files[is_known], warnings, files=paths)

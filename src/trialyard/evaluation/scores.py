@@ -10,13 +10,12 @@ import numpy as np
 from trialyard import metrics
 from trialyard.bundles.diagnostics import confusion_counts
 from trialyard.bundles.manifest import Label, Manifest
+from trialyard.bundles.mistakes import Mistake, worst_mistakes
 from trialyard.bundles.model import Model
 from trialyard.core.objective import Objective
 from trialyard.evaluation.labelled import Columns, Labelled
 from trialyard.tables.drift import Finding
 from trialyard.tables.scoring import Scored
-
-MOST_MISTAKES = 12
 
 
 @dataclass
@@ -37,14 +36,6 @@ class ClassScore:
 
 
 @dataclass
-class Mistake:
-    place: int | str  # a row's number, or an image's file
-    actual: Label
-    predicted: Label
-    probability: float | None = None  # of the predicted class
-
-
-@dataclass
 class Evaluation:
     examples: int
     metric: str
@@ -52,7 +43,7 @@ class Evaluation:
     mistakes: list[Mistake]  # the surest, or of a regression the largest
     drift: list[Finding]
     warnings: list[str]
-    folder: Path | None  # of the images
+    files: dict[str, str]  # the path of each image, by its name
     classes: list[ClassScore] = field(default_factory=list)
     confusion: list[list[int]] = field(default_factory=list)  # a row for each actual class
 
@@ -69,7 +60,8 @@ def evaluate_model(
 ) -> Evaluation:
     manifest, decision = Manifest.model_validate(model.manifest), model.decision(threshold)
     data, classes = _labelled(model, source, columns), model.classes
-    metric = metrics.metric_for(manifest.task, (manifest.table or {}).get("metric"))
+    tuned = manifest.settings if "recipe" in manifest.settings else {}  # a network from tune
+    metric = metrics.metric_for(manifest.task, (manifest.table or tuned).get("metric"))
     chosen = decision(data.outputs) if classes else None
     problem = _Problem([*map(str, classes)], decision.sought, metric)
     scored = Scored(problem, data.sample, data.outputs, chosen)
@@ -79,9 +71,10 @@ def evaluate_model(
         recorded = _recorded(manifest, name) if is_comparable else {}
         worse = _is_worse(name, intervals.get(name), recorded, manifest)
         scores[name] = Score(_defined(value), intervals.get(name), recorded, worse)
-    mistakes = _mistakes(data, chosen, classes)
+    places = np.asarray(data.places).tolist()
+    mistakes = [*worst_mistakes(data.sample.actual, data.outputs, chosen, classes, places).values()]
     result = Evaluation(
-        len(data.outputs), metric, scores, mistakes, data.drift, data.warnings, data.folder
+        len(data.outputs), metric, scores, mistakes, data.drift, data.warnings, data.files
     )
     if chosen is not None:
         result.classes = _by_class(data, chosen, classes)
@@ -137,21 +130,6 @@ def _by_class(data: Labelled, chosen: np.ndarray, classes: list[Label]) -> list[
     return [
         ClassScore(label, count, *map(_defined, some))
         for label, count, some in zip(classes, examples, ratios, strict=True)
-    ]
-
-
-def _mistakes(data: Labelled, chosen: np.ndarray | None, classes: list[Label]) -> list[Mistake]:
-    actual, outputs, places = data.sample.actual, data.outputs, np.asarray(data.places).tolist()
-    if chosen is None:
-        sizes = abs(outputs[:, 0] - actual)
-    else:
-        sizes = outputs[np.arange(len(chosen)), chosen] * (chosen != actual)
-    worst = [at for at in np.argsort(-sizes, kind="stable")[:MOST_MISTAKES] if sizes[at]]
-    if chosen is None:
-        return [Mistake(places[at], float(actual[at]), float(outputs[at, 0])) for at in worst]
-    return [
-        Mistake(places[at], classes[actual[at]], classes[chosen[at]], float(sizes[at]))
-        for at in worst
     ]
 
 

@@ -1,7 +1,7 @@
 """An evaluation as tables or as JSON."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from trialyard.evaluation.scores import Evaluation
@@ -13,8 +13,8 @@ Rows = list[list[str]]  # the first has the headings
 
 
 def as_json(evaluation: Evaluation) -> str:
-    fields = asdict(evaluation)
-    del fields["folder"]
+    fields = asdict(replace(evaluation, files={}))
+    del fields["files"]
     for finding in fields["drift"]:
         del finding["first"]
     return json.dumps(fields, indent=2, allow_nan=False)
@@ -56,7 +56,7 @@ def _scores(evaluation: Evaluation) -> Rows:
 
 def _mistakes(evaluation: Evaluation) -> Rows:
     last = "its probability" if evaluation.classes else "error"
-    rows = [["file" if evaluation.folder else "row", "actual", "predicted", last]]
+    rows = [["file" if evaluation.files else "row", "actual", "predicted", last]]
     for one in evaluation.mistakes:
         size = one.probability or float(one.predicted) - float(one.actual)
         rows.append([str(one.place), short(one.actual), short(one.predicted), _figure(size)])

@@ -1,14 +1,15 @@
 """The flags and parameters of a trial on images. Generated configs and spaces name them."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 VERSION = 1  # what the parameters mean stays the same within a version
-LARGEST_SIDE = 512
+LARGEST_SIDE = 1024  # that any of timm's networks was trained on
 
 
-Metric = Literal["accuracy", "balanced-accuracy", "f1", "log-loss"]
+Metric = Literal["accuracy", "balanced-accuracy", "f1", "log-loss", "rmse", "mae", "r2"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -19,6 +20,7 @@ class Recipe(BaseModel):
 
     recipe: PositiveInt = Field(default=VERSION, description="the version of these parameters")
     dataset: str = Field(default="fashion-mnist", description="a name, or an image folder")
+    labels: Path | None = Field(default=None, description="tune's list of that folder's images")
     size: int | None = Field(default=None, ge=1, le=LARGEST_SIDE, description="the images' side")
     pretrained: str | None = Field(default=None, description="a network of timm's")
     metric: Metric = "accuracy"

@@ -7,13 +7,20 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from trialyard.bundles.mistakes import write_mistakes
 from trialyard.core.objective import SCORE
-from trialyard.data import Data, load
+from trialyard.data import Data
+from trialyard.data.catalog import load_listed
+from trialyard.data.listing import Listing, read_listing
+from trialyard.data.splits import Split
 from trialyard.images.cycle import train
+from trialyard.images.mistakes import pictured_mistakes
 from trialyard.images.muon import Muon
 from trialyard.images.recipe import Recipe
 from trialyard.images.speed import seconds_to_predict
 from trialyard.images.transfer import fit_head, unfreeze
+from trialyard.images.units import Units
+from trialyard.metrics import metric_for
 from trialyard.models import build
 from trialyard.models.pretrained import Pretrained
 from trialyard.networks import scoring
@@ -33,7 +40,11 @@ Metrics = dict[str, float]
 
 def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metrics:
     """`report` gets each point of the validation curve. Returns the last, with the test scores."""
-    data = load(recipe.dataset, size=recipe.size)
+    listing = read_listing(recipe.labels) if recipe.labels else None
+    data = load_listed(recipe.dataset, recipe.size, listing)
+    metric_for("classification" if data.classes else "regression", recipe.metric)
+    units = Units(data.train)
+    examples = units.removed_from(data.train)
     model = build_network(recipe, data.shape, data.outputs)
     say_device(next(model.parameters()).device, recipe.device)
     if isinstance(model, Pretrained):
@@ -49,17 +60,18 @@ def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metric
     validations = min(affordable, MOST_VALIDATIONS)
 
     with flushed_denormals():
-        optimizer = _start_training(model, data, recipe, until)
+        optimizer = _start_training(model, examples, recipe, until)
         stepper = AutogradStepper(model, optimizer, smoothing=recipe.smoothing)
-        for epochs in train(stepper, data.train, recipe, until=until, validations=validations):
+        for epochs in train(stepper, examples, recipe, until=until, validations=validations):
             with evaluating(model):
-                validation = scoring.run(model, data.validation)
+                validation = units.restored(scoring.run(model, data.validation))
             scores = scoring.search_scores(validation, recipe.metric)
             metrics = {SCORE: scores[recipe.metric], "train_epochs": round(epochs, 2)}
             report(metrics := metrics | _named("val", scores))
         if math.isnan(metrics[SCORE]):
             return metrics
-        return metrics | _test_and_save(model, data, recipe, validation)
+        units.build_into(model)
+        return metrics | _test_and_save(model, data, recipe, validation, listing)
 
 
 def build_network(recipe: Recipe, shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -75,31 +87,31 @@ def build_network(recipe: Recipe, shape: tuple[int, ...], outputs: int) -> nn.Mo
 
 
 def _start_training(
-    model: nn.Module, data: Data, recipe: Recipe, until: float
+    model: nn.Module, examples: Split, recipe: Recipe, until: float
 ) -> Muon | torch.optim.Optimizer:
     if not isinstance(model, Pretrained):
         return Muon(model.train())
     now = time.time()
     head_until = now + (0.8 if recipe.epochs == 0 else 0.4) * (until - now)
-    fit_head(model, data.train, recipe.smoothing, recipe.seed, head_until)
+    fit_head(model, examples, recipe.smoothing, recipe.seed, head_until)
     # It stays in evaluation mode: a few small batches would spoil its batch statistics.
     return unfreeze(model.eval(), recipe.unfrozen)
 
 
 def _test_and_save(
-    model: nn.Module, data: Data, recipe: Recipe, validation: scoring.Pair
+    model: nn.Module, data: Data, recipe: Recipe, validation: scoring.Pair, listing: Listing | None
 ) -> Metrics:
     predictions = {"validation": validation}
     if data.test is not None:
         with evaluating(model):
             predictions["test"] = scoring.run(model, data.test)
     if folder := trial_model_folder():
-        pack(
-            model,
-            folder,
-            ModelInfo(data=data, settings=recipe.model_dump(mode="json")),
-            predictions,
-        )
+        info = ModelInfo(data=data, settings=recipe.model_dump(mode="json"))
+        if listing:
+            info.classes = listing.classes
+            info.settings |= {"image": listing.image, "target": listing.target}
+        manifest = pack(model, folder, info, predictions)
+        write_mistakes(folder.parent, pictured_mistakes(data, predictions, manifest))
     test = predictions.get("test")
     return _named("test", scoring.search_scores(test, recipe.metric)) if test else {}
 

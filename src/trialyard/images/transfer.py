@@ -3,6 +3,7 @@
 import time
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from trialyard.data.splits import Split
@@ -10,10 +11,11 @@ from trialyard.models.pretrained import Pretrained
 
 MOST_EXAMPLES = 20_000  # whose features are held in memory
 BATCH_SIZE = 16
+PENALTIES = torch.logspace(0, 6, 13)
 
 
 def fit_head(model: Pretrained, split: Split, smoothing: float, seed: int, until: float) -> None:
-    """Logistic regression on the features of as many images as pass by `until`.
+    """Logistic or ridge regression on the features of as many images as pass by `until`.
 
     From a random last layer, the first gradients would undo what the network has learnt.
     """
@@ -30,10 +32,23 @@ def fit_head(model: Pretrained, split: Split, smoothing: float, seed: int, until
     centre = features.mean(0)
     scale = (features - centre).square().mean().sqrt().clamp(min=1e-6)
     features = (features - centre) / scale
-    weight, bias = (torch.zeros_like(one, requires_grad=True) for one in (head.weight, head.bias))
+    if targets.is_floating_point():
+        weight, bias = (one.to(features) for one in _ridge(features.cpu(), targets.cpu()))
+    else:
+        weight, bias = _logistic(features, targets, head.out_features, smoothing)
+    with torch.no_grad():
+        head.weight.copy_(weight / scale)
+        head.bias.copy_(bias - head.weight @ centre)
+
+
+def _logistic(
+    features: Tensor, targets: Tensor, classes: int, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
+    bias = features.new_zeros(classes, requires_grad=True)
     solver = torch.optim.LBFGS([weight, bias], max_iter=50, line_search_fn="strong_wolfe")
 
-    def loss() -> torch.Tensor:
+    def loss() -> Tensor:
         solver.zero_grad()
         outputs = functional.linear(features, weight, bias)
         value = functional.cross_entropy(outputs, targets, label_smoothing=smoothing)
@@ -42,9 +57,19 @@ def fit_head(model: Pretrained, split: Split, smoothing: float, seed: int, until
         return value
 
     solver.step(loss)
-    with torch.no_grad():
-        head.weight.copy_(weight / scale)
-        head.bias.copy_(bias - head.weight @ centre)
+    return weight, bias
+
+
+def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Of centred features, with the penalty that best predicts each example from the others."""
+    bias = targets.mean(0)
+    left, values, right = torch.linalg.svd(features.double(), full_matrices=False)
+    projected = left.T @ (targets - bias).double()
+    kept = values[:, None] ** 2 / (values[:, None] ** 2 + PENALTIES)  # a column for each penalty
+    leverages = left.square() @ kept + 1 / len(targets)
+    errors = (targets - bias - left @ (kept * projected)) / (1 - leverages)
+    penalty = PENALTIES[errors.square().sum(0).argmin()]
+    return (projected.T * values / (values**2 + penalty)) @ right, bias
 
 
 def unfreeze(model: Pretrained, share: float) -> torch.optim.Optimizer:

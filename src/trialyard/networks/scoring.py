@@ -45,7 +45,11 @@ def epoch_scores(outputs: Tensor, targets: Tensor) -> dict[str, float]:
 
 
 def search_scores(pair: Pair, metric: str) -> dict[str, float]:
-    """What an image trial reports: `metric`, accuracy and loss. All NaN if training diverged."""
+    """What an image trial reports: `metric` and the usual ones. All NaN if training diverged."""
+    if pair[1].is_floating_point():
+        outputs, numbers = pair[0].cpu().double().numpy(), pair[1].cpu().double().flatten().numpy()
+        found = {name: metrics.score(name, numbers, outputs, 0) for name in metrics.FOR_NUMBERS}
+        return found | {"loss": found["rmse"] ** 2}
     logits, actual = pair[0].cpu().double(), pair[1].cpu().numpy()
     chosen, loss = logits.argmax(1).numpy(), metrics.log_loss(actual, logits.log_softmax(1).numpy())
     known = {
@@ -68,7 +72,8 @@ def bundle_scores(pair: Pair, manifest: Manifest) -> dict[str, float | None]:
     actual = targets.double().reshape(values.shape).numpy()
     measures = {"mse": metrics.mse, "mae": metrics.mae, "r2": metrics.r2}
     with np.errstate(all="ignore"):  # a diverged model's outputs overflow
-        return {name: float(measure(actual, values)) for name, measure in measures.items()}
+        scores = {name: float(measure(actual, values)) for name, measure in measures.items()}
+    return {"rmse": math.sqrt(scores["mse"]), **scores}
 
 
 def actual_and_predicted(pair: Pair, manifest: Manifest) -> Pair:

@@ -25,7 +25,7 @@ def describe(bundle: Exported, experiment: Experiment, best: TrialRecord | None)
         schema = None
     members = _members(manifest, schema, experiment)
     scores = _scores(manifest)
-    metric = schema.metric if schema else None
+    metric = schema.metric if schema else str(manifest.settings.get("metric"))
     return {
         "folder": shlex.quote(str(bundle.folder)),
         "manifest": manifest,

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.bundles.diagnostics import Confusion, read_diagnostics
+from trialyard.bundles.exported import Exported
 from trialyard.bundles.manifest import Manifest, read_manifest
+from trialyard.bundles.mistakes import Pictured, read_mistakes
 from trialyard.core.layout import MODEL_FOLDER
 from trialyard.errors import InputError
+from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 
 MOST_CLASSES = 20  # in a matrix that can still be read
@@ -19,6 +22,15 @@ def manifest_of(trial: TrialRecord) -> Manifest | None:
         return read_manifest(trial.folder / MODEL_FOLDER, verify=False)
     except InputError:
         return None
+
+
+def mistakes_of(
+    experiment: Experiment, bundle: Exported | None, best: TrialRecord | None
+) -> list[Pictured]:
+    """Of the trial that trained the exported network, or else of the best."""
+    if bundle and (origin := bundle.manifest.trial):
+        best = next((trial for trial in experiment.trials if trial.id == origin.id), None)
+    return read_mistakes(best.folder) if best else []
 
 
 def errors_of(folder: Path | None) -> dict[str, Any]:

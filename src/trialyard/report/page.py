@@ -76,6 +76,7 @@ def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:
         "clock": clock,
         "importance": importance,
         "confusion": errors.get("confusion"),
+        "pictures": model.mistakes_of(experiment, bundle, best),
         "causes": by_cause(experiment.trials),
         "starts": starts,
         "seeds": repeat.seeds_of(experiment, best, manifest),

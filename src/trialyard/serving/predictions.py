@@ -23,8 +23,12 @@ def as_csv(
     threshold: float | None = None,
     keep: Sequence[str] = (),
     explain: bool = False,
+    image: str | None = None,
 ) -> Iterator[bytes]:
-    """A piece for each batch, so that the whole is never in memory."""
+    """A piece for each batch, so that the whole is never in memory.
+
+    With `image`, the inputs are the files in that column of a table.
+    """
 
     def text(cell: Any, harmless: re.Pattern[str] = _HARMLESS) -> Any:
         if not isinstance(cell, str) or harmless.fullmatch(cell):
@@ -32,7 +36,13 @@ def as_csv(
         return spreadsheet_text(printable(cell) if for_terminal else cell)
 
     decision = model.decision(threshold)
-    for number, batch in enumerate(model.detailed_batches(inputs, decision, keep, explain)):
+    if image is None or explain:  # a network refuses to explain
+        batches = model.detailed_batches(inputs, decision, () if image else keep, explain)
+    else:
+        from trialyard.serving.image_rows import predicted_rows  # images alone can spare pandas
+
+        batches = predicted_rows(model, inputs, image, keep)
+    for number, batch in enumerate(batches):
         columns = [(name, map(text, cells)) for name, cells in _columns(model, batch, decision)]
         taken = dict(columns)
         kept = [

@@ -44,6 +44,8 @@ class Table:
     units: dict[str, str] = field(default_factory=dict)  # that all numbers have, by column
     has_header: bool = True  # or else the reader made up the names
     skipped: int = 0  # rows between the header and the last row of data
+    subject: str | None = None  # the column that says what each row is about, such as its image
+    left_out: list[tuple[str, str]] = field(default_factory=list)  # such rows, and what each had
 
     def find(self, name: str) -> str | None:
         return cell_text.find_name(name, list(self.frame.columns))
@@ -53,6 +55,11 @@ class Table:
         at = int(np.argmax(np.asarray(cells)))
         value = quoted(self.frame[column].iloc[at])
         return f"{self.name}, row {self.frame.index[at]}, column {quoted(column)}: {value}"
+
+    def row_names(self, flagged: np.ndarray) -> list[str]:
+        """Of a table with a `subject`."""
+        cells = self.frame[self.subject][flagged].astype("str").fillna("").str.strip()
+        return [f"row {row} ({cell})" if cell else f"row {row}" for row, cell in cells.items()]
 
     def values(self, column: Column, name: str | None = None) -> Any:
         """An array of the column read as its kind. `name` is what this table calls it."""

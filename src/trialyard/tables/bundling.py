@@ -1,6 +1,5 @@
 """Writes an ensemble's bundle."""
 
-import contextlib
 import shutil
 from collections import Counter
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from trialyard.bundles.diagnostics import write_diagnostics
-from trialyard.bundles.manifest import Label, Manifest, Origin
+from trialyard.bundles.manifest import Manifest, Origin
 from trialyard.bundles.writing import new_bundle
 from trialyard.results.experiment import Experiment
 from trialyard.tables import encoder
@@ -19,6 +18,7 @@ from trialyard.tables.candidates import Candidate
 from trialyard.tables.ensemble import Ensemble
 from trialyard.tables.held_out import HeldOut
 from trialyard.tables.insights import write_insights
+from trialyard.tables.labels import as_labels
 from trialyard.tables.predictor import Members
 from trialyard.tables.prepared import PreparedTable
 from trialyard.tables.schema import ENCODERS_1, VERSION, Member, Schema
@@ -62,7 +62,7 @@ def write_bundle(
     manifest = Manifest(
         kind="table",
         task="classification" if plan.classes else "regression",
-        classes=_labels(plan.classes),
+        classes=as_labels(plan.classes),
         network={"name": members[0].family if is_alone else AVERAGE},
         table=schema.model_dump(),
         dataset=plan.dataset,
@@ -121,11 +121,3 @@ def _held_out(draft: Path, table: PreparedTable, schema: Schema) -> HeldOut | No
         for column, cells in zip(schema.columns, examples["values"], strict=True)
     ]
     return HeldOut(values, np.array(examples["actual"]), np.array(examples["weights"]), predict)
-
-
-def _labels(classes: list[str]) -> list[Label]:
-    """Whole numbers, if that is how every label is written."""
-    with contextlib.suppress(ValueError):
-        if all(str(int(label)) == label and len(label) < 16 for label in classes):
-            return [int(label) for label in classes]
-    return list(classes)

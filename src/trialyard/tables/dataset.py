@@ -1,7 +1,6 @@
 """From a user's table and flags to the rows to learn from, and how they are split."""
 
 import math
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from trialyard.sheets.table import Table
 from trialyard.tables import effort, features, summary
 from trialyard.tables.columns import Useless, infer_column
 from trialyard.tables.dependence import dependence_warnings
-from trialyard.tables.holdout_file import HoldoutFile, overlaps, read_holdout_file
+from trialyard.tables.holdout_file import HoldoutFile, check_test_file, overlaps, read_holdout_file
 from trialyard.tables.leaks import leak_warnings
 from trialyard.tables.options import Options, table_name
 from trialyard.tables.roles import (
@@ -54,15 +53,13 @@ class Dataset:
 def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -> Dataset:
     """`budget` is the seconds that are left."""
     metric = metrics.known_metric(options.metric)
-    _check_test_file(str(data), options.test)
+    check_test_file(str(data), options.test)
     table = _open(str(data), options)
     warnings: list[str] = []
     roles = find_roles(table, options)
     drop_unlabelled(table, roles.target, warnings)
     facts = read_facts(table, roles, warnings)
-    task = options.task
-    if metric and not task:
-        task = "classification" if metric in metrics.FOR_CLASSES else "regression"
+    task = options.task or metrics.task_of(metric)
     target = read_target(table, roles.target, task, options.merge_labels, warnings)
     metric = metrics.metric_for(target.task, metric)
     _fit_to_budget(table, target, budget, options.seed, warnings)
@@ -110,16 +107,6 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
         facts = pd.concat([facts, test.facts])
     clusters = _clusters(facts, roles, splits)
     return Dataset(table.name, schema, values, target, weights, clusters, splits, lines, warnings)
-
-
-def _check_test_file(data: str, test: str | None) -> None:
-    if test is None:
-        return
-    path = os.path.expanduser(test)
-    if not os.path.exists(path) or os.path.isdir(path):
-        raise InputError(f"--test {test!r} is not a file")
-    if os.path.realpath(path) == os.path.realpath(os.path.expanduser(data)):
-        raise InputError(f"--test {test!r} is the training file; a test needs other rows")
 
 
 def _weights(facts: pd.DataFrame, test: HoldoutFile | None) -> np.ndarray:

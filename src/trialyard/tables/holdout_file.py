@@ -1,5 +1,6 @@
 """The rows of `--test FILE`, read as the training file's were."""
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +30,22 @@ class HoldoutFile:
     warnings: list[str]
 
 
+def check_test_file(data: str, test: str | None) -> None:
+    if test is None:
+        return
+    path = os.path.expanduser(test)
+    if not os.path.exists(path) or os.path.isdir(path):
+        raise InputError(f"--test {test!r} is not a file")
+    if os.path.realpath(path) == os.path.realpath(os.path.expanduser(data)):
+        raise InputError(f"--test {test!r} is the training file; a test needs other rows")
+
+
+def require_tested(table: Table, warnings: list[str]) -> None:
+    if len(table.frame) < MIN_TESTED:
+        found = f"--test {table.name} has {counted(len(table.frame), 'row')} to score"
+        raise InputError(" ".join([f"{found}; at least {MIN_TESTED} are needed.", *warnings]))
+
+
 def read_holdout_file(
     path: str, schema: Schema, roles: Roles, target: Target, options: Options
 ) -> HoldoutFile:
@@ -36,9 +53,7 @@ def read_holdout_file(
     name, warnings = roles.target, list[str]()
     drop_unscorable(table, name, target.classes, options.merge_labels, warnings)
     facts = read_facts(table, roles, warnings)
-    if len(facts) < MIN_TESTED:
-        found = f"--test {table.name} has {counted(len(facts), 'row')} to score"
-        raise InputError(" ".join([f"{found}; at least {MIN_TESTED} are needed.", *warnings]))
+    require_tested(table, warnings)
     targets = known_targets(table, name, target.classes, options.merge_labels)
     for column, meaning in ((roles.group, "are independent"), (roles.weight, "weigh the same")):
         if column and column not in table.frame:

@@ -1,10 +1,12 @@
 """A target's labels: which spellings are one class, and in what order the classes come."""
 
+import contextlib
 import re
 
 import numpy as np
 import pandas as pd
 
+from trialyard.bundles.manifest import Label
 from trialyard.sheets import cell_text
 from trialyard.sheets.cell_text import listed, quoted
 from trialyard.text import counted
@@ -55,6 +57,14 @@ def class_numbers(cells: pd.Series, classes: list[str], merge: bool | None = Non
     alike = {key: at for at, key in enumerate(keys) if keys.count(key) == 1}
     exact = {label: at for at, label in enumerate(classes)}
     return np.array([exact.get(text, alike.get(loosely(text), -1)) for text in texts], int)[codes]
+
+
+def as_labels(classes: list[str]) -> list[Label]:
+    """Whole numbers, if that is how every label is written."""
+    with contextlib.suppress(ValueError):
+        if all(str(int(label)) == label and len(label) < 16 for label in classes):
+            return [int(label) for label in classes]
+    return list(classes)
 
 
 def _spellings(cells: pd.Series) -> tuple[np.ndarray, list[str]]:

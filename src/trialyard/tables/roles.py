@@ -52,7 +52,8 @@ def find_roles(table: Table, options: Options) -> Roles:
     if options.target:
         target = find_column(table, "--target", options.target)
     else:
-        free = [name for name in table.frame.columns if name not in (group, weight, *times)]
+        taken = (group, weight, table.subject, *times)
+        free = [name for name in table.frame.columns if name not in taken]
         target = (free or table.frame.columns)[-1]
         which = "last column" if target == table.frame.columns[-1] else "last other column"
         table.notes.append(f"No --target was given, so it is the {which}, {quoted(target)}.")

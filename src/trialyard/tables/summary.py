@@ -20,7 +20,7 @@ _MOST_SHOWN = 10
 def describe(table: Table, target: Target, schema: Schema) -> list[str]:
     size = f"{counted(len(target.values), 'row')}, {counted(len(schema.header), 'column')}"
     lines = [f"{table.name}: {size}.", *table.notes]
-    lines.append(f"Target {quoted(schema.target)}: {_task(target)}. {target.note}".strip())
+    lines.append(target_line(schema.target, target))
     for kind in KINDS:
         if names := [column.name for column in schema.columns if column.kind == kind]:
             lines.append(f"{_HEADINGS[kind]}: {listed(names, 30)}.")
@@ -30,6 +30,10 @@ def describe(table: Table, target: Target, schema: Schema) -> list[str]:
     of = f" of the class {quoted(target.classes[target.positive])}" if finds else ""
     better = Objective.to(metrics.direction_of(schema.metric)).better
     return [*lines, f"Metric: {schema.metric}{of}; {better} is better.", schema.measured]
+
+
+def target_line(name: str, target: Target) -> str:
+    return f"Target {quoted(name)}: {_task(target)}. {target.note}".strip()
 
 
 def _task(target: Target) -> str:

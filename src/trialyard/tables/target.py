@@ -34,7 +34,12 @@ class Target:
 
 
 def read_target(
-    table: Table, name: str, task: str | None, merge: bool | None, warnings: list[str]
+    table: Table,
+    name: str,
+    task: str | None,
+    merge: bool | None,
+    warnings: list[str],
+    most_classes: int = MAX_CLASSES,
 ) -> Target:
     """Of a table after `drop_unlabelled`. Rows whose number is a blank are taken out too."""
     _require_rows(table, name, warnings)
@@ -53,7 +58,7 @@ def read_target(
         _require_rows(table, name, warnings)
         values = values[~np.isnan(values)]
     if task == "classification":
-        return Target(*_classes(table, name, merge, warnings), note)
+        return Target(*_classes(table, name, merge, warnings, most_classes), note)
     if values.min() == values.max():
         raise InputError(f"the target {quoted(name)} is {values[0]:g} in every row")
     return Target(values, [], note)
@@ -87,9 +92,12 @@ def drop_rows(
 ) -> None:
     if flagged.any():
         rows = table.frame.index[flagged]
-        warnings.append(
-            f"Left out {counted(len(rows), 'row')} with {having}, first row {rows[0]}.{hint}"
-        )
+        which = f", first row {rows[0]}"
+        if table.subject:
+            names = table.row_names(flagged)
+            table.left_out += [(name, having) for name in names]
+            which = f": {listed(names, 10, str)}"
+        warnings.append(f"Left out {counted(len(rows), 'row')} with {having}{which}.{hint}")
         table.frame = table.frame[~flagged]
 
 
@@ -123,18 +131,18 @@ def _detect(table: Table, name: str, values: np.ndarray, invalid: np.ndarray) ->
 
 
 def _classes(
-    table: Table, name: str, merge: bool | None, warnings: list[str]
+    table: Table, name: str, merge: bool | None, warnings: list[str], most: int
 ) -> tuple[np.ndarray, list[str]]:
     cells = table.frame[name]
     codes, classes = read_labels(cells, merge, warnings)
     counts = np.bincount(codes)
     if len(classes) == 1:
         raise InputError(f"the target {quoted(name)} is {quoted(classes[0])} in every row")
-    if len(classes) > MAX_CLASSES or (counts > 1).sum() < max(2, len(classes) / 4):
+    if len(classes) > most or (counts > 1).sum() < max(2, len(classes) / 4):
         what = "dates" if look_like_dates(table.sample(name)).mean() > 0.5 else "distinct values"
         raise InputError(
             f"the target {quoted(name)} has {len(classes):,} {what} in {len(codes):,} rows; "
-            f"a classification needs 2 to {MAX_CLASSES} classes that repeat. "
+            f"a classification needs 2 to {most:,} classes that repeat. "
             "Check --target and --task"
         )
     if (rare := np.flatnonzero(counts < TOO_FEW)).size:

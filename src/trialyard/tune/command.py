@@ -107,7 +107,7 @@ def _outcome(folder: Path, stamp_before: bytes | None) -> str:
 
 def _task_for(request: Request) -> Task:
     """Each is imported late, to spare it the other's libraries."""
-    if is_table(request.data):
+    if is_table(request.data) and request.images.image is None:
         from trialyard.tune.tables import TableTask
 
         return TableTask(request)

@@ -14,7 +14,7 @@ from trialyard.core.layout import DATABASE
 from trialyard.report.page import write_report
 from trialyard.results.experiment import Experiment
 from trialyard.text import say
-from trialyard.tune.search import CONFIG, PREPARED, SPACE
+from trialyard.tune.search import CONFIG, LEFT_OUT, PREPARED, SPACE
 
 WORK = ".trialyard-search"
 REPORT = "report.html"
@@ -29,7 +29,7 @@ def publish(folder: Path, experiment: Experiment | None) -> None:
         bundle = Exported(folder.resolve(), work, read_manifest(work, verify=False))
         write_report(experiment, work / REPORT, bundle)
     try:
-        replace_bundle(folder, work, obsolete=OWN_NAMES)
+        replace_bundle(folder, work, obsolete=(*OWN_NAMES, LEFT_OUT))
     finally:
         if experiment and not work.exists():
             store_config(experiment)

@@ -13,6 +13,8 @@ from trialyard.files import atomic_write
 
 CONFIG, SPACE = "config.yml", "search_space.json"
 PREPARED = "prepared_table"  # the folder that a table's trials read
+LISTING = f"{PREPARED}/images.json"  # of a table of images
+LEFT_OUT = "left_out.txt"
 TUNER = "trialyard.search.Tuner"
 
 

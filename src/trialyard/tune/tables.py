@@ -24,7 +24,10 @@ class TableTask:
     overtime = 0.0
 
     def __init__(self, request: Request) -> None:
-        refuse_flags(asdict(request.images), f"is for images, and {request.data} is a table")
+        hint = "if it lists image files, name their column with --image"
+        refuse_flags(
+            asdict(request.images), f"is for images, and {request.data} is a table; {hint}"
+        )
         self._request = request
         self.spare = min(SPARE_SECONDS + SPARE_SHARE * request.budget.seconds, MOST_SPARE_SECONDS)
 

@@ -11,16 +11,20 @@ from trialyard.tables.options import Options
 from trialyard.tune.budget import Budget
 from trialyard.tune.search import Search
 
+LARGEST_CONVNET_SIDE = 512
+
 
 @dataclass(frozen=True)
 class ImageOptions:
     pretrained: str | None = None
     size: int | None = None
     device: str | None = None
+    image: str | None = None  # a table's column of files
 
     def __post_init__(self) -> None:
-        if self.size is not None and not 1 <= self.size <= LARGEST_SIDE:
-            raise InputError(f"--size must be from 1 to {LARGEST_SIDE} pixels, got {self.size}")
+        largest = LARGEST_SIDE if self.pretrained else LARGEST_CONVNET_SIDE
+        if self.size is not None and not 1 <= self.size <= largest:
+            raise InputError(f"--size must be from 1 to {largest} pixels, got {self.size}")
 
 
 @dataclass(frozen=True)

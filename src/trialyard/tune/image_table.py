@@ -1,0 +1,201 @@
+"""From a table of image files and their labels to the listing that trials read."""
+
+import os
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from trialyard import metrics
+from trialyard.data.listing import Listing, Row
+from trialyard.errors import InputError
+from trialyard.sheets.cell_text import listed, quoted
+from trialyard.sheets.reading import read_table
+from trialyard.sheets.table import Table
+from trialyard.tables import summary
+from trialyard.tables.holdout_file import check_test_file, require_tested
+from trialyard.tables.image_column import find_images
+from trialyard.tables.labels import as_labels
+from trialyard.tables.options import Options
+from trialyard.tables.roles import GROUP, Roles, find_column, find_roles, group_numbers, read_facts
+from trialyard.tables.splits import TEST_FROM_GROUPS, Splitter
+from trialyard.tables.target import (
+    Target,
+    drop_rows,
+    drop_unlabelled,
+    drop_unscorable,
+    known_targets,
+    read_target,
+)
+from trialyard.text import counted
+
+TEST_SHARE = 0.1  # as of a folder
+MOST_CLASSES = 100_000
+SMALLEST, LARGEST, FINEST = 1e-30, 1e30, 1e-5  # what a network's 32 bits hold, with room to spare
+
+
+@dataclass
+class _Rows:
+    """One table. `images` has the `name`, `path`, `file`, `group` and `target` of each row."""
+
+    table: Table
+    images: pd.DataFrame
+    warnings: list[str]
+
+
+@dataclass
+class ImageTable:
+    root: str  # the folder that holds all of the images
+    listing: Listing
+    lines: list[str]  # what was understood
+    warnings: list[str]
+    left_out: list[str]  # a line for each row
+
+
+def read_image_table(data: str, image: str, options: Options) -> ImageTable:
+    check_test_file(data, options.test)
+    rows = _open(data, image, options.target, options)
+    table, warnings = rows.table, rows.warnings
+    roles = _roles(table, options)
+    drop_unlabelled(table, roles.target, warnings)
+    task = options.task or metrics.task_of(metrics.known_metric(options.metric))
+    target = read_target(table, roles.target, task, options.merge_labels, warnings, MOST_CLASSES)
+    if not target.classes:
+        _check_numbers(target.values, roles.target, warnings)
+    images = _completed(rows, roles, target.values)
+    _warn_of_repeats(images, warnings)
+    splits = _split(images, target, roles, options, warnings)
+    lines = [*table.notes, summary.target_line(roles.target, target)]
+    if roles.group:
+        lines.append(f"No {quoted(roles.group)} is divided between training and scoring.")
+    left_out = _left_out(table)
+    if options.test:
+        test = _test_rows(options.test, rows, roles, target, options)
+        splits["test"] = test.images
+        lines += [f"{test.table.name}: {note}" for note in test.table.notes]
+        warnings += [f"{test.table.name}: {warning}" for warning in test.warnings]
+        left_out += _left_out(test.table)
+
+    folders = {os.path.dirname(path) for some in splits.values() for path in some["path"]}
+    root = os.path.commonpath(list(folders))
+    listing = Listing(
+        table=os.path.abspath(os.path.expanduser(data)),
+        image=str(table.subject),
+        target=roles.target,
+        classes=as_labels(target.classes),
+        splits={name: _stored(some, root) for name, some in splits.items()},
+    )
+    return ImageTable(root, listing, lines, warnings, left_out)
+
+
+def _open(source: str, image: str, target: str | None, options: Options) -> _Rows:
+    table = read_table(source, options.spelling, [image, *filter(None, [target])])
+    warnings: list[str] = []
+    return _Rows(table, find_images(table, image, source, warnings), warnings)
+
+
+def _roles(table: Table, options: Options) -> Roles:
+    column = str(table.subject)
+    if options.target and find_column(table, "--target", options.target) == column:
+        raise InputError(f"--target and --image cannot both be {quoted(column)}")
+    if table.frame.shape[1] == 1:
+        raise InputError(f"{table.name} has no column of labels beside {quoted(column)}")
+    return find_roles(table, options)
+
+
+def _completed(rows: _Rows, roles: Roles, targets: np.ndarray) -> pd.DataFrame:
+    """Of the rows that are still in the table."""
+    images = rows.images = rows.images.loc[rows.table.frame.index]
+    images["file"] = _real_files(images)
+    images[GROUP] = read_facts(rows.table, roles, rows.warnings)[GROUP]
+    images["target"] = targets
+    return images
+
+
+def _real_files(images: pd.DataFrame) -> pd.Series:
+    """The same for every spelling of a file, and for a link to it."""
+    return pd.Series([*map(os.path.realpath, images["path"])], images.index, object)
+
+
+def _check_numbers(values: np.ndarray, name: str, warnings: list[str]) -> None:
+    if not SMALLEST <= (size := abs(values).max()) <= LARGEST:
+        raise InputError(
+            f"the target {quoted(name)} reaches {size:g}, and a network's numbers must reach "
+            f"{SMALLEST:g} to {LARGEST:g}; give it in another unit"
+        )
+    if values.std() < FINEST * size:
+        warnings.append(
+            f"A network's numbers have seven digits, and {quoted(name)} varies only in the last "
+            f"of them or beyond. Subtract {values.min():.15g} from it for a better model."
+        )
+
+
+def _warn_of_repeats(images: pd.DataFrame, warnings: list[str]) -> None:
+    repeats = images[images["file"].duplicated()]
+    if len(repeats):
+        warnings.append(
+            f"The table lists {counted(repeats['file'].nunique(), 'image')} more than once: "
+            f"{listed(repeats['name'].unique(), 5)}. Each one's rows stay in one split."
+        )
+    distinct = images.drop_duplicates(["file", "target"])
+    if len(differing := distinct["name"][distinct["file"].duplicated()].unique()):
+        warnings.append(f"The rows of {listed(differing, 5)} have different targets.")
+
+
+def _units(images: pd.DataFrame) -> np.ndarray:
+    """A number for each row, which it shares with all that its group or its file ties it to."""
+    groups, files = group_numbers(images), pd.factorize(images["file"])[0]
+    size = 2 * len(images)
+    ties = coo_array((np.ones(len(images)), (groups, len(images) + files)), (size, size))
+    return pd.factorize(connected_components(ties, directed=False)[1][groups])[0]
+
+
+def _split(
+    images: pd.DataFrame, target: Target, roles: Roles, options: Options, warnings: list[str]
+) -> dict[str, pd.DataFrame]:
+    units = _units(images)
+    share = 0.0 if options.test else options.test_share
+    if share is None:
+        share = TEST_SHARE if units.max() + 1 >= TEST_FROM_GROUPS else 0
+    splitter = Splitter(target, options.seed, units)
+    splits = splitter.split(1, splitter.test_size(share))
+    # Where a tenth has a single class there are several folds, and a network has time for one.
+    scorable = (one for one in splits.folds if splitter.can_score(replace(splits, folds=[one])))
+    if not (fold := next(scorable, None)):
+        raise InputError(summary.unscorable(splits, target, roles))
+    warnings += summary.pinned(splits, target, roles)
+    parts = zip(("train", "validation", "test"), (*fold, splits.test), strict=True)
+    return {name: images.iloc[np.sort(rows)] for name, rows in parts if len(rows)}
+
+
+def _test_rows(
+    source: str, trained: _Rows, roles: Roles, target: Target, options: Options
+) -> _Rows:
+    rows = _open(source, str(trained.table.subject), roles.target, options)
+    table, warnings, merge = rows.table, rows.warnings, options.merge_labels
+    group = table.find(roles.group) if roles.group else None
+    own = Roles(find_column(table, "--target", roles.target), group, None, [])
+    is_seen = _real_files(rows.images).isin(set(trained.images["file"])).to_numpy()
+    drop_rows(table, is_seen, f"an image that {trained.table.name} lists too", warnings)
+    drop_unscorable(table, own.target, target.classes, merge, warnings)
+    require_tested(table, warnings)
+    groups = _completed(rows, own, known_targets(table, own.target, target.classes, merge))[GROUP]
+    if roles.group and not group:
+        warnings.append(f"There is no {quoted(roles.group)}, so it is taken that its rows are new.")
+    if shared := (groups.isin(trained.images[GROUP].unique()) & (groups != "")).sum():
+        warnings.append(
+            f"{shared:,} of the {len(groups):,} rows share their {quoted(group)} with training "
+            "rows, so the test score may be too high."
+        )
+    return rows
+
+
+def _left_out(table: Table) -> list[str]:
+    return [f"{table.name}, {row} has {having}" for row, having in table.left_out]
+
+
+def _stored(images: pd.DataFrame, root: str) -> list[Row]:
+    paths = [path.removeprefix(root).lstrip(os.sep) for path in images["path"]]
+    return list(zip(paths, images["name"].tolist(), images["target"].tolist(), strict=True))
