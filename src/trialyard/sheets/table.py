@@ -69,12 +69,7 @@ class Table:
         if column.kind == "date":
             return self.dates(name, column.order)
         then = str if column.kind == "text" else _answer
-        cells = self.frame[name]
-        if not 0 < len(cells) <= FEW_ROWS or cells.dtype != "str":
-            return self.texts(name, then=then).array
-        blank = cell_text.blanks(cell_text.MISSING, self.spelling) | {""}
-        texts = [cell_text.fold(one) if isinstance(one, str) else "" for one in cells.tolist()]
-        return pd.array(["" if text in blank else then(text) for text in texts], "str")
+        return self.texts(name, then=then).array
 
     def texts(
         self,
@@ -162,8 +157,16 @@ class Table:
         self, cells: pd.Series, blank: frozenset[str], then: Callable[[str], str] = str
     ) -> tuple[np.ndarray, pd.Series]:
         """Each cell's place among the distinct cells, and those folded. Each is read only once."""
+        blanks = cell_text.blanks(blank, self.spelling)
+        if 0 < len(cells) <= FEW_ROWS and cells.dtype == "str":
+            places: dict[Any, int] = {}
+            codes = np.array([places.setdefault(cell, len(places)) for cell in cells.tolist()])
+            few = (cell_text.fold(cell) if isinstance(cell, str) else "" for cell in places)
+            return codes, pd.Series(
+                [then(x) if x and x not in blanks else "" for x in few], dtype="str"
+            )
         codes, distinct = factorized(cells)
-        texts = folded(distinct, cell_text.blanks(blank, self.spelling))
+        texts = folded(distinct, blanks)
         if then is not str:
             texts = pd.Series([text and then(text) for text in texts.tolist()], dtype="str")
         return codes, texts
