@@ -4,6 +4,8 @@
 probabilities, or one number. Only NumPy is imported, so that no trial starts slower for it.
 """
 
+import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -164,8 +166,6 @@ def interval(
 
     Rows that share a number in `clusters` are not independent, so they are left out together.
     """
-    from scipy.special import stdtrit
-
     distinct, places = np.unique(clusters, return_inverse=True)
     if (count := min(len(distinct), _BLOCKS)) < 2:
         return None
@@ -174,12 +174,29 @@ def interval(
     rests = np.array([score_with(blocks != block) for block in range(count)])
     if not np.isfinite(rests).all():
         return None
-    margin = stdtrit(count - 1, 0.975) * np.sqrt((count - 1) * rests.var())
+    margin = _students_t(count - 1) * np.sqrt((count - 1) * rests.var())
     if metric not in FOR_NUMBERS:  # the rule of three: though no row was wrong, 3 in n may be
         cost = np.log(len(clusters)) if metric == "log-loss" else 1
         margin = max(margin, 3 * cost / len(clusters))
     low, high = _BOUNDS.get(metric, (0, 1))
     return float(max(low, whole - margin)), float(min(high, whole + margin))
+
+
+@functools.cache
+def _students_t(degrees: int) -> float:
+    """The two-sided 95% point. For this alone, a network's small install would need SciPy."""
+
+    def area(angle: float) -> float:
+        """The integral of cos ** (degrees - 1), where t is sqrt(degrees) * tan(angle)."""
+        total = angle if degrees % 2 else math.sin(angle)
+        for power in range(3 - degrees % 2, degrees, 2):
+            total = (math.cos(angle) ** (power - 1) * math.sin(angle) + (power - 1) * total) / power
+        return total
+
+    low, high, wanted = 0.0, math.pi / 2, 0.95 * area(math.pi / 2)
+    while low < (middle := (low + high) / 2) < high:
+        low, high = (middle, high) if area(middle) < wanted else (low, middle)
+    return math.sqrt(degrees) * math.tan(low)
 
 
 def loss(actual: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> float:

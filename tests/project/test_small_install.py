@@ -129,7 +129,7 @@ def test_a_table_of_every_family(install, lab):
 
 def test_a_network_of_images(install, lab):
     user = install(RELEASED / "image", onnx=True)
-    assert not user.needed & {*HEAVY, "lightgbm"}
+    assert not user.needed & {*HEAVY, "lightgbm", "scipy"}
     for name in ("images", "labelled"):
         shutil.copytree(INPUTS / "images", user.folder / name)
     predictions = follow_readme(user, lab)

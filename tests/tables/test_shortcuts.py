@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from scipy import sparse, stats
 
+from trialyard.metrics import _students_t
 from trialyard.sheets.arrays import FEW_ROWS
 from trialyard.sheets.column import Column
 from trialyard.sheets.reading import from_frame
@@ -79,3 +80,8 @@ def test_fishers_chance_is_scipys(counts):
     count, new, before, rows = counts
     expected = stats.hypergeom.sf(count - 1, rows + new, before + count, new)
     assert _fishers_chance(*counts) == pytest.approx(expected, rel=1e-6, abs=0)
+
+
+def test_students_t_is_scipys():
+    expected = stats.t.ppf(0.975, range(1, 120))
+    np.testing.assert_allclose([*map(_students_t, range(1, 120))], expected, rtol=1e-9)

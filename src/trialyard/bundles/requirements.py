@@ -8,7 +8,7 @@ from pathlib import Path
 from trialyard.bundles.manifest import ONNX, Manifest
 
 _OF_ALL = (
-    *("numpy", "pydantic", "scipy"),
+    *("numpy", "pydantic"),
     *("chardet", "pandas", "pyarrow", "python-calamine"),  # to read tables
     *("jinja2", "rich", "typer"),  # for the commands
     *("fastapi", "python-multipart", "uvicorn"),  # to serve
@@ -20,12 +20,20 @@ def requirements_of(folder: Path, manifest: Manifest) -> list[str]:
     """Lines for pip, with the versions that trialyard itself allows."""
     own = _of_table(folder, manifest) if manifest.kind == "table" else _of_network(manifest)
     declared = (line.partition(";")[0].strip() for line in metadata.requires("trialyard") or ())
-    bounded = {re.split(r"[^\w.-]", line)[0]: line for line in declared}
+    bounded = {_name(line): line for line in declared}
     return [bounded.get(name, name) for name in sorted({*_OF_ALL, *own})]
 
 
+def not_installed(lines: list[str]) -> list[str]:
+    return [line for line in lines if not any(metadata.distributions(name=_name(line)))]
+
+
+def _name(line: str) -> str:
+    return re.split(r"[^\w.-]", line)[0]
+
+
 def _of_table(folder: Path, manifest: Manifest) -> list[str]:
-    names = ["safetensors"]
+    names = ["safetensors", "scipy"]
     for file in manifest.files:
         if file.endswith(".skops"):  # which another version of scikit-learn may not read
             saved = manifest.versions.get("scikit-learn", "")

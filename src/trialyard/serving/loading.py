@@ -21,7 +21,7 @@ from trialyard.bundles.manifest import (
 )
 from trialyard.bundles.model import Model
 from trialyard.bundles.replacement import current_bundle
-from trialyard.bundles.requirements import requirements_of
+from trialyard.bundles.requirements import not_installed, requirements_of
 from trialyard.errors import InputError, TrialyardError
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def _load(folder: Path, manifest: Manifest, model: "nn.Module | None", onnx: boo
 def _lacking(module: str, folder: Path, manifest: Manifest) -> TrialyardError:
     package = module.partition(".")[0]
     problem = f"the bundle {folder} needs {package}, which is not installed"
-    command = shlex.join(["pip", "install", *requirements_of(folder, manifest)])
+    command = shlex.join(["pip", "install", *not_installed(requirements_of(folder, manifest))])
     if (listed := folder / REQUIREMENTS).is_file() and not is_foreign(listed):
         command = shlex.join(["pip", "install", "-r", str(listed)])
     if package == "torch" or (package == "safetensors" and manifest.kind == "network"):

@@ -16,6 +16,8 @@ MISSING = NEVER_A_LABEL | {"none", "nil", "missing", "-", "--", "\u2013", "\u201
 # These are categories among categories, and blanks among numbers or dates.
 NO_NUMBER = MISSING | {"unknown", "not available", "n.a", "n.d.", "k.a.", "..", "...", "undefined"}
 
+IDEOGRAPHS = "\u3040-\u9fff"  # each is a word, since these scripts have no spaces
+
 _LOOKALIKES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff")
 _NUMBER = re.compile(r"\+?(-?)0*([0-9]+)(?:\.([0-9]*)|,([0-9]{1,2}))?")
 

@@ -7,11 +7,11 @@ import pandas as pd
 from pandas.api.types import is_datetime64_any_dtype
 
 from trialyard.errors import InputError
+from trialyard.sheets.cell_text import IDEOGRAPHS
 from trialyard.sheets.column import Column
 from trialyard.sheets.dates import are_coded_dates, are_times, look_like_dates
 from trialyard.sheets.numbers import Numbers
 from trialyard.sheets.table import Table
-from trialyard.tables.features import IDEOGRAPHS
 
 FEW = 12  # distinct values
 YEARS = (1700, 2100)  # a table with a row for each is not numbered by them

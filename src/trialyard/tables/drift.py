@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import gammaln
 
 from trialyard.sheets.cell_text import listed, quoted
 from trialyard.sheets.column import Column
@@ -160,6 +159,7 @@ def _is_more(flags: pd.Series, before: int, rows: int, by: float) -> bool:
 
 def _fishers_chance(count: int, new: int, before: int, rows: int) -> float:
     """That `count` or more of all flagged rows are new. scipy.stats takes too long to import."""
+    from scipy.special import gammaln  # which a network's small install lacks
 
     def log_choices(n: Any, k: Any) -> Any:
         return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)

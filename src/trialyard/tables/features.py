@@ -12,7 +12,6 @@ from trialyard.sheets.column import Column
 
 Scaling = Literal["plain", "squashed", "ranks"]
 
-IDEOGRAPHS = "\u3040-\u9fff"  # each is a word, since these scripts have no spaces
 MOST_TOPICS = 48
 MOST_WORDS = 1000  # the most common terms, which the trees can ask for one by one
 MOST_ONE_HOT = 400  # over all columns

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from trialyard.tables.features import IDEOGRAPHS, MOST_TOPICS
+from trialyard.sheets.cell_text import IDEOGRAPHS
+from trialyard.tables.features import MOST_TOPICS
 
 MOST_TERMS = 40_000
 SAMPLE_CHARACTERS = 2_000_000  # enough to find the terms and the topics
