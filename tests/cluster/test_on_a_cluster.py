@@ -25,6 +25,7 @@ from tests.cluster.machines import (
     why_no_namespaces,
 )
 from tests.harness import choice, wait_for
+from tests.tune.swatches import saved, write_swatches
 from trialyard.results.experiment import open_experiment
 
 pytestmark = pytest.mark.slow
@@ -427,6 +428,15 @@ def test_tune_sends_images_and_pretrained_weights_and_gets_a_model_back(laptop):
     manifest = json.loads((laptop.folder / "model/manifest.json").read_text())
     assert manifest["classes"] == ["dark", "light"]
     assert manifest["scores"]["test"]["accuracy"] == 1
+
+
+def test_tune_sends_the_images_of_a_table_and_gets_their_mistakes_back(laptop):
+    laptop.env["TRIALYARD_DATA"] = str(laptop.folder / "cache")
+    saved(write_swatches(laptop.folder, 40), laptop.folder / "labels.csv")
+    tune_until_a_result(laptop, "labels.csv", "--image", "path", "--target", "level")
+    manifest = json.loads((laptop.folder / "model/manifest.json").read_text())
+    assert manifest["scores"]["test"]["rmse"] < 30
+    assert (laptop.folder / "model/report.html").read_text().count('alt="pictures/') == 7
 
 
 def refusal(lab, *flags):
