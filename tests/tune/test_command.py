@@ -76,6 +76,7 @@ def test_ctrl_c_exports_what_has_finished(tuned):
     assert "Traceback" not in tuned.err
     names = {path.name for path in tuned.folder.iterdir()}
     assert names >= {"manifest.json", "report.html", "config.yml", "search_space.json"}
+    assert names >= {"model.onnx", *GUIDE}
     assert not any(name.startswith(".") for name in names)
     manifest = json.loads((tuned.folder / "manifest.json").read_text())
     experiment = open_experiment(tuned.experiment.folder)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trialyard.errors import TrialyardError
 from trialyard.networks.metadata import as_input_of
-from trialyard.networks.onnx_runtime import runner
+from trialyard.networks.onnx_runtime import NoOnnx, runner
 from trialyard.networks.outputs import as_numpy
 
 EXTRA = "in trialyard's clone, run: pip install '.[onnx]'"
@@ -19,10 +19,6 @@ TOLERANCE = 1e-4  # as a share of the largest output
 GPU_TOLERANCE = 1e-2  # TF32 keeps ten bits
 
 Samples = dict[str, Tensor]  # "input N" and "output N" of the model itself, and a "tolerance"
-
-
-class NoOnnx(TrialyardError):
-    """No exporter gives a file with the network's outputs."""
 
 
 def require(*packages: str) -> None:

@@ -5,11 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
+from trialyard.errors import TrialyardError
 from trialyard.host import compute_threads
 
 Runner = Callable[[np.ndarray], np.ndarray]
 
 _TYPES = {"float": np.float32, "double": np.float64, "float16": np.float16, "int32": np.int32}
+
+
+class NoOnnx(TrialyardError):
+    """No exporter gives a file with the network's outputs."""
 
 
 def runner(content: bytes) -> Runner:

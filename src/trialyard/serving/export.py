@@ -20,6 +20,7 @@ from trialyard.bundles.replacement import current_bundle
 from trialyard.bundles.writing import USE_FORCE, new_bundle, output_folder, refuse_existing
 from trialyard.core.layout import CHECKPOINTS, DATABASE, MODEL_FOLDER, ONE_SHOT_MODEL, WHY_NO_MODEL
 from trialyard.errors import InputError, TrialyardError
+from trialyard.networks.onnx_runtime import NoOnnx
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 from trialyard.retention import KEPT
@@ -145,7 +146,7 @@ def _as_onnx(source: Path, manifest: Manifest) -> bytes:
     steps = manifest.preprocessing
     if manifest.network.get("kind") == "own" or not steps or not steps.shape:
         why = manifest.network.get("why_no_onnx", "the shape of its input is unknown")
-        raise TrialyardError(printable(f"this model has no ONNX file: {why}"))
+        raise NoOnnx(printable(f"this model has no ONNX file: {why}"))
 
     import torch
 

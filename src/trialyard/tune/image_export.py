@@ -7,7 +7,7 @@ from pathlib import Path
 from trialyard.bundles.manifest import Manifest
 from trialyard.core.layout import MODEL_FOLDER
 from trialyard.core.objective import SCORE, Direction
-from trialyard.networks.onnx_file import NoOnnx
+from trialyard.networks.onnx_runtime import NoOnnx
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.serving.export import export
