@@ -283,7 +283,7 @@ def altered(tmp_path):
 
 def test_a_newer_version_is_refused(altered):
     with pytest.raises(InputError, match="newer trialyard"):
-        altered(version=3)
+        altered(version=4)
 
 
 def test_another_version_of_scikit_learn_is_named(altered, capsys):
