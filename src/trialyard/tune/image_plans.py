@@ -132,12 +132,13 @@ def plan_pretrained(data: Data, latency: float, budget: Budget) -> Plan:
         raise budget.too_small(cause, needed=4 * latency * scored)
     each = min(seconds, max(seconds / 3, 3 * latency * scored))
     epochs = round(min(10, max(3, 300 / count**0.5)))
+    batch = min(16, max(2, 2**20 // data.shape[-1] ** 2))  # 16 large images would need many GB
     space = {
         "epochs": choice(0, epochs // 2, epochs),
         "unfrozen": choice(0.25, 0.5, 1),
         "lr": log_range(1e-5, 1e-3),
         "flip": choice(False, True),
-        **_constants({"shift": 1 / 16, "batch_size": 16, "seconds": round(each, 1)}),
+        **_constants({"shift": 1 / 16, "batch_size": batch, "seconds": round(each, 1)}),
     }
     summary = f"the last layer alone, then trials of at most {duration(each)} that tune more layers"
     # A trial that starts later would have no time to train before it has to be scored.
