@@ -126,3 +126,15 @@ def test_augmentation_does_not_wait_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert moved.cpu().equal(AUGMENTATIONS["shift_flip"](images, torch.Generator().manual_seed(0)))
+
+
+def test_erasing_covers_one_patch_of_each_image_with_its_mean_colour():
+    images = torch.rand(50, 3, 20, 40)
+    erased = Augmentation(erase=0.25)(images, torch.Generator().manual_seed(0))
+    changed = (erased != images).any(1)
+    rows, columns = changed.any(2).sum(1), changed.any(1).sum(1)
+    assert torch.equal(changed.sum((1, 2)), rows * columns)
+    assert (rows.max(), columns.max()) == (5, 10)
+    assert rows.min() >= 2  # a patch may reach over the edge
+    means = images.mean((2, 3), keepdim=True)
+    assert torch.equal(erased, torch.where(changed[:, None], means, images))

@@ -1,4 +1,4 @@
-"""Training on images, and the division of a budget."""
+"""Training on images, and the choice among its trials."""
 
 import shutil
 import time
@@ -6,24 +6,23 @@ import time
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from sklearn import metrics
 
 import trialyard
 from harness import ROOT
-from trialyard.bundles.manifest import read_manifest
+from trialyard.bundles.manifest import WEIGHTS, read_manifest
 from trialyard.core.status import Status
 from trialyard.data import load
 from trialyard.errors import InputError, TrialyardError
 from trialyard.images.cycle import one_cycle
 from trialyard.images.recipe import Recipe
-from trialyard.images.training import train_and_score
+from trialyard.images.training import build_network, train_and_score
 from trialyard.networks.scoring import search_scores
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, outcome
 from trialyard.training import resolve
 from trialyard.trial import DEADLINE_VARIABLE
-from trialyard.tune import image_plans
-from trialyard.tune.budget import Budget
 from trialyard.tune.image_export import export_network
 from trialyard.tune.tuner import StagedTuner
 
@@ -50,6 +49,30 @@ def test_the_deadline_ends_a_trial_that_asks_for_more(monkeypatch):
     assert "test_accuracy" in result
 
 
+def test_each_member_of_an_ensemble_learns_and_the_bundle_has_the_reported_score(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(tmp_path))
+    settings = {"network": "residual_convnet", "members": 2, "epochs": 3, "lr": 0.1}
+    recipe = Recipe(**DIGITS, **settings, shift=0.125, erase=0.25, tta=True)
+    result = train_and_score(recipe, lambda _: None)
+    assert result["train_epochs"] == pytest.approx(3, abs=0.05)
+
+    images, labels = load("digits").validation.tensors()
+    predicted = trialyard.load_model(tmp_path / "trialyard-model").predict(images.numpy())
+    assert np.mean(np.asarray(predicted, int) == labels.numpy()) == result["default"]
+    network = build_network(recipe, images.shape[1:], 10).eval()
+    network.load_state_dict(load_file(tmp_path / "trialyard-model" / WEIGHTS))
+    first, second = (member(images) for member in network.members)
+    assert not torch.allclose(first, second, atol=0.1)
+    assert min((one.argmax(1) == labels).float().mean() for one in (first, second)) > 0.85
+
+
+def test_only_the_residual_network_has_members():
+    with pytest.raises(InputError, match="only residual_convnet can have several members"):
+        resolve(Recipe, argv=["--members=2"])
+
+
 def test_a_newer_recipe_is_refused():
     with pytest.raises(InputError, match="version 2 is from a newer trialyard"):
         resolve(Recipe, argv=["--recipe=2"])
@@ -70,37 +93,6 @@ def test_scores_agree_with_scikit_learn():
     assert np.isnan(search_scores((logits * torch.nan, actual), "accuracy")["accuracy"])
 
 
-def plan_at(monkeypatch, dataset, seconds, slowness=1):
-    """The plan on a machine whose speed is given, since a measured one would vary."""
-
-    def pace(model, batch):
-        return slowness * sum(one.numel() for one in model.parameters()) * 5e-9
-
-    monkeypatch.setattr(image_plans, "seconds_to_train", pace)
-    return image_plans.plan_convnet(load(dataset), Recipe(), Budget(seconds))
-
-
-def test_the_network_is_sized_to_the_budget_and_the_machine(monkeypatch):
-    cases = [(30, 1), (600, 4), (600, 1), (3600, 1)]
-    plans = [plan_at(monkeypatch, "fashion-mnist", *case).stages for case in cases]
-    widths = [stages["long"]["width"] for stages in plans]
-    assert widths == sorted(set(widths))
-    for (seconds, _), stages in zip(cases, plans, strict=True):
-        total = stages["short_trials"] * stages["short"]["seconds"] + stages["long"]["seconds"]
-        assert 0.7 * seconds < total < seconds
-
-
-def test_few_images_get_many_full_trials(monkeypatch):
-    plan = plan_at(monkeypatch, "digits", 600)
-    assert plan.stages is None
-    assert plan.starts[0]["width"] == min(plan.space["width"]["_value"])
-
-
-def test_a_budget_that_cannot_even_score_a_network_is_refused(monkeypatch):
-    with pytest.raises(InputError, match=r"too small: scoring 15,000 images .* --budget \d+m"):
-        plan_at(monkeypatch, "fashion-mnist", 30, slowness=200)
-
-
 def test_a_resumed_staged_search_remembers_its_best_short_trial():
     tuner = StagedTuner(short_trials=3, short={"width": 8}, long={"width": 32})
     tuner.update_search_space({"lr": {"_type": "uniform", "_value": [0, 1]}})
@@ -109,6 +101,22 @@ def test_a_resumed_staged_search_remembers_its_best_short_trial():
         [{"parameter": {"lr": lr, "width": 8}, "value": score} for lr, score in results.items()]
     )
     assert tuner.generate_multiple_parameters([3, 4]) == [{"lr": 0.2, "width": 32}]
+
+
+@pytest.mark.parametrize(
+    ("mode", "scores", "chosen"),
+    [
+        ("maximize", [0.9, 0.904, 0.8], 0),
+        ("maximize", [0.9, 0.908, 0.91], 1),
+        ("minimize", [2.08, 2.0], 0),
+        ("minimize", [2.2, 2.0], 1),
+    ],
+)
+def test_a_later_short_trial_must_win_by_the_margin(mode, scores, chosen):
+    tuner = StagedTuner(len(scores), short={}, long={}, margin=0.05, optimize_mode=mode)
+    tuner.update_search_space({"x": {"_type": "uniform", "_value": [0, 3]}})
+    tuner.import_data([{"parameter": {"x": x}, "value": one} for x, one in enumerate(scores)])
+    assert tuner.generate_parameters(len(scores)) == {"x": chosen}
 
 
 @pytest.mark.parametrize(
@@ -122,7 +130,7 @@ def test_a_tie_goes_to_the_long_trial_and_then_to_the_lower_loss(tmp_path, trial
     records = []
     for number, (score, seconds, loss) in enumerate(trials):
         folder = tmp_path / str(number)
-        shutil.copytree(ROOT / "tests/tables/stored/bundle", folder / "trialyard-model")
+        shutil.copytree(ROOT / "tests/released/stored/bundles/image", folder / "trialyard-model")
         result = outcome(Status.SUCCEEDED, {"default": score, "val_loss": loss})
         rest = {"parameters": {"seconds": seconds}, "curve": [], "seconds": seconds}
         records.append(TrialRecord(str(number), number, folder=folder, **result, **rest))

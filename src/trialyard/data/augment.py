@@ -10,10 +10,24 @@ from torch import Tensor
 class Augmentation:
     shift: float = 0  # move each image by up to this share of its side
     flip: bool = False  # mirror half of them
+    erase: float = 0  # cover a patch of each, of this share of its sides, with its mean colour
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        if not (self.shift or self.flip):
-            return images
+        if self.shift or self.flip:
+            images = self._moved(images, generator)
+        return self._erased(images, generator) if self.erase else images
+
+    def _erased(self, images: Tensor, generator: torch.Generator) -> Tensor:
+        def covered(side: int) -> Tensor:
+            centres = torch.rand(len(images), 1, generator=generator) * side - 0.5
+            near = (torch.arange(side) - centres).abs() < self.erase * side / 2
+            return near.to(images.device, non_blocking=images.is_cuda)
+
+        rows, columns = map(covered, images.shape[2:])
+        patch = rows[:, None, :, None] & columns[:, None, None, :]
+        return torch.where(patch, images.mean((2, 3), keepdim=True), images)
+
+    def _moved(self, images: Tensor, generator: torch.Generator) -> Tensor:
         count, channels, height, width = images.shape
 
         def shifted(side: int) -> Tensor:

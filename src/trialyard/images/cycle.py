@@ -28,10 +28,13 @@ def train(
 
     Yields the epochs done at evenly spaced moments, for that many `validations`, and at the end.
     """
-    loop = Loop(stepper, Augmentation(recipe.shift, recipe.flip), recipe.seed)
+    loop = Loop(stepper, Augmentation(recipe.shift, recipe.flip, recipe.erase), recipe.seed)
     count = min(len(split), max(2, round(recipe.share * len(split))))
     chosen = torch.randperm(len(split), generator=loop.generator)[:count]
     size, started, validated = min(recipe.batch_size, count), time.time(), 0
+    # An ensemble divides a batch among its members, so each gets its own order of the images.
+    orders = [_endless(split, chosen, size, loop.generator) for _ in range(recipe.members)]
+    batches = map(_joined, zip(*orders, strict=True))
 
     def progress() -> float:
         by_time = (time.time() - started) / max(until - started, 1e-9)
@@ -45,11 +48,16 @@ def train(
         while (done := progress()) < 1:
             yield recipe.lr * one_cycle(done)
 
-    for _ in loop.steps(_endless(split, chosen, size, loop.generator), schedule()):
+    for _ in loop.steps(batches, schedule()):
         if validated < (due := math.floor(progress() * (validations + 1))) <= validations:
             validated = due
             yield loop.step * size / count
     yield loop.step * size / count
+
+
+def _joined(batches: tuple[Batch, ...]) -> Batch:
+    inputs, targets = zip(*batches, strict=True)
+    return torch.cat(inputs), torch.cat(targets)
 
 
 def _endless(

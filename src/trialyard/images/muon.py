@@ -1,4 +1,4 @@
-"""The optimiser of `convnet`, which needs far fewer steps than SGD or Adam alone."""
+"""The optimiser of networks from scratch. It needs far fewer steps than SGD or Adam alone."""
 
 import torch
 from torch import Tensor, nn

@@ -1,9 +1,17 @@
 """The flags and parameters of a trial on images. Generated configs and spaces name them."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 VERSION = 1  # what the parameters mean stays the same within a version
 LARGEST_SIDE = 1024  # that any of timm's networks was trained on
@@ -30,13 +38,24 @@ class Recipe(BaseModel):
     seconds: float = Field(default=60, gt=0, le=1e8, description="at most, scoring included")
     epochs: NonNegativeInt | None = Field(default=None, description="by default, as many as fit")
     share: Share = Field(default=1, description="of the training images to use")
-    width: PositiveInt = Field(default=16, description="channels of convnet's first layer")
+    network: Literal["convnet", "residual_convnet"] = "convnet"  # unless one is `pretrained`
+    width: PositiveInt = Field(default=16, description="a quarter of the last layer's channels")
+    side: PositiveInt = Field(default=32, description="that residual_convnet strides images to")
+    members: PositiveInt = Field(default=1, description="of residual_convnet's ensemble")
     unfrozen: Share = Field(default=0, description="share of a pretrained network's layers")
     batch_size: int = Field(default=128, ge=2)
     lr: float = Field(default=0.05, gt=0, le=1e6, description="learning rate at the cycle's peak")
     smoothing: Share = Field(default=0.1, description="of the labels")
     shift: float = Field(default=0, ge=0, le=0.5, description="move images by this share at most")
     flip: bool = Field(default=False, description="mirror half of the images")
+    erase: Share = Field(default=0, description="cover a patch of this share of each side")
+    tta: bool = Field(default=False, description="with shift, predict from shifted views too")
+
+    @model_validator(mode="after")
+    def _suits_its_network(self) -> Self:
+        if self.members > 1 and (self.pretrained or self.network == "convnet"):
+            raise ValueError("only residual_convnet can have several members")
+        return self
 
     @field_validator("recipe")
     @classmethod

@@ -81,7 +81,10 @@ def build_network(recipe: Recipe, shape: tuple[int, ...], outputs: int) -> nn.Mo
         model = build("pretrained", in_shape=shape, outputs=outputs, architecture=recipe.pretrained)
     else:
         options = {"width": recipe.width, "mirror": recipe.flip}
-        model = build("convnet", in_shape=shape, outputs=outputs, **options)
+        if recipe.network == "residual_convnet":
+            shifts = recipe.tta and recipe.shift > 0
+            options |= {"side": recipe.side, "members": recipe.members, "shifts": shifts}
+        model = build(recipe.network, in_shape=shape, outputs=outputs, **options)
     prepare(model, pick_device(recipe.device), example=torch.zeros(2, *shape))
     return model
 

@@ -35,6 +35,7 @@ class Units:
     def build_into(self, model: nn.Module) -> None:
         """Into the layer that gives its outputs, so that a bundle or an ONNX file needs no more."""
         if self._are_numbers:
-            *_, head = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
-            head.weight.mul_(self._unit)
-            head.bias.mul_(self._unit).add_(self._mean)
+            for member in getattr(model, "members", [model]):
+                *_, head = (layer for layer in member.modules() if isinstance(layer, nn.Linear))
+                head.weight.mul_(self._unit)
+                head.bias.mul_(self._unit).add_(self._mean)

@@ -1,6 +1,13 @@
 """Networks, and the registry that builds them by name."""
 
-from trialyard.models import convnet, convolutional, mlp, pretrained, se_resnext  # noqa: F401
+from trialyard.models import (  # noqa: F401
+    convnet,
+    convolutional,
+    mlp,
+    pretrained,
+    residual,
+    se_resnext,
+)
 from trialyard.models.registry import build, register
 
 __all__ = ["build", "register"]

@@ -1,4 +1,4 @@
-"""The convolutional network that `trialyard tune` trains on images."""
+"""A small convolutional network for images of any size."""
 
 import math
 
@@ -21,22 +21,15 @@ class ConvNet(nn.Module):
         self, in_shape: tuple[int, ...], outputs: int, width: PositiveInt = 16, mirror: bool = False
     ) -> None:
         super().__init__()
-        colours, *sides = image_shape("convnet", in_shape)
-        strides = [math.ceil(side / WORKING_SIDE) for side in sides]
-        sides = [math.ceil(side / stride) for side, stride in zip(sides, strides, strict=True)]
-        rows, columns = (2 * (stride // 2) + 3 for stride in strides)
-        padding = (rows // 2, columns // 2)
-        stem = nn.Conv2d(
-            colours, width, (rows, columns), (strides[0], strides[1]), padding, bias=False
-        )
+        sides = strided_sides(image_shape("convnet", in_shape), WORKING_SIDE)
         pools_stem = max(sides) > WORKING_SIDE / 2
         positions = math.prod(math.ceil(side / (8 if pools_stem else 4)) for side in sides)
         self.layers = nn.Sequential(
-            *_normalised(stem, pool=pools_stem),
-            *_normalised(_three_by_three(width, width)),
-            *_normalised(_three_by_three(width, 2 * width), pool=True),
-            *_normalised(_three_by_three(2 * width, 2 * width)),
-            *_normalised(_three_by_three(2 * width, 4 * width), pool=True),
+            *normalised(stem(in_shape, width, WORKING_SIDE), pool=pools_stem),
+            *normalised(_three_by_three(width, width)),
+            *normalised(_three_by_three(width, 2 * width), pool=True),
+            *normalised(_three_by_three(2 * width, 2 * width)),
+            *normalised(_three_by_three(2 * width, 4 * width), pool=True),
             nn.Flatten(),
             nn.Linear(4 * width * positions, outputs),
         )
@@ -48,11 +41,24 @@ class ConvNet(nn.Module):
         return self.layers(images)
 
 
+def strided_sides(shape: tuple[int, ...], most: int) -> list[int]:
+    """The height and width of what `stem` gives."""
+    return [math.ceil(side / math.ceil(side / most)) for side in shape[1:]]
+
+
+def stem(shape: tuple[int, ...], outputs: int, most: int) -> nn.Conv2d:
+    """A first convolution, which strides images down to `most` pixels a side."""
+    down, across = (math.ceil(side / most) for side in shape[1:])
+    rows, columns = (2 * (stride // 2) + 3 for stride in (down, across))
+    padding = (rows // 2, columns // 2)
+    return nn.Conv2d(shape[0], outputs, (rows, columns), (down, across), padding, bias=False)
+
+
 def _three_by_three(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
 
 
-def _normalised(convolution: nn.Conv2d, pool: bool = False) -> list[nn.Module]:
+def normalised(convolution: nn.Conv2d, pool: bool = False) -> list[nn.Module]:
     # Pooling comes first, which leaves a quarter of the values to normalise and rectify.
     pooling = [nn.MaxPool2d(2, ceil_mode=True)] if pool else []
     norm = nn.BatchNorm2d(convolution.out_channels, momentum=0.2)

@@ -5,19 +5,17 @@ from typing import Any
 
 from trialyard.core.space import choice, log_range
 from trialyard.data import Data
-from trialyard.images.recipe import Recipe
-from trialyard.images.speed import seconds_to_train
-from trialyard.images.training import build_network
 from trialyard.text import counted, duration
 from trialyard.tune.budget import Budget
+from trialyard.tune.image_workload import VIEWS, WIDTHS, Workload, side_for
 from trialyard.tune.search import TUNER
 
 STAGED_TUNER = "trialyard.tune.tuner.StagedTuner"
-WIDTHS = (8, 16, 24, 32, 48, 64, 96, 128)
 START_SECONDS = 5  # NNI's manager and the warm server take about so long to start
 FEWEST_FULL_TRIALS = 5  # if fewer fit, one long trial does better
-MOST_SHORT_TRIALS = 6
-SHORT_SHARE = 0.15  # of the time, for all the short trials
+MOST_SHORT_TRIALS, MOST_MEMBERS = 12, 8
+SHORT_SHARE = 0.07  # of the time, for all the short trials; twice that if they cannot be so short
+TTA_SHARE = 0.15  # of the long trial's time at most, to score each image from several views
 FEWEST_IMAGES, FEWEST_STEPS = 2000, 100  # that a short trial trains on
 
 
@@ -31,94 +29,87 @@ class Plan:
     stages: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True)
-class Workload:
-    """A full trial on some data, and how fast this machine does it."""
-
-    count: int  # of training images
-    scored: int  # validation and test images
-    epochs: int
-    batch_size: int
-    latencies: dict[int, float]  # the seconds to train on one image, by the network's width
-
-    def seconds(self, width: int) -> float:
-        return self.latencies[width] * (self.epochs * self.count + self.scored)
-
-
-def plan_convnet(data: Data, recipe: Recipe, budget: Budget) -> Plan:
-    widths = [width for width in WIDTHS if width <= max(32, len(data.train) // 200)]
-    trial = _measure(data, recipe, widths, budget)
+def plan_from_scratch(data: Data, work: Workload, budget: Budget) -> Plan:
     seconds = max(2, budget.left - START_SECONDS)
-    if widths[-1] in trial.latencies and FEWEST_FULL_TRIALS * trial.seconds(widths[-1]) <= seconds:
-        space, starts = _settings(trial, images=trial.epochs * trial.count)
-        limit = round(seconds / 2, 1)
-        fixed = {"epochs": trial.epochs, "batch_size": trial.batch_size, "seconds": limit}
-        space |= {"width": choice(*widths[1:])} | _constants(fixed)
-        summary = f"trials of {trial.epochs} epochs, {widths[1]} to {widths[-1]} channels wide"
-        return Plan(summary, space, [one | {"width": widths[1]} for one in starts], seconds)
+    if work.widest in work.latencies and FEWEST_FULL_TRIALS * work.seconds(work.widest) <= seconds:
+        return _full_trials(work, seconds)
+    return _staged(data, work, seconds)
 
-    stages = _stages(trial, seconds)
-    short, long = stages["short"], stages["long"]
-    space, starts = _settings(trial, images=long["seconds"] / trial.latencies[long["width"]])
+
+def _full_trials(work: Workload, seconds: float) -> Plan:
+    widths, epochs = list(work.latencies)[1:], work.epochs(work.widest)
+    most = _members(work, seconds / FEWEST_FULL_TRIALS)
+    space, usual = _settings(work, epochs)
+    fixed = {"epochs": epochs, "batch_size": work.batch_size, "seconds": round(seconds / 2, 1)}
+    space |= {"width": choice(*widths), "members": choice(*sorted({1, most}))}
+    space |= _constants(fixed | {"side": side_for(work.widest), "tta": True})
+    # The small ones come first, so that there soon is a model.
+    small, large = {"width": widths[0], "members": 1}, {"width": work.widest, "members": most}
+    starts = [usual | size | {"flip": flip} for size in (small, large) for flip in (False, True)]
+    summary = f"trials of {epochs} epochs, {widths[0]} to {work.widest} channels wide"
+    return Plan(summary + _ensemble(most, "up to "), space, starts, seconds)
+
+
+def _staged(data: Data, work: Workload, seconds: float) -> Plan:
+    """A short trial is a scale model: a narrower network, and fewer images for as many epochs."""
+    # One that is shorter would be all scoring, and its score would say nothing.
+    least = work.latencies[WIDTHS[0]] * (work.scored + FEWEST_STEPS * work.batch_size)
+    wanted = round(min(MOST_SHORT_TRIALS, max(2, (seconds / 40) ** 0.5)))
+    each = max(2, min(least, seconds / 4), SHORT_SHARE * seconds / wanted)
+    trials = max(1, min(wanted, round(2 * SHORT_SHARE * seconds / each)))
+    rest = max(each, seconds - trials * each)
+
+    wide = work.widest_in(rest)
+    members = _members(work, rest) if wide == work.widest else 1
+    tta = members * work.scoring(wide) < TTA_SHARE * rest
+    training = rest / members - work.scoring(wide, VIEWS if tta else 2)
+    epochs = max(1, training / work.latencies[wide] / work.count)
+    narrow = max((one for one in work.latencies if 3 * one <= wide), default=WIDTHS[0])
+    share = max(each / work.latencies[narrow] / epochs, FEWEST_IMAGES) / work.count
+    short = {"seconds": round(each, 1), "width": narrow, "share": round(min(1, share), 4)}
+    # The deadline cuts the long trial to what is left, so it may as well ask for a little more.
+    long = {"seconds": round(rest + START_SECONDS / 2, 1), "width": wide, "share": 1}
+    long |= {"side": side_for(wide), "members": members, "tta": tta}
+    size = {"batch_size": work.batch_size}
+    # About one standard error of the score. Below it, the choice among short trials would be luck.
+    margin = round(min(0.25, 2.5 / len(data.validation) ** 0.5), 3)
+    stages = {"short_trials": trials, "short": short | size, "long": long | size, "margin": margin}
+
+    space, usual = _settings(work, epochs)
+    # Mirroring gains more at full length than a short trial shows, but ruins some labels.
+    starts = [usual | {"flip": flip} for flip in ((True, False) if trials > 1 else (False,))]
     summary = (
-        f"{counted(stages['short_trials'], 'short trial')} of {duration(short['seconds'])}, then "
-        f"the best for {duration(long['seconds'])}, {long['width']} channels wide"
+        f"{counted(trials, 'short trial')} of {duration(each)}, then the best for "
+        f"{duration(long['seconds'])}: about {counted(round(epochs), 'epoch')}, "
+        f"{wide} channels wide{_ensemble(members)}"
     )
     return Plan(summary, space, starts, None, STAGED_TUNER, stages)
 
 
-def _measure(data: Data, recipe: Recipe, widths: list[int], budget: Budget) -> Workload:
-    """Time ever wider networks, until the next could not get its epochs."""
-    count, scored = len(data.train), len(data.validation) + len(data.test or ())
-    epochs = round(min(100, max(4, 8 * (55_000 / count) ** 0.5)))  # few images need many
-    batch_size = min(128, max(16, 2 ** (count // 32).bit_length()))
-    trial = Workload(count, scored, epochs, batch_size, {})
-    images = next(data.train.batches(batch_size))[0]
-    for width in widths:
-        model = build_network(recipe.model_copy(update={"width": width}), data.shape, data.outputs)
-        latency = trial.latencies[width] = seconds_to_train(model, images)
-        scoring = latency * scored / 3  # a prediction costs a third of a training step
-        if width == widths[0] and 1.5 * scoring > max(1, budget.left):
-            cause = f"scoring {scored:,} images would take {duration(scoring)}"
-            raise budget.too_small(cause, needed=12 * scoring)
-        if 1.5 * trial.seconds(width) > budget.left:
-            break
-    return trial
+def _members(work: Workload, seconds: float) -> int:
+    return max(1, min(MOST_MEMBERS, int(seconds / (1.5 * work.seconds(work.widest)))))
 
 
-def _settings(trial: Workload, images: float) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The space and the first points, for a training that will see so many `images` in all."""
+def _ensemble(members: int, bound: str = "") -> str:
+    return f", in an ensemble of {bound}{members}" if members > 1 else ""
+
+
+def _settings(work: Workload, epochs: float) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The space and its usual point. Longer training bears more augmentation."""
     # Short trials favour high rates, so the range is what suits the full length.
-    lr = round(min(0.12, max(0.01, 1.8 / (images / trial.batch_size) ** 0.5)), 3)
+    steps = epochs * work.count / work.batch_size
+    lr = round(min(0.12, max(0.015, 3 / steps**0.5)), 3)
     # A few epochs gain from a shift by one pixel in 28, and lose by two.
-    shifts = (0.0625, 0, 0.125) if images > 20 * trial.count else (0.04, 0.08)
+    shifts = (0.0625, 0, 0.125) if epochs > 20 else (0.04, 0, 0.08)
+    erasures = (0.35, 0, 0.5) if epochs > 20 else (0.25, 0) if epochs > 10 else (0,)
     space = {
         "lr": log_range(lr / 2, round(1.6 * lr, 4)),
         "smoothing": {"_type": "uniform", "_value": [0, 0.2]},
         "shift": choice(*sorted(shifts)),
+        "erase": choice(*sorted(erasures)),
         "flip": choice(False, True),
     }
-    first = {"lr": lr, "smoothing": 0.1, "shift": shifts[0]}
-    return space, [first | {"flip": False}, first | {"flip": True}]
-
-
-def _stages(trial: Workload, seconds: float) -> dict[str, Any]:
-    """A short trial is a scale model: a narrower network, and fewer images for as many epochs."""
-    # One that is shorter would be all scoring, and its score would say nothing.
-    least = trial.latencies[WIDTHS[0]] * (trial.scored + FEWEST_STEPS * trial.batch_size)
-    each = max(2, min(least, seconds / 4), SHORT_SHARE * seconds / MOST_SHORT_TRIALS)
-    trials = max(1, round(SHORT_SHARE * seconds / each))
-    rest = max(each, seconds - trials * each)
-    wide = max(
-        (width for width in trial.latencies if trial.seconds(width) <= rest), default=WIDTHS[0]
-    )
-    narrow = max((width for width in trial.latencies if 2 * width <= wide), default=WIDTHS[0])
-    share = min(1, max(each / trial.seconds(narrow), FEWEST_IMAGES / trial.count))
-    short = {"seconds": round(each, 1), "width": narrow, "share": round(share, 4)}
-    # The deadline cuts the long trial to what is left, so it may as well ask for a little more.
-    long = {"seconds": round(rest + START_SECONDS / 2, 1), "width": wide, "share": 1}
-    size = {"batch_size": trial.batch_size}
-    return {"short_trials": trials, "short": short | size, "long": long | size}
+    return space, {"lr": lr, "smoothing": 0.1, "shift": shifts[0], "erase": erasures[0]}
 
 
 def plan_pretrained(data: Data, latency: float, budget: Budget) -> Plan:
@@ -131,10 +122,10 @@ def plan_pretrained(data: Data, latency: float, budget: Budget) -> Plan:
         )
         raise budget.too_small(cause, needed=4 * latency * scored)
     each = min(seconds, max(seconds / 3, 3 * latency * scored))
-    epochs = round(min(10, max(3, 300 / count**0.5)))
+    epochs = round(min(30, max(3, each / (3 * latency * count))))
     batch = min(16, max(2, 2**20 // data.shape[-1] ** 2))  # 16 large images would need many GB
     space = {
-        "epochs": choice(0, epochs // 2, epochs),
+        "epochs": choice(*sorted({0, epochs // 4, epochs // 2, epochs})),
         "unfrozen": choice(0.25, 0.5, 1),
         "lr": log_range(1e-5, 1e-3),
         "flip": choice(False, True),

@@ -1,5 +1,6 @@
 """The task for an image folder, a table that lists images, or a named set of them."""
 
+import contextlib
 import os
 import tempfile
 from dataclasses import asdict
@@ -25,12 +26,13 @@ from trialyard.tables.options import NAMED
 from trialyard.training.device import describe_device, pick_device
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_export import export_network
-from trialyard.tune.image_plans import plan_convnet, plan_pretrained
+from trialyard.tune.image_plans import plan_from_scratch, plan_pretrained
 from trialyard.tune.image_summary import describe, left_out_warnings, score_warnings
+from trialyard.tune.image_workload import can_be_finer, measure, side_for
 from trialyard.tune.search import LISTING, Search
 from trialyard.tune.task import Request, refuse_flags
 
-DECODING_SHARE = 0.7  # of the time that is left
+DECODING_SHARE, FINER_SHARE = 0.7, 0.1  # of the time that is left; to decode again, larger
 FLOWERS, FLOWERS_SIDE, FLOWERS_COUNT = "flowers-102", 64, 8189  # the one set that is photos
 SIDES = (32, 64, 96, 128, 160, 224, 288, 384)
 PASSES = 6  # through all images, that a pretrained network must have the time for
@@ -72,7 +74,14 @@ class ImageTask:
         if recipe.pretrained:
             plan = plan_pretrained(data, latency, budget)
         else:
-            plan = plan_convnet(data, recipe, budget)
+            work = measure(data, recipe, budget)
+            side = side_for(work.widest_in(budget.left))
+            if request.images.size is None and can_be_finer(data, side):
+                with contextlib.suppress(TooSlow):
+                    data = load_within(FINER_SHARE * budget.left, recipe.dataset, side, listing)
+                    recipe = recipe.model_copy(update={"size": side})
+                    work = measure(data, recipe, budget)
+            plan = plan_from_scratch(data, work, budget)
 
         if not data.classes:  # numbers are not smoothed
             for settings in (plan.space, *plan.starts):
@@ -80,6 +89,7 @@ class ImageTask:
 
         device = describe_device(pick_device(recipe.device), recipe.device)
         flags = recipe.model_dump(include=TRIAL_FLAGS, exclude_none=True)
+        flags |= {} if recipe.pretrained else {"network": recipe.network}
         return Search(
             name=Path(data.name).name,
             lines=[
@@ -111,6 +121,7 @@ def _recipe_of(request: Request) -> Recipe:
         metric=cast(Metric, metric or "accuracy"),
         seed=options.seed,
         pretrained=images.pretrained,
+        network="residual_convnet",
         size=images.size,
         device=images.device or "auto",
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import nni
 
-from trialyard.core.objective import is_diverged, score_of
+from trialyard.core.objective import Direction, is_diverged, score_of
 from trialyard.search.encoding import Point
 from trialyard.search.tuner import Tuner
 
@@ -13,14 +13,21 @@ from trialyard.search.tuner import Tuner
 class StagedTuner(Tuner):
     """`short_trials` points with the values in `short`, then the best again with those in `long`.
 
+    A later point is better than an earlier one only if its error is lower by the share `margin`.
     Generated configs name this class and its arguments, so they must keep working.
     """
 
     def __init__(
-        self, short_trials: int, short: Mapping[str, Any], long: Mapping[str, Any], **arguments: Any
+        self,
+        short_trials: int,
+        short: Mapping[str, Any],
+        long: Mapping[str, Any],
+        margin: float = 0,
+        **arguments: Any,
     ) -> None:
         super().__init__(**arguments)
         self._short_trials, self._short, self._long = short_trials, dict(short), dict(long)
+        self._margin = margin
         self._scored: list[tuple[float, Point]] = []
 
     def generate_parameters(self, parameter_id: int, **_: Any) -> Point:
@@ -31,7 +38,14 @@ class StagedTuner(Tuner):
             raise nni.NoMoreTrialError("the long trial is the last")
         if not self._scored:
             return super().generate_parameters(parameter_id) | self._long
-        return min(self._scored, key=lambda one: self._objective.losses(one[0]))[1] | self._long
+        return self._best() | self._long
+
+    def _best(self) -> Point:
+        best = min((score for score, _ in self._scored), key=self._objective.losses)
+        # Every maximised metric of images is 1 at best.
+        error = 1 - best if self._objective.direction is Direction.MAXIMIZE else best
+        noise = self._margin * abs(error)
+        return next(point for score, point in self._scored if abs(score - best) <= noise)
 
     def receive_trial_result(
         self, parameter_id: int, parameters: Point, value: Any, **_: Any
