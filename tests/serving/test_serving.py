@@ -20,6 +20,7 @@ from tables.samples import orders
 from tests.serving.bundles import INPUTS, ORDERS, RELEASED
 from trialyard import load_model
 from trialyard.serving.app import MOST_BYTES
+from trialyard.web.listener import bind
 
 NEW = orders(64, seed=5).drop(columns="Rating")
 ROWS = json.loads(NEW.to_json(orient="records", date_format="iso"))
@@ -74,6 +75,15 @@ def test_32_clients_each_get_their_own_answer(table):
     with ThreadPoolExecutor(32) as pool:
         answers = [*pool.map(lambda row: chances(post(table, json=row))[0], ROWS)]
     np.testing.assert_allclose(answers, load_model(ORDERS).predict_proba(NEW), atol=1e-4)
+
+
+def test_an_answer_is_not_held_back_for_the_next_packet():
+    with (
+        bind("127.0.0.1", free_port()) as server,
+        socket.create_connection(server.getsockname()),
+        server.accept()[0] as connection,
+    ):
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def without(row, key):

@@ -47,7 +47,10 @@ def bind(host: str, port: int) -> socket.socket:
         raise InputError(f"the port must be from 1 to 65535, not {port}")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        server = socket.create_server((host, port), family=family)
+        # Connections inherit it. Without it, each answer's body waits 40 ms behind its headers.
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return server
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise PortInUse(f"port {port} is in use; choose another with --port") from None
