@@ -123,7 +123,8 @@ def squared_distances(
     rows: np.ndarray, others: np.ndarray, lengths: np.ndarray | None = None
 ) -> np.ndarray:
     """`lengths` are the squared ones of `others`, if they are known."""
-    squared = (-2 * rows) @ others.T
+    # For one row, BLAS's threads wait for each other far longer than they work on a busy machine.
+    squared = np.einsum("ik,jk->ij", -2 * rows, others) if len(rows) == 1 else -2 * rows @ others.T
     squared += _squared_lengths(rows)[:, None]
     squared += _squared_lengths(others) if lengths is None else lengths
     return np.maximum(squared, 0, out=squared)
