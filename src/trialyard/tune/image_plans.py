@@ -98,7 +98,7 @@ def _settings(work: Workload, epochs: float) -> tuple[dict[str, Any], dict[str, 
     """The space and its usual point. Longer training bears more augmentation."""
     # Short trials favour high rates, so the range is what suits the full length.
     steps = epochs * work.count / work.batch_size
-    lr = round(min(0.12, max(0.015, 3 / steps**0.5)), 3)
+    lr = round(min(0.12, max(0.01, 1.8 / steps**0.5)), 3)
     # A few epochs gain from a shift by one pixel in 28, and lose by two.
     shifts = (0.0625, 0, 0.125) if epochs > 20 else (0.04, 0, 0.08)
     erasures = (0.35, 0, 0.5) if epochs > 20 else (0.25, 0) if epochs > 10 else (0,)
