@@ -13,8 +13,8 @@ from trialyard.tune.search import TUNER
 STAGED_TUNER = "trialyard.tune.tuner.StagedTuner"
 START_SECONDS = 5  # NNI's manager and the warm server take about so long to start
 FEWEST_FULL_TRIALS = 5  # if fewer fit, one long trial does better
-MOST_SHORT_TRIALS, MOST_MEMBERS = 12, 8
-SHORT_SHARE = 0.07  # of the time, for all the short trials; twice that if they cannot be so short
+MOST_MEMBERS = 8
+SHORT_SHARE, MOST_SHORT_SHARE = 0.01, 0.15  # of the time, for each short trial and for all
 TTA_SHARE = 0.15  # of the long trial's time at most, to score each image from several views
 FEWEST_IMAGES, FEWEST_STEPS = 2000, 100  # that a short trial trains on
 
@@ -51,12 +51,15 @@ def _full_trials(work: Workload, seconds: float) -> Plan:
 
 
 def _staged(data: Data, work: Workload, seconds: float) -> Plan:
-    """A short trial is a scale model: a narrower network, and fewer images for as many epochs."""
+    """Short trials find out which augmentation the labels bear, and a long one does the rest.
+
+    A short trial is a scale model: a narrower network, and fewer images for as many epochs. It is
+    too rough to choose more, and the other settings change little over a wide range.
+    """
     # One that is shorter would be all scoring, and its score would say nothing.
     least = work.latencies[WIDTHS[0]] * (work.scored + FEWEST_STEPS * work.batch_size)
-    wanted = round(min(MOST_SHORT_TRIALS, max(2, (seconds / 40) ** 0.5)))
-    each = max(2, min(least, seconds / 4), SHORT_SHARE * seconds / wanted)
-    trials = max(1, min(wanted, round(2 * SHORT_SHARE * seconds / each)))
+    each = max(2, min(least, seconds / 4), SHORT_SHARE * seconds)
+    trials = max(1, min(3, round(MOST_SHORT_SHARE * seconds / each)))
     rest = max(each, seconds - trials * each)
 
     wide = work.widest_in(rest)
@@ -71,13 +74,14 @@ def _staged(data: Data, work: Workload, seconds: float) -> Plan:
     long = {"seconds": round(rest + START_SECONDS / 2, 1), "width": wide, "share": 1}
     long |= {"side": side_for(wide), "members": members, "tta": tta}
     size = {"batch_size": work.batch_size}
-    # About one standard error of the score. Below it, the choice among short trials would be luck.
-    margin = round(min(0.25, 2.5 / len(data.validation) ** 0.5), 3)
+    # Augmentation costs a short trial up to a sixth more errors even where a long one gains by it.
+    margin = 0.2 if epochs > 9 else 0.05
     stages = {"short_trials": trials, "short": short | size, "long": long | size, "margin": margin}
 
     space, usual = _settings(work, epochs)
-    # Mirroring gains more at full length than a short trial shows, but ruins some labels.
-    starts = [usual | {"flip": flip} for flip in ((True, False) if trials > 1 else (False,))]
+    mirrored, unmirrored = usual | {"flip": True}, usual | {"flip": False}
+    starts = [mirrored, unmirrored, unmirrored | {"shift": 0, "erase": 0}]
+    starts = starts[:trials] if trials > 1 else [unmirrored]
     summary = (
         f"{counted(trials, 'short trial')} of {duration(each)}, then the best for "
         f"{duration(long['seconds'])}: about {counted(round(epochs), 'epoch')}, "
@@ -100,8 +104,8 @@ def _settings(work: Workload, epochs: float) -> tuple[dict[str, Any], dict[str, 
     steps = epochs * work.count / work.batch_size
     lr = round(min(0.12, max(0.01, 1.8 / steps**0.5)), 3)
     # A few epochs gain from a shift by one pixel in 28, and lose by two.
-    shifts = (0.0625, 0, 0.125) if epochs > 20 else (0.04, 0, 0.08)
-    erasures = (0.35, 0, 0.5) if epochs > 20 else (0.25, 0) if epochs > 10 else (0,)
+    shifts = (0.0625, 0, 0.125) if epochs > 25 else (0.04, 0, 0.08)
+    erasures = (0.35, 0, 0.5) if epochs > 25 else (0.25, 0) if epochs > 15 else (0,)
     space = {
         "lr": log_range(lr / 2, round(1.6 * lr, 4)),
         "smoothing": {"_type": "uniform", "_value": [0, 0.2]},
