@@ -74,3 +74,19 @@ def test_no_wrong_row_does_not_promise_that_none_will_be():
     assert metrics.interval("accuracy", lambda _: 1.0, np.arange(30)) == pytest.approx((0.9, 1))
     _, high = metrics.interval("log-loss", lambda _: 0.001, np.arange(250))
     assert high > -np.log(0.02) / 86  # one confident mistake among 86 new rows
+
+
+@pytest.mark.parametrize(
+    ("metric", "expected"),
+    [
+        ("accuracy", 0.75),
+        ("balanced-accuracy", 0.5),
+        ("f1", 3 / 7),
+        ("log-loss", -0.75 * np.log(0.75) - 0.25 * np.log(0.25)),
+        ("rmse", 0.75**0.5 / 2),
+        ("mae", 0.375),
+        ("r2", 0),
+    ],
+)
+def test_the_score_of_a_constant_guess(metric, expected):
+    assert metrics.chance_score(metric, np.array([0, 0, 0, 1])) == pytest.approx(expected)

@@ -132,6 +132,15 @@ def score(
     return _mean(_of_ranking(metric, actual == one, outputs[:, one], weights) for one in sought)
 
 
+def chance_score(metric: str, actual: np.ndarray) -> float:
+    """The score of one guess for all rows: the mean, or each class's share. f1 is macro."""
+    if metric in OF_DECISIONS:
+        commonest = np.full_like(actual, np.bincount(actual).argmax())
+        return of_confusion(metric, confusion(actual, commonest), np.unique(actual))
+    guess = [actual.mean()] if metric in FOR_NUMBERS else np.bincount(actual) / len(actual)
+    return score(metric, actual, np.broadcast_to(guess, (len(actual), len(guess))), 1)
+
+
 def _of_ranking(
     metric: str, is_sought: np.ndarray, scores: np.ndarray, weights: np.ndarray
 ) -> float:

@@ -35,7 +35,7 @@ def test_the_network_is_sized_to_the_budget_and_the_machine(monkeypatch):
 
 
 def test_more_time_buys_more_augmentation_and_then_an_ensemble(monkeypatch):
-    plans = [plan_at(monkeypatch, "fashion-mnist", minutes * 60) for minutes in (2, 10, 120, 2400)]
+    plans = [plan_at(monkeypatch, "fashion-mnist", minutes * 60) for minutes in (2, 20, 120, 2400)]
     assert [plan.starts[0]["erase"] for plan in plans] == [0, 0.25, 0.35, 0.35]
     assert [plan.stages["long"]["members"] for plan in plans] == [1, 1, 1, 2]
 
@@ -54,10 +54,8 @@ def test_a_budget_that_cannot_even_score_a_network_is_refused(monkeypatch):
 
 def test_a_pretrained_network_gets_the_epochs_that_the_budget_buys():
     plans = [plan_pretrained(load("digits"), 0.01, Budget(seconds)) for seconds in (120, 1200)]
-    assert [max(plan.space["epochs"]["_value"]) for plan in plans] == [
-        3,
-        11,
-    ]  # a third of the time, at 36 s each
+    # A third of the time, at 36 s each.
+    assert [max(plan.space["epochs"]["_value"]) for plan in plans] == [3, 11]
 
 
 @pytest.mark.usefixtures("cache")

@@ -120,6 +120,21 @@ def test_a_later_short_trial_must_win_by_the_margin(mode, scores, chosen):
 
 
 @pytest.mark.parametrize(
+    ("mode", "chance", "scores", "chosen"),
+    [
+        ("minimize", 22.9, [22.86, 20.57, 20.19], 1),  # angles, which a mirror negates
+        ("maximize", 0.5, [0.5, 0.58, 0.56], 1),  # left and right
+        ("maximize", 0.1, [0.375, 0.421, 0.45], 0),  # photographs, which only learn more slowly
+    ],
+)
+def test_the_margin_does_not_favour_a_trial_that_learnt_nothing(mode, chance, scores, chosen):
+    tuner = StagedTuner(3, short={}, long={}, margin=0.2, chance=chance, optimize_mode=mode)
+    tuner.update_search_space({"x": {"_type": "uniform", "_value": [0, 3]}})
+    tuner.import_data([{"parameter": {"x": x}, "value": one} for x, one in enumerate(scores)])
+    assert tuner.generate_parameters(3) == {"x": chosen}
+
+
+@pytest.mark.parametrize(
     ("trials", "exported"),
     [
         ([(0.9, 2, 0.1), (0.9, 2, 0.3), (0.9, 50, 0.2)], 2),

@@ -19,7 +19,7 @@ from trialyard.host import usable_cores
 from trialyard.images.recipe import Metric, Recipe
 from trialyard.images.speed import seconds_to_predict
 from trialyard.images.training import build_network
-from trialyard.metrics import FOR_NUMBERS, direction_of, metric_for
+from trialyard.metrics import FOR_NUMBERS, chance_score, direction_of, metric_for
 from trialyard.models.pretrained import Pretrained, published_settings, timm_name
 from trialyard.results.experiment import Experiment
 from trialyard.tables.options import NAMED
@@ -82,6 +82,9 @@ class ImageTask:
                     recipe = recipe.model_copy(update={"size": side})
                     work = measure(data, recipe, budget)
             plan = plan_from_scratch(data, work, budget)
+        if plan.stages:
+            actual = data.validation.targets.numpy().ravel()
+            plan.stages["chance"] = round(chance_score(recipe.metric, actual), 6)
 
         if not data.classes:  # numbers are not smoothed
             for settings in (plan.space, *plan.starts):

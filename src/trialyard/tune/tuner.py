@@ -13,7 +13,8 @@ from trialyard.search.tuner import Tuner
 class StagedTuner(Tuner):
     """`short_trials` points with the values in `short`, then the best again with those in `long`.
 
-    A later point is better than an earlier one only if its error is lower by the share `margin`.
+    A later point is better than an earlier one only if its error is lower by the share `margin`,
+    or if it gains over twice as much on `chance`, the score of a constant guess.
     Generated configs name this class and its arguments, so they must keep working.
     """
 
@@ -23,11 +24,12 @@ class StagedTuner(Tuner):
         short: Mapping[str, Any],
         long: Mapping[str, Any],
         margin: float = 0,
+        chance: float | None = None,
         **arguments: Any,
     ) -> None:
         super().__init__(**arguments)
         self._short_trials, self._short, self._long = short_trials, dict(short), dict(long)
-        self._margin = margin
+        self._margin, self._chance = margin, chance
         self._scored: list[tuple[float, Point]] = []
 
     def generate_parameters(self, parameter_id: int, **_: Any) -> Point:
@@ -45,6 +47,8 @@ class StagedTuner(Tuner):
         # Every maximised metric of images is 1 at best.
         error = 1 - best if self._objective.direction is Direction.MAXIMIZE else best
         noise = self._margin * abs(error)
+        if self._chance is not None:  # trials that have learnt little all have much the same error
+            noise = min(noise, abs(best - self._chance) / 2)
         return next(point for score, point in self._scored if abs(score - best) <= noise)
 
     def receive_trial_result(
