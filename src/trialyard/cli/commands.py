@@ -1,6 +1,11 @@
 """The subcommands. Each imports what it needs only when it runs."""
 
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
 import typer
+from typer.core import TyperGroup
 
 from trialyard.cli import (
     check,
@@ -22,20 +27,36 @@ from trialyard.cli import (
     ui,
 )
 
+TASKS: dict[str, list[Callable[..., None]]] = {
+    "Start a search": [sweep.sweep, tune.tune, run.run],
+    "Prepare one": [init.init, check.check, data.data],
+    "Watch it and read its results": [ui.ui, ls.ls, results.results, report.report],
+    "Go on with it, or delete it": [resume.resume, rerun.rerun, rm.rm],
+    "Use its model": [export.export, predict.predict, evaluate.evaluate, serve.serve],
+}
+
+
+class _ByTask(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for task, functions in TASKS.items():
+            names = (function.__name__ for function in functions)
+            rows = [(one.ljust(width), self.commands[one].get_short_help_str(200)) for one in names]
+            with formatter.section(task):
+                formatter.write_dl(rows)
+
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        help="Tune PyTorch and Lightning models on NNI.",
+        cls=_ByTask,
+        help="Tune your own script, function or data, and end with a model that you can use.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    searching = (tune.tune, run.run, resume.resume, rerun.rerun, init.init, data.data, check.check)
-    # Its flags end where the command starts, even without `--`.
-    app.command(context_settings={"allow_interspersed_args": False})(sweep.sweep)
-    reading = (ls.ls, rm.rm, results.results, report.report)
-    shipping = (export.export, predict.predict, evaluate.evaluate, serve.serve)
-    for command in (*searching, ui.ui, *reading, *shipping):
-        app.command()(command)
+    for command in chain(*TASKS.values()):
+        # A sweep's flags end where the user's command starts, even without `--`.
+        settings = {"allow_interspersed_args": command is not sweep.sweep}
+        app.command(context_settings=settings)(command)
     return app
