@@ -15,6 +15,7 @@ _METIS = "nni.algorithms.hpo.metis_tuner"
 
 # NNI's module -> the functions in this package that repair it, as "module.function".
 PATCHES: dict[str, list[str]] = {
+    "nni": ["openmp.shorten_spins"],
     "nni.algorithms.hpo.batch_tuner": ["tuners.restart_batch"],
     "nni.algorithms.hpo.bohb_advisor.bohb_advisor": [*_BRACKETS, "brackets.finish_bohb_brackets"],
     "nni.algorithms.hpo.curvefitting_assessor.curvefitting_assessor": ["tuners.keep_curves_apart"],

@@ -20,6 +20,7 @@ from trialyard.config.cluster import Cluster
 from trialyard.core.layout import experiments_home
 from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
+from trialyard.patches.openmp import shorten_spins
 from trialyard.results.experiment import Experiment
 from trialyard.runner.limits import TIME, raised_limits
 from trialyard.runner.search import SearchEnded, SearchFailed, resume_search, run_search
@@ -111,8 +112,7 @@ def _task_for(request: Request) -> Task:
         from trialyard.tune.tables import TableTask
 
         return TableTask(request)
-    # On a busy machine, threads that spin while they wait for each other are many times slower.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    shorten_spins()  # before torch loads
     from trialyard.tune.images import ImageTask
 
     return ImageTask(request)
