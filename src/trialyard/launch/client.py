@@ -1,7 +1,7 @@
 """`trialyard-exec`: stands for `python`, and has a warm server fork the trial.
 
-This process stays as the trial's proxy: it passes signals on and ends as the trial ends. It starts
-once per trial, so it imports little.
+This process stays as the trial's proxy: it passes signals on and ends as the trial ends. It may
+start once per trial, so it imports little.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ def main() -> None:
     if arguments[:1] in ([], ["-h"], ["--help"]):
         print(USAGE)
         sys.exit(0 if arguments else 2)
-    if arguments[arguments[0] == "-u" and len(arguments) > 1].startswith(CLUSTER_FLAGS):
+    if is_remote(arguments):
         from trialyard.launch.cluster.proxy import run_remotely
 
         exit_as(run_remotely(arguments, _forward_signals))
@@ -42,37 +42,60 @@ def main() -> None:
         os.execv(sys.executable, [sys.executable, *arguments])
 
 
-def _run_warm(arguments: list[str]) -> int:
+def is_remote(arguments: list[str]) -> bool:
+    return arguments[arguments[0] == "-u" and len(arguments) > 1].startswith(CLUSTER_FLAGS)
+
+
+def dial(arguments: list[str], environment: dict[str, str]) -> tuple[socket.socket, dict]:
+    """A connection to the warm server for `python ARGUMENTS`, and the request that runs them."""
     if arguments[0] == "-u" and len(arguments) > 1:
-        os.environ["PYTHONUNBUFFERED"] = "1"
-        arguments = arguments[1:]
+        arguments, environment = arguments[1:], environment | {"PYTHONUNBUFFERED": "1"}
     target = arguments[:2] if arguments[0] == "-m" and len(arguments) > 1 else arguments[:1]
     if len(target) == 1 and not os.path.isfile(target[0]):
         raise ColdStart(f"{target[0]} is neither a script nor -m")
     if sys.platform != "linux":
         raise ColdStart("forking a loaded torch is safe only on Linux")
-    if len(os.listdir("/proc/self/fd")) != 4:  # the three streams, and the listing itself
-        raise ColdStart("its open files are not just stdin, stdout and stderr")
+    request = {"arguments": arguments[len(target) :], "environment": environment}
+    return connect(target, arguments, environment), request
 
-    request = {"arguments": arguments[len(target) :], "environment": dict(os.environ)}
+
+def request_fork(
+    arguments: list[str], environment: dict[str, str], streams: list[int]
+) -> socket.socket:
+    """The connection to a supervisor, which starts the trial when it is sent `wire.READY`."""
     for _ in range(ATTEMPTS):
-        with connect(target, arguments) as server:
-            try:
-                wire.send(server, request, descriptors=[0, 1, 2])
-                answer, _ = wire.receive(server)
-            except (OSError, EOFError):
-                continue  # the server died or is reloading; nothing has run yet
-            if "cold" in answer:
-                raise ColdStart(answer["cold"])
-            if answer["note"]:
-                print(f"trialyard-exec: {answer['note']}", file=sys.stderr, flush=True)
-            code = _forward_signals(server)
-            return -signal.SIGKILL if code is None else code  # the trial died with its supervisor
+        supervisor, request = dial(arguments, environment)
+        try:
+            wire.send(supervisor, request, streams)
+            answer, _ = wire.receive(supervisor)
+        except (OSError, EOFError):
+            supervisor.close()
+            continue  # the server died or is reloading; nothing has run yet
+        if "cold" not in answer:
+            return supervisor
+        supervisor.close()
+        raise ColdStart(answer["cold"])
     raise ColdStart("the warm server keeps dying")
 
 
+def receive_exit(supervisor: socket.socket) -> int | None:
+    """The trial's exit code, or its signal's number negated. None if the other side is gone."""
+    try:
+        return int(wire.receive(supervisor)[0]["exit"])
+    except (OSError, EOFError):
+        return None
+
+
+def _run_warm(arguments: list[str]) -> int:
+    # The three streams, and the listing itself.
+    if sys.platform == "linux" and len(os.listdir("/proc/self/fd")) != 4:
+        raise ColdStart("its open files are not just stdin, stdout and stderr")
+    code = _forward_signals(request_fork(arguments, dict(os.environ), [0, 1, 2]))
+    return -signal.SIGKILL if code is None else code  # the trial died with its supervisor
+
+
 def _forward_signals(supervisor: socket.socket) -> int | None:
-    """Lets the trial start. Returns how it ended, or None if the other side is gone."""
+    """Lets the trial start, and returns as `receive_exit` does."""
     # Through a pipe, since a handler would not run for a signal that came just before the wait.
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
@@ -83,10 +106,7 @@ def _forward_signals(supervisor: socket.socket) -> int | None:
         supervisor.send(wire.READY)
         while signals in select.select([supervisor.fileno(), signals], [], [])[0]:
             supervisor.send(os.read(signals, 1))
-    try:
-        return int(wire.receive(supervisor)[0]["exit"])
-    except (OSError, EOFError):
-        return None
+    return receive_exit(supervisor)
 
 
 def exit_as(code: int) -> None:

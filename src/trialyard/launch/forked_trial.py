@@ -37,7 +37,7 @@ class ForkContext:
 def run_trial(
     arguments: list[str], environment: dict[str, str], streams: list[int], context: ForkContext
 ) -> NoReturn:
-    for number, stream in enumerate(streams):
+    for number, stream in enumerate(streams, 3 - len(streams)):  # else stdin stays /dev/null
         os.dup2(stream, number)
         os.close(stream)
     if os.isatty(1) and isinstance(sys.stdout, io.TextIOWrapper):
@@ -59,8 +59,8 @@ def run_trial(
         with contextlib.suppress(OSError, RuntimeError):
             # Only the newest entries: touching an inherited object copies its page.
             newest = list(islice(reversed(sys.modules.items()), len(sys.modules) - preloaded))
-            loaded = dict(reversed(newest))
-            context.import_sender.send(" ".join(_libraries(loaded)).encode(), socket.MSG_DONTWAIT)
+            if names := _libraries(dict(reversed(newest))):
+                context.import_sender.send(" ".join(names).encode(), socket.MSG_DONTWAIT)
     _exit(code, main)
 
 

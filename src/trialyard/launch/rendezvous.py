@@ -21,24 +21,26 @@ class ColdStart(Exception):
     """Why this trial cannot be forked."""
 
 
-def connect(target: list[str], command: list[str]) -> socket.socket:
+def connect(target: list[str], command: list[str], environment: dict[str, str]) -> socket.socket:
     """Connect to the server for `target`: the script, or `-m` and module, that `command` runs."""
-    manager = os.environ.get("TRIALYARD_MANAGER_PID")
+    manager = environment.get("TRIALYARD_MANAGER_PID")
     if not manager:
         raise ColdStart("it runs outside a local experiment")
-    return connect_shared(manager, _inherited(target), WARM_SERVER, ["lazy", *command])
+    key = _inherited(target, environment)
+    return connect_shared(manager, key, WARM_SERVER, ["lazy", *command], environment)
 
 
-def connect_shared(manager: str, key: list, module: str, arguments: list[str]) -> socket.socket:
+def connect_shared(
+    manager: str, key: list, module: str, arguments: list[str], environment: dict[str, str]
+) -> socket.socket:
     """Connect to the server that `manager`'s trials share if they have the same `key`."""
     text = ascii([module, key]).encode()
     try:
-        folder = _private_folder()
-        path = f"{folder}/{manager}-{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
+        path = f"{_private_folder()}/{manager}-{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
         try:
             return _dial(path)
         except (FileNotFoundError, ConnectionRefusedError):
-            return _start_and_dial(folder, path, manager, module, arguments)
+            return _start_and_dial(path, manager, module, arguments, environment)
     except OSError as error:
         raise ColdStart(f"its server cannot be reached ({error})") from None
 
@@ -58,15 +60,14 @@ def _private_folder() -> str:
     return folder
 
 
-def _inherited(target: list[str]) -> list:
+def _inherited(target: list[str], environment: dict[str, str]) -> list:
     """What a forked process inherits from the server and cannot set for itself."""
     mask = os.umask(0)
     os.umask(mask)
     with open("/proc/self/limits") as limits:
         inherited = [limits.read(), mask, os.nice(0), sorted(os.sched_getaffinity(0))]
-    variables = sorted(item for item in os.environ.items() if item[0].startswith(READ_ON_IMPORT))
-    place = [os.environ.get("NNI_EXP_ID"), sys.executable, os.getcwd(), target]
-    return [place, inherited, variables]
+    variables = sorted(item for item in environment.items() if item[0].startswith(READ_ON_IMPORT))
+    return [[sys.prefix, os.getcwd(), target], inherited, variables]
 
 
 def _dial(path: str) -> socket.socket:
@@ -80,12 +81,13 @@ def _dial(path: str) -> socket.socket:
 
 
 def _start_and_dial(
-    folder: str, path: str, manager: str, module: str, arguments: list[str]
+    path: str, manager: str, module: str, arguments: list[str], environment: dict[str, str]
 ) -> socket.socket:
     import contextlib
     import fcntl
     import subprocess
 
+    folder = os.path.dirname(path)
     lock = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)  # trials that start together share one server
@@ -103,7 +105,7 @@ def _start_and_dial(
             listener.listen(1024)
             subprocess.Popen(
                 server_command(module, listener, manager, arguments),
-                env={name: value for name, value in os.environ.items() if not _is_trials_own(name)},
+                env={name: text for name, text in environment.items() if not _is_trials_own(name)},
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
                 stdin=subprocess.DEVNULL,

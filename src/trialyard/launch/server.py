@@ -1,6 +1,7 @@
 """The warm server: imports a script's libraries once, then forks a process for each trial."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import pkgutil
@@ -35,6 +36,8 @@ class Server:
         self.manager_pid, self.command, self.target = manager, command, list(target)
         self.manager = open_pidfd(int(manager))
         self.import_receiver, import_sender = socket.socketpair(type=socket.SOCK_DGRAM)
+        # Supervisors keep the second end, and see by its closing that their copy of us is old.
+        self.current, self.outdated = socket.socketpair()
         self.finalizers: list[weakref.finalize] = []
         self.initial_environment = dict(os.environ)
         os.environ.update(QUIET_ALLOCATOR)
@@ -96,11 +99,17 @@ class Server:
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
             if self.import_receiver.fileno() in ready:
+                self.retire_supervisors()
                 self.preload_lazy(self.import_receiver.recv(2**18).decode().split())
             elif self.listener.fileno() in ready:
                 self.follow_edits()
                 with self.listener.accept()[0] as client, contextlib.suppress(OSError, EOFError):
                     self.admit(client)
+
+    def retire_supervisors(self) -> None:
+        self.current.close()
+        self.outdated.close()
+        self.current, self.outdated = socket.socketpair()
 
     def preload_lazy(self, names: list[str]) -> None:
         """Load what a trial imported as it ran, so that later trials find it there."""
@@ -123,17 +132,29 @@ class Server:
             return
         try:
             self.listener.close()
-            self.import_receiver.close()
+            self.current.close()
             os.close(self.manager)
-            request, streams = wire.receive(client)
-            if self.hazard:
-                wire.send(client, {"cold": self.hazard})
-            else:
-                wire.send(client, {"note": self.plan.note})
-                if client.recv(1) == wire.READY:
-                    supervise(client, request, streams, self.context)
+            while self.run_next(client) and self.is_still_current(client):
+                pass
         finally:
             os._exit(1)  # a trial that fails outside its script ends here too
+
+    def run_next(self, client: socket.socket) -> bool:
+        """In a supervisor. It serves many trials, since its fork costs as much as a trial's."""
+        request, streams = wire.receive_request(client)
+        wire.send(client, {"cold": self.hazard} if self.hazard else {})
+        if self.hazard or client.recv(1) != wire.READY:
+            return False
+        if self.plan.note:
+            with contextlib.suppress(OSError):
+                os.write(streams[-1], os.fsencode(f"trialyard-exec: {self.plan.note}\n"))
+        private = [self.outdated, self.import_receiver]
+        return supervise(client, request, streams, self.context, private)
+
+    def is_still_current(self, client: socket.socket) -> bool:
+        """In a supervisor, once the next request comes: whether a new fork would be the same."""
+        ready, _, _ = select.select([client, self.outdated, self.import_receiver], [], [])
+        return ready == [client] and self.plan.is_current()
 
     def restart(self, mode: str) -> NoReturn:
         """Start afresh on the same socket; waiting clients stay queued."""
@@ -163,7 +184,7 @@ def _hazard(new_modules: set[str]) -> str:
         if time.monotonic() > deadline:
             return "one of its imports starts a thread, which a fork would lose"
         time.sleep(0.005)
-    if "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized():
+    if _has_started_cuda():
         return "one of its imports starts CUDA, which does not survive a fork"
     if has_acted_as_trial():
         return "one of its installed imports calls NNI as it loads"
@@ -171,6 +192,17 @@ def _hazard(new_modules: set[str]) -> str:
         if not is_installed(getattr(sys.modules.get(name), "__dict__", {}).get("__file__")):
             return f"a library imports {name}, which is not installed and may be edited"
     return ""
+
+
+def _has_started_cuda() -> bool:
+    """Ask the driver too: `torch.cuda.is_available()` starts it, which torch does not record."""
+    if "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized():
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)  # fails before cuInit
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """One forked trial's parent: ends the trial with its client, and the client with the trial.
 
-Each trial has its own, so running trials lose nothing when the server dies.
+Each running trial has its own, so trials lose nothing when the server dies.
 """
 
 import contextlib
@@ -29,8 +29,13 @@ def open_pidfd(pid: int) -> int:
 
 
 def supervise(
-    client: socket.socket, request: dict, streams: list[int], context: ForkContext
-) -> None:
+    client: socket.socket,
+    request: dict,
+    streams: list[int],
+    context: ForkContext,
+    private: list[socket.socket],
+) -> bool:
+    """Returns whether the client may send another trial. `private` is kept from the trial."""
     os.setpgid(0, 0)
     # Python drops an interrupt that comes as it sets up a fork. The trial unblocks it.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -38,7 +43,8 @@ def supervise(
     if trial == 0:
         os.setpgid(0, 0)
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        client.close()
+        for connection in (client, *private):
+            connection.close()
         run_trial(request["arguments"], request["environment"], streams, context)
     with contextlib.suppress(OSError):
         os.setpgid(trial, trial)  # from both sides, so that no signal comes too early
@@ -53,17 +59,21 @@ def supervise(
             _signal_group(trial, signal.SIGKILL)
             break
         _signal_group(trial, number)
+    os.close(ended)
 
     code = os.waitstatus_to_exitcode(os.waitpid(trial, 0)[1])
     any_left = _signal_group(trial, signal.SIGTERM)
     with contextlib.suppress(OSError):
-        wire.send(client, {"exit": code})
+        wire.send(client, {"exit": code, "reusable": not any_left})
+    if not any_left:
+        return True
     deadline = time.monotonic() + GRACE_SECONDS
     while any_left and time.monotonic() < deadline:
         time.sleep(0.05)
         any_left = _signal_group(trial, 0)
     if any_left:
         _signal_group(trial, signal.SIGKILL)
+    return False
 
 
 def _signal_group(group: int, number: int) -> bool:

@@ -1,16 +1,22 @@
-"""Messages between the warm server and its clients, which share one user and one Python."""
+"""Messages between a server and its clients: `trialyard-exec`, a sweep's trial, and the manager.
 
-import marshal
+A client sends a request and awaits the answer. It then sends READY and a byte for each signal,
+until it is told the exit. `patches/manager/server_link.js` is the manager's side.
+"""
+
+import json
+import os
 import socket
 
-READY = b"\0"  # the client passes signals on from now, a byte each, so its trial may start
+READY = b"\0"  # the client passes signals on from now, so its trial may start
 _HEADER_BYTES = 4
 
 
 def send(peer: socket.socket, message: dict, descriptors: list[int] | None = None) -> None:
-    body = marshal.dumps(message)
-    socket.send_fds(peer, [len(body).to_bytes(_HEADER_BYTES)], descriptors or [])
-    peer.sendall(body)
+    body = json.dumps(message).encode()
+    data = len(body).to_bytes(_HEADER_BYTES) + body
+    if rest := data[socket.send_fds(peer, [data], descriptors or []) :]:
+        peer.sendall(rest)
 
 
 def receive(peer: socket.socket) -> tuple[dict, list[int]]:
@@ -22,4 +28,13 @@ def receive(peer: socket.socket) -> tuple[dict, list[int]]:
         if not (part := peer.recv(size - len(body))):
             raise EOFError
         body += part
-    return marshal.loads(body), descriptors
+    return json.loads(body), descriptors
+
+
+def receive_request(client: socket.socket) -> tuple[dict, list[int]]:
+    """With the trial's streams, which end with stdout and stderr.
+
+    Node cannot pass descriptors, so the manager names the two logs instead.
+    """
+    request, streams = receive(client)
+    return request, streams or [os.open(log, os.O_WRONLY | os.O_APPEND) for log in request["logs"]]

@@ -22,9 +22,10 @@ def repeat_command(experiment: Experiment, trial: TrialRecord, cores: int | None
     if not command or trial.sent is None:
         return None
     variables = {"NNI_TRIAL_SEQ_ID": str(trial.number)}
-    if cores:  # torch's sums, and so its scores, depend on the number of threads
-        concurrency = experiment.config.get("trialConcurrency") or 1
-        variables["OMP_NUM_THREADS"] = str(max(1, cores // concurrency))
+    # torch's sums, and so its scores, depend on the threads. Older experiments did not store them.
+    concurrency = experiment.config.get("trialConcurrency") or 1
+    if threads := trial.ending.threads or (cores and max(1, cores // concurrency)):
+        variables["OMP_NUM_THREADS"] = str(threads)
     variables["TRIALYARD_PARAMETERS"] = json.dumps(trial.sent)
     command = _LAUNCHER.sub("python", command).strip()
     if not _ONE_PLAIN_COMMAND.fullmatch(command):

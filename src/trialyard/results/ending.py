@@ -13,6 +13,7 @@ class Ending(NamedTuple):
     interrupted: bool = False  # since its experiment stopped
     cause: str | None = None  # outside the trial: an errno's name, or what became of its node
     attempts: int = 0  # so far, with this one, where that is known
+    threads: int | None = None  # its OMP_NUM_THREADS, where that is known
 
     @property
     def was_killed_from_outside(self) -> bool:
@@ -27,6 +28,7 @@ def ending_of(data: Any, message: str) -> Ending:
             interrupted=bool(stored.get("interrupted")),
             cause=stored.get("cause"),
             attempts=stored.get("attempts") or 0,
+            threads=stored.get("threads"),
         )
     return _from_version_1(message) if message else Ending()
 

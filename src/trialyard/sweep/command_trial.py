@@ -12,22 +12,35 @@ import nni
 
 from trialyard.core.layout import OUTPUT
 from trialyard.core.seed import trial_seed
-from trialyard.launch.client import WARM_PYTHON, exit_as
+from trialyard.launch.client import dial, exit_as
 from trialyard.sweep import NoMetric
 from trialyard.sweep.command import Command
 from trialyard.sweep.curve import Curve
 from trialyard.sweep.printed import Reader
-from trialyard.sweep.program import Program
+from trialyard.sweep.program import UNBUFFERED, Program
 from trialyard.trial import Trial
 
+__preload__ = "trialyard.sweep.command_trial:warm_up"  # for the warm server
 
-def main() -> None:
+
+def warm_up(arguments: list[str]) -> None:
+    """Have the script's own server load its libraries while the tuner is still starting."""
+    words = _parse(arguments).words
+    if (start := Command(words).python_arguments) is not None:
+        dial(words[start:], os.environ | UNBUFFERED)[0].close()
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--metric", required=True, action="append", help="the score first")
     parser.add_argument("--pattern")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
     parser.add_argument("words", nargs="+", metavar="COMMAND")
-    flags = parser.parse_args()
+    return parser.parse_args(arguments)
+
+
+def main() -> None:
+    flags = _parse(sys.argv[1:])
     command, parameters = Command(flags.words), nni.get_next_parameter()
     own_folder = os.environ.get("NNI_OUTPUT_DIR")
     output = Path(own_folder or Path("runs", time.strftime("%Y%m%d-%H%M%S")), OUTPUT)
@@ -41,8 +54,7 @@ def main() -> None:
 
     curve = Curve(flags.metric, parameters, nni.report_intermediate_result)
     program = Program(Reader(flags.metric, flags.pattern), curve)
-    words = words if start is None else [*WARM_PYTHON, *words[start:]]
-    code = program.run(words, parameters, is_python=start is not None)
+    code = program.run(words[start:], parameters, is_python=start is not None)
     if code or program.was_stopped:
         exit_as(code or -signal.SIGINT)
     if curve.missing:

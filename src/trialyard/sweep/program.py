@@ -6,6 +6,7 @@ import os
 import pty
 import select
 import signal
+import socket
 import subprocess
 import tty
 from typing import Any
@@ -14,14 +15,35 @@ import nni
 
 from trialyard.core.objective import SCORE_VARIABLE
 from trialyard.errors import TrialyardError
+from trialyard.launch import wire
 from trialyard.launch.channel import Channel
-from trialyard.launch.client import FORWARDED
+from trialyard.launch.client import FORWARDED, WARM_PYTHON, receive_exit, request_fork
+from trialyard.launch.rendezvous import ColdStart
 from trialyard.patches.lost_runs import LOST_RUN, report_lost_run
 from trialyard.sweep.curve import Curve, Source
 from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE, LOGGED
 from trialyard.sweep.printed import Lines, Reader
 
 QUIET_SECONDS = 0.2  # after its exit; a process that it left behind may hold its output open
+UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
+
+
+class _Forked:
+    """A script that the warm server forks, with as much of `Popen` as is needed here."""
+
+    def __init__(self, supervisor: socket.socket) -> None:
+        self._supervisor = supervisor
+        self.returncode: int | None = None
+
+    def send(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._supervisor.send(data)
+
+    def poll(self) -> int | None:
+        if self.returncode is None and select.select([self._supervisor], [], [], 0)[0]:
+            code = receive_exit(self._supervisor)
+            self.returncode = -signal.SIGKILL if code is None else code
+        return self.returncode
 
 
 class Program:
@@ -31,9 +53,10 @@ class Program:
         self.was_stopped = False
 
     def run(self, words: list[str], parameters: Any, *, is_python: bool) -> int:
-        """Returns the exit code, or the number of the signal that ended it, negated."""
-        for name in FORWARDED:  # they come to the whole group, and so to the program
-            signal.signal(getattr(signal, name), self._note_signal)
+        """Returns the exit code, or the number of the signal that ended it, negated.
+
+        If it `is_python`, `words` are only Python's arguments.
+        """
         record = nni.dump({"parameter_id": 0, "parameters": parameters})
         with Channel({"type": "parameter", "parameter": record}, self._handle) as channel:
             process = self._start(words, channel.url, is_python)
@@ -47,28 +70,45 @@ class Program:
                 if channel.fileno() in ready:
                     channel.handle_request()
             channel.timeout = 0.01
-            while process.poll() is None:  # it may have closed its output and still report
+            while (
+                code := process.poll()
+            ) is None:  # it may have closed its output and still report
                 channel.handle_request()
-        return process.returncode
+        return code
 
-    def _note_signal(self, number: int, _: Any) -> None:
-        self.was_stopped |= number not in (signal.SIGUSR1, signal.SIGUSR2)
+    def _watch_signals(self, forked: _Forked | None = None) -> None:
+        """They come to our whole group, which has any program in it but a forked one."""
 
-    def _start(self, words: list[str], channel: str, is_python: bool) -> subprocess.Popen[bytes]:
+        def note(number: int, _: Any) -> None:
+            self.was_stopped |= number not in (signal.SIGUSR1, signal.SIGUSR2)
+            if forked:
+                forked.send(bytes([number]))
+
+        for name in FORWARDED:
+            signal.signal(getattr(signal, name), note)
+
+    def _start(self, words: list[str], channel: str, is_python: bool) -> subprocess.Popen | _Forked:
         """Each line must come as it is printed, and most programs do that only on a terminal."""
         (stdout, its_stdout), (stderr, its_stderr) = (os.pipe if is_python else _pty)(), os.pipe()
         self._streams = {stdout: (1, Lines()), stderr: (2, Lines())}
         variables = {
-            "PYTHONUNBUFFERED": "1",
+            **os.environ,
+            **UNBUFFERED,
             "NNI_TRIAL_COMMAND_CHANNEL": channel,
             CHANNEL_VARIABLE: channel,
             SCORE_VARIABLE: "",
             "TRIALYARD_CUSTOM_TUNER": "1",  # so that a report needs no `default`
         }
         try:
-            return subprocess.Popen(
-                words, stdout=its_stdout, stderr=its_stderr, env=os.environ | variables
-            )
+            if is_python:
+                with contextlib.suppress(ColdStart):  # WARM_PYTHON will say why
+                    forked = _Forked(request_fork(words, variables, [0, its_stdout, its_stderr]))
+                    self._watch_signals(forked)
+                    forked.send(wire.READY)
+                    return forked
+                words = [*WARM_PYTHON, *words]
+            self._watch_signals()
+            return subprocess.Popen(words, stdout=its_stdout, stderr=its_stderr, env=variables)
         except OSError as error:
             raise TrialyardError(f"cannot run {words[0]}: {error.strerror}") from None
         finally:

@@ -25,17 +25,30 @@ def run_remotely(arguments: list[str], forward_signals: Callable[[socket], int |
         return getattr(error, "exit_code", 1)
 
 
-def _hand_over(arguments: list[str], forward_signals: Callable[[socket], int | None]) -> int:
-    cluster, _ = split_flags(arguments)
+def dial(arguments: list[str]) -> tuple[socket, dict]:
+    """A connection to the relay, and the request that runs the trial."""
     # Outside an experiment, the relay serves this one run.
     manager = os.environ.get("TRIALYARD_MANAGER_PID") or str(os.getpid())
-    log = os.devnull
+    key, environment = [split_flags(arguments)[0].address, os.getcwd()], dict(os.environ)
+    relay = connect_shared(manager, key, RELAY, [_log(), *arguments], environment)
+    return relay, {"arguments": arguments, "environment": environment}
+
+
+def loss_of_relay(arguments: list[str]) -> str:
+    hint = "" if _log() == os.devnull else f"; {_log()} may say why"
+    return f"lost the connection to the Ray cluster at {split_flags(arguments)[0].address}{hint}"
+
+
+def _log() -> str:
     if (output := os.environ.get("NNI_OUTPUT_DIR")) and (experiment := experiment_of(Path(output))):
-        log = str(experiment / "log" / "ray.log")
-    request = {"arguments": arguments, "environment": dict(os.environ)}
-    key = [cluster.address, os.getcwd()]
+        return str(experiment / "log" / "ray.log")
+    return os.devnull
+
+
+def _hand_over(arguments: list[str], forward_signals: Callable[[socket], int | None]) -> int:
     for _ in range(ATTEMPTS):
-        with connect_shared(manager, key, RELAY, [log, *arguments]) as relay:
+        relay, request = dial(arguments)
+        with relay:
             try:
                 wire.send(relay, request, descriptors=[1, 2])
                 wire.receive(relay)
@@ -44,5 +57,4 @@ def _hand_over(arguments: list[str], forward_signals: Callable[[socket], int | N
             if (code := forward_signals(relay)) is not None:
                 return code
             break
-    hint = "" if log == os.devnull else f"; {log} may say why"
-    raise TrialyardError(f"lost the connection to the Ray cluster at {cluster.address}{hint}")
+    raise TrialyardError(loss_of_relay(arguments))

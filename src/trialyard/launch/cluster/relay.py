@@ -61,7 +61,7 @@ class Relay:
 
     def serve(self, proxy: socket.socket) -> None:
         with proxy, contextlib.suppress(OSError, EOFError):
-            request, streams = wire.receive(proxy)
+            request, streams = wire.receive_request(proxy)
             with open(streams[0], "wb") as stdout, open(streams[1], "wb") as stderr:
                 wire.send(proxy, {})
                 if proxy.recv(1) != wire.READY:

@@ -7,6 +7,7 @@ const { nni, wrap } = require('./tools');
 
 const { SqlDB } = nni('core/sqlDatabase');
 const BUSY_TIMEOUT_MS = 600_000;
+const [BEGIN, COMMIT] = [{ sql: 'begin immediate' }, { sql: 'commit' }];
 
 class Writer {
     queue = [];
@@ -35,11 +36,11 @@ class Writer {
         let failure = null;
         this.unwritten = this.unwritten.concat(writes);
         try {
-            await this.run('begin immediate');
-            for (const { sql, args } of this.unwritten) {
+            const isGroup = this.unwritten.length > 1; // one statement is a transaction already
+            const statements = isGroup ? [BEGIN, ...this.unwritten, COMMIT] : this.unwritten;
+            for (const { sql, args } of statements) {
                 await this.run(sql, args);
             }
-            await this.run('commit');
             this.unwritten = [];
         } catch (error) {
             failure = error;

@@ -18,6 +18,7 @@ wrap(nni('common/globals'), 'initGlobals', function (original) {
         'owner',
         'room',
         'tensorboard',
+        'trial_channel',
         'trial_process',
         'trial_service',
         'trial_times',

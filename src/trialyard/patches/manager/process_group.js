@@ -75,4 +75,4 @@ class ProcessGroup {
     }
 }
 
-module.exports = { ProcessGroup, leftoversEnded };
+module.exports = { GRACE_MS, ProcessGroup, leftoversEnded };

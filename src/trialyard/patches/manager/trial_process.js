@@ -5,8 +5,8 @@
 const fs = require('node:fs');
 const path = require('node:path');
 const launcher = require('./launcher');
-const { ProcessGroup } = require('./process_group');
 const { currentManager, nni, replace, wrap } = require('./tools');
+const { TrialRun, locateServer } = require('./trial_run');
 
 const upstream = nni('common/trial_keeper/process');
 const { TrialKeeper } = nni('common/trial_keeper/keeper');
@@ -21,38 +21,38 @@ class TrialProcess extends upstream.TrialProcess {
     }
 
     async spawn(options) {
-        const [stdout, stderr] = ['trial.stdout', 'trial.stderr'].map(name =>
-            fs.openSync(path.join(options.outputDirectory, name), 'a')
+        const logs = ['trial.stdout', 'trial.stderr'].map(name =>
+            path.join(options.outputDirectory, name)
         );
-        try {
-            this.group = new ProcessGroup(['/bin/bash', '-c', options.command], {
-                cwd: options.codeDirectory,
-                env: { ...searchEnvironment(), ...this.buildEnv(options) },
-                stdout,
-                stderr,
-            });
-        } finally {
-            fs.closeSync(stdout);
-            fs.closeSync(stderr);
-        }
+        logs.forEach(log => fs.closeSync(fs.openSync(log, 'a')));
+        const env = this.environment(options);
+        this.run = new TrialRun(options.command, { cwd: options.codeDirectory, env, logs });
+        const threads = Number(env.OMP_NUM_THREADS);
         this.announceStart(Date.now());
-        this.group.ended.then(outcome => this.announceStop(Date.now(), outcome));
+        this.run.ended.then(outcome => this.announceStop(Date.now(), { outcome, threads }));
         return true;
     }
 
+    environment(options) {
+        const { trialConcurrency } = currentManager().experimentProfile.params;
+        return {
+            // At torch's default every trial takes every core, and they spin against each other.
+            OMP_NUM_THREADS: String(Math.max(1, Math.floor(launcher.cores / trialConcurrency))),
+            TRIALYARD_MANAGER_PID: String(process.pid),
+            ...this.buildEnv(options),
+        };
+    }
+
     kill() {
-        return this.group.stop('SIGINT');
+        return this.run.stop('SIGINT');
     }
 }
 
-function searchEnvironment() {
-    const { trialConcurrency } = currentManager().experimentProfile.params;
-    // At torch's default every trial takes every core, and they spin against each other.
-    const threads = Math.max(1, Math.floor(launcher.cores / trialConcurrency));
-    return {
-        OMP_NUM_THREADS: String(threads),
-        TRIALYARD_MANAGER_PID: String(process.pid),
-    };
+// So that the trials' libraries load while the tuner does.
+function startServerAhead(command, codeDirectory) {
+    const outputDirectory = global.nni.paths.logDirectory;
+    const env = new TrialProcess('').environment({ codeDirectory, outputDirectory });
+    locateServer(command, { cwd: codeDirectory, env });
 }
 
 replace(upstream, 'TrialProcess', TrialProcess);
@@ -68,3 +68,5 @@ wrap(TrialKeeper.prototype, 'start', function (start) {
 
 // The first trial waits for a Python process that gathers versions, which nothing here reads.
 replace(nni('common/trial_keeper/collect_platform_info'), 'collectPlatformInfo', async () => ({}));
+
+module.exports = { startServerAhead };

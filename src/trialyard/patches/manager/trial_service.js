@@ -8,6 +8,7 @@ const { setTimeout: delay } = require('node:timers/promises');
 const { describeExit, endingOf } = require('./endings');
 const { leftoversEnded } = require('./process_group');
 const { nni, replace } = require('./tools');
+const { startServerAhead } = require('./trial_process');
 
 const upstream = nni('training_service/v3/compat');
 const { NNIError, NNIErrorNames } = nni('common/errors');
@@ -63,16 +64,21 @@ class TrialService extends upstream.V3asV1 {
         this.v3.onTrialStart(async (id, startTime) => {
             this.update(id, { status: 'RUNNING', startTime, message: undefined });
         });
-        this.v3.onTrialEnd(async (id, endTime, outcome) => {
+        this.v3.onTrialEnd(async (id, endTime, end) => {
+            const { outcome, threads } = this.v3.trialKeeper ? end : { outcome: end }; // or remote
             const status =
                 this.trialJobs[id]?.stoppedAs ?? (outcome === 0 ? 'SUCCEEDED' : 'FAILED');
             const exit = `${describeExit(outcome)}.\n${lastErrorLines(id)}`.trim();
             const cause = status === 'FAILED' ? this.trialJobs[id]?.cause : undefined;
-            this.update(id, { status, endTime, exit, ending: { cause, ...endingOf(outcome) } });
+            const ending = { cause, threads, ...endingOf(outcome) };
+            this.update(id, { status, endTime, exit, ending });
         });
         this.v3.onEnvironmentUpdate(async environments => (this.environments = environments));
         this.environments = await this.v3.start();
         await this.v3.uploadDirectory('trial_code', this.config.trialCodeDirectory);
+        if (this.v3.trialKeeper) {
+            startServerAhead(this.config.trialCommand, this.v3.trialKeeper.dirs.get('trial_code'));
+        }
         this.startDeferred.resolve();
     }
 
