@@ -6,19 +6,21 @@ The manager then sends each trial to that server itself, which saves a shell and
 import json
 import os
 import sys
+from pathlib import Path
 
 from trialyard.launch import client
 
 
-def main(arguments: list[str]) -> None:
+def main(experiment: Path, arguments: list[str]) -> None:
     if client.is_remote(arguments):
         from trialyard.launch.cluster import proxy
 
-        (server, request), if_lost = proxy.dial(arguments), proxy.loss_of_relay(arguments)
+        server, request = proxy.dial(arguments, experiment)
+        if_lost = proxy.loss_of_relay(arguments, experiment)
     else:
         (server, request), if_lost = client.dial(arguments, dict(os.environ)), None
     print(json.dumps({"path": server.getpeername(), "request": request, "ifLost": if_lost}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(Path(sys.argv[1]), sys.argv[2:])

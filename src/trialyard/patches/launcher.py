@@ -60,10 +60,23 @@ def _tuner_variables(config: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _local_trials(args: Any, config: dict[str, Any]) -> dict[str, Any] | None:
+    if args.action == "view" or args.mode != "local":
+        return None
+    return {
+        "command": config["trainingService"]["trialCommand"],
+        "cwd": config["trainingService"]["trialCodeDirectory"],
+        "concurrency": config["trialConcurrency"],
+    }
+
+
 def _for_manager(args: Any, config: dict[str, Any], is_owner: bool) -> dict[str, Any]:
     folder = Path(args.experiments_directory, args.experiment_id)
     return {
         "pid": os.getpid(),
+        "python": args.python_interpreter,
+        "folder": str(folder),
+        "localTrials": _local_trials(args, config),
         "isOwner": is_owner,
         "cores": usable_cores(),
         "ended": [status for status in Status if status.has_ended],

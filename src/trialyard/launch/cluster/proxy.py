@@ -13,6 +13,7 @@ from trialyard.launch import wire
 from trialyard.launch.rendezvous import ColdStart, connect_shared
 
 RELAY = "trialyard.launch.cluster.relay"
+LOG = "log/ray.log"  # in the experiment's folder
 ATTEMPTS = 3
 
 
@@ -25,29 +26,26 @@ def run_remotely(arguments: list[str], forward_signals: Callable[[socket], int |
         return getattr(error, "exit_code", 1)
 
 
-def dial(arguments: list[str]) -> tuple[socket, dict]:
+def dial(arguments: list[str], experiment: Path | None) -> tuple[socket, dict]:
     """A connection to the relay, and the request that runs the trial."""
     # Outside an experiment, the relay serves this one run.
     manager = os.environ.get("TRIALYARD_MANAGER_PID") or str(os.getpid())
     key, environment = [split_flags(arguments)[0].address, os.getcwd()], dict(os.environ)
-    relay = connect_shared(manager, key, RELAY, [_log(), *arguments], environment)
+    log = str(experiment / LOG) if experiment else os.devnull
+    relay = connect_shared(manager, key, RELAY, [log, *arguments], environment)
     return relay, {"arguments": arguments, "environment": environment}
 
 
-def loss_of_relay(arguments: list[str]) -> str:
-    hint = "" if _log() == os.devnull else f"; {_log()} may say why"
+def loss_of_relay(arguments: list[str], experiment: Path | None) -> str:
+    hint = f"; {experiment / LOG} may say why" if experiment else ""
     return f"lost the connection to the Ray cluster at {split_flags(arguments)[0].address}{hint}"
 
 
-def _log() -> str:
-    if (output := os.environ.get("NNI_OUTPUT_DIR")) and (experiment := experiment_of(Path(output))):
-        return str(experiment / "log" / "ray.log")
-    return os.devnull
-
-
 def _hand_over(arguments: list[str], forward_signals: Callable[[socket], int | None]) -> int:
+    output = os.environ.get("NNI_OUTPUT_DIR")
+    experiment = experiment_of(Path(output)) if output else None
     for _ in range(ATTEMPTS):
-        relay, request = dial(arguments)
+        relay, request = dial(arguments, experiment)
         with relay:
             try:
                 wire.send(relay, request, descriptors=[1, 2])
@@ -57,4 +55,4 @@ def _hand_over(arguments: list[str], forward_signals: Callable[[socket], int | N
             if (code := forward_signals(relay)) is not None:
                 return code
             break
-    raise TrialyardError(loss_of_relay(arguments))
+    raise TrialyardError(loss_of_relay(arguments, experiment))

@@ -5,6 +5,7 @@
 require('./exact_json');
 const { nni, nniRoot, wrap } = require('./tools');
 
+require('./trial_run').startServerAhead();
 nni('node_modules/app-module-path').addPath(nniRoot);
 
 wrap(nni('common/globals'), 'initGlobals', function (original) {

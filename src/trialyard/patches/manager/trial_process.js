@@ -4,9 +4,8 @@
 
 const fs = require('node:fs');
 const path = require('node:path');
-const launcher = require('./launcher');
 const { currentManager, nni, replace, wrap } = require('./tools');
-const { TrialRun, locateServer } = require('./trial_run');
+const { TrialRun, searchEnvironment } = require('./trial_run');
 
 const upstream = nni('common/trial_keeper/process');
 const { TrialKeeper } = nni('common/trial_keeper/keeper');
@@ -25,7 +24,8 @@ class TrialProcess extends upstream.TrialProcess {
             path.join(options.outputDirectory, name)
         );
         logs.forEach(log => fs.closeSync(fs.openSync(log, 'a')));
-        const env = this.environment(options);
+        const { trialConcurrency } = currentManager().experimentProfile.params;
+        const env = { ...searchEnvironment(trialConcurrency), ...this.buildEnv(options) };
         this.run = new TrialRun(options.command, { cwd: options.codeDirectory, env, logs });
         const threads = Number(env.OMP_NUM_THREADS);
         this.announceStart(Date.now());
@@ -33,26 +33,9 @@ class TrialProcess extends upstream.TrialProcess {
         return true;
     }
 
-    environment(options) {
-        const { trialConcurrency } = currentManager().experimentProfile.params;
-        return {
-            // At torch's default every trial takes every core, and they spin against each other.
-            OMP_NUM_THREADS: String(Math.max(1, Math.floor(launcher.cores / trialConcurrency))),
-            TRIALYARD_MANAGER_PID: String(process.pid),
-            ...this.buildEnv(options),
-        };
-    }
-
     kill() {
         return this.run.stop('SIGINT');
     }
-}
-
-// So that the trials' libraries load while the tuner does.
-function startServerAhead(command, codeDirectory) {
-    const outputDirectory = global.nni.paths.logDirectory;
-    const env = new TrialProcess('').environment({ codeDirectory, outputDirectory });
-    locateServer(command, { cwd: codeDirectory, env });
 }
 
 replace(upstream, 'TrialProcess', TrialProcess);
@@ -68,5 +51,3 @@ wrap(TrialKeeper.prototype, 'start', function (start) {
 
 // The first trial waits for a Python process that gathers versions, which nothing here reads.
 replace(nni('common/trial_keeper/collect_platform_info'), 'collectPlatformInfo', async () => ({}));
-
-module.exports = { startServerAhead };

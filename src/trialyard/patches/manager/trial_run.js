@@ -6,6 +6,7 @@ const { execFile } = require('node:child_process');
 const fs = require('node:fs');
 const { signals } = require('node:os').constants;
 const path = require('node:path');
+const launcher = require('./launcher');
 const { GRACE_MS, ProcessGroup } = require('./process_group');
 const { ServerLink } = require('./server_link');
 
@@ -15,9 +16,25 @@ const PLAIN = /^\s*([\w./-]+)((?: (?:[\w@%+=:,./ -]|'[^']*'|"[^"$`\\]*")*)?)\n*$
 
 const servers = new Map(); // by the number of threads, which changes with the concurrency
 
+function searchEnvironment(concurrency) {
+    return {
+        // At torch's default every trial takes every core, and they spin against each other.
+        OMP_NUM_THREADS: String(Math.max(1, Math.floor(launcher.cores / concurrency))),
+        TRIALYARD_MANAGER_PID: String(process.pid),
+    };
+}
+
+// So that the trials' libraries load while the manager and the tuner do.
+function startServerAhead() {
+    if (launcher.localTrials) {
+        const { command, cwd, concurrency } = launcher.localTrials;
+        locateServer(command, { cwd, env: { ...searchEnvironment(concurrency), ...process.env } });
+    }
+}
+
 // Resolves to what launch/locate.py says, or to nothing if the command needs a shell.
 function locateServer(command, { cwd, env }) {
-    const key = JSON.stringify([command, env.OMP_NUM_THREADS]);
+    const key = JSON.stringify([command, cwd, env.OMP_NUM_THREADS]);
     if (!servers.has(key)) {
         servers.set(key, askForServer(command, cwd, env));
     }
@@ -25,15 +42,15 @@ function locateServer(command, { cwd, env }) {
 }
 
 async function askForServer(command, cwd, env) {
-    const python = global.nni.args.pythonInterpreter;
+    const { python, folder } = launcher;
     const [, program, words] = command.match(PLAIN) ?? [];
     if (!['trialyard-exec', path.join(path.dirname(python), 'trialyard-exec')].includes(program)) {
         return undefined;
     }
-    const script = `exec "$0" -P -m trialyard.launch.locate ${words}`;
+    const script = `exec "$0" -P -m trialyard.launch.locate "$1" ${words}`;
     try {
         const answer = await new Promise((resolve, reject) =>
-            execFile('/bin/bash', ['-c', script, python], { cwd, env }, (error, output) =>
+            execFile('/bin/bash', ['-c', script, python, folder], { cwd, env }, (error, output) =>
                 error ? reject(error) : resolve(output)
             )
         );
@@ -133,4 +150,4 @@ class TrialRun {
     }
 }
 
-module.exports = { TrialRun, locateServer };
+module.exports = { TrialRun, searchEnvironment, startServerAhead };

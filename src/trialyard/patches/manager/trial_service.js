@@ -8,7 +8,6 @@ const { setTimeout: delay } = require('node:timers/promises');
 const { describeExit, endingOf } = require('./endings');
 const { leftoversEnded } = require('./process_group');
 const { nni, replace } = require('./tools');
-const { startServerAhead } = require('./trial_process');
 
 const upstream = nni('training_service/v3/compat');
 const { NNIError, NNIErrorNames } = nni('common/errors');
@@ -76,9 +75,6 @@ class TrialService extends upstream.V3asV1 {
         this.v3.onEnvironmentUpdate(async environments => (this.environments = environments));
         this.environments = await this.v3.start();
         await this.v3.uploadDirectory('trial_code', this.config.trialCodeDirectory);
-        if (this.v3.trialKeeper) {
-            startServerAhead(this.config.trialCommand, this.v3.trialKeeper.dirs.get('trial_code'));
-        }
         this.startDeferred.resolve();
     }
 
