@@ -50,7 +50,11 @@ class Progress:
 
     def news(self) -> list[TrialRecord]:
         """The trials that have ended since the last call."""
-        rows, known = self._database.read(), len(self.ended)
+        return list(self.one_by_one())
+
+    def one_by_one(self) -> Iterator[TrialRecord]:
+        """The news, with the count and the best trial as they were when each had ended."""
+        rows = self._database.read()
         self._history.add(rows)
         if rows.profile:
             self._adopt(json.loads(rows.profile[0]))
@@ -64,7 +68,7 @@ class Progress:
                 self.ended.append(trial := record_of(job, job, self._folder / TRIALS, is_live=True))
                 if objective.admits(trial):
                     self.best = objective.ranked([trial, self.best or trial])[0]
-        return self.ended[known:]
+                yield trial
 
     def _adopt(self, config: dict[str, Any]) -> None:
         """A time limit that a user changes during the search takes the place of the deadline."""
@@ -137,7 +141,7 @@ def showing(progress: Progress) -> Iterator[Callable[[], None]]:
     last_line = time.monotonic()
 
     def redraw() -> None:
-        for trial in progress.news():
+        for trial in progress.one_by_one():
             text = f"{_line(trial)}  {printable(assignments(flattened(trial.parameters)))}"
             style = "bold green" if trial is progress.best else COLOURS.get(trial.status, "dim")
             bar.console.print(Text(text, style), no_wrap=True, overflow="ellipsis")
@@ -146,7 +150,7 @@ def showing(progress: Progress) -> Iterator[Callable[[], None]]:
 
     def log() -> None:
         nonlocal last_line
-        lines = [f"{_line(trial)} | {progress.summary()}" for trial in progress.news()]
+        lines = [f"{_line(trial)} | {progress.summary()}" for trial in progress.one_by_one()]
         if lines or time.monotonic() - last_line > QUIET_SECONDS:
             print(*lines or [progress.summary()], sep="\n", flush=True)
             last_line = time.monotonic()
