@@ -189,10 +189,11 @@ def test_a_reader_that_holds_the_database_loses_no_result(lab):
         reader.execute("begin")
         reader.execute("select * from MetricData").fetchall()
         lab.write("go", "")
-        wait_for((lab.folder / "reported").exists)
         seconds = experiment.get("experiment")["execDuration"]
         wait_for(lambda: experiment.get("experiment")["execDuration"] > seconds + 2)
-    assert experiment.wait()[0].final == 2
+        assert not (lab.folder / "reported").exists()  # a crash would still lose it
+    [trial] = experiment.wait()
+    assert (trial.curve, trial.final) == ([2, 2.5], 2)
 
 
 def test_a_strangers_process_with_the_managers_id_is_left_alone(lab):
