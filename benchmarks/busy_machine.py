@@ -52,7 +52,7 @@ def seconds(work, variables):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     load("fashion-mnist")
     cases = {
         (work.__name__, spin): lambda work=work, spin=spin: seconds(work, SPINS[spin])

@@ -116,7 +116,7 @@ def sweeps(repeats):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=200)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=TOOLS, default=list(TOOLS))
     args = parser.parse_args()
     print_table(list(searches(args.only, args.trials, args.repeats)))
