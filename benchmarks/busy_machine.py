@@ -6,8 +6,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.common import print_table, temporary_lab
-from benchmarks.overhead import medians
+from benchmarks.common import medians, print_table, temporary_lab
 from tests.harness import ROOT, choice
 from trialyard.data import load
 from trialyard.host import usable_cores

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import statistics
 import sys
 import tempfile
+from collections import defaultdict
 
 import platformdirs
 
@@ -34,6 +36,16 @@ def temporary_lab(stock=False):
             path = f"{lab.programs}:{lab.env['PATH']}"
             lab.env.update(TRIALYARD_PATCHES="0", PATH=path, OMP_NUM_THREADS="1")
         yield lab
+
+
+def medians(repeats, measures):
+    """`measures` take turns. Each returns numbers by name."""
+    found = defaultdict(list)
+    for _ in range(repeats):
+        for name, measure in measures.items():
+            for key, value in measure().items():
+                found[name, key].append(value)
+    return {key: statistics.median(values) for key, values in found.items()}
 
 
 def print_table(rows):

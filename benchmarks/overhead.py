@@ -4,15 +4,13 @@ CPU time is the whole machine's, so that no process escapes the count. Nothing e
 """
 
 import argparse
-import statistics
 import time
-from collections import defaultdict
 from functools import partial
 from typing import NamedTuple
 
 import psutil
 
-from benchmarks.common import PEERS, print_table, temporary_lab
+from benchmarks.common import PEERS, medians, print_table, temporary_lab
 
 TOOLS = {"trialyard": "trialyard", "threads": "Optuna, threads", "processes": "Optuna, processes"}
 FEW, REPORTS, REPORTING_TRIALS = 2, 100, 10
@@ -64,16 +62,6 @@ def costs(tool, trials):
         "trial": 1000 * (whole.cpu - start.cpu) / (trials - FEW),
         "report": 1000 * (long.cpu - short.cpu) / (REPORTING_TRIALS * REPORTS),
     }
-
-
-def medians(repeats, measures):
-    """`measures` take turns. Each returns numbers by name."""
-    found = defaultdict(list)
-    for _ in range(repeats):
-        for name, measure in measures.items():
-            for key, value in measure().items():
-                found[name, key].append(value)
-    return {key: statistics.median(values) for key, values in found.items()}
 
 
 def searches(tools, trials, repeats):

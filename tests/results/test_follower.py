@@ -70,7 +70,7 @@ def test_a_changed_time_limit_moves_the_deadline_of_a_foreground_search(tmp_path
         with contextlib.closing(sqlite3.connect(stored.database)) as db, db:
             change = "json_set(params, '$.maxExperimentDuration', ?)"
             db.execute(f"update ExperimentProfile set params = {change}", [limit])
-        progress.news()
+        list(progress.news())
         return progress.deadline
 
     assert deadline_with("60s") == deadline

@@ -44,16 +44,12 @@ class Progress:
         self.best: TrialRecord | None = None
         self.ended: list[TrialRecord] = []  # since the search started or resumed
         if past:
-            self.news()
+            list(self.news())
             self.ended, self._reports_before = [], self._count_reports()
             self._config = {}  # the resume may change it
 
-    def news(self) -> list[TrialRecord]:
-        """The trials that have ended since the last call."""
-        return list(self.one_by_one())
-
-    def one_by_one(self) -> Iterator[TrialRecord]:
-        """The news, with the count and the best trial as they were when each had ended."""
+    def news(self) -> Iterator[TrialRecord]:
+        """Each trial that has ended since the last call, counted only as it is yielded."""
         rows = self._database.read()
         self._history.add(rows)
         if rows.profile:
@@ -141,7 +137,7 @@ def showing(progress: Progress) -> Iterator[Callable[[], None]]:
     last_line = time.monotonic()
 
     def redraw() -> None:
-        for trial in progress.one_by_one():
+        for trial in progress.news():
             text = f"{_line(trial)}  {printable(assignments(flattened(trial.parameters)))}"
             style = "bold green" if trial is progress.best else COLOURS.get(trial.status, "dim")
             bar.console.print(Text(text, style), no_wrap=True, overflow="ellipsis")
@@ -150,7 +146,7 @@ def showing(progress: Progress) -> Iterator[Callable[[], None]]:
 
     def log() -> None:
         nonlocal last_line
-        lines = [f"{_line(trial)} | {progress.summary()}" for trial in progress.one_by_one()]
+        lines = [f"{_line(trial)} | {progress.summary()}" for trial in progress.news()]
         if lines or time.monotonic() - last_line > QUIET_SECONDS:
             print(*lines or [progress.summary()], sep="\n", flush=True)
             last_line = time.monotonic()

@@ -70,9 +70,8 @@ class Program:
                 if channel.fileno() in ready:
                     channel.handle_request()
             channel.timeout = 0.01
-            while (
-                code := process.poll()
-            ) is None:  # it may have closed its output and still report
+            # It may have closed its output and still report.
+            while (code := process.poll()) is None:
                 channel.handle_request()
         return code
 
