@@ -76,3 +76,11 @@ def test_a_launcher_that_is_killed_as_it_starts_leaves_no_manager(lab, command):
     launcher.wait()
     lab.write("go", "")
     wait_for(lambda: not lab.processes(), timeout=60)
+
+
+def test_a_manager_that_never_came_up_is_no_start_of_the_search(lab):
+    lab.env["NODE_OPTIONS"] = f"--require {lab.write('end.js', 'process.exit(1);')}"
+    failed = lab.run("trialyard", "run", lab.config(ECHO), check=False)
+    assert "manager ended as it started" in failed.stderr
+    assert list(lab.folder.rglob("nnictl_stderr.log"))
+    assert not list(lab.folder.rglob("versions.json"))

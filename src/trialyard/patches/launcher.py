@@ -135,7 +135,7 @@ def _wait_until_ready(manager: subprocess.Popen[bytes], args: Any, rest: Any, lo
             if any(held.status == psutil.CONN_LISTEN for held in sockets):
                 rest.get(args.port, "/check-status", args.url_prefix)  # not JSON until ready
                 return
-        time.sleep(0.02)
+        time.sleep(0.05)  # each look reads the whole table of sockets
     raise TrialyardError(f"NNI's manager ended as it started; the logs in {log} say why")
 
 
@@ -175,8 +175,6 @@ def start_patched_manager(launcher: ModuleType) -> None:
         log, settings = folder / "log", config.json()
         with lock_experiment(folder) as lock:
             log.mkdir(exist_ok=True)
-            if action != "view":
-                record_start(folder, usable_cores())
             with contextlib.suppress(OSError):
                 latest = folder.with_name(LATEST)
                 latest.unlink(missing_ok=True)
@@ -188,6 +186,8 @@ def start_patched_manager(launcher: ModuleType) -> None:
             lock.hand_over(manager.pid)
         try:
             _wait_until_ready(manager, args, launcher.rest, log)
+            if action != "view":
+                record_start(folder, usable_cores())
             launcher.Experiments().add_experiment(
                 exp_id,
                 port,
