@@ -23,6 +23,13 @@ def test_the_switch_gives_stock_nni(lab):
     assert loaded(lab, "import nni", "trialyard") == "[]"
 
 
+def test_a_tuner_starts_without_what_only_its_model_needs(lab):
+    code = "import sys, trialyard.search.tuner; print(*sys.modules)"
+    modules = lab.run("python", "-c", code).stdout.split()
+    assert "trialyard.search.sampler" in modules
+    assert not {"scipy.special", "scipy.linalg", "typeguard"}.intersection(modules)
+
+
 def test_deferred_libraries_still_serve_nni(lab):
     script = """
         import nni

@@ -42,8 +42,7 @@ def run_trial(
         os.close(stream)
     if os.isatty(1) and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
-    os.environ.clear()
-    os.environ.update(environment | context.variables)
+    _set_environment(environment | context.variables)
     sys.argv[:] = [context.target[-1], *arguments]
     sys.orig_argv[:] = [sys.executable, *context.target, *arguments]
     preloaded, pid = len(sys.modules), os.getpid()
@@ -62,6 +61,14 @@ def run_trial(
             if names := _libraries(dict(reversed(newest))):
                 context.import_sender.send(" ".join(names).encode(), socket.MSG_DONTWAIT)
     _exit(code, main)
+
+
+def _set_environment(wanted: dict[str, str]) -> None:
+    """Only what differs: each change searches the whole environment."""
+    present = dict(os.environ)
+    for name in present.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted.items() - present.items())
 
 
 def _run(target: list[str], main: ModuleType) -> int:

@@ -16,12 +16,17 @@ DEFERRED = {
     "nni.mutable.mutable": ("scipy.stats", ["norm", "lognorm", "uniform", "loguniform"]),
     "nni.algorithms.hpo.gridsearch_tuner": ("scipy.special", ["erfinv"]),
     "nni.tools.nnictl.nnictl": ("pkg_resources", ["get_distribution"]),
+    "nni.experiment.config.utils.internal": ("typeguard", []),
     "nni.common.serializer": ("pandas", []),  # json_tricks only asks whether it is installed
 }
 
 
+def _attribute(library: str, name: str) -> Any:
+    return getattr(importlib.import_module(library), name)
+
+
 def _call(library: str, function: str, *args: Any, **kwargs: Any) -> Any:
-    return getattr(importlib.import_module(library), function)(*args, **kwargs)
+    return _attribute(library, function)(*args, **kwargs)
 
 
 @contextmanager
@@ -37,3 +42,4 @@ def deferring(module: str) -> Iterator[None]:
         yield
     finally:
         del sys.modules[library]
+        vars(stand_in)["__getattr__"] = partial(_attribute, library)

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+import scipy
 
 from trialyard.core.distributions import (
     Choice,
@@ -73,7 +73,7 @@ class Range:
 
     def _numbers(self, positions: Array) -> Array:
         if self.is_normal:
-            positions = ndtri(positions.clip(NORMAL_TAIL, 1 - NORMAL_TAIL))
+            positions = scipy.special.ndtri(positions.clip(NORMAL_TAIL, 1 - NORMAL_TAIL))
         numbers = self.start + self.width * positions
         if self.is_log:
             numbers = np.exp(numbers.clip(max=700))
@@ -87,7 +87,9 @@ class Range:
         if self.is_log:
             numbers = np.log(numbers.clip(1e-300))
         positions = (numbers - self.start) / self.width
-        return ndtr(positions) if self.is_normal else positions.clip(-margin, 1 + margin)
+        if self.is_normal:
+            return scipy.special.ndtr(positions)
+        return positions.clip(-margin, 1 + margin)
 
 
 class Categories:

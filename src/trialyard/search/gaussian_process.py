@@ -5,13 +5,17 @@ unsteady on ten.
 """
 
 import numpy as np
-from scipy.linalg import lapack
+import scipy  # its parts load on first use, which is after the first trials have started
 
 Array = np.ndarray
 
 # Log-normal priors, as (median, deviation of the log), for features that span 0 to 1.
 RELEVANCE = (1.0, 1.5)  # one over a squared length scale
 SIGNAL, TREND, NOISE = (1.0, 1.0), (2.0, 1.0), (0.03, 1.5)
+
+
+def squared_distances(rows: Array, others: Array) -> Array:
+    return ((rows**2).sum(1)[:, None] + (others**2).sum(1) - 2 * rows @ others.T).clip(0)
 
 
 class GaussianProcess:
@@ -52,8 +56,7 @@ class GaussianProcess:
         """The covariance with the data, its Matérn part, and that part's slope by distance."""
         signal, trend, _ = np.exp(self._logs[-3:])
         scale = np.sqrt(5 * np.exp(self._logs[self._groups]))
-        new, known = features * scale, self._features * scale
-        squared = ((new**2).sum(1)[:, None] + (known**2).sum(1) - 2 * new @ known.T).clip(0)
+        squared = squared_distances(features * scale, self._features * scale)
         distance = np.sqrt(squared)
         decay = signal * np.exp(-distance)
         near = decay * (1 + distance)
@@ -63,8 +66,8 @@ class GaussianProcess:
     def _condition(self) -> None:
         covariance, self._matern, self._slope = self._kernel(self._features)
         covariance[np.diag_indices_from(covariance)] += np.exp(self._logs[-1]) + 1e-6
-        factor, _ = lapack.dpotrf(covariance, lower=True)
-        lower, _ = lapack.dpotri(factor, lower=True)
+        factor, _ = scipy.linalg.lapack.dpotrf(covariance, lower=True)
+        lower, _ = scipy.linalg.lapack.dpotri(factor, lower=True)
         self._inverse = lower + np.tril(lower, -1).T
         self._weights = self._inverse @ self._targets
 

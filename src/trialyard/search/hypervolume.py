@@ -7,7 +7,7 @@ that the point meets every limit. With one goal, that is constrained expected im
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import ndtr
+import scipy
 
 from trialyard.core.objective import Objective, score_of
 from trialyard.core.status import Status
@@ -46,7 +46,7 @@ class _Metric:
 
     def chance_above_zero(self, features: Array) -> Array:
         mean, std = self.model.predict(features)
-        return ndtr((mean - self._warped(0).clip(LOWEST_TARGET / 2)) / std)
+        return scipy.special.ndtr((mean - self._warped(0).clip(LOWEST_TARGET / 2)) / std)
 
 
 class HypervolumeImprovement:

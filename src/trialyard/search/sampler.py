@@ -1,7 +1,6 @@
 """Chooses the next point, by the upper confidence bound (UCB) of a Gaussian process."""
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.status import Status
@@ -9,7 +8,7 @@ from trialyard.search.candidates import Candidates
 from trialyard.search.constraints import Rule
 from trialyard.search.cost import cost_weights
 from trialyard.search.encoding import Point, UnitCube
-from trialyard.search.gaussian_process import GaussianProcess
+from trialyard.search.gaussian_process import GaussianProcess, squared_distances
 from trialyard.search.history import Trial
 from trialyard.search.hypervolume import HypervolumeImprovement
 from trialyard.search.observations import (
@@ -89,7 +88,7 @@ class Sampler:
 
     def _distances(self, rows: Array, tried: Array) -> Array:
         """From each row to the nearest of `tried`, the features of the points that ran."""
-        return cdist(self._cube.features(rows), tried).min(1)
+        return squared_distances(self._cube.features(rows), tried).min(1) ** 0.5
 
     def _maximize_improvement(
         self,
