@@ -13,7 +13,7 @@ def show(page, tmp_path):
     page.on("request", lambda sent: sent.is_navigation_request() or trouble.append(sent.url))
 
     def show(stored):
-        write_report(open_experiment(stored.save()), tmp_path / "new/report.html")
+        write_report(open_experiment(stored.save(), curves=False), tmp_path / "new/report.html")
         page.goto((tmp_path / "new/report.html").as_uri())
         page.wait_for_function("!document.querySelector('.chart:not(:has(.trace))')")
 

@@ -16,10 +16,12 @@ from trialyard.core.distributions import Choice, parse
 from trialyard.core.layout import MODEL_FOLDER
 from trialyard.core.space import distributions_of
 from trialyard.errors import InputError
+from trialyard.report.charts import MOST_CURVES, search_data
 from trialyard.report.clock import search_clock
 from trialyard.report.page import write_report
 from trialyard.report.ranges import edge_of
 from trialyard.results.experiment import open_experiment
+from trialyard.results.formats import strict
 
 MARKUP = "</script><b id=injected>{{7*7}}</b>"
 
@@ -200,3 +202,11 @@ def test_an_axis_has_the_scale_that_the_space_gives_it(page, show, tmp_path):
     linear, log, _score = [y for y, number in points if number == 1]
 
     assert (linear, log) == pytest.approx((0.0099, 0.5), abs=1e-4)
+
+
+def test_the_page_draws_the_same_whether_or_not_every_curve_was_read(tmp_path):
+    folder = simulated_search(tmp_path / "search", MOST_CURVES + 50, epochs=3).save()
+    whole, lazy = (open_experiment(folder, curves) for curves in (True, False))
+    drawn = search_data(lazy, lazy.ranked())
+    assert len(drawn["curves"]) == MOST_CURVES < drawn["withCurves"]
+    assert strict(drawn) == strict(search_data(whole, whole.ranked()))

@@ -1,3 +1,4 @@
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +18,8 @@ def report(
     from trialyard.report.page import write_report
     from trialyard.results.experiment import open_experiment
 
-    experiment = open_experiment(exp)
+    gc.disable()  # as in `results`
+    experiment = open_experiment(exp, curves=False)  # the page reads the few that it draws
     write_report(experiment, output)
     for note in filter(None, [*experiment.notes(), experiment.why_no_best()]):
         print(f"note: {note}", file=sys.stderr)

@@ -175,8 +175,7 @@ class Objective:
 
     def losses(self, report: Any) -> tuple[float, ...]:
         """Sorts the best report first, and last one with no finite score."""
-        utilities = (goal.utility(report) for goal in self.goals)
-        return tuple(math.inf if utility is None else -utility for utility in utilities)
+        return tuple([math.inf if (x := one.utility(report)) is None else -x for one in self.goals])
 
     def violation(self, report: Any) -> float:
         """0 if the report meets every requirement, and infinite if it lacks one's metric."""

@@ -8,7 +8,6 @@ from trialyard.core.distributions import Numeric
 from trialyard.core.objective import SCORE, Objective
 from trialyard.core.space import Keys
 from trialyard.report.clock import Clock
-from trialyard.report.importance import Importance
 from trialyard.report.ranges import ranges_in
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import cause_of
@@ -118,16 +117,16 @@ def points_of(reports: list[Any], skipped: int = 0) -> list[tuple[int, float]]:
     return [(step + 1, number_in(reports[step])) for step in steps]
 
 
-def search_data(experiment: Experiment, importance: Importance | None) -> dict[str, Any]:
+def search_data(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
     """All of it at once. The dashboard sends the same parts as they change."""
     objective, columns, clock = experiment.objective, Columns(), Clock.of(experiment)
-    ranked = experiment.ranked()
-    having = [trial for trial in ranked if any(map(math.isfinite, trial.curve))]
+    ids = experiment.ids_with_curves()
+    having = [trial for trial in ranked if trial.id in ids]
+    curves = experiment.curves_of(thinned(having, MOST_CURVES))
     return {
         "trials": [row_of(trial, objective, columns, clock) for trial in ranked],
         "columns": columns.described(experiment.space),
         "aims": aims_of(objective, experiment.front()),
-        "curves": {trial.id: points_of(trial.curve) for trial in thinned(having, MOST_CURVES)},
+        "curves": {id_: points_of(ys) for id_, ys in curves.items() if any(map(math.isfinite, ys))},
         "withCurves": len(having),
-        "shares": importance and {printable(name): x for name, x in importance.shares.items()},
     }

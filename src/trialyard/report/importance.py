@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from trialyard.core.objective import Objective
+from trialyard.report.forest import Forest
 from trialyard.report.ranges import is_measurable
 from trialyard.results.formats import spread
 from trialyard.results.records import TrialRecord
@@ -11,7 +14,7 @@ from trialyard.text import literal
 
 FEWEST_TRIALS = 4
 MOST_TRIALS = 2000
-SHUFFLES = 4
+FEW_TRIALS = 500  # with more, fewer trees and shuffles are as steady
 
 
 @dataclass
@@ -36,31 +39,29 @@ def importance_of(trials: list[TrialRecord], objective: Objective) -> Importance
 
     It predicts ranks, so that one huge loss cannot outweigh all the other trials.
     """
-    judged = objective.ranked(trial for trial in trials if trial.was_judged)
+    random = np.random.default_rng(0)
+    judged = sorted((one for one in trials if one.was_judged), key=lambda trial: trial.number)
+    judged = [judged[pick] for pick in random.permutation(len(judged))[:MOST_TRIALS]]
     standings = list(map(objective.standing, judged))
     columns = spread([trial.parameters for trial in judged])
     varied = {name: one for name, values in columns.items() if max(one := _ordinals(values))}
     places = {standing: place for place, standing in enumerate(sorted(set(standings)))}
     if not varied or len(standings) < FEWEST_TRIALS or len(places) < 2:
         return None
-    import numpy as np
-    from sklearn.ensemble import RandomForestRegressor
+    inputs = np.array(list(varied.values()), float).T
+    ranks = np.array([places[standing] for standing in standings], float)
+    trees, shuffles = (64, 4) if len(ranks) <= FEW_TRIALS else (32, 1)
+    forest = Forest(inputs, ranks, trees, 1 + len(ranks) // 200, random)
 
-    random = np.random.default_rng(0)
-    picks = random.permutation(len(standings))[:MOST_TRIALS]
-    inputs = np.array(list(varied.values())).T[picks]
-    ranks = np.array([places[standing] for standing in standings], float)[picks]
-    leaf = 1 + len(ranks) // 200
-    forest = RandomForestRegressor(64, min_samples_leaf=leaf, oob_score=True, random_state=0)
-    forest.fit(inputs, ranks)
-
-    fitted_error, harm = np.mean((forest.predict(inputs) - ranks) ** 2), {}
+    by_tree = forest.predict(inputs)
+    fitted_error, harm = np.mean((by_tree.mean(0) - ranks) ** 2), {}
     for column, name in enumerate(varied):
-        shuffled = np.tile(inputs, (SHUFFLES, 1))
+        shuffled = np.tile(inputs, (shuffles, 1))
         random.shuffle(shuffled[:, column])
-        error = np.mean((forest.predict(shuffled) - np.tile(ranks, SHUFFLES)) ** 2)
+        error = np.mean((forest.predict(shuffled).mean(0) - np.tile(ranks, shuffles)) ** 2)
         harm[name] = max(0.0, float(error - fitted_error))
     if not (total := sum(harm.values())):
         return None
     shares = {name: harm[name] / total for name in sorted(harm, key=lambda name: -harm[name])}
-    return Importance(shares, len(ranks), float(forest.oob_score_))
+    unseen = np.ma.masked_array(by_tree, forest.has_seen).mean(0)
+    return Importance(shares, len(ranks), float(1 - np.mean((unseen - ranks) ** 2) / ranks.var()))

@@ -19,9 +19,10 @@ from trialyard.report.importance import importance_of
 from trialyard.report.templates import joined, template
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import by_cause
-from trialyard.results.formats import objective_columns, spread, strict
+from trialyard.results.formats import objective_columns, spread
 from trialyard.results.provenance import read_starts
 from trialyard.results.records import TrialRecord, dotted_names, flattened, leaves
+from trialyard.text import printable
 
 CHART_MODULES = ("cells.js", "axes.js", "plot.js", "charts.js", "parallel.js", "report.js")
 
@@ -59,14 +60,15 @@ def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:
     ranked = experiment.ranked()
     best = None if experiment.why_no_best() else ranked[0]
     importance = importance_of(ranked, experiment.objective)
+    shares = importance and {printable(name): x for name, x in importance.shares.items()}
     clock = search_clock(experiment)
     starts = read_starts(experiment.folder)
     manifest = model.manifest_of(best) if best else None
     errors = model.errors_of(bundle.files if bundle else best.folder if best else None)
     data = {
-        "search": charts.search_data(experiment, importance),
+        "search": charts.search_data(experiment, ranked) | {"shares": shares},
         "residuals": errors.get("residuals"),
-        "table": _table(experiment),
+        "table": _table(experiment, ranked + experiment.ranked_imports()),
     }
     return {
         "experiment": experiment,
@@ -80,7 +82,7 @@ def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:
         "causes": by_cause(experiment.trials),
         "starts": starts,
         "seeds": repeat.seeds_of(experiment, best, manifest),
-        "data": strict(data),
+        "data": data,
     }
 
 
@@ -101,8 +103,7 @@ def _best(experiment: Experiment, best: TrialRecord, starts: list[Any]) -> dict[
     }
 
 
-def _table(experiment: Experiment) -> dict[str, Any]:
-    ranked = experiment.listed()
+def _table(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
     columns: list[tuple[str, list[Any]]] = [
         ("Rank", list(range(1, len(ranked) + 1))),
         ("Trial", [trial.number for trial in ranked]),

@@ -8,6 +8,7 @@ import jinja2
 
 from trialyard.core.status import Status
 from trialyard.report import exported, repeat
+from trialyard.results.formats import strict_json
 from trialyard.text import brief, counted, duration, literal, printable
 
 ASSETS = Path(__file__).with_name("assets")
@@ -17,7 +18,8 @@ def template(name: str) -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ASSETS), autoescape=True, trim_blocks=True
     )
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    templates.policies["json.dumps_function"] = strict_json
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.filters |= {
         "brief": brief,
         "counted": counted,

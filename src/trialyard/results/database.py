@@ -5,9 +5,9 @@ import json
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from trialyard.core.layout import DATABASE
 from trialyard.errors import InputError, TrialyardError
@@ -27,6 +27,7 @@ WITHOUT_CURVES = """and (type = 'FINAL'
     or trialJobId in (select trialJobId from TrialJobEvent where event = 'RUNNING'
                       group by trialJobId having count(*) > 1))"""
 Row = tuple[Any, ...]
+Found = TypeVar("Found")
 
 
 class Rows(NamedTuple):
@@ -46,14 +47,26 @@ class Database:
         self._last_rowid = dict.fromkeys(COLUMNS, 0)
 
     def read(self) -> Rows:
+        return self._connected(self._read)
+
+    def ids_with_curves(self) -> set[str]:
+        query = "select distinct trialJobId from MetricData where type = 'PERIODICAL'"
+        return self._connected(lambda connection: {id_ for (id_,) in connection.execute(query)})
+
+    def _connected(self, read: Callable[[sqlite3.Connection], Found]) -> Found:
+        def attempt(uri: str) -> Found:
+            connection = sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS)
+            with contextlib.closing(connection):
+                return read(connection)
+
         try:
             try:
-                return self._read(f"{self._path.absolute().as_uri()}?mode=ro")
+                return attempt(f"{self._path.absolute().as_uri()}?mode=ro")
             except sqlite3.OperationalError as error:
                 if _is_busy(error) or not self._journal.exists():
                     raise
             with self._private_copy() as copy:
-                return self._read(copy.as_uri())
+                return attempt(copy.as_uri())
         except (sqlite3.Error, OSError) as error:
             if _is_busy(error):
                 raise TrialyardError(f"another program keeps {self._path} locked") from None
@@ -71,12 +84,10 @@ class Database:
                 shutil.copyfile(file, Path(folder, file.name))
             yield Path(folder, self._path.name)
 
-    def _read(self, uri: str) -> Rows:
-        connection = sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS)
-        with contextlib.closing(connection):
-            profile = next(iter(connection.execute(PROFILE).fetchall()), None)
-            # Events first: a trial's end is stored after its result, so neither is seen alone.
-            tables = {table: self._new_rows(connection, table) for table in COLUMNS}
+    def _read(self, connection: sqlite3.Connection) -> Rows:
+        profile = next(iter(connection.execute(PROFILE).fetchall()), None)
+        # Events first: a trial's end is stored after its result, so neither is seen alone.
+        tables = {table: self._new_rows(connection, table) for table in COLUMNS}
         self._last_rowid |= {table: rows[-1][0] for table, rows in tables.items() if rows}
         return Rows(profile, *tables.values())
 

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ class Experiment:
     seconds: float = 0  # that it has searched, without its pauses
     moved: int = 0  # scores that stock NNI stored under another trial's parameters
     imported: list[TrialRecord] = field(default_factory=list, repr=False)
+    has_curves: bool = field(default=True, repr=False)  # in its trials, and not only on disk
 
     @property
     def name(self) -> str:
@@ -66,11 +67,24 @@ class Experiment:
         return self.objective.ranked(self.trials)
 
     def listed(self) -> list[TrialRecord]:
-        """The ranked trials, and after them the imported results."""
-        return self.ranked() + sorted(self.imported, key=self.objective.standing)
+        return self.ranked() + self.ranked_imports()
+
+    def ranked_imports(self) -> list[TrialRecord]:
+        return sorted(self.imported, key=self.objective.standing)
 
     def front(self) -> list[TrialRecord]:
         return self.objective.front(self.trials)
+
+    def ids_with_curves(self) -> set[str]:
+        if self.has_curves:
+            return {trial.id for trial in self.trials if trial.curve}
+        return Database(self.folder).ids_with_curves()
+
+    def curves_of(self, trials: list[TrialRecord]) -> dict[str, list[float]]:
+        ids = [trial.id for trial in trials]
+        whole = trials if self.has_curves else read_trials(self.folder, ids)[0]
+        curves = {trial.id: trial.curve for trial in whole}
+        return {id_: curves[id_] for id_ in ids}
 
     def trial(self, number_or_id: str) -> TrialRecord:
         for trial in self.trials:
@@ -143,7 +157,7 @@ def open_experiment(exp: str | Path | None = None, curves: bool = True) -> Exper
     is_live = not all(job.has_ended for job in jobs) and is_searching(folder)
     place = folder / TRIALS
     trials = [record_of(job, owners.get(job, job), place, is_live, curves) for job in jobs]
-    return experiment_of(folder, rows, trials, history, owners)
+    return replace(experiment_of(folder, rows, trials, history, owners), has_curves=curves)
 
 
 def experiment_of(

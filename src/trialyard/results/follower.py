@@ -78,6 +78,7 @@ class Follower:
             (self.unfinished.discard if trial.status.has_ended else self.unfinished.add)(job.id)
         trials = list(self.trials.values()) if stale else self.experiment.trials
         self.experiment = experiment_of(self.folder, rows, trials, self._history, self._owners)
+        self.experiment.has_curves = False
         return sorted((self.trials[id_] for id_ in ids), key=lambda trial: trial.number)
 
     def _read_files(self) -> list[TrialRecord]:

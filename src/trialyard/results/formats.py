@@ -67,16 +67,16 @@ def strict(value: Any) -> Any:
     return [strict(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _strict_json(value: Any) -> str:
+def strict_json(value: Any, **options: Any) -> str:
     try:
-        return json.dumps(value, allow_nan=False)  # most values need no walk through them
+        return json.dumps(value, allow_nan=False, **options)  # most need no walk through them
     except ValueError:
-        return json.dumps(strict(value))
+        return json.dumps(strict(value), **options)
 
 
 def as_json(trials: list[TrialRecord]) -> str:
     """One trial on each line."""
-    rows = (_strict_json({name: getattr(trial, name) for name in FIELDS}) for trial in trials)
+    rows = (strict_json({name: getattr(trial, name) for name in FIELDS}) for trial in trials)
     return "[\n" + ",\n".join(rows) + "\n]\n" if trials else "[]\n"
 
 
@@ -91,7 +91,7 @@ def as_csv(trials: list[TrialRecord]) -> str:
     def cell(value: Any) -> Any:
         if isinstance(value, str):
             return spreadsheet_text(_CONTROLS.sub(lambda found: printable(found[0]), value))
-        return _strict_json(value) if isinstance(value, dict | list) else strict(value)
+        return strict_json(value) if isinstance(value, dict | list) else strict(value)
 
     text = io.StringIO()
     columns = ([name, *values] for name, values in columns_of(trials, _quote_lookalikes).items())

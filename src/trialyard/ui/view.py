@@ -11,7 +11,6 @@ from trialyard.core.objective import SCORE, Objective
 from trialyard.errors import InputError
 from trialyard.report.charts import Columns, aims_of, points_of, row_of, thinned
 from trialyard.report.clock import Clock
-from trialyard.report.importance import importance_of
 from trialyard.report.ranges import describe, ranges_in
 from trialyard.results.activity import Activity
 from trialyard.results.experiment import Experiment
@@ -115,6 +114,8 @@ class View:
         return found | {"isCurrent": is_current}
 
     def _weigh_parameters(self) -> dict[str, Any]:
+        from trialyard.report.importance import importance_of  # NumPy would delay the first page
+
         experiment = self._follower.experiment
         if not (found := importance_of(experiment.trials, experiment.objective)):
             return {}
