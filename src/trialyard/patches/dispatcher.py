@@ -49,6 +49,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         self._finals: dict[Any, Any] = {}
         self._scored: set[Any] = set()
         self._curves: dict[str, dict[int, Any]] = {}
+        # Each curve's usable values and last step, so that a report costs no pass over it.
+        self._histories: dict[str, tuple[list[Any], int]] = {}
         self._stopped: set[str] = set()
         self._tried: Counter[str] = Counter()
         self._tried_before: Counter[str] = Counter()  # those that the tuner may offer again
@@ -115,7 +117,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         if data["type"] == "PERIODICAL":
             if data.get("replaces_rest"):
                 self._forget_lost_run(trial_id, data["sequence"])
-            self._curves.setdefault(trial_id, {})[data["sequence"]] = metric
+            self._add_point(trial_id, data["sequence"], metric)
             if trial_id not in self._stopped and self._should_stop(trial_id):
                 tuner = self._multi_fidelity
                 if tuner and not tuner.may_stop_early(data["parameter_id"]):
@@ -126,7 +128,19 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
             self._finals[data["parameter_id"]] = metric
             self._tell_score(data["parameter_id"], trial_id, metric)
 
+    def _add_point(self, trial_id: str, step: int, metric: Any) -> None:
+        curve = self._curves.setdefault(trial_id, {})
+        curve[step] = metric
+        history, last = self._histories.get(trial_id, (None, step))
+        if history is not None and step > last:
+            added = [metric]
+        else:
+            history, added, step = [], self._curve(trial_id), max(curve)
+        history += (value for value in map(self._usable, added) if value is not None)
+        self._histories[trial_id] = history, step
+
     def _forget_lost_run(self, trial_id: str, first: int) -> None:
+        self._histories.pop(trial_id, None)
         curve = self._curves.get(trial_id, {})
         self._curves[trial_id] = {step: metric for step, metric in curve.items() if step < first}
         if type(self.assessor).__module__.startswith("nni.algorithms."):
@@ -188,8 +202,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
     def _should_stop(self, trial_id: str) -> bool:
         if self.assessor is None:
             return False
-        values = map(self._usable, self._curve(trial_id))
-        history = [value for value in values if value is not None]
+        history = list(self._histories[trial_id][0])
         verdict = self.assessor.assess_trial(trial_id, history) if history else True
         if not isinstance(verdict, bool | AssessResult):
             raise TypeError(f"assess_trial must return an AssessResult, not {verdict!r}")
@@ -197,6 +210,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
 
     def _end_assessment(self, trial_id: str, status: Status, final: Any) -> None:
         self._stopped.discard(trial_id)
+        self._histories.pop(trial_id, None)
         curve = self._curves.pop(trial_id, None)
         if curve and self.assessor is not None:
             # A diverged curve is no yardstick for the others.
@@ -235,8 +249,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
                 Status(trial.get("event") or Status.RUNNING),
                 _decoded(trial.get("final")),
             )
-            if trial.get("curve"):
-                self._curves[trial_id] = {step: _decoded(text) for step, text in trial["curve"]}
+            for step, text in trial.get("curve") or ():
+                self._add_point(trial_id, step, _decoded(text))
             self._observe(trial, trial_id, status, final)
             if status is not Status.RUNNING and trial.get("curve"):
                 self._should_stop(trial_id)
