@@ -12,7 +12,7 @@ import socket
 import sys
 
 from trialyard.launch import wire
-from trialyard.launch.rendezvous import ColdStart, connect
+from trialyard.launch.rendezvous import ColdStart, connect, is_started
 
 USAGE = """usage: trialyard-exec [--ray ADDRESS [--cpus N] [--gpus N]] [-u] SCRIPT [ARGS...]
 
@@ -48,6 +48,20 @@ def is_remote(arguments: list[str]) -> bool:
 
 def dial(arguments: list[str], environment: dict[str, str]) -> tuple[socket.socket, dict]:
     """A connection to the warm server for `python ARGUMENTS`, and the request that runs them."""
+    target, rest, environment = _split(arguments, environment)
+    request = {"arguments": rest, "environment": environment}
+    return connect(target, target + rest, environment), request
+
+
+def has_server(arguments: list[str], environment: dict[str, str]) -> bool:
+    target, _, environment = _split(arguments, environment)
+    return is_started(target, environment)
+
+
+def _split(
+    arguments: list[str], environment: dict[str, str]
+) -> tuple[list[str], list[str], dict[str, str]]:
+    """The script or `-m` and a module, its arguments, and its environment."""
     if arguments[0] == "-u" and len(arguments) > 1:
         arguments, environment = arguments[1:], environment | {"PYTHONUNBUFFERED": "1"}
     target = arguments[:2] if arguments[0] == "-m" and len(arguments) > 1 else arguments[:1]
@@ -55,11 +69,10 @@ def dial(arguments: list[str], environment: dict[str, str]) -> tuple[socket.sock
         raise ColdStart(f"{target[0]} is neither a script nor -m")
     if sys.platform != "linux":
         raise ColdStart("forking a loaded torch is safe only on Linux")
-    request = {"arguments": arguments[len(target) :], "environment": environment}
-    return connect(target, arguments, environment), request
+    return target, arguments[len(target) :], environment
 
 
-def request_fork(
+def _request_fork(
     arguments: list[str], environment: dict[str, str], streams: list[int]
 ) -> socket.socket:
     """The connection to a supervisor, which starts the trial when it is sent `wire.READY`."""
@@ -78,7 +91,7 @@ def request_fork(
     raise ColdStart("the warm server keeps dying")
 
 
-def receive_exit(supervisor: socket.socket) -> int | None:
+def _receive_exit(supervisor: socket.socket) -> int | None:
     """The trial's exit code, or its signal's number negated. None if the other side is gone."""
     try:
         return int(wire.receive(supervisor)[0]["exit"])
@@ -86,16 +99,45 @@ def receive_exit(supervisor: socket.socket) -> int | None:
         return None
 
 
+class Forked:
+    """A trial that the warm server forks, with a part of `Popen`'s methods. Closing kills it."""
+
+    def __init__(
+        self, arguments: list[str], environment: dict[str, str], streams: list[int]
+    ) -> None:
+        self.supervisor = _request_fork(arguments, environment, streams)
+        self.fileno, self.close = self.supervisor.fileno, self.supervisor.close
+        self.returncode: int | None = None
+
+    def start(self) -> None:
+        self.send_signal(wire.READY[0])
+
+    def send_signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            self.supervisor.send(bytes([number]))
+
+    def wait(self) -> int:
+        if self.returncode is None:
+            self.returncode = _exit_of_fork(_receive_exit(self.supervisor))
+        return self.returncode
+
+    def poll(self) -> int | None:
+        return self.wait() if select.select([self], [], [], 0)[0] else self.returncode
+
+
+def _exit_of_fork(code: int | None) -> int:
+    return -signal.SIGKILL if code is None else code  # a trial dies with its supervisor
+
+
 def _run_warm(arguments: list[str]) -> int:
     # The three streams, and the listing itself.
     if sys.platform == "linux" and len(os.listdir("/proc/self/fd")) != 4:
         raise ColdStart("its open files are not just stdin, stdout and stderr")
-    code = _forward_signals(request_fork(arguments, dict(os.environ), [0, 1, 2]))
-    return -signal.SIGKILL if code is None else code  # the trial died with its supervisor
+    return _exit_of_fork(_forward_signals(_request_fork(arguments, dict(os.environ), [0, 1, 2])))
 
 
 def _forward_signals(supervisor: socket.socket) -> int | None:
-    """Lets the trial start, and returns as `receive_exit` does."""
+    """Lets the trial start, and returns as `_receive_exit` does."""
     # Through a pipe, since a handler would not run for a signal that came just before the wait.
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
@@ -106,7 +148,7 @@ def _forward_signals(supervisor: socket.socket) -> int | None:
         supervisor.send(wire.READY)
         while signals in select.select([supervisor.fileno(), signals], [], [])[0]:
             supervisor.send(os.read(signals, 1))
-    return receive_exit(supervisor)
+    return _receive_exit(supervisor)
 
 
 def exit_as(code: int) -> None:

@@ -30,13 +30,20 @@ def connect(target: list[str], command: list[str], environment: dict[str, str]) 
     return connect_shared(manager, key, WARM_SERVER, ["lazy", *command], environment)
 
 
+def is_started(target: list[str], environment: dict[str, str]) -> bool:
+    manager = environment["TRIALYARD_MANAGER_PID"]
+    try:
+        return os.path.exists(_socket_path(manager, _inherited(target, environment), WARM_SERVER))
+    except OSError:
+        return False
+
+
 def connect_shared(
     manager: str, key: list, module: str, arguments: list[str], environment: dict[str, str]
 ) -> socket.socket:
     """Connect to the server that `manager`'s trials share if they have the same `key`."""
-    text = ascii([module, key]).encode()
     try:
-        path = f"{_private_folder()}/{manager}-{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
+        path = _socket_path(manager, key, module)
         try:
             return _dial(path)
         except (FileNotFoundError, ConnectionRefusedError):
@@ -49,6 +56,11 @@ def server_command(
     module: str, listener: socket.socket, manager: str, arguments: list[str]
 ) -> list[str]:
     return [sys.executable, "-P", "-m", module, str(listener.fileno()), manager, *arguments]
+
+
+def _socket_path(manager: str, key: list, module: str) -> str:
+    text = ascii([module, key]).encode()
+    return f"{_private_folder()}/{manager}-{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
 
 
 def _private_folder() -> str:

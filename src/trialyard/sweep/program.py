@@ -6,7 +6,6 @@ import os
 import pty
 import select
 import signal
-import socket
 import subprocess
 import tty
 from typing import Any
@@ -15,9 +14,8 @@ import nni
 
 from trialyard.core.objective import SCORE_VARIABLE
 from trialyard.errors import TrialyardError
-from trialyard.launch import wire
 from trialyard.launch.channel import Channel
-from trialyard.launch.client import FORWARDED, WARM_PYTHON, receive_exit, request_fork
+from trialyard.launch.client import FORWARDED, WARM_PYTHON, Forked
 from trialyard.launch.rendezvous import ColdStart
 from trialyard.patches.lost_runs import LOST_RUN, report_lost_run
 from trialyard.sweep.curve import Curve, Source
@@ -26,24 +24,6 @@ from trialyard.sweep.printed import Lines, Reader
 
 QUIET_SECONDS = 0.2  # after its exit; a process that it left behind may hold its output open
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
-
-
-class _Forked:
-    """A script that the warm server forks, with as much of `Popen` as is needed here."""
-
-    def __init__(self, supervisor: socket.socket) -> None:
-        self._supervisor = supervisor
-        self.returncode: int | None = None
-
-    def send(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):
-            self._supervisor.send(data)
-
-    def poll(self) -> int | None:
-        if self.returncode is None and select.select([self._supervisor], [], [], 0)[0]:
-            code = receive_exit(self._supervisor)
-            self.returncode = -signal.SIGKILL if code is None else code
-        return self.returncode
 
 
 class Program:
@@ -75,18 +55,18 @@ class Program:
                 channel.handle_request()
         return code
 
-    def _watch_signals(self, forked: _Forked | None = None) -> None:
+    def _watch_signals(self, forked: Forked | None = None) -> None:
         """They come to our whole group, which has any program in it but a forked one."""
 
         def note(number: int, _: Any) -> None:
             self.was_stopped |= number not in (signal.SIGUSR1, signal.SIGUSR2)
             if forked:
-                forked.send(bytes([number]))
+                forked.send_signal(number)
 
         for name in FORWARDED:
             signal.signal(getattr(signal, name), note)
 
-    def _start(self, words: list[str], channel: str, is_python: bool) -> subprocess.Popen | _Forked:
+    def _start(self, words: list[str], channel: str, is_python: bool) -> subprocess.Popen | Forked:
         """Each line must come as it is printed, and most programs do that only on a terminal."""
         (stdout, its_stdout), (stderr, its_stderr) = (os.pipe if is_python else _pty)(), os.pipe()
         self._streams = {stdout: (1, Lines()), stderr: (2, Lines())}
@@ -101,9 +81,9 @@ class Program:
         try:
             if is_python:
                 with contextlib.suppress(ColdStart):  # WARM_PYTHON will say why
-                    forked = _Forked(request_fork(words, variables, [0, its_stdout, its_stderr]))
+                    forked = Forked(words, variables, [0, its_stdout, its_stderr])
                     self._watch_signals(forked)
-                    forked.send(wire.READY)
+                    forked.start()
                     return forked
                 words = [*WARM_PYTHON, *words]
             self._watch_signals()

@@ -4,35 +4,27 @@ import os
 import select
 import shutil
 import signal
-import subprocess
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.layout import STDERR, STDOUT
 from trialyard.errors import InputError, TrialyardError
 from trialyard.host import activated_path
 from trialyard.launch.channel import Channel, Command
-from trialyard.launch.client import WARM_PYTHON
+from trialyard.launch.client import Forked
 from trialyard.launch.cluster import inputs
 from trialyard.launch.cluster.mailbox import trialyard_version
 from trialyard.launch.cluster.outputs import Outputs
+from trialyard.launch.cluster.process import InShell, start
 from trialyard.launch.cluster.transfer import walk
 from trialyard.launch.cluster.uploads import CODE_FOLDER, Input
-from trialyard.launch.supervisor import open_pidfd
 
-SEND_SECONDS = 0.25
+SEND_SECONDS = 1  # for logs and files; a metric goes at once
 NODE_DEATH_SECONDS = 2  # a node that shuts down may end the trial a moment before its worker
 SCORE_FILE_BYTES = 256
-
-# Ray kills a worker without notice. This shell's input closes then, and it kills the trial's group.
-_GUARDED = """exec 3<&0 </dev/null
-( (trap '' INT TERM HUP QUIT USR1 USR2; read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & )
-exec "$@" 3<&-"""
 
 
 @dataclass(frozen=True)
@@ -89,7 +81,7 @@ class _Run:
             with closing(self.outputs), Channel(self.spec.parameters, self._handle) as channel:
                 environment = self._environment(actor_pid, folder, channel.url)
                 self.ask("launch")
-                with _started(command, environment, folder) as process:
+                with start(command, environment, folder) as process:
                     code = self._follow(process, channel)
             return code
         finally:
@@ -124,10 +116,10 @@ class _Run:
         else:
             self.outputs.send(command, is_at_rest=True)
 
-    def _follow(self, process: subprocess.Popen, channel: Channel) -> int:
+    def _follow(self, process: Forked | InShell, channel: Channel) -> int:
         threading.Thread(target=self._pass_signals, args=[process], daemon=True).start()
-        ended, due = open_pidfd(process.pid), time.monotonic() + SEND_SECONDS
-        with open(ended, "rb", buffering=0), select.epoll() as events:
+        ended, due = process.fileno(), time.monotonic() + SEND_SECONDS
+        with select.epoll() as events:
             events.register(ended, select.EPOLLIN)
             events.register(channel, select.EPOLLIN)
             while ended not in (ready := dict(events.poll(max(0, due - time.monotonic())))):
@@ -143,7 +135,7 @@ class _Run:
         self.outputs.send(is_at_rest=True)
         return code
 
-    def _pass_signals(self, process: subprocess.Popen) -> None:
+    def _pass_signals(self, process: Forked | InShell) -> None:
         """Once the relay has given the trial up, or is gone, the trial is killed."""
         number: int | None = 0
         while number is not None:
@@ -152,34 +144,7 @@ class _Run:
             except Exception:
                 number = None
             self.was_signalled = True
-            if process.returncode is None:
-                with suppress(OSError):
-                    os.killpg(process.pid, number or signal.SIGKILL)
-
-
-@contextmanager
-def _started(
-    command: list[str], environment: dict[str, str], folder: Path
-) -> Iterator[subprocess.Popen]:
-    # A child inherits what is blocked or ignored, and Ray's processes do not want SIGINT.
-    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
-        signal.signal(signal.SIGINT, lambda *_: None)
-    blocked = signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    try:
-        with (folder / STDOUT).open("ab") as stdout, (folder / STDERR).open("ab") as stderr:
-            process = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARDED, "sh", *WARM_PYTHON, *command],
-                cwd=CODE_FOLDER,
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=stdout,
-                stderr=stderr,
-                start_new_session=True,
-            )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-    with process:  # leaving closes its input, which ends whatever is left of it
-        yield process
+            process.send_signal(number or signal.SIGKILL)
 
 
 def _clear(folder: Path, keep_scores: bool) -> None:
