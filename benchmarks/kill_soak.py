@@ -20,9 +20,9 @@ TRIAL = f"""
     with open("confirmed", "a", buffering=1) as confirmed:
         for epoch in range({EPOCHS}):
             nni.report_intermediate_result(x + epoch / 10)
-            print(x + epoch / 10, file=confirmed)
+            confirmed.write(f"{{x + epoch / 10}}\\n")
         nni.report_final_result(x + 0.5)
-        print(x + 0.5, file=confirmed)
+        confirmed.write(f"{{x + 0.5}}\\n")
 """
 FORKS = {"warm server": 0, "supervisor": 1, "trial": 2}  # how far each is from the server
 
@@ -46,19 +46,29 @@ def kill(lab, experiment, kind):
     return False
 
 
-def confirmed(lab):
-    """The values whose reports have returned. A kill may have cut the last line short."""
-    path = lab.folder / "confirmed"
-    return set(map(float, path.read_text().split("\n")[:-1])) if path.exists() else set()
+class Confirmed:
+    """The values whose reports have returned."""
+
+    def __init__(self, lab):
+        self.path, self.offset, self.values = lab.write("confirmed", ""), 0, set()
+
+    def __call__(self):
+        with self.path.open() as file:
+            file.seek(self.offset)
+            whole, newline, _ = file.read().rpartition("\n")
+        self.offset += len(whole + newline)
+        self.values.update(map(float, whole.split()))
+        return self.values
 
 
 def soak(lab, rows, kills, rng):
     space = {"row": choice(*range(rows)), "column": choice(*range(SIDE))}
     started, done, lost = time.time(), Counter(), set()
+    confirmed = Confirmed(lab)
     experiment = lab.create(TRIAL, space, trialConcurrency=4)
     reports = rows * SIDE * (EPOCHS + 1)
     for moment in sorted(rng.sample(range(1, int(0.98 * reports)), kills)):
-        wait_for(lambda moment=moment: len(confirmed(lab)) >= moment, timeout=300)
+        wait_for(lambda moment=moment: len(confirmed()) >= moment, timeout=300)
         kind = rng.choice(["manager", "tuner", *FORKS])
         wait_for(lambda kind=kind: kill(lab, experiment, kind))
         done[kind] += 1
@@ -68,10 +78,10 @@ def soak(lab, rows, kills, rng):
         if kind not in FORKS:
             wait_for(lambda: not lab.processes())
             stored = {x for trial in experiment.trials() for x in trial.curve + trial.finals}
-            lost |= confirmed(lab) - stored  # now, before a second run can report it again
+            lost |= confirmed() - stored  # now, before a second run can report it again
             experiment.resume()
     trials = experiment.wait(timeout=3600)
-    lost |= confirmed(lab) - {x for trial in trials for x in trial.curve + trial.finals}
+    lost |= confirmed() - {x for trial in trials for x in trial.curve + trial.finals}
     experiment.stop()
     with contextlib.suppress(TimeoutError):
         wait_for(lambda: not lab.processes(), timeout=30)

@@ -1,4 +1,4 @@
-"""Tune PyTorch and Lightning models on NNI."""
+"""Tune your own script, function or data on NNI."""
 
 import importlib
 
