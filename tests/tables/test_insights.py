@@ -10,7 +10,8 @@ from sklearn.metrics import precision_score, recall_score
 from trialyard.bundles.insights import read_insights
 from trialyard.sheets.column import Column
 from trialyard.tables import held_out
-from trialyard.tables.insights import HeldOut, write_insights
+from trialyard.tables.held_out import HeldOut
+from trialyard.tables.insights import write_insights
 from trialyard.tables.schema import Schema
 
 ROWS = 1000

@@ -20,7 +20,7 @@ def plan_at(monkeypatch, dataset, seconds, slowness=1):
     monkeypatch.setattr(image_workload, "seconds_to_train", pace)
     data, budget = load(dataset), Budget(seconds)
     work = image_workload.measure(data, Recipe(network="residual_convnet"), budget)
-    return plan_from_scratch(data, work, budget)
+    return plan_from_scratch(work, budget)
 
 
 def test_the_network_is_sized_to_the_budget_and_the_machine(monkeypatch):

@@ -80,7 +80,7 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
     groups = group_numbers(facts) if roles.group else None
     splitter = Splitter(target, options.seed, groups, time_numbers(facts) if roles.time else None)
     tested = 0 if test else splitter.test_size(options.test_share)
-    width = features.widest(columns, values, len(target.classes))
+    width = features.widest(columns, len(target.classes))
     count, used = effort.fold_count(len(facts) - tested, width, budget)
     splits = splitter.split(used if roles.time else count, tested)
     if splitter.can_score(fewer := replace(splits, folds=splits.folds[:used])) and count > used:

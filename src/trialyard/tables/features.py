@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
 from trialyard.sheets.column import Column
@@ -92,7 +91,7 @@ def _one_hot_widths(sizes: Sequence[int]) -> np.ndarray:
     return widths.clip(max=most)
 
 
-def widest(columns: Sequence[Column], values: Sequence[pd.Series], outputs: int) -> int:
+def widest(columns: Sequence[Column], outputs: int) -> int:
     """About how many numbers a row becomes for boosted trees, which grow a tree for each class."""
     widths = {"number": 1, "category": 2, "date": 6, "text": MOST_TOPICS}
     return sum(widths[column.kind] for column in columns) * (outputs if outputs > 2 else 1)

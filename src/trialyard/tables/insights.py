@@ -13,8 +13,6 @@ from trialyard.tables.importance import Z, permutation_importance
 from trialyard.tables.partial_dependence import effects_of
 from trialyard.tables.schema import Schema
 
-__all__ = ["HeldOut", "write_insights"]
-
 FEWEST_ROWS = 5
 MOST_BINS, ROWS_A_BIN = 10, 30
 

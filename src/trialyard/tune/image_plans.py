@@ -29,11 +29,11 @@ class Plan:
     stages: dict[str, Any] | None = None
 
 
-def plan_from_scratch(data: Data, work: Workload, budget: Budget) -> Plan:
+def plan_from_scratch(work: Workload, budget: Budget) -> Plan:
     seconds = max(2, budget.left - START_SECONDS)
     if work.widest in work.latencies and FEWEST_FULL_TRIALS * work.seconds(work.widest) <= seconds:
         return _full_trials(work, seconds)
-    return _staged(data, work, seconds)
+    return _staged(work, seconds)
 
 
 def _full_trials(work: Workload, seconds: float) -> Plan:
@@ -50,7 +50,7 @@ def _full_trials(work: Workload, seconds: float) -> Plan:
     return Plan(summary + _ensemble(most, "up to "), space, starts, seconds)
 
 
-def _staged(data: Data, work: Workload, seconds: float) -> Plan:
+def _staged(work: Workload, seconds: float) -> Plan:
     """Short trials find out which augmentation the labels bear, and a long one does the rest.
 
     A short trial is a scale model: a narrower network, and fewer images for as many epochs. It is

@@ -81,7 +81,7 @@ class ImageTask:
                     data = load_within(FINER_SHARE * budget.left, recipe.dataset, side, listing)
                     recipe = recipe.model_copy(update={"size": side})
                     work = measure(data, recipe, budget)
-            plan = plan_from_scratch(data, work, budget)
+            plan = plan_from_scratch(work, budget)
         if plan.stages:
             actual = data.validation.targets.numpy().ravel()
             plan.stages["chance"] = round(chance_score(recipe.metric, actual), 6)
