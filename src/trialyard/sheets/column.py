@@ -12,3 +12,8 @@ class Column(BaseModel):
     unit: str | None = None  # that every number had, or ""; None where that was not recorded
     order: str | None = None  # of a date's day and month, if the training file showed one
     many: bool = False  # whether a category has so many values that it is also target-encoded
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether its values are floats, as a date's are too, with NaN for a blank."""
+        return self.kind in ("number", "date")

@@ -117,7 +117,7 @@ def _held_out(draft: Path, table: PreparedTable, schema: Schema) -> HeldOut | No
         return members.outputs_by_fold(values, folds[rows])
 
     values = [
-        np.array(cells, float if column.kind in ("number", "date") else object)
+        np.array(cells, float if column.has_numbers else object)
         for column, cells in zip(schema.columns, examples["values"], strict=True)
     ]
     return HeldOut(values, np.array(examples["actual"]), np.array(examples["weights"]), predict)

@@ -191,7 +191,7 @@ def _span(column: Column, values: Any) -> str:
 
 
 def _are_blank(column: Column, cells: pd.Series) -> pd.Series:
-    return cells.isna() if column.kind in ("number", "date") else cells == ""
+    return cells.isna() if column.has_numbers else cells == ""
 
 
 def _checksum(category: str) -> str:

@@ -133,7 +133,7 @@ def _associations(probe: Probe, columns: list[Column]) -> np.ndarray:
     signal = signal[:, np.argsort(-signal.var(0))[:10]]
     signal /= np.linalg.norm(signal) or 1
     found = np.ones(len(columns))  # a text cannot be judged so cheaply, so it comes first
-    numeric = [at for at, column in enumerate(columns) if column.kind in ("number", "date")]
+    numeric = [at for at, column in enumerate(columns) if column.has_numbers]
     for start in range(0, len(numeric), 100):
         places = numeric[start : start + 100]
         cells = np.array([probe.values[at][:count] for at in places], float)

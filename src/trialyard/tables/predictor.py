@@ -78,8 +78,8 @@ class Predictor:
 
     def _try_out(self, classes: int) -> None:
         """Predict a blank row, so that a bundle that cannot work says so as it loads."""
-        blanks = {"number": np.array([np.nan]), "date": np.array([np.nan])}
-        values = [blanks.get(one.kind, np.array([""], object)) for one in self.schema.columns]
+        number, text = np.array([np.nan]), np.array([""], object)
+        values = [number if one.has_numbers else text for one in self.schema.columns]
         if self.outputs(values).shape != (1, classes or 1):
             raise ValueError("it has no models")
 

@@ -85,10 +85,10 @@ class Explainer:
 
 def _background(column: Column, known: ColumnProfile | None, rng: np.random.Generator) -> pd.Series:
     """In pairs of a low and a high value, or a common and a rare one, and shuffled."""
-    is_number = column.kind in ("number", "date")
+    blank, dtype = (np.nan, float) if column.has_numbers else ("", "str")
     given = known.background if known else []
-    ordered = [*given, *[np.nan if is_number else ""] * BACKGROUND][:BACKGROUND]
+    ordered = [*given, *[blank] * BACKGROUND][:BACKGROUND]
     lows = rng.permutation(BACKGROUND // 2)
     lows = np.roll(lows, -int(np.argmax(lows == 1)))  # the first two walks start far apart
     pairs = rng.permuted(np.column_stack([lows, BACKGROUND - 1 - lows]), axis=1)
-    return pd.Series([ordered[at] for at in pairs.ravel()], dtype=float if is_number else "str")
+    return pd.Series([ordered[at] for at in pairs.ravel()], dtype=dtype)

@@ -106,7 +106,7 @@ def _time_column(table: Table, name: str, kind: str | None) -> Column | None:
         column, _ = infer_column(table, name, kind if kind == "date" else None, keep_id=True)
     except Useless:
         return None
-    if column.kind in ("number", "date"):
+    if column.has_numbers:
         return column
     sample = table.sample(name)
     if not sample.str.fullmatch(_PERIOD).all():
