@@ -78,7 +78,7 @@ def resume_search(
     give_up: GiveUp | None = None,
 ) -> Experiment:
     """As `run_search`. `changes` are to its limits, its space or its trials' command."""
-    refuse_running(experiment)
+    refuse_in_use(experiment.folder)
     if experiment.config.get("experimentType") == "nas":
         raise InputError(f"{experiment.id} is an architecture search; resume it from its script")
     stored = experiment.config | {"experimentWorkingDirectory": str(experiment.folder.parent)}
@@ -90,10 +90,6 @@ def resume_search(
         raise InputError(f"cannot resume {experiment.id}: {error}") from None
     manager = Manager(settings, experiment.folder.name, resumes=True)
     return _run(manager, port, Progress(manager.folder, deadline, experiment), overtime, give_up)
-
-
-def refuse_running(experiment: Experiment) -> None:
-    refuse_in_use(experiment.folder)
 
 
 def _run(

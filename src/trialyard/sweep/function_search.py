@@ -18,10 +18,11 @@ from trialyard.core.objective import Objective
 from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.preflight import check_capacity
 from trialyard.patches.experiment import hide_traceback
+from trialyard.results.activity import refuse_in_use
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.failures import by_cause, log_tail
 from trialyard.results.locate import folders_named
-from trialyard.runner.search import SearchEnded, SearchInterrupted, refuse_running, resume_search
+from trialyard.runner.search import SearchEnded, SearchInterrupted, resume_search
 from trialyard.search.arguments import Names
 from trialyard.sweep import pickling, search
 from trialyard.sweep.function_space import Space, read_space
@@ -137,7 +138,7 @@ def _earlier(name: str, objective: Objective) -> Experiment | None:
     if not (folders := folders_named(name)):
         return None
     earlier = open_experiment(folders[0])
-    refuse_running(earlier)
+    refuse_in_use(earlier.folder)
     is_ours = MODULE in earlier.trial_command and (earlier.folder / JOB).exists()
     words = shlex.split(earlier.trial_command) if is_ours else []
     has_metrics = set(search.metric_flags(objective)) <= set(words)

@@ -17,9 +17,8 @@ from trialyard.config.cluster import Cluster
 from trialyard.core.layout import DATABASE
 from trialyard.errors import InputError
 from trialyard.files import atomic_write
-from trialyard.results.activity import is_searching
+from trialyard.results.activity import is_searching, refuse_in_use
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.runner.search import refuse_running
 from trialyard.text import printable, say
 from trialyard.tune.budget import Budget
 from trialyard.tune.task import Request
@@ -93,7 +92,7 @@ def search_to_resume(
     patience = time.monotonic() + STOP_SECONDS
     while is_searching(found.experiment.folder) and time.monotonic() < patience:
         time.sleep(0.1)
-    refuse_running(found.experiment)
+    refuse_in_use(found.experiment.folder)
     found = replace(found, experiment=open_experiment(found.experiment.folder))
 
     is_same = _given(found.record.request) == _given(_essence(request, cluster))
