@@ -15,6 +15,7 @@ from nni.tools.package_utils import get_algo_meta, get_all_algo_meta
 from trialyard import search
 from trialyard.config.findings import Findings
 from trialyard.config.space import SpaceCheck, SpaceRules
+from trialyard.config.writing import ASSESSOR, TUNER
 from trialyard.core.distributions import SHAPES, is_number
 from trialyard.core.objective import DIRECTIONS, Direction, Objective
 from trialyard.errors import suggest
@@ -60,7 +61,7 @@ WORDS = {
 # These stop trials themselves, and talk to the manager as soon as they are built.
 ADVISORS = ("Hyperband", "BOHB")
 # Ours are named by their class, and are checked like NNI's.
-OWN = {"tuner": "trialyard.search.Tuner", "assessor": "trialyard.search.Assessor"}
+OWN = {"tuner": TUNER, "assessor": ASSESSOR}
 _OWN_OR_MISSPELT = [["trialyard", name] for name in ("search", "Tuner", "Assessor")]
 _OWN_SEARCHES = ("trialyard.search.", "trialyard.tune.")  # a rerun takes any tuner's space
 GOAL_ARGUMENTS = ("maximize", "minimize", "require")

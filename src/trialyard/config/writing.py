@@ -2,9 +2,15 @@
 
 import math
 import re
+import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
+
+from trialyard.config.cluster import Cluster
+
+TUNER, ASSESSOR = "trialyard.search.Tuner", "trialyard.search.Assessor"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -20,3 +26,8 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 def as_yaml(config: dict[str, Any]) -> str:
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
+
+
+def trial_command(module: str, arguments: Sequence[str], cluster: Cluster | None) -> str:
+    flags = cluster.flags() if cluster else []
+    return shlex.join(["trialyard-exec", *flags, "-m", module, *arguments])

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from trialyard.config.cluster import Cluster
+from trialyard.config.writing import trial_command
 from trialyard.core.layout import CONFIG, OUTPUT, STDERR, STDOUT
 from trialyard.core.objective import Objective
 from trialyard.errors import TrialyardError
@@ -46,7 +47,7 @@ def sweep(
     config = search.new_config(name or command.name, objective, space, start, limits, seed)
     flags = [*search.metric_flags(objective), f"--seed={seed or 0}"]
     flags += [] if pattern is None else [f"--pattern={pattern}"]
-    config["trialCommand"] = search.trial_command(MODULE, [*flags, "--", *command.words], cluster)
+    config["trialCommand"] = trial_command(MODULE, [*flags, "--", *command.words], cluster)
 
     try:
         with search.new_folder() as folder:

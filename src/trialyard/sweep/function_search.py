@@ -12,6 +12,7 @@ from typing import Any
 from trialyard.config.algorithms import check_space
 from trialyard.config.cluster import Cluster
 from trialyard.config.findings import Findings
+from trialyard.config.writing import trial_command
 from trialyard.core.duration import parse_duration
 from trialyard.core.layout import STDERR
 from trialyard.core.objective import Objective
@@ -109,7 +110,7 @@ def _search(
     def prepare(folder: Path) -> dict[str, Any]:
         pickling.write(folder / JOB, pickled)
         arguments = [str(folder / JOB), *search.metric_flags(objective), f"--seed={seed or 0}"]
-        command = search.trial_command(MODULE, arguments, cluster)
+        command = trial_command(MODULE, arguments, cluster)
         return {"trialCommand": command, "trialCodeDirectory": os.getcwd()}
 
     try:

@@ -2,17 +2,15 @@
 
 import math
 import os
-import shlex
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trialyard.config.cluster import Cluster
-from trialyard.config.writing import as_yaml
+from trialyard.config.writing import ASSESSOR, TUNER, as_yaml
 from trialyard.core.layout import CONFIG, DATABASE, experiments_home
 from trialyard.core.objective import Direction, Objective
 from trialyard.errors import InputError
@@ -86,15 +84,10 @@ def new_config(
         "searchSpace": dict(space),
         "trialCodeDirectory": os.getcwd(),
         **limits.settings(),
-        "tuner": {"className": "trialyard.search.Tuner", "classArgs": arguments},
-        "assessor": {"className": "trialyard.search.Assessor"},
+        "tuner": {"className": TUNER, "classArgs": arguments},
+        "assessor": {"className": ASSESSOR},
         "trainingService": {"platform": "local"},
     }
-
-
-def trial_command(module: str, arguments: Sequence[str], cluster: Cluster | None) -> str:
-    flags = cluster.flags() if cluster else []
-    return shlex.join(["trialyard-exec", *flags, "-m", module, *arguments])
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from trialyard.config.cluster import Cluster
+from trialyard.config.writing import TUNER
 from trialyard.host import usable_cores
 from trialyard.launch.cluster.preflight import query_node_sizes
-from trialyard.tune.search import TUNER, Search
+from trialyard.tune.search import Search
 from trialyard.tune.task import Task
 
 MOST_AT_ONCE = 64
@@ -24,6 +25,4 @@ def on_cluster(search: Search, cluster: Cluster, capacity: int) -> Search:
     # A staged search needs each trial's result before the last one starts.
     count = capacity if search.tuner == TUNER else 1
     line = f"Cluster: {cluster.address}; {count} at once, each with {cluster.needs}."
-    return replace(
-        search, lines=[*search.lines, line], concurrency=count, launcher_flags=cluster.flags()
-    )
+    return replace(search, lines=[*search.lines, line], concurrency=count, cluster=cluster)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from trialyard.config.writing import TUNER
 from trialyard.core.space import choice, log_range
 from trialyard.data import Data
 from trialyard.text import counted, duration
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_workload import VIEWS, WIDTHS, Workload, side_for
-from trialyard.tune.search import TUNER
 
 STAGED_TUNER = "trialyard.tune.tuner.StagedTuner"
 START_SECONDS = 5  # NNI's manager and the warm server take about so long to start

@@ -2,12 +2,12 @@
 
 import json
 import math
-import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trialyard.config.writing import as_yaml
+from trialyard.config.cluster import Cluster
+from trialyard.config.writing import TUNER, as_yaml, trial_command
 from trialyard.core.objective import Direction
 from trialyard.files import atomic_write
 
@@ -15,7 +15,6 @@ CONFIG, SPACE = "config.yml", "search_space.json"
 PREPARED = "prepared_table"  # the folder that a table's trials read
 LISTING = f"{PREPARED}/images.json"  # of a table of images
 LEFT_OUT = "left_out.txt"
-TUNER = "trialyard.search.Tuner"
 
 
 @dataclass(frozen=True)
@@ -30,17 +29,16 @@ class Search:
     seconds: float | None  # after which no trial starts; None if the tuner ends the search
     tuner: str = TUNER
     concurrency: int = 1
-    launcher_flags: list[str] = field(default_factory=list)
+    cluster: Cluster | None = None
 
 
 def write_search(search: Search, folder: Path) -> Path:
     """Write the config and its space into `folder`, and return the config's path."""
+    module, *arguments = search.command
     config: dict[str, Any] = {
         "experimentName": f"tune {search.name}",
         "searchSpaceFile": SPACE,
-        "trialCommand": shlex.join(
-            ["trialyard-exec", *search.launcher_flags, "-m", *search.command]
-        ),
+        "trialCommand": trial_command(module, arguments, search.cluster),
         "trialConcurrency": search.concurrency,
     }
     if search.seconds is not None:
