@@ -11,6 +11,7 @@ import pytest
 import trialyard
 from harness import BIN, wait_for
 from trialyard.errors import InputError
+from trialyard.sweep.function_space import read_space
 
 
 def last_line(output):
@@ -179,6 +180,7 @@ LOCK = threading.Lock()
         ({"maximize": None}, 'with maximize="NAME"'),
         ({"trials": 0}, "trials must be"),
         ({"budget": "soon"}, "no duration"),
+        ({"budget": 0}, "budget must be above 0"),
     ],
 )
 def test_bad_input_is_named_before_anything_starts(monkeypatch, tmp_path, changes, problem):
@@ -188,3 +190,9 @@ def test_bad_input_is_named_before_anything_starts(monkeypatch, tmp_path, change
     with pytest.raises(InputError, match=problem):
         trialyard.optimize(**arguments)
     assert not (tmp_path / "nni-experiments").exists()
+
+
+@pytest.mark.parametrize("options", [["max", max], [max, "max", "max #1"], [(1,), "(1,)", (1,)]])
+def test_every_option_reaches_the_function_as_itself(options):
+    space = read_space({"x": options})
+    assert [space.values({"x": label})["x"] for label in space.specs["x"]["_value"]] == options

@@ -20,7 +20,9 @@ def parse_duration(flag: str, typed: str) -> float:
     parts = re.findall(_PART, text) if re.fullmatch(f"(?:{_PART})+", text) else []
     if not parts or any(unit not in _UNITS for _, unit in parts):
         raise InputError(f"{flag} {typed!r} is no duration; write 30s, 2m or 1.5h")
-    return sum(float(number) * _UNITS[unit] for number, unit in parts)
+    if not (seconds := sum(float(number) * _UNITS[unit] for number, unit in parts)):
+        raise InputError(f"{flag} must be above 0")
+    return seconds
 
 
 def stored_seconds(value: str | float) -> float:

@@ -141,9 +141,7 @@ def check_other_updates(updater: ModuleType) -> None:
 
     @replace(updater)
     def parse_time(typed: str) -> int:
-        if (seconds := parse_duration("--value", typed)) <= 0:
-            raise InputError("--value must be above 0")
-        return math.ceil(seconds)
+        return math.ceil(parse_duration("--value", typed))
 
     @replace(updater)
     def load_imported_data(path: str) -> str:

@@ -42,21 +42,24 @@ class Space:
             )
         else:
             is_several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
-            options = [self._option(name, one) for one in (given if is_several else [given])]
+            options = self._labelled(name, list(given) if is_several else [given])
             if not options:
                 raise InputError("it has no options")
             self.specs[name] = to_nni(Choice(options))
 
-    def _option(self, name: str, option: Any) -> Any:
-        if getattr(option, "shape", None) == ():  # a number of NumPy's or torch's
-            option = option.item()
-        if _is_json(option):
-            return option
-        labels = self.objects.setdefault(name, {})
-        label = getattr(option, "__name__", None) or repr(option).partition(" at 0x")[0][:80]
-        label += f" #{len(labels) + 1}" * (label in labels)
-        labels[label] = option
-        return label
+    def _labelled(self, name: str, given: list[Any]) -> list[Any]:
+        """The options as JSON. An object's label is no other's, and none of the text options."""
+        # A shape of () marks a number of NumPy's or torch's.
+        options = [one.item() if getattr(one, "shape", None) == () else one for one in given]
+        texts = {option for option in options if type(option) is str}
+        for place, option in enumerate(options):
+            if not _is_json(option):
+                labels = self.objects.setdefault(name, {})
+                label = _name_of(option)
+                while label in labels or label in texts:
+                    label += f" #{len(labels) + 1}"
+                options[place], labels[label] = label, option
+        return options
 
 
 def read_space(given: Any) -> Space:
@@ -71,6 +74,10 @@ def read_space(given: Any) -> Space:
     if all(_is_fixed(value) for value in given.values()):
         raise InputError(f"the space has no distribution and no list of options, as in {EXAMPLE}")
     return space
+
+
+def _name_of(option: Any) -> str:
+    return getattr(option, "__name__", None) or repr(option).partition(" at 0x")[0][:80]
 
 
 def _is_fixed(given: Any) -> bool:

@@ -175,8 +175,4 @@ def _count(name: str, text: str) -> int | None:
 
 
 def _seconds(name: str, text: str) -> int | None:
-    if not text.strip():
-        return None
-    if not (seconds := math.ceil(parse_duration(name, text))):
-        raise InputError(f"{name} must be above 0.")
-    return seconds
+    return math.ceil(parse_duration(name, text)) if text.strip() else None
