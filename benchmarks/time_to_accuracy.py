@@ -118,9 +118,9 @@ def row(name, searches):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--limit", type=int, default=720, help="seconds for each new search")
-    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--limit", type=int, default=280, help="seconds for each new search")
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=["trialyard", "Optuna"])
     parser.add_argument("--keep", type=Path, help="save the searches here, and skip saved ones")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
