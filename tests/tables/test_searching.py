@@ -42,7 +42,7 @@ ROWS = NEW.drop(columns="Rating")
 
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
-    """A search that ends by its count of trials, so that a busy machine changes nothing."""
+    """A search with no time limit on it or on a trial, so that a busy machine changes nothing."""
 
     lab = Lab(tmp_path_factory.mktemp("table"))
     try:
@@ -52,7 +52,7 @@ def searched(tmp_path_factory):
         arguments = {"optimize_mode": plan.direction.value, "initial_points": starts, "seed": 0}
         experiment = lab.create(
             space=search_space(plan),
-            trialCommand="trialyard-exec -m trialyard.tables.trial prepared --seconds 3",
+            trialCommand="trialyard-exec -m trialyard.tables.trial prepared",
             tuner={"className": "trialyard.search.Tuner", "classArgs": arguments},
             maxTrialNumber=9,
         )
