@@ -10,7 +10,7 @@ from trialyard.report.forest import Forest
 from trialyard.report.ranges import is_measurable
 from trialyard.results.formats import spread
 from trialyard.results.records import TrialRecord
-from trialyard.text import literal
+from trialyard.text import literal, printable
 
 FEWEST_TRIALS = 4
 MOST_TRIALS = 2000
@@ -22,6 +22,10 @@ class Importance:
     shares: dict[str, float]  # they sum to 1; the largest is first
     trials: int
     explained: float  # R² on the trials that a tree has not seen
+
+    @property
+    def printable_shares(self) -> dict[str, float]:
+        return {printable(name): share for name, share in self.shares.items()}
 
 
 def _ordinals(values: list[Any]) -> list[int]:
@@ -40,7 +44,7 @@ def importance_of(trials: list[TrialRecord], objective: Objective) -> Importance
     It predicts ranks, so that one huge loss cannot outweigh all the other trials.
     """
     random = np.random.default_rng(0)
-    judged = sorted((one for one in trials if one.was_judged), key=lambda trial: trial.number)
+    judged = [trial for trial in trials if trial.was_judged]
     judged = [judged[pick] for pick in random.permutation(len(judged))[:MOST_TRIALS]]
     standings = list(map(objective.standing, judged))
     columns = spread([trial.parameters for trial in judged])

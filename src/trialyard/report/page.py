@@ -22,7 +22,6 @@ from trialyard.results.failures import by_cause
 from trialyard.results.formats import objective_columns, spread
 from trialyard.results.provenance import read_starts
 from trialyard.results.records import TrialRecord, dotted_names, flattened, leaves
-from trialyard.text import printable
 
 CHART_MODULES = ("cells.js", "axes.js", "plot.js", "charts.js", "parallel.js", "report.js")
 
@@ -59,8 +58,8 @@ def _render(experiment: Experiment, bundle: Exported | None) -> str:
 def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:
     ranked = experiment.ranked()
     best = None if experiment.why_no_best() else ranked[0]
-    importance = importance_of(ranked, experiment.objective)
-    shares = importance and {printable(name): x for name, x in importance.shares.items()}
+    importance = importance_of(experiment.trials, experiment.objective)
+    shares = importance and importance.printable_shares
     clock = search_clock(experiment)
     starts = read_starts(experiment.folder)
     manifest = model.manifest_of(best) if best else None

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -157,11 +157,16 @@ def open_experiment(exp: str | Path | None = None, curves: bool = True) -> Exper
     is_live = not all(job.has_ended for job in jobs) and is_searching(folder)
     place = folder / TRIALS
     trials = [record_of(job, owners.get(job, job), place, is_live, curves) for job in jobs]
-    return replace(experiment_of(folder, rows, trials, history, owners), has_curves=curves)
+    return experiment_of(folder, rows, trials, history, owners, has_curves=curves)
 
 
 def experiment_of(
-    folder: Path, rows: Rows, trials: list[TrialRecord], history: History, owners: dict[Job, Job]
+    folder: Path,
+    rows: Rows,
+    trials: list[TrialRecord],
+    history: History,
+    owners: dict[Job, Job],
+    has_curves: bool,
 ) -> Experiment:
     try:
         params, id_, started, seconds = rows.profile or ()
@@ -177,6 +182,7 @@ def experiment_of(
         seconds=seconds or 0,
         moved=sum(bool(job.report_times) for job in owners),
         imported=imported_records(history.imported, folder),
+        has_curves=has_curves,
     )
 
 

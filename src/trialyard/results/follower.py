@@ -77,8 +77,9 @@ class Follower:
             self.trials[job.id] = trial = record_of(job, owner, place, is_live, curve=False)
             (self.unfinished.discard if trial.status.has_ended else self.unfinished.add)(job.id)
         trials = list(self.trials.values()) if stale else self.experiment.trials
-        self.experiment = experiment_of(self.folder, rows, trials, self._history, self._owners)
-        self.experiment.has_curves = False
+        self.experiment = experiment_of(
+            self.folder, rows, trials, self._history, self._owners, has_curves=False
+        )
         return sorted((self.trials[id_] for id_ in ids), key=lambda trial: trial.number)
 
     def _read_files(self) -> list[TrialRecord]:

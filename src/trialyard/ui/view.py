@@ -119,7 +119,7 @@ class View:
         experiment = self._follower.experiment
         if not (found := importance_of(experiment.trials, experiment.objective)):
             return {}
-        return vars(found) | {"shares": {printable(name): x for name, x in found.shares.items()}}
+        return vars(found) | {"shares": found.printable_shares}
 
     def _row(self, trial: TrialRecord, objective: Objective) -> dict[str, Any]:
         row = row_of(trial, objective, self._columns, self._clock)
