@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from trialyard.launch import wire
+from trialyard.launch.entry_points import remember_entry_points
 from trialyard.launch.forked_trial import ForkContext
 from trialyard.launch.imports import is_installed, plan_imports
 from trialyard.launch.rendezvous import WARM_SERVER, server_command
@@ -76,6 +77,8 @@ class Server:
         signal.signal(signal.SIGALRM, lambda *_: self.end_with_experiment())
         signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
         yield
+        with contextlib.suppress(Exception):  # a trial that asks will show a broken package
+            remember_entry_points()
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
