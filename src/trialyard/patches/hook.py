@@ -36,6 +36,7 @@ PATCHES: dict[str, list[str]] = {
     f"{_METIS}.metis_tuner": ["old_tuners.keep_metis_in_the_space"],
     "nni.algorithms.hpo.pbt_tuner": ["tuners.resume_from_whole_generation"],
     "nni.algorithms.hpo.tpe_tuner": ["tuners.forget_old_space", "tuners.import_past_a_zero"],
+    "nni.common.serializer": ["plain_json.skip_the_hooks"],
     "nni.experiment.config.experiment_config": ["experiment.read_spaces_as_meant"],
     "nni.experiment.data": ["experiment.describe_every_trial"],
     "nni.experiment.experiment": [

@@ -8,6 +8,7 @@ import contextlib
 import json
 import logging
 import os
+import socket
 import subprocess
 import tempfile
 import time
@@ -16,7 +17,6 @@ from types import ModuleType
 from typing import Any
 
 import psutil
-import requests
 
 from trialyard.config.retries import settle_retries
 from trialyard.core.layout import DATABASE, LATEST
@@ -129,13 +129,14 @@ def _spawn(
 
 def _wait_until_ready(manager: subprocess.Popen[bytes], args: Any, rest: Any, log: Path) -> None:
     while manager.poll() is None:
-        with contextlib.suppress(psutil.Error, requests.RequestException):
+        with contextlib.suppress(psutil.Error, OSError):
+            socket.create_connection((LOOPBACK, args.port)).close()  # far cheaper than what follows
             # Another program may have taken the port meanwhile, so see that it is ours.
             sockets = psutil.Process(manager.pid).net_connections("tcp")
             if any(held.status == psutil.CONN_LISTEN for held in sockets):
                 rest.get(args.port, "/check-status", args.url_prefix)  # not JSON until ready
                 return
-        time.sleep(0.05)  # each look reads the whole table of sockets
+        time.sleep(0.02)
     raise TrialyardError(f"NNI's manager ended as it started; the logs in {log} say why")
 
 

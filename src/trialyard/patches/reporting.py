@@ -72,7 +72,8 @@ def check_metrics(trial: Any) -> None:
 def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
     """One request on a trial's channel to the manager."""
     address = urlsplit(url)
-    connection = http.client.HTTPConnection(address.netloc)
+    host = "127.0.0.1" if address.hostname == "localhost" else address.hostname  # saves a lookup
+    connection = http.client.HTTPConnection(str(host), address.port)
     try:
         body = None if command is None else json.dumps(command).encode()
         target = f"{address.path}?{address.query}"

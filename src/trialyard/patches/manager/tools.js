@@ -5,8 +5,10 @@ const path = require('node:path');
 
 const nniRoot = path.dirname(process.argv[1]);
 
+const modules = {}; // `require` resolves the path on each call
+
 function nni(name) {
-    return require(path.join(nniRoot, name));
+    return (modules[name] ??= require(path.join(nniRoot, name)));
 }
 
 function replace(owner, name, replacement) {
