@@ -185,7 +185,9 @@ def test_a_live_search_exports_its_best_so_far_and_ends_at_nnictl_stop(lab):
     run = lab.spawn("trialyard", "run", config, "--port", free_port())
     wait_for((lab.folder / "waiting").exists)
 
-    assert "Wrote trial 0 of" in lab.run("trialyard", "export", "-o", "model").stdout
+    wrote = lab.run("trialyard", "export", "-o", "model").stdout.splitlines()[0]
+    assert wrote.startswith("Wrote trial 0 of")
+    assert set(wrote.partition(": ")[2].split(", ")) == set(os.listdir(lab.folder / "model"))
     assert read_manifest(lab.folder / "model").parameters == {"x": 3}
     assert [row["status"] for row in results(lab)] == ["SUCCEEDED", "RUNNING"]
 

@@ -25,7 +25,8 @@ def export(
     import os
     import shlex
 
-    from trialyard.bundles.manifest import NAME
+    from trialyard.bundles.guide import is_foreign
+    from trialyard.bundles.manifest import GUIDE, NAME
     from trialyard.bundles.replacement import bundle_stamp, current_bundle
     from trialyard.results.experiment import open_experiment
     from trialyard.results.locate import folders_named
@@ -52,7 +53,8 @@ def export(
             manifest = export(open_experiment(exp), output, onnx=onnx, overwrite=force, trial=trial)
     origin = manifest.trial
     model = f"trial {origin.number} of {origin.experiment}" if origin else "the model"
-    lines = [f"Wrote {model} to {output}: {', '.join([NAME, *manifest.files])}"]
+    guide = [name for name in GUIDE if not is_foreign(output / name)]
+    lines = [f"Wrote {model} to {output}: {', '.join([NAME, *manifest.files, *guide])}"]
     lines += [f"  {split}: {assignments(scores)}" for split, scores in manifest.scores.items()]
     if problem := manifest.network.get("why_no_onnx"):
         lines.append(f"It has no ONNX file, which trialyard predict needs: {problem}")
