@@ -27,7 +27,7 @@ from trialyard.tables.learners.bag import load_bag
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
 from trialyard.tables.prepared import open_table
-from trialyard.tables.selection import export_best
+from trialyard.tables.selection import FLATTERED, export_best
 from trialyard.tables.space import search_space
 
 SMALL = {
@@ -188,6 +188,7 @@ def test_no_ensemble_makes_noise_look_predictable(plan_of, tmp_path):
     assert manifest["scores"]["validation"]["r2"] < 0
     assert manifest["warnings"][-1] == "No model beats a constant guess."
     assert lines[-1] == WARNING + manifest["warnings"][-1]  # which the estimators look for
+    assert lines[-2] == FLATTERED
 
 
 def test_a_class_of_one_row_is_named_and_breaks_nothing(plan_of, tmp_path):

@@ -31,7 +31,7 @@ from trialyard.tables.learners.bag import load_bag
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
 from trialyard.tables.prepared import open_table
-from trialyard.tables.selection import export_best
+from trialyard.tables.selection import FLATTERED, export_best
 from trialyard.tables.space import search_space, starting_points
 from trialyard.tables.version_1 import storage
 
@@ -73,7 +73,9 @@ def model(searched):
 def test_every_family_is_shown_beside_the_ensemble(searched, model):
     _, trials, lines = searched
     assert [one.status for one in trials] == ["SUCCEEDED"] * 9
-    shown = {line.split()[0]: float(re.findall(r"\d\.\d{4}", line)[0]) for line in lines[1:]}
+    rows = [line for line in lines[1:] if line != FLATTERED]
+    shown = {line.split()[0]: float(re.findall(r"\d\.\d{4}", line)[0]) for line in rows}
+    assert (FLATTERED in lines) == (max(map(shown.get, FAMILIES)) > shown["ensemble"])
     for family in FAMILIES:
         scores = [t.final["default"] for t in trials if t.parameters["model"]["_name"] == family]
         assert shown[family] == pytest.approx(max(scores), abs=1e-4)

@@ -24,6 +24,10 @@ from trialyard.text import counted
 
 QUICK = ("linear", "words", "boosted", "kernel", "forest")  # these need no further library
 NO_BETTER = "No model beats a constant guess."
+FLATTERED = (
+    "A single model leads on validation, but it was picked by that score. The ensemble's is "
+    "from rows that did not pick it."
+)
 
 
 def export_best(
@@ -48,7 +52,10 @@ def export_best(
         warnings = (NO_BETTER,) * (plan.objective.losses(score) >= plan.objective.losses(guess))
         seconds = max(end - time.monotonic(), spare / 4)
         manifest = write_bundle(folder, table, choice, experiment, warnings, seconds)
-    lines = _comparison(table, [found[at] for at in favoured], choice, manifest)
+    singles = [_alone(table, found[at]) for at in favoured]
+    lines = _comparison(table, singles, choice, manifest)
+    if any(_is_visibly_better(plan, one.validation.score(), score) for one in singles):
+        lines.append(FLATTERED)
     return lines + _decision(plan, choice) + [f"warning: {one}" for one in warnings]
 
 
@@ -79,15 +86,21 @@ def _alone(table: PreparedTable, candidate: Candidate) -> Choice:
     return Choice([candidate], *alone(table, candidate.outputs["validation"]))
 
 
+def _is_visibly_better(plan: Plan, score: float, other: float) -> bool:
+    is_better = plan.objective.losses(score) < plan.objective.losses(other)
+    return is_better and _shown(plan.metric, score) != _shown(plan.metric, other)
+
+
 def _comparison(
-    table: PreparedTable, best: list[Candidate], choice: Choice, manifest: Manifest
+    table: PreparedTable, singles: list[Choice], choice: Choice, manifest: Manifest
 ) -> list[str]:
     metric, splits = table.plan.metric, list(table.plan.constant)
     shown = partial(_shown, metric)
     rows = [[f"Model, by {metric}", *splits, ""]]
     rows.append(["constant guess", *(shown(table.plan.constant[s][metric]) for s in splits), ""])
-    for one in best:
-        scores = (shown(some.score()) for some in _alone(table, one).scored(table).values())
+    for single in singles:
+        [one] = single.members
+        scores = (shown(some.score()) for some in single.scored(table).values())
         source = f"trial {one.trial.number}" if one.trial else "a quick fit, for lack of trials"
         rows.append([one.family, *scores, source])
     families = dict.fromkeys(one.family for one in choice.members)
