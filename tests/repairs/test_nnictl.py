@@ -189,7 +189,9 @@ def test_every_subcommand_on_a_live_and_a_stopped_experiment(lab):
     wait_for(lambda: lab.listed()[id_]["port"] == port and lab.processes("trial.py"))
     assert resumed.poll() is None
     lab.write("go", "")
-    assert "The search is done" in resumed.communicate()[0]
+    output = resumed.communicate()[0]
+    assert f"] Resuming experiment, Experiment ID: {id_}\n" in output  # with no colour codes
+    assert "The search is done" in output
     assert [t.finals for t in Experiment(lab, port).trials()] == [[0], [1], [], [3], [4]]
     nnictl("experiment delete --all", id_, answer="yes\n")
     assert lab.listed() == {}

@@ -53,6 +53,7 @@ PATCHES: dict[str, list[str]] = {
     "nni.runtime.command_channel.http": ["reporting.confirm_delivery"],
     "nni.runtime.command_channel.websocket.connection": ["access.authorize_websocket"],
     "nni.runtime.config": ["registries.create_whole"],
+    "nni.runtime.log": ["colours.only_on_terminals"],
     "nni.runtime.msg_dispatcher": ["dispatcher.install"],
     "nni.runtime.msg_dispatcher_base": ["command_loop.handle_in_order"],
     "nni.runtime.trial_command_channel.standalone": ["reporting.quiet_plain_runs"],

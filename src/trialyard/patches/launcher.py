@@ -181,7 +181,8 @@ def start_patched_manager(launcher: ModuleType) -> None:
                 latest.unlink(missing_ok=True)
                 latest.symlink_to(exp_id, target_is_directory=True)
 
-            _logger.info("Creating experiment, Experiment ID: ${CYAN}%s", exp_id)
+            verb = {"resume": "Resuming", "view": "Opening"}.get(action, "Creating")
+            _logger.info("%s experiment, Experiment ID: ${CYAN}%s", verb, exp_id)
             is_detached = run_mode.value == "detach"
             manager = _spawn(args, settings, log if is_detached else None, is_owner, lock)
             lock.hand_over(manager.pid)
