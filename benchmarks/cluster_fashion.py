@@ -8,6 +8,8 @@ from benchmarks.common import print_table
 from tests.cluster.fashion import search_through_a_death
 from tests.cluster.machines import ADDRESS, CLIENT_ADDRESS, Cluster, why_no_namespaces
 
+TIMEOUT = 1800  # one worker runs what is left, and a search may favour the widest network
+
 
 def search(through_client, trials):
     settings = {"maxTrialNumber": trials} if trials else {}
@@ -17,7 +19,9 @@ def search(through_client, trials):
             (cluster.laptop, CLIENT_ADDRESS) if through_client else (cluster.head, ADDRESS)
         )
         after = trials // 4 if trials else 10
-        outcome = search_through_a_death(cluster, machine.lab(), address, (), after, **settings)
+        outcome = search_through_a_death(
+            cluster, machine.lab(), address, after_trials=after, timeout=TIMEOUT, **settings
+        )
     scores = [one.final["default"] for one in outcome.trials if one.finals and not one.message]
     return {
         "Address": "ray://" if through_client else "host:port",

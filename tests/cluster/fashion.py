@@ -15,7 +15,9 @@ from tests.harness import wait_for
 PORT = 8080  # the machine's network is its own
 
 
-def search_through_a_death(cluster, lab, address, flags=(), after_trials=0, **settings):
+def search_through_a_death(
+    cluster, lab, address, flags=(), after_trials=0, timeout=600, **settings
+):
     """`settings` change the shipped config. The worker dies once `after_trials` have ended."""
     lab.run("trialyard", "init", "work")
     config = lab.folder / "work/experiments/fashion.yml"
@@ -38,7 +40,7 @@ def search_through_a_death(cluster, lab, address, flags=(), after_trials=0, **se
     doomed = nodes_of(wait_for(victim, timeout=240))[-1]
     stored = Counter(experiment.query("select * from MetricData"))
     cluster.kill_worker(doomed)
-    said = command.communicate(timeout=600)
+    said = command.communicate(timeout=timeout)
     assert command.returncode == 0, said
     seconds = time.time() - started
 
