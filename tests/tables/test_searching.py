@@ -31,6 +31,7 @@ from trialyard.tables.learners.bag import load_bag
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
 from trialyard.tables.prepared import open_table
+from trialyard.tables.schema import PLAN_VERSION, VERSION
 from trialyard.tables.selection import FLATTERED, export_best
 from trialyard.tables.space import search_space, starting_points
 from trialyard.tables.version_1 import storage
@@ -251,7 +252,7 @@ def test_version_3_still_predicts_the_same():
 
 
 def test_a_table_prepared_by_a_newer_version_is_refused(tmp_path):
-    (tmp_path / "plan.json").write_text('{"version": 3}')
+    (tmp_path / "plan.json").write_text(json.dumps({"version": PLAN_VERSION + 1}))
     with pytest.raises(InputError, match="a newer trialyard prepared"):
         open_table(tmp_path)
 
@@ -285,7 +286,7 @@ def altered(tmp_path):
 
 def test_a_newer_version_is_refused(altered):
     with pytest.raises(InputError, match="newer trialyard"):
-        altered(version=4)
+        altered(version=VERSION + 1)
 
 
 def test_another_version_of_scikit_learn_is_named(altered, capsys):

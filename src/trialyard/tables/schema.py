@@ -8,8 +8,8 @@ from trialyard.core.objective import Direction, Objective
 from trialyard.errors import InputError
 from trialyard.sheets.column import Column
 
-VERSION = 3  # of the manifest's `table` and its files; 2 had CatBoost's own files
-PLAN_VERSION = 2  # of a prepared table
+VERSION = 4  # of the manifest's `table` and its files
+PLAN_VERSION = 3  # of a prepared table
 PLAN = "plan.json"
 ENCODERS_1 = "encoders.skops"  # what a table of version 1 has in place of the encoder
 LOSS = "val_loss"  # in a trial's result
