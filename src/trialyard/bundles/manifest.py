@@ -20,6 +20,7 @@ WEIGHTS = "model.safetensors"
 ONNX = "model.onnx"
 ONNX_SAMPLES = "onnx-samples.safetensors"  # what an ONNX file is yet to be checked against
 README, REQUIREMENTS = GUIDE = ("README.md", "requirements.txt")  # with no checksum
+CONSTANT = "constant guess"  # the baseline that every model has
 
 Task = Literal["classification", "regression"]
 Label = str | bool | int | float
@@ -68,6 +69,7 @@ class Manifest(BaseModel):
     torch_seed: int | None = None  # the last one given to `torch.manual_seed`, or the drawn one
     scores: Scores = {}
     intervals: Intervals = {}
+    baselines: dict[str, Scores] = {}  # of simple rules, by the name that the pages show
     warnings: list[str] = []  # about the data or the scores
     scored_by: Literal["trialyard", "script"] = "trialyard"
     trial: Origin | None = None
@@ -77,10 +79,19 @@ class Manifest(BaseModel):
     @field_validator("scores")
     @classmethod
     def _without_nan(cls, scores: Scores) -> Scores:
-        return {
-            split: {name: x if x is None or math.isfinite(x) else None for name, x in some.items()}
-            for split, some in scores.items()
-        }
+        return _defined(scores)
+
+    @field_validator("baselines")
+    @classmethod
+    def _each_without_nan(cls, baselines: dict[str, Scores]) -> dict[str, Scores]:
+        return {name: _defined(scores) for name, scores in baselines.items()}
+
+
+def _defined(scores: Scores) -> Scores:
+    return {
+        split: {name: x if x is None or math.isfinite(x) else None for name, x in some.items()}
+        for split, some in scores.items()
+    }
 
 
 def by_split(result: Mapping[str, Any]) -> Scores:

@@ -9,13 +9,13 @@ import numpy as np
 from PIL import Image
 
 from trialyard.bundles.manifest import Preprocessing
+from trialyard.bundles.notes import note
 from trialyard.errors import InputError
 from trialyard.image_files import SUFFIXES, visible_files
 from trialyard.networks import pixels
 from trialyard.networks.arrays import array_batches
 from trialyard.networks.outputs import as_numpy
 from trialyard.sheets.spelling import Spelling
-from trialyard.text import say
 
 Inputs = Iterator[tuple[np.ndarray, list[str] | None]]  # batches, each with the names of its files
 
@@ -56,7 +56,7 @@ def _images_in(root: Path) -> list[Path]:
     if not images:
         raise InputError(f"{root} holds no images: no file ends in {', '.join(sorted(SUFFIXES))}")
     if strays := sorted(set(files) - set(images)):
-        say(f"Files that are no images, and are left out: {len(strays):,}, such as {strays[0]}")
+        note(f"Files that are no images, and are left out: {len(strays):,}, such as {strays[0]}")
     return images
 
 

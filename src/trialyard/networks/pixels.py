@@ -11,11 +11,11 @@ import numpy as np
 from PIL import Image
 
 from trialyard.bundles.manifest import Preprocessing
+from trialyard.bundles.notes import note
 from trialyard.errors import InputError
 from trialyard.host import compute_threads
 from trialyard.image_files import UNREADABLE, fit_image, read_image, upright
 from trialyard.networks.outputs import batch_size
-from trialyard.text import say
 
 SMALLEST_FLAT_IMAGE = 8  # a side; a shorter row of a square's length is hardly an image
 
@@ -46,7 +46,7 @@ def image_shape(steps: Preprocessing) -> tuple[int, ...] | None:
 def note_assumed_scale(steps: Preprocessing) -> None:
     """A script may have normalised its pixels where `save_model` could not see it."""
     if steps.input == "unknown":
-        say("Pixels go in as 0..1. If training normalised them, give save_model mean= and std=.")
+        note("Pixels go in as 0..1. If training normalised them, give save_model mean= and std=.")
 
 
 def finish(images: np.ndarray, steps: Preprocessing) -> np.ndarray:
@@ -113,7 +113,7 @@ def image_batches(
                     decoded.append(result)
                     names.append(str(image.relative_to(folder) if folder else image))
                 elif folder:
-                    say(f"warning: {result}; skipped")
+                    note(f"warning: {result}; skipped")
                 elif unreadable is not None:
                     unreadable.add(image)
                 else:

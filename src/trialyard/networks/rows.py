@@ -12,11 +12,11 @@ import pyarrow as pa
 from pyarrow import csv
 
 from trialyard.bundles.manifest import Preprocessing
+from trialyard.bundles.notes import note
 from trialyard.errors import InputError
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.spelling import Spelling
 from trialyard.sheets.table import Table
-from trialyard.text import say
 
 STREAMED_BYTES = 2**22  # a larger file is read in blocks of this size
 START_BYTES = 2**18
@@ -35,8 +35,8 @@ def numbers_in(source: Path | pd.DataFrame, steps: Preprocessing, spelling: Spel
     try:
         return numbers_of(table, steps)
     finally:
-        for note in table.notes:
-            say(note)
+        for text in table.notes:
+            note(text)
 
 
 def numbers_of(table: Table, steps: Preprocessing) -> np.ndarray:
@@ -73,8 +73,8 @@ def _streamed(path: Path, steps: Preprocessing) -> np.ndarray | None:
             file.flush()
             numbers = np.memmap(file, np.float64, "r").reshape(-1, len(columns))
         if np.array_equal(numbers[: len(first)], first):
-            for note in start.notes:
-                say(note)
+            for text in start.notes:
+                note(text)
             return numbers
     return None
 

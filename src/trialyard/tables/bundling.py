@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from trialyard.bundles.diagnostics import write_diagnostics
-from trialyard.bundles.manifest import Manifest, Origin
+from trialyard.bundles.manifest import CONSTANT, Manifest, Origin
 from trialyard.bundles.writing import new_bundle
 from trialyard.results.experiment import Experiment
 from trialyard.tables import encoder
@@ -69,6 +69,7 @@ def write_bundle(
         parameters=members[0].parameters if is_alone else parameters,
         scores={split: dict(some.scores()) for split, some in scored.items()},
         intervals={split: some.intervals() for split, some in scored.items()},
+        baselines={CONSTANT: {split: dict(some) for split, some in plan.constant.items()}},
         warnings=[*plan.warnings, *warnings],
         versions={name: metadata.version(name) for name in LIBRARIES},
     )

@@ -11,13 +11,14 @@ import pandas as pd
 from trialyard.bundles.decision import Decision
 from trialyard.bundles.manifest import Manifest
 from trialyard.bundles.model import Batch, Model, Reasons
+from trialyard.bundles.notes import note
 from trialyard.errors import InputError, suggest
 from trialyard.sheets.cell_text import find_name, listed, quoted
 from trialyard.tables import drift
 from trialyard.tables.inputs import Rows, read_rows
 from trialyard.tables.predictor import Predictor
 from trialyard.tables.reasons import Explainer
-from trialyard.text import counted, printable, say
+from trialyard.text import counted, printable
 
 BATCH_CELLS = 500_000
 EXPLAINED_AT_ONCE = 1_000  # rows
@@ -50,8 +51,8 @@ class TableModel(Model):
     ) -> Iterator[Batch]:
         rows = self.read(inputs)
         kept = dict(_column_to_keep(rows, typed) for typed in keep)
-        for note in self._notes(rows, bool(keep)):
-            say(note)
+        for text in self._notes(rows, bool(keep)):
+            note(text)
         explainer = self._explainer(rows) if explain else None
         for part, values in _parts(rows, EXPLAINED_AT_ONCE if explain else 0):
             outputs = self._predictor.outputs(values)
@@ -93,7 +94,7 @@ class TableModel(Model):
             is_enough = len(rows.table.frame) >= drift.BACKGROUND
             profiles = drift.profile(columns, rows.values) if is_enough else {}
             other = "the input's other rows" if is_enough else "a blank row"
-            say(
+            note(
                 f"This bundle has no profile of its training data, so reasons compare with {other}."
             )
         return Explainer(self._predictor.outputs, columns, profiles)
