@@ -6,6 +6,7 @@ import torch
 from nni.runtime import trial_command_channel as channels
 from torch.utils.data import TensorDataset
 
+from trialyard.core.progress import current_progress
 from trialyard.data import load
 
 
@@ -13,13 +14,15 @@ class Recorder(channels.TrialCommandChannel):
     """Stands where NNI's manager would, and keeps what it is sent."""
 
     def __init__(self):
-        self.curve, self.finals = [], []
+        self.curve, self.finals, self.progress = [], [], []
 
     def receive_parameter(self):
         return {"parameter_id": 0, "parameters": {}}
 
     def send_metric(self, type, parameter_id, trial_job_id, sequence, value):
         (self.finals if type == "FINAL" else self.curve).append(value)
+        if type != "FINAL":
+            self.progress.append(current_progress())
 
 
 @pytest.fixture(autouse=True)

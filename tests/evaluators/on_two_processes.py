@@ -16,6 +16,7 @@ from nni.runtime import trial_command_channel as channels
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
+from trialyard.core.progress import current_progress
 from trialyard.evaluators import Classification, Regression, Report
 from trialyard.evaluators.loaders import Batches
 
@@ -62,6 +63,8 @@ class Channel(channels.TrialCommandChannel):
 
     def send_metric(self, type, parameter_id, trial_job_id, sequence, value):
         log(**{type: value, "sequence": sequence})
+        if type == "PERIODICAL":
+            log(progress=current_progress())
 
 
 class Rows(pl.LightningDataModule):

@@ -58,7 +58,7 @@ def test_a_resumed_run_equals_the_unbroken_one_exactly(digits, reports, changes,
     if overrides is None:  # torch's own loader, which draws its order at another moment
         overrides = {"train_dataloaders": digits[0], "batch_size": 300}
     unbroken, expected = fit(None, overrides=overrides, epochs=5, **changes)
-    curve = reports.curve.copy()
+    curve, progress = reports.curve.copy(), reports.progress.copy()
     for epoch in (2, 4):
         with pytest.raises(Killed):
             fit("run", 16, {**overrides, "callbacks": kill_in_epoch(epoch)}, epochs=5, **changes)
@@ -66,6 +66,7 @@ def test_a_resumed_run_equals_the_unbroken_one_exactly(digits, reports, changes,
         reports.curve.clear()
         resumed, result = fit("run", overrides=overrides, epochs=5, **changes)
         assert (result, reports.curve) == (expected, curve)
+        assert reports.progress[-len(curve) :] == progress
         weights = resumed.module.state_dict(), unbroken.module.state_dict()
         torch.testing.assert_close(*weights, rtol=0, atol=0)
 
@@ -152,6 +153,7 @@ def test_a_script_that_nni_starts_again_goes_on(name, reports, monkeypatch, tmp_
     run("2")
     *resumed, err = run("3")
     assert resumed == unbroken
+    assert reports.progress == [1 / 3, 2 / 3, 1, 1 / 2, 1, 1 / 3, 2 / 3, 1]
     assert [line[:9] for line in err.splitlines() if line.startswith("epoch ")] == ["epoch 3/3"]
 
 

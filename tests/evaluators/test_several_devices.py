@@ -19,9 +19,9 @@ CASES += ["report", "lone_validation"]
 script = runpy.run_path(str(SCRIPT))
 
 
-def run(lab, strategy, cases):
+def run(lab, first, cases, script=SCRIPT):
     """A function that gives what the processes logged for a case under a key."""
-    lab.run("python", SCRIPT, strategy, *cases, env={**lab.env, "OMP_NUM_THREADS": "1"})
+    lab.run("python", script, first, *cases, env={**lab.env, "OMP_NUM_THREADS": "1"})
     log = [json.loads(line) for line in (lab.folder / "log.jsonl").read_text().splitlines()]
     return lambda case, key: [one[key] for one in log if one["case"] == case and key in one]
 
@@ -48,6 +48,7 @@ def check_classification(logged, scripts):
     truth |= class_scores(101, "{}_2") | class_scores(101, "{}_3")
     assert logged("classification", "PERIODICAL") == 2 * [close(truth)]
     truth |= class_scores(7, "test_{}")
+    assert logged("classification", "progress") == [0.5, 1]
     assert logged("classification", "FINAL") == [close(truth)]
     assert logged("classification", "returned") == scripts * [close(truth)]
     assert logged("classification", "kept") == scripts * [{"validation": 101, "test": 7}]
@@ -63,6 +64,7 @@ def test_each_row_counts_once_and_one_process_reports(lab, strategy, scripts):
     truth = errors(*script["measured"](101).tensors)
     truth |= {"default": truth["mse"], **errors(*script["measured"](3).tensors, "{}_1")}
     assert logged("regression", "FINAL") == [close(truth)]
+    assert logged("regression", "progress") == [2 / 3, 1]
     assert logged("regression", "sequence") == [0, 1, 0]
 
     for case, score in (("stock_classification", 51 / 101), ("stock_regression", truth["mse"])):
@@ -82,3 +84,51 @@ def test_each_row_counts_once_and_one_process_reports(lab, strategy, scripts):
 
 def test_spawned_workers_report_through_their_parent(lab):
     check_classification(run(lab, "ddp_spawn", ["classification"]), scripts=1)
+
+
+@pytest.mark.parametrize("package", ["pytorch_lightning", "lightning.pytorch"])
+def test_what_an_own_module_logs_is_of_all_rows_or_refused(lab, package):
+    def statistics(count):
+        rows = torch.arange(count).square().double()
+        found = {name: float(getattr(rows, name)()) for name in ("mean", "sum", "max", "std")}
+        return found | {"synced_mean": found["mean"], "synced_sum": found["sum"]}
+
+    exact = {"even": 10, "odd": 9, "end_even": 10, "end_odd": 9, "gathered_even": 10}
+    refused = {
+        "own_sampler": ("mean", "repeats or drops rows"),
+        "end_unforeseen": ("std", "only the rows of one of the 2 processes"),
+        "gathered_odd": ("std", "some would count twice"),
+    }
+    cases = [*exact, *refused, "stream", "two_loaders"]
+    logged = run(lab, package, cases, SCRIPT.with_name("logging_on_two_processes.py"))
+
+    def validations(case):
+        return [one for one in logged(case, "message") if "train_mean" not in one["metrics"]][:2]
+
+    for case, count in exact.items():
+        truth = statistics(count)
+        std = {"std": truth.pop("std")}
+        truth = truth | {"total": truth["sum"]} if case in ("even", "odd") else std
+        assert validations(case) == [
+            {"type": "logged", "metrics": close(truth), "progress": share, "ranks": 2}
+            for share in (0.5, 1)
+        ]
+        score = next(iter(truth.values()))
+        assert [one["default"] for one in logged(case, "FINAL")] == [close(score)]
+    for case, (name, cause) in refused.items():
+        for message in validations(case):
+            assert name not in message["metrics"]
+            assert cause in message["refused"][name]
+        assert logged(case, "error") == 4 * [message["refused"][name]]
+
+    assert logged("odd", "own_sum") == [statistics(9)["sum"]]
+    *_, trained, tested = logged("odd", "message")
+    assert trained["metrics"] == {"train_mean": statistics(8)["mean"]}
+    assert (tested["metrics"], tested["progress"]) == ({"test_mean": statistics(5)["mean"]}, 1)
+
+    stream, two = validations("stream")[0], validations("two_loaders")[0]["metrics"]
+    assert stream["metrics"]["mean"] == stream["metrics"]["synced_mean"] == statistics(7)["mean"]
+    assert set(stream["refused"]) == {"sum", "synced_sum"}
+    for index, count in enumerate((10, 9)):
+        for name in ("mean", "synced_sum"):
+            assert two[f"{name}/dataloader_idx_{index}"] == close(statistics(count)[name])

@@ -59,7 +59,7 @@ class LastEpoch(pl.callbacks.Checkpoint):
             raise cannot_resume(self.path, difference)
         say_resuming(self.path, saved["settings"], _settings(trainer))
         self.losses = saved["losses"]
-        self.progress.replay(trainer, saved["curve"])
+        self.progress.replay(trainer, saved["curve"], saved["global_step"] / len(self.losses))
         _advance_schedule(trainer, self.losses)
         set_random_state(saved["random"], trainer.strategy.root_device)
         # Lightning is about to load the old settings over these. And if it sees `max_steps`, it

@@ -11,9 +11,13 @@ import nni
 import pytorch_lightning as pl
 
 from trialyard.core.objective import SCORE
+from trialyard.core.progress import set_progress
 from trialyard.evaluators.report import is_one_shot
+from trialyard.lightning_hooks.progress import share_after, share_done
 from trialyard.text import say
 from trialyard.training.progress import say_epoch
+
+Curve = list[tuple[int, dict[str, float]]]  # at which step each result was reported
 
 
 def validation_result(trainer: pl.Trainer, task: Any) -> dict[str, float]:
@@ -29,7 +33,7 @@ class Progress(pl.Callback):
     def __init__(self) -> None:
         self.validated_step: int | None = None
         self.replayed_step: int | None = None
-        self.curve: list[tuple[int, dict[str, float]]] = []  # what was reported, and at which step
+        self.curve: Curve = []
         self.started = time.perf_counter()
         self.owes_validation = False  # training ended between two validations
         self.has_replayed_all = False  # a resumed run had nothing left to train
@@ -43,12 +47,13 @@ class Progress(pl.Callback):
         self.owes_validation = self.validated_step != trainer.global_step
         self.has_replayed_all = self.replayed_step == trainer.global_step
 
-    def replay(self, trainer: pl.Trainer, curve: list[tuple[int, dict[str, float]]]) -> None:
+    def replay(self, trainer: pl.Trainer, curve: Curve, steps_per_epoch: float) -> None:
         """Report a resumed run's earlier validations again: NNI numbers them from the start."""
         self.curve = curve
         for step, result in curve:
             self.replayed_step = step
             if trainer.is_global_zero:
+                set_progress(share_after(trainer, step / steps_per_epoch, step))
                 nni.report_intermediate_result(result)
 
     def on_validation_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
@@ -59,6 +64,7 @@ class Progress(pl.Callback):
             return
         if trainer.is_global_zero and (result := validation_result(trainer, task)):
             self.curve.append((trainer.global_step, result))
+            set_progress(share_done(trainer))
             nni.report_intermediate_result(result)
             self._say(trainer, result)
 

@@ -1,33 +1,23 @@
 """The Lightning callback that reports to NNI."""
 
 import atexit
-import statistics
-import warnings
+import math
 from typing import Any
 
 import nni
 import pytorch_lightning as pl
 
 from trialyard.core.objective import SCORE
+from trialyard.core.progress import set_progress
 from trialyard.errors import InputError, suggest
-from trialyard.evaluators.sharding import gather, repeated_rows
+from trialyard.lightning_hooks.logged import numbers_logged
+from trialyard.lightning_hooks.progress import has_fitted_in_workers, share_done
+from trialyard.lightning_hooks.ranks import AllRows
 
 
 def is_one_shot(module: pl.LightningModule) -> bool:
     """A one-shot strategy wraps the module, and trains a supernet that has no score of its own."""
     return hasattr(module, "training_module")
-
-
-def _over_processes(trainer: pl.Trainer, result: dict[str, float]) -> dict[str, float]:
-    """The mean of the shards' values, which changes none that was logged with `sync_dist`."""
-    if trainer.is_global_zero and (count := repeated_rows(trainer.val_dataloaders)):
-        warnings.warn(
-            f"to fill its shards, Lightning repeats {count} of the validation rows, which bends "
-            f"the result; use a number of rows that {trainer.world_size} divides",
-            stacklevel=1,
-        )
-    results = gather(result)
-    return {name: statistics.mean(one[name] for one in results if name in one) for name in result}
 
 
 class Report(pl.Callback):
@@ -45,9 +35,11 @@ class Report(pl.Callback):
         self._lone_result: dict[str, float] | None = None  # of a `validate` with no `fit` so far
 
     def setup(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
+        if trainer.world_size > 1:
+            AllRows.of(trainer)
         if stage == "fit":
             self._finished, self._lone_result = False, None
-        elif getattr(trainer.strategy.launcher, "_already_fit", False):  # in workers, now gone
+        elif has_fitted_in_workers(trainer):
             self._finished = True
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
@@ -60,9 +52,8 @@ class Report(pl.Callback):
         result = self._read(trainer)  # in the sanity check too, to find a misspelt name early
         if trainer.sanity_checking:
             return
-        if trainer.world_size > 1:
-            result = _over_processes(trainer, result)
         if trainer.is_global_zero:
+            set_progress(share_done(trainer))
             nni.report_intermediate_result(result)
         if trainer.state.fn == "fit":
             self._result = result
@@ -86,13 +77,17 @@ class Report(pl.Callback):
         self._result = state["result"]
 
     def _read(self, trainer: pl.Trainer) -> dict[str, float]:
-        logged = trainer.callback_metrics
+        logged = numbers_logged(trainer)
+        if trainer.world_size > 1:
+            logged, refused = AllRows.of(trainer).read(trainer)
+            for name in (self.metric, *self.others):
+                if name in refused and not trainer.sanity_checking:
+                    raise InputError(refused[name])
+            logged = dict.fromkeys(refused, math.nan) | logged
         if self.metric not in logged:
             hint = suggest(self.metric, logged) if logged else "call self.log in validation_step"
             raise InputError(f"validation logs no metric {self.metric!r}; {hint}")
-        shown = {
-            name: float(logged[name]) for name in (self.metric, *self.others) if name in logged
-        }
+        shown = {name: logged[name] for name in (self.metric, *self.others) if name in logged}
         return {SCORE: shown[self.metric], **shown}
 
     def _report_lone_validation(self) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from lightning_fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DistributedSampler
 
 from trialyard.evaluators.loaders import Batches
+from trialyard.lightning_hooks.shards import is_plain, remove_padding, sampler_of, unshard
 
 
 def shard_loaders(trainer: pl.Trainer) -> None:
@@ -33,53 +33,30 @@ def shard_loaders(trainer: pl.Trainer) -> None:
     connector._prepare_dataloader = prepare
 
 
-def _sampler(loader: Any) -> Any:
-    own = getattr(loader, "sampler", None)
-    return getattr(getattr(loader, "batch_sampler", None), "sampler", own)
-
-
 def _remove_padding(loader: Any) -> None:
     """Where exact shards are unsafe, each process scores every row, which leaves means and R²."""
-    sampler = _sampler(loader)
-    if type(sampler) not in (DistributedSampler, DistributedSamplerWrapper):
+    if not is_plain(sampler := sampler_of(loader)):
         return
     rows, size = len(sampler.dataset), loader.batch_size
     fewest, extra = divmod(rows, sampler.num_replicas)
-    if not (
+    if (
         type(sampler) is DistributedSampler  # a wrapped one may draw differently in each process
         and size
         and not getattr(loader, "drop_last", False)
         and fewest >= 2  # as R² needs
         and (not extra or fewest % size)  # else some process would wait for another's last batch
     ):
-        sampler.num_replicas, sampler.rank = 1, 0
-    sampler.total_size = rows
-    sampler.num_samples = len(range(sampler.rank, rows, sampler.num_replicas))
-
-
-def _first_sampler(loaders: Any) -> Any:
-    return _sampler(loaders[0] if isinstance(loaders, list | tuple) else loaders)
+        remove_padding(sampler)
+    else:
+        unshard(sampler)
 
 
 def is_sharded(loaders: Any) -> bool:
     """Whether each process gets only a part of the first loader."""
-    return getattr(_first_sampler(loaders), "num_replicas", 1) > 1
-
-
-def repeated_rows(loaders: Any) -> int:
-    """How many rows of the first loader are padding."""
-    sampler = _first_sampler(loaders)
-    is_padded = isinstance(sampler, DistributedSampler)
-    return max(0, sampler.total_size - len(sampler.dataset)) if is_padded else 0
+    first = loaders[0] if isinstance(loaders, list | tuple) else loaders
+    return getattr(sampler_of(first), "num_replicas", 1) > 1
 
 
 def row_weight(trainer: pl.Trainer, rows: int) -> int:
     """The `batch_size` to log. Lightning takes its mean over the processes, and rounds it down."""
     return rows * trainer.world_size
-
-
-def gather(value: Any) -> list[Any]:
-    """What each process passed."""
-    values = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(values, value)
-    return values

@@ -16,7 +16,8 @@ from torchmetrics import R2Score
 
 from trialyard import metrics
 from trialyard.errors import InputError
-from trialyard.evaluators.sharding import gather, is_sharded, row_weight, shard_loaders
+from trialyard.evaluators.sharding import is_sharded, row_weight, shard_loaders
+from trialyard.lightning_hooks.shards import gather
 
 WIDEST_KEPT_OUTPUT = 1000  # whole images, as in segmentation, would fill the memory
 

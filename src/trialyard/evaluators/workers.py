@@ -16,6 +16,8 @@ import pytorch_lightning as pl
 from nni.runtime.trial_command_channel import TrialCommandChannel, set_default_trial_command_channel
 from pytorch_lightning.utilities import move_data_to_device
 
+from trialyard.core.progress import current_progress, set_progress
+
 
 @contextmanager
 def results_relayed(trainer: Any, module: pl.LightningModule) -> Iterator[None]:
@@ -51,6 +53,7 @@ class _Relay(pl.Callback, TrialCommandChannel):
         return {"parameter_id": None, "parameters": self.parameters}
 
     def send_metric(self, type: str, value: Any, **_: Any) -> None:
+        self.send("PROGRESS", current_progress())
         self.send(type, value)
 
     def teardown(self, trainer: Any, module: pl.LightningModule, stage: str) -> None:
@@ -75,6 +78,8 @@ class _Relay(pl.Callback, TrialCommandChannel):
         if kind == "STATE":
             for owner, state in zip(self.owners, value, strict=True):
                 vars(owner).update(state)
+        elif kind == "PROGRESS":
+            set_progress(value)
         elif kind == "FINAL":
             nni.report_final_result(value)
         else:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from trialyard.core.progress import set_progress
 from trialyard.data.augment import Augmentation
 from trialyard.data.splits import Batch, Split
 from trialyard.images.recipe import Recipe
@@ -51,7 +52,9 @@ def train(
     for _ in loop.steps(batches, schedule()):
         if validated < (due := math.floor(progress() * (validations + 1))) <= validations:
             validated = due
+            set_progress(min(1, progress()))
             yield loop.step * size / count
+    set_progress(1)
     yield loop.step * size / count
 
 

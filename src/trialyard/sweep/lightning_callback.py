@@ -1,11 +1,14 @@
 """Passes what a Lightning module logs to the sweep that runs it.
 
-Every Trainer asks the entry points below for callbacks. Outside a sweep they import nothing.
+Every Trainer asks the entry points below for callbacks. Outside a sweep they return none.
 """
 
 import importlib
 import os
 from typing import Any
+
+from trialyard.lightning_hooks.logged import numbers_logged
+from trialyard.lightning_hooks.progress import share_done
 
 CHANNEL_VARIABLE = "TRIALYARD_SWEEP_CHANNEL"
 LOGGED = "logged"  # the type of its commands on that channel
@@ -35,8 +38,12 @@ class _Hooks:
     def __reduce__(self) -> tuple[Any, ...]:
         return _callback, (self.package,)  # for strategies that spawn processes
 
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        if trainer.world_size > 1:
+            _all_rows(trainer)
+
     def on_validation_start(self, trainer: Any, module: Any) -> None:
-        self._logged_in("train", trainer)
+        self._logged_in("train", trainer.callback_metrics)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         self._send("validation", trainer)
@@ -50,15 +57,32 @@ class _Hooks:
     def on_test_end(self, trainer: Any, module: Any) -> None:
         self._send("test", trainer)
 
-    def _logged_in(self, stage: str, trainer: Any) -> dict[str, float]:
-        logged = trainer.callback_metrics.items()
+    def _logged_in(self, stage: str, logged: dict[str, Any]) -> dict[str, Any]:
         return {
-            name: float(x) for name, x in logged if self._stages.setdefault(name, stage) == stage
+            name: x for name, x in logged.items() if self._stages.setdefault(name, stage) == stage
         }
 
     def _send(self, stage: str, trainer: Any) -> None:
         from trialyard.patches.reporting import exchange
 
-        metrics = self._logged_in(stage, trainer)  # on every rank, since it may synchronise them
-        if metrics and trainer.is_global_zero and not trainer.sanity_checking:
-            exchange(os.environ[CHANNEL_VARIABLE], "PUT", {"type": LOGGED, "metrics": metrics})
+        refused: dict[str, str]
+        logged, refused = numbers_logged(trainer), {}
+        if trainer.world_size > 1:
+            logged, refused = _all_rows(trainer).read(trainer)
+        metrics, refused = self._logged_in(stage, logged), self._logged_in(stage, refused)
+        if (metrics or refused) and trainer.is_global_zero and not trainer.sanity_checking:
+            message = {
+                "type": LOGGED,
+                "metrics": metrics,
+                "progress": share_done(trainer),
+                "ranks": trainer.world_size,
+            }
+            if refused:
+                message["refused"] = refused
+            exchange(os.environ[CHANNEL_VARIABLE], "PUT", message)
+
+
+def _all_rows(trainer: Any) -> Any:
+    from trialyard.lightning_hooks.ranks import AllRows  # which imports `pytorch_lightning`
+
+    return AllRows.of(trainer)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
+from trialyard.core.progress import set_progress
 from trialyard.data.splits import Data
 from trialyard.networks.metadata import ModelInfo, attach_info
 from trialyard.networks.saving import autosave
@@ -71,6 +72,7 @@ def fit(
         _resume(run, store)
     say_device(run.device, settings.device)
     for number, metrics in enumerate(run.history, start=1):
+        set_progress(run.share_after(number))
         yield Epoch(number, dict(metrics), run)
 
     with contextlib.ExitStack() as cleanup:
@@ -101,6 +103,7 @@ def fit(
                     say("max_steps ended this epoch early, so it has no checkpoint")
                 else:
                     store.save(run.checkpoint())
+            set_progress(run.share_after(len(run.history)))
             yield Epoch(len(run.history), dict(metrics), run)
 
 

@@ -60,6 +60,13 @@ class Run(Loop):
     def diverged(self) -> bool:
         return bool(self.history) and math.isnan(self.history[-1][SCORE])
 
+    def share_after(self, epochs_done: int) -> float:
+        """The share of the run that was done after that many of its finished epochs."""
+        steps = self.step * epochs_done / len(self.history)
+        return max(
+            epochs_done / self.settings.epochs, steps / (self.settings.max_steps or math.inf)
+        )
+
     def learning_rate(self, epochs_done: int) -> float:
         if self.settings.schedule == "constant":
             return self.settings.lr

@@ -3,7 +3,9 @@
 from types import ModuleType
 from typing import Any
 
+from trialyard.core.progress import set_progress
 from trialyard.errors import InputError
+from trialyard.lightning_hooks.progress import share_done
 from trialyard.patches.nas.distributed import evaluators_module
 from trialyard.patches.tools import Function, replace, wrap
 
@@ -37,6 +39,7 @@ def report_every_run(module: ModuleType) -> None:
     def on_validation_epoch_end(self: Any) -> None:
         if not self.trainer.sanity_checking:
             self._validated_step = self.trainer.global_step
+            set_progress(share_done(self.trainer))
             report(self, module.nni.report_intermediate_result)
 
     @replace(supervised)
