@@ -54,7 +54,7 @@ def read_image(path: str, shape: Sequence[int]) -> np.ndarray:
     try:
         with Image.open(path) as file:
             file.draft(None, (2 * max(shape[1:]),) * 2)  # JPEG decodes faster at a fraction
-            return fit_image(file, shape)
+            return _fitted(_turn_upright(file), shape)
     except Image.DecompressionBombError:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
         raise InputError(f"the image {path} has more than {limit:,} pixels") from None
@@ -64,7 +64,11 @@ def read_image(path: str, shape: Sequence[int]) -> np.ndarray:
 
 def upright(image: Image.Image) -> Image.Image:
     """A copy, turned as its EXIF tag says."""
-    image = image.copy()
+    return _turn_upright(image.copy())
+
+
+def _turn_upright(image: Image.Image) -> Image.Image:
+    image.load()
     # Pillow turns the image and then rewrites its EXIF, which fails on some cameras' odd tags.
     with contextlib.suppress(*UNREADABLE):
         ImageOps.exif_transpose(image, in_place=True)
@@ -73,16 +77,26 @@ def upright(image: Image.Image) -> Image.Image:
 
 def fit_image(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
     """Upright pixels of `shape`, scaled to cover it and cropped at the centre."""
+    return _fitted(upright(image), shape)
+
+
+def _fitted(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
+    """Each conversion copies the whole image, so none is made without need."""
     channels, height, width = shape
-    image = upright(image)
     if image.mode.startswith(("I", "F")):
         image = _in_8_bits(image)
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), _as(image, "RGBA"))
+    # Grey is scaled as grey, which gives the same pixels in a quarter of the memory.
+    is_grey = channels == 1 or image.mode in ("1", "L")
+    image = _as(image, "L" if is_grey else "RGB")
     image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    image = _as(image, "L" if channels == 1 else "RGB")
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def _as(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:

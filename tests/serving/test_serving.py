@@ -19,7 +19,7 @@ from harness import Lab, free_port, wait_for
 from tables.samples import orders
 from tests.serving.bundles import INPUTS, ORDERS, RELEASED
 from trialyard import load_model
-from trialyard.serving.app import MOST_BYTES
+from trialyard.serving.limits import MOST_BYTES
 from trialyard.web.listener import bind
 
 NEW = orders(64, seed=5).drop(columns="Rating")
@@ -109,12 +109,40 @@ def without(row, key):
         ({"data": "x", "headers": {"Content-Type": "image/png"}}, 400, "no images"),
         ({"data": {"a": 1}}, 415, "application/json"),
         ({"json": ROWS, "params": {"threshold": 0.4}}, 400, "this model has 3"),
+        ({"json": ROWS, "params": {"treshold": 0.4}}, 400, "did you mean 'threshold'"),
+        ({"json": ROWS, "params": {"threshold": [0.4, 0.6]}}, 400, "more than once"),
+        ({"files": {"a": ("a.csv", "")}, "data": {"threshold": 1}}, 400, "?threshold="),
+        ({"json": [{f"key {n}": 0} for n in range(5000)]}, 400, "more columns"),
+        ({"json": [{f"key {n % 900}": 0} for n in range(20_000)]}, 400, "16,777,216 cells"),
     ],
 )
 def test_a_bad_request_is_told_why(table, options, status, message):
     response = post(table, **options)
     assert response.status_code == status
     assert message in response.json()["error"]
+
+
+def test_a_reply_carries_the_notes_that_predict_prints(table, lab):
+    odd = NEW.assign(Colour="Pink")
+    odd.to_csv(lab.folder / "new.csv", index=False)
+    printed = lab.run("trialyard", "predict", ORDERS, "new.csv").stderr.splitlines()
+    assert any("'Colour' has an unseen category" in line for line in printed)
+    assert post(table, data=odd.to_csv(index=False), headers=CSV).json()["notes"] == printed
+    assert post(table, json=[row | {"Colour": "Pink"} for row in ROWS]).json()["notes"] == printed
+    assert "notes" not in post(table, json=ROWS[0]).json()
+
+
+def test_no_reply_offers_a_flag(table):
+    header, first, *rest = NEW.to_csv(index=False).splitlines()
+    texts = [
+        post(table, data="\n".join(lines), headers=CSV).json()
+        for lines in ([header, f"{first},1,2", *rest], [header, first, "", *rest])
+    ]
+    assert texts[0]["error"].endswith("put quotes around a cell that holds the separator")
+    assert texts[1]["notes"][1].endswith("do not line up with request.csv by position.")
+    for cell in ("heavy", "a; b --c"):
+        error = post(table, json=ROWS[0] | {"Weight": cell}).json()["error"]
+        assert error.endswith(f"{cell!r} is not a number; correct it")
 
 
 def test_no_request_can_name_a_file(table, images, tmp_path):
@@ -168,6 +196,11 @@ def test_the_schema_has_the_columns_and_the_page_tries_them(table, images, page)
     expect(page.locator("#chances")).to_contain_text(
         f"{chances(post(table, json=ROWS))[0].max():.1%}"
     )
+    expect(page.locator("#target")).to_have_text("Predicted Rating")
+    page.get_by_label("Colour").fill("<i>Pink")
+    expect(page.locator("section")).to_have_text("")  # the answer was for another input
+    page.get_by_role("button", name="Predict").click()
+    expect(page.locator("#notes")).to_contain_text("unseen category in 1 of 1 row: '<i>pink'")
     page.get_by_label("Weight").fill("<i>heavy")
     page.get_by_role("button", name="Predict").click()
     expect(page.get_by_role("alert")).to_contain_text("'<i>heavy' is not a number")

@@ -76,6 +76,12 @@ class Manifest(BaseModel):
     versions: dict[str, str] = {}
     files: dict[FileName, str] = {}  # the SHA-256 of each of the bundle's other files
 
+    @property
+    def target(self) -> str | None:
+        """The column that the model learnt to predict, if its labels came from a table."""
+        name = (self.table or self.settings).get("target")
+        return name if isinstance(name, str) else None
+
     @field_validator("scores")
     @classmethod
     def _without_nan(cls, scores: Scores) -> Scores:

@@ -13,7 +13,8 @@ def serve(
     ] = None,
 ) -> None:
     """Answer requests for predictions over HTTP, until Ctrl-C."""
-    from trialyard.serving.app import LAST_REQUEST_SECONDS, build_app
+    from trialyard.serving.app import build_app
+    from trialyard.serving.limits import IDLE_SECONDS, LAST_REQUEST_SECONDS
     from trialyard.serving.loading import load_standalone
     from trialyard.text import say
     from trialyard.web import server
@@ -23,4 +24,4 @@ def serve(
     listener = listen(port, DEFAULT_PORTS)
     print(f"Serving: {listener.address()}", flush=True)
     say("POST rows or images to /predict, or try one on that page. Ctrl-C ends it.")
-    server.serve(app, listener, LAST_REQUEST_SECONDS)
+    server.serve(app, listener, LAST_REQUEST_SECONDS, IDLE_SECONDS)

@@ -1,8 +1,8 @@
 """From a request's body to a model's outputs. No text in a request is ever taken for a path."""
 
-import io
 import json
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,65 +10,78 @@ import numpy as np
 import pandas as pd
 
 from trialyard.errors import InputError
+from trialyard.serving import limits
+from trialyard.serving.worker import Check
 from trialyard.sheets.cell_text import quoted
+from trialyard.sheets.limits import check_shape
 
 Upload = tuple[str, bytes]  # the name that its sender knows it by, and its content
 
-MOST_ROWS = 100_000
 _PACKED = (b"\x1f\x8b", b"PK\x03\x04")  # these would unpack to far more than a request may have
 
 
 class Reader:
-    """For either kind of model."""
+    """For one request to either kind of model."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._is_table = model, model.manifest["kind"] == "table"
+    def __init__(self, model: Any, is_table: bool, check: Check) -> None:
+        self._model, self._is_table, self._check = model, is_table, check
 
     def of_json(self, body: bytes) -> np.ndarray:
         rows = _rows_in(body)
+        self._check()
         are_objects = isinstance(rows[0], dict)
         _check_cells(rows, may_nest=not self._is_table and not are_objects)
+        keys = set().union(*rows) if are_objects else set()
         if not self._is_table:
-            inputs = pd.DataFrame(rows, dtype=object) if are_objects else _as_array(rows)
-            return self._outputs(inputs)
+            return self._outputs([_as_frame(rows, len(keys)) if are_objects else _as_array(rows)])
         if not isinstance(rows[0], dict | list):  # the one column's values, or else one row
             rows = [[one] for one in rows] if len(self._model.schema.columns) == 1 else [rows]
-        read = self._model.read(pd.DataFrame(rows, dtype=object))
+        self._check()
+        read = self._model.read(_as_frame(rows, len(keys) or len(rows[0])))
         if are_objects:
-            needed = {read.names[column.name] for column in self._model.schema.columns}
-            _check_keys(rows, [key for key in set().union(*rows) if key in needed])
-        return self._model.outputs(read)
+            _check_keys(rows, keys & {read.names[one.name] for one in self._model.schema.columns})
+        return self._outputs([read])
 
     def of_csv(self, body: bytes) -> np.ndarray:
         if body.startswith(_PACKED) or body[:4] == body[-4:] == b"PAR1":
             raise InputError("the body is a packed file; send plain CSV")
-        if body.count(b"\n") + body.count(b"\r") - body.count(b"\r\n") > MOST_ROWS + 1:
-            raise InputError(f"the request has over {MOST_ROWS:,} rows; send it in parts")
+        if body.count(b"\n") + body.count(b"\r") - body.count(b"\r\n") > limits.MOST_ROWS + 1:
+            raise InputError(f"the request has over {limits.MOST_ROWS:,} rows; send it in parts")
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "request.csv")).write_bytes(body)
-            return self._outputs(path)
+            return self._outputs([path])
 
     def of_images(self, uploads: list[Upload]) -> np.ndarray:
         """Through files, so that they are decoded exactly as `trialyard predict` does."""
         if self._is_table:
             raise InputError("this model takes rows of a table, as JSON or CSV, and no images")
+        from trialyard.serving.image_limits import decoding_groups  # with Pillow
+
+        groups = decoding_groups(uploads, is_resized=not self._model.preprocessing.any_size)
         with tempfile.TemporaryDirectory() as folder:
             paths = [Path(folder, f"{at}.png") for at in range(len(uploads))]
-            for path, (name, content) in zip(paths, uploads, strict=True):
-                _check_image(name, content)
+            for path, (_, content) in zip(paths, uploads, strict=True):
                 path.write_bytes(content)
             try:
-                return self._outputs(paths)
+                return self._outputs([paths[at] for at in group] for group in groups)
             except InputError as error:
                 message = str(error)
                 for path, (name, _) in zip(paths, uploads, strict=True):
                     message = message.replace(str(path), quoted(name))
                 raise InputError(message) from None
 
-    def _outputs(self, inputs: Any) -> np.ndarray:
-        if self._is_table:
-            return self._model.outputs(self._model.read(inputs))
-        return np.concatenate([batch.values for batch in self._model.batches(inputs)])
+    def _outputs(self, parts: Iterable[Any]) -> np.ndarray:
+        values, size = [], 0
+        self._check()
+        for inputs in parts:
+            for batch in self._model.batches(inputs):
+                self._check()
+                values.append(batch.values)
+                if (size := size + batch.values.size) > limits.MOST_OUTPUTS:
+                    raise InputError(
+                        f"the answer has over {limits.MOST_OUTPUTS:,} numbers; send it in parts"
+                    )
+        return np.concatenate(values)
 
 
 def _rows_in(body: bytes) -> list[Any]:
@@ -80,8 +93,8 @@ def _rows_in(body: bytes) -> list[Any]:
     rows = [rows] if isinstance(rows, dict) else rows
     if not isinstance(rows, list) or not rows:
         raise InputError('send a list of one or more rows, such as [{"column": 1}]')
-    if len(rows) > MOST_ROWS:
-        raise InputError(f"the request has over {MOST_ROWS:,} rows; send it in parts")
+    if len(rows) > limits.MOST_ROWS:
+        raise InputError(f"the request has over {limits.MOST_ROWS:,} rows; send it in parts")
     return rows
 
 
@@ -109,10 +122,18 @@ def _check_cells(rows: list[Any], may_nest: bool) -> None:
                     raise InputError(f"{where}: {quoted(json.dumps(cell))} is not a number")
 
 
-def _check_keys(rows: list[dict[str, Any]], needed: list[str]) -> None:
+def _check_keys(rows: list[dict[str, Any]], needed: set[str]) -> None:
     for number, row in enumerate(rows, 1):
-        for key in sorted(set(needed) - row.keys()):
+        for key in sorted(needed - row.keys()):
             raise InputError(f"row {number} lacks the column {quoted(key)}; null is a blank")
+
+
+def _as_frame(rows: list[Any], width: int) -> pd.DataFrame:
+    """Rows that each have keys of their own make far more cells than their body has bytes."""
+    check_shape("the request", 0, width)
+    if len(rows) * width > limits.MOST_CELLS:
+        raise InputError(f"the request has over {limits.MOST_CELLS:,} cells; send it in parts")
+    return pd.DataFrame(rows, dtype=object)
 
 
 def _as_array(rows: list[Any]) -> np.ndarray:
@@ -123,18 +144,3 @@ def _as_array(rows: list[Any]) -> np.ndarray:
     if array.dtype.kind not in "buif":
         raise InputError("this model takes numbers or images; send an image as the body itself")
     return array
-
-
-def _check_image(name: str, content: bytes) -> None:
-    """Pillow knows further formats, and hands some of them to other programs."""
-    from PIL import Image
-
-    from trialyard.image_files import SUFFIXES, UNREADABLE
-
-    known = Image.registered_extensions()
-    try:
-        Image.open(io.BytesIO(content), formats=[known[one] for one in SUFFIXES if one in known])
-    except Image.DecompressionBombError:
-        raise InputError(f"the image {quoted(name)} has too many pixels") from None
-    except UNREADABLE:
-        raise InputError(f"{quoted(name)} is no image of a known format") from None

@@ -3,7 +3,7 @@
 import datetime
 from typing import Any
 
-from trialyard.bundles.manifest import Preprocessing
+from trialyard.bundles.manifest import Manifest, Preprocessing
 from trialyard.bundles.model import Model
 from trialyard.sheets.column import Column
 from trialyard.tables.drift import RARE
@@ -34,7 +34,9 @@ def operation(model: Model) -> Json:
         "description": f"Choose {model.positive_class!r} from this probability on",
         "schema": {"type": "number", "minimum": 0, "maximum": 1},
     }
+    target = Manifest.model_validate(manifest).target
     return {
+        **({"summary": f"Predicts {target}", "x-target": target} if target else {}),
         "parameters": [threshold] * (len(model.classes) == 2),
         "requestBody": {
             "required": True,
@@ -43,6 +45,7 @@ def operation(model: Model) -> Json:
         "responses": {
             "200": _response("One result for each input, in order", _answer(model)),
             "4XX": _response("What is wrong with the request", _ERROR),
+            "503": _response("Other requests fill the server's memory; try again", _ERROR),
         },
     }
 
@@ -89,7 +92,12 @@ def _answer(model: Model) -> Json:
             "predictions": _list_of({"enum": model.classes}),
             "probabilities": _list_of({"type": "object", "properties": chances}),
         }
-    return {"type": "object", "properties": properties, "required": list(properties)}
+    notes = _list_of({"type": "string"}) | {"description": "What was assumed, or is unusual"}
+    return {
+        "type": "object",
+        "properties": properties | {"notes": notes},
+        "required": list(properties),
+    }
 
 
 def _list_of(items: Json) -> Json:

@@ -34,6 +34,8 @@ class TableModel(Model):
         self._decision = Decision(schema.class_weights, schema.positive, schema.threshold)
 
     def read(self, inputs: Any) -> Rows:
+        if isinstance(inputs, Rows):
+            return inputs
         return read_rows(inputs, self.schema, self.classes, self.spelling)
 
     def outputs(self, rows: Rows) -> np.ndarray:

@@ -37,10 +37,12 @@ function buildForm(bodies) {
   return () => asJson(JSON.stringify([Object.fromEntries(inputs.map(([name, input]) => [name, input.value]))]));
 }
 
-function show({ predictions = [""], probabilities = [{}], error = "" }) {
+function show({ predictions = [""], probabilities = [{}], notes = [], error = "" }) {
   const [prediction] = predictions;
   const isAmount = typeof prediction === "number" && !Object.keys(probabilities[0]).length;
   find("#prediction").textContent = isAmount ? Number(prediction.toPrecision(6)) : prediction;
+  find("#target").textContent = prediction === "" ? "" : `Predicted ${target ?? (isAmount ? "value" : "class")}`;
+  find("#notes").replaceChildren(...notes.map(text => element("p", {}, text)));
   find("#error").textContent = error;
   const likeliest = Object.entries(probabilities[0]).sort((a, b) => b[1] - a[1]).slice(0, MOST_CLASSES);
   find("#chances").replaceChildren(
@@ -52,12 +54,29 @@ function show({ predictions = [""], probabilities = [{}], error = "" }) {
 
 const schema = await (await fetch("openapi.json")).json();
 document.title = find("h1").textContent = schema.info.title;
-const request = buildForm(schema.paths["/predict"].post.requestBody.content);
+const operation = schema.paths["/predict"].post;
+const target = operation["x-target"];
+find("#about").textContent = target ? `This model predicts ${target}.` : "";
+const request = buildForm(operation.requestBody.content);
+
+// An answer is shown only beside the input that it is for.
+let latest = new AbortController();
+function forget() {
+  latest.abort();
+  latest = new AbortController();
+  show({});
+}
+
+find("form").addEventListener("input", forget);
 find("form").addEventListener("submit", async event => {
   event.preventDefault();
-  try {
-    show(await (await fetch("predict", { method: "POST", ...request() })).json());
-  } catch {
-    show({ error: "The server did not answer." });
+  forget();
+  const { signal } = latest;
+  const answer = await fetch("predict", { method: "POST", signal, ...request() })
+    .then(response => response.json())
+    .catch(() => ({ error: "The server did not answer." }));
+  if (!signal.aborted) {
+    show(answer);
+    find("section").scrollIntoView({ block: "nearest" });
   }
 });
