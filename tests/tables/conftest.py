@@ -4,6 +4,7 @@ import pytest
 
 from trialyard.tables.dataset import read_dataset
 from trialyard.tables.options import Options
+from trialyard.tables.prepare import prepare
 
 
 @pytest.fixture
@@ -18,3 +19,12 @@ def read(tmp_path):
         return read_dataset(tmp_path / "table.csv", Options(**options), budget)
 
     return read
+
+
+@pytest.fixture
+def plan_of(tmp_path):
+    def plan_of(frame, budget=np.inf, **options):
+        pd.DataFrame(frame).to_csv(tmp_path / "table.csv", index=False)
+        return prepare(tmp_path / "table.csv", tmp_path / "prepared", Options(**options), budget)
+
+    return plan_of

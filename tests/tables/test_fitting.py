@@ -9,14 +9,13 @@ import pytest
 from sklearn.metrics import balanced_accuracy_score, f1_score, r2_score
 from sklearn.tree import DecisionTreeClassifier
 
+from tables.fits import fit, model_of, validation_score
 from tables.samples import LABELS, orders
 from trialyard import load_model
 from trialyard.errors import InputError
 from trialyard.estimators.tuning import WARNING
 from trialyard.results.experiment import Experiment
 from trialyard.sheets.column import Column
-from trialyard.tables import candidates
-from trialyard.tables.bundling import Choice, write_bundle
 from trialyard.tables.encoder import Encoder, fit_encoder
 from trialyard.tables.ensemble import alone
 from trialyard.tables.families import FAMILIES, family_of
@@ -24,28 +23,11 @@ from trialyard.tables.families.forest import _as_arrays
 from trialyard.tables.features import Features
 from trialyard.tables.fitting import cross_validate
 from trialyard.tables.learners.bag import load_bag
-from trialyard.tables.options import Options
-from trialyard.tables.prepare import prepare
 from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import FLATTERED, export_best
 from trialyard.tables.space import search_space
 
-SMALL = {
-    "boosted": {"trees": 60},
-    "catboost": {"trees": 40, "learning_rate": 0.2, "depth": 3},
-    "forest": {"trees": 15, "min_leaf": 2},
-    "network": {"epochs": 15, "width": 32},
-}
 NOISE = np.random.default_rng(0).normal(size=60).round(4)
-
-
-@pytest.fixture
-def plan_of(tmp_path):
-    def plan_of(frame, budget=np.inf, **options):
-        pd.DataFrame(frame).to_csv(tmp_path / "table.csv", index=False)
-        return prepare(tmp_path / "table.csv", tmp_path / "prepared", Options(**options), budget)
-
-    return plan_of
 
 
 def test_a_constant_guess_is_scored(plan_of):
@@ -80,23 +62,6 @@ def test_a_last_bit_does_not_move_the_median_off_zero():
     numbers = pd.Series(np.log1p(np.arange(100) % 5))
     encoder, _ = fit_encoder([Column(name="x", kind="number")], [numbers], np.arange(100), seed=0)
     assert not encoder.encode([np.nextafter(numbers[2], [0, 9])]).numbers.any()
-
-
-def fit(folder, name, seconds=np.inf):
-    table = open_table(folder)
-    return table, cross_validate(family_of({"_name": name, **SMALL.get(name, {})}), table, seconds)
-
-
-def validation_score(folder, name):
-    table, fitted = fit(folder, name)
-    return alone(table, fitted.outputs)[1].score()
-
-
-def model_of(folder, name):
-    table, fitted = fit(folder / "prepared", name)
-    candidate = candidates.save(folder / name, table, {"model": name}, fitted)
-    write_bundle(folder / "model", table, Choice([candidate], *alone(table, fitted.outputs)))
-    return load_model(folder / "model")
 
 
 def rare_class(rows, seed):

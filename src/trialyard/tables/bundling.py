@@ -83,11 +83,18 @@ def write_bundle(
         shutil.copyfile(table.folder / encoding, draft / encoding)
         for one, member in zip(members, schema.members, strict=True):
             shutil.copyfile(one.models, draft / member.file)
-        predicted = choice.validation.chosen if plan.classes else outputs
-        write_diagnostics(draft, actual, np.asarray(predicted), len(plan.classes))
+        pairs = (actual, choice.validation.chosen) if plan.classes else _rounded(actual, outputs)
+        write_diagnostics(draft, *map(np.asarray, pairs), len(plan.classes))
         held_out = _held_out(draft, table, schema) if seconds > 0 else None
         write_insights(draft, schema, plan.classes, held_out, actual, outputs, weights, seconds)
     return manifest
+
+
+def _rounded(actual: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Round to what a chart of the residuals can show, which is less than the rows' own digits."""
+    error = np.median(abs(outputs[:, 0] - actual))
+    step = min(actual.std() / 30, error / 5) or actual.std() / 30 or 1
+    return (actual / step).round() * step, (outputs / step).round() * step
 
 
 def _schema(table: PreparedTable, choice: Choice, experiment: Experiment | None) -> Schema:

@@ -16,6 +16,7 @@ from trialyard.tables.learners.arrays import SCALINGS, ForestModel
 
 MOST_LEAVES = 2_000_000  # of all folds together, which bounds the model's size
 MOST_ROWS = 100_000  # for one tree
+ROWS_A_LEVEL = 20  # of a regression's leaves
 TRAINING_SHARE = 0.7  # of the time
 
 
@@ -40,6 +41,9 @@ class Forest(Family):
                 leaves += forest[-1].get_n_leaves()
             if time.monotonic() > end or leaves > MOST_LEAVES:
                 break
+        if not job.classes:
+            for forest, rows in zip(forests, folds, strict=True):
+                _round_leaves(forest, rows.targets, rng)
         learners = [_as_arrays(forest, job.classes) for forest in forests]
         return Fitted(learners, len(folds[0]), len(forests[0]))
 
@@ -61,12 +65,24 @@ class Forest(Family):
         return tree.fit(inputs, rows.targets, weights, check_input=False)
 
 
+def _round_leaves(forest: list[Any], targets: np.ndarray, rng: np.random.Generator) -> None:
+    """Round each leaf to a level that many rows share, at random so that the mean stays.
+
+    A leaf of one row would hold its target, and all leaves with that value would enclose the row.
+    """
+    levels = np.unique(np.quantile(targets, np.linspace(0, 1, len(targets) // ROWS_A_LEVEL + 2)))
+    for tree in forest:
+        values = tree.tree_.value
+        places = np.interp(values, levels, np.arange(len(levels))) + rng.random(values.shape)
+        values[:] = levels[places.astype(int).clip(max=len(levels) - 1)]
+
+
 def _as_arrays(forest: list[Any], classes: int) -> ForestModel:
     trees = [one.tree_ for one in forest]
     starts = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
     is_split = np.concatenate([tree.children_left >= 0 for tree in trees])
     values = np.concatenate([tree.value[tree.children_left < 0, 0] for tree in trees])
-    # Most leaves hold one row, so few are distinct.
+    # Few leaves are distinct.
     keys = values @ np.random.default_rng(0).random(values.shape[1])
     _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
     leaves = np.zeros((len(firsts), classes or 1), np.float32)

@@ -1,6 +1,8 @@
 """Kernel ridge regression that learns its distance, as a recursive feature machine does.
 
-Each round stretches the directions along which the last fit changes most.
+Each round stretches the directions along which the last fit changes most. The model that is kept
+has centres that are no rows, and is fitted by the subset of regressors (Rasmussen and Williams
+2006, section 8.3.1).
 """
 
 from typing import Annotated, NamedTuple
@@ -10,14 +12,16 @@ from pydantic import Field
 from scipy import linalg
 
 from trialyard.tables.families.base import Family, Fitted, Job, Rows, affordable_rows, sharpen
+from trialyard.tables.families.centres import draw_centres
 from trialyard.tables.features import Scaling
 from trialyard.tables.learners.arrays import SCALINGS, KernelModel, kernel, squared_distances
 
 MOST_ROWS = 12_000  # a fit's memory grows with their square
-ROUND_ROWS, TUNING_ROWS, SLOPE_ROWS = 1200, 500, 400
+ROUND_ROWS, TUNING_ROWS, SLOPE_ROWS, FIRST_ROWS = 1200, 500, 400, 800
 MOST_ROTATED = 150  # features; more are only stretched one by one
 BANDWIDTHS = (0.5, 1.2, 3, 8)  # times the typical distance
 PENALTIES = np.geomspace(1e-3, 10, 13)
+RIDGE = 1e-4  # on the centres' own kernel matrix, for rounding's sake
 
 
 class Setting(NamedTuple):
@@ -38,9 +42,9 @@ class Kernel(Family):
         projections = [self._projection(fold.train, job, settings) for fold in job.folds]
 
         def fit(rows: Rows, fold: int = 0) -> KernelModel:
-            return self._solve(rows, job, projections[fold], settings[-1])
+            return self._solve_on_centres(rows, job, projections[fold], settings[-1])
 
-        rows = min(affordable_rows(job, fit, ROUND_ROWS, power=2.5), MOST_ROWS)
+        rows = min(affordable_rows(job, fit, FIRST_ROWS, power=2), MOST_ROWS)
         learners = [fit(fold.train[:rows], at) for at, fold in enumerate(job.folds)]
         if job.classes:
             sharpen(learners, job)
@@ -77,21 +81,37 @@ class Kernel(Family):
         return min(errors, key=errors.__getitem__)
 
     def _solve(self, rows: Rows, job: Job, projection: np.ndarray, setting: Setting) -> KernelModel:
+        """Fit exactly, with the rows as centres. Such a model is for a round, and never stored."""
         projection = projection / np.float32(setting.bandwidth)
         centres, wanted = rows.features.dense(self.scaling) @ projection, job.wanted(rows)
         bias = np.average(wanted, 0, rows.weights).astype(np.float32)
-        penalties = setting.penalty / rows.weights.clip(1e-6)
-        for retry in range(4):
-            squared = squared_distances(centres, centres)
-            np.fill_diagonal(squared, 0)
-            matrix = kernel(squared, self.power)
-            np.fill_diagonal(matrix, 1 + penalties * 10**retry)
-            factor, failed = linalg.lapack.spotrf(matrix.T, lower=1, clean=0, overwrite_a=1)
-            if not failed:  # as it may from rounding, where the penalty is tiny
-                break
+        factor = _cholesky(self._gram(centres), setting.penalty / rows.weights.clip(1e-6))
         weights, _ = linalg.lapack.spotrs(factor, wanted - bias, lower=1)
         scaling = SCALINGS.index(self.scaling)
         return KernelModel(scaling, projection, centres, self.power, weights, bias)
+
+    def _solve_on_centres(
+        self, rows: Rows, job: Job, projection: np.ndarray, setting: Setting
+    ) -> KernelModel:
+        """Fit a ridge regression on the Nystrom features of drawn centres."""
+        projection = projection / np.float32(setting.bandwidth)
+        points, wanted = rows.features.dense(self.scaling) @ projection, job.wanted(rows)
+        bias = np.average(wanted, 0, rows.weights).astype(np.float32)
+        centres, roots = draw_centres(points), np.sqrt(rows.weights[:, None], dtype=np.float32)
+        whitening = _cholesky(self._gram(centres), RIDGE)
+        features = kernel(squared_distances(points, centres), self.power) * roots
+        features = linalg.blas.strsm(1, whitening, features.T, lower=1, overwrite_b=1)
+        factor = _cholesky(features @ features.T, setting.penalty)
+        along = features @ ((wanted - bias) * roots).astype(np.float32)
+        whitened, _ = linalg.lapack.spotrs(factor, along, lower=1)
+        weights = linalg.blas.strsm(1, whitening, whitened, lower=1, trans_a=1)
+        scaling = SCALINGS.index(self.scaling)
+        return KernelModel(scaling, projection, centres, self.power, weights, bias)
+
+    def _gram(self, points: np.ndarray) -> np.ndarray:
+        squared = squared_distances(points, points)
+        np.fill_diagonal(squared, 0)
+        return kernel(squared, self.power)
 
     def _stretched(self, model: KernelModel) -> np.ndarray:
         """The root of the mean outer product of the model's gradients."""
@@ -111,3 +131,14 @@ class Kernel(Family):
             return np.diag(np.sqrt(products.diagonal()))
         values, vectors = linalg.eigh(products)
         return vectors * np.sqrt(values.clip(0))
+
+
+def _cholesky(matrix: np.ndarray, ridge: np.ndarray | float) -> np.ndarray:
+    """Factor `matrix` plus a diagonal. Only the result's lower triangle counts."""
+    diagonal = matrix.diagonal().copy()
+    for retry in range(6):
+        np.fill_diagonal(matrix, diagonal + ridge * 10**retry)
+        factor, failed = linalg.lapack.spotrf(matrix.T, lower=1, clean=0)
+        if not failed:  # as it may from rounding, where the ridge is tiny
+            break
+    return factor

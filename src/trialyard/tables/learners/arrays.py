@@ -95,7 +95,7 @@ class ForestModel(ArrayLearner):
 class KernelModel(ArrayLearner):
     suffix = "kernel.safetensors"
     projection: np.ndarray  # into the space where distances count, in units of the bandwidth
-    centres: np.ndarray  # training rows, projected
+    centres: np.ndarray  # in that space; up to version 3 of a table, they were training rows
     power: float
     weights: np.ndarray
     bias: np.ndarray

@@ -1,0 +1,35 @@
+"""Small fits of one family on a prepared table."""
+
+import numpy as np
+
+from trialyard import load_model
+from trialyard.tables import candidates
+from trialyard.tables.bundling import Choice, write_bundle
+from trialyard.tables.ensemble import alone
+from trialyard.tables.families import family_of
+from trialyard.tables.fitting import cross_validate
+from trialyard.tables.prepared import open_table
+
+SMALL = {
+    "boosted": {"trees": 60},
+    "catboost": {"trees": 40, "learning_rate": 0.2, "depth": 3},
+    "forest": {"trees": 15, "min_leaf": 2},
+    "network": {"epochs": 15, "width": 32},
+}
+
+
+def fit(folder, name, seconds=np.inf):
+    table = open_table(folder)
+    return table, cross_validate(family_of({"_name": name, **SMALL.get(name, {})}), table, seconds)
+
+
+def validation_score(folder, name):
+    table, fitted = fit(folder, name)
+    return alone(table, fitted.outputs)[1].score()
+
+
+def model_of(folder, name):
+    table, fitted = fit(folder / "prepared", name)
+    candidate = candidates.save(folder / name, table, {"model": name}, fitted)
+    write_bundle(folder / "model", table, Choice([candidate], *alone(table, fitted.outputs)))
+    return load_model(folder / "model")
