@@ -12,6 +12,7 @@ from trialyard.sheets.column import Column
 from trialyard.tables import held_out
 from trialyard.tables.held_out import HeldOut
 from trialyard.tables.insights import write_insights
+from trialyard.tables.profile import profile
 from trialyard.tables.schema import Schema
 
 ROWS = 1000
@@ -137,6 +138,20 @@ def test_categories_blanks_and_the_parts_of_a_date(measure, draw):
     assert raised("hour") == dict.fromkeys(range(12, 24, 2), 3)
     [curve] = effects["number"].curves
     assert (raised("number"), curve.blank - curve.means[0]) == ({1: 1, 2: 2}, pytest.approx(7))
+
+
+def test_the_categories_are_trainings_commonest_and_none_is_rare(measure, draw):
+    def model(values, _):
+        return 5.0 * (values[0] == "a")
+
+    trained = np.repeat([*"abcdefghijk", "secret"], [*range(30, 19, -1), 4]).astype(object)
+    held_out, columns = draw.choice(np.unique(trained), ROWS), [Column(name="x", kind="category")]
+    for rows, expected in ((trained, [*"abcdefgh"]), (trained[[*range(59), -1]], ["a", "b"])):
+        known = profile(columns, [rows])
+        insights = measure(
+            {"x": ("category", held_out)}, model, model([held_out], 0), profile=known
+        )
+        assert insights.effects[0].values == expected
 
 
 def test_a_dates_trend_is_told_from_its_season(measure, draw):

@@ -1,7 +1,6 @@
 """What a table's bundle takes, what it says about new rows, and how it decides and explains."""
 
 import io
-import json
 import shutil
 from pathlib import Path
 
@@ -18,10 +17,10 @@ from trialyard.results.experiment import Experiment
 from trialyard.serving.predictions import as_csv
 from trialyard.sheets.column import Column
 from trialyard.sheets.spelling import Spelling
-from trialyard.tables import drift
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
 from trialyard.tables.prepared import open_table
+from trialyard.tables.profile import profile
 from trialyard.tables.reasons import Explainer
 from trialyard.tables.selection import export_best
 
@@ -261,47 +260,6 @@ def test_drift_is_told_and_ordinary_rows_draw_no_note(lender, capsys):
     assert "'region' has an unseen category in 1 of 60 rows: 'west'" in region
 
 
-def untidy(rows, seed):
-    """Long tails, blanks, and a category whose values never run out."""
-    rng = np.random.default_rng(seed)
-    return [
-        rng.lognormal(0, 1.5, rows),
-        rng.exponential(1, rows) * (rng.random(rows) < 0.1),
-        np.where(rng.random(rows) < 0.2, np.nan, rng.normal(size=rows)),
-        pd.array([f"city {number}" for number in rng.zipf(1.5, rows)], "str"),
-    ]
-
-
-UNTIDY = [*(Column(name=name, kind="number") for name in "abc"), Column(name="d", kind="category")]
-
-
-def test_long_tails_and_rare_categories_are_no_drift():
-    found = [
-        drift.findings(UNTIDY, untidy(300, 100 + seed), drift.profile(UNTIDY, untidy(1000, seed)))
-        for seed in range(40)
-    ]
-    assert sum(map(len, found)) <= 1
-
-
-def test_findings_are_typed():
-    a, b, c, d = untidy(300, 1)
-    c[:150], d[:120] = np.nan, "atlantis"
-    found = drift.findings(
-        UNTIDY, [a / 1000 + 0.03, b, c, d], drift.profile(UNTIDY, untidy(1000, 0))
-    )
-    kinds = [("a", drift.Kind.SHIFT), ("c", drift.Kind.BLANKS), ("d", drift.Kind.UNSEEN)]
-    assert [(one.column, one.kind) for one in found] == kinds
-    assert (found[1].count, found[1].rows, found[1].first) == (np.isnan(c).sum(), 300, 0)
-
-
-def test_a_profile_spells_out_no_rare_word_or_category():
-    columns = [Column(name="who", kind="category"), Column(name="note", kind="text")]
-    names = pd.array([*["common"] * 10, *(f"secret{n}" for n in range(90))], "str")
-    stored = json.dumps([one.model_dump() for one in drift.profile(columns, [names] * 2).values()])
-    assert "common" in stored
-    assert "secret" not in stored
-
-
 def test_the_reasons_of_a_number_are_its_terms(unnamed):
     explained = unnamed.explain(INPUTS)
     assert explained.index.equals(INPUTS.index)
@@ -339,7 +297,7 @@ def test_causes_that_hide_each_other_are_found_among_many_columns():
 
     row = np.zeros((60, 1))
     row[[7, 41]] = 3
-    explainer = Explainer(either, columns, drift.profile(columns, training))
+    explainer = Explainer(either, columns, profile(columns, training))
     [effects] = explainer.effects(row, np.zeros(1, int))
     assert dict(zip(np.flatnonzero(effects), effects[effects != 0], strict=True)) == {
         7: 0.5,

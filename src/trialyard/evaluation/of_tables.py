@@ -22,5 +22,5 @@ def labelled(model: TableModel, source: Path, columns: Columns) -> Labelled:
     if target in (rows.names[column.name] for column in model.schema.columns):
         raise InputError(f"--target {quoted(target)} is one of the model's inputs")
     result = label_rows(table, model.outputs(rows), target, columns, [*map(str, model.classes)])
-    result.drift = model.drift_in(rows)
+    result.drift = model.drift_in(rows).findings()
     return result

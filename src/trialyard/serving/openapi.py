@@ -6,7 +6,7 @@ from typing import Any
 from trialyard.bundles.manifest import Manifest, Preprocessing
 from trialyard.bundles.model import Model
 from trialyard.sheets.column import Column
-from trialyard.tables.drift import RARE
+from trialyard.tables.profile import RARE
 from trialyard.tables.schema import Schema
 
 Json = dict[str, Any]

@@ -1,37 +1,31 @@
-"""A small profile of the training rows, and the ways in which new rows differ from it."""
+"""The ways in which new rows differ from the profile of the training rows."""
 
 import math
-import random
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from trialyard.sheets.cell_text import listed, quoted
 from trialyard.sheets.column import Column
+from trialyard.tables import profile
 from trialyard.tables.schema import ColumnProfile
 from trialyard.text import brief, counted
 
-QUANTILES = (0, 0.05, 0.5, 0.95, 1)
-MOST_CATEGORIES = 2_000
-COMMON = 5  # rows; the profile spells out no rarer category or word
-RARE = "(a rare category)"
-BACKGROUND = 16  # values of each column
-MOST_WORDS = 40  # in a text of the background
 FEWEST_TO_SHIFT = 20  # rows
+LEAST_SHIFT = 0.1  # of a column's rows
 BY_CHANCE = 1e-4  # small, since every column of every file is tested
+MOST_TALLIED = 5_000  # categories
 
 
 class Kind(StrEnum):
     BLANKS = "blanks"  # far more than in training
     UNSEEN = "unseen"  # categories
     RANGE = "range"  # numbers or dates outside that of training
-    SHIFT = "shift"  # within the range, but mostly at one end of it
+    SHIFT = "shift"  # the values of training, but in other shares
 
 
 @dataclass(frozen=True)
@@ -40,121 +34,187 @@ class Finding:
     kind: Kind
     count: int  # of the rows that it is about
     rows: int
-    first: int  # the position of the first such row
+    first: int | None  # the number of the first such row; a shift is no single row's
     message: str
 
 
-def profile(columns: Sequence[Column], values: Sequence[Any]) -> dict[str, ColumnProfile]:
-    """`values` has each column's training rows, as `Table.values` gives them."""
-    return {
-        column.name: _profile(column, pd.Series(cells))
-        for column, cells in zip(columns, values, strict=True)
-    }
+class Drift:
+    """Compares rows with training. They may come in parts, and none of them is kept."""
+
+    def __init__(self, columns: Sequence[Column], profiles: Mapping[str, ColumnProfile]) -> None:
+        self._rows = 0
+        self._tallies = {
+            at: _Tally(column, profiles[column.name])
+            for at, column in enumerate(columns)
+            if column.name in profiles
+        }
+
+    def add(self, values: Sequence[Any], numbers: np.ndarray) -> "Drift":
+        """`values` are as `Table.values` gives them, and `numbers` are those of their rows."""
+        self._rows += len(numbers)
+        for at, tally in self._tallies.items():
+            tally.add(values[at], numbers)
+        return self
+
+    def findings(self) -> list[Finding]:
+        """What more rows from the training data's source would not show, the most rows first."""
+        found = []
+        for tally in self._tallies.values():
+            name = tally.column.name
+            for kind, rows, what, detail in _differences(tally):
+                where = f"in {rows.count:,} of {counted(self._rows, 'row')}"
+                message = f"{quoted(name)} {what} {where}: {detail}."
+                found.append(Finding(name, kind, rows.count, self._rows, rows.first, message))
+        return sorted(found, key=lambda finding: -finding.count)
+
+    def unchecked(self) -> list[str]:
+        """Say what `findings` could not have found."""
+        if not self._tallies:
+            return ["the bundle has no profile of its training rows"]
+        texts = [one.column.name for one in self._tallies.values() if one.column.kind == "text"]
+        gaps = [f"the wording of {listed(texts)}"] if texts else []
+        if self._rows < FEWEST_TO_SHIFT:
+            gaps.append(f"shifts within the range of training, which take {FEWEST_TO_SHIFT} rows")
+        return gaps
 
 
-def findings(
-    columns: Sequence[Column], values: Sequence[Any], profiles: Mapping[str, ColumnProfile]
-) -> list[Finding]:
-    """What more rows from the training data's source would not show, with the most rows first."""
-    found = []
-    for column, given in zip(columns, values, strict=True):
-        if (known := profiles.get(column.name)) is None or _is_familiar(column, given, known):
-            continue
-        cells = pd.Series(given).reset_index(drop=True)
-        for kind, flags, what, detail in _differences(column, cells, known):
-            count, rows = int(flags.sum()), len(cells)
-            where = f"in {count:,} of {counted(rows, 'row')}"
-            message = f"{quoted(column.name)} {what} {where}: {detail}."
-            found.append(Finding(column.name, kind, count, rows, int(flags.idxmax()), message))
-    return sorted(found, key=lambda finding: -finding.count)
+@dataclass
+class _Rows:
+    count: int = 0
+    first: int | None = None
+
+    def add(self, numbers: np.ndarray) -> None:
+        self.count += len(numbers)
+        if self.first is None and len(numbers):
+            self.first = int(numbers[0])
 
 
-def unfamiliar(column: Column, values: Any, known: ColumnProfile) -> np.ndarray:
-    """Flags the unseen categories, and the numbers or dates outside the range of training."""
-    if column.kind == "category":
-        codes, distinct = pd.factorize(values)
-        seen = {*known.categories.split(), _checksum("")}
-        return np.array([_checksum(one) not in seen for one in distinct.tolist()], bool)[codes]
-    if not known.quantiles:
-        return np.zeros(len(values), bool)
-    return np.asarray((values < known.quantiles[0]) | (values > known.quantiles[-1]))
+class _Tally:
+    """What one column's new rows have held so far."""
+
+    def __init__(self, column: Column, known: ColumnProfile) -> None:
+        self.column, self.known = column, known
+        self.present, self.blank, self.odd = 0, _Rows(), _Rows()
+        self.least_odd, self.most_odd = math.inf, -math.inf
+        self.categories, self.unseen = Counter[str](), Counter[str]()
+        self.cuts = profile.cuts_of(known) if column.has_numbers else np.empty(0)
+        self.counts = np.zeros(2 * len(self.cuts) + 1, int)
+
+    def add(self, values: Any, numbers: np.ndarray) -> None:
+        values = np.asarray(values)
+        if (blank := profile.are_blank(self.column, values)).any():
+            self.blank.add(numbers[blank])
+            values, numbers = values[~blank], numbers[~blank]
+        self.present += len(values)
+        if self.column.kind == "text":
+            return
+        is_odd = profile.unfamiliar(self.column, values, self.known)
+        self.odd.add(numbers[is_odd])
+        if self.column.kind == "category":
+            self.categories = _with(self.categories, values[~is_odd])
+            self.unseen = _with(self.unseen, values[is_odd])
+            return
+        self.counts += profile.histogram(values, self.cuts)
+        self.least_odd = values[is_odd].min(initial=self.least_odd)
+        self.most_odd = values[is_odd].max(initial=self.most_odd)
 
 
-def _is_familiar(column: Column, values: Any, known: ColumnProfile) -> bool:
-    """Spares a few ordinary rows the slow tests, none of which could find anything."""
-    if len(values) >= FEWEST_TO_SHIFT:
-        return False
-    has_blanks = any(cell == "" or cell != cell for cell in values.tolist())
-    return not has_blanks and not unfamiliar(column, values, known).any()
+def _with(tallied: Counter[str], values: np.ndarray) -> Counter[str]:
+    tallied.update(values.tolist())
+    is_large = len(tallied) > MOST_TALLIED
+    return Counter(dict(tallied.most_common(MOST_TALLIED))) if is_large else tallied
 
 
-def _profile(column: Column, cells: pd.Series) -> ColumnProfile:
-    present = cells[~_are_blank(column, cells)]
-    made = ColumnProfile(rows=len(cells), blanks=len(cells) - len(present))
-    # Evenly spaced among the sorted values, with the blanks last.
-    places = ((np.arange(BACKGROUND) + 0.5) * len(cells) / BACKGROUND).astype(int)
-    places = places[places < len(present)]
-    if column.kind == "category":
-        counts = present.value_counts()
-        kept = counts.iloc[:MOST_CATEGORIES]
-        made.categories = " ".join(sorted(map(_checksum, kept.index)))
-        made.rare = int(kept[kept <= 2].sum() + counts.iloc[MOST_CATEGORIES:].sum())
-        picked = counts.iloc[np.searchsorted(counts.cumsum(), places, side="right")]
-        made.background = [str(name) if n >= COMMON else RARE for name, n in picked.items()]
-    elif column.kind == "text":
-        made.background = [*_made_up_texts(present, len(places))]
-    elif len(present):
-        ordered = np.sort(present.to_numpy())
-        made.quantiles = np.quantile(ordered, QUANTILES, method="nearest").tolist()
-        made.background = ordered[places].tolist()
-    return made
+Difference = tuple[Kind, _Rows, str, str]  # the rows that it is about, and two parts of a message
 
 
-def _made_up_texts(texts: pd.Series, count: int) -> list[str]:
-    """Common words drawn at random, since a blank is no typical text and a real one is private."""
-    some = [text.split() for text in texts.iloc[:: 1 + len(texts) // 2000]]
-    rows = Counter(word for words in some for word in dict.fromkeys(words))
-    common = {word: n for word, n in rows.items() if n >= COMMON and len(word) <= 20}
-    if not common:
-        return []
-    length = min(math.ceil(sum(common.values()) / len(some)), MOST_WORDS)
-    drawn = random.Random(0).choices([*common], [*common.values()], k=count * length)
-    return [" ".join(drawn[at::count]) for at in range(count)]
-
-
-def _differences(
-    column: Column, cells: pd.Series, known: ColumnProfile
-) -> Iterator[tuple[Kind, pd.Series, str, str]]:
-    """Each with the rows that it is about, and two parts of its message."""
-    blank = _are_blank(column, cells)
-    if blank.any() and (not known.blanks or _is_more(blank, known.blanks, known.rows, by=0.1)):
+def _differences(tally: _Tally) -> Iterator[Difference]:
+    column, known, blank, odd = tally.column, tally.known, tally.blank, tally.odd
+    rows, trained = tally.present + blank.count, known.rows - known.blanks
+    if blank.count and (
+        not known.blanks or _is_more(blank.count, rows, known.blanks, known.rows, by=0.1)
+    ):
         before = f"{known.blanks:,} in {known.rows:,}" if known.blanks else "no blanks"
         yield Kind.BLANKS, blank, "is blank", f"training had {before}"
-    present, trained = cells[~blank], known.rows - known.blanks
-    odd = pd.Series(unfamiliar(column, present, known), present.index)
-    if column.kind == "category":
+    if odd.count and column.kind == "category":
         # The share of rare values in training tells how often to expect a new one (Good-Turing).
-        if odd.any() and (not known.rare or _is_more(odd, known.rare, trained, by=0.02)):
-            examples = listed(present[odd].value_counts().index, 3)
+        if not known.rare or _is_more(odd.count, tally.present, known.rare, trained, by=0.02):
+            examples = listed((name for name, _ in tally.unseen.most_common()), 3)
             yield Kind.UNSEEN, odd, "has an unseen category", examples
-    elif known.quantiles and len(present):
-        _, low, _, high, _ = known.quantiles
-        if _is_more(odd, 2, trained, by=0.05) or _are_far(column, present, known):
-            reach = f"{_span(column, present[odd])}, against {_span(column, known.quantiles)}"
-            yield Kind.RANGE, odd, "is outside the range of training", reach
+    elif odd.count and (_is_more(odd.count, tally.present, 2, trained, by=0.05) or _is_far(tally)):
+        ends = _span(column, tally.least_odd, tally.most_odd)
+        usual = _span(column, known.quantiles[0], known.quantiles[-1])
+        yield Kind.RANGE, odd, "is outside the range of training", f"{ends}, against {usual}"
+    if tally.present >= FEWEST_TO_SHIFT and trained and column.kind != "text":
+        yield from _shift(tally)
+
+
+class _Share(NamedTuple):
+    """The rows with one value, or those on one side of a cut."""
+
+    what: str
+    now: int
+    before: float  # in training
+    is_one_value: bool = True
+
+
+def _shift(tally: _Tally) -> Iterator[Difference]:
+    """The largest change in a share of the rows that unfamiliar values do not account for."""
+    known, rows = tally.known, tally.present
+    trained = known.rows - known.blanks
+    # A profile without counts has only its background to go by, in steps of so many rows.
+    step = known.rows / profile.BACKGROUND
+    slack = (step / trained if known.counts is None else 0) + tally.odd.count / rows
+    shares = _of_numbers(tally, step) if tally.column.has_numbers else _of_categories(tally, step)
+
+    def rank(share: _Share) -> tuple[bool, bool, float]:
+        rise = share.now / rows - share.before / trained
+        return share.is_one_value and share.now == rows, rise > 0, abs(rise)
+
+    for share in sorted(shares, key=rank, reverse=True):
+        is_constant, is_rise, _ = rank(share)
+        now, before = share.now, min(round(share.before), trained)
+        # One value in every row is likely a fault upstream, however common that value was.
+        by = slack + (0.02 if is_constant else LEAST_SHIFT)
+        more, fewer = (now, before) if is_rise else (rows - now, trained - before)
+        if _is_more(more, rows, fewer, trained, by):
+            detail = f"{now / rows:.0%} of its values, against {before / trained:.0%} in training"
+            yield Kind.SHIFT, _Rows(now), share.what, detail
             return
-        for side, flags in (("low", present < low), ("high", present > high)):
-            if len(present) >= FEWEST_TO_SHIFT and _is_more(flags, trained // 20, trained, by=0.6):
-                reach = f"{_span(column, present[flags])}, against {_span(column, [low, high])}"
-                yield Kind.SHIFT, flags, f"is unusually {side}", f"{reach} for most of training"
 
 
-def _is_more(flags: pd.Series, before: int, rows: int, by: float) -> bool:
-    """Whether the flagged share exceeds `before` in `rows` by this much, and beyond chance."""
-    count = int(flags.sum())
-    if count / len(flags) < before / max(rows, 1) + by:
+def _of_numbers(tally: _Tally, step: float) -> Iterator[_Share]:
+    """The rows on either side of each cut, as in a Kolmogorov-Smirnov test."""
+    known, cuts, new = tally.known, tally.cuts, tally.counts
+    old = np.array(known.counts or step * profile.histogram(np.array(known.background), cuts))
+    for at, cut in enumerate(cuts.tolist()):
+        own, value = 2 * at + 1, _span(tally.column, cut)
+        sides = {"below": slice(own), "above": slice(own + 1, None)}
+        sides |= {"at most": slice(own + 1), "at least": slice(own, None)}
+        for side, bins in sides.items():
+            yield _Share(f"is {side} {value}", int(new[bins].sum()), old[bins].sum(), False)
+        if new[own] == tally.present:
+            yield _Share(f"is {value}", tally.present, old[own])
+
+
+def _of_categories(tally: _Tally, step: float) -> Iterator[_Share]:
+    """Training's common categories, and the new rows' commonest."""
+    known, of_others = tally.known, 0
+    if known.counts is None:
+        old = {str(name): n * step for name, n in Counter(known.background).items()}
+        old.pop(profile.RARE, None)
+    else:
+        old = dict(zip(known.common, known.counts, strict=True))
+        of_others = known.counts[-1] if len(old) == profile.MOST_COMMON else profile.COMMON - 1
+    for name in {**old, **dict(tally.categories.most_common(1))}:
+        yield _Share(f"is {quoted(name)}", tally.categories[name], old.get(name, of_others))
+
+
+def _is_more(count: int, new: int, before: int, rows: int, by: float) -> bool:
+    """Whether `count` in `new` exceeds `before` in `rows` by this share, and beyond chance."""
+    if count / new < before / max(rows, 1) + by:
         return False
-    return _fishers_chance(count, len(flags), before, rows) < BY_CHANCE
+    return _fishers_chance(count, new, before, rows) < BY_CHANCE
 
 
 def _fishers_chance(count: int, new: int, before: int, rows: int) -> float:
@@ -165,16 +225,17 @@ def _fishers_chance(count: int, new: int, before: int, rows: int) -> float:
         return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
 
     flagged = before + count
-    counts = np.arange(count, min(flagged, new) + 1)
+    counts = np.arange(count, min(flagged, new, count + 10_000) + 1)  # later terms vanish
     ways = log_choices(new, counts) + log_choices(rows, flagged - counts)
     return float(np.exp(ways - log_choices(new + rows, flagged)).sum())
 
 
-def _are_far(column: Column, present: pd.Series, known: ColumnProfile) -> bool:
+def _is_far(tally: _Tally) -> bool:
     """Whether any value is too far out to be a new record. A long tail allows for more."""
+    column, known = tally.column, tally.known
     least, low, median, high, most = known.quantiles
     slack = 100 / (known.rows - known.blanks) + (0.1 if column.kind == "date" else 1)
-    sides = ((low, least, least - present.min()), (high, most, present.max() - most))
+    sides = ((low, least, least - tally.least_odd), (high, most, tally.most_odd - most))
     for usual, extreme, beyond in sides:
         reach = abs(extreme - median)
         tail = min(reach / abs(usual - median), 30) if usual != median else 30 if reach else 1
@@ -183,16 +244,7 @@ def _are_far(column: Column, present: pd.Series, known: ColumnProfile) -> bool:
     return False
 
 
-def _span(column: Column, values: Any) -> str:
-    ends = [float(np.min(values)), float(np.max(values))]
+def _span(column: Column, *ends: float) -> str:
     if column.kind == "date":
         return " to ".join(dict.fromkeys(str(np.datetime64(int(end // 1), "D")) for end in ends))
-    return " to ".join(dict.fromkeys(map(brief, ends)))
-
-
-def _are_blank(column: Column, cells: pd.Series) -> pd.Series:
-    return cells.isna() if column.has_numbers else cells == ""
-
-
-def _checksum(category: str) -> str:
-    return f"{zlib.crc32(category.encode()):08x}"
+    return " to ".join(dict.fromkeys(brief(float(end)) for end in ends))

@@ -52,7 +52,7 @@ def write_insights(
             loss: Loss = "log-loss" if classes else "mae" if schema.metric == "mae" else "rmse"
             insights.importance = permutation_importance(probe, schema.columns, loss)
             if insights.importance:
-                insights.effects = effects_of(probe, schema.columns, insights.importance, labels)
+                insights.effects = effects_of(probe, schema, insights.importance, labels)
     (draft / FILE).write_text(insights.model_dump_json(), encoding="utf-8")
 
 

@@ -14,9 +14,10 @@ from trialyard.bundles.model import Batch, Model, Reasons
 from trialyard.bundles.notes import note
 from trialyard.errors import InputError, suggest
 from trialyard.sheets.cell_text import find_name, listed, quoted
-from trialyard.tables import drift
+from trialyard.tables.drift import Drift
 from trialyard.tables.inputs import Rows, read_rows
 from trialyard.tables.predictor import Predictor
+from trialyard.tables.profile import BACKGROUND, profile
 from trialyard.tables.reasons import Explainer
 from trialyard.text import counted, printable
 
@@ -42,8 +43,9 @@ class TableModel(Model):
         """As `batches` gives them, but with no notes on stderr."""
         return np.concatenate([self._predictor.outputs(values) for _, values in _parts(rows)])
 
-    def drift_in(self, rows: Rows) -> list[drift.Finding]:
-        return drift.findings(self.schema.columns, rows.values, self.schema.profile)
+    def drift_in(self, rows: Rows) -> Drift:
+        drift = Drift(self.schema.columns, self.schema.profile)
+        return drift.add(rows.values, rows.table.frame.index.to_numpy())
 
     def batches(self, inputs: Any) -> Iterator[Batch]:
         return self.detailed_batches(inputs, self._decision)
@@ -83,9 +85,9 @@ class TableModel(Model):
                 f"With {counted(table.skipped, 'row')} skipped, the predictions do not line up "
                 f"with {table.name} by position; --keep COLUMN carries an id into the output."
             )
-        found = self.drift_in(rows)
+        found = self.drift_in(rows).findings()
         for one in found[:MOST_DRIFT_NOTES]:
-            first = f" The first is row {table.frame.index[one.first]}." * (one.count < one.rows)
+            first = f" The first is row {one.first}." if one.first and one.count < one.rows else ""
             yield f"Drift: {one.message}{first}"
         if more := dict.fromkeys(one.column for one in found[MOST_DRIFT_NOTES:]):
             yield f"Drift: there is more in {listed(more)}."
@@ -93,8 +95,8 @@ class TableModel(Model):
     def _explainer(self, rows: Rows) -> Explainer:
         columns, profiles = self.schema.columns, self.schema.profile
         if not profiles:
-            is_enough = len(rows.table.frame) >= drift.BACKGROUND
-            profiles = drift.profile(columns, rows.values) if is_enough else {}
+            is_enough = len(rows.table.frame) >= BACKGROUND
+            profiles = profile(columns, rows.values) if is_enough else {}
             other = "the input's other rows" if is_enough else "a blank row"
             note(
                 f"This bundle has no profile of its training data, so reasons compare with {other}."

@@ -1,15 +1,17 @@
 """Partial dependence: the mean prediction when every row gets the same value in one column."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from trialyard.bundles.insights import Axis, Curve, Effect, Importance
 from trialyard.sheets.column import Column
 from trialyard.tables.held_out import Alteration, Probe
+from trialyard.tables.profile import profile
+from trialyard.tables.schema import ColumnProfile, Schema
 
 MOST_COLUMNS, MOST_CURVES = 6, 5
 POINTS, MOST_CATEGORIES = 11, 8
@@ -43,13 +45,14 @@ class _Grid:
 
 
 def effects_of(
-    probe: Probe, columns: list[Column], importance: Importance, labels: dict[int, str | None]
+    probe: Probe, schema: Schema, importance: Importance, labels: dict[int, str | None]
 ) -> list[Effect]:
     """Of the columns that matter most. `labels` names the outputs that may be drawn."""
     grids: list[_Grid] = []
-    affordable = probe.affordable(END)
+    columns, affordable = schema.columns, probe.affordable(END)
     for place in _leaders(columns, importance):
-        more = _grids(place, columns[place], probe.values[place])
+        column = columns[place]
+        more = _grids(place, column, probe.values[place], schema.profile.get(column.name))
         if _size(grids + more) * FEWEST_ROWS > affordable:
             break
         grids += more
@@ -91,16 +94,27 @@ def _sample(probe: Probe, count: int) -> tuple[np.ndarray, np.ndarray]:
     return rows, times / count
 
 
-def _grids(place: int, column: Column, cells: np.ndarray) -> list[_Grid]:
+def _grids(
+    place: int, column: Column, cells: np.ndarray, known: ColumnProfile | None
+) -> list[_Grid]:
     if column.kind == "category":
-        common = pd.Series(cells).value_counts().index.tolist()
-        omitted = len(common[MOST_CATEGORIES:])
-        return [_Grid(place, "category", common[:MOST_CATEGORIES], omitted=omitted)]
+        if known is None or known.counts is None:  # an earlier release prepared the table
+            [known] = profile([column], [cells]).values()
+        return _category_grids(place, known)
     present = cells[np.isfinite(cells)]
     if not len(present):
         return []
     grid = _Grid(place, "number", _points(present), blank=len(present) < 0.98 * len(cells))
     return _date_grids(grid, present) if column.kind == "date" else [grid]
+
+
+def _category_grids(place: int, known: ColumnProfile) -> list[_Grid]:
+    """The commonest values of all training rows; the held-out sample's may be others."""
+    counts = Counter(dict(zip(known.common, known.counts or (), strict=True)))
+    counts += Counter({"": known.blanks})
+    shown = [name for name, _ in counts.most_common(MOST_CATEGORIES)]
+    omitted = len(known.categories.split()) + bool(known.blanks) - len(shown)
+    return [_Grid(place, "category", shown, omitted=omitted)] if len(shown) > 1 else []
 
 
 def _points(present: np.ndarray) -> list[float]:

@@ -13,7 +13,7 @@ from trialyard.sheets.column import Column
 from trialyard.sheets.headings import starts_with_names, without_units
 from trialyard.sheets.layout import unique_names
 from trialyard.sheets.table import Table
-from trialyard.tables import drift
+from trialyard.tables.profile import unfamiliar
 from trialyard.tables.schema import Schema
 from trialyard.text import counted
 
@@ -168,7 +168,7 @@ def _unlike(table: Table, name: str, column: Column, schema: Schema) -> float:
     except InputError:
         return 1
     profile = schema.profile.get(column.name)
-    misfit = float(drift.unfamiliar(column, values, profile).mean()) if profile else 0
+    misfit = float(unfamiliar(column, values, profile).mean()) if profile else 0
     if column.typical and len(present := values[~np.isnan(values)]) >= ENOUGH:
         counts_up = (np.diff(present) == 1).all()
         sizes = np.log10(np.array([np.abs(present).mean(), column.typical]) + column.typical / 100)

@@ -9,12 +9,12 @@ import numpy as np
 from trialyard import metrics
 from trialyard.errors import TrialyardError
 from trialyard.files import atomic_write
-from trialyard.tables import drift
 from trialyard.tables.dataset import Dataset, read_dataset
 from trialyard.tables.encoder import fit_encoder
 from trialyard.tables.features import Features
 from trialyard.tables.options import Options
 from trialyard.tables.prepared import EXAMPLES, PreparedTable
+from trialyard.tables.profile import profile
 from trialyard.tables.schema import PLAN, Plan
 from trialyard.tables.scoring import Scored
 
@@ -27,7 +27,7 @@ def prepare(data: str | Path, folder: Path, options: Options, budget: float = ma
     dataset = read_dataset(data, options, budget)
     schema, target, splits = dataset.schema, dataset.target, dataset.splits
     trained = np.unique(np.concatenate(splits.folds[0])) if splits.final is None else splits.final
-    schema.profile = drift.profile(schema.columns, [one.iloc[trained] for one in dataset.values])
+    schema.profile = profile(schema.columns, [one.iloc[trained] for one in dataset.values])
     encoder, features = fit_encoder(schema.columns, dataset.values, trained, options.seed)
     plan = Plan(
         dataset=dataset.name,

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from trialyard.sheets.column import Column
-from trialyard.tables.drift import BACKGROUND
+from trialyard.tables.profile import BACKGROUND
 from trialyard.tables.schema import ColumnProfile
 
 CANDIDATES = 10  # of more columns than this, two walks pick those that the other walks measure

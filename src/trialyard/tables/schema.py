@@ -25,7 +25,7 @@ class Member(BaseModel):
 
 
 class ColumnProfile(BaseModel):
-    """What one column held in the training rows. drift.py makes it."""
+    """What one column held in the training rows. profile.py makes it."""
 
     rows: int
     blanks: int
@@ -33,6 +33,9 @@ class ColumnProfile(BaseModel):
     categories: str = ""  # a checksum of each, so that none is spelled out
     rare: int = 0  # rows whose category has one or two rows, or is not among `categories`
     background: list[float | str] = []  # typical values, which reasons compare a row with
+    common: list[str] = []  # the commonest categories, in that order
+    # The rows of each of `common`, or of numbers a histogram by `background`. From version 4 on.
+    counts: list[int] | None = None
 
 
 class Blend(BaseModel):
