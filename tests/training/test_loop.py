@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from trialyard.data import load
 from trialyard.errors import InputError
 from trialyard.models import build
+from trialyard.networks.metadata import evaluating
 from trialyard.networks.scoring import top_k
 from trialyard.training import Settings, fit
 from trialyard.training.dense import DenseStepper
@@ -95,6 +96,66 @@ def test_any_other_stack_goes_through_autograd(change):
     assert DenseStepper.suits(model, Settings())
     change(model)
     assert not DenseStepper.suits(model, Settings())
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])  # the first has the dense stepper
+@pytest.mark.parametrize("trains", [(False, True, True), (True, False, True)])
+def test_a_layer_may_be_frozen_and_thawed_between_epochs(digits, tmp_path, activation, trains):
+    def network():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Flatten(), nn.Linear(64, 24), activation(), nn.Linear(24, 10))
+        model[1].requires_grad_(trains[0])
+        return model
+
+    settings = Settings(lr=0.05, momentum=0.9, weight_decay=0.01, epochs=3, device="cpu")
+    plain, generator = network(), torch.Generator().manual_seed(settings.seed)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.05, momentum=0.9, weight_decay=0.01)
+    for flag in trains:
+        plain[1].requires_grad_(flag)
+        order = torch.randperm(len(digits.train), generator=generator)
+        for inputs, targets in digits.train.batches(settings.batch_size, order):
+            optimizer.zero_grad()
+            functional.cross_entropy(plain(inputs), targets).backward()
+            optimizer.step()
+
+    def trained(epochs, folder=None):
+        model, until = network(), settings.model_copy(update={"epochs": epochs})
+        for epoch in fit(model, digits, until, checkpoints=folder):
+            model[1].requires_grad_(trains[epoch.number % 3])
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(3), plain.state_dict(), rtol=0, atol=1e-4)
+    trained(1, tmp_path)
+    torch.testing.assert_close(trained(3, tmp_path), trained(3), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_a_layer_that_is_replaced_between_epochs_learns(digits, optimizer):
+    torch.manual_seed(0)
+    model, head = build(MLP, in_shape=digits.shape, outputs=10), nn.Linear(24, 10)
+    untrained = head.weight.clone()
+    settings = Settings(optimizer=optimizer, momentum=0.9, epochs=2, device="cpu")
+    for _ in fit(model, digits, settings):
+        model[-1] = head
+    assert not head.weight.equal(untrained)
+
+
+def test_tf32_is_off_while_a_model_is_scored(digits):
+    def uses_tf32():
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+    seen, model = set(), nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    model.register_forward_hook(lambda module, *_: seen.add((module.training, *uses_tf32())))
+    torch.set_float32_matmul_precision("high")  # as on CUDA
+    try:
+        *_, last = fit(model, digits, Settings(epochs=2, device="cpu"))
+        last.final()
+        with evaluating(model):
+            model(torch.ones(1, 64))
+        assert uses_tf32() == (True, True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == {(True, True, True), (False, False, False)}
 
 
 def test_scores_are_those_of_the_model_and_test_scores_come_last(digits):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trialyard.bundles.manifest import Preprocessing, Task
 from trialyard.data.splits import Data
+from trialyard.networks.precision import full_precision
 
 USUAL_SIDES = (28, 32, 8, 16, 64, 96, 128, 224, 256, 299, 384)
 # How scikit-learn publishes its two sets, and so how people have them in their files.
@@ -60,7 +61,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     compiled, model._compiled_call_impl = model._compiled_call_impl, None
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), full_precision():
             model.eval()
             yield
     finally:

@@ -11,9 +11,11 @@ from trialyard.bundles.manifest import ONNX, WEIGHTS, Manifest, damaged
 from trialyard.errors import InputError
 from trialyard.networks.description import architecture_change, rebuild
 from trialyard.networks.metadata import as_input_of, unwrapped
+from trialyard.networks.precision import full_precision
 
 
 @torch.no_grad()
+@full_precision()
 def run_module(module: nn.Module, inputs: Tensor | np.ndarray) -> Tensor:
     if isinstance(inputs, np.ndarray):
         inputs = torch.from_numpy(np.ascontiguousarray(inputs))

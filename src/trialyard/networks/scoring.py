@@ -13,11 +13,13 @@ from trialyard.bundles.manifest import Manifest
 from trialyard.data.splits import Split
 from trialyard.networks.metadata import as_input_of
 from trialyard.networks.outputs import as_numpy, batch_size, values_of
+from trialyard.networks.precision import full_precision
 
 Pair = tuple[Tensor, Tensor]  # a model's outputs, and the targets
 
 
 @torch.no_grad()
+@full_precision()
 def run(model: nn.Module, split: Split, least_batch: int = 4) -> Pair:
     batches = split.batches(batch_size(split.shape, least_batch))
     return torch.cat([model(as_input_of(model, inputs)) for inputs, _ in batches]), split.targets

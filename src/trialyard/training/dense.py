@@ -83,6 +83,9 @@ class DenseStepper:
             velocity.add_(parameter, alpha=self.weight_decay / self.scale)
         parameter.add_(velocity, alpha=-lr * self.scale)
 
+    def start_epoch(self) -> None:
+        """It has nothing to renew: a run builds it anew for each epoch."""
+
     def state(self) -> OptimizerState:
         for velocity in self.velocities:
             velocity.mul_(self.scale)

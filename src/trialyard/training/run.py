@@ -47,6 +47,7 @@ class Run(Loop):
         self.train, self.validation = data.train.to(self.device), data.validation.to(self.device)
         stepper = choose_stepper(model, data, settings)
         super().__init__(stepper, AUGMENTATIONS[settings.augment], settings.seed)
+        self.weights = list(model.parameters())  # those that the stepper has
         self.optimizer_state: OptimizerState = {}
         self.history: list[dict[str, float]] = []  # the metrics of each finished epoch
         self.cut_short = False  # the latest epoch ended before its last batch
@@ -74,6 +75,7 @@ class Run(Loop):
 
     def run_epoch(self, callbacks: Sequence[StepCallback]) -> dict[str, float]:
         with flushed_denormals():
+            self._follow_model()
             train_loss = self._train(callbacks)
             # Taking the state may round it, so it is taken whether or not it will be saved.
             self.optimizer_state = self.stepper.state()
@@ -91,6 +93,19 @@ class Run(Loop):
         with autocast(weight.device, self.settings.precision):
             outputs, targets = scoring.run(self.model.eval(), split, self.settings.batch_size)
         return outputs.to(weight.dtype), targets
+
+    def _follow_model(self) -> None:
+        """Between epochs a script may freeze, thaw or replace a layer, or add a hook."""
+        before, self.weights = self.weights, list(self.model.parameters())
+        is_same = list(map(id, before)) == list(map(id, self.weights))
+        was_dense = isinstance(self.stepper, DenseStepper)  # which holds the weights' memory
+        if not is_same or was_dense or _is_dense(self.model, self.data, self.settings):
+            states = {before[number]: state for number, state in self.stepper.state().items()}
+            self.stepper = choose_stepper(self.model, self.data, self.settings)
+            self.stepper.restore(
+                {number: states[one] for number, one in enumerate(self.weights) if one in states}
+            )
+        self.stepper.start_epoch()
 
     def _train(self, callbacks: Sequence[StepCallback]) -> float:
         """Go through the training set once, and return the mean loss of its examples."""
@@ -158,12 +173,16 @@ class Run(Loop):
 
 
 def choose_stepper(model: nn.Module, data: Data, settings: Settings) -> Stepper:
-    if data.classes and DenseStepper.suits(model, settings):
+    if _is_dense(model, data, settings):
         return DenseStepper(model, settings)
     if GraphStepper.suits(model, settings):
         return GraphStepper(model, settings)
     forward = torch.compile(model) if settings.compile else model
     return AutogradStepper(forward, make_optimizer(model, settings), settings.precision)
+
+
+def _is_dense(model: nn.Module, data: Data, settings: Settings) -> bool:
+    return bool(data.classes) and DenseStepper.suits(model, settings)
 
 
 def _has_batch_norm(model: nn.Module) -> bool:

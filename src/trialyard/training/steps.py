@@ -18,6 +18,9 @@ class Stepper(Protocol):
     def __call__(self, inputs: Tensor, targets: Tensor, lr: float) -> tuple[Tensor, Tensor]:
         """Update the model on one batch. Return the loss and the outputs from before the update."""
 
+    def start_epoch(self) -> None:
+        """The script has had its turn, and may have changed the model."""
+
     def state(self) -> OptimizerState: ...
 
     def restore(self, state: OptimizerState) -> None: ...
@@ -62,6 +65,13 @@ class AutogradStepper:
         loss.backward()
         self.optimizer.step()
         return loss.detach(), outputs.detach()
+
+    def start_epoch(self) -> None:
+        """Fused SGD makes momentum buffers only in its first step, so a thawed layer has none."""
+        for group in self.optimizer.param_groups:
+            for weight in group["params"] if group.get("momentum") else ():
+                if weight.requires_grad and "momentum_buffer" not in self.optimizer.state[weight]:
+                    self.optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
     def state(self) -> OptimizerState:
         return self.optimizer.state_dict()["state"]
