@@ -97,7 +97,7 @@ def test_plain_dates_are_the_same_days():
     stamps = pd.Series(seconds.astype("datetime64[s]"))
     forms = ["%Y-%m-%d", "%Y-%m-%d %H:%M", "%Y-%m-%dt%H:%M:%S", ""]
     texts = pd.Series([one.strftime(forms[at % 4]) for at, one in enumerate(stamps)])
-    np.testing.assert_array_equal(plain_days(texts), Dates(texts).days("day-first"))
+    np.testing.assert_array_equal(plain_days(texts), Dates(texts).days(True))
     for wrong in ("2023-02-29", "2024-13-01", "2024-01-01 24:00", "2024-01-01 23:59:60"):
         assert plain_days(pd.Series([wrong])) is None
 

@@ -210,44 +210,35 @@ def test_a_bad_file_is_refused_with_its_cause(read, content, message):
 
 
 def test_numbers_in_every_dress():
-    cells = ["(12.5)", "\u22123", "7-", "1'000", "12%", "1E3", "\uff11\uff12", "€ 4", "inf", "?"]
-    expected = [-12.5, -3, -7, 1000, 0.12, 1000, 12, 4, np.nan, np.nan]
+    cells = ["(12.5)", "\u22123", "7-", "1'000", ".5", "1E3", "\uff11\uff12", "€ 4", "inf", "?"]
+    expected = [-12.5, -3, -7, 1000, 0.5, 1000, 12, 4, np.nan, np.nan]
     np.testing.assert_array_equal(column(*cells).numbers("x"), expected)
     np.testing.assert_array_equal(column("-999.0", "1", missing=["-999"]).numbers("x"), [np.nan, 1])
     with pytest.raises(InputError, match="row 1, column 'x': '5 kg' is not a number"):
         column("5 kg", "5 g").numbers("x")
-    assert column("12%").numbers("x", typical=20) == [12]
-    assert column("12%").numbers("x", typical=0.2) == [0.12]
+    assert column("12%", "0", "250 %").numbers("x").tolist() == [0.12, 0, 2.5]
 
 
 @pytest.mark.parametrize(
-    ("cells", "training", "expected"),
+    ("cells", "expected"),
     [
-        (["900K", "1.1k"], {}, [900_000, 1100]),
-        (["900", "5k", "1.2M", "2B"], {}, [900, 5000, 1.2e6, 2e9]),
-        (["$5m", "($1.5m)", "3 Mio. €"], {}, [5e6, -1.5e6, 3e6]),
-        (["900K"], {"typical": 700, "unit": ""}, [900_000]),
-        (["5m"], {"typical": 3e6, "unit": ""}, [5e6]),
-        (["900K"], {"typical": 700_000}, [900_000]),
+        (["900K", "1.1k"], [900_000, 1100]),
+        (["900", "5k", "1.2M", "2B"], [900, 5000, 1.2e6, 2e9]),
+        (["$5m", "($1.5m)", "3 Mio. €"], [5e6, -1.5e6, 3e6]),
+        (["1.5B", "7B"], [1.5e9, 7e9]),
     ],
 )
-def test_thousands_and_millions_are_multiplied(cells, training, expected):
+def test_thousands_and_millions_are_multiplied(cells, expected):
     table = column(*cells)
-    assert table.numbers("x", **training).tolist() == expected
+    assert table.numbers("x").tolist() == expected
     assert "count thousands, millions or billions" in table.notes[0]
 
 
-def test_a_unit_is_named_and_must_be_that_of_training():
-    for cell, unit, training in (("5m", "m", {}), ("5 K", "k", {}), ("5K", "k", {"typical": 7})):
+def test_a_unit_is_taken_off_and_named():
+    for cell, unit in (("5m", "m"), ("5 K", "k"), ("5 B", "b")):
         table = column(cell)
-        assert table.numbers("x", **training) == [5]
+        assert table.numbers("x") == [5]
         assert table.notes == [f"The numbers in 'x' are read without their unit, '{unit}'."]
-    assert column("5M").numbers("x", typical=4, unit="m") == [5]
-    assert column("5 lbs").numbers("x", typical=4, unit="lb") == [5]
-    with pytest.raises(
-        InputError, match="row 2, column 'x': '5 g' is in 'g', and training had 'kg'"
-    ):
-        column("", "5 g").numbers("x", typical=4, unit="kg")
     with pytest.raises(InputError, match="'5m' is not a number"):
         column("900", "5m").numbers("x")
 
@@ -272,8 +263,6 @@ def test_an_ambiguous_number_is_settled_or_refused(read):
         read("a;b\n1.234;x\n").numbers("a")
     assert column("1,234", decimal="comma").numbers("x") == [1.234]
     assert column("1,234", decimal="point").numbers("x") == [1234]
-    assert column("1,234").numbers("x", typical=900) == [1234]
-    assert column("1,234").numbers("x", typical=2) == [1.234]
     assert column("1.234").numbers("x") == [1.234]
     assert read("a;b\n1.234;0,5\n").numbers("a") == [1234]
 
@@ -299,7 +288,6 @@ def test_an_ambiguous_date_is_settled_or_refused(read):
     with pytest.raises(InputError, match=r"row 1, column 'x': '01/03/2024'.*--date-order"):
         column("01/03/2024").dates("x")
     assert column("01/03/2024", date_order="day-first").dates("x") == [DAYS[1]]
-    assert column("03/01/2024").dates("x", usual_order="month-first") == [DAYS[1]]
     assert read("a,b\n01/03/2024,13/02/2024\n").dates("a") == [DAYS[1]]
     for wrong in ("02/13/2024", "2024-02-30", "soon"):
         with pytest.raises(InputError, match=r"row 1, .* is not a date"):

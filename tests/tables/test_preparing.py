@@ -9,6 +9,8 @@ import pytest
 from tables.samples import LABELS, orders
 from trialyard.errors import InputError
 from trialyard.sheets.spelling import Spelling
+from trialyard.tables.dataset import read_dataset
+from trialyard.tables.options import Options
 
 NOISE = np.random.default_rng(0).normal(size=60).round(4)
 
@@ -44,12 +46,48 @@ def test_columns_are_understood_and_named(read):
         ("Order Date", range(45_000, 45_120), "date"),
         ("startDate", [20240101 + n % 28 for n in range(120)], "date"),
         ("days to date", [n % 50 for n in range(120)], "number"),
+        ("time", [f"{n % 24:02}.00.00" for n in range(120)], "number"),
+        ("time", [f"{n % 24}.{n % 4 * 15:02}.{n % 60:02}" for n in range(120)], "number"),
+        ("day", [f"{n % 20 + 1:02}.{n % 9 + 1:02}.24" for n in range(120)], "date"),
+        ("seat", [f"{n % 30}B" for n in range(120)], "category"),
+        ("flat", [f"{n % 30}{'B' * (n % 4 == 0)}" for n in range(120)], "category"),
+        ("sim", [8944500000000000100 + n % 12 for n in range(120)], "category"),
+        ("sim", [10**24 + 10**23 * (n % 12) + 7 for n in range(120)], "category"),
+        ("barcode", [4006381333931 + 17 * (n % 12) for n in range(120)], "category"),
+        ("nanoseconds", [17 * 10**17 + 10**9 * (n % 40) for n in range(120)], "number"),
+        ("national product", [3 ** (20 + n % 10) for n in range(120)], "number"),
         ("updates", [45_000 + n % 50 for n in range(120)], "number"),
     ],
 )
 def test_a_column_that_looks_like_another_kind(read, name, cells, kind):
     [column] = read({name: cells, "y": np.tile(NOISE, 2)}).schema.columns
     assert column.kind == kind
+
+
+def test_long_codes_stay_apart(read):
+    codes = pd.array([8944500000000000100 + n % 12 if n else None for n in range(60)], "Int64")
+    [values] = read({"sim": codes, "y": NOISE}).values
+    assert values.tolist() == ["", *map(str, codes[1:])]
+
+
+def test_a_pandas_category_of_numbers_is_a_category(tmp_path):
+    stores = pd.Categorical([n % 15 if n else None for n in range(60)])
+    frame = pd.DataFrame({"store": stores, "x": NOISE, "y": pd.Categorical(np.arange(60) % 20)})
+    frame.to_parquet(tmp_path / "table.parquet")
+    dataset = read_dataset(tmp_path / "table.parquet", Options())
+    assert [column.kind for column in dataset.schema.columns] == ["category", "number"]
+    assert dataset.values[0][:3].tolist() == ["", "1", "2"]
+    assert dataset.target.classes == list(map(str, range(20)))
+
+
+def test_notes_tell_only_of_what_is_read_as_a_number(read):
+    sizes = ["1", "2", "3", "4K", "2M", "3+"] * 10
+    frame = {"size": sizes, "same": "5 kg", "views": [f"{n}K" for n in range(60)]}
+    dataset = read(frame | {"y": ["1K", "2M"] * 30})
+    assert [column.kind for column in dataset.schema.columns] == ["category", "number"]
+    assert [line for line in dataset.lines if "millions" in line or "unit" in line] == [
+        "In 'views', cells like '0K' count thousands, millions or billions."
+    ]
 
 
 def test_unique_whole_numbers_are_ids_only_by_their_name(read):
@@ -78,6 +116,8 @@ def test_flags_keep_an_id_and_drop_a_column(read):
         (["01", "02"] * 30, {}, ["01", "02"]),
         (["08:30", "12:00", "17:45"] * 20, {}, ["08:30", "12:00", "17:45"]),
         (["Yes", "No", "Unknown"] * 20, {}, ["No", "Unknown", "Yes"]),
+        (["yes", "yes", "Y", "no", "no", "N"] * 10, {}, ["no", "yes"]),
+        (["Y", "N", "F"] * 20, {}, ["F", "N", "Y"]),
         (["+", "-"] * 30, {}, ["+", "-"]),
         (["EU", "NA", "AS"] * 20, {}, ["AS", "EU"]),
         (["EU", "NA", "AS"] * 20, {"spelling": Spelling(not_missing=["NA"])}, ["AS", "EU", "NA"]),

@@ -18,7 +18,7 @@ import yaml
 from sklearn.preprocessing import FunctionTransformer
 
 from harness import ROOT, Lab
-from tables.samples import LABELS, orders
+from tables.samples import LABELS, deliveries, orders
 from trialyard import load_model
 from trialyard.bundles.manifest import read_manifest, write_manifest
 from trialyard.errors import InputError
@@ -249,6 +249,14 @@ def test_version_3_still_predicts_the_same():
     model = load_model(STORED / "version_3/bundle")
     assert {one["family"] for one in model.manifest["table"]["members"]} == set(FAMILIES)
     np.testing.assert_allclose(model.predict_proba(ROWS[:5]), expected["chances"], atol=1e-4)
+
+
+def test_version_3_reads_units_as_it_did_and_now_in_a_single_row_too():
+    expected = json.loads((STORED / "version_3_spelt/expected.json").read_text())
+    model, rows = load_model(STORED / "version_3_spelt/bundle"), deliveries(40, seed=1)
+    np.testing.assert_allclose(model.predict(rows), expected, atol=1e-4)
+    alone = [model.predict(rows[at : at + 1])[0] for at in range(len(rows))]
+    np.testing.assert_allclose(alone, expected, atol=1e-4)
 
 
 def test_a_table_prepared_by_a_newer_version_is_refused(tmp_path):

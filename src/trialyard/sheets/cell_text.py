@@ -16,6 +16,9 @@ MISSING = NEVER_A_LABEL | {"none", "nil", "missing", "-", "--", "\u2013", "\u201
 # These are categories among categories, and blanks among numbers or dates.
 NO_NUMBER = MISSING | {"unknown", "not available", "n.a", "n.d.", "k.a.", "..", "...", "undefined"}
 
+ANSWERS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+LETTERS = {"y": "1", "n": "0", "t": "1", "f": "0"}  # are answers only in a column of answers
+
 IDEOGRAPHS = "\u3040-\u9fff"  # each is a word, since these scripts have no spaces
 
 _LOOKALIKES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff")
@@ -35,6 +38,25 @@ def category(folded: str) -> str:
         return folded
     sign, whole, after_point, after_comma = number.groups("")
     return f"{sign}{whole}.{after_point}{after_comma}".rstrip("0").rstrip(".")
+
+
+def answer(folded: str, letters: bool = False) -> str:
+    """A category, with yes, true and 1 as one. With `letters`, Y and T are that one too."""
+    return ANSWERS.get(folded) or (letters and LETTERS.get(folded)) or category(folded)
+
+
+def are_answers(categories: Iterable[str]) -> bool:
+    """Whether distinct results of `answer` are yes and no, with at most two words like maybe.
+
+    The N of four directions and the Y of the chromosomes are no answers.
+    """
+    found = set(categories) - {""}
+    letters = found & LETTERS.keys()
+    others = found - letters - {"0", "1"}
+    meanings = {LETTERS.get(one, one) for one in found - others}
+    is_pair = letters <= {"y", "n"} or letters <= {"t", "f"} or not others
+    are_words = len(others) <= 2 and not any(one[0].isdigit() for one in others)
+    return is_pair and are_words and len(meanings) >= (2 if others else 1)
 
 
 def blanks(usual: Iterable[str], spelling: Spelling) -> set[str]:

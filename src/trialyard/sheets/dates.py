@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trialyard.sheets.arrays import FEW_ROWS, replaced
+from trialyard.sheets.clocks import DOTTED_CLOCK
 
-_TIME = r"((,? |t)[0-9]{1,2}:[0-9]{2}.*)?"
+DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
+
+_TIME = rf"((,? |t)([0-9]{{1,2}}:[0-9]{{2}}.*|{DOTTED_CLOCK}))?"
 _YEAR_FIRST = "([0-9]{4})[-/.\u5e74]([0-9]{1,2})[-/.\u6708]([0-9]{1,2})\u65e5?"
 _YEAR_LAST = r"([0-9]{1,2})[-/.] ?([0-9]{1,2})[-/.] ?([0-9]{4}|[0-9]{2})"
 _VERSION = r"([0-9]\.[0-9]+|[0-9]+\.[0-9])\.[0-9]{2}"  # 1.2.10
@@ -24,7 +28,6 @@ _NAMED = (
 _WHOLE_MONTH = r"(19|20)[0-9]{2}-(0[1-9]|1[0-2])|(0?[1-9]|1[0-2])/(19|20)[0-9]{2}"
 _UNIX = rf"[a-z]{{3}} {_MONTH} {_DAY} [0-9:]{{8}} (\S+ )?[0-9]{{4}}"  # Fri Mar 1 12:00:00 2024
 _ANY = rf"({_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}){_TIME}|{_WHOLE_MONTH}|{_UNIX}"
-_CLOCK = r"([0-9]{1,3}):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))?(?: ?([ap])\.?m\.?)?"
 _PLAIN = r"([12][0-9]{3}-[0-9]{2}-[0-9]{2}([ t][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.0{1,6})?)?)?)?"
 _EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")
 _SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
@@ -53,8 +56,8 @@ def plain_days(texts: pd.Series) -> np.ndarray | None:
 class Dates:
     """A column of folded texts, read as dates.
 
-    `orders` has the orders of day and month that some cell proves, and `ambiguous` flags the cells
-    that can be read both ways.
+    `proofs` flags, for each order of day and month, the cells that can only have that one, and
+    `ambiguous` those that can be read both ways. `dotted` cells are like 01.02.2024.
     """
 
     def __init__(self, texts: pd.Series) -> None:
@@ -64,21 +67,29 @@ class Dates:
             self._texts.where(year_last).str.replace(f"^{_YEAR_LAST}.*", part, regex=True)
             for part in (r"\1", r"\2")
         )
-        first, second = first.astype(float), second.astype(float)
-        dotted = year_last & self._texts.str.match(r"[0-9]+\.")  # nobody puts the month first so
-        proofs = {"day-first": (first > 12) | dotted, "month-first": second > 12}
-        self.orders = {order for order, cells in proofs.items() if cells.any()}
+        first, second = first.astype(float).to_numpy(), second.astype(float).to_numpy()
+        self.dotted = (year_last & self._texts.str.match(r"[0-9]+\.")).to_numpy()
+        self.proofs = {
+            DAY_FIRST: (first > 12) & (second <= 12),
+            MONTH_FIRST: (second > 12) & (first <= 12),
+        }
         self.ambiguous = (first <= 12) & (second <= 12) & (first != second)
 
-    def days(self, order: str) -> np.ndarray:
+    def votes(self) -> Counter[str]:
+        """How many cells show each order. Hardly anyone puts the month first with dots."""
+        day_first = self.proofs[DAY_FIRST] | (self.dotted & ~self.proofs[MONTH_FIRST])
+        return +Counter({DAY_FIRST: day_first.sum(), MONTH_FIRST: self.proofs[MONTH_FIRST].sum()})
+
+    def days(self, is_day_first: np.ndarray | bool) -> np.ndarray:
         """Days since 1970 in UTC, with NaN for what is no date."""
-        texts = self._texts
-        iso = r"\3-\2-\1" if order == "day-first" else r"\3-\1-\2"
+        flags, start = np.broadcast_to(is_day_first, len(self._texts)), rf"^{_YEAR_LAST}\b"
+        texts = self._texts.where(flags, "").str.replace(start, r"\3-\2-\1", regex=True)
+        texts += self._texts.mask(flags, "").str.replace(start, r"\3-\1-\2", regex=True)
         for pattern, plain in (
-            (rf"^{_YEAR_LAST}\b", iso),
             (r"^([0-5][0-9]-[0-9]+-)", r"20\1"),
             (r"^([6-9][0-9]-[0-9]+-)", r"19\1"),
             (f"^{_YEAR_FIRST},?", r"\1-\2-\3"),
+            (f"([0-9]{{2}},? |[0-9]t){DOTTED_CLOCK}$", r"\1\2:\3:\4"),
         ):
             texts = texts.str.replace(pattern, plain, regex=True)
         texts = texts.str.upper()
@@ -98,19 +109,6 @@ def _parse(texts: pd.Series, form: str) -> np.ndarray:
 def to_days(stamps: pd.Series) -> np.ndarray:
     since = pd.to_datetime(stamps, utc=True, cache=False) - _EPOCH
     return (since / pd.Timedelta(days=1).as_unit("s")).to_numpy(float, copy=True, na_value=np.nan)
-
-
-def are_times(texts: pd.Series) -> bool:
-    """Whether most folded texts that are not blank are like 14:30, 2:30 pm or 26:05:10."""
-    return bool(texts.str.fullmatch(_CLOCK).sum() > 0.8 * (texts != "").sum())
-
-
-def hours_of(texts: pd.Series) -> np.ndarray:
-    """With NaN for what is no time."""
-    parts = texts.str.extract(f"^{_CLOCK}$")
-    hours, minutes, seconds = (parts[at].astype(float) for at in range(3))
-    hours = hours.mask(parts[3].notna(), hours % 12 + 12 * (parts[3] == "p"))
-    return (hours + minutes / 60 + seconds.fillna(0) / 3600).to_numpy()
 
 
 def days_from_numbers(numbers: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import gzip
 import io
 import zlib
 from collections.abc import Iterator, Sequence
+from numbers import Number
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -23,8 +24,11 @@ from trialyard.sheets.cell_text import quoted
 from trialyard.sheets.decoding import to_utf8
 from trialyard.sheets.layout import to_frame, unique_names
 from trialyard.sheets.limits import MAX_BYTES, check_bytes, check_shape
+from trialyard.sheets.numbers import EXACT, unambiguous
 from trialyard.sheets.spelling import Spelling
 from trialyard.sheets.table import Table
+
+_NUMBERS = ("decimal", "integer", "integer-na", "mixed-integer-float", "floating")
 
 
 def read_table(
@@ -69,12 +73,15 @@ def read_table(
 
 
 def from_frame(frame: pd.DataFrame, name: str, spelling: Spelling | None = None) -> Table:
-    """Keep numbers and dates as they are, and make all else text."""
+    """Keep numbers, dates and durations as they are, and make all else text."""
     notes: list[str] = []
     names = unique_names(list(frame.columns), notes)
     frame = frame.set_axis(range(1, len(frame) + 1))
     columns = dict(zip(names, _plain_columns(frame), strict=True))
-    return Table(name, pd.DataFrame(columns, frame.index), spelling or Spelling(), notes)
+    pairs = zip(names, frame.dtypes, strict=True)
+    categorical = frozenset(one for one, dtype in pairs if isinstance(dtype, pd.CategoricalDtype))
+    cells = pd.DataFrame(columns, frame.index)
+    return Table(name, cells, spelling or Spelling(), notes, categorical=categorical)
 
 
 @contextlib.contextmanager
@@ -108,17 +115,25 @@ def _fit_64_bits(numbers: list[int]) -> bool:
 
 
 def _plain(cells: pd.Series) -> pd.Series:
+    """No cell's value may depend on the types of the others."""
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        cells = cells.astype(object)
     if cells.dtype == object:
-        cells = cells.infer_objects()
-        if types.infer_dtype(cells) in ("decimal", "integer", "mixed-integer-float", "floating"):
-            cells = pd.to_numeric(cells)
-    if types.is_timedelta64_dtype(cells):
-        return cells.dt.total_seconds()
-    if types.is_any_real_numeric_dtype(cells) or types.is_datetime64_any_dtype(cells):
+        inferred = cells.infer_objects()
+        cells = cells if inferred.dtype.kind == "f" else inferred  # floats are checked below
+    if cells.dtype == object and types.infer_dtype(cells) in _NUMBERS:
+        is_exact = all(isinstance(one, float) or abs(one) < EXACT for one in cells.dropna())
+        cells = pd.to_numeric(cells) if is_exact else cells
+    if types.is_any_real_numeric_dtype(cells) or cells.dtype.kind in "mM":
         return cells
     if cells.dtype == object:
-        cells = cells.map(str, na_action="ignore")  # lists and bytes too
+        cells = cells.map(_as_text, na_action="ignore")
     return cells.astype("str").fillna("")
+
+
+def _as_text(cell: Any) -> str:
+    """Of lists and bytes too."""
+    return unambiguous(str(cell)) if isinstance(cell, Number) else str(cell)
 
 
 def _content(path: Path, name: str) -> bytes:
@@ -146,9 +161,16 @@ def _parquet(name: str, content: bytes) -> pd.DataFrame:
         check_bytes(name, sum(group.total_byte_size for group in groups))
         table = file.read()
         frame = table.to_pandas(ignore_metadata=True, date_as_object=False)
+        # Parquet keeps only a category of texts as one, but pandas notes the others.
+        noted = (table.schema.pandas_metadata or {}).get("columns", ())
+        categorical = {
+            one.get("field_name") for one in noted if one.get("pandas_type") == "categorical"
+        }
         for at, cells in enumerate(table.columns):
             if pa.types.is_integer(cells.type) and cells.null_count:  # as floats, ids would change
                 frame.isetitem(at, pd.array(cells.to_pylist()))
+            if frame.columns[at] in categorical:
+                frame.isetitem(at, frame.iloc[:, at].astype("category"))
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{name} is not a readable Parquet file: {quoted(error)}") from None
     return frame.drop(columns=frame.filter(regex=r"^__index_level_\d+__$").columns)

@@ -1,34 +1,39 @@
 """A table's cells, and each column read as numbers, dates or categories."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype
+from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype, is_timedelta64_dtype
 
 from trialyard.errors import InputError
-from trialyard.sheets import cell_text
+from trialyard.sheets import cell_text, notation
 from trialyard.sheets.arrays import FEW_ROWS, factorized, folded, taken
 from trialyard.sheets.cell_text import quoted
-from trialyard.sheets.column import Column
+from trialyard.sheets.column import Column, Notation
 from trialyard.sheets.dates import (
+    DAY_FIRST,
+    MONTH_FIRST,
     Dates,
-    are_times,
     days_from_numbers,
-    hours_of,
     look_like_dates,
     plain_days,
     to_days,
 )
-from trialyard.sheets.numbers import SURELY_A_MULTIPLE, Numbers, plain_floats
+from trialyard.sheets.notation import Cells, Reading
+from trialyard.sheets.numbers import EITHER, Numbers, may_group_thousands, plain_floats
 from trialyard.sheets.spelling import Spelling
 
 SAMPLE = 2_000  # rows that stand for a column where a first impression is enough
-_TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+FEWEST_PROOFS = 3  # distinct dates that settle a new file's order, where training showed none
 _NO_NUMBER = cell_text.NO_NUMBER | {"inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"}
+_FRACTION = re.compile(r"-?[0-9]+\.[0-9]*0")
+_SETTLE_ORDER = "settle it with --date-order day-first or --date-order month-first"
 
 
 @dataclass
@@ -40,8 +45,7 @@ class Table:
     spelling: Spelling = field(default_factory=Spelling)
     notes: list[str] = field(default_factory=list)  # what the reader skipped or assumed
     separator: str | None = None
-    date_orders: dict[str, str] = field(default_factory=dict)  # as proved or given, by column
-    units: dict[str, str] = field(default_factory=dict)  # that all numbers have, by column
+    categorical: frozenset[str] = frozenset()  # the columns that pandas knew as categories
     has_header: bool = True  # or else the reader made up the names
     skipped: int = 0  # rows between the header and the last row of data
     subject: str | None = None  # the column that says what each row is about, such as its image
@@ -65,11 +69,12 @@ class Table:
         """An array of the column read as its kind. `name` is what this table calls it."""
         name = name or column.name
         if column.kind == "number":
-            return self.numbers(name, column.typical, column.unit)
+            return self.numbers(name, column.notation)
         if column.kind == "date":
-            return self.dates(name, column.order)
-        then = str if column.kind == "text" else _answer
-        return self.texts(name, then=then).array
+            return self.dates(name, column)
+        if column.kind == "text":
+            return self.texts(name, then=_text).array
+        return self.texts(name, then=partial(cell_text.answer, letters=column.answers)).array
 
     def texts(
         self,
@@ -91,67 +96,97 @@ class Table:
                 break
         return texts.take(codes)
 
-    def numbers(
-        self, column: str, typical: float | None = None, unit: str | None = None
-    ) -> np.ndarray:
-        """Floats, with NaN for blanks. `typical` and `unit` are the size and unit of training."""
-        values, invalid = self.numbers_and_invalid(column, typical, unit)
-        self._refuse(column, invalid, "a number")
-        return values
+    def numbers(self, column: str, like: Notation | None = None) -> np.ndarray:
+        """Floats, with NaN for blanks. `like` is the notation of training."""
+        return self.accept(column, self.read_numbers(column, like))
 
-    def plain_numbers(self, column: str) -> np.ndarray | None:
+    def read_numbers(self, column: str, like: Notation | None = None) -> Reading:
+        """Try a column as numbers, in the notation `like`, or else in its own. Refuses nothing."""
+        if (values := self.plain_numbers(column, like)) is not None:
+            return notation.read_floats(values, like) if like else self.as_reading(values)
+        written = self.frame[column]
+        codes, texts = self._distinct(written, _NO_NUMBER)
+        places = np.zeros(len(texts), int)
+        places[codes] = np.arange(len(codes))
+        cells = Cells(texts, written.iloc[places].astype("str"))
+        if like:
+            reading = notation.read(cells, like, self.spelling.decimal, self.separator)
+        else:
+            mark = self._decimal_mark(cells)
+            reading = notation.read_first(cells, notation.settle(cells, mark or "point"))
+            if mark is None:
+                either = f"may have a decimal mark or a thousands mark; {notation.SETTLE_MARK}"
+                reading.refusals.insert(0, (cells.numbers.ambiguous, either))
+        reading.values = self._without_blanks(reading.values)
+        return reading.taken(codes)
+
+    def as_reading(self, values: np.ndarray) -> Reading:
+        """Of `plain_numbers` that are seen for the first time."""
+        own = Notation(decimal=self.spelling.decimal or "point", unit="", clock=False)
+        return Reading(values, np.zeros(len(values), bool), notation.with_sizes(own, values))
+
+    def accept(self, column: str, reading: Reading) -> np.ndarray:
+        """The reading's values, with its notes added to the table's. Raises its first refusal."""
+        for flags, why in [*reading.refusals, (reading.invalid, _is_not("a number"))]:
+            self._refuse(column, flags, why)
+        for flags, template in reading.notes:
+            self._note(column, flags, template)
+        return reading.values
+
+    def plain_numbers(self, column: str, like: Notation | None = None) -> np.ndarray | None:
         """The column's floats, if they need no interpreting."""
         cells = self.frame[column]
         if cells.dtype == float:
             return self._without_blanks(cells.to_numpy())
+        if is_timedelta64_dtype(cells):
+            cells = cells.dt.total_seconds() / (3600 if like and like.clock else 1)
         if is_numeric_dtype(cells):
             return self._without_blanks(cells.to_numpy(float, na_value=np.nan))
-        may_be_plain = cells.dtype == "str" and self.spelling.decimal != "comma"
-        blanks = {""} if self.spelling.not_missing else {"", "NA", "N/A", "?"}
-        values = plain_floats(cells, blanks) if may_be_plain else None
-        return None if values is None else self._without_blanks(values)
+        if cells.dtype != "str" or self.spelling.decimal == "comma":
+            return None
+        values = plain_floats(cells, {""} if self.spelling.not_missing else {"", "NA", "N/A", "?"})
+        if values is None or (not like and may_group_thousands(cells)):
+            return None
+        has_doubts = like and (like.decimal != "point" or self.separator == ";")
+        if has_doubts and cells.str.fullmatch(EITHER).any():
+            return None
+        return self._without_blanks(values)
 
-    def numbers_and_invalid(
-        self, column: str, typical: float | None = None, unit: str | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Floats, and flags for the cells that are neither numbers nor blank."""
-        if (values := self.plain_numbers(column)) is not None:
-            return values, np.zeros(len(values), bool)
-        codes, texts = self._distinct(self.frame[column], _NO_NUMBER)
-        if are_times(texts):
-            hours = hours_of(texts)
-            return hours[codes], (np.isnan(hours) & (texts != "").to_numpy())[codes]
-        if texts.isin(["", *_TRUTH]).all():
-            texts = texts.replace(_TRUTH)
-        numbers = self._with_or_without_multiples(column, texts, typical, unit)
-        self._record_unit(column, numbers, codes, unit)
-        values = numbers.values(self._decimal_mark(column, numbers, codes, typical))
-        is_small = typical and np.nansum(abs(values)) < typical * len(values) / 10
-        if is_small and numbers.percent.any():
-            values = np.where(numbers.percent, 100 * values, values)  # training had 12 for 12%
-        invalid = ((texts != "") & ~numbers.valid).to_numpy()
-        return self._without_blanks(values)[codes], invalid[codes]
+    def dates(self, column: str, like: Column | None = None) -> np.ndarray:
+        """Days since 1970, with NaN for blanks. `like` is the column as training had it."""
+        return self.read_dates(column, like)[0]
 
-    def dates(self, column: str, usual_order: str | None = None) -> np.ndarray:
-        """Days since 1970, with NaN for blanks. `usual_order` is the one that training had."""
+    def read_dates(self, column: str, like: Column | None = None) -> tuple[np.ndarray, Column]:
+        """The days, and how they were read: as `like` says, or else as the file shows."""
+        found = like or Column(name=column, kind="date", order=self.spelling.date_order)
         if is_datetime64_any_dtype(self.frame[column]):
-            return to_days(self.frame[column])
+            return to_days(self.frame[column]), found
         codes, texts = self._distinct(self.frame[column], _NO_NUMBER | {"0000-00-00"})
-        if (days := plain_days(texts)) is not None and not self.spelling.date_order:
-            return days[codes]
-        dates = Dates(texts)
-        days = dates.days(self._date_order(column, dates, codes, usual_order))
+        if (days := plain_days(texts)) is not None:
+            return days[codes], found
+        dates, given = Dates(texts), self.spelling.date_order
+        if like is None:
+            found.order = given or self._order_shown(column, dates, dates.ambiguous, codes, 1)
+            found.dotted = bool(dates.dotted.any())
+        if like is None or given:
+            days = dates.days((given or found.order) != MONTH_FIRST)
+        else:
+            days = dates.days(self._are_day_first(column, dates, codes, like))
         if (invalid := np.isnan(days) & (texts != "").to_numpy()).any():
-            days[invalid] = days_from_numbers(Numbers(texts[invalid]).values("point"))
-        self._refuse(column, (invalid & np.isnan(days))[codes], "a date")
-        return days[codes]
+            days[invalid] = days_from_numbers(_bare_numbers(texts[invalid]))
+        self._refuse(column, (invalid & np.isnan(days))[codes], _is_not("a date"))
+        return days[codes], found
 
-    def _refuse(self, column: str, invalid: np.ndarray, expected: str) -> None:
-        if invalid.any():
-            raise InputError(
-                f"{self.where(column, invalid)} is not {expected}; correct it, "
-                "or name it with --missing if it stands for a blank"
-            )
+    def _refuse(self, column: str, flags: np.ndarray, why: str) -> None:
+        if flags.any():
+            raise InputError(f"{self.where(column, flags)} {why}")
+
+    def _note(self, column: str, flags: np.ndarray, template: str) -> None:
+        if flags.any():
+            cell = quoted(self.frame[column].iloc[flags.argmax()])
+            note = template.format(column=quoted(column), cell=cell)
+            if note not in self.notes:
+                self.notes.append(note)
 
     def _distinct(
         self, cells: pd.Series, blank: frozenset[str], then: Callable[[str], str] = str
@@ -171,82 +206,58 @@ class Table:
             texts = pd.Series([text and then(text) for text in texts.tolist()], dtype="str")
         return codes, texts
 
-    def _with_or_without_multiples(
-        self, column: str, texts: pd.Series, typical: float | None, unit: str | None
-    ) -> Numbers:
-        """The m of 5m stands for millions only where the cells or training's sizes show it."""
-        multiplied = Numbers(texts)
-        if not multiplied.multiplied.any():
-            return multiplied
-        plain = Numbers(texts, multiples=False)
-        is_sure = self.frame[column].str.contains(SURELY_A_MULTIPLE).any()
-        if unit and plain.unit == unit:
-            return plain
-        # Bundles that record no unit were trained with 900K as 900, which their sizes show.
-        if plain.unit and typical and (unit is None or not is_sure):
-            return min(multiplied, plain, key=lambda one: _distance(one.values("point"), typical))
-        return multiplied if is_sure else plain
-
-    def _record_unit(
-        self, column: str, numbers: Numbers, codes: np.ndarray, usual: str | None
-    ) -> None:
-        self.units[column] = unit = numbers.unit
-        if unit and usual and unit.removesuffix("s") != usual.removesuffix("s"):
-            is_filled = numbers.valid.to_numpy()[codes]
-            raise InputError(
-                f"{self.where(column, is_filled)} is in {quoted(unit)}, and training had "
-                f"{quoted(usual)}; convert the column"
-            )
-        note = None
-        if unit and not usual:
-            note = f"The numbers in {quoted(column)} are read without their unit, {quoted(unit)}."
-        elif numbers.multiplied.any() and numbers.valid.mean() > 0.8:
-            cell = quoted(self.frame[column].iloc[numbers.multiplied[codes].argmax()])
-            note = f"In {quoted(column)}, cells like {cell} count thousands, millions or billions."
-        if note and note not in self.notes:
-            self.notes.append(note)
-
     def _without_blanks(self, values: np.ndarray) -> np.ndarray:
         is_blank = np.isinf(values)
         if self.spelling.missing:
             is_blank |= np.isin(values, _numbers_among(tuple(self.spelling.missing)))
         return np.where(is_blank, np.nan, values) if is_blank.any() else values.copy()
 
-    def _decimal_mark(
-        self, column: str, numbers: Numbers, codes: np.ndarray, typical: float | None
-    ) -> str:
-        if self.spelling.decimal or not numbers.ambiguous.any():
-            return self.spelling.decimal or "point"
-        if len(numbers.marks) == 1:
-            return min(numbers.marks)
-        if typical:  # the two readings differ a thousandfold, so one is far nearer
-            return min("point", "comma", key=lambda mark: _distance(numbers.values(mark), typical))
-        if not numbers.marks and len(self._marks_of_file) == 1:
+    def _decimal_mark(self, cells: Cells) -> str | None:
+        """Of a column that is seen for the first time. None if it matters and nothing shows it."""
+        marks = cells.numbers.marks
+        if self.spelling.decimal or len(marks) == 1:
+            return self.spelling.decimal or min(marks)
+        if not cells.numbers.ambiguous.any():
+            return "point"
+        if not marks and len(self._marks_of_file) == 1:
             return min(self._marks_of_file)
-        has_commas = self.texts(column).str.contains(",", regex=False).any()
+        has_commas = cells.texts.str.contains(",", regex=False).any()
         if not has_commas and self.separator != ";" and "comma" not in self._marks_of_file:
             return "point"
-        raise InputError(
-            f"{self.where(column, numbers.ambiguous.to_numpy()[codes])} may have a decimal mark or "
-            "a thousands mark; settle it with --decimal point or --decimal comma"
-        )
+        return None
 
-    def _date_order(self, column: str, dates: Dates, codes: np.ndarray, usual: str | None) -> str:
-        given = self.spelling.date_order
-        orders = {given} if given else dates.orders
-        if not orders and dates.ambiguous.any():
-            orders = self._orders_of_file
-            if not orders and usual:
-                orders = {usual}
-                self.notes.append(f"Dates in {quoted(column)} are read {usual}, as in training.")
-        if len(orders) == 1:
-            self.date_orders[column] = min(orders)
-        elif dates.ambiguous.any():
-            raise InputError(
-                f"{self.where(column, dates.ambiguous.to_numpy()[codes])} may have the day or the "
-                "month first; settle it with --date-order day-first or --date-order month-first"
-            )
-        return min(orders, default="day-first")
+    def _order_shown(
+        self, column: str, dates: Dates, ambiguous: np.ndarray, codes: np.ndarray, fewest: int
+    ) -> str | None:
+        """The order that `fewest` dates of the column, or else of the file, show beyond doubt."""
+        votes = dates.votes()
+        if len(votes) <= 1 and votes.total() < fewest and ambiguous.any():
+            votes |= self._votes_of_file
+        if len(votes) == 1 and votes.total() >= fewest:
+            return min(votes)
+        self._refuse(
+            column, ambiguous[codes], f"may have the day or the month first; {_SETTLE_ORDER}"
+        )
+        return None
+
+    def _are_day_first(
+        self, column: str, dates: Dates, codes: np.ndarray, like: Column
+    ) -> np.ndarray:
+        """Flags for new dates. One that cannot have the order of training is refused."""
+        is_dotted = dates.dotted & (not like.dotted)  # so it is day-first, as nearly all such are
+        ambiguous = dates.ambiguous & ~is_dotted
+        if like.order is None:
+            order = self._order_shown(column, dates, ambiguous, codes, FEWEST_PROOFS)
+            shown = f"Dates in {{column}} are read {order}, as other dates of the input show."
+            self._note(column, ambiguous[codes], shown)
+            return is_dotted | dates.proofs[DAY_FIRST] | (ambiguous & (order == DAY_FIRST))
+        other = MONTH_FIRST if like.order == DAY_FIRST else DAY_FIRST
+        unlike = f"is {other}, and training had {like.order}; if all are, give --date-order {other}"
+        self._refuse(column, (dates.proofs[other] & ~is_dotted)[codes], unlike)
+        if not dates.votes()[like.order]:
+            usual = f"Dates in {{column}} are read {like.order}, as in training."
+            self._note(column, ambiguous[codes], usual)
+        return is_dotted | (like.order == DAY_FIRST)
 
     @cached_property
     def _marks_of_file(self) -> set[str]:
@@ -254,9 +265,9 @@ class Table:
         return {mark for numbers in columns if numbers.valid.mean() > 0.9 for mark in numbers.marks}
 
     @cached_property
-    def _orders_of_file(self) -> set[str]:
+    def _votes_of_file(self) -> Counter[str]:
         columns = (texts[look_like_dates(texts)] for texts in self._text_samples())
-        return {order for texts in columns for order in Dates(texts).orders}
+        return sum((Dates(texts.drop_duplicates()).votes() for texts in columns), Counter())
 
     def _text_samples(self) -> Iterator[pd.Series]:
         return (self.sample(name) for name in self.frame if self.frame[name].dtype == "str")
@@ -264,14 +275,18 @@ class Table:
 
 @lru_cache
 def _numbers_among(texts: tuple[str, ...]) -> np.ndarray:
-    return Numbers(pd.Series(map(cell_text.fold, texts), dtype="str")).values("point")
+    return _bare_numbers(pd.Series(map(cell_text.fold, texts), dtype="str"))
 
 
-def _distance(values: np.ndarray, typical: float) -> float:
-    """How far the values' mean size is from `typical`, by their ratio."""
-    return abs(np.log(max(np.nanmean(abs(values)), 1e-300) / typical))
+def _bare_numbers(texts: pd.Series) -> np.ndarray:
+    numbers = Numbers(texts)
+    return np.where(numbers.percent | (numbers.suffixes != ""), np.nan, numbers.values("point"))
 
 
-def _answer(text: str) -> str:
-    """A category, with yes, true and 1 as one."""
-    return _TRUTH.get(text) or cell_text.category(text)
+def _is_not(expected: str) -> str:
+    return f"is not {expected}; correct it, or name it with --missing if it stands for a blank"
+
+
+def _text(folded: str) -> str:
+    """A text. One that is a number is the same as 5 and as 5.0, which pandas makes of it."""
+    return cell_text.category(folded) if _FRACTION.fullmatch(folded) else folded

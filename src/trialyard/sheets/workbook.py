@@ -13,10 +13,10 @@ from trialyard.sheets.body import Row, filled
 from trialyard.sheets.cell_text import find_name, listed, quoted
 from trialyard.sheets.layout import HEAD, matches
 from trialyard.sheets.limits import MAX_CELLS, check_bytes, check_shape
+from trialyard.sheets.numbers import unambiguous
 
 _DIMENSION = re.compile(rb'<dimension ref="[A-Z0-9]+:([A-Z]{1,3})([0-9]+)"')
 _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})([0-9]+)"[^>]*(?<!/)>')
-_LIKE_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
 def rows(
@@ -36,10 +36,8 @@ def _rows_of(cells: Iterator[Sequence[object]]) -> Iterator[Row]:
 
 
 def _text(cell: object) -> str:
-    if not isinstance(cell, float):
-        return str(cell)
-    text = f"{cell:.15g}"  # a spreadsheet's precision
-    return text + "0" if _LIKE_THOUSANDS.fullmatch(text) else text  # 1.2340 reads one way only
+    """A float has a spreadsheet's precision."""
+    return unambiguous(f"{cell:.15g}") if isinstance(cell, float) else str(cell)
 
 
 def _pick_sheet(

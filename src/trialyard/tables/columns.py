@@ -7,12 +7,15 @@ import pandas as pd
 from pandas.api.types import is_datetime64_any_dtype
 
 from trialyard.errors import InputError
-from trialyard.sheets.cell_text import IDEOGRAPHS
+from trialyard.sheets.cell_text import IDEOGRAPHS, are_answers, category
+from trialyard.sheets.clocks import are_times
 from trialyard.sheets.column import Column
-from trialyard.sheets.dates import are_coded_dates, are_times, look_like_dates
-from trialyard.sheets.numbers import Numbers
+from trialyard.sheets.dates import are_coded_dates, look_like_dates
+from trialyard.sheets.notation import Reading
+from trialyard.sheets.numbers import EXACT, Numbers
 from trialyard.sheets.table import Table
 
+LONG = 1e11  # whole numbers from here on may be codes, as of products, cards and devices
 FEW = 12  # distinct values
 YEARS = (1700, 2100)  # a table with a row for each is not numbered by them
 ID_NAME = re.compile(
@@ -38,34 +41,29 @@ def infer_column(
     table: Table, name: str, kind: str | None, keep_id: bool = False
 ) -> tuple[Column, pd.Series]:
     """A column's description and values. A `kind` from the user also keeps an id."""
-    keep_id = keep_id or kind is not None
-    if kind is None and is_datetime64_any_dtype(table.frame[name]):
-        kind = "date"
-    numbers = None if kind else table.plain_numbers(name)
-    if numbers is not None and _DATE_NAME.search(name) and are_coded_dates(numbers):
-        kind, numbers = "date", None
-    if kind is None and numbers is None:
-        sample = table.sample(name)
-        has_digits = sample.empty or sample.str.contains(r"[0-9]").mean() >= 0.8
-        numbers = _if_numbers(table, name, sample) if has_digits else None
-        if numbers is None:
-            is_date = has_digits and len(sample) and look_like_dates(sample).mean() >= 0.9
-            kind = "date" if is_date else "text" if _is_text(sample) else "category"
-    if numbers is not None:
-        column, values = Column(name=name, kind="number"), pd.Series(numbers)
+    keep_id, noted = keep_id or kind is not None, len(table.notes)
+    kind, numbers = (kind, None) if kind else _kind_of(table, name)
+    column = Column.model_validate({"name": name, "kind": kind})
+    if column.kind == "number":
+        numbers = numbers or table.read_numbers(name)
+        column.notation, cells = numbers.notation, table.accept(name, numbers)
+    elif column.kind == "date":
+        cells, column = table.read_dates(name)
     else:
-        column = Column.model_validate({"name": name, "kind": kind})
-        values = pd.Series(table.values(column))
+        cells = table.values(column)
+        if column.kind == "category" and are_answers(cells.unique()):
+            column.answers = True
+            cells = table.values(column)
+    values = pd.Series(cells)
     present = values[~blanks(values)]
     distinct = present.nunique()
-    if distinct == 0 or (distinct == 1 and len(present) == len(values)):
-        raise Useless("constant" if distinct else "empty")
-    if not keep_id and 2 * len(present) > len(values) and _is_id(column, present, distinct):
+    is_constant = distinct == 0 or (distinct == 1 and len(present) == len(values))
+    may_be_id = not keep_id and 2 * len(present) > len(values)
+    if is_constant or (may_be_id and _is_id(column, present, distinct)):
+        del table.notes[noted:]  # how a column is read is of no interest once it is dropped
+        if is_constant:
+            raise Useless("constant" if distinct else "empty")
         raise Useless("an id", values)
-    if column.kind == "number":
-        column.typical = float(present.abs().clip(upper=1e100).mean())
-        column.unit = table.units.get(name, "")
-    column.order = table.date_orders.get(name)
     column.many = column.kind == "category" and distinct > FEW
     return column, values
 
@@ -75,13 +73,50 @@ def blanks(values: pd.Series) -> np.ndarray:
     return (values.isna() if values.dtype.kind == "f" else values == "").to_numpy()
 
 
-def _if_numbers(table: Table, name: str, sample: pd.Series) -> np.ndarray | None:
+def _kind_of(table: Table, name: str) -> tuple[str, Reading | None]:
+    """A column's kind, and its numbers if it has any."""
+    if is_datetime64_any_dtype(table.frame[name]):
+        return "date", None
+    if (plain := table.plain_numbers(name)) is not None:
+        if _DATE_NAME.search(name) and are_coded_dates(plain):
+            return "date", None
+        numbers = table.as_reading(plain)
+    else:
+        sample = table.sample(name)
+        has_digits = sample.empty or sample.str.contains(r"[0-9]").mean() >= 0.8
+        if not has_digits or (found := _if_numbers(table, name, sample)) is None:
+            is_date = has_digits and len(sample) and look_like_dates(sample).mean() >= 0.9
+            return "date" if is_date else "text" if _is_text(sample) else "category", None
+        numbers = found
+    if name in table.categorical or _are_codes(table, name, numbers):
+        return "category", None
+    return "number", numbers
+
+
+def _are_codes(table: Table, name: str, numbers: Reading) -> bool:
+    """Whether long whole numbers name things: they repeat, or floats cannot tell them apart."""
+    if numbers.notation.largest < LONG or not numbers.notation.whole:
+        return False
+    texts = table.texts(name, then=category)[~np.isnan(numbers.values)].drop_duplicates()
+    if not texts.str.fullmatch("[0-9]+").all():
+        return False
+    present = numbers.values[~np.isnan(numbers.values)]
+    is_round = texts.str.endswith("000").all()  # as amounts and timestamps are
+    is_even = texts.str.len().nunique() == 1 and not are_coded_dates(present)
+    if 2 * len(texts) <= len(present) and not is_round:
+        return is_even or numbers.notation.largest >= EXACT
+    return 2 * len(np.unique(present)) <= len(texts)
+
+
+def _if_numbers(table: Table, name: str, sample: pd.Series) -> Reading | None:
     if len(sample) and Numbers(sample).valid.mean() < 0.8 and not are_times(sample):
         return None
-    values, invalid = table.numbers_and_invalid(name)
-    numbers = values[~np.isnan(values)]
+    reading = table.read_numbers(name)
+    numbers, invalid = reading.values[~np.isnan(reading.values)], reading.invalid
+    if name in table.categorical:
+        return reading
     if not invalid.any():
-        return values if len(numbers) else None
+        return reading if len(numbers) else None
     distinct = len(np.unique(numbers))
     if distinct <= min(FEW, len(numbers) / 3) or invalid.sum() > 1 + len(numbers) / 10:
         return None  # 0, 1, 2 and 3+ are categories, and so are codes that are often digits

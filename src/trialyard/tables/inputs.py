@@ -97,8 +97,11 @@ def _frame(inputs: Any, schema: Schema) -> pd.DataFrame:
         inputs = inputs.to_pandas()
     [first, *others] = schema.columns
     if isinstance(inputs, Mapping):
-        return pd.DataFrame(inputs if any(map(np.ndim, inputs.values())) else [dict(inputs)])
-    frame = pd.DataFrame(inputs)
+        if not any(map(np.ndim, inputs.values())):
+            return _frame([dict(inputs)], schema)
+        return pd.DataFrame({name: _as_given(cells) for name, cells in inputs.items()})
+    # As objects, or a blank in one row would turn the long codes of the others into floats.
+    frame = pd.DataFrame(inputs, dtype=object if isinstance(inputs, list | tuple) else None)
     if isinstance(inputs, pd.DataFrame) or frame.shape[1] != 1 or np.ndim(inputs) != 1:
         return frame
     if not isinstance(inputs, pd.Series) and not isinstance(frame.columns, pd.RangeIndex):
@@ -111,6 +114,10 @@ def _frame(inputs: Any, schema: Schema) -> pd.DataFrame:
     if isinstance(inputs, pd.Series) and inputs.name in schema.header and not is_row:
         return frame
     return pd.DataFrame([frame.iloc[:, 0].tolist()], columns=frame.index)
+
+
+def _as_given(cells: Any) -> Any:
+    return np.fromiter(cells, object) if isinstance(cells, list | tuple) else cells
 
 
 def _are_names(names: list[str], schema: Schema) -> bool:

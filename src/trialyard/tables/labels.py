@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -27,10 +28,14 @@ def read_labels(
     counts = pd.Series(np.bincount(codes)).groupby(texts).sum()
     rows = counts.sort_values(ascending=False, kind="stable").to_dict()
     commonest: dict[str, str] = {}
-    usual = {text: commonest.setdefault(_key(text), text) for text in rows}
+    key = _answer if _are_answers(rows) else _key
+    usual = {text: commonest.setdefault(key(text), text) for text in rows}
     variants = [text for text in rows if usual[text] != text]
     # One pair that is told apart shows that case has a meaning in this column.
-    are_slips = all(_is_slip(rows[text], rows[usual[text]]) for text in variants)
+    are_slips = all(
+        _key(text) != _key(usual[text]) or _is_slip(rows[text], rows[usual[text]])
+        for text in variants
+    )
     if variants and (merge or (merge is None and are_slips)):
         texts = [usual[text] for text in texts]
         read = listed(
@@ -52,7 +57,7 @@ def read_labels(
 def class_numbers(cells: pd.Series, classes: list[str], merge: bool | None = None) -> np.ndarray:
     """Each cell's place in `classes`, or -1. Another spelling counts if it fits only one."""
     codes, texts = _spellings(cells)
-    loosely = _whole if merge is False else _key
+    loosely = _whole if merge is False else _answer if _are_answers(classes) else _key
     keys = [loosely(label) for label in classes]
     alike = {key: at for at, key in enumerate(keys) if keys.count(key) == 1}
     exact = {label: at for at, label in enumerate(classes)}
@@ -79,6 +84,16 @@ def _whole(text: str) -> str:
 
 def _key(text: str) -> str:
     return cell_text.category(cell_text.fold(text))
+
+
+def _answer(text: str) -> str:
+    return cell_text.answer(cell_text.fold(text), letters=True)
+
+
+def _are_answers(labels: Iterable[str]) -> bool:
+    """Whether Y, yes, true and 1 can only mean the same among these labels."""
+    is_lettered = len(set(map(_key, labels)) & cell_text.LETTERS.keys()) > 2
+    return set(map(_answer, labels)) == {"0", "1"} and not is_lettered
 
 
 def _is_slip(rows: int, usual_rows: int) -> bool:

@@ -169,8 +169,9 @@ def _unlike(table: Table, name: str, column: Column, schema: Schema) -> float:
         return 1
     profile = schema.profile.get(column.name)
     misfit = float(unfamiliar(column, values, profile).mean()) if profile else 0
-    if column.typical and len(present := values[~np.isnan(values)]) >= ENOUGH:
+    typical = column.notation.typical if column.notation else 0
+    if typical and len(present := values[~np.isnan(values)]) >= ENOUGH:
         counts_up = (np.diff(present) == 1).all()
-        sizes = np.log10(np.array([np.abs(present).mean(), column.typical]) + column.typical / 100)
+        sizes = np.log10(np.array([np.abs(present).mean(), typical]) + typical / 100)
         misfit = max(misfit, counts_up, abs(sizes[0] - sizes[1]))
     return min(misfit, 1)

@@ -1,8 +1,9 @@
 """What a table's bundle and its prepared folder record, as JSON."""
 
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from trialyard.core.objective import Direction, Objective
 from trialyard.errors import InputError
@@ -67,6 +68,27 @@ class Schema(BaseModel):
     profile: dict[str, ColumnProfile] = {}  # by column; older bundles have none
     folds: list[int] = []  # whose models predict; in version 1, all
     blend: Blend | None = None  # in version 1, the mean by the members' weights
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or not isinstance(fields.get("columns"), list):
+            return fields
+        profiles = fields.get("profile", {})
+        return fields | {"columns": [_with_notation(one, profiles) for one in fields["columns"]]}
+
+
+def _with_notation(column: Any, profiles: dict[str, Any]) -> Any:
+    """Up to version 3, a number had only its `unit` and `typical` size, and perhaps a profile."""
+    if not isinstance(column, dict) or not isinstance(
+        typical := column.get("typical"), int | float
+    ):
+        return column
+    smallest, largest = 0, 10 * typical
+    if quantiles := profiles.get(column.get("name", ""), {}).get("quantiles"):
+        smallest, largest = max(quantiles[0], -quantiles[-1], 0), max(-quantiles[0], quantiles[-1])
+    sizes = {"typical": typical, "smallest": smallest, "largest": largest}
+    return column | {"notation": {"unit": column.get("unit"), **sizes}}
 
 
 class Plan(BaseModel):

@@ -7,7 +7,8 @@ import numpy as np
 from trialyard.errors import InputError
 from trialyard.sheets import cell_text
 from trialyard.sheets.cell_text import listed, quoted
-from trialyard.sheets.dates import are_times, look_like_dates
+from trialyard.sheets.clocks import are_times
+from trialyard.sheets.dates import look_like_dates
 from trialyard.sheets.table import Table
 from trialyard.tables.labels import TOO_FEW, class_numbers, read_labels
 from trialyard.text import counted
@@ -43,8 +44,8 @@ def read_target(
 ) -> Target:
     """Of a table after `drop_unlabelled`. Rows whose number is a blank are taken out too."""
     _require_rows(table, name, warnings)
-    values, invalid = table.numbers_and_invalid(name)
-    note = ""
+    reading = table.read_numbers(name)
+    values, invalid, note = reading.values, reading.invalid, ""
     if task is None:
         task, note = _detect(table, name, values, invalid)
     is_worded = not table.sample(name).str.contains("[0-9]").any()  # yes, no and unknown
@@ -54,6 +55,8 @@ def read_target(
                 f"{table.where(name, invalid)} is not a number, which a regression needs; correct "
                 "it, name it with --missing if it stands for a blank, or give --task classification"
             )
+        if task == "regression":
+            table.accept(name, reading)
         _drop_blank(table, name, np.isnan(values), warnings)
         _require_rows(table, name, warnings)
         values = values[~np.isnan(values)]
@@ -118,6 +121,8 @@ def _require_rows(table: Table, name: str, warnings: list[str]) -> None:
 def _detect(table: Table, name: str, values: np.ndarray, invalid: np.ndarray) -> tuple[str, str]:
     numbers = values[~np.isnan(values)]
     distinct = np.unique(numbers)
+    if name in table.categorical:
+        return "classification", ""
     if invalid.sum() >= len(numbers) or (invalid.any() and len(distinct) <= FEW):
         return "classification", ""
     if len(distinct) <= 2 or (len(distinct) <= FEW and are_times(table.sample(name))):
