@@ -88,6 +88,7 @@ def measure(flags, table, tool, cores):
         if tool == "trialyard":
             program, started = lab.programs / "trialyard", time.monotonic()
             options = ["--target", target, "--metric", metric, "--budget", f"{flags.seconds}s"]
+            options += ["--split", "random"]  # as the held-out rows are
             run(program, "tune", "train.csv", *options, "--port", free_port(), "-o", "model")
             took = time.monotonic() - started
             run(program, "predict", "model", "test.csv", "-o", path)

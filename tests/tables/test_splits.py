@@ -160,9 +160,12 @@ def test_a_test_file_is_read_like_the_training_file_and_steers_nothing(read):
 
 def test_a_test_file_that_overlaps_training_is_warned_of(read):
     flags = {"target": "y", "group": "patient", "time": "day", "weight": "cost"}
-    said = " ".join(read(visits(), test=visits()[:50].drop(columns="cost"), **flags).warnings)
-    for part in ("share their 'patient'", "are no later than", "are copies", "weigh the same"):
-        assert part in said
+    test = visits()[:50].drop(columns="cost")
+    test.loc[20:, "x"] += 1
+    dataset = read(visits(), test=test, **flags)
+    for part in ("share their 'patient'", "are no later than", "20 of the 50", "weigh the same"):
+        assert part in " ".join(dataset.warnings)
+    assert dataset.values[1][dataset.splits.test].tolist() == pytest.approx(test["x"][20:].tolist())
 
 
 @pytest.mark.parametrize(
@@ -182,6 +185,9 @@ def test_a_test_file_that_overlaps_training_is_warned_of(read):
         ({"patient": "P"}, {"group": "patient"}, "needs more groups"),
         ({"patient": lambda f: f["y"]}, {"group": "patient"}, "more groups for each class"),
         ({}, {"test": visits(), "test_share": 0.1}, "give one of them"),
+        ({}, {"test": visits()[:9]}, "9 of the 9 rows are copies of training rows"),
+        ({}, {"split": "rondom"}, "--split 'rondom' .* did you mean 'random'"),
+        ({}, {"split": "random", "time": "day"}, "give one of them"),
         ({}, {"test": visits().drop(columns="x")}, "later.csv lacks the column 'x'"),
         ({}, {"test": visits().drop(columns="y")}, "lacks the column 'y'; trialyard predict"),
         ({}, {"test": visits().assign(x="high")}, "later.csv, row 2, column 'x'"),

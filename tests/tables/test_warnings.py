@@ -17,11 +17,15 @@ def rng():
 
 @pytest.fixture
 def advice(read):
-    """The flags that the warnings ask for."""
+    """The flags that the warnings ask for, and those that the split took on by itself."""
 
     def advice(frame, **options):
-        said = " ".join(read(frame, target="y", **options).warnings)
-        return re.findall(r"add (--\w+ '.*?')\.", said)
+        dataset = read(frame, target="y", **options)
+        roles, said = dataset.roles, " ".join(dataset.warnings)
+        taken = [f"--group '{roles.group}'"] * roles.found_group
+        taken += [f"--time '{roles.time_name}'"] * roles.found_time
+        assert ("are alike, so the split" in said) == bool(taken)
+        return re.findall(r"add (--drop '.*?')\.", said) + taken
 
     return advice
 
@@ -87,7 +91,7 @@ def test_a_repeating_id_is_noticed_until_it_is_the_group(advice, rng, name, form
     frame[name] = [form.format(number) for number in who]
     frame["y"] = frame["a"] + 2 * rng.normal(size=count)[who] + rng.normal(size=ROWS) > 0
     assert advice(frame) == [f"--group '{name}'"]
-    assert advice(frame, group=name) == []
+    assert advice(frame, group=name) == advice(frame, split="random") == []
 
 
 def test_ordinary_categories_and_ids_that_do_not_matter_are_no_groups(advice, rng):
@@ -107,4 +111,17 @@ def test_a_time_is_noticed_if_the_target_drifts(advice, rng, time, drift):
     change = {"level": trend, "slope": trend * frame["b"], "none": 0}[drift]
     frame["y"] = frame["a"] + change + rng.normal(0, 0.7, ROWS)
     assert advice(frame) == ([] if drift == "none" else [f"--time '{time}'"])
-    assert advice(frame, time=time) == []
+    assert advice(frame, time=time) == advice(frame, split="random") == []
+
+
+def test_neither_the_time_nor_a_second_clock_is_a_leak_of_a_trend(advice, rng):
+    y = np.arange(ROWS) + rng.normal(0, 5, ROWS)
+    frame = pd.DataFrame({"sold": DAYS, "age": np.arange(ROWS) // 14 / 52, "y": y})
+    assert advice(frame, time="sold") == []
+    assert advice(frame) == ["--time 'sold'"]
+    assert advice(frame.assign(gross=1.2 * y), time="sold") == ["--drop 'gross'"]
+
+
+def test_copies_make_no_column_a_leak_or_a_group(advice, rng):
+    frame = features(rng, 100).assign(shop=rng.choice(list("abcdefghijkl"), 100))
+    assert advice(pd.concat([frame.assign(y=rng.random(100) < 0.5)] * 10)) == []

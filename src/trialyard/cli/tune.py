@@ -23,6 +23,10 @@ TEST_SHARE_HELP = "The share of rows kept for a test score. By default 0.1 from 
 TEST_HELP = "A table with the same columns, for the test score. It steers nothing."
 GROUP_HELP = "A column, such as a customer's id, whose rows no split divides. Scores new groups."
 TIME_HELP = "A column of dates or numbers, or several as in year,month,day. Scores later rows."
+SPLIT_HELP = (
+    "auto splits by the groups and the time that a table turns out to have. Give random if new "
+    "rows will come from the same groups and period."
+)
 WEIGHT_HELP = "A column that says how much each row counts, in training and in scores."
 MERGE_HELP = "Whether labels that differ by case are one class. By default only rare slips are."
 NOT_MISSING_HELP = "A text, such as NA, that is a real value here. Repeatable."
@@ -64,6 +68,7 @@ def tune(
     test: Annotated[str | None, typer.Option(metavar="FILE", help=TEST_HELP)] = None,
     group: Annotated[str | None, typer.Option(metavar="COL", help=GROUP_HELP)] = None,
     time: Annotated[str | None, typer.Option(metavar="COL", help=TIME_HELP)] = None,
+    split: Annotated[str | None, typer.Option(help=SPLIT_HELP, show_default="auto")] = None,
     weight: Annotated[str | None, typer.Option(metavar="COL", help=WEIGHT_HELP)] = None,
     merge_labels: Annotated[
         bool | None, typer.Option("--merge-labels/--no-merge-labels", help=MERGE_HELP)
@@ -101,6 +106,7 @@ def tune(
         weight=weight,
         test=test,
         merge_labels=merge_labels,
+        split=split,
     )
 
     from trialyard.tune.command import tune_model  # its imports count against the budget

@@ -37,6 +37,7 @@ class _QuietModel(TableModel):
 
 class _TabularEstimator(BaseEstimator):
     _task: str
+    split = "auto"  # for an estimator that was pickled without it
 
     def __init__(
         self,
@@ -44,12 +45,14 @@ class _TabularEstimator(BaseEstimator):
         budget: str | float = "2m",
         metric: str | None = None,
         time: str | None = None,
+        split: str = "auto",
         random_state: Any = 0,
         verbose: bool = False,
     ) -> None:
         self.budget = budget
         self.metric = metric
         self.time = time
+        self.split = split
         self.random_state = random_state
         self.verbose = verbose
 
@@ -137,6 +140,7 @@ class _TabularEstimator(BaseEstimator):
             seed = check_random_state(seed).randint(2**31)
         flags = [f"--task={self._task}", f"--metric={metric}", f"--seed={int(seed) % 2**31}"]
         flags += [] if self.time is None else [f"--time={self.time}"]
+        flags.append(f"--split={self.split}")
         return seconds, [*flags, "--test-share=0"]  # the caller tests, so all rows can train
 
     def _write(self, folder: Path) -> None:
@@ -167,7 +171,8 @@ class TabularClassifier(ClassifierMixin, _TabularEstimator):
 
     `budget` is the wall time of `fit`, in seconds or as in "5m". `metric` is accuracy (the
     default), balanced-accuracy, f1, mcc, roc-auc, average-precision or log-loss. `time` names a
-    column by which validation goes forward. With `verbose`, the search shows its progress.
+    column by which validation goes forward. With `split="random"`, validation ignores any groups
+    and time that X turns out to have. With `verbose`, the search shows its progress.
     """
 
     _task = "classification"
@@ -211,7 +216,8 @@ class TabularRegressor(RegressorMixin, _TabularEstimator):
     """Searches for a regressor of a table, as `trialyard tune` does.
 
     `budget` is the wall time of `fit`, in seconds or as in "5m". `metric` is rmse (the default),
-    mae or r2. `time` names a column by which validation goes forward. With `verbose`, the search
+    mae or r2. `time` names a column by which validation goes forward. With `split="random"`,
+    validation ignores any groups and time that X turns out to have. With `verbose`, the search
     shows its progress.
     """
 

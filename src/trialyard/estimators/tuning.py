@@ -23,7 +23,9 @@ COMMAND = ("-c", "from trialyard.cli import main; main()", "tune", DATA, "-o", O
 # What the command's advice comes to in Python.
 _ARGUMENTS = {
     "add --drop ": "drop the column ",
-    "add --group ": "fit with groups=",
+    "add --split random": "set split='random'",
+    "--split random": "split='random'",
+    "--split ": "split=",
     "add --time ": "set time=",
     "--group ": "groups=",
     "--time ": "time=",

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,16 @@ from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.table import Table
 from trialyard.tables import effort, features, summary
 from trialyard.tables.columns import Useless, infer_column
-from trialyard.tables.dependence import dependence_warnings
-from trialyard.tables.holdout_file import HoldoutFile, check_test_file, overlaps, read_holdout_file
-from trialyard.tables.leaks import leak_warnings
+from trialyard.tables.copies import copy_numbers, tied
+from trialyard.tables.dependence import find_dependence
+from trialyard.tables.holdout_file import (
+    HoldoutFile,
+    check_test_file,
+    leave_out_copies,
+    overlaps,
+    read_holdout_file,
+)
+from trialyard.tables.leaks import find_leaks, follows_time, leak_warnings
 from trialyard.tables.options import Options, table_name
 from trialyard.tables.roles import (
     WEIGHT,
@@ -27,12 +35,14 @@ from trialyard.tables.roles import (
     group_numbers,
     read_facts,
     time_numbers,
+    with_found,
 )
 from trialyard.tables.schema import Schema
 from trialyard.tables.splits import Splits, Splitter, subsample, time_blocks
 from trialyard.tables.target import Target, drop_unlabelled, read_target
 
 FEWEST_KEPT, FEWEST_OF_CLASS = 5_000, 20  # rows, of a table that is too large for its budget
+MOST_TIED = 10  # groups, by the copies of one row
 
 
 @dataclass
@@ -48,6 +58,8 @@ class Dataset:
     splits: Splits
     lines: list[str]  # what was understood
     warnings: list[str]
+    roles: Roles
+    leaks: list[str]  # columns that nearly decide the target
 
 
 def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -> Dataset:
@@ -65,6 +77,29 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
     _fit_to_budget(table, target, budget, options.seed, warnings)
     facts = facts.loc[table.frame.index]
     columns, values, dropped, ids = _columns(table, roles, options)
+    copies = copy_numbers(columns, values, target.values)
+    distinct = np.unique(copies, return_index=True)[1]  # copies would make any column look telling
+    width = features.widest(columns, len(target.classes))
+    split = partial(_split, target, copies, options, width, budget)
+    if not roles.time and not options.split:
+        sample = [cells.iloc[distinct] for cells in values]
+        sampled_ids = {name: cells.iloc[distinct] for name, cells in ids.items()}
+        groups = group_numbers(facts)[distinct] if roles.group else None
+        labels = replace(target, values=target.values[distinct])
+        group, times = find_dependence(columns, sample, sampled_ids, labels, groups, options.seed)
+        if group or times:
+            found = with_found(table, roles, group, times)
+            found_facts = read_facts(table, found, warnings)
+            if split(found, found_facts)[1]:
+                roles, facts = found, found_facts
+            else:
+                warnings.append(summary.unsplittable(found))
+        if ids.keys() & {part.name for part in roles.time}:  # a time is no id, and stays a feature
+            columns, values, dropped, _ = _columns(table, roles, options)
+    splits, can_score = split(roles, facts)
+    if not can_score:
+        raise InputError(summary.unscorable(splits, target, roles))
+
     schema = Schema(
         target=roles.target,
         columns=columns,
@@ -76,26 +111,16 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
         measured="",
     )
     test = read_holdout_file(options.test, schema, roles, target, options) if options.test else None
-
-    groups = group_numbers(facts) if roles.group else None
-    splitter = Splitter(target, options.seed, groups, time_numbers(facts) if roles.time else None)
-    tested = 0 if test else splitter.test_size(options.test_share)
-    width = features.widest(columns, len(target.classes))
-    count, used = effort.fold_count(len(facts) - tested, width, budget)
-    splits = splitter.split(used if roles.time else count, tested)
-    if splitter.can_score(fewer := replace(splits, folds=splits.folds[:used])) and count > used:
-        splits = fewer
-    if not splitter.can_score(splits):
-        raise InputError(summary.unscorable(splits, target, roles))
-    warnings += leak_warnings(columns, values, target, roles.target, options.seed)
-    if not roles.time:
-        warnings += dependence_warnings(columns, values, ids, target, groups, options.seed)
+    leaks = _leaks(columns, values, target, roles, facts, distinct, options.seed)
+    warnings += summary.findings(roles) + leak_warnings(leaks)
     warnings += summary.pinned(splits, target, roles) + summary.imbalance(target, metric)
     if test:
+        leave_out_copies(test, columns, values, target.values)
         splits.test = len(facts) + np.arange(len(test.facts))
         table.notes += test.notes
-        warnings += test.warnings + overlaps(test, values, facts, roles)
-    schema.measured = summary.measurement(splits, roles, test.name if test else None)
+        warnings += test.warnings + overlaps(test, facts, roles)
+    copied = len(copies) - len(distinct)
+    schema.measured = summary.measurement(splits, roles, copied, test.name if test else None)
     lines = summary.describe(table, target, schema)
 
     weights = _weights(facts, test)
@@ -105,8 +130,74 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
         ]
         target = replace(target, values=np.r_[target.values, test.targets])
         facts = pd.concat([facts, test.facts])
-    clusters = _clusters(facts, roles, splits)
-    return Dataset(table.name, schema, values, target, weights, clusters, splits, lines, warnings)
+        copies = np.r_[copies, copies.max() + 1 + np.arange(len(test.facts))]
+    clusters = _clusters(facts, roles, copies, splits)
+    return Dataset(
+        name=table.name,
+        schema=schema,
+        values=values,
+        target=target,
+        weights=weights,
+        clusters=clusters,
+        splits=splits,
+        lines=lines,
+        warnings=warnings,
+        roles=roles,
+        leaks=list(leaks),
+    )
+
+
+def _split(
+    target: Target,
+    copies: np.ndarray,
+    options: Options,
+    width: int,
+    budget: float,
+    roles: Roles,
+    facts: pd.DataFrame,
+) -> tuple[Splits, bool]:
+    """Split the rows, and say whether the validation rows can tell models apart."""
+    times = time_numbers(facts) if roles.time else None
+    # Copies have one time, so a split in time needs to know only of groups.
+    units = None if roles.time and not roles.group else _units(facts, roles, copies)
+    splitter = Splitter(target, options.seed, units, times)
+    tested = 0 if options.test else splitter.test_size(options.test_share)
+    count, used = effort.fold_count(len(facts) - tested, width, budget)
+    splits = splitter.split(used if roles.time else count, tested)
+    if splitter.can_score(fewer := replace(splits, folds=splits.folds[:used])) and count > used:
+        splits = fewer
+    return splits, splitter.can_score(splits)
+
+
+def _units(facts: pd.DataFrame, roles: Roles, copies: np.ndarray) -> np.ndarray:
+    """Number the sets of rows that no split divides."""
+    if not roles.group:
+        return copies
+    groups = group_numbers(facts)
+    # A row that many groups have is just a common one, and would tie them all together.
+    is_common = pd.Series(groups).groupby(copies).transform("nunique").to_numpy() > MOST_TIED
+    own = np.where(is_common, len(copies) + np.arange(len(copies)), copies)
+    return tied(groups, pd.factorize(own)[0])
+
+
+def _leaks(
+    columns: list[Column],
+    values: list[pd.Series],
+    target: Target,
+    roles: Roles,
+    facts: pd.DataFrame,
+    rows: np.ndarray,
+    seed: int,
+) -> dict[str, str]:
+    """Find the leaks in `rows`. The split takes care of what the group and the time give away."""
+    sample, labels = [one.iloc[rows] for one in values], replace(target, values=target.values[rows])
+    found = find_leaks(columns, sample, labels, roles.target, seed)
+    honest = {roles.group, *(part.name for part in roles.time)}
+    if found and roles.time:
+        times = time_numbers(facts)
+        pairs = zip(columns, values, strict=True)
+        honest |= {one.name for one, x in pairs if one.name in found and follows_time(x, times)}
+    return {name: how for name, how in found.items() if name not in honest}
 
 
 def _weights(facts: pd.DataFrame, test: HoldoutFile | None) -> np.ndarray:
@@ -115,10 +206,10 @@ def _weights(facts: pd.DataFrame, test: HoldoutFile | None) -> np.ndarray:
     return np.concatenate([weights / weights.mean() for weights in files])
 
 
-def _clusters(facts: pd.DataFrame, roles: Roles, splits: Splits) -> np.ndarray:
-    if roles.group:
-        return group_numbers(facts)
-    return time_blocks(time_numbers(facts), splits) if roles.time else np.arange(len(facts))
+def _clusters(facts: pd.DataFrame, roles: Roles, copies: np.ndarray, splits: Splits) -> np.ndarray:
+    if roles.time and not roles.group:
+        return time_blocks(time_numbers(facts), splits)
+    return _units(facts, roles, copies)
 
 
 def _open(data: str, options: Options) -> Table:
@@ -162,7 +253,8 @@ def _columns(
             f"{quoted(roles.target)} is the target, so --drop and --type cannot name it"
         )
     dropped |= {part.name: "the time" for part in roles.time if part.kind == "category"}
-    for name, role in ((roles.group, "group"), (roles.weight, "weight")):
+    group = None if roles.found_group else roles.group  # one that was found stays a feature
+    for name, role in ((group, "group"), (roles.weight, "weight")):
         if name in kinds:
             raise InputError(f"{quoted(name)} is the {role}, not a feature, so it takes no --type")
         dropped |= {name: f"the {role}"} if name else {}

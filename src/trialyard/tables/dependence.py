@@ -1,4 +1,4 @@
-"""Warnings of a repeating id or a time by which a random split would give too high a score.
+"""Finds a repeating id or a time, by which a random split would give too high a score.
 
 Names and counts only find the candidates. Each is then measured on a sample: is a small forest
 clearly better on some rows if it has seen others of their group, or of their period?
@@ -11,10 +11,9 @@ import numpy as np
 import pandas as pd
 from sklearn.tree import ExtraTreeRegressor
 
-from trialyard.sheets.cell_text import loose, quoted
+from trialyard.sheets.cell_text import loose
 from trialyard.sheets.column import Column
 from trialyard.tables.columns import ID_NAME, YEARS, blanks
-from trialyard.tables.leaks import as_argument
 from trialyard.tables.target import Target
 
 FEWEST_ROWS, SAMPLE = 100, 1_500
@@ -43,40 +42,33 @@ _CLOCK_NAME = re.compile(r"t|ts|time|(unix|event)?time(stamp|step|index|idx)|ste
 _BIRTH_NAME = re.compile(r"(?i)birth|born|dob")
 
 
-def dependence_warnings(
+def find_dependence(
     columns: list[Column],
     values: list[pd.Series],
     ids: dict[str, pd.Series],
     target: Target,
     groups: np.ndarray | None,
     seed: int,
-) -> list[str]:
-    """`ids` are the columns dropped as such, and `groups` those that the splits already keep."""
+) -> tuple[str | None, tuple[str, ...]]:
+    """Name the column of groups, and the columns of the time, that splits must go by.
+
+    `ids` are the columns dropped as such, and `groups` those that the splits already keep.
+    """
     if len(target.values) < FEWEST_ROWS:
-        return []
+        return None, ()
     kept = {column.name: cells for column, cells in zip(columns, values, strict=True)}
     dates = [column.name for column in columns if column.kind == "date"]
     texts = {column.name for column in columns if column.kind == "text"}
     features = {name: kept[name] for name in kept if name not in texts}
     probe = _Probe(features, target, np.random.default_rng(seed))
     others = {name: cells for name, cells in (ids | kept).items() if name not in dates}
-    warnings = []
-    if groups is None and (group := _find_group(others, probe)):
-        name, groups = group
-        warnings.append(
-            f"Rows with the same {quoted(name)} are alike, and a random split both trains and "
-            f"scores on them, so the scores will be too high for a new {quoted(name)}. If the "
-            f"model is to predict for new ones, add --group {as_argument(name)}."
-        )
-    for name, times in _times(others, {name: kept[name] for name in dates})[:MOST_MEASURED]:
+    group = None
+    if groups is None and (found := _find_group(others, probe)):
+        group, groups = found
+    for parts, times in _times(others, {name: kept[name] for name in dates})[:MOST_MEASURED]:
         if all(_time_flatters(times, groups, probe) for _ in range(REPEATS)):
-            warnings.append(
-                f"Rows near in {quoted(name)} are alike, and a random split scores on the period "
-                "that it trains on, so the scores will be too high for later rows. If the model is "
-                f"to predict the future, add --time {as_argument(name)}."
-            )
-            break
-    return warnings
+            return group, parts
+    return group, ()
 
 
 @dataclass
@@ -205,11 +197,11 @@ def _likeness(values: np.ndarray, is_pair: np.ndarray) -> float:
 
 def _times(
     columns: dict[str, pd.Series], dates: dict[str, pd.Series]
-) -> list[tuple[str, np.ndarray]]:
+) -> list[tuple[tuple[str, ...], np.ndarray]]:
     """What --time could be, those first by which the file is sorted."""
     numbers = {name: cells for name, cells in columns.items() if cells.dtype.kind == "f"}
-    found = {
-        name: cells.to_numpy() for name, cells in dates.items() if not _BIRTH_NAME.search(name)
+    found: dict[tuple[str, ...], np.ndarray] = {
+        (name,): cells.to_numpy() for name, cells in dates.items() if not _BIRTH_NAME.search(name)
     }
     parts: list[str] = []
     for pattern in _CALENDAR:
@@ -218,11 +210,11 @@ def _times(
         parts.append(names[0])
     if len(parts) > 1 and numbers[parts[0]].max() <= YEARS[1]:
         scales = 1000.0 ** np.arange(len(parts))[::-1]
-        found[",".join(parts)] = np.column_stack([numbers[name] for name in parts]) @ scales
+        found[tuple(parts)] = np.column_stack([numbers[name] for name in parts]) @ scales
     for name, cells in numbers.items():
         is_clock = name in parts[:1] or _CLOCK_NAME.fullmatch(loose(name))
         if is_clock and (_is_sorted(cells.to_numpy()) or "timestamp" in loose(name)):
-            found[name] = cells.to_numpy()
+            found[name,] = cells.to_numpy()
     known = [(name, times) for name, times in found.items() if np.isnan(times).mean() < 0.1]
     return sorted(known, key=lambda pair: not _is_sorted(pair[1]))
 

@@ -8,8 +8,10 @@ import pandas as pd
 
 from trialyard.errors import InputError
 from trialyard.sheets.cell_text import find_name, listed, quoted
+from trialyard.sheets.column import Column
 from trialyard.sheets.reading import read_table
 from trialyard.sheets.table import Table
+from trialyard.tables.copies import copy_numbers
 from trialyard.tables.options import Options
 from trialyard.tables.roles import GROUP, Roles, read_facts, time_numbers
 from trialyard.tables.schema import Schema
@@ -17,7 +19,6 @@ from trialyard.tables.target import Target, drop_unscorable, known_targets
 from trialyard.text import counted
 
 MIN_TESTED = 2
-COMPARED_COLUMNS = 30  # enough to know a row again
 
 
 @dataclass
@@ -63,10 +64,27 @@ def read_holdout_file(
     return HoldoutFile(table.name, values, targets, facts, notes, warnings)
 
 
-def overlaps(
-    test: HoldoutFile, values: list[pd.Series], facts: pd.DataFrame, roles: Roles
-) -> list[str]:
-    """Warnings of what the test rows share with training's `values` and `facts`."""
+def leave_out_copies(
+    test: HoldoutFile, columns: list[Column], values: list[pd.Series], targets: np.ndarray
+) -> None:
+    """Take the copies of training's `values` out of the test rows."""
+    both = [pd.concat(pair, ignore_index=True) for pair in zip(values, test.values, strict=True)]
+    numbers = copy_numbers(columns, both, np.r_[targets, test.targets])
+    is_new = ~np.isin(numbers[len(targets) :], numbers[: len(targets)])
+    if is_new.all():
+        return
+    copies = f"{np.count_nonzero(~is_new):,} of the {len(is_new):,} rows"
+    if is_new.sum() < MIN_TESTED:
+        raise InputError(
+            f"--test {test.name}: {copies} are copies of training rows; a test needs other rows"
+        )
+    test.warnings.append(f"{test.name}: Left out {copies}, which are copies of training rows.")
+    test.values = [cells[is_new] for cells in test.values]
+    test.targets, test.facts = test.targets[is_new], test.facts[is_new]
+
+
+def overlaps(test: HoldoutFile, facts: pd.DataFrame, roles: Roles) -> list[str]:
+    """Warnings of what the test rows share with training's `facts`."""
     shared = {}
     if roles.group:
         groups = test.facts[GROUP]
@@ -75,21 +93,12 @@ def overlaps(
     if roles.time:
         trained, tested = np.split(time_numbers(pd.concat([facts, test.facts])), [len(facts)])
         shared["are no later than the last training row"] = (tested <= trained.max()).sum()
-    known = _hashes(values)
-    is_copy = _hashes(test.values).isin(known)
-    if is_copy.mean() > 0.1 + 2 * known.duplicated(keep=False).mean():  # else rows just repeat
-        shared["are copies of training rows"] = is_copy.sum()
     return [
         f"{count:,} of the {len(test.targets):,} rows of {test.name} {what}, so the test score "
         "may be too high."
         for what, count in shared.items()
         if count
     ]
-
-
-def _hashes(values: list[pd.Series]) -> pd.Series:
-    frame = pd.concat(values[:COMPARED_COLUMNS], axis="columns")
-    return pd.util.hash_pandas_object(frame, index=False)
 
 
 def _open(path: str, schema: Schema, roles: Roles, options: Options) -> Table:

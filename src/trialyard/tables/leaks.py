@@ -1,4 +1,4 @@
-"""Warnings of columns that alone, or by their blanks alone, nearly decide the target."""
+"""Finds columns that alone, or by their blanks alone, nearly decide the target."""
 
 import math
 import shlex
@@ -20,9 +20,10 @@ MOST_NAMED = 5
 LEFT_BY_FEW_VALUES, LEFT_OF_CLASSES, LEFT_OF_AMOUNTS = 0.27, 0.15, 0.05
 
 
-def leak_warnings(
+def find_leaks(
     columns: list[Column], values: list[pd.Series], target: Target, name: str, seed: int
-) -> list[str]:
+) -> dict[str, str]:
+    """Say for each such column how it gives away the target, whose name is `name`."""
     samples, labels = _samples(target, seed), _labels(target)
     actual = [target.values[rows] for rows in samples]
     if not target.classes:
@@ -36,6 +37,19 @@ def leak_warnings(
             found[column.name] = f"is nearly a copy of {quoted(name)}"
         elif any(_decides(x, y, bool(target.classes)) for x, y in zip(some, actual, strict=True)):
             found[column.name] = f"alone all but gives {quoted(name)} away"
+    return found
+
+
+def follows_time(cells: pd.Series, times: np.ndarray) -> bool:
+    """Whether a column is the time in another form, and so gives a trend away honestly."""
+    if cells.dtype.kind != "f":
+        return False
+    numbers = cells.to_numpy()
+    steps = np.diff(numbers[np.lexsort((numbers, times))])
+    return not ((steps > 0).any() and (steps < 0).any())
+
+
+def leak_warnings(found: dict[str, str]) -> list[str]:
     warnings = [
         f"The column {quoted(column)} {found[column]}, which suggests a leak. If it is not known "
         f"at the time of a prediction, add --drop {as_argument(column)}."

@@ -10,6 +10,7 @@ from trialyard.text import plain_name
 NAMED = ("breast-cancer", "diabetes", "iris", "wine")  # the tables that scikit-learn ships
 SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 TASKS = ("classification", "regression")
+SPLITS = ("auto", "random")
 KINDS = ("number", "category", "date", "text")
 
 
@@ -30,9 +31,13 @@ class Options:
     weight: str | None = None
     test: str | None = None  # a file
     merge_labels: bool | None = None  # those that differ by case; None merges only misspellings
+    split: str | None = None  # "random" looks for no groups and no time
 
     def __post_init__(self) -> None:
         self.task = one_of("--task", self.task, TASKS)
+        self.split = "random" if one_of("--split", self.split, SPLITS) == "random" else None
+        if self.split and self.time is not None:
+            raise InputError("--split random and --time both say how to split; give one of them")
         self.drop, self.types = tuple(self.drop or ()), tuple(self.types or ())
         self.seed = (self.seed or 0) % 2**32
         if self.test_share is not None and not 0 <= self.test_share <= 0.5:

@@ -1,6 +1,7 @@
 """The columns that `--group`, `--time` and `--weight` name, and what they say of each row."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ class Roles:
     group: str | None
     weight: str | None
     time: list[Column]  # the coarsest first
+    found_group: bool = False  # whether the table showed it, and no flag
+    found_time: bool = False
 
     @property
     def time_name(self) -> str:
@@ -69,6 +72,13 @@ def find_roles(table: Table, options: Options) -> Roles:
     return Roles(target, group, weight, time)
 
 
+def with_found(table: Table, roles: Roles, group: str | None, times: Sequence[str]) -> Roles:
+    """Add the group and the time that the table turned out to have."""
+    time = [column for name in times if (column := _time_column(table, name, None))]
+    found = {"found_group": group is not None, "found_time": bool(time)}
+    return replace(roles, group=group or roles.group, time=time or roles.time, **found)
+
+
 def read_facts(table: Table, roles: Roles, warnings: list[str]) -> pd.DataFrame:
     """Each row's group, weight and time. Rows of no weight or time are taken out of the table."""
     facts = pd.DataFrame({GROUP: "", WEIGHT: 1.0}, table.frame.index)
@@ -81,6 +91,8 @@ def read_facts(table: Table, roles: Roles, warnings: list[str]) -> pd.DataFrame:
             raise InputError(f"{where} is no weight; --weight needs a number of 0 or more")
     for at, column in enumerate(roles.time):
         facts[f"time{at}"] = _times(table, column)
+    if roles.found_time:  # nobody asked for a time, so a row without one counts as the earliest
+        facts = facts.fillna(-np.inf)
     is_untimed = facts.isna().any(axis="columns").to_numpy()
     drop_rows(table, is_untimed, f"no {quoted(roles.time_name)}", warnings)
     is_weightless = facts[WEIGHT].to_numpy()[~is_untimed] == 0

@@ -6,6 +6,7 @@ from trialyard import metrics
 from trialyard.core.objective import Objective
 from trialyard.sheets.cell_text import listed, quoted
 from trialyard.sheets.table import Table
+from trialyard.tables.leaks import as_argument
 from trialyard.tables.options import KINDS
 from trialyard.tables.roles import Roles
 from trialyard.tables.schema import Schema
@@ -52,7 +53,34 @@ def reasons(dropped: dict[str, str]) -> str:
     )
 
 
-def measurement(splits: Splits, roles: Roles, test_file: str | None) -> str:
+def findings(roles: Roles) -> list[str]:
+    """Say which split the table called for, and how to ask for another."""
+    lines = []
+    group, time = quoted(roles.group), quoted(roles.time_name)
+    if roles.found_group:
+        other = f"--time {as_argument(roles.time_name)}" if roles.time else "--split random"
+        lines.append(
+            f"Rows with the same {group} are alike, so the split keeps them together, and the "
+            f"scores are for a new {group}. If new rows will come from the same ones, add {other}."
+        )
+    if roles.found_time:
+        lines.append(
+            f"Rows near in {time} are alike, so the split goes forward in it, and the scores are "
+            "for later rows. If new rows will come from the same period, add --split random."
+        )
+    return lines
+
+
+def unsplittable(found: Roles) -> str:
+    """The warning for groups or a time that were found, but leave nothing to validate on."""
+    names = [found.group] * found.found_group + [found.time_name] * found.found_time
+    return (
+        f"Rows that agree in {listed(names)} are alike, but a split by that leaves nothing to "
+        "validate on. The scores hold only for rows from the same groups and period."
+    )
+
+
+def measurement(splits: Splits, roles: Roles, copies: int, test_file: str | None) -> str:
     folds, validated = len(splits.folds), len(splits.validation)
     if splits.final is not None:
         how = (
@@ -75,6 +103,8 @@ def measurement(splits: Splits, roles: Roles, test_file: str | None) -> str:
         )
     if roles.group:
         how += f" No model validates on a {quoted(roles.group)} that it trained on."
+    if copies:
+        how += f" No split divides a row from its copies, of which there are {copies:,}."
     if roles.weight:
         how += f" Rows count by {quoted(roles.weight)}, in training and in scores."
     if not len(splits.test):
@@ -105,7 +135,7 @@ def unscorable(splits: Splits, target: Target, roles: Roles) -> str:
     if target.classes and len(splits.validation):
         left = f"only the label {quoted(target.classes[target.values[splits.validation[0]]])}"
     if not flags:
-        return f"--test-share leaves {left} to validate on; lower it"
+        return f"the split leaves {left} to validate on; lower --test-share, or add distinct rows"
     needs = " and ".join(["groups"] * bool(roles.group) + ["times"] * bool(roles.time))
     each = " for each class" * bool(target.classes)
     return f"{' with '.join(flags)} leaves {left} to validate on; it needs more {needs}{each}"

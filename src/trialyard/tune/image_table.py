@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from trialyard import metrics
 from trialyard.data.listing import Listing, Row
@@ -15,6 +13,7 @@ from trialyard.sheets.cell_text import listed, quoted
 from trialyard.sheets.reading import read_table
 from trialyard.sheets.table import Table
 from trialyard.tables import summary
+from trialyard.tables.copies import tied
 from trialyard.tables.holdout_file import check_test_file, require_tested
 from trialyard.tables.image_column import find_images
 from trialyard.tables.labels import as_labels
@@ -146,10 +145,7 @@ def _warn_of_repeats(images: pd.DataFrame, warnings: list[str]) -> None:
 
 def _units(images: pd.DataFrame) -> np.ndarray:
     """A number for each row, which it shares with all that its group or its file ties it to."""
-    groups, files = group_numbers(images), pd.factorize(images["file"])[0]
-    size = 2 * len(images)
-    ties = coo_array((np.ones(len(images)), (groups, len(images) + files)), (size, size))
-    return pd.factorize(connected_components(ties, directed=False)[1][groups])[0]
+    return tied(group_numbers(images), pd.factorize(images["file"])[0])
 
 
 def _split(
