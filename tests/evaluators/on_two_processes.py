@@ -115,6 +115,23 @@ def regression(options):
     return Regression(datamodule=Rows(), learning_rate=0, **options).fit(fixed(1))
 
 
+def best_weights(options):
+    """It trains on one class alone, so the validation loss rises."""
+    inputs = labelled(101).tensors[0]
+    evaluator = Classification(
+        train_dataloaders=TensorDataset(inputs, torch.ones(101).long()),
+        val_dataloaders=labelled(101),
+        metric="roc-auc",
+        learning_rate=1.0,
+        optimizer=torch.optim.SGD,
+        callbacks=[pl.callbacks.EarlyStopping("val_loss")],
+        **{**options, "max_epochs": 3},
+    )
+    result = evaluator.fit(model := fixed(2))
+    log(outputs=model(inputs).tolist())
+    return result
+
+
 def batches(options):
     evaluator = Regression(
         train_dataloaders=Batches("diabetes", "train", 32, shuffle=True),

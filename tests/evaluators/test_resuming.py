@@ -13,6 +13,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
+from torch.utils.data import Subset, TensorDataset
 
 from harness import ROOT
 from trialyard.errors import InputError, TrialyardError
@@ -20,6 +21,7 @@ from trialyard.evaluators import Classification
 from trialyard.training import Settings
 
 PLATEAU = functools.partial(torch.optim.lr_scheduler.ReduceLROnPlateau, patience=0, threshold=0.9)
+ONE_CYCLE = functools.partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.5)
 
 
 class Killed(Exception):
@@ -50,6 +52,9 @@ def fit(folder, features=16, overrides=None, **changes):
         ({"schedule": "cosine", "augment": "shift"}, {}),
         ({"optimizer": "adam", "max_steps": 18}, {}),
         ({}, {"lr_scheduler": PLATEAU}),
+        ({}, {"lr_scheduler": functools.partial(PLATEAU, mode="max"), "metric": "f1"}),
+        ({}, {"lr_scheduler": PLATEAU, "check_val_every_n_epoch": 2}),
+        ({}, {"lr_scheduler": ONE_CYCLE}),
         ({}, {"check_val_every_n_epoch": 2, "limit_train_batches": 0.5}),
         ({}, None),
     ],
@@ -104,6 +109,30 @@ def test_another_kind_of_run_is_refused(tmp_path, capsys, changes, message):
         fit("run", **changes)
     assert (tmp_path / "run/last.ckpt").read_bytes() == before
     assert capsys.readouterr().err == ""
+
+
+def test_a_cycle_resumes_exactly_with_torchs_own_loader(digits):
+    overrides = {"train_dataloaders": digits[0], "batch_size": 300, "lr_scheduler": ONE_CYCLE}
+    _, expected = fit(None, overrides=overrides, epochs=3)
+    with pytest.raises(Killed):
+        fit("run", overrides={**overrides, "callbacks": kill_in_epoch(2)}, epochs=3)
+    assert fit("run", overrides=overrides, epochs=3)[1] == expected
+
+
+def test_another_fold_or_metric_is_refused(digits):
+    def fit_fold(start, data=digits[0], **options):
+        rows = torch.arange(600).roll(start)
+        folds = Subset(data, rows[:300]), Subset(data, rows[300:].tolist())
+        options |= {"train_dataloaders": folds[0], "val_dataloaders": folds[1], "max_epochs": 1}
+        return Classification(**options, checkpoints="run").fit(nn.Linear(64, 10))
+
+    assert fit_fold(0) == fit_fold(0)
+    inputs, labels = digits[0].tensors
+    for arguments in ([300], [0, TensorDataset(inputs / 2, labels)]):
+        with pytest.raises(InputError, match="the data was TensorDataset"):
+            fit_fold(*arguments)
+    with pytest.raises(InputError, match="the metric was accuracy and is loss"):
+        fit_fold(0, metric="loss")
 
 
 def test_torn_and_foreign_files_are_skipped_with_a_warning(tmp_path, capsys):

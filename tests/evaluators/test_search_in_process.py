@@ -245,6 +245,12 @@ def test_unclear_directions_are_refused(search, digits):
             search(Widths(), evaluator, explore).run()
 
 
+def test_without_any_direction_a_function_is_maximised(search):
+    experiment = search(Widths(), FunctionalEvaluator(report_width), strategy.GridSearch())
+    experiment.run()
+    assert widths(experiment.export_top_models()) == [8]
+
+
 def test_evolution_takes_a_direction(search):
     explore = strategy.RegularizedEvolution(optimize_mode="minimize", seed=0)
     experiment = search(Widths(), NniFunctionalEvaluator(report_width), explore)
@@ -342,8 +348,8 @@ def test_a_resume_refuses_scores_of_another_kind(search, digits, home):
             lambda model, dataset: report_width(model), mode, dataset=dataset
         )
 
-    def classifier(data):
-        return Classification(val_dataloaders=data)
+    def classifier(data, **options):
+        return Classification(val_dataloaders=data, **{"max_epochs": 1, **options})
 
     def start(id, evaluator):
         space = Widths() if id == "function" else Gate(64, 10)
@@ -362,10 +368,12 @@ def test_a_resume_refuses_scores_of_another_kind(search, digits, home):
             "evaluator was FunctionalEvaluator.* is Classification",
         ),
         ("lightning", classifier(digits[0]), "of 300 and is TensorDataset of 1197"),
+        ("lightning", classifier(digits[1], max_epochs=2), "max_epochs was 1 and is 2"),
+        ("lightning", classifier(digits[1], metric="f1"), "metric was not given and is f1"),
     ]:
         with pytest.raises(InputError, match=message):
             start(id, evaluator)
-    assert start("lightning", classifier(digits[1]))
+    assert start("lightning", classifier(digits[1], accelerator="cpu"))
     for content, message in [('{"version": 2}', "upgrade trialyard"), ("{", "is damaged")]:
         (home / "function/checkpoint/evaluator.json").write_text(content)
         with pytest.raises(InputError, match=message):

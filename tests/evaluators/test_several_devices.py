@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from sklearn.metrics import r2_score
+from sklearn.metrics import r2_score, roc_auc_score
 from torch.nn import functional
 
 from trialyard.data import load
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).with_name("on_two_processes.py")
 CASES = ["classification", "regression", "batches", "stock_classification", "stock_regression"]
-CASES += ["report", "lone_validation"]
+CASES += ["report", "lone_validation", "best_weights"]
 script = runpy.run_path(str(SCRIPT))
 
 
@@ -71,6 +71,14 @@ def test_each_row_counts_once_and_one_process_reports(lab, strategy, scripts):
         assert logged(case, "PERIODICAL") == logged(case, "FINAL") == [close(score)]
     for case in ("report", "lone_validation"):
         assert logged(case, "PERIODICAL") == logged(case, "FINAL") == [{"default": 0.5, "acc": 0.5}]
+
+    first, *_, last = logged("best_weights", "PERIODICAL")
+    assert logged("best_weights", "FINAL") == [close(first)]
+    assert first["loss"] < last["loss"]
+    labels = script["labelled"](101).tensors[1]
+    for outputs in map(torch.tensor, logged("best_weights", "outputs")):
+        assert first["loss"] == close(functional.cross_entropy(outputs, labels).item())
+        assert first["default"] == close(roc_auc_score(labels, outputs.softmax(1)[:, 1]))
 
     data = load("diabetes")
     truth = errors(*data.validation.tensors())

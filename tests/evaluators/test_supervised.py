@@ -4,6 +4,7 @@ import functools
 import math
 from types import SimpleNamespace
 
+import lightning.pytorch
 import nni
 import pytest
 import pytorch_lightning as pl
@@ -170,6 +171,63 @@ def test_a_loss_that_needs_a_column_a_class_refuses_one_output(is_zero, criterio
         classifier(is_zero, criterion=criterion).fit(nn.Linear(64, 1))
 
 
+@pytest.mark.parametrize("kind", ["ten logits", "ten probabilities", "two logits", "one logit"])
+@pytest.mark.parametrize(
+    "metric", ["balanced-accuracy", "f1", "mcc", "roc-auc", "average-precision", "log-loss"]
+)
+def test_a_chosen_metric_is_that_of_all_rows(digits, is_zero, kind, metric):
+    outputs = {"ten": 10, "two": 2, "one": 1}[kind.split()[0]]
+    model, data = nn.Linear(64, outputs), (digits if outputs == 10 else is_zero)[1]
+    inputs, labels = data.tensors
+    logits = model(inputs).detach().double()
+    shares = functional.pad(logits, (int(outputs == 1), 0)).softmax(1)
+    chosen = shares.argmax(1)
+    truth = (functional.one_hot(labels), shares) if outputs == 10 else (labels, shares[:, 1])
+    average = "macro" if outputs == 10 else "binary"
+    expected = {
+        "balanced-accuracy": metrics.balanced_accuracy_score(labels, chosen),
+        "f1": metrics.f1_score(labels, chosen, average=average),
+        "mcc": metrics.matthews_corrcoef(labels, chosen),
+        "roc-auc": metrics.roc_auc_score(*truth),
+        "average-precision": metrics.average_precision_score(*truth),
+        "log-loss": metrics.log_loss(labels, shares),
+    }[metric]
+
+    criterion = nn.BCEWithLogitsLoss if outputs == 1 else nn.CrossEntropyLoss
+    data = {"val_dataloaders": data, "test_dataloaders": data}
+    evaluator = Classification(criterion, metric=metric, **data)
+    result = evaluator.fit(nn.Sequential(model, nn.Softmax(1)) if "prob" in kind else model)
+    key = metric.replace("-", "_")
+    assert result["default"] == result[key] == result[f"test_{key}"]
+    assert result["default"] == pytest.approx(expected, abs=1e-4)
+    assert evaluator.optimize_mode == ("minimize" if metric == "log-loss" else "maximize")
+
+
+def test_the_chosen_metric_is_the_score_and_sets_the_direction(digits, diabetes):
+    for metric, mode in (("mae", "minimize"), ("r2", "maximize"), ("rmse", "minimize")):
+        evaluator = nni.load(nni.dump(regressor(diabetes, metric=metric), pickle_size_limit=-1))
+        result = evaluator.fit(nn.Linear(10, 1))
+        assert (result["default"], evaluator.optimize_mode) == (result[metric], mode)
+    assert result["rmse"] == pytest.approx(result["mse"] ** 0.5)
+    evaluator = classifier(digits, metric="loss")
+    result = evaluator.fit(Net)
+    assert (result["default"], evaluator.optimize_mode) == (result["loss"], "minimize")
+
+
+def test_ignored_labels_carry_no_weight():
+    data = TensorDataset(torch.eye(2)[[0, 0, 0, 0]], torch.tensor([0, -100, 1, 1]))
+    result = Classification(val_dataloaders=data, batch_size=2).fit(nn.Identity())
+    assert result["accuracy"] == pytest.approx(1 / 3)
+
+
+def test_tf32_is_off_while_an_evaluator_scores(digits):
+    seen, model = set(), Net()
+    cudnn = torch.backends.cudnn
+    model.register_forward_hook(lambda module, *_: seen.add((module.training, cudnn.allow_tf32)))
+    classifier(digits, test_dataloaders=digits[1], max_epochs=1).fit(model)
+    assert seen == {(True, True), (False, False)}
+
+
 def test_a_data_module_serves_as_the_data(digits):
     module = pl.LightningDataModule.from_datasets(*digits, batch_size=64)
     result = Classification(datamodule=module, learning_rate=0.03, max_steps=30).fit(Net)
@@ -197,6 +255,9 @@ def test_a_diverged_model_scores_nan(is_zero, outputs, criterion):
         (classifier, 10, {"limit_val_batches": 0}, "limit_val_batches is 0"),
         (classifier, 10, {"max_epoch": 1}, "did you mean 'max_epochs'"),
         (classifier, 10, {"optimizer": torch.optim.SGD(Net().parameters())}, "must be a class"),
+        (classifier, 10, {"metric": "acuracy"}, "did you mean 'accuracy'"),
+        (regressor, 1, {"metric": "f1"}, "metric 'f1' is not known"),
+        (classifier, 10, {"callbacks": [Report("val_loss")]}, "in place of Report, pass metric="),
         (regressor, 3, {}, r"outputs have shape \(64, 3\), but the targets have shape \(64,\)"),
     ],
 )
@@ -257,6 +318,25 @@ class Own(pl.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.03)
+
+
+@pytest.mark.parametrize("package", [pl, lightning.pytorch])
+def test_a_modules_own_training_is_never_ignored(digits, reports, package):
+    class Network(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+
+        def forward(self, inputs):
+            return self.net(inputs)
+
+    assert classifier(digits).fit(Network())["default"] > 0.8
+    for hook in ("training_step", "configure_optimizers"):
+        kind = type("Mine", (Network,), {hook: getattr(Own, hook)})
+        for model in (kind, kind()):
+            with pytest.raises(InputError, match=f"Mine has its own {hook}, .*Report"):
+                classifier(digits).fit(model)
+    assert len(reports.finals) == 1
 
 
 def own_trainer(report):

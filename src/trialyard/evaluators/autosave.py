@@ -12,9 +12,10 @@ from torch import Tensor
 
 from trialyard.bundles.manifest import by_split
 from trialyard.core.objective import SCORE
+from trialyard.evaluators.base_task import Task
 from trialyard.evaluators.loaders import Batches
 from trialyard.evaluators.report import is_one_shot
-from trialyard.evaluators.tasks import ClassificationTask, Task
+from trialyard.evaluators.tasks import ClassificationTask
 from trialyard.networks.metadata import ModelInfo, attach_info
 from trialyard.networks.saving import autosave_once
 

@@ -1,7 +1,8 @@
 """What an evaluator is given as data, and what it can learn from that before training."""
 
+import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import nni
@@ -55,6 +56,40 @@ def as_loaders(data: Any, batch_size: int, shuffle: bool = False) -> Any:
         shuffle = shuffle and not isinstance(data, torch_data.IterableDataset)
         return torch_data.DataLoader(data, batch_size, shuffle)
     return data
+
+
+def identity_of(train: Any, validation: Any) -> str | None:
+    """Words that differ between two data sets, as far as is known without loading an example."""
+    if isinstance(validation, Batches):
+        return validation.data_identity
+    if validation is None:  # a data module has them
+        return None
+    return f"{_described(train)} and {_described(validation)}"
+
+
+def _described(source: Any) -> str:
+    if isinstance(source, list | tuple):
+        return ", ".join(map(_described, source))
+    if isinstance(source, torch_data.DataLoader):
+        chosen = getattr(source.sampler, "indices", None)
+        return _described(source.dataset) + ("" if chosen is None else f" at {_digest(chosen)}")
+    if isinstance(source, torch_data.Subset):
+        return f"{_described(source.dataset)} at {_digest(source.indices)}"
+    name = getattr(source, "data_identity", type(source).__name__)
+    if isinstance(source, torch_data.TensorDataset):
+        name += f" {_digest(*source.tensors)}"
+    if isinstance(source, Sized) and not isinstance(source, Batches):
+        name += f" of {len(source)}"
+    return name
+
+
+def _digest(*columns: Any) -> str:
+    """Of some hundred rows, evenly spaced."""
+    digest = hashlib.sha256()
+    for column in columns:
+        rows = torch.as_tensor(column[:: max(1, len(column) // 256)])
+        digest.update(rows.detach().cpu().to_dense().double().numpy().tobytes())
+    return digest.hexdigest()[:8]
 
 
 def count_classes(*sources: Any) -> int | None:

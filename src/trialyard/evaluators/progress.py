@@ -12,7 +12,9 @@ import pytorch_lightning as pl
 
 from trialyard.core.objective import SCORE
 from trialyard.core.progress import set_progress
+from trialyard.evaluators.best import KeepsBest
 from trialyard.evaluators.report import is_one_shot
+from trialyard.lightning_hooks.logged import numbers_logged
 from trialyard.lightning_hooks.progress import share_after, share_done
 from trialyard.text import say
 from trialyard.training.progress import say_epoch
@@ -25,10 +27,10 @@ def validation_result(trainer: pl.Trainer, task: Any) -> dict[str, float]:
     return {SCORE: next(iter(result.values())), **result} if result else {}
 
 
-class Progress(pl.Callback):
+class Progress(KeepsBest):
     """Reports each validation, and remembers the step whose weights it scored."""
 
-    kept_from_workers = ("owes_validation", "has_replayed_all")
+    kept_from_workers = (*KeepsBest.kept_from_workers, "owes_validation", "has_reported_all")
 
     def __init__(self) -> None:
         self.validated_step: int | None = None
@@ -36,16 +38,15 @@ class Progress(pl.Callback):
         self.curve: Curve = []
         self.started = time.perf_counter()
         self.owes_validation = False  # training ended between two validations
-        self.has_replayed_all = False  # a resumed run had nothing left to train
+        self.has_reported_all = False  # so a further validation is no new point of the curve
 
     def on_fit_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
         self.validated_step = self.replayed_step = None
         self.curve, self.started = [], time.perf_counter()
-        self.has_replayed_all = False
 
     def on_fit_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
         self.owes_validation = self.validated_step != trainer.global_step
-        self.has_replayed_all = self.replayed_step == trainer.global_step
+        self.has_reported_all = self.replayed_step == trainer.global_step
 
     def replay(self, trainer: pl.Trainer, curve: Curve, steps_per_epoch: float) -> None:
         """Report a resumed run's earlier validations again: NNI numbers them from the start."""
@@ -60,9 +61,11 @@ class Progress(pl.Callback):
         if trainer.sanity_checking or is_one_shot(task):
             return
         self.validated_step = trainer.global_step
-        if self.has_replayed_all or self.validated_step == self.replayed_step:
+        result = validation_result(trainer, task)
+        if self.has_reported_all or self.validated_step == self.replayed_step:
             return
-        if trainer.is_global_zero and (result := validation_result(trainer, task)):
+        self.consider(trainer, numbers_logged(trainer), result)
+        if trainer.is_global_zero and result:
             self.curve.append((trainer.global_step, result))
             set_progress(share_done(trainer))
             nni.report_intermediate_result(result)

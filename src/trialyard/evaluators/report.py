@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 from trialyard.core.objective import SCORE
 from trialyard.core.progress import set_progress
 from trialyard.errors import InputError, suggest
+from trialyard.evaluators.best import KeepsBest
 from trialyard.lightning_hooks.logged import numbers_logged
 from trialyard.lightning_hooks.progress import has_fitted_in_workers, share_done
 from trialyard.lightning_hooks.ranks import AllRows
@@ -20,8 +21,11 @@ def is_one_shot(module: pl.LightningModule) -> bool:
     return hasattr(module, "training_module")
 
 
-class Report(pl.Callback):
+class Report(KeepsBest):
     """Reports a logged metric after each validation, and once more as the final result.
+
+    If ModelCheckpoint or EarlyStopping monitors a validation metric, the final result is that of
+    the best validation, whose weights the module gets back.
 
     `others` are logged metrics to show beside it. `optimize_mode` is for architecture search.
     """
@@ -39,6 +43,7 @@ class Report(pl.Callback):
             AllRows.of(trainer)
         if stage == "fit":
             self._finished, self._lone_result = False, None
+            self.forget_best()
         elif has_fitted_in_workers(trainer):
             self._finished = True
 
@@ -49,7 +54,8 @@ class Report(pl.Callback):
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if is_one_shot(module) or self._finished:
             return
-        result = self._read(trainer)  # in the sanity check too, to find a misspelt name early
+        logged = self._logged(trainer)
+        result = self._result_in(logged)  # in the sanity check too, to find a misspelt name early
         if trainer.sanity_checking:
             return
         if trainer.is_global_zero:
@@ -57,6 +63,7 @@ class Report(pl.Callback):
             nni.report_intermediate_result(result)
         if trainer.state.fn == "fit":
             self._result = result
+            self.consider(trainer, logged, result)
         elif trainer.is_global_zero:  # only the first final result counts, and a fit may follow
             self._lone_result = result
             atexit.register(self._report_lone_validation)
@@ -66,7 +73,7 @@ class Report(pl.Callback):
             return
         if self._result is None:
             raise InputError(f"training ended before any validation, so {self.metric} is unknown")
-        self._finished = True
+        self._result, self._finished = self.restore_best(module) or self._result, True
         if trainer.is_global_zero:
             nni.report_final_result(self._result)
 
@@ -76,14 +83,16 @@ class Report(pl.Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._result = state["result"]
 
-    def _read(self, trainer: pl.Trainer) -> dict[str, float]:
-        logged = numbers_logged(trainer)
-        if trainer.world_size > 1:
-            logged, refused = AllRows.of(trainer).read(trainer)
-            for name in (self.metric, *self.others):
-                if name in refused and not trainer.sanity_checking:
-                    raise InputError(refused[name])
-            logged = dict.fromkeys(refused, math.nan) | logged
+    def _logged(self, trainer: pl.Trainer) -> dict[str, float]:
+        if trainer.world_size == 1:
+            return numbers_logged(trainer)
+        logged, refused = AllRows.of(trainer).read(trainer)
+        for name in (self.metric, *self.others):
+            if name in refused and not trainer.sanity_checking:
+                raise InputError(refused[name])
+        return dict.fromkeys(refused, math.nan) | logged
+
+    def _result_in(self, logged: dict[str, float]) -> dict[str, float]:
         if self.metric not in logged:
             hint = suggest(self.metric, logged) if logged else "call self.log in validation_step"
             raise InputError(f"validation logs no metric {self.metric!r}; {hint}")

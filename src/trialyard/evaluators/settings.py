@@ -13,6 +13,11 @@ from trialyard.training import Settings
 from trialyard.training.device import pick_device
 
 
+def _cosine(optimizer: optim.Optimizer, epochs: int) -> dict[str, Any]:
+    scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    return {"scheduler": scheduler, "interval": "epoch"}
+
+
 def arguments_for(settings: Settings, classifies: bool, shuffle: bool) -> dict[str, Any]:
     data = load(settings.dataset, size=settings.size)
     if bool(data.classes) != classifies:
@@ -29,7 +34,7 @@ def arguments_for(settings: Settings, classifies: bool, shuffle: bool) -> dict[s
         "adam": optim.Adam,
         "adamw": optim.AdamW,
     }
-    cosine = partial(optim.lr_scheduler.CosineAnnealingLR, T_max=settings.epochs)
+    cosine = partial(_cosine, epochs=settings.epochs)
     return {
         "train_dataloaders": batches("train", shuffle=shuffle, augmentation=settings.augment),
         "val_dataloaders": batches("validation"),

@@ -16,19 +16,24 @@ from torch import nn, optim
 
 from trialyard.errors import InputError, suggest
 from trialyard.evaluators.autosave import autosave_task_model
+from trialyard.evaluators.base_task import Task
 from trialyard.evaluators.checkpoints import LastEpoch
 from trialyard.evaluators.device import DeviceLine, fallback_options
-from trialyard.evaluators.loaders import as_loaders, count_classes
+from trialyard.evaluators.loaders import as_loaders, count_classes, identity_of
 from trialyard.evaluators.progress import Progress, lightning_silenced, validation_result
+from trialyard.evaluators.report import Report
 from trialyard.evaluators.settings import arguments_for
-from trialyard.evaluators.tasks import ClassificationTask, RegressionTask, Task
+from trialyard.evaluators.tasks import ClassificationTask, RegressionTask
 from trialyard.evaluators.workers import results_relayed
 from trialyard.patches.nas.lightning_package import adopt
+from trialyard.text import say
 from trialyard.training import Settings
 
 
 class Supervised(Lightning):
     """What the two evaluators share. The first six arguments are in NNI's order."""
+
+    optimize_mode: str  # of the class's usual metric, and on an evaluator, of its own
 
     def __init__(
         self,
@@ -43,6 +48,8 @@ class Supervised(Lightning):
         test_dataloaders: Any = None,
         datamodule: pl.LightningDataModule | None = None,
         batch_size: int = 64,
+        metric: str | None = None,
+        target: str | None = None,
         lr_scheduler: Callable[..., Any] | None = None,
         compile: bool = False,
         checkpoints: str | Path | None = None,
@@ -62,6 +69,8 @@ class Supervised(Lightning):
         self.checkpoints = Path(checkpoints).expanduser() if checkpoints else None
         task = self._task(
             criterion=criterion,
+            metric=metric,
+            target=target,
             optimizer=optimizer,
             learning_rate=learning_rate,
             weight_decay=weight_decay,
@@ -69,10 +78,11 @@ class Supervised(Lightning):
             compile=compile,
             export_onnx=export_onnx,
         )
+        self.optimize_mode = task.optimize_mode
         progress = Progress()
         callbacks: list[pl.Callback] = [progress]
         if self.checkpoints:
-            identity = getattr(self.val_dataloaders, "data_identity", None)
+            identity = identity_of(self.train_dataloaders, self.val_dataloaders)
             callbacks.append(LastEpoch(self.checkpoints, progress, identity))
         with lightning_silenced(), _as_input_errors():
             trainer = _trainer(trainer_options, callbacks)
@@ -94,14 +104,19 @@ class Supervised(Lightning):
         for callback in self.trainer.callbacks:
             if isinstance(callback, LastEpoch):
                 self.fit_kwargs["ckpt_path"] = callback.find()
+        [progress] = (one for one in self.trainer.callbacks if isinstance(one, Progress))
+        progress.forget_best()
+        progress.has_reported_all = False
         with lightning_silenced(), _as_input_errors():
             super().evaluate(model)
             trainer, task = self.trainer, self.module
-            [progress] = (one for one in trainer.callbacks if isinstance(one, Progress))
             if progress.owes_validation:
-                loaders = None if self.datamodule else self.val_dataloaders
-                with results_relayed(trainer, task):
-                    trainer.validate(task, loaders, verbose=False, datamodule=self.datamodule)
+                self._validate()
+            if progress.restore_best(task):
+                if trainer.is_global_zero:
+                    say("going back to the weights of the best validation")
+                progress.has_reported_all = True
+                self._validate()
             result = validation_result(trainer, task)
             if not result:
                 raise InputError("the validation data is empty")
@@ -117,6 +132,11 @@ class Supervised(Lightning):
 
     def fit(self, model: Any) -> dict[str, float]:
         return self.evaluate(model)
+
+    def _validate(self) -> None:
+        loaders = None if self.datamodule else self.val_dataloaders
+        with results_relayed(self.trainer, self.module):
+            self.trainer.validate(self.module, loaders, verbose=False, datamodule=self.datamodule)
 
     def _check_validation_data(self) -> None:
         if self.datamodule is not None:
@@ -153,6 +173,8 @@ def _trainer(options: dict[str, Any], ours: list[pl.Callback]) -> pl.Trainer:
     given = options.get("callbacks") or []
     callbacks = [*(given if isinstance(given, list) else [given]), *ours]
     callbacks.append(DeviceLine(str(options.get("accelerator", "auto"))))
+    if any(isinstance(one, Report) for one in callbacks):
+        raise InputError("this evaluator reports by itself; in place of Report, pass metric=")
     adopt(callbacks)
     has_folder = "default_root_dir" in options
     defaults = {
@@ -177,7 +199,7 @@ def _trainer(options: dict[str, Any], ours: list[pl.Callback]) -> pl.Trainer:
 
 @nni.trace
 class Classification(Supervised):
-    """Reports accuracy, with the loss beside it. Other arguments go to Lightning's Trainer."""
+    """Reports accuracy or `metric`, and the loss. Other arguments go to Lightning's Trainer."""
 
     optimize_mode = ClassificationTask.optimize_mode
 
@@ -204,7 +226,7 @@ class Classification(Supervised):
 
 @nni.trace
 class Regression(Supervised):
-    """Reports MSE, with MAE and R² beside it. Other arguments go to Lightning's Trainer."""
+    """Reports MSE or `metric`, and MAE and R². Other arguments go to Lightning's Trainer."""
 
     optimize_mode = RegressionTask.optimize_mode
 

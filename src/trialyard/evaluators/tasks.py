@@ -1,176 +1,17 @@
 """The Lightning modules of Classification and Regression: their losses, scores and checks."""
 
-import inspect
-import os
-import warnings
-from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar
 
 import nni
+import numpy as np
 import torch
-from nni.nas.evaluator.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import R2Score
 
 from trialyard import metrics
 from trialyard.errors import InputError
-from trialyard.evaluators.sharding import is_sharded, row_weight, shard_loaders
-from trialyard.lightning_hooks.shards import gather
-
-WIDEST_KEPT_OUTPUT = 1000  # whole images, as in segmentation, would fill the memory
-
-
-class Task(LightningModule):
-    """Logs `train_`, `val_` and `test_` metrics. Those of a second loader end in `_1`."""
-
-    # A result's keys, its score first -> what they are logged as.
-    reported: ClassVar[dict[str, str]]
-    kept_from_workers: ClassVar[tuple[str, ...]] = ("example", "predictions", "export_onnx")
-
-    def __init__(
-        self,
-        criterion: Any,
-        optimizer: Callable[..., torch.optim.Optimizer],
-        learning_rate: float,
-        weight_decay: float,
-        lr_scheduler: Callable[..., Any] | None,
-        compile: bool,
-        export_onnx: bool,
-    ) -> None:
-        super().__init__()
-        self.criterion = criterion() if isinstance(criterion, type) else criterion
-        self.make_optimizer, self.make_scheduler = optimizer, lr_scheduler
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
-        self.compiles, self.export_onnx = compile, export_onnx
-        # For the model's bundle: some inputs, and the latest outputs and targets by stage.
-        self.example: Any = None
-        self.predictions: dict[str, list[tuple[Tensor, Tensor]]] = {}
-
-    def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The pair as the loss needs it. Refuses one that does not match."""
-        raise NotImplementedError
-
-    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Means over a batch."""
-        raise NotImplementedError
-
-    def set_model(self, model: Any) -> None:
-        super().set_model(model)
-        self.model.train()  # Lightning keeps the mode that it finds
-        if self.compiles:
-            self.model.compile()
-
-    def setup(self, stage: str) -> None:
-        shard_loaders(self.trainer)
-
-    def forward(self, inputs: Any) -> Tensor:
-        return self.model(inputs)
-
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return self.step(batch, "train_{}")[0]
-
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.score_batch(batch, _pattern("val", dataloader_idx))
-        if batch_idx == dataloader_idx == 0:
-            self.example = batch[0]
-        if self.export_onnx and self.trainer.is_global_zero:
-            self.export_onnx = False
-            self._write_onnx(batch[0])
-
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.score_batch(batch, _pattern("test", dataloader_idx))
-
-    def score_batch(self, batch: Any, pattern: str) -> None:
-        self.step(batch, pattern)
-
-    def step(self, batch: Any, pattern: str) -> tuple[Tensor, Tensor, Tensor]:
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise InputError("each batch must be a pair of inputs and targets")
-        outputs = self(batch[0])
-        if not isinstance(outputs, Tensor):
-            raise InputError(f"the model must return a tensor, got {type(outputs).__name__}")
-        if outputs.element_size() < 4:  # half precision would round the targets
-            outputs = outputs.float()
-        outputs, targets = self.align(outputs, batch[1])
-        loss = self.criterion(outputs, targets)
-        weight = row_weight(self.trainer, len(targets))
-        for name, value in {"loss": loss, **self.scores(outputs.detach(), targets)}.items():
-            self.record(pattern.format(name), value, batch_size=weight)
-        if pattern in self.predictions and outputs.shape[1:].numel() <= WIDEST_KEPT_OUTPUT:
-            self.predictions[pattern].append((outputs, targets))
-        return loss, outputs, targets
-
-    def on_validation_epoch_start(self) -> None:
-        self.predictions[_pattern("val", 0)] = []
-
-    def on_test_epoch_start(self) -> None:
-        self.predictions[_pattern("test", 0)] = []
-
-    def on_fit_end(self) -> None:
-        self._gather_predictions("val", self.trainer.val_dataloaders)
-
-    def on_validation_end(self) -> None:
-        if self.trainer.state.fn != "fit":
-            self._gather_predictions("val", self.trainer.val_dataloaders)
-
-    def on_test_end(self) -> None:
-        self._gather_predictions("test", self.trainer.test_dataloaders)
-
-    def _gather_predictions(self, stage: str, loaders: Any) -> None:
-        pattern = _pattern(stage, 0)
-        if pattern in self.predictions and self.trainer.world_size > 1 and is_sharded(loaders):
-            own = [(outputs.cpu(), targets.cpu()) for outputs, targets in self.predictions[pattern]]
-            self.predictions[pattern] = [pair for shard in gather(own) for pair in shard]
-
-    def outputs_and_targets(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Those of the latest validation and test, by split. Only tables of one width join."""
-        joined = {}
-        for split, stage in (("validation", "val"), ("test", "test")):
-            pairs = self.predictions.get(_pattern(stage, 0), [])
-            if len({(outputs.shape[1:], targets.shape[1:]) for outputs, targets in pairs}) == 1:
-                outputs, targets = zip(*pairs, strict=True)
-                joined[split] = torch.cat(outputs), torch.cat(targets)
-        return joined
-
-    def record(self, name: str, value: Any, **options: Any) -> None:
-        shared = not name.startswith("train_")
-        self.log(name, value, prog_bar=True, sync_dist=shared, add_dataloader_idx=False, **options)
-
-    def configure_optimizers(self) -> Any:
-        options = {"lr": self.learning_rate}
-        if self.weight_decay or "weight_decay" in inspect.signature(self.make_optimizer).parameters:
-            options["weight_decay"] = self.weight_decay
-        options |= getattr(self.make_optimizer, "keywords", {})  # a partial's own values win
-        optimizer = self.make_optimizer(self.parameters(), **options)
-        if self.make_scheduler is None:
-            return optimizer
-        schedule = {"scheduler": self.make_scheduler(optimizer)}
-        if isinstance(schedule["scheduler"], torch.optim.lr_scheduler.ReduceLROnPlateau):
-            schedule["monitor"] = "val_loss"
-        return {"optimizer": optimizer, "lr_scheduler": schedule}
-
-    def result(self, logged: Mapping[str, Tensor], stage: str) -> dict[str, float]:
-        """What one stage logged, under the keys that are reported."""
-        result, index = {}, 0
-        while _pattern(stage, index).format("loss") in logged:
-            for key, name in self.reported.items():
-                value = float(logged[_pattern(stage, index).format(name)])
-                result[f"{key}_{index}" if index else key] = value
-            index += 1
-        return result
-
-    def _write_onnx(self, inputs: Tensor) -> None:
-        """For the "Visualization" button of NNI's web UI."""
-        try:
-            self.to_onnx(Path(os.environ.get("NNI_OUTPUT_DIR", "."), "model.onnx"), inputs)
-        except RuntimeError as error:
-            warnings.warn(f"model.onnx was not written: {error}", stacklevel=1)
-
-
-def _pattern(stage: str, loader: int) -> str:
-    return f"{stage}_{{}}_{loader}" if loader else f"{stage}_{{}}"
+from trialyard.evaluators.base_task import Rows, Task
 
 
 def _mismatch(outputs: Tensor, targets: Tensor) -> InputError:
@@ -185,7 +26,8 @@ class ClassificationTask(Task):
     """One output a class, or a single one for two classes."""
 
     optimize_mode = metrics.direction_of("accuracy").value
-    reported: ClassVar = {"accuracy": "acc", "loss": "loss"}
+    usual: ClassVar = {"accuracy": "acc", "loss": "loss"}
+    of_all_rows, rising = metrics.FOR_CLASSES[1:], "acc"
     kept_from_workers = (*Task.kept_from_workers, "threshold")
 
     def __init__(self, classes: int | None, **options: Any) -> None:
@@ -226,6 +68,26 @@ class ClassificationTask(Task):
     def _counted(self, labels: Tensor) -> Tensor:
         return labels != getattr(self.criterion, "ignore_index", -100)
 
+    def counted(self, outputs: Tensor, targets: Tensor) -> int:
+        return len(targets) if targets.is_floating_point() else int(self._counted(targets).sum())
+
+    def rows_of(self, outputs: Tensor, targets: Tensor) -> Rows:
+        outputs, targets = outputs.cpu().double(), targets.cpu()
+        is_binary_loss = isinstance(self.criterion, nn.BCELoss | nn.BCEWithLogitsLoss)
+        if outputs.ndim > 2 or (outputs.ndim == 2 and is_binary_loss):
+            raise InputError(f"metric {self.metric} needs one class for each example")
+        if outputs.ndim == 1:
+            positive = outputs if self.threshold else outputs.sigmoid()
+            return (targets > 0.5).long().numpy(), torch.stack([1 - positive, positive], 1).numpy()
+        labels = targets.argmax(1) if targets.shape == outputs.shape else targets
+        counted = self._counted(labels)
+        return labels[counted].numpy(), outputs[counted].numpy()
+
+    def score_rows(self, actual: np.ndarray, outputs: np.ndarray) -> float:
+        if not (outputs.min(initial=0) >= 0 and np.allclose(outputs.sum(1), 1, atol=0.01)):
+            outputs = torch.from_numpy(outputs).softmax(1).numpy()  # they are logits
+        return super().score_rows(actual, outputs)
+
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         if outputs.ndim == 1:
             if self.threshold is None:
@@ -247,7 +109,8 @@ class RegressionTask(Task):
     """One output a target."""
 
     optimize_mode = metrics.direction_of("mse").value
-    reported: ClassVar = {"mse": "mse", "mae": "mae", "r2": "r2", "loss": "loss"}
+    usual: ClassVar = {"mse": "mse", "mae": "mae", "r2": "r2", "loss": "loss"}
+    of_all_rows, rising = ("rmse",), "r2"
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -262,17 +125,22 @@ class RegressionTask(Task):
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return {"mse": metrics.mse(targets, outputs), "mae": metrics.mae(targets, outputs)}
 
-    def score_batch(self, batch: Any, pattern: str) -> None:
-        _, outputs, targets = self.step(batch, pattern)
+    def rows_of(self, outputs: Tensor, targets: Tensor) -> Rows:
+        return targets.cpu().double().flatten().numpy(), outputs.cpu().double().reshape(
+            -1, 1
+        ).numpy()
+
+    def score_batch(self, batch: Any, pattern: str) -> tuple[Tensor, Tensor]:
+        outputs, targets = super().score_batch(batch, pattern)
         exact = torch.float32 if outputs.is_mps else torch.float64  # R² subtracts large sums
         name = pattern.format("r2")
         if name not in self.r2:
             self.r2[name] = R2Score().set_dtype(exact).to(outputs.device)
         self.r2[name].update(*(one.reshape(len(one), -1).to(exact) for one in (outputs, targets)))
+        return outputs, targets
 
     def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
         for name, metric in self.r2.items():
             self.record(name, metric.compute().float() if int(metric.total) > 1 else torch.nan)
         self.r2.clear()
-
-    on_test_epoch_end = on_validation_epoch_end

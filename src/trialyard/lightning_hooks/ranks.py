@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
-from trialyard.lightning_hooks.logged import numbers_logged
+from trialyard.lightning_hooks.logged import by_name, numbers_logged
 from trialyard.lightning_hooks.shards import gather, is_plain, sampler_of, unshard
 
 
@@ -59,7 +59,7 @@ class AllRows(pl.Callback):
     def read(self, trainer: Any) -> tuple[dict[str, float], dict[str, str]]:
         """The logged metrics, and why any other cannot be known. Every process must call it."""
         logged = numbers_logged(trainer)
-        trained = _by_name(trainer.fit_loop.epoch_loop._results)
+        trained = by_name(trainer.fit_loop.epoch_loop._results)
         own = {
             name: Part(value, _training_reduction(trained[name][1]) if name in trained else None)
             for name, value in logged.items()
@@ -138,7 +138,7 @@ class AllRows(pl.Callback):
         logged = numbers_logged(trainer)
         own = {
             name: _part(item, self._weights.get(key))
-            for name, (key, item) in _by_name(trainer._results).items()
+            for name, (key, item) in by_name(trainer._results).items()
             if name in logged and item.meta.on_epoch and not item.has_reset
         }
         parts = _gather_parts(own)
@@ -191,17 +191,6 @@ def _rows_of(trainer: Any) -> Rows:
         else:
             return Rows.UNEVEN
     return kinds.pop() if len(kinds) == 1 else Rows.UNKNOWN
-
-
-def _by_name(results: Any) -> dict[str, tuple[str, Any]]:
-    """Lightning's key and accumulator for each name that it gives in `callback_metrics`."""
-    return {
-        name: (key, item)
-        for key, item in results.items()
-        for on_step in (False, True)
-        if results.training or not on_step
-        for name in results._forked_name(item, on_step)
-    }
 
 
 def _is_per_batch(item: Any) -> bool:

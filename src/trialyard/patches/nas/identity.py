@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,12 @@ from trialyard.patches.tools import Function, wrap
 from trialyard.results.nas import VERSION, read_identity
 from trialyard.results.provenance import record_start
 
+# Arguments that say where a model trains, or what is written and shown meanwhile.
+HARMLESS = re.compile(
+    "accelerator|devices?|gpus|strategy|compile|checkpoints|output|export_onnx|optimize_mode|logger"
+    "|num_workers|verbose|(enable|log|progress)_.*|.*(dir|folder|path)"
+)
+
 
 def refuse_another_evaluator(module: ModuleType) -> None:
     """A resume takes any evaluator, and ranks the old accuracies among the new errors."""
@@ -25,7 +32,8 @@ def refuse_another_evaluator(module: ModuleType) -> None:
         folder, strategy = self._checkpoint_directory.parent, main_strategy(self.strategy)
         for_reports = {"strategy": type(strategy).__name__, "seed": _seed_of(strategy)}
         with atomic_write(folder / NAS_IDENTITY) as file:
-            file.write(json.dumps({"version": VERSION, **_describe(self), **for_reports}).encode())
+            identity = {**_describe(self), "settings": _settings_of(self), **for_reports}
+            file.write(json.dumps({"version": VERSION, **identity}).encode())
         if not self._nni_manager_required():  # else its launcher has done so
             record_start(folder, usable_cores())
         original(self)
@@ -42,8 +50,13 @@ def refuse_another_evaluator(module: ModuleType) -> None:
 
 def _require_the_same(experiment: Any) -> None:
     stored = read_identity(experiment._checkpoint_directory.parent)
-    for name, now in _describe(experiment).items():
-        if (then := stored.get(name, now)) != now:
+    pairs = [(name, stored.get(name, now), now) for name, now in _describe(experiment).items()]
+    settings = _settings_of(experiment)
+    before = stored.get("settings", settings)  # the first files have none
+    for name in {**before, **settings}:
+        pairs.append((name, before.get(name, "not given"), settings.get(name, "not given")))
+    for name, then, now in pairs:
+        if then != now:
             raise InputError(
                 f"cannot resume {experiment.id}: the {name} was {then} and is {now}; use another id"
             )
@@ -74,6 +87,28 @@ def _describe(experiment: Any) -> dict[str, str]:
         "evaluator": type(evaluator).__name__ + ("" if inner is None else f"({name})"),
         "data": " and ".join(dict.fromkeys(_data_names(sources))) or "unnamed",
     }
+
+
+def _settings_of(experiment: Any) -> dict[str, str]:
+    """The arguments that bear on a score, as far as they are numbers, names or classes."""
+    evaluator = experiment.evaluator
+    parts = evaluator, getattr(evaluator, "module", None), getattr(evaluator, "trainer", None)
+    given = {
+        name: value
+        for part in (parts if "lightning_module" in _arguments(evaluator) else parts[:1])
+        for name, value in _arguments(part).items()
+    }
+    if hasattr(type(main_strategy(experiment.strategy)), "oneshot_module"):  # may train longer
+        given = {name: value for name, value in given.items() if not name.startswith("max_")}
+    return {
+        name: value.__name__ if isinstance(value, type) else str(value)
+        for name, value in given.items()
+        if isinstance(value, int | float | str | type) and not HARMLESS.fullmatch(name)
+    }
+
+
+def _arguments(traced: Any) -> dict[str, Any]:
+    return getattr(traced, "trace_kwargs", {})
 
 
 def _data_names(source: Any) -> list[str]:
