@@ -1,4 +1,5 @@
 import io
+import shutil
 import struct
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from trialyard.data import images, layout, load
 from trialyard.errors import InputError
@@ -16,10 +18,11 @@ pytestmark = pytest.mark.usefixtures("cache")
 
 
 def fill(folder, count, green=0, size=(12, 10)):
-    """Write plain images whose red value tells them apart."""
+    """Write plain images whose red value tells them apart, and whose bytes name their folder."""
     folder.mkdir(parents=True, exist_ok=True)
+    (note := PngInfo()).add_text("folder", ascii(folder))
     for number in range(count):
-        Image.new("RGB", size, (number, green, 0)).save(folder / f"{number}.png")
+        Image.new("RGB", size, (number, green, 0)).save(folder / f"{number}.png", pnginfo=note)
 
 
 def colours(split):
@@ -60,6 +63,29 @@ def test_given_splits_are_kept(tmp_path, folders, counts):
     data = load(tmp_path / "set")
     assert data.classes == ("a", "b")
     assert [len(split or ()) for split in (data.train, data.validation, data.test)] == counts
+
+
+def test_copies_of_an_image_stay_in_one_split(photos):
+    for path in list(photos.glob("*/*")):
+        for copy in ("a", "z"):
+            shutil.copyfile(path, path.with_stem(f"{copy} {path.stem}"))
+    data = load(photos)
+    splits = [colours(split) for split in (data.train, data.validation, data.test)]
+    assert [(len(one), len(set(one))) for one in splits] == [(120, 40), (15, 5), (15, 5)]
+    assert len(set().union(*splits)) == 50
+
+
+def test_given_splits_are_not_scored_on_copies_from_another(photos, tmp_path, capsys):
+    shutil.copytree(photos, tmp_path / "set/train")
+    shutil.copytree(photos, tmp_path / "set/val")
+    fill(tmp_path / "set/test/car", 4, green=7)
+    shutil.copyfile(photos / "car/3.png", tmp_path / "set/test/car/again.png")
+    data = load(tmp_path / "set")
+    assert [len(split) for split in (data.train, data.validation, data.test)] == [45, 5, 4]
+    assert not set(colours(data.train)) & {*colours(data.validation), *colours(data.test)}
+    said = capsys.readouterr().err
+    assert "left out 50 validation images" in said
+    assert f"again.png copies {tmp_path}/set/train/car/3.png" in said
 
 
 @pytest.mark.parametrize("other", ["test1/cat", "eval"])
@@ -122,7 +148,7 @@ def test_an_edit_reaches_the_next_run_and_replaces_the_cache(photos, cache):
     data = load(photos)
     assert data.shape == (3, 64, 64)
     assert {green for _, green in colours(data.train)} == {1, 9}
-    assert len(list(cache.glob("v1/*.pt"))) == 1
+    assert len(list(cache.glob("v1/folder-*.pt"))) == 1
 
 
 def test_a_streamed_folder_gives_the_batches_of_a_resident_one(photos, monkeypatch, tmp_path):

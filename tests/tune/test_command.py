@@ -165,7 +165,8 @@ def test_a_killed_search_goes_on_replaces_a_model_and_searches_again_elsewhere(l
         assert f"\n{name} " in out, err
     folder = (lab.folder / "model").rename(lab.folder / "moved")
     bundle = json.loads((folder / "manifest.json").read_text())["files"]
-    beside = {*OWN_NAMES, *GUIDE, "manifest.json", "mine.txt"}
+    beside = {*OWN_NAMES, *GUIDE, "manifest.json", "mine.txt"} - {"prepared_table"}
+    assert (place / "prepared_table/plan.json").exists()
     assert {path.name for path in folder.iterdir()} == {*bundle, *beside}
 
     inputs.iloc[:, ::-1].rename(columns=str.upper).to_excel(lab.folder / "new.xlsx", index=False)

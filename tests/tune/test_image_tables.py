@@ -56,7 +56,7 @@ def prepared(data, folder, capacity=None, options=None, **images):
     request = Request(
         str(data), folder, Budget(10**6), options or Options(), ImageOptions(**images)
     )
-    return ImageTask(request).prepare(capacity)
+    return ImageTask(request).prepare(capacity, request.folder / "prepared")
 
 
 def trained(table, folder, monkeypatch, **settings):
@@ -124,6 +124,29 @@ def test_no_group_and_no_file_is_on_both_sides(rows, read, tmp_path, target, see
     for tie in (both["site"], both["path"].str.extract(r"(\d+)")[0]):
         assert splits.groupby(tie.to_numpy()).nunique().max() == 1
     assert "lists 15 images more than once" in table.warnings[0]
+
+
+def test_copies_of_a_file_are_in_one_split_and_not_in_the_test_table(rows, read, tmp_path):
+    shutil.copytree(tmp_path / "pictures", tmp_path / "again")
+    again = rows.assign(path=rows["path"].str.replace("pictures", "again"))
+    table = read(pd.concat([rows, again]))
+    splits = [{Path(name).name for name in some} for some in names(table).values()]
+    assert [len(some) for some in splits] == [97, 11, 12]  # which are the 120, each once
+    test = saved(pd.concat([again[:5], rows[100:]]), tmp_path / "test.csv")
+    assert names(read(rows[:100], test=test))["test"] == rows["path"][100:].tolist()
+
+
+def test_ids_with_like_labels_are_split_by_unasked(rows, read):
+    rows["class_id"] = rows.index % 6
+    rows["patient_id"], rows["shade"] = rows.index % 24, rows["class_id"].map("shade {}".format)
+
+    def splits_a_patient(table):
+        split_of = {name: split for split, some in names(table).items() for name in some}
+        return rows["path"].map(split_of).groupby(rows["patient_id"]).nunique().max() > 1
+
+    assert not splits_a_patient(table := read(rows, target="shade"))
+    assert "for a new 'patient_id'" in table.warnings[0]
+    assert splits_a_patient(read(rows, target="shade", split="random"))
 
 
 def test_a_test_table_changes_nothing_else(rows, read, tmp_path):

@@ -75,7 +75,7 @@ def test_a_folder_too_large_for_its_budget_is_refused_early(photos, tmp_path, mo
     monkeypatch.setattr(images, "PACE_SECONDS", 0)
     spent = Budget(10, started=time.time() - 10)
     with pytest.raises(InputError, match=r"too small: decoding 41 images .* try --budget \d+"):
-        ImageTask(Request(str(photos), tmp_path, spent)).prepare(None)
+        ImageTask(Request(str(photos), tmp_path, spent)).prepare(None, tmp_path)
 
 
 def test_a_table_whose_reading_took_the_whole_budget_still_gives_a_model(tmp_path, capsys):
@@ -128,7 +128,7 @@ def test_a_forced_search_replaces_only_its_own_files(earlier):
     spent = Budget(10, started=time.time() - 10)
     tune_model(Request("iris", earlier, spent), port=None, force=True)
     assert [name for name, text in contents(earlier).items() if text == b"earlier"] == ["mine.txt"]
-    assert (earlier / "prepared_table/plan.json").exists()
+    assert not (earlier / "prepared_table").exists()
     assert not list(earlier.glob(".*"))
 
 

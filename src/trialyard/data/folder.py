@@ -9,7 +9,8 @@ from PIL import ExifTags, Image
 
 from trialyard.data import images
 from trialyard.data.cache import Entry, cached
-from trialyard.data.layout import digest, scan
+from trialyard.data.copies import find_copies
+from trialyard.data.layout import complete_splits, digest, scan
 from trialyard.data.listing import Listing
 from trialyard.data.splits import File
 from trialyard.errors import InputError
@@ -19,16 +20,22 @@ GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
 LARGEST_KEPT_SIDE = 128  # where no size is asked for, larger or mixed images become DEFAULT_SIDE
 DEFAULT_SIDE = 64
 MOST_CROPPED = 1.5  # times as long as wide; a square would lose too much of longer images
+SPLITS = ("train", "validation", "test")
 STAMP = 2  # a new one has earlier entries decoded again
 
 
 def read_folder(root: Path, size: int | None, within: float = math.inf) -> Entry:
     try:
-        classes, splits = scan(root)
+        classes, given = scan(root)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    # The first of several copies is the original, so training comes first.
+    found = {path: _state(path) for split in SPLITS for path, _ in given.get(split, ())}
+    key, stamp = f"copies-{digest(str(root))}", digest(found)
+    copies = cached(key, lambda: {"copies": find_copies(found)}, stamp)["copies"]
+    splits = complete_splits(given, copies, root)
     files = [path for examples in splits.values() for path, _ in examples]
-    states = list(map(_state, files))
+    states = [found[path] for path in files]
 
     def make() -> Entry:
         shape = _choose_shape(files, size)

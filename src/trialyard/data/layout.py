@@ -10,11 +10,11 @@ from trialyard.data.images import Labelled
 from trialyard.errors import InputError, suggest
 from trialyard.image_files import SPLIT_FOLDERS, SUFFIXES, is_visible, visible_files
 from trialyard.sheets.cell_text import fold
-from trialyard.text import say
+from trialyard.text import counted, say
 
 
 def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
-    """The class names, and each split's files."""
+    """The class names, and the files of each split that the folder has."""
     folders = _split_folders(root)
     found = {split: _images_by_class(folder) for split, folder in folders.items()}
     classes = sorted(found["train"])
@@ -37,11 +37,26 @@ def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
                     + suggest(name, classes)
                 )
             splits.setdefault(split, []).extend((path, label) for path in paths)
+    return classes, splits
+
+
+def complete_splits(
+    given: dict[str, Labelled], copies: dict[str, str], root: Path
+) -> dict[str, Labelled]:
+    """Hold out the splits that are not `given`, and keep each image's copies out of the others."""
+    splits = {}
+    for split, examples in given.items():
+        own = {path for path, _ in examples}
+        if kept := [one for one in examples if copies.get(one[0], one[0]) in own]:
+            splits[split] = kept
+        if left := [path for path, _ in examples if copies.get(path, path) not in own]:
+            count, first = counted(len(left), f"{split} image"), left[0]
+            warn(f"left out {count} that another split has; {first} copies {copies[first]}")
     missing = ["validation"] if len(splits) > 1 else ["validation", "test"]
-    _hold_out(splits, [split for split in missing if split not in splits], root)
+    _hold_out(splits, [split for split in missing if split not in splits], copies, root)
     if "validation" not in splits:
         raise InputError(f"{root} has too few images to hold some out for validation")
-    return classes, splits
+    return splits
 
 
 def stray_files(root: Path) -> list[str]:
@@ -98,11 +113,14 @@ def _refuse_splits_as_classes(folders: list[Path]) -> None:
         )
 
 
-def _hold_out(splits: dict[str, Labelled], wanted: list[str], root: Path) -> None:
+def _hold_out(
+    splits: dict[str, Labelled], wanted: list[str], copies: dict[str, str], root: Path
+) -> None:
     """Move a tenth of each class from train to each wanted split, the same files every time."""
     by_class: dict[int, Labelled] = {}
+    repeats: Labelled = []
     for example in splits["train"]:
-        by_class.setdefault(example[1], []).append(example)
+        (repeats if example[0] in copies else by_class.setdefault(example[1], [])).append(example)
     splits["train"] = []
     for examples in by_class.values():
         examples.sort(key=lambda example: digest(example[0].removeprefix(str(root))))
@@ -111,6 +129,9 @@ def _hold_out(splits: dict[str, Labelled], wanted: list[str], root: Path) -> Non
             if len(examples) > count:
                 splits.setdefault(split, []).extend(examples.pop() for _ in range(count))
         splits["train"] += examples
+    split_of = {path: split for split, examples in splits.items() for path, _ in examples}
+    for example in repeats:
+        splits[split_of[copies[example[0]]]].append(example)
 
 
 def _subfolders(folder: Path) -> list[Path]:

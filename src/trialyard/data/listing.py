@@ -23,7 +23,7 @@ class Listing:
 
 
 def write_listing(listing: Listing, path: Path) -> None:
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
         file.write(json.dumps({"version": VERSION, **vars(listing)}).encode())
 

@@ -71,6 +71,10 @@ def find_dependence(
     return group, ()
 
 
+def is_named_as_id(name: str) -> bool:
+    return bool(ID_NAME.search(name) or _SUBJECT_NAME.search(name))
+
+
 @dataclass
 class _Probe:
     features: dict[str, pd.Series]
@@ -122,7 +126,7 @@ class _Probe:
 
 def _find_group(columns: dict[str, pd.Series], probe: _Probe) -> tuple[str, np.ndarray] | None:
     """The column, and each row's group."""
-    named = {name for name in columns if ID_NAME.search(name) or _SUBJECT_NAME.search(name)}
+    named = {name for name in columns if is_named_as_id(name)}
     names = [name for name in columns if name in named or _may_be_code(name, columns[name])]
     names.sort(key=lambda name: (name not in named, columns[name].dtype.kind == "f"))
     suspects = []

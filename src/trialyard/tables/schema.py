@@ -136,4 +136,6 @@ def read_plan(folder: Path) -> Plan:
             raise InputError(f"a newer trialyard prepared {folder}; upgrade to use it")
         return Plan.model_validate_json(content)
     except (OSError, ValidationError):
-        raise InputError(f"{folder} holds no prepared table; trialyard tune writes one") from None
+        raise InputError(
+            f"{folder} holds no prepared table; trialyard tune writes one into each experiment"
+        ) from None

@@ -17,7 +17,7 @@ from nni.experiment.management import generate_experiment_id
 from trialyard.bundles.replacement import bundle_stamp
 from trialyard.bundles.writing import USE_FORCE, output_folder, refuse_existing
 from trialyard.config.cluster import Cluster
-from trialyard.core.layout import experiments_home
+from trialyard.core.layout import DATABASE, experiments_home
 from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
 from trialyard.patches.openmp import shorten_spins
@@ -63,13 +63,16 @@ def tune_model(
             shutil.rmtree(request.folder, ignore_errors=True)
             if not force:
                 refuse_existing(folder, USE_FORCE)
-        with _working_in(request.folder, outcome):
+        with _working_in(request.folder, outcome), _new_experiment() as home:
             task = _task_for(request)
             if unfinished:
                 experiment, ended = _resume(task, request, cluster, unfinished.experiment, port)
             else:
-                experiment, ended = _start(task, request, cluster, port)
-            lines = _export(task, request, experiment, ended)
+                experiment, ended = _start(task, request, cluster, home, port)
+            if experiment:
+                lines = _export(task, request, experiment, ended)
+            else:
+                lines = task.export(Experiment(request.data, home, config={}, trials=[]))
             publish(folder, experiment)
     _say("", *lines)
     _say_what_next(folder, request.budget)
@@ -96,6 +99,19 @@ def _working_in(work: Path, outcome: Callable[[], str]) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def _new_experiment() -> Iterator[Path]:
+    """Name a new experiment's folder. The rows put there stay only if its search begins."""
+    home = experiments_home() / generate_experiment_id()
+    try:
+        yield home
+    finally:
+        if not (home / DATABASE).exists():
+            shutil.rmtree(home / PREPARED, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                home.rmdir()
+
+
 def _outcome(folder: Path, stamp_before: bytes | None) -> str:
     """What a failure has left."""
     if bundle_stamp(folder) != stamp_before:
@@ -118,17 +134,18 @@ def _task_for(request: Request) -> Task:
     return ImageTask(request)
 
 
-def _start(task: Task, request: Request, cluster: Cluster | None, port: int | None) -> Searched:
+def _start(
+    task: Task, request: Request, cluster: Cluster | None, home: Path, port: int | None
+) -> Searched:
     budget = request.budget
     if cluster:
         fitted, capacity = fit_cluster(cluster, task)
-        search = on_cluster(task.prepare(capacity), fitted, capacity)
+        search = on_cluster(task.prepare(capacity, home / PREPARED), fitted, capacity)
     else:
-        search = task.prepare(None)
+        search = task.prepare(None, home / PREPARED)
     _say(*search.lines)
     for warning in search.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-    config = write_search(search, request.folder)
     if not _has_time(task, budget):
         spent = time.time() - budget.started
         late = budget.too_small(f"getting the data ready took {duration(spent)}", needed=3 * spent)
@@ -136,9 +153,9 @@ def _start(task: Task, request: Request, cluster: Cluster | None, port: int | No
             raise late
         print(f"warning: there is no search and no report, since {late}", file=sys.stderr)
         return None, None
-    id_ = generate_experiment_id()
-    write_record(request, cluster, experiments_home() / id_)
-    return _search(partial(run_search, config, port=port, id_=id_), task, budget)
+    config = write_search(search, request.folder)
+    write_record(request, cluster, home)
+    return _search(partial(run_search, config, port=port, id_=home.name), task, budget)
 
 
 def _resume(
@@ -172,10 +189,8 @@ def _search(run: Callable[..., Experiment], task: Task, budget: Budget) -> Searc
 
 
 def _export(
-    task: Task, request: Request, experiment: Experiment | None, ended: SearchEnded | None
+    task: Task, request: Request, experiment: Experiment, ended: SearchEnded | None
 ) -> list[str]:
-    if not experiment:
-        return task.export(Experiment(request.data, request.folder, config={}, trials=[]))
     if experiment.why_no_best():
         _refuse_failure(experiment, ended)
         if task.needs_trial:
@@ -185,12 +200,13 @@ def _export(
 
 def _say_what_next(folder: Path, budget: Budget) -> None:
     report, config = folder / REPORT, folder / CONFIG
+    again = f"  trialyard run {shlex.quote(str(config))}   # to search again, after any edit"
     _say(
         "",
         f"Wrote the model to {folder} in {duration(time.time() - budget.started)}. Next:",
         f"  trialyard predict {shlex.quote(str(folder))} INPUT",
         *([f"  open {report} in a browser"] if report.exists() else []),
-        f"  trialyard run {shlex.quote(str(config))}   # to search again, after any edit",
+        *([again] if config.exists() else []),
     )
 
 

@@ -1,12 +1,14 @@
 """From a table of image files and their labels to the listing that trials read."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from trialyard import metrics
+from trialyard.data.copies import find_copies
 from trialyard.data.listing import Listing, Row
 from trialyard.errors import InputError
 from trialyard.sheets.cell_text import listed, quoted
@@ -14,11 +16,20 @@ from trialyard.sheets.reading import read_table
 from trialyard.sheets.table import Table
 from trialyard.tables import summary
 from trialyard.tables.copies import tied
+from trialyard.tables.dependence import find_dependence, is_named_as_id
 from trialyard.tables.holdout_file import check_test_file, require_tested
 from trialyard.tables.image_column import find_images
 from trialyard.tables.labels import as_labels
 from trialyard.tables.options import Options
-from trialyard.tables.roles import GROUP, Roles, find_column, find_roles, group_numbers, read_facts
+from trialyard.tables.roles import (
+    GROUP,
+    Roles,
+    find_column,
+    find_roles,
+    group_numbers,
+    read_facts,
+    with_found,
+)
 from trialyard.tables.splits import TEST_FROM_GROUPS, Splitter
 from trialyard.tables.target import (
     Target,
@@ -63,6 +74,9 @@ def read_image_table(data: str, image: str, options: Options) -> ImageTable:
     target = read_target(table, roles.target, task, options.merge_labels, warnings, MOST_CLASSES)
     if not target.classes:
         _check_numbers(target.values, roles.target, warnings)
+    if not roles.group and not options.split:
+        roles = with_found(table, roles, _find_group(table, roles, target, options.seed), ())
+        warnings += summary.findings(roles)
     images = _completed(rows, roles, target.values)
     _warn_of_repeats(images, warnings)
     splits = _split(images, target, roles, options, warnings)
@@ -104,18 +118,28 @@ def _roles(table: Table, options: Options) -> Roles:
     return find_roles(table, options)
 
 
+def _find_group(table: Table, roles: Roles, target: Target, seed: int) -> str | None:
+    """Name a column of ids whose rows have like targets, unless it only numbers the classes."""
+    names = filter(is_named_as_id, table.frame.columns.drop([roles.target, str(table.subject)]))
+    ids = {name: table.texts(name) for name in names}
+    ids = {name: one for name, one in ids.items() if one.nunique() >= 2 * len(target.classes)}
+    return find_dependence([], [], ids, target, None, seed)[0]
+
+
 def _completed(rows: _Rows, roles: Roles, targets: np.ndarray) -> pd.DataFrame:
     """Of the rows that are still in the table."""
     images = rows.images = rows.images.loc[rows.table.frame.index]
-    images["file"] = _real_files(images)
+    images["file"] = pd.Series(_originals(images["path"]), images.index, object)
     images[GROUP] = read_facts(rows.table, roles, rows.warnings)[GROUP]
     images["target"] = targets
     return images
 
 
-def _real_files(images: pd.DataFrame) -> pd.Series:
-    """The same for every spelling of a file, and for a link to it."""
-    return pd.Series([*map(os.path.realpath, images["path"])], images.index, object)
+def _originals(paths: Iterable[str]) -> list[str]:
+    """Name each file so that every spelling of it, a link to it and a copy of it are the same."""
+    real = [*map(os.path.realpath, paths)]
+    copies = find_copies(real)
+    return [copies.get(path, path) for path in real]
 
 
 def _check_numbers(values: np.ndarray, name: str, warnings: list[str]) -> None:
@@ -173,7 +197,9 @@ def _test_rows(
     table, warnings, merge = rows.table, rows.warnings, options.merge_labels
     group = table.find(roles.group) if roles.group else None
     own = Roles(find_column(table, "--target", roles.target), group, None, [])
-    is_seen = _real_files(rows.images).isin(set(trained.images["file"])).to_numpy()
+    known = trained.images["file"]
+    files = pd.Series(_originals([*known, *rows.images["path"]])[len(known) :], dtype=object)
+    is_seen = files.isin(set(known)).to_numpy()
     drop_rows(table, is_seen, f"an image that {trained.table.name} lists too", warnings)
     drop_unscorable(table, own.target, target.classes, merge, warnings)
     require_tested(table, warnings)

@@ -37,7 +37,7 @@ FLOWERS, FLOWERS_SIDE, FLOWERS_COUNT = "flowers-102", 64, 8189  # the one set th
 SIDES = (32, 64, 96, 128, 160, 224, 288, 384)
 PASSES = 6  # through all images, that a pretrained network must have the time for
 SHARED_OPTIONS = ("metric", "seed", "task", "spelling")
-OPTIONS_OF_LABELS = ("target", "group", "test", "test_share", "merge_labels")
+OPTIONS_OF_LABELS = ("target", "group", "split", "test", "test_share", "merge_labels")
 TRIAL_FLAGS = {"recipe", "dataset", "labels", "size", "pretrained", "metric", "seed", "device"}
 
 
@@ -50,14 +50,15 @@ class ImageTask:
     def __init__(self, request: Request) -> None:
         self._request, self._recipe = request, _recipe_of(request)
 
-    def prepare(self, capacity: int | None) -> Search:
+    def prepare(self, capacity: int | None, prepared: Path) -> Search:
         request, recipe, budget = self._request, self._recipe, self._request.budget
         table = None
         if request.images.image is not None:
             from trialyard.tune.image_table import read_image_table  # a folder can spare pandas
 
             table = read_image_table(request.data, request.images.image, request.options)
-            recipe = _with_listing(recipe, request, table.root, table.listing)
+            write_listing(table.listing, prepared / LISTING)
+            recipe = _with_listing(recipe, request, table.root, table.listing, prepared / LISTING)
             if capacity is not None:
                 _refuse_unshipped(Path(table.root), request.folder)
         listing = table.listing if table else None
@@ -156,11 +157,12 @@ def _table_of(request: Request) -> str:
     return data
 
 
-def _with_listing(recipe: Recipe, request: Request, root: str, listing: Listing) -> Recipe:
+def _with_listing(
+    recipe: Recipe, request: Request, root: str, listing: Listing, path: Path
+) -> Recipe:
     given = recipe.metric if request.options.metric else None
     metric = metric_for("classification" if listing.classes else "regression", given)
-    write_listing(listing, request.folder / LISTING)
-    return recipe.model_copy(update={"dataset": root, "labels": Path(LISTING), "metric": metric})
+    return recipe.model_copy(update={"dataset": root, "labels": path, "metric": metric})
 
 
 def _refuse_unshipped(root: Path, work: Path) -> None:

@@ -12,8 +12,8 @@ from trialyard.core.objective import Direction
 from trialyard.files import atomic_write
 
 CONFIG, SPACE = "config.yml", "search_space.json"
-PREPARED = "prepared_table"  # the folder that a table's trials read
-LISTING = f"{PREPARED}/images.json"  # of a table of images
+PREPARED = "prepared_table"  # in the experiment: the user's rows, which a table's trials read
+LISTING = "images.json"  # in that, for a table of images
 LEFT_OUT = "left_out.txt"
 
 

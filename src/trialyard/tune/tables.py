@@ -31,9 +31,9 @@ class TableTask:
         self._request = request
         self.spare = min(SPARE_SECONDS + SPARE_SHARE * request.budget.seconds, MOST_SPARE_SECONDS)
 
-    def prepare(self, capacity: int | None) -> Search:
+    def prepare(self, capacity: int | None, prepared: Path) -> Search:
         request, budget = self._request, self._request.budget
-        plan = prepare(request.data, request.folder / PREPARED, request.options, budget.left)
+        plan = prepare(request.data, prepared, request.options, budget.left)
         concurrency = capacity or usable_cores()
         if plan.rows > LARGE_ROWS and not capacity:
             concurrency = min(concurrency, LARGE_CONCURRENCY)
@@ -44,7 +44,7 @@ class TableTask:
             name=Path(request.data).name,
             lines=[*plan.lines, pace],
             warnings=plan.warnings,
-            command=["trialyard.tables.trial", PREPARED, "--seconds", f"{each:.1f}"],
+            command=["trialyard.tables.trial", str(prepared), "--seconds", f"{each:.1f}"],
             space=search_space(plan),
             direction=plan.direction,
             tuner_arguments={"seed": plan.seed, "initial_points": starting_points(plan)},
@@ -54,4 +54,6 @@ class TableTask:
 
     def export(self, experiment: Experiment) -> list[str]:
         folder = self._request.folder
-        return export_best(open_table(folder / PREPARED), self.spare, experiment, folder)
+        # An earlier release, whose search this may finish, kept the rows in the working folder.
+        home = folder if (folder / PREPARED).exists() else experiment.folder
+        return export_best(open_table(home / PREPARED), self.spare, experiment, folder)

@@ -44,8 +44,11 @@ class Task(Protocol):
     overtime: float  # the share of the budget by which a late trial may outlast it
     spare: float  # seconds by which the search ends early, for a slow export
 
-    def prepare(self, capacity: int | None) -> Search:
-        """Read the data and plan its search. `capacity` is how many trials a cluster holds."""
+    def prepare(self, capacity: int | None, prepared: Path) -> Search:
+        """Read the data and plan its search. `capacity` is how many trials a cluster holds.
+
+        Whatever the trials need of the user's rows goes into the folder `prepared`.
+        """
 
     def export(self, experiment: Experiment) -> list[str]:
         """Select the best model, write its bundle, and say what it holds."""
