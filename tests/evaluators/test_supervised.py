@@ -212,6 +212,8 @@ def test_the_chosen_metric_is_the_score_and_sets_the_direction(digits, diabetes)
     evaluator = classifier(digits, metric="loss")
     result = evaluator.fit(Net)
     assert (result["default"], evaluator.optimize_mode) == (result["loss"], "minimize")
+    report = Report("val_loss", optimize_mode="minimize")  # whose final result comes first
+    assert classifier(digits, callbacks=[report]).optimize_mode == "minimize"
 
 
 def test_ignored_labels_carry_no_weight():
@@ -257,7 +259,6 @@ def test_a_diverged_model_scores_nan(is_zero, outputs, criterion):
         (classifier, 10, {"optimizer": torch.optim.SGD(Net().parameters())}, "must be a class"),
         (classifier, 10, {"metric": "acuracy"}, "did you mean 'accuracy'"),
         (regressor, 1, {"metric": "f1"}, "metric 'f1' is not known"),
-        (classifier, 10, {"callbacks": [Report("val_loss")]}, "in place of Report, pass metric="),
         (regressor, 3, {}, r"outputs have shape \(64, 3\), but the targets have shape \(64,\)"),
     ],
 )

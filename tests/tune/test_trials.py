@@ -12,6 +12,7 @@ from sklearn import metrics
 import trialyard
 from harness import ROOT
 from trialyard.bundles.manifest import WEIGHTS, read_manifest
+from trialyard.core.progress import current_progress
 from trialyard.core.status import Status
 from trialyard.data import load
 from trialyard.errors import InputError, TrialyardError
@@ -39,7 +40,9 @@ def test_a_trial_with_time_for_its_epochs_learns_and_repeats_exactly():
     result = train_and_score(recipe, curve.append)
     assert result["default"] > 0.9
     assert (len(curve), curve[-1]["default"]) == (10, result["default"])
-    assert train_and_score(recipe, curve.append) == result
+    shares = []
+    assert train_and_score(recipe, lambda _: shares.append(current_progress())) == result
+    assert shares == pytest.approx([tenth / 10 for tenth in range(1, 11)], abs=0.04)
 
 
 def test_the_deadline_ends_a_trial_that_asks_for_more(monkeypatch):

@@ -13,6 +13,7 @@ from nni.nas.evaluator.pytorch import LightningModule
 from torch import Tensor, nn
 
 from trialyard import metrics
+from trialyard.core.objective import Direction
 from trialyard.errors import InputError, one_of
 from trialyard.evaluators.batches import unpack
 from trialyard.evaluators.schedules import schedule_for
@@ -51,8 +52,10 @@ class Task(LightningModule):
         self.metric = one_of("metric", metric and str(metric), known) or known[0]
         key = self.metric.replace("-", "_")
         self.reported = {key: self.usual.get(key, key)} | self.usual  # the score first
-        is_loss = self.metric == "loss"
-        self.optimize_mode = "minimize" if is_loss else metrics.direction_of(self.metric).value
+        self.rises = (
+            self.metric != "loss" and metrics.direction_of(self.metric) is Direction.MAXIMIZE
+        )
+        self.optimize_mode: str | None = "maximize" if self.rises else "minimize"
         self.target = target
         self.rows: dict[str, list[Rows]] = {}  # for a metric of all rows, by its logged name
         self.criterion = criterion() if isinstance(criterion, type) else criterion
@@ -190,8 +193,7 @@ class Task(LightningModule):
         optimizer = self.make_optimizer(self.parameters(), **options)
         if self.make_scheduler is None:
             return optimizer
-        rises = self.optimize_mode == "maximize"
-        maximized = next(iter(self.reported.values())) if rises else self.rising
+        maximized = next(iter(self.reported.values())) if self.rises else self.rising
         schedule = schedule_for(self.make_scheduler, optimizer, self.trainer, f"val_{maximized}")
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 

@@ -33,7 +33,7 @@ from trialyard.training import Settings
 class Supervised(Lightning):
     """What the two evaluators share. The first six arguments are in NNI's order."""
 
-    optimize_mode: str  # of the class's usual metric, and on an evaluator, of its own
+    optimize_mode: str | None  # of the class's usual metric, and on an evaluator, of its own
 
     def __init__(
         self,
@@ -78,7 +78,6 @@ class Supervised(Lightning):
             compile=compile,
             export_onnx=export_onnx,
         )
-        self.optimize_mode = task.optimize_mode
         progress = Progress()
         callbacks: list[pl.Callback] = [progress]
         if self.checkpoints:
@@ -88,6 +87,9 @@ class Supervised(Lightning):
             trainer = _trainer(trainer_options, callbacks)
             data = self.train_dataloaders, self.val_dataloaders
             super().__init__(task, trainer, *data, datamodule=datamodule)
+        # A Report's final result comes first, so it is the one that a search ranks.
+        reports = (one for one in self.trainer.callbacks if isinstance(one, Report))
+        self.optimize_mode = task.optimize_mode = next(reports, task).optimize_mode
 
     def _task(self, **options: Any) -> Task:
         raise NotImplementedError
@@ -173,8 +175,6 @@ def _trainer(options: dict[str, Any], ours: list[pl.Callback]) -> pl.Trainer:
     given = options.get("callbacks") or []
     callbacks = [*(given if isinstance(given, list) else [given]), *ours]
     callbacks.append(DeviceLine(str(options.get("accelerator", "auto"))))
-    if any(isinstance(one, Report) for one in callbacks):
-        raise InputError("this evaluator reports by itself; in place of Report, pass metric=")
     adopt(callbacks)
     has_folder = "default_root_dir" in options
     defaults = {
