@@ -29,7 +29,7 @@ IN_A_THREAD = """
     X, y, weights = pickle.loads(Path("data.pickle").read_bytes())
     model = TabularClassifier(budget=10, metric="roc_auc")
     fitting = ThreadPoolExecutor().submit(model.fit, X, y, weights, groups=X["shop"])
-    fitting.result().predict(X.assign(size=1e6, colour="never seen"))
+    fitting.result().predict(X)
     Path("model.pickle").write_bytes(pickle.dumps(model))
 """
 
@@ -43,6 +43,7 @@ def parcels(seed=0):
             "colour": pd.Categorical(rng.choice(["red", "blue", None], ROWS)),
             "target": rng.normal(size=ROWS),
             "shop": rng.integers(30, size=ROWS),
+            "depot": pd.Categorical(rng.integers(3, size=ROWS)),
         },
         index=rng.permutation(ROWS),
     )
@@ -88,11 +89,31 @@ def test_labels_keep_their_type_and_order(model):
     assert not probabilities[:, 2].any()
 
 
+def test_predicting_warns_of_what_the_command_notes(model, capsys):
+    X = parcels(seed=1)[0][:1]
+    for method in (model.predict, model.predict_proba):
+        with pytest.warns(UserWarning, match="'size'|'colour'") as caught:
+            method(X.assign(size="2 cm", colour="never seen"))
+        assert [str(one.message) for one in caught] == [
+            "The numbers in 'size' are read without their unit, 'cm'.",
+            "Drift: 'colour' has an unseen category in 1 of 1 row: 'never seen'.",
+        ]
+        assert {one.filename for one in caught} == {__file__}
+    assert capsys.readouterr().err == ""
+    with pytest.raises(ValueError, match="'big' is not a number; correct it, or make it NaN"):
+        model.predict(X.assign(size="big"))
+
+
+def test_a_pandas_category_of_numbers_stays_one(model, tmp_path):
+    columns = load_model(model.save(tmp_path)).manifest["table"]["columns"]
+    assert {one["name"]: one["kind"] for one in columns}["depot"] == "category"
+
+
 def test_columns_go_by_name_or_by_position(model):
     X, _ = parcels(seed=1)
     expected = model.predict_proba(X)
-    assert (model.feature_names_in_.tolist(), model.n_features_in_) == (list(X), 4)
-    for same in (X[["target", "colour", "size"]], X.to_numpy()):
+    assert (model.feature_names_in_.tolist(), model.n_features_in_) == (list(X), 5)
+    for same in (X[["target", "depot", "colour", "size"]], X.to_numpy()):
         np.testing.assert_array_equal(model.predict_proba(same), expected)
     with pytest.raises(ValueError, match="X has 3 features"):
         model.predict(X.to_numpy()[:, :3])

@@ -178,3 +178,9 @@ def test_a_large_table_is_cut_to_the_budget_and_keeps_its_rare_classes(read):
     [warning] = [one for one in dataset.warnings if "5,000 of the 20,000 rows" in one]
     more = int(re.search(r"add (\d+)s to --budget", warning)[1])
     assert len(read(frame, budget=more - 3).target.values) == 20_000
+
+
+def test_a_test_file_writes_its_target_as_training_does(read):
+    prices = [f"{1000 + 37 * n:,}".replace(",", ".") + ",5" for n in range(60)]
+    dataset = read({"x": NOISE, "y": prices}, test={"x": [9, 10], "y": ["1.234", "2.345"]})
+    assert dataset.target.values[-2:].tolist() == [1234, 2345]

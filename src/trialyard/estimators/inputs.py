@@ -18,11 +18,11 @@ def as_frame(X: Any) -> pd.DataFrame:
     if hasattr(X, "to_pandas"):  # of Arrow or Polars
         X = X.to_pandas()
     try:
-        frame = pd.DataFrame(X)
+        frame = pd.DataFrame(X, dtype=object if isinstance(X, list | tuple) else None)
     except (TypeError, ValueError):
         raise InputError(f"X must be a DataFrame or rows of values, got {X!r:.60}") from None
     is_flat = frame.shape[1] == 1 and not isinstance(X, pd.Series) and np.ndim(X) == 1
-    if is_flat and not has_names(frame) and frame.dtypes.iloc[0].kind in "iuf":
+    if is_flat and not has_names(frame) and frame.infer_objects().dtypes.iloc[0].kind in "iuf":
         raise InputError("X is a flat list of numbers; reshape it to a row for each example")
     if frame.empty:
         raise InputError(f"X is empty: its shape is {frame.shape}")

@@ -2,7 +2,6 @@
 
 import tempfile
 import warnings
-from collections.abc import Iterator
 from numbers import Integral
 from pathlib import Path
 from time import monotonic
@@ -16,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from trialyard import metrics
 from trialyard.bundles.manifest import read_manifest
+from trialyard.bundles.notes import collected_notes
 from trialyard.bundles.replacement import DRAFT, replace_bundle
 from trialyard.bundles.writing import output_folder, refuse_existing
 from trialyard.errors import InputError, TrialyardError
@@ -28,11 +28,6 @@ from trialyard.tune.budget import SHORTEST, parse_budget
 from trialyard.tune.output import OWN_NAMES
 
 OVERHEAD_SECONDS = 1  # to start the command, and to load its model
-
-
-class _QuietModel(TableModel):
-    def _notes(self, *_: Any, **__: Any) -> Iterator[str]:
-        return iter(())
 
 
 class _TabularEstimator(BaseEstimator):
@@ -65,7 +60,8 @@ class _TabularEstimator(BaseEstimator):
         seconds, flags = self._settings()
         given = inputs.as_frame(X)
         is_named = inputs.has_names(given)
-        frame = from_frame(given if is_named else inputs.numbered(given), tuning.DATA).frame
+        table = from_frame(given if is_named else inputs.numbered(given), tuning.DATA)
+        frame = table.frame.astype(dict.fromkeys(table.categorical, "category"))
         names = list(frame.columns)
         if not is_named:  # an array holds features only, so none is dropped as an id
             flags += [f"--type={name}=number" for name in frame.select_dtypes("number")]
@@ -150,7 +146,19 @@ class _TabularEstimator(BaseEstimator):
     def _load(self) -> None:
         with tempfile.TemporaryDirectory(prefix="trialyard-") as temporary:
             self._write(folder := Path(temporary))
-            self._model = _QuietModel(folder, read_manifest(folder))
+            self._model = TableModel(folder, read_manifest(folder))
+
+    def _outputs(self, method: str, X: Any) -> np.ndarray:
+        """Call a method of the bundle's model, and warn of what it notes about the rows."""
+        rows = self._rows(X)
+        with collected_notes() as notes:
+            try:
+                outputs: np.ndarray = getattr(self._model, method)(rows)
+            except InputError as error:
+                raise InputError(tuning.for_python(str(error))) from None
+        for note in notes:
+            warnings.warn(tuning.for_python(note), stacklevel=3)
+        return outputs
 
     def _rows(self, X: Any) -> pd.DataFrame:
         """Columns go by name if both `fit` and X have names, and else by position."""
@@ -180,14 +188,14 @@ class TabularClassifier(ClassifierMixin, _TabularEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The class that serves the metric best, which need not be the likeliest."""
-        rows = self._rows(X)
-        return self.classes_[self._places(self._model.predict(rows))]
+        labels = self._outputs("predict", X)
+        return self.classes_[self._places(labels)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """A column for each of `classes_`."""
-        rows = self._rows(X)
-        probabilities = np.zeros((len(rows), len(self.classes_)))  # of a class of no weight too
-        probabilities[:, self._places(self._model.classes)] = self._model.predict_proba(rows)
+        outputs = self._outputs("predict_proba", X)
+        probabilities = np.zeros((len(outputs), len(self.classes_)))  # of a class of no weight too
+        probabilities[:, self._places(self._model.classes)] = outputs
         return probabilities
 
     def _places(self, labels: Any) -> np.ndarray:
@@ -224,8 +232,7 @@ class TabularRegressor(RegressorMixin, _TabularEstimator):
     _task = "regression"
 
     def predict(self, X: Any) -> np.ndarray:
-        rows = self._rows(X)
-        return self._model.predict(rows)
+        return self._outputs("predict", X)
 
     def _target(self, y: Any, rows: int) -> tuple[np.ndarray, dict[str, Any], list[str]]:
         return inputs.as_numbers("y", y, rows), {}, []

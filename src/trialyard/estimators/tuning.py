@@ -20,6 +20,7 @@ from trialyard.tune.output import REPORT
 DATA, OUTPUT = "X", "model"  # messages name the data by its file
 ERROR, WARNING = "error: ", "warning: "
 COMMAND = ("-c", "from trialyard.cli import main; main()", "tune", DATA, "-o", OUTPUT)
+_TO_DATES = "convert the column with pandas.to_datetime"
 # What the command's advice comes to in Python.
 _ARGUMENTS = {
     "add --drop ": "drop the column ",
@@ -27,6 +28,11 @@ _ARGUMENTS = {
     "--split random": "split='random'",
     "--split ": "split=",
     "add --time ": "set time=",
+    "settle it with --decimal point or --decimal comma": "convert the column to numbers",
+    "settle it with --date-order day-first or --date-order month-first": _TO_DATES,
+    "if all are, give --date-order day-first": _TO_DATES,
+    "if all are, give --date-order month-first": _TO_DATES,
+    "name it with --missing": "make it NaN",
     "--group ": "groups=",
     "--time ": "time=",
     "--metric ": "metric=",
@@ -50,7 +56,7 @@ def tune(frame: pd.DataFrame, flags: list[str], verbose: bool) -> Tuned:
         paths = [folder / OUTPUT / name for name in names]
         files = {path.name: path.read_bytes() for path in paths if path.exists()}
     said = [line.removeprefix(WARNING) for line in lines if line.startswith(WARNING)]
-    return Tuned(files, list(map(_for_python, said)))
+    return Tuned(files, list(map(for_python, said)))
 
 
 def _run(folder: Path, flags: list[str], verbose: bool) -> list[str]:
@@ -80,12 +86,12 @@ def _run(folder: Path, flags: list[str], verbose: bool) -> list[str]:
         starts = [at for at, line in enumerate(lines) if line.startswith(ERROR)]
         cause = "\n".join(lines[starts[-1] if starts else -20 :]).removeprefix(ERROR)
         if process.returncode == InputError.exit_code:
-            raise InputError(_for_python(cause))
+            raise InputError(for_python(cause))
         raise TrialyardError(f"the search ended with status {process.returncode}: {cause}")
     return lines
 
 
-def _for_python(message: str) -> str:
+def for_python(message: str) -> str:
     for flag, argument in _ARGUMENTS.items():
         message = message.replace(flag, argument)
     return message

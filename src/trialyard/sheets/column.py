@@ -27,6 +27,7 @@ class Column(BaseModel):
     order: str | None = None  # of a date's day and month, if the training file showed one
     dotted: bool = False  # whether that order is also that of dates like 01.02.2024
     answers: bool = False  # whether a category's Y and N, or T and F, mean yes and no
+    names_groups: bool = False  # such as patients, whom a bundle must not list
     many: bool = False  # whether a category has so many values that their frequency is a feature
 
     @property

@@ -15,7 +15,8 @@ from trialyard.sheets.clocks import are_times, hours_of
 from trialyard.sheets.column import Notation
 from trialyard.sheets.numbers import MULTIPLES, Numbers
 
-NEAR, FAR = 3, 30  # times beyond the sizes of training, a value is still likely, or hardly possible
+NEAR = 3  # times beyond the sizes of training, a value is still likely
+FAR, TINY = 30, 300  # times above or below them, it is hardly possible
 MOST_FRACTION = 2  # a column of a larger mean size counts percentage points, if it gets a 12%
 SETTLE_MARK = "settle it with --decimal point or --decimal comma"
 _MULTIPLIED = "In {column}, cells like {cell} count thousands, millions or billions."
@@ -195,40 +196,50 @@ def _take_off_suffixes(reading: Reading, cells: Cells) -> np.ndarray:
 
 def _choose_marks(reading: Reading, numbers: Numbers, scales: np.ndarray, hint: str | None) -> None:
     """Read each cell like 1,234. `hint` is the mark that goes with the file's separator."""
-    notation, is_ambiguous = reading.notation, numbers.ambiguous
     point, comma = numbers.values("point"), numbers.values("comma")
-
-    def fits(has_comma: np.ndarray, slack: float) -> np.ndarray:
-        return _fits(scales * np.where(has_comma, comma, point), notation, slack)
-
-    is_float = numbers.has_point & (hint != "comma")  # as any program writes one
-    hinted = np.full(len(point), hint == "comma")
-    if notation.decimal is None:
-        has_comma = _is_nearer(scales * comma, scales * point, notation)
-        has_comma = np.where(fits(hinted, NEAR) & bool(hint), hinted, has_comma)
-        has_comma &= ~(is_float & fits(np.zeros_like(hinted), FAR)) & ~numbers.is_money
-    else:
-        usual = np.full(len(point), notation.decimal == "comma")
-        is_sure = ~usual & (is_float | numbers.is_money)
-        if notation.whole:  # a mark that would make a fraction is for thousands
-            usual ^= ~is_sure & (scales == 1) & (np.where(usual, comma, point) % 1 > 0)
-        is_overruled = ~is_sure & bool(hint) & fits(hinted, NEAR) & ~fits(usual, NEAR)
-        has_comma = np.where(is_overruled, hinted, usual)
-        is_absurd = ~is_sure & ~fits(has_comma, FAR) & fits(~has_comma, NEAR)
-        absurd = f"is far outside the range of training with its decimal mark; {SETTLE_MARK}"
-        reading.refusals.append((is_ambiguous & is_absurd, absurd))
-        is_doubtful = is_ambiguous & ~is_sure & bool(hint) & (usual != hinted)
-        is_doubtful &= is_overruled | (hint == "comma")
-        for mark, flags in (("point", ~has_comma), ("comma", has_comma)):
-            note = (
-                f"In {{column}}, {{cell}} is read with a decimal {mark}; --decimal overrules that."
-            )
-            reading.notes.append((is_doubtful & flags, note))
+    choose = _marks_of_training if reading.notation.decimal else _marks_by_size
+    has_comma = choose(reading, numbers, scales * point, scales * comma, hint)
     if len(marks := numbers.marks) == 1:
         [mark] = marks
         other = f"is not read with the decimal {mark} that other rows have; {SETTLE_MARK}"
-        reading.refusals.append((is_ambiguous & (has_comma != (mark == "comma")), other))
+        reading.refusals.append((numbers.ambiguous & (has_comma != (mark == "comma")), other))
     reading.values = np.where(has_comma, comma, point)
+
+
+def _marks_of_training(
+    reading: Reading, numbers: Numbers, point: np.ndarray, comma: np.ndarray, hint: str | None
+) -> np.ndarray:
+    """Flags the cells that have a decimal comma, from their values with either mark."""
+    notation = reading.notation
+    usual = np.full(len(point), notation.decimal == "comma")
+    # Any program writes a float with a point.
+    is_sure = ~usual & (numbers.is_money | (numbers.has_point & (hint != "comma")))
+    is_open = numbers.ambiguous & ~is_sure
+    if notation.whole:  # a mark that would make a fraction is for thousands
+        usual ^= is_open & (np.where(usual, comma, point).round(6) % 1 > 0)
+    values, others = np.where(usual, comma, point), np.where(usual, point, comma)
+    is_unlikely = is_open & ~_fits(values, notation, NEAR) & _fits(others, notation, NEAR)
+    is_hinted = np.where(usual, numbers.has_point & (hint == "point"), hint == "comma")
+    has_comma = usual ^ (is_unlikely & is_hinted)
+    is_absurd = (abs(values) > FAR * notation.largest) | (abs(values) * TINY < notation.smallest)
+    absurd = f"is far outside the range of training with its decimal mark; {SETTLE_MARK}"
+    reading.refusals.append((is_unlikely & is_absurd & ~is_hinted, absurd))
+    for mark, flags in (("point", ~has_comma), ("comma", has_comma)):
+        note = f"In {{column}}, {{cell}} is read with a decimal {mark}."
+        reading.notes.append((is_open & (is_unlikely | is_hinted) & flags, note))
+    return has_comma
+
+
+def _marks_by_size(
+    reading: Reading, numbers: Numbers, point: np.ndarray, comma: np.ndarray, hint: str | None
+) -> np.ndarray:
+    """As `_marks_of_training`, for a bundle that records no mark."""
+    has_comma = _is_nearer(comma, point, reading.notation)
+    if hint:
+        fits = _fits(comma if hint == "comma" else point, reading.notation, NEAR)
+        has_comma = np.where(fits, hint == "comma", has_comma)
+    is_float = numbers.has_point & (hint != "comma") & _fits(point, reading.notation, FAR)
+    return has_comma & ~is_float & ~numbers.is_money
 
 
 def _scale_percentages(reading: Reading, has_sign: np.ndarray) -> None:

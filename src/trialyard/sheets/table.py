@@ -46,6 +46,7 @@ class Table:
     notes: list[str] = field(default_factory=list)  # what the reader skipped or assumed
     separator: str | None = None
     categorical: frozenset[str] = frozenset()  # the columns that pandas knew as categories
+    target_notation: Notation | None = None  # that training had, if these are new rows
     has_header: bool = True  # or else the reader made up the names
     skipped: int = 0  # rows between the header and the last row of data
     subject: str | None = None  # the column that says what each row is about, such as its image

@@ -100,8 +100,11 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
     if not can_score:
         raise InputError(summary.unscorable(splits, target, roles))
 
+    for column in columns:
+        column.names_groups = column.name == roles.group
     schema = Schema(
         target=roles.target,
+        target_notation=target.notation,
         columns=columns,
         header=list(table.frame.columns),
         dropped=dropped,

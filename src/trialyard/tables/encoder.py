@@ -1,6 +1,7 @@
 """From the values of a table's columns to features. Nothing here sees the target."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,8 @@ from scipy.special import ndtri
 from trialyard.files import atomic_write
 from trialyard.sheets.column import Column
 from trialyard.tables.calendars import calendar, dates_in
-from trialyard.tables.features import Features
+from trialyard.tables.features import FEWEST_RARE, Features
+from trialyard.tables.profile import checksum, is_spelt
 from trialyard.tables.words import Vocabulary, text_measures
 
 FILE = "encoder.safetensors"
@@ -32,7 +34,7 @@ LIMIT = 1e6  # deviations, which keeps squares finite
 @dataclass
 class Encoder:
     columns: Sequence[Column]
-    categories: dict[str, dict[str, int]]  # by column, the number of rows with each common value
+    categories: dict[str, dict[str, int]]  # by column, the rows of each value that has a code
     periods: dict[str, tuple[float, float]]  # by column, the first and the last date
     vocabularies: dict[str, Vocabulary]
     # These describe the numbers: which ones vary or can be blank, and how each is spread.
@@ -43,7 +45,7 @@ class Encoder:
 
     def parts(self, values: Sequence[Any]) -> "Parts":
         rows = len(values[0])
-        parts = Parts([], [], [])
+        parts = Parts([], [], [], [])
         for column, cells in zip(self.columns, values, strict=True):
             if column.kind == "number":
                 parts.numbers.append(np.asarray(cells, float).clip(-1e100, 1e100))
@@ -54,9 +56,9 @@ class Encoder:
             elif column.kind == "category":
                 known, log_counts = self._codes[column.name]
                 places, distinct = (slice(None), cells) if len(cells) == 1 else pd.factorize(cells)
-                parts.codes.append(
-                    np.array([known.get(x, 0) for x in distinct.tolist()], int)[places]
-                )
+                codes = [known.get(x) or known.get(_hidden(x), 0) for x in distinct.tolist()]
+                parts.codes.append(np.array(codes, int)[places])
+                parts.frequencies.append(len(parts.numbers) if column.many else -1)
                 if column.many:
                     parts.numbers.append(log_counts[parts.codes[-1]])
         dates = dates_in(self.columns, values)
@@ -108,6 +110,13 @@ class Encoder:
     def sizes(self) -> list[int]:
         return [1 + len(counts) for counts in self.categories.values()]
 
+    @property
+    def frequencies(self) -> list[int]:
+        """For each category, the place of the number that tells how common it is, or -1."""
+        blanks = [np.array([np.nan] if one.has_numbers else [""], "O") for one in self.columns]
+        varying = list(self._rankings)
+        return [varying.index(at) if at in varying else -1 for at in self.parts(blanks).frequencies]
+
     def save(self, folder: Path) -> None:
         terms = {name: one.terms for name, one in self.vocabularies.items()}
         fields = {"categories": self.categories, "periods": self.periods, "terms": terms}
@@ -135,9 +144,7 @@ def fit_encoder(
     encoder = Encoder(columns, {}, {}, {}, {})
     for column, cells in zip(columns, values, strict=True):
         if column.kind == "category":
-            counts = cells.iloc[rows].value_counts().sort_index()
-            counts = counts.sort_values(ascending=False, kind="stable").iloc[:MOST_CATEGORIES]
-            encoder.categories[column.name] = counts[counts > 1].to_dict()
+            encoder.categories[column.name] = _categories(column, cells.iloc[rows])
         elif column.kind == "text":
             texts = cells.iloc[rows].to_numpy(object)
             encoder.vocabularies[column.name] = Vocabulary.fit(texts, seed)
@@ -160,6 +167,23 @@ class Parts:
     numbers: list[np.ndarray]
     codes: list[np.ndarray]
     words: list[sparse.csr_matrix]
+    frequencies: list[int]  # for each of `codes`, the place of its frequency in `numbers`, or -1
+
+
+def _categories(column: Column, cells: pd.Series) -> dict[str, int]:
+    """Count the categories that get a code of their own, the most common first."""
+    counts = cells.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    kept = Counter[str]()
+    for name, rows in counts[counts > 1].iloc[:MOST_CATEGORIES].items():
+        kept[name if is_spelt(column, rows) or not name else _hidden(name)] += rows
+    if len(cells) - kept.total() >= FEWEST_RARE:  # a blank is not one of the rare categories
+        kept.setdefault("", 1)
+    return dict(kept)
+
+
+def _hidden(category: str) -> str:
+    """The name under which a rare category is stored. No folded text has capitals."""
+    return f"RARE {checksum(category)}"
 
 
 def _spread(cells: np.ndarray, sample: np.ndarray) -> list[float]:

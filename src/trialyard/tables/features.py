@@ -15,6 +15,7 @@ MOST_TOPICS = 48
 MOST_WORDS = 1000  # the most common terms, which the trees can ask for one by one
 MOST_ONE_HOT = 400  # over all columns
 FEWEST_ONE_HOT = 8  # for each column
+FEWEST_RARE = 20  # rows of code 0, from which a model can learn what a rare category means
 SQUASHED_TO = 3  # deviations
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from trialyard.tables.families.base import Family, Fold, Job, Rows
 from trialyard.tables.learners.bag import Bag
+from trialyard.tables.learners.stand_ins import StandIns
 from trialyard.tables.prepared import PreparedTable
 
 
@@ -32,7 +33,12 @@ def cross_validate(family: Family, table: PreparedTable, seconds: float) -> Vali
         folds = [Fold(scaled(train), held and scaled(held)) for train, held in folds]
     seed = zlib.crc32(repr(family).encode(), plan.seed) % 2**30  # so that members differ more
     job = Job(folds, len(plan.classes), plan.metric == "mae", seed, end)
+    stand_ins = [
+        StandIns.fit(train.features, job.wanted(train), train.weights, plan.frequencies)
+        for train, _ in folds
+        if plan.frequencies
+    ]
     learners, rows, steps = family.fit(job)
-    bag = Bag(learners, centre, deviation)
+    bag = Bag(learners, centre, deviation, stand_ins)
     outputs = [bag.outputs(fold, held.features) for fold, held in enumerate(job.validated)]
     return Validated(bag, np.concatenate(outputs), rows, steps)

@@ -51,6 +51,7 @@ def read_holdout_file(
     path: str, schema: Schema, roles: Roles, target: Target, options: Options
 ) -> HoldoutFile:
     table = _open(path, schema, roles, options)
+    table.target_notation = schema.target_notation
     name, warnings = roles.target, list[str]()
     drop_unscorable(table, name, target.classes, options.merge_labels, warnings)
     facts = read_facts(table, roles, warnings)

@@ -44,6 +44,7 @@ def read_rows(inputs: Any, schema: Schema, classes: Sequence[object], spelling: 
             f"{table.name} lacks the column{'s' * (len(lacking) > 1)} {listed(lacking)}, "
             f"which the model needs; it has {listed(table.frame.columns)}"
         )
+    table.target_notation = schema.target_notation
     return Rows(table, names, [table.values(one, names[one.name]) for one in schema.columns])
 
 

@@ -113,7 +113,7 @@ def _category_grids(place: int, known: ColumnProfile) -> list[_Grid]:
     counts = Counter(dict(zip(known.common, known.counts or (), strict=True)))
     counts += Counter({"": known.blanks})
     shown = [name for name, _ in counts.most_common(MOST_CATEGORIES)]
-    omitted = len(known.categories.split()) + bool(known.blanks) - len(shown)
+    omitted = len(known.categories.split()) + known.singles + bool(known.blanks) - len(shown)
     return [_Grid(place, "category", shown, omitted=omitted)] if len(shown) > 1 else []
 
 

@@ -39,6 +39,7 @@ def prepare(data: str | Path, folder: Path, options: Options, budget: float = ma
         has_test=len(splits.test) > 0,
         has_final=splits.final is not None,
         sizes=encoder.sizes,
+        frequencies=encoder.frequencies,
         has_words=features.words.shape[1] > 0,
         seed=options.seed,
         direction=metrics.direction_of(schema.metric),

@@ -40,6 +40,11 @@ def unfamiliar(column: Column, values: Any, known: ColumnProfile) -> np.ndarray:
     return np.asarray((values < known.quantiles[0]) | (values > known.quantiles[-1]))
 
 
+def is_spelt(column: Column, rows: Any) -> Any:
+    """Whether a bundle may spell out a category that has so many rows."""
+    return (rows >= COMMON) & (not column.names_groups)
+
+
 def cuts_of(known: ColumnProfile) -> np.ndarray:
     return np.unique(np.array(known.background, float))
 
@@ -59,12 +64,13 @@ def _profile(column: Column, cells: pd.Series) -> ColumnProfile:
     if column.kind == "category":
         counts = present.value_counts()
         kept = counts.iloc[:MOST_CATEGORIES]
-        made.categories = " ".join(sorted(map(checksum, kept.index)))
+        made.categories = " ".join(sorted(map(checksum, kept.index[kept > 1])))
+        made.singles = int((kept == 1).sum())
         made.rare = int(kept[kept <= 2].sum() + counts.iloc[MOST_CATEGORIES:].sum())
-        common = counts[counts >= COMMON].iloc[:MOST_COMMON]
+        common = counts[is_spelt(column, counts)].iloc[:MOST_COMMON]
         made.common, made.counts = [*map(str, common.index)], common.tolist()
         picked = counts.iloc[np.searchsorted(counts.cumsum(), places, side="right")]
-        made.background = [str(name) if n >= COMMON else RARE for name, n in picked.items()]
+        made.background = [str(name) if is_spelt(column, n) else RARE for name, n in picked.items()]
     elif column.kind == "text":
         made.background = [*_made_up_texts(present, len(places))]
     elif len(present):

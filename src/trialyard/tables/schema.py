@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from trialyard.core.objective import Direction, Objective
 from trialyard.errors import InputError
-from trialyard.sheets.column import Column
+from trialyard.sheets.column import Column, Notation
 
 VERSION = 4  # of the manifest's `table` and its files
 PLAN_VERSION = 3  # of a prepared table
@@ -31,7 +31,8 @@ class ColumnProfile(BaseModel):
     rows: int
     blanks: int
     quantiles: list[float] = []  # of numbers or dates, from the least to the most
-    categories: str = ""  # a checksum of each, so that none is spelled out
+    categories: str = ""  # a checksum of each that has several rows, so that none is spelled out
+    singles: int = 0  # categories of one row
     rare: int = 0  # rows whose category has one or two rows, or is not among `categories`
     background: list[float | str] = []  # typical values, which reasons compare a row with
     common: list[str] = []  # the commonest categories, in that order
@@ -53,6 +54,7 @@ class Schema(BaseModel):
 
     version: int = VERSION
     target: str
+    target_notation: Notation | None = None  # of a regression, from version 4 on
     columns: list[Column]
     header: list[str]  # all of the training file's columns, in order
     dropped: dict[str, str]  # each with the reason
@@ -106,6 +108,7 @@ class Plan(BaseModel):
     has_test: bool
     has_final: bool = False  # whether one more model, of all rows, predicts in the folds' place
     sizes: list[int] = []  # of the categories
+    frequencies: list[int] = []  # for each, the number that tells how common it is, or -1
     has_words: bool = False
     seed: int
     direction: Direction

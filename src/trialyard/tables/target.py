@@ -8,6 +8,7 @@ from trialyard.errors import InputError
 from trialyard.sheets import cell_text
 from trialyard.sheets.cell_text import listed, quoted
 from trialyard.sheets.clocks import are_times
+from trialyard.sheets.column import Notation
 from trialyard.sheets.dates import look_like_dates
 from trialyard.sheets.table import Table
 from trialyard.tables.labels import TOO_FEW, class_numbers, read_labels
@@ -23,6 +24,7 @@ class Target:
     classes: list[str]
     note: str = ""  # why the task is what it is, where that may surprise
     positive: int = -1  # the class to find; by default the rarest
+    notation: Notation | None = None  # of a regression's numbers
 
     def __post_init__(self) -> None:
         if self.positive < 0:
@@ -64,7 +66,7 @@ def read_target(
         return Target(*_classes(table, name, merge, warnings, most_classes), note)
     if values.min() == values.max():
         raise InputError(f"the target {quoted(name)} is {values[0]:g} in every row")
-    return Target(values, [], note)
+    return Target(values, [], note, notation=reading.notation)
 
 
 def drop_unscorable(
@@ -82,7 +84,9 @@ def drop_unscorable(
 
 
 def known_targets(table: Table, name: str, classes: list[str], merge: bool | None) -> np.ndarray:
-    return class_numbers(table.frame[name], classes, merge) if classes else table.numbers(name)
+    if classes:
+        return class_numbers(table.frame[name], classes, merge)
+    return table.numbers(name, table.target_notation)
 
 
 def drop_unlabelled(table: Table, name: str, warnings: list[str]) -> None:
