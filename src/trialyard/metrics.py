@@ -18,6 +18,24 @@ OF_DECISIONS = ("accuracy", "balanced-accuracy", "f1", "mcc")
 FOR_CLASSES = (*OF_DECISIONS, "roc-auc", "average-precision", "log-loss")
 FOR_NUMBERS = ("rmse", "mae", "r2")
 
+MEANINGS = {
+    "accuracy": "The share of predictions that are right.",
+    "balanced-accuracy": "The share of each class that is found, averaged over the classes.",
+    "f1": "The harmonic mean of precision and recall; 1 is perfect.",
+    "mcc": "The correlation of predicted and actual classes; 0 is chance, and 1 is perfect.",
+    "roc-auc": "How often a class's own example gets a higher probability of it than another "
+    "example does; 0.5 is chance, and 1 is perfect.",
+    "average-precision": "The precision, averaged over all thresholds; a class's share is "
+    "chance, and 1 is perfect.",
+    "log-loss": "The mean of minus the logarithm of the actual class's probability, so a sure "
+    "mistake costs most; 0 is perfect.",
+    "mse": "The mean squared error; 0 is perfect.",
+    "rmse": "The root of the mean squared error, in the target's unit; large errors count most.",
+    "mae": "The mean size of an error, in the target's unit.",
+    "r2": "The share of the target's variance that is explained; 0 is as good as its mean, and 1 "
+    "is perfect.",
+}
+
 _LOWER_IS_BETTER = ("log-loss", "mse", "rmse", "mae")
 _ALIASES = {"auc": "roc-auc", "pr-auc": "average-precision", "f1-macro": "f1", "macro-f1": "f1"}
 _BOUNDS = {"mcc": (-1, 1), "r2": (-np.inf, 1)} | dict.fromkeys(_LOWER_IS_BETTER, (0, np.inf))
@@ -106,14 +124,14 @@ def score(
     metric: str,
     actual: np.ndarray,
     outputs: np.ndarray,
-    positive: int,
+    positive: int | None,
     weights: Weights = None,
     chosen: np.ndarray | None = None,
 ) -> float:
     """One of FOR_CLASSES or FOR_NUMBERS, or NaN if the model diverged.
 
-    Of two classes, `positive` is the one to find. More classes count equally. By default the
-    likeliest class is the `chosen` one.
+    Of two classes, `positive` is the one to find. With None, or with more classes, all count
+    equally. By default the likeliest class is the `chosen` one.
     """
     weights = np.ones(len(actual)) if weights is None else weights
     if not np.isfinite(outputs).all() or not weights.any():
@@ -123,7 +141,7 @@ def score(
     if metric == "log-loss":
         return log_loss(actual, np.log(outputs.clip(1e-15)), weights)
     present = np.flatnonzero(np.bincount(actual, weights))
-    sought = [positive] if outputs.shape[1] == 2 else present
+    sought = [positive] if outputs.shape[1] == 2 and positive is not None else present
     if metric in OF_DECISIONS:
         chosen = outputs.argmax(1) if chosen is None else chosen
         return of_confusion(metric, confusion(actual, chosen, weights), sought)
@@ -139,6 +157,31 @@ def chance_score(metric: str, actual: np.ndarray) -> float:
         return of_confusion(metric, confusion(actual, commonest), np.unique(actual))
     guess = [actual.mean()] if metric in FOR_NUMBERS else np.bincount(actual) / len(actual)
     return score(metric, actual, np.broadcast_to(guess, (len(actual), len(guess))), 1)
+
+
+def constant_score(
+    metric: str,
+    actual: np.ndarray,
+    classes: int,
+    positive: int | None,
+    weights: Weights = None,
+    learnt_from: np.ndarray | None = None,
+) -> float:
+    """The score of one guess for all rows: each class's share, the mean, or for mae the median.
+
+    The guess is made from the values in `learnt_from`, by default those that are scored.
+    """
+    known, counts = (actual, weights) if learnt_from is None else (learnt_from, None)
+    if classes:
+        guess = (totals := np.bincount(known, counts, classes)) / totals.sum()
+    elif metric == "mae":
+        order = np.argsort(known)
+        mass = np.cumsum(np.ones(len(known)) if counts is None else counts[order])
+        guess = known[order[np.searchsorted(mass, mass[-1] / 2)]]
+    else:
+        guess = np.average(known, 0, counts)
+    outputs = np.broadcast_to(guess, (len(actual), classes or 1))
+    return score(metric, actual, outputs, positive, weights)
 
 
 def _of_ranking(

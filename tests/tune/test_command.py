@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import json
+import re
 import shutil
 import signal
 from functools import partial
@@ -94,6 +95,18 @@ def test_the_model_tells_new_photos_apart(tuned, new_photos):
     out = tuned.lab.run("trialyard", "predict", tuned.folder, new_photos).stdout
     predictions = [row["prediction"] for row in csv.DictReader(out.splitlines())]
     assert predictions == [file.parent.name for file in files]
+
+
+def test_the_bundle_knows_how_rough_its_scores_are_and_what_it_trained_on(tuned, photos):
+    manifest = json.loads((tuned.folder / "manifest.json").read_text())
+    low, high = manifest["intervals"]["validation"]["accuracy"]
+    assert high - low >= 3 / manifest["examples"]["validation"] - 1e-9
+    assert "the 95% interval of accuracy is" in tuned.out
+    report = (tuned.folder / "report.html").read_text()
+    assert ("scores are rough" in report, "Constant guess" in report) == (True, True)
+    printed = tuned.lab.run("trialyard", "evaluate", tuned.folder, photos).stdout
+    assert "of the 40 examples were in the model's training data" in printed
+    assert re.search("At training: with .* scores are rough", printed)
 
 
 def test_the_config_runs_again_after_a_move_and_an_edit(tuned, tmp_path):

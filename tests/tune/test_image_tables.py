@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from tests.tune.swatches import saved, write_swatches
-from trialyard import load_model
+from trialyard import load_model, metrics
 from trialyard.bundles.mistakes import read_mistakes
 from trialyard.cli.tune import tune
 from trialyard.data.catalog import load_listed
@@ -260,6 +260,23 @@ def test_numbers_are_learnt_and_scored_in_their_own_units(
     assert sizes[0] >= 0.999 * max(abs(errors))
 
 
+def test_intervals_go_by_the_groups_and_the_tuned_metric_is_recorded(
+    rows, read, tmp_path, monkeypatch
+):
+    rng = np.random.default_rng(0)
+    frame = rows.assign(site=np.arange(len(rows)) // 2, shade=rng.choice(["a", "b"], len(rows)))
+    table = read(frame, group="site", target="shade")
+    result, model = trained(table, tmp_path / "0", monkeypatch, metric="f1", epochs=0)
+    assert model.manifest["scores"]["validation"]["f1"] == pytest.approx(result["default"])
+    paths, names, actual = map(np.array, zip(*table.listing.splits["validation"], strict=True))
+    chances = model.predict_proba([Path(table.root, path) for path in paths])
+    losses = -np.log(chances[np.arange(len(actual)), actual.astype(int)])
+    sites = frame.set_index("path")["site"][names].to_numpy()
+    expected = metrics.interval("log-loss", lambda kept: losses[kept].mean(), sites)
+    assert model.manifest["intervals"]["validation"]["loss"] == pytest.approx(expected, abs=1e-4)
+    assert model.manifest["settings"]["group"] == "site"
+
+
 def test_a_pretrained_network_predicts_numbers(rows, read, tmp_path, monkeypatch):
     table = read(rows.assign(amount=5e6 + 1000 * rows["level"]))
     settings = {"pretrained": with_random_weights("test_resnet.r160_in1k"), "size": 32}
@@ -310,6 +327,6 @@ def test_a_stored_listing_and_stored_mistakes_still_open(tmp_path):
     assert (data.classes, len(data.train), len(data.validation)) == (("dark", "light"), 8, 2)
     assert data.test.targets.tolist() == [int(one.path[-5]) % 2 for one in data.test.files]
     assert read_mistakes(stored.parent)[0].mistake.place == "pictures/t4.png"
-    (newer := tmp_path / "newer.json").write_text(json.dumps({"version": 2}))
+    (newer := tmp_path / "newer.json").write_text(json.dumps({"version": 3}))
     with pytest.raises(InputError, match="from a newer trialyard"):
         read_listing(newer)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
+from trialyard.bundles.fingerprint import Fingerprint
 from trialyard.errors import InputError
 
 NAME = "manifest.json"
@@ -70,16 +71,25 @@ class Manifest(BaseModel):
     scores: Scores = {}
     intervals: Intervals = {}
     baselines: dict[str, Scores] = {}  # of simple rules, by the name that the pages show
+    examples: dict[str, int] = {}  # how many each split's scores rest on
+    weighted: list[str] | None = None  # the splits whose scores weigh rows; None if not recorded
     warnings: list[str] = []  # about the data or the scores
     scored_by: Literal["trialyard", "script"] = "trialyard"
     trial: Origin | None = None
     versions: dict[str, str] = {}
     files: dict[FileName, str] = {}  # the SHA-256 of each of the bundle's other files
+    fingerprint: Fingerprint | None = None  # of the examples that the model learnt from
 
     @property
     def target(self) -> str | None:
         """The column that the model learnt to predict, if its labels came from a table."""
         name = (self.table or self.settings).get("target")
+        return name if isinstance(name, str) else None
+
+    @property
+    def tuned_metric(self) -> str | None:
+        """The metric that `tune` chose the model by, if it did."""
+        name = (self.table or (self.settings if "recipe" in self.settings else {})).get("metric")
         return name if isinstance(name, str) else None
 
     @field_validator("scores")

@@ -20,10 +20,13 @@ def evaluate(
     ] = None,
     group: Annotated[
         str | None,
-        typer.Option(metavar="COL", help="Rows that share this are not independent."),
+        typer.Option(
+            metavar="COL", help="Rows that share this are not independent. By default training's."
+        ),
     ] = None,
     weight: Annotated[
-        str | None, typer.Option(metavar="COL", help="How much each row counts.")
+        str | None,
+        typer.Option(metavar="COL", help="How much each row counts. By default training's."),
     ] = None,
     image: ImageColumn = None,
     threshold: Threshold = None,
@@ -51,13 +54,15 @@ def evaluate(
     )
     bundle, data, output = bundle.expanduser(), data.expanduser(), output and output.expanduser()
     refuse_overwriting(output, bundle, data)
+    if output:
+        from trialyard.evaluation.page import refuse_other_files, write_page
+
+        refuse_other_files(output)
     model = load_standalone(bundle)
     model.spelling = spelling
     columns = Columns(target, group, weight, image_column(model, data, image))
     evaluation = evaluate_model(model, data, columns, threshold)
     if output:
-        from trialyard.evaluation.page import write_page
-
         write_page(evaluation, bundle, data, output)
         say(f"Wrote {output}.")
     print(as_json(evaluation) if format_ is Format.json else as_tables(evaluation))

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trialyard.errors import InputError
 from trialyard.files import atomic_write
 
-VERSION = 1
+VERSION = 2  # 1 had no groups
 
 Row = tuple[str, str, float]  # a path below the images' folder, the table's cell, and the target
 
@@ -20,6 +20,8 @@ class Listing:
     target: str
     classes: Sequence[str | float]  # a target is a place in these, or if there are none, a number
     splits: dict[str, list[Row]]
+    group: str | None = None  # the column of `--group`
+    groups: dict[str, dict[str, int]] = field(default_factory=dict)  # by split, and by cell
 
 
 def write_listing(listing: Listing, path: Path) -> None:

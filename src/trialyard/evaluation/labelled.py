@@ -1,17 +1,30 @@
 """A model's outputs for some data, beside that data's true values."""
 
+import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from trialyard.errors import InputError
+from trialyard.sheets.column import Column
 from trialyard.sheets.table import Table
-from trialyard.tables.drift import Finding
-from trialyard.tables.roles import WEIGHT, Roles, find_column, group_numbers, read_facts
+from trialyard.tables.drift import Drift
+from trialyard.tables.roles import (
+    WEIGHT,
+    Roles,
+    find_column,
+    group_numbers,
+    read_facts,
+    time_numbers,
+)
 from trialyard.tables.scoring import Sample
 from trialyard.tables.target import drop_unscorable, known_targets
+
+BLOCKS = 10  # stretches of time
 
 
 class Columns(NamedTuple):
@@ -34,8 +47,11 @@ class Labelled:
     sample: Sample
     places: Any  # each one's row number, or its file's name
     warnings: list[str] = field(default_factory=list)
-    drift: list[Finding] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)  # each one's path, by its name
+    hashes: np.ndarray | None = None  # of each one, as in the model's fingerprint
+    drift: Drift | None = None
+    weight: str | None = None  # the column that the sample's weights are from
+    is_weighted_as_trained: bool = False  # whether that is training's, perhaps by another name
 
 
 def evenly(actual: np.ndarray) -> Sample:
@@ -44,9 +60,17 @@ def evenly(actual: np.ndarray) -> Sample:
 
 
 def label_rows(
-    table: Table, outputs: np.ndarray, target: str, columns: Columns, classes: list[str]
+    table: Table,
+    outputs: np.ndarray,
+    target: str,
+    columns: Columns,
+    classes: list[str],
+    time: Sequence[Column] = (),
 ) -> Labelled:
-    """`outputs` are for all of the table's rows. Those that cannot be scored are taken out."""
+    """`outputs` are for all of the table's rows. Those that cannot be scored are taken out.
+
+    Rows of one group, or else of one stretch of `time`, are not taken to be independent.
+    """
     group, weight = (
         None if typed is None else find_column(table, flag, typed)
         for flag, typed in (("--group", columns.group), ("--weight", columns.weight))
@@ -57,6 +81,12 @@ def label_rows(
     if facts.empty:
         raise InputError(" ".join([f"{table.name} has no row to score.", *warnings]))
     actual = known_targets(table, target, classes, None)
-    sample = Sample(actual, facts[WEIGHT].to_numpy(), group_numbers(facts))
-    kept = table.frame.index
-    return Labelled(outputs[rows.get_indexer(kept)], sample, kept, [*table.notes, *warnings])
+    clusters = group_numbers(facts)
+    if time and not group:
+        with contextlib.suppress(InputError):  # a time that the model does not read may be amiss
+            times = read_facts(table, Roles(target, None, None, [*time], found_time=True), [])
+            places = pd.Series(time_numbers(times)).rank(method="first").to_numpy(int) - 1
+            clusters = places * BLOCKS // len(places)
+    sample, kept = Sample(actual, facts[WEIGHT].to_numpy(), clusters), table.frame.index
+    said = [*table.notes, *warnings]
+    return Labelled(outputs[rows.get_indexer(kept)], sample, kept, said, weight=weight)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from trialyard.bundles.fingerprint import file_hashes
 from trialyard.errors import InputError
 from trialyard.evaluation.labelled import Columns, Labelled, evenly, label_rows
 from trialyard.image_files import SPLIT_FOLDERS, SUFFIXES, visible_files
@@ -42,14 +43,16 @@ def labelled(model: NetworkModel, source: Path, columns: Columns) -> Labelled:
 
 
 def _of_listed_images(model: NetworkModel, source: Path, image: str, columns: Columns) -> Labelled:
-    rows, typed = ImageRows(model, source, image), columns.target
-    if typed is None and isinstance(usual := model.manifest["settings"].get("target"), str):
-        typed = rows.table.find(usual)
-    target = _target(rows.table, typed)
+    rows, settings = ImageRows(model, source, image), model.manifest["settings"]
+    for role in ("target", "group"):
+        if getattr(columns, role) is None and isinstance(usual := settings.get(role), str):
+            columns = columns._replace(**{role: rows.table.find(usual)})
+    target = _target(rows.table, columns.target)
     outputs = np.concatenate([batch.values for batch, _ in rows.batches()])
     result = _of_rows(model, rows.table, outputs, target, columns)
     images = rows.images.loc[result.places]
     result.places, result.files = images["name"], dict(images[["name", "path"]].to_numpy())
+    result.hashes = file_hashes(images["path"])
     result.warnings = [*rows.warnings, *result.warnings]
     return result
 
@@ -124,4 +127,6 @@ def _of_images(model: NetworkModel, folder: Path) -> Labelled:
         warnings.append(f"Left out {count} in no folder of a known class: {listed(strays)}.")
     outputs = np.concatenate([batch.values for batch in batches])[is_known]
     paths = {name: str(folder / name) for name in files.tolist()}
-    return Labelled(outputs, evenly(actual[is_known]), files[is_known], warnings, files=paths)
+    names = files[is_known]
+    hashes = file_hashes(paths[name] for name in names.tolist())
+    return Labelled(outputs, evenly(actual[is_known]), names, warnings, paths, hashes)

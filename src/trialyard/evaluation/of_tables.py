@@ -2,11 +2,16 @@
 
 from pathlib import Path
 
+import pandas as pd
+
 from trialyard.errors import InputError
 from trialyard.evaluation.labelled import Columns, Labelled, label_rows
 from trialyard.sheets.cell_text import quoted
+from trialyard.sheets.table import Table
+from trialyard.tables.inputs import Rows
 from trialyard.tables.model import TableModel
 from trialyard.tables.roles import find_column
+from trialyard.tables.row_hashes import row_hashes
 
 
 def labelled(model: TableModel, source: Path, columns: Columns) -> Labelled:
@@ -21,6 +26,28 @@ def labelled(model: TableModel, source: Path, columns: Columns) -> Labelled:
         )
     if target in (rows.names[column.name] for column in model.schema.columns):
         raise InputError(f"--target {quoted(target)} is one of the model's inputs")
-    result = label_rows(table, model.outputs(rows), target, columns, [*map(str, model.classes)])
-    result.drift = model.drift_in(rows).findings()
+    schema, outputs, drift = model.schema, model.outputs(rows), model.drift_in(rows)
+    hashes = pd.Series(row_hashes(schema.columns, rows.values), table.frame.index)
+    group, weight = (_in(rows, name) for name in (schema.group, schema.weight))
+    time = [one.model_copy(update={"name": _in(rows, one.name)}) for one in schema.time]
+    if columns.weight is None and weight and _are_weights(table, weight):
+        columns = columns._replace(weight=weight)
+    columns = columns._replace(group=columns.group or group)
+    classes = [*map(str, model.classes)]
+    result = label_rows(table, outputs, target, columns, classes, [x for x in time if x.name])
+    result.drift = drift if schema.profile else None
+    result.hashes = hashes.loc[result.places].to_numpy()
+    result.is_weighted_as_trained = bool(result.weight) and weight in (None, result.weight)
     return result
+
+
+def _in(rows: Rows, name: str | None) -> str | None:
+    """What the table calls one of training's columns, if it has it."""
+    return name and (rows.names.get(name) or rows.table.find(name))
+
+
+def _are_weights(table: Table, column: str) -> bool:
+    try:
+        return bool((table.numbers(column) >= 0).all())
+    except InputError:
+        return False

@@ -1,16 +1,32 @@
 """An evaluation as a page that stands alone."""
 
+import contextlib
 import time
 from importlib import metadata
 from pathlib import Path
 
 from trialyard.bundles.diagnostics import Confusion
 from trialyard.bundles.mistakes import Pictured, picture_of
+from trialyard.errors import InputError
 from trialyard.evaluation.scores import Evaluation
-from trialyard.evaluation.terminal import tables_of
+from trialyard.evaluation.terminal import score_sets, tables_of
 from trialyard.files import write_output
 from trialyard.report.model import confusion_of
 from trialyard.report.templates import joined, template
+
+_SIGNATURE = b'<p class="kicker">Evaluation</p>'  # near the top of every such page
+_TOP_BYTES = 2**16
+
+
+def refuse_other_files(path: Path) -> None:
+    """The page may replace only an earlier one of its kind."""
+    with contextlib.suppress(OSError):  # writing says what is wrong
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            top = file.read(_TOP_BYTES)
+        if top and _SIGNATURE not in top:
+            raise InputError(f"{path} exists and is no evaluation; choose another output")
 
 
 def write_page(evaluation: Evaluation, bundle: Path, data: Path, path: Path) -> None:
@@ -20,6 +36,7 @@ def write_page(evaluation: Evaluation, bundle: Path, data: Path, path: Path) -> 
         evaluation=evaluation,
         model=bundle.resolve().name,
         source=data.resolve().name,
+        score_sets=score_sets(evaluation),
         tables=tables_of(evaluation),
         confusion=names and confusion_of(Confusion(names, evaluation.confusion)),
         pictures=[Pictured(one, picture_of(files[str(one.place)])) for one in shown],

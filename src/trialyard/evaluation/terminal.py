@@ -4,9 +4,11 @@ import json
 from dataclasses import asdict, replace
 from typing import Any
 
-from trialyard.evaluation.scores import Evaluation
+from trialyard.bundles.manifest import CONSTANT
+from trialyard.evaluation.scores import Evaluation, Score
 from trialyard.report.exported import rounded
 from trialyard.results.formats import aligned, short
+from trialyard.sheets.cell_text import quoted
 from trialyard.text import counted, printable
 
 Rows = list[list[str]]  # the first has the headings
@@ -21,12 +23,33 @@ def as_json(evaluation: Evaluation) -> str:
 
 
 def as_tables(evaluation: Evaluation) -> str:
-    parts = [[f"Scored on {counted(evaluation.examples, 'example')}."]]
-    for title, rows in tables_of(evaluation).items():
+    of = f" of {quoted(evaluation.target)}" if evaluation.target else ""
+    by = f", weighted by {quoted(evaluation.weight)}" if evaluation.weight else ""
+    opening = f"Scored on {counted(evaluation.examples, 'example')}{of}{by}."
+    parts = [[opening, *(f"Note: {warning}" for warning in evaluation.warnings)]]
+    tables = {
+        title: _scores(some, evaluation.metric) for title, some in score_sets(evaluation).items()
+    }
+    for title, rows in (tables | tables_of(evaluation)).items():
         parts.append([f"{title}:", *aligned([*map(list, zip(*rows, strict=True))])])
-    parts.append([f"Drift: {finding.message}" for finding in evaluation.drift])
-    parts.append([f"Note: {warning}" for warning in evaluation.warnings])
+    found = [one.message for one in evaluation.drift] or ["none found."] * evaluation.drift_checked
+    parts.append(
+        [
+            *(f"Drift: {message}" for message in found),
+            *(f"Not checked: {gap}" for gap in evaluation.not_checked),
+            *(f"At training: {warning}" for warning in evaluation.training_warnings),
+        ]
+    )
     return "\n\n".join("\n".join(map(printable, lines)) for lines in parts if lines)
+
+
+def score_sets(evaluation: Evaluation) -> dict[str, dict[str, Score]]:
+    """By their titles, with the one that says most about new data first."""
+    if not (overlap := evaluation.overlap):
+        return {"Scores": evaluation.scores}
+    whole = {name: replace(one, is_worse=False) for name, one in evaluation.scores.items()}
+    new = {f"Scores on {counted(overlap.examples, 'new example')}": overlap.scores}
+    return (new if overlap.scores else {}) | {"Scores with training examples": whole}
 
 
 def tables_of(evaluation: Evaluation) -> dict[str, Rows]:
@@ -36,21 +59,28 @@ def tables_of(evaluation: Evaluation) -> dict[str, Rows]:
         for one in evaluation.classes
     ]
     tables = {
-        "Scores": _scores(evaluation),
         "By class": [["class", "examples", "precision", "recall", "f1"], *classes],
         "Worst mistakes": _mistakes(evaluation),
     }
     return {title: rows for title, rows in tables.items() if len(rows) > 1}
 
 
-def _scores(evaluation: Evaluation) -> Rows:
-    scores = evaluation.scores
+def _scores(scores: dict[str, Score], metric: str) -> Rows:
     splits = [s for s in ("validation", "test") if any(s in x.recorded for x in scores.values())]
-    rows = [["metric", "now", "95% interval", *(f"training's {split}" for split in splits), ""]]
-    for name, score in sorted(scores.items(), key=lambda pair: pair[0] != evaluation.metric):
+    rows = [
+        [
+            "metric",
+            "now",
+            "95% interval",
+            CONSTANT,
+            *(f"training's {split}" for split in splits),
+            "",
+        ]
+    ]
+    for name, score in sorted(scores.items(), key=lambda pair: pair[0] != metric):
         interval = " to ".join(map(_figure, score.interval or [None]))
-        recorded = (_figure(score.recorded.get(split)) for split in splits)
-        rows.append([name, _figure(score.value), interval, *recorded, "worse" * score.is_worse])
+        others = map(_figure, (score.constant, *map(score.recorded.get, splits)))
+        rows.append([name, _figure(score.value), interval, *others, "worse" * score.is_worse])
     return rows
 
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -113,6 +114,10 @@ def _test_and_save(
         if listing:
             info.classes = listing.classes
             info.settings |= {"image": listing.image, "target": listing.target}
+            info.settings |= {"group": listing.group} if listing.group else {}
+            for name in listing.groups.keys() & predictions.keys():
+                files, groups = getattr(data, name).files, listing.groups[name]
+                info.clusters[name] = np.array([groups[file.name] for file in files])
         manifest = pack(model, folder, info, predictions)
         write_mistakes(folder.parent, pictured_mistakes(data, predictions, manifest))
     test = predictions.get("test")

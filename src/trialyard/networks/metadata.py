@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -33,6 +34,7 @@ class ModelInfo:
     parameters: Any = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     torch_seed: int | None = field(default_factory=torch.initial_seed)
+    clusters: dict[str, np.ndarray] = field(default_factory=dict)  # each split's groups
 
 
 _attached: weakref.WeakKeyDictionary[nn.Module, ModelInfo] = weakref.WeakKeyDictionary()

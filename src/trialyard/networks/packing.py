@@ -16,6 +16,8 @@ from trialyard.networks import scoring
 from trialyard.networks.description import describe
 from trialyard.networks.metadata import ModelInfo, as_input_of, evaluating, find_inputs, unwrapped
 from trialyard.networks.onnx_file import samples_of, to_onnx
+from trialyard.networks.outputs import as_numpy, values_of
+from trialyard.networks.uncertainty import add_context
 
 NO_SHAPE = "its input's shape is unknown; pass save_model a batch of inputs as example="
 
@@ -48,6 +50,7 @@ def pack(
                 if name not in predictions or len(predictions[name][1]) != len(split):
                     predictions[name] = scoring.run(model, split)
                 manifest.scores[name] = scoring.bundle_scores(predictions[name], manifest)
+                _add_context(manifest, name, predictions[name], info)
         with new_bundle(folder, manifest) as draft:
             (draft / WEIGHTS).write_bytes(safetensors.torch.save(_weights(model)))
             if "validation" in predictions and predictions["validation"][0].dim() <= 2:
@@ -59,6 +62,12 @@ def pack(
                 except TrialyardError as error:
                     manifest.network["why_no_onnx"] = str(error)
     return manifest
+
+
+def _add_context(manifest: Manifest, split: str, pair: scoring.Pair, info: ModelInfo) -> None:
+    assert info.data
+    values, trained = values_of(as_numpy(pair[0]), manifest), as_numpy(info.data.train.targets)
+    add_context(manifest, split, values, as_numpy(pair[1]), trained, info.clusters.get(split))
 
 
 def _write_onnx(

@@ -6,9 +6,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from trialyard import metrics
 from trialyard.bundles.exported import Exported
 from trialyard.bundles.insights import Importance, read_insights
-from trialyard.bundles.manifest import Manifest
+from trialyard.bundles.manifest import CONSTANT, Intervals, Manifest, Scores
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.tables.schema import Member, Schema
@@ -24,8 +25,12 @@ def describe(bundle: Exported, experiment: Experiment, best: TrialRecord | None)
     except ValidationError:  # a network has none
         schema = None
     members = _members(manifest, schema, experiment)
-    scores = _scores(manifest)
-    metric = schema.metric if schema else str(manifest.settings.get("metric"))
+    scores, metric = _by_metric(manifest.scores, manifest.intervals), manifest.tuned_metric
+    meanings = metrics.MEANINGS
+    if manifest.classes and manifest.scored_by == "trialyard" and "loss" in scores:  # a network's
+        metric = "loss" if metric == "log-loss" else metric
+        meanings = meanings | {"loss": meanings["log-loss"]}
+    baselines = {name: _by_metric(some, {}) for name, some in manifest.baselines.items()}
     return {
         "folder": shlex.quote(str(bundle.folder)),
         "manifest": manifest,
@@ -33,6 +38,9 @@ def describe(bundle: Exported, experiment: Experiment, best: TrialRecord | None)
         "members": members,
         "part_of_best": _part_of(best, members),
         "scores": scores,
+        "baselines": baselines,
+        "constant": baselines.get(CONSTANT),
+        "meanings": meanings,
         "metric": metric if metric in scores else next(iter(scores), None),
         "insights": insights,
         "importance": insights and insights.importance and _bars(insights.importance),
@@ -46,13 +54,13 @@ def rounded(value: float, digits: int = 3) -> str:
     return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
 
 
-def _scores(manifest: Manifest) -> dict[str, dict[str, dict[str, Any]]]:
+def _by_metric(by_split: Scores, intervals: Intervals) -> dict[str, dict[str, dict[str, Any]]]:
     """By metric, and then by split."""
     scores: dict[str, dict[str, dict[str, Any]]] = {}
-    for split, some in sorted(manifest.scores.items()):
+    for split, some in sorted(by_split.items()):
         for metric, value in some.items():
             if value is not None:
-                interval = manifest.intervals.get(split, {}).get(metric)
+                interval = intervals.get(split, {}).get(metric)
                 scores.setdefault(metric, {})[split] = {"value": value, "interval": interval}
     return scores
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jinja2
 
+from trialyard import metrics
 from trialyard.core.status import Status
 from trialyard.report import exported, repeat
 from trialyard.results.formats import strict_json
@@ -30,6 +31,7 @@ def template(name: str) -> jinja2.Template:
         "algorithm": repeat.algorithm_name,
         "date": lambda when: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when)),
     }
+    templates.globals["meanings"] = metrics.MEANINGS
     templates.tests["failed"] = lambda status: status is Status.FAILED
     return templates.get_template(name)
 

@@ -3,9 +3,10 @@
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from trialyard.bundles.manifest import (
     NAME,
@@ -34,16 +35,24 @@ def export(
     onnx: bool = False,
     overwrite: bool = False,
     trial: str | None = None,
+    facts: Mapping[str, Any] | None = None,
 ) -> Manifest:
     """With `overwrite`, `folder` may hold files: only an earlier bundle's are replaced.
 
-    `trial` is a number or an id, by default the best trial's.
+    `trial` is a number or an id, by default the best trial's. `facts` are further fields of its
+    manifest.
     """
     with _target(folder, overwrite):
-        return _export(experiment, folder, onnx, trial)
+        return _export(experiment, folder, onnx, trial, facts)
 
 
-def _export(experiment: Experiment, folder: Path, onnx: bool, chosen: str | None) -> Manifest:
+def _export(
+    experiment: Experiment,
+    folder: Path,
+    onnx: bool,
+    chosen: str | None,
+    facts: Mapping[str, Any] | None,
+) -> Manifest:
     one_shot = current_bundle(experiment.folder / ONE_SHOT_MODEL)
     if not experiment.trials and (one_shot / NAME).exists():
         return _copy(one_shot, folder, read_manifest(one_shot), onnx)
@@ -56,7 +65,7 @@ def _export(experiment: Experiment, folder: Path, onnx: bool, chosen: str | None
     if not best.succeeded:
         raise InputError(f"trial {best.number} has no result: its status is {best.status.word}")
     with _model_of(best, experiment) as source:
-        manifest = read_manifest(source)
+        manifest = read_manifest(source).model_copy(update=facts)
         manifest.trial = Origin(
             experiment=experiment.id, id=best.id, number=best.number, score=best.score
         )

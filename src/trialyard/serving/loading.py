@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from trialyard.bundles.guide import is_foreign
 from trialyard.bundles.manifest import (
+    GUIDE,
     NAME,
     ONNX,
     ONNX_SAMPLES,
@@ -26,6 +27,8 @@ from trialyard.errors import InputError, TrialyardError
 
 if TYPE_CHECKING:
     from torch import nn
+
+_FROM_TUNE = ("report.html", "config.yml", "search_space.json")
 
 
 def load_model(
@@ -121,5 +124,6 @@ def image_column(model: Model, source: Path, typed: str | None) -> str | None:
 def refuse_overwriting(output: Path | None, bundle: Path, source: Path) -> None:
     manifest = read_manifest(current_bundle(bundle), verify=False)
     read = [source, *(bundle / name for name in (NAME, *manifest.files))]
+    read += [path for name in (*GUIDE, *_FROM_TUNE) if (path := bundle / name).exists()]
     if output and os.path.realpath(output) in map(os.path.realpath, read):
         raise InputError(f"{output} is the input or a part of the bundle; choose another output")

@@ -70,6 +70,9 @@ def write_bundle(
         scores={split: dict(some.scores()) for split, some in scored.items()},
         intervals={split: some.intervals() for split, some in scored.items()},
         baselines={CONSTANT: {split: dict(some) for split, some in plan.constant.items()}},
+        examples={split: len(some.outputs) for split, some in scored.items()},
+        weighted=[split for split, some in scored.items() if np.ptp(some.sample.weights)],
+        fingerprint=plan.fingerprint,
         warnings=[*plan.warnings, *warnings],
         versions={name: metadata.version(name) for name in LIBRARIES},
     )

@@ -117,6 +117,7 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
     leaks = _leaks(columns, values, target, roles, facts, distinct, options.seed)
     warnings += summary.findings(roles) + leak_warnings(leaks)
     warnings += summary.pinned(splits, target, roles) + summary.imbalance(target, metric)
+    warnings += summary.reweighting(target, roles, facts[WEIGHT].to_numpy())
     if test:
         leave_out_copies(test, columns, values, target.values)
         splits.test = len(facts) + np.arange(len(test.facts))

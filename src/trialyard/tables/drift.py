@@ -68,13 +68,11 @@ class Drift:
         return sorted(found, key=lambda finding: -finding.count)
 
     def unchecked(self) -> list[str]:
-        """Say what `findings` could not have found."""
-        if not self._tallies:
-            return ["the bundle has no profile of its training rows"]
+        """Name what `findings` could not have found drift in."""
         texts = [one.column.name for one in self._tallies.values() if one.column.kind == "text"]
         gaps = [f"the wording of {listed(texts)}"] if texts else []
         if self._rows < FEWEST_TO_SHIFT:
-            gaps.append(f"shifts within the range of training, which take {FEWEST_TO_SHIFT} rows")
+            gaps.append(f"the shares of familiar values, which takes {FEWEST_TO_SHIFT} rows")
         return gaps
 
 

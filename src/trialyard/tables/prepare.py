@@ -15,6 +15,7 @@ from trialyard.tables.features import Features
 from trialyard.tables.options import Options
 from trialyard.tables.prepared import EXAMPLES, PreparedTable
 from trialyard.tables.profile import profile
+from trialyard.tables.row_hashes import fingerprint_of
 from trialyard.tables.schema import PLAN, Plan
 from trialyard.tables.scoring import Scored
 
@@ -46,6 +47,9 @@ def prepare(data: str | Path, folder: Path, options: Options, budget: float = ma
         lines=dataset.lines,
         warnings=dataset.warnings,
     )
+    _record_for_evaluation(
+        plan, dataset, is_test_learnt=bool(dataset.roles.time and not options.test)
+    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / PLAN).unlink(missing_ok=True)  # so that a folder which has one is complete
@@ -58,6 +62,16 @@ def prepare(data: str | Path, folder: Path, options: Options, budget: float = ma
     except OSError as error:
         raise TrialyardError(f"cannot write to {folder}: {error.strerror}") from None
     return plan
+
+
+def _record_for_evaluation(plan: Plan, dataset: Dataset, is_test_learnt: bool) -> None:
+    """Note what `evaluate` needs to compare like with like."""
+    schema, roles = plan.table, dataset.roles
+    schema.group, schema.weight, schema.time = roles.group, roles.weight, roles.time
+    rows = np.arange(len(dataset.weights))
+    rows = rows if is_test_learnt else np.delete(rows, dataset.splits.test)
+    values = [cells.iloc[rows] for cells in dataset.values]
+    plan.fingerprint = fingerprint_of(schema.columns, values, dataset.target.values[rows])
 
 
 def _write_arrays(folder: Path, dataset: Dataset, features: Features) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from trialyard.bundles.fingerprint import Fingerprint
 from trialyard.core.objective import Direction, Objective
 from trialyard.errors import InputError
 from trialyard.sheets.column import Column, Notation
@@ -65,6 +66,9 @@ class Schema(BaseModel):
     positive: int | None = None  # of two classes, the one that `threshold` is for
     threshold: float | None = None  # it is chosen from this probability on
     measured: str  # how the scores were
+    group: str | None = None  # the columns that the split and the scores went by
+    weight: str | None = None
+    time: list[Column] = []
     members: list[Member] = []
     experiment: str | None = None  # the id of the search that the members came from
     profile: dict[str, ColumnProfile] = {}  # by column; older bundles have none
@@ -77,6 +81,9 @@ class Schema(BaseModel):
         if not isinstance(fields, dict) or not isinstance(fields.get("columns"), list):
             return fields
         profiles = fields.get("profile", {})
+        if isinstance(dropped := fields.get("dropped"), dict):  # up to version 3, only it told
+            roles = {"the group": "group", "the weight": "weight"}
+            fields = {roles[why]: name for name, why in dropped.items() if why in roles} | fields
         return fields | {"columns": [_with_notation(one, profiles) for one in fields["columns"]]}
 
 
@@ -113,6 +120,7 @@ class Plan(BaseModel):
     seed: int
     direction: Direction
     constant: dict[str, dict[str, float]] = {}  # a constant guess's scores, by split
+    fingerprint: Fingerprint | None = None  # of the rows that the model learns from
     lines: list[str]
     warnings: list[str]
 

@@ -25,7 +25,9 @@ class Sample(NamedTuple):
 
 class Problem(Protocol):
     classes: list[str]  # empty for a regression
-    positive: int
+
+    @property
+    def positive(self) -> int | None: ...
 
     @property
     def metric(self) -> str: ...

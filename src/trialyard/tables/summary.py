@@ -147,3 +147,19 @@ def imbalance(target: Target, metric: str) -> list[str]:
     share = np.bincount(target.values).max() / len(target.values)
     advice = "--metric balanced-accuracy, f1 or roc-auc may serve better than accuracy"
     return [f"One class has {share:.0%} of the rows; {advice}."] if share >= 0.8 else []
+
+
+def reweighting(target: Target, roles: Roles, weights: np.ndarray) -> list[str]:
+    """Weights that go with the class change what a probability means."""
+    if not roles.weight or not target.classes:
+        return []
+    plain = np.bincount(target.values) / len(weights)
+    weighted = np.bincount(target.values, weights) / weights.sum()
+    at = int(np.argmax(weighted / plain))
+    if weighted[at] < min(1.5 * plain[at], plain[at] + 0.1) or weighted[at] < plain[at] + 0.02:
+        return []
+    return [
+        f"The class {quoted(target.classes[at])} has {plain[at]:.0%} of the rows and "
+        f"{weighted[at]:.0%} of {quoted(roles.weight)}, and the probabilities follow the latter. "
+        "If that column holds the cost of a mistake, --drop it instead and set predict --threshold."
+    ]

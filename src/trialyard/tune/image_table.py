@@ -99,6 +99,8 @@ def read_image_table(data: str, image: str, options: Options) -> ImageTable:
         target=roles.target,
         classes=as_labels(target.classes),
         splits={name: _stored(some, root) for name, some in splits.items()},
+        group=roles.group,
+        groups={name: _groups(some) for name, some in splits.items() if roles.group},
     )
     return ImageTable(root, listing, lines, warnings, left_out)
 
@@ -216,6 +218,10 @@ def _test_rows(
 
 def _left_out(table: Table) -> list[str]:
     return [f"{table.name}, {row} has {having}" for row, having in table.left_out]
+
+
+def _groups(images: pd.DataFrame) -> dict[str, int]:
+    return dict(zip(images["name"], group_numbers(images).tolist(), strict=True))
 
 
 def _stored(images: pd.DataFrame, root: str) -> list[Row]:

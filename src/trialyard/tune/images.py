@@ -25,7 +25,7 @@ from trialyard.results.experiment import Experiment
 from trialyard.tables.options import NAMED
 from trialyard.training.device import describe_device, pick_device
 from trialyard.tune.budget import Budget
-from trialyard.tune.image_export import export_network
+from trialyard.tune.image_export import export_network, keep_for_export
 from trialyard.tune.image_plans import plan_from_scratch, plan_pretrained
 from trialyard.tune.image_summary import describe, left_out_warnings, score_warnings
 from trialyard.tune.image_workload import can_be_finer, measure, side_for
@@ -94,6 +94,8 @@ class ImageTask:
         device = describe_device(pick_device(recipe.device), recipe.device)
         flags = recipe.model_dump(include=TRIAL_FLAGS, exclude_none=True)
         flags |= {} if recipe.pretrained else {"network": recipe.network}
+        warnings = [*left_out_warnings(data, table, request.folder), *score_warnings(data)]
+        keep_for_export(data, warnings, request.folder)
         return Search(
             name=Path(data.name).name,
             lines=[
@@ -102,7 +104,7 @@ class ImageTask:
                 f"Search: {recipe.pretrained or 'a convolutional network'}; {plan.summary}.",
                 *([f"Device: {device}."] if capacity is None else []),  # a cluster has its own
             ],
-            warnings=[*left_out_warnings(data, table, request.folder), *score_warnings(data)],
+            warnings=warnings,
             command=["trialyard.tune.image_trial", *(f"--{name}={flags[name]}" for name in flags)],
             space=plan.space,
             direction=direction_of(recipe.metric),
