@@ -80,6 +80,12 @@ def test_a_pandas_category_of_numbers_is_a_category(tmp_path):
     assert dataset.target.classes == list(map(str, range(20)))
 
 
+def test_a_time_of_long_numbers_is_no_code(read):
+    stamps = 1_700_000_000_123_456_789 + 10**12 * (np.arange(120) // 3)
+    [column] = read({"at": stamps, "y": np.tile(NOISE, 2)}, time="at").schema.columns
+    assert column.kind == "number"
+
+
 def test_notes_tell_only_of_what_is_read_as_a_number(read):
     sizes = ["1", "2", "3", "4K", "2M", "3+"] * 10
     frame = {"size": sizes, "same": "5 kg", "views": [f"{n}K" for n in range(60)]}

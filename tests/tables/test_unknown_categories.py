@@ -36,6 +36,14 @@ def test_a_blank_or_unseen_category_gets_the_mean_of_the_others(plan_of, tmp_pat
     assert spelt[2] > spelt[0] + 30
 
 
+@pytest.mark.parametrize("family", ["linear", "boosted", "catboost", "forest"])
+def test_a_blank_number_is_the_median_where_training_had_no_blank(plan_of, tmp_path, family):
+    frame = patients()
+    plan_of(frame.assign(smoker=(frame["smoker"] == "no") * 1), 1, split="random")
+    blank, median = model_of(tmp_path, family).predict({"smoker": [None, 1], "town": "town 9"})
+    assert blank == pytest.approx(median, abs=1)
+
+
 def test_a_probability_is_near_the_base_rate_too(plan_of, tmp_path):
     frame = patients().assign(y=lambda rows: np.digitize(rows["y"], [14, 60]))
     plan_of(frame, 1, split="random")

@@ -40,9 +40,15 @@ def category(folded: str) -> str:
     return f"{sign}{whole}.{after_point}{after_comma}".rstrip("0").rstrip(".")
 
 
-def answer(folded: str, letters: bool = False) -> str:
-    """A category, with yes, true and 1 as one. With `letters`, Y and T are that one too."""
-    return ANSWERS.get(folded) or (letters and LETTERS.get(folded)) or category(folded)
+def answer(folded: str) -> str:
+    """A category, with yes, true and 1 as one."""
+    return ANSWERS.get(folded) or category(folded)
+
+
+def yes_or_no(folded: str) -> str:
+    """A category in a column of answers, where Y and T are yes too."""
+    found = LETTERS.get(folded) or answer(folded)
+    return {"1": "yes", "0": "no"}.get(found, found)
 
 
 def are_answers(categories: Iterable[str]) -> bool:

@@ -224,9 +224,10 @@ def _marks_of_training(
     is_absurd = (abs(values) > FAR * notation.largest) | (abs(values) * TINY < notation.smallest)
     absurd = f"is far outside the range of training with its decimal mark; {SETTLE_MARK}"
     reading.refusals.append((is_unlikely & is_absurd & ~is_hinted, absurd))
+    is_doubtful = is_unlikely | (is_open & is_hinted & _fits(others, notation, NEAR))
     for mark, flags in (("point", ~has_comma), ("comma", has_comma)):
         note = f"In {{column}}, {{cell}} is read with a decimal {mark}."
-        reading.notes.append((is_open & (is_unlikely | is_hinted) & flags, note))
+        reading.notes.append((is_doubtful & flags, note))
     return has_comma
 
 

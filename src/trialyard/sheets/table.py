@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,9 @@ class Table:
             return self.dates(name, column)
         if column.kind == "text":
             return self.texts(name, then=_text).array
-        return self.texts(name, then=partial(cell_text.answer, letters=column.answers)).array
+        return self.texts(
+            name, then=cell_text.yes_or_no if column.answers else cell_text.answer
+        ).array
 
     def texts(
         self,

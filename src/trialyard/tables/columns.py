@@ -38,11 +38,11 @@ class Useless(Exception):
 
 
 def infer_column(
-    table: Table, name: str, kind: str | None, keep_id: bool = False
+    table: Table, name: str, kind: str | None, is_time: bool = False
 ) -> tuple[Column, pd.Series]:
-    """A column's description and values. A `kind` from the user also keeps an id."""
-    keep_id, noted = keep_id or kind is not None, len(table.notes)
-    kind, numbers = (kind, None) if kind else _kind_of(table, name)
+    """A column's description and values. A time, or a column of a given `kind`, is never an id."""
+    keep_id, noted = is_time or kind is not None, len(table.notes)
+    kind, numbers = (kind, None) if kind else _kind_of(table, name, is_time)
     column = Column.model_validate({"name": name, "kind": kind})
     if column.kind == "number":
         numbers = numbers or table.read_numbers(name)
@@ -73,7 +73,7 @@ def blanks(values: pd.Series) -> np.ndarray:
     return (values.isna() if values.dtype.kind == "f" else values == "").to_numpy()
 
 
-def _kind_of(table: Table, name: str) -> tuple[str, Reading | None]:
+def _kind_of(table: Table, name: str, is_time: bool) -> tuple[str, Reading | None]:
     """A column's kind, and its numbers if it has any."""
     if is_datetime64_any_dtype(table.frame[name]):
         return "date", None
@@ -88,7 +88,7 @@ def _kind_of(table: Table, name: str) -> tuple[str, Reading | None]:
             is_date = has_digits and len(sample) and look_like_dates(sample).mean() >= 0.9
             return "date" if is_date else "text" if _is_text(sample) else "category", None
         numbers = found
-    if name in table.categorical or _are_codes(table, name, numbers):
+    if not is_time and (name in table.categorical or _are_codes(table, name, numbers)):
         return "category", None
     return "number", numbers
 

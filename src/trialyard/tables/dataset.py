@@ -266,7 +266,7 @@ def _columns(
     columns, values, ids = [], [], dict[str, pd.Series]()
     for name in table.frame.columns.drop([roles.target, *dropped]):
         try:
-            column, cells = infer_column(table, name, kinds.get(name), keep_id=name in times)
+            column, cells = infer_column(table, name, kinds.get(name), is_time=name in times)
         except Useless as useless:
             dropped[name] = str(useless)
             ids |= {} if useless.ids is None else {name: useless.ids}

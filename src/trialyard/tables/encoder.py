@@ -84,6 +84,8 @@ class Encoder:
             scaled = (cells.clip(2 * low - high, 2 * high - low) - centre) / deviation
             # LightGBM splits right at 0, and a logarithm's last bit differs between machines.
             scaled[abs(scaled) < 1e-12] = 0
+            if "filled" in self.arrays:  # or CatBoost would take a blank for the lowest value
+                scaled[np.isnan(scaled) & self.arrays["filled"][varying, None]] = 0
             numbers[part] = np.vstack([scaled.clip(-LIMIT, LIMIT), flags]).T
             ranked = [np.interp(given[at], *ranking) for at, ranking in self._rankings.items()]
             ranks[part] = np.vstack([np.nan_to_num(ranked), flags]).T
@@ -157,6 +159,7 @@ def fit_encoder(
         "spreads": np.array([_spread(one[rows], one[sample]) for one in parts.numbers]),
         "blanks": np.array([np.isnan(one[rows]).any() for one in parts.numbers]),
     }
+    encoder.arrays["filled"] = ~encoder.arrays["blanks"]  # with the median, from version 4 on
     return encoder, encoder.scale(parts)
 
 

@@ -87,13 +87,13 @@ def _key(text: str) -> str:
 
 
 def _answer(text: str) -> str:
-    return cell_text.answer(cell_text.fold(text), letters=True)
+    return cell_text.yes_or_no(cell_text.fold(text))
 
 
 def _are_answers(labels: Iterable[str]) -> bool:
     """Whether Y, yes, true and 1 can only mean the same among these labels."""
     is_lettered = len(set(map(_key, labels)) & cell_text.LETTERS.keys()) > 2
-    return set(map(_answer, labels)) == {"0", "1"} and not is_lettered
+    return set(map(_answer, labels)) == {"no", "yes"} and not is_lettered
 
 
 def _is_slip(rows: int, usual_rows: int) -> bool:

@@ -115,7 +115,7 @@ def time_numbers(facts: pd.DataFrame) -> np.ndarray:
 def _time_column(table: Table, name: str, kind: str | None) -> Column | None:
     """None for a constant part of a time, such as the year of one year's rows."""
     try:
-        column, _ = infer_column(table, name, kind if kind == "date" else None, keep_id=True)
+        column, _ = infer_column(table, name, kind if kind == "date" else None, is_time=True)
     except Useless:
         return None
     if column.has_numbers:
