@@ -1,9 +1,10 @@
 """A table of numbers as a network's inputs, one input a row."""
 
 import contextlib
+import itertools
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from pyarrow import csv
 
 from trialyard.bundles.manifest import Preprocessing
 from trialyard.bundles.notes import note
-from trialyard.errors import InputError
+from trialyard.errors import InputError, TrialyardError
+from trialyard.sheets.chunks import read_chunks
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.spelling import Spelling
 from trialyard.sheets.table import Table
@@ -26,17 +28,32 @@ NOT_INPUTS = (*TARGETS, "id", "index", "unnamed: 0", "column1")
 
 
 def numbers_in(source: Path | pd.DataFrame, steps: Preprocessing, spelling: Spelling) -> np.ndarray:
+    """A long file's numbers lie on the disk."""
     if isinstance(source, pd.DataFrame):
-        table = from_frame(source, "the DataFrame", spelling)
+        tables = iter([from_frame(source, "the DataFrame", spelling)])
     elif spelling == Spelling() and (numbers := _streamed(source, steps)) is not None:
         return numbers
     else:
-        table = read_table(source, spelling, steps.columns or (), headerless=True)
+        tables = read_chunks(source, spelling, steps.columns or (), headerless=True)
+    first = next(tables)
     try:
-        return numbers_of(table, steps)
+        columns = _input_columns(first, steps)
+        blocks = (_numbers(table, columns) for table in itertools.chain([first], tables))
+        start = list(itertools.islice(blocks, 2))
+        return start[0] if len(start) == 1 else _on_disk(itertools.chain(start, blocks), columns)
     finally:
-        for text in table.notes:
+        for text in first.notes:
             note(text)
+
+
+def _on_disk(blocks: Iterable[np.ndarray], columns: list[str]) -> np.ndarray:
+    with tempfile.TemporaryFile() as file:
+        try:
+            file.writelines(block.tobytes() for block in blocks)
+            file.flush()
+        except OSError as error:
+            raise TrialyardError(f"cannot write a temporary file: {error.strerror}") from None
+        return np.memmap(file, np.float64, "r").reshape(-1, len(columns))
 
 
 def numbers_of(table: Table, steps: Preprocessing) -> np.ndarray:
@@ -65,13 +82,7 @@ def _streamed(path: Path, steps: Preprocessing) -> np.ndarray | None:
             return None
         columns = _input_columns(start, steps)
         first = _numbers(start, columns)
-        with tempfile.TemporaryFile() as file:
-            for block in _blocks(path, start, columns):
-                if not np.isfinite(block).all():
-                    return None
-                file.write(block.tobytes())
-            file.flush()
-            numbers = np.memmap(file, np.float64, "r").reshape(-1, len(columns))
+        numbers = _on_disk(_blocks(path, start, columns), columns)
         if np.array_equal(numbers[: len(first)], first):
             for text in start.notes:
                 note(text)
@@ -97,7 +108,9 @@ def _blocks(path: Path, start: Table, columns: list[str]) -> Iterator[np.ndarray
     )
     with csv.open_csv(path, layout, csv.ParseOptions(delimiter=start.separator), wanted) as reader:
         for block in reader:
-            yield np.asarray(block.to_tensor(null_to_nan=True))
+            if not np.isfinite(numbers := np.asarray(block.to_tensor(null_to_nan=True))).all():
+                raise InputError("a cell is no number")  # the full reader says which
+            yield numbers
 
 
 def _input_columns(table: Table, steps: Preprocessing) -> list[str]:

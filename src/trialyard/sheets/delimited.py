@@ -45,8 +45,13 @@ def find_quote(content: bytes, separator: str) -> str | None:
     return None if separator == "\t" and _has_bare_quotes(content) else '"'
 
 
-def rows(name: str, content: bytes, separator: str, quote: str | None) -> Iterator[Row]:
-    """Each row with the number of its first line."""
+def rows(
+    name: str, content: bytes, separator: str, quote: str | None, above: int = 0, width: int = 0
+) -> Iterator[Row]:
+    """Each row with the number of its first line.
+
+    Of a later part of a file, `above` lines and rows of `width` cells came before.
+    """
     _check_length(name, content, separator)
     raw: list[str] = []
 
@@ -56,10 +61,10 @@ def rows(name: str, content: bytes, separator: str, quote: str | None) -> Iterat
             yield line
 
     reader = csv.reader(remembered(), delimiter=separator, quotechar=quote, skipinitialspace=True)
-    if _HINT.match(content):
+    if not above and _HINT.match(content):
         next(reader)
         raw.clear()
-    number, width = reader.line_num + 1, 0
+    number = above + reader.line_num + 1
     for cells in reader:
         if len(raw) > 1:
             _check_quotes(name, number, raw, separator)
@@ -105,10 +110,14 @@ def _check_quotes(name: str, number: int, lines: list[str], separator: str) -> N
     try:
         list(_strictly(lines, separator))
     except csv.Error:
-        raise InputError(
-            f"{name}, row {number}: a quote opens and is not closed; "
-            'inside a quoted cell, write a quote as ""'
-        ) from None
+        raise unclosed_quote(name, number) from None
+
+
+def unclosed_quote(name: str, number: int) -> InputError:
+    return InputError(
+        f"{name}, row {number}: a quote opens and is not closed; "
+        'inside a quoted cell, write a quote as ""'
+    )
 
 
 def _strictly(lines: Iterable[str], separator: str) -> Iterator[list[str]]:

@@ -4,7 +4,6 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import pandas as pd
 
@@ -19,14 +18,9 @@ from trialyard.text import counted
 ReadRest = Callable[[int, int], Columns | None]
 
 HEAD = 100  # rows in which the header is looked for
+TAIL = 5_000  # rows that show whether the last ones are totals
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totaal|totale)\b[ :]*", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e[+-]?[0-9]+)?", re.IGNORECASE)
-
-
-class Found(NamedTuple):
-    frame: pd.DataFrame  # of texts, indexed by row number
-    has_header: bool
-    skipped: int  # rows between the header and the last row of data
 
 
 def matches(cells: list[str], expected: Sequence[str]) -> int:
@@ -53,59 +47,87 @@ def find_header(head: list[Row], expected: Sequence[str]) -> Row:
     return next(row for row in uncommented if row is best or filled(row[1]) >= usual > 2)
 
 
-def to_frame(
-    name: str,
-    rows: Iterator[Row],
-    header_row: int | None,
-    expected: Sequence[str],
-    headerless: bool,
-    notes: list[str],
-    read_rest: ReadRest | None = None,
-) -> Found:
-    """Empty rows, units, repeated headers and footers are left out, each with a note."""
-    odd = Oddities()
-    rows = body.not_empty(itertools.dropwhile(lambda row: row[0] < (header_row or 0), rows), odd)
-    head = list(itertools.islice(rows, HEAD))
-    if not head or (header_row and head[0][0] != header_row):
-        raise InputError(f"{name} has no row {header_row}" if header_row else f"{name} is empty")
-    number, header = head[0] if header_row is not None else find_header(head, expected)
-    if header_row is None and not matches(header, expected) and _is_data(header, head):
-        if not headerless:
+class Layout:
+    """Where a file's table starts, and what is no data in it.
+
+    Empty rows, units, repeated headers and footers are left out, each with a note.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        rows: Iterator[Row],
+        header_row: int | None,
+        expected: Sequence[str],
+        headerless: bool,
+        notes: list[str],
+    ) -> None:
+        self.odd = odd = Oddities()
+        self.skipped = 0  # rows between the header and the last row of data; known at the end
+        self._name, self._notes, self._units = name, notes, 0
+        self._names: dict[int, str] | None = None  # of the columns that are used, by their places
+        rows = itertools.dropwhile(lambda row: row[0] < (header_row or 0), rows)
+        self._rows = body.not_empty(rows, odd)
+        head = list(itertools.islice(self._rows, HEAD))
+        if not head or (header_row and head[0][0] != header_row):
             raise InputError(
-                f"{name}, row {number}: these are values, not column names; give the names' row "
-                "with --header-row, or --header-row 0 if there is none"
+                f"{name} has no row {header_row}" if header_row else f"{name} is empty"
             )
-        header_row = 0
-    made_up = [f"column{at + 1}" for at in range(len(header))]
-    if header_row == 0 and header == made_up:
-        header_row = number
-    above = sum(row[0] < number for row in head)
-    if header_row == 0:
-        if above:
-            notes.append(f"The table starts in row {number}; skipped {counted(above, 'row')}.")
-        number, header = number - 1, made_up
-    elif above:
-        notes.append(f"The header is row {number}; skipped {counted(above, 'row')} above it.")
-    below = [row for row in head if row[0] > number]
-    rest = (
-        read_rest(below[-1][0], len(header)) if read_rest and len(head) == HEAD and below else None
-    )
-    if rest is None:
-        parts = [body.from_rows(name, itertools.chain(below, rows), header, odd)]
-    else:
+        number, header = head[0] if header_row is not None else find_header(head, expected)
+        if header_row is None and not matches(header, expected) and _is_data(header, head):
+            if not headerless:
+                raise InputError(
+                    f"{name}, row {number}: these are values, not column names; give the names' "
+                    "row with --header-row, or --header-row 0 if there is none"
+                )
+            header_row = 0
+        made_up = [f"column{at + 1}" for at in range(len(header))]
+        if header_row == 0 and header == made_up:
+            header_row = number
+        above = sum(row[0] < number for row in head)
+        if header_row == 0:
+            if above:
+                notes.append(f"The table starts in row {number}; skipped {counted(above, 'row')}.")
+            number, header = number - 1, made_up
+        elif above:
+            notes.append(f"The header is row {number}; skipped {counted(above, 'row')} above it.")
+        self.header, self.has_header, self._number = header, header_row != 0, number
+        self._below, self._is_long = [row for row in head if row[0] > number], len(head) == HEAD
+
+    def cells(self, read_rest: ReadRest | None = None) -> pd.DataFrame:
+        """Read the rows below the header, into columns that are numbered from 0."""
+        name, header, odd, below = self._name, self.header, self.odd, self._below
+        rest = (
+            read_rest(below[-1][0], len(header)) if read_rest and self._is_long and below else None
+        )
+        if rest is None:
+            rows = itertools.chain(below, self._rows)
+            return body.as_frame([body.from_rows(name, rows, header, odd)])
         start = body.from_rows(name, iter(below[:-1]), header, odd)
-        parts = [start, body.from_columns(rest, header, odd)]
-    whole = body.as_frame(parts)
-    frame = whole if header_row == 0 else without_units(whole, notes)
-    units = len(whole) - len(frame)
-    frame = _without_footer(frame, odd.short, notes)
-    last = frame.index[-1] if len(frame) else 0
-    _note_oddities(odd, number, odd.end if len(frame) + units == len(whole) else last, notes)
-    skipped = units + sum(number < row < last for row in (*odd.empty, *odd.repeated))
-    unused = [at for at in frame if not header[at].strip() and (frame[at].str.strip() == "").all()]
-    frame = frame.drop(columns=unused)
-    names = unique_names([header[at] for at in frame], notes)
-    return Found(frame.set_axis(names, axis="columns"), header_row != 0, skipped)
+        return body.as_frame([start, body.from_columns(rest, header, odd)])
+
+    def tidied(self, cells: pd.DataFrame, is_last: bool = True) -> pd.DataFrame:
+        """The data among `cells`, with the columns' names. The cells may come in parts."""
+        frame = cells
+        if self._names is None and self.has_header:
+            frame = without_units(cells, self._notes)
+            self._units = len(cells) - len(frame)
+        if is_last:
+            frame = self._ended(frame)
+        if self._names is None:
+            header = self.header
+            used = [at for at in frame if header[at].strip() or (frame[at].str.strip() != "").any()]
+            names = unique_names([header[at] for at in used], self._notes)
+            self._names = dict(zip(used, names, strict=True))
+        return frame[list(self._names)].set_axis(list(self._names.values()), axis="columns")
+
+    def _ended(self, whole: pd.DataFrame) -> pd.DataFrame:
+        odd, number = self.odd, self._number
+        frame = _without_footer(whole, odd.short, self._notes)
+        last = frame.index[-1] if len(frame) else 0
+        _note_oddities(odd, number, odd.end if len(frame) == len(whole) else last, self._notes)
+        self.skipped = self._units + sum(number < row < last for row in (*odd.empty, *odd.repeated))
+        return frame
 
 
 def unique_names(names: Sequence[object], notes: list[str]) -> list[str]:
@@ -154,7 +176,7 @@ def _without_footer(frame: pd.DataFrame, short: set[int], notes: list[str]) -> p
         column, first = next((column, cell) for column, cell in enumerate(cells) if cell)
         alone = filled(cells) == 1 and len(cells) > 2 and not _NUMBER.fullmatch(first)
         apart = frame.index[at] > frame.index[at - 1] + 1 or frame.index[at] in short
-        if _TOTAL.fullmatch(first) and Counter(frame[column].str.strip().iloc[-5000:])[first] == 1:
+        if _TOTAL.fullmatch(first) and Counter(frame[column].str.strip().iloc[-TAIL:])[first] == 1:
             end = at
         elif not alone:
             break

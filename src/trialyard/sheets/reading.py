@@ -22,12 +22,13 @@ from trialyard.sheets import delimited, regular, workbook
 from trialyard.sheets.arrays import FEW_ROWS
 from trialyard.sheets.cell_text import quoted
 from trialyard.sheets.decoding import to_utf8
-from trialyard.sheets.layout import to_frame, unique_names
+from trialyard.sheets.layout import Layout, unique_names
 from trialyard.sheets.limits import MAX_BYTES, check_bytes, check_shape
 from trialyard.sheets.numbers import EXACT, unambiguous
 from trialyard.sheets.spelling import Spelling
 from trialyard.sheets.table import Table
 
+GZIP, WORKBOOK, OLD_WORKBOOK = b"\x1f\x8b", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # files start so
 _NUMBERS = ("decimal", "integer", "integer-na", "mixed-integer-float", "floating")
 
 
@@ -43,15 +44,24 @@ def read_table(
     numbers gets the names column1, column2 and so on, where it would be refused.
     """
     path, spelling = Path(path).expanduser(), spelling or Spelling()
-    name = path.name if path.name.isprintable() else quoted(path.name)
-    content = _content(path, name)
+    return table_in(name_of(path), _content(path, name_of(path)), spelling, expected, headerless)
+
+
+def name_of(path: Path) -> str:
+    return path.name if path.name.isprintable() else quoted(path.name)
+
+
+def table_in(
+    name: str, content: bytes, spelling: Spelling, expected: Sequence[str], headerless: bool
+) -> Table:
+    """The table in a file's whole, unpacked content."""
     notes: list[str] = []
     separator = read_rest = None
-    if content.startswith(b"PAR1") and not content[4:5].isalnum():
+    if is_parquet(content):
         return from_frame(_parquet(name, content), name, spelling)
-    if content.startswith(b"\xd0\xcf\x11\xe0"):
+    if content.startswith(OLD_WORKBOOK):
         raise InputError(f"{name} is an old or password-protected workbook; save it as plain xlsx")
-    if content.startswith(b"PK\x03\x04"):
+    if content.startswith(WORKBOOK):
         rows = workbook.rows(name, content, spelling.sheet, expected, notes)
     else:
         content = to_utf8(name, content, spelling.encoding, notes)
@@ -59,17 +69,22 @@ def read_table(
         quote = delimited.find_quote(content, separator)
         rows = delimited.rows(name, content, separator, quote)
         read_rest = functools.partial(regular.columns, content, separator, quote)
-    with _without_garbage_collection():
-        found = to_frame(name, rows, spelling.header_row, expected, headerless, notes, read_rest)
+    with without_garbage_collection():
+        layout = Layout(name, rows, spelling.header_row, expected, headerless, notes)
+        frame = layout.tidied(layout.cells(read_rest))
     return Table(
         name,
-        found.frame,
+        frame,
         spelling,
         notes,
         separator,
-        has_header=found.has_header,
-        skipped=found.skipped,
+        has_header=layout.has_header,
+        skipped=layout.skipped,
     )
+
+
+def is_parquet(start: bytes) -> bool:
+    return start.startswith(b"PAR1") and not start[4:5].isalnum()
 
 
 def from_frame(frame: pd.DataFrame, name: str, spelling: Spelling | None = None) -> Table:
@@ -85,7 +100,7 @@ def from_frame(frame: pd.DataFrame, name: str, spelling: Spelling | None = None)
 
 
 @contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
+def without_garbage_collection() -> Iterator[None]:
     """Millions of rows would set it off again and again, and they hold no cycles."""
     was_on = gc.isenabled()
     gc.disable()
@@ -137,40 +152,55 @@ def _as_text(cell: Any) -> str:
 
 
 def _content(path: Path, name: str) -> bytes:
-    try:
+    with file_errors(path):
         check_bytes(name, path.stat().st_size)
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1) if not path.is_file() else file.read()
-        if content.startswith(b"\x1f\x8b"):
+        if content.startswith(GZIP):
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_BYTES + 1)
+    check_bytes(name, len(content))
+    return content
+
+
+@contextlib.contextmanager
+def file_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {str(path)!r}: {reason}") from None
-    check_bytes(name, len(content))
-    return content
+
+
+@contextlib.contextmanager
+def parquet_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{name} is not a readable Parquet file: {quoted(error)}") from None
 
 
 def _parquet(name: str, content: bytes) -> pd.DataFrame:
     from pyarrow import parquet
 
-    try:
+    with parquet_errors(name):
         file = parquet.ParquetFile(pa.BufferReader(content))
         about = file.metadata
         check_shape(name, about.num_rows, about.num_columns)
         groups = map(about.row_group, range(about.num_row_groups))
         check_bytes(name, sum(group.total_byte_size for group in groups))
-        table = file.read()
-        frame = table.to_pandas(ignore_metadata=True, date_as_object=False)
-        # Parquet keeps only a category of texts as one, but pandas notes the others.
-        noted = (table.schema.pandas_metadata or {}).get("columns", ())
-        categorical = {
-            one.get("field_name") for one in noted if one.get("pandas_type") == "categorical"
-        }
-        for at, cells in enumerate(table.columns):
-            if pa.types.is_integer(cells.type) and cells.null_count:  # as floats, ids would change
-                frame.isetitem(at, pd.array(cells.to_pylist()))
-            if frame.columns[at] in categorical:
-                frame.isetitem(at, frame.iloc[:, at].astype("category"))
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{name} is not a readable Parquet file: {quoted(error)}") from None
+        return from_arrow(file.read())
+
+
+def from_arrow(table: pa.Table) -> pd.DataFrame:
+    frame = table.to_pandas(ignore_metadata=True, date_as_object=False)
+    # Parquet keeps only a category of texts as one, but pandas notes the others.
+    noted = (table.schema.pandas_metadata or {}).get("columns", ())
+    categorical = {
+        one.get("field_name") for one in noted if one.get("pandas_type") == "categorical"
+    }
+    for at, cells in enumerate(table.columns):
+        if pa.types.is_integer(cells.type) and cells.null_count:  # as floats, ids would change
+            frame.isetitem(at, pd.array(cells.to_pylist()))
+        if frame.columns[at] in categorical:
+            frame.isetitem(at, frame.iloc[:, at].astype("category"))
     return frame.drop(columns=frame.filter(regex=r"^__index_level_\d+__$").columns)

@@ -187,9 +187,10 @@ class Table:
     def _note(self, column: str, flags: np.ndarray, template: str) -> None:
         if flags.any():
             cell = quoted(self.frame[column].iloc[flags.argmax()])
-            note = template.format(column=quoted(column), cell=cell)
-            if note not in self.notes:
-                self.notes.append(note)
+            start, _, end = template.format(column=quoted(column), cell="\0").partition("\0")
+            # An earlier chunk of the file may have said the same, of another cell.
+            if not any(one.startswith(start) and one.endswith(end) for one in self.notes):
+                self.notes.append(template.format(column=quoted(column), cell=cell))
 
     def _distinct(
         self, cells: pd.Series, blank: frozenset[str], then: Callable[[str], str] = str

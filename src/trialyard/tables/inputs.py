@@ -1,8 +1,9 @@
 """Whatever a user gives a table's model, as the values of its columns."""
 
+import itertools
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +12,14 @@ import pandas as pd
 
 from trialyard.errors import InputError
 from trialyard.sheets.cell_text import find_name, listed
+from trialyard.sheets.chunks import read_chunks
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.spelling import Spelling
 from trialyard.sheets.table import Table
 from trialyard.tables import positions
 from trialyard.tables.schema import Schema
+
+_Reader = Callable[[Any, Spelling, Sequence[str]], Iterator[Table]]
 
 
 @dataclass
@@ -27,14 +31,29 @@ class Rows:
 
 def read_rows(inputs: Any, schema: Schema, classes: Sequence[object], spelling: Spelling) -> Rows:
     """`inputs` is a path, a DataFrame, a Series, an array, or a list of rows or of values."""
+    [rows] = _read(inputs, schema, classes, spelling, lambda *how: iter([read_table(*how)]))
+    return rows
+
+
+def read_row_chunks(
+    inputs: Any, schema: Schema, classes: Sequence[object], spelling: Spelling
+) -> Iterator[Rows]:
+    """As `read_rows`, but a long file comes in parts. The first settles what its columns are."""
+    return _read(inputs, schema, classes, spelling, read_chunks)
+
+
+def _read(
+    inputs: Any, schema: Schema, classes: Sequence[object], spelling: Spelling, read: _Reader
+) -> Iterator[Rows]:
     spelling = replace(
         spelling,
         missing=(*schema.missing, *spelling.missing),
         not_missing=(*schema.not_missing, *spelling.not_missing),
     )
     if (path := _path_in(inputs, schema)) is not None:
-        table, is_named = _from_file(path, schema, spelling)
+        table, is_named, later = _from_file(path, schema, spelling, read)
     else:
+        later = iter(())
         table, is_named = _from_memory(inputs, schema, spelling)
     if table.frame.empty:
         raise InputError(f"{table.name} has no rows to predict from")
@@ -45,7 +64,10 @@ def read_rows(inputs: Any, schema: Schema, classes: Sequence[object], spelling: 
             f"which the model needs; it has {listed(table.frame.columns)}"
         )
     table.target_notation = schema.target_notation
-    return Rows(table, names, [table.values(one, names[one.name]) for one in schema.columns])
+    header = table.frame.columns
+    for part in itertools.chain([table], later):
+        part.frame = part.frame.set_axis(header, axis="columns")
+        yield Rows(part, names, [part.values(one, names[one.name]) for one in schema.columns])
 
 
 def _path_in(inputs: Any, schema: Schema) -> Any:
@@ -58,13 +80,21 @@ def _path_in(inputs: Any, schema: Schema) -> Any:
     return inputs if isinstance(inputs, str | os.PathLike) else None
 
 
-def _from_file(path: Any, schema: Schema, spelling: Spelling) -> tuple[Table, bool]:
-    """The table, and whether its columns go by name."""
-    needed, given = [column.name for column in schema.columns], spelling.header_row
-    had_no_header = positions.are_made_up(schema.header)
-    if had_no_header and given is None:
+def _from_file(
+    path: Any, schema: Schema, spelling: Spelling, read: _Reader
+) -> tuple[Table, bool, Iterator[Table]]:
+    """The first table, whether its columns go by name, and any later tables."""
+    given = spelling.header_row
+    if positions.are_made_up(schema.header) and given is None:
         spelling = replace(spelling, header_row=0)
-    table = read_table(path, spelling, needed)
+    tables = read(path, spelling, [column.name for column in schema.columns])
+    return *_with_names(next(tables), schema, given), tables
+
+
+def _with_names(table: Table, schema: Schema, given: int | None) -> tuple[Table, bool]:
+    """`given` is the user's `--header-row`."""
+    needed = [column.name for column in schema.columns]
+    had_no_header = positions.are_made_up(schema.header)
     if table.frame.empty:
         return table, True
     if not table.has_header:

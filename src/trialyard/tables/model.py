@@ -1,6 +1,6 @@
 """A table's bundle, loaded: it predicts from files, DataFrames and arrays, and gives reasons."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from trialyard.bundles.model import Batch, Model, Reasons
 from trialyard.bundles.notes import note
 from trialyard.errors import InputError, suggest
 from trialyard.sheets.cell_text import find_name, listed, quoted
+from trialyard.sheets.table import Table
 from trialyard.tables.drift import Drift
-from trialyard.tables.inputs import Rows, read_rows
+from trialyard.tables.inputs import Rows, read_row_chunks, read_rows
 from trialyard.tables.predictor import Predictor
 from trialyard.tables.profile import BACKGROUND, profile
 from trialyard.tables.reasons import Explainer
@@ -35,8 +36,6 @@ class TableModel(Model):
         self._decision = Decision(schema.class_weights, schema.positive, schema.threshold)
 
     def read(self, inputs: Any) -> Rows:
-        if isinstance(inputs, Rows):
-            return inputs
         return read_rows(inputs, self.schema, self.classes, self.spelling)
 
     def outputs(self, rows: Rows) -> np.ndarray:
@@ -53,19 +52,28 @@ class TableModel(Model):
     def detailed_batches(
         self, inputs: Any, decision: Decision, keep: Sequence[str] = (), explain: bool = False
     ) -> Iterator[Batch]:
-        rows = self.read(inputs)
-        kept = dict(_column_to_keep(rows, typed) for typed in keep)
-        for text in self._notes(rows, bool(keep)):
+        chunks: Iterable[Rows] = [inputs]
+        if not isinstance(inputs, Rows):
+            chunks = read_row_chunks(inputs, self.schema, self.classes, self.spelling)
+        drift, explainer, said = Drift(self.schema.columns, self.schema.profile), None, 0
+        for rows in chunks:
+            table = rows.table
+            kept = dict(_column_to_keep(rows, typed) for typed in keep)
+            for text in table.notes[said:]:
+                note(text)
+            said = len(table.notes)
+            drift.add(rows.values, table.frame.index.to_numpy())
+            explainer = explainer or (self._explainer(rows) if explain else None)
+            for part, values in _parts(rows, EXPLAINED_AT_ONCE if explain else 0):
+                outputs = self._predictor.outputs(values)
+                batch = Batch(outputs, kept={k: _written(v.iloc[part]) for k, v in kept.items()})
+                if explainer:
+                    explained = decision(outputs) if self.classes else np.zeros(len(outputs), int)
+                    effects = explainer.effects(values, explained)
+                    batch = replace(batch, reasons=self._reasons(rows, part, effects))
+                yield batch
+        for text in _last_notes(table, drift, bool(keep)):
             note(text)
-        explainer = self._explainer(rows) if explain else None
-        for part, values in _parts(rows, EXPLAINED_AT_ONCE if explain else 0):
-            outputs = self._predictor.outputs(values)
-            batch = Batch(outputs, kept={k: _written(v.iloc[part]) for k, v in kept.items()})
-            if explainer:
-                explained = decision(outputs) if self.classes else np.zeros(len(outputs), int)
-                effects = explainer.effects(values, explained)
-                batch = replace(batch, reasons=self._reasons(rows, part, effects))
-            yield batch
 
     def explain(self, inputs: Any, *, threshold: float | None = None) -> pd.DataFrame:
         """Each row's prediction and main reasons, as `predict --explain` writes them."""
@@ -76,21 +84,6 @@ class TableModel(Model):
         frame = pd.concat(parts, ignore_index=True)
         has_index = isinstance(inputs, pd.DataFrame | pd.Series) and len(inputs) == len(frame)
         return frame.set_axis(inputs.index) if has_index else frame
-
-    def _notes(self, rows: Rows, keeps_ids: bool) -> Iterator[str]:
-        table = rows.table
-        yield from table.notes
-        if table.skipped and not keeps_ids:
-            yield (
-                f"With {counted(table.skipped, 'row')} skipped, the predictions do not line up "
-                f"with {table.name} by position; --keep COLUMN carries an id into the output."
-            )
-        found = self.drift_in(rows).findings()
-        for one in found[:MOST_DRIFT_NOTES]:
-            first = f" The first is row {one.first}." if one.first and one.count < one.rows else ""
-            yield f"Drift: {one.message}{first}"
-        if more := dict.fromkeys(one.column for one in found[MOST_DRIFT_NOTES:]):
-            yield f"Drift: there is more in {listed(more)}."
 
     def _explainer(self, rows: Rows) -> Explainer:
         columns, profiles = self.schema.columns, self.schema.profile
@@ -119,6 +112,21 @@ class TableModel(Model):
                 )
             )
         return reasons
+
+
+def _last_notes(table: Table, drift: Drift, keeps_ids: bool) -> Iterator[str]:
+    """What only the whole input shows."""
+    if table.skipped and not keeps_ids:
+        yield (
+            f"With {counted(table.skipped, 'row')} skipped, the predictions do not line up "
+            f"with {table.name} by position; --keep COLUMN carries an id into the output."
+        )
+    found = drift.findings()
+    for one in found[:MOST_DRIFT_NOTES]:
+        first = f" The first is row {one.first}." if one.first and one.count < one.rows else ""
+        yield f"Drift: {one.message}{first}"
+    if more := dict.fromkeys(one.column for one in found[MOST_DRIFT_NOTES:]):
+        yield f"Drift: there is more in {listed(more)}."
 
 
 def _parts(rows: Rows, size: int = 0) -> Iterator[tuple[slice, list[Any]]]:
