@@ -40,6 +40,7 @@ _LOWER_IS_BETTER = ("log-loss", "mse", "rmse", "mae")
 _ALIASES = {"auc": "roc-auc", "pr-auc": "average-precision", "f1-macro": "f1", "macro-f1": "f1"}
 _BOUNDS = {"mcc": (-1, 1), "r2": (-np.inf, 1)} | dict.fromkeys(_LOWER_IS_BETTER, (0, np.inf))
 _BLOCKS = 20  # of the jackknife
+_SHUFFLES = 4  # of the rows among the periods
 
 Array = Any  # NumPy's or torch's. Tensors give a tensor on their device, so nothing waits for it.
 Weights = np.ndarray | None  # of the rows
@@ -212,11 +213,12 @@ def _of_numbers(
 
 
 def interval(
-    metric: str, score_with: Callable[[np.ndarray], float], clusters: np.ndarray
+    metric: str, score_with: Callable[[np.ndarray], float], clusters: np.ndarray, spread: float = 0
 ) -> tuple[float, float] | None:
     """At 95%, by the jackknife. `score_with` scores the rows that a mask keeps.
 
     Rows that share a number in `clusters` are not independent, so they are left out together.
+    `spread` is a further, independent margin.
     """
     distinct, places = np.unique(clusters, return_inverse=True)
     if (count := min(len(distinct), _BLOCKS)) < 2:
@@ -230,8 +232,26 @@ def interval(
     if metric not in FOR_NUMBERS:  # the rule of three: though no row was wrong, 3 in n may be
         cost = np.log(len(clusters)) if metric == "log-loss" else 1
         margin = max(margin, 3 * cost / len(clusters))
-    low, high = _BOUNDS.get(metric, (0, 1))
+    margin, (low, high) = math.hypot(margin, spread), _BOUNDS.get(metric, (0, 1))
     return float(max(low, whole - margin)), float(min(high, whole + margin))
+
+
+def spread_of_periods(score_with: Callable[[np.ndarray], float], periods: np.ndarray) -> float:
+    """The 95% margin for the true score of one more period, as in a random-effects model.
+
+    Only what the periods' scores vary beyond those of random parts of the same sizes counts.
+    """
+
+    def scores(parts: np.ndarray) -> np.ndarray:
+        found = np.array([score_with(parts == part) for part in np.unique(parts)])
+        return found[np.isfinite(found)]
+
+    rng = np.random.default_rng(0)
+    own, shuffled = scores(periods), [scores(rng.permutation(periods)) for _ in range(_SHUFFLES)]
+    if min(map(len, (own, *shuffled))) < 3:
+        return 0
+    variance = own.var(ddof=1) - np.mean([some.var(ddof=1) for some in shuffled])
+    return _students_t(len(own) - 1) * math.sqrt(max(variance, 0))
 
 
 @functools.cache

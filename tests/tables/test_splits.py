@@ -68,8 +68,9 @@ def test_no_split_leaks_or_loses_a_class(seed, rows, count, share, groups, times
     scored = [*splits.validation, *splits.test]
     assert len(set(scored)) == len(scored)
     assert (splits.final is None) == (times is None)
+    assert splits.final is None or sorted(splits.final) == list(range(rows))
     pairs = splits.folds + [(train, splits.test) for train, _ in splits.folds]
-    for train, held in pairs + ([] if times is None else [(splits.final, splits.test)]):
+    for train, held in pairs + ([] if times is None else [(splits.before_test, splits.test)]):
         assert not set(train) & set(held)
         if is_class:
             assert set(y[train[: y.max() + 1]]) == set(y)
@@ -110,8 +111,8 @@ def test_time_goes_forward(read, time):
     dataset = read(frame, target="y", time=time, test_share=0.1)
     splits = dataset.splits
     assert len(splits.folds) == 3
-    assert sorted([*splits.final, *splits.test]) == list(range(600))
-    for train, later in [*splits.folds, (splits.final, splits.test)]:
+    assert sorted([*splits.earlier, *splits.test]) == sorted(splits.final) == list(range(600))
+    for train, later in [*splits.folds, (splits.earlier, splits.test)]:
         assert frame["day"][train].max() < frame["day"][later].min()
     for rows in (splits.validation, splits.test):
         assert len(set(dataset.clusters[rows])) == 20

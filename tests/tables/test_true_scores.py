@@ -1,5 +1,7 @@
 """With no flag, a score holds on new rows, though the table has copies, groups or a leak."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -120,3 +122,13 @@ def test_a_time_that_is_found_loses_no_row_and_is_no_id(read, rng):
     for train, later in dataset.splits.folds:
         assert {5, 590} <= set(train)
         assert frame["step"][train].max() < frame["step"][later].min()
+
+
+@pytest.mark.parametrize("others", ["a", ""])
+def test_the_score_without_a_leak_is_given_too(plan_of, rng, others):
+    frame = noise(rng, 500)
+    frame["y"] = frame["a"] + frame["b"] > 0  # so that `a` alone gets three in four right
+    plan = plan_of(frame[[*others, "y"]].assign(refunded=frame["y"]), target="y")
+    assert "add --drop 'refunded'" in plan.warnings[0]
+    [score] = re.findall(r"^Without 'refunded', .* accuracy of ([\d.]+) \(", plan.warnings[-1])
+    assert float(score) == pytest.approx(0.75 if others else 0.5, abs=0.06)

@@ -38,6 +38,7 @@ def fit_blend(
     weights: np.ndarray,
     favoured: list[int],
     is_absolute: bool = False,
+    only_mean: bool = False,  # of numbers
 ) -> Blend:
     """Of those that selection leaves out, only the `favoured` members may get an extra weight."""
     weights, is_class = weights / weights.mean(), outputs.shape[2] > 1
@@ -48,7 +49,7 @@ def fit_blend(
     else:
         power = 1 if is_absolute else 2
         shares = _select(outputs[..., 0] - actual, lambda mean: abs(mean) ** power @ weights)
-        if is_absolute or len(outputs) == 1:
+        if is_absolute or only_mean or len(outputs) == 1:
             return Blend(shares=shares.tolist())
     terms = _terms(np.tensordot(shares, outputs, 1), outputs)
     used = sorted({*np.flatnonzero(shares), *favoured}) if len(outputs) > 1 else []

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from trialyard.bundles.diagnostics import write_diagnostics
-from trialyard.bundles.manifest import CONSTANT, Manifest, Origin
+from trialyard.bundles.manifest import Manifest, Origin
 from trialyard.bundles.writing import new_bundle
 from trialyard.results.experiment import Experiment
-from trialyard.tables import encoder
+from trialyard.tables import encoder, trends
 from trialyard.tables.blend import weights_of
 from trialyard.tables.candidates import Candidate
 from trialyard.tables.ensemble import Ensemble
@@ -59,6 +59,7 @@ def write_bundle(
     schema, is_alone = _schema(table, choice, experiment), len(members) == 1
     names = (member.file.partition(".")[0] for member in schema.members)
     parameters = dict(zip(names, (one.parameters for one in members), strict=True))
+    spreads = choice.validation.spreads(table.stretches())
     manifest = Manifest(
         kind="table",
         task="classification" if plan.classes else "regression",
@@ -68,11 +69,14 @@ def write_bundle(
         dataset=plan.dataset,
         parameters=members[0].parameters if is_alone else parameters,
         scores={split: dict(some.scores()) for split, some in scored.items()},
-        intervals={split: some.intervals() for split, some in scored.items()},
-        baselines={CONSTANT: {split: dict(some) for split, some in plan.constant.items()}},
+        intervals={split: some.intervals(spreads) for split, some in scored.items()},
         examples={split: len(some.outputs) for split, some in scored.items()},
         weighted=[split for split, some in scored.items() if np.ptp(some.sample.weights)],
         fingerprint=plan.fingerprint,
+        baselines={
+            name: {split: dict(some) for split, some in scores.items()}
+            for name, scores in plan.rules.items()
+        },
         warnings=[*plan.warnings, *warnings],
         versions={name: metadata.version(name) for name in LIBRARIES},
     )
@@ -83,11 +87,16 @@ def write_bundle(
     (actual, weights, _), outputs = choice.validation.sample, choice.validation.outputs
     with new_bundle(folder, manifest) as draft:
         encoding = ENCODERS_1 if plan.version == 1 else encoder.FILE
-        shutil.copyfile(table.folder / encoding, draft / encoding)
+        for name in [encoding, *[trends.FILE] * plan.has_trend]:
+            shutil.copyfile(table.encoding(schema.folds[0]) / name, draft / name)
         for one, member in zip(members, schema.members, strict=True):
             shutil.copyfile(one.models, draft / member.file)
-        pairs = (actual, choice.validation.chosen) if plan.classes else _rounded(actual, outputs)
-        write_diagnostics(draft, *map(np.asarray, pairs), len(plan.classes))
+        if plan.classes:
+            write_diagnostics(
+                draft, actual, np.asarray(choice.validation.chosen), len(plan.classes)
+            )
+        else:
+            write_diagnostics(draft, *_rounded(actual, outputs), 0)
         held_out = _held_out(draft, table, schema) if seconds > 0 else None
         write_insights(draft, schema, plan.classes, held_out, actual, outputs, weights, seconds)
     return manifest
@@ -122,7 +131,8 @@ def _held_out(draft: Path, table: PreparedTable, schema: Schema) -> HeldOut | No
     if not (examples := table.examples()):
         return None
     folds = np.array(examples["folds"])
-    members = Members(draft, schema, len(table.plan.classes), np.unique(folds).tolist())
+    encodings = {fold: table.encoding(fold) for fold in np.unique(folds).tolist()}
+    members = Members(draft, schema, len(table.plan.classes), list(encodings), encodings)
 
     def predict(values: list[np.ndarray], rows: np.ndarray) -> np.ndarray:
         return members.outputs_by_fold(values, folds[rows])

@@ -52,8 +52,7 @@ def save(folder: Path, table: PreparedTable, parameters: Any, fitted: Validated)
     """Each fold's model, with their outputs for the validation and the test rows."""
     outputs: dict[str, Any] = {"validation": fitted.outputs}
     if table.plan.has_test:
-        folds = table.plan.predicting_folds
-        tests = [fitted.bag.outputs(fold, table.rows(fold, "test").features) for fold in folds]
+        tests = [table.outputs(fitted.bag, fold, "test") for fold in table.plan.testing_folds]
         outputs["test"] = np.mean(tests, 0)
     folder.mkdir(parents=True, exist_ok=True)
     fitted.bag.save(folder / _MODELS[0])

@@ -38,7 +38,14 @@ from trialyard.tables.roles import (
     with_found,
 )
 from trialyard.tables.schema import Schema
-from trialyard.tables.splits import Splits, Splitter, subsample, time_blocks
+from trialyard.tables.splits import (
+    FORWARD_FOLDS,
+    Splits,
+    Splitter,
+    stretches,
+    subsample,
+    time_blocks,
+)
 from trialyard.tables.target import Target, drop_unlabelled, read_target
 
 FEWEST_KEPT, FEWEST_OF_CLASS = 5_000, 20  # rows, of a table that is too large for its budget
@@ -59,6 +66,8 @@ class Dataset:
     lines: list[str]  # what was understood
     warnings: list[str]
     roles: Roles
+    times: list[np.ndarray]  # of each of the time's columns
+    stretches: np.ndarray  # in time, of the validation rows
     leaks: list[str]  # columns that nearly decide the target
 
 
@@ -147,6 +156,8 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
         lines=lines,
         warnings=warnings,
         roles=roles,
+        times=[facts[f"time{at}"].to_numpy() for at in range(len(roles.time))],
+        stretches=stretches(time_numbers(facts), splits) if roles.time else np.zeros(0, int),
         leaks=list(leaks),
     )
 
@@ -167,7 +178,9 @@ def _split(
     splitter = Splitter(target, options.seed, units, times)
     tested = 0 if options.test else splitter.test_size(options.test_share)
     count, used = effort.fold_count(len(facts) - tested, width, budget)
-    splits = splitter.split(used if roles.time else count, tested)
+    if roles.time:  # one period alone does not show how scores vary from period to period
+        count = used = FORWARD_FOLDS if len(facts) * FORWARD_FOLDS <= effort.MOST_ROWS else 1
+    splits = splitter.split(count, tested)
     if splitter.can_score(fewer := replace(splits, folds=splits.folds[:used])) and count > used:
         splits = fewer
     return splits, splitter.can_score(splits)

@@ -34,7 +34,10 @@ def fit_ensemble(plan: Plan, sample: Sample, outputs: np.ndarray, favoured: list
     most = max(MOST_CELLS // max(outputs.shape[2], 4), 2000)
     rows = np.random.default_rng(plan.seed).permutation(len(sample.actual))[:most]
     actual, weights, _ = sample.part(rows)
-    blend = fit_blend(outputs[:, rows], actual, weights, favoured, plan.metric == "mae")
+    # An amount that is rescaled to suit some periods is wrong in the next.
+    blend = fit_blend(
+        outputs[:, rows], actual, weights, favoured, plan.metric == "mae", plan.has_final
+    )
     members = np.flatnonzero(weights_of(blend) + blend.shares).tolist()
     blend.shares = [blend.shares[at] for at in members]
     blend.extras = [blend.extras[at] for at in members] if blend.extras else []
@@ -52,18 +55,25 @@ def alone(table: PreparedTable, outputs: np.ndarray) -> tuple[Ensemble, Scored]:
     return ensemble, ensemble.scored(table.plan, sample, outputs[None])
 
 
-def cross_fitted(plan: Plan, sample: Sample, outputs: np.ndarray, favoured: list[int]) -> Scored:
+def cross_fitted(table: PreparedTable, outputs: np.ndarray, favoured: list[int]) -> Scored:
     """Each row by an ensemble that was chosen without it, so that choosing does not flatter."""
-    distinct, places = np.unique(sample.clusters, return_inverse=True)
-    if len(distinct) < 2:
-        places = np.arange(len(places))
-    # The parts take turns in the order of the target, or each one's bias would be its opposite.
-    means = np.bincount(places, sample.actual) / np.bincount(places)
-    parts = (np.lexsort((np.random.default_rng(0).random(len(means)), means)).argsort())[places]
-    result, chosen = np.zeros(outputs.shape[1:]), np.zeros(len(places), int)
-    for is_held in (parts % PARTS == part for part in np.unique(parts % PARTS)):
+    plan, sample = table.plan, table.sample("validation")
+    # In time, an ensemble must not be chosen on the neighbours of a row either.
+    parts = table.periods() if plan.has_final and plan.folds > 1 else _parts(sample)
+    result, chosen = np.zeros(outputs.shape[1:]), np.zeros(len(parts), int)
+    for is_held in (parts == part for part in np.unique(parts)):
         ensemble = fit_ensemble(plan, sample.part(~is_held), outputs[:, ~is_held], favoured)
         scored = ensemble.scored(plan, sample.part(is_held), outputs[:, is_held])
         result[is_held] = scored.outputs
         chosen[is_held] = 0 if scored.chosen is None else scored.chosen
     return Scored(plan, sample, result, chosen if plan.classes else None)
+
+
+def _parts(sample: Sample) -> np.ndarray:
+    distinct, places = np.unique(sample.clusters, return_inverse=True)
+    if len(distinct) < 2:
+        places = np.arange(len(places))
+    # The parts take turns in the order of the target, or each one's bias would be its opposite.
+    means = np.bincount(places, sample.actual) / np.bincount(places)
+    order = np.lexsort((np.random.default_rng(0).random(len(means)), means))
+    return order.argsort()[places] % PARTS

@@ -24,8 +24,9 @@ def cross_validate(family: Family, table: PreparedTable, seconds: float) -> Vali
     end, plan = time.monotonic() + seconds, table.plan
     folds, centre, deviation = table.folds(), 0.0, 1.0
     if not plan.classes:
-        targets = folds[-1].train.targets
-        centre, deviation = float(targets.mean()), float(targets.std()) or 1
+        # In time, a later fold's mean would tell the earlier ones what is to come.
+        centre = float(folds[0 if plan.has_final else -1].train.targets.mean())
+        deviation = float(folds[-1].train.targets.std()) or 1
 
         def scaled(rows: Rows) -> Rows:
             return replace(rows, targets=(rows.targets - centre) / deviation)
@@ -34,11 +35,11 @@ def cross_validate(family: Family, table: PreparedTable, seconds: float) -> Vali
     seed = zlib.crc32(repr(family).encode(), plan.seed) % 2**30  # so that members differ more
     job = Job(folds, len(plan.classes), plan.metric == "mae", seed, end)
     stand_ins = [
-        StandIns.fit(train.features, job.wanted(train), train.weights, plan.frequencies)
-        for train, _ in folds
+        StandIns.fit(train.features, job.wanted(train), train.weights, table.frequencies(at))
+        for at, (train, _) in enumerate(folds)
         if plan.frequencies
     ]
     learners, rows, steps = family.fit(job)
     bag = Bag(learners, centre, deviation, stand_ins)
-    outputs = [bag.outputs(fold, held.features) for fold, held in enumerate(job.validated)]
+    outputs = [table.outputs(bag, fold, "validation") for fold in range(plan.folds)]
     return Validated(bag, np.concatenate(outputs), rows, steps)

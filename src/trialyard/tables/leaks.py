@@ -40,11 +40,11 @@ def find_leaks(
     return found
 
 
-def follows_time(cells: pd.Series, times: np.ndarray) -> bool:
+def follows_time(cells: pd.Series | np.ndarray, times: np.ndarray) -> bool:
     """Whether a column is the time in another form, and so gives a trend away honestly."""
     if cells.dtype.kind != "f":
         return False
-    numbers = cells.to_numpy()
+    numbers = np.asarray(cells)
     steps = np.diff(numbers[np.lexsort((numbers, times))])
     return not ((steps > 0).any() and (steps < 0).any())
 

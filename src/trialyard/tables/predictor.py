@@ -1,7 +1,7 @@
 """The numbers of a table's bundle: from the values of its columns to its outputs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,33 @@ from trialyard.bundles.manifest import Manifest, damaged
 from trialyard.errors import InputError
 from trialyard.tables import encoder
 from trialyard.tables.blend import blended
-from trialyard.tables.features import SharedFeatures
+from trialyard.tables.features import Features, SharedFeatures
 from trialyard.tables.learners.bag import load_bag
 from trialyard.tables.schema import ENCODERS_1, VERSION, Blend, Schema
+from trialyard.tables.trends import read_trend
 from trialyard.text import say
 
 
 class Members:
-    """The models of some folds; with none named, those of all."""
+    """The models of some folds; with none named, those of all.
 
-    def __init__(self, folder: Path, schema: Schema, classes: int, folds: list[int]) -> None:
+    `encodings` names the folder of each fold's encoder and trend, if it is not the bundle's.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        schema: Schema,
+        classes: int,
+        folds: list[int],
+        encodings: Mapping[int, Path] | None = None,
+    ) -> None:
+        self._columns, homes = schema.columns, encodings or dict.fromkeys(folds, folder)
+        self._trends = {fold: read_trend(home) for fold, home in homes.items()}
         self._encoders: dict[int, Any]
         if (folder / encoder.FILE).exists() and schema.version > 1:
-            self._encoders = dict.fromkeys(folds, encoder.Encoder.load(folder, schema.columns))
+            loaded = {one: encoder.Encoder.load(one, schema.columns) for one in {*homes.values()}}
+            self._encoders = {fold: loaded[home] for fold, home in homes.items()}
         else:
             from trialyard.tables.version_1.features import load_encoders
 
@@ -38,17 +52,23 @@ class Members:
         for fold, one in self._encoders.items():
             if one is not last:
                 features, last = SharedFeatures(**vars(one.encode(values))), one
-            outputs.append([bag.outputs(fold, features) for bag in self._bags])
+            outputs.append(self._of_fold(fold, values, features))
         return blended(self._blend, np.mean(outputs, 0))
 
     def outputs_by_fold(self, values: Sequence[Any], folds: np.ndarray) -> np.ndarray:
         """Each row's from the models of its own fold."""
         parts = []
         for fold in np.unique(folds):
-            features = self._encoders[fold].encode([cells[folds == fold] for cells in values])
-            parts.append(np.array([bag.outputs(fold, features) for bag in self._bags]))
+            own = [cells[folds == fold] for cells in values]
+            parts.append(self._of_fold(fold, own, self._encoders[fold].encode(own)))
         order = np.argsort(folds, kind="stable").argsort()
         return blended(self._blend, np.concatenate(parts, 1)[:, order])
+
+    def _of_fold(self, fold: int, values: Sequence[Any], features: Features) -> np.ndarray:
+        outputs = np.array([bag.outputs(fold, features) for bag in self._bags])
+        if trend := self._trends.get(fold):
+            outputs += trend.at(trend.clock.times(self._columns, values))[:, None]
+        return outputs
 
 
 class Predictor:

@@ -2,61 +2,51 @@
 
 import json
 import math
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from trialyard import metrics
+from trialyard.bundles.manifest import CONSTANT
 from trialyard.errors import TrialyardError
 from trialyard.files import atomic_write
+from trialyard.sheets.cell_text import listed, quoted
+from trialyard.tables.baselines import baseline_scores
 from trialyard.tables.dataset import Dataset, read_dataset
 from trialyard.tables.encoder import fit_encoder
-from trialyard.tables.features import Features
 from trialyard.tables.options import Options
-from trialyard.tables.prepared import EXAMPLES, PreparedTable
+from trialyard.tables.periods import write_periods
+from trialyard.tables.prepared import EXAMPLES, PreparedTable, write_arrays, write_features
 from trialyard.tables.profile import profile
 from trialyard.tables.row_hashes import fingerprint_of
 from trialyard.tables.schema import PLAN, Plan
-from trialyard.tables.scoring import Scored
+from trialyard.tables.scoring import shown_score
+from trialyard.tables.without_leaks import honest_part, quick_score
 
 MOST_EXAMPLES, FEWEST_EXAMPLES, EXAMPLE_CELLS = 1000, 100, 100_000
 EXAMPLE_ROWS_A_FOLD = 400  # each further fold's models take time to load and to call
+WITHOUT_LEAKS_SHARE, MOST_WITHOUT_LEAKS = 0.08, 60  # of the budget, and seconds
+TREND = "The trend of {} goes on past the last row, since validation shows that this helps."
 
 
 def prepare(data: str | Path, folder: Path, options: Options, budget: float = math.inf) -> Plan:
     """Nothing is written to `folder` until the table has passed every check."""
     dataset = read_dataset(data, options, budget)
-    schema, target, splits = dataset.schema, dataset.target, dataset.splits
-    trained = np.unique(np.concatenate(splits.folds[0])) if splits.final is None else splits.final
+    schema, splits = dataset.schema, dataset.splits
+    trained = splits.before_test if splits.final is None else splits.final
     schema.profile = profile(schema.columns, [one.iloc[trained] for one in dataset.values])
-    encoder, features = fit_encoder(schema.columns, dataset.values, trained, options.seed)
-    plan = Plan(
-        dataset=dataset.name,
-        table=schema,
-        classes=target.classes,
-        positive=target.positive,
-        rows=len(target.values),
-        folds=len(splits.folds),
-        has_test=len(splits.test) > 0,
-        has_final=splits.final is not None,
-        sizes=encoder.sizes,
-        frequencies=encoder.frequencies,
-        has_words=features.words.shape[1] > 0,
-        seed=options.seed,
-        direction=metrics.direction_of(schema.metric),
-        lines=dataset.lines,
-        warnings=dataset.warnings,
-    )
-    _record_for_evaluation(
-        plan, dataset, is_test_learnt=bool(dataset.roles.time and not options.test)
-    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / PLAN).unlink(missing_ok=True)  # so that a folder which has one is complete
-        encoder.save(folder)
-        _write_arrays(folder, dataset, features)
+        if dataset.leaks:
+            seconds = min(WITHOUT_LEAKS_SHARE * budget, MOST_WITHOUT_LEAKS)
+            dataset.warnings.append(_without_leaks(dataset, folder, options.seed, seconds))
+        plan = _write_rows(folder, dataset, options.seed)
         _write_examples(folder, dataset, options.seed)
-        plan.constant = _constant_scores(PreparedTable(folder, plan), dataset, trained)
+        _record_for_evaluation(plan, dataset, trained)
+        plan.baselines = baseline_scores(plan, dataset)
+        plan.constant = plan.baselines.pop(CONSTANT)
         with atomic_write(folder / PLAN) as file:
             file.write(plan.model_dump_json(indent=1).encode())
     except OSError as error:
@@ -64,30 +54,64 @@ def prepare(data: str | Path, folder: Path, options: Options, budget: float = ma
     return plan
 
 
-def _record_for_evaluation(plan: Plan, dataset: Dataset, is_test_learnt: bool) -> None:
-    """Note what `evaluate` needs to compare like with like."""
+def _record_for_evaluation(plan: Plan, dataset: Dataset, rows: np.ndarray) -> None:
+    """Note what `evaluate` needs to compare like with like. The model learns from `rows`."""
     schema, roles = plan.table, dataset.roles
     schema.group, schema.weight, schema.time = roles.group, roles.weight, roles.time
-    rows = np.arange(len(dataset.weights))
-    rows = rows if is_test_learnt else np.delete(rows, dataset.splits.test)
     values = [cells.iloc[rows] for cells in dataset.values]
     plan.fingerprint = fingerprint_of(schema.columns, values, dataset.target.values[rows])
 
 
-def _write_arrays(folder: Path, dataset: Dataset, features: Features) -> None:
-    splits = dataset.splits
-    arrays = {name: getattr(features, name) for name in ("numbers", "ranks", "codes")}
-    for part in ("data", "indices", "indptr", "shape"):
-        arrays[f"words-{part}"] = getattr(features.words, part)
-    arrays |= {"targets": dataset.target.values, "weights": dataset.weights}
-    arrays |= {"clusters": dataset.clusters, "test": splits.test}
-    for fold, (train, validation) in enumerate(splits.folds):
-        arrays |= {f"fold{fold}-train": train, f"fold{fold}-validation": validation}
-    if splits.final is not None:
-        arrays[f"fold{len(splits.folds)}-train"] = splits.final
-    for name, array in arrays.items():
-        with atomic_write(folder / f"{name}.npy") as file:
-            np.save(file, array)
+def _write_rows(folder: Path, dataset: Dataset, seed: int) -> Plan:
+    """Encode the rows, and write all that a trial reads except the plan."""
+    schema, target, splits = dataset.schema, dataset.target, dataset.splits
+    if splits.final is None:
+        encoder, features = fit_encoder(schema.columns, dataset.values, splits.before_test, seed)
+        encoder.save(folder)
+        write_features(folder, features)
+        has_trend = False
+    else:
+        encoder, has_trend = write_periods(folder, dataset, seed)
+        write_arrays(folder, {"stretches": dataset.stretches})
+    arrays = {"targets": target.values, "weights": dataset.weights, "clusters": dataset.clusters}
+    arrays |= {f"fold{fold}-train": train for fold, (train, _) in enumerate(splits.models)}
+    arrays |= {f"fold{fold}-validation": held for fold, (_, held) in enumerate(splits.folds)}
+    write_arrays(folder, arrays | {"test": splits.test})
+    said = [TREND.format(quoted(schema.target))] * has_trend
+    return Plan(
+        dataset=dataset.name,
+        table=schema.model_copy(update={"measured": " ".join([schema.measured, *said])}),
+        classes=target.classes,
+        positive=target.positive,
+        rows=len(target.values),
+        folds=len(splits.folds),
+        has_test=len(splits.test) > 0,
+        has_final=splits.final is not None,
+        tests_earlier=splits.earlier is not None,
+        has_trend=has_trend,
+        sizes=encoder.sizes,
+        frequencies=encoder.frequencies,
+        has_words=any(one.terms for one in encoder.vocabularies.values()),
+        seed=seed,
+        direction=metrics.direction_of(schema.metric),
+        lines=[*dataset.lines, *said],
+        warnings=dataset.warnings,
+    )
+
+
+def _without_leaks(dataset: Dataset, folder: Path, seed: int, seconds: float) -> str:
+    """Say what the score comes to without the leaks, on the same validation rows."""
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        plan = _write_rows(Path(temporary), honest_part(dataset), seed)
+        scored = quick_score(table := PreparedTable(Path(temporary), plan), seconds)
+        bounds = scored.intervals(scored.spreads(table.stretches())).get(plan.metric, ())
+    score = shown_score(plan.metric, scored.score())
+    ends = [shown_score(plan.metric, end) for end in bounds]
+    interval = f" ({' to '.join(ends)})" if ends else ""
+    return (
+        f"Without {listed(dataset.leaks)}, a few quick models have a validation {plan.metric} of "
+        f"{score}{interval}."
+    )
 
 
 def _write_examples(folder: Path, dataset: Dataset, seed: int) -> None:
@@ -106,18 +130,3 @@ def _write_examples(folder: Path, dataset: Dataset, seed: int) -> None:
     }
     with atomic_write(folder / EXAMPLES) as file:
         file.write(json.dumps(examples).encode())
-
-
-def _constant_scores(
-    table: PreparedTable, dataset: Dataset, trained: np.ndarray
-) -> dict[str, dict[str, float]]:
-    plan, targets, weights = table.plan, dataset.target.values[trained], dataset.weights[trained]
-    if plan.classes:
-        guess = np.bincount(targets, weights, len(plan.classes)) / weights.sum()
-    else:
-        guess = np.median(targets) if plan.metric == "mae" else np.average(targets, 0, weights)
-    samples = {split: table.sample(split) for split in ["validation", "test"][: 1 + plan.has_test]}
-    return {
-        split: Scored(plan, sample, np.tile(guess, (len(sample.actual), 1))).scores()
-        for split, sample in samples.items()
-    }

@@ -75,7 +75,7 @@ def find_roles(table: Table, options: Options) -> Roles:
 def with_found(table: Table, roles: Roles, group: str | None, times: Sequence[str]) -> Roles:
     """Add the group and the time that the table turned out to have."""
     time = [column for name in times if (column := _time_column(table, name, None))]
-    found = {"found_group": group is not None, "found_time": bool(time)}
+    found: dict[str, Any] = {"found_group": group is not None, "found_time": bool(time)}
     return replace(roles, group=group or roles.group, time=time or roles.time, **found)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from trialyard.bundles.fingerprint import Fingerprint
+from trialyard.bundles.manifest import CONSTANT
 from trialyard.core.objective import Direction, Objective
 from trialyard.errors import InputError
 from trialyard.sheets.column import Column, Notation
@@ -114,6 +115,8 @@ class Plan(BaseModel):
     folds: int
     has_test: bool
     has_final: bool = False  # whether one more model, of all rows, predicts in the folds' place
+    tests_earlier: bool = False  # whether that one has the test rows, and one before it scores them
+    has_trend: bool = False
     sizes: list[int] = []  # of the categories
     frequencies: list[int] = []  # for each, the number that tells how common it is, or -1
     has_words: bool = False
@@ -121,6 +124,7 @@ class Plan(BaseModel):
     direction: Direction
     constant: dict[str, dict[str, float]] = {}  # a constant guess's scores, by split
     fingerprint: Fingerprint | None = None  # of the rows that the model learns from
+    baselines: dict[str, dict[str, dict[str, float]]] = {}  # the same of other rules, by name
     lines: list[str]
     warnings: list[str]
 
@@ -129,8 +133,22 @@ class Plan(BaseModel):
         return self.table.metric
 
     @property
-    def predicting_folds(self) -> list[int]:
+    def testing_folds(self) -> list[int]:
         return [self.folds] if self.has_final else list(range(self.folds))
+
+    @property
+    def predicting_folds(self) -> list[int]:
+        return [self.folds + 1] if self.tests_earlier else self.testing_folds
+
+    @property
+    def encodes_by_fold(self) -> bool:
+        """Whether each fold has an encoder and features of its own, in a folder."""
+        return self.has_final and self.version >= 3
+
+    @property
+    def rules(self) -> dict[str, dict[str, dict[str, float]]]:
+        """The scores of every baseline."""
+        return {CONSTANT: self.constant, **self.baselines}
 
     @property
     def objective(self) -> Objective:

@@ -1,6 +1,8 @@
 """Scores predictions on a split's rows, with their weights, and gives intervals."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -53,17 +55,37 @@ class Scored:
     def _metrics(self) -> tuple[str, ...]:
         return metrics.FOR_CLASSES if self.problem.classes else metrics.FOR_NUMBERS
 
-    def interval(self, metric: str = "") -> tuple[float, float] | None:
+    def interval(self, metric: str = "", spread: float = 0) -> tuple[float, float] | None:
         metric = metric or self.problem.metric
-        return metrics.interval(metric, lambda kept: self.score(metric, kept), self.sample.clusters)
+        return metrics.interval(metric, partial(self.score, metric), self.sample.clusters, spread)
 
-    def intervals(self) -> dict[str, tuple[float, float]]:
-        names = self._metrics
+    def intervals(self, spreads: Mapping[str, float] = {}) -> dict[str, tuple[float, float]]:
+        found = {name: self.interval(name, spreads.get(name, 0)) for name in self._quick_metrics}
+        return {name: bounds for name, bounds in found.items() if bounds}
+
+    def spreads(self, stretches: np.ndarray | None) -> dict[str, float]:
+        """For each metric, how far another period's score may lie from these rows' stretches'."""
+        if stretches is None:
+            return {}
+        return {
+            name: metrics.spread_of_periods(partial(self.score, name), stretches)
+            for name in self._quick_metrics
+        }
+
+    @property
+    def _quick_metrics(self) -> tuple[str, ...]:
         if len(self.problem.classes) > MOST_RANKED:
-            names = (*metrics.OF_DECISIONS, "log-loss", self.problem.metric)
-        return {name: found for name in names if (found := self.interval(name))}
+            return (*metrics.OF_DECISIONS, "log-loss", self.problem.metric)
+        return self._metrics
 
     def report(self) -> dict[str, float]:
         """What the plan's objective ranks by."""
         loss = metrics.loss(self.sample.actual, self.outputs, self.sample.weights)
         return {SCORE: self.score(), LOSS: loss}
+
+
+def shown_score(metric: str, score: float | None) -> str:
+    if score is None or np.isnan(score):
+        return "-"
+    is_tiny = metric in ("rmse", "mae") and 0 < score < 0.01  # in the target's unit
+    return f"{score:.5g}" if is_tiny or abs(score) >= 1000 else f"{score:z.4f}"

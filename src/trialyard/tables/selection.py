@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from trialyard.bundles.manifest import Manifest
+from trialyard.bundles.manifest import CONSTANT, Manifest
 from trialyard.errors import TrialyardError
 from trialyard.results.experiment import Experiment
 from trialyard.tables import candidates
@@ -19,11 +19,11 @@ from trialyard.tables.families import FAMILIES, family_name, family_of
 from trialyard.tables.fitting import cross_validate
 from trialyard.tables.prepared import PreparedTable
 from trialyard.tables.schema import Plan
+from trialyard.tables.scoring import shown_score
 from trialyard.tables.space import starting_points
 from trialyard.text import counted
 
 QUICK = ("linear", "words", "boosted", "kernel", "forest")  # these need no further library
-NO_BETTER = "No model beats a constant guess."
 FLATTERED = (
     "A single model leads on validation, but it was picked by that score. The ensemble's is "
     "from rows that did not pick it."
@@ -47,9 +47,9 @@ def export_best(
         best = _best_of_families(table, found)
         outputs, favoured = np.stack([one.outputs["validation"] for one in found]), [*best.values()]
         ensemble = fit_ensemble(plan, sample, outputs, favoured)
-        choice = Choice(found, ensemble, cross_fitted(plan, sample, outputs, favoured))
-        guess, score = plan.constant["validation"][plan.metric], choice.validation.score()
-        warnings = (NO_BETTER,) * (plan.objective.losses(score) >= plan.objective.losses(guess))
+        choice = Choice(found, ensemble, cross_fitted(table, outputs, favoured))
+        score = choice.validation.score()
+        warnings = _unbeaten(plan, score)
         seconds = max(end - time.monotonic(), spare / 4)
         manifest = write_bundle(folder, table, choice, experiment, warnings, seconds)
     singles = [_alone(table, found[at]) for at in favoured]
@@ -57,6 +57,14 @@ def export_best(
     if any(_is_visibly_better(plan, one.validation.score(), score) for one in singles):
         lines.append(FLATTERED)
     return lines + _decision(plan, choice) + [f"warning: {one}" for one in warnings]
+
+
+def _unbeaten(plan: Plan, score: float) -> tuple[str, ...]:
+    """Warn of the first baseline that does as well as the model."""
+    for name, scores in plan.rules.items():
+        if plan.objective.losses(score) >= plan.objective.losses(scores["validation"][plan.metric]):
+            return (f"No model beats {'a' if name == CONSTANT else 'the'} {name}.",)
+    return ()
 
 
 def _add_quick_fits(found: list[Candidate], table: PreparedTable, folder: Path, end: float) -> None:
@@ -88,16 +96,17 @@ def _alone(table: PreparedTable, candidate: Candidate) -> Choice:
 
 def _is_visibly_better(plan: Plan, score: float, other: float) -> bool:
     is_better = plan.objective.losses(score) < plan.objective.losses(other)
-    return is_better and _shown(plan.metric, score) != _shown(plan.metric, other)
+    return is_better and shown_score(plan.metric, score) != shown_score(plan.metric, other)
 
 
 def _comparison(
     table: PreparedTable, singles: list[Choice], choice: Choice, manifest: Manifest
 ) -> list[str]:
     metric, splits = table.plan.metric, list(table.plan.constant)
-    shown = partial(_shown, metric)
+    shown = partial(shown_score, metric)
     rows = [[f"Model, by {metric}", *splits, ""]]
-    rows.append(["constant guess", *(shown(table.plan.constant[s][metric]) for s in splits), ""])
+    for name, rule in table.plan.rules.items():
+        rows.append([name, *(shown(rule[split][metric]) for split in splits), ""])
     for single in singles:
         [one] = single.members
         scores = (shown(some.score()) for some in single.scored(table).values())
@@ -122,10 +131,3 @@ def _decision(plan: Plan, choice: Choice) -> list[str]:
         f"For {plan.metric}, it predicts {plan.classes[plan.positive]!r} from a probability of "
         f"{threshold} on; predict --threshold sets another."
     ]
-
-
-def _shown(metric: str, score: float | None) -> str:
-    if score is None or np.isnan(score):
-        return "-"
-    is_tiny = metric in ("rmse", "mae") and 0 < score < 0.01  # in the target's unit
-    return f"{score:.5g}" if is_tiny or abs(score) >= 1000 else f"{score:z.4f}"

@@ -13,6 +13,7 @@ TEST_FROM_GROUPS, TEST_FROM_TIMES = 10, 5  # of fewer, one would be far over a t
 MOST_HELD_OUT = 20_000  # rows; more would take time from training and tell little more
 FORWARD_FOLDS, FORWARD_SHARE = 3, 0.15  # the share of the rows that each of them validates on
 BLOCKS = 20  # of consecutive rows in a split, which are taken to be independent of each other
+STRETCHES = 5  # of the validation rows, whose scores show how one period differs from another
 
 Pair = tuple[np.ndarray, np.ndarray]  # training rows, and the rows held out from them
 
@@ -22,12 +23,28 @@ class Splits:
     folds: list[Pair]  # training rows, and validation rows
     test: np.ndarray
     final: np.ndarray | None = None  # if set, a model of these rows predicts, not the folds' mean
+    earlier: np.ndarray | None = None  # if `final` has the test rows, a model of these scores them
     pinned: list[int] = field(default_factory=list)  # classes with rows that always train
 
     @property
     def validation(self) -> np.ndarray:
         """Each fold's validation rows in turn."""
         return np.concatenate([self.test[:0], *(rows for _, rows in self.folds)])
+
+    @property
+    def before_test(self) -> np.ndarray:
+        """All rows that the models which score the test rows learn from."""
+        if self.final is None:
+            return np.unique(np.concatenate(self.folds[0]))
+        return self.final if self.earlier is None else self.earlier
+
+    @property
+    def models(self) -> list[Pair]:
+        """For each model that a trial fits, its training rows and those that it scores."""
+        if self.final is None:
+            return self.folds
+        newest = [] if self.earlier is None else [(self.final, self.test[:0])]
+        return [*self.folds, (self.before_test, self.test), *newest]
 
 
 def stratified_order(target: Target, rows: np.ndarray, seed: int) -> np.ndarray:
@@ -90,7 +107,9 @@ class Splitter:
         self._pin_missing_classes(splits)
         splits.folds = [(self._order(train), rows) for train, rows in splits.folds if len(rows)]
         if splits.final is not None:
-            splits.final = self._order(splits.final)
+            # Once the newest rows have given their score, the model that predicts learns them too.
+            splits.earlier = self._order(splits.final) if len(splits.test) else None
+            splits.final = self._order(self._rows)
         if count == 1 and not self.can_score(splits):  # a tenth holds none of a very rare class
             return self.split(FORWARD_FOLDS, tested)
         return splits
@@ -187,6 +206,11 @@ def time_blocks(times: np.ndarray, splits: Splits) -> np.ndarray:
     split_of[splits.validation], split_of[splits.test] = 1, 2
     place = pd.Series(times).groupby(split_of).rank(method="first").to_numpy(int) - 1
     return split_of * BLOCKS + place * BLOCKS // np.bincount(split_of)[split_of]
+
+
+def stretches(times: np.ndarray, splits: Splits) -> np.ndarray:
+    """For each validation row, the number of its stretch of time."""
+    return time_blocks(times, splits)[splits.validation] % BLOCKS * STRETCHES // BLOCKS
 
 
 def _tenth(rows: int) -> int:

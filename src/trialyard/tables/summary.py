@@ -86,7 +86,7 @@ def measurement(splits: Splits, roles: Roles, copies: int, test_file: str | None
         how = (
             f"Validation goes forward in {quoted(roles.time_name)}: {validated:,} rows in "
             f"{counted(folds, 'period')} are scored by models of earlier rows. A model of "
-            f"{len(splits.final):,} rows then predicts."
+            f"all {len(splits.final):,} rows then predicts."
         )
     elif folds == 1:
         train = len(splits.folds[0][0])
@@ -112,7 +112,8 @@ def measurement(splits: Splits, roles: Roles, copies: int, test_file: str | None
             f"{how} There are no test rows (see --test-share), so the best score is a little high."
         )
     which = f"rows of {test_file}" if test_file else "later rows" if roles.time else "rows"
-    return f"{how} The test score is of {len(splits.test):,} {which} that steer nothing."
+    scorer = "" if splits.earlier is None else ", by a model of the rows before them"
+    return f"{how} The test score is of {len(splits.test):,} {which} that steer nothing{scorer}."
 
 
 def pinned(splits: Splits, target: Target, roles: Roles) -> list[str]:

@@ -59,7 +59,8 @@ class CatBoost(Family):
         best = 1 + int(job.mean([next(iter(one.values()))[:grown] for one in curves]).argmin())
         for model in models:
             model.shrink(best)
-        learners = [as_arrays(one, first.train.features, job.classes == 2) for one in models]
+        pairs = zip(models, job.folds, strict=True)
+        learners = [as_arrays(one, fold.train.features, job.classes == 2) for one, fold in pairs]
         return Fitted(learners, len(first.train), best)
 
     def _fit(self, fold: Fold, job: Job, clock: "_Clock", **more: Any) -> Any:
