@@ -44,6 +44,15 @@ def test_a_blank_number_is_the_median_where_training_had_no_blank(plan_of, tmp_p
     assert blank == pytest.approx(median, abs=1)
 
 
+def test_a_blank_text_has_the_usual_length_where_training_had_no_blank(plan_of, tmp_path):
+    rng = np.random.default_rng(0)
+    notes = [" ".join(rng.choice(["box", "tin", "jar"], n)) for n in rng.integers(10, 30, 300)]
+    lengths = np.array([len(note) for note in notes])
+    plan_of({"note": notes, "y": lengths + rng.normal(size=300)}, 1, split="random")
+    [blank] = model_of(tmp_path, "boosted").predict({"note": [None]})
+    assert blank == pytest.approx(lengths.mean(), abs=lengths.std() / 2)
+
+
 def test_a_probability_is_near_the_base_rate_too(plan_of, tmp_path):
     frame = patients().assign(y=lambda rows: np.digitize(rows["y"], [14, 60]))
     plan_of(frame, 1, split="random")

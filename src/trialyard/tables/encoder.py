@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -39,6 +39,7 @@ class Encoder:
     vocabularies: dict[str, Vocabulary]
     # These describe the numbers: which ones vary or can be blank, and how each is spread.
     arrays: dict[str, np.ndarray]
+    never_blank: list[str] = field(default_factory=list)  # the texts that training always had
 
     def encode(self, values: Sequence[Any]) -> Features:
         return self.scale(self.parts(values))
@@ -52,7 +53,10 @@ class Encoder:
             elif column.kind == "text":
                 vocabulary = self.vocabularies[column.name]
                 parts.words.append(vocabulary.weigh(cells))
-                parts.numbers += [*text_measures(cells), *(parts.words[-1] @ vocabulary.topics).T]
+                measures = text_measures(cells)
+                if column.name in self.never_blank:  # a length of 0 would carry a model away
+                    measures = [np.where(measures[0] > 0, one, np.nan) for one in measures]
+                parts.numbers += [*measures, *(parts.words[-1] @ vocabulary.topics).T]
             elif column.kind == "category":
                 known, log_counts = self._codes[column.name]
                 places, distinct = (slice(None), cells) if len(cells) == 1 else pd.factorize(cells)
@@ -121,7 +125,12 @@ class Encoder:
 
     def save(self, folder: Path) -> None:
         terms = {name: one.terms for name, one in self.vocabularies.items()}
-        fields = {"categories": self.categories, "periods": self.periods, "terms": terms}
+        fields: dict[str, Any] = {
+            "categories": self.categories,
+            "periods": self.periods,
+            "terms": terms,
+        }
+        fields["never_blank"] = self.never_blank
         arrays = self.arrays | {"json": np.frombuffer(json.dumps(fields).encode(), np.uint8)}
         for place, one in enumerate(self.vocabularies.values()):
             arrays |= {f"idf{place}": one.idf, f"topics{place}": one.topics}
@@ -136,7 +145,8 @@ class Encoder:
             name: Vocabulary(terms, arrays.pop(f"idf{place}"), arrays.pop(f"topics{place}"))
             for place, (name, terms) in enumerate(fields["terms"].items())
         }
-        return cls(columns, fields["categories"], fields["periods"], vocabularies, arrays)
+        texts = fields.get("never_blank", [])
+        return cls(columns, fields["categories"], fields["periods"], vocabularies, arrays, texts)
 
 
 def fit_encoder(
@@ -150,6 +160,7 @@ def fit_encoder(
         elif column.kind == "text":
             texts = cells.iloc[rows].to_numpy(object)
             encoder.vocabularies[column.name] = Vocabulary.fit(texts, seed)
+            encoder.never_blank += [column.name] if all(texts) else []
     for name, days in dates_in(columns, values).items():
         first, last = pd.Series(days[rows]).agg(["min", "max"]).fillna(0)
         encoder.periods[name] = first, last
