@@ -47,6 +47,7 @@ class Table:
     separator: str | None = None
     categorical: frozenset[str] = frozenset()  # the columns that pandas knew as categories
     target_notation: Notation | None = None  # that training had, if these are new rows
+    date_orders: dict[str, str] = field(default_factory=dict)  # that earlier chunks have shown
     has_header: bool = True  # or else the reader made up the names
     skipped: int = 0  # rows between the header and the last row of data
     subject: str | None = None  # the column that says what each row is about, such as its image
@@ -250,18 +251,20 @@ class Table:
         """Flags for new dates. One that cannot have the order of training is refused."""
         is_dotted = dates.dotted & (not like.dotted)  # so it is day-first, as nearly all such are
         ambiguous = dates.ambiguous & ~is_dotted
-        if like.order is None:
-            order = self._order_shown(column, dates, ambiguous, codes, FEWEST_PROOFS)
+        if (usual := like.order or self.date_orders.get(column)) is None:
+            if order := self._order_shown(column, dates, ambiguous, codes, FEWEST_PROOFS):
+                self.date_orders[column] = order
             shown = f"Dates in {{column}} are read {order}, as other dates of the input show."
             self._note(column, ambiguous[codes], shown)
             return is_dotted | dates.proofs[DAY_FIRST] | (ambiguous & (order == DAY_FIRST))
-        other = MONTH_FIRST if like.order == DAY_FIRST else DAY_FIRST
-        unlike = f"is {other}, and training had {like.order}; if all are, give --date-order {other}"
+        other = MONTH_FIRST if usual == DAY_FIRST else DAY_FIRST
+        source = "training" if like.order else "earlier rows"
+        unlike = f"is {other}, and {source} had {usual}; if all are, give --date-order {other}"
         self._refuse(column, (dates.proofs[other] & ~is_dotted)[codes], unlike)
-        if not dates.votes()[like.order]:
-            usual = f"Dates in {{column}} are read {like.order}, as in training."
-            self._note(column, ambiguous[codes], usual)
-        return is_dotted | (like.order == DAY_FIRST)
+        if like.order and not dates.votes()[usual]:
+            note = f"Dates in {{column}} are read {usual}, as in training."
+            self._note(column, ambiguous[codes], note)
+        return is_dotted | (usual == DAY_FIRST)
 
     @cached_property
     def _marks_of_file(self) -> set[str]:
