@@ -21,6 +21,7 @@ TIMES = {
     "step": {"step": STEPS},
     "year,month,day": {"year": DAYS.year, "month": DAYS.month, "day": DAYS.day},
     "year,week": {"year": 2000 + STEPS // 52, "week": 1 + STEPS % 52},
+    "quarter": {"quarter": [f"{1900 + at // 4}-Q{1 + at % 4}" for at in STEPS]},
 }
 
 
@@ -143,3 +144,17 @@ def test_the_interval_allows_for_periods_that_differ(plan_of, tmp_path, varies):
     for interval in model_of(tmp_path, "linear").manifest["intervals"].values():
         low, high = interval["rmse"]
         assert (low < 1.2 and high > 2.8) if varies else (1.3 < low < 2 < high < 2.7)
+
+
+@pytest.mark.parametrize(
+    ("periods", "starts"),
+    [
+        (["2023-Q4", "2024 q1", "2024Q2"], ["2023-10-01", "2024-01-01", "2024-04-01"]),
+        (["2023-W53", "2024-W01", "2024W2"], ["2023-12-31", "2024-01-01", "2024-01-08"]),
+        (["2023M12", "2024-H1", "2024-H2"], ["2023-12-01", "2024-01-01", "2024-07-01"]),
+        (["2023-P13", "2024-P01", "2024-P2"], ["2023-02-06", "2024-01-01", "2024-01-04"]),
+    ],
+)
+def test_a_period_is_the_date_on_which_it_starts(read, periods, starts):
+    dataset = read({"when": periods * 20, "y": NOISE[0, :60]}, time="when")
+    assert dataset.values[0][:3].tolist() == np.array(starts, "M8[D]").astype(float).tolist()

@@ -117,8 +117,7 @@ def test_time_goes_forward(read, time):
     for rows in (splits.validation, splits.test):
         assert len(set(dataset.clusters[rows])) == 20
     assert not set(dataset.clusters[splits.validation]) & set(dataset.clusters[splits.test])
-    assert ("week" in dataset.schema.dropped) == (time == "week")
-    assert "day" not in dataset.schema.dropped
+    assert not {"day", "week"} & set(dataset.schema.dropped)
 
 
 def test_a_class_that_comes_late_is_trained_on_and_named(read):

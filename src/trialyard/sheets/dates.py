@@ -29,13 +29,17 @@ _WHOLE_MONTH = r"(19|20)[0-9]{2}-(0[1-9]|1[0-2])|(0?[1-9]|1[0-2])/(19|20)[0-9]{2
 _UNIX = rf"[a-z]{{3}} {_MONTH} {_DAY} [0-9:]{{8}} (\S+ )?[0-9]{{4}}"  # Fri Mar 1 12:00:00 2024
 _ANY = rf"({_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}){_TIME}|{_WHOLE_MONTH}|{_UNIX}"
 _PLAIN = r"([12][0-9]{3}-[0-9]{2}-[0-9]{2}([ t][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.0{1,6})?)?)?)?"
+PERIOD = r"([12][0-9]{3})[-_/ ]?([a-z]{1,4}) ?([0-9]{1,2})"  # 2024-Q1, 2024W05
+_USUAL_PERIOD = r"(19|20)[0-9]{2}[-_/ ]?(q[1-4]|h[12]|m(0?[1-9]|1[0-2])|k?w([0-4]?[0-9]|5[0-3]))"
+_MONTHS_OF = {"m": 1, "q": 3, "qtr": 3, "h": 6}
+_DAYS_OF, _OTHER_DAYS = {"w": 7, "wk": 7, "kw": 7, "week": 7}, 3  # 99 others fit a year
 _EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")
 _SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
 
 
 def look_like_dates(texts: pd.Series) -> pd.Series:
     """1.2.10 is a version, unless the column's first numbers run as high as a month's days."""
-    dates = texts.str.fullmatch(_ANY)
+    dates = texts.str.fullmatch(f"{_ANY}|{_USUAL_PERIOD}")
     return dates if texts.str.fullmatch(_LATE_DAY).any() else dates & ~texts.str.fullmatch(_VERSION)
 
 
@@ -51,6 +55,23 @@ def plain_days(texts: pd.Series) -> np.ndarray | None:
     except pa.ArrowInvalid:
         return None
     return (stamps.to_numpy(zero_copy_only=False) - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+
+
+def periods_as_dates(texts: pd.Series) -> pd.Series:
+    """Write each period like 2024-Q2 as the date on which it starts, counted from New Year."""
+    is_period = texts.str.fullmatch(PERIOD) & ~texts.str.fullmatch(f".*{_MONTH}.*")
+    if not is_period.any():
+        return texts
+
+    def start(year: str, unit: str, number: str) -> str:
+        first, before = np.datetime64(year, "M"), int(number) - 1
+        if unit in _MONTHS_OF:
+            return f"{first + before * _MONTHS_OF[unit]}-01"
+        return str(first.astype("M8[D]") + before * _DAYS_OF.get(unit, _OTHER_DAYS))
+
+    parts = texts[is_period].str.extract(PERIOD)
+    starts = [start(*one) for one in parts.itertuples(index=False)]
+    return texts.mask(is_period, pd.Series(starts, parts.index, "str"))
 
 
 class Dates:

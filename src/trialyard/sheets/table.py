@@ -22,6 +22,7 @@ from trialyard.sheets.dates import (
     Dates,
     days_from_numbers,
     look_like_dates,
+    periods_as_dates,
     plain_days,
     to_days,
 )
@@ -168,7 +169,7 @@ class Table:
         codes, texts = self._distinct(self.frame[column], _NO_NUMBER | {"0000-00-00"})
         if (days := plain_days(texts)) is not None:
             return days[codes], found
-        dates, given = Dates(texts), self.spelling.date_order
+        dates, given = Dates(periods_as_dates(texts)), self.spelling.date_order
         if like is None:
             found.order = given or self._order_shown(column, dates, dates.ambiguous, codes, 1)
             found.dotted = bool(dates.dotted.any())

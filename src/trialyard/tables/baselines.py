@@ -16,7 +16,6 @@ from trialyard.tables.trends import Clock
 LAST, SEASON = "last value", "same season"
 DAYS = (1, 7, 364, 365.25)  # of a date's cycles; 364 keeps the weekday
 STEPS = (4, 7, 12, 24, 52)  # of the cycles that a mere number of steps may have
-YEAR_OF_PERIODS = 100  # since 2024-Q1 is read as 202401
 DOUBT = 0.05  # the share of the constant in a recalled class's probabilities
 
 Scores = dict[str, dict[str, float]]  # by split and metric
@@ -108,8 +107,6 @@ class _Rules:
         lengths: Sequence[float] = clock.units[:-1] or [count * step for count in STEPS]
         if dates_in(columns, dataset.times):
             lengths = DAYS
-        elif not columns[0].has_numbers:
-            lengths = [YEAR_OF_PERIODS]
         return [one for one in lengths if 1.5 * step < one <= np.ptp(times) + step]
 
 

@@ -269,7 +269,7 @@ def _columns(
         raise InputError(
             f"{quoted(roles.target)} is the target, so --drop and --type cannot name it"
         )
-    dropped |= {part.name: "the time" for part in roles.time if part.kind == "category"}
+    kinds = {part.name: part.kind for part in roles.time if part.kind == "date"} | kinds
     group = None if roles.found_group else roles.group  # one that was found stays a feature
     for name, role in ((group, "group"), (roles.weight, "weight")):
         if name in kinds:

@@ -11,13 +11,13 @@ from trialyard.errors import InputError, suggest
 from trialyard.sheets import cell_text
 from trialyard.sheets.cell_text import quoted
 from trialyard.sheets.column import Column
+from trialyard.sheets.dates import PERIOD
 from trialyard.sheets.table import Table
 from trialyard.tables.columns import Useless, infer_column
 from trialyard.tables.options import Options
 from trialyard.tables.target import drop_rows
 
 GROUP, WEIGHT = "group", "weight"  # in a frame of facts; its other columns are the time's parts
-_PERIOD = r"([12][0-9]{3})[-_/ ]?[a-z]{1,4} ?([0-9]{1,2})"  # 2024-Q1, 2024W05
 
 
 @dataclass
@@ -90,7 +90,7 @@ def read_facts(table: Table, roles: Roles, warnings: list[str]) -> pd.DataFrame:
             where = table.where(roles.weight, invalid)
             raise InputError(f"{where} is no weight; --weight needs a number of 0 or more")
     for at, column in enumerate(roles.time):
-        facts[f"time{at}"] = _times(table, column)
+        facts[f"time{at}"] = table.values(column)
     if roles.found_time:  # nobody asked for a time, so a row without one counts as the earliest
         facts = facts.fillna(-np.inf)
     is_untimed = facts.isna().any(axis="columns").to_numpy()
@@ -121,16 +121,9 @@ def _time_column(table: Table, name: str, kind: str | None) -> Column | None:
     if column.has_numbers:
         return column
     sample = table.sample(name)
-    if not sample.str.fullmatch(_PERIOD).all():
+    if not sample.str.fullmatch(PERIOD).all():
         raise InputError(
             f"--time needs dates, numbers or periods like 2024-Q1, and {quoted(name)} holds "
-            f"{quoted(sample[~sample.str.fullmatch(_PERIOD)].iloc[0])}"
+            f"{quoted(sample[~sample.str.fullmatch(PERIOD)].iloc[0])}"
         )
-    return Column(name=name, kind="category")
-
-
-def _times(table: Table, column: Column) -> np.ndarray:
-    if column.kind != "category":
-        return np.asarray(table.values(column))
-    parts = table.texts(column.name).str.extract(f"^{_PERIOD}$").astype(float)
-    return (100 * parts[0] + parts[1]).to_numpy()
+    return _time_column(table, name, "date")
