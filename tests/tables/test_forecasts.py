@@ -158,3 +158,10 @@ def test_the_interval_allows_for_periods_that_differ(plan_of, tmp_path, varies):
 def test_a_period_is_the_date_on_which_it_starts(read, periods, starts):
     dataset = read({"when": periods * 20, "y": NOISE[0, :60]}, time="when")
     assert dataset.values[0][:3].tolist() == np.array(starts, "M8[D]").astype(float).tolist()
+
+
+def test_texts_that_each_period_encodes_anew_are_cut_to_the_budget(read):
+    notes = [f"a long note about the parcel number {at} of that day" for at in range(12_000)]
+    frame = {"step": np.arange(12_000), "note": notes, "y": np.arange(12_000) + 0.5}
+    assert len(read(frame, budget=1, split="random").weights) == 12_000
+    assert 5000 <= len(read(frame, budget=1, time="step").weights) < 8000

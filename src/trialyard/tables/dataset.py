@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +13,9 @@ from trialyard.sheets.cell_text import quoted
 from trialyard.sheets.column import Column
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.table import Table
-from trialyard.tables import effort, features, summary
+from trialyard.tables import effort, summary
 from trialyard.tables.columns import Useless, infer_column
-from trialyard.tables.copies import copy_numbers, tied
-from trialyard.tables.dependence import find_dependence
+from trialyard.tables.division import Divider
 from trialyard.tables.holdout_file import (
     HoldoutFile,
     check_test_file,
@@ -25,31 +23,26 @@ from trialyard.tables.holdout_file import (
     overlaps,
     read_holdout_file,
 )
-from trialyard.tables.leaks import find_leaks, follows_time, leak_warnings
+from trialyard.tables.leaks import leak_warnings
 from trialyard.tables.options import Options, table_name
 from trialyard.tables.roles import (
     WEIGHT,
     Roles,
     find_column,
     find_roles,
-    group_numbers,
     read_facts,
     time_numbers,
-    with_found,
 )
 from trialyard.tables.schema import Schema
 from trialyard.tables.splits import (
-    FORWARD_FOLDS,
     Splits,
-    Splitter,
     stretches,
     subsample,
-    time_blocks,
 )
 from trialyard.tables.target import Target, drop_unlabelled, read_target
 
 FEWEST_KEPT, FEWEST_OF_CLASS = 5_000, 20  # rows, of a table that is too large for its budget
-MOST_TIED = 10  # groups, by the copies of one row
+ENCODERS_IN_TIME = 4  # how many times over the rows are encoded, by all models together
 
 
 @dataclass
@@ -71,8 +64,10 @@ class Dataset:
     leaks: list[str]  # columns that nearly decide the target
 
 
-def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -> Dataset:
-    """`budget` is the seconds that are left."""
+def read_dataset(
+    data: str | Path, options: Options, budget: float = math.inf, encoders: int = 1
+) -> Dataset:
+    """`budget` is the seconds that are left, in which the rows are encoded `encoders` times."""
     metric = metrics.known_metric(options.metric)
     check_test_file(str(data), options.test)
     table = _open(str(data), options)
@@ -83,29 +78,18 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
     task = options.task or metrics.task_of(metric)
     target = read_target(table, roles.target, task, options.merge_labels, warnings)
     metric = metrics.metric_for(target.task, metric)
-    _fit_to_budget(table, target, budget, options.seed, warnings)
+    _fit_to_budget(table, target, encoders * _seconds_for(table), budget, options.seed, warnings)
     facts = facts.loc[table.frame.index]
     columns, values, dropped, ids = _columns(table, roles, options)
-    copies = copy_numbers(columns, values, target.values)
-    distinct = np.unique(copies, return_index=True)[1]  # copies would make any column look telling
-    width = features.widest(columns, len(target.classes))
-    split = partial(_split, target, copies, options, width, budget)
-    if not roles.time and not options.split:
-        sample = [cells.iloc[distinct] for cells in values]
-        sampled_ids = {name: cells.iloc[distinct] for name, cells in ids.items()}
-        groups = group_numbers(facts)[distinct] if roles.group else None
-        labels = replace(target, values=target.values[distinct])
-        group, times = find_dependence(columns, sample, sampled_ids, labels, groups, options.seed)
-        if group or times:
-            found = with_found(table, roles, group, times)
-            found_facts = read_facts(table, found, warnings)
-            if split(found, found_facts)[1]:
-                roles, facts = found, found_facts
-            else:
-                warnings.append(summary.unsplittable(found))
-        if ids.keys() & {part.name for part in roles.time}:  # a time is no id, and stays a feature
-            columns, values, dropped, _ = _columns(table, roles, options)
-    splits, can_score = split(roles, facts)
+    divider = Divider(columns, values, target, options, budget)
+    roles, facts = divider.find_roles(table, roles, facts, ids, warnings)
+    # In time, each model weighs the words anew, so there may be time for fewer rows after all.
+    is_slower = encoders == 1 and roles.time and any(one.kind == "text" for one in columns)
+    if is_slower and len(facts) > FEWEST_KEPT and _seconds_for(table) * ENCODERS_IN_TIME > budget:
+        return read_dataset(data, options, budget, ENCODERS_IN_TIME)
+    if ids.keys() & {part.name for part in roles.time}:  # a time is no id, and stays a feature
+        columns, values, dropped, _ = _columns(table, roles, options)
+    splits, can_score = divider.split(roles, facts)
     if not can_score:
         raise InputError(summary.unscorable(splits, target, roles))
 
@@ -123,7 +107,7 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
         measured="",
     )
     test = read_holdout_file(options.test, schema, roles, target, options) if options.test else None
-    leaks = _leaks(columns, values, target, roles, facts, distinct, options.seed)
+    leaks = divider.leaks(roles, facts)
     warnings += summary.findings(roles) + leak_warnings(leaks)
     warnings += summary.pinned(splits, target, roles) + summary.imbalance(target, metric)
     warnings += summary.reweighting(target, roles, facts[WEIGHT].to_numpy())
@@ -132,7 +116,7 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
         splits.test = len(facts) + np.arange(len(test.facts))
         table.notes += test.notes
         warnings += test.warnings + overlaps(test, facts, roles)
-    copied = len(copies) - len(distinct)
+    copied = len(divider.copies) - len(divider.originals)
     schema.measured = summary.measurement(splits, roles, copied, test.name if test else None)
     lines = summary.describe(table, target, schema)
 
@@ -143,8 +127,7 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
         ]
         target = replace(target, values=np.r_[target.values, test.targets])
         facts = pd.concat([facts, test.facts])
-        copies = np.r_[copies, copies.max() + 1 + np.arange(len(test.facts))]
-    clusters = _clusters(facts, roles, copies, splits)
+    clusters = divider.clusters(roles, facts, splits)
     return Dataset(
         name=table.name,
         schema=schema,
@@ -162,71 +145,10 @@ def read_dataset(data: str | Path, options: Options, budget: float = math.inf) -
     )
 
 
-def _split(
-    target: Target,
-    copies: np.ndarray,
-    options: Options,
-    width: int,
-    budget: float,
-    roles: Roles,
-    facts: pd.DataFrame,
-) -> tuple[Splits, bool]:
-    """Split the rows, and say whether the validation rows can tell models apart."""
-    times = time_numbers(facts) if roles.time else None
-    # Copies have one time, so a split in time needs to know only of groups.
-    units = None if roles.time and not roles.group else _units(facts, roles, copies)
-    splitter = Splitter(target, options.seed, units, times)
-    tested = 0 if options.test else splitter.test_size(options.test_share)
-    count, used = effort.fold_count(len(facts) - tested, width, budget)
-    if roles.time:  # one period alone does not show how scores vary from period to period
-        count = used = FORWARD_FOLDS if len(facts) * FORWARD_FOLDS <= effort.MOST_ROWS else 1
-    splits = splitter.split(count, tested)
-    if splitter.can_score(fewer := replace(splits, folds=splits.folds[:used])) and count > used:
-        splits = fewer
-    return splits, splitter.can_score(splits)
-
-
-def _units(facts: pd.DataFrame, roles: Roles, copies: np.ndarray) -> np.ndarray:
-    """Number the sets of rows that no split divides."""
-    if not roles.group:
-        return copies
-    groups = group_numbers(facts)
-    # A row that many groups have is just a common one, and would tie them all together.
-    is_common = pd.Series(groups).groupby(copies).transform("nunique").to_numpy() > MOST_TIED
-    own = np.where(is_common, len(copies) + np.arange(len(copies)), copies)
-    return tied(groups, pd.factorize(own)[0])
-
-
-def _leaks(
-    columns: list[Column],
-    values: list[pd.Series],
-    target: Target,
-    roles: Roles,
-    facts: pd.DataFrame,
-    rows: np.ndarray,
-    seed: int,
-) -> dict[str, str]:
-    """Find the leaks in `rows`. The split takes care of what the group and the time give away."""
-    sample, labels = [one.iloc[rows] for one in values], replace(target, values=target.values[rows])
-    found = find_leaks(columns, sample, labels, roles.target, seed)
-    honest = {roles.group, *(part.name for part in roles.time)}
-    if found and roles.time:
-        times = time_numbers(facts)
-        pairs = zip(columns, values, strict=True)
-        honest |= {one.name for one, x in pairs if one.name in found and follows_time(x, times)}
-    return {name: how for name, how in found.items() if name not in honest}
-
-
 def _weights(facts: pd.DataFrame, test: HoldoutFile | None) -> np.ndarray:
     """Each file's are scaled apart, so that their unit does not change how models regularize."""
     files = [facts[WEIGHT], *([test.facts[WEIGHT]] if test else [])]
     return np.concatenate([weights / weights.mean() for weights in files])
-
-
-def _clusters(facts: pd.DataFrame, roles: Roles, copies: np.ndarray, splits: Splits) -> np.ndarray:
-    if roles.time and not roles.group:
-        return time_blocks(time_numbers(facts), splits)
-    return _units(facts, roles, copies)
 
 
 def _open(data: str, options: Options) -> Table:
@@ -242,12 +164,16 @@ def _open(data: str, options: Options) -> Table:
     return from_frame(frame, name, options.spelling)
 
 
+def _seconds_for(table: Table) -> float:
+    """The budget that all rows of the table need."""
+    cells = max(table.frame.size, table.frame.memory_usage().sum() / 16)  # long texts count more
+    return cells / effort.CELLS_A_SECOND
+
+
 def _fit_to_budget(
-    table: Table, target: Target, budget: float, seed: int, warnings: list[str]
+    table: Table, target: Target, needed: float, budget: float, seed: int, warnings: list[str]
 ) -> None:
-    rows, columns = table.frame.shape
-    cells = max(rows * columns, table.frame.memory_usage().sum() / 16)  # long texts count more
-    needed = cells / effort.CELLS_A_SECOND
+    rows = len(table.frame)
     most = max(rows * budget / needed, FEWEST_KEPT)
     if rows > most:
         kept = subsample(target, int(most), FEWEST_OF_CLASS, seed)

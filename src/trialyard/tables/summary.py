@@ -76,7 +76,7 @@ def unsplittable(found: Roles) -> str:
     names = [found.group] * found.found_group + [found.time_name] * found.found_time
     return (
         f"Rows that agree in {listed(names)} are alike, but a split by that leaves nothing to "
-        "validate on. The scores hold only for rows from the same groups and period."
+        "validate on. So the scores hold only for rows that agree with training rows in this way."
     )
 
 
