@@ -94,12 +94,22 @@ def test_a_repeating_id_is_noticed_until_it_is_the_group(advice, rng, name, form
     assert advice(frame, group=name) == advice(frame, split="random") == []
 
 
+@pytest.mark.parametrize("in_runs", [False, True])
+def test_a_group_is_noticed_though_its_numbers_have_gaps(advice, rng, in_runs):
+    codes = np.array([0, 1, 2, 3, 4, 5, 9, 30, 31, 700, 9000])
+    uneven = np.sort(rng.choice(11, ROWS, p=np.arange(3, 14) / 88))
+    who = uneven if in_runs else np.arange(ROWS) % 11
+    frame = features(rng, 11).iloc[who].reset_index(drop=True) + features(rng) / 10
+    y = 2 * rng.normal(size=11)[who] + rng.normal(size=ROWS)
+    assert advice(frame.assign(V1=codes[who], y=y)) == ["--group 'V1'"]
+
+
 def test_ordinary_categories_and_ids_that_do_not_matter_are_no_groups(advice, rng):
     city, age = rng.integers(25, size=ROWS), rng.integers(18, 70, ROWS)
     frame = features(rng).assign(city=[f"city {n}" for n in city], region=city // 5, age=age)
     frame["y"] = frame["a"] + rng.normal(size=25)[city] + age / 20 + rng.normal(size=ROWS)
     frame = frame.assign(user_id=rng.integers(300, size=ROWS), earned=age * 100 + frame["b"])
-    assert advice(frame.sort_values("city")) == []
+    assert advice(frame.sort_values("city")) == advice(frame.sort_values("age")) == []
 
 
 @pytest.mark.parametrize("drift", ["level", "slope", "none"])
@@ -112,6 +122,13 @@ def test_a_time_is_noticed_if_the_target_drifts(advice, rng, time, drift):
     frame["y"] = frame["a"] + change + rng.normal(0, 0.7, ROWS)
     assert advice(frame) == ([] if drift == "none" else [f"--time '{time}'"])
     assert advice(frame, time=time) == advice(frame, split="random") == []
+
+
+def test_the_time_of_one_year_is_its_month_and_day(advice, rng):
+    days = DAYS[:730]
+    frame = features(rng, 730).assign(year=days.year, month=days.month, day=days.day)
+    frame["y"] = frame["a"] + np.linspace(-2, 2, 730) + rng.normal(0, 0.5, 730)
+    assert advice(frame) == ["--time 'month,day'"]
 
 
 def test_neither_the_time_nor_a_second_clock_is_a_leak_of_a_trend(advice, rng):

@@ -6,6 +6,7 @@ clearly better on some rows if it has seen others of their group, or of their pe
 
 import re
 from dataclasses import dataclass
+from itertools import dropwhile, takewhile
 
 import numpy as np
 import pandas as pd
@@ -164,7 +165,8 @@ def _find_group(columns: dict[str, pd.Series], probe: _Probe) -> tuple[str, np.n
 
 
 def _may_be_code(name: str, cells: pd.Series) -> bool:
-    """Texts may be. Of whole numbers, an id's are about equally common, and a measure's are not."""
+    """Texts may be. An id's whole numbers come in runs or are about equally common, and a
+    measure's are not."""
     if any(re.fullmatch(part, loose(name)) for part in _CALENDAR):
         return False
     if cells.dtype.kind != "f":
@@ -175,6 +177,9 @@ def _may_be_code(name: str, cells: pd.Series) -> bool:
     distinct, counts = np.unique(numbers, return_counts=True)
     if len(distinct) < FEWEST_GROUPS:
         return False
+    comes_in_runs = np.count_nonzero(np.diff(numbers)) < min(2 * len(distinct), len(numbers) / 2)
+    if comes_in_runs or 2 < counts.max() < 2 * counts.min():
+        return True
     quarters = [part.mean() for part in np.array_split(counts, 4)]
     is_spread = np.diff(np.quantile(distinct, [0, 0.25, 0.5, 0.75, 1]))
     return min(quarters) > 0.6 * max(quarters) and is_spread.min() > 0.5 * is_spread.max()
@@ -207,16 +212,17 @@ def _times(
     found: dict[tuple[str, ...], np.ndarray] = {
         (name,): cells.to_numpy() for name, cells in dates.items() if not _BIRTH_NAME.search(name)
     }
-    parts: list[str] = []
-    for pattern in _CALENDAR:
-        if not (names := [name for name in numbers if re.fullmatch(pattern, loose(name))]):
-            break
-        parts.append(names[0])
-    if len(parts) > 1 and numbers[parts[0]].max() <= YEARS[1]:
+    levels = ([name for name in numbers if re.fullmatch(one, loose(name))] for one in _CALENDAR)
+    # The year of one year's rows is constant, and so no column here.
+    parts = [names[0] for names in takewhile(bool, dropwhile(lambda names: not names, levels))]
+    years = [name for name in parts[:1] if re.fullmatch(_CALENDAR[0], loose(name))]
+    if len(parts) > 1:
         scales = 1000.0 ** np.arange(len(parts))[::-1]
-        found[tuple(parts)] = np.column_stack([numbers[name] for name in parts]) @ scales
+        joined = np.column_stack([numbers[name] for name in parts]) @ scales
+        if numbers[parts[0]].max() <= YEARS[1] if years else _is_sorted(joined):
+            found[tuple(parts)] = joined
     for name, cells in numbers.items():
-        is_clock = name in parts[:1] or _CLOCK_NAME.fullmatch(loose(name))
+        is_clock = name in years or (_CLOCK_NAME.fullmatch(loose(name)) and name not in parts[1:])
         if is_clock and (_is_sorted(cells.to_numpy()) or "timestamp" in loose(name)):
             found[name,] = cells.to_numpy()
     known = [(name, times) for name, times in found.items() if np.isnan(times).mean() < 0.1]

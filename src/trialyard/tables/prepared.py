@@ -70,7 +70,7 @@ class PreparedTable:
         return np.repeat(np.arange(len(sizes)), sizes)
 
     def stretches(self) -> np.ndarray | None:
-        """In time, number the validation rows by the stretch of about a tenth of all rows."""
+        """In time, number the validation rows by their stretch of time."""
         return self._array("stretches") if self.plan.encodes_by_fold else None
 
     def examples(self) -> dict[str, Any] | None:

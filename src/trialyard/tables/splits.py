@@ -13,7 +13,7 @@ TEST_FROM_GROUPS, TEST_FROM_TIMES = 10, 5  # of fewer, one would be far over a t
 MOST_HELD_OUT = 20_000  # rows; more would take time from training and tell little more
 FORWARD_FOLDS, FORWARD_SHARE = 3, 0.15  # the share of the rows that each of them validates on
 BLOCKS = 20  # of consecutive rows in a split, which are taken to be independent of each other
-STRETCHES = 5  # of the validation rows, whose scores show how one period differs from another
+STRETCHES = 10  # of the validation rows, whose scores show how one period differs from another
 
 Pair = tuple[np.ndarray, np.ndarray]  # training rows, and the rows held out from them
 
