@@ -8,6 +8,7 @@ import pytest
 
 from tests.results.stored import Stored
 from tests.results.test_report import MARKUP
+from tests.serving.test_comparing import BROKEN_WORDS
 from trialyard.bundles.diagnostics import write_diagnostics
 from trialyard.bundles.exported import find_exported
 from trialyard.bundles.insights import FILE, read_insights
@@ -35,6 +36,10 @@ def export(folder, experiment):
             "test": {"f1": None, "accuracy": 0.91},
         },
         intervals={"test": {"accuracy": (0.88, 0.94)}},
+        baselines={
+            "constant guess": {"test": {"accuracy": 0.75}},
+            "last value": {"test": {"accuracy": 0.8}},
+        },
         warnings=[MARKUP],
     )
     with new_bundle(folder, manifest) as draft:
@@ -58,6 +63,10 @@ def test_the_page_leads_with_the_exported_ensemble(page, show, tmp_path):
 
     tile = page.inner_text("main > :first-child > :first-child")
     assert tile == "Test accuracy\n0.9100\n95% interval: 0.8800 to 0.9400"
+    assert f"A model that predicts {MARKUP[:20]}" in page.inner_text("header")
+    assert "Constant guess\n0.7500\ntest accuracy\nLast value\n0.8000" in page.inner_text("dl")
+    explained = page.locator(".meanings dt").all_inner_texts()
+    assert explained == ["accuracy", "f1", "constant guess", "last value", "in brackets"]
     assert page.locator(".warning").all_inner_texts() == [MARKUP]
     assert "f1\t-\t0.5000" in page.inner_text("#scores")
     assert "5-fold cross-validation" in page.inner_text("#scores")
@@ -83,6 +92,7 @@ def test_the_page_leads_with_the_exported_ensemble(page, show, tmp_path):
 
     page.set_viewport_size({"width": 360, "height": 800})
     page.wait_for_function("document.documentElement.scrollWidth <= 360")
+    assert page.evaluate(BROKEN_WORDS) == []
 
 
 def test_a_model_of_quick_fits_has_no_best_trial_to_miss(page, show, tmp_path):

@@ -29,7 +29,9 @@ def measure(tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(held_out, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
-    def measure(columns, model, actual, classes=(), seconds=5, weights=None, **fields):
+    def measure(
+        columns, model, actual, classes=(), seconds=5, weights=None, clusters=None, **fields
+    ):
         """`columns` has each name's kind and values."""
         described = [Column(name=name, kind=kind) for name, (kind, _) in columns.items()]
         values = [cells for _, cells in columns.values()]
@@ -42,7 +44,7 @@ def measure(tmp_path, monkeypatch):
 
         outputs = predict(values, np.arange(len(actual)))
         schema, clock.now = Schema(columns=described, **fields), 0.0
-        rows = HeldOut(values, actual, weights, predict)
+        rows = HeldOut(values, actual, weights, predict, clusters)
         write_insights(tmp_path, schema, list(classes), rows, actual, outputs, weights, seconds)
         assert clock.now <= max(seconds, 0.05)
         return read_insights(tmp_path)
@@ -152,6 +154,17 @@ def test_the_categories_are_trainings_commonest_and_none_is_rare(measure, draw):
             {"x": ("category", held_out)}, model, model([held_out], 0), profile=known
         )
         assert insights.effects[0].values == expected
+
+
+def test_rows_of_one_group_narrow_no_interval_of_importance(measure, draw):
+    groups = np.arange(ROWS) % 10
+    x = draw.normal(size=10)[groups]
+
+    def width(**options):
+        [rise] = measure(numbers([x]), lambda values, _: values[0], x, **options).importance.columns
+        return rise.high - rise.low
+
+    assert width(clusters=groups) > 2 * width()
 
 
 def test_a_dates_trend_is_told_from_its_season(measure, draw):

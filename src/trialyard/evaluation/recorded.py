@@ -29,13 +29,15 @@ class Recorded:
         found = {split: self._score(split, metric) for split in self.splits}
         return {split: value for split, value in found.items() if value is not None}
 
+    def intervals(self, metric: str) -> dict[str, Interval]:
+        """By split."""
+        stored = self.manifest.intervals
+        found = {x: stored.get(x, {}).get(self._name(x, metric)) for x in self.scores(metric)}
+        return {split: interval for split, interval in found.items() if interval}
+
     def interval(self, metric: str) -> Interval | None:
         """That of the test score, or if there is none, of validation's."""
-        if not (scores := self.scores(metric)):
-            return None
-        split = "test" if "test" in scores else "validation"
-        intervals = self.manifest.intervals.get(split, {})
-        return intervals.get(self._name(split, metric))
+        return self.intervals(metric).get("test" if "test" in self.scores(metric) else "validation")
 
     def is_worse(self, metric: str, interval: Interval | None) -> bool:
         """Whether the whole interval is worse than the whole recorded one, so never without one."""

@@ -27,6 +27,7 @@ class Score:
     interval: tuple[float, float] | None  # at 95%
     constant: float | None  # the best constant guess's, on the same examples
     recorded: dict[str, float]  # at training, by split
+    recorded_intervals: dict[str, tuple[float, float]]
     is_worse: bool  # than the recorded score, by more than chance explains
 
 
@@ -91,7 +92,7 @@ def evaluate_model(
     if overlap:  # only new examples can show whether the model has got worse
         for name, score in scores.items():
             score.is_worse = name in overlap.scores and overlap.scores[name].is_worse
-            score.recorded = {}
+            score.recorded, score.recorded_intervals = {}, {}
     places = np.asarray(data.places).tolist()
     mistakes = worst_mistakes(data.sample.actual, data.outputs, chosen, classes, places)
     result = Evaluation(
@@ -136,7 +137,12 @@ def _scores(scored: Scored, recorded: Recorded) -> dict[str, Score]:
         interval = intervals.get(name)
         is_worse = recorded.is_worse(name, interval)
         scores[name] = Score(
-            _defined(value), interval, _defined(guess), recorded.scores(name), is_worse
+            _defined(value),
+            interval,
+            _defined(guess),
+            recorded.scores(name),
+            recorded.intervals(name),
+            is_worse,
         )
     return scores
 

@@ -27,11 +27,12 @@ def as_tables(evaluation: Evaluation) -> str:
     by = f", weighted by {quoted(evaluation.weight)}" if evaluation.weight else ""
     opening = f"Scored on {counted(evaluation.examples, 'example')}{of}{by}."
     parts = [[opening, *(f"Note: {warning}" for warning in evaluation.warnings)]]
-    tables = {
-        title: _scores(some, evaluation.metric) for title, some in score_sets(evaluation).items()
-    }
-    for title, rows in (tables | tables_of(evaluation)).items():
-        parts.append([f"{title}:", *aligned([*map(list, zip(*rows, strict=True))])])
+    for title, scores in score_sets(evaluation).items():
+        parts.append(_lines(title, _scores(scores, evaluation.metric)))
+        for split, (low, high) in scores[evaluation.metric].recorded_intervals.items():
+            ends = f"{_figure(low)} to {_figure(high)}"
+            parts[-1].append(f"Training's {split} {evaluation.metric} had an interval of {ends}.")
+    parts += [_lines(title, rows) for title, rows in tables_of(evaluation).items()]
     found = [one.message for one in evaluation.drift] or ["none found."] * evaluation.drift_checked
     parts.append(
         [
@@ -63,6 +64,10 @@ def tables_of(evaluation: Evaluation) -> dict[str, Rows]:
         "Worst mistakes": _mistakes(evaluation),
     }
     return {title: rows for title, rows in tables.items() if len(rows) > 1}
+
+
+def _lines(title: str, rows: Rows) -> list[str]:
+    return [f"{title}:", *aligned([*map(list, zip(*rows, strict=True))])]
 
 
 def _scores(scores: dict[str, Score], metric: str) -> Rows:

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
 from trialyard import metrics
 from trialyard.core.status import Status
@@ -22,6 +23,7 @@ def template(name: str) -> jinja2.Template:
     templates.policies["json.dumps_function"] = strict_json
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.filters |= {
+        "breakable": _breakable,
         "brief": brief,
         "counted": counted,
         "duration": duration,
@@ -34,6 +36,11 @@ def template(name: str) -> jinja2.Template:
     templates.globals["meanings"] = metrics.MEANINGS
     templates.tests["failed"] = lambda status: status is Status.FAILED
     return templates.get_template(name)
+
+
+def _breakable(name: str) -> Markup:
+    """Let a line end between the parts of a name like `a.b_c=1`, so that no word is cut."""
+    return Markup("<wbr>").join(re.split(r"(?<=[_=])|(?<=[a-z]\.)", name))
 
 
 def joined(*names: str) -> str:

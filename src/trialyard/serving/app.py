@@ -20,7 +20,7 @@ from trialyard.bundles.model import Batch, Model
 from trialyard.bundles.notes import collected_notes
 from trialyard.errors import InputError, TrialyardError, suggest
 from trialyard.serving.bodies import Reader, Upload
-from trialyard.serving.limits import MOST_IMAGES
+from trialyard.serving.limits import BATCH_CELLS, MOST_IMAGES
 from trialyard.serving.openapi import operation
 from trialyard.serving.uploads import Uploads
 from trialyard.serving.worker import Check, Worker
@@ -43,6 +43,8 @@ def build_app(model: Model, name: str) -> FastAPI:
     version = metadata.version("trialyard")
     app = FastAPI(title=name, version=version, docs_url=None, redoc_url=None)  # these use a CDN
     uploads, worker, is_table = Uploads(), Worker(), model.manifest["kind"] == "table"
+    if is_table:
+        model.batch_cells = BATCH_CELLS  # type: ignore[attr-defined]
 
     def answer(outputs: Outputs, decision: Decision, check: Check) -> Response:
         with collected_notes() as notes:

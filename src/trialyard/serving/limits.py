@@ -12,6 +12,7 @@ LAST_REQUEST_SECONDS = 60  # after a stop signal
 MOST_ROWS = 100_000
 MOST_CELLS = MOST_BYTES // 2
 MOST_OUTPUTS = 5_000_000  # probabilities or numbers in one answer
+BATCH_CELLS = 40_000  # of a table, between two looks at whether the client is still there
 
 MOST_IMAGES = 256
 MOST_PIXELS = 4096**2  # of one image, and of those that are decoded at once

@@ -141,4 +141,5 @@ def _held_out(draft: Path, table: PreparedTable, schema: Schema) -> HeldOut | No
         np.array(cells, float if column.has_numbers else object)
         for column, cells in zip(schema.columns, examples["values"], strict=True)
     ]
-    return HeldOut(values, np.array(examples["actual"]), np.array(examples["weights"]), predict)
+    actual, weights = np.array(examples["actual"]), np.array(examples["weights"])
+    return HeldOut(values, actual, weights, predict, examples.get("clusters"))

@@ -143,7 +143,12 @@ def _differences(tally: _Tally) -> Iterator[Difference]:
         ends = _span(column, tally.least_odd, tally.most_odd)
         usual = _span(column, known.quantiles[0], known.quantiles[-1])
         yield Kind.RANGE, odd, "is outside the range of training", f"{ends}, against {usual}"
-    if tally.present >= FEWEST_TO_SHIFT and trained and column.kind != "text":
+    if (
+        tally.present >= FEWEST_TO_SHIFT
+        and trained
+        and column.kind != "text"
+        and not column.names_groups
+    ):
         yield from _shift(tally)
 
 

@@ -23,6 +23,7 @@ class HeldOut:
     actual: np.ndarray
     weights: np.ndarray
     predict: Callable[[list[np.ndarray], np.ndarray], np.ndarray]
+    clusters: Sequence[int] | None = None  # rows that share a number are not independent
 
 
 @dataclass
@@ -49,6 +50,8 @@ class Probe:
         self.unaltered = np.concatenate(parts)
         self.actual = np.asarray(held_out.actual)[self._order[:done]]
         self.weights = np.asarray(held_out.weights, float)[self._order[:done]]
+        clusters = range(len(held_out.actual)) if held_out.clusters is None else held_out.clusters
+        self.clusters = np.asarray(clusters)[self._order[:done]]
 
     def affordable(self, share: float) -> int:
         """How many rows can be predicted before this share of the time is over."""

@@ -33,7 +33,7 @@ def permutation_importance(probe: Probe, columns: list[Column], loss: Loss) -> I
     before = _row_losses(loss, probe.actual, probe.unaltered)
 
     def rise(tally: _Tally, name: str | None = None) -> Rise:
-        return _rise(name, tally, before, probe.weights, loss)
+        return _rise(name, tally, before, probe, loss)
 
     def tally_of(places: list[int]) -> _Tally:
         return _Tally(places, np.zeros(count), np.zeros(count, int))
@@ -81,13 +81,16 @@ def _shuffle(
         tally.shuffles += np.bincount(rows, minlength=count)
 
 
-def _rise(
-    name: str | None, tally: _Tally, before: np.ndarray, weights: np.ndarray, loss: Loss
-) -> Rise:
+def _rise(name: str | None, tally: _Tally, before: np.ndarray, probe: Probe, loss: Loss) -> Rise:
+    weights = probe.weights
     base, used = np.average(before, weights=weights), tally.shuffles > 0
     rises, shares = tally.rises[used] / tally.shuffles[used], weights[used] / weights[used].sum()
     mean = shares @ rises
-    margin = Z * np.linalg.norm(shares * (rises - mean)) * np.sqrt(len(rises) / (len(rises) - 1))
+    # The cluster-robust standard error. Of a single cluster, only its rows can tell anything.
+    deviations = shares * (rises - mean)
+    sums = np.bincount(pd.factorize(probe.clusters[used])[0], deviations)
+    sums = sums if len(sums) > 1 else deviations
+    margin = Z * np.linalg.norm(sums) * np.sqrt(len(sums) / (len(sums) - 1))
     value, low, high = (
         _total(loss, base + mean + step) - _total(loss, base) for step in (0, -margin, margin)
     )

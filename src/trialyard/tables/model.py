@@ -22,7 +22,7 @@ from trialyard.tables.profile import BACKGROUND, profile
 from trialyard.tables.reasons import Explainer
 from trialyard.text import counted, printable
 
-BATCH_CELLS = 500_000
+BATCH_CELLS, FEWEST_BATCH_ROWS = 500_000, 100
 EXPLAINED_AT_ONCE = 1_000  # rows
 REASONS = 3
 MOST_DRIFT_NOTES = 8
@@ -31,6 +31,7 @@ MOST_DRIFT_NOTES = 8
 class TableModel(Model):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
+        self.batch_cells = BATCH_CELLS
         self._predictor = Predictor(folder, manifest)
         self.schema = schema = self._predictor.schema
         self._decision = Decision(schema.class_weights, schema.positive, schema.threshold)
@@ -40,7 +41,8 @@ class TableModel(Model):
 
     def outputs(self, rows: Rows) -> np.ndarray:
         """As `batches` gives them, but with no notes on stderr."""
-        return np.concatenate([self._predictor.outputs(values) for _, values in _parts(rows)])
+        parts = _parts(rows, self._batch_rows)
+        return np.concatenate([self._predictor.outputs(values) for _, values in parts])
 
     def drift_in(self, rows: Rows) -> Drift:
         drift = Drift(self.schema.columns, self.schema.profile)
@@ -64,7 +66,7 @@ class TableModel(Model):
             said = len(table.notes)
             drift.add(rows.values, table.frame.index.to_numpy())
             explainer = explainer or (self._explainer(rows) if explain else None)
-            for part, values in _parts(rows, EXPLAINED_AT_ONCE if explain else 0):
+            for part, values in _parts(rows, EXPLAINED_AT_ONCE if explain else self._batch_rows):
                 outputs = self._predictor.outputs(values)
                 batch = Batch(outputs, kept={k: _written(v.iloc[part]) for k, v in kept.items()})
                 if explainer:
@@ -84,6 +86,10 @@ class TableModel(Model):
         frame = pd.concat(parts, ignore_index=True)
         has_index = isinstance(inputs, pd.DataFrame | pd.Series) and len(inputs) == len(frame)
         return frame.set_axis(inputs.index) if has_index else frame
+
+    @property
+    def _batch_rows(self) -> int:
+        return max(self.batch_cells // (len(self.schema.columns) + 10), FEWEST_BATCH_ROWS)
 
     def _explainer(self, rows: Rows) -> Explainer:
         columns, profiles = self.schema.columns, self.schema.profile
@@ -129,8 +135,7 @@ def _last_notes(table: Table, drift: Drift, keeps_ids: bool) -> Iterator[str]:
         yield f"Drift: there is more in {listed(more)}."
 
 
-def _parts(rows: Rows, size: int = 0) -> Iterator[tuple[slice, list[Any]]]:
-    size = size or BATCH_CELLS // (len(rows.values) + 10)
+def _parts(rows: Rows, size: int) -> Iterator[tuple[slice, list[Any]]]:
     for start in range(0, len(rows.values[0]), size):
         part = slice(start, start + size)
         yield part, [cells[part] for cells in rows.values]

@@ -126,6 +126,7 @@ def _write_examples(folder: Path, dataset: Dataset, seed: int) -> None:
         "folds": fold_of[rows].tolist(),
         "actual": dataset.target.values[rows].tolist(),
         "weights": dataset.weights[rows].tolist(),
+        "clusters": dataset.clusters[rows].tolist(),
         "values": [cells.iloc[rows].tolist() for cells in dataset.values],
     }
     with atomic_write(folder / EXAMPLES) as file:
