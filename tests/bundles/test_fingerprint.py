@@ -44,6 +44,15 @@ def test_rows_that_could_all_be_tried_get_none():
     assert fingerprint_of(COLUMNS, twice, np.tile(targets, 2)).repeats == 0
 
 
+def test_rows_that_are_equal_by_chance_are_not_taken_for_training_rows():
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        trained, new = pd.Series(rng.normal(size=300).round(3)), rng.normal(size=3000).round(3)
+        fingerprint = fingerprint_of(COLUMNS[:1], [trained], rng.random(300) < 0.3)
+        assert fingerprint.overlap(row_hashes(COLUMNS[:1], [new])) is None
+        assert fingerprint.overlap(row_hashes(COLUMNS[:1], [trained]))[0] == 1
+
+
 def test_a_stored_fingerprint_keeps_its_meaning():
     values = [np.array([0.1 + 0.2, -0.0, np.nan, 0.3, 0.0]), np.array([*"abéab"], object)]
     hashes = row_hashes(COLUMNS, values)

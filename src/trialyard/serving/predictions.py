@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -43,7 +43,7 @@ def as_csv(
 
         batches = predicted_rows(model, inputs, image, keep)
     for number, batch in enumerate(batches):
-        columns = [(name, map(text, cells)) for name, cells in _columns(model, batch, decision)]
+        columns = _columns(model, batch, decision, text)
         taken = dict(columns)
         kept = [
             (f"input_{name}" if name in taken else name, [text(x, _HARMLESS_ID) for x in cells])
@@ -59,10 +59,13 @@ def as_csv(
         yield piece.encode(errors="surrogateescape")  # a file's name, byte for byte
 
 
-def _columns(model: Model, batch: Batch, decision: Decision) -> list[tuple[str, Any]]:
+def _columns(
+    model: Model, batch: Batch, decision: Decision, text: Callable[[Any], Any]
+) -> list[tuple[str, Any]]:
+    """`text` makes a user's text harmless. Numbers are spared it, since they are most cells."""
     values = batch.values.reshape(len(batch.values), -1).T
     if model.classes:
-        columns = [("prediction", model.predictions(batch, decision).tolist())]
+        columns = [("prediction", map(text, model.predictions(batch, decision).tolist()))]
         for label, column in zip(model.classes, values, strict=True):
             columns.append((f"probability_{label}", [f"{x:.7g}" for x in column.tolist()]))
     else:
@@ -70,5 +73,6 @@ def _columns(model: Model, batch: Batch, decision: Decision) -> list[tuple[str, 
         columns = list(zip(names, values, strict=True))
     for reasons in batch.reasons:
         *texts, (name, effects) = reasons.columns()
-        columns += [*texts, (name, [float(f"{x:.4g}") if x == x else "" for x in effects.tolist()])]
-    return [("file", batch.files), *columns] if batch.files else columns
+        columns += [(heading, map(text, cells)) for heading, cells in texts]
+        columns.append((name, [float(f"{x:.4g}") if x == x else "" for x in effects.tolist()]))
+    return [("file", map(text, batch.files)), *columns] if batch.files else columns

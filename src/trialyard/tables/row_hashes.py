@@ -1,5 +1,6 @@
 """Hashes of a table's rows, for the fingerprint by which `evaluate` knows training rows."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -27,11 +28,22 @@ def fingerprint_of(
     columns: Sequence[Column], values: Sequence[pd.Series], targets: np.ndarray
 ) -> Fingerprint | None:
     """There is none if rows are often equal by chance: so few kinds of row could all be tried."""
-    originals = np.unique(copy_numbers(columns, values, targets), return_index=True)[1]
-    hashes, sizes = np.unique(row_hashes(columns, values)[originals], return_counts=True)
-    sizes = sizes.clip(max=MOST_COUNTED)
-    repeats = float(sizes[sizes > 1].sum() / sizes.sum())  # Good-Turing's estimate
+    hashes = row_hashes(columns, values)
+    if _repeat_their_targets(hashes, targets):  # then some may be copies, which new rows lack
+        hashes = hashes[np.unique(copy_numbers(columns, values, targets), return_index=True)[1]]
+    sizes = np.unique(hashes, return_counts=True)[1].clip(max=MOST_COUNTED)
+    # Good-Turing's estimate, with two standard errors to spare.
+    repeated = int(sizes[sizes > 1].sum())
+    repeats = (repeated + 2 * math.sqrt(2 * repeated)) / int(sizes.sum())
     return Fingerprint.of(hashes, repeats) if repeats <= MOST_REPEATS else None
+
+
+def _repeat_their_targets(hashes: np.ndarray, targets: np.ndarray) -> bool:
+    """Whether equal rows differ in their targets far less often than any two rows do."""
+    _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
+    differing = np.count_nonzero(targets != targets[firsts][kinds])
+    by_chance = np.mean(targets != np.random.default_rng(0).permutation(targets))
+    return bool(differing < (len(hashes) - len(firsts)) * by_chance / 4)
 
 
 def _cell_hashes(column: Column, cells: Any) -> np.ndarray:
