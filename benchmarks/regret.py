@@ -53,8 +53,9 @@ def show(runs, workers):
             mean, error = means.loc[search, family], errors.loc[search, family].max()
             rows[-1][family] = f"{', '.join(f'{x:.2f}' for x in mean)} ± {error:.2f}"
     print_table(rows)
-    if "trialyard" in set(runs.search) and len(rows) > 1:
-        best_peer = means.drop("trialyard").groupby("family").min()
+    ours = [name for name in set(runs.search) if name.startswith("trialyard")]
+    if "trialyard" in ours and len(rows) > len(ours):
+        best_peer = means.drop(ours).groupby("family").min()
         ratios = (means.loc["trialyard"] / best_peer).mean()
         print("\nOur regret over the best peer's:", np.round(ratios.to_numpy(), 2))
 

@@ -18,7 +18,10 @@ class Played:
 class Search:
     """`train(point)` returns a trial's scores by epoch, or None for a trial that fails."""
 
-    def __init__(self, space, train, tuner, assessor=None, workers=1, intermediate=True):
+    def __init__(
+        self, space, train, tuner, assessor=None, workers=1, intermediate=True, tells=False
+    ):
+        self.tells = tells  # whether a report has its trial's progress
         self.train, self.workers, self.intermediate = train, workers, intermediate
         self.trials, self.running, self.killed = [], [], set()
         self.epochs = 0
@@ -65,6 +68,8 @@ class Search:
     def _report(self, trial, kind, sequence, score):
         ids = {"parameter_id": trial.record["parameter_id"], "trial_job_id": trial.id}
         metric = {"type": kind, "sequence": sequence, "value": json.dumps(score)}
+        if self.tells:
+            metric["progress"] = (sequence + 1) / len(trial.script)
         self.dispatcher.handle_report_metric_data(ids | metric)
 
     def _end(self, trial, event):

@@ -38,18 +38,22 @@ def simulate(task, search, steps, workers):
 
 
 class Trialyard:
-    """With the calls that the dispatcher makes."""
+    """With the calls that the dispatcher makes. A trial `tells` its progress, or does not."""
 
-    def __init__(self, task, seed):
+    def __init__(self, task, seed, tells=True):
+        self.task, self.tells = task, tells
         self.tuner, self.assessor = Tuner("minimize", seed), Assessor("minimize")
         self.tuner.update_search_space(task.space)
         self.points = {}
 
     def start(self, number):
         self.points[number] = self.tuner.generate_parameters(number)
+        self.assessor.observe_start(str(number), self.task.space, self.points[number])
         return self.points[number]
 
     def goes_on(self, number, losses):
+        share = len(losses) / self.task.steps if self.tells else None
+        self.assessor.observe_progress(str(number), share, is_late=False)
         return self.assessor.assess_trial(str(number), losses).value
 
     def end(self, number, losses, status):
@@ -136,6 +140,7 @@ class SyneTune:
 
 SEARCHES = {
     "trialyard": Trialyard,
+    "trialyard-without-progress": functools.partial(Trialyard, tells=False),
     "optuna-tpe-hyperband": functools.partial(Optuna, "TPESampler", "hyperband"),
     "optuna-random-halving": functools.partial(Optuna, "RandomSampler", "halving"),
     "syne-tune-asha": functools.partial(SyneTune, "ASHA"),

@@ -1,5 +1,6 @@
 """Each of NNI's tuners and assessors works, or is refused with what to use instead."""
 
+import importlib
 import json
 import math
 import random
@@ -12,6 +13,7 @@ from nni.algorithms.hpo.random_tuner import RandomTuner
 from nni.tools.package_utils import create_builtin_class_instance, get_all_algo_meta
 
 from harness import choice, free_port, wait_for
+from simulation import Search
 from spies import ECHO, SPY, SPY_ASSESSOR, spied
 from trialyard.core.space import contains
 
@@ -190,3 +192,19 @@ def test_batch_runs_every_point_added_to_its_list(lab):
     experiment.wait()
     lab.run("nnictl", "update", "searchspace", "-f", lab.write("s.json", json.dumps(space(5))))
     assert [trial.final for trial in experiment.wait()] == [0, 0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("name", ["TpeTuner", "RandomTuner", "GridSearchTuner"])
+@pytest.mark.parametrize(
+    ("kind", "numbers", "values"),
+    [
+        ("quniform", [1, 7, 2], {2, 4, 6}),
+        ("quniform", [0.5, 3.5, 1], {1, 2, 3}),
+        ("qloguniform", [5, 40, 10], {10, 20, 30, 40}),
+    ],
+)
+def test_a_used_up_grid_ends_the_search(name, kind, numbers, values):
+    module = importlib.import_module(f"nni.algorithms.hpo.{name[:-5].lower()}_tuner")
+    space = {"x": {"_type": kind, "_value": numbers}}
+    played = Search(space, lambda point: [point["x"]], getattr(module, name)()).run()
+    assert values <= {point["x"] for point in played.points} <= values | set(numbers[:2])

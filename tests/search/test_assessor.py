@@ -7,6 +7,7 @@ import statistics
 import pytest
 from nni.algorithms.hpo.random_tuner import RandomTuner
 
+from harness import choice
 from simulation import Search
 from trialyard.search import Assessor, Tuner
 
@@ -145,3 +146,64 @@ def test_longer_recipes_are_not_judged_by_shorter_ones():
         return [(epoch + 1) / epochs * (1 + point["x"]) / 2 for epoch in range(epochs)]
 
     assert max(trial.point["x"] for trial in search(train, trials=60).finished) > 0.9
+
+
+def scheduled(length, final):
+    """As under a schedule that stretches with the training."""
+    return [0.1 + (final - 0.1) * ((step + 1) / length) ** 0.5 for step in range(length)]
+
+
+LENGTHS = {
+    "epochs": lambda p: p["epochs"],
+    "steps": lambda p: p["epochs"] * 640 // p["batch"] // 4 + 1,
+    "preset": lambda p: {5: 7, 10: 90, 20: 12, 40: 33}[p["epochs"]],
+}
+
+
+@pytest.mark.parametrize("tells", [True, False])
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("law", LENGTHS)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_best_finishes_where_parameters_set_the_length(seed, law, workers, tells):
+    space = {"epochs": choice(5, 10, 20, 40), "batch": choice(16, 32, 64), "lr": choice(1, 2, 3)}
+
+    def train(point):
+        length = LENGTHS[law](point)
+        return scheduled(length, 0.3 + length / 2000 + point["lr"] / 6 - point["batch"] / 1e4)
+
+    played = Search(space, train, Tuner(seed=seed), Assessor(), workers, tells=tells).run()
+    assert finishes_the_best(played)
+    if tells or law != "preset":
+        assert len(played.killed) > len(played.trials) / 4
+
+
+def test_a_metric_tells_the_progress_and_no_trial_stops_within_its_grace():
+    def train(point):
+        curve = scheduled(point["epochs"], point["x"])
+        return [{"default": x, "done": (n + 1) / len(curve)} for n, x in enumerate(curve)]
+
+    space = SPACE | {"epochs": choice(7, 30, 61)}
+    assessor = Assessor(grace=0.4, progress="done")
+    played = Search(space, train, RandomTuner(seed=0), assessor).run(20)
+    shares = [trial.curve[-1]["done"] for trial in played.trials if trial.id in played.killed]
+    assert len(shares) > 8
+    assert 0.4 <= min(shares) < 0.45
+
+
+def test_progress_that_starts_over_is_no_share_of_the_whole():
+    assessor = Assessor()
+    for name, offset in (("first", 0), ("better", 0.02)):
+        curve = [score + offset for _ in range(4) for score in scheduled(5, 0.9)]
+        for epoch in range(1, 21):
+            assessor.observe_progress(name, ((epoch - 1) % 5 + 1) / 5, is_late=False)
+            assert assessor.assess_trial(name, curve[:epoch]).value
+        assessor.trial_end(name, success=True)
+
+
+@pytest.mark.parametrize("mark", [{"parameter_id": None}, {"is_late": True}, {}])
+def test_neither_a_queued_trial_nor_one_that_has_gone_on_is_stopped(mark):
+    played = search(honest(20), trials=3)
+    for step in range(10):
+        report = {"trial_job_id": "poor", "parameter_id": 7, "type": "PERIODICAL", "value": "-9"}
+        played.dispatcher.handle_report_metric_data(report | {"sequence": step} | mark)
+    assert ("poor" in played.killed) == (not mark)

@@ -14,12 +14,14 @@ NAS_TRIALS = Path("trials")
 SEARCH_STATUS = Path("status.json")
 ONE_SHOT_MODEL = Path("model")
 CONFIG = Path("config.yml")  # of a search that a command wrote for itself
+WORKSPACES = "working-copies"  # of the working folder, while a sweep runs
 
 # Within a trial's folder.
 STDOUT, STDERR = "trial.stdout", "trial.stderr"
 MODEL_FOLDER = "trialyard-model"
 WHY_NO_MODEL = "trialyard-model.error"  # why the model could not be saved
-OUTPUT = "output"  # what a sweep's {trial_dir} stands for
+OUTPUT = "output"  # a sweep's {trial_dir}, with what the trial saved in its working folder
+OUTPUT_MARKER = ".has-output"  # the output beside it holds files, and may be deleted
 CHECKPOINTS = "checkpoints"
 CHECKPOINTS_MARKER = ".trialyard"  # a checkpoints folder that has it may be deleted
 

@@ -18,7 +18,7 @@ from nni.runtime.tuner_command_channel import CommandType
 from trialyard.core.objective import DIRECTION_VARIABLE, Objective, is_diverged, score_of
 from trialyard.core.space import as_in_space, contains, point_key
 from trialyard.core.status import Status
-from trialyard.search.history import MultiFidelityTuner, Outcome, ResultObserver
+from trialyard.search.history import MultiFidelityTuner, Outcome, TrialObserver
 
 _logger = logging.getLogger("nni.dispatcher")
 
@@ -42,6 +42,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         configured = Objective.if_stated(os.environ.get(DIRECTION_VARIABLE))
         self._objective = _objective(tuner) or configured or _objective(assessor)
         self._multi_fidelity = tuner if isinstance(tuner, MultiFidelityTuner) else None
+        self._observer = assessor if isinstance(assessor, TrialObserver) else None
         self._space: Any = None
         self._next_id = 0
         self._issued: dict[Any, Any] = {}  # id -> parameters, of trials that the tuner awaits
@@ -117,16 +118,27 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         if data["type"] == "PERIODICAL":
             if data.get("replaces_rest"):
                 self._forget_lost_run(trial_id, data["sequence"])
+            if self._observer:
+                id_ = data["parameter_id"]
+                if trial_id not in self._curves:
+                    point = self._issued.get(id_, self._inherited.get(id_, data.get("parameters")))
+                    self._observer.observe_start(trial_id, self._space, point)
+                self._observer.observe_progress(trial_id, data.get("progress"), "is_late" in data)
             self._add_point(trial_id, data["sequence"], metric)
-            if trial_id not in self._stopped and self._should_stop(trial_id):
-                tuner = self._multi_fidelity
-                if tuner and not tuner.may_stop_early(data["parameter_id"]):
-                    return
+            is_losing = trial_id not in self._stopped and self._should_stop(trial_id)
+            if is_losing and self._may_stop(data):
                 self._stopped.add(trial_id)
                 self.send(CommandType.KillTrialJob, nni.dump(trial_id))
         elif data["type"] == "FINAL" and data["parameter_id"] not in self._finals:
             self._finals[data["parameter_id"]] = metric
             self._tell_score(data["parameter_id"], trial_id, metric)
+
+    def _may_stop(self, report: dict[str, Any]) -> bool:
+        """A trial that a user has queued has no parameter id, and runs to its end."""
+        id_, tuner = report["parameter_id"], self._multi_fidelity
+        if id_ is None or "is_late" in report or report.get("progress") == 1:
+            return False
+        return not tuner or tuner.may_stop_early(id_)
 
     def _add_point(self, trial_id: str, step: int, metric: Any) -> None:
         curve = self._curves.setdefault(trial_id, {})
@@ -215,8 +227,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         if curve and self.assessor is not None:
             # A diverged curve is no yardstick for the others.
             is_sound = not any(map(is_diverged, [final, *curve.values()]))
-            if isinstance(self.assessor, ResultObserver):
-                self.assessor.observe_result(trial_id, final)
+            if self._observer:
+                self._observer.observe_result(trial_id, final)
             self.assessor.trial_end(trial_id, status is Status.SUCCEEDED and is_sound)
 
     def handle_import_data(self, data: list[Any]) -> None:
@@ -249,6 +261,9 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
                 Status(trial.get("event") or Status.RUNNING),
                 _decoded(trial.get("final")),
             )
+            if self._observer and trial.get("curve"):
+                self._observer.observe_start(trial_id, self._space, trial["parameters"])
+                self._observer.observe_progress(trial_id, trial.get("progress"), is_late=True)
             for step, text in trial.get("curve") or ():
                 self._add_point(trial_id, step, _decoded(text))
             self._observe(trial, trial_id, status, final)

@@ -25,7 +25,7 @@ PATCHES: dict[str, list[str]] = {
         "gp.learn_from_every_score",
         "gp.suggest_within_the_space",
     ],
-    "nni.algorithms.hpo.gridsearch_tuner": ["tuners.restart_grid"],
+    "nni.algorithms.hpo.gridsearch_tuner": ["tuners.restart_grid", "tuners.end_at_a_bound"],
     "nni.algorithms.hpo.hyperband_advisor": _BRACKETS,
     "nni.algorithms.hpo.hyperopt_tuner": [
         "old_tuners.give_hyperopt_plain_numbers",
@@ -57,6 +57,7 @@ PATCHES: dict[str, list[str]] = {
     "nni.runtime.msg_dispatcher": ["dispatcher.install"],
     "nni.runtime.msg_dispatcher_base": ["command_loop.handle_in_order"],
     "nni.runtime.trial_command_channel.standalone": ["reporting.quiet_plain_runs"],
+    "nni.runtime.trial_command_channel.v3": ["reporting.add_progress"],
     "nni.tools.nnictl.algo_management": ["nnictl_tools.explain_bad_algorithms"],
     "nni.tools.nnictl.command_utils": ["listing.notice_exit_at_once"],
     "nni.tools.nnictl.common_utils": ["listing.lock_exclusively", "nnictl.count_errors"],

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from trialyard.config.retries import settle_retries
-from trialyard.core.layout import DATABASE, LATEST
+from trialyard.core.layout import DATABASE, LATEST, WORKSPACES
 from trialyard.core.objective import ASSUMED, DIRECTION_VARIABLE, SCORE, SCORE_VARIABLE, Objective
 from trialyard.core.space import has_one_point
 from trialyard.core.status import Status
@@ -31,6 +31,7 @@ from trialyard.patches.lost_runs import IO_ERRORS
 from trialyard.patches.resume import ADDED_TRIAL, past_of
 from trialyard.patches.tools import replace
 from trialyard.results.activity import lock_experiment, refuse_in_use
+from trialyard.results.code import accept_edits
 from trialyard.results.ending import OUTSIDE_SIGNALS
 from trialyard.results.provenance import record_start
 from trialyard.web.listener import LOOPBACK, PortInUse, bind, chosen_host
@@ -76,6 +77,7 @@ def _for_manager(args: Any, config: dict[str, Any], is_owner: bool) -> dict[str,
         "pid": os.getpid(),
         "python": args.python_interpreter,
         "folder": str(folder),
+        "workspaces": str(folder / WORKSPACES),
         "localTrials": _local_trials(args, config),
         "isOwner": is_owner,
         "cores": usable_cores(),
@@ -176,6 +178,8 @@ def start_patched_manager(launcher: ModuleType) -> None:
         log, settings = folder / "log", config.json()
         with lock_experiment(folder) as lock:
             log.mkdir(exist_ok=True)
+            if action == "resume":
+                accept_edits(folder)
             with contextlib.suppress(OSError):
                 latest = folder.with_name(LATEST)
                 latest.unlink(missing_ok=True)

@@ -18,13 +18,16 @@ IO_ERRORS = (
 LOST_RUN = "lost_run"  # the type of the command
 
 
-def report_lost_run(cause: str, channel: str | None = None) -> None:
-    """On the trial's channel, since its disk may be what has failed."""
+def report_lost_run(cause: str, channel: str | None = None, ends_search: str = "") -> None:
+    """On the trial's channel, since its disk may be what has failed.
+
+    `ends_search` says why no other trial may start. This one then runs again on resume.
+    """
     if channel := channel or os.environ.get("NNI_TRIAL_COMMAND_CHANNEL"):
         with contextlib.suppress(Exception):  # it must not hide the error itself
             from trialyard.patches.reporting import exchange
 
-            exchange(channel, "PUT", {"type": LOST_RUN, "cause": cause})
+            exchange(channel, "PUT", {"type": LOST_RUN, "cause": cause, "endsSearch": ends_search})
 
 
 def report_if_io_error(error: BaseException | None) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from trialyard.core.objective import SCORE, SCORE_VARIABLE, score_of
+from trialyard.core.progress import current_progress
 from trialyard.patches.tools import Function, replace, wrap
 
 
@@ -84,6 +85,30 @@ def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
         return response.status, response.read()
     finally:
         connection.close()
+
+
+def send_report(url: str, kind: str, sequence: int, value: Any, **marks: Any) -> None:
+    """Send a report of NNI's `kind`, PERIODICAL or FINAL. Marks that are None are left out.
+
+    They are its `progress`, `is_late` if the trial has gone on since, and `restarts` if it begins
+    a curve that replaces the one so far. The manager adds who is reporting.
+    """
+    import nni
+
+    metric = {"type": kind, "sequence": sequence, "value": nni.dump(value)}
+    metric |= {name: mark for name, mark in marks.items() if mark is not None}
+    exchange(url, "PUT", {"type": "metric", "metric": json.dumps(metric)})
+
+
+def add_progress(v3: ModuleType) -> None:
+    """NNI's reports have only a number, so trials of different lengths cannot be compared."""
+
+    @wrap(v3.TrialCommandChannelV3)
+    def send_metric(original: Function, self: Any, **report: Any) -> None:
+        if (share := current_progress()) is None or not 0 <= share <= 1:
+            return original(self, **report)
+        kind, sequence, value = report["type"], report["sequence"], report["value"]
+        send_report(self._channel._url, kind, sequence, value, progress=float(share))
 
 
 def next_command(url: str) -> Any:

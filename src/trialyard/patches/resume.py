@@ -18,7 +18,7 @@ from trialyard.results.history import History, Job
 # What a resume may change. NNI ignores the config that it is given, and takes the stored one.
 CHANGEABLE = (
     *("maxTrialNumber", "maxExperimentDuration", "maxTrialDuration", "trialConcurrency"),
-    *("searchSpace", "trialCommand", "trialCodeDirectory", "trainingService"),
+    *("searchSpace", "trialCommand", "trialCodeDirectory", "trainingService", "assessor"),
 )
 ADDED_TRIAL = {"parameter_id": None, "parameter_source": "customized", "parameter_index": 0}
 
@@ -38,6 +38,7 @@ def past_of(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     ]
     recap = [
         {**job.issued, "parameter_source": "resumed", "trial_job_id": job.id}
+        | {"progress": job.progress}
         | {"event": status if (status := _status(job)).has_ended else None, **_reports(job)}
         for job in jobs
     ]

@@ -17,6 +17,18 @@ def restart_grid(grid: ModuleType) -> None:
         original(self, space)
 
 
+def end_at_a_bound(grid: ModuleType) -> None:
+    """Where a bound of a `quniform` rounds to another value than all its neighbours, GridSearch
+    halves the interval beside it for ever. TPE and Random fall back on GridSearch."""
+    margin = 1e-12
+
+    @wrap(grid)
+    def _less(original: Function, x: float, y: float, spec: Any) -> Any:
+        if spec.q is not None and not spec.normal_distributed:
+            x, y = max(x, margin), min(y, 1 - margin)
+        return original(x, y, spec)
+
+
 def restart_batch(batch: ModuleType) -> None:
     """Batch counts refused requests too, and so skips the first points added to its list. The
     dispatcher keeps it from repeating the old ones."""

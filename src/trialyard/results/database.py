@@ -18,14 +18,19 @@ LOCK_WAIT_SECONDS = 30
 COLUMNS = {
     "TrialJobEvent": "timestamp, trialJobId, event, data, sequenceId, message",
     "MetricData": "timestamp, trialJobId, parameterId, type, sequence, data",
+    "MetricProgress": "trialJobId, sequence, progress",  # made with its first row
 }
 PROFILE = """select params, id, startTime, execDuration from ExperimentProfile
              order by revision desc, rowid desc limit 1"""
 # A trial's score or time may still come from its curve: if it has no result, or ran twice.
-WITHOUT_CURVES = """and (type = 'FINAL'
+SCORES = """and (type = 'FINAL'
     or trialJobId not in (select trialJobId from MetricData where type = 'FINAL')
     or trialJobId in (select trialJobId from TrialJobEvent where event = 'RUNNING'
                       group by trialJobId having count(*) > 1))"""
+WITHOUT_CURVES = {
+    "MetricData": SCORES,
+    "MetricProgress": "and rowid in (select max(rowid) from MetricProgress group by trialJobId)",
+}
 Row = tuple[Any, ...]
 Found = TypeVar("Found")
 
@@ -34,6 +39,7 @@ class Rows(NamedTuple):
     profile: Row | None
     events: list[Row]  # each starts with its rowid, then has COLUMNS
     metrics: list[Row]
+    progress: list[Row]
 
 
 class Database:
@@ -92,11 +98,14 @@ class Database:
         return Rows(profile, *tables.values())
 
     def _new_rows(self, connection: sqlite3.Connection, table: str) -> list[Row]:
+        exists = "select 1 from sqlite_master where name = ?"
+        if table == "MetricProgress" and not connection.execute(exists, [table]).fetchall():
+            return []
         select = f"select rowid, {COLUMNS[table]} from {table}"
         if self._trial_ids is not None:
             query = f"{select} where trialJobId in (select value from json_each(?)) order by 1"
             return connection.execute(query, [json.dumps(list(self._trial_ids))]).fetchall()
-        only = WITHOUT_CURVES if table == "MetricData" and not self.curves else ""
+        only = "" if self.curves else WITHOUT_CURVES.get(table, "")
         query = f"{select} where rowid > ? {only} order by 1 limit ?"
         rows: list[Row] = []
         while True:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 # A kill from outside, as in a shutdown, says nothing about the trial's parameters.
 OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGHUP")
+_TIME_LIMIT = "Stopped at the time limit"  # all that versions 1 and 2 stored of it
 
 
 class Ending(NamedTuple):
@@ -14,6 +15,7 @@ class Ending(NamedTuple):
     cause: str | None = None  # outside the trial: an errno's name, or what became of its node
     attempts: int = 0  # so far, with this one, where that is known
     threads: int | None = None  # its OMP_NUM_THREADS, where that is known
+    timed_out: bool = False  # it was stopped at its time limit
 
     @property
     def was_killed_from_outside(self) -> bool:
@@ -29,6 +31,7 @@ def ending_of(data: Any, message: str) -> Ending:
             cause=stored.get("cause"),
             attempts=stored.get("attempts") or 0,
             threads=stored.get("threads"),
+            timed_out=stored.get("timedOut", _TIME_LIMIT in message),
         )
     return _from_version_1(message) if message else Ending()
 
@@ -37,4 +40,5 @@ def _from_version_1(message: str) -> Ending:
     """The migration of experiments that stored only a message, whose wording is thus fixed."""
     found = re.match(r"(?:Exit code (\d+))?(?:(?:: k|K)illed by (\w+))?(Interrupted)?", message)
     code, signal, interrupted = found.groups() if found else (None, None, None)
-    return Ending(int(code) if code else None, signal, bool(interrupted))
+    timed_out = _TIME_LIMIT in message
+    return Ending(int(code) if code else None, signal, bool(interrupted), timed_out=timed_out)

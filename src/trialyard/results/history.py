@@ -36,6 +36,7 @@ class Job:
     issued: dict[str, Any]  # the tuner's `parameter_id` and `parameters`
     events: list[Event] = field(default_factory=list)
     curve: dict[int, Any] = field(default_factory=dict)
+    progress: float | None = None  # the share of its length at its latest report, if it told
     finals: list[Any] = field(default_factory=list)
     report_times: list[int] = field(default_factory=list)
     reported_as: str | None = None  # the parameter id that its reports carry
@@ -87,6 +88,9 @@ class History:
                     ending = ending_of(data, message)
                     job.events.append(Event(when or 0, Status(event), message, ending))
         self._add_metrics(self._early_metrics + rows.metrics)
+        for _, id_, _, share in rows.progress:
+            if job := self.jobs.get(id_):
+                job.progress = share
         self._is_following = True
 
     def _add_metrics(self, rows: list[Row]) -> None:
@@ -153,6 +157,7 @@ def record_of(job: Job, owner: Job, trials: Path, is_live: bool, curve: bool = T
         message=message,
         ended=spans[-1][1] / 1000 if spans else None,
         sent=sent,
+        progress=job.progress,
         ending=ending,
         spans=[(start / 1000, end / 1000) for start, end in spans],
         **result,

@@ -29,12 +29,18 @@ class TrialRecord:
     message: str = ""  # all that is known of how it ended
     ending: Ending = field(default_factory=Ending)
     ended: float | None = None  # as time.time()
+    progress: float | None = None  # the share of its length at its latest report, if it told
     sent: Any = field(default=None, repr=False)  # as the trial got them; in NAS, the whole model
     spans: list[tuple[float, float]] = field(default_factory=list, repr=False)  # when it ran
 
     @property
     def succeeded(self) -> bool:
         return has_result(self)
+
+    @property
+    def status_word(self) -> str:
+        """For people."""
+        return "timed out" if self.ending.timed_out else self.status.word
 
     @property
     def was_judged(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trialyard.core.distributions import is_nested
+from trialyard.core.distributions import is_nested, is_number
 from trialyard.core.objective import DIRECTIONS, Objective, listed
 from trialyard.core.requirement import Requirement
 from trialyard.errors import InputError, suggest
@@ -38,6 +38,10 @@ def problems_alone(arguments: dict[str, Any]) -> Iterator[Problem]:
             yield name, f"must be a metric's name, or a list of them, not {value!r:.60}"
         elif name in DIRECTIONS and (twice := _named_twice(listed(value), arguments)):
             yield name, f"{twice!r} is a goal twice"
+        elif name == "grace" and not (is_number(value) and 0 <= value <= 1):
+            yield name, f"must be a share of a trial's length, from 0 to 1, not {value!r:.60}"
+        elif name == "progress" and not (isinstance(value, str) and value.strip()):
+            yield name, f"must be the name of a metric, not {value!r:.60}"
         elif name == "require":
             for text in listed(value):
                 try:

@@ -28,9 +28,11 @@ class MultiFidelityTuner(Protocol):
 
 
 @runtime_checkable
-class ResultObserver(Protocol):
-    """An assessor that wants each final result, which NNI's own interface does not pass on."""
+class TrialObserver(Protocol):
+    """An assessor that wants what NNI's own interface does not pass on."""
 
+    def observe_start(self, trial_job_id: str, space: Any, point: Any) -> None: ...
+    def observe_progress(self, trial_job_id: str, share: float | None, is_late: bool) -> None: ...
     def observe_result(self, trial_job_id: str, final: Any) -> None: ...
 
 

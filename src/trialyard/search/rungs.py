@@ -5,6 +5,8 @@ import heapq
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 Curve = Sequence[float]  # signed, so that higher is better
 
 EARLIEST, LATEST = 0.02, 0.7  # of a length; a later stop saves little, and noise may cause it
@@ -25,6 +27,18 @@ def rungs(length: int) -> frozenset[int]:
     first = max(1, length * EARLIEST)
     epochs = (round(first * RATIO**power) for power in range(16))
     return frozenset(epoch for epoch in epochs if epoch <= LATEST * length)
+
+
+def resampled(curve: Curve, own_length: int, length: int) -> Curve:
+    """Interpolate a curve at the shares at which one of another length has its points.
+
+    It is NaN before its own first point, and ends where it has got to.
+    """
+    if own_length == length or not curve:
+        return curve
+    places = np.arange(1, len(curve) * length // own_length + 1) * own_length / length
+    with np.errstate(invalid="ignore"):  # a diverged score is infinite
+        return list(np.interp(places, range(1, len(curve) + 1), curve, left=math.nan).tolist())
 
 
 def projection(curve: Curve, epoch: int, length: int) -> float:
@@ -58,7 +72,8 @@ def ranks_low(curve: Curve, curves: Iterable[Curve]) -> bool:
     The trials that have scored best so far show how low a good trial can rank there.
     """
     epoch = len(curve)
-    reached = [one for one in curves if len(one) >= epoch and not math.isnan(one[-1])]
+    reached = [one for one in curves if len(one) >= epoch]
+    reached = [one for one in reached if not (math.isnan(one[-1]) or math.isnan(one[epoch - 1]))]
     if len(reached) < FEWEST_RANKED:
         return False
 

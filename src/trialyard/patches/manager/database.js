@@ -8,6 +8,9 @@ const { nni, wrap } = require('./tools');
 const { SqlDB } = nni('core/sqlDatabase');
 const BUSY_TIMEOUT_MS = 600_000;
 const [BEGIN, COMMIT] = [{ sql: 'begin immediate' }, { sql: 'commit' }];
+const PROGRESS_TABLE = `create table if not exists MetricProgress
+    (trialJobId text, sequence integer, progress real)`;
+const ADD_PROGRESS = 'insert into MetricProgress values (?, ?, ?)';
 
 class Writer {
     queue = [];
@@ -72,4 +75,11 @@ SqlDB.prototype.dropReplacedPoints = function (id, sequence) {
     const sql = `delete from MetricData where trialJobId = ?1 and type = 'PERIODICAL'
         and sequence >= ?2 and rowid < (select max(rowid) from MetricData where trialJobId = ?1)`;
     return promisify(this.db.run)(sql, [id, sequence]);
+};
+
+// In a table of its own, since NNI's MetricData must keep its columns.
+SqlDB.prototype.storeProgress = function (id, sequence, share) {
+    const run = promisify(this.db.run);
+    this.hasProgress ??= run(PROGRESS_TABLE, []);
+    return Promise.all([this.hasProgress, run(ADD_PROGRESS, [id, sequence, share])]);
 };

@@ -2,6 +2,7 @@
 // for, and never ends a search that has run dry or only fails. This one acts on events.
 'use strict';
 
+const { rm } = require('node:fs/promises');
 const { Demand } = require('./demand');
 const { NEVER_ASKED } = require('./endings');
 const { explainFailure } = require('./full_disk');
@@ -238,7 +239,7 @@ class Manager extends upstream.NNIManager {
                 break;
             case commands.KILL_TRIAL_JOB:
                 // A verdict on the last epoch must not cost a trial its reported result.
-                if (!this.ledger.hasFinal(JSON.parse(content))) {
+                if (!this.ledger.hasReachedItsEnd(JSON.parse(content))) {
                     await this.ledger.stop(JSON.parse(content), 'Stopped early by the assessor.');
                 }
                 break;
@@ -299,7 +300,7 @@ class Manager extends upstream.NNIManager {
         if (!this.ledger.open.has(id)) {
             throw new Error(`Trial ${id} is not running.`);
         }
-        await this.ledger.stop(id, 'Canceled by the user.', false);
+        await this.ledger.stop(id, 'Canceled by the user.', { early: false });
         await this.wake();
     }
 
@@ -311,6 +312,7 @@ class Manager extends upstream.NNIManager {
             await this.wake();
             await this.ledger.interrupt();
             await Promise.all([this.dispatcher.stop(), this.trainingService.cleanUp()]);
+            await rm(launcher.workspaces, { recursive: true, force: true }).catch(() => {});
             if (this.experimentProfile.endTime === undefined) {
                 this.setEndtime();
             }

@@ -48,14 +48,28 @@ class TrialLedger {
         const trial = this.open.get(id);
         // The channel says who is reporting, even if the trial never asked for its parameters.
         const metric = { ...JSON.parse(text), trial_job_id: id, parameter_id: trial.parameterId };
+        if (metric.restarts) {
+            trial.reports.restart();
+        }
+        trial.progress = metric.progress;
+        if (metric.type === 'FINAL' && metric.progress === 1 && trial.stoppedAs === 'EARLY_STOPPED') {
+            // The stop came after its last step.
+            Object.assign(trial, { stoppedAs: 'SUCCEEDED', stopReason: undefined, timedOut: false });
+        }
         const replaces = trial.reports.departsFromEarlierRun(metric);
         // An interrupted trial's final result would be that of a half-trained model.
         if (!(this.interrupting && metric.type === 'FINAL') && trial.reports.add(metric)) {
             const { dataStore, dispatcher } = this.manager;
+            if (metric.type !== 'FINAL' && metric.progress !== undefined) {
+                this.manager.watch(dataStore.db.storeProgress(id, metric.sequence, metric.progress));
+            }
             this.manager.watch(dataStore.storeMetricData(id, JSON.stringify(metric)));
             if (replaces) {
                 this.manager.watch(dataStore.db.dropReplacedPoints(id, metric.sequence));
                 metric.replaces_rest = true;
+            }
+            if (trial.parameterId === null) {
+                metric.parameters = JSON.parse(trial.detail.form.hyperParameters.value).parameters;
             }
             dispatcher.sendCommand(commands.REPORT_METRIC_DATA, JSON.stringify(metric));
         }
@@ -65,12 +79,17 @@ class TrialLedger {
         return this.open.get(id)?.reports.final !== undefined;
     }
 
-    async stop(id, reason, early = true) {
+    hasReachedItsEnd(id) {
+        return this.hasFinal(id) || this.open.get(id)?.progress === 1;
+    }
+
+    async stop(id, reason, { early = true, timedOut = false } = {}) {
         const trial = this.open.get(id);
-        if (trial && !trial.stopReason) {
+        if (trial && !trial.stoppedAs) {
             trial.stopReason = reason;
-            const timedOut = this.hasFinal(id) ? 'SUCCEEDED' : 'EARLY_STOPPED';
-            trial.stoppedAs = early ? timedOut : 'USER_CANCELED';
+            trial.timedOut = timedOut && !this.hasFinal(id);
+            const status = this.hasFinal(id) ? 'SUCCEEDED' : 'EARLY_STOPPED';
+            trial.stoppedAs = early ? status : 'USER_CANCELED';
             await this.manager.trainingService.cancelTrialJob(id, early);
         }
     }
@@ -104,7 +123,7 @@ class TrialLedger {
         const seconds = this.manager.maxTrialDuration;
         if (seconds < Infinity) {
             const reason = `Stopped at the time limit of ${seconds} s.`;
-            const stop = () => this.manager.watch(this.stop(id, reason));
+            const stop = () => this.manager.watch(this.stop(id, reason, { timedOut: true }));
             trial.timer = setAwakeTimeout(stop, seconds * 1000);
         }
     }
@@ -131,8 +150,9 @@ class TrialLedger {
         const { status, message, wasStopped } = verdictOn(trial, this.manager.needsParameters);
         clearInterval(trial.timer);
         this.open.delete(id);
-        this.manager.trainingService.release?.(id, wasStopped && status !== 'SUCCEEDED');
-        this.storeEnding(status, { ...detail, message }, { ...detail.ending, attempts });
+        const timedOut = Boolean(wasStopped && trial.timedOut);
+        this.manager.trainingService.release?.(id, wasStopped && status !== 'SUCCEEDED' && !timedOut);
+        this.storeEnding(status, { ...detail, message }, { ...detail.ending, attempts, timedOut });
         this.count(id, status, message);
         this.anyAsked ||= detail.hasAsked;
         this.neverAsked += detail.status === 'SUCCEEDED' && status === 'FAILED';

@@ -7,7 +7,7 @@ const path = require('node:path');
 const { setTimeout: delay } = require('node:timers/promises');
 const { describeExit, endingOf } = require('./endings');
 const { leftoversEnded } = require('./process_group');
-const { nni, replace } = require('./tools');
+const { currentManager, nni, replace } = require('./tools');
 
 const upstream = nni('training_service/v3/compat');
 const { NNIError, NNIErrorNames } = nni('common/errors');
@@ -55,7 +55,10 @@ class TrialService extends upstream.V3asV1 {
                 this.emitter.emit('metric', { id, data });
             }
         });
-        this.v3.trialKeeper?.onReceiveCommand('lost_run', (id, { cause }) => {
+        this.v3.trialKeeper?.onReceiveCommand('lost_run', (id, { cause, endsSearch }) => {
+            if (endsSearch) {
+                currentManager().fail(new Error(endsSearch));
+            }
             if (!this.trialJobs[id]?.isPausing) {
                 this.update(id, { cause });
             }
