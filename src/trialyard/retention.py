@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,39 +36,62 @@ def trial_model_folder() -> Path | None:
 
 
 def drop_beaten(trial: Path, result: Mapping[str, Any] | None = None) -> None:
-    """Delete the models and checkpoints that are beaten, in the experiment of the folder `trial`.
+    """Delete the beaten models, checkpoints and outputs in the experiment of the folder `trial`.
 
     Only a trial that has succeeded beats another, since a script may report a result and then fail.
     With its `result`, `trial` itself can be beaten. Tidying never fails a trial.
     """
-    if not (experiment := layout.experiment_of(trial)):
-        return
-    models = trial.parent.glob(f"*/{layout.MODEL_FOLDER}")
-    markers = trial.parent.glob(f"*/{layout.CHECKPOINTS}/{layout.CHECKPOINTS_MARKER}")
+    if experiment := layout.experiment_of(trial):
+        tidy(experiment, {trial.name: result} if result is not None else {}, trial.parent)
+
+
+def tidy(
+    experiment: Path, results: Mapping[str, Mapping[str, Any]] = {}, place: Path | None = None
+) -> None:
+    """As `drop_beaten`. `results` are those not stored yet, and `place` holds the trials."""
+    place = place or experiment / layout.TRIALS
     with contextlib.suppress(OSError, TrialyardError):
-        folders = [*models, *(marker.parent for marker in markers)]
+        markers = place.glob(f"*/{layout.CHECKPOINTS}/{layout.CHECKPOINTS_MARKER}")
+        folders = [*place.glob(f"*/{layout.MODEL_FOLDER}"), *(marker.parent for marker in markers)]
+        outputs = (one.with_name(layout.OUTPUT) for one in place.glob(f"*/{layout.OUTPUT_MARKER}"))
+        if not (folders := [*folders, *outputs]):
+            return
         found, config = read_trials(experiment, {folder.parent.name for folder in folders})
         trials, objectives = {one.id: one for one in found}, _objectives(config)
         winners = [one for one in found if one.succeeded]
-        if result is not None and trial.name in trials:
-            trials[trial.name].status, trials[trial.name].metrics = Status.SUCCEEDED, dict(result)
+        for id_ in results.keys() & trials:
+            trials[id_].status, trials[id_].metrics = Status.SUCCEEDED, dict(results[id_])
         for folder in folders:
             owner = trials.get(folder.parent.name)
-            if owner and _is_beaten(owner, folder, winners, objectives):
+            if owner and _is_beaten(owner, folder, winners, found, objectives):
                 shutil.rmtree(folder, ignore_errors=True)
+                if folder.name == layout.OUTPUT:
+                    folder.with_name(layout.OUTPUT_MARKER).unlink(missing_ok=True)
 
 
 def _is_beaten(
-    trial: TrialRecord, folder: Path, winners: list[TrialRecord], objectives: list[Objective]
+    trial: TrialRecord,
+    folder: Path,
+    winners: list[TrialRecord],
+    every: list[TrialRecord],
+    objectives: list[Objective],
 ) -> bool:
-    if trial.status is not Status.SUCCEEDED:
-        # A trial that was killed runs again on resume, from its checkpoint.
-        may_resume = trial.status is Status.FAILED and folder.name == layout.CHECKPOINTS
-        return trial.status.has_ended and not may_resume
-    rivals = [one for one in winners if one.id != trial.id]
+    """Whether three others that still have such a folder are better, and it is on no front."""
+    if not trial.status.has_ended:
+        return False
+    has_model = trial.status is Status.SUCCEEDED or trial.ending.timed_out
+    if folder.name == layout.CHECKPOINTS and not has_model:
+        return trial.status is not Status.FAILED  # one that was killed goes on from it on resume
+    rivals = winners if trial.status is Status.SUCCEEDED else every
+    rivals = [one for one in rivals if one.id != trial.id and one.status.has_ended]
     rivals = [one for one in rivals if (folder.parent.with_name(one.id) / folder.name).exists()]
-    field = [trial, *rivals]
-    return not any(trial in (*one.ranked(field)[:KEPT], *one.front(field)) for one in objectives)
+    # Here an unfinished trial counts by the score that it had reached, if it has one.
+    own, *others = (
+        replace(one, status=Status.SUCCEEDED) if one.status is Status.EARLY_STOPPED else one
+        for one in [trial, *rivals]
+    )
+    field = [own, *others]
+    return not any(own in (*one.ranked(field)[:KEPT], *one.front(field)) for one in objectives)
 
 
 def _objectives(config: dict[str, Any]) -> list[Objective]:

@@ -113,14 +113,28 @@ def test_a_bad_distribution_is_named_with_its_flag(value, problem):
 )
 def test_which_arguments_are_tuned(words, names):
     command = Command(words)
-    assert (list(command.parameters), list(command.untuned())) == (names, [])
+    assert list(command.parameters) == names
 
 
-def test_a_distribution_within_an_argument_is_pointed_out():
-    [problem] = Command(["t.py", "x=int(1,2)", "sizes=[int(1,4),8]", r"\int(1,2)"]).untuned()
-    assert problem.startswith("sizes=[int(1,4),8] is not tuned")
-    with pytest.raises(InputError, match="is not tuned"):
-        Command(["sh", "-c", "python t.py --lr uniform(0,1)"]).check()
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["echo", "x=int(1,2)", "sizes=[int(1,4),8]"],
+        ["sh", "-c", "python t.py --lr uniform(0,1)"],
+        ["echo", "x=int(1,2)", '{"opt": {"lr": "loguniform(1e-4, 1)"}}'],
+        ["echo", "choice(none,uniform(0,1))"],
+    ],
+)
+def test_a_distribution_that_would_stay_text_is_refused(words):
+    with pytest.raises(InputError, match=r"(is not tuned|would not be searched).*of its own"):
+        Command(words).check()
+
+
+def test_text_that_looks_like_a_distribution_can_be_passed():
+    words = ["echo", "choice('int(1,2)',b)", r"sizes=[\int(1,4),8]", "{print int($1,2)}"]
+    (command := Command(words)).check()
+    filled = command.filled({"arg1": "int(1,2)"}, Path(), 0)
+    assert filled[1:] == ["int(1,2)", "sizes=[int(1,4),8]", "{print int($1,2)}"]
 
 
 @given(st.floats(-1, 1))
@@ -134,6 +148,18 @@ def test_a_module_gives_the_search_its_name():
     assert Command(["python", "-m", "lab.train", "int(1,2)"]).name == "lab.train"
 
 
-def test_outputs_that_all_trials_would_share():
-    words = "t.py --output_dir runs --save-dir={trial_dir} --dropout x --out-features 3 log_dir=a"
-    assert list(Command(words.split()).shared_outputs()) == ["--output_dir runs", "log_dir=a"]
+@pytest.mark.parametrize(
+    ("output", "remedy"),
+    [
+        ("--output_dir /scratch/runs", "Give --output_dir the value '{trial_dir}'"),
+        ("log_dir=../logs", "Give log_dir the value '{trial_dir}'"),
+        ("--save ~/elsewhere/best.pt", "Give --save the value '{trial_dir}/best.pt'"),
+    ],
+)
+def test_an_output_outside_the_working_folder_is_refused(output, remedy, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    words = f"echo int(1,2) --out runs --save-dir=/scratch/{{seed}} --data /data -o {tmp_path}/a"
+    Command(words.split()).check()
+    with pytest.raises(InputError) as caught:
+        Command([*words.split(), *output.split()]).check()
+    assert remedy in str(caught.value)

@@ -7,10 +7,12 @@ import threading
 
 import psutil
 import pytest
+from scipy import stats
 
 import trialyard
 from harness import BIN, wait_for
 from trialyard.errors import InputError
+from trialyard.search import Tuner
 from trialyard.sweep.function_space import read_space
 
 
@@ -38,15 +40,16 @@ def test_a_generator_over_torch_after_the_caller_has_trained(lab):
                     os.kill(os.getpid(), signal.SIGSEGV)
                 try:
                     for epoch in range(9):
-                        yield {"acc": helpers.scaled(x) + epoch + data[0], "pid": os.getpid()}
+                        acc = helpers.scaled(x) + epoch + data[0]
+                        yield {"acc": acc, "pid": os.getpid(), "done": (epoch + 1) / 9}
                         time.sleep(600 if x == 1 and epoch == 6 else 0)
                 finally:
-                    pathlib.Path(f"finally-{x}").touch()
+                    pathlib.Path(__file__).with_name(f"finally-{x}").touch()
 
             return objective
 
         space = {"x": "choice(9,8,7,1,start=9)", "layer": [torch.nn.ReLU], "sizes": [(1, 2, 3)]}
-        result = trialyard.optimize(make(), space, maximize="acc", seed=0)
+        result = trialyard.optimize(make(), space, maximize="acc", seed=0, progress="done")
         assert result.trials.equals(trialyard.load_results(result.id))
         assert result.best.parameters["layer"] is torch.nn.ReLU
         rows = result.trials.set_index("x")
@@ -70,8 +73,9 @@ def test_ctrl_c_returns_what_has_finished_and_the_name_goes_on(lab):
         import json, os, pathlib, sys, time, trialyard
 
         def objective(params):
-            if os.environ["NNI_TRIAL_SEQ_ID"] == "2" and not pathlib.Path("waited").exists():
-                pathlib.Path("waited").touch()
+            waited = pathlib.Path(__file__).with_name("waited")
+            if os.environ["NNI_TRIAL_SEQ_ID"] == "2" and not waited.exists():
+                waited.touch()
                 time.sleep(600)
             return (params["x"] - 1) ** 2
 
@@ -146,8 +150,8 @@ def test_four_jobs_share_one_copy_of_a_large_array(lab):
 
         def objective(params):
             total = data.sum()
-            pathlib.Path(f"read-{params['x']}").touch()
-            while not pathlib.Path("measured").exists():
+            pathlib.Path(__file__).with_name(f"read-{params['x']}").touch()
+            while not pathlib.Path(__file__).with_name("measured").exists():
                 time.sleep(0.1)
             return total
 
@@ -177,6 +181,15 @@ LOCK = threading.Lock()
         ({"space": {"x": (0, 1)}}, r'write "uniform\(0, 1\)"'),
         ({"space": {"x": 3}}, "no distribution"),
         ({"space": {"x": {"_type": "loguniform", "_value": [0, 1]}}}, "x: .*above 0"),
+        ({"space": {"x": {"min": 1, "max": 9}}}, r'write "int\(1, 9\)"'),
+        ({"space": {"o": {"lr": {"low": 0.1, "high": 1, "log": True}}}}, r'"loguniform\(0.1, 1\)"'),
+        ({"space": {"x": stats.loguniform(0.1, 2)}}, r'write "loguniform\(0.1, 2\)"'),
+        ({"space": {"x": [stats.norm(), 1]}}, "another library's distribution is not searched"),
+        ({"space": {"x": ["int(1,4)", 8]}}, r"int\(1,4\) would not be searched there"),
+        ({"space": {"x": [{"lr": "uniform(0,1)"}, {}]}}, "put it in a named option"),
+        ({"score": "median"}, "score must be last, best or mean:K"),
+        ({"grace": 20}, "grace: must be a share"),
+        ({"timeout": "never"}, "no duration"),
         ({"maximize": None}, 'with maximize="NAME"'),
         ({"trials": 0}, "trials must be"),
         ({"budget": "soon"}, "no duration"),
@@ -196,3 +209,79 @@ def test_bad_input_is_named_before_anything_starts(monkeypatch, tmp_path, change
 def test_every_option_reaches_the_function_as_itself(options):
     space = read_space({"x": options})
     assert [space.values({"x": label})["x"] for label in space.specs["x"]["_value"]] == options
+
+
+DIRECT = """
+    import json, multiprocessing, pathlib, pickle, sys, trialyard
+    import config
+
+    class Model:
+        pass
+
+    def square(x):
+        return x * x
+
+    def main(params):
+        import config as again
+
+        assert type(pickle.loads(pickle.dumps(Model()))) is Model
+        with multiprocessing.Pool(1) as pool:
+            assert pool.map(square, [3]) == [9]
+        assert config.is_unset() and params["opt"]["name"] == "sgd"
+        pathlib.Path("model.txt").write_text(str(params["opt"]["lr"]))
+        pathlib.Path(params["out"], "note.txt").write_text("kept")
+        for score in (params["opt"]["lr"] + BONUS, 0):
+            yield {"a": score, "seen": f"{again.EPOCHS} {config.SIZES} {config.Net.width}"}
+
+    config.EPOCHS, config.Net.width = 3, 8
+    config.SIZES["batch"] = 2
+    BONUS = int(sys.argv[1])
+    space = {"opt": {"lr": "int(1, 3)", "name": "sgd"}, "out": "{trial_dir}"}
+    options = {"maximize": "a", "score": "best", "name": "direct", "trials": int(sys.argv[2])}
+    result = trialyard.optimize(main, space, **options)
+    best = result.best
+    files = {path.name: path.read_text() for path in best.folder.iterdir()}
+    print(json.dumps([result.id, best.score, best.parameters["opt"], best.metrics["seen"], files]))
+"""
+CONFIG = """
+    import threading
+
+    EPOCHS, SIZES, LOCK, UNSET = 100, {"batch": 64}, threading.Lock(), object()
+
+    class Net:
+        width = 512
+
+    def is_unset(value=UNSET):
+        return value is UNSET
+"""
+
+
+@pytest.mark.slow
+def test_a_function_runs_as_in_its_caller_and_other_code_starts_another_search(lab):
+    lab.write("config.py", CONFIG)
+    script = lab.write("search.py", DIRECT)
+    first, *_ = last_line(lab.run("python", script, 10, 2).stdout)
+    lab.write("search.py", f"    # A comment moves every line.{DIRECT}")
+    id_, score, group, seen, files = last_line(lab.run("python", script, 10, 3).stdout)
+
+    assert (id_, score, group) == (first, 13, {"lr": 3, "name": "sgd"})
+    assert seen == "3 {'batch': 2} 8"
+    assert files == {"model.txt": "3", "note.txt": "kept"}
+    assert not (lab.folder / "model.txt").exists()
+
+    corrected = lab.run("python", script, 0, 3)
+    assert last_line(corrected.stdout)[1] == 3
+    assert f"are not those of {first}" in corrected.stderr
+
+
+def test_groups_and_named_options_are_searched():
+    optimizers = [{"_name": "adam", "lr": "loguniform(1e-4, 1)"}, {"_name": "lbfgs"}]
+    space = read_space({"net": {"head": {"width": [8, 16]}, "weights": {0: 2}}, "opt": optimizers})
+    tuner = Tuner(seed=0)
+    tuner.update_search_space(space.specs)
+    points = [space.values(tuner.generate_parameters(number)) for number in range(8)]
+    assert {point["net"]["head"]["width"] for point in points} == {8, 16}
+    assert all(point["net"]["weights"] == {0: 2} for point in points)
+    rates = [point["opt"]["lr"] for point in points if point["opt"]["_name"] == "adam"]
+    assert len(set(rates)) > 1
+    assert all(1e-4 <= rate <= 1 for rate in rates)

@@ -1,13 +1,24 @@
 """Reading scores from what programs print."""
 
+import contextlib
 import math
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trialyard.sweep.curve import Curve, Source
-from trialyard.sweep.printed import Lines, Reader
+from sweep_output import read
+from trialyard.sweep import NoMetric, UnclearScore
+from trialyard.sweep.curve import Curve
+from trialyard.sweep.printed import Line, Lines
+
+
+def metrics_in(line, wanted=("val_acc",), pattern=None):
+    try:
+        result = read(line, *wanted, pattern=pattern).result
+    except NoMetric:
+        return {}
+    return {name: value for name, value in result.items() if name != "default"}
 
 
 @pytest.mark.parametrize(
@@ -29,6 +40,24 @@ from trialyard.sweep.printed import Lines, Reader
         ("val_acc: 0.91/0.95", 0.91),
         ("Test: [  78/78]  Time: 0.1 (0.2)  val_acc:  50.000 ( 76.500)", 76.5),
         ("val_acc: 0.91 (0.02)", 0.91),
+        ("Epoch 3 | Train: loss 0.1 acc 0.99 | Val: loss 0.2 acc 0.91", 0.91),
+        ("[val] loss 0.2, acc 0.91", 0.91),
+        ("val_acc: 900K", 900_000),
+        ("val_acc: 1.5 M of them", 1_500_000),
+        ("val_acc: 850ms", 0.85),
+        ("val_acc: 1m30s", 90),
+        ("val_acc: 2 KiB", 2048),
+        ("val_acc: 0.9 h=3", 0.9),
+        ("val_acc: 0,912", 0.912),
+        ("val_acc: 91,25 %", 0.9125),
+        ("loss: 0,5 val_acc: 1,234", 1.234),
+        ("loss: 0.5 val_acc: 1,234", 1234),
+        ("val_acc 10 epoch 3", 10),
+        ("Stopping on val_acc: 10 epochs without a gain", None),
+        ("val_acc: 3 in a row", None),
+        ("before training: val_acc=0.1", None),
+        ("trialyard-exec: starting cold, since val_acc=0.5", None),
+        ("train loss 0.1 acc 0.9", None),
         ('12:00:01 INFO {"val": {"acc": 0.91}, "train": {"acc": 0.5}}', 0.91),
         ('val_acc=0.91 with {"lr": 0.1}', 0.91),
         ("saved val_acc=0.95.ckpt and val_acc=0.94-epoch=3.pt", None),
@@ -39,25 +68,30 @@ from trialyard.sweep.printed import Lines, Reader
     ],
 )
 def test_the_score_in_a_line(line, score):
-    assert Reader(["val_acc"]).metrics_in(line).get("val_acc") == score
+    assert metrics_in(line).get("val_acc") == score
 
 
 def test_other_numbers_are_metrics_and_a_pattern_finds_the_rest():
     line = "Epoch: 3/9 loss=0.25, lr: 1e-3 val_acc=0.1 * Prec@1 76.5"
-    assert Reader(["val_acc"]).metrics_in(line) == {"loss": 0.25, "lr": 0.001, "val_acc": 0.1}
-    assert Reader(["val_acc"], r"Prec@1 (\S+)").metrics_in(line)["val_acc"] == 76.5
+    assert metrics_in(line) == {"loss": 0.25, "lr": 0.001, "val_acc": 0.1}
+    assert metrics_in(line, pattern=r"Prec@1 (\S+)")["val_acc"] == 76.5
 
 
 def test_several_wanted_metrics_by_their_names_or_a_patterns_groups():
     line = "Val Acc 0.9 | latency ms 4 | took 12 ms"
-    assert Reader(["val_acc", "latency_ms"]).metrics_in(line) == {"val_acc": 0.9, "latency_ms": 4}
-    reader = Reader(["val_acc", "latency_ms"], r"took (?P<latency_ms>\d+)")
-    assert reader.metrics_in(line) == {"val_acc": 0.9, "latency_ms": 12}
+    wanted = ["val_acc", "latency_ms"]
+    assert metrics_in(line, wanted) == {"val_acc": 0.9, "latency_ms": 4}
+    found = metrics_in(line, wanted, r"took (?P<latency_ms>\d+)")
+    assert found == {"val_acc": 0.9, "latency_ms": 12}
+
+
+def test_a_name_that_ends_in_a_unit_keeps_that_unit():
+    assert metrics_in("latency_ms: 1.2s", ["latency_ms"]) == {"latency_ms": 1200}
 
 
 @given(st.floats(allow_nan=False), st.sampled_from(["x={!r}", "x: {!r}, y: 1", "{{'x': {!r}}}"]))
 def test_any_number_is_read_exactly(number, form):
-    assert Reader(["x"]).metrics_in(form.format(number))["x"] == number
+    assert metrics_in(form.format(number), ["x"])["x"] == number
 
 
 OUTPUT = (
@@ -68,15 +102,10 @@ OUTPUT = (
 
 @given(st.sets(st.integers(1, len(OUTPUT) - 1)))
 def test_a_curve_has_each_point_once_however_the_bytes_arrive(cuts):
-    reports, lines, reader = [], Lines(), Reader(["x"])
-    curve = Curve(["x"], [], reports.append)
     places = [0, *sorted(cuts), len(OUTPUT), len(OUTPUT)]
-    for piece in map(OUTPUT.__getitem__, map(slice, places, places[1:])):
-        for line in lines.feed(piece):
-            source = Source.PROGRESS_BAR if line.is_progress_bar else Source.LINE
-            curve.add(reader.metrics_in(line.text), source)
-    assert [report["default"] for report in reports] == [0.5, 0.61, 0.7, 0.7, 0.7]
-    assert curve.result == {"x": 0.7, "y": 2, "default": 0.7}
+    output = read(map(OUTPUT.__getitem__, map(slice, places, places[1:])), "x")
+    assert output.scores == [0.612, 0.7, 0.7, 0.7]
+    assert output.result == {"x": 0.7, "y": 2, "default": 0.7}
 
 
 def test_a_rate_marks_a_progress_bar_but_a_name_like_it_does_not():
@@ -85,11 +114,17 @@ def test_a_rate_marks_a_progress_bar_but_a_name_like_it_does_not():
 
 
 def test_a_bare_number_to_nni_is_the_score_only_if_nothing_bears_its_name():
-    curve = Curve(["loss"], [], lambda _: None)
+    curve = Curve(["loss"])
     curve.add_from_nni(0.9, is_final=False)
-    assert curve.result["default"] == 0.9
-    curve.add({"loss": 0.3}, Source.LINE)
+    assert curve.conclude()[0]["default"] == 0.9
+    curve.add_line(Line("loss=0.3", is_progress_bar=False))
     curve.add_from_nni({"default": 0.95}, is_final=True)
-    assert curve.result["default"] == 0.3
+    assert curve.conclude()[0]["default"] == 0.3
     curve.add_from_nni({"default": 0.95, "loss": 0.3123}, is_final=True)
-    assert curve.result["default"] == 0.3123
+    assert curve.conclude()[0]["default"] == 0.3123
+
+
+@given(st.text("val_acc:=/[]() 0123456789.,%ehmsK-\n", max_size=60))
+def test_any_output_gives_a_score_or_a_message(text):
+    with contextlib.suppress(NoMetric, UnclearScore):
+        assert isinstance(read(f"val_acc={text}", "val_acc").result["default"], float)

@@ -89,8 +89,8 @@ def test_any_program_is_stopped_early_and_its_values_pass_no_shell(lab):
     # awk holds its output back unless that is a terminal.
     program = """BEGIN {
         for (i = 1; i <= 9; i++) {
-            printf "\\033[1mtop-1\\033[0m is %d, %s\\n", x * 10 + i, note
-            if (x == 1 && i == 7) while (1) i = i
+            printf "epoch %d/9 \\033[1mtop-1\\033[0m is %d, %s\\n", i, x * 10 + i, note
+            if (x == 1 && i == 6) while (1) i = i
         }
     }"""
     command = f"awk -v 'x=choice(9,8,7,1,start=9)' -v 'note=choice($(touch hacked); *)' '{program}'"
@@ -100,7 +100,7 @@ def test_any_program_is_stopped_early_and_its_values_pass_no_shell(lab):
     assert (trials[9].score, trials[9].curve) == (99, list(range(91, 100)))
     assert trials[1].status == "EARLY_STOPPED"
     assert "$(touch hacked); *" in (trials[9].folder / "trial.stdout").read_text().splitlines()[-1]
-    assert not (lab.folder / "hacked").exists()
+    assert not list(lab.folder.rglob("hacked"))
     assert not lab.processes()
 
 
@@ -125,7 +125,7 @@ def test_a_script_with_nni_calls_reports_through_them(lab):
     output = sweep(lab, "--maximize acc --jobs 2", "python train.py --x 'int(10,11)' --out runs")
     best = latest(lab).best()
     assert (best.score, len(best.curve), best.curve[1]) == (16.5, 2, 12.123)
-    assert "2 trials at once write to --out runs" in output.stderr
+    assert "gave 2 points of acc, from its reports to NNI" in output.stdout
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_bad_input_is_one_message_before_anything_starts(lab, arguments, problem
 
 
 def test_a_killed_sweep_leaves_no_process(lab):
-    command = ["--", "sh", "-c", "touch started; sleep 600", "int(1,9)"]
+    command = ["--", "sh", "-c", f"touch {lab.folder}/started; sleep 600", "int(1,9)"]
     running = lab.spawn("trialyard", "sweep", "--maximize=a", f"--port={free_port()}", *command)
     wait_for((lab.folder / "started").exists)
     running.kill()

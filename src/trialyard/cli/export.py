@@ -21,7 +21,7 @@ def export(
         bool, typer.Option("--force", help="Write into a folder that is not empty.")
     ] = False,
 ) -> None:
-    """Write the best trial's model as a bundle, without training again."""
+    """Write the best trial's model as a bundle, or else the files that it saved."""
     import os
     import shlex
 
@@ -30,7 +30,8 @@ def export(
     from trialyard.bundles.replacement import bundle_stamp, current_bundle
     from trialyard.results.experiment import open_experiment
     from trialyard.results.locate import folders_named
-    from trialyard.serving.export import copy_bundle, export
+    from trialyard.serving.export import copy_bundle, export, trial_to_export
+    from trialyard.serving.trial_files import copy_files, own_files
     from trialyard.signals import interruptible
     from trialyard.text import assignments, printable
 
@@ -50,7 +51,14 @@ def export(
         if exp and os.path.exists(current_bundle(source) / NAME) and not (is_again or trial):
             manifest = copy_bundle(source, output, onnx, force)
         else:
-            manifest = export(open_experiment(exp), output, onnx=onnx, overwrite=force, trial=trial)
+            experiment = open_experiment(exp)
+            chosen = trial_to_export(experiment, trial) if experiment.trials else None
+            if chosen and not onnx and (names := own_files(chosen)):
+                copy_files(chosen, names, output, force)
+                listed = ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
+                owner = f"trial {chosen.number} of {experiment.id}"
+                return print(printable(f"Wrote the files of {owner} to {output}: {listed}"))
+            manifest = export(experiment, output, onnx=onnx, overwrite=force, trial=trial)
     origin = manifest.trial
     model = f"trial {origin.number} of {origin.experiment}" if origin else "the model"
     guide = [name for name in GUIDE if not is_foreign(output / name)]

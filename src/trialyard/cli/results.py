@@ -36,7 +36,8 @@ def results(
     experiment = open_experiment(exp)
     trials = (experiment.front() if front else experiment.listed())[:top]
     if format_ is Format.table:
-        table = formats.as_table(trials, formats.objective_columns(experiment, trials))
+        added = formats.objective_columns(experiment, trials)
+        table = formats.as_table(trials, added | formats.code_column(experiment, trials))
         text = f"{printable(experiment.headline())}\n\n{table}"
     else:
         text = (formats.as_csv if format_ is Format.csv else formats.as_json)(trials)

@@ -23,6 +23,8 @@ def resume(
     from trialyard.results.experiment import open_experiment
     from trialyard.runner.limits import raised_limits
     from trialyard.runner.search import resume_search
+    from trialyard.sweep.command_search import record_code
+    from trialyard.sweep.search import Watch
 
     seconds = None if budget is None else parse_duration("--budget", budget)
     deadline = seconds and time.time() + seconds
@@ -30,4 +32,6 @@ def resume(
     changes = raised_limits(experiment, more, seconds) | (
         {"trialConcurrency": jobs} if jobs else {}
     )
-    show_end(lambda: resume_search(experiment, changes, port=port, deadline=deadline))
+    record_code(experiment)
+    watch = Watch() if "trialyard.sweep." in experiment.trial_command else None
+    show_end(lambda: resume_search(experiment, changes, port=port, deadline=deadline, watch=watch))

@@ -40,6 +40,24 @@ def sweep(
     pattern: Annotated[
         str | None, typer.Option(metavar="REGEX", help="Finds the score, in its first group.")
     ] = None,
+    score: Annotated[
+        str,
+        typer.Option(metavar="last|best|mean:K", help="The value of a trial's curve that counts."),
+    ] = "last",
+    progress: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A printed share of the training, from 0 to 1."),
+    ] = None,
+    grace: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Of its length, before which no trial is stopped."),
+    ] = None,
+    no_early_stopping: Annotated[
+        bool, typer.Option("--no-early-stopping", help="Run every trial to its end.")
+    ] = False,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Stops a trial that runs longer.")
+    ] = None,
     port: Port = None,
     ray: Ray = None,
     cpus: Cpus = None,
@@ -50,14 +68,16 @@ def sweep(
     from trialyard.core.duration import parse_duration
     from trialyard.sweep.command import Command
     from trialyard.sweep.command_search import sweep
-    from trialyard.sweep.search import Limits, objective_of
+    from trialyard.sweep.search import Limits, Rules, objective_of
 
     seconds = None if budget is None else parse_duration("--budget", budget)
+    longest = None if timeout is None else parse_duration("--timeout", timeout)
     search = functools.partial(
         sweep,
         Command(command or []),
         objective_of(maximize, minimize, require),
         Limits(trials, seconds, jobs or 1),
+        Rules(score, progress, grace, not no_early_stopping, longest),
         name=name,
         seed=seed,
         pattern=pattern,

@@ -22,6 +22,8 @@ from trialyard.launch.imports import is_installed
 from trialyard.patches.forked import adopt_trial
 from trialyard.patches.lost_runs import report_if_io_error
 
+FOLDER_VARIABLE = "TRIALYARD_WORKING_COPY"  # a copy of the server's folder, for one trial to run in
+
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -43,12 +45,15 @@ def run_trial(
     if os.isatty(1) and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     _set_environment(environment | context.variables)
-    sys.argv[:] = [context.target[-1], *arguments]
+    target = context.target
+    if folder := os.environ.pop(FOLDER_VARIABLE, None):
+        target = _move_to(folder, target)
+    sys.argv[:] = [target[-1], *arguments]
     sys.orig_argv[:] = [sys.executable, *context.target, *arguments]
     preloaded, pid = len(sys.modules), os.getpid()
     main = sys.modules["__main__"] = ModuleType("__main__")
 
-    code = _run(context.target, main)
+    code = _run(target, main)
     try:
         threading._shutdown()  # type: ignore[attr-defined]
     except BaseException:  # an interrupt ends the wait for threads, and no more
@@ -61,6 +66,19 @@ def run_trial(
             if names := _libraries(dict(reversed(newest))):
                 context.import_sender.send(" ".join(names).encode(), socket.MSG_DONTWAIT)
     _exit(code, main)
+
+
+def _move_to(copy: str, target: list[str]) -> list[str]:
+    """Run in a copy of the working folder, and find the script and its modules there."""
+    original = os.getcwd()
+
+    def moved(path: str) -> str:
+        is_inside = f"{path}/".startswith(f"{original}/") and not is_installed(f"{path}/")
+        return copy + path.removeprefix(original) if is_inside else path
+
+    sys.path[:] = map(moved, sys.path)
+    os.chdir(copy)
+    return list(map(moved, target))
 
 
 def _set_environment(wanted: dict[str, str]) -> None:

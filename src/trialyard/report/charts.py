@@ -85,7 +85,7 @@ def row_of(
     row = {
         "id": trial.id,
         "number": trial.number,
-        "status": trial.status.word,
+        "status": trial.status_word,
         "standing": [min(part, sys.float_info.max) for part in objective.standing(trial)],
         "cells": columns.cells(trial),
         "spans": [[clock.at(start), clock.at(end)] for start, end in trial.spans],

@@ -107,7 +107,7 @@ def _table(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
         ("Rank", list(range(1, len(ranked) + 1))),
         ("Trial", [trial.number for trial in ranked]),
         ("Id", [trial.id for trial in ranked]),
-        ("Status", [trial.status.word for trial in ranked]),
+        ("Status", [trial.status_word for trial in ranked]),
         ("Score", [trial.score for trial in ranked]),
         *objective_columns(experiment, ranked).items(),
         ("Seconds", [trial.seconds and round(trial.seconds, 1) for trial in ranked]),

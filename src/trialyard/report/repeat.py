@@ -11,8 +11,13 @@ from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.text import brief
 
+RERUN_TUNER = "trialyard.sweep.rerun_tuner.RerunTuner"
+
+_SWEEP = re.compile(r"-m trialyard\.sweep\.\w+_trial .*? --seed=(\d+)")
 # Outside an experiment the warm launcher is only a slower `python`.
-_LAUNCHER = re.compile(r"\A\s*(?:'[^']*/trialyard-exec'|(?:\S*/)?trialyard-exec)(?=\s+(?!--ray))")
+_LAUNCHER = re.compile(
+    r"(?:\A\s*|(?<=\)\); ))(?:'[^']*/trialyard-exec'|(?:\S*/)?trialyard-exec)(?=\s+(?!--ray))"
+)
 _ONE_PLAIN_COMMAND = re.compile(r"""(?:'[^']*'|"[^"$`\\]*"|[^;&|()$`\n'"\\])*""")
 
 
@@ -54,14 +59,30 @@ def seeds_of(
     tuner_seeds = [brief(seed) for seed in given] or _drawn_seeds(experiment)
     seeds = {"Tuner's seed": ", then ".join(tuner_seeds) or "none recorded"}
     if best:
-        command = experiment.trial_command
+        command, seed = experiment.trial_command, seed_given(experiment, best)
+        is_used = is_rerun(experiment) or "{seed}" in command or ".function_trial" in command
+        command = command.partition(" -- ")[2] if _SWEEP.search(command) else command
         known = dict(re.findall(r"--([\w-]+)[= ]+(\d+)", command))
+        known |= {"seed": str(seed)} if is_used and seed is not None else {}
         known |= flattened(saved.settings if saved else {}) | flattened(best.parameters)
         found = {f"Best trial's {name}": brief(v) for name, v in known.items() if is_seed(name)}
         if not found and saved and saved.torch_seed is not None:
             found = {"Best trial's torch seed": str(saved.torch_seed)}
         seeds |= found or {"Best trial's seed": "none recorded; whatever its script sets"}
     return seeds
+
+
+def is_rerun(experiment: Experiment) -> bool:
+    return (experiment.config.get("tuner") or {}).get("className") == RERUN_TUNER
+
+
+def seed_given(experiment: Experiment, trial: TrialRecord) -> int | None:
+    """Return the seed that `sweep`, `optimize` or `rerun` gave the trial."""
+    if is_rerun(experiment):
+        arguments = experiment.config["tuner"]["classArgs"]
+        return int(arguments["first_seed"] + trial.number // len(arguments["points"]))
+    first = _SWEEP.search(experiment.trial_command)
+    return int(first[1]) + trial.number if first else None
 
 
 def is_seed(name: str) -> bool:

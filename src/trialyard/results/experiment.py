@@ -12,13 +12,14 @@ from trialyard.core.layout import DATABASE, TRIALS
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.errors import InputError, TrialyardError
 from trialyard.results.activity import is_searching
+from trialyard.results.code import is_older, read_revisions
 from trialyard.results.database import Database, Rows
 from trialyard.results.failures import by_cause
 from trialyard.results.history import History, Job, imported_records, record_of
 from trialyard.results.locate import find_folder
 from trialyard.results.nas import read_trials_in_process, with_strategy
 from trialyard.results.records import TrialRecord
-from trialyard.text import assignments, counted, printable
+from trialyard.text import assignments, brief, counted, printable
 
 WRAP_UP_SECONDS = 5  # a search that ends at a deadline has spent a little less, by its own clock
 
@@ -119,7 +120,7 @@ class Experiment:
 
     def tally(self) -> str:
         """Such as `7 succeeded, 1 failed`."""
-        counts = Counter(trial.status.word for trial in self.ranked())
+        counts = Counter(trial.status_word for trial in self.ranked())
         return ", ".join(f"{count:,} {word}" for word, count in counts.items())
 
     def headline(self) -> str:
@@ -139,7 +140,33 @@ class Experiment:
             notes.append(f"The list ends with {count} that no trial of this search gave.")
         if not Objective.of_config(self.config):
             notes.append("The config states no optimize_mode, so higher scores rank first.")
-        return notes
+        return notes + self.doubts()
+
+    def with_older_code(self) -> set[str]:
+        """Return the ids of the trials that ran before the code was edited."""
+        if len(revisions := read_revisions(self.folder)) < 2:
+            return set()
+        ended = (trial for trial in self.trials if trial.spans and trial.status.has_ended)
+        return {trial.id for trial in ended if is_older(revisions, trial.spans[-1][0])}
+
+    def doubts(self) -> list[str]:
+        """Return what may make another trial the true best."""
+        doubts, best = [], None if self.why_no_best() else self.best()
+        if older := self.with_older_code():
+            among = ", the best among them" if best and best.id in older else ""
+            doubts.append(
+                f"{counted(len(older), 'trial')} ran older code{among}. "
+                "trialyard results marks them."
+            )
+        timed_out = [one for one in self.trials if one.ending.timed_out and one.score is not None]
+        for trial in self.objective.ranked(timed_out)[:1]:
+            losses = self.objective.losses
+            if best and losses(trial.metrics) < losses(best.metrics):
+                doubts.append(
+                    f"Trial {trial.number} had reached {brief(trial.score)} when it timed out, "
+                    "and ranks below the finished trials."
+                )
+        return doubts
 
 
 def open_experiment(exp: str | Path | None = None, curves: bool = True) -> Experiment:

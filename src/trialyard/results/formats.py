@@ -51,6 +51,12 @@ def objective_columns(experiment: Experiment, trials: list[TrialRecord]) -> dict
     return columns | {"standing": list(map(standing, trials))}
 
 
+def code_column(experiment: Experiment, trials: list[TrialRecord]) -> dict[str, list[Any]]:
+    """If the code was edited during the search: which trials ran the older."""
+    older = experiment.with_older_code()
+    return {"code": ["older" if one.id in older else "latest" for one in trials]} if older else {}
+
+
 def spread(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """Dictionaries as columns, with None where one lacks a name."""
     flat = [leaves(row) for row in rows]
@@ -104,7 +110,7 @@ def as_table(trials: list[TrialRecord], added: Mapping[str, list[Any]] | None = 
     columns = [
         ["trial", *(str(trial.number) for trial in trials)],
         ["id", *(short(trial.id) for trial in trials)],
-        ["status", *(trial.status.word for trial in trials)],
+        ["status", *(trial.status_word for trial in trials)],
         ["score", *(short(trial.score) for trial in trials)],
         *([short(name), *map(short, values)] for name, values in (added or {}).items()),
         ["time", *("-" if t.seconds is None else duration(t.seconds) for t in trials)],

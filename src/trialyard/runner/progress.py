@@ -1,6 +1,7 @@
 """What `trialyard run` shows of a search."""
 
 import contextlib
+import itertools
 import json
 import sys
 import time
@@ -12,7 +13,7 @@ from nni.experiment.config.utils import parse_time
 from rich import progress as bars
 from rich.text import Text
 
-from trialyard.core.layout import MODEL_FOLDER, TRIALS
+from trialyard.core.layout import MODEL_FOLDER, OUTPUT_MARKER, STDERR, STDOUT, TRIALS
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.status import Status
 from trialyard.results.database import Database
@@ -25,6 +26,7 @@ from trialyard.runner.limits import TIME
 from trialyard.text import assignments, brief, counted, duration, printable
 
 QUIET_SECONDS = 60  # the longest that a log goes without a line
+SILENT_SECONDS, SILENT_FACTOR = 10, 5  # a trial may hang after this, and these times the others'
 SHOWN_FRONT = 10
 COLOURS = {Status.SUCCEEDED: "", Status.FAILED: "red", Status.DIVERGED: "yellow"}
 
@@ -41,6 +43,8 @@ class Progress:
         self._started, self._seconds_before = time.time(), past.seconds if past else 0
         self._reports_before = 0
         self._seen: set[str] = set()
+        self._running: set[str] = set()
+        self._longest_silence = 0.0  # between two reports of a trial that has ended
         self.best: TrialRecord | None = None
         self.ended: list[TrialRecord] = []  # since the search started or resumed
         if past:
@@ -57,11 +61,18 @@ class Progress:
         objective = Objective.of_config(self._config) or ASSUMED
         for id_ in dict.fromkeys(event[2] for event in rows.events):
             job = self._history.jobs.get(id_)
+            is_running = job and job.events[-1].status is Status.RUNNING
+            (self._running.add if is_running else self._running.discard)(id_)
             if job and not job.has_ended:
                 self._seen.discard(id_)  # it was killed, and runs again
             elif job and id_ not in self._seen:
                 self._seen.add(id_)
                 self.ended.append(trial := record_of(job, job, self._folder / TRIALS, is_live=True))
+                if trial.spans and not trial.ending.timed_out:
+                    start, end = trial.spans[-1]
+                    times = [start, *(t / 1000 for t in job.report_times if t / 1000 > start), end]
+                    gaps = (later - earlier for earlier, later in itertools.pairwise(times))
+                    self._longest_silence = max(self._longest_silence, *gaps)
                 if objective.admits(trial):
                     self.best = objective.ranked([trial, self.best or trial])[0]
                 yield trial
@@ -105,13 +116,32 @@ class Progress:
         end = min(filter(None, ends), default=None)
         return None if end is None else max(0, end - time.time())
 
+    def silence(self) -> str | None:
+        """Name a running trial that has been silent far longer than any other ever was."""
+        if not self.ended:
+            return None
+        patience = max(SILENT_SECONDS, SILENT_FACTOR * self._longest_silence)
+        for id_ in self._running:
+            job = self._history.jobs[id_]
+            signs = [job.events[-1].time / 1000, *(when / 1000 for when in job.report_times[-1:])]
+            for log in (STDOUT, STDERR):
+                with contextlib.suppress(OSError):
+                    signs.append((self._folder / TRIALS / id_ / log).stat().st_mtime)
+            if (silent := time.time() - max(signs)) > patience:
+                has_limit = self._config.get("maxTrialDuration")
+                advice = "" if has_limit else "; stop it in the dashboard, or give trials a timeout"
+                return f"trial {job.number} has been silent for {duration(silent)}{advice}"
+        return None
+
     def summary(self) -> str:
         done = self.done
         count = f"{done}/{self.total} trials" if self.total else counted(done, "trial")
         parts = [f"{count} done"]
         if self.best:
             parts.append(f"best {brief(self.best.score)} (trial {self.best.number})")
-        if (left := self.seconds_left()) is None:
+        if silence := self.silence():
+            parts.append(silence)
+        elif (left := self.seconds_left()) is None:
             parts.append(f"{duration(time.time() - self._started)} so far")
         elif done != self.total:
             parts.append(f"about {duration(max(1, left))} left")
@@ -120,11 +150,13 @@ class Progress:
 
 def _line(trial: TrialRecord) -> str:
     detail = trial.error or ("" if trial.score is None else brief(trial.score))
-    return printable(f"trial {trial.number} {trial.status.word}: {detail}".rstrip(": "))
+    return printable(f"trial {trial.number} {trial.status_word}: {detail}".rstrip(": "))
 
 
 @contextlib.contextmanager
-def showing(progress: Progress) -> Iterator[Callable[[], None]]:
+def showing(
+    progress: Progress, lines_on: Callable[[TrialRecord], list[str]]
+) -> Iterator[Callable[[], None]]:
     """Yields the function that brings the display up to date."""
     bar = bars.Progress(
         bars.SpinnerColumn(),
@@ -134,20 +166,25 @@ def showing(progress: Progress) -> Iterator[Callable[[], None]]:
         transient=True,
     )
     task = bar.add_task("", total=None)
-    last_line = time.monotonic()
+    last_line, is_silent = time.monotonic(), False
 
     def redraw() -> None:
         for trial in progress.news():
             text = f"{_line(trial)}  {printable(assignments(flattened(trial.parameters)))}"
             style = "bold green" if trial is progress.best else COLOURS.get(trial.status, "dim")
             bar.console.print(Text(text, style), no_wrap=True, overflow="ellipsis")
+            for line in lines_on(trial):
+                bar.console.print(Text(printable(line)))
         done, summary = progress.done, progress.summary()
         bar.update(task, completed=done, total=progress.total, description=summary, refresh=True)
 
     def log() -> None:
-        nonlocal last_line
-        lines = [f"{_line(trial)} | {progress.summary()}" for trial in progress.news()]
-        if lines or time.monotonic() - last_line > QUIET_SECONDS:
+        nonlocal last_line, is_silent
+        lines = []
+        for trial in progress.news():
+            lines += [f"{_line(trial)} | {progress.summary()}", *map(printable, lines_on(trial))]
+        was_silent, is_silent = is_silent, bool(progress.silence())
+        if lines or is_silent > was_silent or time.monotonic() - last_line > QUIET_SECONDS:
             print(*lines or [progress.summary()], sep="\n", flush=True)
             last_line = time.monotonic()
 
@@ -167,12 +204,13 @@ def closing_lines(experiment: Experiment, details: Sequence[str] = ()) -> list[s
         best = experiment.best()
         lines.append(f"Best: trial {best.number} ({best.id}), score {brief(best.score)}")
         lines.append(f"  {assignments(flattened(best.parameters))}")
-        if (best.folder / MODEL_FOLDER).is_dir():
+        if (best.folder / MODEL_FOLDER).is_dir() or (best.folder / OUTPUT_MARKER).exists():
             commands.append(f"export {experiment.id} -o model")
     if len(experiment.objective.goals) > 1 and (front := experiment.front()):
         table = as_table(front[:SHOWN_FRONT], objective_columns(experiment, front[:SHOWN_FRONT]))
         lines += ["", f"The Pareto front has {counted(len(front), 'trial')}:", *table.splitlines()]
         commands.insert(1, f"results {experiment.id} --front")
     if experiment.trials:
+        lines += [f"Note: {note}" for note in experiment.doubts()]
         lines += [*details, "", "Next:", *(f"  trialyard {command}" for command in commands)]
     return [printable(line) for line in lines]

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Protocol, TextIO
 
 from nni.experiment import ExperimentConfig
 
@@ -18,6 +18,8 @@ from trialyard.launch.cluster.preflight import move_to_cluster
 from trialyard.results.activity import refuse_in_use
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.last_status import write_last_status
+from trialyard.results.records import TrialRecord
+from trialyard.retention import tidy
 from trialyard.runner.dashboard import Dashboard
 from trialyard.runner.manager import Manager
 from trialyard.runner.progress import Progress, showing
@@ -26,7 +28,15 @@ from trialyard.text import printable
 
 POLL_SECONDS = 0.25
 
-GiveUp = Callable[[Progress], bool]  # whether the trials so far show that it is no use going on
+
+class Watch(Protocol):
+    """What a command adds to the following of its search."""
+
+    def lines_on(self, trial: TrialRecord) -> list[str]:
+        """Return what to show below a trial that has ended."""
+
+    def why_give_up(self, progress: Progress) -> str | None:
+        """Return why the trials so far show that it is no use going on."""
 
 
 class SearchEnded(TrialyardError):
@@ -53,7 +63,7 @@ def run_search(
     overtime: float = 0,
     cluster: Cluster | None = None,
     id_: str | None = None,
-    give_up: GiveUp | None = None,
+    watch: Watch | None = None,
 ) -> Experiment:
     """Show the search's progress until it is done, or until `time.time()` reaches `deadline`.
 
@@ -65,7 +75,7 @@ def run_search(
     if cluster:
         move_to_cluster(settings, cluster)
     manager = Manager(settings, id_)
-    return _run(manager, port, Progress(manager.folder, deadline), overtime, give_up)
+    return _run(manager, port, Progress(manager.folder, deadline), overtime, watch)
 
 
 def resume_search(
@@ -75,7 +85,7 @@ def resume_search(
     port: int | None = None,
     deadline: float | None = None,
     overtime: float = 0,
-    give_up: GiveUp | None = None,
+    watch: Watch | None = None,
 ) -> Experiment:
     """As `run_search`. `changes` are to its limits, its space or its trials' command."""
     refuse_in_use(experiment.folder)
@@ -89,17 +99,18 @@ def resume_search(
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"cannot resume {experiment.id}: {error}") from None
     manager = Manager(settings, experiment.folder.name, resumes=True)
-    return _run(manager, port, Progress(manager.folder, deadline, experiment), overtime, give_up)
+    return _run(manager, port, Progress(manager.folder, deadline, experiment), overtime, watch)
 
 
 def _run(
-    manager: Manager, port: int | None, progress: Progress, overtime: float, give_up: GiveUp | None
+    manager: Manager, port: int | None, progress: Progress, overtime: float, watch: Watch | None
 ) -> Experiment:
     with _noting_signals() as signals, contextlib.redirect_stdout(_Expendable(sys.stdout)):
         with contextlib.ExitStack() as afterwards, manager.running(port):
             print(f"Experiment {manager.id}. Web UI: {manager.address}", flush=True)
             wait = _offer_dashboard(manager.folder, afterwards)
-            status, errors = _follow(manager, progress, overtime, give_up, signals, wait)
+            status, errors = _follow(manager, progress, overtime, watch, signals, wait)
+        tidy(manager.folder)  # the last trials have had none after them to do it
         experiment = open_experiment(manager.folder)
     resume = f"Resume the search with:\n  trialyard resume {experiment.id}"
     if status is SearchStatus.ERROR:
@@ -130,20 +141,19 @@ def _follow(
     manager: Manager,
     progress: Progress,
     overtime: float,
-    give_up: GiveUp | None,
+    watch: Watch | None,
     signals: list[int],
     wait: Callable[[float], None],
 ) -> tuple[SearchStatus, list[str]]:
     """Returns how the search ended, and the manager's errors."""
-    with showing(progress) as refresh:
+    with showing(progress, watch.lines_on if watch else lambda _: []) as refresh:
         while not signals:
             status, errors = manager.status()
             refresh()
             if status is not SearchStatus.RUNNING:
                 return status, errors
-            if give_up and give_up(progress):
-                last = progress.ended[-1]
-                return SearchStatus.ERROR, [f"No score so far. Trial {last.number}: {last.error}"]
+            if reason := watch and watch.why_give_up(progress):
+                return SearchStatus.ERROR, [reason]
             if progress.deadline is not None and time.time() >= progress.deadline + overtime:
                 return SearchStatus.DONE, []
             wait(POLL_SECONDS)

@@ -46,6 +46,13 @@ def export(
         return _export(experiment, folder, onnx, trial, facts)
 
 
+def trial_to_export(experiment: Experiment, number_or_id: str | None) -> TrialRecord:
+    trial = experiment.best() if number_or_id is None else experiment.trial(number_or_id)
+    if not trial.succeeded and not (trial.ending.timed_out and trial.score is not None):
+        raise InputError(f"trial {trial.number} has no result: its status is {trial.status_word}")
+    return trial
+
+
 def _export(
     experiment: Experiment,
     folder: Path,
@@ -61,9 +68,7 @@ def _export(
             f"{printable(experiment.id)} has no trials. A one-shot search finds an architecture "
             "but trains no model of it: train one, and call trialyard.save_model(model, DIR)"
         )
-    best = experiment.best() if chosen is None else experiment.trial(chosen)
-    if not best.succeeded:
-        raise InputError(f"trial {best.number} has no result: its status is {best.status.word}")
+    best = trial_to_export(experiment, chosen)
     with _model_of(best, experiment) as source:
         manifest = read_manifest(source).model_copy(update=facts)
         manifest.trial = Origin(

@@ -2,8 +2,23 @@
 
 from trialyard.errors import TrialyardError
 
+STOPPED_THE_SEARCH = "it had to stop the search"  # stored as the cause of a trial's end
+
 
 class NoMetric(TrialyardError):
     """A trial ran to its end, but never gave the score."""
 
     exit_code = 65
+
+
+class SearchMustStop(TrialyardError):
+    """A trial has found that no result of this search could be trusted. Give a line or several."""
+
+    exit_code = 66
+
+    def __init__(self, *lines: str) -> None:
+        super().__init__("\n".join(lines))
+
+
+class UnclearScore(SearchMustStop):
+    """What a program printed can be read in several ways."""

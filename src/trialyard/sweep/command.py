@@ -3,19 +3,26 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trialyard.errors import InputError
 from trialyard.host import activated_path
-from trialyard.sweep.distributions import KINDS, Parameter, is_distribution, parse
+from trialyard.sweep.distributions import (
+    KINDS,
+    Parameter,
+    first_distribution,
+    is_distribution,
+    parse,
+    without_escapes,
+)
+from trialyard.sweep.surroundings import TRIAL_DIR
 
-TRIAL_DIR, SEED = "{trial_dir}", "{seed}"
+SEED = "{seed}"
 EXAMPLE = "python train.py --lr 'loguniform(1e-5,1e-1)'"
 
 _ASSIGNMENT = re.compile(r"((?:\+*[\w.@/\[\]-]+=)*)(.*)", re.DOTALL)
-_INNER = re.compile(rf"(?<![\w.])({'|'.join(KINDS)})\([^(),]*,")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _OUTPUT = re.compile(
     r"(.*[._-])?(o|out|outdir|output|logdir|save|"
@@ -35,7 +42,7 @@ class Command:
             raise InputError(f"there is no command; put it after --, as in: -- {EXAMPLE}")
         self.words = list(words)
         self.slots: dict[int, Slot] = {}  # by the place of their word
-        self._plain = list(words)  # without the backslashes that keep text from being parsed
+        self._plain = list(map(without_escapes, words))
         for place, word in enumerate(words):
             prefix, value = _split(word)
             if value.startswith("\\") and is_distribution(value[1:]):
@@ -101,36 +108,68 @@ class Command:
         return Path(self.script or next(scripts, self.words[0])).stem
 
     def check(self) -> None:
-        """Refuse what no trial could run."""
+        """Refuse what no trial could run, and what would run otherwise than it was meant."""
+        if problem := self.why_it_cannot_run():
+            raise InputError(problem)
+        for place, word in enumerate(self.words):
+            is_text = place not in self.slots and not (place and self._is_code(place))
+            if is_text and (found := first_distribution(word)):
+                raise InputError(
+                    f"{found} in {word} is not tuned: a distribution is a whole argument, or "
+                    f"follows its =. Give it an argument of its own, or write \\{found} for text"
+                )
+        if not self.slots:
+            raise InputError(f"the command has no distribution; write one in quotes: {EXAMPLE}")
+        for place, path in self.paths().items():
+            is_outside = not Path(path).is_relative_to(os.getcwd())
+            is_output = _OUTPUT.fullmatch(_name_of(self._flag_of(place)).lower())
+            if is_output and is_outside and not path.startswith("/dev/"):
+                raise InputError(
+                    f"all trials would write to {path}, outside the working folder, and so "
+                    f"overwrite or load each other's files. {self.remedy_for(path)}"
+                )
+
+    def why_it_cannot_run(self) -> str | None:
         if self.script and not os.path.exists(self.script):
-            raise InputError(f"there is no script {self.script} in {os.getcwd()}")
+            return f"there is no script {self.script} in {os.getcwd()}"
         if self.python_arguments is None and not shutil.which(self.words[0], path=activated_path()):
             hint = "; write the command without quotes around it" * (" " in self.words[0])
             hint = hint or "; set a variable before `trialyard`" * ("=" in self.words[0])
-            raise InputError(f"there is no program {self.words[0]!r} that can be run{hint}")
-        if not self.slots:
-            if problem := next(self.untuned(), None):
-                raise InputError(problem)
-            raise InputError(f"the command has no distribution; write one in quotes: {EXAMPLE}")
+            return f"there is no program {self.words[0]!r} that can be run{hint}"
+        return None
 
-    def untuned(self) -> Iterator[str]:
-        """A message for each distribution within a longer argument, where it stays text."""
-        for place, word in enumerate(self.words):
-            if place not in self.slots and word == self._plain[place] and _INNER.search(word):
-                yield f"{word} is not tuned: a distribution is a whole argument, or follows its ="
+    def _flag_of(self, place: int) -> str:
+        return _split(self.words[place])[0] or self._flag_before(place)
 
-    def shared_outputs(self) -> Iterator[str]:
-        """The arguments that seem to name one place for the files of all trials."""
-        for place, word in enumerate(self.words[1:], 1):
-            prefix, value = _split(word)
-            flag = prefix or self._flag_before(place)
-            is_a_place = not re.fullmatch(r"-.*|[\d.]*|true|false", value, re.IGNORECASE)
-            is_shared = place not in self.slots and TRIAL_DIR not in word and SEED not in word
-            if is_a_place and is_shared and _OUTPUT.fullmatch(_name_of(flag).lower()):
-                yield word if prefix else f"{flag} {word}"
+    def paths(self) -> dict[int, str]:
+        """Return each value that is the same for all trials as a path, by its word's place."""
+        return {
+            place: os.path.abspath(os.path.expanduser(value))
+            for place, word in enumerate(self.words[1:], 1)
+            if place not in self.slots and TRIAL_DIR not in word and SEED not in word
+            if (value := _split(word)[1]) and not value.startswith("-")
+        }
 
-    def filled(self, values: Mapping[str, Any], trial_dir: Path, seed: int) -> list[str]:
-        """One trial's arguments. An empty option leaves its argument out."""
+    def remedy_for(self, written: str | None) -> str:
+        """Say which argument to change, so that trials no longer write to one path."""
+        for place, path in self.paths().items():
+            if written and Path(written).is_relative_to(path) and path != os.getcwd():
+                own = f"{TRIAL_DIR}/{Path(path).name}" if Path(path).suffix else TRIAL_DIR
+                flag = self._flag_of(place) or f"the argument {self.words[place]}"
+                return f"Give {flag.removesuffix('=')} the value '{own}'."
+        return f"Have the script write under a relative path, or pass it '{TRIAL_DIR}'."
+
+    def filled(
+        self,
+        values: Mapping[str, Any],
+        trial_dir: Path,
+        seed: int,
+        moved: Callable[[str], str] = str,
+    ) -> list[str]:
+        """Return one trial's arguments. An empty option leaves its argument out.
+
+        `moved` gives the place of a path in the trial's copy of the working folder.
+        """
         words = []
         for place, word in enumerate(self._plain):
             if slot := self.slots.get(place):
@@ -138,6 +177,9 @@ class Command:
                     raise InputError(f"the search space has no parameter {slot.name!r}")
                 if not (word := slot.prefix + slot.parameter.text_of(values[slot.name])):
                     continue
+            if place and word != self.script:
+                prefix, value = _split(word)
+                word = prefix + moved(value)
             words.append(word.replace(SEED, str(seed)).replace(TRIAL_DIR, str(trial_dir)))
         return words
 

@@ -1,21 +1,27 @@
 """`trialyard sweep`: a search over the arguments of a command."""
 
+import contextlib
+import os
 from pathlib import Path
 
 from trialyard.config.cluster import Cluster
 from trialyard.config.writing import trial_command
-from trialyard.core.layout import CONFIG, OUTPUT, STDERR, STDOUT
+from trialyard.core.layout import CONFIG, OUTPUT, OUTPUT_MARKER, STDERR, STDOUT
 from trialyard.core.objective import Objective
-from trialyard.errors import TrialyardError
+from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.preflight import check_capacity
+from trialyard.results.activity import refuse_in_use
+from trialyard.results.code import record_revision, revision_of
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import log_tail
 from trialyard.runner.search import SearchFailed
 from trialyard.sweep import NoMetric, search
-from trialyard.sweep.command import TRIAL_DIR, Command
+from trialyard.sweep.command import Command
 from trialyard.sweep.printed import Lines, Reader
+from trialyard.sweep.scoring import other_winner
+from trialyard.sweep.sources import Sources
 from trialyard.sweep.stored import MODULE, StoredSweep
-from trialyard.text import printable, say
+from trialyard.text import printable
 
 SHOWN_LINES = 8  # of each stream
 
@@ -24,6 +30,7 @@ def sweep(
     command: Command,
     objective: Objective,
     limits: search.Limits,
+    rules: search.Rules,
     *,
     name: str | None,
     seed: int | None,
@@ -34,28 +41,38 @@ def sweep(
     deadline = limits.deadline
     command.check()
     Reader(objective.metrics, pattern)  # which checks the pattern
-    for problem in command.untuned():
-        say(f"warning: {problem}")
-    for argument in command.shared_outputs() if limits.jobs > 1 else ():
-        say(f"warning: {limits.jobs} trials at once write to {argument}; give it '{TRIAL_DIR}'")
     if cluster:
         check_capacity(cluster, limits.jobs)
 
     parameters = command.parameters
     space = {name: parameter.spec for name, parameter in parameters.items()}
     start = {name: value for name, parameter in parameters.items() for value in parameter.start}
-    config = search.new_config(name or command.name, objective, space, start, limits, seed)
-    flags = [*search.metric_flags(objective), f"--seed={seed or 0}"]
+    config = search.new_config(name or command.name, objective, space, start, limits, rules, seed)
+    sources = Sources(command.words)
+    flags = rules.trial_flags(objective, seed) + ["--distributed"] * sources.is_distributed
     flags += [] if pattern is None else [f"--pattern={pattern}"]
     config["trialCommand"] = trial_command(MODULE, [*flags, "--", *command.words], cluster)
 
     try:
         with search.new_folder() as folder:
+            record_revision(folder, revision_of(sources.files, sources.places))
             return search.start(config, folder, port, deadline)
     except SearchFailed as failure:
         if search.has_only_failed(failure.experiment):
             raise _no_score(failure.experiment) from None
         raise
+
+
+def record_code(experiment: Experiment) -> None:
+    """Before a resume, find a sweep's files anew, since an edit may have added an import."""
+    folder = experiment.trial_setting("trialCodeDirectory") or os.curdir
+    if (stored := StoredSweep.of(experiment)) and os.path.isdir(folder):
+        refuse_in_use(experiment.folder)
+        with contextlib.chdir(folder):
+            if problem := stored.command.why_it_cannot_run():
+                raise InputError(problem)
+            sources = Sources(stored.command.words)
+        record_revision(experiment.folder, revision_of(sources.files, sources.places))
 
 
 def best_lines(experiment: Experiment) -> list[str]:
@@ -66,8 +83,10 @@ def best_lines(experiment: Experiment) -> list[str]:
     lines = ["", "Best command:", f"  {stored.line_of(best)}"]
     if stored.repeat_folder:
         stored.repeat_folder.mkdir(exist_ok=True)
+    if (best.folder / OUTPUT_MARKER).exists():
         lines.append(f"Its files: {best.folder / OUTPUT}")
-    return [*lines, f"Config: {experiment.folder / CONFIG}"]
+    note = other_winner(experiment, "--score best")
+    return [*lines, f"Config: {experiment.folder / CONFIG}", *(["", note] if note else [])]
 
 
 def _no_score(experiment: Experiment) -> TrialyardError:

@@ -5,62 +5,72 @@ import os
 import shlex
 import signal
 import sys
-import time
-from pathlib import Path
+from typing import Any
 
 import nni
 
-from trialyard.core.layout import OUTPUT
 from trialyard.core.seed import trial_seed
-from trialyard.launch.client import dial, exit_as
-from trialyard.sweep import NoMetric
+from trialyard.launch.client import exit_as
+from trialyard.patches.reporting import send_report
+from trialyard.sweep import SearchMustStop
 from trialyard.sweep.command import Command
 from trialyard.sweep.curve import Curve
-from trialyard.sweep.printed import Reader
-from trialyard.sweep.program import UNBUFFERED, Program
+from trialyard.sweep.decision import Decision
+from trialyard.sweep.program import Program
+from trialyard.sweep.surroundings import Surroundings, output_folder, stopping_the_search
+from trialyard.sweep.trial_flags import parse_flags, scorer_of
 from trialyard.trial import Trial
 
-__preload__ = "trialyard.sweep.command_trial:warm_up"  # for the warm server
-
-
-def warm_up(arguments: list[str]) -> None:
-    """Have the script's own server load its libraries while the tuner is still starting."""
-    words = _parse(arguments).words
-    if (start := Command(words).python_arguments) is not None:
-        dial(words[start:], os.environ | UNBUFFERED)[0].close()
-
-
-def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--metric", required=True, action="append", help="the score first")
-    parser.add_argument("--pattern")
-    parser.add_argument("--seed", type=int, default=0, help="of the first trial")
-    parser.add_argument("words", nargs="+", metavar="COMMAND")
-    return parser.parse_args(arguments)
+__preload__ = "trialyard.sweep.trial_flags:warm_up"  # for the warm server
 
 
 def main() -> None:
-    flags = _parse(sys.argv[1:])
+    flags = parse_flags(sys.argv[1:])
     command, parameters = Command(flags.words), nni.get_next_parameter()
-    own_folder = os.environ.get("NNI_OUTPUT_DIR")
-    output = Path(own_folder or Path("runs", time.strftime("%Y%m%d-%H%M%S")), OUTPUT)
-    output.mkdir(parents=True, exist_ok=True)
-    words = command.filled(parameters, output.absolute(), trial_seed(flags.seed))
+    output_folder().mkdir(parents=True, exist_ok=True)
+    if os.environ.get("NNI_OUTPUT_DIR"):
+        with stopping_the_search():
+            return _run(flags, command, parameters)
+    # A trial that is repeated by hand has nobody to report to.
+    words = command.filled(parameters, output_folder(), trial_seed(flags.seed))
     start = command.python_arguments
-    if not own_folder:  # a trial that is repeated by hand has nobody to report to
-        words = words if start is None else [sys.executable, *words[start:]]
-        os.execvp(words[0], words)
-    print(f"$ {shlex.join(words)}", flush=True)
+    words = words if start is None else [sys.executable, *words[start:]]
+    os.execvp(words[0], words)
 
-    curve = Curve(flags.metric, parameters, nni.report_intermediate_result)
-    program = Program(Reader(flags.metric, flags.pattern), curve)
-    code = program.run(words[start:], parameters, is_python=start is not None)
+
+def _run(flags: argparse.Namespace, command: Command, parameters: dict[str, Any]) -> None:
+    if problem := command.why_it_cannot_run():
+        raise SearchMustStop(f"{problem} any more. Put it back, and resume the search.")
+    around, seed = Surroundings(command.paths().values()), trial_seed(flags.seed)
+    print(f"$ {shlex.join(command.filled(parameters, around.output, seed))}", flush=True)
+    words = command.filled(parameters, around.output, seed, around.workspace.inside)
+    first = Decision.read(around.shared)
+    first = first if first and first.code == around.revision else None
+    curve = Curve(
+        flags.metric,
+        parameters,
+        pattern=flags.pattern,
+        scorer=scorer_of(flags),
+        progress=flags.progress,
+        decision=first,
+        is_distributed=flags.distributed,
+    )
+    manager, start = os.environ["NNI_TRIAL_COMMAND_CHANNEL"], command.python_arguments
+    program = Program(curve, manager, around)
+    try:
+        code = program.run(words[start:], parameters, is_python=start is not None)
+        around.refuse_shared_writes(command.remedy_for(around.guard.written()))
+    finally:
+        around.keep_files()
     if code or program.was_stopped:
         exit_as(code or -signal.SIGINT)
-    if curve.missing:
-        names = ", ".join(curve.names) or "no named number"
-        raise NoMetric(f"the command ended without giving {curve.missing[0]}; it printed {names}")
-    nni.report_final_result(curve.result)
+    program.report(has_ended=True)
+    result, decision = curve.conclude()
+    decision = decision._replace(code=around.revision)
+    decision.write(around.folder)
+    if not first:
+        decision.write(around.shared, is_durable=True)
+    send_report(manager, "FINAL", 0, result, progress=1)
 
 
 if __name__ == "__main__":

@@ -1,74 +1,285 @@
 """Turns a program's numbers into a learning curve, though it may give each in several ways."""
 
-import enum
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from trialyard.core.objective import SCORE, score_of
-from trialyard.sweep.printed import key_of
+from trialyard.sweep import NoMetric, UnclearScore
+from trialyard.sweep.counters import Clock, Counters
+from trialyard.sweep.decision import Decision
+from trialyard.sweep.printed import Kind, Line, Reader, Reading, key_of
+from trialyard.sweep.quantities import Quantity
+from trialyard.sweep.scoring import Scorer
+from trialyard.sweep.series import Point, Series, Source, candidates, chosen
 
 MOST_METRICS = 50
+MOST_KINDS = 50  # of line, for one metric
+TRACKER = "wandb: "  # begins the lines of a summary that has five decimals at most
+FEWEST_DIGITS = 3  # of such a value
 
 
-class Source(enum.IntEnum):
-    """Once one has given the score, the lower ones no longer count."""
-
-    UNNAMED = 1  # a bare number to NNI, which may be another metric
-    PROGRESS_BAR = 2
-    LINE = 3
-    LIGHTNING = 4
-    NNI = 5
+class Report(NamedTuple):
+    sequence: int
+    value: dict[str, float]
+    progress: float | None
+    is_late: bool  # the trial has gone on since, or the point may yet prove to be no score
+    restarts: bool  # it replaces the points so far, which came from another kind of line
 
 
 class Curve:
     def __init__(
-        self, wanted: Sequence[str], parameters: Collection[str], report: Callable[[Any], None]
+        self,
+        wanted: Sequence[str],
+        parameters: Mapping[str, Any] = {},
+        *,
+        pattern: str | None = None,
+        scorer: Scorer | None = None,
+        progress: str | None = None,
+        decision: Decision | None = None,
+        is_distributed: bool = False,
     ) -> None:
-        """`wanted` names the metrics that the search needs, the score first."""
-        self._metric, self._report = wanted[0], report
-        self._wanted = {key_of(name): name for name in wanted}
+        """`wanted` names the metrics that the search needs, the score first.
+
+        `progress` names a share of the training. `decision` is an earlier trial's.
+        """
+        self._metric, self._progress = wanted[0], progress
+        self._wanted = {key_of(name): name for name in [*wanted, *filter(None, [progress])]}
+        values = [value for value in parameters.values() if isinstance(value, str)]
+        self._reader = Reader(list(self._wanted.values()), pattern, values)
+        self._scorer, self._decision = scorer or Scorer(self._metric), decision
+        self._is_distributed = is_distributed
         self._parameters = {key_of(name) for name in parameters}  # which scripts often print
-        self._latest: dict[str, tuple[Source, float]] = {}
+        self._series: dict[str, dict[tuple[Source, Kind], Series]] = {
+            name: {} for name in self._wanted.values()
+        }
+        self._others: dict[str, tuple[Source, float]] = {}
+        self._names: dict[str, None] = {}  # as they were given, to offer them as the score
+        self._finals: dict[str, tuple[Source, float]] = {}
+        self._refused: dict[str, str] = {}
+        self._counters, self._order = Counters(), 0
+        self._decimal_marks: set[str] = set()
+        self._reported: list[Point] = []
+        self._followed: Series | None = None  # whose points those are
+        self._sent = 0
 
-    @property
-    def names(self) -> list[str]:
-        return list(self._latest)
+    def add_line(self, line: Line) -> None:
+        printed = self._reader.read(line.text)
+        source = Source.PROGRESS_BAR if line.is_progress_bar else Source.LINE
+        for counter in printed.counters:
+            self._counters.add(counter)
+        quantities = [*printed.others.values(), *printed.words.values()]
+        quantities += (reading.quantity for reading in printed.readings)
+        if len(self._names) < MOST_METRICS:
+            self._names |= dict.fromkeys(printed.words)
+        self._decimal_marks |= {quantity.decimal_mark for quantity in quantities}
+        self._note_others({name: self._value(x) for name, x in printed.others.items()}, source)
+        own = [name.replace(" ", "_") for name in printed.others]
+        own += [reading.metric for reading in printed.readings]
+        for reading in sorted(printed.readings, key=lambda one: one.metric == self._metric):
+            self._add(reading.metric, source, reading.kind, reading.quantity, own, reading=reading)
 
-    @property
-    def missing(self) -> list[str]:
-        return [name for name in self._wanted.values() if name not in self._latest]
+    def add_logged(
+        self, metrics: Mapping[str, float], source: Source, share: float | None = None
+    ) -> None:
+        """Add metrics that came with their names, and not as text."""
+        named = {self._wanted.get(key_of(name), name): x for name, x in metrics.items()}
+        self._note_others({n: x for n, x in named.items() if n not in self._series}, source)
+        for name in sorted(named.keys() & self._series, key=lambda name: name == self._metric):
+            quantity = Quantity(named[name], "", 0, "", is_whole=False)
+            self._add(name, source, Kind(""), quantity, list(named), share=share)
 
-    @property
-    def result(self) -> dict[str, float] | None:
-        """The latest value of each metric, once the score is among them."""
-        metrics = {name: value for name, (_, value) in self._latest.items()}
-        return {**metrics, SCORE: metrics[self._metric]} if self._metric in metrics else None
-
-    def add(self, metrics: Mapping[str, float], source: Source, is_final: bool = False) -> None:
-        before, has_score = self._latest.get(self._metric), False
-        for name, value in metrics.items():
-            name = self._wanted.get(key_of(name), name)
-            if self._takes(name, source):
-                self._latest[name], has_score = (source, value), has_score or name == self._metric
-        if has_score and not is_final and not (before and self._repeats(*before)):
-            self._report(self.result)
-
-    def add_from_nni(self, report: Any, is_final: bool) -> None:
+    def add_from_nni(self, report: Any, is_final: bool, share: float | None = None) -> None:
         names = report if isinstance(report, dict) else [SCORE]
         metrics = {name: x for name in names if (x := score_of(report, name)) is not None}
-        if key_of(self._metric) in map(key_of, metrics) or SCORE not in metrics:
-            return self.add(metrics, Source.NNI, is_final)
-        self.add({self._metric: metrics.pop(SCORE), **metrics}, Source.UNNAMED, is_final)
+        source = Source.NNI
+        if SCORE in metrics and key_of(self._metric) not in map(key_of, metrics):
+            source, metrics[self._metric] = Source.UNNAMED, metrics.pop(SCORE)
+        if not is_final:
+            return self.add_logged(metrics, source, share)
+        named = {self._wanted.get(key_of(name), name): x for name, x in metrics.items()}
+        self._note_others({n: x for n, x in named.items() if n not in self._series}, source)
+        self._finals |= {name: (source, named[name]) for name in named.keys() & self._series}
 
-    def _takes(self, name: str, source: Source) -> bool:
-        if name in self._latest:
-            return source >= self._latest[name][0]
-        has_room = len(self._latest) < MOST_METRICS and key_of(name) not in self._parameters
-        return key_of(name) in self._wanted or (has_room and name != SCORE)
+    def refuse(self, reasons: Mapping[str, str]) -> None:
+        """Note the metrics that Lightning cannot give truly."""
+        self._refused |= {key_of(name): reason for name, reason in reasons.items()}
 
-    def _repeats(self, earlier: Source, before: float) -> bool:
-        source, score = self._latest[self._metric]
-        if source is not earlier:  # the same result, perhaps less rounded
-            return math.isclose(score, before, rel_tol=0.01, abs_tol=0.005)
-        return source is Source.PROGRESS_BAR and repr(score) == repr(before)
+    def _note_others(self, metrics: Mapping[str, float], source: Source) -> None:
+        for given, value in metrics.items():
+            name = given.replace(" ", "_")
+            if key_of(name) in self._parameters or name == SCORE:
+                continue
+            if name in self._others or len(self._others) < MOST_METRICS:
+                self._names[given] = None
+                if source >= self._others.get(name, (source, 0))[0]:
+                    self._others[name] = source, value
+
+    def _add(
+        self,
+        metric: str,
+        source: Source,
+        kind: Kind,
+        quantity: Quantity,
+        own: Collection[str],
+        share: float | None = None,
+        reading: Reading | None = None,
+    ) -> None:
+        self._order += 1
+        metrics = self._latest() if metric == self._metric else {}
+        point = Point(quantity, self._order, metrics, own, self._counters.latest, share, reading)
+        every = self._series[metric]
+        if series := every.get((source, kind)):
+            series.add(point)
+        elif len(every) < MOST_KINDS:
+            decision = self._decision if metric == self._metric else None
+            is_loop = bool(decision and decision.kind == kind and decision.is_loop)
+            every[source, kind] = series = Series(source, kind, point, is_loop)
+            is_untimed = reading and not reading.position and not self._counters.has_begun
+            series.is_before_training = bool(is_untimed)
+
+    def _value(self, quantity: Quantity) -> float:
+        """`1,234` is a fraction in a program whose other numbers have decimal commas."""
+        is_fraction = quantity.decimal_mark == "?" and "," in self._decimal_marks
+        return quantity.value / 1000 if is_fraction else quantity.value
+
+    def _latest(self) -> dict[str, float]:
+        """Return each metric but the score."""
+        metrics = {name: value for name, (_, value) in self._others.items()}
+        for name, every in self._series.items():
+            if every and name != self._metric:
+                points = (series.points()[-1] for series in candidates(list(every.values())))
+                metrics[name] = self._value(max(points, key=lambda point: point.order).quantity)
+        return metrics
+
+    @property
+    def has_news(self) -> bool:
+        return self._order > self._sent
+
+    @property
+    def has_gone_on(self) -> bool:
+        """Whether the curve has a point beyond those of the latest `news`."""
+        return bool(self._followed and len(self._followed.points(False)) > len(self._reported))
+
+    def news(self, has_ended: bool = False) -> Iterator[Report]:
+        """Yield the reports that are due. Only the newest can get the trial stopped."""
+        self._sent = self._order
+        if not (every := self._series[self._metric]):
+            return
+        decision = self._decision
+        series = every.get((decision.source, decision.kind)) if decision else None
+        if has_ended:
+            series = chosen(self._metric, list(every.values()))
+        elif decision and not series:
+            return  # so far there are only the lines that lost in the first trial
+        self._followed = series = series or candidates(list(every.values()))[0]
+        points = series.points(has_ended)
+        known = len(self._reported)
+        restarts = known > 0 and (
+            known > len(points) or points[known - 1] is not self._reported[-1]
+        )
+        if restarts:
+            self._reported = []
+            self._scorer.restart()
+        clock = decision.clock if decision else self._clock(points) if has_ended else None
+        is_settled = bool(decision or series.source >= Source.LIGHTNING) and not has_ended
+        for point in points[len(self._reported) :]:
+            metrics = {**point.metrics, self._metric: self._value(point.quantity)}
+            value = self._scorer.add(metrics, [name for name in point.own if name in metrics])
+            share = self._share(point, clock)
+            is_late = not is_settled or point is not points[-1]
+            yield Report(len(self._reported), value, share, is_late, restarts)
+            self._reported.append(point)
+            restarts = False
+
+    def _clock(self, points: Sequence[Point]) -> Clock | None:
+        return self._counters.clock([point.counters for point in points])
+
+    def _share(self, point: Point, clock: Clock | None) -> float | None:
+        if self._progress:
+            share = point.metrics.get(self._progress)
+            if share is not None and not 0 <= share <= 1:
+                raise UnclearScore(
+                    f"--progress {self._progress} must be a share from 0 to 1, and was {share:g}"
+                )
+            return share
+        return point.share if point.share is not None or not clock else clock.share(point.counters)
+
+    def conclude(self) -> tuple[dict[str, float], Decision]:
+        """Return the result and how it was read, once the program has ended and `news` is sent."""
+        metrics, decision = self._latest(), None
+        for name, every in self._series.items():
+            series = chosen(name, list(every.values())) if every else None
+            final_source, final = self._finals.get(name, (None, 0))
+            source = max(
+                filter(None, [series.source if series else None, final_source]), default=None
+            )
+            if source is not Source.NNI and (reason := self._refused.get(key_of(name))):
+                raise UnclearScore(f"{name} is not that of all rows. {reason}")
+            if source is None:
+                names = ", ".join(self._names) or "no named number"
+                raise NoMetric(f"the command ended without giving {name}; it printed {names}")
+            if series and source is not final_source:
+                series.check_ranks(name, self._is_distributed)
+                self._check_values(name, series)
+                final = self._value(series.points()[-1].quantity)
+            metrics[name] = final
+            decision = decision or self._decide(series, source)
+        assert decision
+        return self._scorer.result(metrics), decision
+
+    def _check_values(self, name: str, series: Series) -> None:
+        by_dimension = {}
+        for point in series.points():
+            quantity, line = point.quantity, point.reading.line if point.reading else ""
+            if quantity.resolution:  # NaN has no unit
+                by_dimension[quantity.dimension] = line
+            if quantity.decimal_mark == "?" and len(self._decimal_marks & {".", ","}) != 1:
+                raise UnclearScore(
+                    f"the comma in this {name} may be a decimal mark or may group thousands:",
+                    f"  | {line}",
+                    "Print the number without a comma.",
+                )
+            if line.startswith(TRACKER) and abs(quantity.value) < 10 ** (FEWEST_DIGITS - 6):
+                raise UnclearScore(
+                    f"only a tracker's summary gives {name}, and it has rounded the digits away:",
+                    f"  | {line}",
+                    f"Print the score too, as in print(f'{name}={{value}}').",
+                )
+        if len(by_dimension) > 1:
+            raise _mixed_units(name, by_dimension.values())
+
+    def _decide(self, series: Series | None, source: Source) -> Decision:
+        """Refuse a score that was read in another way than the first trial's."""
+        points = series.points() if series else []
+        clock = self._clock(points)
+        is_printed = series and source is series.source
+        decision = Decision(
+            metric=self._metric,
+            source=series.source if series else source,
+            kind=series.kind if series else Kind(""),
+            is_loop=bool(series and series.is_loop),
+            dimension=points[-1].quantity.dimension if points else "",
+            clock=clock,
+            tells_progress=bool(points) and self._share(points[-1], clock) is not None,
+            line=series.example if series and is_printed else "",
+            points=max(1, len(points)),
+        )
+        first = self._decision
+        if first and first.line and decision.line and points[-1].quantity.resolution:
+            if first.dimension != decision.dimension:
+                raise _mixed_units(self._metric, [first.line, decision.line])
+            if (first.source, first.kind.split) != (decision.source, decision.kind.split):
+                raise UnclearScore(
+                    f"trials give {self._metric} in different kinds of line:",
+                    *(f"  | {line}" for line in (first.line, decision.line)),
+                    "Select one with --pattern.",
+                )
+        return decision
+
+
+def _mixed_units(name: str, lines: Collection[str]) -> UnclearScore:
+    return UnclearScore(
+        f"{name} comes in units that cannot be converted into each other:",
+        *(f"  | {line}" for line in lines),
+        "Print it in one unit.",
+    )

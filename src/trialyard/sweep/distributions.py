@@ -3,6 +3,8 @@
 The text is parsed, never evaluated.
 """
 
+import contextlib
+import itertools
 import json
 import re
 from dataclasses import dataclass, field
@@ -17,6 +19,8 @@ MOST_LISTED_STEPS = 10_000
 
 _CALL = re.compile(r"\s*([A-Za-z_][\w-]*)\s*\((.*)\)\s*", re.DOTALL)
 _OPENING = re.compile(rf"\s*({'|'.join(KINDS)})\s*\(")
+_INNER = re.compile(rf"(?<![\w.\\])({'|'.join(KINDS)})\(")
+_ESCAPED = re.compile(rf"\\(?=({'|'.join(KINDS)})\()")
 _TOKEN = re.compile(r"""(?<!\w)(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
 _KEYWORD = re.compile(r"(start|step)\s*=(.*)", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d[\d_]{0,40}\.?\d{0,40}|\.\d{1,40})([eE][-+]?\d{1,2})?", re.ASCII)
@@ -43,7 +47,34 @@ def is_distribution(text: str) -> bool:
     return bool((call and text[call.end(1)] == "(") or _OPENING.match(text))
 
 
+def first_distribution(text: str) -> str | None:
+    """Return a valid distribution that stands anywhere in the text, unless a backslash leads it."""
+    for opening in _INNER.finditer(text):
+        ends = (closing.end() for closing in re.compile(r"\)").finditer(text, opening.end()))
+        for end in itertools.islice(ends, 20):
+            with contextlib.suppress(InputError):
+                if "," in (found := text[opening.start() : end]) and _parse(found):
+                    return found
+    return None
+
+
+def without_escapes(text: str) -> str:
+    """Return the text without the backslashes that keep its distributions from being refused."""
+    return _ESCAPED.sub("", text)
+
+
 def parse(text: str) -> Parameter:
+    parameter = _parse(text)
+    for option in parameter.texts.values():
+        if (inner := first_distribution(option)) and f"'{option}'" not in text.replace('"', "'"):
+            raise InputError(
+                f"{inner} would not be searched within a choice; give it an argument of its own, "
+                "or put the option in quotes if it is text"
+            )
+    return parameter
+
+
+def _parse(text: str) -> Parameter:
     if not (call := _CALL.fullmatch(text)):
         raise InputError("it must end with its closing parenthesis")
     if (kind := call[1]) not in KINDS:

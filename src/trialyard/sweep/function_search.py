@@ -20,15 +20,18 @@ from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.preflight import check_capacity
 from trialyard.patches.experiment import hide_traceback
 from trialyard.results.activity import refuse_in_use
+from trialyard.results.code import Revision, read_revisions, record_revision, revision_of
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.failures import by_cause, log_tail
 from trialyard.results.locate import folders_named
 from trialyard.runner.search import SearchEnded, SearchInterrupted, resume_search
 from trialyard.search.arguments import Names
 from trialyard.sweep import pickling, search
+from trialyard.sweep.fingerprint import Fingerprint
 from trialyard.sweep.function_space import Space, read_space
 from trialyard.sweep.result import Result
-from trialyard.text import printable
+from trialyard.sweep.scoring import LAST, other_winner
+from trialyard.text import printable, say
 
 MODULE = "trialyard.sweep.function_trial"
 JOB = "function.pickle"  # in the experiment's folder
@@ -48,32 +51,50 @@ def optimize(
     name: str | None = None,
     seed: int | None = None,
     ray: str | None = None,
+    score: str = LAST,
+    progress: str | None = None,
+    grace: float | None = None,
+    early_stopping: bool = True,
+    timeout: str | float | None = None,
 ) -> Result:
     """Search `space` for the parameters with which `function(parameters)` scores best.
 
     The function returns a number or a dict of metrics, or yields one after each epoch. `maximize`
     or `minimize` names the score, or a list of goals, and `require` a limit such as
     "latency_ms <= 5". Each of the `trials` is a process of its own, `jobs` at once, for
-    a `budget` such as "10m". A `name` that was used before goes on with that search.
+    a `budget` such as "10m". A `name` that was used before goes on with that search, unless the
+    function or its data have changed.
+
+    `score` says which yielded value is a trial's result: "last", "best" or "mean:K". `progress`
+    names a yielded share of the training, from 0 to 1, at which trials are compared. None is
+    stopped before the share `grace`, or at all without `early_stopping`, but for a trial that
+    runs longer than `timeout`. What a trial saves in its working folder is kept as its own, and
+    `result.best.folder` has the winner's.
     """
     try:
         objective = search.objective_of(maximize, minimize, require, flag='{}="NAME"')
         seconds = None if budget is None else parse_duration("budget", str(budget))
         limits, cluster = search.Limits(trials, seconds, jobs), ray and Cluster(ray)
+        longest = None if timeout is None else parse_duration("timeout", str(timeout))
+        rules = search.Rules(score, progress, grace, early_stopping, longest)
         _check(function, name, seed)
         job = pickling.Job(function, _checked_space(space))
-        experiment = _search(job, objective, limits, name, seed, cluster or None)
+        experiment = _search(job, objective, limits, rules, name, seed, cluster or None)
     except InputError:
         hide_traceback()
         raise
     _show_failures(experiment)
     if experiment.trials and (problem := experiment.why_no_best()):
         print(f"warning: {problem}", file=sys.stderr)
+    if note := other_winner(experiment, 'score="best"'):
+        say(note)
+    for doubt in experiment.doubts():
+        say(f"Note: {doubt}")
     return Result(experiment, job.space)
 
 
 def _check(function: Any, name: Any, seed: Any) -> None:
-    if MODULE in sys.orig_argv:
+    if os.environ.get(pickling.TRIAL_VARIABLE) or MODULE in sys.orig_argv:
         raise InputError("a trial calls optimize again; call it under `if __name__ == '__main__':`")
     try:
         inspect.signature(function).bind({})
@@ -98,28 +119,38 @@ def _search(
     job: pickling.Job,
     objective: Objective,
     limits: search.Limits,
+    rules: search.Rules,
     name: str | None,
     seed: int | None,
     cluster: Cluster | None,
 ) -> Experiment:
-    deadline, pickled = limits.deadline, pickling.pickled(job)
-    earlier = _earlier(name, objective) if name else None
+    deadline = limits.deadline
+    fingerprint = Fingerprint(job.function, is_deep=True)
+    modules = fingerprint.modules | Fingerprint(job.space.objects, is_deep=True).modules
+    pickled = pickling.pickled(job, modules)
+    revision = revision_of(map(inspect.getfile, modules.values()), (), fingerprint.digest)
+    earlier = _earlier(name, objective, rules, revision) if name else None
     if cluster:
         check_capacity(cluster, limits.jobs)
 
     def prepare(folder: Path) -> dict[str, Any]:
         pickling.write(folder / JOB, pickled)
-        arguments = [str(folder / JOB), *search.metric_flags(objective), f"--seed={seed or 0}"]
+        record_revision(folder, revision)
+        arguments = [str(folder / JOB), *rules.trial_flags(objective, seed)]
         command = trial_command(MODULE, arguments, cluster)
         return {"trialCommand": command, "trialCodeDirectory": os.getcwd()}
 
     try:
         if earlier:
             changes = prepare(earlier.folder) | limits.settings(spent=earlier.seconds)
-            changes["searchSpace"] = job.space.specs
-            return resume_search(earlier, changes, deadline=deadline, give_up=search.gives_no_score)
+            changes |= rules.settings() | {"searchSpace": job.space.specs}
+            if changes["assessor"]:
+                changes["assessor"]["classArgs"] |= search.tuner_arguments(objective)
+                changes["assessor"]["codeDirectory"] = os.getcwd()
+            return resume_search(earlier, changes, deadline=deadline, watch=search.Watch())
         title = name or getattr(job.inner_function, "__name__", "function").strip("<>")
-        config = search.new_config(title, objective, job.space.specs, job.space.start, limits, seed)
+        space = job.space
+        config = search.new_config(title, objective, space.specs, space.start, limits, rules, seed)
         with search.new_folder() as folder:
             return search.start(config | prepare(folder), folder, None, deadline)
     except SearchInterrupted as stop:
@@ -135,19 +166,28 @@ def _search(
         raise TrialyardError(message + _traceback(trial.folder, trial.error)) from None
 
 
-def _earlier(name: str, objective: Objective) -> Experiment | None:
+def _earlier(
+    name: str, objective: Objective, rules: search.Rules, revision: Revision
+) -> Experiment | None:
     if not (folders := folders_named(name)):
         return None
     earlier = open_experiment(folders[0])
     refuse_in_use(earlier.folder)
     is_ours = MODULE in earlier.trial_command and (earlier.folder / JOB).exists()
     words = shlex.split(earlier.trial_command) if is_ours else []
-    has_metrics = set(search.metric_flags(objective)) <= set(words)
+    flags = [word for word in words if word.startswith(("--metric=", "--score=", "--direction="))]
+    has_metrics = flags == rules.flags(objective)
     if not has_metrics or earlier.objective.arguments != search.tuner_arguments(objective):
         raise InputError(
-            f"name={name!r} is that of {earlier.id}, which is no call of optimize with these goals "
-            "and limits; choose another name"
+            f"name={name!r} is that of {earlier.id}, which is no call of optimize with these "
+            "goals, limits and score; choose another name"
         )
+    if [one.function for one in read_revisions(earlier.folder)[-1:]] != [revision.function]:
+        say(
+            f"note: the function or its data are not those of {earlier.id}, so their scores would "
+            f"not compare. A new search takes the name {name!r}."
+        )
+        return None
     return earlier
 
 

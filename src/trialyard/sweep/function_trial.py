@@ -2,37 +2,93 @@
 
 import argparse
 import contextlib
+import os
 import random
+import signal
 import sys
 import traceback
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import nni
 import numpy as np
+import psutil
 
-from trialyard.core.objective import SCORE
+from trialyard.core.progress import set_progress
 from trialyard.core.seed import trial_seed
 from trialyard.patches.lost_runs import report_if_io_error
-from trialyard.sweep import NoMetric, pickling
+from trialyard.sweep import NoMetric, SearchMustStop, pickling
+from trialyard.sweep.scoring import Scorer
+from trialyard.sweep.surroundings import Surroundings, output_folder, stopping_the_search
+from trialyard.sweep.trial_flags import parse_flags, scorer_of
 
 __preload__ = "trialyard.sweep.pickling:preload"  # for the warm server
 
+REMEDY = (
+    'Save under a relative path, or in the folder that "out": "{trial_dir}" in the space gives.'
+)
+
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job")
-    parser.add_argument("--metric", required=True, action="append", help="the score first")
-    parser.add_argument("--seed", type=int, default=0, help="of the first trial")
-    flags = parser.parse_args()
+    flags = parse_flags(sys.argv[1:])
     del sys.argv[1:]  # the function may parse them
-    job = pickling.load(flags.job)
-    parameters = job.space.values(nni.get_next_parameter())
-    _seed(trial_seed(flags.seed))
-    result = job.function(parameters)
-    if isinstance(result, Generator):
-        result = _follow(result, flags.metric[0])
-    nni.report_final_result(_report(result, *flags.metric))
+    os.environ[pickling.TRIAL_VARIABLE] = "1"
+    stops: list[int] = []
+    job = pickling.load(flags.words[0])
+    pickling.adopt_definitions(job)
+    with stopping_the_search(), _own_folder():
+        parameters = job.space.values(nni.get_next_parameter(), output_folder())
+        _seed(trial_seed(flags.seed))
+        with _noting_interrupts(stops):
+            result, scorer = job.function(parameters), scorer_of(flags)
+            if isinstance(result, Generator):
+                result = _follow(result, flags, scorer)
+        report = scorer.result(_metrics(result, *flags.metric))
+    set_progress(None if stops else 1)  # so a stop that comes from now on costs it nothing
+    nni.report_final_result(report)
+
+
+@contextlib.contextmanager
+def _own_folder() -> Iterator[None]:
+    if not os.environ.get("NNI_OUTPUT_DIR"):  # it is repeated by hand
+        output_folder().mkdir(parents=True, exist_ok=True)
+        yield
+        return
+    around, pid = Surroundings(), os.getpid()
+    around.output.mkdir(exist_ok=True)
+    os.chdir(around.workspace.folder)
+
+    def stop_writing() -> None:
+        """Only the end of the process ends every thread that may wait to write."""
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        with contextlib.suppress(SearchMustStop), stopping_the_search():
+            around.refuse_shared_writes(REMEDY)
+        os._exit(SearchMustStop.exit_code)
+
+    around.guard.on_write(stop_writing)
+    try:
+        yield
+        around.refuse_shared_writes(REMEDY)
+    finally:
+        if os.getpid() == pid:
+            around.keep_files()
+
+
+@contextlib.contextmanager
+def _noting_interrupts(stops: list[int]) -> Iterator[None]:
+    """A function may catch the interrupt, and return the score of a half-trained model."""
+
+    def interrupt(number: int, _: Any) -> None:
+        stops.append(number)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _seed(seed: int) -> None:
@@ -42,21 +98,28 @@ def _seed(seed: int) -> None:
         torch.manual_seed(seed)
 
 
-def _follow(steps: Generator[Any, None, Any], metric: str) -> Any:
+def _follow(steps: Generator[Any, None, Any], flags: argparse.Namespace, scorer: Scorer) -> Any:
     """Report each step. The result is its last step, with what the generator returns."""
-    last = None
+    last, metric = None, flags.metric[0]
     with contextlib.closing(steps):  # so that its `finally` runs, wherever a stop arrives
         while True:
             try:
-                last = next(steps)
+                step = next(steps)
             except StopIteration as end:
                 if isinstance(end.value, Mapping):
                     return {**(last or {}), **end.value}
                 return last if end.value is None else {**(last or {}), metric: end.value}
-            nni.report_intermediate_result(last := _report(last, metric))
+            last = _metrics(step, metric, *filter(None, [flags.progress]))
+            if flags.progress and not 0 <= last[flags.progress] <= 1:
+                raise SearchMustStop(
+                    f"progress={flags.progress!r} must be a share from 0 to 1, and was "
+                    f"{last[flags.progress]}"
+                )
+            set_progress(last[flags.progress] if flags.progress else None)
+            nni.report_intermediate_result(scorer.add(last))
 
 
-def _report(result: Any, score: str, *others: str) -> dict[str, Any]:
+def _metrics(result: Any, score: str, *others: str) -> dict[str, Any]:
     given = result if isinstance(result, Mapping) else {score: result}
     metrics = {str(name): x for name in given if (x := _plain(given[name])) is not None}
     for name in (score, *others):
@@ -65,7 +128,7 @@ def _report(result: Any, score: str, *others: str) -> dict[str, Any]:
             raise NoMetric(
                 f"the function must return or yield {form} under {name!r}; it gave {result!r:.200}"
             )
-    return metrics | {SCORE: metrics[score]}
+    return metrics
 
 
 def _plain(value: Any) -> Any:
@@ -79,7 +142,7 @@ def _plain(value: Any) -> Any:
 if __name__ == "__main__":
     try:
         main()
-    except NoMetric as error:
+    except (NoMetric, SearchMustStop) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
     except Exception as error:

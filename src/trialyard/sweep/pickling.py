@@ -10,10 +10,10 @@ import mmap
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -22,14 +22,18 @@ from trialyard.errors import InputError, TrialyardError
 from trialyard.files import atomic_write
 from trialyard.launch.imports import is_installed
 from trialyard.sweep.function_space import Space
+from trialyard.sweep.module_state import restore, variables_in
 
-VERSION = 1
+VERSION = 2  # version 1 had only the function and the space's objects
+TRIAL_VARIABLE = "TRIALYARD_FUNCTION_TRIAL"  # set in a trial, and in the processes that it starts
 ALIGNMENT = 64  # bytes, as NumPy and torch align their own memory
 
 
 class Job(NamedTuple):
     function: Callable[[dict[str, Any]], Any]
     space: Space
+    definitions: Sequence[Any] = ()  # the functions and classes of the caller's script
+    script: str | None = None
 
     @property
     def inner_function(self) -> Callable[..., Any]:
@@ -46,7 +50,13 @@ class Pickled(NamedTuple):
 
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.definitions: list[Any] = []
+
     def reducer_override(self, held: Any) -> Any:
+        if isinstance(held, FunctionType | type) and _is_sent_by_value(held):
+            self.definitions.append(held)
         if type(held) is CodeType:  # cloudpickle drops its file's name, which a traceback needs
             return marshal.loads, (marshal.dumps(held),)
         torch = sys.modules.get("torch")
@@ -56,11 +66,25 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(held)
 
 
-def pickled(job: Job) -> Pickled:
-    """Raises InputError, which names the variable at fault."""
+def _is_sent_by_value(definition: Any) -> bool:
+    """Whether the caller finds it under its name, in a module that a trial will not import."""
+    module = definition.__module__
+    is_named = getattr(sys.modules.get(module), definition.__qualname__, None) is definition
+    return is_named and module in {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+
+
+def pickled(job: Job, modules: Mapping[str, ModuleType]) -> Pickled:
+    """Pickle a job with the state of the user's `modules` that it reaches.
+
+    Raises InputError, which names the variable at fault.
+    """
     with _by_value_unless_importable(job.inner_function):
+        by_value = cloudpickle.list_registry_pickle_by_value()
+        imported = [module for name, module in modules.items() if name not in by_value]
+        variables = variables_in(filter(_is_importable, imported), _can_send)
+        script = getattr(sys.modules["__main__"], "__file__", None)
         try:
-            return _dumps((job.function, job.space.objects))
+            return _dumps((job.function, job.space.objects, job.space.places, variables, script))
         except Exception as error:  # any object's __reduce__ may raise anything
             raise InputError(
                 f"{_place_of(job.inner_function)} cannot be sent to a trial{_culprit(job)}: "
@@ -71,8 +95,24 @@ def pickled(job: Job) -> Pickled:
 def _dumps(value: Any) -> Pickled:
     body = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    _Pickler(body, protocol=5, buffer_callback=buffers.append).dump(value)
+    pickler = _Pickler(body, protocol=5, buffer_callback=buffers.append)
+    pickler.dump(value)
+    pickler.dump(pickler.definitions)  # which refers to the objects above
     return Pickled(body.getvalue(), [buffer.raw() for buffer in buffers])
+
+
+def _can_send(value: Any) -> bool:
+    try:
+        return bool(_dumps(value))
+    except Exception:  # any object's __reduce__ may raise anything
+        return False
+
+
+def _is_importable(module: ModuleType) -> bool:
+    spec = module.__spec__
+    return bool(
+        spec and (is_installed(spec.origin) or PathFinder.find_spec(spec.name.split(".")[0]))
+    )
 
 
 @contextlib.contextmanager
@@ -81,9 +121,7 @@ def _by_value_unless_importable(function: Any) -> Iterator[None]:
     module = inspect.getmodule(function)
     spec = getattr(module, "__spec__", None)
     is_loading = getattr(spec, "_initializing", False)
-    is_lost = (
-        spec and not is_installed(spec.origin) and not PathFinder.find_spec(spec.name.split(".")[0])
-    )
+    is_lost = module and spec and not _is_importable(module)
     with contextlib.ExitStack() as undo:
         if module and module.__name__ != "__main__" and (is_loading or is_lost):
             cloudpickle.register_pickle_by_value(module)
@@ -101,12 +139,7 @@ def _culprit(job: Job) -> str:
     with contextlib.suppress(TypeError, ValueError):  # it is no plain function
         variables = inspect.getclosurevars(job.inner_function)
         used |= {**variables.globals, **variables.nonlocals}
-    for name, value in used.items():
-        try:
-            _dumps(value)
-        except Exception:
-            return f", since it uses {name}"
-    return ""
+    return next((f", since it uses {name}" for name, x in used.items() if not _can_send(x)), "")
 
 
 def write(path: Path, job: Pickled) -> None:
@@ -146,8 +179,24 @@ def load(path: str) -> Job:
         offset += -offset % ALIGNMENT
         parts.append(content[offset : offset + size])
         offset += size
-    function, objects = pickle.loads(parts[0], buffers=parts[1:])
-    return Job(function, Space(objects=objects))
+    unpickler = pickle.Unpickler(io.BytesIO(parts[0]), buffers=parts[1:])
+    if header["version"] == 1:
+        function, objects = unpickler.load()
+        return Job(function, Space(objects=objects))
+    function, objects, places, variables, script = unpickler.load()
+    restore(variables)
+    return Job(function, Space(objects=objects, places=places), unpickler.load(), script)
+
+
+def adopt_definitions(job: Job) -> None:
+    """Put the caller's own functions and classes where `pickle` looks them up by their names."""
+    main = ModuleType("__main__")
+    if job.script and os.path.isfile(job.script):
+        main.__file__ = job.script  # which a process that multiprocessing spawns imports
+    sys.modules["__main__"] = main
+    for definition in job.definitions:
+        module = sys.modules.setdefault(definition.__module__, ModuleType(definition.__module__))
+        setattr(module, definition.__qualname__, definition)
 
 
 def preload(arguments: list[str]) -> None:

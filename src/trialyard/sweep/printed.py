@@ -4,37 +4,47 @@ import codecs
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from trialyard.core.distributions import is_number
 from trialyard.errors import InputError
 from trialyard.results.records import flattened
+from trialyard.sweep.counters import LABEL, Counter, counters_in
+from trialyard.sweep.quantities import QUANTITY, Quantity, quantity_of
 
 LONGEST_LINE = 20_000  # characters; the rest of a line is logged, but not searched
+NOTICE = "trialyard-exec: "  # begins our own lines among a program's
+TRAIN, VALIDATION, TEST = "train", "validation", "test"
+SPLITS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
 
 _ENDING = re.compile(r"(\r?\n|\r|\x1b\[\d*A)")  # the last two go back, to draw a line again
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))|\x08")
 _PROGRESS_BAR = re.compile(r"\d%\||[\d?] ?(it/s|s/it)\b")
-_BATCH_COUNT = re.compile(r"\[ *\d+/\d+\]")
 _RUNNING_MEAN = re.compile(r"(?<![\w.])[\d.e+-]{1,20} +\( *([\d.e+-]{1,20})\)")
-_DIGITS = (
-    r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?"
-    r"|[-+]?(?:nan|inf(?:inity)?)\b"
-)
-# As in `tensor(0.91)`, `'0.91'`, `91%` and `91/100`, but no time, date, version or file name.
-_VALUE = (
-    rf"""(?:[\w.]{{1,20}}\(\[?|["'])?(?P<number>(?>{_DIGITS}))(?![.:-]\d)"""
-    r"(?![\w=.-]{0,80}\.(?:ckpt|pth?|h5|hdf5|keras|safetensors)\b)"
-    r"(?:\s?(?P<percent>%)|/(?P<total>\d+)\b(?!\.\d))?"
-)
-_SPLIT = (
-    r"(?:(?:best|max|min|highest|lowest|previous"
-    r"|train|training|val|valid|validation|dev|eval|test) ){0,2}"
-)
+_START = r"(?<![\w/.@-])"
+_SPLIT_WORD = "|".join(SPLITS)
+_SPLIT = re.compile(rf"{_START}({_SPLIT_WORD})(?![\w/@-]|\.\w)", re.I)
+_QUALIFIER = rf"(?:(?:best|max|min|highest|lowest|previous|(?:{_SPLIT_WORD})(?: set)?) ){{0,2}}"
+_NAME = rf"{_START}(?P<qualifier>{_QUALIFIER})(?P<name>[^\W\d][\w/.@-]{{0,80}})"
 _PAIR = re.compile(
-    rf"""(?<![\w/.@-])(?P<name>{_SPLIT}[^\W\d][\w/.@-]{{0,80}})["']?\s*[=:]\s*{_VALUE}""", re.I
+    rf"""{_NAME}["']?(?:\s*(?P<sign>[=:])\s*|[\s|│┃]+(?=[-+]?\d*\.\d)){QUANTITY}""", re.I
 )
+# What follows a whole number in a sentence, such as `10 epochs without improvement`.
+_PROSE = re.compile(
+    rf" (?:(?:{LABEL}|times|checks|records)\b(?![\s:=]*\d)|[a-z]+ [a-z]+\b(?![\w:=]))"
+)
+_BEFORE_TRAINING = re.compile(r"\b(before (training|fine)|untrained|sanity|zero.shot)", re.I)
+_RANK = re.compile(r"\A\[\w+?(\d+)\]:|\b(?:local[ _]|global[ _])?rank[ _:=]*(\d+)\b", re.I)
+_POSITION = re.compile(rf"(?<![^\W_])({LABEL}|fold)['\"]?[\s:=#\[(]*(\d+(?:\.\d+)?)", re.I)
+_DATE = re.compile(
+    r"\b(Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|AM|PM)\b"
+)
+_WORD = re.compile(r"(?<![\w./-])(?!(?:nan|inf)\b)[^\W\d_][\w@/.-]*(?<![.-])")
 
 
 class Line(NamedTuple):
@@ -64,41 +74,169 @@ def key_of(name: str) -> str:
     return re.sub(r"[\s_/.-]+", "_", name.strip().casefold())
 
 
+class Kind(NamedTuple):
+    """What lines have in common that give one metric in the same way."""
+
+    words: str  # those before the number
+    split: str = ""  # the rows that it was measured on, if the line says so
+    is_qualified: bool = False  # as `val loss` is for the name `loss`
+
+
+class Reading(NamedTuple):
+    """One printed value of a metric that the search needs."""
+
+    metric: str
+    kind: Kind
+    quantity: Quantity
+    line: str
+    start: int  # of its number in the line
+    own_name: str  # with its split
+    batch: Counter | None = None  # the last counter before it, which may count batches
+    is_running_mean: bool = False
+    rank: int | None = None
+    position: tuple[str, ...] = ()  # its epoch, step and so on
+
+
+class Printed(NamedTuple):
+    readings: list[Reading]
+    others: dict[str, Quantity]  # the line's other named numbers
+    counters: list[Counter]
+    words: dict[str, Quantity]  # those with only a space before a number, which may be names
+
+
 class Reader:
     """`wanted` names the metrics that the search needs, the score first."""
 
-    def __init__(self, wanted: Sequence[str], pattern: str | None = None) -> None:
+    def __init__(
+        self, wanted: Sequence[str], pattern: str | None = None, values: Collection[str] = ()
+    ) -> None:
+        """`values` are those of the trial's parameters, which make no other kind of line."""
         self._wanted = {key_of(name): name for name in wanted}
         self._pattern = None if pattern is None else _compiled(pattern)
+        self._values = {value.casefold() for value in values}
         groups = self._pattern.groupindex if self._pattern else {}
         self._groups: dict[str, int] = {name: groups[name] for name in wanted if name in groups}
         if self._pattern and not self._groups:
             self._groups = {wanted[0]: 1}
-        names = "|".join(r"[\s_/.-]+".join(map(re.escape, key.split("_"))) for key in self._wanted)
+        keys = {*self._wanted, *(_without_split(key) for key in self._wanted)}
+        names = (r"[\s_/.-]+".join(map(re.escape, key.split("_"))) for key in keys)
         # These names are known, so they need no `=`, and may stand in a table.
         self._known = re.compile(
-            rf"""(?<![\w/.@-])(?P<name>{_SPLIT}(?:{names}))["']?[\s=:|│┃]+{_VALUE}""", re.I
+            rf"{_START}(?P<qualifier>{_QUALIFIER})"
+            rf"(?P<name>{'|'.join(sorted(names, key=len, reverse=True))})"
+            rf"""["']?[\s=:|│┃]+{QUANTITY}""",
+            re.I,
         )
 
-    def metrics_in(self, line: str) -> dict[str, float]:
-        """The wanted ones go by the names that the user gave them."""
+    def read(self, line: str) -> Printed:
+        """Return what one line holds."""
+        printed = Printed([], {}, [], {})
+        if line.startswith(NOTICE):
+            return printed
         prefix, brace, rest = line.partition("{")  # a logger may write its own part first
-        nested = _in_json(brace + rest)
-        found = self._in_text(line) if nested is None else self._in_text(prefix) | nested
-        metrics = {self._wanted.get(key_of(name), name): x for name, x in found.items()}
-        metrics = {name: x for name, x in metrics.items() if name not in self._groups}
+        nested = _in_json(brace + rest) if brace else None
+        printed.counters.extend(counters_in(_RANK.sub("", line).lstrip()))
+        self._read_text(line if nested is None else prefix, line, printed)
+        for name, quantity in (nested or {}).items():
+            if not self._take(
+                "", name, quantity, line, (len(prefix), _place_of(name, line)), printed
+            ):
+                printed.others[name] = quantity
         for match in self._pattern.finditer(line) if self._pattern else ():
             for name, group in self._groups.items():
-                if value := re.match(_VALUE, (match[group] or "").strip(), re.I):
-                    metrics[name] = _value(value)
-        return metrics
+                if found := re.match(QUANTITY, (match[group] or "").strip(), re.I):
+                    quantity, start = quantity_of(found, name), match.start(group)
+                    reading = Reading(name, Kind("--pattern"), quantity, line, start, name)
+                    printed.readings.append(_placed(reading, line[:start]))
+        return printed
 
-    def _in_text(self, text: str) -> dict[str, float]:
-        if _BATCH_COUNT.search(text):  # timm and torchvision print `this batch (the mean so far)`
-            text = _RUNNING_MEAN.sub(r"\1", text)
-        pairs = [pair for pair in _PAIR.finditer(text) if not pair["total"]]  # not `epoch: 3/9`
-        pairs += (one for one in self._known.finditer(text) if key_of(one["name"]) in self._wanted)
-        return {pair["name"].replace(" ", "_"): _value(pair) for pair in pairs}
+    def _read_text(self, text: str, line: str, printed: Printed) -> None:
+        if printed.counters and "(" in text:
+            # timm and torchvision print `this batch (the mean so far)`. Columns keep their place.
+            text = _RUNNING_MEAN.sub(lambda pair: f"{pair[1]} ".rjust(len(pair[0])), text)
+        taken = set()
+        for found in self._known.finditer(text):
+            quantity = quantity_of(found, found["name"])
+            if quantity.is_whole and _PROSE.match(text, found.end()):
+                continue
+            place = found.start(), found.start("number")
+            if self._take(found["qualifier"], found["name"], quantity, line, place, printed):
+                taken.add(found.start("number"))
+        for found in _PAIR.finditer(text):
+            if not found["total"] and found.start("number") not in taken:  # not `epoch: 3/9`
+                name, before = found["qualifier"] + found["name"], text[: found.start()]
+                split = "" if _split_of(name) else _last_split(before)
+                named = printed.others if found["sign"] else printed.words
+                named[f"{split} {name}".lstrip()] = quantity_of(found, found["name"])
+
+    def _take(
+        self,
+        qualifier: str,
+        name: str,
+        quantity: Quantity,
+        line: str,
+        place: tuple[int, int],
+        printed: Printed,
+    ) -> bool:
+        """Add a reading if the search needs this number. `place` is its name's, and its own."""
+        start, number = place
+        before, whole = line[:start], qualifier + name
+        if _BEFORE_TRAINING.search(before):
+            return True
+        own_split = _split_of(whole)
+        leading = "" if own_split else _last_split(before)
+        adjacent = qualifier.split()[0] if own_split and qualifier else ""
+        if adjacent and qualifier.lower().split()[1:] not in ([], ["set"]):
+            adjacent = ""  # `val best loss` is another name
+        names = (
+            [whole, f"{leading or adjacent} {name}", name] if adjacent or not qualifier else [whole]
+        )
+        metric = next(filter(None, (self._wanted.get(key_of(one)) for one in names)), None)
+        if metric is None or metric in self._groups:
+            return False
+        words = _WORD.findall(_DATE.sub("", _RANK.sub("", before)).casefold())
+        words = [word for word in words if word not in self._values and word.count("/") < 2]
+        is_qualified = len(qualifier.split()) == 1 and key_of(metric) == key_of(name)
+        split = own_split or SPLITS.get(leading.lower(), "")
+        kind = Kind(" ".join([*words, key_of(whole)]), split, is_qualified)
+        reading = Reading(metric, kind, quantity, line, number, f"{leading} {whole}".lstrip())
+        printed.readings.append(_placed(reading, before))
+        return True
+
+
+def _placed(reading: Reading, before: str) -> Reading:
+    """Return the reading with what its line tells of its place in the training."""
+    line = reading.line
+    rank = _RANK.search(line)
+    counters = counters_in(_RANK.sub("", before).lstrip())
+    batch = (
+        counters[-1] if counters and counters[-1].label not in ("epoch", "ep", "round") else None
+    )
+    return reading._replace(
+        batch=batch,
+        is_running_mean=bool(batch and _RUNNING_MEAN.search(line)),
+        rank=int(rank[1] or rank[2]) if rank else None,
+        position=tuple(number for _, number in _POSITION.findall(line)),
+    )
+
+
+def _place_of(name: str, line: str) -> int:
+    """Return where the value of a JSON key begins."""
+    found = re.search(rf'{re.escape(name.rpartition(".")[2])}":\s*"?', line)
+    return found.end() if found else 0
+
+
+def _split_of(name: str) -> str:
+    return SPLITS.get(key_of(name).partition("_")[0], "")
+
+
+def _without_split(key: str) -> str:
+    return (_split_of(key) and key.partition("_")[2]) or key
+
+
+def _last_split(text: str) -> str:
+    """A `train`, `val` or `test` belongs to every name after it."""
+    return ["", *_SPLIT.findall(text)][-1]
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
@@ -111,22 +249,13 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     return compiled
 
 
-def _in_json(text: str) -> dict[str, float] | None:
+def _in_json(text: str) -> dict[str, Quantity] | None:
     """Nested names are dotted, which no pattern could tell."""
-    with contextlib.suppress(ValueError, RecursionError, OverflowError):
-        metrics = {}
+    with contextlib.suppress(ValueError, RecursionError):
+        quantities = {}
         for name, value in flattened(json.loads(text)).items():
-            if is_number(value):
-                metrics[name] = float(value)
-            elif isinstance(value, str) and (found := re.fullmatch(_VALUE, value, re.I)):
-                metrics[name] = _value(found)
-        return metrics
+            is_text = is_number(value) or isinstance(value, str)
+            if is_text and (found := re.fullmatch(QUANTITY, str(value), re.I)):
+                quantities[name] = quantity_of(found, name)
+        return quantities
     return None
-
-
-def _value(found: re.Match[str]) -> float:
-    digits = found["number"].replace(",", "")
-    if found["percent"] and digits[-1].isdigit() and "e" not in digits.lower():
-        return float(f"{digits}e-2")  # 57% is 0.57, with no rounding of a division
-    total = float(found["total"] or (100 if found["percent"] else 1))
-    return float(digits) / total if total else float("nan")

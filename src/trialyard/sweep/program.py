@@ -2,34 +2,46 @@
 
 import contextlib
 import json
+import math
 import os
 import pty
 import select
 import signal
 import subprocess
+import time
 import tty
 from typing import Any
 
 import nni
+import psutil
 
 from trialyard.core.objective import SCORE_VARIABLE
 from trialyard.errors import TrialyardError
 from trialyard.launch.channel import Channel
 from trialyard.launch.client import FORWARDED, WARM_PYTHON, Forked
+from trialyard.launch.forked_trial import FOLDER_VARIABLE
 from trialyard.launch.rendezvous import ColdStart
 from trialyard.patches.lost_runs import LOST_RUN, report_lost_run
-from trialyard.sweep.curve import Curve, Source
+from trialyard.patches.reporting import send_report
+from trialyard.sweep.curve import Curve
 from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE, LOGGED
-from trialyard.sweep.printed import Lines, Reader
+from trialyard.sweep.printed import Lines
+from trialyard.sweep.series import Source
+from trialyard.sweep.surroundings import Surroundings
+from trialyard.sweep.trial_flags import UNBUFFERED
 
 QUIET_SECONDS = 0.2  # after its exit; a process that it left behind may hold its output open
-UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
+BURST_SECONDS = 0.05  # lines within this time are reported together, as a history printed at once
+STOP_SECONDS = 4.5  # for it to end; the manager kills us after five, before we have kept its files
 
 
 class Program:
-    def __init__(self, reader: Reader, curve: Curve) -> None:
-        self._reader, self._curve = reader, curve
+    def __init__(self, curve: Curve, manager: str, around: Surroundings) -> None:
+        """`manager` is the address of the trial's channel."""
+        self._curve, self._manager, self._around = curve, manager, around
         self._streams: dict[int, tuple[int, Lines]] = {}  # by what we read: where it is copied to
+        self._report_at = self._kill_at = math.inf
+        self._has_exited = False
         self.was_stopped = False
 
     def run(self, words: list[str], parameters: Any, *, is_python: bool) -> int:
@@ -39,28 +51,64 @@ class Program:
         """
         record = nni.dump({"parameter_id": 0, "parameters": parameters})
         with Channel({"type": "parameter", "parameter": record}, self._handle) as channel:
-            process = self._start(words, channel.url, is_python)
-            while self._streams:
-                has_exited = process.poll() is not None
-                watched = [*self._streams, channel.fileno()]
-                ready = select.select(watched, [], [], QUIET_SECONDS)[0]
-                for stream in list(self._streams):
-                    if stream in ready or (has_exited and not ready):
-                        self._read(stream, has_data=stream in ready)
-                if channel.fileno() in ready:
-                    channel.handle_request()
-            channel.timeout = 0.01
-            # It may have closed its output and still report.
-            while (code := process.poll()) is None:
-                channel.handle_request()
+            self._process = self._start(words, channel.url, is_python)
+            self._around.guard.on_write(self._kill)
+            try:
+                code = self._follow(channel)
+            except BaseException:
+                self._kill()
+                self._process.wait()
+                raise
+        if code or self.was_stopped:
+            self.report()
         return code
+
+    def _follow(self, channel: Channel) -> int:
+        while (code := self._process.poll()) is None or self._streams:
+            self._has_exited = code is not None
+            wait = QUIET_SECONDS if self._streams else 0.01  # it may close its output and go on
+            wait = max(0, min(wait, self._report_at - time.monotonic()))
+            ready = select.select([*self._streams, channel.fileno()], [], [], wait)[0]
+            is_quiet = self._has_exited and not ready and wait == QUIET_SECONDS
+            for stream in list(self._streams):
+                if stream in ready or is_quiet:
+                    self._read(stream, has_data=stream in ready)
+            if channel.fileno() in ready:
+                channel.handle_request()
+            if time.monotonic() >= self._report_at:
+                self.report()
+            if time.monotonic() >= self._kill_at and not self._has_exited:
+                self._kill()
+        self._has_exited = True
+        return code
+
+    def report(self, has_ended: bool = False) -> None:
+        """Send the curve's new points. One is late if the program has printed or ended since."""
+        self._report_at = math.inf
+        for report in list(self._curve.news(has_ended)):
+            for stream in [] if report.is_late else select.select(self._streams, [], [], 0)[0]:
+                self._read(stream, has_data=True)
+            is_late = report.is_late or self._curve.has_gone_on or self._process.poll() is not None
+            marks = {"progress": report.progress, "is_late": is_late or None}
+            marks["restarts"] = report.restarts or None
+            send_report(self._manager, "PERIODICAL", report.sequence, report.value, **marks)
+
+    def _kill(self) -> None:
+        if isinstance(self._process, Forked):
+            self._process.send_signal(signal.SIGKILL)
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
 
     def _watch_signals(self, forked: Forked | None = None) -> None:
         """They come to our whole group, which has any program in it but a forked one."""
 
         def note(number: int, _: Any) -> None:
-            self.was_stopped |= number not in (signal.SIGUSR1, signal.SIGUSR2)
-            if forked:
+            has_exited = self._has_exited or (forked and select.select([forked], [], [], 0)[0])
+            if not has_exited and number not in (signal.SIGUSR1, signal.SIGUSR2):
+                self.was_stopped = True
+                self._kill_at = min(self._kill_at, time.monotonic() + STOP_SECONDS)
+            if forked and not has_exited:
                 forked.send_signal(number)
 
         for name in FORWARDED:
@@ -70,9 +118,14 @@ class Program:
         """Each line must come as it is printed, and most programs do that only on a terminal."""
         (stdout, its_stdout), (stderr, its_stderr) = (os.pipe if is_python else _pty)(), os.pipe()
         self._streams = {stdout: (1, Lines()), stderr: (2, Lines())}
+        workspace = self._around.workspace
         variables = {
+            # torchrun then leads each line with its rank, and no two ranks' lines run together.
+            "PET_TEE": "3",
+            "PET_LOG_DIR": str(self._around.folder / "ranks"),
             **os.environ,
             **UNBUFFERED,
+            "PWD": workspace.folder,
             "NNI_TRIAL_COMMAND_CHANNEL": channel,
             CHANNEL_VARIABLE: channel,
             SCORE_VARIABLE: "",
@@ -81,13 +134,16 @@ class Program:
         try:
             if is_python:
                 with contextlib.suppress(ColdStart):  # WARM_PYTHON will say why
-                    forked = Forked(words, variables, [0, its_stdout, its_stderr])
+                    moved = variables | {FOLDER_VARIABLE: workspace.folder}
+                    forked = Forked(words, moved, [0, its_stdout, its_stderr])
                     self._watch_signals(forked)
                     forked.start()
                     return forked
-                words = [*WARM_PYTHON, *words]
+                words = [*WARM_PYTHON, *map(workspace.inside, words[:2]), *words[2:]]
             self._watch_signals()
-            return subprocess.Popen(words, stdout=its_stdout, stderr=its_stderr, env=variables)
+            return subprocess.Popen(
+                words, stdout=its_stdout, stderr=its_stderr, env=variables, cwd=workspace.folder
+            )
         except OSError as error:
             raise TrialyardError(f"cannot run {words[0]}: {error.strerror}") from None
         finally:
@@ -103,21 +159,26 @@ class Program:
             file.write(data)
         for line in lines.feed(data):
             if not self.was_stopped:  # what it prints on its way out is no point of the curve
-                source = Source.PROGRESS_BAR if line.is_progress_bar else Source.LINE
-                self._curve.add(self._reader.metrics_in(line.text), source)
+                self._curve.add_line(line)
+        if self._curve.has_news:
+            self._report_at = min(self._report_at, time.monotonic() + BURST_SECONDS)
         if not data:
             del self._streams[stream]
 
     def _handle(self, command: dict[str, Any]) -> None:
         if self.was_stopped:
             return
+        if command["type"] == LOST_RUN:
+            return report_lost_run(command["cause"])
         if command["type"] == LOGGED:
-            self._curve.add(command["metrics"], Source.LIGHTNING)
-        elif command["type"] == LOST_RUN:
-            report_lost_run(command["cause"])
+            self._curve.refuse(command.get("refused", {}))
+            self._curve.add_logged(command["metrics"], Source.LIGHTNING, command.get("progress"))
         elif command["type"] == "metric":
             metric = json.loads(command["metric"])
-            self._curve.add_from_nni(json.loads(metric["value"]), metric["type"] == "FINAL")
+            is_final = metric["type"] == "FINAL"
+            self._curve.add_from_nni(json.loads(metric["value"]), is_final, metric.get("progress"))
+        if self._curve.has_news:
+            self._report_at = 0
 
 
 def _pty() -> tuple[int, int]:

@@ -6,13 +6,13 @@ from typing import Any
 from trialyard.core.objective import Objective
 from trialyard.core.seed import SEED_VARIABLE
 from trialyard.errors import InputError
-from trialyard.report.repeat import is_seed
+from trialyard.report.repeat import RERUN_TUNER, is_rerun, is_seed
+from trialyard.results.code import read_revisions, record_revision, revision_of
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 from trialyard.sweep import search
 from trialyard.sweep.comparison import Rerun
 
-TUNER = "trialyard.sweep.rerun_tuner.RerunTuner"
 # Of the settings of the search, those that say how a trial runs.
 KEPT = (
     *("searchSpace", "trialCodeDirectory", "trialConcurrency", "trialGpuNumber"),
@@ -21,8 +21,7 @@ KEPT = (
 
 
 def best_trials(experiment: Experiment, top: int) -> list[TrialRecord]:
-    tuner = experiment.config.get("tuner") or {}
-    if experiment.config.get("experimentType") == "nas" or tuner.get("className") == TUNER:
+    if experiment.config.get("experimentType") == "nas" or is_rerun(experiment):
         raise InputError(f"{experiment.id} is a rerun or an architecture search, so has no rerun")
     experiment.best()
     finished = [trial for trial in experiment.ranked() if experiment.objective.admits(trial)][:top]
@@ -43,6 +42,8 @@ def rerun(
     config["maxTrialNumber"] = len(trials) * seeds
     config["trialConcurrency"] = jobs or config["trialConcurrency"]
     with search.new_folder() as folder:
+        for last in read_revisions(experiment.folder)[-1:]:
+            record_revision(folder, revision_of(last.files, last.places, last.function))
         return search.start(config, folder, port)
 
 
@@ -60,7 +61,7 @@ def _config(experiment: Experiment, trials: list[TrialRecord], first_seed: int) 
     return {key: experiment.config.get(key) for key in KEPT} | {
         "experimentName": f"{experiment.name} rerun",
         "trialCommand": f"export {SEED_VARIABLE}={seed}; {experiment.trial_command}",
-        "tuner": {"className": TUNER, "classArgs": arguments},
+        "tuner": {"className": RERUN_TUNER, "classArgs": arguments},
         "trainingService": {key: x for key, x in service.items() if key != "trialCommand"},
     }
 

@@ -2,8 +2,10 @@
 
 import html
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trialyard.core.layout import OUTPUT
 from trialyard.results.experiment import Experiment
 from trialyard.results.frame import as_frame
 from trialyard.sweep.function_space import Space
@@ -21,6 +23,7 @@ class Best:
     parameters: dict[str, Any]  # as the function got them
     score: float
     metrics: dict[str, Any] = field(repr=False)
+    folder: Path = field(repr=False)  # with the files that it saved
 
 
 class Result:
@@ -41,7 +44,9 @@ class Result:
         else:
             best = experiment.best()
             assert best.score is not None
-            self.best = Best(best.number, space.values(best.parameters), best.score, best.metrics)
+            folder = best.folder / OUTPUT
+            parameters = space.values(best.parameters, folder)
+            self.best = Best(best.number, parameters, best.score, best.metrics, folder)
             values = assignments(best.parameters)
             self._lines.append(f"Best: trial {best.number}, score {brief(best.score)}, {values}")
 

@@ -13,16 +13,22 @@ from typing import Any
 from trialyard.config.writing import ASSESSOR, TUNER, as_yaml
 from trialyard.core.layout import CONFIG, DATABASE, experiments_home
 from trialyard.core.objective import Direction, Objective
+from trialyard.core.status import Status
 from trialyard.errors import InputError
 from trialyard.files import write_output
 from trialyard.results.experiment import Experiment
+from trialyard.results.failures import cause_of
+from trialyard.results.records import TrialRecord
 from trialyard.runner.progress import Progress
 from trialyard.runner.search import run_search
 from trialyard.search.arguments import checked_objective
-from trialyard.sweep import NoMetric
+from trialyard.sweep import STOPPED_THE_SEARCH, NoMetric
+from trialyard.sweep.decision import Decision
+from trialyard.sweep.scoring import LAST, check_rule
 
 DEFAULT_TRIALS = 30  # with no other limit
 FIRST_FEW = 3  # trials; if none of them gives a score, the rest would not either
+FAILURES_IN_A_ROW = 10  # with one cause, after which that is taken to lie outside the parameters
 
 
 def objective_of(maximize: Any, minimize: Any, require: Any, flag: str = "--{} NAME") -> Objective:
@@ -31,11 +37,6 @@ def objective_of(maximize: Any, minimize: Any, require: Any, flag: str = "--{} N
         either = " or ".join(flag.format(direction) for direction in Direction)
         raise InputError(f"name the score with {either}")
     return checked_objective("maximize", maximize=maximize, minimize=minimize, require=require)
-
-
-def metric_flags(objective: Objective) -> list[str]:
-    """For a trial, which must give each of them."""
-    return [f"--metric={name}" for name in objective.metrics]
 
 
 def tuner_arguments(objective: Objective) -> dict[str, Any]:
@@ -68,12 +69,49 @@ class Limits:
         }
 
 
+@dataclass(frozen=True)
+class Rules:
+    """How trials are scored and stopped."""
+
+    score: str = LAST
+    progress: str | None = None
+    grace: float | None = None
+    early_stopping: bool = True
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        check_rule(self.score)
+        checked_objective("maximize", grace=self.grace, progress=self.progress)
+        if not isinstance(self.early_stopping, bool):
+            raise InputError(f"early_stopping must be True or False, got {self.early_stopping!r}")
+
+    def flags(self, objective: Objective) -> list[str]:
+        """Return those that decide what a trial's score means. It must give each metric."""
+        flags = [f"--metric={name}" for name in objective.metrics]
+        if self.score != LAST:
+            flags += [f"--score={self.score}", f"--direction={objective.direction}"]
+        return flags
+
+    def trial_flags(self, objective: Objective, seed: int | None) -> list[str]:
+        progress = [f"--progress={self.progress}"] if self.progress else []
+        return [*self.flags(objective), *progress, f"--seed={seed or 0}"]
+
+    def settings(self) -> dict[str, Any]:
+        """As a config has them."""
+        assessor = {"className": ASSESSOR, "classArgs": {"grace": self.grace} if self.grace else {}}
+        return {
+            "assessor": assessor if self.early_stopping else None,
+            "maxTrialDuration": self.timeout and f"{self.timeout:.3f}s",
+        }
+
+
 def new_config(
     name: str,
     objective: Objective,
     space: Mapping[str, Any],
     start: Mapping[str, Any],
     limits: Limits,
+    rules: Rules,
     seed: int | None,
 ) -> dict[str, Any]:
     """All but the trial's command."""
@@ -85,7 +123,7 @@ def new_config(
         "trialCodeDirectory": os.getcwd(),
         **limits.settings(),
         "tuner": {"className": TUNER, "classArgs": arguments},
-        "assessor": {"className": ASSESSOR},
+        **rules.settings(),
         "trainingService": {"platform": "local"},
     }
 
@@ -109,20 +147,40 @@ def start(
     """Write the config into the experiment's folder, and run it."""
     given = {key: value for key, value in config.items() if value is not None}
     write_output(folder / CONFIG, [as_yaml(given).encode()])
-    return run_search(
-        folder / CONFIG, port=port, deadline=deadline, id_=folder.name, give_up=gives_no_score
-    )
+    return run_search(folder / CONFIG, port=port, deadline=deadline, id_=folder.name, watch=Watch())
 
 
-def gives_no_score(progress: Progress) -> bool:
-    """One failure may lie in its trial's parameters. A command that lacks the metric has a typo."""
-    if any(trial.was_judged for trial in progress.ended):
-        return False
-    if any(trial.ending.exit_code == NoMetric.exit_code for trial in progress.ended):
-        return True
-    return not progress.has_reports and len(progress.ended) >= FIRST_FEW + progress.concurrency - 1
+class Watch:
+    """Follows the trials of a search over the user's own code."""
+
+    def __init__(self) -> None:
+        self._has_explained = False
+
+    def lines_on(self, trial: TrialRecord) -> list[str]:
+        """Say once how the score is read."""
+        if self._has_explained or not (decision := Decision.read(trial.folder)):
+            return []
+        self._has_explained = True
+        return decision.lines(trial.number)
+
+    def why_give_up(self, progress: Progress) -> str | None:
+        """One failure may lie in its trial's parameters, but a missing metric is a typo."""
+        ended = progress.ended
+        if not ended:
+            return None
+        last, latest = f"Trial {ended[-1].number}: {ended[-1].error}", ended[-FAILURES_IN_A_ROW:]
+        causes = [cause_of(trial) for trial in latest if trial.status is Status.FAILED]
+        if len(causes) == FAILURES_IN_A_ROW and len(set(causes)) == 1:
+            return f"{FAILURES_IN_A_ROW} trials in a row have failed alike. {last}"
+        if any(trial.was_judged for trial in ended):
+            return None
+        lacks_metric = any(trial.ending.exit_code == NoMetric.exit_code for trial in ended)
+        only_fails = not progress.has_reports and len(ended) >= FIRST_FEW + progress.concurrency - 1
+        return f"No score so far. {last}" if lacks_metric or only_fails else None
 
 
 def has_only_failed(experiment: Experiment) -> bool:
     trials = experiment.trials
-    return any(trial.error for trial in trials) and not any(trial.succeeded for trial in trials)
+    if any(trial.ending.cause == STOPPED_THE_SEARCH or trial.succeeded for trial in trials):
+        return False
+    return any(trial.error for trial in trials)

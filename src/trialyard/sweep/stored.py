@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from trialyard.core.seed import SEED_VARIABLE
+from trialyard.report.repeat import is_rerun, seed_given
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
-from trialyard.sweep.command import TRIAL_DIR, Command
+from trialyard.sweep.command import Command
+from trialyard.sweep.surroundings import TRIAL_DIR
 
 MODULE = "trialyard.sweep.command_trial"
 REPEAT = "repeat"  # the folder that a repeated trial writes to, which spares the trial's own files
@@ -15,8 +18,8 @@ REPEAT = "repeat"  # the folder that a repeated trial writes to, which spares th
 
 @dataclass(frozen=True)
 class StoredSweep:
+    experiment: Experiment
     command: Command
-    first_seed: int
     repeat_folder: Path | None  # if the command has a folder to write to
 
     @classmethod
@@ -25,13 +28,13 @@ class StoredSweep:
         words = shlex.split(experiment.trial_command) if MODULE in experiment.trial_command else []
         if "--" not in words:
             return None
-        flags, command = words[: words.index("--")], Command(words[words.index("--") + 1 :])
-        seeds = (int(flag.removeprefix("--seed=")) for flag in flags if flag.startswith("--seed="))
+        command = Command(words[words.index("--") + 1 :])
         writes = any(TRIAL_DIR in word for word in command.words)
-        return cls(command, next(seeds, 0), experiment.folder / REPEAT if writes else None)
+        return cls(experiment, command, experiment.folder / REPEAT if writes else None)
 
     def line_of(self, trial: TrialRecord) -> str:
         """Ready to paste, once `repeat_folder` exists."""
-        seed = self.first_seed + trial.number
+        seed = seed_given(self.experiment, trial) or 0
         words = self.command.filled(trial.parameters, self.repeat_folder or Path(), seed)
-        return shlex.join(["python", *words] if self.command.python_arguments == 0 else words)
+        line = shlex.join(["python", *words] if self.command.python_arguments == 0 else words)
+        return f"{SEED_VARIABLE}={seed} {line}" if is_rerun(self.experiment) else line

@@ -1,0 +1,184 @@
+"""The values that one kind of line has given a metric, and the choice among several kinds."""
+
+import enum
+import math
+import re
+import shlex
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from trialyard.sweep import UnclearScore
+from trialyard.sweep.counters import Counter
+from trialyard.sweep.printed import TEST, TRAIN, VALIDATION, Kind, Reading, key_of
+from trialyard.sweep.quantities import Quantity
+
+SHOWN_KINDS, SHOWN_CHARACTERS = 6, 160
+
+
+class Source(enum.IntEnum):
+    """Once one has given a metric, the lower ones do not count."""
+
+    UNNAMED = 1  # a bare number to NNI, which may be another metric
+    PROGRESS_BAR = 2
+    LINE = 3
+    LIGHTNING = 4
+    NNI = 5
+
+
+class Point(NamedTuple):
+    quantity: Quantity
+    order: int  # among all that the program has given
+    metrics: Mapping[str, float]  # the others, as they stood
+    own: Collection[str]  # the names that came with it
+    counters: Mapping[str, Counter]
+    share: float | None = None  # of the training, where its source knows it
+    reading: Reading | None = None  # if it was printed
+
+
+class Series:
+    """Of a loop over batches only the last line counts, and of several ranks only the first."""
+
+    def __init__(self, source: Source, kind: Kind, first: Point, is_loop: bool) -> None:
+        self.source, self.kind, self.first, self.is_loop = source, kind, first, is_loop
+        self.is_before_training = False
+        self._all: list[Point] = []
+        self._loop_ends: list[Point] = []
+        self._open: Point | None = None  # the latest line of a loop that has not ended
+        self._has_last_batch = False
+        self._other_ranks: dict[int | None, list[Point]] = {}
+        self.add(first)
+
+    def add(self, point: Point) -> None:
+        reading, first = point.reading, self.first.reading
+        if reading and first and reading.rank != first.rank:
+            return self._other_ranks.setdefault(reading.rank, []).append(point)
+        if reading and (batch := reading.batch):
+            self._follow_batches(point, batch, reading.is_running_mean)
+        is_redrawn = self.source is Source.PROGRESS_BAR and bool(self._all)
+        if not (is_redrawn and repr(point.quantity) == repr(self._all[-1].quantity)):
+            self._all.append(point)
+        self._last = point
+
+    def _follow_batches(self, point: Point, batch: Counter, is_running_mean: bool) -> None:
+        before = self._last.reading.batch if self._all and self._last.reading else None
+        has_restarted = bool(before and batch.done < before.done)
+        self.is_loop |= has_restarted or is_running_mean or batch.label == "batch"
+        if has_restarted and self._open:
+            self._loop_ends.append(self._open)
+        self._has_last_batch |= batch.done >= batch.total - 1
+        self._open = point
+        if batch.done == batch.total and self.source is not Source.PROGRESS_BAR:
+            self._loop_ends.append(point)
+            self._open = None
+
+    def points(self, has_ended: bool = True) -> list[Point]:
+        """Return its curve. Until the program `has_ended`, a loop may print more."""
+        if not self.is_loop or not (self._loop_ends or self._open):
+            return self._all
+        return [*self._loop_ends, self._open] if has_ended and self._open else self._loop_ends
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it gives only running values of loops, and never that of their last batch."""
+        return self.is_loop and not self._has_last_batch
+
+    @property
+    def example(self) -> str:
+        reading = self.points()[-1].reading
+        return reading.line[:SHOWN_CHARACTERS] if reading else ""
+
+    def repeats(self, other: "Series") -> bool:
+        """Whether it only says again, perhaps rounded, what a longer or an earlier one says."""
+        ours, theirs = self.points(), other.points()
+        if (len(ours), -self.first.order) >= (len(theirs), -other.first.order):
+            return False
+        rest = iter(theirs)  # in their order, though one may be said several times
+        match = next(rest)
+        for point in ours:
+            while not _agree(point.quantity, match.quantity):
+                if (match := next(rest, None)) is None:  # type: ignore[assignment]
+                    return False
+        return True
+
+    def check_ranks(self, metric: str, is_distributed: bool) -> None:
+        """Refuse values that each rank has for itself. Unmarked ranks print one epoch twice."""
+        ranks = self._other_ranks.values()
+        pairs = [pair for points in ranks for pair in zip(self._all, points, strict=False)]
+        if is_distributed and not ranks and not self.is_loop:
+            by_position: dict[object, Point] = {}
+            for point in self._all:
+                position = point.reading.position if point.reading else ()
+                pairs.append((by_position.setdefault(position or point.order, point), point))
+        for one, other in pairs:
+            if one.reading and other.reading and not _agree(one.quantity, other.quantity):
+                raise UnclearScore(
+                    f"each rank prints its own {metric}, and none is that of all rows:",
+                    f"  | {one.reading.line[:SHOWN_CHARACTERS]}",
+                    f"  | {other.reading.line[:SHOWN_CHARACTERS]}",
+                    "Sum the counts of all ranks, as with torch.distributed.all_reduce, and print "
+                    "the score of the sums.",
+                )
+
+
+def _agree(one: Quantity, other: Quantity) -> bool:
+    if not (math.isfinite(one.value) and math.isfinite(other.value)):
+        return repr(one.value) == repr(other.value)
+    return abs(one.value - other.value) <= 0.51 * max(one.resolution, other.resolution)
+
+
+def candidates(every: Sequence[Series]) -> list[Series]:
+    """Return the kinds that no rule sets behind another."""
+    left = list(every)
+
+    def drop(is_behind: Callable[[Series], bool]) -> None:
+        left[:] = [series for series in left if not is_behind(series)] or left
+
+    newest = max(series.first.order for series in left)
+    drop(lambda one: one.is_before_training and len(one.points()) == 1 and one.first.order < newest)
+    source = max(series.source for series in left)
+    drop(lambda one: one.source < source)
+    drop(lambda one: one.kind.split == TRAIN)
+    drop(lambda one: one.is_partial)
+    if any(not series.kind.split for series in left):
+        drop(lambda one: one.kind.is_qualified)
+    if any(series.kind.split == VALIDATION for series in left):
+        drop(lambda one: one.kind.split == TEST)
+    return left
+
+
+def chosen(metric: str, every: Sequence[Series]) -> Series:
+    """Return the kind that gives the metric, once the program has ended."""
+    left = candidates(every)
+    left = [series for series in left if not any(series.repeats(other) for other in left)]
+    if len(left) == 1:
+        return left[0]
+    lines = [f"{len(left)} kinds of line give {metric}, and a score must come from one:"]
+    for series in left[:SHOWN_KINDS]:
+        lines += [f"  | {series.example}", f"    {_selector(metric, series, left)}"]
+    raise UnclearScore(*lines)
+
+
+def _selector(metric: str, series: Series, rivals: Sequence[Series]) -> str:
+    """Return what a user can give to select this kind of line."""
+    reading = series.points()[-1].reading
+    assert reading
+    names = [key_of(one.first.reading.own_name) for one in rivals if one.first.reading]
+    if names.count(key_of(reading.own_name)) == 1 and key_of(reading.own_name) != key_of(metric):
+        return f"Select it with the name {reading.own_name!r}"
+    return f"Select it with --pattern {shlex.quote(_pattern(series, rivals))}"
+
+
+def _pattern(series: Series, rivals: Sequence[Series]) -> str:
+    """Return the shortest end of the text before its number that none of the rivals' lines has."""
+    reading = series.points()[-1].reading
+    assert reading
+    head = reading.line[: reading.start]
+    pieces = [
+        r"[\d.]+" if piece[0].isdigit() else r"\s+" if piece.isspace() else re.escape(piece)
+        for piece in re.findall(r"\d[\d.]*|\s+|[^\s\d]+", head)
+    ]
+    starts = [place for place, piece in enumerate(pieces) if piece[0].isalpha()]
+    endings = ("".join(pieces[start:]) + r"(\S+)" for start in reversed(starts))
+    others = [one.first.reading.line for one in rivals if one is not series and one.first.reading]
+    unique = (one for one in endings if not any(re.search(one, line) for line in others))
+    return next(unique, "^" + "".join(pieces) + r"(\S+)")

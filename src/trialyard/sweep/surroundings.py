@@ -1,0 +1,74 @@
+"""What a trial of `sweep` or `optimize` does before and after the user's code."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from trialyard.core.layout import OUTPUT, OUTPUT_MARKER, WORKSPACES, experiment_of
+from trialyard.patches.lost_runs import report_lost_run
+from trialyard.results.code import read_revisions
+from trialyard.retention import drop_beaten
+from trialyard.sweep import STOPPED_THE_SEARCH, SearchMustStop
+from trialyard.sweep.guard import Guard
+from trialyard.sweep.workspace import Workspace
+
+TRIAL_DIR = "{trial_dir}"
+
+
+def output_folder() -> Path:
+    """Return what `{trial_dir}` stands for. A trial that is repeated by hand gets a new folder."""
+    trial = os.environ.get("NNI_OUTPUT_DIR") or Path("runs", time.strftime("%Y%m%d-%H%M%S"))
+    return Path(trial, OUTPUT).absolute()
+
+
+class Surroundings:
+    """A trial's own working folder, once its code is known to be the search's."""
+
+    def __init__(self, named: Iterable[str] = ()) -> None:
+        """`named` are the absolute paths that the command names."""
+        self.output = output_folder()
+        self.folder = self.output.parent
+        # A Ray node has only a folder that its trials share.
+        self.shared = experiment_of(self.folder) or self.folder.parent.parent
+        revisions = read_revisions(self.shared)
+        self.revision = len(revisions)
+        self.guard = Guard()
+        self.workspace = Workspace(Path.cwd(), self.shared / WORKSPACES, self.guard, named)
+        if revisions and (change := revisions[-1].first_change()):
+            raise SearchMustStop(
+                f"{change} during the search, so new scores would not compare with the old.",
+                f"To go on with the code as it is now: trialyard resume {self.shared.name}",
+            )
+        for place in revisions[-1].places if revisions else ():
+            self.guard.watch_place(place)
+
+    def refuse_shared_writes(self, remedy: str) -> None:
+        """`remedy` says how to give the trial `{trial_dir}`."""
+        if path := self.guard.written():
+            raise SearchMustStop(
+                f"a trial writes to {path}, which is not its own, so trials would overwrite your "
+                "files or load each other's.",
+                remedy,
+            )
+
+    def keep_files(self) -> None:
+        """Make what the trial has saved its own, and delete the files of beaten trials."""
+        self.workspace.move_changes(self.output)
+        self.workspace.close()
+        self.guard.close()
+        if any(path.is_file() for path in self.output.rglob("*")):
+            (self.folder / OUTPUT_MARKER).touch()
+            drop_beaten(self.folder)
+
+
+@contextlib.contextmanager
+def stopping_the_search() -> Iterator[None]:
+    """Tell the manager of an error after which no other trial may start."""
+    try:
+        yield
+    except SearchMustStop as error:
+        report_lost_run(STOPPED_THE_SEARCH, ends_search=str(error))
+        # A trial's error is one line, and the search's has the rest.
+        raise SearchMustStop(str(error).splitlines()[0].removesuffix(":")) from None
