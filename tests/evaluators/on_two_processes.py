@@ -156,6 +156,20 @@ def stock_regression(options):
     _stock(stock.Regression, measured, options | {"check_val_every_n_epoch": 2}).evaluate(fixed(1))
 
 
+def stock_best_weights(options):
+    """Each epoch takes it further from the validation's targets."""
+    inputs = measured(101).tensors[0]
+    train = stock.DataLoader(TensorDataset(inputs, torch.full((101,), -50.0)), batch_size=16)
+    stock.Regression(
+        train_dataloaders=train,
+        val_dataloaders=stock.DataLoader(measured(101), batch_size=16),
+        learning_rate=0.1,
+        callbacks=[pl.callbacks.EarlyStopping("val_loss")],
+        **options | {"max_epochs": 3},
+    ).evaluate(model := fixed(1))
+    log(error=nn.functional.mse_loss(model(inputs)[:, 0], measured(101).tensors[1]).item())
+
+
 def report(options):
     module, loader = Own(), DataLoader(labelled(100), 16)
     module.set_model(fixed(2))

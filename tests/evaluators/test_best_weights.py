@@ -3,11 +3,13 @@
 import pytest
 import pytorch_lightning as pl
 import torch
+from nni.nas.evaluator import pytorch as stock
 from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from trialyard import load_model
+from trialyard.errors import InputError
 from trialyard.evaluators import Regression, Report
 
 # Each epoch takes the weight halfway to 8: to 4, 6, 7 and 7.5. Validation wants 6.
@@ -112,3 +114,47 @@ def test_report_gives_the_best_result_and_puts_its_weights_back(reports):
     fit(3)
     fit(4, ckpt_path="last/last.ckpt")
     assert (scores(reports.curve), scores(reports.finals)) == (ERRORS, [0, 0])
+
+
+def of_nni(callbacks, **options):
+    data = {"train_dataloaders": TRAIN, "val_dataloaders": VALIDATION}
+    loaders = {name: stock.DataLoader(rows, batch_size=2) for name, rows in data.items()}
+    options = {"max_epochs": 4, "logger": False, "enable_progress_bar": False, **loaders, **options}
+    return stock.Regression(
+        optimizer=torch.optim.SGD, learning_rate=0.25, callbacks=callbacks, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "weight"),
+    [
+        (lambda: [EarlyStopping("val_loss", patience=2)], 6),
+        (lambda: [ModelCheckpoint(monitor="val_mse", mode="max")], 4),
+        (list, 7.5),
+    ],
+)
+def test_nnis_own_evaluator_scores_and_keeps_the_best(
+    reports, monkeypatch, tmp_path, callbacks, weight
+):
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(tmp_path))
+    (evaluator := of_nni(callbacks())).evaluate(model := network())
+    assert model.weight.item() == weight
+    assert (reports.curve, reports.finals) == (ERRORS, [(weight - 6) ** 2])
+    assert load_model("trialyard-model").predict(torch.ones(1, 1)) == [weight]
+
+    nn.init.constant_((model := network()).weight, 8)
+    evaluator.evaluate(model)
+    assert (model.weight.item(), reports.finals[1:]) == (8, [4])
+
+
+def test_nnis_own_evaluator_keeps_the_best_if_it_ends_between_validations(reports):
+    evaluator = of_nni([EarlyStopping("val_loss")], max_epochs=5, check_val_every_n_epoch=2)
+    evaluator.evaluate(model := network())
+    assert (model.weight.item(), reports.finals) == (6, [0])
+
+
+def test_nnis_own_evaluators_refuse_a_module_with_its_own_steps(reports):
+    for evaluator in (of_nni([]), stock.Classification(num_classes=2, logger=False)):
+        with pytest.raises(InputError, match=r"Own has its own training_step.*Report"):
+            evaluator.evaluate(Own())
+    assert not reports.finals

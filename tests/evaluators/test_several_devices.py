@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).with_name("on_two_processes.py")
 CASES = ["classification", "regression", "batches", "stock_classification", "stock_regression"]
-CASES += ["report", "lone_validation", "best_weights"]
+CASES += ["report", "lone_validation", "best_weights", "stock_best_weights"]
 script = runpy.run_path(str(SCRIPT))
 
 
@@ -79,6 +79,11 @@ def test_each_row_counts_once_and_one_process_reports(lab, strategy, scripts):
     for outputs in map(torch.tensor, logged("best_weights", "outputs")):
         assert first["loss"] == close(functional.cross_entropy(outputs, labels).item())
         assert first["default"] == close(roc_auc_score(labels, outputs.softmax(1)[:, 1]))
+
+    first, *_, last = logged("stock_best_weights", "PERIODICAL")
+    assert first < last
+    assert logged("stock_best_weights", "FINAL") == [close(first)]
+    assert logged("stock_best_weights", "error")[-1] == close(first)
 
     data = load("diabetes")
     truth = errors(*data.validation.tensors())

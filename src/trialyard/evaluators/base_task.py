@@ -87,7 +87,7 @@ class Task(LightningModule):
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
-        _refuse_own_training(unwrapped(self.model))
+        refuse_own_training(self.model)
         self.model.train()  # Lightning keeps the mode that it finds
         if self.compiles:
             self.model.compile()
@@ -215,8 +215,9 @@ class Task(LightningModule):
             warnings.warn(f"model.onnx was not written: {error}", stacklevel=1)
 
 
-def _refuse_own_training(model: nn.Module) -> None:
+def refuse_own_training(model: nn.Module) -> None:
     """Either package's LightningModule would be trained as a plain network, past its own steps."""
+    model = unwrapped(model)
     bases = [kind for kind in type(model).__mro__ if kind.__name__ == "LightningModule"]
     own = [
         name

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import pytorch_lightning as pl
 from torch import Tensor
 
-from trialyard.lightning_hooks.logged import by_name
+from trialyard.lightning_hooks.logged import by_name, numbers_logged
 
 # With these, the weights that a validation scored are no longer in the model when it ends.
 AVERAGING = {"StochasticWeightAveraging", "WeightAveraging"}
@@ -58,6 +58,17 @@ class KeepsBest(pl.Callback):
         if best and any(one.monitor == best["monitor"] for one in _watchers(trainer)):
             self._is_latest = best["weights"] is None
             self._best = best | {"weights": _copied(best["weights"] or checkpoint["state_dict"])}
+
+
+class RestoresBest(KeepsBest):
+    """Ends a fit of NNI's own Classification or Regression with the best weights."""
+
+    def on_validation_end(self, trainer: pl.Trainer, module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self.consider(trainer, numbers_logged(trainer), module._get_result_for_report())
+
+    def on_fit_end(self, trainer: pl.Trainer, module: Any) -> None:
+        module._best_result = self.restore_best(module)
 
 
 def _watchers(trainer: Any) -> list[Any]:

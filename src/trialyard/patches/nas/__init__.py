@@ -12,6 +12,8 @@ PATCHES: dict[str, list[str]] = {
         "distributed.score_every_row",
         "distributed.report_from_one_process",  # before those that renew or reuse the Trainer
         "supervised.report_every_run",
+        "supervised.keep_the_best",
+        "supervised.refuse_own_steps",
         "supervised.align_regression_targets",
         "supervised.take_several_loaders",
         "supervised.write_loadable_checkpoints",

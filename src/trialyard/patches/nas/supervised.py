@@ -16,6 +16,7 @@ def report_every_run(module: ModuleType) -> None:
     """
     supervised = module.SupervisedLearningModule
     supervised._validated_step = None
+    supervised._best_result = None  # that of earlier weights, if `keep_the_best` put them back
     supervised._owes_validation = False
     supervised.kept_from_workers = ("_owes_validation",)
 
@@ -31,7 +32,9 @@ def report_every_run(module: ModuleType) -> None:
         return None
 
     def report(self: Any, send: Function) -> None:
-        result = self._get_result_for_report()
+        result = self._best_result
+        if result is None:
+            result = self._get_result_for_report()
         if result is not None and self.trainer.is_global_zero:
             send(result)
 
@@ -48,6 +51,7 @@ def report_every_run(module: ModuleType) -> None:
         self._owes_validation = (
             trainer.lightning_module is self  # else a one-shot strategy has wrapped it
             and trainer.enable_validation
+            and self._best_result is None
             and self._validated_step != trainer.global_step
         )
         if not self._owes_validation:
@@ -66,6 +70,29 @@ def report_every_run(module: ModuleType) -> None:
             if hasattr(callback, "_report_lone_validation"):  # Report: no training will follow
                 callback._report_lone_validation()
         return result
+
+
+def keep_the_best(module: ModuleType) -> None:
+    """The last weights are scored, though ModelCheckpoint or EarlyStopping found better ones."""
+
+    @wrap(module.SupervisedLearningModule)
+    def setup(original: Function, self: Any, stage: str) -> None:
+        original(self, stage)
+        self._best_result = None
+        if stage == "fit" and self.trainer.lightning_module is self:  # and not in a supernet
+            kind, callbacks = evaluators_module("best").RestoresBest, self.trainer.callbacks
+            callbacks[:] = [kind(), *(one for one in callbacks if not isinstance(one, kind))]
+
+
+def refuse_own_steps(module: ModuleType) -> None:
+    """A model that is a LightningModule is trained as a plain network, past its own steps."""
+    supervised = module.SupervisedLearningModule
+
+    @wrap(supervised)
+    def set_model(original: Function, self: Any, model: Any) -> None:
+        original(self, model)
+        if type(self).training_step is supervised.training_step:  # a subclass's may call them
+            evaluators_module("base_task").refuse_own_training(self.model)
 
 
 def _align(_: Any, pair: tuple[Any, Any]) -> tuple[Any, Any]:
