@@ -147,18 +147,15 @@ def test_a_network_takes_them_too(tmp_path, monkeypatch, small):
     np.testing.assert_allclose(model.predict(tmp_path / "new.csv"), model.predict(frame), rtol=1e-5)
 
 
-def test_the_order_of_dates_that_a_chunk_shows_holds_for_the_later_ones(small, tmp_path):
-    """The model was trained on dates like 2024-02-13, so only the file can show an order."""
+def test_no_chunk_settles_the_order_of_dates_for_the_later_ones(small, tmp_path):
+    """The model was trained on dates like 2024-02-13, so only a flag can give an order."""
     small(2000)
-    days = pd.to_datetime([f"2024-02-{day}" for day in range(13, 23)] + ["2024-03-01"] * 290)
+    days = pd.to_datetime([f"2024-02-{day}" for day in range(13, 23)] * 29 + ["2024-03-01"] * 10)
     rows, model = orders(300).assign(**{"Ordered On": days}), load_model(ORDERS)
-    text = rows.to_csv(index=False, date_format="%m/%d/%Y")
-    (tmp_path / "new.csv").write_text(text)
+    rows.to_csv(tmp_path / "new.csv", index=False, date_format="%m/%d/%Y")
+    with pytest.raises(InputError, match=r"row 292.*'03/01/2024'.*--date-order"):
+        model.predict(tmp_path / "new.csv")
+    model.spelling = Spelling(date_order="month-first")
     np.testing.assert_allclose(
         model.predict_proba(tmp_path / "new.csv"), model.predict_proba(rows), atol=1e-5
     )
-    (tmp_path / "new.csv").write_text("25/03/2024".join(text.rsplit("03/01/2024", 1)))
-    with pytest.raises(
-        InputError, match=r"row 301.*is day-first, and earlier rows had month-first"
-    ):
-        model.predict(tmp_path / "new.csv")

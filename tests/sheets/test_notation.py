@@ -15,6 +15,7 @@ from trialyard.sheets.reading import from_frame
 from trialyard.sheets.spelling import Spelling
 from trialyard.tables.columns import infer_column
 from trialyard.tables.schema import Schema
+from trialyard.tables.target import read_target
 
 MARCH_1, JANUARY_3 = 19783, 19725
 TRAINED = {
@@ -139,6 +140,7 @@ def test_a_cell_is_read_as_in_training(name, cell, expected, note):
         ("metres", ["5 ms"], "is in 'ms', and training had 'm'"),
         ("kg", ["5k"], "is in 'k', and training had 'kg'"),
         ("whole", ["6 months", "2 years"], "'2 years' is not in 'months'"),
+        ("whole", ["$5", "$6", "€5"], "'€5' is not in.*one currency"),
         ("whole", ["14:30"], "is not a number"),
         ("whole", ["yes"], "is not a number"),
         ("dollars", ["€5"], r"another currency than training's '\$'"),
@@ -172,10 +174,26 @@ def test_a_separator_shows_the_other_mark_where_only_that_fits():
     assert table(["1.234"], ";").values(COLUMNS["whole"]) == [1234]
 
 
-def test_several_dates_show_an_order_that_training_did_not():
-    dates = table(["01/03/2024", "02/13/2024", "02/14/2024", "02/15/2024"])
-    assert dates.values(COLUMNS["iso"])[0] == JANUARY_3
-    assert "month-first, as other dates of the input show" in dates.notes[0]
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.lists(st.dates(datetime.date(2020, 1, 1), datetime.date(2029, 1, 1)), max_size=8))
+def test_no_dates_show_an_order_that_training_did_not(days):
+    for form in ("%d/%m/%Y", "%m/%d/%Y"):
+        clear = [day for day in days if day.day > 12]
+        cells = [day.strftime(form) for day in clear]
+        expected = [(day - datetime.date(1970, 1, 1)).days for day in clear]
+        assert table([*cells, "2024-03-01"]).values(COLUMNS["iso"]).tolist() == [*expected, MARCH_1]
+        with pytest.raises(InputError, match=r"'01/03/2024' may have the day.*--date-order"):
+            table([*cells, "01/03/2024"]).values(COLUMNS["iso"])
+
+
+@pytest.mark.parametrize("other", ["€5", "5 £", "(¥5)"])
+def test_training_refuses_a_column_of_several_currencies(other):
+    cells = ["$1.50", "$350", other, "12"]
+    with pytest.raises(InputError, match=r"row 3, column 'x'.*is not in '\$'.*one currency"):
+        trained(cells)
+    with pytest.raises(InputError, match="one currency"):
+        read_target(table(cells * 5), "x", "regression", None, [])
+    assert infer_column(table(cells * 4), "x", "category")[0].kind == "category"
 
 
 def test_percentages_among_points_are_points_in_training_too():

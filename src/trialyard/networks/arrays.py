@@ -15,8 +15,13 @@ from trialyard.networks.pixels import finish, image_shape, note_assumed_scale
 ROUNDING = 1e-3  # by which resized pixels may leave 0..1
 
 
-def array_batches(array: np.ndarray, steps: Preprocessing) -> Iterator[np.ndarray]:
-    """A few inputs at a time, so that an array that is mapped from a file stays there."""
+def array_batches(
+    array: np.ndarray, steps: Preprocessing, is_table: bool = False
+) -> Iterator[np.ndarray]:
+    """A few inputs at a time, so that an array that is mapped from a file stays there.
+
+    `is_table` says that the array holds a table's cells, so that its dtype means nothing.
+    """
     if array.dtype.kind not in "buif" or not array.ndim:
         raise InputError("the inputs must be a path, images, a DataFrame or an array of numbers")
     if not array.size:
@@ -25,13 +30,13 @@ def array_batches(array: np.ndarray, steps: Preprocessing) -> Iterator[np.ndarra
     # Of a model whose preprocessing is unknown, only bytes are taken for pixels.
     if shape and (steps.input == "image" or array.dtype == np.uint8):
         images = _as_images(array, shape, steps.decoded_shape or shape)
-        white = _white(images, steps)
+        white = _white(images, steps, is_table)
         note_assumed_scale(steps)
         for some in _pieces(images, steps):
             yield finish(_decoded(some, white, shape, steps), steps)
         return
     array = _as_inputs(array, steps)
-    _range(array, steps)
+    _ranges(array, steps)
     for some in _pieces(array, steps):
         if steps.dtype == "int64" and (some % 1).any():
             raise InputError("this model takes whole numbers, and the inputs have fractions")
@@ -81,30 +86,46 @@ def _misfit(array: np.ndarray, shape: tuple[int, ...]) -> InputError:
     return InputError(f"the inputs have shape {array.shape}, and the model takes (N, {wanted})")
 
 
-def _range(array: np.ndarray, steps: Preprocessing) -> tuple[float, float]:
-    """Refuses NaN, before any row of a result is written."""
-    low, high, done = math.inf, -math.inf, 0
-    for some in _pieces(array, steps):
-        if not (finite := np.isfinite(some).reshape(len(some), -1).all(1)).all():
-            raise InputError(f"input {done + finite.argmin() + 1} holds NaN or infinity")
-        low, high, done = (
-            min(low, float(some.min())),
-            max(high, float(some.max())),
-            done + len(some),
-        )
+def _ranges(array: np.ndarray, steps: Preprocessing) -> tuple[np.ndarray, np.ndarray]:
+    """Each input's least and greatest value. Refuses NaN, before any row of a result is written."""
+    rows = (some.reshape(len(some), -1) for some in _pieces(array, steps))
+    low, high = np.hstack([np.array([some.min(1), some.max(1)], float) for some in rows])
+    if not (finite := np.isfinite(low) & np.isfinite(high)).all():
+        raise InputError(f"input {finite.argmin() + 1} holds NaN or infinity")
     return low, high
 
 
-def _white(images: np.ndarray, steps: Preprocessing) -> int:
-    """The smallest usual scale that holds every pixel. Bytes never mean 0..1."""
-    low, high = _range(images, steps)
-    scales = (steps.white, 255) if images.dtype == np.uint8 else (1, steps.white, 255)
-    for white in scales:
-        if low >= -ROUNDING and high <= white + ROUNDING:
-            return white
-    raise InputError(
-        f"the pixels run from {low:g} to {high:g}; give them in 0..1 or 0..255, not normalised"
-    )
+def _white(images: np.ndarray, steps: Preprocessing, is_table: bool) -> int:
+    """The value of a white pixel: 1 for floats, and for integers that of the training data.
+
+    An image that is too bright for that has the next scale that holds it. Other images can get it
+    refused, but never change its scale.
+    """
+    low, high = _ranges(images, steps)
+    scales = np.array([steps.white, 255] if images.dtype.kind in "ui" else [1, steps.white, 255])
+    holds = high[:, None] <= scales + ROUNDING
+    if (is_outside := (low < -ROUNDING) | ~holds.any(1)).any():
+        at = is_outside.argmax()
+        raise InputError(
+            f"the pixels of input {at + 1} run from {low[at]:g} to {high[at]:g}; "
+            "give them in 0..1 or 0..255, not normalised"
+        )
+    if is_table or (images.dtype.kind in "ui" and images.dtype != np.uint8):
+        for at in np.flatnonzero(high == 1):
+            if not (images[at] % 1).any():
+                raise InputError(
+                    f"input {at + 1} has only the pixels 0 and 1, so 1 may be white or nearly "
+                    "black; give an array of floats for white, or of uint8 for nearly black"
+                )
+    whites, is_lit = scales[holds.argmax(1)], high > ROUNDING  # black is black on every scale
+    white = int(whites.max())
+    if (is_dimmer := is_lit & (whites < white)).any():
+        at = is_dimmer.argmax()
+        raise InputError(
+            f"the pixels of input {at + 1} fit 0..{whites[at]}, and those of input "
+            f"{whites.argmax() + 1} need 0..{white}; give them all as floats in 0..1"
+        )
+    return white
 
 
 def _decoded(

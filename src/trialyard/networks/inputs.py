@@ -21,13 +21,15 @@ Inputs = Iterator[tuple[np.ndarray, list[str] | None]]  # batches, each with the
 
 
 def input_batches(source: Any, steps: Preprocessing, spelling: Spelling) -> Inputs:
+    is_table = False
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source))
         if os.path.isdir(path):
             return pixels.image_batches(_images_in(path), steps, folder=path)
         if path.suffix.lower() in SUFFIXES:
             return pixels.image_batches([path], steps)
-        array = _read_array(path) if _is_numpy(path) else _read_table(path, steps, spelling)
+        is_table = not _is_numpy(path)
+        array = _read_table(path, steps, spelling) if is_table else _read_array(path)
     elif isinstance(source, pixels.Skippable):
         return pixels.image_batches(source.paths, steps, unreadable=source.unreadable)
     elif isinstance(source, Image.Image):
@@ -35,10 +37,10 @@ def input_batches(source: Any, steps: Preprocessing, spelling: Spelling) -> Inpu
     elif isinstance(source, list | tuple) and source and all(map(_is_image, source)):
         return pixels.image_batches(source, steps)
     elif hasattr(source, "columns"):  # a DataFrame
-        array = _read_table(source, steps, spelling)
+        array, is_table = _read_table(source, steps, spelling), True
     else:
         array = _as_array(source)
-    return ((batch, None) for batch in array_batches(array, steps))
+    return ((batch, None) for batch in array_batches(array, steps, is_table))
 
 
 def _is_image(item: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trialyard.errors import TrialyardError
-from trialyard.networks.metadata import as_input_of
+from trialyard.networks.metadata import as_input_of, evaluating
 from trialyard.networks.onnx_runtime import NoOnnx, runner
 from trialyard.networks.outputs import as_numpy
 
@@ -77,9 +77,38 @@ def mismatch(content: bytes, samples: Samples) -> str | None:
 
 
 _NAMES: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"]}
+_TO_PYTHON = {
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "__array__",
+    "item",
+    "tolist",
+    "numpy",
+}
+
+
+def _reads_values(model: nn.Module, example: Tensor) -> bool:
+    """Whether `forward` turns anything that it computed from its input into a Python value."""
+    called = set()
+
+    class Watched(Tensor):
+        @classmethod
+        def __torch_function__(
+            cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            called.add(getattr(func, "__name__", ""))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    with evaluating(model), contextlib.suppress(Exception):  # some operators take no subclass
+        model(example.clone().as_subclass(Watched))
+    return bool(called & _TO_PYTHON)
 
 
 def _by_tracing(model: nn.Module, example: Tensor, axes: dict[int, str]) -> bytes:
+    if _reads_values(model, example):  # a trace would give every input the example's
+        raise NoOnnx("its forward branches on its input's values, or reads them into Python")
     file: Any = io.BytesIO()
     dynamic = {"input": axes, "output": {0: "batch"}}
     torch.onnx.export(model, (example,), file, dynamo=False, dynamic_axes=dynamic, **_NAMES)

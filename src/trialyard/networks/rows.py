@@ -16,6 +16,9 @@ from trialyard.bundles.manifest import Preprocessing
 from trialyard.bundles.notes import note
 from trialyard.errors import InputError, TrialyardError
 from trialyard.sheets.chunks import read_chunks
+from trialyard.sheets.column import Notation
+from trialyard.sheets.notation import EITHER_MARK
+from trialyard.sheets.numbers import Numbers
 from trialyard.sheets.reading import from_frame, read_table
 from trialyard.sheets.spelling import Spelling
 from trialyard.sheets.table import Table
@@ -25,6 +28,7 @@ START_BYTES = 2**18
 TARGETS = ("label", "target", "class", "y")
 # "column1" is what the reader calls an unnamed first column, such as the index that pandas writes.
 NOT_INPUTS = (*TARGETS, "id", "index", "unnamed: 0", "column1")
+AS_WRITTEN = Notation(decimal="point", unit="")  # so that no cell settles how another is read
 
 
 def numbers_in(source: Path | pd.DataFrame, steps: Preprocessing, spelling: Spelling) -> np.ndarray:
@@ -63,10 +67,22 @@ def numbers_of(table: Table, steps: Preprocessing) -> np.ndarray:
 def _numbers(table: Table, columns: list[str]) -> np.ndarray:
     numbers = np.empty((len(table.frame), len(columns)), order="F")
     for place, column in enumerate(columns):
-        numbers[:, place] = table.numbers(column)
+        numbers[:, place] = _column(table, column)
         if (blank := np.isnan(numbers[:, place])).any():
             raise InputError(f"{table.where(column, blank)} is no number, and this model needs one")
     return numbers
+
+
+def _column(table: Table, name: str) -> np.ndarray:
+    """Training showed no decimal mark, so a cell that depends on one needs `--decimal`."""
+    if (plain := table.plain_numbers(name, AS_WRITTEN)) is not None:
+        return plain
+    if not table.spelling.decimal:
+        cells = Numbers(table.texts(name))
+        is_sure = cells.is_money | (cells.has_point & (table.separator != ";"))
+        if (is_open := cells.ambiguous & ~is_sure).any():
+            raise InputError(f"{table.where(name, is_open)} {EITHER_MARK}")
+    return table.numbers(name, AS_WRITTEN)
 
 
 def _streamed(path: Path, steps: Preprocessing) -> np.ndarray | None:

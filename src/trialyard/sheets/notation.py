@@ -19,6 +19,7 @@ NEAR = 3  # times beyond the sizes of training, a value is still likely
 FAR, TINY = 30, 300  # times above or below them, it is hardly possible
 MOST_FRACTION = 2  # a column of a larger mean size counts percentage points, if it gets a 12%
 SETTLE_MARK = "settle it with --decimal point or --decimal comma"
+EITHER_MARK = f"may have a decimal mark or a thousands mark; {SETTLE_MARK}"
 _MULTIPLIED = "In {column}, cells like {cell} count thousands, millions or billions."
 _CONVERT = "convert the column"
 _MARK_OF_SEPARATOR = {",": "point", ";": "comma"}
@@ -106,9 +107,7 @@ def read_first(cells: Cells, notation: Notation) -> Reading:
     reading.notation = with_sizes(notation, reading.values)
     reading.notes.append((is_unit, _without(notation.unit)))
     reading.notes.append((is_multiplied, _MULTIPLIED))
-    if len(notation.currencies) > 1:
-        mixed = f"Amounts in {{column}} mix {listed(notation.currencies)}; none is converted."
-        reading.notes.append((numbers.currencies != "", mixed))
+    _refuse_mixed_currencies(reading, numbers)
     return reading
 
 
@@ -132,6 +131,8 @@ def read(cells: Cells, notation: Notation, mark: str | None, separator: str | No
         is_other = ~np.isin(numbers.currencies, ["", *notation.currencies])
         had = f"is in another currency than training's {listed(notation.currencies)}; {_CONVERT}"
         reading.refusals.append((is_other, had))
+    elif notation.decimal:  # an older bundle does not say which currencies training had
+        _refuse_mixed_currencies(reading, numbers)
     return reading
 
 
@@ -141,6 +142,14 @@ def read_floats(values: np.ndarray, notation: Notation) -> Reading:
     if notation.percent:
         _scale_percentages(reading, np.zeros(len(values), bool))
     return reading
+
+
+def _refuse_mixed_currencies(reading: Reading, numbers: Numbers) -> None:
+    signs = np.where(numbers.valid, numbers.currencies, "")
+    if len(counts := Counter(signs[signs != ""])) > 1:
+        [(usual, _)] = counts.most_common(1)
+        mixed = f"is not in {quoted(usual)}, as other rows are; {_CONVERT} to one currency"
+        reading.refusals.append((~np.isin(signs, ["", usual]), mixed))
 
 
 def _are_multiples(cells: Cells, sizes: np.ndarray) -> bool:

@@ -31,10 +31,12 @@ from trialyard.sheets.numbers import EITHER, Numbers, may_group_thousands, plain
 from trialyard.sheets.spelling import Spelling
 
 SAMPLE = 2_000  # rows that stand for a column where a first impression is enough
-FEWEST_PROOFS = 3  # distinct dates that settle a new file's order, where training showed none
 _NO_NUMBER = cell_text.NO_NUMBER | {"inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"}
 _FRACTION = re.compile(r"-?[0-9]+\.[0-9]*0")
-_SETTLE_ORDER = "settle it with --date-order day-first or --date-order month-first"
+_EITHER_ORDER = (
+    "may have the day or the month first; "
+    "settle it with --date-order day-first or --date-order month-first"
+)
 
 
 @dataclass
@@ -48,7 +50,6 @@ class Table:
     separator: str | None = None
     categorical: frozenset[str] = frozenset()  # the columns that pandas knew as categories
     target_notation: Notation | None = None  # that training had, if these are new rows
-    date_orders: dict[str, str] = field(default_factory=dict)  # that earlier chunks have shown
     has_header: bool = True  # or else the reader made up the names
     skipped: int = 0  # rows between the header and the last row of data
     subject: str | None = None  # the column that says what each row is about, such as its image
@@ -120,8 +121,7 @@ class Table:
             mark = self._decimal_mark(cells)
             reading = notation.read_first(cells, notation.settle(cells, mark or "point"))
             if mark is None:
-                either = f"may have a decimal mark or a thousands mark; {notation.SETTLE_MARK}"
-                reading.refusals.insert(0, (cells.numbers.ambiguous, either))
+                reading.refusals.insert(0, (cells.numbers.ambiguous, notation.EITHER_MARK))
         reading.values = self._without_blanks(reading.values)
         return reading.taken(codes)
 
@@ -171,7 +171,7 @@ class Table:
             return days[codes], found
         dates, given = Dates(periods_as_dates(texts)), self.spelling.date_order
         if like is None:
-            found.order = given or self._order_shown(column, dates, dates.ambiguous, codes, 1)
+            found.order = given or self._order_shown(column, dates, codes)
             found.dotted = bool(dates.dotted.any())
         if like is None or given:
             days = dates.days((given or found.order) != MONTH_FIRST)
@@ -232,18 +232,14 @@ class Table:
             return "point"
         return None
 
-    def _order_shown(
-        self, column: str, dates: Dates, ambiguous: np.ndarray, codes: np.ndarray, fewest: int
-    ) -> str | None:
-        """The order that `fewest` dates of the column, or else of the file, show beyond doubt."""
+    def _order_shown(self, column: str, dates: Dates, codes: np.ndarray) -> str | None:
+        """The order that a training column's dates, or else those of its file, show."""
         votes = dates.votes()
-        if len(votes) <= 1 and votes.total() < fewest and ambiguous.any():
-            votes |= self._votes_of_file
-        if len(votes) == 1 and votes.total() >= fewest:
+        if not votes and dates.ambiguous.any():
+            votes = self._votes_of_file
+        if len(votes) == 1:
             return min(votes)
-        self._refuse(
-            column, ambiguous[codes], f"may have the day or the month first; {_SETTLE_ORDER}"
-        )
+        self._refuse(column, dates.ambiguous[codes], _EITHER_ORDER)
         return None
 
     def _are_day_first(
@@ -252,17 +248,13 @@ class Table:
         """Flags for new dates. One that cannot have the order of training is refused."""
         is_dotted = dates.dotted & (not like.dotted)  # so it is day-first, as nearly all such are
         ambiguous = dates.ambiguous & ~is_dotted
-        if (usual := like.order or self.date_orders.get(column)) is None:
-            if order := self._order_shown(column, dates, ambiguous, codes, FEWEST_PROOFS):
-                self.date_orders[column] = order
-            shown = f"Dates in {{column}} are read {order}, as other dates of the input show."
-            self._note(column, ambiguous[codes], shown)
-            return is_dotted | dates.proofs[DAY_FIRST] | (ambiguous & (order == DAY_FIRST))
+        if (usual := like.order) is None:
+            self._refuse(column, ambiguous[codes], _EITHER_ORDER)
+            return is_dotted | dates.proofs[DAY_FIRST]
         other = MONTH_FIRST if usual == DAY_FIRST else DAY_FIRST
-        source = "training" if like.order else "earlier rows"
-        unlike = f"is {other}, and {source} had {usual}; if all are, give --date-order {other}"
+        unlike = f"is {other}, and training had {usual}; if all are, give --date-order {other}"
         self._refuse(column, (dates.proofs[other] & ~is_dotted)[codes], unlike)
-        if like.order and not dates.votes()[usual]:
+        if not dates.votes()[usual]:
             note = f"Dates in {{column}} are read {usual}, as in training."
             self._note(column, ambiguous[codes], note)
         return is_dotted | (usual == DAY_FIRST)

@@ -67,7 +67,6 @@ def _read(
     header = table.frame.columns
     for part in itertools.chain([table], later):
         part.frame = part.frame.set_axis(header, axis="columns")
-        part.date_orders = table.date_orders
         yield Rows(part, names, [part.values(one, names[one.name]) for one in schema.columns])
 
 
