@@ -21,7 +21,8 @@ def serve(
     from trialyard.web.listener import listen
 
     app = build_app(load_standalone(bundle), bundle.expanduser().resolve().name)
-    listener = listen(port, DEFAULT_PORTS)
+    # A client can only ask for predictions, and an application often runs as a user of its own.
+    listener = listen(port, DEFAULT_PORTS, any_local_user=True)
     print(f"Serving: {listener.address()}", flush=True)
     say("POST rows or images to /predict, or try one on that page. Ctrl-C ends it.")
     server.serve(app, listener, LAST_REQUEST_SECONDS, IDLE_SECONDS)

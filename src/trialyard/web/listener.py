@@ -8,6 +8,7 @@ import socket
 from dataclasses import dataclass
 
 from trialyard.errors import InputError
+from trialyard.web.peer import can_tell_users
 
 LOOPBACK = "127.0.0.1"
 
@@ -19,7 +20,8 @@ class PortInUse(InputError):
 @dataclass(frozen=True)
 class Listener:
     socket: socket.socket
-    token: str  # empty without TRIALYARD_HOST
+    token: str  # if empty, the owner gets in without one
+    any_local_user: bool = False  # gets in as the owner does
 
     @property
     def port(self) -> int:
@@ -30,12 +32,12 @@ class Listener:
         return origin(self.port) + path + (f"?token={self.token}" if self.token else "")
 
 
-def listen(port: int | None, defaults: range) -> Listener:
+def listen(port: int | None, defaults: range, any_local_user: bool = False) -> Listener:
     """On `port`, or else on the first of `defaults` that is free."""
-    token = new_token()
+    token = new_token(any_local_user)
     for candidate in defaults if port is None else [port]:
         try:
-            return Listener(bind(chosen_host(), candidate), token)
+            return Listener(bind(chosen_host(), candidate), token, any_local_user)
         except PortInUse:
             if port is not None:
                 raise
@@ -61,9 +63,10 @@ def chosen_host() -> str:
     return os.environ.get("TRIALYARD_HOST") or LOOPBACK
 
 
-def new_token() -> str:
-    """Empty unless TRIALYARD_HOST is set."""
-    if not os.environ.get("TRIALYARD_HOST"):
+def new_token(any_local_user: bool = False) -> str:
+    """Empty, unless a variable asks for a token or the kernel cannot tell who the owner is."""
+    is_asked = os.environ.get("TRIALYARD_HOST") or os.environ.get("TRIALYARD_TOKEN")
+    if not is_asked and (any_local_user or can_tell_users()):
         return ""
     token = os.environ.get("TRIALYARD_TOKEN") or secrets.token_hex(24)
     if not re.fullmatch(r"[\w-]+", token, re.ASCII):

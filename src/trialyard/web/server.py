@@ -20,7 +20,7 @@ def serve(
     A client has `idle_seconds` to send a request's headers, and to read the end of an answer.
     """
     config = uvicorn.Config(
-        Guard(app, listener.token, listener.port),
+        Guard(app, listener.token, listener.port, listener.any_local_user),
         http=_dropping_idle(idle_seconds),
         log_level="error",
         access_log=False,
