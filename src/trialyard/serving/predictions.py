@@ -64,6 +64,7 @@ def _columns(
 ) -> list[tuple[str, Any]]:
     """`text` makes a user's text harmless. Numbers are spared it, since they are most cells."""
     values = batch.values.reshape(len(batch.values), -1).T
+    columns: list[tuple[str, Any]]
     if model.classes:
         columns = [("prediction", map(text, model.predictions(batch, decision).tolist()))]
         for label, column in zip(model.classes, values, strict=True):
