@@ -132,6 +132,17 @@ def test_a_first_row_that_may_be_either_is_refused(unnamed, tmp_path):
         unnamed.predict(tmp_path / "new.csv")
 
 
+def test_columns_that_fit_in_two_ways_are_refused(tmp_path):
+    """Four such numbers may be an index and the inputs, or the inputs and the target."""
+    frame = pd.DataFrame(np.random.default_rng(0).integers(100, size=(200, 4)))
+    model = load_model(trained(tmp_path, frame, header=False))
+    rows = frame.drop_duplicates(0).to_numpy()
+    for count in (1, 30):
+        with pytest.raises(InputError, match=r"in more than one way.*give them a header"):
+            model.predict(rows[:count])
+        assert len(model.predict(rows[:count, :3])) == count
+
+
 def test_numbered_columns_series_and_lists(unnamed):
     expected = unnamed.predict(INPUTS.to_numpy())
     np.testing.assert_allclose(expected, READINGS[3], atol=0.3)

@@ -69,7 +69,7 @@ def with_header(table: Table, schema: Schema, is_denied: bool) -> Table:
 def match(table: Table, schema: Schema, classes: Sequence[object]) -> Names:
     """The training file's columns in order, with or without the target, perhaps after an index.
 
-    Where the count of columns allows more than one reading, their values decide.
+    Where the count of columns allows more than one reading, their values must rule out the rest.
     """
     given = list(table.frame.columns)
     sample = replace(table, frame=table.frame.iloc[:SAMPLE], notes=[])
@@ -91,10 +91,10 @@ def match(table: Table, schema: Schema, classes: Sequence[object]) -> Names:
         misfits = np.array([_misfit(sample, names, schema, classes) for names in readings])
         best = readings[int(np.argmax(misfits <= misfits.min() + CLEARLY))]
         rivals = [one for one, misfit in zip(readings, misfits, strict=True) if misfit < CLEARLY]
-        if len(rivals) > 1 and len(sample.frame) >= ENOUGH:
-            table.notes.append(
-                f"The columns of {table.name} fit the training file's in more than one way, and "
-                f"are read as {listed(best)}; a header with those names settles it."
+        if len(rivals) > 1:
+            raise InputError(
+                f"the columns of {table.name} fit the training file's in more than one way, as "
+                f"{listed(rivals[0])} or as {listed(rivals[1])}; give them a header with the names"
             )
     if given[0] not in best.values():
         table.notes.append(f"The first column of {table.name} is a row index, and is left out.")
