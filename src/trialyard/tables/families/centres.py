@@ -9,7 +9,7 @@ from trialyard.tables.learners.arrays import squared_distances
 
 NEIGHBOURS = 5  # distinct rows that each centre is drawn from
 JITTER = 0.3  # of their deviation in each feature
-AS_MANY_AS_ROWS = 1200  # beyond, the centres grow with the root of the rows, to save time
+PLENTY = 1500  # centres: two for each row up to this many, and then more by the root of the rows
 
 
 def draw_centres(points: np.ndarray) -> np.ndarray:
@@ -17,7 +17,7 @@ def draw_centres(points: np.ndarray) -> np.ndarray:
     # The points are the seed, since whoever could repeat the draws could undo them.
     rng = np.random.default_rng(list(hashlib.sha256(points.tobytes()).digest()))
     points = np.unique(points, axis=0)
-    count = min(2 * len(points), round(math.sqrt(AS_MANY_AS_ROWS * len(points))))
+    count = min(2 * len(points), round(math.sqrt(PLENTY * max(len(points), PLENTY))))
     size = min(NEIGHBOURS, len(points))
     starts = points[np.resize(rng.permutation(len(points)), count)]
     near = points[np.argpartition(squared_distances(starts, points), size - 1)[:, :size]]
