@@ -3,6 +3,7 @@
 The file only says who holds the lock. One that a killed process left behind locks nothing.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -18,6 +19,7 @@ from typing import Self
 from trialyard.errors import InputError
 
 LOCK_FILE = ".trialyard.lock"
+_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # the last is Linux's ENOTSUPP
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Holder:
 
 class FolderInUse(InputError):
     """Another process holds the folder's lock."""
+
+
+class NoLocks(InputError):
+    """The file system lacks `flock`."""
 
 
 class FolderLock:
@@ -93,7 +99,9 @@ def holder(folder: Path) -> Holder | None:
     except OSError:
         return None
     try:
-        return None if _try_lock(descriptor, fcntl.LOCK_SH) else _recorded(descriptor)
+        return None if try_lock(descriptor, folder, fcntl.LOCK_SH) else _recorded(descriptor)
+    except NoLocks:
+        return None
     finally:
         os.close(descriptor)
 
@@ -102,27 +110,39 @@ def _take(path: Path, subject: str) -> int:
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
-            if _try_lock(descriptor, fcntl.LOCK_EX):
+            if try_lock(descriptor, path.parent):
                 if _is_at(descriptor, path):  # else its last holder removed it meanwhile
                     return descriptor
             # A holder bars a shared lock too. If we get one, only a query was in the way.
-            elif not _try_lock(descriptor, fcntl.LOCK_SH):
+            elif not try_lock(descriptor, path.parent, fcntl.LOCK_SH):
                 raise FolderInUse(
                     f"{subject} is in use by {_recorded(descriptor)}; "
                     "wait until it ends, or stop it"
                 )
-        except BaseException:
+        except BaseException as error:
+            is_unused = os.fstat(descriptor).st_size == 0
             os.close(descriptor)
+            if isinstance(error, NoLocks) and is_unused:
+                path.unlink(missing_ok=True)
             raise
         os.close(descriptor)
         time.sleep(0.001)
 
 
-def _try_lock(descriptor: int, kind: int) -> bool:
+def try_lock(descriptor: int, folder: Path, kind: int = fcntl.LOCK_EX) -> bool:
+    """Lock an open file of `folder`. Return False if another process has it."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        raise NoLocks(
+            f"the file system of {folder} has no locks (flock: {error.strerror}), so two "
+            "processes could overwrite each other's results. Use a folder on another disk, which "
+            "may be linked here, or mount this one with locks (on Lustre, with -o flock)"
+        ) from None
     return True
 
 

@@ -1,5 +1,6 @@
 """Where an experiment's files lie."""
 
+import contextlib
 from pathlib import Path
 
 LATEST = "_latest"  # NNI's link, beside the experiments, to the one started last
@@ -29,6 +30,14 @@ CHECKPOINTS_MARKER = ".trialyard"  # a checkpoints folder that has it may be del
 def experiments_home() -> Path:
     """NNI's default place for experiments, and for its list of them."""
     return Path.home() / "nni-experiments"
+
+
+def make_experiment_folder(folder: Path) -> None:
+    """Make a new experiment's folder, for its owner alone. One that has started keeps its mode."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not any((folder / mark).exists() for mark in (DATABASE, NAS_IDENTITY)):
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            folder.chmod(0o700)  # NNI may have made it first, for its log
 
 
 def experiment_of(trial: Path) -> Path | None:

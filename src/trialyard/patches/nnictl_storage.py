@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trialyard.core.layout import DATABASE, experiments_home
+from trialyard.core.layout import DATABASE, experiments_home, make_experiment_folder
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, TrialyardError, suggest
 from trialyard.files import atomic_write
@@ -123,6 +123,7 @@ def save_and_load(utils: ModuleType) -> None:
         listing = utils.Experiments()
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=parent, prefix=".loading-") as draft:
+            make_experiment_folder(Path(draft, _EXPERIMENT))
             entry = _unpack(Path(os.path.expanduser(args.path)), Path(draft))
             id_ = entry["id"]
             if id_ in listing.get_all_experiments() or os.path.lexists(parent / id_):

@@ -7,6 +7,7 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
+from trialyard.core.layout import make_experiment_folder
 from trialyard.locks import FolderInUse, FolderLock, Holder, holder
 from trialyard.text import printable
 
@@ -67,5 +68,5 @@ def refuse_in_use(folder: Path) -> None:
 def lock_experiment(folder: Path) -> FolderLock:
     """For whoever runs, views or deletes it. Makes the folder of a new one."""
     refuse_in_use(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    make_experiment_folder(folder)
     return FolderLock(folder, folder.name)

@@ -1,14 +1,17 @@
 """Deletes experiments, for `trialyard rm` and `nnictl experiment delete`."""
 
 import contextlib
+import errno
 import os
 import shutil
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from trialyard.core.layout import DATABASE, LATEST, NAS_IDENTITY, experiments_home
 from trialyard.errors import InputError, TrialyardError
-from trialyard.locks import LOCK_FILE
+from trialyard.locks import LOCK_FILE, FolderLock
 from trialyard.results.activity import lock_experiment, refuse_in_use
 from trialyard.results.locate import (
     Known,
@@ -22,7 +25,9 @@ from trialyard.results.locate import (
 from trialyard.text import printable
 
 # These go last, so that a deletion that is cut short can be run again.
-_LAST = (DATABASE.parts[0], NAS_IDENTITY.parts[0], "log", LOCK_FILE)
+_LAST = (DATABASE.parts[0], NAS_IDENTITY.parts[0], "log")
+CLOSING_SECONDS = 3  # for a network file system to drop a deleted file that has been closed
+_STILL_OPEN = (errno.ENOTEMPTY, errno.EBUSY)
 
 
 def removable(exps: Iterable[str]) -> list[Known]:
@@ -53,17 +58,17 @@ def remove(folders: list[Path]) -> None:
     own = [folder for folder in folders if is_experiment(folder, half_written=True)]
     try:
         with contextlib.ExitStack() as locks:
-            for folder in own:
-                locks.enter_context(lock_experiment(folder))
+            held = {folder: locks.enter_context(lock_experiment(folder)) for folder in own}
             for folder in folders:
                 real = folder.resolve()
                 if folder in own:
-                    _delete(real)
+                    _delete(real, held[folder])
                 _unlist(real)
     except OSError as error:
-        raise TrialyardError(
-            printable(f"cannot delete {error.filename}: {error.strerror}")
-        ) from None
+        cause = error.strerror
+        if error.errno in _STILL_OPEN:
+            cause = "a program still has a file open there; end it, and delete again"
+        raise TrialyardError(printable(f"cannot delete {error.filename}: {cause}")) from None
 
 
 def _only_match(exp: str, known: dict[str, Known]) -> Known:
@@ -81,13 +86,26 @@ def _only_match(exp: str, known: dict[str, Known]) -> Known:
     return found[0]
 
 
-def _delete(folder: Path) -> None:
+def _delete(folder: Path, lock: FolderLock) -> None:
+    """NFS keeps a deleted file as `.nfsXXXX` while it is open, so the lock must end first."""
     for path in sorted(folder.iterdir(), key=lambda p: p.name in _LAST and _LAST.index(p.name) + 1):
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)  # which follows no link
-        else:
-            path.unlink()
-    folder.rmdir()
+            _once_closed(partial(shutil.rmtree, path))  # which follows no link
+        elif path.name != LOCK_FILE:
+            _once_closed(partial(path.unlink, missing_ok=True))
+    lock.release()
+    _once_closed(folder.rmdir)
+
+
+def _once_closed(delete: Callable[[], None]) -> None:
+    patience = time.monotonic() + CLOSING_SECONDS
+    while True:
+        try:
+            return delete()
+        except OSError as error:
+            if error.errno not in _STILL_OPEN or time.monotonic() > patience:
+                raise
+        time.sleep(0.02)
 
 
 def _unlist(folder: Path) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.config.writing import ASSESSOR, TUNER, as_yaml
-from trialyard.core.layout import CONFIG, DATABASE, experiments_home
+from trialyard.core.layout import CONFIG, DATABASE, experiments_home, make_experiment_folder
 from trialyard.core.objective import Direction, Objective
 from trialyard.core.status import Status
 from trialyard.errors import InputError
@@ -134,6 +134,7 @@ def new_folder() -> Iterator[Path]:
     from nni.experiment.management import generate_experiment_id
 
     folder = experiments_home() / generate_experiment_id()
+    make_experiment_folder(folder)
     try:
         yield folder
     finally:

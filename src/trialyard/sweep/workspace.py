@@ -6,7 +6,6 @@ is brought up to date for the next, which costs only a look at each file.
 
 import collections
 import contextlib
-import fcntl
 import itertools
 import os
 import shutil
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trialyard.core.layout import experiments_home
+from trialyard.locks import try_lock
 from trialyard.sweep.guard import Guard, is_model
 
 PARENTS = 2  # folders above the working folder, so that `../data` is found
@@ -192,10 +192,7 @@ def _take_slot(pool: Path) -> tuple[str, int]:
     pool.mkdir(mode=0o700, parents=True, exist_ok=True)
     for number in itertools.count():
         lock = os.open(pool / f"{number}.lock", os.O_WRONLY | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(lock)
-        else:
+        if try_lock(lock, pool):
             break
+        os.close(lock)
     return str(pool / str(number)), lock

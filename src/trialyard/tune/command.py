@@ -17,7 +17,7 @@ from nni.experiment.management import generate_experiment_id
 from trialyard.bundles.replacement import bundle_stamp
 from trialyard.bundles.writing import USE_FORCE, output_folder, refuse_existing
 from trialyard.config.cluster import Cluster
-from trialyard.core.layout import DATABASE, experiments_home
+from trialyard.core.layout import DATABASE, experiments_home, make_experiment_folder
 from trialyard.core.status import Status
 from trialyard.errors import InputError, TrialyardError
 from trialyard.patches.openmp import shorten_spins
@@ -101,8 +101,9 @@ def _working_in(work: Path, outcome: Callable[[], str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _new_experiment() -> Iterator[Path]:
-    """Name a new experiment's folder. The rows put there stay only if its search begins."""
+    """Make a new experiment's folder. The rows put there stay only if its search begins."""
     home = experiments_home() / generate_experiment_id()
+    make_experiment_folder(home)
     try:
         yield home
     finally:
