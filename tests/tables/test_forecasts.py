@@ -1,11 +1,14 @@
 """A split that goes forward in time scores just what the exported model does with later rows."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import root_mean_squared_error as rmse
 
-from tables.fits import fit, model_of
+from tables.fits import fit, model_of, validation_score
 from trialyard import load_model
 from trialyard.results.experiment import Experiment
 from trialyard.tables import trends
@@ -52,9 +55,10 @@ def test_a_row_with_no_time_gets_the_latest_level(plan_of, tmp_path):
         (STEPS.clip(max=250), {}, False),
         (0 * STEPS, {}, False),
         ((STEPS + 50 * NOISE[1]) / 5, {"x": STEPS + 50 * NOISE[1]}, False),
+        (STEPS, {"yesterday": STEPS - 1 + np.roll(NOISE[0], 1)}, True),
         ((STEPS - 250).clip(0) / 10, {}, True),
     ],
-    ids=["ended", "none", "explained by a column", "began late"],
+    ids=["ended", "none", "explained by a column", "shared by a column", "began late"],
 )
 def test_a_trend_goes_on_only_where_that_helps(plan_of, tmp_path, y, more, has_trend):
     frame = series(y, **more)
@@ -65,7 +69,7 @@ def test_a_trend_goes_on_only_where_that_helps(plan_of, tmp_path, y, more, has_t
 
 @pytest.mark.parametrize("is_class", [True, False])
 def test_nothing_is_fitted_on_the_rows_that_are_scored(plan_of, tmp_path, monkeypatch, is_class):
-    monkeypatch.setattr(trends, "choose_stiffness", lambda *_: 1)
+    monkeypatch.setattr(trends, "choose_penalty", lambda *_: trends.Penalty(1, 0.05))
     shops = [f"shop {at}" for at in (STEPS**0.5).astype(int)]
     frame = series(STEPS / 50 + 3 * NOISE[1], x=NOISE[1], shop=shops)
     frame["y"] = frame["y"] > STEPS / 50 if is_class else frame["y"]
@@ -165,3 +169,12 @@ def test_texts_that_each_period_encodes_anew_are_cut_to_the_budget(read):
     frame = {"step": np.arange(12_000), "note": notes, "y": np.arange(12_000) + 0.5}
     assert len(read(frame, budget=1, split="random").weights) == 12_000
     assert 5000 <= len(read(frame, budget=1, time="step").weights) < 8000
+
+
+def test_a_stored_forecast_of_version_4_predicts_the_same_and_runs_its_trials():
+    stored = Path(__file__).parent / "stored/version_4"
+    expected = json.loads((stored / "expected.json").read_text())
+    predictions = load_model(stored / "bundle").predict(expected["rows"])
+    np.testing.assert_allclose(predictions, expected["predictions"], atol=1e-3)
+    score = validation_score(stored / "prepared_table", "linear")
+    assert score == pytest.approx(expected["linear"], abs=1e-3)

@@ -36,11 +36,11 @@ def write_periods(folder: Path, dataset: Dataset, seed: int) -> tuple[Encoder, b
         write_features(own, features)
         if clock:
             samples.append(_samples(dataset, times, features, rows, len(train)))
-    stiffness = clock and trends.choose_stiffness(clock, samples[: len(dataset.splits.folds)])
-    if not clock or not stiffness:
+    penalty = clock and trends.choose_penalty(clock, samples[: len(dataset.splits.folds)])
+    if not clock or not penalty:
         return encoder, False
     for fold, (pair, (sample, _)) in enumerate(zip(pairs, samples, strict=True)):
-        trend, own = trends.fit_trend(clock, sample, stiffness)[0], fold_folder(folder, fold)
+        trend, own = trends.fit_trend(clock, sample, penalty), fold_folder(folder, fold)
         write_arrays(own, {"trend": trend.at(times[np.concatenate(pair)])})
         with atomic_write(own / trends.FILE) as file:
             file.write(trend.model_dump_json().encode())
@@ -62,10 +62,12 @@ def _samples(
     timed = np.flatnonzero(~np.isnan(times[rows]))
     early, late = timed[timed < trained], timed[timed >= trained]
     early, late = early[:MOST_ROWS], late[:: 1 + len(late) // MOST_ROWS]  # training is shuffled
-    places = np.r_[early, late]
-    inputs, rows = features[places].dense("plain")[:, :MOST_INPUTS].astype(float), rows[places]
-    # Such a column would take a share of the trend, and no tree can carry that on.
-    is_clock = [follows_time(one[: len(early)], times[rows[: len(early)]]) for one in inputs.T]
-    parts = times[rows], inputs[:, ~np.array(is_clock)], dataset.target.values[rows]
-    both = (*parts, dataset.weights[rows])
-    return Timed(*(one[: len(early)] for one in both)), Timed(*(one[len(early) :] for one in both))
+    inputs = [
+        features[some].dense("plain")[:, :MOST_INPUTS].astype(float) for some in (early, late)
+    ]
+    is_clock = np.array([follows_time(one, times[rows[early]]) for one in inputs[0].T])
+    train, later = (
+        Timed(times[some], matrix, dataset.target.values[some], dataset.weights[some], is_clock)
+        for some, matrix in zip((rows[early], rows[late]), inputs, strict=True)
+    )
+    return train, later

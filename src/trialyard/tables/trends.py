@@ -1,6 +1,7 @@
 """A target's trend in time. Models learn what it leaves, and it goes on past the training rows."""
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ from trialyard.tables.calendars import JOINED, dates_in
 FILE = "trend.json"  # beside the encoder of the same rows
 KNOTS = np.r_[np.linspace(0, 0.8, 13), 1]  # in the training period; the last fifth goes on
 STIFFNESSES = (1e4, 10, 1)  # the cost of a bend, in errors; the first gives a straight line
+RIDGES = (0.05, 1e-4)  # for each row; the first leaves the trend a rise that an input shares
 CLEAR_GAIN = 0.97  # the most that a trend may leave of the squared error, to be worth it
 SIMPLER = 0.9  # the same for a trend that bends more easily, against a stiffer one
-RIDGE, ROUNDS = 0.05, 20
+ROUNDS = 20  # of reweighting
 
 
 class Clock(BaseModel):
@@ -64,31 +66,39 @@ def read_trend(folder: Path) -> Trend | None:
 
 
 class Timed(NamedTuple):
-    """Some rows of a split. No column of `inputs` only rises or only falls with the time."""
+    """Some rows of a split."""
 
     times: np.ndarray
     inputs: np.ndarray
     targets: np.ndarray
     weights: np.ndarray
+    is_clock: np.ndarray  # for each input, whether it only rises or only falls with the time
 
 
-def choose_stiffness(clock: Clock, folds: Sequence[tuple[Timed, Timed]]) -> float | None:
+class Penalty(NamedTuple):
+    stiffness: float
+    ridge: float
+
+
+def choose_penalty(clock: Clock, folds: Sequence[tuple[Timed, Timed]]) -> Penalty | None:
     """Choose the trend that forward validation supports, if there is one.
 
     It must beat holding the last level on the whole, in most periods and in the latest.
     """
     if not all(len(set(train.times)) > 1 and len(later.times) for train, later in folds):
         return None
-    errors = np.array([[_errors(clock, *fold, one) for fold in folds] for one in STIFFNESSES])
+    penalties = [Penalty(*one) for one in product(STIFFNESSES, RIDGES)]
+    errors = np.array([[_errors(clock, *fold, one) for fold in folds] for one in penalties])
     going_on, held = errors[..., 0], errors[..., 1]
-    best = int((going_on.mean(1) / SIMPLER ** np.arange(len(STIFFNESSES))).argmin())
+    handicaps = SIMPLER ** np.arange(len(STIFFNESSES)).repeat(len(RIDGES))
+    best = int((going_on.mean(1) / handicaps).argmin())
     trended, flat = going_on[best], held[held.mean(1).argmin()]
     wins = trended < flat
     helps = trended.mean() < CLEAR_GAIN * flat.mean() and wins.mean() > 0.5 and wins[-1]
-    return STIFFNESSES[best] if helps else None
+    return penalties[best] if helps else None
 
 
-def fit_trend(clock: Clock, rows: Timed, stiffness: float) -> tuple[Trend, np.ndarray]:
+def fit_trend(clock: Clock, rows: Timed, penalty: Penalty) -> Trend:
     """Fit the trend jointly with ridge weights of the inputs, which may explain part of a rise.
 
     Its bends have an L1 penalty, so that there are few. Reweighted least squares solves that.
@@ -96,17 +106,18 @@ def fit_trend(clock: Clock, rows: Timed, stiffness: float) -> tuple[Trend, np.nd
     first, span = rows.times.min(), np.ptp(rows.times)
     centre, deviation = rows.targets.mean(), rows.targets.std() or 1
     targets, count = (rows.targets - centre) / deviation, len(KNOTS)
-    matrix = np.hstack([_hinges((rows.times - first) / span), rows.inputs])
+    # A second clock would take a share of the trend, and no tree can carry that on.
+    matrix = np.hstack([_hinges((rows.times - first) / span), rows.inputs[:, ~rows.is_clock]])
     weighted = matrix.T * rows.weights
     gram, moments = weighted @ matrix, weighted @ targets
-    penalties = np.r_[0, 0, np.full(count - 2, 1e-6), np.full(rows.inputs.shape[1], RIDGE)]
+    penalties = np.full(len(gram), penalty.ridge * len(targets))
+    penalties[:2], penalties[2:count] = 0, 1e-6
     for _ in range(ROUNDS):
         solved = np.linalg.solve(gram + np.diag(penalties), moments)
         error = np.sqrt(rows.weights @ (targets - matrix @ solved) ** 2) + 1e-9
-        penalties[2:count] = stiffness * error / (count * (abs(solved[2:count]) + 1e-9))
+        penalties[2:count] = penalty.stiffness * error / (count * (abs(solved[2:count]) + 1e-9))
     levels = centre + deviation * _hinges(KNOTS) @ solved[:count]
-    trend = Trend(clock=clock, knots=(first + span * KNOTS).tolist(), levels=levels.tolist())
-    return trend, deviation * solved[count:]
+    return Trend(clock=clock, knots=(first + span * KNOTS).tolist(), levels=levels.tolist())
 
 
 def _hinges(times: np.ndarray) -> np.ndarray:
@@ -114,9 +125,16 @@ def _hinges(times: np.ndarray) -> np.ndarray:
     return np.column_stack([np.ones(len(times)), (times[:, None] - KNOTS[:-1]).clip(0)])
 
 
-def _errors(clock: Clock, train: Timed, later: Timed, stiffness: float) -> list[float]:
-    """The squared error of the later rows if the trend goes on, and if it is held."""
-    trend, weights = fit_trend(clock, train, stiffness)
-    rest = later.targets - later.inputs @ weights
+def _errors(clock: Clock, train: Timed, later: Timed, penalty: Penalty) -> list[float]:
+    """The squared error of the later rows if the trend goes on, and if it is held.
+
+    A ridge regression stands for the models that learn what the trend leaves.
+    """
+    trend = fit_trend(clock, train, penalty)
+    left = train.targets - trend.at(train.times)
+    means, level = np.average(train.inputs, 0, train.weights), np.average(left, 0, train.weights)
+    weighted = (centred := train.inputs - means).T * train.weights
+    slopes = np.linalg.solve(weighted @ centred + np.eye(len(means)), weighted @ (left - level))
+    rest = later.targets - level - (later.inputs - means) @ slopes
     forecasts = trend.at(later.times), trend.levels[-1]
     return [float(np.average((rest - one) ** 2, 0, later.weights)) for one in forecasts]
