@@ -32,5 +32,5 @@ def test_nnictl_creates_and_loads_private_experiments(lab):
     lab.run("nnictl", "stop", id_)
     lab.run("nnictl", "experiment", "save", id_)
     lab.run("trialyard", "rm", "--yes", id_)
-    lab.run("nnictl", "experiment", "load", "-p", f"nni_experiment_{id_}.zip", "-c", "code")
+    lab.run("nnictl", "experiment", "load", "-p", f"nni_experiment_{id_}.zip", "-c", ".")
     assert mode_of(folder) == 0o700
