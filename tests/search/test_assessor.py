@@ -10,6 +10,7 @@ from nni.algorithms.hpo.random_tuner import RandomTuner
 from harness import choice
 from simulation import Search
 from trialyard.search import Assessor, Tuner
+from trialyard.search.lengths import Lengths
 
 SPACE = {"x": {"_type": "uniform", "_value": [0, 1]}}
 
@@ -175,6 +176,22 @@ def test_the_best_finishes_where_parameters_set_the_length(seed, law, workers, t
     assert finishes_the_best(played)
     if tells or law != "preset":
         assert len(played.killed) > len(played.trials) / 4
+
+
+def test_equal_lengths_settle_nothing_where_two_parameters_cancel():
+    def settings(epochs, batch):
+        return {("epochs",): epochs, ("batch",): batch}
+
+    by_steps, by_neither = Lengths(), Lengths()
+    for lengths in (by_steps, by_neither):
+        lengths.add(settings(10, 32), 20)
+        lengths.add(settings(20, 64), 20)
+        assert lengths.predict(settings(20, 32)) is None
+    by_neither.add(settings(20, 32), 20)
+    assert by_neither.predict(settings(40, 16)) == 20
+    by_steps.add(settings(20, 32), 40)
+    by_steps.add(settings(10, 64), 10)
+    assert by_steps.predict(settings(40, 16)) == 160
 
 
 def test_a_metric_tells_the_progress_and_no_trial_stops_within_its_grace():

@@ -62,14 +62,12 @@ class Lengths:
         """Return the length, or None if the finished trials do not settle it."""
         if not self._finished or self._differences(settings) - self._varied:
             return None
-        if self._are_equal:
-            return self._finished[0].length
         if self._laws is None:
-            self._laws = self._simplest_laws()
+            self._laws = self._fitting_laws()
         longest = max(self._finished, key=lambda one: one.length)
         lengths = [_scaled(longest, settings, law) for law in self._laws]
         agree = lengths and all(_is_near(length, lengths[0]) for length in lengths)
-        return max(1, round(max(lengths))) if agree else None
+        return max(1, round(lengths[0])) if agree else None
 
     def _differences(self, settings: Settings, least_change: float = 0) -> set[Keys]:
         """Return the parameters that differ from the first finished trial's."""
@@ -83,22 +81,25 @@ class Lengths:
                 names.add(name)
         return names
 
-    def _simplest_laws(self) -> list[Law]:
-        """Return the laws with the fewest factors that fit. Each factor needs one more trial."""
+    def _fitting_laws(self) -> list[Law]:
+        """Return the laws that fit, the simplest first. Each of its factors needs one more trial.
+
+        The others count too: twice the epochs at twice the batch size give an equal length.
+        """
         finished = self._finished
         longest = max(finished, key=lambda one: one.length)
         names = sorted(self._varied, key=str)
         names = [name for name in names if all(_is_factor(t.settings.get(name)) for t in finished)]
-        for count in range(1, min(MOST_FACTORS, len(finished) - 2) + 1):
-            laws = [
+        laws: list[Law] = [()] if self._are_equal else []
+        for count in range(1 + self._are_equal, MOST_FACTORS + 1):
+            laws += (
                 law
                 for chosen in itertools.combinations(names, count)
                 for law in itertools.product(*(((name, 1), (name, -1)) for name in chosen))
                 if all(_is_near(_scaled(longest, t.settings, law), t.length) for t in finished)
-            ]
-            if laws:
-                return laws
-        return []
+            )
+        is_settled = self._are_equal or (laws and len(laws[0]) <= len(finished) - 2)
+        return laws if is_settled else []
 
 
 def _is_factor(value: Any) -> TypeGuard[float]:
