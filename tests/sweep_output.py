@@ -4,7 +4,7 @@ import textwrap
 from types import SimpleNamespace
 
 from trialyard.sweep.curve import Curve
-from trialyard.sweep.printed import Lines
+from trialyard.sweep.lines import Lines
 
 
 def read(output, *wanted, **options):

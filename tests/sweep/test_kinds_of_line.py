@@ -47,6 +47,8 @@ STYLES = {
     ),
     "settings first": ("acc", "Namespace(acc=0, lr=0.1)\n" + epochs("epoch {e} acc={x}")),
     "a date": ("acc", "Sat Jan 2 acc=0.5\nSun Jan 3 acc=0.75\nMon Feb 1 acc=0.625"),
+    "a mean rank": ("mrr", epochs("mean rank: {e}0, mrr: {x}, rank={e}.5")),
+    "the bare name": ("loss", epochs("loss {x}, val loss 9.5")),
     "equal ranks": ("acc", epochs("[default1]:acc={x}", "[default0]:acc={x}")),
 }
 
@@ -85,6 +87,18 @@ def test_several_kinds_are_refused_with_what_selects_each(forms):
         found = read(output, "loss", pattern=text) if flag == "--pattern" else read(output, text)
         curves.append(found.scores)
     assert sorted(curves) == [SCORES, [1.5, 2.5, 3.5]]
+
+
+def test_the_loss_of_a_batch_does_not_go_before_the_validation_loss():
+    output = epochs("iter {e}0: loss 9.5", "iter {e}5: loss 8.5", "step {e}: val loss {x}")
+    with pytest.raises(UnclearScore, match="Select it with the name 'val loss'"):
+        read(output, "loss")
+
+
+def test_a_bar_that_only_the_first_trial_shows_does_not_hide_the_progress():
+    output = epochs("\r9%|#| {e}0/30 [9it/s]", "acc={x}")
+    first = read(f"Map: 100%|#| 500/500 [9it/s]\n{output}", "acc").decision
+    assert read(output, "acc", decision=first).shares == THIRDS
 
 
 def test_every_name_that_is_offered_works():

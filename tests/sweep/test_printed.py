@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sweep_output import read
 from trialyard.sweep import NoMetric, UnclearScore
 from trialyard.sweep.curve import Curve
-from trialyard.sweep.printed import Line, Lines
+from trialyard.sweep.lines import Line, Lines
 
 
 def metrics_in(line, wanted=("val_acc",), pattern=None):
@@ -40,6 +40,7 @@ def metrics_in(line, wanted=("val_acc",), pattern=None):
         ("val_acc: 0.91/0.95", 0.91),
         ("Test: [  78/78]  Time: 0.1 (0.2)  val_acc:  50.000 ( 76.500)", 76.5),
         ("val_acc: 0.91 (0.02)", 0.91),
+        ("Epoch 3/9 val_acc: 0.91 (0.02)", 0.91),
         ("Epoch 3 | Train: loss 0.1 acc 0.99 | Val: loss 0.2 acc 0.91", 0.91),
         ("[val] loss 0.2, acc 0.91", 0.91),
         ("val_acc: 900K", 900_000),
@@ -75,6 +76,16 @@ def test_other_numbers_are_metrics_and_a_pattern_finds_the_rest():
     line = "Epoch: 3/9 loss=0.25, lr: 1e-3 val_acc=0.1 * Prec@1 76.5"
     assert metrics_in(line) == {"loss": 0.25, "lr": 0.001, "val_acc": 0.1}
     assert metrics_in(line, pattern=r"Prec@1 (\S+)")["val_acc"] == 76.5
+
+
+def test_a_long_log_without_the_score_gives_each_numbers_latest_value():
+    noise = "".join(f"top1={n}\ntop5={2 * n}\n{'#' * n} size={n}\n" for n in range(1, 301))
+    output = (
+        f"seed=7\nlr=1 loss=2\n{noise}val_acc=0.5\nlr=3 loss=4\nloss=nan\nlr=5 loss=6\ntop1=nan"
+    )
+    found = metrics_in(output)
+    assert [found[name] for name in ("seed", "size", "lr", "loss", "top5")] == [7, 300, 5, 6, 600]
+    assert math.isnan(found["top1"])
 
 
 def test_several_wanted_metrics_by_their_names_or_a_patterns_groups():

@@ -1,5 +1,7 @@
 """A sweep names the true winner, keeps its files, and says when it cannot."""
 
+import csv
+import json
 import os
 import re
 import shlex
@@ -184,6 +186,12 @@ def test_changed_code_stops_the_search_and_a_resume_marks_the_older_trials(lab, 
     assert experiment.with_older_code() == older
     assert ("2 trials ran older code" in resumed) == is_edited
     assert lab.run("trialyard", "results").stdout.count(" older ") == len(older)
+    as_json = json.loads(lab.run("trialyard", "results", "--format", "json").stdout)
+    as_csv = csv.DictReader(lab.run("trialyard", "results", "--format", "csv").stdout.splitlines())
+    for rows in (as_json, as_csv):
+        assert {row["id"] for row in rows if row.get("code") == "older"} == older
+    lab.run("trialyard", "report", "-o", "report.html")
+    assert (lab.folder / "report.html").read_text().count('"older"') == len(older)
 
 
 def test_a_trial_that_times_out_says_so_and_keeps_a_model_that_none_beats(lab):

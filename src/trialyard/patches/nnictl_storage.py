@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trialyard.core.layout import DATABASE, experiments_home, make_experiment_folder
+from trialyard.core.layout import DATABASE, WORKSPACES, experiments_home, make_experiment_folder
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, TrialyardError, suggest
 from trialyard.files import atomic_write
@@ -99,6 +99,7 @@ def save_and_load(utils: ModuleType) -> None:
         archive = Path(os.path.expanduser(args.path or "."), f"nni_experiment_{args.id}.zip")
         archive.parent.mkdir(parents=True, exist_ok=True)
         skipped = {archive.resolve(), folder.parent.resolve(), (folder / LOCK_FILE).resolve()}
+        skipped.add((folder / WORKSPACES).resolve())  # which a killed sweep leaves
         with lock_experiment(folder):
             files = {
                 Path(name, file.relative_to(source)): file

@@ -19,7 +19,7 @@ from trialyard.report.importance import importance_of
 from trialyard.report.templates import joined, template
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import by_cause
-from trialyard.results.formats import objective_columns, spread
+from trialyard.results.formats import code_column, objective_columns, spread
 from trialyard.results.provenance import read_starts
 from trialyard.results.records import TrialRecord, dotted_names, flattened, leaves
 
@@ -110,6 +110,7 @@ def _table(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
         ("Status", [trial.status_word for trial in ranked]),
         ("Score", [trial.score for trial in ranked]),
         *objective_columns(experiment, ranked).items(),
+        *((name.title(), marks) for name, marks in code_column(experiment, ranked).items()),
         ("Seconds", [trial.seconds and round(trial.seconds, 1) for trial in ranked]),
     ]
     for name, values in spread([trial.parameters for trial in ranked]).items():

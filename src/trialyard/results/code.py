@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,11 +21,25 @@ class Revision(NamedTuple):
     files: dict[str, list[Any]]  # each one's size, time of change and SHA-256
     places: list[str]  # paths that the code names, where trials might write
     function: str  # the fingerprint of the function of `optimize`
+    options: Mapping[str, str] = {}  # those of the objects in its space, such as classes
 
     @property
     def identity(self) -> tuple[list[str], str]:
         """What is equal for the same code, wherever it lies."""
         return sorted(state[-1] for state in self.files.values()), self.function
+
+    def agrees_with(self, other: "Revision") -> bool:
+        """Whether the function, and each file and option that both have, are the same."""
+        files, options = self.files.keys() & other.files, self.options.keys() & other.options
+        return (
+            self.function == other.function
+            and all(self.files[path][-1] == other.files[path][-1] for path in files)
+            and all(self.options[name] == other.options[name] for name in options)
+        )
+
+    def renewed(self) -> "Revision":
+        """Return it with its files as they are now."""
+        return revision_of(self.files, self.places, self.function)._replace(options=self.options)
 
     def first_change(self) -> str | None:
         """Say which file has been edited or deleted since, if any."""
@@ -70,7 +84,7 @@ def record_revision(folder: Path, revision: Revision) -> None:
 def accept_edits(folder: Path) -> None:
     """Record the code as it is now, since a user resumes the search with it."""
     if (revisions := read_revisions(folder)) and (last := revisions[-1]).first_change():
-        record_revision(folder, revision_of(last.files, last.places, last.function))
+        record_revision(folder, last.renewed())
 
 
 def is_older(revisions: list[Revision], started: float) -> bool:

@@ -19,14 +19,18 @@ WIDEST_VALUE = 40
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # but for tabs and line ends
 
 
-def columns_of(trials: list[TrialRecord], keep_types: Callable[[list[Any]], Any]) -> dict[str, Any]:
+def columns_of(
+    trials: list[TrialRecord],
+    keep_types: Callable[[list[Any]], Any],
+    added: Mapping[str, list[Any]] = {},
+) -> dict[str, Any]:
     """A column for each parameter and metric. A name that is taken gets its kind as a prefix.
 
     `keep_types` makes a column of one parameter's values.
     """
     first, last = ("id", "number", "status", "score"), ("seconds", "error", "curve")
     columns = {name: [getattr(trial, name) for trial in trials] for name in first}
-    columns["status"] = list(map(str, columns["status"]))
+    columns |= {"status": list(map(str, columns["status"])), **added}
     for kind in ("parameters", "metrics"):
         for name, values in spread([getattr(trial, kind) for trial in trials]).items():
             if (kind, name) != ("metrics", "default"):
@@ -80,9 +84,13 @@ def strict_json(value: Any, **options: Any) -> str:
         return json.dumps(strict(value), **options)
 
 
-def as_json(trials: list[TrialRecord]) -> str:
+def as_json(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> str:
     """One trial on each line."""
-    rows = (strict_json({name: getattr(trial, name) for name in FIELDS}) for trial in trials)
+    columns = {**{name: [getattr(trial, name) for trial in trials] for name in FIELDS}, **added}
+    rows = (
+        strict_json(dict(zip(columns, row, strict=True)))
+        for row in zip(*columns.values(), strict=True)
+    )
     return "[\n" + ",\n".join(rows) + "\n]\n" if trials else "[]\n"
 
 
@@ -93,26 +101,27 @@ def _quote_lookalikes(values: list[Any]) -> list[Any]:
     return [literal(value) if isinstance(value, str) else value for value in values]
 
 
-def as_csv(trials: list[TrialRecord]) -> str:
+def as_csv(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> str:
     def cell(value: Any) -> Any:
         if isinstance(value, str):
             return spreadsheet_text(_CONTROLS.sub(lambda found: printable(found[0]), value))
         return strict_json(value) if isinstance(value, dict | list) else strict(value)
 
     text = io.StringIO()
-    columns = ([name, *values] for name, values in columns_of(trials, _quote_lookalikes).items())
+    named = columns_of(trials, _quote_lookalikes, added)
+    columns = ([name, *values] for name, values in named.items())
     csv.writer(text).writerows(map(cell, row) for row in zip(*columns, strict=True))
     return text.getvalue()
 
 
-def as_table(trials: list[TrialRecord], added: Mapping[str, list[Any]] | None = None) -> str:
+def as_table(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> str:
     """Padded by hand, since rich takes seconds over thousands of rows."""
     columns = [
         ["trial", *(str(trial.number) for trial in trials)],
         ["id", *(short(trial.id) for trial in trials)],
         ["status", *(trial.status_word for trial in trials)],
         ["score", *(short(trial.score) for trial in trials)],
-        *([short(name), *map(short, values)] for name, values in (added or {}).items()),
+        *([short(name), *map(short, values)] for name, values in added.items()),
         ["time", *("-" if t.seconds is None else duration(t.seconds) for t in trials)],
     ]
     for name, values in spread([trial.parameters for trial in trials]).items():

@@ -17,6 +17,8 @@ from trialyard.sweep.distributions import (
     parse,
     without_escapes,
 )
+from trialyard.sweep.guard import is_model
+from trialyard.sweep.sources import SCRIPTS
 from trialyard.sweep.surroundings import TRIAL_DIR
 
 SEED = "{seed}"
@@ -122,8 +124,7 @@ class Command:
             raise InputError(f"the command has no distribution; write one in quotes: {EXAMPLE}")
         for place, path in self.paths().items():
             is_outside = not Path(path).is_relative_to(os.getcwd())
-            is_output = _OUTPUT.fullmatch(_name_of(self._flag_of(place)).lower())
-            if is_output and is_outside and not path.startswith("/dev/"):
+            if self._is_output(place) and is_outside and not path.startswith("/dev/"):
                 raise InputError(
                     f"all trials would write to {path}, outside the working folder, and so "
                     f"overwrite or load each other's files. {self.remedy_for(path)}"
@@ -141,6 +142,20 @@ class Command:
     def _flag_of(self, place: int) -> str:
         return _split(self.words[place])[0] or self._flag_before(place)
 
+    def _is_output(self, place: int) -> bool:
+        return bool(_OUTPUT.fullmatch(_name_of(self._flag_of(place)).lower()))
+
+    def own_paths(self) -> list[str]:
+        """Return the paths of its scripts, and those that it may write to."""
+        return [
+            path
+            for place, path in self.paths().items()
+            if self._is_output(place)
+            or is_model(path)
+            or path.endswith(SCRIPTS)
+            or not os.path.exists(path)
+        ]
+
     def paths(self) -> dict[int, str]:
         """Return each value that is the same for all trials as a path, by its word's place."""
         return {
@@ -157,7 +172,7 @@ class Command:
                 own = f"{TRIAL_DIR}/{Path(path).name}" if Path(path).suffix else TRIAL_DIR
                 flag = self._flag_of(place) or f"the argument {self.words[place]}"
                 return f"Give {flag.removesuffix('=')} the value '{own}'."
-        return f"Have the script write under a relative path, or pass it '{TRIAL_DIR}'."
+        return f"Have the script write into the working folder itself, or pass it '{TRIAL_DIR}'."
 
     def filled(
         self,

@@ -17,7 +17,8 @@ from trialyard.results.failures import log_tail
 from trialyard.runner.search import SearchFailed
 from trialyard.sweep import NoMetric, search
 from trialyard.sweep.command import Command
-from trialyard.sweep.printed import Lines, Reader
+from trialyard.sweep.lines import Lines
+from trialyard.sweep.printed import Reader
 from trialyard.sweep.scoring import other_winner
 from trialyard.sweep.sources import Sources
 from trialyard.sweep.stored import MODULE, StoredSweep

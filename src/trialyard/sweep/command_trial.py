@@ -41,7 +41,7 @@ def main() -> None:
 def _run(flags: argparse.Namespace, command: Command, parameters: dict[str, Any]) -> None:
     if problem := command.why_it_cannot_run():
         raise SearchMustStop(f"{problem} any more. Put it back, and resume the search.")
-    around, seed = Surroundings(command.paths().values()), trial_seed(flags.seed)
+    around, seed = Surroundings(command.own_paths()), trial_seed(flags.seed)
     print(f"$ {shlex.join(command.filled(parameters, around.output, seed))}", flush=True)
     words = command.filled(parameters, around.output, seed, around.workspace.inside)
     first = Decision.read(around.shared)
@@ -62,9 +62,9 @@ def _run(flags: argparse.Namespace, command: Command, parameters: dict[str, Any]
         around.refuse_shared_writes(command.remedy_for(around.guard.written()))
     finally:
         around.keep_files()
+    program.report_the_rest(has_ended=not (code or program.was_stopped))
     if code or program.was_stopped:
         exit_as(code or -signal.SIGINT)
-    program.report(has_ended=True)
     result, decision = curve.conclude()
     decision = decision._replace(code=around.revision)
     decision.write(around.folder)

@@ -11,12 +11,14 @@ _COUNTER = re.compile(
     r"(?P<count>\d{1,12})(?: ?/ ?| of )\s*(?P<total>\d{1,12})\b(?![./]\d)",
     re.IGNORECASE,
 )
+_TITLE = re.compile(r"[^\d%|:\[]*")
 
 
 class Counter(NamedTuple):
     label: str  # such as `epoch`; `bar` for a progress bar's, and empty for a bare `[3/50]`
     done: int
     total: int
+    title: str = ""  # of a progress bar, without its numbers
 
 
 class Clock(NamedTuple):
@@ -33,11 +35,12 @@ class Clock(NamedTuple):
 
 def counters_in(text: str) -> list[Counter]:
     counters = []
-    for found in _COUNTER.finditer(text) if "/" in text or " of " in text else ():
+    for found in _COUNTER.finditer(text):
         label = "bar" if found["bar"] else (found["label"] or "").lower().removesuffix("s")
         done, total = int(found["count"]), int(found["total"])
         if done <= total > 0:
-            counters.append(Counter(label, done, total))
+            title = _TITLE.match(text) if found["bar"] else None
+            counters.append(Counter(label, done, total, title[0].strip() if title else ""))
     return counters
 
 
@@ -55,11 +58,12 @@ class Counters:
         return bool(self._names)
 
     def add(self, counter: Counter) -> None:
-        # Totals differ between trials, so counters with one label go by their order.
-        if not (name := self._names.get((counter.label, counter.total))):
-            self._labels[counter.label] += 1
-            name = f"{counter.label} {self._labels[counter.label]}"
-            self._names[counter.label, counter.total] = name
+        # Totals differ between trials, so counters with one label go by their order. A bar's title
+        # counts too, since only the first trial may show that of a download.
+        label = counter.label + counter.title
+        if not (name := self._names.get((label, counter.total))):
+            self._labels[label] += 1
+            name = self._names[label, counter.total] = f"{label} {self._labels[label]}"
         if name in self.latest and counter.done < self.latest[name].done:
             self._went_back.add(name)
             self.latest = {other: one for other, one in self.latest.items() if other != name}

@@ -7,15 +7,14 @@ from trialyard.core.objective import SCORE, score_of
 from trialyard.sweep import NoMetric, UnclearScore
 from trialyard.sweep.counters import Clock, Counters
 from trialyard.sweep.decision import Decision
-from trialyard.sweep.printed import Kind, Line, Reader, Reading, key_of
-from trialyard.sweep.quantities import Quantity
+from trialyard.sweep.lines import Line
+from trialyard.sweep.other_metrics import OtherMetrics
+from trialyard.sweep.printed import Kind, Reader, Reading, counters_of, key_of
+from trialyard.sweep.quantities import Notation, Quantity
 from trialyard.sweep.scoring import Scorer
-from trialyard.sweep.series import Point, Series, Source, candidates, chosen
+from trialyard.sweep.series import Point, Series, Source, candidates, chosen, source_of
 
-MOST_METRICS = 50
 MOST_KINDS = 50  # of line, for one metric
-TRACKER = "wandb: "  # begins the lines of a summary that has five decimals at most
-FEWEST_DIGITS = 3  # of such a value
 
 
 class Report(NamedTuple):
@@ -48,31 +47,26 @@ class Curve:
         self._reader = Reader(list(self._wanted.values()), pattern, values)
         self._scorer, self._decision = scorer or Scorer(self._metric), decision
         self._is_distributed = is_distributed
-        self._parameters = {key_of(name) for name in parameters}  # which scripts often print
+        self._notation = Notation()
+        self._others = OtherMetrics(self._reader, self._notation, parameters)
         self._series: dict[str, dict[tuple[Source, Kind], Series]] = {
             name: {} for name in self._wanted.values()
         }
-        self._others: dict[str, tuple[Source, float]] = {}
-        self._names: dict[str, None] = {}  # as they were given, to offer them as the score
         self._finals: dict[str, tuple[Source, float]] = {}
         self._refused: dict[str, str] = {}
         self._counters, self._order = Counters(), 0
-        self._decimal_marks: set[str] = set()
         self._reported: list[Point] = []
         self._followed: Series | None = None  # whose points those are
         self._sent = 0
 
     def add_line(self, line: Line) -> None:
-        printed = self._reader.read(line.text)
-        source = Source.PROGRESS_BAR if line.is_progress_bar else Source.LINE
-        for counter in printed.counters:
+        for counter in counters_of(line.text):
             self._counters.add(counter)
-        quantities = [*printed.others.values(), *printed.words.values()]
-        quantities += (reading.quantity for reading in printed.readings)
-        if len(self._names) < MOST_METRICS:
-            self._names |= dict.fromkeys(printed.words)
-        self._decimal_marks |= {quantity.decimal_mark for quantity in quantities}
-        self._note_others({name: self._value(x) for name, x in printed.others.items()}, source)
+        if not self._reader.may_give_a_metric(line.text):
+            return self._others.read_later(line)
+        printed, source = self._reader.read(line.text), source_of(line)
+        self._notation.learn(reading.quantity for reading in printed.readings)
+        self._others.add_printed(printed, source)
         own = [name.replace(" ", "_") for name in printed.others]
         own += [reading.metric for reading in printed.readings]
         for reading in sorted(printed.readings, key=lambda one: one.metric == self._metric):
@@ -82,8 +76,7 @@ class Curve:
         self, metrics: Mapping[str, float], source: Source, share: float | None = None
     ) -> None:
         """Add metrics that came with their names, and not as text."""
-        named = {self._wanted.get(key_of(name), name): x for name, x in metrics.items()}
-        self._note_others({n: x for n, x in named.items() if n not in self._series}, source)
+        named = self._named(metrics, source)
         for name in sorted(named.keys() & self._series, key=lambda name: name == self._metric):
             quantity = Quantity(named[name], "", 0, "", is_whole=False)
             self._add(name, source, Kind(""), quantity, list(named), share=share)
@@ -96,23 +89,18 @@ class Curve:
             source, metrics[self._metric] = Source.UNNAMED, metrics.pop(SCORE)
         if not is_final:
             return self.add_logged(metrics, source, share)
-        named = {self._wanted.get(key_of(name), name): x for name, x in metrics.items()}
-        self._note_others({n: x for n, x in named.items() if n not in self._series}, source)
+        named = self._named(metrics, source)
         self._finals |= {name: (source, named[name]) for name in named.keys() & self._series}
 
     def refuse(self, reasons: Mapping[str, str]) -> None:
         """Note the metrics that Lightning cannot give truly."""
         self._refused |= {key_of(name): reason for name, reason in reasons.items()}
 
-    def _note_others(self, metrics: Mapping[str, float], source: Source) -> None:
-        for given, value in metrics.items():
-            name = given.replace(" ", "_")
-            if key_of(name) in self._parameters or name == SCORE:
-                continue
-            if name in self._others or len(self._others) < MOST_METRICS:
-                self._names[given] = None
-                if source >= self._others.get(name, (source, 0))[0]:
-                    self._others[name] = source, value
+    def _named(self, metrics: Mapping[str, float], source: Source) -> dict[str, float]:
+        """Return the metrics under the search's names, and keep those that it does not need."""
+        named = {self._wanted.get(key_of(name), name): x for name, x in metrics.items()}
+        self._others.add({name: x for name, x in named.items() if name not in self._series}, source)
+        return named
 
     def _add(
         self,
@@ -137,18 +125,14 @@ class Curve:
             is_untimed = reading and not reading.position and not self._counters.has_begun
             series.is_before_training = bool(is_untimed)
 
-    def _value(self, quantity: Quantity) -> float:
-        """`1,234` is a fraction in a program whose other numbers have decimal commas."""
-        is_fraction = quantity.decimal_mark == "?" and "," in self._decimal_marks
-        return quantity.value / 1000 if is_fraction else quantity.value
-
     def _latest(self) -> dict[str, float]:
         """Return each metric but the score."""
-        metrics = {name: value for name, (_, value) in self._others.items()}
+        metrics = self._others.latest()
         for name, every in self._series.items():
             if every and name != self._metric:
                 points = (series.points()[-1] for series in candidates(list(every.values())))
-                metrics[name] = self._value(max(points, key=lambda point: point.order).quantity)
+                newest = max(points, key=lambda point: point.order)
+                metrics[name] = self._notation.value(newest.quantity)
         return metrics
 
     @property
@@ -183,7 +167,7 @@ class Curve:
         clock = decision.clock if decision else self._clock(points) if has_ended else None
         is_settled = bool(decision or series.source >= Source.LIGHTNING) and not has_ended
         for point in points[len(self._reported) :]:
-            metrics = {**point.metrics, self._metric: self._value(point.quantity)}
+            metrics = {**point.metrics, self._metric: self._notation.value(point.quantity)}
             value = self._scorer.add(metrics, [name for name in point.own if name in metrics])
             share = self._share(point, clock)
             is_late = not is_settled or point is not points[-1]
@@ -216,40 +200,19 @@ class Curve:
             if source is not Source.NNI and (reason := self._refused.get(key_of(name))):
                 raise UnclearScore(f"{name} is not that of all rows. {reason}")
             if source is None:
-                names = ", ".join(self._names) or "no named number"
+                names = ", ".join(self._others.names) or "no named number"
                 raise NoMetric(f"the command ended without giving {name}; it printed {names}")
             if series and source is not final_source:
                 series.check_ranks(name, self._is_distributed)
-                self._check_values(name, series)
-                final = self._value(series.points()[-1].quantity)
+                series.check_values(name, self._notation)
+                final = self._notation.value(series.points()[-1].quantity)
             metrics[name] = final
             decision = decision or self._decide(series, source)
         assert decision
         return self._scorer.result(metrics), decision
 
-    def _check_values(self, name: str, series: Series) -> None:
-        by_dimension = {}
-        for point in series.points():
-            quantity, line = point.quantity, point.reading.line if point.reading else ""
-            if quantity.resolution:  # NaN has no unit
-                by_dimension[quantity.dimension] = line
-            if quantity.decimal_mark == "?" and len(self._decimal_marks & {".", ","}) != 1:
-                raise UnclearScore(
-                    f"the comma in this {name} may be a decimal mark or may group thousands:",
-                    f"  | {line}",
-                    "Print the number without a comma.",
-                )
-            if line.startswith(TRACKER) and abs(quantity.value) < 10 ** (FEWEST_DIGITS - 6):
-                raise UnclearScore(
-                    f"only a tracker's summary gives {name}, and it has rounded the digits away:",
-                    f"  | {line}",
-                    f"Print the score too, as in print(f'{name}={{value}}').",
-                )
-        if len(by_dimension) > 1:
-            raise _mixed_units(name, by_dimension.values())
-
     def _decide(self, series: Series | None, source: Source) -> Decision:
-        """Refuse a score that was read in another way than the first trial's."""
+        """Return how the score was read, which must agree with the first trial's way."""
         points = series.points() if series else []
         clock = self._clock(points)
         is_printed = series and source is series.source
@@ -264,22 +227,6 @@ class Curve:
             line=series.example if series and is_printed else "",
             points=max(1, len(points)),
         )
-        first = self._decision
-        if first and first.line and decision.line and points[-1].quantity.resolution:
-            if first.dimension != decision.dimension:
-                raise _mixed_units(self._metric, [first.line, decision.line])
-            if (first.source, first.kind.split) != (decision.source, decision.kind.split):
-                raise UnclearScore(
-                    f"trials give {self._metric} in different kinds of line:",
-                    *(f"  | {line}" for line in (first.line, decision.line)),
-                    "Select one with --pattern.",
-                )
+        if self._decision and points and points[-1].quantity.resolution:  # NaN has no unit
+            decision.check_beside(self._decision)
         return decision
-
-
-def _mixed_units(name: str, lines: Collection[str]) -> UnclearScore:
-    return UnclearScore(
-        f"{name} comes in units that cannot be converted into each other:",
-        *(f"  | {line}" for line in lines),
-        "Print it in one unit.",
-    )

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from trialyard.files import atomic_write
+from trialyard.sweep import UnclearScore
 from trialyard.sweep.counters import Clock
 from trialyard.sweep.printed import Kind
-from trialyard.sweep.series import Source
+from trialyard.sweep.series import Source, mixed_units
 from trialyard.text import counted
 
 FILE = "score.json"  # in each trial's folder, and the first one's in the experiment's
@@ -50,6 +51,19 @@ class Decision(NamedTuple):
             return
         with atomic_write(folder / FILE) as file:
             file.write(text.encode())
+
+    def check_beside(self, first: Self) -> None:
+        """Refuse a score that was printed in another way than the first trial's."""
+        if not (self.line and first.line):
+            return
+        if first.dimension != self.dimension:
+            raise mixed_units(self.metric, [first.line, self.line])
+        if (first.source, first.kind.split) != (self.source, self.kind.split):
+            raise UnclearScore(
+                f"trials give {self.metric} in different kinds of line:",
+                *(f"  | {line}" for line in (first.line, self.line)),
+                "Select one with --pattern.",
+            )
 
     def lines(self, trial: int) -> list[str]:
         """Return what a user needs to see that the right number was taken."""

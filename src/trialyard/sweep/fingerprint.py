@@ -4,14 +4,19 @@ A pickle's bytes would not do: they hold line numbers, file names and the ids of
 """
 
 import contextlib
+import dis
 import hashlib
+import os
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from trialyard.launch.imports import is_installed
+
+MOST_PATHS = 50  # more are a list of data
 
 
 def is_own(module: ModuleType | None) -> bool:
@@ -33,6 +38,8 @@ class Fingerprint:
 
     def __init__(self, value: Any, is_deep: bool = False) -> None:
         self.modules: dict[str, ModuleType] = {}
+        self.imports: set[str] = set()  # within the user's functions, so perhaps not yet run
+        self.paths: set[str] = set()  # absolute ones, where the function might write
         self._hash, self._is_deep = hashlib.sha256(), is_deep
         self._seen: dict[int, tuple[int, Any]] = {}  # which keeps each alive, so that ids stay
         waiting = [iter([value])]
@@ -45,6 +52,8 @@ class Fingerprint:
         self.digest = self._hash.hexdigest()
 
     def _add_plain(self, value: Any) -> bool:
+        if isinstance(value, str | PurePath) and len(self.paths) < MOST_PATHS:
+            self._note_path(str(value))
         if value is None or type(value) in (bool, int, float, complex, str):
             text = hex(value) if type(value) is int else ascii(value)
             self._hash.update(f"{text};".encode())
@@ -55,6 +64,10 @@ class Fingerprint:
         else:
             return False
         return True
+
+    def _note_path(self, text: str) -> None:
+        if text.startswith(("/", "~/", "../")) and 1 < len(text) < 256 and text.isprintable():
+            self.paths.add(os.path.abspath(os.path.expanduser(text)))
 
     def _parts(self, value: Any) -> Iterator[Any]:
         yield type(value).__qualname__
@@ -68,6 +81,7 @@ class Fingerprint:
         elif isinstance(value, ModuleType):
             yield from self._module(value)
         elif isinstance(value, CodeType):
+            self.imports.update(_imports(value) if self._is_deep else ())
             yield from (value.co_code, value.co_consts, value.co_names)
         elif isinstance(value, FunctionType | type):
             yield from self._definition(value)
@@ -91,14 +105,16 @@ class Fingerprint:
         if module and value.__module__ != "__main__":
             yield module
             if not is_own(module):
+                if (
+                    "<locals>" in value.__qualname__
+                ):  # a library's wrapper, around the user's values
+                    yield from _enclosed(value)
                 return
         if isinstance(value, type):
             yield from (value.__bases__, variables_of(value))
             return
         yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # it is empty
-                yield cell.cell_contents
+        yield from _enclosed(value)
         for name in _names(value.__code__) if self._is_deep else ():
             if name in value.__globals__:
                 yield value.__globals__[name]
@@ -121,6 +137,22 @@ class Fingerprint:
             return
         if isinstance(value, Mapping):
             yield dict(value)
+
+
+def _enclosed(definition: Any) -> Iterator[Any]:
+    for cell in getattr(definition, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            yield cell.cell_contents
+
+
+def _imports(code: CodeType) -> Iterator[str]:
+    """Yield what the code imports. A name from a package may be a module too."""
+    module = ""
+    for step in dis.get_instructions(code):
+        if step.opname == "IMPORT_NAME":
+            yield (module := step.argval)
+        elif step.opname == "IMPORT_FROM":
+            yield f"{module}.{step.argval}"
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -20,14 +20,14 @@ from trialyard.errors import InputError, TrialyardError
 from trialyard.launch.cluster.preflight import check_capacity
 from trialyard.patches.experiment import hide_traceback
 from trialyard.results.activity import refuse_in_use
-from trialyard.results.code import Revision, read_revisions, record_revision, revision_of
+from trialyard.results.code import Revision, read_revisions, record_revision
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.failures import by_cause, log_tail
 from trialyard.results.locate import folders_named
 from trialyard.runner.search import SearchEnded, SearchInterrupted, resume_search
 from trialyard.search.arguments import Names
 from trialyard.sweep import pickling, search
-from trialyard.sweep.fingerprint import Fingerprint
+from trialyard.sweep.function_code import code_of
 from trialyard.sweep.function_space import Space, read_space
 from trialyard.sweep.result import Result
 from trialyard.sweep.scoring import LAST, other_winner
@@ -125,10 +125,8 @@ def _search(
     cluster: Cluster | None,
 ) -> Experiment:
     deadline = limits.deadline
-    fingerprint = Fingerprint(job.function, is_deep=True)
-    modules = fingerprint.modules | Fingerprint(job.space.objects, is_deep=True).modules
+    revision, modules = code_of(job)
     pickled = pickling.pickled(job, modules)
-    revision = revision_of(map(inspect.getfile, modules.values()), (), fingerprint.digest)
     earlier = _earlier(name, objective, rules, revision) if name else None
     if cluster:
         check_capacity(cluster, limits.jobs)
@@ -182,7 +180,7 @@ def _earlier(
             f"name={name!r} is that of {earlier.id}, which is no call of optimize with these "
             "goals, limits and score; choose another name"
         )
-    if [one.function for one in read_revisions(earlier.folder)[-1:]] != [revision.function]:
+    if not any(last.agrees_with(revision) for last in read_revisions(earlier.folder)[-1:]):
         say(
             f"note: the function or its data are not those of {earlier.id}, so their scores would "
             f"not compare. A new search takes the name {name!r}."

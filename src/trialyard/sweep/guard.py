@@ -39,8 +39,8 @@ class Guard:
 
     def __init__(self) -> None:
         self._files: dict[str, _Held] = {}
-        self._folders: dict[str, int] = {}  # with the time of their last change
-        self._models: dict[str, set[str]] = {}  # by a place that the code names
+        # With the time of its last change, and whether only a new model counts.
+        self._folders: dict[str, tuple[int | None, bool]] = {}
         self._started = time.time_ns()
         self._on_write: Callable[[], object] = lambda: None
         self._handler = signal.signal(signal.SIGIO, lambda *_: self._on_write())
@@ -64,17 +64,14 @@ class Guard:
                 is_leased = False
             self._files[path] = _Held(descriptor, os.fstat(descriptor), is_leased)
 
-    def watch_folder(self, path: str) -> None:
-        """Watch for any new entry, and keep the models that it has."""
-        with contextlib.suppress(OSError):
-            self._folders[path] = os.stat(path).st_mtime_ns
-        for model in _models_at(path):
-            self.watch_file(model)
+    def watch_folder(self, path: str, only_models: bool = False) -> None:
+        """Watch for a new entry. The folder may be made later."""
+        self._folders.setdefault(path, (_changed(path), only_models))
 
     def watch_place(self, path: str) -> None:
-        """Watch only for models, since other programs use such a place too."""
-        self._models[path] = set(_models_at(path))
-        for model in self._models[path]:
+        """Watch a model, or a folder for its models, since other programs use such a place too."""
+        self.watch_folder(path, only_models=True)
+        for model in _models_at(path):
             self.watch_file(model)
 
     def written(self) -> str | None:
@@ -86,12 +83,10 @@ class Guard:
                 now = os.stat(path)
                 if (now.st_ino, now.st_mtime_ns) != (held.state.st_ino, held.state.st_mtime_ns):
                     return path
-        for folder, changed in self._folders.items():
-            with contextlib.suppress(OSError):
-                if os.stat(folder).st_mtime_ns != changed and (new := self._new_entry(folder)):
-                    return new
-        new_models = (set(_models_at(place)) - known for place, known in self._models.items())
-        return min(itertools.chain.from_iterable(new_models), default=None)
+        for folder, (changed, only_models) in self._folders.items():
+            if _changed(folder) != changed and (new := self._new_entry(folder, only_models)):
+                return new
+        return None
 
     def _awaited(self) -> str | None:
         """Return a file that someone waits to write."""
@@ -100,13 +95,13 @@ class Guard:
                 return path
         return None
 
-    def _new_entry(self, folder: str) -> str | None:
+    def _new_entry(self, folder: str, only_models: bool) -> str | None:
         slack = 10**7  # a file's time comes from a coarse clock
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                changed = entry.stat(follow_symlinks=False).st_ctime_ns
-                if entry.name != "__pycache__" and changed > self._started - slack:
-                    return entry.path
+        with contextlib.suppress(OSError):
+            for path in _models_at(folder) if only_models else map(str, Path(folder).iterdir()):
+                is_new = os.lstat(path).st_ctime_ns > self._started - slack
+                if is_new and not path.endswith("__pycache__"):
+                    return path
         return None
 
     def close(self) -> None:
@@ -119,6 +114,12 @@ class Guard:
                         shutil.copyfileobj(old, rescued)
         self._files.clear()
         signal.signal(signal.SIGIO, self._handler)
+
+
+def _changed(path: str) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return None
 
 
 def _models_at(place: str) -> Iterator[str]:

@@ -1,10 +1,10 @@
 """Finds named numbers in what a program prints."""
 
-import codecs
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from trialyard.core.distributions import is_number
@@ -13,7 +13,6 @@ from trialyard.results.records import flattened
 from trialyard.sweep.counters import LABEL, Counter, counters_in
 from trialyard.sweep.quantities import QUANTITY, Quantity, quantity_of
 
-LONGEST_LINE = 20_000  # characters; the rest of a line is logged, but not searched
 NOTICE = "trialyard-exec: "  # begins our own lines among a program's
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 SPLITS = {
@@ -22,9 +21,6 @@ SPLITS = {
     **dict.fromkeys(("test", "testing"), TEST),
 }
 
-_ENDING = re.compile(r"(\r?\n|\r|\x1b\[\d*A)")  # the last two go back, to draw a line again
-_ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))|\x08")
-_PROGRESS_BAR = re.compile(r"\d%\||[\d?] ?(it/s|s/it)\b")
 _RUNNING_MEAN = re.compile(r"(?<![\w.])[\d.e+-]{1,20} +\( *([\d.e+-]{1,20})\)")
 _START = r"(?<![\w/.@-])"
 _SPLIT_WORD = "|".join(SPLITS)
@@ -39,36 +35,19 @@ _PROSE = re.compile(
     rf" (?:(?:{LABEL}|times|checks|records)\b(?![\s:=]*\d)|[a-z]+ [a-z]+\b(?![\w:=]))"
 )
 _BEFORE_TRAINING = re.compile(r"\b(before (training|fine)|untrained|sanity|zero.shot)", re.I)
-_RANK = re.compile(r"\A\[\w+?(\d+)\]:|\b(?:local[ _]|global[ _])?rank[ _:=]*(\d+)\b", re.I)
+_RANK = re.compile(  # of a process; a mean rank is a metric
+    r"\A\[\w+?(\d+)\]:|\b(?:local[ _]|global[ _])?(?<!mean )(?<!median )rank[ _:=]*(\d+)\b(?!\.\d)",
+    re.I,
+)
 _POSITION = re.compile(rf"(?<![^\W_])({LABEL}|fold)['\"]?[\s:=#\[(]*(\d+(?:\.\d+)?)", re.I)
+_OVER, _OF = re.compile(r"/\s*\d"), re.compile(r" of \s*\d")  # quick to search, unlike a counter
 _DATE = re.compile(
     r"\b(Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|AM|PM)\b"
 )
 _WORD = re.compile(r"(?<![\w./-])(?!(?:nan|inf)\b)[^\W\d_][\w@/.-]*(?<![.-])")
 
 
-class Line(NamedTuple):
-    text: str
-    is_progress_bar: bool  # which shows the same numbers again and again
-
-
-class Lines:
-    """Cuts one stream into lines without colours, however its bytes arrive."""
-
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._rest = ""
-
-    def feed(self, data: bytes) -> Iterator[Line]:
-        """No data means the stream's end."""
-        text = self._rest + self._decoder.decode(data, final=not data) + "\n" * (not data)
-        *parts, rest = _ENDING.split(text.removesuffix("\r"))
-        self._rest = rest[:LONGEST_LINE] + "\r" * text.endswith("\r")  # a newline may follow
-        for line, ending in zip(parts[::2], parts[1::2], strict=True):
-            if line := _ESCAPE.sub("", line[:LONGEST_LINE]).strip():
-                yield Line(line, "\n" not in ending or bool(_PROGRESS_BAR.search(line)))
-
-
+@functools.lru_cache(maxsize=1024)
 def key_of(name: str) -> str:
     """The same for `val_acc`, `val/acc` and `Val Acc`."""
     return re.sub(r"[\s_/.-]+", "_", name.strip().casefold())
@@ -100,7 +79,6 @@ class Reading(NamedTuple):
 class Printed(NamedTuple):
     readings: list[Reading]
     others: dict[str, Quantity]  # the line's other named numbers
-    counters: list[Counter]
     words: dict[str, Quantity]  # those with only a space before a number, which may be names
 
 
@@ -118,6 +96,8 @@ class Reader:
         self._groups: dict[str, int] = {name: groups[name] for name in wanted if name in groups}
         if self._pattern and not self._groups:
             self._groups = {wanted[0]: 1}
+        # A line that gives a metric has each word of its name. JSON escapes all but ASCII.
+        self._words = [re.findall("[a-z0-9]+", key) for key in self._wanted]
         keys = {*self._wanted, *(_without_split(key) for key in self._wanted)}
         names = (r"[\s_/.-]+".join(map(re.escape, key.split("_"))) for key in keys)
         # These names are known, so they need no `=`, and may stand in a table.
@@ -128,14 +108,24 @@ class Reader:
             re.I,
         )
 
+    def may_give_a_metric(self, line: str) -> bool:
+        """Whether `read` might find a reading, at a hundredth of its cost."""
+        folded = line.casefold()
+        for words in self._words:
+            for word in words:
+                if word not in folded:
+                    break
+            else:
+                return True
+        return bool(self._pattern and self._pattern.search(line))
+
     def read(self, line: str) -> Printed:
         """Return what one line holds."""
-        printed = Printed([], {}, [], {})
+        printed = Printed([], {}, {})
         if line.startswith(NOTICE):
             return printed
         prefix, brace, rest = line.partition("{")  # a logger may write its own part first
         nested = _in_json(brace + rest) if brace else None
-        printed.counters.extend(counters_in(_RANK.sub("", line).lstrip()))
         self._read_text(line if nested is None else prefix, line, printed)
         for name, quantity in (nested or {}).items():
             if not self._take(
@@ -151,7 +141,7 @@ class Reader:
         return printed
 
     def _read_text(self, text: str, line: str, printed: Printed) -> None:
-        if printed.counters and "(" in text:
+        if "(" in text and _batch_in(text):
             # timm and torchvision print `this batch (the mean so far)`. Columns keep their place.
             text = _RUNNING_MEAN.sub(lambda pair: f"{pair[1]} ".rjust(len(pair[0])), text)
         taken = set()
@@ -208,16 +198,26 @@ def _placed(reading: Reading, before: str) -> Reading:
     """Return the reading with what its line tells of its place in the training."""
     line = reading.line
     rank = _RANK.search(line)
-    counters = counters_in(_RANK.sub("", before).lstrip())
-    batch = (
-        counters[-1] if counters and counters[-1].label not in ("epoch", "ep", "round") else None
-    )
+    batch = _batch_in(before)
     return reading._replace(
         batch=batch,
         is_running_mean=bool(batch and _RUNNING_MEAN.search(line)),
         rank=int(rank[1] or rank[2]) if rank else None,
         position=tuple(number for _, number in _POSITION.findall(line)),
     )
+
+
+def counters_of(line: str) -> list[Counter]:
+    """Return a line's counters, which may follow its rank."""
+    if not (("/" in line and _OVER.search(line)) or (" of " in line and _OF.search(line))):
+        return []
+    return counters_in(_RANK.sub("", line).lstrip())
+
+
+def _batch_in(text: str) -> Counter | None:
+    """Return the last counter, unless it counts epochs."""
+    counters = counters_of(text)
+    return counters[-1] if counters and counters[-1].label not in ("epoch", "ep", "round") else None
 
 
 def _place_of(name: str, line: str) -> int:

@@ -1,6 +1,8 @@
 """Runs a user's program, copies its output to the trial's logs, and collects its metrics."""
 
+import collections
 import contextlib
+import fcntl
 import json
 import math
 import os
@@ -23,15 +25,16 @@ from trialyard.launch.forked_trial import FOLDER_VARIABLE
 from trialyard.launch.rendezvous import ColdStart
 from trialyard.patches.lost_runs import LOST_RUN, report_lost_run
 from trialyard.patches.reporting import send_report
-from trialyard.sweep.curve import Curve
+from trialyard.sweep.curve import Curve, Report
 from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE, LOGGED
-from trialyard.sweep.printed import Lines
+from trialyard.sweep.lines import Lines
 from trialyard.sweep.series import Source
 from trialyard.sweep.surroundings import Surroundings
 from trialyard.sweep.trial_flags import UNBUFFERED
 
 QUIET_SECONDS = 0.2  # after its exit; a process that it left behind may hold its output open
 BURST_SECONDS = 0.05  # lines within this time are reported together, as a history printed at once
+PIPE_BYTES = 1 << 20  # which it can print while we are busy; the most that Linux gives by default
 STOP_SECONDS = 4.5  # for it to end; the manager kills us after five, before we have kept its files
 
 
@@ -40,6 +43,7 @@ class Program:
         """`manager` is the address of the trial's channel."""
         self._curve, self._manager, self._around = curve, manager, around
         self._streams: dict[int, tuple[int, Lines]] = {}  # by what we read: where it is copied to
+        self._unsent: collections.deque[Report] = collections.deque()
         self._report_at = self._kill_at = math.inf
         self._has_exited = False
         self.was_stopped = False
@@ -59,15 +63,13 @@ class Program:
                 self._kill()
                 self._process.wait()
                 raise
-        if code or self.was_stopped:
-            self.report()
         return code
 
     def _follow(self, channel: Channel) -> int:
         while (code := self._process.poll()) is None or self._streams:
             self._has_exited = code is not None
             wait = QUIET_SECONDS if self._streams else 0.01  # it may close its output and go on
-            wait = max(0, min(wait, self._report_at - time.monotonic()))
+            wait = 0 if self._unsent else max(0, min(wait, self._report_at - time.monotonic()))
             ready = select.select([*self._streams, channel.fileno()], [], [], wait)[0]
             is_quiet = self._has_exited and not ready and wait == QUIET_SECONDS
             for stream in list(self._streams):
@@ -76,22 +78,31 @@ class Program:
             if channel.fileno() in ready:
                 channel.handle_request()
             if time.monotonic() >= self._report_at:
-                self.report()
+                self._report_at = math.inf
+                self._unsent += self._curve.news()
+            if self._unsent:  # one at a time, so that the program never waits for the manager
+                self._send_next()
             if time.monotonic() >= self._kill_at and not self._has_exited:
                 self._kill()
         self._has_exited = True
         return code
 
-    def report(self, has_ended: bool = False) -> None:
-        """Send the curve's new points. One is late if the program has printed or ended since."""
-        self._report_at = math.inf
-        for report in list(self._curve.news(has_ended)):
-            for stream in [] if report.is_late else select.select(self._streams, [], [], 0)[0]:
-                self._read(stream, has_data=True)
-            is_late = report.is_late or self._curve.has_gone_on or self._process.poll() is not None
-            marks = {"progress": report.progress, "is_late": is_late or None}
-            marks["restarts"] = report.restarts or None
-            send_report(self._manager, "PERIODICAL", report.sequence, report.value, **marks)
+    def report_the_rest(self, has_ended: bool) -> None:
+        """Send the curve's last points. The program `has_ended` if it ran to its end."""
+        self._unsent += self._curve.news(has_ended)
+        while self._unsent:
+            self._send_next()
+
+    def _send_next(self) -> None:
+        """A report is late if the program has printed another point since, or has exited."""
+        report = self._unsent.popleft()
+        is_late = report.is_late or bool(self._unsent)
+        for stream in [] if is_late else select.select(self._streams, [], [], 0)[0]:
+            self._read(stream, has_data=True)
+        is_late = is_late or self._curve.has_gone_on or self._process.poll() is not None
+        marks = {"progress": report.progress, "is_late": is_late or None}
+        marks["restarts"] = report.restarts or None
+        send_report(self._manager, "PERIODICAL", report.sequence, report.value, **marks)
 
     def _kill(self) -> None:
         if isinstance(self._process, Forked):
@@ -116,7 +127,7 @@ class Program:
 
     def _start(self, words: list[str], channel: str, is_python: bool) -> subprocess.Popen | Forked:
         """Each line must come as it is printed, and most programs do that only on a terminal."""
-        (stdout, its_stdout), (stderr, its_stderr) = (os.pipe if is_python else _pty)(), os.pipe()
+        (stdout, its_stdout), (stderr, its_stderr) = (_pipe if is_python else _pty)(), _pipe()
         self._streams = {stdout: (1, Lines()), stderr: (2, Lines())}
         workspace = self._around.workspace
         variables = {
@@ -154,7 +165,7 @@ class Program:
         log, lines = self._streams[stream]
         data = b""
         with contextlib.suppress(OSError):  # which is how a terminal ends
-            data = os.read(stream, 2**16) if has_data else b""
+            data = os.read(stream, PIPE_BYTES) if has_data else b""
         with open(log, "wb", closefd=False) as file:
             file.write(data)
         for line in lines.feed(data):
@@ -179,6 +190,13 @@ class Program:
             self._curve.add_from_nni(json.loads(metric["value"]), is_final, metric.get("progress"))
         if self._curve.has_news:
             self._report_at = 0
+
+
+def _pipe() -> tuple[int, int]:
+    ours, theirs = os.pipe()
+    with contextlib.suppress(OSError, AttributeError):  # only Linux resizes one, within a quota
+        fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+    return ours, theirs
 
 
 def _pty() -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Reads a number as programs print it, with its unit: `0.91`, `91%`, `0,91`, `11M` or `850ms`."""
 
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -42,6 +43,23 @@ class Quantity(NamedTuple):
     resolution: float  # the value of its last printed digit
     decimal_mark: str  # "." or ",", or "?" for `1,234`, whose value has it as thousands
     is_whole: bool
+
+
+class Notation:
+    """What a program's other numbers tell of `1,234`: it is a fraction beside decimal commas."""
+
+    def __init__(self) -> None:
+        self._marks: set[str] = set()
+
+    def learn(self, quantities: Iterable[Quantity]) -> None:
+        self._marks.update(quantity.decimal_mark for quantity in quantities)
+
+    def is_unclear(self, quantity: Quantity) -> bool:
+        return quantity.decimal_mark == "?" and len(self._marks & {".", ","}) != 1
+
+    def value(self, quantity: Quantity) -> float:
+        is_fraction = quantity.decimal_mark == "?" and "," in self._marks
+        return quantity.value / 1000 if is_fraction else quantity.value
 
 
 def quantity_of(found: re.Match[str], name: str = "") -> Quantity:

@@ -7,7 +7,7 @@ from trialyard.core.objective import Objective
 from trialyard.core.seed import SEED_VARIABLE
 from trialyard.errors import InputError
 from trialyard.report.repeat import RERUN_TUNER, is_rerun, is_seed
-from trialyard.results.code import read_revisions, record_revision, revision_of
+from trialyard.results.code import read_revisions, record_revision
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 from trialyard.sweep import search
@@ -43,7 +43,7 @@ def rerun(
     config["trialConcurrency"] = jobs or config["trialConcurrency"]
     with search.new_folder() as folder:
         for last in read_revisions(experiment.folder)[-1:]:
-            record_revision(folder, revision_of(last.files, last.places, last.function))
+            record_revision(folder, last.renewed())
         return search.start(config, folder, port)
 
 

@@ -9,10 +9,13 @@ from typing import NamedTuple
 
 from trialyard.sweep import UnclearScore
 from trialyard.sweep.counters import Counter
+from trialyard.sweep.lines import Line
 from trialyard.sweep.printed import TEST, TRAIN, VALIDATION, Kind, Reading, key_of
-from trialyard.sweep.quantities import Quantity
+from trialyard.sweep.quantities import Notation, Quantity
 
 SHOWN_KINDS, SHOWN_CHARACTERS = 6, 160
+TRACKER = "wandb: "  # begins the lines of a summary that has five decimals at most
+LEAST_TRACKED = 0.001  # below which that leaves fewer than three digits
 
 
 class Source(enum.IntEnum):
@@ -23,6 +26,10 @@ class Source(enum.IntEnum):
     LINE = 3
     LIGHTNING = 4
     NNI = 5
+
+
+def source_of(line: Line) -> Source:
+    return Source.PROGRESS_BAR if line.is_progress_bar else Source.LINE
 
 
 class Point(NamedTuple):
@@ -90,7 +97,7 @@ class Series:
     def repeats(self, other: "Series") -> bool:
         """Whether it only says again, perhaps rounded, what a longer or an earlier one says."""
         ours, theirs = self.points(), other.points()
-        if (len(ours), -self.first.order) >= (len(theirs), -other.first.order):
+        if self._standing() >= other._standing():
             return False
         rest = iter(theirs)  # in their order, though one may be said several times
         match = next(rest)
@@ -99,6 +106,32 @@ class Series:
                 if (match := next(rest, None)) is None:  # type: ignore[assignment]
                     return False
         return True
+
+    def _standing(self) -> tuple[int, bool, int]:
+        """A summary goes before a loop, whose last batch another batch size may not print."""
+        return len(self.points()), not self.is_loop, -self.first.order
+
+    def check_values(self, metric: str, notation: Notation) -> None:
+        """Refuse numbers whose size is not known."""
+        by_dimension = {}
+        for point in self.points():
+            quantity, line = point.quantity, point.reading.line if point.reading else ""
+            if quantity.resolution:  # NaN has no unit
+                by_dimension[quantity.dimension] = line
+            if notation.is_unclear(quantity):
+                raise UnclearScore(
+                    f"the comma in this {metric} may be a decimal mark or may group thousands:",
+                    f"  | {line}",
+                    "Print the number without a comma.",
+                )
+            if line.startswith(TRACKER) and abs(quantity.value) < LEAST_TRACKED:
+                raise UnclearScore(
+                    f"only a tracker's summary gives {metric}, and it has rounded the digits away:",
+                    f"  | {line}",
+                    f"Print the score too, as in print(f'{metric}={{value}}').",
+                )
+        if len(by_dimension) > 1:
+            raise mixed_units(metric, by_dimension.values())
 
     def check_ranks(self, metric: str, is_distributed: bool) -> None:
         """Refuse values that each rank has for itself. Unmarked ranks print one epoch twice."""
@@ -120,6 +153,14 @@ class Series:
                 )
 
 
+def mixed_units(metric: str, lines: Collection[str]) -> UnclearScore:
+    return UnclearScore(
+        f"{metric} comes in units that cannot be converted into each other:",
+        *(f"  | {line}" for line in lines),
+        "Print it in one unit.",
+    )
+
+
 def _agree(one: Quantity, other: Quantity) -> bool:
     if not (math.isfinite(one.value) and math.isfinite(other.value)):
         return repr(one.value) == repr(other.value)
@@ -139,8 +180,9 @@ def candidates(every: Sequence[Series]) -> list[Series]:
     drop(lambda one: one.source < source)
     drop(lambda one: one.kind.split == TRAIN)
     drop(lambda one: one.is_partial)
-    if any(not series.kind.split for series in left):
-        drop(lambda one: one.kind.is_qualified)
+    # `loss` goes before `val loss`, unless it comes more often, as the loss of one batch does.
+    bare = [len(one.points()) for one in left if not one.kind.split and not one.is_loop]
+    drop(lambda one: one.kind.is_qualified and any(count <= len(one.points()) for count in bare))
     if any(series.kind.split == VALIDATION for series in left):
         drop(lambda one: one.kind.split == TEST)
     return left

@@ -22,7 +22,7 @@ _TOKEN = re.compile(r"[\w./~@+-]+")
 class Sources:
     """Reads the files that `words` name, and what those import or name in turn. It runs none."""
 
-    def __init__(self, words: Iterable[str]) -> None:
+    def __init__(self, words: Iterable[str] = ()) -> None:
         words = list(words)
         self.files: set[Path] = set()
         self.places: set[str] = set()  # absolute paths, and those that leave the working folder
@@ -30,8 +30,7 @@ class Sources:
         self._roots = [Path.cwd()]
         for before, word in zip(["", *words], words, strict=False):
             if before == "-m":
-                self._import(word, self._roots)
-                self._import(f"{word}.__main__", self._roots)
+                self.add_module(f"{word}.__main__", self._roots)
             for name in {word, word.rpartition("=")[2], *_TOKEN.findall(word)}:
                 self._take(name, Path.cwd(), is_argument=True)
 
@@ -76,14 +75,15 @@ class Sources:
                 yield node.value
             elif isinstance(node, ast.Import):
                 for alias in node.names:
-                    self._import(alias.name, [path.parent, *self._roots])
+                    self.add_module(alias.name, [path.parent, *self._roots])
             elif isinstance(node, ast.ImportFrom):
                 roots = path.parents[node.level - 1 : node.level] if node.level else None
                 for alias in node.names:
                     name = ".".join(filter(None, [node.module, alias.name]))
-                    self._import(name, roots or [path.parent, *self._roots])
+                    self.add_module(name, roots or [path.parent, *self._roots])
 
-    def _import(self, name: str, roots: Iterable[Path]) -> None:
+    def add_module(self, name: str, roots: Iterable[Path]) -> None:
+        """Read a module and its packages, if they lie in one of the folders `roots`."""
         for place in list(roots):
             for part in name.split("."):
                 place /= part

@@ -27,7 +27,7 @@ class Surroundings:
     """A trial's own working folder, once its code is known to be the search's."""
 
     def __init__(self, named: Iterable[str] = ()) -> None:
-        """`named` are the absolute paths that the command names."""
+        """`named` are the absolute paths of the command's scripts and outputs."""
         self.output = output_folder()
         self.folder = self.output.parent
         # A Ray node has only a folder that its trials share.
@@ -35,6 +35,7 @@ class Surroundings:
         revisions = read_revisions(self.shared)
         self.revision = len(revisions)
         self.guard = Guard()
+        named = [*named, *(revisions[-1].files if revisions else ())]
         self.workspace = Workspace(Path.cwd(), self.shared / WORKSPACES, self.guard, named)
         if revisions and (change := revisions[-1].first_change()):
             raise SearchMustStop(
@@ -51,6 +52,7 @@ class Surroundings:
                 f"a trial writes to {path}, which is not its own, so trials would overwrite your "
                 "files or load each other's.",
                 remedy,
+                "If it is a cache that all trials may share, fill it with one run beforehand.",
             )
 
     def keep_files(self) -> None:

@@ -14,7 +14,7 @@ from starlette.background import BackgroundTask
 
 from trialyard.report.repeat import cores_of, repeat_command
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.results.formats import as_csv, strict
+from trialyard.results.formats import as_csv, code_column, strict
 from trialyard.results.provenance import read_starts
 from trialyard.ui import actions, commands, trial_files
 from trialyard.ui.catalog import Catalog
@@ -134,8 +134,10 @@ def new_trial_form(view: Viewed, trial: str | None = None) -> Response:
 
 @router.post("/{id_}/csv")
 def csv(view: Viewed, ids: list[str]) -> Response:
-    trials = {trial.id: trial for trial in open_experiment(view.folder).listed()}
-    text = as_csv([trials[id_] for id_ in ids if id_ in trials])
+    experiment = open_experiment(view.folder)
+    by_id = {trial.id: trial for trial in experiment.listed()}
+    trials = [by_id[id_] for id_ in ids if id_ in by_id]
+    text = as_csv(trials, code_column(experiment, trials))
     return Response(text.encode(errors="backslashreplace"), media_type="text/csv")
 
 
