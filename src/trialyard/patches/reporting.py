@@ -1,5 +1,6 @@
 """Repairs of `nni.report_*`, inside a trial."""
 
+import dataclasses
 import http.client
 import json
 import os
@@ -109,6 +110,15 @@ def add_progress(v3: ModuleType) -> None:
             return original(self, **report)
         kind, sequence, value = report["type"], report["sequence"], report["value"]
         send_report(self._channel._url, kind, sequence, value, progress=float(share))
+
+
+def ignore_marks(commands: ModuleType) -> None:
+    """A report's progress kills the thread with which an architecture search listens."""
+    known = {field.name for field in dataclasses.fields(commands.ReportMetricData)}
+
+    @wrap(commands.ReportMetricData)
+    def __init__(original: Function, self: Any, *args: Any, **report: Any) -> None:
+        original(self, *args, **{name: report[name] for name in report.keys() & known})
 
 
 def next_command(url: str) -> Any:
