@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sqlite3
+import zipfile
 
 import pytest
 
@@ -69,6 +70,20 @@ def test_a_history_that_is_printed_at_the_end_stops_no_trial(lab):
     sweep(lab, "--maximize top1", "python train.py 'choice(0.7,0.9,start=0.7)'")
     assert [trial.status for trial in latest(lab).trials] == ["SUCCEEDED"] * 2
     assert latest(lab).best().score == 0.9
+
+
+def test_a_script_that_prints_many_scores_does_not_wait_for_their_reports(lab):
+    script = """
+        import os, sqlite3
+
+        print("".join(f"acc={n} {'.' * 10_000}\\n" for n in range(300)))  # more than a pipe holds
+        database = sqlite3.connect(os.path.expanduser("~/nni-experiments/_latest/db/nni.sqlite"))
+        print("stored:", *database.execute("select count(*) from MetricData").fetchone())
+    """
+    lab.write("train.py", script)
+    sweep(lab, "--maximize acc", "python train.py 'choice(1)'")
+    assert latest(lab).best().curve == list(range(300))
+    assert latest(lab).best().metrics["stored"] < 150
 
 
 def test_the_end_says_if_the_best_value_would_name_another_winner(lab):
@@ -147,6 +162,22 @@ def test_a_file_that_cannot_be_copied_is_not_overwritten(lab, path, remedy):
     assert (project / path).read_bytes()[:4] == b"mine"
 
 
+def test_a_shell_script_given_by_its_whole_path_runs_in_the_copy(lab):
+    text = '#!/bin/sh\ncd "$(dirname "$0")"; echo $1 > model.pt; echo acc=$1'
+    (script := lab.write("project/run.sh", text)).chmod(0o755)
+    sweep(lab, "--maximize acc", f"{script} 'int(1,2)'", cwd=script.parent)
+    assert os.listdir(script.parent) == ["run.sh"]
+    assert (latest(lab).best().folder / "output/model.pt").read_text() == "2\n"
+
+    # A killed sweep leaves its copies, whose links lead to files that are not the experiment's.
+    (copies := latest(lab).folder / "working-copies").mkdir()
+    (copies / "private.txt").symlink_to(lab.write("private.txt", "mine"))
+    lab.run("nnictl", "experiment", "save", latest(lab).id)
+    with zipfile.ZipFile(next(lab.folder.glob("*.zip"))) as archive:
+        names = {os.path.basename(name) for name in archive.namelist()}
+    assert names & {"model.pt", "private.txt"} == {"model.pt"}
+
+
 def test_a_new_model_at_a_path_that_the_script_names_stops_the_search(lab):
     script = f"import sys\nopen('{lab.folder}/best.pt', 'w').close()\nprint('acc', sys.argv[1])"
     project = lab.write("project/train.py", script).parent
@@ -201,6 +232,9 @@ def test_a_trial_that_times_out_says_so_and_keeps_a_model_that_none_beats(lab):
     assert (hung.status_word, hung.score, latest(lab).best().score) == ("timed out", 0.9, 0.5)
     assert "trial 0 timed out: 0.9" in output.stdout
     assert "had reached 0.9 when it timed out" in output.stdout
+    assert "would win" not in output.stdout
+    rows = json.loads(lab.run("trialyard", "results", "--format", "json").stdout)
+    assert [row["number"] for row in rows if row["timed_out"]] == [0]
     lab.run("trialyard", "export", "--trial", 0, "-o", "kept")
     assert (lab.folder / "kept/model.pt").read_text() == "9\n"
 

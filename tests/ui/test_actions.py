@@ -54,7 +54,7 @@ SWEPT = """
 
     assert os.path.isdir(sys.argv[4])
     print(f"acc={int(sys.argv[2])}", flush=True)
-    while not os.path.exists("all"):
+    while not os.path.exists(os.path.expanduser("~/../all")):  # its own folder is a copy
         time.sleep(0.05)
 """
 TUNER = {"name": "Random", "classArgs": {"optimize_mode": "maximize", "seed": 0}}

@@ -35,13 +35,13 @@ def results(
     gc.disable()  # it would search a million new objects again and again, and find no cycle
     experiment = open_experiment(exp)
     trials = (experiment.front() if front else experiment.listed())[:top]
-    code = formats.code_column(experiment, trials)
     if format_ is Format.table:
         added = formats.objective_columns(experiment, trials)
-        table = formats.as_table(trials, added | code)
+        table = formats.as_table(trials, added | formats.code_column(experiment, trials))
         text = f"{printable(experiment.headline())}\n\n{table}"
     else:
-        text = (formats.as_csv if format_ is Format.csv else formats.as_json)(trials, code)
+        marks = formats.mark_columns(experiment, trials)
+        text = (formats.as_csv if format_ is Format.csv else formats.as_json)(trials, marks)
     rest = memoryview(text.encode(sys.stdout.encoding, errors="backslashreplace"))
     while rest:  # an unbuffered stdout takes only what still fits on the disk, without an error
         rest = rest[sys.stdout.buffer.write(rest) :]

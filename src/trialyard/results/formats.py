@@ -61,6 +61,14 @@ def code_column(experiment: Experiment, trials: list[TrialRecord]) -> dict[str, 
     return {"code": ["older" if one.id in older else "latest" for one in trials]} if older else {}
 
 
+def mark_columns(experiment: Experiment, trials: list[TrialRecord]) -> dict[str, list[Any]]:
+    """For programs, to which a trial that timed out has the status of one that stopped early."""
+    marks = code_column(experiment, trials)
+    if any(trial.ending.timed_out for trial in experiment.trials):
+        marks["timed_out"] = [trial.ending.timed_out for trial in trials]
+    return marks
+
+
 def spread(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """Dictionaries as columns, with None where one lacks a name."""
     flat = [leaves(row) for row in rows]

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.results.formats import code_column, columns_of
+from trialyard.results.formats import columns_of, mark_columns
 
 
 def load_results(exp: str | Path | None = None) -> pd.DataFrame:
@@ -25,7 +25,7 @@ def load_results(exp: str | Path | None = None) -> pd.DataFrame:
 def as_frame(experiment: Experiment) -> pd.DataFrame:
     with pd.option_context("mode.string_storage", "python"):  # Arrow's takes only valid Unicode
         trials = experiment.listed()
-        frame = pd.DataFrame(columns_of(trials, _typed, code_column(experiment, trials)))
+        frame = pd.DataFrame(columns_of(trials, _typed, mark_columns(experiment, trials)))
         frame = frame.astype({"number": int, "score": float, "seconds": float})
     direction = experiment.objective.direction.value
     frame.attrs = {"id": experiment.id, "name": experiment.name, "direction": direction}

@@ -192,7 +192,7 @@ class Command:
                     raise InputError(f"the search space has no parameter {slot.name!r}")
                 if not (word := slot.prefix + slot.parameter.text_of(values[slot.name])):
                     continue
-            if place and word != self.script:
+            if word != self.script and (place or word.endswith(SCRIPTS)):
                 prefix, value = _split(word)
                 word = prefix + moved(value)
             words.append(word.replace(SEED, str(seed)).replace(TRIAL_DIR, str(trial_dir)))

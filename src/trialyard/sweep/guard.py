@@ -74,6 +74,10 @@ class Guard:
         for model in _models_at(path):
             self.watch_file(model)
 
+    def holds(self, path: str) -> bool:
+        """Whether the path is that of a watched file, which was there before the trial."""
+        return path in self._files
+
     def written(self) -> str | None:
         """Return a watched path that has been written to, or is about to be."""
         if path := self._awaited():

@@ -69,6 +69,7 @@ def other_winner(experiment: Experiment, option: str) -> str | None:
         return max((sign * score for score in scores if math.isfinite(score)), default=-math.inf)
 
     judged = (one for one in experiment.trials if one.was_judged and one.curve)
+    judged = (one for one in judged if not one.ending.timed_out)  # which wins under no rule
     other = max(
         (one for one in judged if not objective.violation(one.metrics)), key=peak, default=winner
     )

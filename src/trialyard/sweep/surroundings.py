@@ -52,7 +52,9 @@ class Surroundings:
                 f"a trial writes to {path}, which is not its own, so trials would overwrite your "
                 "files or load each other's.",
                 remedy,
-                "If it is a cache that all trials may share, fill it with one run beforehand.",
+                "If it only reads that file, have it open the file for reading only."
+                if self.guard.holds(path)
+                else "If that is a cache for all trials, fill it with one run beforehand.",
             )
 
     def keep_files(self) -> None:

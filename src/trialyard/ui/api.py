@@ -14,7 +14,7 @@ from starlette.background import BackgroundTask
 
 from trialyard.report.repeat import cores_of, repeat_command
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.results.formats import as_csv, code_column, strict
+from trialyard.results.formats import as_csv, mark_columns, strict
 from trialyard.results.provenance import read_starts
 from trialyard.ui import actions, commands, trial_files
 from trialyard.ui.catalog import Catalog
@@ -137,7 +137,7 @@ def csv(view: Viewed, ids: list[str]) -> Response:
     experiment = open_experiment(view.folder)
     by_id = {trial.id: trial for trial in experiment.listed()}
     trials = [by_id[id_] for id_ in ids if id_ in by_id]
-    text = as_csv(trials, code_column(experiment, trials))
+    text = as_csv(trials, mark_columns(experiment, trials))
     return Response(text.encode(errors="backslashreplace"), media_type="text/csv")
 
 
