@@ -20,6 +20,7 @@ from trialyard.report.templates import joined, template
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import by_cause
 from trialyard.results.formats import code_column, objective_columns, spread
+from trialyard.results.masked import masked_experiment
 from trialyard.results.provenance import read_starts
 from trialyard.results.records import TrialRecord, dotted_names, flattened, leaves
 
@@ -36,7 +37,8 @@ def write_report(experiment: Experiment, path: str | Path, bundle: Exported | No
     with contextlib.suppress(OSError):
         if path.samefile(experiment.folder / DATABASE):
             raise InputError(f"{path} is the experiment's database; choose another file")
-    write_output(path, [_render(experiment, bundle).encode(errors="backslashreplace")])
+    page = _render(masked_experiment(experiment), bundle)
+    write_output(path, [page.encode(errors="backslashreplace")])
 
 
 def _render(experiment: Experiment, bundle: Exported | None) -> str:

@@ -7,7 +7,6 @@ search that nobody watches pays nothing for it.
 import contextlib
 import os
 import select
-import signal
 import subprocess
 import sys
 import threading
@@ -21,6 +20,7 @@ from trialyard.web.listener import listen
 DEFAULT_PORTS = range(8400, 8600)
 MOST_STARTS = 3
 STOP_SECONDS = 10
+LINGER_SECONDS = 600  # the longest that it outlives its search, for a page that lacks the result
 
 
 def page_of(folder: Path) -> str:
@@ -40,7 +40,7 @@ class Dashboard:
     def __exit__(self, *_: object) -> None:
         self._listener.socket.close()
         if self._process:
-            # An open page first gets the last results. Python waits for this thread as it exits.
+            # A page in sight first gets the final result. Python waits for this thread as it exits.
             threading.Thread(target=_end, args=[self._process]).start()
 
     def wait(self, seconds: float) -> None:
@@ -61,7 +61,7 @@ class Dashboard:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "trialyard.ui", str(descriptor), self._folder],
                 stdin=subprocess.PIPE,
-                stdout=log,
+                stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
                 pass_fds=[descriptor],
@@ -72,10 +72,15 @@ class Dashboard:
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        assert process.stdin
-        process.stdin.close()
-        process.wait(STOP_SECONDS)
-    if process.poll() is None:
-        os.killpg(process.pid, signal.SIGKILL)
+    """Wait for the server's end, unless it says that it stays on for a hidden page."""
+    assert process.stdin
+    assert process.stdout
+    process.stdin.close()
+    answer = select.poll()
+    answer.register(process.stdout, select.POLLIN)
+    with process.stdout:
+        has_ended = bool(answer.poll(STOP_SECONDS * 1000)) and not process.stdout.read(1)
+    if has_ended:
         process.wait()
+    else:
+        threading.Thread(target=process.wait, daemon=True).start()

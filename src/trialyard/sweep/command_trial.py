@@ -2,13 +2,13 @@
 
 import argparse
 import os
-import shlex
 import signal
 import sys
 from typing import Any
 
 import nni
 
+from trialyard.core.masking import masked_command
 from trialyard.core.seed import trial_seed
 from trialyard.launch.client import exit_as
 from trialyard.patches.reporting import send_report
@@ -42,7 +42,7 @@ def _run(flags: argparse.Namespace, command: Command, parameters: dict[str, Any]
     if problem := command.why_it_cannot_run():
         raise SearchMustStop(f"{problem} any more. Put it back, and resume the search.")
     around, seed = Surroundings(command.own_paths()), trial_seed(flags.seed)
-    print(f"$ {shlex.join(command.filled(parameters, around.output, seed))}", flush=True)
+    print(f"$ {masked_command(command.filled(parameters, around.output, seed))}", flush=True)
     words = command.filled(parameters, around.output, seed, around.workspace.inside)
     first = Decision.read(around.shared)
     first = first if first and first.code == around.revision else None

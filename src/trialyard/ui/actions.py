@@ -13,6 +13,7 @@ import psutil
 
 from trialyard.config.findings import Findings
 from trialyard.core.duration import parse_duration, stored_seconds
+from trialyard.core.masking import Mask
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, TrialyardError
 from trialyard.results.activity import Activity, activity_of, live_managers, refuse_in_use
@@ -43,7 +44,8 @@ def stop_trial(experiment: Experiment, trial: TrialRecord) -> str:
 def queue_trial(experiment: Experiment, texts: dict[str, str]) -> str:
     """If the trial limit has no room for it, that rises."""
     _refuse_fixed(experiment)
-    parameters = parameters_from(texts, experiment.space)
+    mask = Mask(experiment.config)
+    parameters = mask.revealed(parameters_from(texts, mask.value(experiment.space)))
     answer = manager.ask(experiment.folder, "POST", "trial-jobs?make_room=1", parameters)
     limit = manager.ask(experiment.folder, "GET", "experiment")["params"].get(TRIALS)
     raised = limit != experiment.config.get(TRIALS)
@@ -76,7 +78,7 @@ def edit_space(experiment: Experiment, text: str) -> str:
 
     _refuse_fixed(experiment)
     try:
-        space = json.loads(text)
+        space = Mask(experiment.config).revealed(json.loads(text))
     except (ValueError, RecursionError) as error:
         raise InputError(f"The space is not JSON: {error}") from None
     check_edited_space(space, experiment.config, findings := Findings("The new space"))

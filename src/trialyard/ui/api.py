@@ -3,20 +3,19 @@
 import json
 import shutil
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Depends, Query, Request, Response
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, RedirectResponse
 from starlette.background import BackgroundTask
 
 from trialyard.report.repeat import cores_of, repeat_command
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.formats import as_csv, mark_columns, strict
 from trialyard.results.provenance import read_starts
-from trialyard.ui import actions, commands, trial_files
+from trialyard.ui import actions, commands, manager, trial_files
 from trialyard.ui.catalog import Catalog
 from trialyard.ui.forms import fields_of
 from trialyard.ui.sweeps import plain_command
@@ -63,19 +62,38 @@ def _said(message: str) -> Response:
     return as_json({"message": message})
 
 
-def _poll(catalog: Catalog, changes: Callable[[], dict[str, Any]]) -> Response:
-    catalog.last_polled = time.monotonic()
-    return as_json(changes() | {"endsWithSearch": catalog.ends_with_search})
+async def _ending(catalog: Experiments, page: str = "", hidden: bool = False) -> dict[str, bool]:
+    """Note a page's poll, and tell whether what is read from now on is the search's result."""
+    if not (audience := catalog.audience):
+        return {}
+    if page:
+        audience.note_poll(page, hidden)
+    return {"endsWithSearch": True, "isFinal": audience.search_has_ended}
+
+
+Ending = Annotated[dict[str, bool], Depends(_ending)]
 
 
 @router.get("")
-def experiments(catalog: Experiments, cursor: str = "") -> Response:
-    return _poll(catalog, lambda: catalog.changes(cursor))
+def experiments(catalog: Experiments, ending: Ending, cursor: str = "") -> Response:
+    return as_json(catalog.changes(cursor) | ending)
+
+
+@router.post("")
+async def leave(catalog: Experiments, page: str) -> Response:
+    if catalog.audience:
+        catalog.audience.note_leaving(page)
+    return Response(status_code=204)
 
 
 @router.get("/{id_}")
-def experiment(id_: str, catalog: Experiments, cursor: str = "") -> Response:
-    return _poll(catalog, lambda: catalog.view(id_).changes(cursor))
+def experiment(id_: str, catalog: Experiments, ending: Ending, cursor: str = "") -> Response:
+    return as_json(catalog.view(id_).changes(cursor) | ending)
+
+
+@router.get("/{id_}/nni")
+def open_nni(view: Viewed, request: Request) -> Response:
+    return RedirectResponse(manager.page_of(view.folder, request.url), 303)
 
 
 @router.post("/{id_}/curves")
@@ -96,8 +114,8 @@ def trial_details(view: Viewed, trial: str) -> Response:
     files = trial_files.files_of(record)
     return as_json(
         {
-            "message": record.message,
-            "command": command,
+            "message": view.mask.output(record.message),
+            "command": command and view.mask.command(command),
             "files": files,
             "folder": str(record.folder),
         }
@@ -111,7 +129,8 @@ def trial_curves(view: Viewed, trial: str, skipped: Offset = 0) -> Response:
 
 @router.get("/{id_}/trials/{trial}/log")
 def trial_log(view: Viewed, trial: str, name: str, offset: Offset = 0) -> Response:
-    return as_json(trial_files.log_of(view.trial(trial), name, offset))
+    log = trial_files.log_of(view.trial(trial), name, offset)
+    return as_json(log | {"text": view.mask.output(log["text"])})
 
 
 @router.get("/{id_}/trials/{trial}/file")
@@ -129,7 +148,8 @@ def trial_file(view: Viewed, trial: str, name: str) -> Response:
 @router.get("/{id_}/form")
 def new_trial_form(view: Viewed, trial: str | None = None) -> Response:
     start = view.trial(trial).parameters if trial else {}
-    return as_json(fields_of(view.experiment().space, start))
+    space = view.experiment().space
+    return as_json(fields_of(view.mask.value(space), view.mask.value(start)))
 
 
 @router.post("/{id_}/csv")

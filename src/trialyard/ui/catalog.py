@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import subprocess
 import threading
 import time
@@ -15,6 +14,7 @@ from trialyard.results.activity import Activity
 from trialyard.results.locate import Known, is_experiment, known_experiments
 from trialyard.results.overview import disk_use
 from trialyard.text import printable
+from trialyard.ui.audience import Audience
 from trialyard.ui.feed import Feed
 from trialyard.ui.presence import presence_of
 from trialyard.ui.rationed import Rationed
@@ -40,9 +40,9 @@ class UnknownExperiment(InputError):
 
 
 class Catalog:
-    def __init__(self, given: Path | None, *, ends_with_search: bool = False) -> None:
-        """`given` may lie outside NNI's list."""
-        self.ends_with_search, self.last_polled = ends_with_search, -math.inf
+    def __init__(self, given: Path | None, audience: Audience | None = None) -> None:
+        """`given` may lie outside NNI's list. Only a foreground search has an `audience`."""
+        self.audience = audience
         self.resumed: dict[str, subprocess.Popen[bytes]] = {}
         self._given, self._feed = given, Feed()
         self._views: dict[str, tuple[View, float]] = {}

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from starlette.datastructures import URL
+
 from trialyard.errors import InputError, TrialyardError
 from trialyard.results.activity import live_managers
 from trialyard.runner.limits import TIME, TRIALS
@@ -38,6 +40,16 @@ def ask(folder: Path, method: str, api: str, body: Any = None) -> Any:
     if not response.ok:
         raise InputError(str((answer or {}).get("error") or response.reason))
     return answer
+
+
+def page_of(folder: Path, asked: URL) -> str:
+    """The address of NNI's web UI, on the host by which the browser has `asked` for it."""
+    from trialyard.patches.access import with_token
+
+    if not (manager := live_managers().get(folder.resolve())):
+        raise InputError("NNI's web UI is up only while the search has a manager.")
+    path = f"/{manager.url_prefix}/" if manager.url_prefix else "/"
+    return with_token(str(asked.replace(port=manager.port, path=path, query="")))
 
 
 def update(folder: Path, key: str, value: Any) -> None:

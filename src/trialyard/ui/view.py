@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.duration import stored_seconds
+from trialyard.core.masking import Mask
 from trialyard.core.objective import SCORE, Objective
 from trialyard.errors import InputError
 from trialyard.report.charts import Columns, aims_of, points_of, row_of, thinned
@@ -18,6 +19,7 @@ from trialyard.results.failures import search_error
 from trialyard.results.follower import Follower
 from trialyard.results.last_status import read_last_status
 from trialyard.results.locate import is_experiment
+from trialyard.results.masked import masked_trial
 from trialyard.results.outlook import last_trial_ends, planned_trials
 from trialyard.results.overview import DAMAGE, State, state_of
 from trialyard.results.provenance import read_starts
@@ -46,6 +48,7 @@ class View:
         self._clock, self._situation = Clock(0, ()), object()
         self._summary: dict[str, Any] = {}
         self._unsent: set[str] = set()
+        self.mask = Mask({})
         self._through: float | None = None  # when its last trial will end
         self._stored = 0.0, 0.0  # the seconds that the search has stored, and since when
 
@@ -122,7 +125,7 @@ class View:
         return vars(found) | {"shares": found.printable_shares}
 
     def _row(self, trial: TrialRecord, objective: Objective) -> dict[str, Any]:
-        row = row_of(trial, objective, self._columns, self._clock)
+        row = row_of(masked_trial(trial, self.mask), objective, self._columns, self._clock)
         if trial.id in self._follower.unfinished:
             count, report = self._follower.latest_report(trial.id)
             latest = number_in(report)
@@ -159,6 +162,9 @@ class View:
     def _summarize(self, state: State, presence: Presence) -> dict[str, Any]:
         experiment, front = self._follower.experiment, self._follower.front
         config, limit = experiment.config, experiment.config.get(TIME)
+        self.mask = Mask(config)
+        space = self.mask.value(experiment.space)
+        error = search_error(self.folder) if state is State.FAILED else None
         ended = len(experiment.trials) - len(self._follower.unfinished)
         planned = planned_trials(config)
         self._through = self._last_trial_ends(planned, ended) if state is State.RUNNING else None
@@ -175,11 +181,11 @@ class View:
             "timeLimit": stored_seconds(limit) if limit else None,
             "concurrency": config.get("trialConcurrency"),
             "notes": experiment.notes(),
-            "error": search_error(self.folder) if state is State.FAILED else None,
-            "space": as_lines(experiment.space),
+            "error": error and self.mask.output(error),
+            "space": as_lines(space),
             "ranges": [
                 [printable(part) for part in (".".join(keys), describe(one), option)]
-                for keys, one, option in ranges_in(experiment.space)
+                for keys, one, option in ranges_in(space)
             ],
         }
 

@@ -9,7 +9,7 @@ import { duration } from './format.js';
 import { Experiments } from './list.js';
 import { ChartGrid, LiveChart } from './live_chart.js';
 import { searchOf } from './search.js';
-import { ask, follow, ignoreTrouble } from './server.js';
+import { ask, beforeTheEnd, follow, ignoreTrouble } from './server.js';
 import { absent } from './table.js';
 import { chartNames, exactly, metricTitle } from './trial.js';
 
@@ -93,6 +93,7 @@ export function compareScreen(main, signal) {
             }
         }
     }
+    beforeTheEnd(() => ((stamp = null), show()), signal);
     for (const search of searches.values()) {
         follow(search, refusal => (refusals.set(search.id, refusal), show()), signal);
     }

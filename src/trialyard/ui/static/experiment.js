@@ -68,6 +68,7 @@ function heading(search) {
             button('↓ Report', () => download(search, 'report'), { 'aria-label': 'Download the report' }),
             button('↓ Model', () => download(search, 'model'), { 'aria-label': 'Download the best model' }),
         ],
+        hasManager && h('a.button', { href: `/api${search.path}/nni`, target: '_blank' }, "NNI's page ↗"),
         canResume && button('Resume', () => resume(search), { class: 'primary' }),
         hasManager && button('Stop', () => stopSearch(summary), { class: 'warning' }),
         !isInUse && button('Delete', () => deleteExperiment(summary), { class: 'warning' }),

@@ -1,7 +1,7 @@
 // A chart that follows its data. It is drawn only while in sight, and a slow one less often.
 import { plot } from '/report/plot.js';
 import { h, update } from './dom.js';
-import { ignoreTrouble } from './server.js';
+import { beforeTheEnd, ignoreTrouble } from './server.js';
 
 const REST = 30; // times as long as the drawing took
 const LONGEST_REST_MS = 10_000;
@@ -13,7 +13,8 @@ function loadPlotly() {
     loading ??= new Promise(resolve => {
         const onerror = () => ((loading = null), resolve(false));
         const script = h('script', { src: '/plotly/plotly.min.js', onload: () => resolve(true), onerror });
-        requestAnimationFrame(() => setTimeout(() => document.head.append(script)));
+        const load = () => setTimeout(() => document.head.append(script));
+        document.hidden ? load() : requestAnimationFrame(load); // a hidden page has no frames
     });
     return loading;
 }
@@ -38,6 +39,7 @@ export class LiveChart {
             this.#schedule();
         });
         sight.observe(this.element);
+        beforeTheEnd(() => Promise.all([loadPlotly(), this.figure()]), signal);
         addEventListener('theme', () => this.redraw(), { signal });
         signal.addEventListener('abort', () => {
             sight.disconnect();

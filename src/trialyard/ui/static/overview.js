@@ -11,7 +11,7 @@ import { bar, button, card, h, update, wide } from './dom.js';
 import { withTerm } from './filter.js';
 import { duration } from './format.js';
 import { ChartGrid, LiveChart } from './live_chart.js';
-import { ask, ignoreTrouble } from './server.js';
+import { ask, beforeTheEnd, ignoreTrouble } from './server.js';
 import { TrialTable } from './table.js';
 import { tilesOf } from './tiles.js';
 
@@ -26,6 +26,7 @@ export function overview(search, signal) {
     const chart = (label, figure, options) => new LiveChart({ label, figure, signal, onTrial, ...options });
     const table = new TrialTable(search, 10, () => (charts.parallel.redraw(), showClear()));
     const importance = new Importance(search, () => charts.parallel.refresh());
+    beforeTheEnd(() => importance.load(), signal);
     const brushable = () => {
         const chosen = setting('q') ? new Set(table.selection.trials) : null;
         const figure = parallel({ ...search.data, shares: importance.found?.shares }, chosen);
@@ -144,17 +145,21 @@ class Importance {
     }
 
     async refresh() {
-        const { resultsVersion: version, path } = this.search;
-        const isStale = version !== this.#version || !this.found?.isCurrent;
+        const isStale = this.search.resultsVersion !== this.#version || !this.found?.isCurrent;
         if (this.isInSight && isStale && performance.now() > this.#askedAt + IMPORTANCE_EVERY_MS) {
-            this.#askedAt = Infinity;
-            const found = await ask(`${path}/importance`).catch(ignoreTrouble);
-            this.#askedAt = performance.now();
-            if (found) {
-                [this.found, this.#version] = [found, version];
-                update(this.element, bars(found));
-                this.onChange();
-            }
+            await this.load();
+        }
+    }
+
+    async load() {
+        const { resultsVersion: version, path } = this.search;
+        this.#askedAt = Infinity;
+        const found = await ask(`${path}/importance`).catch(ignoreTrouble);
+        this.#askedAt = performance.now();
+        if (found) {
+            [this.found, this.#version] = [found, version];
+            update(this.element, bars(found));
+            this.onChange();
         }
     }
 }

@@ -10,7 +10,7 @@ import { badge, button, card, command, h, tile, update, wide } from './dom.js';
 import { duration, size } from './format.js';
 import { ChartGrid } from './live_chart.js';
 import { Log } from './log.js';
-import { ask, ignoreTrouble } from './server.js';
+import { ask, beforeTheEnd, ignoreTrouble } from './server.js';
 import { standing } from './table.js';
 
 const FILES_EVERY = 5; // polls, while the trial runs
@@ -71,6 +71,7 @@ export function trialView(search, signal, number) {
             load(trial).catch(ignoreTrouble);
         }
     }
+    beforeTheEnd(() => Promise.all([load(search.byId.get(first.id)), log.refresh()]), signal);
     return { element, show };
 }
 
