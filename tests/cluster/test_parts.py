@@ -114,6 +114,42 @@ def test_arguments_that_name_data_travel_with_the_code_or_beside_it(lab, monkeyp
         sent.for_node(["../far.csv"])
 
 
+def test_credentials_and_links_out_of_the_folder_stay_behind(lab):
+    secrets = ".env .env.local .ssh/id_rsa .aws/credentials sub/.netrc sub/prod.env tls.pem "
+    secrets += ".local/state hf_token.txt"
+    code = "a.py .env.example secrets.py data/rows.csv data/added_tokens.json .hydra/a.yml"
+    for name in (*secrets.split(), *code.split(), "../far/rows.csv"):
+        lab.write(f"code/{name}", "made-up")
+    lab.write("code/.gitignore", ".local\nhf_token.txt\ndata/\n")
+    links = {"far": "../far", "far.csv": "../far/rows.csv", "key": ".ssh/id_rsa", "b.py": "a.py"}
+    for name, target in links.items():
+        (lab.folder / "code" / name).symlink_to(target)
+
+    sent, names = packed(lab, "a.py")
+    assert {name for name in names if name[-1] != "/"} == {*code.split(), ".gitignore", "b.py"}
+    assert {".env", ".ssh/", "far/", "key"} < set(sent.left_behind)
+    lab.write("code/.nniignore", "!.env\n!far")
+    assert set(packed(lab, "a.py")[1]) - set(names) == {
+        ".nniignore",
+        ".env",
+        "far/",
+        "far/rows.csv",
+    }
+
+
+def test_named_data_travels_without_credentials_and_never_in_part(lab):
+    for name in ("code/a.py", "code/small/a.csv", "far/rows.csv", "far/.aws/config", "other.csv"):
+        lab.write(name, "made-up")
+    (lab.folder / "code/linked").symlink_to("../far")
+    (lab.folder / "code/small/b.csv").symlink_to(lab.folder / "other.csv")
+
+    sent = packed(lab, "a.py", "linked", "small")[0]
+    [_, linked] = sent.for_node(["a.py", "linked"])
+    assert sent.files[linked.digest][1] == ["linked/rows.csv"]
+    with pytest.raises(InputError, match=r"small/b\.csv is a link out of"):
+        sent.for_node(["a.py", "small"])
+
+
 def test_too_much_code_or_data_is_refused(lab, monkeypatch):
     lab.write("code/a.py", "pass")
     lab.write("far.csv", "1,2,3")

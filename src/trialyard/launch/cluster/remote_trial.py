@@ -100,6 +100,12 @@ class RemoteTrial:
         cluster, command = split_flags(self.arguments)
         if not self.session.capacity(cluster) and cluster.needs not in self.session.needs_once_met:
             raise too_small(cluster)
+        if left := self.session.uploads.left_behind:
+            names = ", ".join(left[:10]) + ", ..." * (len(left) > 10)
+            self.receiver.say(
+                f"trialyard-exec: left behind, as credentials or links out of the code: {names}. "
+                "A line !NAME in .nniignore sends one."
+            )
         spec = TrialSpec(
             command=self.session.uploads.for_node(command),
             variables=self.variables,

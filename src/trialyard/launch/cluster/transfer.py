@@ -7,6 +7,8 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from trialyard.launch.cluster.private_files import is_credential
+
 BATCH_BYTES = 4 << 20
 PIECE_OVERHEAD = 1024  # so that a batch of empty files ends too
 
@@ -49,10 +51,12 @@ def state_of(path: Path) -> State | None:
     return None
 
 
-def contents(path: Path) -> Iterator[tuple[str, State]]:
-    """A file, or a folder's files, named from the folder above."""
+def contents(
+    path: Path, skip: Callable[[str], bool] = is_credential
+) -> Iterator[tuple[str, State]]:
+    """A file, or a folder's files without credentials, named from the folder above."""
     if path.is_dir():
-        yield from ((f"{path.name}/{name}", state) for name, state in walk(path))
+        yield from ((f"{path.name}/{name}", state) for name, state in walk(path, skip))
     elif state := state_of(path):
         yield path.name, state
 

@@ -9,10 +9,17 @@ import threading
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from trialyard.core.layout import DATABASE
 from trialyard.errors import InputError
+from trialyard.launch.cluster.private_files import (
+    is_credential,
+    link_target,
+    may_be_private,
+    names_down_to,
+)
 from trialyard.launch.cluster.transfer import contents, digest, walk
 
 CODE_FOLDER = "trial-code"  # in the archive, whose top Ray puts on its workers' sys.path
@@ -37,6 +44,7 @@ class Uploads:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.packed: set[Path] = set()  # the archive's files and folders
+        self.left_behind: list[str] = []  # credentials, and links out of the code folder
         self.files: dict[str, tuple[Path, list[str]]] = {}  # by an input's digest
         self._digests: dict[Path, str] = {}
         self._originals: dict[str, list[Path]] = {}
@@ -48,7 +56,8 @@ class Uploads:
         names: list[str] = []
         if not (target[-2:-1] == ["-m"] and target[-1].startswith(_NEED_NO_CODE)):
             named = filter(None, (self._named_path(one)[1] for one in arguments))
-            apart = {path for path in named if self.folder in path.parents and _is_large(path)}
+            within = [path for path in named if self.folder in path.parents]
+            apart = {path for path in within if _is_large(path) or _links_out(path)}
             names = self._code_files(self._skipper(apart))
         with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
             packed.writestr(zipfile.ZipInfo("README"), f"{CODE_FOLDER} holds a search's code.\n")
@@ -60,15 +69,37 @@ class Uploads:
     def _skipper(self, apart: set[Path]) -> Callable[[str], bool]:
         from pathspec import GitIgnoreSpec
 
-        files = [self.folder / name for name in IGNORE_FILES if (self.folder / name).is_file()]
-        texts = (file.read_text("utf-8-sig", errors="replace") for file in files)
-        ignored = GitIgnoreSpec.from_lines(line for text in texts for line in text.splitlines())
+        def patterns(*names: str) -> GitIgnoreSpec:
+            files = filter(Path.is_file, (self.folder / name for name in names))
+            texts = (file.read_text("utf-8-sig", errors="replace") for file in files)
+            return GitIgnoreSpec.from_lines(line for text in texts for line in text.splitlines())
 
-        def skip(name: str) -> bool:
+        ignored, untracked = patterns(*IGNORE_FILES), patterns(".gitignore")
+        real_folder = self.folder.resolve()
+
+        def is_private(name: str) -> bool:
+            if ignored.check_file(name).include is False:  # by a line that starts with !
+                return False
+            if is_credential(name) or (may_be_private(name) and untracked.match_file(name)):
+                return True
+            if not (target := link_target(self.folder, name)) or target == real_folder:
+                return False
+            if not target.is_relative_to(real_folder):
+                return True
+            return any(is_unwanted(x) or is_private(x) for x in names_down_to(target, real_folder))
+
+        def is_unwanted(name: str) -> bool:
             path = self.folder / name
             marks = ("pyvenv.cfg", "conda-meta", DATABASE) if name.endswith("/") else ()
             is_no_code = _NO_CODE.fullmatch(name) or any((path / one).exists() for one in marks)
-            return bool(is_no_code) or path in apart or ignored.match_file(name)
+            return bool(is_no_code) or ignored.match_file(name)
+
+        def skip(name: str) -> bool:
+            if is_unwanted(name) or self.folder / name in apart:
+                return True
+            if is_left := is_private(name):
+                self.left_behind.append(name)
+            return is_left
 
         return skip
 
@@ -119,6 +150,11 @@ class Uploads:
         return Input(prefix, path, self._digests[path])
 
     def _list(self, path: Path) -> str:
+        if link := _links_out(path):
+            raise InputError(
+                f"{path / link} is a link out of {path} or to a credential, and no such link is "
+                "followed to the cluster; name a copy without links, as `cp -rL` makes it"
+            )
         files, total = [], 0
         for file in contents(path):
             files.append(file)
@@ -164,6 +200,24 @@ def _split(command: list[str]) -> tuple[list[str], list[str]]:
 def _is_device(path: Path) -> bool:
     is_kernels = any(map(path.is_relative_to, ("/dev", "/proc", "/sys")))
     return is_kernels and not path.is_relative_to("/dev/shm")
+
+
+def _links_out(path: Path) -> str | None:
+    """The name of the first link in a folder of data that leads out of it, or to a credential."""
+    real, found = path.resolve(), []
+
+    def note_or_skip(name: str) -> bool:
+        if is_credential(name):
+            return True
+        if (target := link_target(path, name)) and (
+            not target.is_relative_to(real) or any(map(is_credential, names_down_to(target, real)))
+        ):
+            found.append(name)
+        return bool(found)
+
+    for _ in islice(contents(path, note_or_skip), MAX_DATA_FILES):
+        pass
+    return found[0] if found else None
 
 
 def _is_large(path: Path) -> bool:
