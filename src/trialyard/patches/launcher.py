@@ -30,6 +30,7 @@ from trialyard.patches.access import issue_token, ui_address
 from trialyard.patches.lost_runs import IO_ERRORS
 from trialyard.patches.resume import ADDED_TRIAL, past_of
 from trialyard.patches.tools import replace
+from trialyard.results import environment
 from trialyard.results.activity import lock_experiment, refuse_in_use
 from trialyard.results.code import accept_edits
 from trialyard.results.ending import OUTSIDE_SIGNALS
@@ -103,8 +104,11 @@ def _spawn(
     folder = Path(nni_node.__path__[0])
     command = [folder / "node", "--max-old-space-size=4096", "--max-semi-space-size=2"]
     command += ["--require", Path(__file__).with_name("manager") / "index.js", folder / "main.js"]
+    experiment = Path(args.experiments_directory, args.experiment_id)
+    if args.action == "create":
+        environment.record(experiment)
     env = {
-        **os.environ,
+        **(environment.restored(experiment) if args.action == "resume" else os.environ),
         **_tuner_variables(config),
         "PATH": activated_path(),
         "TRIALYARD_TOKEN": issue_token(args.port),

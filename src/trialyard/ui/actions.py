@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import subprocess
 import threading
 import time
@@ -31,6 +32,7 @@ from trialyard.ui.forms import parameters_from
 from trialyard.ui.sweeps import refuse_other_names
 
 PATIENCE_SECONDS = 120
+RESUME_LOG = Path("log", "resume.log")
 JOBS = "trialConcurrency"
 
 
@@ -120,12 +122,14 @@ def resume(
         _refuse_nas(experiment)
         stop(folder)
     flags = {"--more": count, "--budget": seconds, "--jobs": at_once}
-    return said, _resume(folder, [f"{flag}={value}" for flag, value in flags.items() if value])
+    process = _resume(folder, [f"{flag}={value}" for flag, value in flags.items() if value])
+    notes = re.findall(r"(?m)^note: (.*)", log_tail(folder / RESUME_LOG))
+    return " ".join([said, *(f"Note: {note}." for note in notes)]), process
 
 
 def _resume(folder: Path, flags: list[str]) -> subprocess.Popen[bytes]:
     """Returns once the search runs, with its new limits stored."""
-    log = folder / "log" / "resume.log"
+    log = folder / RESUME_LOG
     log.parent.mkdir(exist_ok=True)
     with log.open("wb") as output:
         options = {"stdout": output, "stderr": output, "start_new_session": True}
