@@ -1,7 +1,9 @@
 """Values as short, harmless text."""
 
 import json
+import os
 import re
+import stat
 import sys
 from typing import Any
 
@@ -18,6 +20,14 @@ def printable(text: str) -> str:
 def say(line: str) -> None:
     """Progress and notes go to stderr, since stdout holds a command's result."""
     print(printable(line), file=sys.stderr, flush=True)
+
+
+def prints_to_file() -> bool:
+    """Whether the output goes to a log, as under `nohup`, where no secret belongs."""
+    try:
+        return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
+    except (OSError, ValueError, AttributeError):  # it is closed, or no file at all
+        return False
 
 
 def plain_name(name: str) -> str:

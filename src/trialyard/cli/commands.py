@@ -8,6 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from trialyard.cli import (
+    attach,
     check,
     data,
     evaluate,
@@ -30,7 +31,7 @@ from trialyard.cli import (
 TASKS: dict[str, list[Callable[..., None]]] = {
     "Start a search": [sweep.sweep, tune.tune, run.run],
     "Prepare one": [init.init, check.check, data.data],
-    "Watch it and read its results": [ui.ui, ls.ls, results.results, report.report],
+    "Watch it and read its results": [ui.ui, attach.attach, ls.ls, results.results, report.report],
     "Go on with it, or delete it": [resume.resume, rerun.rerun, rm.rm],
     "Use its model": [export.export, predict.predict, evaluate.evaluate, serve.serve],
 }

@@ -4,7 +4,7 @@ import typer
 
 from trialyard.cli.results import ExperimentArgument
 from trialyard.cli.run import show_end
-from trialyard.cli.search_options import Budget, Jobs, Port
+from trialyard.cli.search_options import Budget, Detach, Jobs, Port
 
 
 def resume(
@@ -15,12 +15,14 @@ def resume(
     budget: Budget = None,
     jobs: Jobs = None,
     port: Port = None,
+    detach: Detach = False,
 ) -> None:
     """Go on with a search, in the foreground."""
     import time
 
     from trialyard.core.duration import parse_duration
     from trialyard.results.experiment import open_experiment
+    from trialyard.runner.detached import detachable
     from trialyard.runner.limits import raised_limits
     from trialyard.runner.search import resume_search
     from trialyard.sweep.command_search import record_code
@@ -34,4 +36,7 @@ def resume(
     )
     record_code(experiment)
     watch = Watch() if "trialyard.sweep." in experiment.trial_command else None
-    show_end(lambda: resume_search(experiment, changes, port=port, deadline=deadline, watch=watch))
+    with detachable(detach):
+        show_end(
+            lambda: resume_search(experiment, changes, port=port, deadline=deadline, watch=watch)
+        )

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from trialyard.cli.cluster_options import Cpus, Gpus, Ray
-from trialyard.cli.search_options import Port
+from trialyard.cli.search_options import Detach, Port
 
 
 def run(
@@ -14,12 +14,15 @@ def run(
     ray: Ray = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
+    detach: Detach = False,
 ) -> None:
     """Run a search in the foreground, and print its best trial."""
     from trialyard.config.cluster import chosen_cluster
+    from trialyard.runner.detached import detachable
     from trialyard.runner.search import run_search
 
-    show_end(lambda: run_search(config, port=port, cluster=chosen_cluster(ray, cpus, gpus)))
+    with detachable(detach):
+        show_end(lambda: run_search(config, port=port, cluster=chosen_cluster(ray, cpus, gpus)))
 
 
 def show_end(search: Callable[[], Any]) -> None:

@@ -18,11 +18,11 @@ def serve(
     from trialyard.serving.loading import load_standalone
     from trialyard.text import say
     from trialyard.web import server
-    from trialyard.web.listener import listen
+    from trialyard.web.listener import listen, to_print
 
     app = build_app(load_standalone(bundle), bundle.expanduser().resolve().name)
     # A client can only ask for predictions, and an application often runs as a user of its own.
     listener = listen(port, DEFAULT_PORTS, any_local_user=True)
-    print(f"Serving: {listener.address()}", flush=True)
+    print(f"Serving: {to_print(listener.address())}", flush=True)
     say("POST rows or images to /predict, or try one on that page. Ctrl-C ends it.")
     server.serve(app, listener, LAST_REQUEST_SECONDS, IDLE_SECONDS)

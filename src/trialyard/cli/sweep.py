@@ -5,7 +5,7 @@ import typer
 
 from trialyard.cli.cluster_options import Cpus, Gpus, Ray
 from trialyard.cli.run import show_end
-from trialyard.cli.search_options import Budget, Jobs, Port
+from trialyard.cli.search_options import Budget, Detach, Jobs, Port
 
 COMMAND_HELP = (
     "After --, with a distribution in quotes for each value to tune: uniform(LOW,HIGH), "
@@ -62,10 +62,12 @@ def sweep(
     ray: Ray = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
+    detach: Detach = False,
 ) -> None:
     """Tune the arguments of any script, unedited."""
     from trialyard.config.cluster import chosen_cluster
     from trialyard.core.duration import parse_duration
+    from trialyard.runner.detached import detachable
     from trialyard.sweep.command import Command
     from trialyard.sweep.command_search import sweep
     from trialyard.sweep.search import Limits, Rules, objective_of
@@ -84,4 +86,5 @@ def sweep(
         port=port,
         cluster=chosen_cluster(ray, cpus, gpus),
     )
-    show_end(search)
+    with detachable(detach):
+        show_end(search)

@@ -5,6 +5,7 @@ import typer
 
 from trialyard.cli import spelling_options
 from trialyard.cli.cluster_options import Cpus, Gpus, Ray
+from trialyard.cli.search_options import Detach
 
 DATA_HELP = (
     "A table (CSV, TSV, Parquet or xlsx), a folder with a subfolder of images for each class, or a "
@@ -51,6 +52,7 @@ def tune(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the folder's unfinished search, if any.")
     ] = False,
+    detach: Detach = False,
     image: Annotated[str | None, typer.Option(metavar="COL", help=IMAGE_HELP)] = None,
     pretrained: Annotated[
         str | None, typer.Option(help="Start from a network of timm's, such as resnet18.a1_in1k.")
@@ -84,6 +86,7 @@ def tune(
 ) -> None:
     """Search for a model of your data within a budget, and export the best."""
     from trialyard.config.cluster import chosen_cluster
+    from trialyard.runner.detached import detachable
     from trialyard.sheets.spelling import Spelling
     from trialyard.tables.options import Options
     from trialyard.tune.budget import Budget, parse_budget
@@ -109,9 +112,10 @@ def tune(
         split=split,
     )
 
-    from trialyard.tune.command import tune_model  # its imports count against the budget
-    from trialyard.tune.task import ImageOptions, Request
+    with detachable(detach):  # which forks, and so comes before libraries start their threads
+        from trialyard.tune.command import tune_model  # its imports count against the budget
+        from trialyard.tune.task import ImageOptions, Request
 
-    images = ImageOptions(pretrained, size, device, image)
-    request = Request(data, output.expanduser(), clock, options, images)
-    tune_model(request, port=port, force=force, resume=resume, cluster=cluster)
+        images = ImageOptions(pretrained, size, device, image)
+        request = Request(data, output.expanduser(), clock, options, images)
+        tune_model(request, port=port, force=force, resume=resume, cluster=cluster)

@@ -20,11 +20,12 @@ def ui(
     from trialyard.text import say
     from trialyard.ui.app import run_dashboard
     from trialyard.ui.catalog import Catalog
-    from trialyard.web.listener import listen
+    from trialyard.web.listener import listen, to_print
 
     folder = None if exp is None else find_folder(exp)
     listener, catalog = listen(port, DEFAULT_PORTS), Catalog(folder)
-    print(f"Dashboard: {listener.address(page_of(folder) if folder else '/')}", flush=True)
+    address = listener.address(page_of(folder) if folder else "/")
+    print(f"Dashboard: {to_print(address)}", flush=True)
     say("Ctrl-C ends it.")
     run_dashboard(catalog, listener)
     for id_ in catalog.still_resumed():

@@ -14,6 +14,7 @@ from rich import progress as bars
 from rich.text import Text
 
 from trialyard.core.layout import MODEL_FOLDER, OUTPUT_MARKER, STDERR, STDOUT, TRIALS
+from trialyard.core.masking import Mask
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.status import Status
 from trialyard.results.database import Database
@@ -23,7 +24,7 @@ from trialyard.results.history import History, record_of
 from trialyard.results.outlook import last_trial_ends, planned_trials
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.runner.limits import TIME
-from trialyard.text import assignments, brief, counted, duration, printable
+from trialyard.text import assignments, brief, counted, duration, printable, prints_to_file
 
 QUIET_SECONDS = 60  # the longest that a log goes without a line
 SILENT_SECONDS, SILENT_FACTOR = 10, 5  # a trial may hang after this, and these times the others'
@@ -142,7 +143,7 @@ class Progress:
         if silence := self.silence():
             parts.append(silence)
         elif (left := self.seconds_left()) is None:
-            parts.append(f"{duration(time.time() - self._started)} so far")
+            parts.append(f"{duration(self._seconds_before + time.time() - self._started)} so far")
         elif done != self.total:
             parts.append(f"about {duration(max(1, left))} left")
         return ", ".join(parts)
@@ -213,4 +214,6 @@ def closing_lines(experiment: Experiment, details: Sequence[str] = ()) -> list[s
     if experiment.trials:
         lines += [f"Note: {note}" for note in experiment.doubts()]
         lines += [*details, "", "Next:", *(f"  trialyard {command}" for command in commands)]
+    if prints_to_file():
+        lines = list(map(Mask(experiment.config).command, lines))
     return [printable(line) for line in lines]

@@ -21,10 +21,12 @@ from trialyard.results.last_status import write_last_status
 from trialyard.results.records import TrialRecord
 from trialyard.retention import tidy
 from trialyard.runner.dashboard import Dashboard
+from trialyard.runner.detached import leave_terminal, note_search_end
 from trialyard.runner.manager import Manager
 from trialyard.runner.progress import Progress, showing
 from trialyard.signals import on_stop_signal
 from trialyard.text import printable
+from trialyard.web.listener import to_print
 
 POLL_SECONDS = 0.25
 
@@ -107,12 +109,14 @@ def _run(
 ) -> Experiment:
     with _noting_signals() as signals, contextlib.redirect_stdout(_Expendable(sys.stdout)):
         with contextlib.ExitStack() as afterwards, manager.running(port):
-            print(f"Experiment {manager.id}. Web UI: {manager.address}", flush=True)
+            print(f"Experiment {manager.id}. Web UI: {to_print(manager.address)}", flush=True)
             wait = _offer_dashboard(manager.folder, afterwards)
+            leave_terminal(manager.folder)
             status, errors = _follow(manager, progress, overtime, watch, signals, wait)
+        note_search_end()
         tidy(manager.folder)  # the last trials have had none after them to do it
         experiment = open_experiment(manager.folder)
-    resume = f"Resume the search with:\n  trialyard resume {experiment.id}"
+    resume = how_to_resume(experiment)
     if status is SearchStatus.ERROR:
         write_last_status(manager.folder, status)  # the manager does not know if we gave up
         cause = "\n".join(map(printable, "\n".join(errors).splitlines()))
@@ -126,6 +130,10 @@ def _run(
     return experiment
 
 
+def how_to_resume(experiment: Experiment) -> str:
+    return f"Resume the search with:\n  trialyard resume {experiment.id}"
+
+
 def _offer_dashboard(folder: Path, afterwards: contextlib.ExitStack) -> Callable[[float], None]:
     """Returns the function to sleep with. The dashboard outlasts the manager, to show its end."""
     try:
@@ -133,7 +141,7 @@ def _offer_dashboard(folder: Path, afterwards: contextlib.ExitStack) -> Callable
     except InputError as error:
         print(f"warning: this search has no dashboard, since {error}", file=sys.stderr)
         return time.sleep
-    print(f"Dashboard: {dashboard.address}", flush=True)
+    print(f"Dashboard: {to_print(dashboard.address)}", flush=True)
     return dashboard.wait
 
 

@@ -6,8 +6,12 @@ import re
 import secrets
 import socket
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
+from trialyard.core.layout import experiments_home
 from trialyard.errors import InputError
+from trialyard.files import atomic_write
+from trialyard.text import prints_to_file
 from trialyard.web.peer import can_tell_users
 
 LOOPBACK = "127.0.0.1"
@@ -72,6 +76,20 @@ def new_token(any_local_user: bool = False) -> str:
     if not re.fullmatch(r"[\w-]+", token, re.ASCII):
         raise InputError("TRIALYARD_TOKEN may hold only letters, digits, - and _")
     return token
+
+
+def to_print(address: str) -> str:
+    """Return the address for stdout. A log gets no token, but is told where to find it."""
+    bare, _, token = address.partition("?token=")
+    if not (token and prints_to_file()):
+        return address
+    if token == os.environ.get("TRIALYARD_TOKEN"):
+        return f"{bare} (add ?token= and the value of TRIALYARD_TOKEN)"
+    file = experiments_home() / ".tokens" / str(urlsplit(address).port)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(file, permissions=0o600) as draft:
+        draft.write(token.encode())
+    return f"{bare} (add ?token= and the text of {file})"
 
 
 def origin(port: int) -> str:
