@@ -47,6 +47,7 @@ STYLES = {
     ),
     "settings first": ("acc", "Namespace(acc=0, lr=0.1)\n" + epochs("epoch {e} acc={x}")),
     "a date": ("acc", "Sat Jan 2 acc=0.5\nSun Jan 3 acc=0.75\nMon Feb 1 acc=0.625"),
+    "a split after it": ("acc", epochs("acc: {x} (val)", "acc: 99% (train)")),
     "a mean rank": ("mrr", epochs("mean rank: {e}0, mrr: {x}, rank={e}.5")),
     "the bare name": ("loss", epochs("loss {x}, val loss 9.5")),
     "equal ranks": ("acc", epochs("[default1]:acc={x}", "[default0]:acc={x}")),
@@ -73,6 +74,8 @@ def test_a_line_from_before_the_loop_loses_to_its_progress_bar():
     [
         ("iter {e}: loss {e}.5", "Val: size 3 loss {x}"),
         ("Test: [4/4] loss: 0.3 ({x})", "Test (EMA): [4/4] loss: 0.2 ({e}.5)"),
+        ("Epoch: [{e}][4/4] loss 7.5 ( {x}) loss@5 9.5 (9.5)", " * loss {e}.5 loss@5 9.5"),
+        ("step {e} loss: {x}, loss: {e}.5",),
         ("teacher, loss={x}", "student, loss={e}.5"),
         ("loss={e}.5", "after distilling: loss={x}"),
     ],
@@ -93,6 +96,23 @@ def test_the_loss_of_a_batch_does_not_go_before_the_validation_loss():
     output = epochs("iter {e}0: loss 9.5", "iter {e}5: loss 8.5", "step {e}: val loss {x}")
     with pytest.raises(UnclearScore, match="Select it with the name 'val loss'"):
         read(output, "loss")
+
+
+def test_the_mean_of_folds_is_the_score_though_it_equals_one_of_them():
+    assert read(epochs("Fold {e} auc: {x}") + "CV auc: 0.75", "auc").scores == [0.75]
+    with pytest.raises(UnclearScore, match="2 kinds of line"):
+        read(epochs("seed {e} auc: {x}") + "Mean auc: 0.75", "auc")
+
+
+def test_an_offered_pattern_keeps_the_digits_of_a_name():
+    output = epochs("teacher: Acc@5 99.0 Acc@1 {x}", "student: Acc@1 {e}.5 Acc@5 98.0")
+    with pytest.raises(UnclearScore) as caught:
+        read(output, "Acc@1")
+    patterns = re.findall("--pattern '(.*)'", str(caught.value))
+    assert [read(output, "Acc@1", pattern=one).scores for one in patterns] == [
+        SCORES,
+        [1.5, 2.5, 3.5],
+    ]
 
 
 def test_a_bar_that_only_the_first_trial_shows_does_not_hide_the_progress():

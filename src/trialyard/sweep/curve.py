@@ -8,8 +8,9 @@ from trialyard.sweep import NoMetric, UnclearScore
 from trialyard.sweep.counters import Clock, Counters
 from trialyard.sweep.decision import Decision
 from trialyard.sweep.lines import Line
+from trialyard.sweep.names import key_of
 from trialyard.sweep.other_metrics import OtherMetrics
-from trialyard.sweep.printed import Kind, Reader, Reading, counters_of, key_of
+from trialyard.sweep.printed import Kind, Reader, Reading, counters_of
 from trialyard.sweep.quantities import Notation, Quantity
 from trialyard.sweep.scoring import Scorer
 from trialyard.sweep.series import Point, Series, Source, candidates, chosen, source_of

@@ -34,6 +34,6 @@ def code_of(job: Job) -> tuple[Revision, dict[str, ModuleType]]:
     # A trial's `__file__` is the caller's, so a model that it saves beside it is not its own.
     if script := getattr(sys.modules["__main__"], "__file__", None):
         places.add(os.path.dirname(os.path.abspath(script)))
-    files = {*map(inspect.getfile, modules.values()), *imported.files}
+    files = imported.files | {Path(inspect.getfile(module)) for module in modules.values()}
     revision = revision_of(files, places | imported.places, function.digest)
     return revision._replace(options={name: x.digest for name, x in options.items()}), modules

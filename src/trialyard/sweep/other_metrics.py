@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from trialyard.core.objective import SCORE
 from trialyard.sweep.lines import Line
-from trialyard.sweep.printed import Printed, Reader, key_of
+from trialyard.sweep.names import key_of
+from trialyard.sweep.printed import Printed, Reader
 from trialyard.sweep.quantities import Notation
 from trialyard.sweep.series import Source, source_of
 

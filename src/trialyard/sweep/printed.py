@@ -1,7 +1,6 @@
 """Finds named numbers in what a program prints."""
 
 import contextlib
-import functools
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -11,22 +10,20 @@ from trialyard.core.distributions import is_number
 from trialyard.errors import InputError
 from trialyard.results.records import flattened
 from trialyard.sweep.counters import LABEL, Counter, counters_in
+from trialyard.sweep.names import (
+    QUALIFIER,
+    key_of,
+    spellings,
+    split_of,
+    split_word_for,
+    without_split,
+)
 from trialyard.sweep.quantities import QUANTITY, Quantity, quantity_of
 
 NOTICE = "trialyard-exec: "  # begins our own lines among a program's
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
-SPLITS = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), VALIDATION),
-    **dict.fromkeys(("test", "testing"), TEST),
-}
 
 _RUNNING_MEAN = re.compile(r"(?<![\w.])[\d.e+-]{1,20} +\( *([\d.e+-]{1,20})\)")
-_START = r"(?<![\w/.@-])"
-_SPLIT_WORD = "|".join(SPLITS)
-_SPLIT = re.compile(rf"{_START}({_SPLIT_WORD})(?![\w/@-]|\.\w)", re.I)
-_QUALIFIER = rf"(?:(?:best|max|min|highest|lowest|previous|(?:{_SPLIT_WORD})(?: set)?) ){{0,2}}"
-_NAME = rf"{_START}(?P<qualifier>{_QUALIFIER})(?P<name>[^\W\d][\w/.@-]{{0,80}})"
+_NAME = rf"{QUALIFIER}(?P<name>[^\W\d][\w/.@-]{{0,80}})"
 _PAIR = re.compile(
     rf"""{_NAME}["']?(?:\s*(?P<sign>[=:])\s*|[\s|│┃]+(?=[-+]?\d*\.\d)){QUANTITY}""", re.I
 )
@@ -45,12 +42,6 @@ _DATE = re.compile(
     r"\b(Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|AM|PM)\b"
 )
 _WORD = re.compile(r"(?<![\w./-])(?!(?:nan|inf)\b)[^\W\d_][\w@/.-]*(?<![.-])")
-
-
-@functools.lru_cache(maxsize=1024)
-def key_of(name: str) -> str:
-    """The same for `val_acc`, `val/acc` and `Val Acc`."""
-    return re.sub(r"[\s_/.-]+", "_", name.strip().casefold())
 
 
 class Kind(NamedTuple):
@@ -97,13 +88,12 @@ class Reader:
         if self._pattern and not self._groups:
             self._groups = {wanted[0]: 1}
         # A line that gives a metric has each word of its name. JSON escapes all but ASCII.
-        self._words = [re.findall("[a-z0-9]+", key) for key in self._wanted]
-        keys = {*self._wanted, *(_without_split(key) for key in self._wanted)}
+        self._name_words = [re.findall("[a-z0-9]+", key) for key in self._wanted]
+        keys = {*self._wanted, *map(without_split, self._wanted)}
         names = (r"[\s_/.-]+".join(map(re.escape, key.split("_"))) for key in keys)
         # These names are known, so they need no `=`, and may stand in a table.
         self._known = re.compile(
-            rf"{_START}(?P<qualifier>{_QUALIFIER})"
-            rf"(?P<name>{'|'.join(sorted(names, key=len, reverse=True))})"
+            rf"{QUALIFIER}(?P<name>{'|'.join(sorted(names, key=len, reverse=True))})"
             rf"""["']?[\s=:|│┃]+{QUANTITY}""",
             re.I,
         )
@@ -111,7 +101,7 @@ class Reader:
     def may_give_a_metric(self, line: str) -> bool:
         """Whether `read` might find a reading, at a hundredth of its cost."""
         folded = line.casefold()
-        for words in self._words:
+        for words in self._name_words:
             for word in words:
                 if word not in folded:
                     break
@@ -155,7 +145,7 @@ class Reader:
         for found in _PAIR.finditer(text):
             if not found["total"] and found.start("number") not in taken:  # not `epoch: 3/9`
                 name, before = found["qualifier"] + found["name"], text[: found.start()]
-                split = "" if _split_of(name) else _last_split(before)
+                split = split_word_for(name, before, text[found.start("number") :])
                 named = printed.others if found["sign"] else printed.words
                 named[f"{split} {name}".lstrip()] = quantity_of(found, found["name"])
 
@@ -173,25 +163,24 @@ class Reader:
         before, whole = line[:start], qualifier + name
         if _BEFORE_TRAINING.search(before):
             return True
-        own_split = _split_of(whole)
-        leading = "" if own_split else _last_split(before)
-        adjacent = qualifier.split()[0] if own_split and qualifier else ""
-        if adjacent and qualifier.lower().split()[1:] not in ([], ["set"]):
-            adjacent = ""  # `val best loss` is another name
-        names = (
-            [whole, f"{leading or adjacent} {name}", name] if adjacent or not qualifier else [whole]
-        )
+        split_word = split_word_for(whole, before, line[number:])
+        names = spellings(qualifier, name, split_word)
         metric = next(filter(None, (self._wanted.get(key_of(one)) for one in names)), None)
         if metric is None or metric in self._groups:
             return False
-        words = _WORD.findall(_DATE.sub("", _RANK.sub("", before)).casefold())
-        words = [word for word in words if word not in self._values and word.count("/") < 2]
         is_qualified = len(qualifier.split()) == 1 and key_of(metric) == key_of(name)
-        split = own_split or SPLITS.get(leading.lower(), "")
-        kind = Kind(" ".join([*words, key_of(whole)]), split, is_qualified)
-        reading = Reading(metric, kind, quantity, line, number, f"{leading} {whole}".lstrip())
+        own_name = f"{split_word} {whole}".lstrip()
+        kind = Kind(
+            " ".join([*self._words_of(before), key_of(whole)]), split_of(own_name), is_qualified
+        )
+        reading = Reading(metric, kind, quantity, line, number, own_name)
         printed.readings.append(_placed(reading, before))
         return True
+
+    def _words_of(self, text: str) -> list[str]:
+        """Return those that stay from line to line and trial to trial: no date, path or value."""
+        words = _WORD.findall(_DATE.sub("", _RANK.sub("", text)).casefold())
+        return [word for word in words if word not in self._values and word.count("/") < 2]
 
 
 def _placed(reading: Reading, before: str) -> Reading:
@@ -224,19 +213,6 @@ def _place_of(name: str, line: str) -> int:
     """Return where the value of a JSON key begins."""
     found = re.search(rf'{re.escape(name.rpartition(".")[2])}":\s*"?', line)
     return found.end() if found else 0
-
-
-def _split_of(name: str) -> str:
-    return SPLITS.get(key_of(name).partition("_")[0], "")
-
-
-def _without_split(key: str) -> str:
-    return (_split_of(key) and key.partition("_")[2]) or key
-
-
-def _last_split(text: str) -> str:
-    """A `train`, `val` or `test` belongs to every name after it."""
-    return ["", *_SPLIT.findall(text)][-1]
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

@@ -10,12 +10,14 @@ from typing import NamedTuple
 from trialyard.sweep import UnclearScore
 from trialyard.sweep.counters import Counter
 from trialyard.sweep.lines import Line
-from trialyard.sweep.printed import TEST, TRAIN, VALIDATION, Kind, Reading, key_of
+from trialyard.sweep.names import TEST, TRAIN, VALIDATION, key_of
+from trialyard.sweep.printed import Kind, Reading
 from trialyard.sweep.quantities import Notation, Quantity
 
 SHOWN_KINDS, SHOWN_CHARACTERS = 6, 160
 TRACKER = "wandb: "  # begins the lines of a summary that has five decimals at most
 LEAST_TRACKED = 0.001  # below which that leaves fewer than three digits
+AGGREGATES = {"mean", "average", "avg", "cv", "overall", "oof", "ensemble"}
 
 
 class Source(enum.IntEnum):
@@ -94,11 +96,16 @@ class Series:
         reading = self.points()[-1].reading
         return reading.line[:SHOWN_CHARACTERS] if reading else ""
 
+    def has_word(self, *words: str) -> bool:
+        return not set(words).isdisjoint(self.kind.words.split())
+
     def repeats(self, other: "Series") -> bool:
         """Whether it only says again, perhaps rounded, what a longer or an earlier one says."""
         ours, theirs = self.points(), other.points()
         if self._standing() >= other._standing():
             return False
+        if len(ours) == 1 and self.has_word(*AGGREGATES):  # which equals one of its parts by chance
+            theirs = theirs[-1:]
         rest = iter(theirs)  # in their order, though one may be said several times
         match = next(rest)
         for point in ours:
@@ -185,6 +192,8 @@ def candidates(every: Sequence[Series]) -> list[Series]:
     drop(lambda one: one.kind.is_qualified and any(count <= len(one.points()) for count in bare))
     if any(series.kind.split == VALIDATION for series in left):
         drop(lambda one: one.kind.split == TEST)
+    newest = max(series.first.order for series in left)
+    drop(lambda one: one.has_word("fold") and one.points()[-1].order < newest)
     return left
 
 
@@ -211,16 +220,23 @@ def _selector(metric: str, series: Series, rivals: Sequence[Series]) -> str:
 
 
 def _pattern(series: Series, rivals: Sequence[Series]) -> str:
-    """Return the shortest end of the text before its number that none of the rivals' lines has."""
+    """Return the shortest end of the text before its number that is before no other number."""
     reading = series.points()[-1].reading
     assert reading
     head = reading.line[: reading.start]
-    pieces = [
-        r"[\d.]+" if piece[0].isdigit() else r"\s+" if piece.isspace() else re.escape(piece)
-        for piece in re.findall(r"\d[\d.]*|\s+|[^\s\d]+", head)
-    ]
+    pieces = list(map(_as_pattern, re.findall(r"[(\[]\s*|\d[\d.]*|\s+|[^\W\d][\w@]*|.", head)))
     starts = [place for place, piece in enumerate(pieces) if piece[0].isalpha()]
     endings = ("".join(pieces[start:]) + r"(\S+)" for start in reversed(starts))
-    others = [one.first.reading.line for one in rivals if one is not series and one.first.reading]
-    unique = (one for one in endings if not any(re.search(one, line) for line in others))
-    return next(unique, "^" + "".join(pieces) + r"(\S+)")
+    lines = {last.line for one in rivals if (last := one.points()[-1].reading)}
+
+    def is_unique(pattern: str) -> bool:
+        return sum(len(re.findall(pattern, line)) for line in lines) == 1
+
+    return next(filter(is_unique, endings), "^" + "".join(pieces) + r"(\S+)")
+
+
+def _as_pattern(piece: str) -> str:
+    """Numbers and their padding vary from line to line, but the digit of `Acc@1` does not."""
+    if piece[0] in "([":
+        return rf"\{piece[0]}\s*"
+    return r"[\d.]+" if piece[0].isdigit() else r"\s+" if piece.isspace() else re.escape(piece)
