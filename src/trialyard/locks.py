@@ -7,7 +7,6 @@ import errno
 import fcntl
 import json
 import os
-import shlex
 import socket
 import sys
 import time
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Self
 
 from trialyard.errors import InputError
+from trialyard.masking import masked_command
 
 LOCK_FILE = ".trialyard.lock"
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # the last is Linux's ENOTSUPP
@@ -161,4 +161,4 @@ def _recorded(descriptor: int) -> Holder:
 
 
 def _own_command() -> str:
-    return shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])
+    return masked_command([Path(sys.argv[0]).name, *sys.argv[1:]])

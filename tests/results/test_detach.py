@@ -100,7 +100,9 @@ def test_a_detached_sweeps_log_holds_no_secret(lab):
     flags = ["--detach", "--maximize", "acc", "--trials", 1, "--port", free_port()]
     lab.run("trialyard", "sweep", *flags, "--", *command)
     assert "python train.py --token '***' --x 1" in lab.run("trialyard", "attach").stdout
-    assert "made-up" not in (only_folder(lab) / LOG).read_text()
+    logs = list((only_folder(lab) / "log").iterdir())
+    assert only_folder(lab) / LOG in logs
+    assert not [file for file in logs if "made-up" in file.read_text()]
 
 
 def test_a_token_is_printed_into_no_log(lab):

@@ -28,12 +28,12 @@ from trialyard.cli import (
     ui,
 )
 
-TASKS: dict[str, list[Callable[..., None]]] = {
-    "Start a search": [sweep.sweep, tune.tune, run.run],
-    "Prepare one": [init.init, check.check, data.data],
-    "Watch it and read its results": [ui.ui, attach.attach, ls.ls, results.results, report.report],
-    "Go on with it, or delete it": [resume.resume, rerun.rerun, rm.rm],
-    "Use its model": [export.export, predict.predict, evaluate.evaluate, serve.serve],
+TASKS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Start a search": (sweep.sweep, tune.tune, run.run),
+    "Prepare one": (init.init, check.check, data.data),
+    "Watch it and read its results": (ui.ui, attach.attach, ls.ls, results.results, report.report),
+    "Go on with it, or delete it": (resume.resume, rerun.rerun, rm.rm),
+    "Use its model": (export.export, predict.predict, evaluate.evaluate, serve.serve),
 }
 
 

@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from trialyard.core.masking import is_secret, masked_line
 from trialyard.errors import InputError, TrialyardError
 from trialyard.files import atomic_write
+from trialyard.masking import is_secret, masked_line
 from trialyard.results.code import read_revisions
 from trialyard.results.experiment import open_experiment
 from trialyard.text import printable, say

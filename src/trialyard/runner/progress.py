@@ -14,9 +14,9 @@ from rich import progress as bars
 from rich.text import Text
 
 from trialyard.core.layout import MODEL_FOLDER, OUTPUT_MARKER, STDERR, STDOUT, TRIALS
-from trialyard.core.masking import Mask
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.status import Status
+from trialyard.masking import Mask
 from trialyard.results.database import Database
 from trialyard.results.experiment import Experiment
 from trialyard.results.formats import as_table, objective_columns

@@ -14,9 +14,9 @@ import psutil
 
 from trialyard.config.findings import Findings
 from trialyard.core.duration import parse_duration, stored_seconds
-from trialyard.core.masking import Mask
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, TrialyardError
+from trialyard.masking import Mask
 from trialyard.results.activity import Activity, activity_of, live_managers, refuse_in_use
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import log_tail

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.duration import stored_seconds
-from trialyard.core.masking import Mask
 from trialyard.core.objective import SCORE, Objective
 from trialyard.errors import InputError
+from trialyard.masking import Mask
 from trialyard.report.charts import Columns, aims_of, points_of, row_of, thinned
 from trialyard.report.clock import Clock
 from trialyard.report.ranges import describe, ranges_in

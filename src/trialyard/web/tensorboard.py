@@ -21,7 +21,7 @@ def main(logdir: str, descriptor: str) -> None:
     )
 
     def serve_guarded(app: Any, _flags: object) -> None:
-        serve(WSGIMiddleware(app), listener)  # type: ignore[arg-type]
+        serve(WSGIMiddleware(app), listener)
         sys.exit()
 
     board = program.TensorBoard(server_class=serve_guarded)

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from trialyard.core.masking import is_secret
+from trialyard.masking import is_secret
 
 _CREDENTIALS = re.compile(
     r"\.(ssh|aws|azure|gcloud|gnupg|kube|docker|kaggle|oci|ray|secrets?)/|gcloud/"

@@ -23,6 +23,7 @@ _WORD = re.compile(r"""(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^\s;&|()'"\\])+""", re.
 _SETTING = re.compile(r"([\w.+-]+)=(.+)", re.DOTALL)
 _FLAG = re.compile(r"--?[\w.-]+")
 _VARIABLE = re.compile(r"\$\{?\w+\}?")
+_LOGGED_COMMAND = re.compile(r"(?:^|(?<=\] PRINT ))\$ .*", re.MULTILINE)  # as NNI logs a print
 _WITHIN_A_WORD = (
     re.compile(r'"(?P<name>[\w.-]+)": *"(?P<value>(?:[^"\\]|\\.)+)"'),  # JSON
     re.compile(r"[?&,](?P<name>[\w.-]+)=(?P<value>[^&,\s]+)"),  # a query, or a list of settings
@@ -121,7 +122,7 @@ class Mask:
 
     def output(self, text: str) -> str:
         """Mask what a trial has printed. A line that starts with `$ ` is its command."""
-        return self._by_value(re.sub(r"(?m)^\$ .*", lambda line: masked_line(line[0]), text))
+        return self._by_value(_LOGGED_COMMAND.sub(lambda line: masked_line(line[0]), text))
 
     def command(self, line: str) -> str:
         return self._by_value(masked_line(line))
