@@ -81,6 +81,27 @@ def test_a_new_file_in_what_is_linked_is_noticed(project, tmp_path, path):
         assert guard.written() == os.path.normpath(project / path)
 
 
+def test_a_second_run_finds_the_firsts_files_and_another_trial_does_not(project, tmp_path):
+    make("model.pt")
+    paths, kept, origins = ("model.pt", "new/last.ckpt", "../beside.txt"), tmp_path / "kept", {}
+    for run in ("1", "2", "another"):
+        guard = Guard()
+        workspace = Workspace(project, tmp_path / "experiments/id/copies", guard)
+        workspace.restore(kept, origins if run == "2" else {})
+        with contextlib.chdir(workspace.folder):
+            found = [Path(path).read_text() for path in paths if Path(path).exists()]
+            Path("new").mkdir(exist_ok=True)
+            for path in paths:
+                Path(path).write_text(run)
+        assert found == (["1"] * 3 if run == "2" else ["mine"])
+        for path in kept.rglob("*"):
+            os.utime(path, (0, 0))  # as a retry comes a second later
+        origins = workspace.move_changes(kept)
+        workspace.close()
+        guard.close()
+        assert sorted(origins) == ["model.pt", "new/last.ckpt", "parent/beside.txt"]
+
+
 def test_in_the_home_folder_another_programs_files_stop_nothing(project, monkeypatch):
     monkeypatch.setenv("HOME", str(project))
     make(*(f"Downloads/{n}" for n in range(300)))

@@ -1,6 +1,7 @@
 """What a trial of `sweep` or `optimize` does before and after the user's code."""
 
 import contextlib
+import json
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -44,6 +45,9 @@ class Surroundings:
             )
         for place in revisions[-1].places if revisions else ():
             self.guard.watch_place(place)
+        with contextlib.suppress(OSError, ValueError):  # there is none before a retry or a resume
+            origins = json.loads((self.folder / OUTPUT_MARKER).read_bytes())
+            self.workspace.restore(self.output, origins)
 
     def refuse_shared_writes(self, remedy: str) -> None:
         """`remedy` says how to give the trial `{trial_dir}`."""
@@ -59,11 +63,11 @@ class Surroundings:
 
     def keep_files(self) -> None:
         """Make what the trial has saved its own, and delete the files of beaten trials."""
-        self.workspace.move_changes(self.output)
+        origins = self.workspace.move_changes(self.output)
         self.workspace.close()
         self.guard.close()
         if any(path.is_file() for path in self.output.rglob("*")):
-            (self.folder / OUTPUT_MARKER).touch()
+            (self.folder / OUTPUT_MARKER).write_text(json.dumps(origins))
             drop_beaten(self.folder)
 
 

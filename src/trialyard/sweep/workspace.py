@@ -10,7 +10,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trialyard.core.layout import experiments_home
@@ -90,18 +90,34 @@ class Workspace:
         found = entry.stat(follow_symlinks=False)
         return stat.S_ISREG(found.st_mode) and planned == (found.st_size, found.st_mtime_ns)
 
-    def move_changes(self, output: Path) -> None:
-        """Move what the trial has made or changed to `output`, under the same names."""
+    def restore(self, output: Path, origins: Mapping[str, str]) -> None:
+        """Copy an earlier run's files back, so that a script finds its checkpoint."""
+        for name, origin in origins.items():
+            target = Path(os.path.normpath(Path(self.folder, origin)))
+            if target.parent.resolve().is_relative_to(os.path.realpath(self._root)):  # not linked
+                with contextlib.suppress(OSError):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    target.unlink(missing_ok=True)
+                    shutil.copy2(output / name, target, follow_symlinks=False)
+
+    def move_changes(self, output: Path) -> dict[str, str]:
+        """Move what the trial has made or changed to `output`, under the same names.
+
+        Return each file's origin, relative to the working folder, by its name in `output`.
+        """
+        origins = {}
         for path, entry in list(self._walk()):
             if not self._is_as_planned(path, entry):
                 parts = Path(os.path.relpath(path, self._source)).parts
                 names = (PARENT if part == os.pardir else part for part in parts)
-                self._move(Path(entry.path), output.joinpath(*names))
+                for origin, target in self._move(Path(entry.path), output.joinpath(*names)):
+                    origins[str(target.relative_to(output))] = os.path.relpath(origin, self.folder)
+        return origins
 
-    def _move(self, path: Path, target: Path) -> None:
+    def _move(self, path: Path, target: Path) -> Iterator[tuple[Path, Path]]:
         if path.is_dir() and not path.is_symlink():  # by its files, to join an earlier run's
             for entry in entries_of(str(path)):
-                self._move(Path(entry.path), target / entry.name)
+                yield from self._move(Path(entry.path), target / entry.name)
             return
         with contextlib.suppress(FileNotFoundError):
             if target.is_dir() or target.lstat().st_mtime >= self._started:  # of its {trial_dir}
@@ -110,7 +126,7 @@ class Workspace:
         if path.is_symlink() and (linked := os.readlink(path)).startswith(self._root):
             path.unlink()  # as `last.ckpt`, which must still find its file after the move
             path.symlink_to(os.path.relpath(linked, path.parent))
-        path.replace(target)
+        yield path, path.replace(target)
 
 
 def _take_slot(pool: Path) -> tuple[str, int]:
