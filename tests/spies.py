@@ -76,3 +76,9 @@ def spied(lab, kind):
 
 def waiting_at_gate(experiment):
     return [trial for trial in experiment.trials() if trial.parameters["x"] >= 2 and trial.curve]
+
+
+def before_the_manager(lab, statement):
+    """Have each manager of the lab run a line of Python as its process starts."""
+    code = f"import os, sys, time\nif 'trialyard.engine' in sys.orig_argv:\n    {statement}\n"
+    lab.env["PYTHONPATH"] = str(lab.write("site/sitecustomize.py", code).parent)

@@ -1,11 +1,7 @@
-"""The NVIDIA GPUs that this process may use, as NVML lists them. It needs no torch.
-
-Run as a module, it answers the manager's scheduler: a line of JSON for each line of input.
-"""
+"""The NVIDIA GPUs that this process may use, as NVML lists them. It needs no torch."""
 
 import contextlib
 import ctypes
-import json
 import os
 import re
 import subprocess
@@ -104,13 +100,14 @@ def _is_active(gpu: Gpu) -> bool:
         return False
 
 
-def _answer_scheduler(indices: list[int] | None) -> None:
-    gpus = visible_gpus(indices)
-    with _nvml() if gpus else contextlib.nullcontext():
-        for _ in sys.stdin:
-            states = [{"selector": gpu.selector, "active": _is_active(gpu)} for gpu in gpus]
-            print(json.dumps(states), flush=True)
+class Monitor:
+    """Keeps NVML started, for a scheduler that looks again and again."""
 
+    def __init__(self, indices: Collection[int] | None) -> None:
+        if gpus := visible_gpus(indices):
+            pynvml.nvmlInit()
+        self._gpus = gpus
 
-if __name__ == "__main__":
-    _answer_scheduler(json.loads(sys.argv[1]))
+    def activity(self) -> dict[str, bool]:
+        """Return whether a program runs on each GPU, by its selector."""
+        return {gpu.selector: _is_active(gpu) for gpu in self._gpus}

@@ -63,7 +63,7 @@ def test_trials_share_pairs_of_the_visible_gpus_and_wait_for_other_programs(lab)
     assert given(experiment, 3) == ["2,3"] * 3  # the second trial is not another program
 
     experiment.manager.kill()
-    wait_for(lambda: not lab.processes("trialyard.gpus"))
+    wait_for(lambda: not lab.processes())
 
 
 def test_trials_take_turns_on_the_listed_gpus_and_prefer_an_idle_one(lab):

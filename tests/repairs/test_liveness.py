@@ -30,15 +30,48 @@ def test_an_exception_in_an_algorithm_ends_in_error_with_the_cause(lab, line):
     assert "no such knob" in experiment.get("check-status")["errors"][0]
 
 
-def test_trials_in_flight_are_stored_after_the_tuner_is_killed(lab):
-    experiment = lab.create(GATED, {"x": choice(2, 3)})
+TROUBLED = """
+    import os, pathlib, signal, time
+    from nni.algorithms.hpo.gridsearch_tuner import GridSearchTuner
+
+    class Troubled(GridSearchTuner):
+        def generate_parameters(self, parameter_id, **options):
+            if parameter_id == 1 and not pathlib.Path(__file__).with_name("go").exists():
+                while not pathlib.Path(__file__).with_name("now").exists():
+                    time.sleep(0.02)
+                {trouble}
+            return super().generate_parameters(parameter_id, **options)
+"""
+
+
+def with_troubled_tuner(lab, trouble):
+    """Its first trial waits at the gate, and then the tuner has its trouble."""
+    lab.write("mine.py", TROUBLED.format(trouble=trouble))
+    tuner = {"className": "mine.Troubled"}
+    experiment = lab.create(GATED, {"x": choice(2, 3)}, tuner=tuner)
     wait_for(lambda: waiting_at_gate(experiment))
-    [tuner] = lab.processes("--exp_params")
-    tuner.kill()
+    lab.run("nnictl", "update", "concurrency", "--value", 2)
+    lab.write("now", "")
+    return experiment
+
+
+def test_trials_in_flight_are_stored_after_the_tuner_has_ended(lab):
+    experiment = with_troubled_tuner(lab, "raise SystemExit('no licence')")
     experiment.wait("ERROR")
-    assert "SIGKILL" in experiment.get("check-status")["errors"][0]
+    assert "no licence" in experiment.get("check-status")["errors"][0]
     lab.write("go", "")
     wait_for(lambda: [trial.status for trial in experiment.trials()] == ["SUCCEEDED"])
+
+
+@pytest.mark.parametrize("trouble", ["os.kill(os.getpid(), signal.SIGSEGV)", "time.sleep(600)"])
+def test_a_tuner_that_crashes_or_hangs_leaves_a_search_that_resumes(lab, trouble):
+    experiment = with_troubled_tuner(lab, trouble)
+    if "sleep" in trouble:
+        experiment.stop()
+    wait_for(lambda: not lab.processes())
+    lab.write("go", "")
+    experiment.resume()
+    assert [trial.final for trial in experiment.wait()] == [2, 3]
 
 
 @pytest.mark.parametrize(("budget", "run"), [(3, 3), (500, 10)])

@@ -5,10 +5,10 @@ import os
 import pytest
 
 from harness import Experiment, choice, free_port, wait_for
-from spies import ECHO, GATED, waiting_at_gate
+from spies import ECHO, GATED, before_the_manager, waiting_at_gate
 from trialyard.locks import LOCK_FILE, holder
 
-# With so many files open, the lock gets a descriptor that Node would pass on to its children.
+# With so many files open, the lock gets a high descriptor.
 RESUME = """
     import os, sys
     from nni.experiment import Experiment
@@ -34,14 +34,14 @@ def test_of_several_resumes_at_once_one_runs_and_only_its_manager_has_the_lock(l
     errors = [racer.communicate()[1] for racer in racers]
     assert sorted(racer.returncode for racer in racers) == [0, 2]
     assert "in use by" in "".join(errors)
-    assert len(lab.processes("main.js")) == 1
+    assert len(lab.processes("trialyard.engine")) == 1
 
     experiment.stop()
     script = lab.spawn(*doors[3], port := free_port())
     wait_for(lambda: lab.listed()[experiment.id]["port"] == port)
     experiment = Experiment(lab, port)
     output = experiment.trials()[2].folder / "trial.stdout"
-    wait_for(lambda: lab.processes("trial.py") and lab.processes("-m nni"))
+    wait_for(lambda: lab.processes("trial.py"))
     wait_for(lambda: lab.listed()[experiment.id]["status"] == "RUNNING" and output.exists())
     lock = str(experiment.folder / LOCK_FILE)
     holders = [one.pid for one in lab.processes() if lock in [f.path for f in one.open_files()]]
@@ -66,20 +66,18 @@ def test_of_several_resumes_at_once_one_runs_and_only_its_manager_has_the_lock(l
 
 @pytest.mark.parametrize("command", [("trialyard", "run"), ("nnictl", "create", "--config")])
 def test_a_launcher_that_is_killed_as_it_starts_leaves_no_manager(lab, command):
-    gate = "while (!require('fs').existsSync(process.env.GATE)) Atomics.wait(...nap);"
-    nap = "const nap = [new Int32Array(new SharedArrayBuffer(4)), 0, 0, 20];"
-    lab.env["NODE_OPTIONS"] = f"--require {lab.write('slow.js', nap + gate)}"
-    lab.env["GATE"] = str(lab.folder / "go")
+    # The launcher lists the experiment once it has started the manager, and waits here for that.
+    (lab.home / "nni-experiments").mkdir()
+    os.mkfifo(lab.home / "nni-experiments/.experiment")
     launcher = lab.spawn(*command, lab.config(ECHO), "--port", free_port())
-    wait_for(lambda: lab.processes("main.js"))
+    wait_for(lambda: lab.processes("trialyard.engine"))
     launcher.kill()
     launcher.wait()
-    lab.write("go", "")
     wait_for(lambda: not lab.processes(), timeout=60)
 
 
 def test_a_manager_that_never_came_up_is_no_start_of_the_search(lab):
-    lab.env["NODE_OPTIONS"] = f"--require {lab.write('end.js', 'process.exit(1);')}"
+    before_the_manager(lab, "os._exit(1)")
     failed = lab.run("trialyard", "run", lab.config(ECHO), check=False)
     assert "manager ended as it started" in failed.stderr
     assert list(lab.folder.rglob("nnictl_stderr.log"))

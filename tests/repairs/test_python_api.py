@@ -118,4 +118,4 @@ def test_every_public_method_works_or_says_why_not(lab):
     lab.write("trial.py", GATED)
     result = lab.run("python", lab.write("tour.py", TOUR), free_port())
     assert "Traceback" not in result.stdout + result.stderr
-    assert not lab.processes("main.js")
+    assert not lab.processes("trialyard.engine")

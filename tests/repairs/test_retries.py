@@ -92,8 +92,8 @@ def test_a_swept_script_and_a_function_are_retried_after_an_io_error(lab):
         import os, trialyard
 
         def objective(parameters):
-            if not os.path.exists("failed"):
-                open("failed", "w").close()
+            if not os.path.exists(failed := os.environ["NNI_OUTPUT_DIR"] + "/failed"):
+                open(failed, "w").close()
                 raise ConnectionResetError
             return 1
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from harness import Experiment, free_port, wait_for
-from spies import ECHO, SPY, SPY_TUNER
+from spies import ECHO, SPY, SPY_TUNER, before_the_manager
 from trialyard.host import usable_cores
 
 pytestmark = pytest.mark.slow
@@ -31,8 +31,7 @@ def test_trials_use_nnictls_python_divide_the_cores_and_bypass_a_proxy(lab):
 
 
 def test_a_slow_manager_and_a_slow_tuner_are_waited_for(lab):
-    pause = "Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 4000)"
-    lab.env["NODE_OPTIONS"] = f"--require {lab.write('slow.js', pause)}"
+    before_the_manager(lab, "time.sleep(4)")
     lab.write("spy.py", "    import time; time.sleep(11)" + SPY)
     assert lab.create(ECHO, tuner=SPY_TUNER, maxTrialNumber=1).wait()[0].final == 0
 

@@ -3,21 +3,18 @@
 import csv
 import io
 import json
-import subprocess
 from contextlib import nullcontext
-from pathlib import Path
 
-import nni_node
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from trialyard.patches.browser_values import restored
 
-from harness import ROOT, choice, free_port
+from harness import choice, free_port
 from trialyard import load_results
 from trialyard.config.experiment import load_config
 from trialyard.core.space import point_key
 from trialyard.errors import InputError
-from trialyard.patches.browser_values import restored
 from trialyard.report.repeat import repeat_command
 from trialyard.results.experiment import open_experiment
 from trialyard.results.formats import as_csv, as_json, as_table, spread
@@ -42,16 +39,13 @@ def texts(values):
     return [json.dumps(value, sort_keys=True) for value in values]
 
 
-def test_any_value_passes_through_the_managers_json_unchanged():
+def test_any_value_passes_through_the_manager_unchanged(lab):
     values = []
     settings(max_examples=200)(given(VALUES)(lambda value: values.append([value])))()
-    node = Path(nni_node.__path__[0], "node")
-    patch = ROOT / "src/trialyard/patches/manager/exact_json.js"
-    echo = """for (const line of require('fs').readFileSync(0, 'utf8').trim().split('\\n'))
-        console.log(JSON.stringify({ wrapped: JSON.parse(line) }))"""
-    lines = "\n".join(texts(values)).encode()
-    output = subprocess.check_output([node, "--require", patch, "-e", echo], input=lines)
-    assert texts(json.loads(line)["wrapped"] for line in output.splitlines()) == texts(values)
+    experiment = lab.create(trialCommand="true", maxTrialNumber=1)
+    experiment.request("POST", "experiment/import-data", json=values).raise_for_status()
+    [stored] = experiment.get("experiment/imported-data")
+    assert texts(json.loads(stored)) == texts(values)
 
 
 def test_values_survive_a_search_its_edits_reruns_resume_and_every_output(lab):

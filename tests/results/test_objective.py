@@ -1,17 +1,12 @@
 """The one ranking, and the rule that the manager's JavaScript shares with it."""
 
-import json
 import math
-import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
-import nni_node
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import ROOT
 from trialyard.core.objective import Direction, Objective, is_diverged
 from trialyard.core.status import Status
 
@@ -54,14 +49,8 @@ def test_a_configs_direction(config, direction):
     assert Objective.of_config(config) == (direction and Objective.to(direction))
 
 
-def test_python_and_the_manager_agree_on_what_has_diverged():
+def test_what_has_diverged():
     diverged = [math.nan, math.inf, -math.inf, {"default": -math.inf}, {"default": math.nan}]
     sound = [0, -1.5, 1e308, "NaN", None, [math.nan], {"default": 1, "loss": math.nan}, {}]
-    texts = [json.dumps(report) for report in diverged + sound]
-    script = f"""
-        const {{ isDiverged }} = require({str(ROOT / "src/trialyard/patches/manager/metrics")!r});
-        console.log(JSON.stringify({json.dumps(texts)}.map(isDiverged)));
-    """
-    answer = subprocess.check_output([Path(nni_node.__path__[0], "node"), "-e", script])
     expected = [True] * len(diverged) + [False] * len(sound)
-    assert json.loads(answer) == list(map(is_diverged, diverged + sound)) == expected
+    assert list(map(is_diverged, diverged + sound)) == expected

@@ -20,6 +20,7 @@ from trialyard.config.placeholders import check_placeholders
 from trialyard.errors import InputError, suggest
 
 REQUIRED = ("trialConcurrency", "trainingService", "tuner")
+PLATFORMS = ("local", "remote")
 EXAMPLES = {
     "trialCommand": "trialCommand: trialyard-exec train.py",
     "searchSpace": "searchSpaceFile: search_space.json",
@@ -99,6 +100,15 @@ def check_values(config: Settings, findings: Findings) -> None:
         findings.error("useAnnotation", "NNI 3 has no annotations; give a searchSpace")
 
 
+def check_update(key: str, value: Any) -> None:
+    """Raise InputError unless a running search can take this limit. None lifts one."""
+    findings = Findings("the update")
+    if key == "trialConcurrency" and value is None:
+        findings.error(key, "is missing")
+    check_values(checked_section({key: value}, ExperimentConfig, "", findings), findings)
+    findings.raise_errors()
+
+
 def _is_duration(value: str | int) -> bool:
     try:
         return 0 < utils.parse_time(value) < math.inf
@@ -110,6 +120,14 @@ def _resolve_folder(section: Settings, key: str, folder: Path, findings: Finding
     section[key] = utils.resolve_path(section.get(key, "."), folder)
     if not os.path.isdir(section[key]):
         findings.error(key, f"there is no folder {section[key]}")
+
+
+def left_to_stock_nni(platform: str) -> str:
+    return (
+        f"trialyard runs no trials on {platform}: NNI's services for it are part of its Node "
+        "manager, which stores wrong results and lets anyone in. Use local, remote or --ray, or "
+        "run stock NNI with TRIALYARD_PATCHES=0"
+    )
 
 
 def _check_training_service(config: Settings, folder: Path, findings: Findings) -> None:
@@ -132,6 +150,8 @@ def _check_training_service(config: Settings, folder: Path, findings: Findings) 
             hint = suggest(platform, filter(lambda name: isinstance(name, str), known))
             findings.error("trainingService.platform", f"unknown platform {platform!r}; {hint}")
         else:
+            if platform not in PLATFORMS:
+                findings.error("trainingService.platform", left_to_stock_nni(platform))
             service = checked_section(service, schema, "trainingService.", findings)
             config["trainingService"] = service
             if "trialCodeDirectory" in service:

@@ -46,11 +46,13 @@ def is_remote(arguments: list[str]) -> bool:
     return arguments[arguments[0] == "-u" and len(arguments) > 1].startswith(CLUSTER_FLAGS)
 
 
-def dial(arguments: list[str], environment: dict[str, str]) -> tuple[socket.socket, dict]:
+def dial(
+    arguments: list[str], environment: dict[str, str], folder: str = os.curdir
+) -> tuple[socket.socket, dict]:
     """A connection to the warm server for `python ARGUMENTS`, and the request that runs them."""
-    target, rest, environment = _split(arguments, environment)
+    target, rest, environment = _split(arguments, environment, folder)
     request = {"arguments": rest, "environment": environment}
-    return connect(target, target + rest, environment), request
+    return connect(target, target + rest, environment, folder), request
 
 
 def has_server(arguments: list[str], environment: dict[str, str]) -> bool:
@@ -59,13 +61,13 @@ def has_server(arguments: list[str], environment: dict[str, str]) -> bool:
 
 
 def _split(
-    arguments: list[str], environment: dict[str, str]
+    arguments: list[str], environment: dict[str, str], folder: str = os.curdir
 ) -> tuple[list[str], list[str], dict[str, str]]:
     """The script or `-m` and a module, its arguments, and its environment."""
     if arguments[0] == "-u" and len(arguments) > 1:
         arguments, environment = arguments[1:], environment | {"PYTHONUNBUFFERED": "1"}
     target = arguments[:2] if arguments[0] == "-m" and len(arguments) > 1 else arguments[:1]
-    if len(target) == 1 and not os.path.isfile(target[0]):
+    if len(target) == 1 and not os.path.isfile(os.path.join(folder, target[0])):
         raise ColdStart(f"{target[0]} is neither a script nor -m")
     if sys.platform != "linux":
         raise ColdStart("forking a loaded torch is safe only on Linux")

@@ -21,25 +21,34 @@ class ColdStart(Exception):
     """Why this trial cannot be forked."""
 
 
-def connect(target: list[str], command: list[str], environment: dict[str, str]) -> socket.socket:
+def connect(
+    target: list[str], command: list[str], environment: dict[str, str], folder: str
+) -> socket.socket:
     """Connect to the server for `target`: the script, or `-m` and module, that `command` runs."""
     manager = environment.get("TRIALYARD_MANAGER_PID")
     if not manager:
         raise ColdStart("it runs outside a local experiment")
-    key = _inherited(target, environment)
-    return connect_shared(manager, key, WARM_SERVER, ["lazy", *command], environment)
+    key = _inherited(target, environment, folder)
+    return connect_shared(manager, key, WARM_SERVER, ["lazy", *command], environment, folder)
 
 
 def is_started(target: list[str], environment: dict[str, str]) -> bool:
     manager = environment["TRIALYARD_MANAGER_PID"]
     try:
-        return os.path.exists(_socket_path(manager, _inherited(target, environment), WARM_SERVER))
+        return os.path.exists(
+            _socket_path(manager, _inherited(target, environment, os.curdir), WARM_SERVER)
+        )
     except OSError:
         return False
 
 
 def connect_shared(
-    manager: str, key: list, module: str, arguments: list[str], environment: dict[str, str]
+    manager: str,
+    key: list,
+    module: str,
+    arguments: list[str],
+    environment: dict[str, str],
+    cwd: str,
 ) -> socket.socket:
     """Connect to the server that `manager`'s trials share if they have the same `key`."""
     try:
@@ -47,7 +56,7 @@ def connect_shared(
         try:
             return _dial(path)
         except (FileNotFoundError, ConnectionRefusedError):
-            return _start_and_dial(path, manager, module, arguments, environment)
+            return _start_and_dial(path, manager, module, arguments, environment, cwd)
     except OSError as error:
         raise ColdStart(f"its server cannot be reached ({error})") from None
 
@@ -72,14 +81,13 @@ def _private_folder() -> str:
     return folder
 
 
-def _inherited(target: list[str], environment: dict[str, str]) -> list:
+def _inherited(target: list[str], environment: dict[str, str], folder: str) -> list:
     """What a forked process inherits from the server and cannot set for itself."""
-    mask = os.umask(0)
-    os.umask(mask)
-    with open("/proc/self/limits") as limits:
+    with open("/proc/self/limits") as limits, open("/proc/self/status") as status:
+        mask = [line for line in status if line.startswith("Umask")]  # os.umask would change it
         inherited = [limits.read(), mask, os.nice(0), sorted(os.sched_getaffinity(0))]
     variables = sorted(item for item in environment.items() if item[0].startswith(READ_ON_IMPORT))
-    return [[sys.prefix, os.getcwd(), target], inherited, variables]
+    return [[sys.prefix, os.path.realpath(folder), target], inherited, variables]
 
 
 def _dial(path: str) -> socket.socket:
@@ -93,7 +101,12 @@ def _dial(path: str) -> socket.socket:
 
 
 def _start_and_dial(
-    path: str, manager: str, module: str, arguments: list[str], environment: dict[str, str]
+    path: str,
+    manager: str,
+    module: str,
+    arguments: list[str],
+    environment: dict[str, str],
+    cwd: str,
 ) -> socket.socket:
     import contextlib
     import fcntl
@@ -118,6 +131,7 @@ def _start_and_dial(
             subprocess.Popen(
                 server_command(module, listener, manager, arguments),
                 env={name: text for name, text in environment.items() if not _is_trials_own(name)},
+                cwd=cwd,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
                 stdin=subprocess.DEVNULL,

@@ -1,7 +1,7 @@
 """Messages between a server and its clients: `trialyard-exec`, a sweep's trial, and the manager.
 
 A client sends a request and awaits the answer. It then sends READY and a byte for each signal,
-until it is told the exit. `patches/manager/server_link.js` is the manager's side.
+until it is told the exit.
 """
 
 import json
@@ -9,18 +9,22 @@ import os
 import socket
 
 READY = b"\0"  # the client passes signals on from now, so its trial may start
-_HEADER_BYTES = 4
+HEADER_BYTES = 4
+
+
+def encoded(message: dict) -> bytes:
+    body = json.dumps(message).encode()
+    return len(body).to_bytes(HEADER_BYTES) + body
 
 
 def send(peer: socket.socket, message: dict, descriptors: list[int] | None = None) -> None:
-    body = json.dumps(message).encode()
-    data = len(body).to_bytes(_HEADER_BYTES) + body
+    data = encoded(message)
     if rest := data[socket.send_fds(peer, [data], descriptors or []) :]:
         peer.sendall(rest)
 
 
 def receive(peer: socket.socket) -> tuple[dict, list[int]]:
-    header, descriptors, _, _ = socket.recv_fds(peer, _HEADER_BYTES, 3)
+    header, descriptors, _, _ = socket.recv_fds(peer, HEADER_BYTES, 3)
     if not header:
         raise EOFError
     body, size = b"", int.from_bytes(header)
@@ -34,7 +38,7 @@ def receive(peer: socket.socket) -> tuple[dict, list[int]]:
 def receive_request(client: socket.socket) -> tuple[dict, list[int]]:
     """With the trial's streams, which end with stdout and stderr.
 
-    Node cannot pass descriptors, so the manager names the two logs instead.
+    The manager names the two logs instead, since asyncio's streams pass no descriptors.
     """
     request, streams = receive(client)
     return request, streams or [os.open(log, os.O_WRONLY | os.O_APPEND) for log in request["logs"]]

@@ -1,7 +1,11 @@
 """Repairs of the loop that feeds the manager's commands to a tuner or an advisor."""
 
+import base64
+import json
+import sys
 import traceback
-from types import ModuleType
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from trialyard.patches.tools import replace
@@ -43,3 +47,26 @@ def accept_text_ids(recoverable: ModuleType) -> None:
         if isinstance(param_id, int):
             return bool(param_id <= self.recovered_max_param_id)
         return param_id in self.recovered_trial_params
+
+
+def run_in_this_process(
+    config: dict[str, Any], receive: Callable[[], Any], send: Callable[[Any], None]
+) -> None:
+    """Run a config's tuner and assessor until they are told to end.
+
+    NNI runs them only as a process of their own, which talks to the manager over a websocket.
+    """
+    from nni import __main__ as tuner_process
+    from nni.runtime.tuner_command_channel import channel
+
+    @replace(channel)
+    def WsChannelClient(_url: str) -> Any:
+        return SimpleNamespace(receive=receive, send=send, connect=tuple, disconnect=tuple)
+
+    settings = {key: value for key, value in config.items() if key != "searchSpace"}
+    sys.argv[1:] = ["--exp_params", base64.b64encode(json.dumps(settings).encode()).decode()]
+    try:
+        tuner_process.main()
+    except Exception as error:
+        tuner_process.logger.exception(error)
+        raise

@@ -47,7 +47,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         self._next_id = 0
         self._issued: dict[Any, Any] = {}  # id -> parameters, of trials that the tuner awaits
         self._inherited: dict[Any, Any] = {}  # the same, of running trials that it doesn't know
-        self._finals: dict[Any, Any] = {}
+        self._finals: dict[str, Any] = {}  # by trial, since queued ones have no parameter id
         self._scored: set[Any] = set()
         self._curves: dict[str, dict[int, Any]] = {}
         # Each curve's usable values and last step, so that a report costs no pass over it.
@@ -123,20 +123,22 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
                 if trial_id not in self._curves:
                     point = self._issued.get(id_, self._inherited.get(id_, data.get("parameters")))
                     self._observer.observe_start(trial_id, self._space, point)
-                self._observer.observe_progress(trial_id, data.get("progress"), "is_late" in data)
+                self._observer.observe_progress(
+                    trial_id, data.get("progress"), bool(data.get("is_late"))
+                )
             self._add_point(trial_id, data["sequence"], metric)
             is_losing = trial_id not in self._stopped and self._should_stop(trial_id)
             if is_losing and self._may_stop(data):
                 self._stopped.add(trial_id)
                 self.send(CommandType.KillTrialJob, nni.dump(trial_id))
-        elif data["type"] == "FINAL" and data["parameter_id"] not in self._finals:
-            self._finals[data["parameter_id"]] = metric
+        elif data["type"] == "FINAL" and trial_id not in self._finals:
+            self._finals[trial_id] = metric
             self._tell_score(data["parameter_id"], trial_id, metric)
 
     def _may_stop(self, report: dict[str, Any]) -> bool:
         """A trial that a user has queued has no parameter id, and runs to its end."""
         id_, tuner = report["parameter_id"], self._multi_fidelity
-        if id_ is None or "is_late" in report or report.get("progress") == 1:
+        if id_ is None or report.get("is_late") or report.get("progress") == 1:
             return False
         return not tuner or tuner.may_stop_early(id_)
 
@@ -162,10 +164,10 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         record = nni.load(data["hyper_params"])
         parameter_id, trial_id = record["parameter_id"], data["trial_job_id"]
         status, curve = Status(data["event"]), self._curve(trial_id)
-        self._observe(record, trial_id, status, self._finals.get(parameter_id))
-        if status is Status.EARLY_STOPPED and curve and parameter_id not in self._finals:
+        self._observe(record, trial_id, status, self._finals.get(trial_id))
+        if status is Status.EARLY_STOPPED and curve and trial_id not in self._finals:
             self._tell_score(parameter_id, trial_id, curve[-1])
-        self._end_assessment(trial_id, status, self._finals.pop(parameter_id, None))
+        self._end_assessment(trial_id, status, self._finals.pop(trial_id, None))
         if parameter_id in self._issued:
             # Tuners such as NNI's own take a failure to mean that no score came.
             success = parameter_id in self._scored or (

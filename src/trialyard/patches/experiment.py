@@ -99,17 +99,11 @@ def check_new_limits(module: ModuleType) -> None:
 
     @wrap(module.Experiment)
     def _update_experiment_profile(original: Function, self: Any, key: str, value: Any) -> None:
-        from trialyard.config.experiment import check_values
-        from trialyard.config.findings import Findings
-        from trialyard.config.keys import checked_section
+        from trialyard.config.experiment import check_update
 
         if key != "searchSpace":
-            findings = Findings("the update")
-            check_values(
-                checked_section({key: value}, module.ExperimentConfig, "", findings), findings
-            )
             with shown_plainly():
-                findings.raise_errors()
+                check_update(key, value)
         original(self, key, value)
 
 

@@ -58,7 +58,6 @@ PATCHES: dict[str, list[str]] = {
     "nni.runtime.msg_dispatcher_base": ["command_loop.handle_in_order"],
     "nni.runtime.trial_command_channel.standalone": ["reporting.quiet_plain_runs"],
     "nni.runtime.trial_command_channel.v3": ["reporting.add_progress"],
-    "nni.runtime.tuner_command_channel.command_type": ["reporting.ignore_marks"],
     "nni.tools.nnictl.algo_management": ["nnictl_tools.explain_bad_algorithms"],
     "nni.tools.nnictl.command_utils": ["listing.notice_exit_at_once"],
     "nni.tools.nnictl.common_utils": ["listing.lock_exclusively", "nnictl.count_errors"],

@@ -18,13 +18,18 @@ from trialyard.patches.tools import Function, replace, wrap
 from trialyard.results.last_status import read_last_status
 from trialyard.results.locate import listed_folder
 
+MANAGER = "trialyard.engine"
+
 
 def is_manager(pid: int, experiment_id: str) -> bool:
+    """Whether the process is our manager of that experiment, or stock NNI's."""
     try:
         command = psutil.Process(pid).cmdline()  # empty for a zombie
     except (psutil.Error, TypeError):
         return False
-    return experiment_id in command and any(part.endswith("main.js") for part in command)
+    return experiment_id in command and (
+        MANAGER in command or any(part.endswith("main.js") for part in command)
+    )
 
 
 def _is_up(experiment_id: str, entry: dict[str, Any]) -> bool:

@@ -31,13 +31,6 @@ def _start(launcher: ModuleType, experiment: Any, args: Namespace) -> None:
         _logger.info('To stop the experiment run "nnictl stop %s"', experiment.id)
 
 
-def _needs_legacy_launcher(document: Any) -> bool:
-    platform = document.get("trainingServicePlatform") if isinstance(document, dict) else None
-    if platform in ("kubeflow", "frameworkcontroller"):
-        return document.get(f"{platform}Config", {}).get("reuse") is False
-    return platform == "adl"
-
-
 def create_checked(launcher: ModuleType) -> None:
     """`create` shows a traceback for a bad config, and in the foreground exits 0 on an error."""
 
@@ -49,9 +42,6 @@ def create_checked(launcher: ModuleType) -> None:
 
         findings = Findings(str(Path(args.config)))
         document = read_document(Path(args.config), findings, is_config=True)
-        if _needs_legacy_launcher(document):
-            _logger.warning("This NNI 1 platform runs on NNI's old launcher, without any repair.")
-            return original(args)
         config = config_from(document, findings)
         for warning in findings.warnings:
             _logger.warning("%s", warning)

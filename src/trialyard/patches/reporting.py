@@ -1,10 +1,10 @@
 """Repairs of `nni.report_*`, inside a trial."""
 
-import dataclasses
 import http.client
 import json
 import os
 import sys
+import threading
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
@@ -71,11 +71,23 @@ def check_metrics(trial: Any) -> None:
         report(original, metric, is_final=True)
 
 
+class _Kept(threading.local):
+    """A thread's connection from one request to the next, which saves most of a report's cost."""
+
+    connection: http.client.HTTPConnection | None = None
+    owner: tuple[int, str] = (0, "")  # a fork must not share it
+
+
+_kept = _Kept()
+
+
 def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
-    """One request on a trial's channel to the manager."""
+    """One request on a trial's channel to the manager. Raises OSError if it is refused."""
     address = urlsplit(url)
     host = "127.0.0.1" if address.hostname == "localhost" else address.hostname  # saves a lookup
-    connection = http.client.HTTPConnection(str(host), address.port)
+    owner, connection, _kept.connection = (os.getpid(), address.netloc), _kept.connection, None
+    if not connection or _kept.owner != owner:
+        connection = http.client.HTTPConnection(str(host), address.port)
     try:
         body = None if command is None else json.dumps(command).encode()
         target = f"{address.path}?{address.query}"
@@ -83,9 +95,12 @@ def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
         response = connection.getresponse()
         if response.status not in (200, 408, 410):  # done, nothing yet, shutting down
             raise OSError(f"NNI's manager answered {response.status} {response.reason}")
-        return response.status, response.read()
-    finally:
+        answer = response.status, response.read()
+    except BaseException:
         connection.close()
+        raise
+    _kept.connection, _kept.owner = connection, owner
+    return answer
 
 
 def send_report(url: str, kind: str, sequence: int, value: Any, **marks: Any) -> None:
@@ -102,7 +117,11 @@ def send_report(url: str, kind: str, sequence: int, value: Any, **marks: Any) ->
 
 
 def add_progress(v3: ModuleType) -> None:
-    """NNI's reports have only a number, so trials of different lengths cannot be compared."""
+    """NNI's reports have only a number, so trials of different lengths cannot be compared.
+
+    It also writes the channel's address, which is a secret, to the trial's log.
+    """
+    v3._logger.addFilter(lambda record: "trial command channel http" not in record.getMessage())
 
     @wrap(v3.TrialCommandChannelV3)
     def send_metric(original: Function, self: Any, **report: Any) -> None:
@@ -110,15 +129,6 @@ def add_progress(v3: ModuleType) -> None:
             return original(self, **report)
         kind, sequence, value = report["type"], report["sequence"], report["value"]
         send_report(self._channel._url, kind, sequence, value, progress=float(share))
-
-
-def ignore_marks(commands: ModuleType) -> None:
-    """A report's progress kills the thread with which an architecture search listens."""
-    known = {field.name for field in dataclasses.fields(commands.ReportMetricData)}
-
-    @wrap(commands.ReportMetricData)
-    def __init__(original: Function, self: Any, *args: Any, **report: Any) -> None:
-        original(self, *args, **{name: report[name] for name in report.keys() & known})
 
 
 def next_command(url: str) -> Any:

@@ -10,7 +10,7 @@ from trialyard.core.layout import STDERR
 from trialyard.results.ending import Ending
 from trialyard.results.records import TrialRecord
 
-TAIL_BYTES = 2000
+TAIL_BYTES, LAST_LINES = 2000, 8
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(: |$)")
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?")
 
@@ -20,6 +20,11 @@ def log_tail(path: Path, size: int = TAIL_BYTES) -> str:
         log.seek(max(0, os.fstat(log.fileno()).st_size - size))
         return log.read(size).decode(errors="replace").strip()
     return ""
+
+
+def last_errors(trial: Path) -> str:
+    """Return the end of a trial's stderr, for the message of its ending."""
+    return "\n".join(log_tail(trial / STDERR).split("\n")[-LAST_LINES:])
 
 
 def stderr_tail(trial: Path) -> str:

@@ -1,4 +1,4 @@
-"""A search's last status before it was stopped. `patches/manager/last_status.js` writes it too."""
+"""A search's last status before it was stopped."""
 
 import contextlib
 import json

@@ -1,9 +1,6 @@
 """NNI's manager, for the length of one search."""
 
 import contextlib
-import errno
-import shutil
-import socket
 import subprocess
 import time
 from collections.abc import Iterator
@@ -14,11 +11,10 @@ import requests
 from nni.experiment import ExperimentConfig, RunMode, launcher, management, rest
 from nni.runtime.log import silence_stdout
 
-from trialyard.core.layout import DATABASE
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, TrialyardError
-from trialyard.locks import FolderInUse
 from trialyard.patches.access import ui_address, with_token
+from trialyard.web.listener import PortInUse
 
 DEFAULT_PORTS = range(8080, 8280)
 STOP_SECONDS = 30
@@ -44,16 +40,14 @@ class Manager:
 
     def _start(self, port: int | None) -> subprocess.Popen[bytes]:
         experiment = self._action, self.id, self._config
-        for self.port in filter(_is_free, DEFAULT_PORTS) if port is None else [port]:
+        for self.port in DEFAULT_PORTS if port is None else [port]:
             try:
                 return launcher.start_experiment(
                     *experiment, self.port, False, RunMode.Detach, None, is_owner=True
                 )
-            except TrialyardError as error:
-                if isinstance(error, FolderInUse) or port is not None or _is_free(self.port):
+            except PortInUse:
+                if port is not None:
                     raise
-                if self._action == "create":  # another search took the port meanwhile
-                    shutil.rmtree((self.folder / DATABASE).parent, ignore_errors=True)
             except (OSError, RuntimeError) as error:
                 raise TrialyardError(f"cannot start the search: {error}") from None
         raise InputError(f"no port from {DEFAULT_PORTS[0]} to {DEFAULT_PORTS[-1]} is free")
@@ -89,7 +83,7 @@ class Manager:
             time.sleep(0.02)
 
     def _serves_trials(self, process: psutil.Process) -> bool:
-        """A server is no child of the manager, but ends by itself once that is gone."""
+        """A server may be no child of the manager, but ends by itself once that is gone."""
         with contextlib.suppress(psutil.Error):
             words = process.cmdline()
             return not SERVERS.isdisjoint(words) and str(self._process.pid) in words
@@ -100,11 +94,3 @@ def _is_alive(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
-
-
-def _is_free(port: int) -> bool:
-    try:
-        socket.create_server(("127.0.0.1", port)).close()
-    except OSError as error:
-        return error.errno != errno.EADDRINUSE  # the launcher explains any other trouble
-    return True

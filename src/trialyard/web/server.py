@@ -19,21 +19,30 @@ def serve(
 
     A client has `idle_seconds` to send a request's headers, and to read the end of an answer.
     """
-    config = uvicorn.Config(
-        Guard(app, listener.token, listener.port, listener.any_local_user),
+    guarded = Guard(app, listener.token, listener.port, listener.any_local_user)
+    server = uvicorn.Server(server_config(guarded, last_seconds, idle_seconds))
+    # uvicorn ignores SIGHUP, and raises the other signals again once it has stopped.
+    with on_stop_signal(lambda _: server.handle_exit(signal.SIGTERM, None)):
+        server.run(sockets=[listener.socket])
+
+
+def server_config(
+    app: Guard, last_seconds: int = 5, idle_seconds: float = 300, has_websockets: bool = False
+) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
         http=_dropping_idle(idle_seconds),
+        log_config=None,
         log_level="error",
         access_log=False,
         lifespan="off",
-        ws="none",
+        ws="websockets-sansio" if has_websockets else "none",
+        ws_max_size=2**30,
+        ws_ping_interval=None,  # a strategy may be busy for long
         proxy_headers=False,
         server_header=False,
         timeout_graceful_shutdown=last_seconds,
     )
-    server = uvicorn.Server(config)
-    # uvicorn ignores SIGHUP, and raises the other signals again once it has stopped.
-    with on_stop_signal(lambda _: server.handle_exit(signal.SIGTERM, None)):
-        server.run(sockets=[listener.socket])
 
 
 def _dropping_idle(seconds: float) -> type[H11Protocol]:

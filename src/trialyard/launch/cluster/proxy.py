@@ -26,13 +26,15 @@ def run_remotely(arguments: list[str], forward_signals: Callable[[socket], int |
         return getattr(error, "exit_code", 1)
 
 
-def dial(arguments: list[str], experiment: Path | None) -> tuple[socket, dict]:
+def dial(
+    arguments: list[str], experiment: Path | None, environment: dict[str, str], folder: str
+) -> tuple[socket, dict]:
     """A connection to the relay, and the request that runs the trial."""
     # Outside an experiment, the relay serves this one run.
-    manager = os.environ.get("TRIALYARD_MANAGER_PID") or str(os.getpid())
-    key, environment = [split_flags(arguments)[0].address, os.getcwd()], dict(os.environ)
+    manager = environment.get("TRIALYARD_MANAGER_PID") or str(os.getpid())
+    key = [split_flags(arguments)[0].address, os.path.realpath(folder)]
     log = str(experiment / LOG) if experiment else os.devnull
-    relay = connect_shared(manager, key, RELAY, [log, *arguments], environment)
+    relay = connect_shared(manager, key, RELAY, [log, *arguments], environment, folder)
     return relay, {"arguments": arguments, "environment": environment}
 
 
@@ -45,7 +47,7 @@ def _hand_over(arguments: list[str], forward_signals: Callable[[socket], int | N
     output = os.environ.get("NNI_OUTPUT_DIR")
     experiment = experiment_of(Path(output)) if output else None
     for _ in range(ATTEMPTS):
-        relay, request = dial(arguments, experiment)
+        relay, request = dial(arguments, experiment, dict(os.environ), os.curdir)
         with relay:
             try:
                 wire.send(relay, request, descriptors=[1, 2])

@@ -1,0 +1,1 @@
+"""The manager: one process that runs a search, stores it, and answers NNI's routes."""

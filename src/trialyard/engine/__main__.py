@@ -1,0 +1,44 @@
+"""The manager's process, as `patches/launcher.py` starts it.
+
+Its flags are those of NNI's manager, by which other commands find it. The rest comes as JSON on
+stdin. It answers with a line on the descriptor named there: empty once it is up, or else why not.
+"""
+
+import argparse
+import atexit
+import json
+import os
+import sys
+from pathlib import Path
+
+from trialyard.engine.backends.servers import Servers
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag in ("experiment-id", "experiments-directory", "action", "mode", "log-level"):
+        parser.add_argument(f"--{flag}", required=True)
+    for flag in ("url-prefix", "tuner-command-channel", "port", "foreground", "python-interpreter"):
+        parser.add_argument(f"--{flag}")
+    flags = parser.parse_args()
+    if not (text := sys.stdin.read()):
+        sys.exit(1)  # the launcher was killed before any command could have listed us
+    handover, environment = json.loads(text), dict(os.environ)
+    for descriptor in (handover["lock"], *handover["sockets"]):
+        os.set_inheritable(descriptor, False)
+    folder, servers = Path(flags.experiments_directory, flags.experiment_id), None
+    if flags.mode == "local":
+        servers = Servers(handover["config"], folder, environment)
+        if flags.action != "view":
+            servers.find()
+
+    from trialyard.engine.service import serve
+
+    code = serve(flags, handover, folder, servers)
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(code)  # a tuner that hangs must not hold up the end
+
+
+if __name__ == "__main__":
+    main()

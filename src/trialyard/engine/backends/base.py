@@ -1,0 +1,82 @@
+"""What the manager needs of a place where trials run."""
+
+import abc
+import asyncio
+import contextlib
+import signal
+from pathlib import Path
+from typing import NamedTuple
+
+from trialyard.engine.commands import Place
+from trialyard.engine.trials import Exit
+
+GRACE_SECONDS = 5  # for a trial to end by itself, once it is told to
+
+
+class Launch(NamedTuple):
+    trial_id: str
+    number: int
+    secret: str  # the path of this run on the trials' channel
+    environment: str | None  # where an earlier run left its files
+
+    def variables(
+        self, experiment: str, platform: str, code: str, folder: str, port: int
+    ) -> dict[str, str]:
+        """Return the variables of NNI's trial API. `port` leads to the channel from the trial."""
+        return {
+            "NNI_CODE_DIR": code,
+            "NNI_EXP_ID": experiment,
+            "NNI_OUTPUT_DIR": folder,
+            "NNI_PLATFORM": platform,
+            "NNI_SYS_DIR": folder,
+            "NNI_TRIAL_COMMAND_CHANNEL": f"http://localhost:{port}/{self.secret}",
+            "NNI_TRIAL_JOB_ID": self.trial_id,
+            "NNI_TRIAL_SEQ_ID": str(self.number),
+        }
+
+
+class Run(abc.ABC):
+    """One run of a trial's command, with all the processes that it starts."""
+
+    place: Place
+
+    @abc.abstractmethod
+    async def wait(self) -> Exit:
+        """Return how it ended. The manager calls this once."""
+
+    @abc.abstractmethod
+    def send_signal(self, number: int) -> None:
+        """Send a signal to all its processes. It may have ended, or not yet begun."""
+
+    def pause(self) -> None:
+        self.send_signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self.send_signal(signal.SIGCONT)
+
+    async def stop(self, ended: asyncio.Future[Exit]) -> None:
+        """Interrupt it, and kill it if it has not `ended` after a few seconds."""
+        self.send_signal(signal.SIGINT)
+        self.resume()  # a paused trial runs its `finally` too
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(ended), GRACE_SECONDS)
+        if not ended.done():
+            self.send_signal(signal.SIGKILL)
+
+
+class Backend(abc.ABC):
+    @abc.abstractmethod
+    async def open(self, channel_port: int) -> None:
+        """Get ready to start trials. A TrialyardError says why none can run."""
+
+    @abc.abstractmethod
+    async def start(self, launch: Launch) -> Run | None:
+        """Start a trial, or return None if it must wait for a GPU or a machine."""
+
+    @abc.abstractmethod
+    async def files_of(self, trial_id: str) -> Path:
+        """Return the folder on this machine that has the trial's files as they are now."""
+
+    @abc.abstractmethod
+    async def close(self) -> None:
+        """Give up what it holds, once every run has ended."""

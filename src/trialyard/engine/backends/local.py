@@ -1,0 +1,175 @@
+"""Trials on this machine: forked by a warm server, handed to Ray's relay, or run by a shell."""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import json
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trialyard.core.layout import STDERR, STDOUT, TRIALS
+from trialyard.engine.backends.base import Backend, Launch, Run
+from trialyard.engine.backends.gpus import GpuScheduler
+from trialyard.engine.backends.processes import ProcessGroup, leftovers_ended
+from trialyard.engine.backends.servers import Server, Servers
+from trialyard.engine.commands import Place
+from trialyard.engine.trials import Exit
+from trialyard.launch import wire
+from trialyard.patches.lost_runs import IO_ERRORS
+from trialyard.results.failures import last_errors
+
+ENVIRONMENT = "local-env"
+
+Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class LocalBackend(Backend):
+    def __init__(self, config: dict[str, Any], experiment: Path, servers: Servers) -> None:
+        self._service, self._experiment, self._servers = (
+            config["trainingService"],
+            experiment,
+            servers,
+        )
+        self._gpus = GpuScheduler(self._service, self._look_at_gpus)
+        self._idle: dict[str, list[Link]] = {}  # to supervisors that await a trial, by their server
+
+    async def open(self, channel_port: int) -> None:
+        self._port = channel_port
+        await self._gpus.check()
+
+    @functools.cached_property
+    def _monitor(self) -> Any:
+        from trialyard.gpus import Monitor
+
+        return Monitor(self._service.get("gpuIndices"))
+
+    async def _look_at_gpus(self) -> dict[str, bool]:
+        return await asyncio.to_thread(lambda: self._monitor.activity())
+
+    async def start(self, launch: Launch) -> Run | None:
+        if (gpus := await self._gpus.take(launch.trial_id)) is None:
+            return None
+        folder, code = await self.files_of(launch.trial_id), self._servers.folder
+        own = gpus | launch.variables(self._experiment.name, "local", code, str(folder), self._port)
+        server = self._servers.find()
+        idle = self._idle.setdefault(server.path, []) if server else []
+        release = functools.partial(self._gpus.release, launch.trial_id)
+        return LocalRun(self._servers, server, idle, folder, own, release)
+
+    async def files_of(self, trial_id: str) -> Path:
+        return self._experiment / TRIALS / trial_id
+
+    async def close(self) -> None:
+        await leftovers_ended()
+
+
+class LocalRun(Run):
+    def __init__(
+        self,
+        servers: Servers,
+        server: Server | None,
+        idle: list[Link],
+        folder: Path,
+        variables: dict[str, str],
+        release: Callable[[], None],
+    ) -> None:
+        """`variables` are the trial's own, and `release` gives up its GPUs."""
+        self.place = Place(ENVIRONMENT, str(folder))
+        self._servers, self._server, self._idle, self._release = servers, server, idle, release
+        self._folder, self._variables = folder, variables
+        self._environment = servers.environment() | variables
+        self._link: Link | None = None
+        self._group: ProcessGroup | None = None
+        self._has_begun = self._was_signalled = False
+        self._stopped_by = 0
+
+    async def wait(self) -> Exit:
+        threads = self._environment["OMP_NUM_THREADS"]
+        known = Exit(threads=int(threads) if threads.isdecimal() else None)
+        try:
+            code = await self._run()
+            return known._replace(code=code, last_errors=last_errors(self._folder))
+        except OSError as error:
+            name = errno.errorcode.get(error.errno or 0)
+            cause = name if name in IO_ERRORS else None
+            return known._replace(problem=f"Could not start: {error}", cause=cause)
+        finally:
+            self._release()
+
+    def send_signal(self, number: int) -> None:
+        if self._group:
+            self._group.send_signal(number)
+            return
+        if number in (signal.SIGINT, signal.SIGKILL):
+            self._stopped_by = self._stopped_by or number
+        if self._link and self._has_begun and number != signal.SIGKILL:
+            self._was_signalled = True
+            self._link[1].write(bytes([number]))
+        elif self._link and self._stopped_by:
+            self._link[1].close()  # which kills the trial
+
+    async def _run(self) -> int:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        logs = [self._folder / STDOUT, self._folder / STDERR]
+        for log in logs:
+            log.open("ab").close()
+        is_accepted = self._server and await self._offer(self._server, logs)
+        if self._stopped_by:
+            return -self._stopped_by
+        if self._server and self._link and is_accepted:
+            return await self._run_on(self._server, self._link)
+        with logs[0].open("ab") as stdout, logs[1].open("ab") as stderr:
+            self._group = ProcessGroup(
+                ["/bin/bash", "-c", self._servers.command],
+                cwd=self._servers.folder,
+                env=self._environment,
+                stdout=stdout,
+                stderr=stderr,
+            )
+        return await self._group.wait()
+
+    async def _offer(self, server: Server, logs: list[Path]) -> bool:
+        """An idle supervisor hangs up if its server has changed since. Nothing has run by then."""
+        environment = server.request["environment"] | self._variables
+        request = server.request | {"environment": environment, "logs": list(map(str, logs))}
+        is_last_try = False
+        while not (self._stopped_by or is_last_try):
+            is_last_try = not self._idle
+            with contextlib.suppress(OSError):
+                idle = self._idle.pop() if self._idle else None
+                self._link = idle or await asyncio.open_unix_connection(server.path)
+                self._link[1].write(wire.encoded(request))
+                answer = None if self._stopped_by else await _receive(self._link[0])
+                if answer is not None and "cold" not in answer and not self._stopped_by:
+                    return True
+                self._link[1].close()
+            self._link = None
+        return False
+
+    async def _run_on(self, server: Server, link: Link) -> int:
+        self._has_begun = True
+        link[1].write(wire.READY)
+        end, self._link = await _receive(link[0]), None
+        # A signal that came too late would be taken for the start of the next request.
+        if end and end.get("reusable") and not (self._was_signalled or self._stopped_by):
+            self._idle.append(link)
+        else:
+            link[1].close()
+        if end:
+            return int(end["exit"])
+        if server.if_lost and not self._stopped_by:
+            with (self._folder / STDERR).open("a") as stderr:
+                print(f"error: {server.if_lost}", file=stderr)
+            return 1
+        return -signal.SIGKILL  # a trial dies with its supervisor
+
+
+async def _receive(reader: asyncio.StreamReader) -> dict[str, Any] | None:
+    """Return None if the connection closes first."""
+    with contextlib.suppress(OSError, EOFError):
+        size = int.from_bytes(await reader.readexactly(wire.HEADER_BYTES))
+        return dict(json.loads(await reader.readexactly(size)))
+    return None

@@ -1,0 +1,1 @@
+"""NNI's REST routes and web UI, as the manager serves them."""
