@@ -126,16 +126,40 @@ class Round:
         self.expect(len({trial.number for trial in trials}) == len(self.points))
 
 
+DOOM = "doom"
+MORTAL_TUNER = f"""
+    import pathlib
+    from nni.algorithms.hpo.gridsearch_tuner import GridSearchTuner
+
+    class Mortal(GridSearchTuner):
+        def generate_parameters(self, *arguments, **options):
+            if pathlib.Path(__file__).with_name({DOOM!r}).exists():
+                raise SystemExit("killed")
+            return super().generate_parameters(*arguments, **options)
+"""
+
+
+def mortal_tuner(lab):
+    """A grid search that dies at its next point once the lab has the file DOOM."""
+    lab.write("mortal.py", MORTAL_TUNER)
+    return {"className": "mortal.Mortal", "classArgs": {"optimize_mode": "maximize"}}
+
+
 def kill_manager(round_):
     round_.create().manager.kill()
     round_.resume()
 
 
 def kill_and_stop(round_, victim):
-    experiment, tuners = round_.create(), partial(round_.lab.processes, "--exp_params")
-    round_.kill(tuners if victim == "tuner" else round_.running_trials)
+    experiment = round_.create(tuner=mortal_tuner(round_.lab))
+    if victim == "tuner":
+        round_.lab.write(DOOM, "")
+    else:
+        round_.kill(round_.running_trials)
     time.sleep(round_.rng.uniform(0, 0.4))
     experiment.manager.terminate()
+    wait_for(lambda: not round_.lab.processes())
+    (round_.lab.folder / DOOM).unlink(missing_ok=True)
     round_.resume()
 
 
