@@ -1,7 +1,7 @@
 """The manager's process, as `patches/launcher.py` starts it.
 
 Its flags are those of NNI's manager, by which other commands find it. The rest comes as JSON on
-stdin. It answers with a line on the descriptor named there: empty once it is up, or else why not.
+stdin. On the descriptor named there it answers with its dashboard's address, or with an error.
 """
 
 import argparse

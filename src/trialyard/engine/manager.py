@@ -252,7 +252,8 @@ class Manager:
             if run := await self._start_when_there_is_room(launch, stop):
                 self.apply(self.search.trial_started, trial_id, run.place)
                 ended = asyncio.ensure_future(run.wait())
-                await asyncio.wait([ended, stop], return_when=asyncio.FIRST_COMPLETED)
+                either: list[asyncio.Future[Any]] = [ended, stop]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if not ended.done():
                     await run.stop(ended)
                 exit_ = await ended

@@ -9,6 +9,7 @@ import signal
 import socket
 import sqlite3
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from trialyard.engine.backends.servers import Servers
 from trialyard.engine.manager import Manager
 from trialyard.engine.past import CHANGEABLE, Past, past_of
 from trialyard.engine.store import connect, now, read_environments, read_profile
-from trialyard.errors import TrialyardError
+from trialyard.errors import InputError, TrialyardError
+from trialyard.runner.dashboard import Dashboard
 
 OWNER_SECONDS = 0.5  # between looks at whether the command that owns the search is still there
 
@@ -45,9 +47,10 @@ async def _serve(
             manager = _manager(flags, handover, folder, servers)
             await manager.open()
         except (TrialyardError, sqlite3.Error, OSError) as error:
-            print(f"cannot open the experiment in {folder}: {error}", file=answer)
+            json.dump({"error": f"cannot open the experiment in {folder}: {error}"}, answer)
             return 1
-        print(file=answer)
+        dashboard = None if handover["owner"] else _dashboard(folder)  # an owner has its own
+        json.dump({"dashboard": dashboard and dashboard.address}, answer)
     _import_nni(folder, flags)
     await manager.start()
 
@@ -56,6 +59,9 @@ async def _serve(
     sockets = [socket.socket(fileno=descriptor) for descriptor in handover["sockets"]]
     web = WebServer(manager, stop.set, flags.url_prefix or "", handover["token"], sockets)
     await web.start()
+    if dashboard:
+        web.dashboard = dashboard.address
+        threading.Thread(target=_offer, args=[dashboard], name="dashboard", daemon=True).start()
     gc.freeze()  # what has loaded stays, and need not be searched for cycles again and again
     stopped, owner = asyncio.create_task(stop.wait()), handover["owner"]
     while not stopped.done() and owner in (None, os.getppid()):
@@ -104,6 +110,19 @@ def _backend(config: dict[str, Any], folder: Path, servers: Servers | None) -> B
     from trialyard.engine.backends.ssh import SshBackend
 
     return SshBackend(config, folder)
+
+
+def _dashboard(folder: Path) -> Dashboard | None:
+    """Its server ends by itself once we have, and any open page has the final result."""
+    try:
+        return Dashboard(folder, dict(os.environ))
+    except InputError:  # no port is free
+        return None
+
+
+def _offer(dashboard: Dashboard) -> None:
+    while True:
+        dashboard.wait(OWNER_SECONDS)
 
 
 def _start_logging(folder: Path, flags: argparse.Namespace) -> None:

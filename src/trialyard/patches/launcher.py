@@ -83,14 +83,18 @@ def _spawn(
 
 
 def _hand_over(
-    manager: subprocess.Popen[bytes], handover: dict[str, Any], answer: int
+    manager: subprocess.Popen[bytes], handover: dict[str, Any], answer: int, log: Path
 ) -> str | None:
-    """Return the manager's answer, or None if it has ended without one."""
+    """Wait until the manager has stored its start, and return its dashboard's address."""
     assert manager.stdin
     with contextlib.suppress(BrokenPipeError), manager.stdin:
         manager.stdin.write(json.dumps(handover).encode())
     with open(answer, closefd=False) as pipe:
-        return text.strip() if (text := pipe.read()) else None
+        ended = {"error": f"the manager ended as it started; the logs in {log} say why"}
+        said = json.loads(text) if (text := pipe.read()) else ended
+    if "error" in said:
+        raise TrialyardError(said["error"])
+    return said["dashboard"]
 
 
 def start_patched_manager(launcher: ModuleType) -> None:
@@ -159,16 +163,15 @@ def start_patched_manager(launcher: ModuleType) -> None:
                     prefixUrl=prefix,
                     webuiUrl=[ui_address(port, prefix)],
                 )
-                if (problem := _hand_over(manager, handover, answer)) != "":
-                    raise TrialyardError(
-                        problem or f"the manager ended as it started; the logs in {log} say why"
-                    )
+                dashboard = _hand_over(manager, handover, answer, log)
             except BaseException:
                 manager.kill()
                 manager.wait()  # for its lock
                 raise
         if action != "view":
             record_start(folder, usable_cores())
+        if dashboard:
+            print(f"Dashboard: {dashboard}", flush=True)  # not to a log, since it may hold a token
         return manager
 
 

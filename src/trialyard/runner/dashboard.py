@@ -1,4 +1,4 @@
-"""The dashboard of a search in the foreground.
+"""The dashboard of one search, which its command or its manager offers.
 
 Its port is open from the start, but its process starts only when the first browser connects. So a
 search that nobody watches pays nothing for it.
@@ -28,7 +28,8 @@ def page_of(folder: Path) -> str:
 
 
 class Dashboard:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, environment: dict[str, str] | None = None) -> None:
+        self._environment = environment
         self._folder, self._listener = folder, listen(None, DEFAULT_PORTS)
         self.address = self._listener.address(page_of(folder))
         self._process: subprocess.Popen[bytes] | None = None
@@ -63,6 +64,7 @@ class Dashboard:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
+                env=self._environment,
                 bufsize=0,
                 pass_fds=[descriptor],
                 start_new_session=True,

@@ -13,8 +13,8 @@ from nni.runtime.log import silence_stdout
 
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, TrialyardError
-from trialyard.patches.access import ui_address, with_token
-from trialyard.web.listener import PortInUse
+from trialyard.patches.access import ManagerSession, ui_address, with_token
+from trialyard.web.listener import LOOPBACK, PortInUse
 
 DEFAULT_PORTS = range(8080, 8280)
 STOP_SECONDS = 30
@@ -55,6 +55,11 @@ class Manager:
     @property
     def address(self) -> str:
         return with_token(ui_address(self.port, None))
+
+    def link_to(self, dashboard: str) -> None:
+        """Give NNI's page the address of our dashboard."""
+        with contextlib.suppress(requests.RequestException):
+            ManagerSession().put(f"http://{LOOPBACK}:{self.port}/dashboard", data=dashboard)
 
     def status(self) -> tuple[SearchStatus, list[str]]:
         """With the manager's errors."""

@@ -46,11 +46,13 @@ class WebServer:
         sockets: list[socket.socket],
     ) -> None:
         self._manager, self._sockets = manager, sockets
+        self.dashboard: str | None = None  # its address
         self._tensorboards = Tensorboards(manager.folder, token)
         routes: list[BaseRoute] = [
             *Api(manager, self._tensorboards, stop).routes(),
             Mount("/logs", StaticFiles(directory=manager.folder / "log")),
             Route("/netron{path:path}", _model_viewer),
+            Route("/dashboard", self._link_to_dashboard, methods=["GET", "PUT"]),
             Route("/{path:path}", self._page),
         ]
         if isinstance(manager.tuner, SocketTuner):
@@ -70,6 +72,15 @@ class WebServer:
 
     async def stop(self) -> None:
         await self._tensorboards.stop_all()
+
+    async def _link_to_dashboard(self, request: Request) -> Response:
+        """A command in the foreground has its own dashboard, and tells us where."""
+        if request.method == "PUT":
+            self.dashboard = (await request.body()).decode()
+            return Response()
+        if not self.dashboard:
+            return PlainTextResponse("Open the dashboard with: trialyard ui", 404)
+        return RedirectResponse(self.dashboard)
 
     async def _page(self, request: Request) -> Response:
         """Any path that is no file is one of the page's own."""

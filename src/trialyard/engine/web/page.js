@@ -32,3 +32,10 @@ window.trialyard = {
         return text !== '' && isFinite(text) ? Number(text) : text;
     },
 };
+
+document.addEventListener('DOMContentLoaded', () => {
+    const link = document.createElement('a');
+    Object.assign(link, { href: 'dashboard', textContent: "trialyard's dashboard" });
+    link.className = 'trialyard-dashboard';
+    document.body.append(link);
+});
