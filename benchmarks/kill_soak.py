@@ -9,7 +9,6 @@ from collections import Counter
 import psutil
 
 from benchmarks.common import print_table, temporary_lab
-from benchmarks.faults import DOOM, mortal_tuner
 from tests.harness import choice, wait_for
 
 EPOCHS, SIDE = 3, 100

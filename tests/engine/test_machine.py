@@ -210,6 +210,10 @@ def test_a_result_after_a_stop_counts_only_if_the_trial_had_reached_its_end(prog
     search.hear_tuner(Message.INITIALIZED, "")
     search.hear_tuner(Message.NEW_TRIAL, '{"parameter_id": 0, "parameters": {}}')
     search.hear_tuner(Message.KILL_TRIAL, '"only"')
-    search.trial_reported("only", {"type": "FINAL", "sequence": 0, "value": "1", "progress": progress})
+    search.trial_reported(
+        "only", {"type": "FINAL", "sequence": 0, "value": "1", "progress": progress}
+    )
     search.trial_exited("only", Exit(0))
-    assert [one for one in search.commands if isinstance(one, commands.StoreEvent)][-1].event == status
+    assert [one for one in search.commands if isinstance(one, commands.StoreEvent)][
+        -1
+    ].event == status

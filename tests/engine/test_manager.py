@@ -75,7 +75,9 @@ def test_a_report_that_cannot_be_stored_fails_and_a_resume_goes_on(lab):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a second user")
 def test_a_second_user_is_refused_by_the_routes_the_page_and_the_trials_channel(lab):
-    script = "    import os\n    open('channel', 'w').write(os.environ['NNI_TRIAL_COMMAND_CHANNEL'])"
+    script = (
+        "    import os\n    open('channel', 'w').write(os.environ['NNI_TRIAL_COMMAND_CHANNEL'])"
+    )
     experiment = lab.create(script + GATED, {"x": choice(2)})
     [trial] = wait_for(lambda: waiting_at_gate(experiment))
     channel = (lab.folder / "channel").read_text()

@@ -8,12 +8,12 @@ from contextlib import nullcontext
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from trialyard.patches.browser_values import restored
 
 from harness import choice, free_port
 from trialyard import load_results
 from trialyard.config.experiment import load_config
 from trialyard.core.space import point_key
+from trialyard.engine.web.browser_values import restored
 from trialyard.errors import InputError
 from trialyard.report.repeat import repeat_command
 from trialyard.results.experiment import open_experiment

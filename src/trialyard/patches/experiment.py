@@ -16,6 +16,7 @@ from trialyard.errors import TrialyardError
 from trialyard.patches.access import ui_address, with_token
 from trialyard.patches.listing import is_manager
 from trialyard.patches.tools import Function, replace, wrap
+from trialyard.web.listener import to_print
 
 _logger = logging.getLogger("nni.experiment")
 
@@ -146,7 +147,10 @@ def show_true_address(module: ModuleType) -> None:
         )
         self.port = port
         address = ui_address(port, (self.url_prefix or "").strip("/"))
-        _logger.info("Web portal URLs: ${CYAN}%s", with_token(address))
+        if with_token(address) == address:
+            _logger.info("Web portal URLs: ${CYAN}%s", address)
+        else:  # the logger also writes to the experiment's log
+            print(f"Web portal URLs: {to_print(with_token(address))}", flush=True)
 
 
 def notice_the_end(module: ModuleType) -> None:

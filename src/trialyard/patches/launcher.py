@@ -28,7 +28,7 @@ from trialyard.results import environment
 from trialyard.results.activity import lock_experiment, refuse_in_use
 from trialyard.results.code import accept_edits
 from trialyard.results.provenance import record_start
-from trialyard.web.listener import LOOPBACK, PortInUse, bind, chosen_host
+from trialyard.web.listener import LOOPBACK, PortInUse, bind, chosen_host, to_print
 
 _logger = logging.getLogger("nni.experiment")
 
@@ -171,7 +171,7 @@ def start_patched_manager(launcher: ModuleType) -> None:
         if action != "view":
             record_start(folder, usable_cores())
         if dashboard:
-            print(f"Dashboard: {dashboard}", flush=True)  # not to a log, since it may hold a token
+            print(f"Dashboard: {to_print(dashboard)}", flush=True)
         return manager
 
 

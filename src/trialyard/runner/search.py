@@ -110,7 +110,7 @@ def _run(
     with _noting_signals() as signals, contextlib.redirect_stdout(_Expendable(sys.stdout)):
         with contextlib.ExitStack() as afterwards, manager.running(port):
             print(f"Experiment {manager.id}. Web UI: {to_print(manager.address)}", flush=True)
-            wait = _offer_dashboard(manager.folder, afterwards)
+            wait = _offer_dashboard(manager, afterwards)
             leave_terminal(manager.folder)
             status, errors = _follow(manager, progress, overtime, watch, signals, wait)
         note_search_end()
@@ -134,14 +134,15 @@ def how_to_resume(experiment: Experiment) -> str:
     return f"Resume the search with:\n  trialyard resume {experiment.id}"
 
 
-def _offer_dashboard(folder: Path, afterwards: contextlib.ExitStack) -> Callable[[float], None]:
+def _offer_dashboard(manager: Manager, afterwards: contextlib.ExitStack) -> Callable[[float], None]:
     """Returns the function to sleep with. The dashboard outlasts the manager, to show its end."""
     try:
-        dashboard = afterwards.enter_context(Dashboard(folder))
+        dashboard = afterwards.enter_context(Dashboard(manager.folder))
     except InputError as error:
         print(f"warning: this search has no dashboard, since {error}", file=sys.stderr)
         return time.sleep
     print(f"Dashboard: {to_print(dashboard.address)}", flush=True)
+    manager.link_to(dashboard.address)
     return dashboard.wait
 
 

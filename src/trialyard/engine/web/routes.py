@@ -12,6 +12,7 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from trialyard.core.layout import STDERR, STDOUT
+from trialyard.core.masking import masked_config
 from trialyard.engine import listing
 from trialyard.engine.manager import Manager
 from trialyard.engine.web import jobs
@@ -43,7 +44,7 @@ class Api:
         handlers: dict[str, Handler] = {
             "GET /version": _returning(lambda _: PlainTextResponse(NNI_VERSION)),
             "GET /check-status": lambda _: self._manager.status(),
-            "GET /experiment": _returning(lambda _: self._profile()),
+            "GET /experiment": _returning(self._profile),
             "PUT /experiment": self._update,
             "DELETE /experiment": _returning(lambda _: self._stop()),
             "POST /experiment/import-data": self._import,
@@ -78,8 +79,13 @@ class Api:
             for slash in ("", "/")
         ]
 
-    def _profile(self) -> dict[str, Any]:
-        return self._manager.profile
+    def _profile(self, request: Request) -> dict[str, Any]:
+        """The page shows no secret. It gets the space whole, since it sends an edited one back."""
+        profile = self._manager.profile
+        if "sec-fetch-mode" not in request.headers and "referer" not in request.headers:
+            return profile
+        space = {key: x for key, x in profile["params"].items() if key == "searchSpace"}
+        return profile | {"params": masked_config(profile["params"]) | space}
 
     async def _own_entry(self, _: Request) -> Any:
         entries = await asyncio.to_thread(listing.all_experiments)
