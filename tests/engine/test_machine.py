@@ -191,7 +191,7 @@ class PlayedSearch(RuleBasedStateMachine):
                     self.search.trial_started(id_, Place("here", id_))
                     self.search.trial_asked(id_)
                 self.end_run(id_, Exit(0))
-        assert not (self.search.state.is_searching or self.inbox or self.runs)
+        assert (self.search.state.is_searching, self.inbox, self.runs) == (False, [], {})
         ended = sorted(filter(self.has_ended, self.events))
         if self.search.state is State.STOPPING:
             assert all(self.events[id_][-1] is Status.WAITING for id_ in self.events.keys() - ended)

@@ -231,3 +231,22 @@ def test_an_installed_hook_still_repairs_nni(lab):
     script = f"import os\ndel os.environ['TRIALYARD_PATCHES']\n{hook}\nimport nni\n"
     output = lab.run("python", "-c", f"{script}print(nni.get_next_parameter())").stdout
     assert output == "{'lr': 3}\n"
+
+
+def test_a_sweep_of_9c6cae3_opens_resumes_and_keeps_every_trials_files(lab):
+    restore(lab, "sweep")
+    listed = json.loads(lab.run("trialyard", "results", "stored", "--format", "json").stdout)
+    assert [(trial["number"], trial["score"]) for trial in listed[:4]] == [
+        (2, 0.6),
+        (0, 0.4),
+        (3, 0.3),
+        (1, 0.1),
+    ]
+    assert (listed[4]["status"], len(listed[4]["curve"])) == ("INTERRUPTED", 1)
+
+    lab.run("trialyard", "resume", "stored", "--port", free_port())
+    trials = trialyard.load_results(lab.home / "nni-experiments/hjx5dnyg").sort_values("arg2")
+    assert trials.curve.tolist() == [[x / 20, x / 10] for x in range(1, 7)]
+    assert len(list(lab.home.glob("nni-experiments/hjx5dnyg/**/output/model.txt"))) == 6
+    lab.run("trialyard", "export", "stored", "-o", "best")
+    assert (lab.folder / "best/model.txt").read_text() == "6"

@@ -19,3 +19,11 @@ def test_version_1_opens_in_the_python_that_wrote_it_and_no_other(request, monke
             load(path)
 
     assert job.function(job.space.values({"x": "steps"})).tolist() == [0, 1, 2]
+
+
+def test_version_2_opens_with_its_nested_space_and_the_callers_definitions(request, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "version_info", (3, 11))
+    job = pickling.load.__wrapped__(str(request.path.with_name("function-v2.pickle")))
+    assert job.space.values({"opt.steps": "(1, 2)"}) == {"opt": {"steps": (1, 2)}}
+    assert [one.__name__ for one in job.definitions] == ["Model"]

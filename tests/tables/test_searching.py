@@ -1,5 +1,6 @@
 """One real search of a table, and what its bundle predicts."""
 
+import copy
 import io
 import json
 import re
@@ -23,6 +24,7 @@ from trialyard import load_model
 from trialyard.bundles.manifest import read_manifest, write_manifest
 from trialyard.errors import InputError
 from trialyard.results.experiment import Experiment, open_experiment
+from trialyard.sheets.spelling import Spelling
 from trialyard.tables import candidates, trial
 from trialyard.tables.candidates import Standing
 from trialyard.tables.dataset import read_dataset
@@ -169,7 +171,16 @@ def parquet(path):
     ROWS.drop(columns=["Order ID", "Country"]).astype({"Colour": "category"}).to_parquet(path)
 
 
-@pytest.mark.parametrize("write", [german, american, spreadsheet, parquet])
+def test_an_american_file_predicts_the_same_once_its_order_of_dates_is_given(model, tmp_path):
+    american(tmp_path / "new.tsv")
+    with pytest.raises(InputError, match="--date-order month-first"):  # training had no order
+        model.predict_proba(tmp_path / "new.tsv")
+    told = copy.copy(model)
+    told.spelling = Spelling(date_order="month-first")
+    np.testing.assert_allclose(told.predict_proba(tmp_path / "new.tsv"), model.predict_proba(ROWS))
+
+
+@pytest.mark.parametrize("write", [german, spreadsheet, parquet])
 def test_another_spelling_predicts_the_same(model, tmp_path, write):
     write(tmp_path / "new.xlsx")  # the suffix does not matter
     np.testing.assert_allclose(

@@ -330,3 +330,9 @@ def test_a_stored_listing_and_stored_mistakes_still_open(tmp_path):
     (newer := tmp_path / "newer.json").write_text(json.dumps({"version": 3}))
     with pytest.raises(InputError, match="from a newer trialyard"):
         read_listing(newer)
+
+
+def test_version_2_of_a_listing_opens_with_its_groups():
+    listing = read_listing(HERE / "images-v2/images.json")
+    assert (listing.group, listing.groups) == ("patient", {"test": {"1.png": 0}})
+    assert [row[0] for row in listing.splits["test"]] == ["1.png"]
