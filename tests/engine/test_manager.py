@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+from urllib.parse import urljoin
 
 import psutil
 import pytest
@@ -107,7 +108,8 @@ def test_nnictl_prints_the_dashboard_and_the_web_ui_links_to_it(lab, page):
     page.goto(experiment.url)
     page.get_by_role("link", name="trialyard's dashboard").click()
     page.wait_for_url(f"{dashboard}*")
-    page.locator(f"a[href^='{experiment.url}']").wait_for()
+    back = page.get_by_role("link", name="NNI's page").get_attribute("href")
+    assert requests.get(urljoin(dashboard, back)).url.startswith(experiment.url)
     page.close()
     experiment.stop()
     wait_for(lambda: not lab.processes())

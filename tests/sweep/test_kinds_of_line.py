@@ -20,6 +20,7 @@ def epochs(*forms, first=1):
 
 STYLES = {
     "splits": ("acc", epochs("val loss: 0.4 acc: {x}", "train loss: 0.1 acc: 0.99")),
+    "headings": ("acc", epochs("-- Validation {e} --", "acc: {x}", "Training...", "acc: 0.99")),
     "one line": ("acc", epochs("train acc 0.99, val acc {x}")),
     "test set": ("loss", epochs("Train Epoch: {e} [32/64] Loss: 9.5", "=> Test set loss: {x}")),
     "test at the end": ("acc", epochs("Valid: acc {x}") + "Test: acc 0.1"),

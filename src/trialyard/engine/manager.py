@@ -294,9 +294,11 @@ class Manager:
                 self.apply(search.fail, reason)
             self.apply(search.trial_lost_run, trial_id, str(command["cause"]))
         elif command["type"] == "metric":
-            self.apply(search.trial_reported, trial_id, _checked(json.loads(command["metric"])))
+            report = _checked(json.loads(command["metric"]))
+            self.apply(search.trial_reported, trial_id, report)
             try:
-                await self.store.commit()
+                if not report.get("is_late"):  # a sweep's backlog shares its last one's commit
+                    await self.store.commit()
             except sqlite3.Error:
                 return HTTPStatus.INSUFFICIENT_STORAGE, ""
         return HTTPStatus.OK, ""

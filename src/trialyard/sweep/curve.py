@@ -8,7 +8,7 @@ from trialyard.sweep import NoMetric, UnclearScore
 from trialyard.sweep.counters import Clock, Counters
 from trialyard.sweep.decision import Decision
 from trialyard.sweep.lines import Line
-from trialyard.sweep.names import key_of
+from trialyard.sweep.names import TRAIN, heading_of, key_of
 from trialyard.sweep.other_metrics import OtherMetrics
 from trialyard.sweep.printed import Kind, Reader, Reading, counters_of
 from trialyard.sweep.quantities import Notation, Quantity
@@ -55,6 +55,7 @@ class Curve:
         }
         self._finals: dict[str, tuple[Source, float]] = {}
         self._refused: dict[str, str] = {}
+        self._heading = ""  # the split that a line of its own has announced
         self._counters, self._order = Counters(), 0
         self._reported: list[Point] = []
         self._followed: Series | None = None  # whose points those are
@@ -63,6 +64,7 @@ class Curve:
     def add_line(self, line: Line) -> None:
         for counter in counters_of(line.text):
             self._counters.add(counter)
+        self._heading = heading_of(line.text) or self._heading
         if not self._reader.may_give_a_metric(line.text):
             return self._others.read_later(line)
         printed, source = self._reader.read(line.text), source_of(line)
@@ -71,7 +73,16 @@ class Curve:
         own = [name.replace(" ", "_") for name in printed.others]
         own += [reading.metric for reading in printed.readings]
         for reading in sorted(printed.readings, key=lambda one: one.metric == self._metric):
-            self._add(reading.metric, source, reading.kind, reading.quantity, own, reading=reading)
+            kind = self._under_heading(reading) if source is Source.LINE else reading.kind
+            self._add(reading.metric, source, kind, reading.quantity, own, reading=reading)
+
+    def _under_heading(self, reading: Reading) -> Kind:
+        """Training may print many scores under its heading, and validation prints one."""
+        kind, heading = reading.kind, self._heading
+        if reading.metric != self._metric or kind.split or kind == Kind("--pattern"):
+            return kind
+        self._heading = heading if heading == TRAIN else ""
+        return kind._replace(split=heading)
 
     def add_logged(
         self, metrics: Mapping[str, float], source: Source, share: float | None = None

@@ -13,6 +13,9 @@ SPLITS = {
 _START = r"(?<![\w/.@-])"
 _SPLIT_WORD = "|".join(SPLITS)
 _SPLIT = re.compile(rf"{_START}({_SPLIT_WORD})(?![\w/@-]|\.\w)", re.I)
+LONGEST_HEADING = 100
+_FILLER = r"(?:[\W\d]|epoch|phase|results?|metrics|set|on)*"
+_HEADING = re.compile(rf"{_FILLER}({_SPLIT_WORD}){_FILLER}", re.I)
 _TRAILING_SPLIT = re.compile(rf"\S+ ?%? *[(\[]({_SPLIT_WORD})[)\]]", re.I)
 # The words before a name that make it another, as in `best val acc`.
 QUALIFIER = (
@@ -34,6 +37,12 @@ def split_of(name: str) -> str:
 
 def without_split(key: str) -> str:
     return (split_of(key) and key.partition("_")[2]) or key
+
+
+def heading_of(line: str) -> str:
+    """Return the split of a line that says nothing else, such as `--- Validation (epoch 3) ---`."""
+    found = _HEADING.fullmatch(line) if len(line) <= LONGEST_HEADING else None
+    return split_of(found[1]) if found else ""
 
 
 def split_word_for(name: str, before: str, rest: str) -> str:

@@ -12,13 +12,13 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from trialyard.core.layout import STDERR, STDOUT
-from trialyard.core.masking import masked_config
 from trialyard.engine import listing
 from trialyard.engine.manager import Manager
 from trialyard.engine.web import jobs
 from trialyard.engine.web.browser_values import restored
 from trialyard.engine.web.tensorboards import Tensorboards
 from trialyard.errors import InputError
+from trialyard.masking import Mask, masked_config
 
 NNI_VERSION = "3.0.0"
 UPDATES = {
@@ -80,12 +80,10 @@ class Api:
         ]
 
     def _profile(self, request: Request) -> dict[str, Any]:
-        """The page shows no secret. It gets the space whole, since it sends an edited one back."""
+        """The page shows no secret. `nnictl` and scripts get the config as it is."""
+        is_page = "sec-fetch-mode" in request.headers or "referer" in request.headers
         profile = self._manager.profile
-        if "sec-fetch-mode" not in request.headers and "referer" not in request.headers:
-            return profile
-        space = {key: x for key, x in profile["params"].items() if key == "searchSpace"}
-        return profile | {"params": masked_config(profile["params"]) | space}
+        return profile | {"params": masked_config(profile["params"])} if is_page else profile
 
     async def _own_entry(self, _: Request) -> Any:
         entries = await asyncio.to_thread(listing.all_experiments)
@@ -135,7 +133,7 @@ class Api:
             check_update(key, value)
         else:
             if _is_from_browser(request):
-                value = restored(value, [config.get(key)], None)
+                value = restored(Mask(config).revealed(value), [config.get(key)], None)
             await asyncio.to_thread(check_edited_space, value, config, Findings("the new space"))
         await self._change(self._search.update, key, value)
 
