@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from trialyard.launch.imports import is_installed
+from trialyard.launch.worker import change_environment, take_streams
 from trialyard.patches.forked import adopt_trial
 from trialyard.patches.lost_runs import report_if_io_error
 
@@ -39,12 +40,10 @@ class ForkContext:
 def run_trial(
     arguments: list[str], environment: dict[str, str], streams: list[int], context: ForkContext
 ) -> NoReturn:
-    for number, stream in enumerate(streams, 3 - len(streams)):  # else stdin stays /dev/null
-        os.dup2(stream, number)
-        os.close(stream)
+    take_streams(streams)
     if os.isatty(1) and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
-    _set_environment(environment | context.variables)
+    change_environment(dict(os.environ), environment | context.variables)
     target = context.target
     if folder := os.environ.pop(FOLDER_VARIABLE, None):
         target = _move_to(folder, target)
@@ -79,14 +78,6 @@ def _move_to(copy: str, target: list[str]) -> list[str]:
     sys.path[:] = map(moved, sys.path)
     os.chdir(copy)
     return list(map(moved, target))
-
-
-def _set_environment(wanted: dict[str, str]) -> None:
-    """Only what differs: each change searches the whole environment."""
-    present = dict(os.environ)
-    for name in present.keys() - wanted.keys():
-        del os.environ[name]
-    os.environ.update(wanted.items() - present.items())
 
 
 def _run(target: list[str], main: ModuleType) -> int:

@@ -20,7 +20,7 @@ from trialyard.launch.entry_points import remember_entry_points
 from trialyard.launch.forked_trial import ForkContext
 from trialyard.launch.imports import is_installed, plan_imports
 from trialyard.launch.rendezvous import WARM_SERVER, server_command
-from trialyard.launch.supervisor import open_pidfd, supervise
+from trialyard.launch.supervisor import Supervisor, open_pidfd
 from trialyard.patches.forked import has_acted_as_trial
 
 # Arrow, which pandas loads, would start a thread that only returns memory to the system.
@@ -137,22 +137,27 @@ class Server:
             self.listener.close()
             self.current.close()
             os.close(self.manager)
-            while self.run_next(client) and self.is_still_current(client):
-                pass
+            supervisor = Supervisor(client, self.context, [self.outdated, self.import_receiver])
+            while self.run_next(client, supervisor):
+                if not (supervisor.has_worker() or self.is_still_current(client)):
+                    break
+            supervisor.dismiss()
         finally:
             os._exit(1)  # a trial that fails outside its script ends here too
 
-    def run_next(self, client: socket.socket) -> bool:
+    def run_next(self, client: socket.socket, supervisor: Supervisor) -> bool:
         """In a supervisor. It serves many trials, since its fork costs as much as a trial's."""
-        request, streams = wire.receive_request(client)
-        wire.send(client, {"cold": self.hazard} if self.hazard else {})
-        if self.hazard or client.recv(1) != wire.READY:
+        try:
+            request, streams = wire.receive_request(client)
+            wire.send(client, {"cold": self.hazard} if self.hazard else {})
+            if self.hazard or client.recv(1) != wire.READY:
+                return False
+        except (OSError, EOFError):
             return False
         if self.plan.note:
             with contextlib.suppress(OSError):
                 os.write(streams[-1], os.fsencode(f"trialyard-exec: {self.plan.note}\n"))
-        private = [self.outdated, self.import_receiver]
-        return supervise(client, request, streams, self.context, private)
+        return supervisor.run(request, streams)
 
     def is_still_current(self, client: socket.socket) -> bool:
         """In a supervisor, once the next request comes: whether a new fork would be the same."""

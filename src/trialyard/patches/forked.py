@@ -1,5 +1,6 @@
 """`import nni` reads a trial's variables and opens its log only once, in the warm server."""
 
+import os
 import sys
 from typing import Any
 
@@ -25,11 +26,19 @@ def adopt_trial() -> None:
     if nni is None:
         return
     env_vars = nni.runtime.env_vars
-    variables = env_vars._load_env_vars(env_vars._trial_env_var_names)
+    kind = type(env_vars.trial_env_vars)  # NNI would compile a new named tuple
+    variables = kind._make(map(os.environ.get, kind._fields))
     for module in filter(None, map(sys.modules.get, _HOLDERS)):
         vars(module)["trial_env_vars"] = variables
     nni.trial._experiment_id = variables.NNI_EXP_ID or "STANDALONE"
     nni.trial._trial_id = variables.NNI_TRIAL_JOB_ID or "STANDALONE"
     nni.trial._sequence_id = int(variables.NNI_TRIAL_SEQ_ID or 0)
-    nni.silence_stdout()
-    nni.runtime.log._init_logger()
+    nni.trial._params, nni.trial._intermediate_seq = None, 0
+    nni.runtime.trial_command_channel._channel = None
+    if earlier := nni.runtime.log.handlers.get("_default_"):
+        # A worker's loggers hold the last trial's file, so this one's takes over its descriptor.
+        with open(f"{variables.NNI_OUTPUT_DIR}/trial.log", "ab") as log:
+            os.dup2(log.fileno(), earlier.stream.fileno(), inheritable=False)
+    else:
+        nni.silence_stdout()
+        nni.runtime.log._init_logger()

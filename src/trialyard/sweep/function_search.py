@@ -17,6 +17,7 @@ from trialyard.core.duration import parse_duration
 from trialyard.core.layout import STDERR
 from trialyard.core.objective import Objective
 from trialyard.errors import InputError, TrialyardError
+from trialyard.launch import worker
 from trialyard.launch.cluster.preflight import check_capacity
 from trialyard.patches.experiment import hide_traceback
 from trialyard.results.activity import refuse_in_use
@@ -56,6 +57,7 @@ def optimize(
     grace: float | None = None,
     early_stopping: bool = True,
     timeout: str | float | None = None,
+    reuse_workers: bool = False,
 ) -> Result:
     """Search `space` for the parameters with which `function(parameters)` scores best.
 
@@ -70,6 +72,9 @@ def optimize(
     stopped before the share `grace`, or at all without `early_stopping`, but for a trial that
     runs longer than `timeout`. What a trial saves in its working folder is kept as its own, and
     `result.best.folder` has the winner's.
+
+    With `reuse_workers`, a process goes on to the next trial once its own has succeeded. That is
+    faster, but the next then finds what the function has changed in memory.
     """
     try:
         objective = search.objective_of(maximize, minimize, require, flag='{}="NAME"')
@@ -78,8 +83,9 @@ def optimize(
         longest = None if timeout is None else parse_duration("timeout", str(timeout))
         rules = search.Rules(score, progress, grace, early_stopping, longest)
         _check(function, name, seed)
+        flags = rules.trial_flags(objective, seed) + _worker_flags(reuse_workers, ray)
         job = pickling.Job(function, _checked_space(space))
-        experiment = _search(job, objective, limits, rules, name, seed, cluster or None)
+        experiment = _search(job, objective, limits, rules, name, seed, flags, cluster or None)
     except InputError:
         hide_traceback()
         raise
@@ -108,6 +114,14 @@ def _check(function: Any, name: Any, seed: Any) -> None:
         raise InputError(f"seed must be a whole number from 0 to 2^31 - 1, got {seed!r}")
 
 
+def _worker_flags(reuse_workers: Any, ray: str | None) -> list[str]:
+    if not isinstance(reuse_workers, bool):
+        raise InputError(f"reuse_workers must be True or False, got {reuse_workers!r}")
+    if reuse_workers and ray:
+        raise InputError("reuse_workers is for trials on this machine; leave it out, or `ray`")
+    return [worker.FLAG] * reuse_workers
+
+
 def _checked_space(given: Mapping[str, Any]) -> Space:
     space, findings = read_space(given), Findings("space")
     check_space(space.specs, {}, findings)
@@ -122,6 +136,7 @@ def _search(
     rules: search.Rules,
     name: str | None,
     seed: int | None,
+    flags: list[str],
     cluster: Cluster | None,
 ) -> Experiment:
     deadline = limits.deadline
@@ -134,8 +149,7 @@ def _search(
     def prepare(folder: Path) -> dict[str, Any]:
         pickling.write(folder / JOB, pickled)
         record_revision(folder, revision)
-        arguments = [str(folder / JOB), *rules.trial_flags(objective, seed)]
-        command = trial_command(MODULE, arguments, cluster)
+        command = trial_command(MODULE, [str(folder / JOB), *flags], cluster)
         return {"trialCommand": command, "trialCodeDirectory": os.getcwd()}
 
     try:

@@ -16,6 +16,7 @@ import psutil
 
 from trialyard.core.progress import set_progress
 from trialyard.core.seed import trial_seed
+from trialyard.launch.worker import take_next_trial
 from trialyard.patches.lost_runs import report_if_io_error
 from trialyard.sweep import NoMetric, SearchMustStop, pickling
 from trialyard.sweep.scoring import Scorer
@@ -33,9 +34,16 @@ def main() -> None:
     flags = parse_flags(sys.argv[1:])
     del sys.argv[1:]  # the function may parse them
     os.environ[pickling.TRIAL_VARIABLE] = "1"
-    stops: list[int] = []
     job = pickling.load(flags.words[0])
     pickling.adopt_definitions(job)
+    _run(job, flags)
+    while take_next_trial():
+        _run(job, flags)
+
+
+def _run(job: pickling.Job, flags: argparse.Namespace) -> None:
+    stops: list[int] = []
+    set_progress(None)
     with stopping_the_search(), _own_folder():
         parameters = job.space.values(nni.get_next_parameter(), output_folder())
         _seed(trial_seed(flags.seed))

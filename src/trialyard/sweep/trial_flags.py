@@ -4,6 +4,7 @@ import argparse
 import os
 
 from trialyard.core.objective import Direction
+from trialyard.launch import worker
 from trialyard.launch.client import dial
 from trialyard.sweep.command import Command
 from trialyard.sweep.scoring import LAST, Scorer
@@ -20,6 +21,7 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
     parser.add_argument("--pattern")
     parser.add_argument("--distributed", action="store_true", help="it starts several ranks")
+    parser.add_argument(worker.FLAG, action="store_true", help="it stays for further trials")
     parser.add_argument("words", nargs="+", help="the command, or the function's file")
     return parser.parse_args(arguments)
 
