@@ -11,7 +11,6 @@ from trialyard.config.cluster import FLAGS, split_flags
 from trialyard.config.findings import Findings
 from trialyard.config.retries import given_retries
 from trialyard.errors import InputError
-from trialyard.gpus import visible_gpus
 from trialyard.text import counted
 
 
@@ -44,6 +43,8 @@ def _check_script(settings: dict[str, Any], findings: Findings) -> None:
 
 
 def _check_gpus(settings: dict[str, Any], findings: Findings) -> None:
+    from trialyard.gpus import visible_gpus  # slow to import
+
     limits, indices = [], None
     if (variable := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         limits.append(f"CUDA_VISIBLE_DEVICES={variable!r}")

@@ -1,12 +1,11 @@
 """The Python side of the manager's access rules: its address, and the token that clients send."""
 
+import functools
 import socket
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
-
-import requests
 
 from trialyard.core.layout import experiments_home
 from trialyard.files import atomic_write
@@ -43,25 +42,41 @@ def ui_address(port: int, prefix: str | None) -> str:
     return origin(port) + (f"/{prefix}/" if prefix else "")
 
 
-class ManagerSession(requests.Session):
+def credentials(port: int | None) -> dict[str, str]:
+    """Return the headers that let a request in to the manager on a port."""
+    file = _token_file(port)
+    return {"Authorization": f"token {file.read_text()}"} if file.exists() else {}
+
+
+def request_manager(method: str, url: str, **options: Any) -> Any:
+    """As `requests.request`, which is slow to import, and which a trial never needs."""
+    import requests
+
+    headers = {"Connection": "close", **(options.pop("headers", None) or {})}
+    headers |= credentials(urlsplit(url).port)
+    options["timeout"] = SLOW_MACHINE_SECONDS
+    with requests.Session() as session:
+        session.trust_env = False
+        return session.request(method, url, headers=headers, **options)
+
+
+class _Requests:
     """Stands in for the `requests` module."""
 
-    exceptions = requests.exceptions
+    request = staticmethod(request_manager)
 
-    def request(self, method: str, url: str, **options: Any) -> requests.Response:  # type: ignore[override]
-        self.trust_env = False
-        headers = {"Connection": "close", **(options.pop("headers", None) or {})}
-        file = _token_file(urlsplit(url).port)
-        if file.exists():
-            headers["Authorization"] = f"token {file.read_text()}"
-        options["timeout"] = SLOW_MACHINE_SECONDS
-        return super().request(method, url, headers=headers, **options)
+    def __getattr__(self, name: str) -> Any:
+        if name in ("get", "put", "post", "delete"):
+            return functools.partial(request_manager, name)
+        import requests
+
+        return getattr(requests, name)
 
 
 def authorize_requests(client: ModuleType) -> None:
     """NNI's clients know no token, give up on a busy manager after 5 s, and send localhost's
     traffic to any configured proxy."""
-    client.requests = ManagerSession()  # type: ignore[attr-defined]
+    client.requests = _Requests()  # type: ignore[attr-defined]
 
 
 def authorize_websocket(connection: ModuleType) -> None:

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from types import ModuleType, TracebackType
 from typing import Any
 
-import requests
-
 from trialyard.core.status import SearchStatus
 from trialyard.errors import TrialyardError
 from trialyard.patches.access import ui_address, with_token
@@ -162,7 +160,7 @@ def notice_the_end(module: ModuleType) -> None:
         while True:
             try:
                 state = module.rest.get(self.port, "/check-status", self.url_prefix)
-            except requests.ConnectionError:
+            except module.rest.requests.ConnectionError:
                 manager, self._proc = self._proc, None
                 if was_killed := bool(manager and manager.wait()):
                     _logger.error("The manager died. Go on with: nnictl resume %s", self.id)

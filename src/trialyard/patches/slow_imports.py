@@ -17,6 +17,9 @@ DEFERRED = {
     "nni.algorithms.hpo.gridsearch_tuner": ("scipy.special", ["erfinv"]),
     "nni.tools.nnictl.nnictl": ("pkg_resources", ["get_distribution"]),
     "nni.experiment.config.utils.internal": ("typeguard", []),
+    "nni.experiment.rest": ("requests", []),
+    "nni.tools.nnictl.rest_utils": ("requests", []),
+    "nni.runtime.command_channel.http": ("requests", []),
     "nni.common.serializer": ("pandas", []),  # json_tricks only asks whether it is installed
 }
 

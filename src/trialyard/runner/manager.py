@@ -1,19 +1,20 @@
 """NNI's manager, for the length of one search."""
 
 import contextlib
+import http.client
+import json
 import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-import requests
-from nni.experiment import ExperimentConfig, RunMode, launcher, management, rest
+from nni.experiment import ExperimentConfig, RunMode, launcher, management
 from nni.runtime.log import silence_stdout
 
 from trialyard.core.status import SearchStatus
 from trialyard.errors import InputError, TrialyardError
-from trialyard.patches.access import ManagerSession, ui_address, with_token
+from trialyard.patches.access import SLOW_MACHINE_SECONDS, credentials, ui_address, with_token
 from trialyard.web.listener import LOOPBACK, PortInUse
 
 DEFAULT_PORTS = range(8080, 8280)
@@ -58,18 +59,30 @@ class Manager:
 
     def link_to(self, dashboard: str) -> None:
         """Give NNI's page the address of our dashboard."""
-        with contextlib.suppress(requests.RequestException):
-            ManagerSession().put(f"http://{LOOPBACK}:{self.port}/dashboard", data=dashboard)
+        self._ask("PUT", "/dashboard", dashboard.encode())
 
     def status(self) -> tuple[SearchStatus, list[str]]:
         """With the manager's errors."""
         if (code := self._process.poll()) is not None:
             return SearchStatus.DIED if code else SearchStatus.STOPPED, []
-        try:
-            state = rest.get(self.port, "/check-status")
-        except requests.RequestException:
+        if not (body := self._ask("GET", "/api/v1/nni/check-status")):
             return SearchStatus.RUNNING, []  # it closes its port before it exits
+        state = json.loads(body)
         return SearchStatus(state["status"]), state["errors"]
+
+    def _ask(self, method: str, path: str, body: bytes | None = None) -> bytes | None:
+        """Return None if it does not answer. Importing `requests` would hold up the first trial."""
+        connection = http.client.HTTPConnection(LOOPBACK, self.port, SLOW_MACHINE_SECONDS)
+        with (
+            contextlib.closing(connection),
+            contextlib.suppress(OSError, http.client.HTTPException),
+        ):
+            connection.request(method, path, body, credentials(self.port))
+            answer = connection.getresponse()
+            if answer.status >= http.HTTPStatus.BAD_REQUEST:
+                raise TrialyardError(f"the manager answered {answer.status} {answer.reason}")
+            return answer.read()
+        return None
 
     def _stop(self) -> None:
         """Stop the search, and wait until its processes are gone."""

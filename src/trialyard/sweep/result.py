@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from trialyard.core.layout import OUTPUT
 from trialyard.results.experiment import Experiment
-from trialyard.results.frame import as_frame
 from trialyard.sweep.function_space import Space
 from trialyard.text import assignments, brief
 
@@ -30,6 +29,8 @@ class Result:
     """`best` is None if no trial has finished within the limits. `front` is a part of `trials`."""
 
     def __init__(self, experiment: Experiment, space: Space) -> None:
+        from trialyard.results.frame import as_frame  # no trial should wait for pandas
+
         self.id: str = experiment.id
         self.trials: pd.DataFrame = as_frame(experiment)
         on_front = self.trials["id"].isin([trial.id for trial in experiment.front()])

@@ -22,7 +22,7 @@ def ask(folder: Path, method: str, api: str, body: Any = None) -> Any:
     """The port comes from the running process, since a listed one may now be another's."""
     import requests  # late, since a browser waits for the server's start
 
-    from trialyard.patches.access import ManagerSession
+    from trialyard.patches.access import request_manager
 
     manager = live_managers().get(folder.resolve())
     if not manager or manager.only_views:
@@ -31,9 +31,8 @@ def ask(folder: Path, method: str, api: str, body: Any = None) -> Any:
     url = f"http://127.0.0.1:{manager.port}{prefix}/api/v1/nni/{api}"
     data = None if body is None else json.dumps(body)
     try:
-        with ManagerSession() as session:
-            headers = {"Content-Type": "application/json"}
-            response = session.request(method, url, data=data, headers=headers)
+        headers = {"Content-Type": "application/json"}
+        response = request_manager(method, url, data=data, headers=headers)
         answer = response.json() if response.content else None
     except requests.RequestException:
         raise TrialyardError("The search's manager does not answer.") from None
