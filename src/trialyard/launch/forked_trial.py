@@ -140,7 +140,8 @@ def _exit(code: int, main: ModuleType) -> NoReturn:
         if not isinstance(vars(main)[name], ModuleType) and not name.startswith("__"):
             vars(main)[name] = None
     gc.collect()
-    left_open = [held for held in gc.get_objects() if issubclass(type(held), io.IOBase)]
+    any_file = io.IOBase.__mro__[1]  # its plain base, since a check of an abstract class is slow
+    left_open = [held for held in gc.get_objects() if issubclass(type(held), any_file)]
     for file in [*reversed(left_open), sys.__stdout__, sys.__stderr__]:
         with contextlib.suppress(Exception):
             file.flush()  # type: ignore[union-attr]

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import socket
 import sys
 import threading
 from types import ModuleType
@@ -71,6 +72,14 @@ def check_metrics(trial: Any) -> None:
         report(original, metric, is_final=True)
 
 
+class _Connection(http.client.HTTPConnection):
+    def connect(self) -> None:
+        """Look up no name, since a process's first look-up costs as much as five reports."""
+        self.sock = socket.socket()
+        self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.sock.connect(("127.0.0.1" if self.host == "localhost" else self.host, self.port))
+
+
 class _Kept(threading.local):
     """A thread's connection from one request to the next, which saves most of a report's cost."""
 
@@ -84,10 +93,9 @@ _kept = _Kept()
 def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
     """One request on a trial's channel to the manager. Raises OSError if it is refused."""
     address = urlsplit(url)
-    host = "127.0.0.1" if address.hostname == "localhost" else address.hostname  # saves a lookup
     owner, connection, _kept.connection = (os.getpid(), address.netloc), _kept.connection, None
     if not connection or _kept.owner != owner:
-        connection = http.client.HTTPConnection(str(host), address.port)
+        connection = _Connection(str(address.hostname), address.port)
     try:
         body = None if command is None else json.dumps(command).encode()
         target = f"{address.path}?{address.query}"

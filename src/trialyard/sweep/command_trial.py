@@ -25,7 +25,7 @@ __preload__ = "trialyard.sweep.trial_flags:warm_up"  # for the warm server
 
 
 def main() -> None:
-    flags = parse_flags(sys.argv[1:])
+    flags = parse_flags(*sys.argv[1:])
     command, parameters = Command(flags.words), nni.get_next_parameter()
     output_folder().mkdir(parents=True, exist_ok=True)
     if os.environ.get("NNI_OUTPUT_DIR"):

@@ -23,7 +23,7 @@ from trialyard.sweep.scoring import Scorer
 from trialyard.sweep.surroundings import Surroundings, output_folder, stopping_the_search
 from trialyard.sweep.trial_flags import parse_flags, scorer_of
 
-__preload__ = "trialyard.sweep.pickling:preload"  # for the warm server
+__preload__ = "trialyard.sweep.trial_flags:load_function"  # for the warm server
 
 REMEDY = (
     'Save under a relative path, or in the folder that "out": "{trial_dir}" in the space gives.'
@@ -31,7 +31,7 @@ REMEDY = (
 
 
 def main() -> None:
-    flags = parse_flags(sys.argv[1:])
+    flags = parse_flags(*sys.argv[1:])
     del sys.argv[1:]  # the function may parse them
     os.environ[pickling.TRIAL_VARIABLE] = "1"
     job = pickling.load(flags.words[0])

@@ -197,7 +197,3 @@ def adopt_definitions(job: Job) -> None:
     for definition in job.definitions:
         module = sys.modules.setdefault(definition.__module__, ModuleType(definition.__module__))
         setattr(module, definition.__qualname__, definition)
-
-
-def preload(arguments: list[str]) -> None:
-    load(arguments[0])

@@ -1,6 +1,7 @@
 """The flags of `command_trial` and `function_trial`, which stored configs hold."""
 
 import argparse
+import functools
 import os
 
 from trialyard.core.objective import Direction
@@ -12,7 +13,8 @@ from trialyard.sweep.scoring import LAST, Scorer
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 
 
-def parse_flags(arguments: list[str]) -> argparse.Namespace:
+@functools.cache  # the warm server parses them, and its forks find them parsed
+def parse_flags(*arguments: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="One trial of `sweep` or `optimize`.")
     parser.add_argument("--metric", required=True, action="append", help="the score first")
     parser.add_argument("--direction", default=Direction.MAXIMIZE, help="of the score")
@@ -30,8 +32,14 @@ def scorer_of(flags: argparse.Namespace) -> Scorer:
     return Scorer(flags.metric[0], flags.score, flags.direction)
 
 
+def load_function(arguments: list[str]) -> None:
+    from trialyard.sweep.pickling import load  # which a sweep has no use for
+
+    load(parse_flags(*arguments).words[0])
+
+
 def warm_up(arguments: list[str]) -> None:
     """Have the script's own server load its libraries while the tuner is still starting."""
-    words = parse_flags(arguments).words
+    words = parse_flags(*arguments).words
     if (start := Command(words).python_arguments) is not None:
         dial(words[start:], os.environ | UNBUFFERED)[0].close()
