@@ -1,19 +1,25 @@
 """One function, searched by each tool with two jobs: TOOL TRIALS REPORTS.
 
 With no reports it fits a scikit-learn model, whose time does not depend on its parameters. With
-some it only waits and reports. `loop` calls it without a search. The best score is printed last.
+some it only waits and reports. `loop` calls it without a search, and `fork` in a new process each
+time. The best score is printed last.
 """
 
+import gc
 import multiprocessing
+import os
 import sys
 import time
+from pathlib import Path
 
 from sklearn.datasets import load_digits
 from sklearn.linear_model import SGDClassifier
 
-JOBS, PASSES, PAUSE_SECONDS = 2, 20, 0.01
+JOBS, PASSES, PAUSE_SECONDS = 2, 20, 0.005
 RANGES = {"alpha": (1e-7, 1e-2), "eta0": (1e-4, 1), "power_t": (0.05, 0.8)}
-STORAGE = "sqlite:///study.db"
+MIDDLE = {name: (low * high) ** 0.5 for name, (low, high) in RANGES.items()}
+STORAGE = "study.db"
+STARTS = Path(os.environ["STARTS"])  # outside the working folder, of which a trial has a copy
 STARTED = time.time()
 
 tool, trials, reports = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
@@ -21,7 +27,7 @@ images, labels = load_digits(return_X_y=True)
 
 
 def fit(parameters):
-    with open("starts", "a") as starts:
+    with STARTS.open("a") as starts:
         print(time.time(), file=starts)
     fixed = {"loss": "log_loss", "learning_rate": "invscaling", "max_iter": PASSES, "tol": None}
     model = SGDClassifier(**parameters, **fixed, random_state=0)
@@ -36,17 +42,35 @@ def wait(_):
         yield lead + step
 
 
-def loop():
-    middle = {name: (low * high) ** 0.5 for name, (low, high) in RANGES.items()}
-    return max(max(wait(middle)) if reports else fit(middle) for _ in range(trials))
+def in_jobs(work):
+    """Return the best of what `work(count)` gives in each job's process."""
+    with multiprocessing.get_context("fork").Pool(JOBS) as pool:
+        return max(pool.map(work, [trials // JOBS] * JOBS))
 
 
-def with_trialyard():
+def loop(count):
+    return max(max(wait(MIDDLE)) if reports else fit(MIDDLE) for _ in range(count))
+
+
+def fork(count):
+    """The least that a process for each trial costs: from a warm parent, and with no clean-up."""
+    score = fit(MIDDLE)
+    gc.freeze()
+    for _ in range(count - 1):
+        if os.fork() == 0:
+            fit(MIDDLE)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    return score
+
+
+def with_trialyard(**options):
     import trialyard
 
     space = {name: f"loguniform{bounds}" for name, bounds in RANGES.items()}
-    function = wait if reports else fit
-    result = trialyard.optimize(function, space, maximize="score", trials=trials, jobs=JOBS)
+    result = trialyard.optimize(
+        wait if reports else fit, space, maximize="score", trials=trials, jobs=JOBS, **options
+    )
     assert result.trials["status"].tolist() == ["SUCCEEDED"] * trials
     return result.best.score
 
@@ -61,26 +85,40 @@ def objective(trial):
     return score
 
 
-def work(count, threads):
+def optuna_study(count=0, threads=1):
     import optuna
 
-    optuna.load_study(study_name="s", storage=STORAGE).optimize(objective, count, n_jobs=threads)
+    study = optuna.create_study(
+        study_name="s", storage=f"sqlite:///{STORAGE}", direction="maximize", load_if_exists=True
+    )
+    study.optimize(objective, count, n_jobs=threads)
+    return count and study.best_value
 
 
-def with_optuna(processes):
-    import optuna
+def rustuna_study(count=0):
+    import rustuna
 
-    study = optuna.create_study(study_name="s", storage=STORAGE, direction="maximize")
-    with multiprocessing.get_context("fork").Pool(processes) as pool:
-        pool.starmap(work, [(trials // processes, JOBS // processes)] * processes)
-    return study.best_value
+    storage = rustuna.storages.SQLite3Storage(STORAGE, create_database=not count)
+    study = rustuna.create_study(
+        study_name="s", storage=storage, direction="maximize", load_if_exists=True
+    )
+    study.optimize(objective, count)
+    return count and study.best_trial.values[0]
+
+
+def in_processes(study):
+    study()  # which makes the database, before the jobs can race to
+    return in_jobs(study)
 
 
 TOOLS = {
-    "loop": loop,
+    "loop": lambda: in_jobs(loop),
+    "fork": lambda: in_jobs(fork),
     "trialyard": with_trialyard,
-    "threads": lambda: with_optuna(1),
-    "processes": lambda: with_optuna(JOBS),
+    "reused": lambda: with_trialyard(reuse_workers=True),
+    "threads": lambda: optuna_study(trials, JOBS),
+    "processes": lambda: in_processes(optuna_study),
+    "rustuna": lambda: in_processes(rustuna_study),
 }
 
 if __name__ == "__main__":
