@@ -63,7 +63,8 @@ def run(*command, script=""):
     with temporary_lab() as lab, tempfile.NamedTemporaryFile("r") as starts:
         folder = lab.write("projects/own/work/train.py", script).parent
         lab.env["STARTS"] = starts.name
-        lab.env.pop("PYTHONDONTWRITEBYTECODE", None)
+        for unusual in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED"):
+            lab.env.pop(unusual, None)
         if command[0] == "python":
             lab.env["OMP_NUM_THREADS"] = "1"  # as a trial has, with as many jobs as cores
         cpu, started = descendants_cpu(), time.time()

@@ -27,6 +27,7 @@ from trialyard.engine.trials import FINAL, PERIODICAL, Exit
 from trialyard.engine.tuners import SocketTuner, ThreadTuner
 from trialyard.errors import TrialyardError
 from trialyard.patches.lost_runs import LOST_RUN
+from trialyard.patches.reporting import reports_in
 from trialyard.results.last_status import write_last_status
 
 TICK_SECONDS = 0.25
@@ -294,11 +295,10 @@ class Manager:
                 self.apply(search.fail, reason)
             self.apply(search.trial_lost_run, trial_id, str(command["cause"]))
         elif command["type"] == "metric":
-            report = _checked(json.loads(command["metric"]))
-            self.apply(search.trial_reported, trial_id, report)
+            for report in [_checked(json.loads(text)) for text in reports_in(command)]:
+                self.apply(search.trial_reported, trial_id, report)
             try:
-                if not report.get("is_late"):  # a sweep's backlog shares its last one's commit
-                    await self.store.commit()
+                await self.store.commit()
             except sqlite3.Error:
                 return HTTPStatus.INSUFFICIENT_STORAGE, ""
         return HTTPStatus.OK, ""

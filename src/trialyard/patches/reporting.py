@@ -112,7 +112,24 @@ def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
 
 
 def send_report(url: str, kind: str, sequence: int, value: Any, **marks: Any) -> None:
-    """Send a report of NNI's `kind`, PERIODICAL or FINAL. Marks that are None are left out.
+    """Send one report, as `encoded_report` takes it."""
+    exchange(
+        url, "PUT", {"type": "metric", "metric": encoded_report(kind, sequence, value, **marks)}
+    )
+
+
+def send_reports(url: str, reports: list[str]) -> None:
+    """Send encoded reports, which then wait for the disk only once."""
+    exchange(url, "PUT", {"type": "metric", "metric": reports})
+
+
+def reports_in(command: dict[str, Any]) -> list[str]:
+    """Return the encoded reports of a command of the type `metric`. NNI's own have just one."""
+    return command["metric"] if isinstance(command["metric"], list) else [command["metric"]]
+
+
+def encoded_report(kind: str, sequence: int, value: Any, **marks: Any) -> str:
+    """Encode a report of NNI's `kind`, PERIODICAL or FINAL. Marks that are None are left out.
 
     They are its `progress`, `is_late` if the trial has gone on since, and `restarts` if it begins
     a curve that replaces the one so far. The manager adds who is reporting.
@@ -121,7 +138,7 @@ def send_report(url: str, kind: str, sequence: int, value: Any, **marks: Any) ->
 
     metric = {"type": kind, "sequence": sequence, "value": nni.dump(value)}
     metric |= {name: mark for name, mark in marks.items() if mark is not None}
-    exchange(url, "PUT", {"type": "metric", "metric": json.dumps(metric)})
+    return json.dumps(metric)
 
 
 def add_progress(v3: ModuleType) -> None:

@@ -24,7 +24,7 @@ from trialyard.launch.client import FORWARDED, WARM_PYTHON, Forked
 from trialyard.launch.forked_trial import FOLDER_VARIABLE
 from trialyard.launch.rendezvous import ColdStart
 from trialyard.patches.lost_runs import LOST_RUN, report_lost_run
-from trialyard.patches.reporting import send_report
+from trialyard.patches.reporting import encoded_report, send_reports
 from trialyard.sweep.curve import Curve, Report
 from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE, LOGGED
 from trialyard.sweep.lines import Lines
@@ -34,6 +34,7 @@ from trialyard.sweep.trial_flags import UNBUFFERED
 
 QUIET_SECONDS = 0.2  # after its exit; a process that it left behind may hold its output open
 BURST_SECONDS = 0.05  # lines within this time are reported together, as a history printed at once
+MOST_REPORTS = 200  # in one request
 PIPE_BYTES = 1 << 20  # which it can print while we are busy; the most that Linux gives by default
 STOP_SECONDS = 4.5  # for it to end; the manager kills us after five, before we have kept its files
 
@@ -80,7 +81,7 @@ class Program:
             if time.monotonic() >= self._report_at:
                 self._report_at = math.inf
                 self._unsent += self._curve.news()
-            if self._unsent:  # one at a time, so that the program never waits for the manager
+            if self._unsent:  # a few at a time, so that the program never waits for the manager
                 self._send_next()
             if time.monotonic() >= self._kill_at and not self._has_exited:
                 self._kill()
@@ -95,14 +96,13 @@ class Program:
 
     def _send_next(self) -> None:
         """A report is late if the program has printed another point since, or has exited."""
-        report = self._unsent.popleft()
-        is_late = report.is_late or bool(self._unsent)
+        reports = [self._unsent.popleft() for _ in range(min(MOST_REPORTS, len(self._unsent)))]
+        is_late = reports[-1].is_late or bool(self._unsent)
         for stream in [] if is_late else select.select(self._streams, [], [], 0)[0]:
             self._read(stream, has_data=True)
         is_late = is_late or self._curve.has_gone_on or self._process.poll() is not None
-        marks = {"progress": report.progress, "is_late": is_late or None}
-        marks["restarts"] = report.restarts or None
-        send_report(self._manager, "PERIODICAL", report.sequence, report.value, **marks)
+        encoded = [_encoded(report, is_late or report is not reports[-1]) for report in reports]
+        send_reports(self._manager, encoded)
 
     def _kill(self) -> None:
         if isinstance(self._process, Forked):
@@ -190,6 +190,13 @@ class Program:
             self._curve.add_from_nni(json.loads(metric["value"]), is_final, metric.get("progress"))
         if self._curve.has_news:
             self._report_at = 0
+
+
+def _encoded(report: Report, is_late: bool) -> str:
+    marks = {"is_late": is_late or None, "restarts": report.restarts or None}
+    return encoded_report(
+        "PERIODICAL", report.sequence, report.value, progress=report.progress, **marks
+    )
 
 
 def _pipe() -> tuple[int, int]:

@@ -11,7 +11,7 @@ from trialyard.launch.cluster.curve import Curve
 from trialyard.launch.cluster.outputs import Delivery, is_log
 from trialyard.launch.cluster.transfer import Piece, inside, walk, write_batch
 from trialyard.patches.lost_runs import report_lost_run
-from trialyard.patches.reporting import exchange, next_command
+from trialyard.patches.reporting import exchange, next_command, reports_in
 from trialyard.retention import drop_beaten
 
 STAGE = ".arriving"  # files wait there until all of a delivery has come
@@ -67,9 +67,12 @@ class Receiver:
             self._append(name, data)
         if (command := delivery.command) and self.channel:
             if command.get("type") == "metric":
-                if not (metric := self.curve.admit(command["metric"], delivery.has_resumed)):
+                reports = (
+                    self.curve.admit(one, delivery.has_resumed) for one in reports_in(command)
+                )
+                if not (admitted := list(filter(None, reports))):
                     return
-                command = {**command, "metric": metric}
+                command = {**command, "metric": admitted}
             exchange(self.channel, "PUT", command)
 
     def _replace_files(self, folder: Path, delivery: Delivery) -> None:
