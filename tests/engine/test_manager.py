@@ -13,7 +13,7 @@ import psutil
 import pytest
 import requests
 
-from harness import choice, free_port, wait_for
+from harness import Experiment, choice, free_port, wait_for
 from spies import ECHO, GATED, waiting_at_gate
 from trialyard.engine.backends.base import Launch
 from trialyard.engine.backends.local import LocalBackend
@@ -110,7 +110,6 @@ def test_nnictl_prints_the_dashboard_and_the_web_ui_links_to_it(lab, page):
     page.wait_for_url(f"{dashboard}*")
     back = page.get_by_role("link", name="NNI's page").get_attribute("href")
     assert requests.get(urljoin(dashboard, back)).url.startswith(experiment.url)
-    page.close()
     experiment.stop()
     wait_for(lambda: not lab.processes())
 
@@ -157,3 +156,14 @@ def test_a_run_is_paused_resumed_and_stopped_with_its_finally(lab, launcher):
 
     assert asyncio.run(play()).code == -signal.SIGINT
     assert (lab.folder / "finally").exists()
+
+
+def test_trials_of_a_search_that_a_background_job_started_can_be_interrupted(lab):
+    script = """
+        import signal, nni
+
+        nni.report_final_result(int(signal.getsignal(signal.SIGINT) is signal.default_int_handler))
+    """
+    port, ignore = free_port(), lambda: signal.signal(signal.SIGINT, signal.SIG_IGN)
+    lab.run("nnictl", "create", "--config", lab.config(script), "--port", port, preexec_fn=ignore)
+    assert [trial.final for trial in Experiment(lab, port).wait()] == [1]

@@ -174,6 +174,7 @@ def check_table(page, experiment, ids):
 
 def check_rerun(page, experiment, ids):
     page.get_by_title("Customized trial").first.click()
+    expect(page.locator("input[name=lr]")).not_to_have_value("")
     page.locator("input[name=tag]").fill("7")
     page.get_by_role("button", name="Submit").click()
     expect(page.get_by_text("Submit successfully")).to_be_visible()

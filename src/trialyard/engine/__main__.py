@@ -6,8 +6,10 @@ stdin. On the descriptor named there it answers with its dashboard's address, or
 
 import argparse
 import atexit
+import contextlib
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -21,13 +23,17 @@ def main() -> None:
     for flag in ("url-prefix", "tuner-command-channel", "port", "foreground", "python-interpreter"):
         parser.add_argument(f"--{flag}")
     flags = parser.parse_args()
+    # A shell's background job ignores some signals, and every trial would inherit that.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
     if not (text := sys.stdin.read()):
         sys.exit(1)  # the launcher was killed before any command could have listed us
     handover, environment = json.loads(text), dict(os.environ)
     for descriptor in (handover["lock"], *handover["sockets"]):
         os.set_inheritable(descriptor, False)
     folder, servers = Path(flags.experiments_directory, flags.experiment_id), None
-    if flags.mode == "local":
+    if flags.mode != "remote":  # another platform's experiment can only be viewed
         servers = Servers(handover["config"], folder, environment)
         if flags.action != "view":
             servers.find()
@@ -36,7 +42,11 @@ def main() -> None:
 
     code = serve(flags, handover, folder, servers)
     atexit._run_exitfuncs()
-    sys.stdout.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGTERM)  # any process that a tuner has started
     os._exit(code)  # a tuner that hangs must not hold up the end
 
 

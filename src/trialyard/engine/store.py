@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from trialyard.core.status import Status
 from trialyard.engine.commands import StoreEvent, StoreReport
 
 SCHEMA = """
@@ -41,7 +42,7 @@ PROGRESS_TABLE = """create table if not exists MetricProgress
 DROP_REPLACED = """delete from MetricData where trialJobId = ?1 and type = 'PERIODICAL'
     and sequence >= ?2 and rowid < (select max(rowid) from MetricData where trialJobId = ?1)"""
 READER_SECONDS = 600  # that a write waits for another program's read
-LINGER_SECONDS = 0.05  # that a row which nobody awaits waits for one that is awaited
+LINGER_SECONDS = 0.05  # that a row which can wait does so, to share a later one's commit
 
 Found = TypeVar("Found")
 Statement = tuple[str, tuple[Any, ...]]
@@ -99,6 +100,9 @@ class Store:
         self._add(
             "insert into TrialJobEvent values (?,?,?,?,?,?,?,?)", *row, event.message, environment
         )
+
+        if event.event != Status.RUNNING:  # other trials read it, and a crash must find it
+            self._hand_over()
 
     def add_report(self, report: StoreReport) -> None:
         id_, sequence = report.trial_id, report.sequence

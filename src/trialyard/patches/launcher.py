@@ -121,7 +121,7 @@ def start_patched_manager(launcher: ModuleType) -> None:
         refuse_in_use(folder)  # before the port, which its holder may have too
         if action == "create" and (folder / DATABASE).exists():
             raise InputError(f"{exp_id} already exists; resume it, or use another id")
-        if args.mode not in ("local", "remote"):
+        if args.mode not in ("local", "remote") and action != "view":
             from trialyard.config.experiment import left_to_stock_nni
 
             raise InputError(left_to_stock_nni(args.mode))
