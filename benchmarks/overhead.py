@@ -167,7 +167,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1):
         sys.exit("cannot adopt orphaned processes, whose CPU time would be missed")
-    for tool in ("trialyard", *args.only):  # so that none pays for a cold disk or for compiling
+    for tool in {"trialyard"} | {"processes", "rustuna"} & {*args.only}:  # to warm the disk's cache
         search(tool, FEW)
     if args.only:
         print_table(list(searches(args.only, args.trials, args.repeats)))

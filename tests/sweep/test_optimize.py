@@ -285,3 +285,25 @@ def test_groups_and_named_options_are_searched():
     rates = [point["opt"]["lr"] for point in points if point["opt"]["_name"] == "adam"]
     assert len(set(rates)) > 1
     assert all(1e-4 <= rate <= 1 for rate in rates)
+
+
+@pytest.mark.parametrize(
+    ("setup", "loaded"),
+    [("pass", [0, 1, 1]), ("os.environ['A'] = '1'", [0, 0, 0]), ("import settings", [0, 0, 0])],
+)
+def test_what_a_trial_imports_is_loaded_for_the_next_unless_it_sets_variables(lab, setup, loaded):
+    lab.write("settings.py", "import os; os.environ['A'] = '1'")
+    script = f"""
+        import os, sys, trialyard
+
+        def objective(params):
+            {setup}
+            was_loaded = "colorsys" in sys.modules
+            import colorsys
+            return int(was_loaded)
+
+        result = trialyard.optimize(objective, {{"x": "uniform(0, 1)"}}, maximize="s", trials=3)
+        print(sorted(result.trials.score))
+    """
+
+    assert last_line(lab.run("python", lab.write("search.py", script)).stdout) == loaded

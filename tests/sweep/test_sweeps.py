@@ -217,3 +217,11 @@ def test_hugging_faces_trainer(lab):
     assert best.curve == pytest.approx(logged, rel=1e-3)
     assert len(logged) == 3
     assert "eval_accuracy" in best.metrics
+
+
+def test_a_burst_of_scores_is_stored_whole_and_in_order(lab):
+    lab.write("train.py", "for epoch in range(450): print(f'epoch {epoch + 1} score {epoch}')")
+    sweep(lab, "--maximize score --trials 1", "python train.py 'uniform(0,1)'")
+
+    [trial] = latest(lab).trials
+    assert (list(trial.curve), trial.score) == (list(range(450)), 449)

@@ -57,9 +57,13 @@ class Server:
             self.restart("bare")  # each trial then loads the data for itself
 
     def preload_data(self) -> str:
-        """The user's own modules may come with it, and are then not read anew by each trial."""
+        """The user's own modules may come with it, and are then not read anew by each trial.
+
+        The function returns False if what it has loaded may change what a later import does.
+        """
         with self.loading(), contextlib.suppress(Exception, SystemExit):  # the trial will show it
-            pkgutil.resolve_name(self.plan.preload)(sys.argv[1:])
+            if pkgutil.resolve_name(self.plan.preload)(sys.argv[1:]) is False:
+                self.context.import_sender = None
         return _hazard(set())
 
     def load(self, imports: list[tuple[str, list[str]]]) -> str:

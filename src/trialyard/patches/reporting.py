@@ -74,7 +74,7 @@ def check_metrics(trial: Any) -> None:
 
 class _Connection(http.client.HTTPConnection):
     def connect(self) -> None:
-        """Look up no name, since a process's first look-up costs as much as five reports."""
+        """Look up no name, since a process's first look-up costs more than a report."""
         self.sock = socket.socket()
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.sock.connect(("127.0.0.1" if self.host == "localhost" else self.host, self.port))

@@ -33,7 +33,7 @@ REMEDY = (
 def main() -> None:
     flags = parse_flags(*sys.argv[1:])
     del sys.argv[1:]  # the function may parse them
-    os.environ[pickling.TRIAL_VARIABLE] = "1"
+    pickling.mark_as_trial()
     job = pickling.load(flags.words[0])
     pickling.adopt_definitions(job)
     _run(job, flags)

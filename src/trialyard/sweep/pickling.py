@@ -9,6 +9,7 @@ import marshal
 import mmap
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import PathFinder
@@ -21,12 +22,15 @@ import cloudpickle
 from trialyard.errors import InputError, TrialyardError
 from trialyard.files import atomic_write
 from trialyard.launch.imports import is_installed
+from trialyard.results.code import read_revisions
 from trialyard.sweep.function_space import Space
 from trialyard.sweep.module_state import restore, variables_in
 
 VERSION = 2  # version 1 had only the function and the space's objects
 TRIAL_VARIABLE = "TRIALYARD_FUNCTION_TRIAL"  # set in a trial, and in the processes that it starts
 ALIGNMENT = 64  # bytes, as NumPy and torch align their own memory
+
+_SETUP = re.compile(rb"environ(?!ment)|putenv|load_dotenv|sched_setaffinity")
 
 
 class Job(NamedTuple):
@@ -186,6 +190,22 @@ def load(path: str) -> Job:
     function, objects, places, variables, script = unpickler.load()
     restore(variables)
     return Job(function, Space(objects=objects, places=places), unpickler.load(), script)
+
+
+def may_change_imports(path: str) -> bool:
+    """Whether a job's code names the environment, which a library may read as it loads."""
+    with open(path, "rb") as file:
+        size = pickle.load(file)["sizes"][0]
+        texts = [file.read(ALIGNMENT + size)]  # which has the names that its functions use
+    if not (revisions := read_revisions(Path(path).parent)):
+        return True  # its modules are unknown
+    texts += (Path(name).read_bytes() for name in revisions[-1].files if os.path.isfile(name))
+    return any(map(_SETUP.search, texts))
+
+
+def mark_as_trial() -> None:
+    """Not in the trial's script, where the warm server would take it for a library's setting."""
+    os.environ[TRIAL_VARIABLE] = "1"
 
 
 def adopt_definitions(job: Job) -> None:

@@ -32,10 +32,12 @@ def scorer_of(flags: argparse.Namespace) -> Scorer:
     return Scorer(flags.metric[0], flags.score, flags.direction)
 
 
-def load_function(arguments: list[str]) -> None:
-    from trialyard.sweep.pickling import load  # which a sweep has no use for
+def load_function(arguments: list[str]) -> bool:
+    """Return whether the libraries that one trial imports may be loaded for the next."""
+    from trialyard.sweep import pickling  # which a sweep has no use for
 
-    load(parse_flags(*arguments).words[0])
+    pickling.load(path := parse_flags(*arguments).words[0])
+    return not pickling.may_change_imports(path)
 
 
 def warm_up(arguments: list[str]) -> None:
