@@ -20,6 +20,8 @@ test: setup .venv/installed-test
 		{ $(call apt_install,chromium); } || echo "The browser tests need chromium on PATH." >&2
 	@PATH=$$PATH:/usr/sbin:/sbin command -v ip >/dev/null || \
 		{ $(call apt_install,iproute2); } || echo "The Ray tests need ip from iproute2." >&2
+	@PATH=$$PATH:/usr/sbin:/sbin command -v sshd >/dev/null || \
+		echo "The SSH tests need sshd from openssh-server." >&2
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "$(MARKS)" $(PYTEST_FLAGS)
 

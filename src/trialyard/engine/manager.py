@@ -240,6 +240,7 @@ class Manager:
     async def _open_backend(self) -> None:
         await self.backend.open(self._channel.port)
         self._opened.set_result(None)
+        await self.backend.watch()
 
     async def _run(self, start: commands.StartTrial) -> None:
         """Run a trial once, from its wait for room to its exit."""

@@ -37,7 +37,11 @@ PATCHES: dict[str, list[str]] = {
     "nni.algorithms.hpo.pbt_tuner": ["tuners.resume_from_whole_generation"],
     "nni.algorithms.hpo.tpe_tuner": ["tuners.forget_old_space", "tuners.import_past_a_zero"],
     "nni.common.serializer": ["plain_json.skip_the_hooks"],
-    "nni.experiment.config.experiment_config": ["experiment.read_spaces_as_meant"],
+    "nni.experiment.config.experiment_config": [
+        "experiment.read_spaces_as_meant",
+        "remote.need_no_manager_address",
+    ],
+    "nni.experiment.config.training_services.remote": ["remote.drop_password_warning"],
     "nni.experiment.data": ["experiment.describe_every_trial"],
     "nni.experiment.experiment": [
         "experiment.check_before_start",

@@ -69,6 +69,9 @@ class Backend(abc.ABC):
     async def open(self, channel_port: int) -> None:
         """Get ready to start trials. A TrialyardError says why none can run."""
 
+    async def watch(self) -> None:  # noqa: B027
+        """Raise a TrialyardError if, once open, it loses every place where trials can run."""
+
     @abc.abstractmethod
     async def start(self, launch: Launch) -> Run | None:
         """Start a trial, or return None if it must wait for a GPU or a machine."""

@@ -12,6 +12,7 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from trialyard.core.layout import STDERR, STDOUT
+from trialyard.core.masking import masked_config
 from trialyard.engine import listing
 from trialyard.engine.manager import Manager
 from trialyard.engine.web import jobs
@@ -80,10 +81,16 @@ class Api:
         ]
 
     def _profile(self, request: Request) -> dict[str, Any]:
-        """The page shows no secret. `nnictl` and scripts get the config as it is."""
+        """The page shows no secret. `nnictl` and scripts get all but the machines' logins."""
         is_page = "sec-fetch-mode" in request.headers or "referer" in request.headers
         profile = self._manager.profile
-        return profile | {"params": masked_config(profile["params"])} if is_page else profile
+        config, service = profile["params"], profile["params"].get("trainingService")
+        if is_page:
+            config = masked_config(config)
+        elif isinstance(service, dict) and "machineList" in service:
+            machines = masked_config({"machineList": service["machineList"]})
+            config = config | {"trainingService": service | machines}
+        return profile | {"params": config}
 
     async def _own_entry(self, _: Request) -> Any:
         entries = await asyncio.to_thread(listing.all_experiments)

@@ -66,6 +66,10 @@ class Uploads:
                 packed.write(self.folder / name, f"{CODE_FOLDER}/{name}", zipfile.ZIP_DEFLATED, 1)
                 self.packed.update([self.folder / name, *(self.folder / name).parents])
 
+    def code_files(self) -> list[str]:
+        """Return all that may leave this machine. A folder's name ends in `/`."""
+        return self._code_files(self._skipper(set()))
+
     def _skipper(self, apart: set[Path]) -> Callable[[str], bool]:
         from pathspec import GitIgnoreSpec
 
@@ -117,9 +121,9 @@ class Uploads:
             names.append(name)
             if (total := total + size) > MAX_CODE_BYTES or len(names) > MAX_CODE_FILES:
                 raise InputError(
-                    f"the code folder {self.folder} is too large for Ray to ship: it passes "
+                    f"the code folder {self.folder} is too large to ship: it passes "
                     f"{MAX_CODE_BYTES >> 20} MiB or {MAX_CODE_FILES:,} files at {name}; list "
-                    "what trials do not need in .nniignore, or name their data in trialCommand"
+                    "what trials do not need in .nniignore; on Ray, name their data in trialCommand"
                 )
         return names
 

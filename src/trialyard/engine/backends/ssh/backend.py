@@ -1,0 +1,155 @@
+"""Spreads trials over the machines of `machineList`, and says when none is left."""
+
+import asyncio
+import contextlib
+import math
+import os
+import secrets
+import time
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from trialyard.core.layout import TRIALS
+from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
+from trialyard.engine.backends.base import Backend, Launch, Run
+from trialyard.engine.backends.ssh.files import Code, Mirror
+from trialyard.engine.backends.ssh.machine import Machine
+from trialyard.engine.backends.ssh.run import FAILURES, SshRun
+from trialyard.engine.commands import Place
+from trialyard.errors import TrialyardError
+from trialyard.retention import tidy
+
+OUTAGE_PATIENCES = 4  # how long trials wait with no machine, in silences that a link outlasts
+FETCH_SECONDS = 10  # that a page waits for a running trial's files
+TUNER_VARIABLES = (DIRECTION_VARIABLE, SCORE_VARIABLE, "TRIALYARD_CUSTOM_TUNER")
+
+
+class SshBackend(Backend):
+    def __init__(self, config: dict[str, Any], experiment: Path) -> None:
+        """Connects to nothing, so that an experiment can be viewed without its machines."""
+        self._config, self._service, self._experiment = (
+            config,
+            config["trainingService"],
+            experiment,
+        )
+        self._machines: list[Machine] = []
+        self._runs: dict[str, SshRun] = {}  # by trial
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._dialling: list[asyncio.Task[None]] = []
+        self._outage_began: float | None = None
+        self._has_given_up = asyncio.Event()
+        self._tidying = asyncio.Lock()
+
+    async def open(self, channel_port: int) -> None:
+        """A new search needs every machine, or a slip in its config would pass unnoticed."""
+        entries, name = self._service["machineList"], self._experiment.name
+        self._machines = machines = [
+            Machine(self._service | entry, number, name) for number, entry in enumerate(entries, 1)
+        ]
+        code = await asyncio.to_thread(Code, Path(self._service["trialCodeDirectory"]), entries)
+        await asyncio.gather(*(one.dial(channel_port, code) for one in machines))
+        ready = [one for one in machines if one.problem is None]
+        has_run = (self._experiment / TRIALS).exists()
+        if len(ready) < (1 if has_run else len(machines)):
+            self._hang_up()
+            raise TrialyardError(self._problems())
+        self._outage_seconds = OUTAGE_PATIENCES * max(one.link.patience for one in ready)
+        self._dialling = [
+            asyncio.create_task(one.keep_connected(channel_port, code)) for one in machines
+        ]
+
+    async def watch(self) -> None:
+        await self._has_given_up.wait()
+        raise TrialyardError(
+            f"No machine has answered for {self._outage_seconds:g} s.\n{self._problems()}\n"
+            f"Once one is back, resume the stopped search with:\n"
+            f"  trialyard resume {self._experiment.name}"
+        )
+
+    async def start(self, launch: Launch) -> Run | None:
+        """A trial goes back to the machine that has its files, or else to the least busy."""
+        machines = [one for one in self._machines if one.is_up]
+        self._note_outage(not machines)
+        machines.sort(key=lambda m: (m.environment != launch.environment, len(m.trials), m.started))
+        for machine in machines:
+            with contextlib.suppress(*FAILURES):  # it was lost just now
+                if (gpus := await machine.gpus.take(launch.trial_id)) is not None:
+                    return self._run_on(machine, launch, gpus)
+        return None
+
+    async def files_of(self, trial_id: str) -> Path:
+        if run := self._runs.get(trial_id):
+            await asyncio.wait([self._spawn(run.mirror.fetch())], timeout=FETCH_SECONDS)
+        return self._experiment / TRIALS / trial_id
+
+    async def close(self) -> None:
+        self._hang_up()
+        await asyncio.gather(*self._tasks)
+
+    def _run_on(self, machine: Machine, launch: Launch, gpus: dict[str, str]) -> SshRun:
+        trial_id, link = launch.trial_id, machine.link
+        here, there = self._experiment / TRIALS / trial_id, f"{machine.folder}/trials/{trial_id}"
+        variables = {name: os.environ[name] for name in TUNER_VARIABLES if name in os.environ}
+        variables |= gpus | launch.variables(
+            self._experiment.name, "remote", machine.code_folder, there, link.port
+        )
+        together = math.ceil(self._config["trialConcurrency"] / len(self._machines))
+        request = {
+            "run": secrets.token_hex(8),
+            "command": self._service["trialCommand"],
+            "variables": variables,
+            "threads": max(1, machine.cores // together),
+        }
+
+        def release() -> None:
+            machine.gpus.release(trial_id)
+            machine.trials.remove(trial_id)
+            del self._runs[trial_id]
+            self._spawn(self._tidy())
+
+        machine.trials.add(trial_id)
+        machine.started += 1
+        self._runs[trial_id] = run = SshRun(
+            link,
+            machine.name,
+            Mirror(link, here, there),
+            Place(machine.environment, str(here)),
+            request,
+            ran_there_last=launch.environment == machine.environment,
+            release=release,
+        )
+        return run
+
+    async def _tidy(self) -> None:
+        """A local trial deletes the beaten models itself, but a remote one sees no other's."""
+        async with self._tidying:
+            await asyncio.to_thread(tidy, self._experiment)
+
+    def _note_outage(self, is_out: bool) -> None:
+        """Only a trial that waits makes an outage matter: a search that is done stays done."""
+        if not is_out:
+            self._outage_began = None
+        elif self._outage_began is None:
+            self._outage_began = time.monotonic()
+        elif time.monotonic() - self._outage_began > self._outage_seconds:
+            self._hang_up()
+            self._has_given_up.set()
+
+    def _problems(self) -> str:
+        return "\n".join(f"Cannot use {m.name}: {m.problem}" for m in self._machines if m.problem)
+
+    def _hang_up(self) -> None:
+        for task in self._dialling:
+            task.cancel()
+        for machine in self._machines:
+            machine.hang_up()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        async def quietly() -> None:
+            with contextlib.suppress(*FAILURES):  # the run itself tells of a lost machine
+                await work
+
+        self._tasks.add(task := asyncio.create_task(quietly()))
+        task.add_done_callback(self._tasks.discard)
+        return task

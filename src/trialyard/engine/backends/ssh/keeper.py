@@ -1,0 +1,166 @@
+"""Runs on each machine, and starts, signals and ends its trials.
+
+The manager sends this file's text, so it may use only the standard library of Python 3.8. Calls
+come on stdin and answers go to stdout, each a line of JSON. It ends when stdin closes or falls
+silent, and its trials end with it. One keeper runs them all, since sshd allows ten sessions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+import types
+from pathlib import Path
+from typing import Any
+
+AT_ONCE = ("ping", "signal")  # are handled in their order; any other call gets a thread
+# Kills a trial's group if its input closes without a line, as when the keeper is killed.
+_WATCHDOG = 'read -r _ || kill -KILL -- "-$1"'
+
+
+class Keeper:
+    def __init__(self) -> None:
+        self.patience = 300.0  # seconds of silence, after which the manager counts as gone
+        self._runs: dict[str, tuple[subprocess.Popen[bytes], subprocess.Popen[bytes]]] = {}
+        self._monitor: Any = None
+
+    def ping(self, patience: float) -> None:
+        self.patience = patience
+
+    def open(self, experiment: str, environment: str, code: str) -> dict[str, Any]:
+        """Make its folder, and wait until an earlier keeper has left it."""
+        top = Path.home() / "nni-experiments" / experiment
+        folder = top / "environments" / environment
+        for one in (top, folder.parent, folder, folder / "trials"):
+            one.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._lock = (folder / "keeper.lock").open("w")
+        with contextlib.suppress(OSError):  # some file systems have no locks
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        has_affinity = hasattr(os, "sched_getaffinity")
+        cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count()
+        return {"folder": str(folder), "has_code": (folder / code).is_dir(), "cores": cores}
+
+    def unpack(self, archive: str, folder: str) -> None:
+        self.remove(draft := f"{folder}.part")
+        os.mkdir(draft, 0o700)
+        with tarfile.open(archive) as packed:
+            packed.extractall(draft)
+        os.rename(draft, folder)
+        os.remove(archive)
+
+    def gpus(self, source: str, indices: list[int] | None) -> dict[str, bool]:
+        """`source` is that of `trialyard.gpus`, which needs only what NNI brings."""
+        if not self._monitor:
+            module = sys.modules["gpus"] = types.ModuleType("gpus")
+            exec(source, vars(module))  # it inherits this file's lazy annotations
+            self._monitor = module.Monitor(indices)
+        return dict(self._monitor.activity())
+
+    def prepare(self, folder: str, keep: bool) -> bool:
+        """Make a trial's folder. Return whether it is new."""
+        if keep and os.path.isdir(folder):
+            return False
+        self.remove(folder)
+        os.mkdir(folder, 0o700)
+        return True
+
+    def start(
+        self, run: str, command: str, variables: dict[str, str], logs: list[str], threads: int
+    ) -> str:
+        """Return the number of threads that the trial is told to use."""
+        environment = {"OMP_NUM_THREADS": str(threads), **os.environ, **variables}
+        direct = environment.get("no_proxy") or environment.get("NO_PROXY")
+        environment["no_proxy"] = f"{direct},localhost" if direct else "localhost"  # the channel
+        with open(logs[0], "ab") as stdout, open(logs[1], "ab") as stderr:
+            leader = subprocess.Popen(
+                ["bash", "-c", command],
+                cwd=variables["NNI_CODE_DIR"],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+        watchdog = subprocess.Popen(
+            ["bash", "-c", _WATCHDOG, "trialyard-watchdog", str(leader.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._runs[run] = leader, watchdog
+        return environment["OMP_NUM_THREADS"]
+
+    def wait(self, run: str, grace: float) -> int:
+        """Return the exit code, once nothing is left of the run."""
+        leader, watchdog = self._runs[run]
+        code = leader.wait()
+        deadline, any_left = time.monotonic() + grace, self.signal(run, "SIGTERM")
+        while any_left and time.monotonic() < deadline:
+            time.sleep(0.05)
+            any_left = self.signal(run, None)
+        del self._runs[run]
+        watchdog.communicate(b"" if any_left else b"\n")
+        return code
+
+    def signal(self, run: str, name: str | None) -> bool:
+        """Return whether any process was left to get it. Systems number signals differently."""
+        with contextlib.suppress(KeyError, OSError):
+            os.killpg(self._runs[run][0].pid, signal.Signals[name] if name else 0)
+            return True
+        return False
+
+    def files(self, folder: str, names: list[str] | None) -> dict[str, tuple[int, int]]:
+        """Return the size and the time of each file in a folder, or only of those named."""
+        found, root = {}, Path(folder)
+        every = (Path(above, name) for above, _, files in os.walk(root) for name in files)
+        for path in every if names is None else map(root.joinpath, names):
+            with contextlib.suppress(FileNotFoundError):
+                if path.is_file():
+                    state = path.stat()
+                    found[str(path.relative_to(root))] = state.st_size, state.st_mtime_ns
+        return found
+
+    def remove(self, folder: str) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def main() -> None:
+    keeper, writing, heard = Keeper(), threading.Lock(), time.monotonic()
+
+    def handle(number: int | None, name: str, arguments: dict[str, Any]) -> None:
+        try:
+            result, problem = getattr(keeper, name)(**arguments), None
+        except Exception as error:
+            result, problem = None, str(error) or repr(error)
+        if number is not None:
+            with writing:  # on a new line, since a login script may have printed something
+                print("\n" + json.dumps({"answers": number, "result": result, "problem": problem}))
+                sys.stdout.flush()
+
+    def end_on_silence() -> None:
+        while time.monotonic() - heard < keeper.patience:
+            time.sleep(0.25)
+        os._exit(1)
+
+    threading.Thread(target=end_on_silence, daemon=True).start()
+    for line in sys.stdin.buffer:
+        heard, call = time.monotonic(), json.loads(line)
+        if call[1] in AT_ONCE:
+            handle(*call)
+        else:
+            threading.Thread(target=handle, args=call, daemon=True).start()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
