@@ -23,6 +23,8 @@ from pathlib import Path
 from typing import Any
 
 AT_ONCE = ("ping", "signal")  # are handled in their order; any other call gets a thread
+# Under sshd, bash would read ~/.bashrc once more, which may undo PATH or CUDA_VISIBLE_DEVICES.
+_BASH = ("bash", "--norc", "-c")
 # Kills a trial's group if its input closes without a line, as when the keeper is killed.
 _WATCHDOG = 'read -r _ || kill -KILL -- "-$1"'
 
@@ -82,7 +84,7 @@ class Keeper:
         environment["no_proxy"] = f"{direct},localhost" if direct else "localhost"  # the channel
         with open(logs[0], "ab") as stdout, open(logs[1], "ab") as stderr:
             leader = subprocess.Popen(
-                ["bash", "-c", command],
+                [*_BASH, command],
                 cwd=variables["NNI_CODE_DIR"],
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -91,7 +93,7 @@ class Keeper:
                 start_new_session=True,
             )
         watchdog = subprocess.Popen(
-            ["bash", "-c", _WATCHDOG, "trialyard-watchdog", str(leader.pid)],
+            [*_BASH, _WATCHDOG, "trialyard-watchdog", str(leader.pid)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -55,7 +55,7 @@ async def log_in(machine: Mapping[str, Any]) -> tuple[asyncssh.SSHClientConnecti
     keys = None if password is not None else [_private_key(machine)]
     try:
         hosts = _HostKeys()
-        configured = asyncssh.SSHClientConnectionOptions(**address, client_keys=None)
+        configured = asyncssh.SSHClientConnectionOptions(**address, config=(), client_keys=None)
         interval = configured.keepalive_interval or KEEPALIVE_SECONDS
         connection = await asyncssh.connect(
             **address,
