@@ -26,7 +26,7 @@ def test_a_cloud_platform_is_refused_with_the_way_to_stock_nni(lab, door):
         "python": [lab.write("start.py", script)],
     }
     refused = lab.run(door, *arguments[door], check=False)
-    assert refused.returncode == {"nnictl": 2, "python": 1}[door]
+    assert refused.returncode == 2
     assert "trialyard runs no trials on aml" in refused.stderr
     assert "run stock NNI with TRIALYARD_PATCHES=0" in refused.stderr
     assert not list(lab.home.rglob("nni.sqlite"))

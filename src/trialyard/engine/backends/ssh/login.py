@@ -35,10 +35,10 @@ class _HostKeys(asyncssh.SSHClient):
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
     ) -> bool:
         """AsyncSSH asks this about a key that is neither trusted nor revoked."""
-        trusted, authorities, *_ = self.known.match(host, addr, None if port == 22 else port)
+        name = host if port == 22 else f"[{host}]:{port}"  # another port is another host
+        trusted, authorities, *_ = self.known.match(name, "", None)
         if trusted or authorities:
             return False
-        name = host if port == 22 else f"[{host}]:{port}"
         self.file.parent.mkdir(mode=0o700, exist_ok=True)
         with self.file.open("a+b") as file:
             file.seek(0)
