@@ -12,7 +12,6 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from trialyard.core.layout import STDERR, STDOUT
-from trialyard.core.masking import masked_config
 from trialyard.engine import listing
 from trialyard.engine.manager import Manager
 from trialyard.engine.web import jobs
