@@ -21,6 +21,7 @@ from trialyard.errors import TrialyardError
 from trialyard.retention import tidy
 
 OUTAGE_PATIENCES = 4  # how long trials wait with no machine, in silences that a link outlasts
+STRAGGLER_SECONDS = 3  # that a resume waits for the other machines, which may be dead
 FETCH_SECONDS = 10  # that a page waits for a running trial's files
 TUNER_VARIABLES = (DIRECTION_VARIABLE, SCORE_VARIABLE, "TRIALYARD_CUSTOM_TUNER")
 
@@ -48,15 +49,20 @@ class SshBackend(Backend):
             Machine(self._service | entry, number, name) for number, entry in enumerate(entries, 1)
         ]
         code = await asyncio.to_thread(Code, Path(self._service["trialCodeDirectory"]), entries)
-        await asyncio.gather(*(one.dial(channel_port, code) for one in machines))
-        ready = [one for one in machines if one.problem is None]
-        has_run = (self._experiment / TRIALS).exists()
-        if len(ready) < (1 if has_run else len(machines)):
-            self._hang_up()
-            raise TrialyardError(self._problems())
+        dials = self._dialling = [asyncio.create_task(m.dial(channel_port, code)) for m in machines]
+        needed = 1 if (self._experiment / TRIALS).exists() else len(machines)
+        while True:
+            _, pending = await asyncio.wait(dials, timeout=STRAGGLER_SECONDS)
+            ready = [one for one in machines if one.problem is None]
+            if len(ready) >= needed:
+                break
+            if not pending:
+                self._hang_up()
+                raise TrialyardError(self._problems())
         self._outage_seconds = OUTAGE_PATIENCES * max(one.link.patience for one in ready)
         self._dialling = [
-            asyncio.create_task(one.keep_connected(channel_port, code)) for one in machines
+            asyncio.create_task(machine.keep_connected(dial, channel_port, code))
+            for machine, dial in zip(machines, dials, strict=True)
         ]
 
     async def watch(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 from trialyard.engine.backends.gpus import GpuScheduler
@@ -31,7 +31,7 @@ class Machine:
         self.gpus = GpuScheduler(settings, self._look_at_gpus)
         self.trials: set[str] = set()  # that run on it
         self.started = 0  # runs so far
-        self.problem: str | None = "it has not been dialled"
+        self.problem: str | None = "it has not answered yet"
 
     @property
     def is_up(self) -> bool:
@@ -60,7 +60,9 @@ class Machine:
             self.problem = None
             _log.info("%s is ready, as %s", self.name, self.environment)
 
-    async def keep_connected(self, channel_port: int, code: Code) -> None:
+    async def keep_connected(self, first: Awaitable[None], channel_port: int, code: Code) -> None:
+        """Dial whenever it is down, once the `first` dial has ended."""
+        await first
         pause: float = REDIAL_SECONDS
         while True:
             if self.problem is None:
