@@ -100,7 +100,7 @@ class Host(Machine):
         if key:
             with self.authorized.open("a") as authorized:
                 passphrase = more.get("sshPassphrase")
-                format_ = ("pkcs8-pem", passphrase) if passphrase else ()
+                format_ = ("openssh", passphrase) if passphrase else ()
                 authorized.write(new_key(key, *format_))
             login = {"sshKeyFile": str(key)}
         return {"host": self.ip, "user": USER, "pythonPath": str(self.programs), **login, **more}
