@@ -36,8 +36,9 @@ SCRIPT = """
 
     with open(os.environ["STARTS"], "a") as starts:
         print(time.time(), file=starts)
-    for number in range({lines}):
-        print(f"{{number:08}} loaded the next part of the training data, and found nothing amiss")
+    # At once, since a sweep unbuffers the output, and this measures the cost of reading it.
+    line = "{{:08}} loaded the next part of the training data, and found nothing amiss\\n"
+    print("".join(map(line.format, range({lines}))), end="")
     for epoch in range({scores}):
         print(f"epoch {{epoch + 1}} score {{float(sys.argv[-1]) + epoch / 10_000:.4f}}")
 """
