@@ -1,7 +1,7 @@
 """The manager's process, as `patches/launcher.py` starts it.
 
-Its flags are those of NNI's manager, by which other commands find it. The rest comes as JSON on
-stdin. On the descriptor named there it answers with its dashboard's address, or with an error.
+Its flags are those of NNI's manager, by which other commands find it. The rest comes as a line of
+JSON on stdin. On the descriptor named there it answers with its dashboard's address, or an error.
 """
 
 import argparse
@@ -27,8 +27,8 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-    if not (text := sys.stdin.read()):
-        sys.exit(1)  # the launcher was killed before any command could have listed us
+    if not (text := sys.stdin.readline()):
+        sys.exit(1)  # the launcher was killed
     handover, environment = json.loads(text), dict(os.environ)
     for descriptor in (handover["lock"], *handover["sockets"]):
         os.set_inheritable(descriptor, False)

@@ -53,6 +53,8 @@ async def _serve(
         dashboard = None if handover["owner"] else _dashboard(folder)  # an owner has its own
         json.dump({"dashboard": dashboard and dashboard.address}, answer)
     _import_nni(folder, flags)
+    if not sys.stdin.read():
+        return 1  # the launcher was killed before it had listed us, so no command could stop us
     await manager.start()
 
     from trialyard.engine.web.app import WebServer

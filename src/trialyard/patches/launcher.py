@@ -60,7 +60,7 @@ def _tuner_variables(config: dict[str, Any]) -> dict[str, str]:
 def _spawn(
     args: Any, config: dict[str, Any], log: Path | None, descriptors: list[int]
 ) -> subprocess.Popen[bytes]:
-    """The manager does nothing until its stdin has closed, and ends if that was empty."""
+    """The manager starts no trial until its stdin says that it is listed, and ends without that."""
     folder = Path(args.experiments_directory, args.experiment_id)
     if args.action == "create":
         environment.record(folder)
@@ -87,8 +87,9 @@ def _hand_over(
 ) -> str | None:
     """Wait until the manager has stored its start, and return its dashboard's address."""
     assert manager.stdin
-    with contextlib.suppress(BrokenPipeError), manager.stdin:
-        manager.stdin.write(json.dumps(handover).encode())
+    with contextlib.suppress(BrokenPipeError):
+        manager.stdin.write(f"{json.dumps(handover)}\n".encode())
+        manager.stdin.flush()
     with open(answer, closefd=False) as pipe:
         ended = {"error": f"the manager ended as it started; the logs in {log} say why"}
         said = json.loads(text) if (text := pipe.read()) else ended
@@ -149,9 +150,10 @@ def start_patched_manager(launcher: ModuleType) -> None:
             finally:
                 os.close(its_answer)
             lock.hand_over(manager.pid)
-            listing = launcher.Experiments()
             try:
-                listing.add_experiment(
+                dashboard = _hand_over(manager, handover, answer, log)
+                assert manager.stdin
+                launcher.Experiments().add_experiment(
                     exp_id,
                     port,
                     int(time.time() * 1000),
@@ -163,7 +165,8 @@ def start_patched_manager(launcher: ModuleType) -> None:
                     prefixUrl=prefix,
                     webuiUrl=[ui_address(port, prefix)],
                 )
-                dashboard = _hand_over(manager, handover, answer, log)
+                manager.stdin.write(b"listed")
+                manager.stdin.close()
             except BaseException:
                 manager.kill()
                 manager.wait()  # for its lock
