@@ -9,6 +9,7 @@ from collections import Counter
 import psutil
 
 from benchmarks.common import print_table, temporary_lab
+from benchmarks.faults import DOOM, mortal_tuner
 from tests.harness import choice, wait_for
 
 EPOCHS, SIDE = 3, 100
@@ -30,8 +31,6 @@ FORKS = {"warm server": 0, "supervisor": 1, "trial": 2}  # how far each is from 
 def victims(lab, experiment, kind):
     if kind == "manager":
         return [experiment.manager]
-    if kind == "tuner":
-        return lab.processes("--exp_params")
     family = lab.processes("trialyard.launch.server")
     with contextlib.suppress(psutil.Error):
         return [one for one in family if sum(p in family for p in one.parents()) == FORKS[kind]]
@@ -65,16 +64,19 @@ def soak(lab, rows, kills, rng):
     space = {"row": choice(*range(rows)), "column": choice(*range(SIDE))}
     started, done, lost = time.time(), Counter(), set()
     confirmed = Confirmed(lab)
-    experiment = lab.create(TRIAL, space, trialConcurrency=4)
+    experiment = lab.create(TRIAL, space, trialConcurrency=4, tuner=mortal_tuner(lab))
     reports = rows * SIDE * (EPOCHS + 1)
     for moment in sorted(rng.sample(range(1, int(0.98 * reports)), kills)):
         wait_for(lambda moment=moment: len(confirmed()) >= moment, timeout=300)
         kind = rng.choice(["manager", "tuner", *FORKS])
-        wait_for(lambda kind=kind: kill(lab, experiment, kind))
         done[kind] += 1
-        if kind == "tuner":
+        if kind == "tuner":  # a thread of the manager, which no signal reaches
+            doom = lab.write(DOOM, "")
             wait_for(lambda: experiment.status() == "ERROR")
             experiment.stop()
+            doom.unlink()
+        else:
+            wait_for(lambda kind=kind: kill(lab, experiment, kind))
         if kind not in FORKS:
             wait_for(lambda: not lab.processes())
             stored = {x for trial in experiment.trials() for x in trial.curve + trial.finals}
