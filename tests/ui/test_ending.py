@@ -40,6 +40,8 @@ def test_a_hidden_tab_gets_the_final_result_and_its_charts(lab, page):
     lab.write("all", "")
     run.communicate(timeout=120)
     wait_for(lambda: not lab.processes())
+    # A parallel test's dashboard may take the port that is now free, and must not answer this page.
+    page.route("**/*", lambda route: route.abort("connectionrefused"))
     page.evaluate(SET_HIDDEN, False)
 
     expect(page.locator("#connection")).to_contain_text("ended with its search")
