@@ -7,7 +7,7 @@ import queue
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from trialyard.engine.commands import Message
 
@@ -15,11 +15,6 @@ EXIT_SECONDS = 20  # for a busy tuner to answer and save its state
 RECONNECT_SECONDS = 5
 
 Hear = Callable[[str, str], None]  # takes a tuner's message and its content
-
-
-class TunerLink(Protocol):
-    def tell(self, message: Message, content: str) -> None: ...
-    async def stop(self) -> None: ...
 
 
 class ThreadTuner:

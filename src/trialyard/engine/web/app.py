@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import uvicorn
 from starlette.requests import Request
@@ -99,7 +98,7 @@ def _model_viewer(request: Request) -> Response:
     """The viewer is served from here, so that it may read a trial's model. It learns no token."""
     import requests
 
-    path: Any = "/" + request.path_params["path"].lstrip("/")
+    path = "/" + request.path_params["path"].lstrip("/")
     try:
         answer = requests.get(MODEL_VIEWER + path, timeout=30)
     except requests.RequestException:
