@@ -8,8 +8,8 @@ import time
 
 from benchmarks.common import medians, print_table, temporary_lab
 from tests.harness import ROOT, choice
+from trialyard.core.host import usable_cores
 from trialyard.data import load
-from trialyard.host import usable_cores
 
 TRAINING = [ROOT / "trials/mnist_cnn.py", "--dataset", "fashion-mnist", "--epochs", 1]
 SPINS = {"trialyard": {}, "libgomp's default": {"GOMP_SPINCOUNT": "300000"}}

@@ -31,7 +31,7 @@ FORKS = {"warm server": 0, "supervisor": 1, "trial": 2}  # how far each is from 
 def victims(lab, experiment, kind):
     if kind == "manager":
         return [experiment.manager]
-    family = lab.processes("trialyard.launch.server")
+    family = lab.processes("trialyard.engine.backends.warm.server")
     with contextlib.suppress(psutil.Error):
         return [one for one in family if sum(p in family for p in one.parents()) == FORKS[kind]]
     return []

@@ -63,7 +63,7 @@ def server_growth():
         experiment, sizes = start(lab, False, 500, trialConcurrency=2), {}
         for count in (50, 500):
             finish(experiment, count)
-            forks = lab.processes("trialyard.launch.server")
+            forks = lab.processes("trialyard.engine.backends.warm.server")
             server = min(forks, key=lambda process: (process.create_time(), process.pid))
             sizes[f"Server's RSS after {count} trials, MiB"] = (
                 f"{server.memory_info().rss / MIB:.1f}"

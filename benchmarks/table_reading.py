@@ -18,8 +18,8 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.common import print_table
-from trialyard.sheets.column import Column
-from trialyard.sheets.reading import read_table
+from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.reading import read_table
 
 KINDS = dict.fromkeys(["target", "colour", "shop"], "category") | {"day": "date", "note": "text"}
 
@@ -63,7 +63,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     flags = parser.parse_args()
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trialyard.sheets.reading"])
+    context.set_forkserver_preload(["trialyard.data.sheets.reading"])
     table = []
     for rows in flags.rows:
         with (

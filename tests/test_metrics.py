@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from trialyard import metrics
+from trialyard.core import metrics
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -55,7 +55,7 @@ def test_a_perfect_model_lies_in_each_metrics_direction(name):
 
 
 def test_the_metrics_slow_no_trials_start():
-    check = "import sys, trialyard.metrics; assert not {'sklearn', 'torch'} & set(sys.modules)"
+    check = "import sys, trialyard.core.metrics; assert not {'sklearn', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 

@@ -4,11 +4,11 @@ import importlib
 
 TYPE_CHECKING = False  # every import of NNI loads this module, so it does not even import typing
 if TYPE_CHECKING:
-    from trialyard.estimators.tabular import TabularClassifier, TabularRegressor
-    from trialyard.networks.saving import save_model
+    from trialyard.models.bundles.networks.saving import save_model
     from trialyard.results.frame import load_results
     from trialyard.serving.loading import load_model
     from trialyard.sweep.function_search import optimize
+    from trialyard.tune.estimators.tabular import TabularClassifier, TabularRegressor
 
 __all__ = [
     "TabularClassifier",

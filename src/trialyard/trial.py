@@ -12,9 +12,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
+from trialyard.core.errors import TrialyardError
 from trialyard.core.layout import CHECKPOINTS, CHECKPOINTS_MARKER
-from trialyard.errors import TrialyardError
-from trialyard.retention import drop_beaten
+from trialyard.results.retention import drop_beaten
 
 __all__ = ["Trial"]
 

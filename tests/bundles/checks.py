@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from trialyard import load_model
-from trialyard.bundles.manifest import read_manifest
 from trialyard.data import load
+from trialyard.models.bundles.manifest import read_manifest
 from trialyard.results.experiment import open_experiment
 from trialyard.serving.export import export
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from trialyard import load_model, save_model
-from trialyard.errors import InputError
-from trialyard.sheets.spelling import Spelling
+from trialyard.core.errors import InputError
+from trialyard.data.sheets.spelling import Spelling
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from trialyard.bundles.fingerprint import Fingerprint
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.column import Column
+from trialyard.models.bundles.fingerprint import Fingerprint
 from trialyard.tables.row_hashes import fingerprint_of, row_hashes
 
 TRAINED, NEW = np.arange(20_000, dtype=np.uint64).reshape(2, -1)

@@ -11,10 +11,10 @@ import pytest
 
 from harness import ROOT
 from trialyard import load_model
-from trialyard.bundles.diagnostics import read_diagnostics
-from trialyard.bundles.manifest import GUIDE
+from trialyard.core.errors import InputError
 from trialyard.data import load
-from trialyard.errors import InputError
+from trialyard.models.bundles.diagnostics import read_diagnostics
+from trialyard.models.bundles.manifest import GUIDE
 
 VERSION_1 = Path(__file__).with_name("bundle-v1")
 

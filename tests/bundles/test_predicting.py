@@ -17,14 +17,14 @@ from torch import nn
 
 from bundles.checks import check_scores
 from trialyard import load_model, save_model
-from trialyard.bundles.diagnostics import read_diagnostics
+from trialyard.core.errors import InputError
 from trialyard.data import load
+from trialyard.data.sheets import limits
 from trialyard.data.splits import Split
-from trialyard.errors import InputError
 from trialyard.models import build
-from trialyard.networks import rows as table_rows
-from trialyard.networks.pixels import resized
-from trialyard.sheets import limits
+from trialyard.models.bundles.diagnostics import read_diagnostics
+from trialyard.models.bundles.networks import rows as table_rows
+from trialyard.models.bundles.networks.pixels import resized
 
 
 @pytest.fixture(scope="module")

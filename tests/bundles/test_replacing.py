@@ -15,9 +15,9 @@ from torch import nn
 from bundles.checks import contents
 from harness import ROOT
 from trialyard import load_model, save_model
-from trialyard.bundles.manifest import GUIDE, read_manifest
-from trialyard.errors import InputError
-from trialyard.locks import FolderLock
+from trialyard.core.errors import InputError
+from trialyard.core.locks import FolderLock
+from trialyard.models.bundles.manifest import GUIDE, read_manifest
 
 OLD = Path(__file__).with_name("bundle-v1")
 NEW = ROOT / "tests/released/stored/bundles/network"

@@ -11,11 +11,11 @@ from torchvision.transforms import Normalize
 
 from bundles.checks import check_scores
 from trialyard import load_model, save_model
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.data import load
-from trialyard.errors import InputError, TrialyardError
 from trialyard.models import build
-from trialyard.networks import onnx_file
-from trialyard.networks.description import LAYERS
+from trialyard.models.bundles.networks import onnx_file
+from trialyard.models.bundles.networks.description import LAYERS
 from trialyard.training import Settings, fit
 
 

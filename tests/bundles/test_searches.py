@@ -12,9 +12,9 @@ from PIL import Image
 
 from harness import Lab, choice
 from trialyard import load_model
-from trialyard.bundles.diagnostics import read_diagnostics
+from trialyard.core.errors import InputError
 from trialyard.data import load
-from trialyard.errors import InputError
+from trialyard.models.bundles.diagnostics import read_diagnostics
 
 OWN_CLASS = """
 import sys

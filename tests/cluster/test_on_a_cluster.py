@@ -30,7 +30,12 @@ from trialyard.results.experiment import open_experiment
 
 pytestmark = pytest.mark.slow
 
-EXPERIMENTS_OWN = ("trialyard.launch", "ray::NodeActor", "ray::Mailbox", "ray::run_trial")
+EXPERIMENTS_OWN = (
+    "trialyard.engine.backends.warm",
+    "ray::NodeActor",
+    "ray::Mailbox",
+    "ray::run_trial",
+)
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +149,7 @@ def plain(cluster):
             good=good,
             errors={one.id: one.error for one in open_experiment(experiment.folder).trials},
             facts=[json.loads((trial.folder / "facts.json").read_text()) for trial in good],
-            relays=len(lab.processes("trialyard.launch.cluster.relay")),
+            relays=len(lab.processes("trialyard.engine.backends.ray.relay")),
             listening=listening_addresses(cluster.laptop.init.pid),
             workers={worker.ip for worker in cluster.workers},
         )

@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from trialyard.config.cluster import Cluster, split_flags
-from trialyard.config.experiment import load_config
-from trialyard.errors import InputError
-from trialyard.launch.cluster import inputs, uploads
-from trialyard.launch.cluster.curve import Curve
-from trialyard.launch.cluster.outputs import Outputs
-from trialyard.launch.cluster.preflight import on_cluster
-from trialyard.launch.cluster.receiver import Receiver
-from trialyard.launch.cluster.transfer import BATCH_BYTES, batches, walk, write_batch
-from trialyard.launch.cluster.uploads import Input, Uploads
+from trialyard.core.errors import InputError
+from trialyard.engine.backends.ray import inputs, uploads
+from trialyard.engine.backends.ray.curve import Curve
+from trialyard.engine.backends.ray.outputs import Outputs
+from trialyard.engine.backends.ray.preflight import on_cluster
+from trialyard.engine.backends.ray.receiver import Receiver
+from trialyard.engine.backends.ray.transfer import BATCH_BYTES, batches, walk, write_batch
+from trialyard.engine.backends.ray.uploads import Input, Uploads
+from trialyard.engine.config.cluster import Cluster, split_flags
+from trialyard.engine.config.experiment import load_config
 
 
 def test_flags_end_where_the_script_begins():
@@ -64,7 +64,7 @@ def test_neither_the_proxy_nor_the_help_loads_ray(lab):
     for command in (["trialyard-exec", "--ray", "x"], ["trialyard", "run", "--help"]):
         lines = lab.run(*command, check=False).stderr.splitlines()
         imported = {line.split("|")[-1].strip() for line in lines}
-        assert "trialyard.errors" in imported
+        assert "trialyard.core.errors" in imported
         assert not imported & {"ray", "psutil", "nni"}
 
 

@@ -5,9 +5,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trialyard.config.files import MAX_BYTES, MAX_DEPTH, read_document
-from trialyard.config.findings import Findings
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
+from trialyard.engine.config.files import MAX_BYTES, MAX_DEPTH, read_document
+from trialyard.engine.config.findings import Findings
 
 
 @pytest.fixture(scope="module")

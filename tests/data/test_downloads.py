@@ -18,8 +18,8 @@ import torch
 from PIL import Image
 
 from harness import free_port
+from trialyard.core.errors import TrialyardError
 from trialyard.data import images, load, sources
-from trialyard.errors import TrialyardError
 
 
 def md5(content):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from trialyard.core.errors import InputError
 from trialyard.data import images, layout, load
-from trialyard.errors import InputError
-from trialyard.image_files import read_image
+from trialyard.data.image_files import read_image
 
 pytestmark = pytest.mark.usefixtures("cache")
 

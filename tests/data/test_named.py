@@ -8,9 +8,9 @@ import pytest
 import torch
 from sklearn.datasets import load_diabetes, load_digits
 
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.data import load, sources
 from trialyard.data.augment import AUGMENTATIONS, Augmentation
-from trialyard.errors import InputError, TrialyardError
 
 
 def test_fashion_validates_on_the_last_5000_training_images():

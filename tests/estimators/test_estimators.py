@@ -17,7 +17,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 from harness import Lab
 from trialyard import TabularClassifier, TabularRegressor, load_model
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 
 ROWS = 300
 IN_A_THREAD = """

@@ -15,9 +15,9 @@ import torchmetrics
 from nni.runtime import trial_command_channel as channels
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
+from trialyard.engine.backends.warm.channel import Channel
 from trialyard.evaluators import Report
-from trialyard.launch.channel import Channel
 from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE
 
 common = runpy.run_path(str(Path(__file__).with_name("on_two_processes.py")))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from trialyard import load_model
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 from trialyard.evaluators import Regression, Report
 
 # Each epoch takes the weight halfway to 8: to 4, 6, 7 and 7.5. Validation wants 6.

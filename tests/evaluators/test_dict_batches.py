@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from trialyard import load_model
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 from trialyard.evaluators import Classification
 
 

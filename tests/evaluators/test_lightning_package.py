@@ -13,7 +13,7 @@ from nni.nas.strategy import DARTS
 from torch import nn
 from torch.utils.data import DataLoader
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 from trialyard.evaluators import Classification, Lightning, Report
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}

@@ -13,7 +13,7 @@ from nni.retiarii.experiment.pytorch import RetiariiExeConfig, RetiariiExperimen
 from nni.runtime import trial_command_channel as channels
 from torch.utils.data import TensorDataset
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 from harness import ROOT
-from trialyard.errors import InputError, TrialyardError
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.evaluators import Classification
 from trialyard.training import Settings
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import TensorDataset
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 from trialyard.evaluators import Classification
 
 ROWS = TensorDataset(torch.eye(40), torch.arange(40) % 2)  # 20 batches

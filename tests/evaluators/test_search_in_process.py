@@ -24,9 +24,9 @@ from nni.tools.nnictl.config_utils import Experiments
 from torch import nn
 
 from trialyard import load_model, save_model
-from trialyard.errors import InputError, TrialyardError
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.locks import holder
 from trialyard.evaluators import Classification, FunctionalEvaluator, Regression, Report
-from trialyard.locks import holder
 from trialyard.report.model import manifest_of
 from trialyard.report.repeat import seeds_of
 from trialyard.results.experiment import open_experiment

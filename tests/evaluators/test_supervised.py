@@ -16,10 +16,10 @@ from torch.utils.data import Subset, TensorDataset
 
 from bundles.checks import check_scores
 from trialyard import evaluators, load_model
-from trialyard.bundles.diagnostics import read_diagnostics
+from trialyard.core.errors import InputError
 from trialyard.data import load
-from trialyard.errors import InputError
 from trialyard.evaluators import Classification, DataLoader, FunctionalEvaluator, Regression, Report
+from trialyard.models.bundles.diagnostics import read_diagnostics
 from trialyard.training import Settings, fit
 
 

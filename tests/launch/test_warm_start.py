@@ -26,7 +26,7 @@ def manager(lab):
 def servers(lab):
     """Without their forks, which have the same command and may end at any moment."""
     found = []
-    for process in lab.processes("trialyard.launch.server"):
+    for process in lab.processes("trialyard.engine.backends.warm.server"):
         with contextlib.suppress(ProcessLookupError):
             if os.getsid(process.pid) == process.pid:
                 found.append(process)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from trialyard.core.errors import InputError
 from trialyard.data import load
-from trialyard.errors import InputError
 from trialyard.models import build, register, registry
 
 DEEP = ("se_resnext101", "se_resnext152")  # se_resnext50 with more of the same blocks

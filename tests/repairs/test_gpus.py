@@ -6,7 +6,7 @@ import pytest
 
 import nvidia
 from harness import ROOT, choice, wait_for
-from trialyard import gpus
+from trialyard.core import gpus
 
 # Takes its GPUs as a real program would, and keeps them until the test lets it go.
 HOLDER = """
@@ -107,7 +107,7 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(lab):
     ]
     script = """
 import json, os, sys
-from trialyard.gpus import visible_gpus
+from trialyard.core.gpus import visible_gpus
 
 for order, visible, _ in json.loads(sys.argv[1]):
     os.environ.update(CUDA_DEVICE_ORDER=order, CUDA_VISIBLE_DEVICES=visible)

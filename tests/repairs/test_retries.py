@@ -6,11 +6,11 @@ import json
 
 import pytest
 
-import trialyard.patches.lost_runs
+import trialyard.engine.nni_fixes.lost_runs
 from harness import choice, free_port, wait_for
 from spies import SPY, SPY_ASSESSOR, SPY_TUNER, spied
-from trialyard.config.retries import settle_retries
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
+from trialyard.engine.config.retries import settle_retries
 from trialyard.results.experiment import open_experiment
 from trialyard.search import Assessor
 
@@ -122,8 +122,8 @@ def wrapped(error):
 )
 def test_an_io_error_is_known_by_its_number(monkeypatch, error, causes):
     reported = []
-    monkeypatch.setattr(trialyard.patches.lost_runs, "report_lost_run", reported.append)
-    trialyard.patches.lost_runs.report_if_io_error(error)
+    monkeypatch.setattr(trialyard.engine.nni_fixes.lost_runs, "report_lost_run", reported.append)
+    trialyard.engine.nni_fixes.lost_runs.report_if_io_error(error)
     assert reported == causes
 
 

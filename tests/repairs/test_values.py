@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from harness import choice, free_port
 from trialyard import load_results
-from trialyard.config.experiment import load_config
+from trialyard.core.errors import InputError
 from trialyard.core.space import point_key
-from trialyard.engine.web.browser_values import restored
-from trialyard.errors import InputError
+from trialyard.engine.config.experiment import load_config
+from trialyard.engine.manager.web.browser_values import restored
 from trialyard.report.repeat import repeat_command
 from trialyard.results.experiment import open_experiment
 from trialyard.results.formats import as_csv, as_json, as_table, spread

@@ -15,9 +15,9 @@ import trialyard
 from harness import choice, free_port, wait_for
 from spies import GATED, waiting_at_gate
 from tests.results.stored import START, Stored
-from trialyard.config.experiment import load_config
-from trialyard.errors import InputError
-from trialyard.locks import FolderLock
+from trialyard.core.errors import InputError
+from trialyard.core.locks import FolderLock
+from trialyard.engine.config.experiment import load_config
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import requests
 
 from harness import choice, free_port, wait_for
 from tests.results.stored import Stored
-from trialyard.runner.detached import LOG, RECORD
+from trialyard.engine.runner.detached import LOG, RECORD
 
 GATED = """
     import os, time, nni

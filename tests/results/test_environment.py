@@ -10,7 +10,7 @@ import requests
 from harness import choice, free_port, wait_for
 from tests.results.stored import Stored
 from tests.ui.pages import start_ui
-from trialyard.errors import InputError, TrialyardError
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.results.environment import FILE, record, restored
 from trialyard.results.experiment import open_experiment
 

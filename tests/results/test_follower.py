@@ -6,10 +6,10 @@ import sqlite3
 import time
 
 from tests.results.stored import STOCK, Stored
+from trialyard.engine.runner.progress import Progress
 from trialyard.results.experiment import open_experiment
 from trialyard.results.follower import Follower
 from trialyard.results.records import number_in
-from trialyard.runner.progress import Progress
 
 
 def assert_same_as_opened(follower):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from harness import choice, free_port
 from tests.results.stored import Stored
 from tests.ui.pages import start_ui
-from trialyard.masking import Mask, is_secret, masked_command, masked_config, masked_line
+from trialyard.core.masking import Mask, is_secret, masked_command, masked_config, masked_line
 
 SECRETS = "--token --hf-token hfToken WANDB_API_KEY key --apikey db.password PGPASSWORD DB_PASS "
 SECRETS += "AWS_SECRET_ACCESS_KEY client_secret sshPassphrase --use_auth_token api_key_2"

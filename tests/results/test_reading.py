@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.results.stored import STOCK, Stored
-from trialyard.errors import InputError, TrialyardError
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.results import database, provenance
 from trialyard.results.ending import ending_of
 from trialyard.results.experiment import open_experiment

@@ -9,13 +9,13 @@ import pytest
 
 from harness import choice
 from tests.results.stored import Stored, simulated_search
-from trialyard.bundles.diagnostics import write_diagnostics
-from trialyard.bundles.manifest import Manifest
-from trialyard.bundles.writing import new_bundle
 from trialyard.core.distributions import Choice, parse
+from trialyard.core.errors import InputError
 from trialyard.core.layout import MODEL_FOLDER
 from trialyard.core.space import distributions_of
-from trialyard.errors import InputError
+from trialyard.models.bundles.diagnostics import write_diagnostics
+from trialyard.models.bundles.manifest import Manifest
+from trialyard.models.bundles.writing import new_bundle
 from trialyard.report.charts import MOST_CURVES, search_data
 from trialyard.report.clock import search_clock
 from trialyard.report.page import write_report

@@ -15,11 +15,11 @@ import pytest
 
 from harness import Lab, choice, free_port, wait_for
 from tests.results.stored import START, Stored
-from trialyard.bundles.manifest import read_manifest
+from trialyard.engine.runner.progress import Progress
+from trialyard.models.bundles.manifest import read_manifest
 from trialyard.report.repeat import repeat_command
 from trialyard.results.experiment import open_experiment
 from trialyard.results.provenance import read_starts
-from trialyard.runner.progress import Progress
 
 WORD = 'it\'s "$HOME" `id` é'
 MIXED = """
@@ -214,7 +214,7 @@ def test_a_deadline_ends_the_search(lab):
     lab.config(STALLING, {"x": choice(2)})
     program = f"""
         import pathlib, time
-        from trialyard.runner.search import run_search
+        from trialyard.engine.runner.search import run_search
         run_search(pathlib.Path("config.yml"), port={free_port()}, deadline=time.time() + 1)
     """
     lab.run("python", lab.write("search.py", program), timeout=60)

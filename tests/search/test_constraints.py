@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from harness import choice
 from simulation import Search
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 from trialyard.search import Tuner
 from trialyard.search.constraints import COMPARISONS, read_rule
 from trialyard.search.encoding import UnitCube

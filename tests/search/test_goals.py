@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from nni.algorithms.hpo.random_tuner import RandomTuner
 
 from simulation import Search
+from trialyard.core.errors import InputError
 from trialyard.core.objective import Objective
 from trialyard.core.requirement import Requirement
 from trialyard.core.status import Status
-from trialyard.errors import InputError
 from trialyard.search import Assessor, Tuner
 
 SPACE = dict.fromkeys(("size", "flaw", "other"), {"_type": "uniform", "_value": [0, 1]})  # noqa: RUF024

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from harness import choice, wait_for
-from trialyard.config.experiment import load_config
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
+from trialyard.engine.config.experiment import load_config
 
 pytestmark = pytest.mark.slow
 

@@ -11,11 +11,11 @@ from sklearn import metrics
 from tests.serving.bundles import INPUTS, RELEASED
 from tests.tables.test_predicting import trained
 from trialyard import load_model
-from trialyard.bundles.manifest import read_manifest, write_manifest
-from trialyard.evaluation.labelled import Columns
-from trialyard.evaluation.page import write_page
-from trialyard.evaluation.scores import evaluate_model
-from trialyard.evaluation.terminal import as_json, as_tables
+from trialyard.models.bundles.manifest import read_manifest, write_manifest
+from trialyard.serving.evaluation.labelled import Columns
+from trialyard.serving.evaluation.page import write_page
+from trialyard.serving.evaluation.scores import evaluate_model
+from trialyard.serving.evaluation.terminal import as_json, as_tables
 
 # Each word that the browser has broken over two lines, other than at a hyphen.
 BROKEN_WORDS = """() => {

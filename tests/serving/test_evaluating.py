@@ -12,9 +12,9 @@ from sklearn.datasets import load_diabetes, load_digits
 from tables.samples import orders
 from tests.serving.bundles import INPUTS, ORDERS, RELEASED
 from trialyard import load_model
-from trialyard.errors import InputError
-from trialyard.evaluation.labelled import Columns
-from trialyard.evaluation.scores import evaluate_model
+from trialyard.core.errors import InputError
+from trialyard.serving.evaluation.labelled import Columns
+from trialyard.serving.evaluation.scores import evaluate_model
 
 NEW = orders(300, seed=5)
 

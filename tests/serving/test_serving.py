@@ -19,8 +19,8 @@ from harness import Lab, free_port, wait_for
 from tables.samples import orders
 from tests.serving.bundles import INPUTS, ORDERS, RELEASED
 from trialyard import load_model
+from trialyard.core.web.listener import bind
 from trialyard.serving.limits import MOST_BYTES
-from trialyard.web.listener import bind
 
 NEW = orders(64, seed=5).drop(columns="Rating")
 ROWS = json.loads(NEW.to_json(orient="records", date_format="iso"))

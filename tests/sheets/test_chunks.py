@@ -13,13 +13,13 @@ from tables.samples import orders
 from tests.serving.bundles import ORDERS, RELEASED
 from tests.sheets.test_fast_reading import any_file, outcome
 from trialyard import load_model
-from trialyard.bundles.notes import collected_notes
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
+from trialyard.data.sheets import chunks, layout, limits
+from trialyard.data.sheets.chunks import read_chunks
+from trialyard.data.sheets.reading import read_table
+from trialyard.data.sheets.spelling import Spelling
+from trialyard.models.bundles.notes import collected_notes
 from trialyard.serving.predictions import as_csv
-from trialyard.sheets import chunks, layout, limits
-from trialyard.sheets.chunks import read_chunks
-from trialyard.sheets.reading import read_table
-from trialyard.sheets.spelling import Spelling
 
 
 @pytest.fixture

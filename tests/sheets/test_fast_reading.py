@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trialyard.errors import InputError
-from trialyard.sheets import arrays, layout, limits, regular
-from trialyard.sheets.cell_text import fold
-from trialyard.sheets.dates import Dates, plain_days
-from trialyard.sheets.reading import from_frame, read_table
-from trialyard.sheets.spelling import Spelling
+from trialyard.core.errors import InputError
+from trialyard.data.sheets import arrays, layout, limits, regular
+from trialyard.data.sheets.cell_text import fold
+from trialyard.data.sheets.dates import Dates, plain_days
+from trialyard.data.sheets.reading import from_frame, read_table
+from trialyard.data.sheets.spelling import Spelling
 
 PLAIN = ["1", "007", "2.50", "", "NA", "a b", "Zoë", "2024-02-01", "x ", "\u00a0", "Total", "\\"]
 QUOTED = ['"a{s}b"', '""', '"say ""hi"" "', '5" nail', '"two{n}lines"', '"{n}{n}"', '"a\nb"']

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trialyard.errors import InputError
-from trialyard.sheets.column import Column
-from trialyard.sheets.reading import from_frame
-from trialyard.sheets.spelling import Spelling
+from trialyard.core.errors import InputError
+from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.reading import from_frame
+from trialyard.data.sheets.spelling import Spelling
 from trialyard.tables.columns import infer_column
 from trialyard.tables.schema import Schema
 from trialyard.tables.target import read_target

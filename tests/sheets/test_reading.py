@@ -13,11 +13,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trialyard.errors import InputError
-from trialyard.sheets import limits
-from trialyard.sheets.column import Column
-from trialyard.sheets.reading import from_frame, read_table
-from trialyard.sheets.spelling import Spelling
+from trialyard.core.errors import InputError
+from trialyard.data.sheets import limits
+from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.reading import from_frame, read_table
+from trialyard.data.sheets.spelling import Spelling
 
 CLEAN = "name,size,day\nZoë,1.5,2024-02-13\nBo,1234.25,2024-03-01\nAl,,2024-12-31\n"
 DAYS = [19766, 19783, 20088]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 from trialyard.search import Tuner
 from trialyard.sweep.command import Command
 from trialyard.sweep.distributions import KINDS, parse

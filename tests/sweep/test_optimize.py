@@ -11,7 +11,7 @@ from scipy import stats
 
 import trialyard
 from harness import BIN, wait_for
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 from trialyard.search import Tuner
 from trialyard.sweep.function_space import read_space
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 from trialyard.sweep import pickling
 
 

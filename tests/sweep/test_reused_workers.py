@@ -6,7 +6,7 @@ import random
 import pytest
 
 import trialyard
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 
 SEARCH = """
     import atexit, ctypes, json, logging, os, pathlib, random, signal, subprocess, sys, threading

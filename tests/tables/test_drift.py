@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.column import Column
 from trialyard.tables.drift import Drift, Kind
 from trialyard.tables.profile import profile
 

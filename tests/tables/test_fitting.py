@@ -12,10 +12,9 @@ from sklearn.tree import DecisionTreeClassifier
 from tables.fits import fit, model_of, validation_score
 from tables.samples import LABELS, orders
 from trialyard import load_model
-from trialyard.errors import InputError
-from trialyard.estimators.tuning import WARNING
+from trialyard.core.errors import InputError
+from trialyard.data.sheets.column import Column
 from trialyard.results.experiment import Experiment
-from trialyard.sheets.column import Column
 from trialyard.tables.encoder import Encoder, fit_encoder
 from trialyard.tables.ensemble import alone
 from trialyard.tables.families import FAMILIES, family_of
@@ -26,6 +25,7 @@ from trialyard.tables.learners.bag import load_bag
 from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import FLATTERED, export_best
 from trialyard.tables.space import search_space
+from trialyard.tune.estimators.tuning import WARNING
 
 NOISE = np.random.default_rng(0).normal(size=60).round(4)
 

@@ -11,12 +11,12 @@ import pytest
 from harness import ROOT
 from tables.samples import orders
 from trialyard import load_model
-from trialyard.bundles.manifest import read_manifest, write_manifest
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
+from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.spelling import Spelling
+from trialyard.models.bundles.manifest import read_manifest, write_manifest
 from trialyard.results.experiment import Experiment
 from trialyard.serving.predictions import as_csv
-from trialyard.sheets.column import Column
-from trialyard.sheets.spelling import Spelling
 from trialyard.tables.options import Options
 from trialyard.tables.prepare import prepare
 from trialyard.tables.prepared import open_table

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from tables.samples import LABELS, orders
-from trialyard.errors import InputError
-from trialyard.sheets.spelling import Spelling
+from trialyard.core.errors import InputError
+from trialyard.data.sheets.spelling import Spelling
 from trialyard.tables.dataset import read_dataset
 from trialyard.tables.options import Options
 

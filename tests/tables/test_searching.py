@@ -21,10 +21,10 @@ from sklearn.preprocessing import FunctionTransformer
 from harness import ROOT, Lab
 from tables.samples import LABELS, deliveries, orders
 from trialyard import load_model
-from trialyard.bundles.manifest import read_manifest, write_manifest
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
+from trialyard.data.sheets.spelling import Spelling
+from trialyard.models.bundles.manifest import read_manifest, write_manifest
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.sheets.spelling import Spelling
 from trialyard.tables import candidates, trial
 from trialyard.tables.candidates import Standing
 from trialyard.tables.dataset import read_dataset

@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 from scipy import sparse, stats
 
-from trialyard.metrics import _students_t
-from trialyard.sheets.arrays import FEW_ROWS
-from trialyard.sheets.column import Column
-from trialyard.sheets.reading import from_frame
-from trialyard.sheets.spelling import Spelling
+from trialyard.core.metrics import _students_t
+from trialyard.data.sheets.arrays import FEW_ROWS
+from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.reading import from_frame
+from trialyard.data.sheets.spelling import Spelling
 from trialyard.tables.drift import _fishers_chance
 from trialyard.tables.families.symmetric_arrays import as_arrays
 from trialyard.tables.features import Features

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 from trialyard.tables import effort
 from trialyard.tables.dataset import read_dataset
 from trialyard.tables.options import Options

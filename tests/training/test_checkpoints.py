@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torch import nn
 
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.data import load
-from trialyard.errors import InputError, TrialyardError
 
 
 def names(folder):

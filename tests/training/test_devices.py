@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
+from trialyard.core.gpus import Gpu
 from trialyard.evaluators import Classification
-from trialyard.gpus import Gpu
 from trialyard.models import build
 from trialyard.training import Settings
 from trialyard.training.device import pick_device

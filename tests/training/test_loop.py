@@ -8,11 +8,11 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
+from trialyard.core.errors import InputError
 from trialyard.data import load
-from trialyard.errors import InputError
 from trialyard.models import build
-from trialyard.networks.metadata import evaluating
-from trialyard.networks.scoring import top_k
+from trialyard.models.bundles.networks.metadata import evaluating
+from trialyard.models.bundles.networks.scoring import top_k
 from trialyard.training import Settings, fit
 from trialyard.training.dense import DenseStepper
 from trialyard.training.device import pick_device, prepare

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import Field
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 from trialyard.training import Settings, resolve
 
 

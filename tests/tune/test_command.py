@@ -18,10 +18,10 @@ from sklearn.metrics import r2_score
 import trialyard
 from bundles.checks import contents
 from harness import ROOT, Experiment, Lab, free_port, wait_for
-from trialyard.bundles.exported import find_exported
-from trialyard.bundles.manifest import GUIDE
 from trialyard.cli.tune import tune
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
+from trialyard.models.bundles.exported import find_exported
+from trialyard.models.bundles.manifest import GUIDE
 from trialyard.results.experiment import open_experiment
 from trialyard.tune.output import OWN_NAMES, WORK
 

@@ -3,9 +3,9 @@
 import pytest
 from PIL import Image
 
+from trialyard.core.errors import InputError
 from trialyard.data import load
-from trialyard.errors import InputError
-from trialyard.images.recipe import Recipe
+from trialyard.training.images.recipe import Recipe
 from trialyard.tune import image_workload
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_plans import plan_from_scratch, plan_pretrained

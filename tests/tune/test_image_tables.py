@@ -14,17 +14,18 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from tests.tune.swatches import saved, write_swatches
-from trialyard import load_model, metrics
-from trialyard.bundles.mistakes import read_mistakes
+from trialyard import load_model
 from trialyard.cli.tune import tune
+from trialyard.core import metrics
+from trialyard.core.errors import InputError
+from trialyard.core.host import cache_folder
 from trialyard.data.catalog import load_listed
 from trialyard.data.listing import read_listing, write_listing
-from trialyard.errors import InputError
-from trialyard.host import cache_folder
-from trialyard.images.recipe import Recipe
-from trialyard.images.training import build_network, train_and_score
+from trialyard.models.bundles.mistakes import read_mistakes
 from trialyard.tables.options import Options
 from trialyard.training import resolve
+from trialyard.training.images.recipe import Recipe
+from trialyard.training.images.training import build_network, train_and_score
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_table import read_image_table
 from trialyard.tune.images import ImageTask

@@ -11,18 +11,18 @@ from sklearn import metrics
 
 import trialyard
 from harness import ROOT
-from trialyard.bundles.manifest import WEIGHTS, read_manifest
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.progress import current_progress
 from trialyard.core.status import Status
 from trialyard.data import load
-from trialyard.errors import InputError, TrialyardError
-from trialyard.images.cycle import one_cycle
-from trialyard.images.recipe import Recipe
-from trialyard.images.training import build_network, train_and_score
-from trialyard.networks.scoring import search_scores
+from trialyard.models.bundles.manifest import WEIGHTS, read_manifest
+from trialyard.models.bundles.networks.scoring import search_scores
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, outcome
 from trialyard.training import resolve
+from trialyard.training.images.cycle import one_cycle
+from trialyard.training.images.recipe import Recipe
+from trialyard.training.images.training import build_network, train_and_score
 from trialyard.trial import DEADLINE_VARIABLE
 from trialyard.tune.image_export import export_network
 from trialyard.tune.tuner import StagedTuner

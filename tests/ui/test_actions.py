@@ -24,10 +24,10 @@ from tests.ui.pages import (
     start_ui,
     submit,
 )
-from trialyard.bundles.manifest import Manifest, Origin
-from trialyard.bundles.writing import new_bundle
+from trialyard.core.errors import InputError
 from trialyard.core.layout import MODEL_FOLDER
-from trialyard.errors import InputError
+from trialyard.models.bundles.manifest import Manifest, Origin
+from trialyard.models.bundles.writing import new_bundle
 from trialyard.results.experiment import open_experiment
 from trialyard.trial import DEADLINE_VARIABLE
 from trialyard.ui.forms import fields_of, parameters_from

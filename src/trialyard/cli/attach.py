@@ -6,9 +6,9 @@ from trialyard.cli.run import show_end
 
 def attach(exp: ExperimentArgument = None) -> None:
     """Follow a running search, and end with its result. Ctrl-C leaves it running."""
+    from trialyard.engine.runner.attach import follow_command, follow_search, outcome_of
+    from trialyard.engine.runner.detached import how_to_go_on
     from trialyard.results.experiment import open_experiment
-    from trialyard.runner.attach import follow_command, follow_search, outcome_of
-    from trialyard.runner.detached import how_to_go_on
 
     experiment = open_experiment(exp)
     try:

@@ -6,7 +6,7 @@ import typer
 from trialyard.cli import spelling_options
 from trialyard.cli.ls import Format
 from trialyard.cli.predict import ImageColumn, Threshold
-from trialyard.sheets.spelling import Spelling
+from trialyard.data.sheets.spelling import Spelling
 
 
 def evaluate(
@@ -43,11 +43,11 @@ def evaluate(
     missing: spelling_options.Missing = None,
 ) -> None:
     """Score a model on new labelled data, beside its scores at training."""
-    from trialyard.evaluation.labelled import Columns
-    from trialyard.evaluation.scores import evaluate_model
-    from trialyard.evaluation.terminal import as_json, as_tables
+    from trialyard.core.text import say
+    from trialyard.serving.evaluation.labelled import Columns
+    from trialyard.serving.evaluation.scores import evaluate_model
+    from trialyard.serving.evaluation.terminal import as_json, as_tables
     from trialyard.serving.loading import image_column, load_standalone, refuse_overwriting
-    from trialyard.text import say
 
     spelling = Spelling(
         separator, encoding, decimal, date_order, sheet, header_row, tuple(missing or ())
@@ -55,7 +55,7 @@ def evaluate(
     bundle, data, output = bundle.expanduser(), data.expanduser(), output and output.expanduser()
     refuse_overwriting(output, bundle, data)
     if output:
-        from trialyard.evaluation.page import refuse_other_files, write_page
+        from trialyard.serving.evaluation.page import refuse_other_files, write_page
 
         refuse_other_files(output)
     model = load_standalone(bundle)

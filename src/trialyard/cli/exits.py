@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from trialyard.errors import NO_ROOM, TrialyardError
-from trialyard.text import printable
+from trialyard.core.errors import NO_ROOM, TrialyardError
+from trialyard.core.text import printable
 
 
 @contextlib.contextmanager

@@ -25,15 +25,15 @@ def export(
     import os
     import shlex
 
-    from trialyard.bundles.guide import is_foreign
-    from trialyard.bundles.manifest import GUIDE, NAME
-    from trialyard.bundles.replacement import bundle_stamp, current_bundle
+    from trialyard.core.signals import interruptible
+    from trialyard.core.text import assignments, printable
+    from trialyard.models.bundles.guide import is_foreign
+    from trialyard.models.bundles.manifest import GUIDE, NAME
+    from trialyard.models.bundles.replacement import bundle_stamp, current_bundle
     from trialyard.results.experiment import open_experiment
     from trialyard.results.locate import folders_named
     from trialyard.serving.export import copy_bundle, export, trial_to_export
     from trialyard.serving.trial_files import copy_files, own_files
-    from trialyard.signals import interruptible
-    from trialyard.text import assignments, printable
 
     output = output.expanduser()
     source = Path(os.path.expanduser(exp or ""))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 
 FOLDERS = ("trials", "evaluators", "search_spaces", "experiments")
 

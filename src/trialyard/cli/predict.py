@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from trialyard.cli import spelling_options
-from trialyard.errors import InputError
-from trialyard.sheets.spelling import Spelling
-from trialyard.text import say
+from trialyard.core.errors import InputError
+from trialyard.core.text import say
+from trialyard.data.sheets.spelling import Spelling
 
 Threshold = Annotated[
     float | None,
@@ -52,10 +52,10 @@ def predict(
     missing: spelling_options.Missing = None,
 ) -> None:
     """Write CSV with a prediction for each input, in order, and the class probabilities."""
-    from trialyard.files import write_output
+    from trialyard.core.files import write_output
+    from trialyard.core.signals import interruptible
     from trialyard.serving.loading import image_column, load_standalone, refuse_overwriting
     from trialyard.serving.predictions import as_csv
-    from trialyard.signals import interruptible
 
     spelling = Spelling(
         separator, encoding, decimal, date_order, sheet, header_row, tuple(missing or ())

@@ -14,8 +14,8 @@ def rerun(
     port: Port = None,
 ) -> None:
     """Run the best trials again on fresh seeds, and tell a true lead from luck."""
+    from trialyard.engine.runner.search import SearchInterrupted
     from trialyard.results.experiment import open_experiment
-    from trialyard.runner.search import SearchInterrupted
     from trialyard.sweep.comparison import comparison_lines
     from trialyard.sweep.rerun import best_trials, rerun, reruns_of
 

@@ -28,9 +28,9 @@ def results(
     ] = False,
 ) -> None:
     """List an experiment's trials, best first."""
+    from trialyard.core.text import printable
     from trialyard.results import formats
     from trialyard.results.experiment import open_experiment
-    from trialyard.text import printable
 
     gc.disable()  # it would search a million new objects again and again, and find no cycle
     experiment = open_experiment(exp)

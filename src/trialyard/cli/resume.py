@@ -21,10 +21,10 @@ def resume(
     import time
 
     from trialyard.core.duration import parse_duration
+    from trialyard.engine.runner.detached import detachable
+    from trialyard.engine.runner.limits import raised_limits
+    from trialyard.engine.runner.search import resume_search
     from trialyard.results.experiment import open_experiment
-    from trialyard.runner.detached import detachable
-    from trialyard.runner.limits import raised_limits
-    from trialyard.runner.search import resume_search
     from trialyard.sweep.command_search import record_code
     from trialyard.sweep.search import Watch
 

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from trialyard.errors import InputError, TrialyardError
+from trialyard.core.errors import InputError, TrialyardError
 
 
 def rm(
@@ -13,9 +13,9 @@ def rm(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
 ) -> None:
     """Delete experiments, with their trials' logs, checkpoints and models."""
+    from trialyard.core.text import counted, printable
     from trialyard.results.overview import as_table, summary_of
     from trialyard.results.removal import removable, remove
-    from trialyard.text import counted, printable
 
     chosen = removable(exps)
     if not yes:

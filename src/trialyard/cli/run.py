@@ -17,9 +17,9 @@ def run(
     detach: Detach = False,
 ) -> None:
     """Run a search in the foreground, and print its best trial."""
-    from trialyard.config.cluster import chosen_cluster
-    from trialyard.runner.detached import detachable
-    from trialyard.runner.search import run_search
+    from trialyard.engine.config.cluster import chosen_cluster
+    from trialyard.engine.runner.detached import detachable
+    from trialyard.engine.runner.search import run_search
 
     with detachable(detach):
         show_end(lambda: run_search(config, port=port, cluster=chosen_cluster(ray, cpus, gpus)))
@@ -27,8 +27,8 @@ def run(
 
 def show_end(search: Callable[[], Any]) -> None:
     """Run a search, and however it ends, say what it found."""
-    from trialyard.runner.progress import closing_lines
-    from trialyard.runner.search import SearchFailed, SearchInterrupted
+    from trialyard.engine.runner.progress import closing_lines
+    from trialyard.engine.runner.search import SearchFailed, SearchInterrupted
     from trialyard.sweep.command_search import best_lines
 
     def show(experiment: Any) -> None:

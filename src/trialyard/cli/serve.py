@@ -13,12 +13,12 @@ def serve(
     ] = None,
 ) -> None:
     """Answer requests for predictions over HTTP, until Ctrl-C."""
+    from trialyard.core.text import say
+    from trialyard.core.web import server
+    from trialyard.core.web.listener import listen, to_print
     from trialyard.serving.app import build_app
     from trialyard.serving.limits import IDLE_SECONDS, LAST_REQUEST_SECONDS
     from trialyard.serving.loading import load_standalone
-    from trialyard.text import say
-    from trialyard.web import server
-    from trialyard.web.listener import listen, to_print
 
     app = build_app(load_standalone(bundle), bundle.expanduser().resolve().name)
     # A client can only ask for predictions, and an application often runs as a user of its own.

@@ -65,9 +65,9 @@ def sweep(
     detach: Detach = False,
 ) -> None:
     """Tune the arguments of any script, unedited."""
-    from trialyard.config.cluster import chosen_cluster
     from trialyard.core.duration import parse_duration
-    from trialyard.runner.detached import detachable
+    from trialyard.engine.config.cluster import chosen_cluster
+    from trialyard.engine.runner.detached import detachable
     from trialyard.sweep.command import Command
     from trialyard.sweep.command_search import sweep
     from trialyard.sweep.search import Limits, Rules, objective_of

@@ -85,9 +85,9 @@ def tune(
     not_missing: Annotated[Texts, typer.Option(help=NOT_MISSING_HELP)] = None,
 ) -> None:
     """Search for a model of your data within a budget, and export the best."""
-    from trialyard.config.cluster import chosen_cluster
-    from trialyard.runner.detached import detachable
-    from trialyard.sheets.spelling import Spelling
+    from trialyard.data.sheets.spelling import Spelling
+    from trialyard.engine.config.cluster import chosen_cluster
+    from trialyard.engine.runner.detached import detachable
     from trialyard.tables.options import Options
     from trialyard.tune.budget import Budget, parse_budget
 

@@ -15,12 +15,12 @@ def ui(
     ] = None,
 ) -> None:
     """Serve the dashboard of all experiments, running or not, until Ctrl-C."""
+    from trialyard.core.text import say
+    from trialyard.core.web.listener import listen, to_print
+    from trialyard.engine.runner.dashboard import DEFAULT_PORTS, page_of
     from trialyard.results.locate import find_folder
-    from trialyard.runner.dashboard import DEFAULT_PORTS, page_of
-    from trialyard.text import say
     from trialyard.ui.app import run_dashboard
     from trialyard.ui.catalog import Catalog
-    from trialyard.web.listener import listen, to_print
 
     folder = None if exp is None else find_folder(exp)
     listener, catalog = listen(port, DEFAULT_PORTS), Catalog(folder)

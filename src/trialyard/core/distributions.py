@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from trialyard.errors import suggest
+from trialyard.core.errors import suggest
 
 EXAMPLE = '{"_type": "choice", "_value": [16, 32]}'
 # What each `_type` expects as its `_value`.

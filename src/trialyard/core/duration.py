@@ -2,7 +2,7 @@
 
 import re
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 
 _UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),

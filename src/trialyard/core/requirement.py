@@ -5,7 +5,7 @@ import operator
 import re
 from typing import NamedTuple
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 
 _COMPARISONS = {"<=": operator.le, "<": operator.lt, ">=": operator.ge, ">": operator.gt}
 _FORM = re.compile(

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from trialyard.errors import TrialyardError
-from trialyard.files import atomic_write
-from trialyard.host import cache_folder
+from trialyard.core.errors import TrialyardError
+from trialyard.core.files import atomic_write
+from trialyard.core.host import cache_folder
 
 VERSION = 1  # of an entry's layout; each version has a folder of its own
 

@@ -3,6 +3,8 @@
 import math
 from pathlib import Path
 
+from trialyard.core.errors import InputError, suggest
+from trialyard.core.text import plain_name
 from trialyard.data import named
 from trialyard.data.cache import Entry, cached
 from trialyard.data.folder import read_folder, read_listed
@@ -10,8 +12,6 @@ from trialyard.data.images import ImageFiles
 from trialyard.data.layout import warn
 from trialyard.data.listing import Listing
 from trialyard.data.splits import Data, Split, unreadable
-from trialyard.errors import InputError, suggest
-from trialyard.text import plain_name
 
 # These are cached at their own size, and resized batch by batch.
 READERS = {

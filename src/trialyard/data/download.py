@@ -7,9 +7,9 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trialyard.errors import TrialyardError
-from trialyard.files import atomic_write
-from trialyard.host import cache_folder
+from trialyard.core.errors import TrialyardError
+from trialyard.core.files import atomic_write
+from trialyard.core.host import cache_folder
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from PIL import ExifTags, Image
 
+from trialyard.core.errors import InputError
 from trialyard.data import images
 from trialyard.data.cache import Entry, cached
 from trialyard.data.copies import find_copies
+from trialyard.data.image_files import UNREADABLE
 from trialyard.data.layout import complete_splits, digest, scan
 from trialyard.data.listing import Listing
 from trialyard.data.splits import File
-from trialyard.errors import InputError
-from trialyard.image_files import UNREADABLE
 
 GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
 LARGEST_KEPT_SIDE = 128  # where no size is asked for, larger or mixed images become DEFAULT_SIDE

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trialyard.errors import InputError
-from trialyard.image_files import read_image
+from trialyard.core.errors import InputError
+from trialyard.data.image_files import read_image
 
 RESIDENT_BYTES = 2 << 30  # a set with more pixels than this streams from its files
 PACE_SECONDS, PACE_FILES = 1.0, 30  # of decoding, before its pace is trusted

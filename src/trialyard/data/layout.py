@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from trialyard.core.errors import InputError, suggest
+from trialyard.core.text import counted, say
+from trialyard.data.image_files import SPLIT_FOLDERS, SUFFIXES, is_visible, visible_files
 from trialyard.data.images import Labelled
-from trialyard.errors import InputError, suggest
-from trialyard.image_files import SPLIT_FOLDERS, SUFFIXES, is_visible, visible_files
-from trialyard.sheets.cell_text import fold
-from trialyard.text import counted, say
+from trialyard.data.sheets.cell_text import fold
 
 
 def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:

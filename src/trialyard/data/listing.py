@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trialyard.errors import InputError
-from trialyard.files import atomic_write
+from trialyard.core.errors import InputError
+from trialyard.core.files import atomic_write
 
 VERSION = 2  # 1 had no groups
 

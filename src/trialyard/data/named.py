@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from trialyard.core.files import atomic_write
 from trialyard.data import images, sources
 from trialyard.data.cache import Entry
 from trialyard.data.download import Source
-from trialyard.files import atomic_write
 
 DIGITS = tuple("0123456789")
 CLOTHES = (

@@ -1,4 +1,4 @@
-"""The manager's process, as `patches/launcher.py` starts it.
+"""The manager's process, as `engine/nni_fixes/launcher.py` starts it.
 
 Its flags are those of NNI's manager, by which other commands find it. The rest comes as a line of
 JSON on stdin. On the descriptor named there it answers with its dashboard's address, or an error.
@@ -38,7 +38,7 @@ def main() -> None:
         if flags.action != "view":
             servers.find()
 
-    from trialyard.engine.service import serve
+    from trialyard.engine.manager.service import serve
 
     code = serve(flags, handover, folder, servers)
     atexit._run_exitfuncs()

@@ -10,14 +10,14 @@ import torch
 from nni.nas.evaluator.pytorch import ClassificationModule, Lightning, RegressionModule
 from torch import Tensor
 
-from trialyard.bundles.manifest import by_split
 from trialyard.core.objective import SCORE
 from trialyard.evaluators.base_task import Task
 from trialyard.evaluators.loaders import Batches
 from trialyard.evaluators.report import is_one_shot
 from trialyard.evaluators.tasks import ClassificationTask
-from trialyard.networks.metadata import ModelInfo, attach_info
-from trialyard.networks.saving import autosave_once
+from trialyard.models.bundles.manifest import by_split
+from trialyard.models.bundles.networks.metadata import ModelInfo, attach_info
+from trialyard.models.bundles.networks.saving import autosave_once
 
 
 def autosave_task_model(

@@ -12,15 +12,15 @@ import torch
 from nni.nas.evaluator.pytorch import LightningModule
 from torch import Tensor, nn
 
-from trialyard import metrics
+from trialyard.core import metrics
+from trialyard.core.errors import InputError, one_of
 from trialyard.core.objective import Direction
-from trialyard.errors import InputError, one_of
 from trialyard.evaluators.batches import unpack
+from trialyard.evaluators.hooks.shards import gather
 from trialyard.evaluators.schedules import schedule_for
 from trialyard.evaluators.sharding import is_sharded, row_weight, shard_loaders
-from trialyard.lightning_hooks.shards import gather
-from trialyard.networks.metadata import unwrapped
-from trialyard.networks.precision import full_precision
+from trialyard.models.bundles.networks.metadata import unwrapped
+from trialyard.models.bundles.networks.precision import full_precision
 
 WIDEST_KEPT_OUTPUT = 1000  # whole images, as in segmentation, would fill the memory
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from trialyard.errors import InputError, suggest
-from trialyard.networks.metadata import unwrapped
+from trialyard.core.errors import InputError, suggest
+from trialyard.models.bundles.networks.metadata import unwrapped
 
 TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 

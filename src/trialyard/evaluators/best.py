@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import pytorch_lightning as pl
 from torch import Tensor
 
-from trialyard.lightning_hooks.logged import by_name, numbers_logged
+from trialyard.evaluators.hooks.logged import by_name, numbers_logged
 
 # With these, the weights that a validation scored are no longer in the model when it ends.
 AVERAGING = {"StochasticWeightAveraging", "WeightAveraging"}

@@ -9,10 +9,10 @@ import pytorch_lightning as pl
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from trialyard.core.objective import SCORE
+from trialyard.core.text import say
 from trialyard.evaluators.loaders import Batches
 from trialyard.evaluators.progress import Progress
-from trialyard.networks.description import architecture_change
-from trialyard.text import say
+from trialyard.models.bundles.networks.description import architecture_change
 from trialyard.training.checkpoints import (
     EVALUATOR_FORMAT,
     VERSION,

@@ -5,8 +5,8 @@ from typing import Any
 
 from nni.nas import evaluator
 
-from trialyard.errors import InputError
-from trialyard.networks.saving import autosave_once
+from trialyard.core.errors import InputError
+from trialyard.models.bundles.networks.saving import autosave_once
 
 
 class FunctionalEvaluator(evaluator.FunctionalEvaluator):

@@ -12,11 +12,11 @@ import pytorch_lightning as pl
 
 from trialyard.core.objective import SCORE
 from trialyard.core.progress import set_progress
+from trialyard.core.text import say
 from trialyard.evaluators.best import KeepsBest
+from trialyard.evaluators.hooks.logged import numbers_logged
+from trialyard.evaluators.hooks.progress import share_after, share_done
 from trialyard.evaluators.report import is_one_shot
-from trialyard.lightning_hooks.logged import numbers_logged
-from trialyard.lightning_hooks.progress import share_after, share_done
-from trialyard.text import say
 from trialyard.training.progress import say_epoch
 
 Curve = list[tuple[int, dict[str, float]]]  # at which step each result was reported

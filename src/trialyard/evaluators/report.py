@@ -7,13 +7,13 @@ from typing import Any
 import nni
 import pytorch_lightning as pl
 
+from trialyard.core.errors import InputError, suggest
 from trialyard.core.objective import SCORE
 from trialyard.core.progress import set_progress
-from trialyard.errors import InputError, suggest
 from trialyard.evaluators.best import KeepsBest
-from trialyard.lightning_hooks.logged import numbers_logged
-from trialyard.lightning_hooks.progress import has_fitted_in_workers, share_done
-from trialyard.lightning_hooks.ranks import AllRows
+from trialyard.evaluators.hooks.logged import numbers_logged
+from trialyard.evaluators.hooks.progress import has_fitted_in_workers, share_done
+from trialyard.evaluators.hooks.ranks import AllRows
 
 
 def is_one_shot(module: pl.LightningModule) -> bool:

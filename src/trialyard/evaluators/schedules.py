@@ -7,8 +7,8 @@ from typing import Any
 import pytorch_lightning as pl
 from torch.optim import Optimizer, lr_scheduler
 
-from trialyard.errors import InputError
-from trialyard.text import say
+from trialyard.core.errors import InputError
+from trialyard.core.text import say
 
 LEAST_SHARE = 0.1  # of a schedule that a run's epochs must cover, for it to be plainly by epoch
 REMEDY = 'let lr_scheduler return {"scheduler": ..., "interval": "step"}, or "epoch"'

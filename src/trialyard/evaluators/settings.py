@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import optim
 
+from trialyard.core.errors import InputError
 from trialyard.data import load
-from trialyard.errors import InputError
 from trialyard.evaluators.loaders import Batches
 from trialyard.evaluators.progress import StepLines
 from trialyard.training import Settings

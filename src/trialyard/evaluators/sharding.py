@@ -7,8 +7,8 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DistributedSampler
 
+from trialyard.evaluators.hooks.shards import is_plain, remove_padding, sampler_of, unshard
 from trialyard.evaluators.loaders import Batches
-from trialyard.lightning_hooks.shards import is_plain, remove_padding, sampler_of, unshard
 
 
 def shard_loaders(trainer: pl.Trainer) -> None:

@@ -14,7 +14,9 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import nn, optim
 
-from trialyard.errors import InputError, suggest
+from trialyard.core.errors import InputError, suggest
+from trialyard.core.text import say
+from trialyard.engine.nni_fixes.nas.lightning_package import adopt
 from trialyard.evaluators.autosave import autosave_task_model
 from trialyard.evaluators.base_task import Task
 from trialyard.evaluators.checkpoints import LastEpoch
@@ -25,8 +27,6 @@ from trialyard.evaluators.report import Report
 from trialyard.evaluators.settings import arguments_for
 from trialyard.evaluators.tasks import ClassificationTask, RegressionTask
 from trialyard.evaluators.workers import results_relayed
-from trialyard.patches.nas.lightning_package import adopt
-from trialyard.text import say
 from trialyard.training import Settings
 
 

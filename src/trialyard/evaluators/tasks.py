@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import R2Score
 
-from trialyard import metrics
-from trialyard.errors import InputError
+from trialyard.core import metrics
+from trialyard.core.errors import InputError
 from trialyard.evaluators.base_task import Rows, Task
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 
 KINDS = {
     "integer": "a whole number",

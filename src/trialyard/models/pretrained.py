@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trialyard.core.errors import InputError, TrialyardError, suggest
+from trialyard.core.host import cache_folder
 from trialyard.data.download import ask_relay
-from trialyard.errors import InputError, TrialyardError, suggest
-from trialyard.host import cache_folder
 from trialyard.models.registry import image_shape, register
 
 

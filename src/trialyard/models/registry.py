@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from trialyard.errors import InputError, suggest
+from trialyard.core.errors import InputError, suggest
 from trialyard.models.options import read_value
 
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])

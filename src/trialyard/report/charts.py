@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from trialyard.core.distributions import Numeric
 from trialyard.core.objective import SCORE, Objective
 from trialyard.core.space import Keys
+from trialyard.core.text import brief, literal, printable
 from trialyard.report.clock import Clock
 from trialyard.report.ranges import ranges_in
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import cause_of
 from trialyard.results.records import TrialRecord, dotted_names, leaves, number_in
-from trialyard.text import brief, literal, printable
 
 # More would make a page slow, and no clearer.
 MOST_CURVES = 300

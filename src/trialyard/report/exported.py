@@ -6,14 +6,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from trialyard import metrics
-from trialyard.bundles.exported import Exported
-from trialyard.bundles.insights import Importance, read_insights
-from trialyard.bundles.manifest import CONSTANT, Intervals, Manifest, Scores
+from trialyard.core import metrics
+from trialyard.core.text import assignments, counted
+from trialyard.models.bundles.exported import Exported
+from trialyard.models.bundles.insights import Importance, read_insights
+from trialyard.models.bundles.manifest import CONSTANT, Intervals, Manifest, Scores
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.tables.schema import Member, Schema
-from trialyard.text import assignments, counted
 
 MOST_BARS = 15
 

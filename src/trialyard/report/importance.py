@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from trialyard.core.objective import Objective
+from trialyard.core.text import literal, printable
 from trialyard.report.forest import Forest
 from trialyard.report.ranges import is_measurable
 from trialyard.results.formats import spread
 from trialyard.results.records import TrialRecord
-from trialyard.text import literal, printable
 
 FEWEST_TRIALS = 4
 MOST_TRIALS = 2000

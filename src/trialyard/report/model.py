@@ -4,12 +4,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from trialyard.bundles.diagnostics import Confusion, read_diagnostics
-from trialyard.bundles.exported import Exported
-from trialyard.bundles.manifest import Manifest, read_manifest
-from trialyard.bundles.mistakes import Pictured, read_mistakes
+from trialyard.core.errors import InputError
 from trialyard.core.layout import MODEL_FOLDER
-from trialyard.errors import InputError
+from trialyard.models.bundles.diagnostics import Confusion, read_diagnostics
+from trialyard.models.bundles.exported import Exported
+from trialyard.models.bundles.manifest import Manifest, read_manifest
+from trialyard.models.bundles.mistakes import Pictured, read_mistakes
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 

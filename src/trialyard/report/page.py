@@ -8,11 +8,11 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-from trialyard.bundles.exported import Exported, find_exported
+from trialyard.core.errors import InputError
+from trialyard.core.files import write_output
 from trialyard.core.layout import DATABASE
 from trialyard.core.space import distributions_of
-from trialyard.errors import InputError
-from trialyard.files import write_output
+from trialyard.models.bundles.exported import Exported, find_exported
 from trialyard.report import charts, exported, model, ranges, repeat
 from trialyard.report.clock import search_clock
 from trialyard.report.importance import importance_of

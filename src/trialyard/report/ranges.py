@@ -6,7 +6,7 @@ from typing import Any
 
 from trialyard.core.distributions import Choice, Distribution, Normal, RandInt, is_number, parse
 from trialyard.core.space import Keys
-from trialyard.text import brief, literal
+from trialyard.core.text import brief, literal
 
 EDGE = 0.05  # of a range's width
 

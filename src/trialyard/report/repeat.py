@@ -6,10 +6,10 @@ import re
 import shlex
 from typing import Any
 
-from trialyard.bundles.manifest import Manifest
+from trialyard.core.text import brief
+from trialyard.models.bundles.manifest import Manifest
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
-from trialyard.text import brief
 
 RERUN_TUNER = "trialyard.sweep.rerun_tuner.RerunTuner"
 

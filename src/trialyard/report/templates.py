@@ -7,11 +7,11 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from trialyard import metrics
+from trialyard.core import metrics
 from trialyard.core.status import Status
+from trialyard.core.text import brief, counted, duration, literal, printable
 from trialyard.report import exported, repeat
 from trialyard.results.formats import strict_json
-from trialyard.text import brief, counted, duration, literal, printable
 
 ASSETS = Path(__file__).with_name("assets")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trialyard.core.layout import make_experiment_folder
-from trialyard.locks import FolderInUse, FolderLock, Holder, holder
-from trialyard.text import printable
+from trialyard.core.locks import FolderInUse, FolderLock, Holder, holder
+from trialyard.core.text import printable
 
 
 class Activity(enum.Enum):

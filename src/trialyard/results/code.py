@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trialyard.errors import InputError
-from trialyard.files import atomic_write
+from trialyard.core.errors import InputError
+from trialyard.core.files import atomic_write
 
 FILE = "code.json"
 VERSION = 1

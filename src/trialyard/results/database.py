@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.layout import DATABASE
-from trialyard.errors import InputError, TrialyardError
 
 # A read locks the manager out, and stock NNI's fails after waiting for a second.
 ROWS_PER_READ = 10_000

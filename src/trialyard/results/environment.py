@@ -11,12 +11,12 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from trialyard.errors import InputError, TrialyardError
-from trialyard.files import atomic_write
-from trialyard.masking import is_secret, masked_line
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.files import atomic_write
+from trialyard.core.masking import is_secret, masked_line
+from trialyard.core.text import printable, say
 from trialyard.results.code import read_revisions
 from trialyard.results.experiment import open_experiment
-from trialyard.text import printable, say
 
 FILE = "environment.json"
 VERSION = 1

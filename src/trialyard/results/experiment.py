@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.duration import stored_seconds
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.layout import DATABASE, TRIALS
 from trialyard.core.objective import ASSUMED, Objective
-from trialyard.errors import InputError, TrialyardError
+from trialyard.core.text import assignments, brief, counted, printable
 from trialyard.results.activity import is_searching
 from trialyard.results.code import is_older, read_revisions
 from trialyard.results.database import Database, Rows
@@ -19,7 +20,6 @@ from trialyard.results.history import History, Job, imported_records, record_of
 from trialyard.results.locate import find_folder
 from trialyard.results.nas import read_trials_in_process, with_strategy
 from trialyard.results.records import TrialRecord
-from trialyard.text import assignments, brief, counted, printable
 
 WRAP_UP_SECONDS = 5  # a search that ends at a deadline has spent a little less, by its own clock
 

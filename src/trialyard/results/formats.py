@@ -10,9 +10,9 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from trialyard.core.text import brief, duration, literal, printable, spreadsheet_text
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, dotted_names, leaves
-from trialyard.text import brief, duration, literal, printable, spreadsheet_text
 
 FIELDS = ("id", "number", "status", "parameters", "score", "metrics", "curve", "seconds", "error")
 WIDEST_VALUE = 40

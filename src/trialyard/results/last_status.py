@@ -4,9 +4,9 @@ import contextlib
 import json
 from pathlib import Path
 
+from trialyard.core.files import atomic_write
 from trialyard.core.layout import SEARCH_STATUS
 from trialyard.core.status import SearchStatus
-from trialyard.files import atomic_write
 
 VERSION = 1
 

@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.layout import DATABASE, LATEST, NAS_IDENTITY, experiments_home
-from trialyard.errors import InputError, TrialyardError
+from trialyard.core.text import printable
 from trialyard.results.database import Database
-from trialyard.text import printable
 
 MOST_LISTED = 20
 HOW_TO_START = (

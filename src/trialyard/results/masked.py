@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trialyard.masking import Mask
+from trialyard.core.masking import Mask
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 

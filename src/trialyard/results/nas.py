@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trialyard.core.errors import InputError
 from trialyard.core.layout import NAS_HISTORY, NAS_IDENTITY, NAS_TRIALS
 from trialyard.core.status import Status
-from trialyard.errors import InputError
 from trialyard.results.records import TrialRecord, number_in, outcome
 
 VERSION = 1  # of both files, which `patches.nas` writes

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 
+from trialyard.core.errors import TrialyardError
 from trialyard.core.status import SearchStatus, Status
-from trialyard.errors import TrialyardError
 from trialyard.results.activity import Activity, Managers, activity_of, live_managers
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.formats import aligned, short, strict

@@ -8,8 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from trialyard.errors import InputError
-from trialyard.files import atomic_write
+from trialyard.core.errors import InputError
+from trialyard.core.files import atomic_write
 
 FILE = "versions.json"
 VERSION = 1

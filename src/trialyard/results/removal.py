@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.layout import DATABASE, LATEST, NAS_IDENTITY, experiments_home
-from trialyard.errors import InputError, TrialyardError
-from trialyard.locks import LOCK_FILE, FolderLock
+from trialyard.core.locks import LOCK_FILE, FolderLock
+from trialyard.core.text import printable
 from trialyard.results.activity import lock_experiment, refuse_in_use
 from trialyard.results.locate import (
     Known,
@@ -22,7 +23,6 @@ from trialyard.results.locate import (
     matching,
     unknown_experiment,
 )
-from trialyard.text import printable
 
 # These go last, so that a deletion that is cut short can be run again.
 _LAST = (DATABASE.parts[0], NAS_IDENTITY.parts[0], "log")

@@ -15,8 +15,8 @@ from trialyard.core.distributions import (
     is_number,
     to_nni,
 )
+from trialyard.core.errors import InputError
 from trialyard.core.space import as_in_space, contains, point_key
-from trialyard.errors import InputError
 
 Array = np.ndarray
 

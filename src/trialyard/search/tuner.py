@@ -12,10 +12,10 @@ import nni
 import numpy as np
 from nni.tuner import Tuner as NniTuner
 
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.objective import Objective
 from trialyard.core.space import as_in_space, overlaid, point_key
 from trialyard.core.status import Status
-from trialyard.errors import InputError, TrialyardError
 from trialyard.search.arguments import Names, checked_objective, read_rules, why_outside
 from trialyard.search.assessor import Assessor
 from trialyard.search.encoding import Point, UnitCube

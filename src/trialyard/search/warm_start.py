@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from trialyard.core.errors import InputError
 from trialyard.core.objective import Objective
-from trialyard.errors import InputError
 from trialyard.results.experiment import open_experiment
 from trialyard.search.history import History, Outcome, Trial
 

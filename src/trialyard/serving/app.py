@@ -15,16 +15,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
-from trialyard.bundles.decision import Decision
-from trialyard.bundles.model import Batch, Model
-from trialyard.bundles.notes import collected_notes
-from trialyard.errors import InputError, TrialyardError, suggest
+from trialyard.core.errors import InputError, TrialyardError, suggest
+from trialyard.data.sheets.cell_text import quoted
+from trialyard.models.bundles.decision import Decision
+from trialyard.models.bundles.model import Batch, Model
+from trialyard.models.bundles.notes import collected_notes
 from trialyard.serving.bodies import Reader, Upload
 from trialyard.serving.limits import BATCH_CELLS, MOST_IMAGES
 from trialyard.serving.openapi import operation
 from trialyard.serving.uploads import Uploads
 from trialyard.serving.worker import Check, Worker
-from trialyard.sheets.cell_text import quoted
 
 STATIC = Path(__file__).with_name("static")
 PARAMETERS = ("threshold",)

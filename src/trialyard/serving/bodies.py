@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
+from trialyard.data.sheets.cell_text import quoted
+from trialyard.data.sheets.limits import check_shape
 from trialyard.serving import limits
 from trialyard.serving.worker import Check
-from trialyard.sheets.cell_text import quoted
-from trialyard.sheets.limits import check_shape
 
 Upload = tuple[str, bytes]  # the name that its sender knows it by, and its content
 

@@ -8,7 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trialyard.bundles.manifest import (
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.layout import CHECKPOINTS, DATABASE, MODEL_FOLDER, ONE_SHOT_MODEL, WHY_NO_MODEL
+from trialyard.core.text import printable
+from trialyard.models.bundles.manifest import (
     NAME,
     ONNX,
     ONNX_SAMPLES,
@@ -17,15 +20,12 @@ from trialyard.bundles.manifest import (
     by_split,
     read_manifest,
 )
-from trialyard.bundles.replacement import current_bundle
-from trialyard.bundles.writing import USE_FORCE, new_bundle, output_folder, refuse_existing
-from trialyard.core.layout import CHECKPOINTS, DATABASE, MODEL_FOLDER, ONE_SHOT_MODEL, WHY_NO_MODEL
-from trialyard.errors import InputError, TrialyardError
-from trialyard.networks.onnx_runtime import NoOnnx
+from trialyard.models.bundles.networks.onnx_runtime import NoOnnx
+from trialyard.models.bundles.replacement import current_bundle
+from trialyard.models.bundles.writing import USE_FORCE, new_bundle, output_folder, refuse_existing
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
-from trialyard.retention import KEPT
-from trialyard.text import printable
+from trialyard.results.retention import KEPT
 
 
 def export(
@@ -146,7 +146,7 @@ def _check_onnx(source: Path, manifest: Manifest) -> None:
     """Leave a trial's ONNX file out unless it gives the outputs that the model itself gave."""
     from safetensors.torch import load_file
 
-    from trialyard.networks.onnx_file import mismatch
+    from trialyard.models.bundles.networks.onnx_file import mismatch
 
     del manifest.files[ONNX_SAMPLES]
     if problem := mismatch((source / ONNX).read_bytes(), load_file(source / ONNX_SAMPLES)):
@@ -164,9 +164,9 @@ def _as_onnx(source: Path, manifest: Manifest) -> bytes:
 
     import torch
 
-    from trialyard.networks.metadata import evaluating
-    from trialyard.networks.module import load_module
-    from trialyard.networks.onnx_file import samples_of, to_onnx
+    from trialyard.models.bundles.networks.metadata import evaluating
+    from trialyard.models.bundles.networks.module import load_module
+    from trialyard.models.bundles.networks.onnx_file import samples_of, to_onnx
 
     network = load_module(source, manifest)
     with evaluating(network):

@@ -11,14 +11,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trialyard.core.errors import InputError
 from trialyard.core.layout import CHECKPOINTS
 from trialyard.data import Data, load
 from trialyard.data.catalog import known_name
-from trialyard.errors import InputError
 from trialyard.models import build
-from trialyard.networks.description import Normalize, architecture_change
-from trialyard.networks.metadata import ModelInfo
-from trialyard.networks.packing import pack
+from trialyard.models.bundles.networks.description import Normalize, architecture_change
+from trialyard.models.bundles.networks.metadata import ModelInfo
+from trialyard.models.bundles.networks.packing import pack
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 from trialyard.training.checkpoints import EVALUATOR_FORMAT, read

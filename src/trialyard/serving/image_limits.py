@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from trialyard.errors import InputError
-from trialyard.image_files import SUFFIXES, UNREADABLE
+from trialyard.core.errors import InputError
+from trialyard.data.image_files import SUFFIXES, UNREADABLE
+from trialyard.data.sheets.cell_text import quoted
 from trialyard.serving import limits
-from trialyard.sheets.cell_text import quoted
 
 
 def decoding_groups(uploads: Sequence[tuple[str, bytes]], is_resized: bool) -> list[list[int]]:

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trialyard.bundles.model import Batch, Model
-from trialyard.networks.pixels import Skippable
-from trialyard.sheets.reading import read_table
+from trialyard.core.text import say
+from trialyard.data.sheets.reading import read_table
+from trialyard.models.bundles.model import Batch, Model
+from trialyard.models.bundles.networks.pixels import Skippable
 from trialyard.tables.image_column import find_images
 from trialyard.tables.roles import find_column
 from trialyard.tables.target import drop_rows
-from trialyard.text import say
 
 
 class ImageRows:

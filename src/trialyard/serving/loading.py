@@ -10,8 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trialyard.bundles.guide import is_foreign
-from trialyard.bundles.manifest import (
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.models.bundles.guide import is_foreign
+from trialyard.models.bundles.manifest import (
     GUIDE,
     NAME,
     ONNX,
@@ -20,10 +21,9 @@ from trialyard.bundles.manifest import (
     Manifest,
     read_manifest,
 )
-from trialyard.bundles.model import Model
-from trialyard.bundles.replacement import current_bundle
-from trialyard.bundles.requirements import not_installed, requirements_of
-from trialyard.errors import InputError, TrialyardError
+from trialyard.models.bundles.model import Model
+from trialyard.models.bundles.replacement import current_bundle
+from trialyard.models.bundles.requirements import not_installed, requirements_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -54,7 +54,7 @@ def _load(folder: Path, manifest: Manifest, model: "nn.Module | None", onnx: boo
         from trialyard.tables.model import TableModel  # each kind is spared the other's imports
 
         return TableModel(folder, manifest)
-    from trialyard.networks.model import NetworkModel
+    from trialyard.models.bundles.networks.model import NetworkModel
 
     onnx = onnx or (model is None and ONNX in manifest.files and not find_spec("torch"))
     return NetworkModel(folder, manifest, model, onnx)
@@ -110,7 +110,7 @@ def image_column(model: Model, source: Path, typed: str | None) -> str | None:
         if typed is not None:
             raise InputError("--image needs a network, and this model was trained on a table")
         return None
-    from trialyard.image_files import SUFFIXES  # with Pillow, which a table can spare
+    from trialyard.data.image_files import SUFFIXES  # with Pillow, which a table can spare
 
     if source.is_dir() or source.suffix.lower() in (".npy", ".npz", *SUFFIXES):
         if typed is not None:

@@ -3,9 +3,9 @@
 import datetime
 from typing import Any
 
-from trialyard.bundles.manifest import Manifest, Preprocessing
-from trialyard.bundles.model import Model
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.column import Column
+from trialyard.models.bundles.manifest import Manifest, Preprocessing
+from trialyard.models.bundles.model import Model
 from trialyard.tables.profile import RARE
 from trialyard.tables.schema import Schema
 
@@ -20,7 +20,7 @@ def operation(model: Model) -> Json:
     if manifest["kind"] == "table":
         row, takes_images = _table_row(Schema.model_validate(manifest["table"])), False
     else:
-        from trialyard.networks.pixels import image_shape  # with Pillow
+        from trialyard.models.bundles.networks.pixels import image_shape  # with Pillow
 
         steps = Preprocessing.model_validate(manifest["preprocessing"])
         row, takes_images = _network_row(steps), bool(image_shape(steps))

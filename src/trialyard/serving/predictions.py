@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from trialyard.bundles.decision import Decision
-from trialyard.bundles.model import Batch, Model
-from trialyard.text import printable, spreadsheet_text
+from trialyard.core.text import printable, spreadsheet_text
+from trialyard.models.bundles.decision import Decision
+from trialyard.models.bundles.model import Batch, Model
 
 _HARMLESS = re.compile(r"[+-]+|[+-][\d.,]+%?")  # labels such as -1 or + come back as written
 # An id must match its source, and these call no function: @ann, -x7Qa, +1 (555) 010-0199.

@@ -3,12 +3,12 @@
 import shutil
 from pathlib import Path
 
-from trialyard.bundles.manifest import NAME
-from trialyard.bundles.replacement import current_bundle
-from trialyard.bundles.writing import USE_FORCE, output_folder, refuse_existing
+from trialyard.core.errors import TrialyardError
+from trialyard.core.files import atomic_write
 from trialyard.core.layout import MODEL_FOLDER, OUTPUT
-from trialyard.errors import TrialyardError
-from trialyard.files import atomic_write
+from trialyard.models.bundles.manifest import NAME
+from trialyard.models.bundles.replacement import current_bundle
+from trialyard.models.bundles.writing import USE_FORCE, output_folder, refuse_existing
 from trialyard.results.records import TrialRecord
 
 

@@ -1,6 +1,6 @@
 """Searches over a user's own command or function, each written as an ordinary NNI experiment."""
 
-from trialyard.errors import TrialyardError
+from trialyard.core.errors import TrialyardError
 
 STOPPED_THE_SEARCH = "it had to stop the search"  # stored as the cause of a trial's end
 

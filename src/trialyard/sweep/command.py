@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trialyard.errors import InputError
-from trialyard.host import activated_path
+from trialyard.core.errors import InputError
+from trialyard.core.host import activated_path
 from trialyard.sweep.distributions import (
     KINDS,
     Parameter,

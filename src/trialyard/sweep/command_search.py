@@ -4,17 +4,18 @@ import contextlib
 import os
 from pathlib import Path
 
-from trialyard.config.cluster import Cluster
-from trialyard.config.writing import trial_command
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.layout import CONFIG, OUTPUT, OUTPUT_MARKER, STDERR, STDOUT
 from trialyard.core.objective import Objective
-from trialyard.errors import InputError, TrialyardError
-from trialyard.launch.cluster.preflight import check_capacity
+from trialyard.core.text import printable
+from trialyard.engine.backends.ray.preflight import check_capacity
+from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.writing import trial_command
+from trialyard.engine.runner.search import SearchFailed
 from trialyard.results.activity import refuse_in_use
 from trialyard.results.code import record_revision, revision_of
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import log_tail
-from trialyard.runner.search import SearchFailed
 from trialyard.sweep import NoMetric, search
 from trialyard.sweep.command import Command
 from trialyard.sweep.lines import Lines
@@ -22,7 +23,6 @@ from trialyard.sweep.printed import Reader
 from trialyard.sweep.scoring import other_winner
 from trialyard.sweep.sources import Sources
 from trialyard.sweep.stored import MODULE, StoredSweep
-from trialyard.text import printable
 
 SHOWN_LINES = 8  # of each stream
 

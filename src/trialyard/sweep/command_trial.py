@@ -8,10 +8,10 @@ from typing import Any
 
 import nni
 
+from trialyard.core.masking import masked_command
 from trialyard.core.seed import trial_seed
-from trialyard.launch.client import exit_as
-from trialyard.masking import masked_command
-from trialyard.patches.reporting import send_report
+from trialyard.engine.backends.warm.client import exit_as
+from trialyard.engine.nni_fixes.reporting import send_report
 from trialyard.sweep import SearchMustStop
 from trialyard.sweep.command import Command
 from trialyard.sweep.curve import Curve

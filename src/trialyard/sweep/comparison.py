@@ -8,9 +8,9 @@ from typing import NamedTuple
 from scipy.special import stdtrit
 
 from trialyard.core.objective import Objective
+from trialyard.core.text import assignments, brief, printable
 from trialyard.results.formats import aligned
 from trialyard.results.records import TrialRecord, flattened
-from trialyard.text import assignments, brief, printable
 
 CONFIDENCE = 0.95
 

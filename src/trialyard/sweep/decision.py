@@ -5,12 +5,12 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from trialyard.files import atomic_write
+from trialyard.core.files import atomic_write
+from trialyard.core.text import counted
 from trialyard.sweep import UnclearScore
 from trialyard.sweep.counters import Clock
 from trialyard.sweep.printed import Kind
 from trialyard.sweep.series import Source, mixed_units
-from trialyard.text import counted
 
 FILE = "score.json"  # in each trial's folder, and the first one's in the experiment's
 VERSION = 1

@@ -12,7 +12,7 @@ from decimal import Decimal
 from typing import Any
 
 from trialyard.core.distributions import Choice, Distribution, RandInt, Uniform, to_nni
-from trialyard.errors import InputError, suggest
+from trialyard.core.errors import InputError, suggest
 
 KINDS = ("uniform", "loguniform", "int", "logint", "choice")
 MOST_LISTED_STEPS = 10_000

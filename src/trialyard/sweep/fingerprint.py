@@ -14,7 +14,7 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from trialyard.launch.imports import is_installed
+from trialyard.engine.backends.warm.imports import is_installed
 
 MOST_PATHS = 50  # more are a list of data
 

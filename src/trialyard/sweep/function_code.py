@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from trialyard.launch.imports import is_installed
+from trialyard.engine.backends.warm.imports import is_installed
 from trialyard.results.code import Revision, revision_of
 from trialyard.sweep.fingerprint import Fingerprint
 from trialyard.sweep.pickling import Job

@@ -9,30 +9,30 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trialyard.config.algorithms import check_space
-from trialyard.config.cluster import Cluster
-from trialyard.config.findings import Findings
-from trialyard.config.writing import trial_command
 from trialyard.core.duration import parse_duration
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.layout import STDERR
 from trialyard.core.objective import Objective
-from trialyard.errors import InputError, TrialyardError
-from trialyard.launch import worker
-from trialyard.launch.cluster.preflight import check_capacity
-from trialyard.patches.experiment import hide_traceback
+from trialyard.core.text import printable, say
+from trialyard.engine.backends.ray.preflight import check_capacity
+from trialyard.engine.backends.warm import worker
+from trialyard.engine.config.algorithms import check_space
+from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.findings import Findings
+from trialyard.engine.config.writing import trial_command
+from trialyard.engine.nni_fixes.experiment import hide_traceback
+from trialyard.engine.runner.search import SearchEnded, SearchInterrupted, resume_search
 from trialyard.results.activity import refuse_in_use
 from trialyard.results.code import Revision, read_revisions, record_revision
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.failures import by_cause, log_tail
 from trialyard.results.locate import folders_named
-from trialyard.runner.search import SearchEnded, SearchInterrupted, resume_search
 from trialyard.search.arguments import Names
 from trialyard.sweep import pickling, search
 from trialyard.sweep.function_code import code_of
 from trialyard.sweep.function_space import Space, read_space
 from trialyard.sweep.result import Result
 from trialyard.sweep.scoring import LAST, other_winner
-from trialyard.text import printable, say
 
 MODULE = "trialyard.sweep.function_trial"
 JOB = "function.pickle"  # in the experiment's folder

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.distributions import Choice, is_meant_as_parameter, is_nested, to_nni
+from trialyard.core.errors import InputError
 from trialyard.core.space import Keys
-from trialyard.errors import InputError
 from trialyard.sweep.distributions import first_distribution, is_distribution, parse
 from trialyard.sweep.surroundings import TRIAL_DIR
 

@@ -16,8 +16,8 @@ import psutil
 
 from trialyard.core.progress import set_progress
 from trialyard.core.seed import trial_seed
-from trialyard.launch.worker import take_next_trial
-from trialyard.patches.lost_runs import report_if_io_error
+from trialyard.engine.backends.warm.worker import take_next_trial
+from trialyard.engine.nni_fixes.lost_runs import report_if_io_error
 from trialyard.sweep import NoMetric, SearchMustStop, pickling
 from trialyard.sweep.scoring import Scorer
 from trialyard.sweep.surroundings import Surroundings, output_folder, stopping_the_search

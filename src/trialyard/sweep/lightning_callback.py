@@ -7,8 +7,8 @@ import importlib
 import os
 from typing import Any
 
-from trialyard.lightning_hooks.logged import numbers_logged
-from trialyard.lightning_hooks.progress import share_done
+from trialyard.evaluators.hooks.logged import numbers_logged
+from trialyard.evaluators.hooks.progress import share_done
 
 CHANNEL_VARIABLE = "TRIALYARD_SWEEP_CHANNEL"
 LOGGED = "logged"  # the type of its commands on that channel
@@ -63,7 +63,7 @@ class _Hooks:
         }
 
     def _send(self, stage: str, trainer: Any) -> None:
-        from trialyard.patches.reporting import exchange
+        from trialyard.engine.nni_fixes.reporting import exchange
 
         refused: dict[str, str]
         logged, refused = numbers_logged(trainer), {}
@@ -83,6 +83,6 @@ class _Hooks:
 
 
 def _all_rows(trainer: Any) -> Any:
-    from trialyard.lightning_hooks.ranks import AllRows  # which imports `pytorch_lightning`
+    from trialyard.evaluators.hooks.ranks import AllRows  # which imports `pytorch_lightning`
 
     return AllRows.of(trainer)

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from trialyard.errors import InputError, TrialyardError
-from trialyard.files import atomic_write
-from trialyard.launch.imports import is_installed
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.files import atomic_write
+from trialyard.engine.backends.warm.imports import is_installed
 from trialyard.results.code import read_revisions
 from trialyard.sweep.function_space import Space
 from trialyard.sweep.module_state import restore, variables_in

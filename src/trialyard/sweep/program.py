@@ -17,14 +17,14 @@ from typing import Any
 import nni
 import psutil
 
+from trialyard.core.errors import TrialyardError
 from trialyard.core.objective import SCORE_VARIABLE
-from trialyard.errors import TrialyardError
-from trialyard.launch.channel import Channel
-from trialyard.launch.client import FORWARDED, WARM_PYTHON, Forked
-from trialyard.launch.forked_trial import FOLDER_VARIABLE
-from trialyard.launch.rendezvous import ColdStart
-from trialyard.patches.lost_runs import LOST_RUN, report_lost_run
-from trialyard.patches.reporting import encoded_report, send_reports
+from trialyard.engine.backends.warm.channel import Channel
+from trialyard.engine.backends.warm.client import FORWARDED, WARM_PYTHON, Forked
+from trialyard.engine.backends.warm.forked_trial import FOLDER_VARIABLE
+from trialyard.engine.backends.warm.rendezvous import ColdStart
+from trialyard.engine.nni_fixes.lost_runs import LOST_RUN, report_lost_run
+from trialyard.engine.nni_fixes.reporting import encoded_report, send_reports
 from trialyard.sweep.curve import Curve, Report
 from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE, LOGGED
 from trialyard.sweep.lines import Lines

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trialyard.core.layout import OUTPUT
+from trialyard.core.text import assignments, brief
 from trialyard.results.experiment import Experiment
 from trialyard.sweep.function_space import Space
-from trialyard.text import assignments, brief
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,11 +6,11 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trialyard.core.errors import InputError
 from trialyard.core.objective import SCORE, Direction, Goal
-from trialyard.errors import InputError
+from trialyard.core.text import brief
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
-from trialyard.text import brief
 
 LAST, BEST = "last", "best"
 

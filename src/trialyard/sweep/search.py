@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trialyard.config.writing import ASSESSOR, TUNER, as_yaml
+from trialyard.core.errors import InputError
+from trialyard.core.files import write_output
 from trialyard.core.layout import CONFIG, DATABASE, experiments_home, make_experiment_folder
 from trialyard.core.objective import Direction, Objective
 from trialyard.core.status import Status
-from trialyard.errors import InputError
-from trialyard.files import write_output
+from trialyard.engine.config.writing import ASSESSOR, TUNER, as_yaml
+from trialyard.engine.runner.progress import Progress
+from trialyard.engine.runner.search import run_search
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import cause_of
 from trialyard.results.records import TrialRecord
-from trialyard.runner.progress import Progress
-from trialyard.runner.search import run_search
 from trialyard.search.arguments import checked_objective
 from trialyard.sweep import STOPPED_THE_SEARCH, NoMetric
 from trialyard.sweep.decision import Decision

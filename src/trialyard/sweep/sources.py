@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trialyard.launch.imports import is_installed
+from trialyard.engine.backends.warm.imports import is_installed
 
 SCRIPTS = (".py", ".sh", ".bash", ".r", ".jl", ".js", ".lua", ".pl", ".rb")
 SETTINGS = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin")

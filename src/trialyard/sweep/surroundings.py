@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trialyard.core.layout import OUTPUT, OUTPUT_MARKER, WORKSPACES, experiment_of
-from trialyard.patches.lost_runs import report_lost_run
+from trialyard.engine.nni_fixes.lost_runs import report_lost_run
 from trialyard.results.code import read_revisions
-from trialyard.retention import drop_beaten
+from trialyard.results.retention import drop_beaten
 from trialyard.sweep import STOPPED_THE_SEARCH, SearchMustStop
 from trialyard.sweep.guard import Guard
 from trialyard.sweep.workspace import Workspace

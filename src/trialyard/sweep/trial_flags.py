@@ -5,8 +5,8 @@ import functools
 import os
 
 from trialyard.core.objective import Direction
-from trialyard.launch import worker
-from trialyard.launch.client import dial
+from trialyard.engine.backends.warm import worker
+from trialyard.engine.backends.warm.client import dial
 from trialyard.sweep.command import Command
 from trialyard.sweep.scoring import LAST, Scorer
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from trialyard.bundles.manifest import CONSTANT
+from trialyard.models.bundles.manifest import CONSTANT
 from trialyard.tables.calendars import dates_in
 from trialyard.tables.dataset import Dataset
 from trialyard.tables.schema import Plan

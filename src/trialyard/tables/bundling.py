@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from trialyard.bundles.diagnostics import write_diagnostics
-from trialyard.bundles.manifest import Manifest, Origin
-from trialyard.bundles.writing import new_bundle
+from trialyard.models.bundles.diagnostics import write_diagnostics
+from trialyard.models.bundles.manifest import Manifest, Origin
+from trialyard.models.bundles.writing import new_bundle
 from trialyard.results.experiment import Experiment
 from trialyard.tables import encoder, trends
 from trialyard.tables.blend import weights_of

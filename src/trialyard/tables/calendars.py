@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.column import Column
 
 JOINED = ""  # the name of a date that stands in columns for its year, month, day and hour
 

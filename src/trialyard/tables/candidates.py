@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trialyard.files import atomic_write
+from trialyard.core.files import atomic_write
 from trialyard.results.records import TrialRecord
 from trialyard.tables.families import family_name
 from trialyard.tables.fitting import Validated

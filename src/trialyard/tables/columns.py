@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_datetime64_any_dtype
 
-from trialyard.errors import InputError
-from trialyard.sheets.cell_text import IDEOGRAPHS, are_answers, category
-from trialyard.sheets.clocks import are_times
-from trialyard.sheets.column import Column
-from trialyard.sheets.dates import are_coded_dates, look_like_dates
-from trialyard.sheets.notation import Reading
-from trialyard.sheets.numbers import EXACT, Numbers
-from trialyard.sheets.table import Table
+from trialyard.core.errors import InputError
+from trialyard.data.sheets.cell_text import IDEOGRAPHS, are_answers, category
+from trialyard.data.sheets.clocks import are_times
+from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.dates import are_coded_dates, look_like_dates
+from trialyard.data.sheets.notation import Reading
+from trialyard.data.sheets.numbers import EXACT, Numbers
+from trialyard.data.sheets.table import Table
 
 LONG = 1e11  # whole numbers from here on may be codes, as of products, cards and devices
 FEW = 12  # distinct values

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.column import Column
 
 MOST_DIFFERING = 10  # equal rows; more with several targets are a kind of row that keeps coming
 MOST_SHARE = 0.1  # of all rows; so is one that makes up more, as a row of zeros may

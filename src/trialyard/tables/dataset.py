@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from trialyard import metrics
-from trialyard.errors import InputError
-from trialyard.sheets.cell_text import quoted
-from trialyard.sheets.column import Column
-from trialyard.sheets.reading import from_frame, read_table
-from trialyard.sheets.table import Table
+from trialyard.core import metrics
+from trialyard.core.errors import InputError
+from trialyard.data.sheets.cell_text import quoted
+from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.reading import from_frame, read_table
+from trialyard.data.sheets.table import Table
 from trialyard.tables import effort, summary
 from trialyard.tables.columns import Useless, infer_column
 from trialyard.tables.division import Divider

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from sklearn.tree import ExtraTreeRegressor
 
-from trialyard.sheets.cell_text import loose
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.cell_text import loose
+from trialyard.data.sheets.column import Column
 from trialyard.tables.columns import ID_NAME, YEARS, blanks
 from trialyard.tables.target import Target
 

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from trialyard.sheets.column import Column
-from trialyard.sheets.table import Table
+from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.table import Table
 from trialyard.tables import effort, features, summary
 from trialyard.tables.copies import copy_numbers, tied
 from trialyard.tables.dependence import find_dependence

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trialyard.sheets.cell_text import listed, quoted
-from trialyard.sheets.column import Column
+from trialyard.core.text import brief, counted
+from trialyard.data.sheets.cell_text import listed, quoted
+from trialyard.data.sheets.column import Column
 from trialyard.tables import profile
 from trialyard.tables.schema import ColumnProfile
-from trialyard.text import brief, counted
 
 FEWEST_TO_SHIFT = 20  # rows
 LEAST_SHIFT = 0.1  # of a column's rows

@@ -15,8 +15,8 @@ import safetensors.numpy
 from scipy import sparse
 from scipy.special import ndtri
 
-from trialyard.files import atomic_write
-from trialyard.sheets.column import Column
+from trialyard.core.files import atomic_write
+from trialyard.data.sheets.column import Column
 from trialyard.tables.calendars import calendar, dates_in
 from trialyard.tables.features import FEWEST_RARE, Features
 from trialyard.tables.profile import checksum, is_spelt

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy import sparse
 
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.column import Column
 
 Scaling = Literal["plain", "squashed", "ranks"]
 

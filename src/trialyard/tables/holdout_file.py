@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from trialyard.errors import InputError
-from trialyard.sheets.cell_text import find_name, listed, quoted
-from trialyard.sheets.column import Column
-from trialyard.sheets.reading import read_table
-from trialyard.sheets.table import Table
+from trialyard.core.errors import InputError
+from trialyard.core.text import counted
+from trialyard.data.sheets.cell_text import find_name, listed, quoted
+from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.reading import read_table
+from trialyard.data.sheets.table import Table
 from trialyard.tables.copies import copy_numbers
 from trialyard.tables.options import Options
 from trialyard.tables.roles import GROUP, Roles, read_facts, time_numbers
 from trialyard.tables.schema import Schema
 from trialyard.tables.target import Target, drop_unscorable, known_targets
-from trialyard.text import counted
 
 MIN_TESTED = 2
 

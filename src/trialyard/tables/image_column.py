@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from trialyard.errors import InputError
-from trialyard.sheets import cell_text
-from trialyard.sheets.cell_text import quoted
-from trialyard.sheets.table import Table
+from trialyard.core.errors import InputError
+from trialyard.data.sheets import cell_text
+from trialyard.data.sheets.cell_text import quoted
+from trialyard.data.sheets.table import Table
 from trialyard.tables.roles import find_column
 from trialyard.tables.target import drop_rows
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from trialyard.bundles.insights import Importance, Loss, Rise
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.column import Column
+from trialyard.models.bundles.insights import Importance, Loss, Rise
 from trialyard.tables.held_out import Alteration, Probe
 
 Z = 1.96  # standard errors in half of a 95% interval

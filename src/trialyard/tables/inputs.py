@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trialyard.errors import InputError
-from trialyard.sheets.cell_text import find_name, listed
-from trialyard.sheets.chunks import read_chunks
-from trialyard.sheets.reading import from_frame, read_table
-from trialyard.sheets.spelling import Spelling
-from trialyard.sheets.table import Table
+from trialyard.core.errors import InputError
+from trialyard.data.sheets.cell_text import find_name, listed
+from trialyard.data.sheets.chunks import read_chunks
+from trialyard.data.sheets.reading import from_frame, read_table
+from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets.table import Table
 from trialyard.tables import positions
 from trialyard.tables.schema import Schema
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from trialyard.bundles.manifest import Label
-from trialyard.sheets import cell_text
-from trialyard.sheets.cell_text import listed, quoted
-from trialyard.text import counted
+from trialyard.core.text import counted
+from trialyard.data.sheets import cell_text
+from trialyard.data.sheets.cell_text import listed, quoted
+from trialyard.models.bundles.manifest import Label
 
 FAR_MORE = 10  # times as common as its misspelling, a label is
 TOO_FEW = 5  # rows of a class, to learn or to score it

@@ -6,12 +6,12 @@ import shlex
 import numpy as np
 import pandas as pd
 
-from trialyard.sheets.cell_text import listed, quoted
-from trialyard.sheets.column import Column
+from trialyard.core.text import printable
+from trialyard.data.sheets.cell_text import listed, quoted
+from trialyard.data.sheets.column import Column
 from trialyard.tables.columns import FEW, blanks
 from trialyard.tables.splits import subsample
 from trialyard.tables.target import Target
-from trialyard.text import printable
 
 SAMPLE = 3_000
 MOST_NAMED = 5

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trialyard.bundles.decision import Decision
-from trialyard.bundles.manifest import Manifest
-from trialyard.bundles.model import Batch, Model, Reasons
-from trialyard.bundles.notes import note
-from trialyard.errors import InputError, suggest
-from trialyard.sheets.cell_text import find_name, listed, quoted
-from trialyard.sheets.table import Table
+from trialyard.core.errors import InputError, suggest
+from trialyard.core.text import counted, printable
+from trialyard.data.sheets.cell_text import find_name, listed, quoted
+from trialyard.data.sheets.table import Table
+from trialyard.models.bundles.decision import Decision
+from trialyard.models.bundles.manifest import Manifest
+from trialyard.models.bundles.model import Batch, Model, Reasons
+from trialyard.models.bundles.notes import note
 from trialyard.tables.drift import Drift
 from trialyard.tables.inputs import Rows, read_row_chunks, read_rows
 from trialyard.tables.predictor import Predictor
 from trialyard.tables.profile import BACKGROUND, profile
 from trialyard.tables.reasons import Explainer
-from trialyard.text import counted, printable
 
 BATCH_CELLS, FEWEST_BATCH_ROWS = 500_000, 100
 EXPLAINED_AT_ONCE = 1_000  # rows

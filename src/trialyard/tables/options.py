@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trialyard.errors import InputError, one_of
-from trialyard.sheets.spelling import Spelling
-from trialyard.text import plain_name
+from trialyard.core.errors import InputError, one_of
+from trialyard.core.text import plain_name
+from trialyard.data.sheets.spelling import Spelling
 
 NAMED = ("breast-cancer", "diabetes", "iris", "wine")  # the tables that scikit-learn ships
 SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trialyard.files import atomic_write
+from trialyard.core.files import atomic_write
 from trialyard.tables import trends
 from trialyard.tables.dataset import Dataset
 from trialyard.tables.encoder import Encoder, fit_encoder

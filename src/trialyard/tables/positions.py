@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from trialyard.errors import InputError
-from trialyard.sheets import cell_text
-from trialyard.sheets.cell_text import listed
-from trialyard.sheets.column import Column
-from trialyard.sheets.headings import starts_with_names, without_units
-from trialyard.sheets.layout import unique_names
-from trialyard.sheets.table import Table
+from trialyard.core.errors import InputError
+from trialyard.core.text import counted
+from trialyard.data.sheets import cell_text
+from trialyard.data.sheets.cell_text import listed
+from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.headings import starts_with_names, without_units
+from trialyard.data.sheets.layout import unique_names
+from trialyard.data.sheets.table import Table
 from trialyard.tables.profile import unfamiliar
 from trialyard.tables.schema import Schema
-from trialyard.text import counted
 
 INDEX_NAMES = ("", "column1", "index", "unnamed: 0")  # over the index that pandas writes
 SAMPLE = 500  # rows that show which way the columns fit

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from trialyard.bundles.manifest import Manifest, damaged
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
+from trialyard.core.text import say
+from trialyard.models.bundles.manifest import Manifest, damaged
 from trialyard.tables import encoder
 from trialyard.tables.blend import blended
 from trialyard.tables.features import Features, SharedFeatures
 from trialyard.tables.learners.bag import load_bag
 from trialyard.tables.schema import ENCODERS_1, VERSION, Blend, Schema
 from trialyard.tables.trends import read_trend
-from trialyard.text import say
 
 
 class Members:

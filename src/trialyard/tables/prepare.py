@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from trialyard import metrics
-from trialyard.bundles.manifest import CONSTANT
-from trialyard.errors import TrialyardError
-from trialyard.files import atomic_write
-from trialyard.sheets.cell_text import listed, quoted
+from trialyard.core import metrics
+from trialyard.core.errors import TrialyardError
+from trialyard.core.files import atomic_write
+from trialyard.data.sheets.cell_text import listed, quoted
+from trialyard.models.bundles.manifest import CONSTANT
 from trialyard.tables.baselines import baseline_scores
 from trialyard.tables.dataset import Dataset, read_dataset
 from trialyard.tables.encoder import fit_encoder

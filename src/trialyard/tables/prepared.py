@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from trialyard.errors import InputError
-from trialyard.files import atomic_write
+from trialyard.core.errors import InputError
+from trialyard.core.files import atomic_write
 from trialyard.tables.encoder import Encoder
 from trialyard.tables.families.base import Fold, Rows
 from trialyard.tables.features import Features

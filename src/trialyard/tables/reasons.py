@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.column import Column
 from trialyard.tables.profile import BACKGROUND
 from trialyard.tables.schema import ColumnProfile
 

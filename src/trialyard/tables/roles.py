@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trialyard.errors import InputError, suggest
-from trialyard.sheets import cell_text
-from trialyard.sheets.cell_text import quoted
-from trialyard.sheets.column import Column
-from trialyard.sheets.dates import PERIOD
-from trialyard.sheets.table import Table
+from trialyard.core.errors import InputError, suggest
+from trialyard.data.sheets import cell_text
+from trialyard.data.sheets.cell_text import quoted
+from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.dates import PERIOD
+from trialyard.data.sheets.table import Table
 from trialyard.tables.columns import Useless, infer_column
 from trialyard.tables.options import Options
 from trialyard.tables.target import drop_rows

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trialyard.bundles.fingerprint import Fingerprint, mixed
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.column import Column
+from trialyard.models.bundles.fingerprint import Fingerprint, mixed
 from trialyard.tables.copies import copy_numbers
 
 MOST_REPEATS = 0.2  # of new rows, that would equal a training row by chance

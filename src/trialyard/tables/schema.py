@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from trialyard.bundles.fingerprint import Fingerprint
-from trialyard.bundles.manifest import CONSTANT
+from trialyard.core.errors import InputError
 from trialyard.core.objective import Direction, Objective
-from trialyard.errors import InputError
-from trialyard.sheets.column import Column, Notation
+from trialyard.data.sheets.column import Column, Notation
+from trialyard.models.bundles.fingerprint import Fingerprint
+from trialyard.models.bundles.manifest import CONSTANT
 
 VERSION = 4  # of the manifest's `table` and its files
 PLAN_VERSION = 3  # of a prepared table

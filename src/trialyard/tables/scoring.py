@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from trialyard import metrics
+from trialyard.core import metrics
 from trialyard.core.objective import SCORE
 from trialyard.tables.schema import LOSS
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from trialyard.bundles.manifest import CONSTANT, Manifest
-from trialyard.errors import TrialyardError
+from trialyard.core.errors import TrialyardError
+from trialyard.core.text import counted
+from trialyard.models.bundles.manifest import CONSTANT, Manifest
 from trialyard.results.experiment import Experiment
 from trialyard.tables import candidates
 from trialyard.tables.bundling import Choice, write_bundle
@@ -21,7 +22,6 @@ from trialyard.tables.prepared import PreparedTable
 from trialyard.tables.schema import Plan
 from trialyard.tables.scoring import shown_score
 from trialyard.tables.space import starting_points
-from trialyard.text import counted
 
 QUICK = ("linear", "words", "boosted", "kernel", "forest")  # these need no further library
 FLATTERED = (

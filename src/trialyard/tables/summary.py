@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from trialyard import metrics
+from trialyard.core import metrics
 from trialyard.core.objective import Objective
-from trialyard.sheets.cell_text import listed, quoted
-from trialyard.sheets.table import Table
+from trialyard.core.text import counted
+from trialyard.data.sheets.cell_text import listed, quoted
+from trialyard.data.sheets.table import Table
 from trialyard.tables.leaks import as_argument
 from trialyard.tables.options import KINDS
 from trialyard.tables.roles import Roles
 from trialyard.tables.schema import Schema
 from trialyard.tables.splits import Splits
 from trialyard.tables.target import Target
-from trialyard.text import counted
 
 _HEADINGS = {"number": "Numbers", "category": "Categories", "date": "Dates", "text": "Text"}
 _MOST_SHOWN = 10

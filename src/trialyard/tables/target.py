@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trialyard.errors import InputError
-from trialyard.sheets import cell_text
-from trialyard.sheets.cell_text import listed, quoted
-from trialyard.sheets.clocks import are_times
-from trialyard.sheets.column import Notation
-from trialyard.sheets.dates import look_like_dates
-from trialyard.sheets.table import Table
+from trialyard.core.errors import InputError
+from trialyard.core.text import counted
+from trialyard.data.sheets import cell_text
+from trialyard.data.sheets.cell_text import listed, quoted
+from trialyard.data.sheets.clocks import are_times
+from trialyard.data.sheets.column import Notation
+from trialyard.data.sheets.dates import look_like_dates
+from trialyard.data.sheets.table import Table
 from trialyard.tables.labels import TOO_FEW, class_numbers, read_labels
-from trialyard.text import counted
 
 MIN_ROWS, MAX_CLASSES = 10, 200
 FEW = 10  # so many distinct whole numbers, or fewer, are taken for classes

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.column import Column
 from trialyard.tables.calendars import JOINED, dates_in
 
 FILE = "trend.json"  # beside the encoder of the same rows

@@ -14,9 +14,9 @@ from typing import Any
 import nni
 from threadpoolctl import threadpool_limits
 
+from trialyard.core.errors import InputError
 from trialyard.core.objective import is_diverged
-from trialyard.errors import InputError
-from trialyard.retention import KEPT, trial_model_folder
+from trialyard.results.retention import KEPT, trial_model_folder
 from trialyard.tables.bundling import Choice, write_bundle
 from trialyard.tables.candidates import FOLDER, Standing, mark_finished, rivals, save
 from trialyard.tables.ensemble import alone

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from trialyard.sheets.cell_text import IDEOGRAPHS
+from trialyard.data.sheets.cell_text import IDEOGRAPHS
 from trialyard.tables.features import MOST_TOPICS
 from trialyard.tables.profile import COMMON
 

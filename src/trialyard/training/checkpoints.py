@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.text import say
 from trialyard.data.cache import save_tensors
-from trialyard.errors import InputError, TrialyardError
-from trialyard.text import say
 
 FORMAT = "trialyard checkpoint"
 EVALUATOR_FORMAT = "trialyard evaluator checkpoint"

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from trialyard.errors import InputError
-from trialyard.gpus import visible_gpus
-from trialyard.text import say
+from trialyard.core.errors import InputError
+from trialyard.core.gpus import visible_gpus
+from trialyard.core.text import say
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from torch import nn
 
 from trialyard.core.progress import set_progress
+from trialyard.core.text import say
 from trialyard.data.splits import Data
-from trialyard.networks.metadata import ModelInfo, attach_info
-from trialyard.networks.saving import autosave
-from trialyard.networks.scoring import epoch_scores
-from trialyard.text import say
+from trialyard.models.bundles.networks.metadata import ModelInfo, attach_info
+from trialyard.models.bundles.networks.saving import autosave
+from trialyard.models.bundles.networks.scoring import epoch_scores
 from trialyard.training.checkpoints import Checkpoints, say_resuming
 from trialyard.training.device import say_device
 from trialyard.training.progress import StepLog, say_epoch

@@ -9,9 +9,9 @@ from typing import Annotated, Any, NoReturn, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from trialyard.core.errors import InputError, suggest
 from trialyard.core.seed import SEED_VARIABLE
 from trialyard.data.catalog import NAMES, known_name
-from trialyard.errors import InputError, suggest
 from trialyard.models.options import allowed, read_value
 
 Params = TypeVar("Params", bound=BaseModel)

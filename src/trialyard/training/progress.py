@@ -5,8 +5,8 @@ import time
 from torch import Tensor
 
 from trialyard.core.objective import SCORE
-from trialyard.networks.scoring import top_k
-from trialyard.text import say
+from trialyard.core.text import say
+from trialyard.models.bundles.networks.scoring import top_k
 
 
 def say_epoch(number: int, epochs: int, metrics: dict[str, float], seconds: float) -> None:

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from trialyard.core.errors import InputError
 from trialyard.core.objective import SCORE
 from trialyard.data.augment import AUGMENTATIONS
 from trialyard.data.splits import Data, Split, identify
-from trialyard.errors import InputError
-from trialyard.networks import scoring
-from trialyard.networks.description import architecture_change
+from trialyard.models.bundles.networks import scoring
+from trialyard.models.bundles.networks.description import architecture_change
 from trialyard.training.checkpoints import Checkpoint, cannot_resume
 from trialyard.training.dense import DenseStepper
 from trialyard.training.device import (

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from trialyard.networks.scoring import loss_of
+from trialyard.models.bundles.networks.scoring import loss_of
 from trialyard.training.device import autocast
 from trialyard.training.settings import Settings
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
+from trialyard.core.metrics import accuracy
 from trialyard.core.objective import SCORE
-from trialyard.metrics import accuracy
 from trialyard.training.run import Run
 
 GRID_IMAGES = 64

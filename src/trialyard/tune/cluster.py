@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from trialyard.config.cluster import Cluster
-from trialyard.config.writing import TUNER
-from trialyard.host import usable_cores
-from trialyard.launch.cluster.preflight import query_node_sizes
+from trialyard.core.host import usable_cores
+from trialyard.engine.backends.ray.preflight import query_node_sizes
+from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.writing import TUNER
 from trialyard.tune.search import Search
 from trialyard.tune.task import Task
 

@@ -14,19 +14,19 @@ from pathlib import Path
 
 from nni.experiment.management import generate_experiment_id
 
-from trialyard.bundles.replacement import bundle_stamp
-from trialyard.bundles.writing import USE_FORCE, output_folder, refuse_existing
-from trialyard.config.cluster import Cluster
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.layout import DATABASE, experiments_home, make_experiment_folder
+from trialyard.core.signals import interruptible
 from trialyard.core.status import Status
-from trialyard.errors import InputError, TrialyardError
-from trialyard.patches.openmp import shorten_spins
+from trialyard.core.text import duration, printable
+from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.nni_fixes.openmp import shorten_spins
+from trialyard.engine.runner.limits import TIME, raised_limits
+from trialyard.engine.runner.search import SearchEnded, SearchFailed, resume_search, run_search
+from trialyard.models.bundles.replacement import bundle_stamp
+from trialyard.models.bundles.writing import USE_FORCE, output_folder, refuse_existing
 from trialyard.results.experiment import Experiment
-from trialyard.runner.limits import TIME, raised_limits
-from trialyard.runner.search import SearchEnded, SearchFailed, resume_search, run_search
-from trialyard.signals import interruptible
 from trialyard.tables.options import is_table
-from trialyard.text import duration, printable
 from trialyard.trial import DEADLINE_VARIABLE
 from trialyard.tune.budget import Budget
 from trialyard.tune.cluster import fit_cluster, on_cluster

@@ -8,17 +8,17 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trialyard.bundles.fingerprint import Fingerprint, file_hashes
-from trialyard.bundles.manifest import CONSTANT, Manifest
+from trialyard.core.files import atomic_write
 from trialyard.core.layout import MODEL_FOLDER
 from trialyard.core.objective import SCORE, Direction
+from trialyard.core.text import assignments, brief, counted, printable, say
 from trialyard.data import Data
-from trialyard.files import atomic_write
-from trialyard.networks.onnx_runtime import NoOnnx
+from trialyard.models.bundles.fingerprint import Fingerprint, file_hashes
+from trialyard.models.bundles.manifest import CONSTANT, Manifest
+from trialyard.models.bundles.networks.onnx_runtime import NoOnnx
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.serving.export import export
-from trialyard.text import assignments, brief, counted, printable, say
 
 _FACTS = ".facts.json"  # in the work folder, until the export
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trialyard.config.writing import TUNER
 from trialyard.core.space import choice, log_range
+from trialyard.core.text import counted, duration
 from trialyard.data import Data
-from trialyard.text import counted, duration
+from trialyard.engine.config.writing import TUNER
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_workload import VIEWS, WIDTHS, Workload, side_for
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from trialyard import metrics
+from trialyard.core import metrics
+from trialyard.core.errors import InputError
+from trialyard.core.text import counted
 from trialyard.data.copies import find_copies
 from trialyard.data.listing import Listing, Row
-from trialyard.errors import InputError
-from trialyard.sheets.cell_text import listed, quoted
-from trialyard.sheets.reading import read_table
-from trialyard.sheets.table import Table
+from trialyard.data.sheets.cell_text import listed, quoted
+from trialyard.data.sheets.reading import read_table
+from trialyard.data.sheets.table import Table
 from trialyard.tables import summary
 from trialyard.tables.copies import tied
 from trialyard.tables.dependence import find_dependence, is_named_as_id
@@ -39,7 +40,6 @@ from trialyard.tables.target import (
     known_targets,
     read_target,
 )
-from trialyard.text import counted
 
 TEST_SHARE = 0.1  # as of a folder
 MOST_CLASSES = 100_000

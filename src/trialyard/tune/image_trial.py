@@ -2,9 +2,9 @@
 
 import nni
 
-from trialyard.images.recipe import Recipe
-from trialyard.images.training import train_and_score
 from trialyard.training import resolve
+from trialyard.training.images.recipe import Recipe
+from trialyard.training.images.training import train_and_score
 from trialyard.trial import Trial
 
 if __name__ == "__main__":

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trialyard.bundles.exported import Exported
-from trialyard.bundles.manifest import read_manifest
-from trialyard.bundles.replacement import replace_bundle
 from trialyard.core.layout import DATABASE
+from trialyard.core.text import say
+from trialyard.models.bundles.exported import Exported
+from trialyard.models.bundles.manifest import read_manifest
+from trialyard.models.bundles.replacement import replace_bundle
 from trialyard.report.page import write_report
 from trialyard.results.experiment import Experiment
-from trialyard.text import say
 from trialyard.tune.search import CONFIG, LEFT_OUT, PREPARED, SPACE
 
 WORK = ".trialyard-search"

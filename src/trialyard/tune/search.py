@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trialyard.config.cluster import Cluster
-from trialyard.config.writing import TUNER, as_yaml, trial_command
+from trialyard.core.files import atomic_write
 from trialyard.core.objective import Direction
-from trialyard.files import atomic_write
+from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.writing import TUNER, as_yaml, trial_command
 
 CONFIG, SPACE = "config.yml", "search_space.json"
 PREPARED = "prepared_table"  # in the experiment: the user's rows, which a table's trials read

@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from trialyard.host import usable_cores
+from trialyard.core.host import usable_cores
+from trialyard.core.text import counted, duration
 from trialyard.results.experiment import Experiment
 from trialyard.tables.prepare import prepare
 from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import export_best
 from trialyard.tables.space import search_space, starting_points
-from trialyard.text import counted, duration
 from trialyard.tune.search import PREPARED, Search
 from trialyard.tune.task import Request, refuse_flags
 

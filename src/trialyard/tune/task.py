@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from trialyard.errors import InputError
-from trialyard.images.recipe import LARGEST_SIDE
+from trialyard.core.errors import InputError
 from trialyard.results.experiment import Experiment
 from trialyard.tables.options import Options
+from trialyard.training.images.recipe import LARGEST_SIDE
 from trialyard.tune.budget import Budget
 from trialyard.tune.search import Search
 

@@ -13,13 +13,13 @@ from typing import Any
 import typer
 from pydantic import BaseModel, ValidationError
 
-from trialyard.config.cluster import Cluster
+from trialyard.core.errors import InputError
+from trialyard.core.files import atomic_write
 from trialyard.core.layout import DATABASE
-from trialyard.errors import InputError
-from trialyard.files import atomic_write
+from trialyard.core.text import printable, say
+from trialyard.engine.config.cluster import Cluster
 from trialyard.results.activity import is_searching, refuse_in_use
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.text import printable, say
 from trialyard.tune.budget import Budget
 from trialyard.tune.task import Request
 

@@ -1,4 +1,4 @@
-"""The dashboard of a search in the foreground, as `runner/dashboard.py` starts it.
+"""The dashboard of a search in the foreground, as `engine/runner/dashboard.py` starts it.
 
 The arguments are a listening socket and the experiment's folder. Stdin has the token, and closes
 when the search has ended. A line on stdout then tells the command not to wait for this process.
@@ -14,12 +14,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from trialyard.core.web.listener import Listener
+from trialyard.engine.runner.dashboard import LINGER_SECONDS, STOP_SECONDS
 from trialyard.results.activity import is_searching
-from trialyard.runner.dashboard import LINGER_SECONDS, STOP_SECONDS
 from trialyard.ui.app import run_dashboard
 from trialyard.ui.audience import Audience
 from trialyard.ui.catalog import Catalog
-from trialyard.web.listener import Listener
 
 
 def _end_with_search(folder: Path, audience: Audience) -> None:

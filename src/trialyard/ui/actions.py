@@ -12,11 +12,13 @@ from urllib.parse import quote
 
 import psutil
 
-from trialyard.config.findings import Findings
 from trialyard.core.duration import parse_duration, stored_seconds
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.masking import Mask
 from trialyard.core.status import SearchStatus
-from trialyard.errors import InputError, TrialyardError
-from trialyard.masking import Mask
+from trialyard.core.text import counted, duration
+from trialyard.engine.config.findings import Findings
+from trialyard.engine.runner.limits import TIME, TRIALS
 from trialyard.results.activity import Activity, activity_of, live_managers, refuse_in_use
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import log_tail
@@ -24,8 +26,6 @@ from trialyard.results.last_status import read_last_status
 from trialyard.results.locate import Known
 from trialyard.results.records import TrialRecord
 from trialyard.results.removal import checked, remove
-from trialyard.runner.limits import TIME, TRIALS
-from trialyard.text import counted, duration
 from trialyard.trial import DEADLINE_VARIABLE
 from trialyard.ui import commands, manager
 from trialyard.ui.forms import parameters_from
@@ -76,7 +76,9 @@ def change_limits(experiment: Experiment, trials: str, time_: str, jobs: str) ->
 
 
 def edit_space(experiment: Experiment, text: str) -> str:
-    from trialyard.config.edited_space import check_edited_space  # NNI doubles the server's start
+    from trialyard.engine.config.edited_space import (
+        check_edited_space,  # NNI doubles the server's start
+    )
 
     _refuse_fixed(experiment)
     try:

@@ -12,12 +12,12 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from trialyard import report
-from trialyard.errors import InputError, TrialyardError
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.web.listener import Listener
+from trialyard.core.web.server import serve
 from trialyard.ui.api import as_json, router
 from trialyard.ui.catalog import Catalog, UnknownExperiment
 from trialyard.ui.trial_files import NoSuchFile
-from trialyard.web.listener import Listener
-from trialyard.web.server import serve
 
 STATIC = Path(__file__).with_name("static")
 PAGES = ("/", "/compare", "/experiments/{rest:path}")

@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+from trialyard.core.errors import InputError
 from trialyard.core.layout import DATABASE, NAS_HISTORY, SEARCH_STATUS
-from trialyard.errors import InputError
+from trialyard.core.text import printable
 from trialyard.results.activity import Activity
 from trialyard.results.locate import Known, is_experiment, known_experiments
 from trialyard.results.overview import disk_use
-from trialyard.text import printable
 from trialyard.ui.audience import Audience
 from trialyard.ui.feed import Feed
 from trialyard.ui.presence import presence_of

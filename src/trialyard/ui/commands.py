@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from trialyard.bundles.exported import find_exported
-from trialyard.errors import TrialyardError
+from trialyard.core.errors import TrialyardError
+from trialyard.models.bundles.exported import find_exported
 from trialyard.results.experiment import Experiment
 from trialyard.trial import DEADLINE_VARIABLE
 

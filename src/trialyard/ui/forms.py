@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import Any
 
 from trialyard.core.distributions import Choice, Distribution, Numeric, is_nested, parse
+from trialyard.core.errors import InputError
 from trialyard.core.space import Keys, as_in_space, contains
-from trialyard.errors import InputError
+from trialyard.core.text import literal
 from trialyard.report.ranges import describe, ranges_in
-from trialyard.text import literal
 
 
 def fields_of(space: dict[str, Any], start: dict[str, Any]) -> list[dict[str, Any]]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from starlette.datastructures import URL
 
-from trialyard.errors import InputError, TrialyardError
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.engine.runner.limits import TIME, TRIALS
 from trialyard.results.activity import live_managers
-from trialyard.runner.limits import TIME, TRIALS
 
 _UPDATES = {
     TRIALS: "MAX_TRIAL_NUM",
@@ -22,7 +22,7 @@ def ask(folder: Path, method: str, api: str, body: Any = None) -> Any:
     """The port comes from the running process, since a listed one may now be another's."""
     import requests  # late, since a browser waits for the server's start
 
-    from trialyard.patches.access import request_manager
+    from trialyard.engine.nni_fixes.access import request_manager
 
     manager = live_managers().get(folder.resolve())
     if not manager or manager.only_views:
@@ -43,7 +43,7 @@ def ask(folder: Path, method: str, api: str, body: Any = None) -> Any:
 
 def page_of(folder: Path, asked: URL) -> str:
     """The address of NNI's web UI, on the host by which the browser has `asked` for it."""
-    from trialyard.patches.access import with_token
+    from trialyard.engine.nni_fixes.access import with_token
 
     if not (manager := live_managers().get(folder.resolve())):
         raise InputError("NNI's web UI is up only while the search has a manager.")

@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from trialyard.errors import InputError
+from trialyard.core.errors import InputError
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 from trialyard.sweep.stored import StoredSweep

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trialyard.core.errors import InputError
 from trialyard.core.status import Status
-from trialyard.errors import InputError
 from trialyard.results.records import TrialRecord
 
 MOST_FILES = 500

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.duration import stored_seconds
+from trialyard.core.errors import InputError
+from trialyard.core.masking import Mask
 from trialyard.core.objective import SCORE, Objective
-from trialyard.errors import InputError
-from trialyard.masking import Mask
+from trialyard.core.text import printable
+from trialyard.engine.runner.limits import TIME, TRIALS
 from trialyard.report.charts import Columns, aims_of, points_of, row_of, thinned
 from trialyard.report.clock import Clock
 from trialyard.report.ranges import describe, ranges_in
@@ -24,8 +26,6 @@ from trialyard.results.outlook import last_trial_ends, planned_trials
 from trialyard.results.overview import DAMAGE, State, state_of
 from trialyard.results.provenance import read_starts
 from trialyard.results.records import TrialRecord, flattened, number_in
-from trialyard.runner.limits import TIME, TRIALS
-from trialyard.text import printable
 from trialyard.ui.feed import Feed
 from trialyard.ui.forms import as_lines
 from trialyard.ui.presence import Presence, presence_of

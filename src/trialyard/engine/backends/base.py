@@ -7,8 +7,8 @@ import signal
 from pathlib import Path
 from typing import NamedTuple
 
-from trialyard.engine.commands import Place
-from trialyard.engine.trials import Exit
+from trialyard.engine.manager.commands import Place
+from trialyard.engine.manager.trials import Exit
 
 GRACE_SECONDS = 5  # for a trial to end by itself, once it is told to
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from trialyard.errors import TrialyardError
+from trialyard.core.errors import TrialyardError
 
 # Returns each usable GPU's name for CUDA_VISIBLE_DEVICES, and whether a program runs on it.
 Look = Callable[[], Awaitable[dict[str, bool]]]

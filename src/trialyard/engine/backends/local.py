@@ -15,10 +15,10 @@ from trialyard.engine.backends.base import Backend, Launch, Run
 from trialyard.engine.backends.gpus import GpuScheduler
 from trialyard.engine.backends.processes import ProcessGroup, leftovers_ended
 from trialyard.engine.backends.servers import Server, Servers
-from trialyard.engine.commands import Place
-from trialyard.engine.trials import Exit
-from trialyard.launch import wire
-from trialyard.patches.lost_runs import IO_ERRORS
+from trialyard.engine.backends.warm import wire
+from trialyard.engine.manager.commands import Place
+from trialyard.engine.manager.trials import Exit
+from trialyard.engine.nni_fixes.lost_runs import IO_ERRORS
 from trialyard.results.failures import last_errors
 
 ENVIRONMENT = "local-env"
@@ -42,7 +42,7 @@ class LocalBackend(Backend):
 
     @functools.cached_property
     def _monitor(self) -> Any:
-        from trialyard.gpus import Monitor
+        from trialyard.core.gpus import Monitor
 
         return Monitor(self._service.get("gpuIndices"))
 

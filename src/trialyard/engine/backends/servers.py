@@ -12,10 +12,10 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trialyard.errors import TrialyardError
-from trialyard.host import usable_cores
-from trialyard.launch import client
-from trialyard.launch.rendezvous import ColdStart
+from trialyard.core.errors import TrialyardError
+from trialyard.core.host import usable_cores
+from trialyard.engine.backends.warm import client
+from trialyard.engine.backends.warm.rendezvous import ColdStart
 
 # A program with words that a shell reads alike each time: no variable, glob or second command.
 _PLAIN = re.compile(r"""\s*([\w./-]+)((?: (?:[\w@%+=:,./ -]|'[^']*'|"[^"$`\\]*")*)?)\n*""")
@@ -60,7 +60,7 @@ class Servers:
             return None
         if_lost = None
         if client.is_remote(arguments):
-            from trialyard.launch.cluster import proxy
+            from trialyard.engine.backends.ray import proxy
 
             connection, request = proxy.dial(arguments, self._experiment, environment, self.folder)
             if_lost = proxy.loss_of_relay(arguments, self._experiment)

@@ -2,7 +2,7 @@
 
 from pydantic import ValidationError
 
-from trialyard.errors import InputError, suggest
+from trialyard.core.errors import InputError, suggest
 from trialyard.tables.families.base import Family
 from trialyard.tables.families.boosted import Boosted
 from trialyard.tables.families.forest import Forest

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trialyard.files import atomic_write
+from trialyard.core.files import atomic_write
 from trialyard.tables.features import Features
 from trialyard.tables.learners.arrays import ForestModel, KernelModel, LinearModel, NetworkModel
 from trialyard.tables.learners.boosters import CatBoostModel, LightGBMModel

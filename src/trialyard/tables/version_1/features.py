@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import HashingVectorizer
 
-from trialyard.sheets.cell_text import IDEOGRAPHS
-from trialyard.sheets.column import Column
+from trialyard.data.sheets.cell_text import IDEOGRAPHS
+from trialyard.data.sheets.column import Column
 from trialyard.tables.features import Features
 from trialyard.tables.schema import ENCODERS_1
 from trialyard.tables.version_1 import storage

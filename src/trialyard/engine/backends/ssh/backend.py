@@ -10,15 +10,15 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
+from trialyard.core.errors import TrialyardError
 from trialyard.core.layout import TRIALS
 from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
 from trialyard.engine.backends.base import Backend, Launch, Run
 from trialyard.engine.backends.ssh.files import Code, Mirror
 from trialyard.engine.backends.ssh.machine import Machine
 from trialyard.engine.backends.ssh.run import FAILURES, SshRun
-from trialyard.engine.commands import Place
-from trialyard.errors import TrialyardError
-from trialyard.retention import tidy
+from trialyard.engine.manager.commands import Place
+from trialyard.results.retention import tidy
 
 OUTAGE_PATIENCES = 4  # how long trials wait with no machine, in silences that a link outlasts
 STRAGGLER_SECONDS = 3  # that a resume waits for the other machines, which may be dead

@@ -13,9 +13,9 @@ from typing import Any
 import asyncssh
 
 from trialyard.core.layout import STDERR, STDOUT
+from trialyard.engine.backends.ray.transfer import BATCH_BYTES, digest, inside, state_of, walk
+from trialyard.engine.backends.ray.uploads import Uploads
 from trialyard.engine.backends.ssh.link import Link
-from trialyard.launch.cluster.transfer import BATCH_BYTES, digest, inside, state_of, walk
-from trialyard.launch.cluster.uploads import Uploads
 
 LOGS = [STDOUT, STDERR]
 CONFIG_BYTES = 1 << 20  # a larger file is data

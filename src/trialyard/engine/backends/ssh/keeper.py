@@ -60,7 +60,7 @@ class Keeper:
         os.remove(archive)
 
     def gpus(self, source: str, indices: list[int] | None) -> dict[str, bool]:
-        """`source` is that of `trialyard.gpus`, which needs only what NNI brings."""
+        """`source` is that of `trialyard.core.gpus`, which needs only what NNI brings."""
         if not self._monitor:
             module = sys.modules["gpus"] = types.ModuleType("gpus")
             exec(source, vars(module))  # it inherits this file's lazy annotations

@@ -11,9 +11,9 @@ from typing import Any
 
 import asyncssh
 
+from trialyard.core.errors import TrialyardError
+from trialyard.core.web.listener import LOOPBACK
 from trialyard.engine.backends.ssh.login import Unreachable, log_in, reason
-from trialyard.errors import TrialyardError
-from trialyard.web.listener import LOOPBACK
 
 PINGS = 6  # in each span of silence that the keeper outlasts
 # The keeper's text is the first line of stdin, as is every secret later: others can read arguments.

@@ -9,7 +9,7 @@ from typing import Any
 
 import asyncssh
 
-from trialyard.errors import TrialyardError
+from trialyard.core.errors import TrialyardError
 
 CONNECT_SECONDS = 30
 KEEPALIVE_SECONDS = 20  # unless ~/.ssh/config has a ServerAliveInterval

@@ -77,7 +77,7 @@ class Machine:
             self.link.close()
 
     async def _look_at_gpus(self) -> dict[str, bool]:
-        from trialyard import gpus
+        from trialyard.core import gpus
 
         source, indices = inspect.getsource(gpus), self._settings.get("gpuIndices")
         return dict(await self.link.call("gpus", source=source, indices=indices))

@@ -1,0 +1,40 @@
+"""Errors that users see as one message, without a traceback."""
+
+import difflib
+import errno
+from collections.abc import Collection, Iterable
+
+from trialyard.core.text import plain_name
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a full disk, a quota, or a limit on files
+
+
+class TrialyardError(Exception):
+    """The work failed for a reason that the message names."""
+
+    exit_code = 1
+
+
+class InputError(TrialyardError, ValueError):
+    """A file, flag or parameter is wrong."""
+
+    exit_code = 2
+
+
+def suggest(typed: object, known: Iterable[str]) -> str:
+    """The end of an unknown-name message: the nearest known name, or else all of them."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(str(typed).lower(), by_lower_case, n=1)
+    if nearest:
+        return f"did you mean {by_lower_case[nearest[0]]!r}?"
+    return f"use one of {', '.join(by_lower_case.values())}"
+
+
+def one_of(flag: str, typed: str | None, known: Collection[str]) -> str | None:
+    """The known name that `typed` means, whatever its case and punctuation."""
+    if typed is None:
+        return None
+    for name in known:
+        if plain_name(name) == plain_name(typed):
+            return name
+    raise InputError(f"{flag} {typed!r} is not known; {suggest(typed, known)}")

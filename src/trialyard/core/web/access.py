@@ -1,0 +1,90 @@
+"""Whom a server lets in: its owner on this machine, or whoever has its token."""
+
+import os
+import re
+import secrets
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from trialyard.core.web.peer import peer_user
+
+_LOCAL = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
+# These keep another site from framing a response, or from loading it as a script or an image.
+_HEADERS = {
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "SAMEORIGIN",  # TensorBoard frames its own plugins
+}
+
+
+class Guard:
+    """Checks each request and websocket of `app`, and refuses other sites' pages.
+
+    With a token, everyone must give it. With an empty one, only this process's user gets in, or
+    all of the machine's if `any_local_user`. Run uvicorn with `proxy_headers=False`, or a client
+    could name another's address as its own.
+    """
+
+    def __init__(self, app: ASGIApp, token: str, port: int, any_local_user: bool = False) -> None:
+        self._app, self._token, self._cookie = app, token, f"trialyard-token-{port}"
+        self._any_local_user = any_local_user
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        request = HTTPConnection(scope)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                if self._is_token(request.query_params.get("token")):
+                    cookie = f"{self._cookie}={self._token}; Path=/; HttpOnly; SameSite=Lax"
+                    headers.append("Set-Cookie", cookie)
+            await send(message)
+
+        refusal = self._refusal(request)
+        app = PlainTextResponse(f"{refusal[1]}\n", refusal[0]) if refusal else self._app
+        await app(scope, receive, send_with_headers)
+
+    def _refusal(self, request: HTTPConnection) -> tuple[int, str] | None:
+        if _is_from_another_site(request):
+            return 403, "Refused: the request comes from a page of another site."
+        if not self._token:
+            # Any other name may be a site's own, pointed at this machine.
+            if not _LOCAL.fullmatch(request.headers.get("host", "")):
+                return 403, "Refused: use localhost, or start with TRIALYARD_HOST."
+            if self._any_local_user or _is_from_owner(request.scope):
+                return None
+            return 403, (
+                "Refused: only the user who started this server gets in. "
+                "To let in others, or a proxy, start it with TRIALYARD_TOKEN."
+            )
+        header = re.sub(r"(?i)^(token|bearer) ", "", request.headers.get("authorization", ""))
+        given = (request.query_params.get("token"), request.cookies.get(self._cookie), header)
+        if any(map(self._is_token, given)):
+            return None
+        return 401, "A token is required. Open the address that the command printed."
+
+    def _is_token(self, text: str | None) -> bool:
+        given = (text or "").encode(errors="replace")
+        return bool(given) and secrets.compare_digest(given, self._token.encode())
+
+
+def _is_from_owner(scope: Scope) -> bool:
+    """Asked for each request, since another user may have the same port a moment later."""
+    client, server = scope.get("client"), scope.get("server")
+    return client is not None and server is not None and peer_user(client, server) == os.geteuid()
+
+
+def _is_from_another_site(request: HTTPConnection) -> bool:
+    """A link that a person follows does not count."""
+    headers = request.headers
+    if "origin" in headers:
+        return headers["origin"].partition("://")[2].lower() != headers.get("host", "?").lower()
+    is_link = request.scope.get("method") == "GET" and headers.get("sec-fetch-dest") == "document"
+    return headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_link

@@ -1,0 +1,109 @@
+"""Finds image files and reads their pixels, for training and for predicting. It needs no torch."""
+
+import contextlib
+import os
+import struct
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from trialyard.core.errors import InputError
+
+SPLIT_FOLDERS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+SUFFIXES = {
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
+}
+
+# Pillow's decoders and its EXIF parser raise all of these on damaged files.
+UNREADABLE = (
+    *(OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error),
+    Image.DecompressionBombError,  # over 178,956,970 pixels, as its header says
+)
+
+# A phone's 108 megapixels are within the limit, and no cause for alarm.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF", module="PIL")  # it names no file
+
+
+def visible_files(root: Path, **walk_options: Any) -> Iterator[str]:
+    """As texts: every trial lists them, and paths take seconds to make."""
+    entered = set()
+    for folder, subfolders, names in os.walk(root, **walk_options):
+        if (real := os.path.realpath(folder)) in entered:  # a link that leads back
+            subfolders.clear()
+            continue
+        entered.add(real)
+        subfolders[:] = sorted(filter(is_visible, subfolders))
+        yield from (os.path.join(folder, name) for name in names if is_visible(name))
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def read_image(path: str, shape: Sequence[int]) -> np.ndarray:
+    try:
+        with Image.open(path) as file:
+            file.draft(None, (2 * max(shape[1:]),) * 2)  # JPEG decodes faster at a fraction
+            return _fitted(_turn_upright(file), shape)
+    except Image.DecompressionBombError:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        raise InputError(f"the image {path} has more than {limit:,} pixels") from None
+    except UNREADABLE as error:
+        raise InputError(f"cannot read the image {path}: {error}") from None
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """A copy, turned as its EXIF tag says."""
+    return _turn_upright(image.copy())
+
+
+def _turn_upright(image: Image.Image) -> Image.Image:
+    image.load()
+    # Pillow turns the image and then rewrites its EXIF, which fails on some cameras' odd tags.
+    with contextlib.suppress(*UNREADABLE):
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def fit_image(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
+    """Upright pixels of `shape`, scaled to cover it and cropped at the centre."""
+    return _fitted(upright(image), shape)
+
+
+def _fitted(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
+    """Each conversion copies the whole image, so none is made without need."""
+    channels, height, width = shape
+    if image.mode.startswith(("I", "F")):
+        image = _in_8_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), _as(image, "RGBA"))
+    # Grey is scaled as grey, which gives the same pixels in a quarter of the memory.
+    is_grey = channels == 1 or image.mode in ("1", "L")
+    image = _as(image, "L" if is_grey else "RGB")
+    image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    image = _as(image, "L" if channels == 1 else "RGB")
+    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def _as(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """convert() would clip 16 bits to white, and round floats from 0 to 1 to black."""
+    values: np.ndarray = np.nan_to_num(np.asarray(image, np.float32))
+    if image.mode == "F" and values.max() <= 1:
+        values = values * 255
+    elif values.max() > 255:  # else 8 bits were saved in a wider type
+        values = values / 256
+    return Image.fromarray(values.clip(0, 255).astype(np.uint8))

@@ -1,0 +1,99 @@
+"""Names and texts: when two spellings mean the same, and how to show them safely."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from trialyard.data.sheets.spelling import Spelling
+
+# A label is never one of these, but may well be "none" or "-".
+NEVER_A_LABEL = frozenset(
+    {"", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "?", "\\n", "#n/a", "#na", "#nv"}
+    | {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+)
+MISSING = NEVER_A_LABEL | {"none", "nil", "missing", "-", "--", "\u2013", "\u2014", ".", "(blank)"}
+# These are categories among categories, and blanks among numbers or dates.
+NO_NUMBER = MISSING | {"unknown", "not available", "n.a", "n.d.", "k.a.", "..", "...", "undefined"}
+
+ANSWERS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+LETTERS = {"y": "1", "n": "0", "t": "1", "f": "0"}  # are answers only in a column of answers
+
+IDEOGRAPHS = "\u3040-\u9fff"  # each is a word, since these scripts have no spaces
+
+_LOOKALIKES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff")
+_NUMBER = re.compile(r"\+?(-?)0*([0-9]+)(?:\.([0-9]*)|,([0-9]{1,2}))?")
+
+
+def fold(text: str) -> str:
+    """A text without differences of case, spacing and Unicode form."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
+    return " ".join(text.casefold().split())
+
+
+def category(folded: str) -> str:
+    """One spelling for each number: 1, 1.0 and 01 are the same."""
+    if not (number := _NUMBER.fullmatch(folded)):
+        return folded
+    sign, whole, after_point, after_comma = number.groups("")
+    return f"{sign}{whole}.{after_point}{after_comma}".rstrip("0").rstrip(".")
+
+
+def answer(folded: str) -> str:
+    """A category, with yes, true and 1 as one."""
+    return ANSWERS.get(folded) or category(folded)
+
+
+def yes_or_no(folded: str) -> str:
+    """A category in a column of answers, where Y and T are yes too."""
+    found = LETTERS.get(folded) or answer(folded)
+    return {"1": "yes", "0": "no"}.get(found, found)
+
+
+def are_answers(categories: Iterable[str]) -> bool:
+    """Whether distinct results of `answer` are yes and no, with at most two words like maybe.
+
+    The N of four directions and the Y of the chromosomes are no answers.
+    """
+    found = set(categories) - {""}
+    letters = found & LETTERS.keys()
+    others = found - letters - {"0", "1"}
+    meanings = {LETTERS.get(one, one) for one in found - others}
+    is_pair = letters <= {"y", "n"} or letters <= {"t", "f"} or not others
+    are_words = len(others) <= 2 and not any(one[0].isdigit() for one in others)
+    return is_pair and are_words and len(meanings) >= (2 if others else 1)
+
+
+def blanks(usual: Iterable[str], spelling: Spelling) -> set[str]:
+    """The folded texts that stand for a missing value in this file."""
+    return {*usual, *map(fold, spelling.missing)} - {*map(fold, spelling.not_missing)}
+
+
+def loose(name: str) -> str:
+    """A column's name as letters and digits alone: `Body Mass (g)` is `body_mass_g`."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\W_]+", "", folded) or folded.strip()
+
+
+def find_name(name: str, among: Sequence[str]) -> str | None:
+    """The one of `among` that is `name`, by the strictest comparison that has a single answer."""
+    if name in among:
+        return name
+    for simplify in (lambda text: " ".join(text.casefold().split()), loose):
+        wanted = simplify(name)
+        if len(found := [other for other in among if simplify(other) == wanted]) == 1:
+            return found[0]
+    return None
+
+
+def quoted(text: object) -> str:
+    """A user's text for a message: short, in quotes, with control characters escaped."""
+    text = str(text)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def listed(texts: Iterable[object], most: int = 12, show: Callable[[Any], str] = quoted) -> str:
+    texts = list(texts)
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(map(show, texts[:most])) + more

@@ -1,0 +1,116 @@
+"""Joins a Ray cluster, or says in one message why that cannot be done."""
+
+import contextlib
+import logging
+import os
+import re
+import socket
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.engine.config.cluster import Cluster, amounts
+
+DIAL_SECONDS = 5
+TRIES = 3
+TOKEN_ADVICE = "copy ~/.ray/auth_token from the head, or set RAY_AUTH_TOKEN"
+
+
+def require_ray() -> None:
+    if not (find_spec("ray") and find_spec("grpc") and find_spec("pathspec")):
+        raise InputError("--ray needs Ray: pip install 'trialyard[ray]'")
+
+
+def connect(cluster: Cluster, code: Path | None = None) -> None:
+    """`code` is an archive that Ray unpacks on each node."""
+    require_ray()
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a lost connection starts a cluster here
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # nodes use the Python that they have
+    _check_before_dialling(cluster)
+    import ray
+
+    for tries_left in reversed(range(TRIES)):
+        try:
+            ray.init(
+                cluster.address,
+                runtime_env={"working_dir": str(code)} if code else None,
+                log_to_driver=False,
+                logging_level=logging.WARNING,
+            )
+            return
+        except Exception as error:  # Ray's depend on the kind of address, and some are gRPC's
+            logging.exception("cannot connect")
+            # The process that the head starts for each client now and then dies at once.
+            problem, was_aborted = explained(error, cluster), type(error) is ConnectionAbortedError
+            if isinstance(problem, InputError) or not (was_aborted and tries_left):
+                raise problem from None
+            ray.shutdown()
+
+
+def _check_before_dialling(cluster: Cluster) -> None:
+    """Ray would try for minutes, and then blame something else."""
+    try:
+        socket.create_connection((cluster.host, cluster.port), DIAL_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"no Ray cluster answers at {cluster.address} ({reason})") from None
+    token_file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray/auth_token")
+    has_token = os.environ.get("RAY_AUTH_TOKEN") or os.access(token_file, os.R_OK)
+    if os.environ["RAY_AUTH_MODE"].lower() == "token" and not has_token:
+        raise InputError(f"this machine has no token for Ray in {token_file}; {TOKEN_ADVICE}")
+    if not cluster.is_client and not any(map(_is_raylet, psutil.process_iter())):
+        raise InputError(
+            f"--ray {cluster.address} works only on a node of the cluster, and this machine is "
+            f"none; use ray://{cluster.address.rpartition(':')[0]}:10001"
+        )
+
+
+def _is_raylet(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.name() == "raylet"
+    return False
+
+
+def explained(error: BaseException, cluster: Cluster) -> TrialyardError:
+    """One line for an error of Ray's, which may come wrapped in other errors and tracebacks."""
+    from ray.exceptions import AuthenticationError
+
+    causes = [error]
+    while (earlier := causes[-1].__cause__ or causes[-1].__context__) and earlier not in causes:
+        causes.append(earlier)
+    where = f"the Ray cluster at {cluster.address}"
+    if any(isinstance(cause, AuthenticationError) for cause in causes):
+        return InputError(f"{where} refused this machine's token; {TOKEN_ADVICE}")
+    # Ray has no type or field for these two: they come from another machine as a traceback.
+    text = "\n".join(map(str, causes))
+    if len(versions := re.findall(r"Ray: (\S+)\s+Python: (\S+)", text)) >= 2:
+        there, here = (f"Ray {ray} on Python {python}" for ray, python in versions[:2])
+        return InputError(f"{where} runs {there}, and this machine {here}; they must match")
+    if missing := re.search(r"No module named '([\w.]+)'", text):
+        return InputError(
+            f"a node of {where} lacks {missing[1]}; install this machine's version of "
+            "'trialyard[ray]' on every node"
+        )
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
+    return TrialyardError(f"{where} failed: {lines[-1 if 'Traceback' in str(error) else 0]:.500}")
+
+
+def node_sizes() -> list[tuple[float, float]]:
+    """The CPUs and GPUs of each live node."""
+    import ray
+
+    owned = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [(some.get("CPU", 0), some.get("GPU", 0)) for some in owned]
+
+
+def too_small(cluster: Cluster) -> InputError:
+    kinds = sorted(set(node_sizes()), reverse=True)
+    return InputError(
+        f"each trial needs {cluster.needs}, and no node of the Ray cluster at {cluster.address} "
+        f"has that (they have {'; '.join(amounts(*kind) for kind in kinds[:5])}); "
+        "lower --cpus or --gpus, or add a node"
+    )

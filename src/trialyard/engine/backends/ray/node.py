@@ -1,0 +1,158 @@
+"""The Ray task that runs one trial on a node, through that node's warm server."""
+
+import os
+import select
+import shutil
+import signal
+import threading
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.host import activated_path
+from trialyard.engine.backends.ray import inputs
+from trialyard.engine.backends.ray.mailbox import trialyard_version
+from trialyard.engine.backends.ray.outputs import Outputs
+from trialyard.engine.backends.ray.process import InShell, start
+from trialyard.engine.backends.ray.transfer import walk
+from trialyard.engine.backends.ray.uploads import CODE_FOLDER, Input
+from trialyard.engine.backends.warm.channel import Channel, Command
+from trialyard.engine.backends.warm.client import Forked
+
+SEND_SECONDS = 1  # for logs and files; a metric goes at once
+NODE_DEATH_SECONDS = 2  # a node that shuts down may end the trial a moment before its worker
+SCORE_FILE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class TrialSpec:
+    command: list[str | Input]  # the arguments of `python`
+    variables: dict[str, str]  # the search's, and those that the trial command sets
+    has_folder: bool
+    parameters: Command | None
+    gpus: float
+
+
+def run_trial(version: str, mailbox: Any, key: str, spec: TrialSpec) -> int | TrialyardError:
+    """Returns the exit code, or the number of the signal that ended the trial, negated."""
+    import ray
+
+    address = ray.util.get_node_ip_address()
+    if version != trialyard_version():
+        return InputError(
+            f"node {address} has trialyard {trialyard_version()}, and the manager's machine "
+            f"{version}; they must match"
+        )
+    try:
+        return _Run(mailbox, key, spec).run(ray.get_runtime_context().get_node_id(), address)
+    except TrialyardError as error:
+        return error
+    except OSError as error:
+        return TrialyardError(f"on node {address}: {error}")
+
+
+class _Run:
+    def __init__(self, mailbox: Any, key: str, spec: TrialSpec) -> None:
+        self.mailbox, self.key, self.spec = mailbox, key, spec
+        self.was_signalled = False
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        # Not ray.get, during which Ray would lend the trial's CPUs to another task.
+        answer = self.mailbox.ask.remote(self.key, method, arguments).future().result()
+        if isinstance(answer, TrialyardError):
+            raise answer
+        return answer
+
+    def run(self, node_id: str, address: str) -> int:
+        actor_pid, root, has_files = self.ask("begin", node_id, address)
+        name = self.spec.variables.get("NNI_TRIAL_JOB_ID", self.key)
+        folder = Path(root, "trials", name)
+        shutil.rmtree(folder, ignore_errors=True)  # of a run whose worker died
+        code = None
+        try:
+            folder.mkdir(parents=True)
+            command = [self._argument(one, Path(root)) for one in self.spec.command]
+            if has_files:
+                inputs.download(self.ask, folder, "offer_kept_files")
+            self.outputs = Outputs(folder, self.ask)
+            with closing(self.outputs), Channel(self.spec.parameters, self._handle) as channel:
+                environment = self._environment(actor_pid, folder, channel.url)
+                self.ask("launch")
+                with start(command, environment, folder) as process:
+                    code = self._follow(process, channel)
+            return code
+        finally:
+            _clear(folder, keep_scores=code == 0)
+
+    def _argument(self, argument: str | Input, shared: Path) -> str:
+        if isinstance(argument, str):
+            return argument
+        return f"{argument.prefix}{inputs.local_copy(argument, self.ask, shared)}"
+
+    def _environment(self, actor_pid: int, folder: Path, url: str) -> dict[str, str]:
+        given = self.spec.variables
+        own = {name: value for name, value in os.environ.items() if not name.startswith("NNI_")}
+        environment = given | own
+        environment |= {
+            "PATH": activated_path(),
+            "TRIALYARD_MANAGER_PID": str(actor_pid),
+            "TRIALYARD_RELAY": url,
+        }
+        if not self.spec.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ""  # Ray has promised them to others
+        if self.spec.has_folder:
+            environment |= dict.fromkeys(("NNI_OUTPUT_DIR", "NNI_SYS_DIR"), str(folder))
+            environment["NNI_CODE_DIR"] = os.path.abspath(CODE_FOLDER)
+        if self.spec.parameters:
+            environment["NNI_TRIAL_COMMAND_CHANNEL"] = url
+        return environment
+
+    def _handle(self, command: Command) -> None:
+        if command.get("type") == "original":
+            inputs.fetch_original(self.ask, command["source"], Path(command["path"]))
+        else:
+            self.outputs.send(command, is_at_rest=True)
+
+    def _follow(self, process: Forked | InShell, channel: Channel) -> int:
+        threading.Thread(target=self._pass_signals, args=[process], daemon=True).start()
+        ended, due = process.fileno(), time.monotonic() + SEND_SECONDS
+        with select.epoll() as events:
+            events.register(ended, select.EPOLLIN)
+            events.register(channel, select.EPOLLIN)
+            while ended not in (ready := dict(events.poll(max(0, due - time.monotonic())))):
+                if ready:
+                    channel.handle_request()
+                else:
+                    self.outputs.send(is_at_rest=False)
+                due = time.monotonic() + SEND_SECONDS
+        code = process.wait()
+        was_killed = code in (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM)
+        if was_killed and not self.was_signalled:
+            time.sleep(NODE_DEATH_SECONDS)
+        self.outputs.send(is_at_rest=True)
+        return code
+
+    def _pass_signals(self, process: Forked | InShell) -> None:
+        """Once the relay has given the trial up, or is gone, the trial is killed."""
+        number: int | None = 0
+        while number is not None:
+            try:
+                number = self.mailbox.next_signal.remote(self.key).future().result()
+            except Exception:
+                number = None
+            self.was_signalled = True
+            process.send_signal(number or signal.SIGKILL)
+
+
+def _clear(folder: Path, keep_scores: bool) -> None:
+    """A finished trial leaves its subfolders' smallest files, where later ones read its score."""
+    if not keep_scores:
+        return shutil.rmtree(folder, ignore_errors=True)
+    for name, (size, _) in walk(folder, follow=False):
+        if size > SCORE_FILE_BYTES or (folder / name).parent == folder:
+            (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()  # only if it is empty

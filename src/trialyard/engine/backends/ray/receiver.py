@@ -1,0 +1,107 @@
+"""A remote trial's place on the manager's machine: its folder, its streams and its channel."""
+
+import contextlib
+import shutil
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trialyard.core.errors import TrialyardError
+from trialyard.core.layout import STDERR, STDOUT
+from trialyard.engine.backends.ray.curve import Curve
+from trialyard.engine.backends.ray.outputs import Delivery, is_log
+from trialyard.engine.backends.ray.transfer import Piece, inside, walk, write_batch
+from trialyard.engine.nni_fixes.lost_runs import report_lost_run
+from trialyard.engine.nni_fixes.reporting import exchange, next_command, reports_in
+from trialyard.results.retention import drop_beaten
+
+STAGE = ".arriving"  # files wait there until all of a delivery has come
+
+
+class Receiver:
+    def __init__(
+        self, folder: Path | None, channel: str | None, stdout: BinaryIO, stderr: BinaryIO
+    ) -> None:
+        """Outside an experiment there is no folder and no channel."""
+        self.folder, self.channel = folder, channel
+        self.streams = {STDOUT: stdout, STDERR: stderr}
+        self.curve = Curve()
+
+    def say(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            self._append(STDERR, f"{line}\n".encode(errors="replace"))
+
+    def note(self, line: str) -> None:
+        """Not on stderr, whose last line is taken for the cause of a failure."""
+        text = f"trialyard-exec: {line}\n"
+        self._append("trial.log" if self.folder else STDERR, text.encode(errors="replace"))
+
+    def fetch_parameters(self) -> Any:
+        """The manager's answer to a trial that asks for its parameters."""
+        if not self.channel:
+            return None
+        exchange(self.channel, "PUT", {"type": "request_parameter", "isPrefetch": True})
+        if (command := next_command(self.channel)) is None:
+            raise TrialyardError("the experiment has ended")
+        return command
+
+    def report_loss(self, cause: str) -> None:
+        """The manager decides whether the trial runs again."""
+        if self.channel:
+            report_lost_run(cause, self.channel)
+
+    def kept_files(self) -> list[str]:
+        """What an earlier run of the trial wrote, and the next must find."""
+        files = walk(self.folder, skip=lambda name: name == f"{STAGE}/") if self.folder else ()
+        return [name for name, _ in files if not is_log(name) and name not in self.streams]
+
+    def stage(self, batch: list[Piece]) -> None:
+        if self.folder:
+            write_batch(self.folder / STAGE, batch)
+
+    def deliver(self, delivery: Delivery) -> None:
+        """Files go first, so that every stored metric has its checkpoint."""
+        self.stage(delivery.last_batch)
+        if self.folder and (delivery.last_batch or delivery.written or delivery.deleted):
+            self._replace_files(self.folder, delivery)
+        for name, data in delivery.appended.items():
+            self._append(name, data)
+        if (command := delivery.command) and self.channel:
+            if command.get("type") == "metric":
+                reports = (
+                    self.curve.admit(one, delivery.has_resumed) for one in reports_in(command)
+                )
+                if not (admitted := list(filter(None, reports))):
+                    return
+                command = {**command, "metric": admitted}
+            exchange(self.channel, "PUT", command)
+
+    def _replace_files(self, folder: Path, delivery: Delivery) -> None:
+        for name in delivery.written:
+            path = inside(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (folder / STAGE / name).replace(path)
+        for name in delivery.deleted:
+            inside(folder, name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                for parent in Path(name).parents[:-1]:
+                    (folder / parent).rmdir()  # only if it is empty
+        self.discard_staged()
+
+    def _append(self, name: str, data: bytes) -> None:
+        if stream := self.streams.get(name):
+            stream.write(data)
+            stream.flush()
+        elif self.folder:
+            path = inside(self.folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                file.write(data)
+
+    def discard_staged(self) -> None:
+        if self.folder:
+            shutil.rmtree(self.folder / STAGE, ignore_errors=True)
+
+    def drop_beaten(self) -> None:
+        """A local trial does this itself, but a node sees only its own trials."""
+        if self.folder:
+            drop_beaten(self.folder)

@@ -1,0 +1,164 @@
+"""`trialyard-exec`: stands for `python`, and has a warm server fork the trial.
+
+This process stays as the trial's proxy: it passes signals on and ends as the trial ends. It may
+start once per trial, so it imports little.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import sys
+
+from trialyard.engine.backends.warm import wire
+from trialyard.engine.backends.warm.rendezvous import ColdStart, connect, is_started
+
+USAGE = """usage: trialyard-exec [--ray ADDRESS [--cpus N] [--gpus N]] [-u] SCRIPT [ARGS...]
+
+As `python`, but started warm. -m MODULE may stand for SCRIPT.
+With --ray it runs on the Ray cluster at HOST:PORT or ray://HOST:PORT."""
+ATTEMPTS = 3
+CLUSTER_FLAGS = ("--ray", "--cpus", "--gpus")  # importing them would slow each local trial
+FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+WARM_PYTHON = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]  # needs no PATH
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments[:1] in ([], ["-h"], ["--help"]):
+        print(USAGE)
+        sys.exit(0 if arguments else 2)
+    if is_remote(arguments):
+        from trialyard.engine.backends.ray.proxy import run_remotely
+
+        exit_as(run_remotely(arguments, _forward_signals))
+    try:
+        exit_as(_run_warm(arguments))
+    except ColdStart as reason:
+        print(f"trialyard-exec: starting cold, since {reason}", file=sys.stderr, flush=True)
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execv(sys.executable, [sys.executable, *arguments])
+
+
+def is_remote(arguments: list[str]) -> bool:
+    return arguments[arguments[0] == "-u" and len(arguments) > 1].startswith(CLUSTER_FLAGS)
+
+
+def dial(
+    arguments: list[str], environment: dict[str, str], folder: str = os.curdir
+) -> tuple[socket.socket, dict]:
+    """A connection to the warm server for `python ARGUMENTS`, and the request that runs them."""
+    target, rest, environment = _split(arguments, environment, folder)
+    request = {"arguments": rest, "environment": environment}
+    return connect(target, target + rest, environment, folder), request
+
+
+def has_server(arguments: list[str], environment: dict[str, str]) -> bool:
+    target, _, environment = _split(arguments, environment)
+    return is_started(target, environment)
+
+
+def _split(
+    arguments: list[str], environment: dict[str, str], folder: str = os.curdir
+) -> tuple[list[str], list[str], dict[str, str]]:
+    """The script or `-m` and a module, its arguments, and its environment."""
+    if arguments[0] == "-u" and len(arguments) > 1:
+        arguments, environment = arguments[1:], environment | {"PYTHONUNBUFFERED": "1"}
+    target = arguments[:2] if arguments[0] == "-m" and len(arguments) > 1 else arguments[:1]
+    if len(target) == 1 and not os.path.isfile(os.path.join(folder, target[0])):
+        raise ColdStart(f"{target[0]} is neither a script nor -m")
+    if sys.platform != "linux":
+        raise ColdStart("forking a loaded torch is safe only on Linux")
+    return target, arguments[len(target) :], environment
+
+
+def _request_fork(
+    arguments: list[str], environment: dict[str, str], streams: list[int]
+) -> socket.socket:
+    """The connection to a supervisor, which starts the trial when it is sent `wire.READY`."""
+    for _ in range(ATTEMPTS):
+        supervisor, request = dial(arguments, environment)
+        try:
+            wire.send(supervisor, request, streams)
+            answer, _ = wire.receive(supervisor)
+        except (OSError, EOFError):
+            supervisor.close()
+            continue  # the server died or is reloading; nothing has run yet
+        if "cold" not in answer:
+            return supervisor
+        supervisor.close()
+        raise ColdStart(answer["cold"])
+    raise ColdStart("the warm server keeps dying")
+
+
+def _receive_exit(supervisor: socket.socket) -> int | None:
+    """The trial's exit code, or its signal's number negated. None if the other side is gone."""
+    try:
+        return int(wire.receive(supervisor)[0]["exit"])
+    except (OSError, EOFError):
+        return None
+
+
+class Forked:
+    """A trial that the warm server forks, with a part of `Popen`'s methods. Closing kills it."""
+
+    def __init__(
+        self, arguments: list[str], environment: dict[str, str], streams: list[int]
+    ) -> None:
+        self.supervisor = _request_fork(arguments, environment, streams)
+        self.fileno, self.close = self.supervisor.fileno, self.supervisor.close
+        self.returncode: int | None = None
+
+    def start(self) -> None:
+        self.send_signal(wire.READY[0])
+
+    def send_signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            self.supervisor.send(bytes([number]))
+
+    def wait(self) -> int:
+        if self.returncode is None:
+            self.returncode = _exit_of_fork(_receive_exit(self.supervisor))
+        return self.returncode
+
+    def poll(self) -> int | None:
+        return self.wait() if select.select([self], [], [], 0)[0] else self.returncode
+
+
+def _exit_of_fork(code: int | None) -> int:
+    return -signal.SIGKILL if code is None else code  # a trial dies with its supervisor
+
+
+def _run_warm(arguments: list[str]) -> int:
+    # The three streams, and the listing itself.
+    if sys.platform == "linux" and len(os.listdir("/proc/self/fd")) != 4:
+        raise ColdStart("its open files are not just stdin, stdout and stderr")
+    return _exit_of_fork(_forward_signals(_request_fork(arguments, dict(os.environ), [0, 1, 2])))
+
+
+def _forward_signals(supervisor: socket.socket) -> int | None:
+    """Lets the trial start, and returns as `_receive_exit` does."""
+    # Through a pipe, since a handler would not run for a signal that came just before the wait.
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    for name in FORWARDED:
+        signal.signal(getattr(signal, name), lambda *_: None)
+    with contextlib.suppress(OSError):
+        supervisor.send(wire.READY)
+        while signals in select.select([supervisor.fileno(), signals], [], [])[0]:
+            supervisor.send(os.read(signals, 1))
+    return _receive_exit(supervisor)
+
+
+def exit_as(code: int) -> None:
+    if code < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the trial has left its own core file
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code)

@@ -1,0 +1,147 @@
+"""Finds the warm server or the Ray relay that suits this process, and starts it if need be."""
+
+import os
+import socket
+import stat
+import sys
+import zlib
+
+WARM_SERVER = "trialyard.engine.backends.warm.server"
+MAX_SERVERS = 3  # per experiment; each holds its own copy of torch
+
+# Libraries read these as they load, so trials that differ in one cannot share a server.
+READ_ON_IMPORT = (
+    *("PYTHON", "LD_", "GLIBC_", "MALLOC_", "LANG", "LC_", "TZ", "HOME", "TMPDIR", "XDG_"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NUMEXPR_", "DNNL_", "ONEDNN_", "NPY_"),
+    *("TORCH", "PYTORCH", "ATEN_", "TF_", "JAX_", "XLA_", "KERAS_", "HF_", "MPL", "TQDM_"),
+)
+
+
+class ColdStart(Exception):
+    """Why this trial cannot be forked."""
+
+
+def connect(
+    target: list[str], command: list[str], environment: dict[str, str], folder: str
+) -> socket.socket:
+    """Connect to the server for `target`: the script, or `-m` and module, that `command` runs."""
+    manager = environment.get("TRIALYARD_MANAGER_PID")
+    if not manager:
+        raise ColdStart("it runs outside a local experiment")
+    key = _inherited(target, environment, folder)
+    return connect_shared(manager, key, WARM_SERVER, ["lazy", *command], environment, folder)
+
+
+def is_started(target: list[str], environment: dict[str, str]) -> bool:
+    manager = environment["TRIALYARD_MANAGER_PID"]
+    try:
+        return os.path.exists(
+            _socket_path(manager, _inherited(target, environment, os.curdir), WARM_SERVER)
+        )
+    except OSError:
+        return False
+
+
+def connect_shared(
+    manager: str,
+    key: list,
+    module: str,
+    arguments: list[str],
+    environment: dict[str, str],
+    cwd: str,
+) -> socket.socket:
+    """Connect to the server that `manager`'s trials share if they have the same `key`."""
+    try:
+        path = _socket_path(manager, key, module)
+        try:
+            return _dial(path)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return _start_and_dial(path, manager, module, arguments, environment, cwd)
+    except OSError as error:
+        raise ColdStart(f"its server cannot be reached ({error})") from None
+
+
+def server_command(
+    module: str, listener: socket.socket, manager: str, arguments: list[str]
+) -> list[str]:
+    return [sys.executable, "-P", "-m", module, str(listener.fileno()), manager, *arguments]
+
+
+def _socket_path(manager: str, key: list, module: str) -> str:
+    text = ascii([module, key]).encode()
+    return f"{_private_folder()}/{manager}-{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
+
+
+def _private_folder() -> str:
+    folder = f"/tmp/trialyard-{os.getuid()}"  # not TMPDIR: a socket's path must be short
+    os.makedirs(folder, 0o700, exist_ok=True)
+    found = os.lstat(folder)
+    if found.st_uid != os.getuid() or found.st_mode != stat.S_IFDIR | 0o700:
+        raise ColdStart(f"{folder} is not private to this user")
+    return folder
+
+
+def _inherited(target: list[str], environment: dict[str, str], folder: str) -> list:
+    """What a forked process inherits from the server and cannot set for itself."""
+    with open("/proc/self/limits") as limits, open("/proc/self/status") as status:
+        mask = [line for line in status if line.startswith("Umask")]  # os.umask would change it
+        inherited = [limits.read(), mask, os.nice(0), sorted(os.sched_getaffinity(0))]
+    variables = sorted(item for item in environment.items() if item[0].startswith(READ_ON_IMPORT))
+    return [[sys.prefix, os.path.realpath(folder), target], inherited, variables]
+
+
+def _dial(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(path)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def _start_and_dial(
+    path: str,
+    manager: str,
+    module: str,
+    arguments: list[str],
+    environment: dict[str, str],
+    cwd: str,
+) -> socket.socket:
+    import contextlib
+    import fcntl
+    import subprocess
+
+    folder = os.path.dirname(path)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # trials that start together share one server
+        with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+            return _dial(path)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        if sum(name.startswith(f"{manager}-") for name in os.listdir(folder)) >= MAX_SERVERS:
+            raise ColdStart("this experiment's trials differ in settings that imports read")
+
+        # Listening before the server exists lets clients queue while it imports.
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(path)
+            os.chmod(path, 0o600)
+            listener.listen(1024)
+            subprocess.Popen(
+                server_command(module, listener, manager, arguments),
+                env={name: text for name, text in environment.items() if not _is_trials_own(name)},
+                cwd=cwd,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+            return _dial(path)
+    finally:
+        os.close(lock)
+
+
+def _is_trials_own(variable: str) -> bool:
+    return variable.startswith(("NNI_", "TRIALYARD_RELAY")) and variable != "NNI_CONFIG_DIR"

@@ -1,0 +1,193 @@
+"""Checks a whole experiment config, and brings it into the form that NNI is given."""
+
+import json
+import math
+import os
+import traceback
+from pathlib import Path
+from typing import Any
+
+from nni.experiment.config import AlgorithmConfig, ExperimentConfig, utils
+from nni.experiment.config.training_service import TrainingServiceConfig
+
+from trialyard.core.errors import InputError, suggest
+from trialyard.engine.config import version_1
+from trialyard.engine.config.algorithms import OWN, Settings, check_algorithms, check_space
+from trialyard.engine.config.files import read_document
+from trialyard.engine.config.findings import Findings
+from trialyard.engine.config.keys import checked_section
+from trialyard.engine.config.machine import check_machine
+from trialyard.engine.config.placeholders import check_placeholders
+
+REQUIRED = ("trialConcurrency", "trainingService", "tuner")
+PLATFORMS = ("local", "remote")
+EXAMPLES = {
+    "trialCommand": "trialCommand: trialyard-exec train.py",
+    "searchSpace": "searchSpaceFile: search_space.json",
+    "trialConcurrency": "trialConcurrency: 2",
+    "trainingService": "trainingService: {platform: local}",
+    "tuner": "tuner: {className: trialyard.search.Tuner, classArgs: {optimize_mode: maximize}}",
+}
+LOG_LEVELS = ("fatal", "error", "warning", "info", "debug", "trace")
+
+
+def load_config(path: Path) -> tuple[ExperimentConfig, list[str]]:
+    """A config file's experiment and its warnings. Raises InputError with every problem."""
+    findings = Findings(str(path))
+    return config_from(read_document(path, findings, is_config=True), findings), findings.warnings
+
+
+def config_from(document: Any, findings: Findings) -> ExperimentConfig:
+    """The same, for the content of the file that `findings` is about."""
+    path = Path(findings.source)
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: must hold settings, such as `trialCommand: python train.py`")
+    if "trainingServicePlatform" in document:
+        document = version_1.converted(document, findings)
+        return checked_config(document, path.parent, findings, EXAMPLES | version_1.EXAMPLES)
+    return checked_config(document, path.parent, findings)
+
+
+def checked_config(
+    document: Settings, folder: Path, findings: Findings, examples: dict[str, str] = EXAMPLES
+) -> ExperimentConfig:
+    """Relative paths in the document start at `folder`. `examples` are for missing keys."""
+    given = {
+        utils.case_insensitive(str(key)) for key, value in document.items() if value is not None
+    }
+    config = checked_section(document, ExperimentConfig, "", findings)
+    if "advisor" in config and "tuner" not in config:
+        config["tuner"] = config.pop("advisor")
+        given.add("tuner")
+    for key in REQUIRED:
+        if key.lower() not in given:
+            findings.error(key, f"is missing; add `{examples[key]}`")
+    check_values(config, findings)
+    _resolve_folder(config, "trialCodeDirectory", folder, findings)
+    _check_training_service(config, folder, findings)
+    if _lacks_command(config):
+        findings.error("trialCommand", f"is missing; add `{examples['trialCommand']}`")
+    for role in (role for role in ("tuner", "assessor") if role in config):
+        config[role] = checked_section(config[role], AlgorithmConfig, f"{role}.", findings)
+        if "className" in config[role]:
+            _resolve_folder(config[role], "codeDirectory", folder, findings)
+    check_algorithms(config, findings)
+    earlier_errors = len(findings.errors)
+    if config.keys() & {"searchSpace", "searchSpaceFile"}:
+        _read_space(config, folder, findings)
+    else:
+        findings.error("searchSpace", f"is missing; add `{examples['searchSpace']}`")
+    if config.get("tuner", {}).get("className") == OWN["tuner"]:
+        from trialyard.engine.config import own_tuner  # slow to import
+
+        space = config["searchSpace"] if len(findings.errors) == earlier_errors else None
+        own_tuner.check(config["tuner"].setdefault("classArgs", {}), space, folder, findings)
+    check_placeholders(config, findings)
+    findings.raise_errors()
+    return _build(config, folder, findings)
+
+
+def check_values(config: Settings, findings: Findings) -> None:
+    for key, least in (("trialConcurrency", 1), ("maxTrialNumber", 1), ("trialGpuNumber", 0)):
+        if config.get(key, least) < least:
+            findings.error(key, f"must be at least {least}, not {config[key]}")
+    for key in ("maxExperimentDuration", "maxTrialDuration"):
+        if key in config and not _is_duration(config[key]):
+            findings.error(key, f"{config[key]!r} is no duration; write 30s, 10m, 1.5h or 2d")
+    if config.get("logLevel", "info") not in LOG_LEVELS:
+        findings.error("logLevel", f"unknown level; {suggest(config['logLevel'], LOG_LEVELS)}")
+    if config.get("useAnnotation"):
+        findings.error("useAnnotation", "NNI 3 has no annotations; give a searchSpace")
+
+
+def check_update(key: str, value: Any) -> None:
+    """Raise InputError unless a running search can take this limit. None lifts one."""
+    findings = Findings("the update")
+    if key == "trialConcurrency" and value is None:
+        findings.error(key, "is missing")
+    check_values(checked_section({key: value}, ExperimentConfig, "", findings), findings)
+    findings.raise_errors()
+
+
+def _is_duration(value: str | int) -> bool:
+    try:
+        return 0 < utils.parse_time(value) < math.inf
+    except (ValueError, OverflowError):
+        return False
+
+
+def _resolve_folder(section: Settings, key: str, folder: Path, findings: Findings) -> None:
+    section[key] = utils.resolve_path(section.get(key, "."), folder)
+    if not os.path.isdir(section[key]):
+        findings.error(key, f"there is no folder {section[key]}")
+
+
+def left_to_stock_nni(platform: str) -> str:
+    return (
+        f"trialyard runs no trials on {platform}: NNI's services for it are part of its Node "
+        "manager, which stores wrong results and lets anyone in. Use local, remote or --ray, or "
+        "run stock NNI with TRIALYARD_PATCHES=0"
+    )
+
+
+def _check_training_service(config: Settings, folder: Path, findings: Findings) -> None:
+    service = config.get("trainingService")
+    if isinstance(service, list) and len(service) == 1 and isinstance(service[0], dict):
+        service = config["trainingService"] = service[0]
+    if isinstance(service, list) or isinstance((service or {}).get("platform"), list):
+        findings.error(
+            "trainingService",
+            "NNI 3.0 cannot run on a list of platforms; "
+            f"give one, as in `{EXAMPLES['trainingService']}`",
+        )
+        del config["trainingService"]
+    elif service is not None:
+        platform = service.get("platform")
+        try:
+            schema = type(utils.training_service_config_factory(platform))
+        except ValueError:
+            known = (schema.platform for schema in TrainingServiceConfig.__subclasses__())
+            hint = suggest(platform, filter(lambda name: isinstance(name, str), known))
+            findings.error("trainingService.platform", f"unknown platform {platform!r}; {hint}")
+        else:
+            if platform not in PLATFORMS:
+                findings.error("trainingService.platform", left_to_stock_nni(platform))
+            service = checked_section(service, schema, "trainingService.", findings)
+            config["trainingService"] = service
+            if "trialCodeDirectory" in service:
+                _resolve_folder(service, "trialCodeDirectory", folder, findings)
+            if platform == "local":
+                check_machine(config | service, findings)
+
+
+def _lacks_command(config: Settings) -> bool:
+    service = config.get("trainingService") or {}
+    has_roles = service.get("platform") == "kubeflow" or "taskRoles" in service
+    return not (has_roles or (config | service).get("trialCommand"))
+
+
+def _read_space(config: Settings, folder: Path, findings: Findings) -> None:
+    """Check the space and put it into the config, so that a resume needs no file."""
+    if "searchSpaceFile" in config:
+        path = folder / os.path.expanduser(config.pop("searchSpaceFile"))
+        findings = findings.about(os.path.normpath(path))
+        try:
+            config["searchSpace"] = read_document(Path(findings.source), findings)
+        except InputError as error:
+            findings.errors.append(str(error))
+            return
+    check_space(config["searchSpace"], config.get("tuner", {}), findings)
+
+
+def _build(config: Settings, folder: Path, findings: Findings) -> ExperimentConfig:
+    """NNI has the last word on what the checks here leave open."""
+    utils.set_base_path(folder)
+    try:
+        built = ExperimentConfig(**config)
+        json.dumps(built.json(), allow_nan=False)
+    except Exception as error:
+        cause: Any = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+        raise InputError(f"{findings.source}: {cause}") from None
+    finally:
+        utils.unset_base_path()
+    return built

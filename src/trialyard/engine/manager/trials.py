@@ -1,0 +1,143 @@
+"""A trial in flight: what it has reported over all its runs, and the verdict on how it ended."""
+
+import json
+import signal
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from trialyard.core.objective import is_diverged
+from trialyard.core.status import Status
+from trialyard.engine.manager.commands import Place
+from trialyard.results.ending import OUTSIDE_SIGNALS
+
+FINAL, PERIODICAL = "FINAL", "PERIODICAL"
+NEVER_ASKED = (
+    "The script never called nni.get_next_parameter(), so it did not use its parameters. "
+    "Add that call and nni.report_final_result(), or tune it unedited with `trialyard sweep`."
+)
+_SIGNALS = {number.value: number.name for number in signal.Signals}
+
+
+class Exit(NamedTuple):
+    """How one run of a trial's command ended."""
+
+    code: int | None = None  # negative for a signal; None if it never started or was lost
+    problem: str = ""  # what prevented its start, or became of its machine
+    cause: str | None = None  # outside the trial, such as an errno's name
+    last_errors: str = ""  # the end of its stderr
+    threads: int | None = None
+
+    @property
+    def signal(self) -> str | None:
+        """A shell reports a command that a signal ended as 128 plus the signal's number."""
+        code = self.code or 0
+        return _SIGNALS.get(-code if code < 0 else code - 128)
+
+    def __str__(self) -> str:
+        summary = self.problem or f"Exit code {self.code}"
+        if self.signal:
+            hint = ", perhaps for lack of memory" * (self.signal == "SIGKILL")
+            killed = f"{summary}: killed" if (self.code or 0) > 0 else "Killed"
+            summary = f"{killed} by {self.signal}{hint}"
+        return f"{summary}.\n{self.last_errors}".strip()
+
+    def stored(self) -> dict[str, Any]:
+        """Return the fields that `results.ending` reads."""
+        code = self.code if self.code is not None and self.code >= 0 else None
+        fields = {"cause": self.cause, "threads": self.threads, "exitCode": code}
+        return {name: x for name, x in (fields | {"signal": self.signal}).items() if x is not None}
+
+
+@dataclass
+class Reports:
+    """Each is JSON text, as the trial sent it."""
+
+    curve: dict[int, str] = field(default_factory=dict)
+    final: str | None = None
+    unconfirmed: set[int] = field(default_factory=set)  # points that this run has yet to repeat
+
+    def restart(self) -> None:
+        self.unconfirmed = set(self.curve)
+
+    def add(self, kind: str, sequence: int, value: str) -> tuple[bool, bool]:
+        """Return whether the report is new, and whether it replaces the points from its own on.
+
+        Only the first final result counts. From the first point that a run reports differently, the
+        earlier run's curve is not its own.
+        """
+        if kind == FINAL:
+            is_first = self.final is None
+            self.final = value if is_first else self.final
+            return is_first, False
+        is_new = self.curve.get(sequence) != value
+        if departs := is_new and sequence in self.unconfirmed:
+            self.curve = {number: x for number, x in self.curve.items() if number < sequence}
+            self.unconfirmed.clear()
+        self.unconfirmed.discard(sequence)
+        self.curve[sequence] = value
+        return is_new, departs
+
+    @property
+    def has_diverged(self) -> bool:
+        last = self.final if self.final is not None else self.curve.get(max(self.curve, default=0))
+        try:
+            return last is not None and is_diverged(json.loads(last))
+        except ValueError:
+            return False
+
+
+@dataclass
+class Trial:
+    number: int
+    record: str  # the tuner's, with the parameters and their id
+    id: str = ""  # given when it first starts
+    reports: Reports = field(default_factory=Reports)
+    attempts: int = 1
+    environment: str | None = None
+    place: Place | None = None
+    seconds: float | None = None  # of its run so far; None while it waits
+    progress: float | None = None
+    has_asked: bool = False  # for its parameters
+    cause: str | None = None  # that it has given for the loss of its run
+    stopped_as: Status | None = None
+    stop_reason: str | None = None
+    timed_out: bool = False
+
+    def __post_init__(self) -> None:
+        self.issued: dict[str, Any] = json.loads(self.record)
+
+    @property
+    def has_final(self) -> bool:
+        return self.reports.final is not None
+
+    def ending(self, **fields: Any) -> str:
+        """NNI takes an event's data for parameters, but ignores those whose index it has seen."""
+        return json.dumps(
+            {"parameter_index": self.issued.get("parameter_index", 0), "ending": fields}
+        )
+
+
+def was_lost(exit_: Exit) -> bool:
+    """Whether a run failed for a reason outside its parameters."""
+    return exit_.code != 0 and bool(exit_.signal in OUTSIDE_SIGNALS or exit_.cause)
+
+
+def verdict(trial: Trial, exit_: Exit, needs_parameters: bool) -> tuple[Status, str | None]:
+    """Return the status and the message of a trial that has ended for good."""
+    was_killed = exit_.signal in OUTSIDE_SIGNALS or (exit_.code is None and bool(exit_.cause))
+    is_complete = not trial.stopped_as and was_killed and trial.has_final
+    status = trial.stopped_as or (Status.SUCCEEDED if exit_.code == 0 else Status.FAILED)
+    if (is_complete or status is Status.SUCCEEDED) and needs_parameters and not trial.has_asked:
+        return Status.FAILED, NEVER_ASKED
+    if is_complete:
+        return Status.SUCCEEDED, "Killed after it had reported its final result."
+    if status is Status.FAILED:
+        first, newline, rest = str(exit_).partition("\n")
+        count = f" Gave up after {trial.attempts} attempts." * (trial.attempts > 1)
+        return status, first + count + newline + rest
+    notes = ["Diverged: the score is not finite."] * trial.reports.has_diverged
+    if trial.stop_reason:
+        notes.append(trial.stop_reason)
+    elif not trial.has_final:
+        notes += ["Warning: no final result; call nni.report_final_result().", str(exit_)]
+    return status, " ".join(notes) or None

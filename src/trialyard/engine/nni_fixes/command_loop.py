@@ -1,0 +1,72 @@
+"""Repairs of the loop that feeds the manager's commands to a tuner or an advisor."""
+
+import base64
+import json
+import sys
+import traceback
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from trialyard.engine.nni_fixes.tools import replace
+
+
+def handle_in_order(base: ModuleType) -> None:
+    """NNI handles a trial's result and its end on two racing threads, and an exception ends only
+    its thread. Here one thread handles all, and an exception reaches the manager."""
+
+    @replace(base.MsgDispatcherBase)
+    def run(self: Any) -> None:
+        try:
+            if base.dispatcher_env_vars.NNI_MODE == "resume":
+                self.load_checkpoint()
+            while not self.stopping:
+                command, data = self._channel._receive()
+                if command in (None, base.CommandType.Terminate):
+                    break
+                self.process_command(command, base.load(data) if data else data)
+                for queue in (self.default_command_queue, self.assessor_command_queue):
+                    while not queue.empty():  # what a custom advisor has sent to itself
+                        self.process_command(*queue.get())
+        except Exception as error:
+            self.report_error(f"{error!r}\n{traceback.format_exc()}")
+            raise
+        self._channel.disconnect()
+
+    @replace(base.MsgDispatcherBase)
+    def handle_ping(self: Any, _data: Any) -> None:
+        self.send(base.CommandType.Ping, "")  # tells the manager that all before it is handled
+
+
+def accept_text_ids(recoverable: ModuleType) -> None:
+    """NNI compares parameter ids with a number, so Hyperband and BOHB, whose ids are text, die on
+    their first result."""
+
+    @replace(recoverable.Recoverable)
+    def is_created_in_previous_exp(self: Any, param_id: Any) -> bool:
+        if isinstance(param_id, int):
+            return bool(param_id <= self.recovered_max_param_id)
+        return param_id in self.recovered_trial_params
+
+
+def run_in_this_process(
+    config: dict[str, Any], receive: Callable[[], Any], send: Callable[[Any], None]
+) -> None:
+    """Run a config's tuner and assessor until they are told to end.
+
+    NNI runs them only as a process of their own, which talks to the manager over a websocket.
+    """
+    from nni import __main__ as tuner_process
+    from nni.runtime.tuner_command_channel import channel
+
+    @replace(channel)
+    def WsChannelClient(_url: str) -> Any:
+        return SimpleNamespace(receive=receive, send=send, connect=tuple, disconnect=tuple)
+
+    settings = {key: value for key, value in config.items() if key != "searchSpace"}
+    sys.argv[1:] = ["--exp_params", base64.b64encode(json.dumps(settings).encode()).decode()]
+    try:
+        tuner_process.main()
+    except Exception as error:
+        tuner_process.logger.exception(error)
+        raise

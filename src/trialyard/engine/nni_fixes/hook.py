@@ -1,0 +1,122 @@
+"""Patches each NNI module right after its first import.
+
+`trialyard_hook.pth` sends imports of `nni` here and loads nothing in other programs.
+"""
+
+import importlib
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+
+from trialyard.engine.nni_fixes.slow_imports import DEFERRED, deferring
+
+_BRACKETS = ["brackets.continue_ids", "brackets.rank_every_trial", "brackets.send_plain_parameters"]
+_METIS = "nni.algorithms.hpo.metis_tuner"
+
+# NNI's module -> the functions in this package that repair it, as "module.function".
+PATCHES: dict[str, list[str]] = {
+    "nni": ["openmp.shorten_spins"],
+    "nni.algorithms.hpo.batch_tuner": ["tuners.restart_batch"],
+    "nni.algorithms.hpo.bohb_advisor.bohb_advisor": [*_BRACKETS, "brackets.finish_bohb_brackets"],
+    "nni.algorithms.hpo.curvefitting_assessor.curvefitting_assessor": ["tuners.keep_curves_apart"],
+    "nni.algorithms.hpo.dngo_tuner": ["old_tuners.order_dngo_columns"],
+    "nni.algorithms.hpo.evolution_tuner": ["tuners.refill_population"],
+    "nni.algorithms.hpo.gp_tuner.gp_tuner": [
+        "gp.learn_from_every_score",
+        "gp.suggest_within_the_space",
+    ],
+    "nni.algorithms.hpo.gridsearch_tuner": ["tuners.restart_grid", "tuners.end_at_a_bound"],
+    "nni.algorithms.hpo.hyperband_advisor": _BRACKETS,
+    "nni.algorithms.hpo.hyperopt_tuner": [
+        "old_tuners.give_hyperopt_plain_numbers",
+        "old_tuners.import_into_hyperopt",
+    ],
+    f"{_METIS}.Regression_GP.CreateModel": ["old_tuners.fit_metis_sooner"],
+    f"{_METIS}.lib_acquisition_function": ["old_tuners.call_scipy_for_metis"],
+    f"{_METIS}.metis_tuner": ["old_tuners.keep_metis_in_the_space"],
+    "nni.algorithms.hpo.pbt_tuner": ["tuners.resume_from_whole_generation"],
+    "nni.algorithms.hpo.tpe_tuner": ["tuners.forget_old_space", "tuners.import_past_a_zero"],
+    "nni.common.serializer": ["plain_json.skip_the_hooks"],
+    "nni.experiment.config.experiment_config": [
+        "experiment.read_spaces_as_meant",
+        "remote.need_no_manager_address",
+    ],
+    "nni.experiment.config.training_services.remote": ["remote.drop_password_warning"],
+    "nni.experiment.data": ["experiment.describe_every_trial"],
+    "nni.experiment.experiment": [
+        "experiment.check_before_start",
+        "experiment.check_new_limits",
+        "experiment.notice_the_end",
+        "experiment.show_true_address",
+        "experiment.stop_only_its_own",
+        "reopening.resume_with_the_scripts_config",
+    ],
+    "nni.experiment.launcher": ["launcher.start_patched_manager"],
+    "nni.experiment.rest": ["access.authorize_requests"],
+    "nni.recoverable": ["command_loop.accept_text_ids"],
+    "nni.runtime.command_channel.http": ["reporting.confirm_delivery"],
+    "nni.runtime.command_channel.websocket.connection": ["access.authorize_websocket"],
+    "nni.runtime.config": ["registries.create_whole"],
+    "nni.runtime.log": ["colours.only_on_terminals"],
+    "nni.runtime.msg_dispatcher": ["dispatcher.install"],
+    "nni.runtime.msg_dispatcher_base": ["command_loop.handle_in_order"],
+    "nni.runtime.trial_command_channel.standalone": ["reporting.quiet_plain_runs"],
+    "nni.runtime.trial_command_channel.v3": ["reporting.add_progress"],
+    "nni.tools.nnictl.algo_management": ["nnictl_tools.explain_bad_algorithms"],
+    "nni.tools.nnictl.command_utils": ["listing.notice_exit_at_once"],
+    "nni.tools.nnictl.common_utils": ["listing.lock_exclusively", "nnictl.count_errors"],
+    "nni.tools.nnictl.config_utils": ["listing.write_list_atomically"],
+    "nni.tools.nnictl.launcher": ["nnictl_start.create_checked", "nnictl_start.reopen_safely"],
+    "nni.tools.nnictl.nnictl": ["nnictl.exit_truthfully", "nnictl_tools.refuse_what_is_gone"],
+    "nni.tools.nnictl.nnictl_utils": [
+        "listing.notice_dead_managers",
+        "nnictl_results.export_whole",
+        "nnictl_storage.delete_whole",
+        "nnictl_storage.save_and_load",
+        "nnictl_tools.clean_any_config",
+        "nnictl.find_logs_and_address",
+        "nnictl_results.rank_trials",
+        "nnictl.reach_the_right_manager",
+    ],
+    "nni.tools.nnictl.rest_utils": ["access.authorize_requests"],
+    "nni.tools.nnictl.ts_management": ["registries.change_services_in_turn"],
+    "nni.tools.nnictl.updater": [
+        "nnictl.check_new_space",
+        "nnictl.check_other_updates",
+        "nnictl.update_the_right_manager",
+    ],
+    "nni.tools.package_utils.config_manager": ["registries.change_algorithms_in_turn"],
+    "nni.trial": ["reporting.check_metrics", "lost_runs.watch_for_io_errors"],
+}
+
+
+def _patches(name: str) -> list[str]:
+    if name.startswith("nni.nas"):
+        from trialyard.engine.nni_fixes import nas
+
+        return [f"nas.{patch}" for patch in nas.PATCHES.get(name, [])]
+    return PATCHES.get(name, [])
+
+
+class _PatchingLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        with deferring(self.name):
+            super().exec_module(module)
+        for patch in _patches(self.name):
+            home, _, function = patch.rpartition(".")
+            getattr(importlib.import_module(f"{__package__}.{home}"), function)(module)
+
+
+def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    if name == "nni.nas.nn.pytorch._layers":
+        from trialyard.engine.nni_fixes.nas import layers
+
+        return layers.find_spec(name)
+    if name.startswith(("nni.retiarii", "nni.runtime.platform")):
+        from trialyard.engine.nni_fixes import retiarii
+
+        return retiarii.find_spec(name)
+    spec = PathFinder.find_spec(name, path) if _patches(name) or name in DEFERRED else None
+    if spec and spec.origin:
+        spec.loader = _PatchingLoader(name, spec.origin)
+    return spec

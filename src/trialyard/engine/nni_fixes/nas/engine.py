@@ -1,0 +1,150 @@
+"""The engine that runs each model as a trial of NNI's manager."""
+
+import math
+import threading
+import time
+from types import ModuleType
+from typing import Any
+
+from trialyard.core.errors import TrialyardError
+from trialyard.core.status import SearchStatus, Status
+from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+
+_RECHECK_SECONDS = 0.5  # only for what the manager sends no word of, such as its own death
+
+
+def innermost(engine: Any) -> Any:
+    """The engine behind any middleware."""
+    while getattr(engine, "_engine", None) is not None:
+        engine = engine._engine
+    return engine
+
+
+def pause(engine: Any) -> None:
+    """Return as soon as the manager has sent a command."""
+    wakeup = getattr(innermost(engine), "_wakeup", None)
+    if wakeup is None:
+        time.sleep(0.01)
+    elif wakeup.wait(_RECHECK_SECONDS):
+        wakeup.clear()
+
+
+def ask(experiment: Any, api: str) -> Any:
+    from nni.experiment import rest
+
+    try:
+        return rest.get(experiment.port, api, experiment.url_prefix)
+    except OSError as error:
+        raise TrialyardError(
+            f"NNI's manager has died; resume experiment {experiment.id} to go on"
+        ) from error
+
+
+def _nni_status(engine: Any) -> str:
+    """Raises what killed the engine's listener, which nothing else would notice."""
+    if engine._channel_listen_stop_event.is_set():
+        return SearchStatus.STOPPED
+    if engine._failure:
+        raise engine._failure
+    status = ask(engine.nodejs_binding, "/check-status")["status"]
+    return SearchStatus.STOPPED if status == "STOPPING" else status
+
+
+def manager_status(engine: Any) -> SearchStatus:
+    return SearchStatus(_nni_status(engine))
+
+
+def keep_models(module: ModuleType) -> None:
+    """Finished models are dropped and rebuilt from the manager, data sets and all.
+    So the export is slow, and fails once the experiment has stopped.
+    """
+    engine = module.TrainingServiceExecutionEngine
+
+    @replace(engine)
+    def _invalidate_submitted_cache(self: Any, parameter_id: int) -> None:
+        """The cache keeps every model; a sampled model is small."""
+
+    @replace(engine)
+    def list_models(self: Any, status: Any = None) -> list[Any]:
+        models = dict.fromkeys(list(self._submitted_cache.values()))  # a retried one is in twice
+        return [model for model in models if status in (None, model.status)]
+
+    @wrap(engine)
+    def submit_models(original: Function, self: Any, *models: Any) -> None:
+        original(self, *models)
+        self._trial_count += len(models)
+
+
+def wake_on_events(module: ModuleType) -> None:
+    """Nothing tells a waiting strategy that a trial has ended. An error in one of its
+    callbacks kills the listening thread, and the search waits for ever.
+    """
+    engine = module.TrainingServiceExecutionEngine
+
+    @wrap(engine)
+    def __init__(
+        original: Function, self: Any, experiment: Any, *args: Any, **options: Any
+    ) -> None:
+        self._wakeup, self._listening = threading.Event(), threading.Event()
+        self._failure, self._trial_count = None, 0
+        if experiment._action != "resume":  # else commands must wait for the history
+            self._listening.set()
+        original(self, experiment, *args, **options)
+
+    def notify(original: Function, self: Any, command: Any) -> None:
+        self._listening.wait()
+        try:
+            original(self, command)
+        except Exception as error:
+            self._failure = self._failure or error
+        self._wakeup.set()
+
+    for command in ("request_trial_jobs", "report_metric_data", "trial_end"):
+        wrap(engine, f"_{command}_callback")(notify)
+
+
+def notice_the_end(module: ModuleType) -> None:
+    """The engine submits models beyond the budget and waits for them for ever, idles 7 s
+    after the last trial, and hangs in `shutdown` if the manager has died.
+    """
+    engine = module.TrainingServiceExecutionEngine
+
+    @replace(engine)
+    def budget_available(self: Any) -> bool:
+        status = _nni_status(self)
+        if status == "NO_MORE_TRIAL" or SearchStatus(status) is not SearchStatus.RUNNING:
+            return False
+        config = ask(self.nodejs_binding, "/experiment")["params"]  # the web UI can change it
+        return self._trial_count < config.get("maxTrialNumber", math.inf)
+
+    @replace(engine)
+    def wait_models(self: Any, *models: Any) -> None:
+        awaited = models or self.list_models()
+        while not all(model.status.completed() for model in awaited):
+            status = manager_status(self)
+            if status is SearchStatus.STOPPED:
+                return
+            if status is not SearchStatus.RUNNING:  # some will never run; await only the ended
+                trials = self.nodejs_binding.list_trial_jobs()
+                ended = (one for one in trials if Status(one.status).has_ended)
+                ids = [one.hyperParameters[0].parameter_id for one in ended]
+                awaited = [
+                    self._submitted_cache[id_] for id_ in ids if id_ in self._submitted_cache
+                ]
+            pause(self)
+
+    @replace(engine)
+    def shutdown(self: Any) -> None:
+        self._stopped = True
+        self._channel_listen_stop_event.set()
+        self._listening.set()
+        self._channel.disconnect()
+
+
+def wait_through_middleware(module: ModuleType) -> None:
+    """Middleware polls the models itself, so it waits for ever on one that will never run."""
+
+    @replace(module.Middleware)
+    def wait_models(self: Any, *models: Any) -> None:
+        if not models or not all(model.status.completed() for model in models):
+            self.engine.wait_models()

@@ -1,0 +1,174 @@
+"""Repairs of the `nnictl` commands that act on an existing experiment."""
+
+import json
+import math
+import sqlite3
+import sys
+from argparse import Namespace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trialyard.core.duration import parse_duration
+from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.status import SearchStatus
+from trialyard.core.text import counted
+from trialyard.engine.nni_fixes.access import with_token
+from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+
+_printed_errors: list[Any] = []
+
+
+def count_errors(common_utils: ModuleType) -> None:
+    @wrap(common_utils)
+    def print_error(original: Function, *content: Any) -> None:
+        _printed_errors.append(content)
+        original(*content)
+
+
+def exit_truthfully(nnictl: ModuleType) -> None:
+    """nnictl prints an error and exits 0, or shows a traceback for a wrong argument."""
+
+    @replace(nnictl)
+    def parse_args() -> None:
+        args = nnictl.get_parser().parse_args()
+        try:
+            args.func(args)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except (TrialyardError, ValueError, OSError, sqlite3.Error) as error:
+            if getattr(args, "debug", False) and not isinstance(error, TrialyardError):
+                raise
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(getattr(error, "exit_code", 2 if isinstance(error, ValueError) else 1))
+        if _printed_errors and not _was_already_stopped(nnictl, args):
+            sys.exit(1)
+
+
+def _was_already_stopped(nnictl: ModuleType, args: Namespace) -> bool:
+    from nni.tools.nnictl.config_utils import Experiments
+
+    if args.func is not nnictl.stop_experiment:
+        return False
+    return not args.id or args.id in Experiments().get_all_experiments()
+
+
+def listed_entry(args: Namespace, running: bool = True) -> dict[str, Any]:
+    from nni.tools.nnictl import nnictl_utils
+
+    experiment_id = nnictl_utils.get_config_filename(args)
+    entry: dict[str, Any] = nnictl_utils.Experiments().get_all_experiments()[experiment_id]
+    if running and entry["status"] == SearchStatus.STOPPED:
+        raise TrialyardError(
+            f"{experiment_id} is stopped; open it with `nnictl view {experiment_id}` "
+            f"or `nnictl resume {experiment_id}`"
+        )
+    _use_prefix(entry)
+    return entry
+
+
+def _use_prefix(entry: dict[str, Any]) -> None:
+    """NNI's own setter adds to the prefix that was set before."""
+    from nni.tools.nnictl import url_utils
+
+    prefix = entry.get("prefixUrl")
+    url_utils.API_ROOT_URL = f"/{prefix}/api/v1/nni" if prefix else "/api/v1/nni"
+
+
+def ask_manager(entry: dict[str, Any], api: str) -> Any:
+    from nni.experiment import rest
+
+    return rest.get(entry["port"], api, entry.get("prefixUrl"))
+
+
+def reach_the_right_manager(utils: ModuleType) -> None:
+    """Commands for a stopped experiment go to whichever one now has its port, and none knows of a
+    URL prefix."""
+
+    def guarded(original: Function, args: Namespace) -> Any:
+        listed_entry(args)
+        return original(args)
+
+    for name in ("trial_kill", "list_experiment", "experiment_status", "log_trial"):
+        wrap(utils, name)(guarded)
+
+    @wrap(utils)
+    def check_rest_server_quick(original: Function, port: int) -> Any:  # `top` asks each manager
+        for entry in utils.Experiments().get_all_experiments().values():
+            if entry.get("port") == port and entry.get("status") != SearchStatus.STOPPED:
+                _use_prefix(entry)
+        return original(port)
+
+
+def update_the_right_manager(updater: ModuleType) -> None:
+    """The same for updates, which also claim success when a failed experiment will not go on."""
+
+    def guarded(original: Function, args: Namespace, *change: Any) -> Any:
+        status = listed_entry(args)["status"]
+        result = original(args, *change)
+        if status == SearchStatus.ERROR:
+            raise TrialyardError("stored, but the experiment has failed; stop and resume it")
+        return result
+
+    for name in ("update_experiment_profile", "import_data"):
+        wrap(updater, name)(guarded)
+
+
+def check_new_space(updater: ModuleType) -> None:
+    """`update searchspace` reads only JSON, and passes on a space that kills the tuner."""
+
+    @replace(updater)
+    def update_searchspace(args: Namespace) -> None:
+        from trialyard.engine.config.edited_space import check_edited_space
+        from trialyard.engine.config.files import read_document
+        from trialyard.engine.config.findings import Findings
+
+        findings = Findings(args.filename)
+        space = read_document(Path(args.filename), findings)
+        check_edited_space(
+            space, ask_manager(listed_entry(args), "/experiment")["params"], findings
+        )
+        for warning in findings.warnings:
+            updater.print_warning(warning)
+        if not updater.update_experiment_profile(args, "searchSpace", space):
+            raise TrialyardError("the manager refused the new space")
+        updater.print_normal("Update searchSpace success!")
+
+
+def check_other_updates(updater: ModuleType) -> None:
+    """`update duration` crashes on `1.5h`, which a config may have, and stores `0s`, which none
+    may. `experiment import` takes any JSON, and never says that it is done."""
+
+    @replace(updater)
+    def parse_time(typed: str) -> int:
+        return math.ceil(parse_duration("--value", typed))
+
+    @replace(updater)
+    def load_imported_data(path: str) -> str:
+        try:
+            results = json.loads(Path(path).read_bytes())
+        except ValueError as error:
+            raise InputError(f"{path} is not valid JSON: {error}") from None
+        if not (isinstance(results, list) and all(isinstance(one, dict) for one in results)):
+            raise InputError(f'{path} must be a list of {{"parameter": ..., "value": ...}}')
+        return json.dumps(results)
+
+    @wrap(updater)
+    def import_data_to_restful_server(original: Function, args: Namespace, content: str) -> Any:
+        if response := original(args, content):
+            updater.print_normal(f"Imported {counted(len(json.loads(content)), 'result')}.")
+        return response
+
+
+def find_logs_and_address(utils: ModuleType) -> None:
+    """`log stdout` and `log stderr` ignore a custom working directory, and `webui url` is empty."""
+
+    @replace(utils)
+    def log_internal(args: Namespace, filetype: str) -> None:
+        entry = listed_entry(args, running=False)
+        log = Path(entry["logDir"], entry["id"], "log", f"nnictl_{filetype}.log")
+        print(log if args.path else utils.check_output_command(log, args.head, args.tail))
+
+    @replace(utils)
+    def webui_url(args: Namespace) -> None:
+        utils.print_normal("Web UI url:", *map(with_token, listed_entry(args)["webuiUrl"]))

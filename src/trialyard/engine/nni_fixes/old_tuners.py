@@ -1,0 +1,131 @@
+"""Repairs of Anneal, TPE_legacy, Metis and DNGO, which were written for older libraries."""
+
+import math
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from trialyard.core.distributions import Choice, parse
+from trialyard.core.objective import score_of
+from trialyard.core.space import contains
+from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+
+KERNEL_RESTARTS = 5  # NNI's 250 take many seconds, five times or more for each trial
+
+
+def give_hyperopt_plain_numbers(hyperopt: ModuleType) -> None:
+    """Anneal and TPE_legacy compare a NumPy number with `[]`, which NumPy no longer allows."""
+
+    @wrap(hyperopt)
+    def json2parameter(original: Function, *args: Any, **kwargs: Any) -> Any:
+        value = original(*args, **kwargs)
+        return value.item() if isinstance(value, np.generic) else value
+
+
+def _with_indices(space: Any, point: Any) -> Any:
+    """The point as these tuners keep it: each choice with the position of its option."""
+    if isinstance(distribution := parse(space), Choice):
+        index = next(i for i, option in enumerate(distribution.options) if contains(option, point))
+        return {"_index": index, "_value": _with_indices(distribution.options[index], point)}
+    if isinstance(space, dict) and not distribution:
+        return {key: _with_indices(spec, point[key]) for key, spec in space.items()}
+    return list(map(_with_indices, space, point)) if isinstance(space, list) else point
+
+
+def import_into_hyperopt(hyperopt: ModuleType) -> None:
+    """On resume they die on a nested choice, and ignore a score of 0, or with
+    `parallel_optimize` every score."""
+
+    @replace(hyperopt.HyperoptTuner)
+    def import_data(self: Any, data: list[dict[str, Any]]) -> None:
+        for result in data:
+            self.supplement_data_num += 1
+            id_ = f"ImportData_{self.supplement_data_num}"
+            self.total_data[id_] = _with_indices(self.json, result["parameter"])
+            if self.parallel:
+                self.running_data.append(id_)
+            self.receive_trial_result(id_, result["parameter"], result["value"])
+
+    @wrap(hyperopt.HyperoptTuner)
+    def update_search_space(original: Function, self: Any, space: Any) -> None:
+        self.total_data, self.running_data = {}, []  # the dispatcher tells it the results again
+        original(self, space)
+
+
+def call_scipy_for_metis(acquisition: ModuleType) -> None:
+    """Metis gives scipy a 2-D start, and a choice's first and last option as its bounds."""
+
+    @wrap(acquisition)
+    def minimize(original: Function, x0: Any, bounds: Any, **options: Any) -> Any:
+        return original(x0=np.ravel(x0), bounds=np.sort(bounds), **options)
+
+
+def fit_metis_sooner(create_model: ModuleType) -> None:
+    @wrap(create_model, "create_model")
+    def fit(original: Function, *samples: Any, **options: Any) -> Any:
+        return original(*samples, **{"n_restarts_optimizer": KERNEL_RESTARTS} | options)
+
+
+def keep_metis_in_the_space(metis: ModuleType) -> None:
+    """Metis dies on whole `quniform` bounds and on a new space, and can issue the upper bound of a
+    `randint`."""
+
+    @wrap(metis.MetisTuner)
+    def update_search_space(original: Function, self: Any, space: Any) -> None:
+        self.key_order, self.samples_x, self.samples_y, self.samples_y_aggregation = [], [], [], []
+        self.space = space
+        original(self, {key: _for_metis(spec) for key, spec in space.items()})
+
+    @wrap(metis.MetisTuner)
+    def _pack_output(original: Function, self: Any, values: list[Any]) -> Any:
+        point = original(self, [x.item() if isinstance(x, np.generic) else x for x in values])
+        for key, bounds, kind in zip(self.key_order, self.x_bounds, self.x_types, strict=True):
+            if kind == "range_int":
+                point[key] = min(point[key], bounds[1] - 1)
+        return point
+
+    _learn_from_every_score(metis.MetisTuner, "space")
+
+
+def _for_metis(spec: dict[str, Any]) -> dict[str, Any]:
+    kind, values = spec["_type"], spec["_value"]
+    if kind == "quniform" and values[2] == 1 and not (values[0] % 1 or values[1] % 1):
+        return {"_type": "randint", "_value": [int(values[0]), int(values[1]) + 1]}
+    if kind == "quniform":
+        return {"_type": kind, "_value": list(map(float, values))}
+    return {"_type": kind, "_value": sorted(values)} if kind == "choice" else spec
+
+
+def order_dngo_columns(dngo: ModuleType) -> None:
+    """DNGO trains on parameters in the order of their names, but predicts in that of the space."""
+
+    @wrap(dngo.DNGOTuner)
+    def update_search_space(original: Function, self: Any, space: Any) -> None:
+        self.x, self.y, self._model_initialized = [], [], False
+        original(self, dict(sorted(space.items())))
+
+    _learn_from_every_score(dngo.DNGOTuner, "searchspace_json")
+
+
+def _learn_from_every_score(tuner: Any, space_attribute: str) -> None:
+    """Neither can fit a diverged score. DNGO dies on a whole one; Metis imports no 0."""
+
+    @wrap(tuner)
+    def receive_trial_result(
+        original: Function, self: Any, parameter_id: Any, parameters: Any, value: Any, **_: Any
+    ) -> None:
+        scores, score = vars(self).setdefault("_finite_scores", []), score_of(value)
+        if score is not None and math.isfinite(score):
+            scores.append(score)
+        elif score is not None and scores:
+            score = max(scores) if score > 0 else min(scores)  # the worst so far
+        else:
+            return
+        point = {key: parameters[key] for key in getattr(self, space_attribute)}
+        original(self, parameter_id, point, float(score))
+
+    @replace(tuner)
+    def import_data(self: Any, data: list[dict[str, Any]]) -> None:
+        for result in data:
+            self.receive_trial_result(None, result["parameter"], result["value"])

@@ -1,0 +1,83 @@
+"""A bundle's `requirements.txt` and `README.md`. Unlike its other files, they may be edited."""
+
+from pathlib import Path
+
+from trialyard.models.bundles.manifest import ONNX, README, REQUIREMENTS, Manifest
+from trialyard.models.bundles.requirements import requirements_of
+
+_SIGNATURE = "Written by trialyard, and replaced along with the model."
+
+_README = """\
+<!-- {signature} -->
+# A trialyard model
+
+`manifest.json` says what it takes and how well it scored.
+
+## Install
+
+You need Python 3.11 to 3.13 and a clone of trialyard, which is not on PyPI. Set `TRIALYARD` to the
+clone's path, or to a wheel from `pip wheel --no-deps CLONE`. Then, in this folder:
+
+```sh
+python3 -m venv .venv
+.venv/bin/pip install -r requirements.txt
+.venv/bin/pip install --no-deps "$TRIALYARD"
+```
+
+`--no-deps` leaves out what only training needs.
+{note}
+## Use
+{commands}
+```python
+import trialyard
+
+model = trialyard.load_model({arguments})
+print(model.predict("{source}"))
+```
+"""
+_COMMANDS = """
+```sh
+.venv/bin/trialyard predict . {source} -o predictions.csv
+.venv/bin/trialyard evaluate . {labelled}
+.venv/bin/trialyard serve . --port 8000
+```
+"""
+_WITH_TORCH = """
+This model has no ONNX file, so it needs torch, which takes several GB. For a small install, run
+`trialyard export . -o . --force --onnx` here, from a full install with the `onnx` extra.
+"""
+_WITH_OWN_CLASS = """
+This model has no ONNX file, so it needs torch and the code of its class, and only Python runs it.
+"""
+
+
+def write_guide(draft: Path, manifest: Manifest) -> None:
+    lines = [f"# {_SIGNATURE}", *requirements_of(draft, manifest)]
+    (draft / REQUIREMENTS).write_text("\n".join(lines) + "\n", encoding="utf-8")
+    (draft / README).write_text(_readme(manifest), encoding="utf-8")
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether there is such a file that trialyard did not write, as in a project's own folder."""
+    try:
+        with path.open("rb") as file:
+            return _SIGNATURE.encode() not in file.readline(200)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+
+
+def _readme(manifest: Manifest) -> str:
+    takes_images = manifest.preprocessing and manifest.preprocessing.input == "image"
+    source, labelled = ("images", "labelled") if takes_images else ("rows.csv", "labelled.csv")
+    commands, arguments, note = _COMMANDS.format(source=source, labelled=labelled), '"."', ""
+    if manifest.kind == "network" and ONNX in manifest.files:
+        arguments = '".", onnx=True'
+    elif manifest.network.get("kind") == "own":
+        commands, arguments, note = "", '".", model=YourNetwork()', _WITH_OWN_CLASS
+    elif manifest.kind == "network":
+        note = _WITH_TORCH
+    return _README.format(
+        signature=_SIGNATURE, note=note, commands=commands, arguments=arguments, source=source
+    )

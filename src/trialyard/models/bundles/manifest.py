@@ -1,0 +1,186 @@
+"""`manifest.json`: what a bundle's model is, what it takes, and how well it scored."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
+
+from trialyard.core.errors import InputError
+from trialyard.models.bundles.fingerprint import Fingerprint
+
+NAME = "manifest.json"
+FORMAT = "trialyard bundle"
+VERSION = 1
+
+WEIGHTS = "model.safetensors"
+ONNX = "model.onnx"
+ONNX_SAMPLES = "onnx-samples.safetensors"  # what an ONNX file is yet to be checked against
+README, REQUIREMENTS = GUIDE = ("README.md", "requirements.txt")  # with no checksum
+CONSTANT = "constant guess"  # the baseline that every model has
+
+Task = Literal["classification", "regression"]
+Label = str | bool | int | float
+Scores = dict[str, dict[str, float | None]]  # by split, "validation" or "test", and then by metric
+Intervals = dict[str, dict[str, tuple[float, float]]]  # at 95%, of some of the scores
+Shape = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # so that it lies in the folder itself
+
+
+class Preprocessing(BaseModel):
+    """How an input becomes what a network takes. docs/models.md explains each field."""
+
+    input: Literal["image", "numbers", "unknown"]
+    shape: Shape | None  # of one input; None if the script gave no hint of it
+    dtype: Literal["float32", "int64"] = "float32"
+    any_size: bool = False  # of images, so that none is resized
+    decoded_shape: Shape | None = None  # images were stored at this shape, and then resized
+    white: PositiveInt = 255  # the brightest value in the data set as it was published
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    columns: list[str] | None = None
+
+
+class Origin(BaseModel):
+    """The trial that trained the model, and the score that the search ranked it by."""
+
+    experiment: str
+    id: str
+    number: int
+    score: float | None
+
+
+class Manifest(BaseModel):
+    format: str = FORMAT
+    version: int = VERSION
+    kind: Literal["network", "table"]
+    task: Task
+    classes: list[Label] = []  # in the order of the probabilities; empty for a regression
+    network: dict[str, Any] = {}  # what is needed to rebuild the model
+    preprocessing: Preprocessing | None = None  # of a network
+    outputs: Literal["logits", "probabilities", "numbers"] = "numbers"  # of a network
+    table: dict[str, Any] | None = None  # a table's columns and target
+    dataset: str | None = None
+    parameters: Any = {}  # what the tuner chose
+    settings: dict[str, Any] = {}  # every setting of the run
+    torch_seed: int | None = None  # the last one given to `torch.manual_seed`, or the drawn one
+    scores: Scores = {}
+    intervals: Intervals = {}
+    baselines: dict[str, Scores] = {}  # of simple rules, by the name that the pages show
+    examples: dict[str, int] = {}  # how many each split's scores rest on
+    weighted: list[str] | None = None  # the splits whose scores weigh rows; None if not recorded
+    warnings: list[str] = []  # about the data or the scores
+    scored_by: Literal["trialyard", "script"] = "trialyard"
+    trial: Origin | None = None
+    versions: dict[str, str] = {}
+    files: dict[FileName, str] = {}  # the SHA-256 of each of the bundle's other files
+    fingerprint: Fingerprint | None = None  # of the examples that the model learnt from
+
+    @property
+    def target(self) -> str | None:
+        """The column that the model learnt to predict, if its labels came from a table."""
+        name = (self.table or self.settings).get("target")
+        return name if isinstance(name, str) else None
+
+    @property
+    def tuned_metric(self) -> str | None:
+        """The metric that `tune` chose the model by, if it did."""
+        name = (self.table or (self.settings if "recipe" in self.settings else {})).get("metric")
+        return name if isinstance(name, str) else None
+
+    @field_validator("scores")
+    @classmethod
+    def _without_nan(cls, scores: Scores) -> Scores:
+        return _defined(scores)
+
+    @field_validator("baselines")
+    @classmethod
+    def _each_without_nan(cls, baselines: dict[str, Scores]) -> dict[str, Scores]:
+        return {name: _defined(scores) for name, scores in baselines.items()}
+
+
+def _defined(scores: Scores) -> Scores:
+    return {
+        split: {name: x if x is None or math.isfinite(x) else None for name, x in some.items()}
+        for split, some in scores.items()
+    }
+
+
+def by_split(result: Mapping[str, Any]) -> Scores:
+    """The numbers of a final result: `test_loss` is the test's `loss`, the rest validation's."""
+    scores: Scores = {}
+    for name, value in result.items():
+        if isinstance(value, int | float) and not name.startswith("train_"):
+            split = "test" if name.startswith("test_") else "validation"
+            scores.setdefault(split, {})[re.sub(r"^(test|val|validation)_", "", name)] = value
+    return scores
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Complete a draft of a bundle: list the files that it holds, and add the manifest."""
+    paths = sorted(path for path in folder.iterdir() if path.name not in (NAME, *GUIDE))
+    manifest.files = {path.name: _digest(path) for path in paths}
+    try:
+        text = manifest.model_dump_json(indent=2)
+    except ValueError as error:
+        raise InputError(f"the model's parameters or classes have no JSON form: {error}") from None
+    (folder / NAME).write_text(f"{text}\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
+    """The manifest of the bundle in `folder`. With `verify`, each of its files is intact."""
+    try:
+        manifest = _parse(folder, (folder / NAME).read_bytes())
+        for name, digest in manifest.files.items() if verify else ():
+            _verify(folder, name, digest)
+    except (FileNotFoundError, NotADirectoryError):
+        cause = f"it has no {NAME}" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder} is not a bundle: {cause}; trialyard export makes one") from None
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    return manifest
+
+
+def damaged(folder: Path, cause: str) -> InputError:
+    return InputError(f"the bundle {folder} is damaged: {cause}; copy or export it again")
+
+
+def _parse(folder: Path, content: bytes) -> Manifest:
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError):
+        raise damaged(folder, f"{NAME} is not JSON") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise InputError(f"{folder} is not a bundle: trialyard did not write its {NAME}")
+    if isinstance(version := fields.get("version"), int | float) and version > VERSION:
+        raise InputError(
+            f"the bundle {folder} has version {version}, from a newer trialyard; upgrade to use it"
+        )
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise damaged(folder, f"{place!r} in {NAME}: {first['msg']}") from None
+    if (manifest.task == "classification") != bool(manifest.classes):
+        raise damaged(folder, f"the task and the classes in {NAME} disagree")
+    return manifest
+
+
+def _verify(folder: Path, name: str, digest: str) -> None:
+    path = folder / name
+    if not path.is_file():
+        raise damaged(folder, f"{name} is missing")
+    if path.resolve().parent != folder.resolve():
+        raise damaged(folder, f"{name} is a link to a file outside it")
+    if _digest(path) != digest:
+        raise damaged(folder, f"{name} is not the file that was saved")
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

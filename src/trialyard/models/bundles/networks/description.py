@@ -1,0 +1,165 @@
+"""A network as JSON, and back. Only this file's layers and the built-in networks are rebuilt."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.parameter import is_lazy
+
+from trialyard.core.errors import InputError
+from trialyard.models import build
+from trialyard.models.registry import built_as, is_built_in
+
+Description = dict[str, Any]  # its "kind" is built-in, layer, sequence or own
+
+_FAMILIES = (
+    "Linear Conv1d Conv2d BatchNorm1d BatchNorm2d LayerNorm GroupNorm",
+    "MaxPool1d MaxPool2d AvgPool1d AvgPool2d AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveMaxPool2d",
+    "ReLU ReLU6 LeakyReLU PReLU ELU SELU GELU SiLU Mish Hardswish Softplus Sigmoid Tanh",
+    "Softmax LogSoftmax Dropout Dropout1d Dropout2d Flatten Unflatten Identity",
+)
+LAYERS: dict[str, type[nn.Module]] = {
+    name: getattr(nn, name) for family in _FAMILIES for name in family.split()
+}
+TORCHVISION_NORMALIZE = "torchvision.transforms.transforms.Normalize"
+
+
+class Normalize(nn.Module):
+    """torchvision's, which would take seconds to import."""
+
+    def __init__(self, mean: Any, std: Any) -> None:
+        super().__init__()
+        self.mean, self.std = mean, std
+
+    def forward(self, images: Tensor) -> Tensor:
+        mean, std = (images.new_tensor(one).view(-1, 1, 1) for one in (self.mean, self.std))
+        return (images - mean) / std
+
+
+class Chain(nn.Module):
+    """Calls layers in turn. They sit at dotted paths, so that weights keep their names."""
+
+    def __init__(self, layers: list[tuple[str, nn.Module]]) -> None:
+        super().__init__()
+        self._paths = [path for path, _ in layers]
+        for path, layer in layers:
+            *parents, name = path.split(".")
+            holder: nn.Module = self
+            for parent in parents:
+                if parent not in holder._modules:
+                    holder.add_module(parent, nn.Module())
+                holder = holder.get_submodule(parent)
+            holder.add_module(name, layer)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        for path in self._paths:
+            inputs = self.get_submodule(path)(inputs)
+        return inputs
+
+
+def describe(model: nn.Module) -> Description:
+    own = {"kind": "own", "name": type(model).__name__}
+    if any(map(_is_altered, model.modules())):
+        return own
+    return _whole(model) or _sequence(model) or own
+
+
+def rebuild(description: Description) -> nn.Module:
+    """The network with new weights. Names are looked up in fixed tables, and never imported."""
+    kind, name = description["kind"], description.get("name", "")
+    if kind == "sequence":
+        return Chain([(one["path"], rebuild(one)) for one in description["layers"]])
+    options = description["options"]
+    if kind == "built-in" and is_built_in(name):
+        shapes = {"in_shape": description["in_shape"], "outputs": description["outputs"]}
+        return build({**options, "_name": name}, **shapes)
+    if kind == "layer" and (layer := (LAYERS | {"Normalize": Normalize}).get(name)):
+        return layer(**{key: tuple(x) if isinstance(x, list) else x for key, x in options.items()})
+    raise InputError(f"this trialyard has no network or layer {name!r}")
+
+
+def _is_altered(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def _whole(module: nn.Module) -> Description | None:
+    if recipe := built_as(module):
+        return {"kind": "built-in", **recipe}
+    kind = type(module)
+    if f"{kind.__module__}.{kind.__name__}" == TORCHVISION_NORMALIZE or kind is Normalize:
+        options = {
+            name: torch.as_tensor(getattr(module, name), dtype=torch.float64).flatten().tolist()
+            for name in ("mean", "std")
+        }
+    elif kind in LAYERS.values():
+        options = _options(module)
+    else:
+        return None
+    return {"kind": "layer", "name": kind.__name__, "options": options}
+
+
+def _options(layer: nn.Module) -> dict[str, Any]:
+    """torch's layers keep each argument under its own name, but for `bias`, which is a weight."""
+    names = [name for name in inspect.signature(type(layer)).parameters if hasattr(layer, name)]
+    values = {name: getattr(layer, name) for name in names}
+    if "bias" in values:
+        values["bias"] = values["bias"] is not None
+    # A search may have given NumPy's numbers.
+    return {name: x.item() if hasattr(x, "item") else x for name, x in values.items()}
+
+
+def _holds_a_sequence(module: nn.Module) -> bool:
+    """A model space counts, since only its search could hand `load_model` such a module."""
+    is_space = any(base.__name__ == "ModelSpace" for base in type(module).__mro__)
+    return is_space or type(module) in (nn.Sequential, Chain)
+
+
+class _Tracer(fx.Tracer):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        # Found beforehand: while tracing, a mere look at a weight becomes a step of the graph.
+        self.entered = {
+            one for one in model.modules() if _holds_a_sequence(one) and not _whole(one)
+        }
+
+    def is_leaf_module(self, module: nn.Module, path: str) -> bool:
+        return module not in self.entered
+
+
+def _sequence(model: nn.Module) -> Description | None:
+    """The layers of a model that does nothing but call known ones, each on the one before."""
+    if not _holds_a_sequence(model):
+        return None
+    try:
+        previous, *nodes = _Tracer(model).trace(model).nodes
+    except Exception:  # forward looks at its input's values
+        return None
+    layers = []
+    for node in nodes:
+        if node.args != (previous,) or node.kwargs:
+            return None
+        if node.op != "output":
+            layer = node.op == "call_module" and _whole(model.get_submodule(str(node.target)))
+            if not layer:
+                return None
+            layers.append({"path": node.target, **layer})
+        previous = node
+    prefixes = tuple(f"{layer['path']}." for layer in layers)
+    if not all(name.startswith(prefixes) for name in model.state_dict()):
+        return None
+    return {"kind": "sequence", "name": type(model).__name__, "layers": layers}
+
+
+def architecture_change(then: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """The first difference in names or shapes between two state dicts."""
+
+    def shape(state: dict[str, Any], name: str) -> object:
+        return list(getattr(state[name], "shape", ())) if name in state else "absent"
+
+    for name in {**now, **then}:
+        if name in now and is_lazy(now[name]):  # it has no shape until it is loaded
+            continue
+        if (before := shape(then, name)) != (after := shape(now, name)):
+            return f"the architecture changed: {name} was {before} and is {after}"
+    return None

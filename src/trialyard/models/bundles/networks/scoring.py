@@ -1,0 +1,87 @@
+"""A network's outputs on a split, and their scores as `trialyard.core.metrics` defines them."""
+
+import math
+import sys
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trialyard.core import metrics
+from trialyard.data.splits import Split
+from trialyard.models.bundles.manifest import Manifest
+from trialyard.models.bundles.networks.metadata import as_input_of
+from trialyard.models.bundles.networks.outputs import as_numpy, batch_size, values_of
+from trialyard.models.bundles.networks.precision import full_precision
+
+Pair = tuple[Tensor, Tensor]  # a model's outputs, and the targets
+
+
+@torch.no_grad()
+@full_precision()
+def run(model: nn.Module, split: Split, least_batch: int = 4) -> Pair:
+    batches = split.batches(batch_size(split.shape, least_batch))
+    return torch.cat([model(as_input_of(model, inputs)) for inputs, _ in batches]), split.targets
+
+
+def loss_of(outputs: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor:
+    """Integer targets are classes; float targets are numbers to predict."""
+    if targets.is_floating_point():
+        return functional.mse_loss(outputs, targets.to(outputs.dtype))
+    return functional.cross_entropy(outputs, targets, label_smoothing=smoothing)
+
+
+def top_k(outputs: Tensor, targets: Tensor, k: int) -> float:
+    """The share of examples that have their class among the `k` highest outputs."""
+    highest = outputs.topk(min(k, outputs.shape[1])).indices
+    return float(metrics.accuracy(targets.cpu().numpy()[:, None], highest.cpu().numpy()))
+
+
+def epoch_scores(outputs: Tensor, targets: Tensor) -> dict[str, float]:
+    """What `fit` reports: the loss, and for classes the top-1 and top-5 accuracy."""
+    scores = {"loss": loss_of(outputs, targets.to(outputs.device)).item()}
+    if not targets.is_floating_point():
+        scores |= {"accuracy": top_k(outputs, targets, 1), "top5": top_k(outputs, targets, 5)}
+    return scores
+
+
+def search_scores(pair: Pair, metric: str) -> dict[str, float]:
+    """What an image trial reports: `metric` and the usual ones. All NaN if training diverged."""
+    if pair[1].is_floating_point():
+        outputs, numbers = pair[0].cpu().double().numpy(), pair[1].cpu().double().flatten().numpy()
+        found = {name: metrics.score(name, numbers, outputs, 0) for name in metrics.FOR_NUMBERS}
+        return found | {"loss": found["rmse"] ** 2}
+    logits, actual = pair[0].cpu().double(), pair[1].cpu().numpy()
+    chosen, loss = logits.argmax(1).numpy(), metrics.log_loss(actual, logits.log_softmax(1).numpy())
+    known = {
+        "accuracy": lambda: float(metrics.accuracy(actual, chosen)),
+        "balanced-accuracy": lambda: metrics.balanced_accuracy(actual, chosen),
+        "f1": lambda: metrics.f1(actual, chosen, np.union1d(actual, chosen)),
+        "log-loss": lambda: loss,
+    }
+    scores = {metric: known[metric](), "accuracy": known["accuracy"](), "loss": loss}
+    return scores if math.isfinite(loss) else dict.fromkeys(scores, math.nan)
+
+
+def bundle_scores(pair: Pair, manifest: Manifest) -> dict[str, float | None]:
+    """By the same reading of the outputs that a loaded bundle has."""
+    values, targets = values_of(as_numpy(pair[0]), manifest).astype(float), pair[1].cpu()
+    if manifest.classes:
+        labels = targets.long().flatten().numpy()
+        loss = metrics.log_loss(labels, np.log(values.clip(sys.float_info.min)))
+        return {"accuracy": float(metrics.accuracy(labels, values.argmax(1))), "loss": loss}
+    actual = targets.double().reshape(values.shape).numpy()
+    measures = {"mse": metrics.mse, "mae": metrics.mae, "r2": metrics.r2}
+    with np.errstate(all="ignore"):  # a diverged model's outputs overflow
+        scores = {name: float(measure(actual, values)) for name, measure in measures.items()}
+    return {"rmse": math.sqrt(scores["mse"]), **scores}
+
+
+def actual_and_predicted(pair: Pair, manifest: Manifest) -> Pair:
+    values, targets = torch.from_numpy(values_of(as_numpy(pair[0]), manifest)), pair[1].cpu()
+    if not manifest.classes:
+        return targets.double(), values
+    labels = targets.argmax(1) if targets.shape == values.shape else targets.flatten().round()
+    counted = (labels >= 0) & (labels < len(manifest.classes))  # a loss may ignore some labels
+    return labels[counted], values.argmax(1)[counted]

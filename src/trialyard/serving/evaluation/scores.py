@@ -1,0 +1,207 @@
+"""From a model and labelled data to what `evaluate` shows."""
+
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trialyard.core import metrics
+from trialyard.models.bundles.diagnostics import confusion_counts
+from trialyard.models.bundles.manifest import Label, Manifest
+from trialyard.models.bundles.mistakes import Mistake, worst_mistakes
+from trialyard.models.bundles.model import Model
+from trialyard.models.bundles.notes import collected_notes
+from trialyard.serving.evaluation.labelled import Columns, Labelled
+from trialyard.serving.evaluation.recorded import Recorded, like_weighted
+from trialyard.tables.drift import Finding
+from trialyard.tables.scoring import Scored
+
+FEWEST_NEW = 20  # examples, to be scored apart from those of training
+
+
+@dataclass
+class Score:
+    value: float | None  # None where the data leaves it undefined
+    interval: tuple[float, float] | None  # at 95%
+    constant: float | None  # the best constant guess's, on the same examples
+    recorded: dict[str, float]  # at training, by split
+    recorded_intervals: dict[str, tuple[float, float]]
+    is_worse: bool  # than the recorded score, by more than chance explains
+
+
+@dataclass
+class Overlap:
+    """Of data that holds examples which the model was trained on."""
+
+    trained: int  # about how many
+    examples: int  # that are surely new: a random three quarters of the others
+    scores: dict[str, Score]  # on those, if there are enough
+
+
+@dataclass
+class ClassScore:
+    label: Label
+    examples: int
+    precision: float | None
+    recall: float | None
+    f1: float | None
+
+
+@dataclass
+class Evaluation:
+    examples: int
+    target: str | None
+    weight: str | None  # the column that the scores are weighted by
+    metric: str
+    scores: dict[str, Score]
+    overlap: Overlap | None
+    mistakes: list[Mistake]  # the surest, or of a regression the largest
+    drift: list[Finding]
+    drift_checked: bool
+    not_checked: list[str]
+    warnings: list[str]
+    training_warnings: list[str]
+    files: dict[str, str]  # the path of each image, by its name
+    classes: list[ClassScore] = field(default_factory=list)
+    confusion: list[list[int]] = field(default_factory=list)  # a row for each actual class
+
+
+@dataclass
+class _Problem:
+    classes: list[str]
+    positive: int | None
+    metric: str
+
+
+def evaluate_model(
+    model: Model, source: Path, columns: Columns, threshold: float | None = None
+) -> Evaluation:
+    manifest, decision = Manifest.model_validate(model.manifest), model.decision(threshold)
+    with collected_notes() as notes:
+        data, classes = _labelled(model, source, columns), model.classes
+    metric = metrics.metric_for(manifest.task, manifest.tuned_metric)
+    is_macro = manifest.kind == "network" and metric == "f1"  # as its search scored it
+    problem = _Problem([*map(str, classes)], None if is_macro else decision.sought, metric)
+    chosen = decision(data.outputs) if classes else None
+    scored = Scored(problem, data.sample, data.outputs, chosen)
+    splits, unlike = like_weighted(manifest, data)
+    recorded = Recorded(manifest, splits, threshold)
+    scores, overlap = _scores(scored, recorded), _overlap(scored, recorded, data)
+    if overlap:  # only new examples can show whether the model has got worse
+        for name, score in scores.items():
+            score.is_worse = name in overlap.scores and overlap.scores[name].is_worse
+            score.recorded, score.recorded_intervals = {}, {}
+    places = np.asarray(data.places).tolist()
+    mistakes = worst_mistakes(data.sample.actual, data.outputs, chosen, classes, places)
+    result = Evaluation(
+        examples=len(data.outputs),
+        target=manifest.target or columns.target,
+        weight=data.weight,
+        metric=metric,
+        scores=scores,
+        overlap=overlap,
+        mistakes=[*mistakes.values()],
+        drift=data.drift.findings() if data.drift else [],
+        drift_checked=bool(data.drift),
+        not_checked=_not_checked(data, recorded, metric),
+        warnings=[*_overlap_warning(overlap, data), *unlike, *notes, *data.warnings],
+        training_warnings=manifest.warnings,
+        files=data.files,
+    )
+    if chosen is not None:
+        result.classes = _by_class(data, chosen, classes)
+        result.confusion = confusion_counts(data.sample.actual, chosen, len(classes)).tolist()
+    return result
+
+
+def _labelled(model: Any, source: Path, columns: Columns) -> Labelled:
+    """Each kind of model is spared the other's imports."""
+    if model.manifest["kind"] == "table":
+        from trialyard.serving.evaluation import of_tables
+
+        return of_tables.labelled(model, source, columns)
+    from trialyard.serving.evaluation import of_networks
+
+    return of_networks.labelled(model, source, columns)
+
+
+def _scores(scored: Scored, recorded: Recorded) -> dict[str, Score]:
+    (actual, weights, _), problem = scored.sample, scored.problem
+    intervals, scores = scored.intervals(), {}
+    for name, value in scored.scores().items():
+        guess = metrics.constant_score(
+            name, actual, len(problem.classes), problem.positive, weights
+        )
+        interval = intervals.get(name)
+        is_worse = recorded.is_worse(name, interval)
+        scores[name] = Score(
+            _defined(value),
+            interval,
+            _defined(guess),
+            recorded.scores(name),
+            recorded.intervals(name),
+            is_worse,
+        )
+    return scores
+
+
+def _overlap(scored: Scored, recorded: Recorded, data: Labelled) -> Overlap | None:
+    fingerprint = recorded.manifest.fingerprint
+    if not fingerprint or data.hashes is None or not (found := fingerprint.overlap(data.hashes)):
+        return None
+    share, is_new = found
+    overlap = Overlap(round(share * len(is_new)), int(is_new.sum()), {})
+    if overlap.examples >= FEWEST_NEW:
+        chosen = None if scored.chosen is None else scored.chosen[is_new]
+        sample, outputs = scored.sample.part(is_new), scored.outputs[is_new]
+        new = replace(scored, sample=sample, outputs=outputs, chosen=chosen)
+        overlap.scores = _scores(new, recorded)
+    return overlap
+
+
+def _overlap_warning(overlap: Overlap | None, data: Labelled) -> list[str]:
+    if not overlap:
+        return []
+    count = f"About {overlap.trained:,} of the" if overlap.examples else "All"
+    found = (
+        f"{count} {len(data.outputs):,} examples were in the model's training data, so the scores "
+        "on all of them are too good and say little about new data."
+    )
+    if not overlap.scores:
+        return [f"{found} Too few are new to score them apart."]
+    return [f"{found} {overlap.examples:,} others, which are surely new, are scored apart."]
+
+
+def _not_checked(data: Labelled, recorded: Recorded, metric: str) -> list[str]:
+    """What a reader might otherwise take the lack of a finding to rule out."""
+    manifest = recorded.manifest
+    gaps = [f"Drift in {one}." for one in data.drift.unchecked()] if data.drift else []
+    if not data.drift:
+        why = "only a table's model has" if manifest.kind == "network" else "this bundle lacks"
+        gaps.append(f"Drift, since {why} a profile of its training data.")
+    if not manifest.fingerprint or data.hashes is None:
+        gaps.append("Whether the model was trained on some of these examples.")
+    if recorded.scores(metric) and not recorded.interval(metric):
+        gaps.append("Whether the scores are worse than training's, which have no interval.")
+    return gaps
+
+
+def _by_class(data: Labelled, chosen: np.ndarray, classes: list[Label]) -> list[ClassScore]:
+    actual, weights, _ = data.sample
+    right, given, wanted = (
+        np.bincount(numbers, weights * counts, len(classes))
+        for numbers, counts in ((actual, actual == chosen), (chosen, 1), (actual, 1))
+    )
+    with np.errstate(invalid="ignore"):
+        ratios = np.column_stack([right / given, right / wanted, 2 * right / (given + wanted)])
+    examples = np.bincount(actual, minlength=len(classes)).tolist()
+    return [
+        ClassScore(label, count, *map(_defined, some))
+        for label, count, some in zip(classes, examples, ratios, strict=True)
+    ]
+
+
+def _defined(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
