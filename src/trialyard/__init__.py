@@ -1,6 +1,6 @@
 """Tune your own script, function or data on NNI."""
 
-import importlib
+from trialyard.core.lazy import export_lazily
 
 TYPE_CHECKING = False  # every import of NNI loads this module, so it does not even import typing
 if TYPE_CHECKING:
@@ -19,17 +19,14 @@ __all__ = [
     "save_model",
 ]
 
-_HOMES = {
-    "TabularClassifier": "estimators.tabular",
-    "TabularRegressor": "estimators.tabular",
-    "load_model": "serving.loading",
-    "load_results": "results.frame",
-    "optimize": "sweep.function_search",
-    "save_model": "networks.saving",
-}
-
-
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+export_lazily(
+    __name__,
+    {
+        "TabularClassifier": ".tune.estimators.tabular",
+        "TabularRegressor": ".tune.estimators.tabular",
+        "load_model": ".serving.loading",
+        "load_results": ".results.frame",
+        "optimize": ".sweep.function_search",
+        "save_model": ".models.bundles.networks.saving",
+    },
+)

@@ -1,1 +1,1 @@
-"""The manager: one process that runs a search, stores it, and answers NNI's routes."""
+"""Runs searches: checks a config, starts the manager, and runs its trials on a back end."""

@@ -16,11 +16,11 @@ from torch import nn, optim
 
 from trialyard.core.errors import InputError, suggest
 from trialyard.core.text import say
-from trialyard.engine.nni_fixes.nas.lightning_package import adopt
 from trialyard.evaluators.autosave import autosave_task_model
 from trialyard.evaluators.base_task import Task
 from trialyard.evaluators.checkpoints import LastEpoch
 from trialyard.evaluators.device import DeviceLine, fallback_options
+from trialyard.evaluators.hooks.packages import adopt
 from trialyard.evaluators.loaders import as_loaders, count_classes, identity_of
 from trialyard.evaluators.progress import Progress, lightning_silenced, validation_result
 from trialyard.evaluators.report import Report

@@ -1,13 +1,12 @@
-"""Networks, and the registry that builds them by name."""
+"""Networks, the registry that builds them by name, and the bundles that hold trained models."""
 
-from trialyard.models import (  # noqa: F401
-    convnet,
-    convolutional,
-    mlp,
-    pretrained,
-    residual,
-    se_resnext,
-)
-from trialyard.models.registry import build, register
+from typing import TYPE_CHECKING
+
+from trialyard.core.lazy import export_lazily
+
+if TYPE_CHECKING:
+    from trialyard.models.built_in import build, register
 
 __all__ = ["build", "register"]
+
+export_lazily(__name__, {"build": ".built_in", "register": ".built_in"})

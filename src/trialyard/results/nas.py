@@ -12,7 +12,7 @@ from trialyard.core.layout import NAS_HISTORY, NAS_IDENTITY, NAS_TRIALS
 from trialyard.core.status import Status
 from trialyard.results.records import TrialRecord, number_in, outcome
 
-VERSION = 1  # of both files, which `patches.nas` writes
+VERSION = 1  # of both files, which `nni_fixes.nas` writes
 
 
 def read_identity(folder: Path) -> dict[str, Any]:

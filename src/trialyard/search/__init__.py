@@ -1,7 +1,8 @@
 """A tuner and an assessor for NNI, and what they know of search spaces and scores."""
 
-import importlib
 from typing import TYPE_CHECKING
+
+from trialyard.core.lazy import export_lazily
 
 if TYPE_CHECKING:
     from trialyard.search.assessor import Assessor
@@ -9,9 +10,4 @@ if TYPE_CHECKING:
 
 __all__ = ["Assessor", "Tuner"]
 
-
-def __getattr__(name: str) -> object:
-    # Lazy, since NNI's repairs import this package's light modules while NNI itself loads.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)
+export_lazily(__name__, {"Assessor": ".assessor", "Tuner": ".tuner"})

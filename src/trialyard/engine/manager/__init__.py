@@ -1,1 +1,1 @@
-"""JOINED: say what this package is for."""
+"""The manager: one process that runs a search, stores it, and answers NNI's routes."""

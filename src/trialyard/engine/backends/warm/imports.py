@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_OWN_FOLDER = os.path.dirname(sys.modules["trialyard"].__file__ or "")
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, _OWN_FOLDER + os.sep)
 # Code that may change what a later import does. The choice of GPUs is read only on first use.
 _SETUP = re.compile(

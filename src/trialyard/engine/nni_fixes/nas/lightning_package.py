@@ -1,20 +1,11 @@
-"""Lightning is published twice, as `lightning` and `pytorch_lightning`, and NNI uses the second.
+"""Lets NNI's evaluators take objects of the package `lightning`."""
 
-The code is the same, but neither's Trainer accepts the other's classes. So an object of the first
-is given a subclass that has both as its bases, with those of `pytorch_lightning` in front.
-"""
-
-import abc
-import enum
-import functools
-import importlib
 from types import ModuleType
 from typing import Any
 
 from trialyard.core.errors import InputError
 from trialyard.engine.nni_fixes.tools import Function, wrap
-
-_PACKAGES = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
+from trialyard.evaluators.hooks.packages import add_bases, adopt, missing_twins
 
 
 def accept_both_packages(module: ModuleType) -> None:
@@ -34,7 +25,7 @@ def accept_both_packages(module: ModuleType) -> None:
         *args: Any,
         **options: Any,
     ) -> None:
-        if module.pl.Trainer in _twins(type(trainer)):
+        if module.pl.Trainer in missing_twins(type(trainer)):
             if not module.is_traceable(trainer):
                 raise InputError(
                     "a trial must be able to build the Trainer anew: make it with "
@@ -42,72 +33,7 @@ def accept_both_packages(module: ModuleType) -> None:
                 )
             trainer = module.Trainer(**trainer.trace_kwargs)
         kind = type(lightning_module)
-        if module.pl.LightningModule in (*kind.__mro__, *_twins(kind)):
-            _add_bases(lightning_module, module.LightningModule)  # which brings `self.model`
+        if module.pl.LightningModule in (*kind.__mro__, *missing_twins(kind)):
+            add_bases(lightning_module, module.LightningModule)  # which brings `self.model`
         adopt([*args, *options.values()])
         original(self, lightning_module, trainer, *args, **options)
-
-
-def adopt(value: Any) -> None:
-    """Make `value`, or each item of a list, fit `pytorch_lightning`. It stays the same object."""
-    if isinstance(value, list | tuple):
-        for item in value:
-            adopt(item)
-    elif not isinstance(value, enum.Enum | dict) and _twins(type(value)):
-        _add_bases(value)
-        if isinstance(value, importlib.import_module("pytorch_lightning.strategies").Strategy):
-            adopt(list(vars(value).values()))  # its accelerator and plugins
-
-
-def _twin(kind: type) -> type | None:
-    if "__wrapped__" not in vars(kind):  # `nni.trace` takes on the name of what it wraps
-        for theirs, ours in _PACKAGES.items():
-            if kind.__module__.startswith(f"{theirs}."):
-                home = importlib.import_module(kind.__module__.replace(theirs, ours, 1))
-                return getattr(home, kind.__name__)
-    return None
-
-
-def _twins(kind: type) -> list[type]:
-    """The classes of `pytorch_lightning` that `kind` lacks."""
-    return [twin for twin in map(_twin, kind.__mro__) if twin and twin not in kind.__mro__]
-
-
-def _add_bases(value: Any, *extra: type) -> Any:
-    kind: type = type(value)
-    value.__class__ = _subclass(kind, extra)
-    return value
-
-
-@functools.cache
-def _subclass(kind: type, extra: tuple[type, ...]) -> type:
-    added = [base for base in (*extra, *_twins(kind)) if base not in kind.__mro__]
-    if not added:
-        return kind
-    # The user's own methods come first, then the added ones, then those that they replace.
-    replaced = [
-        base for base in kind.__mro__ if _twin(base) or (extra and base in extra[0].__mro__[1:2])
-    ]
-    bases = (*([] if kind in replaced else [kind]), *added, *replaced)
-
-    def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
-        if hasattr(kind, "__wrapped__"):
-            return _unpickle_traced, (*self.__reduce__(), extra)
-        return _unpickle, (kind, extra), self.__getstate__()
-
-    members = {
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,  # a checkpoint keeps a callback's state under it
-        "__reduce_ex__": __reduce_ex__,
-    }
-    # Not through the metaclass of `nni.trace`, which would strip the trace from the bases.
-    create: Any = abc.ABCMeta.__new__ if isinstance(kind, abc.ABCMeta) else type.__new__
-    return create(type(kind), kind.__name__, bases, members)
-
-
-def _unpickle(kind: type, extra: tuple[type, ...]) -> Any:
-    return object.__new__(_subclass(kind, extra))
-
-
-def _unpickle_traced(build: Function, args: tuple[Any, ...], extra: tuple[type, ...]) -> Any:
-    return _add_bases(build(*args), *extra)
