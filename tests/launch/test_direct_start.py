@@ -17,7 +17,7 @@ DESCRIBING = """
     x = nni.get_next_parameter()["x"]
     manager = psutil.Process(int(os.environ["TRIALYARD_MANAGER_PID"]))
     commands = [" ".join(one.cmdline()) for one in manager.children()]
-    clients = [one for one in commands if "trial.py" in one and "launch.server" not in one]
+    clients = [one for one in commands if "trial.py" in one and "warm.server" not in one]
     os.write(1, json.dumps({
         "arguments": sys.argv[1:],
         "environment": dict(os.environ),
