@@ -2,9 +2,8 @@
 
 import difflib
 import errno
+import re
 from collections.abc import Collection, Iterable
-
-from trialyard.core.text import plain_name
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a full disk, a quota, or a limit on files
 
@@ -28,6 +27,11 @@ def suggest(typed: object, known: Iterable[str]) -> str:
     if nearest:
         return f"did you mean {by_lower_case[nearest[0]]!r}?"
     return f"use one of {', '.join(by_lower_case.values())}"
+
+
+def plain_name(name: str) -> str:
+    """Without case and punctuation: CIFAR10 is cifar-10."""
+    return re.sub(r"[-_\s]", "", name.lower())
 
 
 def one_of(flag: str, typed: str | None, known: Collection[str]) -> str | None:

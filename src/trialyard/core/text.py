@@ -30,11 +30,6 @@ def prints_to_file() -> bool:
         return False
 
 
-def plain_name(name: str) -> str:
-    """Without case and punctuation: CIFAR10 is cifar-10."""
-    return re.sub(r"[-_\s]", "", name.lower())
-
-
 def brief(value: Any) -> str:
     """A value for a person to read: a fraction has six digits at most."""
     if isinstance(value, float):

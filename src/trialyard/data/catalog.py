@@ -3,8 +3,7 @@
 import math
 from pathlib import Path
 
-from trialyard.core.errors import InputError, suggest
-from trialyard.core.text import plain_name
+from trialyard.core.errors import InputError, plain_name, suggest
 from trialyard.data import named
 from trialyard.data.cache import Entry, cached
 from trialyard.data.folder import read_folder, read_listed

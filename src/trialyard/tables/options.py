@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trialyard.core.errors import InputError, one_of
-from trialyard.core.text import plain_name
+from trialyard.core.errors import InputError, one_of, plain_name
 from trialyard.data.sheets.spelling import Spelling
 
 NAMED = ("breast-cancer", "diabetes", "iris", "wine")  # the tables that scikit-learn ships
