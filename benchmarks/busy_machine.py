@@ -8,7 +8,7 @@ import time
 
 from benchmarks.common import medians, print_table, temporary_lab
 from tests.harness import ROOT, choice
-from trialyard.core.host import usable_cores
+from trialyard.core.process import usable_cores
 from trialyard.data import load
 
 TRAINING = [ROOT / "trials/mnist_cnn.py", "--dataset", "fashion-mnist", "--epochs", 1]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trialyard.core.host import cpu_quotas
+from trialyard.core.process import cpu_quotas
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 
-from trialyard.core.locks import LOCK_FILE, FolderInUse, FolderLock, Holder, holder
+from trialyard.core.files import LOCK_FILE, FolderInUse, FolderLock, Holder, holder
 
 
 def test_a_second_taker_is_told_who_holds_the_folder(tmp_path):

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from trialyard.core.errors import TrialyardError
-from trialyard.core.layout import CHECKPOINTS, CHECKPOINTS_MARKER
+from trialyard.core.files import CHECKPOINTS, CHECKPOINTS_MARKER
 from trialyard.results.retention import drop_beaten
 
 __all__ = ["Trial"]

@@ -16,7 +16,7 @@ from bundles.checks import contents
 from harness import ROOT
 from trialyard import load_model, save_model
 from trialyard.core.errors import InputError
-from trialyard.core.locks import FolderLock
+from trialyard.core.files import FolderLock
 from trialyard.models.bundles.manifest import GUIDE, read_manifest
 
 OLD = Path(__file__).with_name("bundle-v1")

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from nni.algorithms.hpo.random_tuner import RandomTuner
 
 from harness import ROOT, choice, free_port
-from trialyard.core.distributions import SHAPES
 from trialyard.core.errors import InputError
-from trialyard.core.space import as_in_space, contains
+from trialyard.core.space import SHAPES, as_in_space, contains
 from trialyard.engine.config.experiment import load_config
 
 

@@ -6,7 +6,7 @@ import torch
 from nni.runtime import trial_command_channel as channels
 from torch.utils.data import TensorDataset
 
-from trialyard.core.progress import current_progress
+from trialyard.core.process import current_progress
 from trialyard.data import load
 
 

@@ -16,7 +16,7 @@ from nni.runtime import trial_command_channel as channels
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
-from trialyard.core.progress import current_progress
+from trialyard.core.process import current_progress
 from trialyard.evaluators import Classification, Regression, Report
 from trialyard.evaluators.loaders import Batches
 

@@ -25,7 +25,7 @@ from torch import nn
 
 from trialyard import load_model, save_model
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.locks import holder
+from trialyard.core.files import holder
 from trialyard.evaluators import Classification, FunctionalEvaluator, Regression, Report
 from trialyard.report.model import manifest_of
 from trialyard.report.repeat import seeds_of

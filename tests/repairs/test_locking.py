@@ -6,7 +6,7 @@ import pytest
 
 from harness import Experiment, choice, free_port, wait_for
 from spies import ECHO, GATED, before_the_manager, waiting_at_gate
-from trialyard.core.locks import LOCK_FILE, holder
+from trialyard.core.files import LOCK_FILE, holder
 
 # With so many files open, the lock gets a high descriptor.
 RESUME = """

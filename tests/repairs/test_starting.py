@@ -8,7 +8,7 @@ import pytest
 
 from harness import Experiment, free_port, wait_for
 from spies import ECHO, SPY, SPY_TUNER, before_the_manager
-from trialyard.core.host import usable_cores
+from trialyard.core.process import usable_cores
 
 pytestmark = pytest.mark.slow
 

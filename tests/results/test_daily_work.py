@@ -16,7 +16,7 @@ from harness import choice, free_port, wait_for
 from spies import GATED, waiting_at_gate
 from tests.results.stored import START, Stored
 from trialyard.core.errors import InputError
-from trialyard.core.locks import FolderLock
+from trialyard.core.files import FolderLock
 from trialyard.engine.config.experiment import load_config
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.results.stored import Stored
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.locks import LOCK_FILE
+from trialyard.core.files import LOCK_FILE
 from trialyard.results import removal
 from trialyard.results.activity import lock_experiment
 from trialyard.results.experiment import open_experiment

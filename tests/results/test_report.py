@@ -9,10 +9,9 @@ import pytest
 
 from harness import choice
 from tests.results.stored import Stored, simulated_search
-from trialyard.core.distributions import Choice, parse
 from trialyard.core.errors import InputError
-from trialyard.core.layout import MODEL_FOLDER
-from trialyard.core.space import distributions_of
+from trialyard.core.files import MODEL_FOLDER
+from trialyard.core.space import Choice, distributions_of, parse
 from trialyard.models.bundles.diagnostics import write_diagnostics
 from trialyard.models.bundles.manifest import Manifest
 from trialyard.models.bundles.writing import new_bundle

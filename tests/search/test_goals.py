@@ -11,8 +11,7 @@ from nni.algorithms.hpo.random_tuner import RandomTuner
 
 from simulation import Search
 from trialyard.core.errors import InputError
-from trialyard.core.objective import Objective
-from trialyard.core.requirement import Requirement
+from trialyard.core.objective import Objective, Requirement
 from trialyard.core.status import Status
 from trialyard.search import Assessor, Tuner
 

@@ -16,8 +16,7 @@ from scipy.stats import ks_2samp
 
 from harness import choice
 from simulation import Search
-from trialyard.core.distributions import Normal, RandInt, Uniform, parse, to_nni
-from trialyard.core.space import contains, point_key
+from trialyard.core.space import Normal, RandInt, Uniform, contains, parse, point_key, to_nni
 from trialyard.search import Tuner
 from trialyard.search.encoding import UnitCube
 

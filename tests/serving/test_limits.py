@@ -16,8 +16,8 @@ from PIL import Image
 from harness import free_port, wait_for
 from tests.serving.bundles import INPUTS, RELEASED
 from trialyard import load_model
-from trialyard.core.web.listener import bind
-from trialyard.core.web.server import _dropping_idle
+from trialyard.core.listener import bind
+from trialyard.core.server import _dropping_idle
 from trialyard.serving import limits
 from trialyard.serving.app import build_app
 

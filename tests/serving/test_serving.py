@@ -19,7 +19,7 @@ from harness import Lab, free_port, wait_for
 from tables.samples import orders
 from tests.serving.bundles import INPUTS, ORDERS, RELEASED
 from trialyard import load_model
-from trialyard.core.web.listener import bind
+from trialyard.core.listener import bind
 from trialyard.serving.limits import MOST_BYTES
 
 NEW = orders(64, seed=5).drop(columns="Rating")

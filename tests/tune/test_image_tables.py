@@ -18,7 +18,7 @@ from trialyard import load_model
 from trialyard.cli.tune import tune
 from trialyard.core import metrics
 from trialyard.core.errors import InputError
-from trialyard.core.host import cache_folder
+from trialyard.core.process import cache_folder
 from trialyard.data.catalog import load_listed
 from trialyard.data.listing import read_listing, write_listing
 from trialyard.models.bundles.mistakes import read_mistakes

@@ -12,7 +12,7 @@ from sklearn import metrics
 import trialyard
 from harness import ROOT
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.progress import current_progress
+from trialyard.core.process import current_progress
 from trialyard.core.status import Status
 from trialyard.data import load
 from trialyard.models.bundles.manifest import WEIGHTS, read_manifest

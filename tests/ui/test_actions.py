@@ -25,7 +25,7 @@ from tests.ui.pages import (
     submit,
 )
 from trialyard.core.errors import InputError
-from trialyard.core.layout import MODEL_FOLDER
+from trialyard.core.files import MODEL_FOLDER
 from trialyard.models.bundles.manifest import Manifest, Origin
 from trialyard.models.bundles.writing import new_bundle
 from trialyard.results.experiment import open_experiment

@@ -16,9 +16,9 @@ from harness import free_port, wait_for
 from tests.results.stored import Stored
 from tests.strangers import WEBSOCKET, needs_second_user, strangers_status
 from tests.ui.pages import start_ui
-from trialyard.core.web import peer
-from trialyard.core.web.access import Guard
-from trialyard.core.web.listener import bind, new_token
+from trialyard.core import listener as peer
+from trialyard.core.listener import bind, new_token
+from trialyard.core.server import Guard
 
 
 async def greet(scope, receive, send):
@@ -106,7 +106,12 @@ def test_tensorboard_is_held_to_the_same_rule(lab, page):
     writer.add_scalar("accuracy", 0.5, step=1)
     writer.close()
     with bind("127.0.0.1", port := free_port()) as listening:
-        arguments = ("-m", "trialyard.core.web.tensorboard", "logs", listening.fileno())
+        arguments = (
+            "-m",
+            "trialyard.engine.manager.web.tensorboard_server",
+            "logs",
+            listening.fileno(),
+        )
         board = lab.spawn("python", *arguments, pass_fds=[listening.fileno()])
     url = f"http://127.0.0.1:{port}/"
 

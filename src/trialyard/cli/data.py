@@ -7,7 +7,7 @@ NAME_HELP = "fashion-mnist, mnist, cifar-10, flowers-102, digits, diabetes, or a
 
 def data(name: Annotated[str, typer.Argument(help=NAME_HELP)]) -> None:
     """Fetch, verify and cache a data set."""
-    from trialyard.core.host import cache_folder
+    from trialyard.core.process import cache_folder
     from trialyard.data import load
 
     found = load(name)

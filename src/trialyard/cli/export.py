@@ -25,7 +25,7 @@ def export(
     import os
     import shlex
 
-    from trialyard.core.signals import interruptible
+    from trialyard.core.process import interruptible
     from trialyard.core.text import assignments, printable
     from trialyard.models.bundles.guide import is_foreign
     from trialyard.models.bundles.manifest import GUIDE, NAME

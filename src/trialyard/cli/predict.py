@@ -53,7 +53,7 @@ def predict(
 ) -> None:
     """Write CSV with a prediction for each input, in order, and the class probabilities."""
     from trialyard.core.files import write_output
-    from trialyard.core.signals import interruptible
+    from trialyard.core.process import interruptible
     from trialyard.serving.loading import image_column, load_standalone, refuse_overwriting
     from trialyard.serving.predictions import as_csv
 

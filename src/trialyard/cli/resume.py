@@ -20,7 +20,7 @@ def resume(
     """Go on with a search, in the foreground."""
     import time
 
-    from trialyard.core.duration import parse_duration
+    from trialyard.core.text import parse_duration
     from trialyard.engine.runner.detached import detachable
     from trialyard.engine.runner.limits import raised_limits
     from trialyard.engine.runner.search import resume_search

@@ -13,9 +13,9 @@ def serve(
     ] = None,
 ) -> None:
     """Answer requests for predictions over HTTP, until Ctrl-C."""
+    from trialyard.core import server
+    from trialyard.core.listener import listen, to_print
     from trialyard.core.text import say
-    from trialyard.core.web import server
-    from trialyard.core.web.listener import listen, to_print
     from trialyard.serving.app import build_app
     from trialyard.serving.limits import IDLE_SECONDS, LAST_REQUEST_SECONDS
     from trialyard.serving.loading import load_standalone

@@ -65,7 +65,7 @@ def sweep(
     detach: Detach = False,
 ) -> None:
     """Tune the arguments of any script, unedited."""
-    from trialyard.core.duration import parse_duration
+    from trialyard.core.text import parse_duration
     from trialyard.engine.config.cluster import chosen_cluster
     from trialyard.engine.runner.detached import detachable
     from trialyard.sweep.command import Command

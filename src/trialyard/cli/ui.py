@@ -15,8 +15,8 @@ def ui(
     ] = None,
 ) -> None:
     """Serve the dashboard of all experiments, running or not, until Ctrl-C."""
+    from trialyard.core.listener import listen, to_print
     from trialyard.core.text import say
-    from trialyard.core.web.listener import listen, to_print
     from trialyard.engine.runner.dashboard import DEFAULT_PORTS, page_of
     from trialyard.results.locate import find_folder
     from trialyard.ui.app import run_dashboard

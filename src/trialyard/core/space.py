@@ -1,12 +1,187 @@
-"""Points of an NNI search space."""
+"""One parameter of a search space, and the only reader of NNI's `{_type, _value}` form."""
 
+import contextlib
 import copy
 import json
+import math
 import sys
 from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from trialyard.core.distributions import Choice, Distribution, Numeric, is_number, parse
+from trialyard.core.errors import suggest
+
+EXAMPLE = '{"_type": "choice", "_value": [16, 32]}'
+# What each `_type` expects as its `_value`.
+SHAPES = {
+    "choice": ("option", "..."),
+    "randint": ("low", "high"),
+    "uniform": ("low", "high"),
+    "quniform": ("low", "high", "step"),
+    "loguniform": ("low", "high"),
+    "qloguniform": ("low", "high", "step"),
+    "normal": ("mean", "sigma"),
+    "qnormal": ("mean", "sigma", "step"),
+    "lognormal": ("mean", "sigma"),
+    "qlognormal": ("mean", "sigma", "step"),
+}
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def is_nested(option: Any) -> bool:
+    """Whether an option is a named group, which may have parameters of its own."""
+    return isinstance(option, dict) and "_name" in option
+
+
+@dataclass(frozen=True)
+class Choice:
+    options: list[Any]  # each a constant, or a search space of its own
+    kind = "choice"
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """Only for options that are numbers."""
+        return min(self.options), max(self.options)
+
+    def groups_named(self, value: Any) -> list[dict[str, Any]]:
+        """The nested options that have the value's name."""
+        groups = filter(is_nested, self.options if is_nested(value) else [])
+        return [group for group in groups if group["_name"] == value["_name"]]
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """A draw is rounded to a multiple of the step, and then clipped to the bounds."""
+
+    _: KW_ONLY
+    step: float | None = None
+    log: bool = False
+
+    @property
+    def kind(self) -> str:
+        return "q" * (self.step is not None) + "log" * self.log + type(self).__name__.lower()
+
+    @property
+    def numbers(self) -> list[float]:
+        return [getattr(self, name) for name in SHAPES[self.kind]]
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return -math.inf, math.inf
+
+    @property
+    def is_whole(self) -> bool:
+        limits = filter(math.isfinite, self.bounds)
+        return self.step is not None and all(number % 1 == 0 for number in [self.step, *limits])
+
+    def is_on_scale(self, value: Any) -> bool:
+        """Whether wider bounds would contain the value."""
+        if not is_number(value) or not abs(value) <= sys.float_info.max:
+            return False
+        if self.log and (value < 0 if self.step else value <= 0):  # rounding may give 0
+            return False
+        return not (self.is_whole and value % 1)
+
+    def contains(self, value: Any) -> bool:
+        """A value between two steps counts, as an initial point or one from before an edit."""
+        low, high = self.bounds
+        return self.is_on_scale(value) and (
+            low <= value <= high or math.isclose(value, low) or math.isclose(value, high)
+        )
+
+
+@dataclass(frozen=True)
+class Uniform(Numeric):
+    low: float
+    high: float
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.low, self.high
+
+
+@dataclass(frozen=True)
+class RandInt(Uniform):
+    """Each whole number from `low` up to `high`, which is left out."""
+
+    _: KW_ONLY
+    step: float | None = 1
+    kind = "randint"
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return -(-self.low // 1), -(-self.high // 1) - 1  # unlike math.ceil, this takes NaN
+
+
+@dataclass(frozen=True)
+class Normal(Numeric):
+    mean: float  # of the logarithm, if `log`
+    sigma: float
+
+
+Distribution = Choice | Numeric
+
+
+def parse(spec: Any) -> Distribution | None:
+    """None for a group, a constant or a custom format. An unusable number is read as NaN."""
+    kind, values = (spec.get("_type"), spec.get("_value")) if isinstance(spec, dict) else ("", [])
+    if kind not in list(SHAPES) or not isinstance(values, list):
+        return None
+    if kind == "choice":
+        return Choice(values)
+    first, second, step = map(_number, [*values, None, None, None][:3])
+    if kind == "randint":
+        return RandInt(first, second)
+    family = Normal if "normal" in kind else Uniform
+    return family(first, second, step=step if kind[0] == "q" else None, log="log" in kind)
+
+
+def to_nni(distribution: Distribution) -> dict[str, Any]:
+    values = distribution.options if isinstance(distribution, Choice) else distribution.numbers
+    return {"_type": distribution.kind, "_value": values}
+
+
+def _number(value: Any) -> float:
+    with contextlib.suppress(ValueError, OverflowError):
+        if isinstance(value, str) or is_number(value):
+            number = float(value)
+            return value if is_number(value) else int(number) if number % 1 == 0 else number
+    return math.nan
+
+
+def has_type(spec: Any) -> bool:
+    return isinstance(spec, dict) and "_type" in spec
+
+
+def is_meant_as_parameter(spec: Any) -> bool:
+    keys = set(spec) if isinstance(spec, dict) else set()
+    return bool(keys & {"_type", "_value"} or ("type" in keys and keys & {"value", "values"}))
+
+
+def syntax_problems(spec: dict[str, Any]) -> Iterator[str]:
+    """Why something that is meant as a parameter is not one."""
+    missing = [key for key in ("_type", "_value") if key not in spec]
+    for key in missing:
+        typed = [str(other) for other in spec if str(other).lower().strip("_s") == key[1:]]
+        hint = f"write {key} for {typed[0]}" if typed else f"write it as in {EXAMPLE}"
+        yield f"has no {key}; {hint}"
+    if missing:
+        return
+    kind, values = spec["_type"], spec["_value"]
+    listed = values if isinstance(values, list) else []
+    if kind not in list(SHAPES):
+        yield f"unknown _type {kind!r}; {suggest(kind, SHAPES)}"
+    elif kind == "choice":
+        if not listed:
+            yield f"a choice needs a list of options, not {values!r:.60}"
+    elif len(listed) != len(SHAPES[kind]) or not all(math.isfinite(_number(v)) for v in listed):
+        yield f"{kind} needs the numbers [{', '.join(SHAPES[kind])}], not {values!r:.60}"
+
+
+# JOINED: Points of an NNI search space.
 
 Keys = tuple[str, ...]  # those that lead to a value in nested dictionaries
 

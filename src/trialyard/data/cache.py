@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import atomic_write
-from trialyard.core.host import cache_folder
+from trialyard.core.process import cache_folder
 
 VERSION = 1  # of an entry's layout; each version has a folder of its own
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import atomic_write
-from trialyard.core.host import cache_folder
+from trialyard.core.process import cache_folder
 
 
 @dataclass(frozen=True)

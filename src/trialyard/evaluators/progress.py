@@ -11,7 +11,7 @@ import nni
 import pytorch_lightning as pl
 
 from trialyard.core.objective import SCORE
-from trialyard.core.progress import set_progress
+from trialyard.core.process import set_progress
 from trialyard.core.text import say
 from trialyard.evaluators.best import KeepsBest
 from trialyard.evaluators.hooks.logged import numbers_logged

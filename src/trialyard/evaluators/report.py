@@ -9,7 +9,7 @@ import pytorch_lightning as pl
 
 from trialyard.core.errors import InputError, suggest
 from trialyard.core.objective import SCORE
-from trialyard.core.progress import set_progress
+from trialyard.core.process import set_progress
 from trialyard.evaluators.best import KeepsBest
 from trialyard.evaluators.hooks.logged import numbers_logged
 from trialyard.evaluators.hooks.progress import has_fitted_in_workers, share_done

@@ -16,7 +16,7 @@ import pytorch_lightning as pl
 from nni.runtime.trial_command_channel import TrialCommandChannel, set_default_trial_command_channel
 from pytorch_lightning.utilities import move_data_to_device
 
-from trialyard.core.progress import current_progress, set_progress
+from trialyard.core.process import current_progress, set_progress
 
 
 @contextmanager

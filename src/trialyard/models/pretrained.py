@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trialyard.core.errors import InputError, TrialyardError, suggest
-from trialyard.core.host import cache_folder
+from trialyard.core.process import cache_folder
 from trialyard.data.download import ask_relay
 from trialyard.models.registry import image_shape, register
 

@@ -4,9 +4,8 @@ import math
 import sys
 from typing import Any, TypeVar
 
-from trialyard.core.distributions import Numeric
 from trialyard.core.objective import SCORE, Objective
-from trialyard.core.space import Keys
+from trialyard.core.space import Keys, Numeric
 from trialyard.core.text import brief, literal, printable
 from trialyard.report.clock import Clock
 from trialyard.report.ranges import ranges_in

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError
-from trialyard.core.layout import MODEL_FOLDER
+from trialyard.core.files import MODEL_FOLDER
 from trialyard.models.bundles.diagnostics import Confusion, read_diagnostics
 from trialyard.models.bundles.exported import Exported
 from trialyard.models.bundles.manifest import Manifest, read_manifest

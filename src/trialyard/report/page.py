@@ -9,8 +9,7 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 
 from trialyard.core.errors import InputError
-from trialyard.core.files import write_output
-from trialyard.core.layout import DATABASE
+from trialyard.core.files import DATABASE, write_output
 from trialyard.core.space import distributions_of
 from trialyard.models.bundles.exported import Exported, find_exported
 from trialyard.report import charts, exported, model, ranges, repeat

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from trialyard.core.distributions import Choice, Distribution, Normal, RandInt, is_number, parse
-from trialyard.core.space import Keys
+from trialyard.core.space import Choice, Distribution, Keys, Normal, RandInt, is_number, parse
 from trialyard.core.text import brief, literal
 
 EDGE = 0.05  # of a range's width

@@ -7,8 +7,7 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
-from trialyard.core.layout import make_experiment_folder
-from trialyard.core.locks import FolderInUse, FolderLock, Holder, holder
+from trialyard.core.files import FolderInUse, FolderLock, Holder, holder, make_experiment_folder
 from trialyard.core.text import printable
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.layout import DATABASE
+from trialyard.core.files import DATABASE
 
 # A read locks the manager out, and stock NNI's fails after waiting for a second.
 ROWS_PER_READ = 10_000

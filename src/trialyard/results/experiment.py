@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.duration import stored_seconds
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.layout import DATABASE, TRIALS
+from trialyard.core.files import DATABASE, TRIALS
 from trialyard.core.objective import ASSUMED, Objective
-from trialyard.core.text import assignments, brief, counted, printable
+from trialyard.core.text import assignments, brief, counted, printable, stored_seconds
 from trialyard.results.activity import is_searching
 from trialyard.results.code import is_older, read_revisions
 from trialyard.results.database import Database, Rows

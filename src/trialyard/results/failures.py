@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from trialyard.core.layout import STDERR
+from trialyard.core.files import STDERR
 from trialyard.results.ending import Ending
 from trialyard.results.records import TrialRecord
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.layout import DATABASE, TRIALS
+from trialyard.core.files import DATABASE, TRIALS
 from trialyard.results.database import Database
 from trialyard.results.experiment import Experiment, experiment_of, open_experiment
 from trialyard.results.history import History, Job, record_of

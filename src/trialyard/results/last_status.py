@@ -4,8 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
-from trialyard.core.files import atomic_write
-from trialyard.core.layout import SEARCH_STATUS
+from trialyard.core.files import SEARCH_STATUS, atomic_write
 from trialyard.core.status import SearchStatus
 
 VERSION = 1

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.layout import DATABASE, LATEST, NAS_IDENTITY, experiments_home
+from trialyard.core.files import DATABASE, LATEST, NAS_IDENTITY, experiments_home
 from trialyard.core.text import printable
 from trialyard.results.database import Database
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError
-from trialyard.core.layout import NAS_HISTORY, NAS_IDENTITY, NAS_TRIALS
+from trialyard.core.files import NAS_HISTORY, NAS_IDENTITY, NAS_TRIALS
 from trialyard.core.status import Status
 from trialyard.results.records import TrialRecord, number_in, outcome
 

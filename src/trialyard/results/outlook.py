@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trialyard.core.distributions import Choice, parse
+from trialyard.core.space import Choice, parse
 
 
 def planned_trials(config: dict[str, Any]) -> int | None:

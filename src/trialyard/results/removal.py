@@ -10,8 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.layout import DATABASE, LATEST, NAS_IDENTITY, experiments_home
-from trialyard.core.locks import LOCK_FILE, FolderLock
+from trialyard.core.files import (
+    DATABASE,
+    LATEST,
+    LOCK_FILE,
+    NAS_IDENTITY,
+    FolderLock,
+    experiments_home,
+)
 from trialyard.core.text import printable
 from trialyard.results.activity import lock_experiment, refuse_in_use
 from trialyard.results.locate import (

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trialyard.core import layout
+from trialyard.core import files as layout
 from trialyard.core.errors import TrialyardError
 from trialyard.core.objective import Direction, Objective
 from trialyard.core.status import Status

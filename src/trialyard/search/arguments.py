@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from trialyard.core.distributions import is_nested, is_number
 from trialyard.core.errors import InputError, suggest
-from trialyard.core.objective import DIRECTIONS, Objective, listed
-from trialyard.core.requirement import Requirement
+from trialyard.core.objective import DIRECTIONS, Objective, Requirement, listed
+from trialyard.core.space import is_nested, is_number
 from trialyard.search.constraints import EXAMPLE, Rule, read_rule
 from trialyard.search.encoding import Point, UnitCube
 

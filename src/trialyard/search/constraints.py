@@ -9,8 +9,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from trialyard.core.distributions import is_nested, is_number
 from trialyard.core.errors import InputError, suggest
+from trialyard.core.space import is_nested, is_number
 from trialyard.search.dimensions import Categories
 from trialyard.search.encoding import Column, Point, UnitCube, value_at
 

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 import scipy
 
-from trialyard.core.distributions import (
+from trialyard.core.errors import InputError
+from trialyard.core.space import (
     Choice,
     Normal,
     Numeric,
     RandInt,
+    as_in_space,
+    contains,
     is_nested,
     is_number,
+    point_key,
     to_nni,
 )
-from trialyard.core.errors import InputError
-from trialyard.core.space import as_in_space, contains, point_key
 
 Array = np.ndarray
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trialyard.core.distributions import Choice, is_nested, parse
+from trialyard.core.space import Choice, is_nested, parse
 from trialyard.search.dimensions import Categories, Range
 
 Array = np.ndarray

@@ -5,8 +5,7 @@ import math
 import re
 from typing import Any, NamedTuple, TypeGuard
 
-from trialyard.core.distributions import Numeric, is_number
-from trialyard.core.space import Keys, distributions_of, point_key
+from trialyard.core.space import Keys, Numeric, distributions_of, is_number, point_key
 
 MOST_FACTORS = 3  # such as epochs, batch size and accumulation steps
 TOLERANCE = 0.05  # of a length, beyond the one report that rounding may add or drop

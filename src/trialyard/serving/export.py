@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.layout import CHECKPOINTS, DATABASE, MODEL_FOLDER, ONE_SHOT_MODEL, WHY_NO_MODEL
+from trialyard.core.files import CHECKPOINTS, DATABASE, MODEL_FOLDER, ONE_SHOT_MODEL, WHY_NO_MODEL
 from trialyard.core.text import printable
 from trialyard.models.bundles.manifest import (
     NAME,

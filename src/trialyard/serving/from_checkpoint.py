@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trialyard.core.errors import InputError
-from trialyard.core.layout import CHECKPOINTS
+from trialyard.core.files import CHECKPOINTS
 from trialyard.data import Data, load
 from trialyard.data.catalog import known_name
 from trialyard.models import build

@@ -4,8 +4,7 @@ import shutil
 from pathlib import Path
 
 from trialyard.core.errors import TrialyardError
-from trialyard.core.files import atomic_write
-from trialyard.core.layout import MODEL_FOLDER, OUTPUT
+from trialyard.core.files import MODEL_FOLDER, OUTPUT, atomic_write
 from trialyard.models.bundles.manifest import NAME
 from trialyard.models.bundles.replacement import current_bundle
 from trialyard.models.bundles.writing import USE_FORCE, output_folder, refuse_existing

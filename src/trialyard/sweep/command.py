@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trialyard.core.errors import InputError
-from trialyard.core.host import activated_path
+from trialyard.core.process import activated_path
 from trialyard.sweep.distributions import (
     KINDS,
     Parameter,

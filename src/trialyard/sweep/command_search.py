@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.layout import CONFIG, OUTPUT, OUTPUT_MARKER, STDERR, STDOUT
+from trialyard.core.files import CONFIG, OUTPUT, OUTPUT_MARKER, STDERR, STDOUT
 from trialyard.core.objective import Objective
 from trialyard.core.text import printable
 from trialyard.engine.backends.ray.preflight import check_capacity

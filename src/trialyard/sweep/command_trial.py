@@ -9,7 +9,7 @@ from typing import Any
 import nni
 
 from trialyard.core.masking import masked_command
-from trialyard.core.seed import trial_seed
+from trialyard.core.process import trial_seed
 from trialyard.engine.backends.warm.client import exit_as
 from trialyard.engine.nni_fixes.reporting import send_report
 from trialyard.sweep import SearchMustStop

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from trialyard.core.distributions import Choice, Distribution, RandInt, Uniform, to_nni
 from trialyard.core.errors import InputError, suggest
+from trialyard.core.space import Choice, Distribution, RandInt, Uniform, to_nni
 
 KINDS = ("uniform", "loguniform", "int", "logint", "choice")
 MOST_LISTED_STEPS = 10_000

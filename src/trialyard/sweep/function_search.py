@@ -9,11 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.duration import parse_duration
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.layout import STDERR
+from trialyard.core.files import STDERR
 from trialyard.core.objective import Objective
-from trialyard.core.text import printable, say
+from trialyard.core.text import parse_duration, printable, say
 from trialyard.engine.backends.ray.preflight import check_capacity
 from trialyard.engine.backends.warm import worker
 from trialyard.engine.config.algorithms import check_space

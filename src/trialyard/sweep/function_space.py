@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.distributions import Choice, is_meant_as_parameter, is_nested, to_nni
 from trialyard.core.errors import InputError
-from trialyard.core.space import Keys
+from trialyard.core.space import Choice, Keys, is_meant_as_parameter, is_nested, to_nni
 from trialyard.sweep.distributions import first_distribution, is_distribution, parse
 from trialyard.sweep.surroundings import TRIAL_DIR
 

@@ -14,8 +14,7 @@ import nni
 import numpy as np
 import psutil
 
-from trialyard.core.progress import set_progress
-from trialyard.core.seed import trial_seed
+from trialyard.core.process import set_progress, trial_seed
 from trialyard.engine.backends.warm.worker import take_next_trial
 from trialyard.engine.nni_fixes.lost_runs import report_if_io_error
 from trialyard.sweep import NoMetric, SearchMustStop, pickling

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from trialyard.core.distributions import is_number
 from trialyard.core.errors import InputError
+from trialyard.core.space import is_number
 from trialyard.results.records import flattened
 from trialyard.sweep.counters import LABEL, Counter, counters_in
 from trialyard.sweep.names import (

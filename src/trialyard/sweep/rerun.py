@@ -5,7 +5,7 @@ from typing import Any
 
 from trialyard.core.errors import InputError
 from trialyard.core.objective import Objective
-from trialyard.core.seed import SEED_VARIABLE
+from trialyard.core.process import SEED_VARIABLE
 from trialyard.report.repeat import RERUN_TUNER, is_rerun, is_seed
 from trialyard.results.code import read_revisions, record_revision
 from trialyard.results.experiment import Experiment

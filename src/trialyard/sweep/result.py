@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trialyard.core.layout import OUTPUT
+from trialyard.core.files import OUTPUT
 from trialyard.core.text import assignments, brief
 from trialyard.results.experiment import Experiment
 from trialyard.sweep.function_space import Space

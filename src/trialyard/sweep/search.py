@@ -11,8 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError
-from trialyard.core.files import write_output
-from trialyard.core.layout import CONFIG, DATABASE, experiments_home, make_experiment_folder
+from trialyard.core.files import (
+    CONFIG,
+    DATABASE,
+    experiments_home,
+    make_experiment_folder,
+    write_output,
+)
 from trialyard.core.objective import Direction, Objective
 from trialyard.core.status import Status
 from trialyard.engine.config.writing import ASSESSOR, TUNER, as_yaml

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from trialyard.core.seed import SEED_VARIABLE
+from trialyard.core.process import SEED_VARIABLE
 from trialyard.report.repeat import is_rerun, seed_given
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord

@@ -13,8 +13,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from trialyard.core.layout import experiments_home
-from trialyard.core.locks import try_lock
+from trialyard.core.files import experiments_home, try_lock
 from trialyard.sweep.copy_plan import FOLDER, LINK, PARENTS, Copy, entries_of, plan_copy
 from trialyard.sweep.guard import Guard
 

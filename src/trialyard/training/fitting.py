@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
-from trialyard.core.progress import set_progress
+from trialyard.core.process import set_progress
 from trialyard.core.text import say
 from trialyard.data.splits import Data
 from trialyard.models.bundles.networks.metadata import ModelInfo, attach_info

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from trialyard.core.errors import InputError, suggest
-from trialyard.core.seed import SEED_VARIABLE
+from trialyard.core.process import SEED_VARIABLE
 from trialyard.data.catalog import NAMES, known_name
 from trialyard.models.options import allowed, read_value
 

@@ -4,8 +4,8 @@ import math
 import time
 from dataclasses import dataclass, field
 
-from trialyard.core.duration import parse_duration
 from trialyard.core.errors import InputError
+from trialyard.core.text import parse_duration
 
 SHORTEST, LONGEST = 10, 30 * 86400  # NNI, the trials and the report need seconds to start
 WRAP_UP_SECONDS = 2.0  # to stop the search, export the model and write the report

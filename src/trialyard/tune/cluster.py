@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trialyard.core.host import usable_cores
+from trialyard.core.process import usable_cores
 from trialyard.engine.backends.ray.preflight import query_node_sizes
 from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.config.writing import TUNER

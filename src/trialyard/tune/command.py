@@ -15,8 +15,8 @@ from pathlib import Path
 from nni.experiment.management import generate_experiment_id
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.layout import DATABASE, experiments_home, make_experiment_folder
-from trialyard.core.signals import interruptible
+from trialyard.core.files import DATABASE, experiments_home, make_experiment_folder
+from trialyard.core.process import interruptible
 from trialyard.core.status import Status
 from trialyard.core.text import duration, printable
 from trialyard.engine.config.cluster import Cluster

@@ -8,8 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trialyard.core.files import atomic_write
-from trialyard.core.layout import MODEL_FOLDER
+from trialyard.core.files import MODEL_FOLDER, atomic_write
 from trialyard.core.objective import SCORE, Direction
 from trialyard.core.text import assignments, brief, counted, printable, say
 from trialyard.data import Data

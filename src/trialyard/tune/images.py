@@ -10,8 +10,8 @@ from typing import cast, get_args
 import torch
 
 from trialyard.core.errors import InputError, one_of, suggest
-from trialyard.core.host import usable_cores
 from trialyard.core.metrics import FOR_NUMBERS, chance_score, direction_of, metric_for
+from trialyard.core.process import usable_cores
 from trialyard.data import load
 from trialyard.data.catalog import NAMES, known_name, load_within
 from trialyard.data.images import TooSlow

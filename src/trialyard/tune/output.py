@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.layout import DATABASE
+from trialyard.core.files import DATABASE
 from trialyard.core.text import say
 from trialyard.models.bundles.exported import Exported
 from trialyard.models.bundles.manifest import read_manifest

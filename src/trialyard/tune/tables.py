@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from trialyard.core.host import usable_cores
+from trialyard.core.process import usable_cores
 from trialyard.core.text import counted, duration
 from trialyard.results.experiment import Experiment
 from trialyard.tables.prepare import prepare

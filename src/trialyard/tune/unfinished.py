@@ -14,8 +14,7 @@ import typer
 from pydantic import BaseModel, ValidationError
 
 from trialyard.core.errors import InputError
-from trialyard.core.files import atomic_write
-from trialyard.core.layout import DATABASE
+from trialyard.core.files import DATABASE, atomic_write
 from trialyard.core.text import printable, say
 from trialyard.engine.config.cluster import Cluster
 from trialyard.results.activity import is_searching, refuse_in_use

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from trialyard.core.web.listener import Listener
+from trialyard.core.listener import Listener
 from trialyard.engine.runner.dashboard import LINGER_SECONDS, STOP_SECONDS
 from trialyard.results.activity import is_searching
 from trialyard.ui.app import run_dashboard

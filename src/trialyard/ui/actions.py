@@ -12,11 +12,10 @@ from urllib.parse import quote
 
 import psutil
 
-from trialyard.core.duration import parse_duration, stored_seconds
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.masking import Mask
 from trialyard.core.status import SearchStatus
-from trialyard.core.text import counted, duration
+from trialyard.core.text import counted, duration, parse_duration, stored_seconds
 from trialyard.engine.config.findings import Findings
 from trialyard.engine.runner.limits import TIME, TRIALS
 from trialyard.results.activity import Activity, activity_of, live_managers, refuse_in_use

@@ -13,8 +13,8 @@ from fastapi.staticfiles import StaticFiles
 
 from trialyard import report
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.web.listener import Listener
-from trialyard.core.web.server import serve
+from trialyard.core.listener import Listener
+from trialyard.core.server import serve
 from trialyard.ui.api import as_json, router
 from trialyard.ui.catalog import Catalog, UnknownExperiment
 from trialyard.ui.trial_files import NoSuchFile

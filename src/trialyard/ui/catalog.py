@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError
-from trialyard.core.layout import DATABASE, NAS_HISTORY, SEARCH_STATUS
+from trialyard.core.files import DATABASE, NAS_HISTORY, SEARCH_STATUS
 from trialyard.core.text import printable
 from trialyard.results.activity import Activity
 from trialyard.results.locate import Known, is_experiment, known_experiments

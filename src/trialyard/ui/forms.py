@@ -5,9 +5,17 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from trialyard.core.distributions import Choice, Distribution, Numeric, is_nested, parse
 from trialyard.core.errors import InputError
-from trialyard.core.space import Keys, as_in_space, contains
+from trialyard.core.space import (
+    Choice,
+    Distribution,
+    Keys,
+    Numeric,
+    as_in_space,
+    contains,
+    is_nested,
+    parse,
+)
 from trialyard.core.text import literal
 from trialyard.report.ranges import describe, ranges_in
 

@@ -6,11 +6,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.duration import stored_seconds
 from trialyard.core.errors import InputError
 from trialyard.core.masking import Mask
 from trialyard.core.objective import SCORE, Objective
-from trialyard.core.text import printable
+from trialyard.core.text import printable, stored_seconds
 from trialyard.engine.runner.limits import TIME, TRIALS
 from trialyard.report.charts import Columns, aims_of, points_of, row_of, thinned
 from trialyard.report.clock import Clock

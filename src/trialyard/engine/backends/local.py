@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.layout import STDERR, STDOUT, TRIALS
+from trialyard.core.files import STDERR, STDOUT, TRIALS
 from trialyard.engine.backends.base import Backend, Launch, Run
 from trialyard.engine.backends.gpus import GpuScheduler
 from trialyard.engine.backends.processes import ProcessGroup, leftovers_ended

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trialyard.core.errors import TrialyardError
-from trialyard.core.host import usable_cores
+from trialyard.core.process import usable_cores
 from trialyard.engine.backends.warm import client
 from trialyard.engine.backends.warm.rendezvous import ColdStart
 

@@ -13,9 +13,9 @@ from typing import Any
 from nni.tools.package_utils import get_algo_meta, get_all_algo_meta
 
 from trialyard import search
-from trialyard.core.distributions import SHAPES, is_number
 from trialyard.core.errors import suggest
 from trialyard.core.objective import DIRECTIONS, Direction, Objective
+from trialyard.core.space import SHAPES, is_number
 from trialyard.engine.config.findings import Findings
 from trialyard.engine.config.space import SpaceCheck, SpaceRules
 from trialyard.engine.config.writing import ASSESSOR, TUNER

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trialyard.core import distributions
-from trialyard.core.distributions import (
+from trialyard.core import space as distributions
+from trialyard.core.space import (
     EXAMPLE,
     SHAPES,
     Choice,

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
-from trialyard.core.web.listener import LOOPBACK
+from trialyard.core.listener import LOOPBACK
 
 MAX_BYTES = 50 << 20  # NNI's limit
 _REQUEST = re.compile(rb"(GET|PUT) /(\w*)")

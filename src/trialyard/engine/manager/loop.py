@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trialyard.core.errors import TrialyardError
-from trialyard.core.layout import CHECKPOINTS, CHECKPOINTS_MARKER, TRIALS, WORKSPACES
+from trialyard.core.files import CHECKPOINTS, CHECKPOINTS_MARKER, TRIALS, WORKSPACES
 from trialyard.core.status import SearchStatus
 from trialyard.engine.backends.base import Backend, Launch, Run
 from trialyard.engine.backends.processes import leftovers_ended

@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from trialyard.core.duration import stored_seconds
 from trialyard.core.errors import InputError
 from trialyard.core.space import has_one_point
 from trialyard.core.status import Status
+from trialyard.core.text import stored_seconds
 from trialyard.engine.manager.commands import (
     Command,
     DropCheckpoints,

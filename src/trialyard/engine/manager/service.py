@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.layout import DATABASE
+from trialyard.core.files import DATABASE
 from trialyard.engine.backends.base import Backend
 from trialyard.engine.backends.local import LocalBackend
 from trialyard.engine.backends.servers import Servers

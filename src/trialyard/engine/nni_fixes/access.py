@@ -7,9 +7,8 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from trialyard.core.files import atomic_write
-from trialyard.core.layout import experiments_home
-from trialyard.core.web.listener import new_token, origin
+from trialyard.core.files import atomic_write, experiments_home
+from trialyard.core.listener import new_token, origin
 from trialyard.engine.nni_fixes.tools import Function, wrap
 
 SLOW_MACHINE_SECONDS = 120

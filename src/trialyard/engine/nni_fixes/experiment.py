@@ -10,8 +10,8 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 from trialyard.core.errors import TrialyardError
+from trialyard.core.listener import to_print
 from trialyard.core.status import SearchStatus
-from trialyard.core.web.listener import to_print
 from trialyard.engine.nni_fixes.access import ui_address, with_token
 from trialyard.engine.nni_fixes.listing import is_manager
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap

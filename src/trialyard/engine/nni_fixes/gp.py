@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from trialyard.core.distributions import Choice, RandInt, parse
+from trialyard.core.space import Choice, RandInt, parse
 from trialyard.engine.nni_fixes.tools import Function, replace
 
 RESTARTS = 5  # the best few do the work of NNI's hundreds of random starts

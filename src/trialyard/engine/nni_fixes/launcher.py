@@ -17,10 +17,10 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.host import activated_path, usable_cores
-from trialyard.core.layout import DATABASE, LATEST
+from trialyard.core.files import DATABASE, LATEST
+from trialyard.core.listener import LOOPBACK, PortInUse, bind, chosen_host, to_print
 from trialyard.core.objective import DIRECTION_VARIABLE, SCORE, SCORE_VARIABLE, Objective
-from trialyard.core.web.listener import LOOPBACK, PortInUse, bind, chosen_host, to_print
+from trialyard.core.process import activated_path, usable_cores
 from trialyard.engine.config.retries import settle_retries
 from trialyard.engine.nni_fixes.access import issue_token, ui_address
 from trialyard.engine.nni_fixes.listing import MANAGER

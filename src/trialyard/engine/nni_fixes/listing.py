@@ -11,8 +11,7 @@ from typing import Any
 
 import psutil
 
-from trialyard.core.files import atomic_write
-from trialyard.core.locks import holder
+from trialyard.core.files import atomic_write, holder
 from trialyard.core.status import SearchStatus
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 from trialyard.results.last_status import read_last_status

@@ -9,10 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trialyard.core.duration import parse_duration
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.status import SearchStatus
-from trialyard.core.text import counted
+from trialyard.core.text import counted, parse_duration
 from trialyard.engine.nni_fixes.access import with_token
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.core.errors import InputError, suggest
-from trialyard.core.layout import DATABASE
+from trialyard.core.files import DATABASE
 from trialyard.core.status import SearchStatus
 from trialyard.engine.nni_fixes.reopening import stored_config
 from trialyard.engine.nni_fixes.tools import Function, wrap

@@ -15,9 +15,14 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError, suggest
-from trialyard.core.files import atomic_write
-from trialyard.core.layout import DATABASE, WORKSPACES, experiments_home, make_experiment_folder
-from trialyard.core.locks import LOCK_FILE
+from trialyard.core.files import (
+    DATABASE,
+    LOCK_FILE,
+    WORKSPACES,
+    atomic_write,
+    experiments_home,
+    make_experiment_folder,
+)
 from trialyard.core.status import SearchStatus
 from trialyard.engine.nni_fixes.tools import replace
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trialyard.core.distributions import Choice, parse
 from trialyard.core.objective import score_of
-from trialyard.core.space import contains
+from trialyard.core.space import Choice, contains, parse
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 
 KERNEL_RESTARTS = 5  # NNI's 250 take many seconds, five times or more for each trial

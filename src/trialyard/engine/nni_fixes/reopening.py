@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.core.errors import InputError
-from trialyard.core.layout import DATABASE
+from trialyard.core.files import DATABASE
 from trialyard.engine.nni_fixes.experiment import as_document, shown_plainly
 from trialyard.engine.nni_fixes.tools import Function, wrap
 from trialyard.results.activity import refuse_in_use

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from trialyard.core.objective import SCORE, SCORE_VARIABLE, score_of
-from trialyard.core.progress import current_progress
+from trialyard.core.process import current_progress
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 
 

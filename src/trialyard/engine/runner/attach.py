@@ -4,8 +4,7 @@ import codecs
 import time
 from pathlib import Path
 
-from trialyard.core.layout import DATABASE
-from trialyard.core.locks import holder
+from trialyard.core.files import DATABASE, holder
 from trialyard.core.status import SearchStatus
 from trialyard.engine.runner import detached
 from trialyard.engine.runner.progress import Progress, showing

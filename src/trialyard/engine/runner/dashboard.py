@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote
 
-from trialyard.core.web.listener import listen
+from trialyard.core.listener import listen
 
 DEFAULT_PORTS = range(8400, 8600)
 MOST_STARTS = 3

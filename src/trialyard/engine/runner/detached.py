@@ -14,9 +14,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NoReturn, Self
 
-from trialyard.core.files import atomic_write
-from trialyard.core.locks import FolderLock, holder
-from trialyard.core.signals import on_stop_signal
+from trialyard.core.files import FolderLock, atomic_write, holder
+from trialyard.core.process import on_stop_signal
 from trialyard.results.provenance import read_starts
 
 LOG, RECORD = Path("log", "detached.log"), Path("log", "detached.json")

@@ -13,8 +13,8 @@ from nni.experiment import ExperimentConfig, RunMode, launcher, management
 from nni.runtime.log import silence_stdout
 
 from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.listener import LOOPBACK, PortInUse
 from trialyard.core.status import SearchStatus
-from trialyard.core.web.listener import LOOPBACK, PortInUse
 from trialyard.engine.nni_fixes.access import (
     SLOW_MACHINE_SECONDS,
     credentials,

@@ -13,7 +13,7 @@ from nni.experiment.config.utils import parse_time
 from rich import progress as bars
 from rich.text import Text
 
-from trialyard.core.layout import MODEL_FOLDER, OUTPUT_MARKER, STDERR, STDOUT, TRIALS
+from trialyard.core.files import MODEL_FOLDER, OUTPUT_MARKER, STDERR, STDOUT, TRIALS
 from trialyard.core.masking import Mask
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.status import Status

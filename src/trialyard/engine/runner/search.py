@@ -11,10 +11,10 @@ from typing import Any, Protocol, TextIO
 from nni.experiment import ExperimentConfig
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.signals import on_stop_signal
+from trialyard.core.listener import to_print
+from trialyard.core.process import on_stop_signal
 from trialyard.core.status import SearchStatus
 from trialyard.core.text import printable
-from trialyard.core.web.listener import to_print
 from trialyard.engine.backends.ray.preflight import move_to_cluster
 from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.config.experiment import load_config

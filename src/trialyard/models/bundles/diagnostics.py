@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trialyard.core.errors import InputError
-from trialyard.core.layout import MODEL_FOLDER
+from trialyard.core.files import MODEL_FOLDER
 from trialyard.models.bundles.manifest import read_manifest
 
 FILE = "diagnostics.json"

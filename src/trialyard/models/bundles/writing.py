@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from trialyard.core.errors import NO_ROOM, InputError, TrialyardError
-from trialyard.core.locks import LOCK_FILE, FolderInUse, FolderLock
+from trialyard.core.files import LOCK_FILE, FolderInUse, FolderLock
 from trialyard.models.bundles.guide import write_guide
 from trialyard.models.bundles.manifest import Manifest, write_manifest
 from trialyard.models.bundles.replacement import DRAFT, complete_replacement, replace_bundle

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from trialyard.core.progress import set_progress
+from trialyard.core.process import set_progress
 from trialyard.data.augment import Augmentation
 from trialyard.data.splits import Batch, Split
 from trialyard.training.images.recipe import Recipe

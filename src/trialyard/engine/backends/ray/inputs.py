@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from trialyard.core.host import cache_folder
+from trialyard.core.process import cache_folder
 from trialyard.engine.backends.ray.transfer import contents, digest, state_of, write_batch
 from trialyard.engine.backends.ray.uploads import MAX_DATA_FILES, Input
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.host import activated_path
+from trialyard.core.process import activated_path
 from trialyard.engine.backends.ray import inputs
 from trialyard.engine.backends.ray.mailbox import trialyard_version
 from trialyard.engine.backends.ray.outputs import Outputs

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.layout import STDERR, STDOUT
+from trialyard.core.files import STDERR, STDOUT
 from trialyard.engine.backends.ray.read_watch import ReadWatch
 from trialyard.engine.backends.ray.transfer import (
     BATCH_BYTES,

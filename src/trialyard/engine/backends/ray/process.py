@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, chdir, closing, contextmanager, suppress
 from pathlib import Path
 
-from trialyard.core.layout import STDERR, STDOUT
+from trialyard.core.files import STDERR, STDOUT
 from trialyard.engine.backends.ray.uploads import CODE_FOLDER
 from trialyard.engine.backends.warm.client import WARM_PYTHON, Forked, has_server
 from trialyard.engine.backends.warm.rendezvous import ColdStart

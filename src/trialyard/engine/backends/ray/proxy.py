@@ -7,7 +7,7 @@ from pathlib import Path
 from socket import socket
 
 from trialyard.core.errors import TrialyardError
-from trialyard.core.layout import experiment_of
+from trialyard.core.files import experiment_of
 from trialyard.engine.backends.warm import wire
 from trialyard.engine.backends.warm.rendezvous import ColdStart, connect_shared
 from trialyard.engine.config.cluster import split_flags

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trialyard.core.errors import TrialyardError
-from trialyard.core.layout import STDERR, STDOUT
+from trialyard.core.files import STDERR, STDOUT
 from trialyard.engine.backends.ray.curve import Curve
 from trialyard.engine.backends.ray.outputs import Delivery, is_log
 from trialyard.engine.backends.ray.transfer import Piece, inside, walk, write_batch

@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from trialyard.core.errors import InputError
-from trialyard.core.layout import DATABASE
+from trialyard.core.files import DATABASE
 from trialyard.engine.backends.ray.private_files import (
     is_credential,
     link_target,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import TrialyardError
-from trialyard.core.layout import TRIALS
+from trialyard.core.files import TRIALS
 from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
 from trialyard.engine.backends.base import Backend, Launch, Run
 from trialyard.engine.backends.ssh.files import Code, Mirror

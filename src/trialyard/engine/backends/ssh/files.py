@@ -12,7 +12,7 @@ from typing import Any
 
 import asyncssh
 
-from trialyard.core.layout import STDERR, STDOUT
+from trialyard.core.files import STDERR, STDOUT
 from trialyard.engine.backends.ray.transfer import BATCH_BYTES, digest, inside, state_of, walk
 from trialyard.engine.backends.ray.uploads import Uploads
 from trialyard.engine.backends.ssh.link import Link

@@ -12,7 +12,7 @@ from typing import Any
 import asyncssh
 
 from trialyard.core.errors import TrialyardError
-from trialyard.core.web.listener import LOOPBACK
+from trialyard.core.listener import LOOPBACK
 from trialyard.engine.backends.ssh.login import Unreachable, log_in, reason
 
 PINGS = 6  # in each span of silence that the keeper outlasts

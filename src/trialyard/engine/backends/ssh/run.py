@@ -9,7 +9,7 @@ from typing import Any
 import asyncssh
 
 from trialyard.core.errors import TrialyardError
-from trialyard.core.layout import STDERR
+from trialyard.core.files import STDERR
 from trialyard.engine.backends.base import GRACE_SECONDS, Run
 from trialyard.engine.backends.ssh.files import LOGS, Mirror
 from trialyard.engine.backends.ssh.link import Link

@@ -18,8 +18,7 @@ from starlette.routing import BaseRoute, Mount, Route, Router, WebSocketRoute
 from starlette.staticfiles import StaticFiles
 
 from trialyard.core.objective import ASSUMED, Objective
-from trialyard.core.web.access import Guard
-from trialyard.core.web.server import server_config
+from trialyard.core.server import Guard, server_config
 from trialyard.engine.manager.loop import Manager
 from trialyard.engine.manager.tuners import SocketTuner
 from trialyard.engine.manager.web import page

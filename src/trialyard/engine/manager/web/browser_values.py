@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from trialyard.core.distributions import Numeric
-from trialyard.core.space import as_in_space, distributions_of, is_alike
+from trialyard.core.space import Numeric, as_in_space, distributions_of, is_alike
 
 
 def restored(value: Any, originals: list[Any], space: Any) -> Any:

@@ -12,7 +12,7 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from trialyard.core.errors import InputError
-from trialyard.core.layout import STDERR, STDOUT
+from trialyard.core.files import STDERR, STDOUT
 from trialyard.core.masking import Mask, masked_config
 from trialyard.engine.manager import listing
 from trialyard.engine.manager.loop import Manager

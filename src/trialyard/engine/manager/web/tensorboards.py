@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError
-from trialyard.core.web.listener import listen
+from trialyard.core.listener import listen
 from trialyard.engine.backends.processes import ProcessGroup
 
 PORTS = range(6006, 6506)
@@ -40,7 +40,7 @@ class Tensorboards:
                     sys.executable,
                     "-P",
                     "-m",
-                    "trialyard.core.web.tensorboard",
+                    "trialyard.engine.manager.web.tensorboard_server",
                     str(links),
                     str(descriptor),
                 ],

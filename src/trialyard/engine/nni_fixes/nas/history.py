@@ -9,8 +9,7 @@ from typing import Any
 
 import nni
 
-from trialyard.core.files import atomic_write
-from trialyard.core.layout import NAS_HISTORY
+from trialyard.core.files import NAS_HISTORY, atomic_write
 from trialyard.core.status import Status
 from trialyard.results.database import Database
 from trialyard.results.history import History

@@ -7,9 +7,8 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.core.errors import InputError
-from trialyard.core.files import atomic_write
-from trialyard.core.host import usable_cores
-from trialyard.core.layout import NAS_IDENTITY
+from trialyard.core.files import NAS_IDENTITY, atomic_write
+from trialyard.core.process import usable_cores
 from trialyard.engine.nni_fixes.experiment import hide_traceback
 from trialyard.engine.nni_fixes.nas.direction import main_strategy, objective_for
 from trialyard.engine.nni_fixes.tools import Function, wrap

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trialyard.core.locks import FolderInUse
+from trialyard.core.files import FolderInUse
 from trialyard.core.status import SearchStatus
 from trialyard.engine.nni_fixes.experiment import hide_traceback
 from trialyard.engine.nni_fixes.tools import Function, wrap

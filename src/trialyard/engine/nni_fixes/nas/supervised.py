@@ -4,7 +4,7 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.core.errors import InputError
-from trialyard.core.progress import set_progress
+from trialyard.core.process import set_progress
 from trialyard.engine.nni_fixes.nas.distributed import evaluators_module
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 from trialyard.evaluators.hooks.progress import share_done

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from trialyard.core.errors import TrialyardError
-from trialyard.core.host import compute_threads
+from trialyard.core.process import compute_threads
 
 Runner = Callable[[np.ndarray], np.ndarray]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.layout import MODEL_FOLDER
+from trialyard.core.files import MODEL_FOLDER
 from trialyard.models.bundles.diagnostics import write_diagnostics
 from trialyard.models.bundles.manifest import ONNX, ONNX_SAMPLES, WEIGHTS, Manifest, Scores
 from trialyard.models.bundles.networks import scoring

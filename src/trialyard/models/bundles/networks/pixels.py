@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from trialyard.core.errors import InputError
-from trialyard.core.host import compute_threads
+from trialyard.core.process import compute_threads
 from trialyard.data.image_files import UNREADABLE, fit_image, read_image, upright
 from trialyard.models.bundles.manifest import Preprocessing
 from trialyard.models.bundles.networks.outputs import batch_size

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from trialyard.core.errors import InputError
-from trialyard.core.layout import WHY_NO_MODEL
+from trialyard.core.files import WHY_NO_MODEL
 from trialyard.data.splits import Data
 from trialyard.models.bundles.manifest import Manifest, Scores, Task
 from trialyard.models.bundles.networks.metadata import ModelInfo, attached_info

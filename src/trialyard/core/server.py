@@ -1,15 +1,20 @@
 """Whom a server lets in: its owner on this machine, or whoever has its token."""
 
+import asyncio
 import os
 import re
 import secrets
+import signal
 
+import uvicorn
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from trialyard.core.web.peer import peer_user
+from trialyard.core.listener import Listener, peer_user
+from trialyard.core.process import on_stop_signal
 
 _LOCAL = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 # These keep another site from framing a response, or from loading it as a script or an image.
@@ -88,3 +93,63 @@ def _is_from_another_site(request: HTTPConnection) -> bool:
         return headers["origin"].partition("://")[2].lower() != headers.get("host", "?").lower()
     is_link = request.scope.get("method") == "GET" and headers.get("sec-fetch-dest") == "document"
     return headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_link
+
+
+# JOINED: Runs a web application behind the access rule.
+
+
+def serve(
+    app: ASGIApp, listener: Listener, last_seconds: int = 5, idle_seconds: float = 300
+) -> None:
+    """Returns after a stop signal, once the requests under way have had `last_seconds`.
+
+    A client has `idle_seconds` to send a request's headers, and to read the end of an answer.
+    """
+    guarded = Guard(app, listener.token, listener.port, listener.any_local_user)
+    server = uvicorn.Server(server_config(guarded, last_seconds, idle_seconds))
+    # uvicorn ignores SIGHUP, and raises the other signals again once it has stopped.
+    with on_stop_signal(lambda _: server.handle_exit(signal.SIGTERM, None)):
+        server.run(sockets=[listener.socket])
+
+
+def server_config(
+    app: Guard, last_seconds: int = 5, idle_seconds: float = 300, has_websockets: bool = False
+) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        http=_dropping_idle(idle_seconds),
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        lifespan="off",
+        ws="websockets-sansio" if has_websockets else "none",
+        ws_max_size=2**30,
+        ws_ping_interval=None,  # a strategy may be busy for long
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=last_seconds,
+    )
+
+
+def _dropping_idle(seconds: float) -> type[H11Protocol]:
+    """uvicorn waits for ever for a client that stalls in its headers, or that reads no answer."""
+
+    class Protocol(H11Protocol):
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            self._idle = self.loop.call_later(seconds, self._drop_if_idle)
+
+        def on_response_complete(self) -> None:
+            self._idle.cancel()
+            self._idle = self.loop.call_later(seconds, self._drop_if_idle)
+            super().on_response_complete()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._idle.cancel()
+            super().connection_lost(exc)
+
+        def _drop_if_idle(self) -> None:
+            if self.cycle is None or self.cycle.response_complete:
+                self.transport.abort()
+
+    return Protocol

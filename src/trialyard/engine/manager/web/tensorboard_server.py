@@ -1,4 +1,4 @@
-"""Serves TensorBoard behind the access rule: `python -m trialyard.core.web.tensorboard LOGDIR FD`.
+"""Serves TensorBoard behind the access rule: `python -m trialyard.engine.manager.web.tensorboard_server LOGDIR FD`.
 
 FD is an inherited socket that listens, and TRIALYARD_TOKEN holds the token, if there is one.
 """
@@ -11,8 +11,8 @@ from typing import Any
 from tensorboard import program
 from uvicorn.middleware.wsgi import WSGIMiddleware
 
-from trialyard.core.web.listener import Listener
-from trialyard.core.web.server import serve
+from trialyard.core.listener import Listener
+from trialyard.core.server import serve
 
 
 def main(logdir: str, descriptor: str) -> None:

@@ -1,0 +1,126 @@
+"""What this machine offers: its cores, its data cache, and this environment's programs."""
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from trialyard.core.errors import TrialyardError
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity and its cgroups' quotas."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    return min([len(os.sched_getaffinity(0)), *cpu_quotas(Path("/"))])
+
+
+def cpu_quotas(root: Path) -> Iterator[int]:
+    """In whole cores. A cgroup's parents limit it too, and a container may see only the top one."""
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers:
+                mount, files = "sys/fs/cgroup", ["cpu.max"]
+            elif "cpu" in controllers.split(","):  # version 1
+                mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            else:
+                continue
+            for group in (own := Path(path.lstrip("/")), *own.parents):
+                with contextlib.suppress(OSError, ValueError):  # no limit: no file, or "max"
+                    text = " ".join((root / mount / group / name).read_text() for name in files)
+                    quota, period = map(int, text.split())
+                    if quota > 0:
+                        yield math.ceil(quota / period)
+
+
+def compute_threads() -> int:
+    """As many as OMP_NUM_THREADS gives torch, or else one for each core."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return (int(asked) if asked.isdecimal() else 0) or usable_cores()
+
+
+def cache_folder() -> Path:
+    import platformdirs  # which a bundle's small install lacks
+
+    folder = os.environ.get("TRIALYARD_DATA") or platformdirs.user_cache_dir("trialyard")
+    return Path(folder).expanduser().absolute()
+
+
+def activated_path() -> str:
+    """PATH with this environment's programs first, so that a trial's `python` is this one."""
+    programs = dict.fromkeys([os.path.dirname(sys.executable), sysconfig.get_path("scripts")])
+    return os.pathsep.join([*programs, os.environ.get("PATH", os.defpath)])
+
+
+# JOINED: The signals by which a user, a terminal or a system asks a command to stop.
+
+
+@contextlib.contextmanager
+def on_stop_signal(handle: Callable[[int], object]) -> Iterator[None]:
+    """Call `handle` with the number of each SIGINT, SIGTERM and SIGHUP."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                before = signal.signal(number, lambda number, _: handle(number))
+                restore.callback(signal.signal, number, before)
+        yield
+
+
+class _Stop(BaseException):
+    """Not a KeyboardInterrupt, which scikit-learn's network would swallow."""
+
+
+@contextlib.contextmanager
+def interruptible(outcome: Callable[[], str]) -> Iterator[None]:
+    """A stop signal unwinds the work, and becomes an error that tells its `outcome`."""
+
+    def stop(number: int) -> None:
+        if not isinstance(sys.exception(), _Stop):  # a second signal lets the cleaning up finish
+            raise _Stop(number)
+
+    with on_stop_signal(stop):
+        try:
+            yield
+        except _Stop as stopped:
+            [number] = stopped.args
+            error = TrialyardError(f"stopped by {signal.Signals(number).name}; {outcome()}")
+            error.exit_code = 128 + number
+            raise error from None
+
+
+# JOINED: The seed of the trial that this process is.
+
+SEED_VARIABLE = "TRIALYARD_SEED"  # set for each trial of `trialyard rerun`
+
+
+def trial_seed(first: int) -> int:
+    """Outside a rerun, seeds count up from the first trial's."""
+    number = int(os.environ.get("NNI_TRIAL_SEQ_ID") or 0)
+    return int(os.environ.get(SEED_VARIABLE) or first + number)
+
+
+# JOINED: A trial's progress: the share of its own length that it has done, from 0 to 1.
+# JOINED:
+# JOINED: Trials of different lengths are compared at the same share. Each intermediate result carri
+# JOINED: share that was set last.
+
+_share: float | None = None
+
+
+def set_progress(share: float | None) -> None:
+    """Note the share that this process's trial has done, or None if its length is unknown."""
+    global _share
+    _share = share
+
+
+def current_progress() -> float | None:
+    return _share
