@@ -12,10 +12,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from harness import choice
 from trialyard.core.errors import InputError
 from trialyard.core.status import Status
+from trialyard.engine.backends.base import Exit, Place
 from trialyard.engine.manager import commands
-from trialyard.engine.manager.commands import Message, Place
+from trialyard.engine.manager.commands import Message
 from trialyard.engine.manager.machine import Search, State
-from trialyard.engine.manager.trials import Exit
 
 RETRIES = 2
 EXITS = [Exit(0), Exit(1), Exit(-9), Exit(-2), Exit(143), Exit(cause="the node was lost")]

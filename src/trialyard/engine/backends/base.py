@@ -5,12 +5,47 @@ import asyncio
 import contextlib
 import signal
 from pathlib import Path
-from typing import NamedTuple
-
-from trialyard.engine.manager.commands import Place
-from trialyard.engine.manager.trials import Exit
+from typing import Any, NamedTuple
 
 GRACE_SECONDS = 5  # for a trial to end by itself, once it is told to
+_SIGNALS = {number.value: number.name for number in signal.Signals}
+
+
+class Place(NamedTuple):
+    """Where a trial runs."""
+
+    environment: str
+    path: str  # of its folder
+
+
+class Exit(NamedTuple):
+    """How one run of a trial's command ended."""
+
+    code: int | None = None  # negative for a signal; None if it never started or was lost
+    problem: str = ""  # what prevented its start, or became of its machine
+    cause: str | None = None  # outside the trial, such as an errno's name
+    last_errors: str = ""  # the end of its stderr
+    threads: int | None = None
+
+    @property
+    def signal(self) -> str | None:
+        """A shell reports a command that a signal ended as 128 plus the signal's number."""
+        code = self.code or 0
+        return _SIGNALS.get(-code if code < 0 else code - 128)
+
+    def __str__(self) -> str:
+        summary = self.problem or f"Exit code {self.code}"
+        if self.signal:
+            hint = ", perhaps for lack of memory" * (self.signal == "SIGKILL")
+            killed = f"{summary}: killed" if (self.code or 0) > 0 else "Killed"
+            summary = f"{killed} by {self.signal}{hint}"
+        return f"{summary}.\n{self.last_errors}".strip()
+
+    def stored(self) -> dict[str, Any]:
+        """Return the fields that `results.ending` reads."""
+        code = self.code if self.code is not None and self.code >= 0 else None
+        fields = {"cause": self.cause, "threads": self.threads, "exitCode": code}
+        return {name: x for name, x in (fields | {"signal": self.signal}).items() if x is not None}
 
 
 class Launch(NamedTuple):

@@ -11,13 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.files import STDERR, STDOUT, TRIALS
-from trialyard.engine.backends.base import Backend, Launch, Run
+from trialyard.engine.backends.base import Backend, Exit, Launch, Place, Run
 from trialyard.engine.backends.gpus import GpuScheduler
 from trialyard.engine.backends.processes import ProcessGroup, leftovers_ended
 from trialyard.engine.backends.servers import Server, Servers
 from trialyard.engine.backends.warm import wire
-from trialyard.engine.manager.commands import Place
-from trialyard.engine.manager.trials import Exit
 from trialyard.engine.nni_fixes.lost_runs import IO_ERRORS
 from trialyard.results.failures import last_errors
 

@@ -3,6 +3,8 @@
 import enum
 from typing import Any, NamedTuple
 
+from trialyard.engine.backends.base import Place
+
 
 class Message(enum.StrEnum):
     """NNI's names for what the manager and a tuner say to each other."""
@@ -21,13 +23,6 @@ class Message(enum.StrEnum):
     NO_MORE_TRIALS = "NO"
     KILL_TRIAL = "KI"
     ERROR = "ER"
-
-
-class Place(NamedTuple):
-    """Where a trial runs."""
-
-    environment: str
-    path: str  # of its folder
 
 
 class StoreEvent(NamedTuple):

@@ -17,14 +17,14 @@ from typing import Any, TypeVar
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import CHECKPOINTS, CHECKPOINTS_MARKER, TRIALS, WORKSPACES
 from trialyard.core.status import SearchStatus
-from trialyard.engine.backends.base import Backend, Launch, Run
+from trialyard.engine.backends.base import Backend, Exit, Launch, Run
 from trialyard.engine.backends.processes import leftovers_ended
 from trialyard.engine.manager import commands, listing
 from trialyard.engine.manager.channel import Channel
 from trialyard.engine.manager.machine import Search, State
 from trialyard.engine.manager.past import Past
 from trialyard.engine.manager.store import Store, now
-from trialyard.engine.manager.trials import FINAL, PERIODICAL, Exit
+from trialyard.engine.manager.trials import FINAL, PERIODICAL
 from trialyard.engine.manager.tuners import SocketTuner, ThreadTuner
 from trialyard.engine.nni_fixes.lost_runs import LOST_RUN
 from trialyard.engine.nni_fixes.reporting import reports_in

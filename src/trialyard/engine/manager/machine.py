@@ -14,11 +14,11 @@ from trialyard.core.errors import InputError
 from trialyard.core.space import has_one_point
 from trialyard.core.status import Status
 from trialyard.core.text import stored_seconds
+from trialyard.engine.backends.base import Exit, Place
 from trialyard.engine.manager.commands import (
     Command,
     DropCheckpoints,
     Message,
-    Place,
     StartTrial,
     StopTrial,
     StoreEvent,
@@ -28,7 +28,7 @@ from trialyard.engine.manager.commands import (
 )
 from trialyard.engine.manager.demand import Demand
 from trialyard.engine.manager.past import ADDED_TRIAL, Past
-from trialyard.engine.manager.trials import FINAL, NEVER_ASKED, Exit, Trial, verdict, was_lost
+from trialyard.engine.manager.trials import FINAL, NEVER_ASKED, Trial, verdict, was_lost
 
 FAILURE_LIMIT = 10  # trials, in a search in which none has succeeded
 FIRST_FEW = 3  # trials that show that a script does not ask for its parameters

@@ -1,13 +1,12 @@
 """A trial in flight: what it has reported over all its runs, and the verdict on how it ended."""
 
 import json
-import signal
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from trialyard.core.objective import is_diverged
 from trialyard.core.status import Status
-from trialyard.engine.manager.commands import Place
+from trialyard.engine.backends.base import Exit, Place
 from trialyard.results.ending import OUTSIDE_SIGNALS
 
 FINAL, PERIODICAL = "FINAL", "PERIODICAL"
@@ -15,37 +14,6 @@ NEVER_ASKED = (
     "The script never called nni.get_next_parameter(), so it did not use its parameters. "
     "Add that call and nni.report_final_result(), or tune it unedited with `trialyard sweep`."
 )
-_SIGNALS = {number.value: number.name for number in signal.Signals}
-
-
-class Exit(NamedTuple):
-    """How one run of a trial's command ended."""
-
-    code: int | None = None  # negative for a signal; None if it never started or was lost
-    problem: str = ""  # what prevented its start, or became of its machine
-    cause: str | None = None  # outside the trial, such as an errno's name
-    last_errors: str = ""  # the end of its stderr
-    threads: int | None = None
-
-    @property
-    def signal(self) -> str | None:
-        """A shell reports a command that a signal ended as 128 plus the signal's number."""
-        code = self.code or 0
-        return _SIGNALS.get(-code if code < 0 else code - 128)
-
-    def __str__(self) -> str:
-        summary = self.problem or f"Exit code {self.code}"
-        if self.signal:
-            hint = ", perhaps for lack of memory" * (self.signal == "SIGKILL")
-            killed = f"{summary}: killed" if (self.code or 0) > 0 else "Killed"
-            summary = f"{killed} by {self.signal}{hint}"
-        return f"{summary}.\n{self.last_errors}".strip()
-
-    def stored(self) -> dict[str, Any]:
-        """Return the fields that `results.ending` reads."""
-        code = self.code if self.code is not None and self.code >= 0 else None
-        fields = {"cause": self.cause, "threads": self.threads, "exitCode": code}
-        return {name: x for name, x in (fields | {"signal": self.signal}).items() if x is not None}
 
 
 @dataclass

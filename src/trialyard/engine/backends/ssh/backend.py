@@ -13,11 +13,10 @@ from typing import Any
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import TRIALS
 from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
-from trialyard.engine.backends.base import Backend, Launch, Run
+from trialyard.engine.backends.base import Backend, Launch, Place, Run
 from trialyard.engine.backends.ssh.files import Code, Mirror
 from trialyard.engine.backends.ssh.machine import Machine
 from trialyard.engine.backends.ssh.run import FAILURES, SshRun
-from trialyard.engine.manager.commands import Place
 from trialyard.results.retention import tidy
 
 OUTAGE_PATIENCES = 4  # how long trials wait with no machine, in silences that a link outlasts

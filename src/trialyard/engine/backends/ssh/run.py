@@ -10,12 +10,10 @@ import asyncssh
 
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import STDERR
-from trialyard.engine.backends.base import GRACE_SECONDS, Run
+from trialyard.engine.backends.base import GRACE_SECONDS, Exit, Place, Run
 from trialyard.engine.backends.ssh.files import LOGS, Mirror
 from trialyard.engine.backends.ssh.link import Link
 from trialyard.engine.backends.ssh.login import reason
-from trialyard.engine.manager.commands import Place
-from trialyard.engine.manager.trials import Exit
 from trialyard.results.failures import last_errors
 
 LOG_SECONDS = 1  # between fetches of what a trial prints
