@@ -1,1 +1,0 @@
-"""What trialyard's own web servers share: where they listen, whom they let in, how they run."""
