@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from trialyard.data.sheets.column import Column
-from trialyard.models.bundles.fingerprint import Fingerprint
+from trialyard.models.bundles.manifest import Fingerprint
 from trialyard.tables.row_hashes import fingerprint_of, row_hashes
 
 TRAINED, NEW = np.arange(20_000, dtype=np.uint64).reshape(2, -1)

@@ -24,7 +24,7 @@ from trialyard.data.splits import Split
 from trialyard.models import build
 from trialyard.models.bundles.diagnostics import read_diagnostics
 from trialyard.models.bundles.networks import rows as table_rows
-from trialyard.models.bundles.networks.pixels import resized
+from trialyard.models.bundles.networks.inputs import resized
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,9 @@ from PIL import Image
 
 from harness import free_port
 from trialyard.core.errors import TrialyardError
-from trialyard.data import images, load, sources
+from trialyard.data import cache as images
+from trialyard.data import download as sources
+from trialyard.data import load
 
 
 def md5(content):

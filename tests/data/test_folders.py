@@ -11,7 +11,9 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from trialyard.core.errors import InputError
-from trialyard.data import images, layout, load
+from trialyard.data import cache as images
+from trialyard.data import folder as layout
+from trialyard.data import load
 from trialyard.data.image_files import read_image
 
 pytestmark = pytest.mark.usefixtures("cache")

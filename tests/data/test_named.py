@@ -9,7 +9,8 @@ import torch
 from sklearn.datasets import load_diabetes, load_digits
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.data import load, sources
+from trialyard.data import download as sources
+from trialyard.data import load
 from trialyard.data.augment import AUGMENTATIONS, Augmentation
 
 

@@ -9,11 +9,9 @@ import pytest
 from tests.results.stored import Stored
 from tests.results.test_report import MARKUP
 from tests.serving.test_comparing import BROKEN_WORDS
-from trialyard.models.bundles.diagnostics import write_diagnostics
-from trialyard.models.bundles.exported import find_exported
-from trialyard.models.bundles.insights import FILE, read_insights
+from trialyard.models.bundles.diagnostics import FILE, read_insights, write_diagnostics
+from trialyard.models.bundles.folder import find_exported, new_bundle
 from trialyard.models.bundles.manifest import Manifest, read_manifest
-from trialyard.models.bundles.writing import new_bundle
 from trialyard.report.exported import rounded
 
 INSIGHTS = Path(__file__).with_name("insights-v1.json")

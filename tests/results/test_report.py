@@ -13,8 +13,8 @@ from trialyard.core.errors import InputError
 from trialyard.core.files import MODEL_FOLDER
 from trialyard.core.space import Choice, distributions_of, parse
 from trialyard.models.bundles.diagnostics import write_diagnostics
+from trialyard.models.bundles.folder import new_bundle
 from trialyard.models.bundles.manifest import Manifest
-from trialyard.models.bundles.writing import new_bundle
 from trialyard.report.charts import MOST_CURVES, search_data
 from trialyard.report.clock import search_clock
 from trialyard.report.page import write_report

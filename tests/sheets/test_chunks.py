@@ -18,7 +18,7 @@ from trialyard.data.sheets import chunks, layout, limits
 from trialyard.data.sheets.chunks import read_chunks
 from trialyard.data.sheets.reading import read_table
 from trialyard.data.sheets.spelling import Spelling
-from trialyard.models.bundles.notes import collected_notes
+from trialyard.models.bundles.model import collected_notes
 from trialyard.serving.predictions import as_csv
 
 

@@ -8,7 +8,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import precision_score, recall_score
 
 from trialyard.data.sheets.column import Column
-from trialyard.models.bundles.insights import read_insights
+from trialyard.models.bundles.diagnostics import read_insights
 from trialyard.tables import held_out
 from trialyard.tables.held_out import HeldOut
 from trialyard.tables.insights import write_insights

@@ -12,9 +12,8 @@ from trialyard.evaluators import Classification
 from trialyard.models import build
 from trialyard.training import Settings
 from trialyard.training.device import pick_device
-from trialyard.training.graphs import GraphStepper, can_replay
 from trialyard.training.run import Run
-from trialyard.training.steps import AutogradStepper, make_optimizer
+from trialyard.training.steps import AutogradStepper, GraphStepper, can_replay, make_optimizer
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)"
 

@@ -16,9 +16,8 @@ from trialyard.models.bundles.networks.scoring import top_k
 from trialyard.training import Settings, fit
 from trialyard.training.dense import DenseStepper
 from trialyard.training.device import pick_device, prepare
-from trialyard.training.graphs import GraphStepper
 from trialyard.training.run import Run, choose_stepper
-from trialyard.training.steps import AutogradStepper
+from trialyard.training.steps import AutogradStepper, GraphStepper
 
 MLP = {"_name": "mlp", "features": 24}
 

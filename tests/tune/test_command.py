@@ -20,7 +20,7 @@ from bundles.checks import contents
 from harness import ROOT, Experiment, Lab, free_port, wait_for
 from trialyard.cli.tune import tune
 from trialyard.core.errors import InputError
-from trialyard.models.bundles.exported import find_exported
+from trialyard.models.bundles.folder import find_exported
 from trialyard.models.bundles.manifest import GUIDE
 from trialyard.results.experiment import open_experiment
 from trialyard.tune.output import OWN_NAMES, WORK

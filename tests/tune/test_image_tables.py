@@ -20,8 +20,8 @@ from trialyard.core import metrics
 from trialyard.core.errors import InputError
 from trialyard.core.process import cache_folder
 from trialyard.data.catalog import load_listed
-from trialyard.data.listing import read_listing, write_listing
-from trialyard.models.bundles.mistakes import read_mistakes
+from trialyard.data.image_files import read_listing, write_listing
+from trialyard.models.bundles.diagnostics import read_mistakes
 from trialyard.tables.options import Options
 from trialyard.training import resolve
 from trialyard.training.images.recipe import Recipe

@@ -14,7 +14,7 @@ from released.test_stored import EXPERIMENT, restore
 from trialyard import load_model
 from trialyard.cli.tune import tune
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.data import images
+from trialyard.data import cache as images
 from trialyard.tune.budget import LONGEST, SHORTEST, Budget, parse_budget
 from trialyard.tune.command import tune_model
 from trialyard.tune.images import ImageTask

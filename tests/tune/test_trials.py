@@ -20,9 +20,8 @@ from trialyard.models.bundles.networks.scoring import search_scores
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, outcome
 from trialyard.training import resolve
-from trialyard.training.images.cycle import one_cycle
 from trialyard.training.images.recipe import Recipe
-from trialyard.training.images.training import build_network, train_and_score
+from trialyard.training.images.training import build_network, one_cycle, train_and_score
 from trialyard.trial import DEADLINE_VARIABLE
 from trialyard.tune.image_export import export_network
 from trialyard.tune.tuner import StagedTuner

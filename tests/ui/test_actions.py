@@ -26,8 +26,8 @@ from tests.ui.pages import (
 )
 from trialyard.core.errors import InputError
 from trialyard.core.files import MODEL_FOLDER
+from trialyard.models.bundles.folder import new_bundle
 from trialyard.models.bundles.manifest import Manifest, Origin
-from trialyard.models.bundles.writing import new_bundle
 from trialyard.results.experiment import open_experiment
 from trialyard.trial import DEADLINE_VARIABLE
 from trialyard.ui.forms import fields_of, parameters_from

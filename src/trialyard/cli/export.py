@@ -27,9 +27,9 @@ def export(
 
     from trialyard.core.process import interruptible
     from trialyard.core.text import assignments, printable
+    from trialyard.models.bundles.folder import bundle_stamp, current_bundle
     from trialyard.models.bundles.guide import is_foreign
     from trialyard.models.bundles.manifest import GUIDE, NAME
-    from trialyard.models.bundles.replacement import bundle_stamp, current_bundle
     from trialyard.results.experiment import open_experiment
     from trialyard.results.locate import folders_named
     from trialyard.serving.export import copy_bundle, export, trial_to_export

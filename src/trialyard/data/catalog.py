@@ -1,24 +1,150 @@
-"""`load`: from a name or a folder to its splits."""
+"""Readers of the named data sets: each turns the published files into a cache entry."""
 
+import gzip
 import math
+import pickle
+import re
+import struct
+import tarfile
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from trialyard.core.errors import InputError, plain_name, suggest
-from trialyard.data import named
-from trialyard.data.cache import Entry, cached
-from trialyard.data.folder import read_folder, read_listed
-from trialyard.data.images import ImageFiles
-from trialyard.data.layout import warn
-from trialyard.data.listing import Listing
+from trialyard.core.files import atomic_write
+from trialyard.data.cache import Entry, ImageFiles, cached, decode
+from trialyard.data.download import CIFAR_10, FASHION_MNIST, FLOWERS_102, MNIST, Source
+from trialyard.data.folder import read_folder, read_listed, warn
+from trialyard.data.image_files import Listing
 from trialyard.data.splits import Data, Split, unreadable
+
+DIGITS = tuple("0123456789")
+CLOTHES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+
+Arrays = tuple[np.ndarray, np.ndarray]  # inputs and targets
+
+
+def mnist() -> Entry:
+    return _idx_set(MNIST, DIGITS)
+
+
+def fashion_mnist() -> Entry:
+    return _idx_set(FASHION_MNIST, CLOTHES)
+
+
+def cifar_10() -> Entry:
+    files = {}
+    with tarfile.open(CIFAR_10.fetch("cifar-10-python.tar.gz")) as archive:
+        for member in archive:
+            if "batch" in Path(member.name).name and (file := archive.extractfile(member)):
+                # Published as pickles; fetch() has verified the archive.
+                files[Path(member.name).name] = pickle.load(file, encoding="latin1")
+
+    def join(*names: str) -> Arrays:
+        pixels = np.concatenate([files[name]["data"] for name in names]).reshape(-1, 3, 32, 32)
+        return pixels, np.concatenate([files[name]["labels"] for name in names])
+
+    train = join(*(f"data_batch_{number}" for number in range(1, 6)))
+    return _hold_out(files["batches.meta"]["label_names"], train, join("test_batch"))
+
+
+def flowers_102(size: int) -> Entry:
+    from scipy.io import loadmat
+
+    source = FLOWERS_102
+    labels = loadmat(source.fetch("imagelabels.mat"))["labels"].ravel().tolist()
+    ids = loadmat(source.fetch("setid.mat"))
+    with tarfile.open(source.fetch("102flowers.tgz")) as archive:
+        (source.folder / "jpg").mkdir(exist_ok=True)
+        for member in archive:
+            is_new_image = (
+                re.fullmatch(r"jpg/image_\d+\.jpg", member.name)
+                and not (source.folder / member.name).exists()
+            )
+            if is_new_image and (file := archive.extractfile(member)):
+                with atomic_write(source.folder / member.name) as copy:
+                    copy.write(file.read())
+    # The published "test" split is by far the largest, so it is the one to train on.
+    splits = {
+        split: [
+            (str(source.folder / f"jpg/image_{number:05d}.jpg"), labels[number - 1] - 1)
+            for number in ids[key].ravel().tolist()
+        ]
+        for split, key in (("train", "tstid"), ("validation", "valid"), ("test", "trnid"))
+    }
+    shape = (3, size, size)
+    classes = [str(label) for label in range(1, max(labels) + 1)]
+    return {"classes": classes, "shape": shape, **decode(splits, shape)}
+
+
+def digits() -> Entry:
+    from sklearn.datasets import load_digits
+
+    rows, labels = load_digits(return_X_y=True)
+    pixels = (rows / 16).astype(np.float32).reshape(-1, 1, 8, 8)
+    order = np.random.RandomState(0).permutation(len(labels))  # the rows come sorted by writer
+    parts = {"train": order[:-600], "validation": order[-600:-300], "test": order[-300:]}
+    return _entry(DIGITS, **{name: (pixels[part], labels[part]) for name, part in parts.items()})
+
+
+def diabetes() -> Entry:
+    from sklearn.datasets import load_diabetes
+
+    rows, targets = (array.astype(np.float32) for array in load_diabetes(return_X_y=True))
+    cut = int(0.8 * len(rows))
+    targets = targets[:, None]
+    return _entry((), train=(rows[:cut], targets[:cut]), validation=(rows[cut:], targets[cut:]))
+
+
+def _idx_set(source: Source, classes: Sequence[str]) -> Entry:
+    def read(prefix: str) -> Arrays:
+        pixels = _read_idx(source.fetch(f"{prefix}-images-idx3-ubyte.gz"))
+        return pixels[:, None], _read_idx(source.fetch(f"{prefix}-labels-idx1-ubyte.gz"))
+
+    return _hold_out(classes, read("train"), read("t10k"))
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    content = gzip.decompress(path.read_bytes())
+    dimensions = content[3]
+    shape = struct.unpack_from(f">{dimensions}I", content, 4)
+    return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
+
+
+def _hold_out(classes: Sequence[str], train: Arrays, test: Arrays) -> Entry:
+    """Validate on the last 5,000 training images, or the last tenth if that is fewer."""
+    pixels, labels = train
+    cut = len(labels) - min(5000, len(labels) // 10)
+    train, validation = (pixels[:cut], labels[:cut]), (pixels[cut:], labels[cut:])
+    return _entry(classes, train=train, validation=validation, test=test)
+
+
+def _entry(classes: Sequence[str], **splits: Arrays) -> Entry:
+    target_type = torch.int64 if classes else torch.float32
+    return {
+        "classes": list(classes),
+        "shape": splits["train"][0].shape[1:],
+        "splits": {
+            name: (torch.tensor(inputs), torch.tensor(targets, dtype=target_type))
+            for name, (inputs, targets) in splits.items()
+        },
+    }
+
+
+# JOINED: `load`: from a name or a folder to its splits.
 
 # These are cached at their own size, and resized batch by batch.
 READERS = {
-    "fashion-mnist": named.fashion_mnist,
-    "mnist": named.mnist,
-    "cifar-10": named.cifar_10,
-    "digits": named.digits,
-    "diabetes": named.diabetes,
+    "fashion-mnist": fashion_mnist,
+    "mnist": mnist,
+    "cifar-10": cifar_10,
+    "digits": digits,
+    "diabetes": diabetes,
 }
 NAMES = (*READERS, "flowers-102")
 
@@ -54,7 +180,7 @@ def load_within(
         entry = cached(name, READERS[name])
     elif name == "flowers-102":
         side = size or 224
-        entry = cached(f"{name}-{side}", lambda: named.flowers_102(side))
+        entry = cached(f"{name}-{side}", lambda: flowers_102(side))
     elif source and (folder := Path(source).expanduser()).is_dir():
         name = str(folder.resolve())
         entry = read_folder(Path(name), size, seconds)

@@ -1,19 +1,28 @@
 """The images of a folder, or those that a table lists, as a cache entry."""
 
 import contextlib
+import functools
+import hashlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from PIL import ExifTags, Image
 
-from trialyard.core.errors import InputError
-from trialyard.data import images
-from trialyard.data.cache import Entry, cached
-from trialyard.data.copies import find_copies
-from trialyard.data.image_files import UNREADABLE
-from trialyard.data.layout import complete_splits, digest, scan
-from trialyard.data.listing import Listing
+from trialyard.core.errors import InputError, suggest
+from trialyard.core.text import counted, say
+from trialyard.data.cache import Entry, Labelled, cached, decode
+from trialyard.data.image_files import (
+    SPLIT_FOLDERS,
+    SUFFIXES,
+    UNREADABLE,
+    Listing,
+    find_copies,
+    is_visible,
+    visible_files,
+)
+from trialyard.data.sheets.cell_text import fold
 from trialyard.data.splits import File
 
 GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
@@ -39,7 +48,7 @@ def read_folder(root: Path, size: int | None, within: float = math.inf) -> Entry
 
     def make() -> Entry:
         shape = _choose_shape(files, size)
-        return {"classes": classes, "shape": shape, **images.decode(splits, shape, within)}
+        return {"classes": classes, "shape": shape, **decode(splits, shape, within)}
 
     # One entry for each folder and size, replaced when a file is added, removed or changed.
     entry = cached(f"folder-{digest(str(root), size)}", make, digest(STAMP, splits, states))
@@ -70,7 +79,7 @@ def read_listed(root: Path, listing: Listing, size: int | None, within: float) -
     def make() -> Entry:
         seen = [file.path for file in (*files["train"], *files["validation"])]
         shape = _choose_shape(seen, size)  # the test images have no say in it
-        return {"shape": shape, **images.decode(splits, shape, within)}
+        return {"shape": shape, **decode(splits, shape, within)}
 
     key = f"table-{digest(listing.table, listing.image, listing.target, size)}"
     entry = cached(key, make, digest(STAMP, splits, states))
@@ -110,3 +119,157 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
     exif = image.getexif() if "exif" in image.info else {}
     on_its_side = exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return (image.height, image.width) if on_its_side else image.size
+
+
+# JOINED: The files of an image folder: a subfolder per class, perhaps under train/, val/ and test/.
+
+
+def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
+    """The class names, and the files of each split that the folder has."""
+    folders = _split_folders(root)
+    found = {split: _images_by_class(folder) for split, folder in folders.items()}
+    classes = sorted(found["train"])
+    if len(classes) < 2:
+        raise InputError(
+            f"{folders['train']} needs a subfolder of images for each of two or more classes; "
+            f"found {len(classes)}. Images end in {', '.join(sorted(SUFFIXES))}"
+        )
+    labels = {fold(name): label for label, name in enumerate(classes)}
+    labels |= {name: label for label, name in enumerate(classes)}
+    if found.get("test") and not any(fold(name) in labels for name in found["test"]):
+        warn(f"ignoring {folders['test']}: its images are not sorted into the classes")
+        del found["test"]
+    splits: dict[str, Labelled] = {}
+    for split, by_class in found.items():
+        for name, paths in by_class.items():
+            if (label := labels.get(name, labels.get(fold(name)))) is None:
+                raise InputError(
+                    f"{folders[split] / name} is a class with no training images; "
+                    + suggest(name, classes)
+                )
+            splits.setdefault(split, []).extend((path, label) for path in paths)
+    return classes, splits
+
+
+def complete_splits(
+    given: dict[str, Labelled], copies: dict[str, str], root: Path
+) -> dict[str, Labelled]:
+    """Hold out the splits that are not `given`, and keep each image's copies out of the others."""
+    splits = {}
+    for split, examples in given.items():
+        own = {path for path, _ in examples}
+        if kept := [one for one in examples if copies.get(one[0], one[0]) in own]:
+            splits[split] = kept
+        if left := [path for path, _ in examples if copies.get(path, path) not in own]:
+            count, first = counted(len(left), f"{split} image"), left[0]
+            warn(f"left out {count} that another split has; {first} copies {copies[first]}")
+    missing = ["validation"] if len(splits) > 1 else ["validation", "test"]
+    _hold_out(splits, [split for split in missing if split not in splits], copies, root)
+    if "validation" not in splits:
+        raise InputError(f"{root} has too few images to hold some out for validation")
+    return splits
+
+
+def stray_files(root: Path) -> list[str]:
+    """The visible files under `root` that are no images, or are in no class."""
+    used = {path for examples in scan(root)[1].values() for path, _ in examples}
+    found = visible_files(root, followlinks=True)  # `scan` enters no link within a class
+    return sorted(os.path.relpath(path, root) for path in found if path not in used)
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    """For each split that is given, the folder that holds its classes."""
+    subfolders = _subfolders(root)
+    is_wrapper = len(subfolders) == 1 and subfolders[0].name.lower() not in SPLIT_FOLDERS
+    if is_wrapper and len(_subfolders(subfolders[0])) > 1:  # as an archive often unpacks
+        return _split_folders(subfolders[0])
+    folders = {
+        SPLIT_FOLDERS[name]: one
+        for one in subfolders
+        if (name := one.name.lower()) in SPLIT_FOLDERS
+    }
+    others = [one for one in subfolders if one not in folders.values()]
+    # With images of its own and among other folders, "train" is a class, as "bus" and "car" are.
+    is_class = set(folders) == {"train"} and others and _holds_images(folders["train"])
+    if "train" not in folders or is_class:
+        _refuse_splits_as_classes(subfolders)
+        return {"train": root}
+    for other in others:
+        warn(f"ignoring {other}: the splits are train, val and test")
+    return {split: _unwrapped(folder) for split, folder in folders.items()}
+
+
+def _unwrapped(split: Path) -> Path:
+    """train/train stands for train."""
+    inner = split / split.name
+    return inner if _subfolders(split) == [inner] and _subfolders(inner) else split
+
+
+@functools.cache  # a script may load its data several times
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def _refuse_splits_as_classes(folders: list[Path]) -> None:
+    inner = {
+        folder: tuple(one.name for one in _subfolders(folder))
+        for folder in folders
+        if not _holds_images(folder)
+    }
+    nested = [folder for folder, names in inner.items() if len(names) > 1]
+    if len(nested) > 1 and len({inner[folder] for folder in nested}) == 1:
+        raise InputError(
+            f"{nested[0]} and {nested[1]} hold the same subfolders, so they look like splits: "
+            "name them train, val or test, or if they are classes, move them into train/"
+        )
+
+
+def _hold_out(
+    splits: dict[str, Labelled], wanted: list[str], copies: dict[str, str], root: Path
+) -> None:
+    """Move a tenth of each class from train to each wanted split, the same files every time."""
+    by_class: dict[int, Labelled] = {}
+    repeats: Labelled = []
+    for example in splits["train"]:
+        (repeats if example[0] in copies else by_class.setdefault(example[1], [])).append(example)
+    splits["train"] = []
+    for examples in by_class.values():
+        examples.sort(key=lambda example: digest(example[0].removeprefix(str(root))))
+        count = max(1, len(examples) // 10)
+        for split in wanted:
+            if len(examples) > count:
+                splits.setdefault(split, []).extend(examples.pop() for _ in range(count))
+        splits["train"] += examples
+    split_of = {path: split for split, examples in splits.items() for path, _ in examples}
+    for example in repeats:
+        splits[split_of[copies[example[0]]]].append(example)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if path.is_dir() and is_visible(path.name)]
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(_is_image(name) and is_visible(name) for name in os.listdir(folder))
+
+
+def _images_by_class(folder: Path) -> dict[str, list[str]]:
+    found = {
+        subfolder.name: sorted(filter(_is_image, _files(subfolder)), key=lambda p: p.split(os.sep))
+        for subfolder in _subfolders(folder)
+    }
+    return {name: paths for name, paths in found.items() if paths}
+
+
+def _files(root: Path) -> Iterator[str]:
+    """With links to nothing, which are then named as images that cannot be read."""
+    found = visible_files(root, onerror=lambda e: warn(f"ignoring {e.filename}: {e.strerror}"))
+    return (path for path in found if os.path.isfile(path) or not os.path.exists(path))
+
+
+def _is_image(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in SUFFIXES
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]

@@ -1,10 +1,14 @@
 """Finds image files and reads their pixels, for training and for predicting. It needs no torch."""
 
 import contextlib
+import hashlib
+import json
 import os
 import struct
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trialyard.core.errors import InputError
+from trialyard.core.files import atomic_write
 
 SPLIT_FOLDERS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -107,3 +112,59 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     elif values.max() > 255:  # else 8 bits were saved in a wider type
         values = values / 256
     return Image.fromarray(values.clip(0, 255).astype(np.uint8))
+
+
+# JOINED: Finds image files with the same bytes, which no split may divide.
+
+
+def find_copies(paths: Iterable[str]) -> dict[str, str]:
+    """Map each file that repeats an earlier one to the first. Only files of equal size are read."""
+    by_size: dict[int, list[str]] = defaultdict(list)
+    for path in dict.fromkeys(paths):
+        with contextlib.suppress(OSError):  # it is reported when it is decoded
+            by_size[os.path.getsize(path)].append(path)
+    firsts: dict[bytes, str] = {}
+    copies = {}
+    for path in (path for size, some in by_size.items() if size and len(some) > 1 for path in some):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            first = firsts.setdefault(hashlib.file_digest(file, "sha256").digest(), path)
+            if first != path:
+                copies[path] = first
+    return copies
+
+
+# JOINED: The images that a table lists, with their labels and splits, as `tune` stores them for tri
+
+VERSION = 2  # 1 had no groups
+
+Row = tuple[str, str, float]  # a path below the images' folder, the table's cell, and the target
+
+
+@dataclass(frozen=True)
+class Listing:
+    table: str  # its path
+    image: str  # the names of its two columns
+    target: str
+    classes: Sequence[str | float]  # a target is a place in these, or if there are none, a number
+    splits: dict[str, list[Row]]
+    group: str | None = None  # the column of `--group`
+    groups: dict[str, dict[str, int]] = field(default_factory=dict)  # by split, and by cell
+
+
+def write_listing(listing: Listing, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(json.dumps({"version": VERSION, **vars(listing)}).encode())
+
+
+def read_listing(path: Path) -> Listing:
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields.pop("version") > VERSION:
+            raise InputError(f"{path} is from a newer trialyard; upgrade to use it")
+        return Listing(**fields)
+    except OSError as error:
+        problem = error.strerror
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError):
+        problem = "it is no list of images from trialyard tune"
+    raise InputError(f"cannot read {path}: {problem}; run trialyard tune on the table again")

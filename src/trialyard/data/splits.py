@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trialyard.data.images import ImageFiles
+from trialyard.data.cache import ImageFiles
 
 Batch = tuple[Tensor, Tensor]
 

@@ -11,10 +11,9 @@ from nni.nas.evaluator.pytorch import ClassificationModule, Lightning, Regressio
 from torch import Tensor
 
 from trialyard.core.objective import SCORE
-from trialyard.evaluators.base_task import Task
 from trialyard.evaluators.loaders import Batches
 from trialyard.evaluators.report import is_one_shot
-from trialyard.evaluators.tasks import ClassificationTask
+from trialyard.evaluators.tasks import ClassificationTask, Task
 from trialyard.models.bundles.manifest import by_split
 from trialyard.models.bundles.networks.metadata import ModelInfo, attach_info
 from trialyard.models.bundles.networks.saving import autosave_once

@@ -1,18 +1,26 @@
 """What an evaluator is given as data, and what it can learn from that before training."""
 
+import copy
 import hashlib
+import inspect
 import math
-from collections.abc import Iterator, Sized
-from typing import Any
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any, NamedTuple
 
 import nni
 import numpy as np
+import pytorch_lightning as pl
 import torch
+from torch import Tensor, nn
 from torch.utils import data as torch_data
+from torch.utils.data import DistributedSampler
 
+from trialyard.core.errors import InputError, suggest
 from trialyard.data import load
 from trialyard.data.augment import AUGMENTATIONS
 from trialyard.data.splits import Batch, identify
+from trialyard.evaluators.ranks import is_plain, remove_padding, sampler_of, unshard
+from trialyard.models.bundles.networks.metadata import unwrapped
 
 
 @nni.trace
@@ -113,3 +121,105 @@ def _classes_of(source: Any) -> int | None:
         return count
     classes = getattr(source, "classes", None)
     return len(classes) if isinstance(classes, list | tuple | np.ndarray) else None
+
+
+# JOINED: Finds the model's arguments and the targets in a batch, which is a pair or a dict.
+
+TARGET_KEYS = ("label", "labels", "target", "targets", "y")
+
+
+class Unpacked(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    targets: Tensor
+
+
+def unpack(batch: Any, model: nn.Module, target: str | None) -> Unpacked:
+    """`target` is the key of a dict's targets, where that is not a usual one."""
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return Unpacked((batch[0],), {}, batch[1])
+    if not isinstance(batch, Mapping):
+        raise InputError("each batch must be a pair of inputs and targets, or a dict")
+    inputs = dict(batch)
+    targets = inputs.pop(_target_key(list(inputs), target))
+    parameters = inspect.signature(unwrapped(model).forward).parameters
+    if named := [key for key in inputs if key in parameters]:
+        if any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+            named += [key for key in inputs if isinstance(inputs[key], Tensor)]
+        if set(named) != {next(iter(parameters))}:
+            return Unpacked((), {key: inputs[key] for key in named}, targets)
+    # One argument goes by position, as a bundle passes it.
+    keys = named[:1] or [key for key, value in inputs.items() if isinstance(value, Tensor)]
+    if len(keys) != 1:
+        raise InputError(
+            f"cannot tell which of the batch's keys {list(inputs)} the model takes; name the "
+            "parameters of its forward after them, or let the data yield (inputs, targets)"
+        )
+    return Unpacked((inputs[keys[0]],), {}, targets)
+
+
+def _target_key(keys: list[str], target: str | None) -> str:
+    if target is not None:
+        if target not in keys:
+            raise InputError(f"the batch has no key {target!r}; {suggest(target, keys)}")
+        return target
+    usual = [key for key in keys if key in TARGET_KEYS]
+    if len(usual) != 1:
+        raise InputError(
+            f"cannot tell which of the batch's keys {keys} holds the targets; name it with target="
+        )
+    return usual[0]
+
+
+# JOINED: Splits data among a Trainer's processes so that each row of a validation or test counts on
+
+
+def shard_loaders(trainer: pl.Trainer) -> None:
+    """Call it in `setup`. Lightning pads its shards with repeated rows, and shards no `Batches`."""
+    if trainer.world_size == 1:
+        return
+    connector: Any = trainer._data_connector  # no public hook sees a loader with its sampler
+    ranks = trainer.distributed_sampler_kwargs or {}
+    may_shard = trainer._accelerator_connector.use_distributed_sampler
+    seed = trainer.strategy.broadcast(torch.initial_seed() % 2**31)
+
+    def prepare(loader: Any, shuffle: bool, mode: str) -> Any:
+        loader = type(connector)._prepare_dataloader(connector, loader, shuffle, mode)
+        if isinstance(loader, Batches) and may_shard:
+            loader = copy.copy(loader)
+            shuffles = loader.shuffle and mode == "train"
+            loader.sampler = DistributedSampler(loader.split, shuffle=shuffles, seed=seed, **ranks)
+        if mode != "train":
+            _remove_padding(loader)
+        return loader
+
+    connector._prepare_dataloader = prepare
+
+
+def _remove_padding(loader: Any) -> None:
+    """Where exact shards are unsafe, each process scores every row, which leaves means and R²."""
+    if not is_plain(sampler := sampler_of(loader)):
+        return
+    rows, size = len(sampler.dataset), loader.batch_size
+    fewest, extra = divmod(rows, sampler.num_replicas)
+    if (
+        type(sampler) is DistributedSampler  # a wrapped one may draw differently in each process
+        and size
+        and not getattr(loader, "drop_last", False)
+        and fewest >= 2  # as R² needs
+        and (not extra or fewest % size)  # else some process would wait for another's last batch
+    ):
+        remove_padding(sampler)
+    else:
+        unshard(sampler)
+
+
+def is_sharded(loaders: Any) -> bool:
+    """Whether each process gets only a part of the first loader."""
+    first = loaders[0] if isinstance(loaders, list | tuple) else loaders
+    return getattr(sampler_of(first), "num_replicas", 1) > 1
+
+
+def row_weight(trainer: pl.Trainer, rows: int) -> int:
+    """The `batch_size` to log. Lightning takes its mean over the processes, and rounds it down."""
+    return rows * trainer.world_size

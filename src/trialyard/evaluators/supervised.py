@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,18 +17,22 @@ from torch import nn, optim
 
 from trialyard.core.errors import InputError, suggest
 from trialyard.core.text import say
+from trialyard.data import load
 from trialyard.evaluators.autosave import autosave_task_model
-from trialyard.evaluators.base_task import Task
-from trialyard.evaluators.checkpoints import LastEpoch
-from trialyard.evaluators.device import DeviceLine, fallback_options
-from trialyard.evaluators.hooks.packages import adopt
-from trialyard.evaluators.loaders import as_loaders, count_classes, identity_of
-from trialyard.evaluators.progress import Progress, lightning_silenced, validation_result
+from trialyard.evaluators.callbacks import (
+    LastEpoch,
+    Progress,
+    StepLines,
+    lightning_silenced,
+    validation_result,
+)
+from trialyard.evaluators.loaders import Batches, as_loaders, count_classes, identity_of
+from trialyard.evaluators.packages import adopt
 from trialyard.evaluators.report import Report
-from trialyard.evaluators.settings import arguments_for
-from trialyard.evaluators.tasks import ClassificationTask, RegressionTask
+from trialyard.evaluators.tasks import ClassificationTask, RegressionTask, Task
 from trialyard.evaluators.workers import results_relayed
-from trialyard.training import Settings
+from trialyard.training.device import pick_device, say_device, why_unusable
+from trialyard.training.settings import Settings
 
 
 class Supervised(Lightning):
@@ -245,3 +250,69 @@ class Regression(Supervised):
 
     def _task(self, **options: Any) -> Task:
         return RegressionTask(**options)
+
+
+# JOINED: A trial script's settings, as an evaluator's arguments.
+
+
+def _cosine(optimizer: optim.Optimizer, epochs: int) -> dict[str, Any]:
+    scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    return {"scheduler": scheduler, "interval": "epoch"}
+
+
+def arguments_for(settings: Settings, classifies: bool, shuffle: bool) -> dict[str, Any]:
+    data = load(settings.dataset, size=settings.size)
+    if bool(data.classes) != classifies:
+        kind = "classes" if data.classes else "numbers"
+        other = "Classification" if data.classes else "Regression"
+        raise InputError(f"the targets of dataset {data.name!r} are {kind}; use {other}")
+    if settings.augment != "none" and len(data.shape) != 3:
+        raise InputError(f"dataset {data.name!r} is a table, and only images can be augmented")
+
+    batches = partial(Batches, data.name, batch_size=settings.batch_size, size=settings.size)
+    device = pick_device(settings.device)
+    optimizers = {
+        "sgd": partial(optim.SGD, momentum=settings.momentum),
+        "adam": optim.Adam,
+        "adamw": optim.AdamW,
+    }
+    cosine = partial(_cosine, epochs=settings.epochs)
+    return {
+        "train_dataloaders": batches("train", shuffle=shuffle, augmentation=settings.augment),
+        "val_dataloaders": batches("validation"),
+        "test_dataloaders": batches("test") if data.test else None,
+        "optimizer": optimizers[settings.optimizer],
+        "learning_rate": settings.lr,
+        "weight_decay": settings.weight_decay,
+        "lr_scheduler": cosine if settings.schedule == "cosine" else None,
+        "compile": settings.compile,
+        "checkpoints": settings.output,
+        "max_epochs": settings.epochs,
+        "max_steps": settings.max_steps or -1,
+        # A NAS trial gets its own GPUs, so "auto" is settled there and not here.
+        "accelerator": "auto" if settings.device == "auto" else device.type,
+        "devices": [device.index] if device.index else 1,
+        "precision": "bf16-mixed" if settings.precision == "bf16" else "32-true",
+        "callbacks": [StepLines(settings.log_every)] if settings.log_every else [],
+    }
+
+
+# JOINED: The device of an evaluator's Trainer.
+
+
+def fallback_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Lightning's `auto` takes a GPU that torch cannot use. These options pass over it."""
+    # A strategy may fork, and the question starts CUDA.
+    if options.get("accelerator", "auto") != "auto" or "strategy" in options or not why_unusable():
+        return {}
+    device = pick_device("auto")
+    return {"accelerator": device.type} | ({"devices": [device.index]} if device.index else {})
+
+
+class DeviceLine(pl.Callback):
+    def __init__(self, asked: str) -> None:
+        self.asked = asked
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.is_global_zero:
+            say_device(trainer.strategy.root_device, self.asked)

@@ -1,17 +1,243 @@
-"""The Lightning modules of Classification and Regression: their losses, scores and checks."""
+"""What the Lightning modules of Classification and Regression share: steps, logs and optimiser."""
 
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import nni
 import numpy as np
 import torch
+from nni.nas.evaluator.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import R2Score
 
 from trialyard.core import metrics
-from trialyard.core.errors import InputError
-from trialyard.evaluators.base_task import Rows, Task
+from trialyard.core.errors import InputError, one_of
+from trialyard.core.objective import Direction
+from trialyard.evaluators.loaders import is_sharded, row_weight, shard_loaders, unpack
+from trialyard.evaluators.ranks import gather
+from trialyard.evaluators.schedules import schedule_for
+from trialyard.models.bundles.networks.metadata import full_precision, unwrapped
+
+WIDEST_KEPT_OUTPUT = 1000  # whole images, as in segmentation, would fill the memory
+
+Rows = tuple[np.ndarray, np.ndarray]  # targets, and a row of outputs for each
+
+
+class Task(LightningModule):
+    """Logs `train_`, `val_` and `test_` metrics. Those of a second loader end in `_1`."""
+
+    usual: ClassVar[dict[str, str]]  # a result's keys -> what they are logged as
+    of_all_rows: ClassVar[tuple[str, ...]]  # the other metrics, which are no mean over batches
+    rising: ClassVar[str]  # the usual one that is to be maximised
+    kept_from_workers: ClassVar[tuple[str, ...]] = ("example", "predictions", "export_onnx")
+
+    def __init__(
+        self,
+        criterion: Any,
+        optimizer: Callable[..., torch.optim.Optimizer],
+        learning_rate: float,
+        weight_decay: float,
+        lr_scheduler: Callable[..., Any] | None,
+        compile: bool,
+        export_onnx: bool,
+        metric: str | None = None,
+        target: str | None = None,
+    ) -> None:
+        super().__init__()
+        known = [*self.usual, *self.of_all_rows]
+        self.metric = one_of("metric", metric and str(metric), known) or known[0]
+        key = self.metric.replace("-", "_")
+        self.reported = {key: self.usual.get(key, key)} | self.usual  # the score first
+        self.rises = (
+            self.metric != "loss" and metrics.direction_of(self.metric) is Direction.MAXIMIZE
+        )
+        self.optimize_mode: str | None = "maximize" if self.rises else "minimize"
+        self.target = target
+        self.rows: dict[str, list[Rows]] = {}  # for a metric of all rows, by its logged name
+        self.criterion = criterion() if isinstance(criterion, type) else criterion
+        self.make_optimizer, self.make_scheduler = optimizer, lr_scheduler
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.compiles, self.export_onnx = compile, export_onnx
+        # For the model's bundle: some inputs, and the latest outputs and targets by stage.
+        self.example: Any = None
+        self.predictions: dict[str, list[tuple[Tensor, Tensor]]] = {}
+
+    def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The pair as the loss needs it. Refuses one that does not match."""
+        raise NotImplementedError
+
+    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Means over a batch."""
+        raise NotImplementedError
+
+    def rows_of(self, outputs: Tensor, targets: Tensor) -> Rows:
+        """What the metrics of all rows need of a batch."""
+        raise NotImplementedError
+
+    def score_rows(self, actual: np.ndarray, outputs: np.ndarray) -> float:
+        return metrics.score(self.metric, actual, outputs, positive=1)
+
+    def counted(self, outputs: Tensor, targets: Tensor) -> int:
+        """A batch's weight in the means."""
+        return len(targets)
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        refuse_own_training(self.model)
+        self.model.train()  # Lightning keeps the mode that it finds
+        if self.compiles:
+            self.model.compile()
+
+    def setup(self, stage: str) -> None:
+        shard_loaders(self.trainer)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self.step(batch, "train_{}")[0]
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        with full_precision():
+            self.score_batch(batch, _pattern("val", dataloader_idx))
+        if batch_idx == dataloader_idx == 0:
+            self.example = next(iter(unpack(batch, self.model, self.target).args), None)
+        if self.export_onnx and self.trainer.is_global_zero:
+            self.export_onnx = False
+            self._write_onnx(self.example)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        with full_precision():
+            self.score_batch(batch, _pattern("test", dataloader_idx))
+
+    def score_batch(self, batch: Any, pattern: str) -> tuple[Tensor, Tensor]:
+        _, outputs, targets = self.step(batch, pattern)
+        if self.metric in self.of_all_rows:
+            name = pattern.format(next(iter(self.reported)))
+            self.rows.setdefault(name, []).append(self.rows_of(outputs, targets))
+        return outputs, targets
+
+    def step(self, batch: Any, pattern: str) -> tuple[Tensor, Tensor, Tensor]:
+        args, kwargs, targets = unpack(batch, self.model, self.target)
+        outputs = self(*args, **kwargs)
+        if isinstance(outputs, Mapping):  # as the models of `transformers` return
+            outputs = outputs.get("logits", outputs)
+        if not isinstance(outputs, Tensor):
+            raise InputError(f"the model must return a tensor, got {type(outputs).__name__}")
+        if outputs.element_size() < 4:  # half precision would round the targets
+            outputs = outputs.float()
+        outputs, targets = self.align(outputs, targets)
+        loss = self.criterion(outputs, targets)
+        weight = row_weight(self.trainer, self.counted(outputs, targets))
+        for name, value in {"loss": loss, **self.scores(outputs.detach(), targets)}.items():
+            self.record(pattern.format(name), value, batch_size=weight)
+        if pattern in self.predictions and outputs.shape[1:].numel() <= WIDEST_KEPT_OUTPUT:
+            self.predictions[pattern].append((outputs, targets))
+        return loss, outputs, targets
+
+    def on_validation_epoch_start(self) -> None:
+        self.predictions[_pattern("val", 0)] = []
+
+    def on_test_epoch_start(self) -> None:
+        self.predictions[_pattern("test", 0)] = []
+
+    def on_validation_epoch_end(self) -> None:
+        for name, batches in self.rows.items():
+            if self.trainer.world_size > 1:  # if each has all rows, their copies change no metric
+                batches = [batch for shard in gather(batches) for batch in shard]
+            self.record(name, self.score_rows(*map(np.concatenate, zip(*batches, strict=True))))
+        self.rows.clear()
+
+    def on_test_epoch_end(self) -> None:
+        self.on_validation_epoch_end()
+
+    def on_fit_end(self) -> None:
+        self._gather_predictions("val", self.trainer.val_dataloaders)
+
+    def on_validation_end(self) -> None:
+        if self.trainer.state.fn != "fit":
+            self._gather_predictions("val", self.trainer.val_dataloaders)
+
+    def on_test_end(self) -> None:
+        self._gather_predictions("test", self.trainer.test_dataloaders)
+
+    def _gather_predictions(self, stage: str, loaders: Any) -> None:
+        pattern = _pattern(stage, 0)
+        if pattern in self.predictions and self.trainer.world_size > 1 and is_sharded(loaders):
+            own = [(outputs.cpu(), targets.cpu()) for outputs, targets in self.predictions[pattern]]
+            self.predictions[pattern] = [pair for shard in gather(own) for pair in shard]
+
+    def outputs_and_targets(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Those of the latest validation and test, by split. Only tables of one width join."""
+        joined = {}
+        for split, stage in (("validation", "val"), ("test", "test")):
+            pairs = self.predictions.get(_pattern(stage, 0), [])
+            if len({(outputs.shape[1:], targets.shape[1:]) for outputs, targets in pairs}) == 1:
+                outputs, targets = zip(*pairs, strict=True)
+                joined[split] = torch.cat(outputs), torch.cat(targets)
+        return joined
+
+    def record(self, name: str, value: Any, **options: Any) -> None:
+        shared = not name.startswith("train_")
+        self.log(name, value, prog_bar=True, sync_dist=shared, add_dataloader_idx=False, **options)
+
+    def configure_optimizers(self) -> Any:
+        options = {"lr": self.learning_rate}
+        if self.weight_decay or "weight_decay" in inspect.signature(self.make_optimizer).parameters:
+            options["weight_decay"] = self.weight_decay
+        options |= getattr(self.make_optimizer, "keywords", {})  # a partial's own values win
+        optimizer = self.make_optimizer(self.parameters(), **options)
+        if self.make_scheduler is None:
+            return optimizer
+        maximized = next(iter(self.reported.values())) if self.rises else self.rising
+        schedule = schedule_for(self.make_scheduler, optimizer, self.trainer, f"val_{maximized}")
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+    def result(self, logged: Mapping[str, Tensor], stage: str) -> dict[str, float]:
+        """What one stage logged, under the keys that are reported."""
+        result, index = {}, 0
+        while _pattern(stage, index).format("loss") in logged:
+            for key, name in self.reported.items():
+                value = float(logged[_pattern(stage, index).format(name)])
+                result[f"{key}_{index}" if index else key] = value
+            index += 1
+        return result
+
+    def _write_onnx(self, inputs: Tensor | None) -> None:
+        """For the "Visualization" button of NNI's web UI."""
+        try:
+            self.to_onnx(Path(os.environ.get("NNI_OUTPUT_DIR", "."), "model.onnx"), inputs)
+        except (RuntimeError, ValueError) as error:  # the latter without a single input
+            warnings.warn(f"model.onnx was not written: {error}", stacklevel=1)
+
+
+def refuse_own_training(model: nn.Module) -> None:
+    """Either package's LightningModule would be trained as a plain network, past its own steps."""
+    model = unwrapped(model)
+    bases = [kind for kind in type(model).__mro__ if kind.__name__ == "LightningModule"]
+    own = [
+        name
+        for name in ("training_step", "configure_optimizers", "validation_step")
+        if bases and all(getattr(type(model), name) is not getattr(one, name) for one in bases)
+    ]
+    if own:
+        raise InputError(
+            f"{type(model).__name__} has its own {' and '.join(own)}, which this evaluator would "
+            "ignore; train it with a Trainer and the callback trialyard.evaluators.Report, or "
+            "pass only the network"
+        )
+
+
+def _pattern(stage: str, loader: int) -> str:
+    return f"{stage}_{{}}_{loader}" if loader else f"{stage}_{{}}"
+
+
+# JOINED: The Lightning modules of Classification and Regression: their losses, scores and checks.
 
 
 def _mismatch(outputs: Tensor, targets: Tensor) -> InputError:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from trialyard.core.lazy import export_lazily
 
 if TYPE_CHECKING:
-    from trialyard.models.built_in import build, register
+    from trialyard.models.registry import build, register
 
 __all__ = ["build", "register"]
 
-export_lazily(__name__, {"build": ".built_in", "register": ".built_in"})
+export_lazily(__name__, {"build": ".registry", "register": ".registry"})

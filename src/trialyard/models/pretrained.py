@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from trialyard.core.errors import InputError, TrialyardError, suggest
 from trialyard.core.process import cache_folder
 from trialyard.data.download import ask_relay
-from trialyard.models.registry import image_shape, register
+from trialyard.models.small_networks import image_shape
 
 
-@register("pretrained")
 class Pretrained(nn.Module):
     """timm's `architecture` on pixels in 0..1. Its weights are random until `fetch_weights`."""
 

@@ -1,17 +1,32 @@
 """Networks by name, with their options checked against the builder's signature."""
 
+import contextlib
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
+from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from torch import nn
 
 from trialyard.core.errors import InputError, suggest
-from trialyard.models.options import read_value
+from trialyard.models.pretrained import Pretrained
+from trialyard.models.se_resnext import se_resnext50, se_resnext101, se_resnext152
+from trialyard.models.small_networks import ConvNet, ResidualConvNet, cnn, mlp, small_cnn
 
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 
-NETWORKS: dict[str, Callable[..., nn.Module]] = {}
+NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    "convnet": ConvNet,
+    "cnn": cnn,
+    "small_cnn": small_cnn,
+    "mlp": mlp,
+    "pretrained": Pretrained,
+    "residual_convnet": ResidualConvNet,
+    "se_resnext50": se_resnext50,
+    "se_resnext101": se_resnext101,
+    "se_resnext152": se_resnext152,
+}
 FROM_DATA = ("in_shape", "outputs")
 
 
@@ -89,11 +104,59 @@ def built_as(network: nn.Module) -> dict[str, Any] | None:
     return recipe if recipe and layers == repr(network) else None
 
 
-def image_shape(name: str, in_shape: tuple[int, ...], smallest: int = 1) -> tuple[int, ...]:
-    """`in_shape`, once it is known to be that of images which the network `name` can take."""
-    if len(in_shape) != 3 or min(in_shape[1:]) < smallest:
-        raise InputError(
-            f"network {name!r} needs images of at least {smallest}x{smallest} pixels, "
-            f"got inputs of {'x'.join(map(str, in_shape))}"
-        )
-    return in_shape
+# JOINED: Reads one typed value as it was meant, be it a network's option or a trial's parameter.
+
+KINDS = {
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "true or false",
+    "string": "text",
+    "array": "a list",
+    "object": "a JSON object",
+    "null": "null",
+}
+BOUNDS = {
+    "minimum": "at least",
+    "exclusiveMinimum": "above",
+    "maximum": "at most",
+    "exclusiveMaximum": "below",
+}
+
+
+def read_value(name: str, value: Any, annotation: Any) -> Any:
+    """`value` as `annotation` has it: tuners give 512.0 for 512, and flags and YAML give text."""
+    try:
+        adapter = TypeAdapter(annotation)
+    except PydanticSchemaGenerationError:  # a class of the user's own: nothing to check it by
+        return value
+    readings = [value]
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            readings.insert(0, json.loads(value))
+        readings.append(value.strip().lower())
+    for reading in readings:
+        with contextlib.suppress(ValidationError):
+            result = adapter.validate_python(reading)
+            if isinstance(result, bool) or not isinstance(reading, bool):  # true is no number
+                return result
+    raise InputError(f"{name} must be {allowed(annotation)}, got {value!r}")
+
+
+def allowed(annotation: Any) -> str:
+    """What `annotation` accepts, in words."""
+    try:
+        return _describe(TypeAdapter(annotation).json_schema())
+    except (RuntimeError, TypeError):  # pydantic has no JSON schema for it
+        return str(annotation)
+
+
+def _describe(schema: dict[str, Any]) -> str:
+    if "anyOf" in schema:
+        return " or ".join(map(_describe, schema["anyOf"]))
+    if "enum" in schema:
+        return f"one of {', '.join(map(str, schema['enum']))}"
+    bounds = " and ".join(
+        f"{words} {schema[key]:,.10g}" for key, words in BOUNDS.items() if key in schema
+    )
+    kind = KINDS.get(schema.get("type", ""), "a value")
+    return f"{kind}, {bounds}" if bounds else kind

@@ -6,22 +6,19 @@ from typing import Annotated
 from pydantic import Field
 from torch import Tensor, nn
 
-from trialyard.models.registry import image_shape, register
+from trialyard.models.small_networks import image_shape
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
-@register
 def se_resnext50(in_shape: tuple[int, ...], outputs: int, dropout: Probability = 0.5) -> nn.Module:
     return SEResNeXt(in_shape, outputs, (3, 4, 6, 3), groups=32, dropout=dropout)
 
 
-@register
 def se_resnext101(in_shape: tuple[int, ...], outputs: int, dropout: Probability = 0.5) -> nn.Module:
     return SEResNeXt(in_shape, outputs, (3, 4, 23, 3), groups=32, dropout=dropout)
 
 
-@register
 def se_resnext152(in_shape: tuple[int, ...], outputs: int, dropout: Probability = 0.5) -> nn.Module:
     return SEResNeXt(in_shape, outputs, (3, 8, 36, 3), groups=64, dropout=dropout, deep_stem=True)
 

@@ -8,8 +8,8 @@ from pydantic import ValidationError
 
 from trialyard.core import metrics
 from trialyard.core.text import assignments, counted
-from trialyard.models.bundles.exported import Exported
-from trialyard.models.bundles.insights import Importance, read_insights
+from trialyard.models.bundles.diagnostics import Importance, read_insights
+from trialyard.models.bundles.folder import Exported
 from trialyard.models.bundles.manifest import CONSTANT, Intervals, Manifest, Scores
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened

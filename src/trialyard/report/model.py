@@ -6,10 +6,14 @@ from typing import Any
 
 from trialyard.core.errors import InputError
 from trialyard.core.files import MODEL_FOLDER
-from trialyard.models.bundles.diagnostics import Confusion, read_diagnostics
-from trialyard.models.bundles.exported import Exported
+from trialyard.models.bundles.diagnostics import (
+    Confusion,
+    Pictured,
+    read_diagnostics,
+    read_mistakes,
+)
+from trialyard.models.bundles.folder import Exported
 from trialyard.models.bundles.manifest import Manifest, read_manifest
-from trialyard.models.bundles.mistakes import Pictured, read_mistakes
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 

@@ -11,7 +11,7 @@ from plotly.offline import get_plotlyjs
 from trialyard.core.errors import InputError
 from trialyard.core.files import DATABASE, write_output
 from trialyard.core.space import distributions_of
-from trialyard.models.bundles.exported import Exported, find_exported
+from trialyard.models.bundles.folder import Exported, find_exported
 from trialyard.report import charts, exported, model, ranges, repeat
 from trialyard.report.clock import search_clock
 from trialyard.report.importance import importance_of

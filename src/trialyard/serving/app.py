@@ -17,9 +17,7 @@ from starlette.types import Message
 
 from trialyard.core.errors import InputError, TrialyardError, suggest
 from trialyard.data.sheets.cell_text import quoted
-from trialyard.models.bundles.decision import Decision
-from trialyard.models.bundles.model import Batch, Model
-from trialyard.models.bundles.notes import collected_notes
+from trialyard.models.bundles.model import Batch, Decision, Model, collected_notes
 from trialyard.serving.bodies import Reader, Upload
 from trialyard.serving.limits import BATCH_CELLS, MOST_IMAGES
 from trialyard.serving.openapi import operation

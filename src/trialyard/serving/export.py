@@ -11,6 +11,13 @@ from typing import Any
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import CHECKPOINTS, DATABASE, MODEL_FOLDER, ONE_SHOT_MODEL, WHY_NO_MODEL
 from trialyard.core.text import printable
+from trialyard.models.bundles.folder import (
+    USE_FORCE,
+    current_bundle,
+    new_bundle,
+    output_folder,
+    refuse_existing,
+)
 from trialyard.models.bundles.manifest import (
     NAME,
     ONNX,
@@ -20,9 +27,7 @@ from trialyard.models.bundles.manifest import (
     by_split,
     read_manifest,
 )
-from trialyard.models.bundles.networks.onnx_runtime import NoOnnx
-from trialyard.models.bundles.replacement import current_bundle
-from trialyard.models.bundles.writing import USE_FORCE, new_bundle, output_folder, refuse_existing
+from trialyard.models.bundles.networks.runtime import NoOnnx
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 from trialyard.results.retention import KEPT
@@ -164,8 +169,8 @@ def _as_onnx(source: Path, manifest: Manifest) -> bytes:
 
     import torch
 
+    from trialyard.models.bundles.networks.description import load_module
     from trialyard.models.bundles.networks.metadata import evaluating
-    from trialyard.models.bundles.networks.module import load_module
     from trialyard.models.bundles.networks.onnx_file import samples_of, to_onnx
 
     network = load_module(source, manifest)

@@ -18,7 +18,7 @@ from trialyard.data.catalog import known_name
 from trialyard.models import build
 from trialyard.models.bundles.networks.description import Normalize, architecture_change
 from trialyard.models.bundles.networks.metadata import ModelInfo
-from trialyard.models.bundles.networks.packing import pack
+from trialyard.models.bundles.networks.saving import pack
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 from trialyard.training.checkpoints import EVALUATOR_FORMAT, read

@@ -7,7 +7,7 @@ from pathlib import Path
 from trialyard.core.text import say
 from trialyard.data.sheets.reading import read_table
 from trialyard.models.bundles.model import Batch, Model
-from trialyard.models.bundles.networks.pixels import Skippable
+from trialyard.models.bundles.networks.inputs import Skippable
 from trialyard.tables.image_column import find_images
 from trialyard.tables.roles import find_column
 from trialyard.tables.target import drop_rows

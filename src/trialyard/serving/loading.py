@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.models.bundles.guide import is_foreign
+from trialyard.models.bundles.folder import current_bundle
+from trialyard.models.bundles.guide import is_foreign, not_installed, requirements_of
 from trialyard.models.bundles.manifest import (
     GUIDE,
     NAME,
@@ -22,8 +23,6 @@ from trialyard.models.bundles.manifest import (
     read_manifest,
 )
 from trialyard.models.bundles.model import Model
-from trialyard.models.bundles.replacement import current_bundle
-from trialyard.models.bundles.requirements import not_installed, requirements_of
 
 if TYPE_CHECKING:
     from torch import nn

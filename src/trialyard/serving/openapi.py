@@ -20,7 +20,7 @@ def operation(model: Model) -> Json:
     if manifest["kind"] == "table":
         row, takes_images = _table_row(Schema.model_validate(manifest["table"])), False
     else:
-        from trialyard.models.bundles.networks.pixels import image_shape  # with Pillow
+        from trialyard.models.bundles.networks.inputs import image_shape  # with Pillow
 
         steps = Preprocessing.model_validate(manifest["preprocessing"])
         row, takes_images = _network_row(steps), bool(image_shape(steps))

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from trialyard.core.text import printable, spreadsheet_text
-from trialyard.models.bundles.decision import Decision
-from trialyard.models.bundles.model import Batch, Model
+from trialyard.models.bundles.model import Batch, Decision, Model
 
 _HARMLESS = re.compile(r"[+-]+|[+-][\d.,]+%?")  # labels such as -1 or + come back as written
 # An id must match its source, and these call no function: @ann, -x7Qa, +1 (555) 010-0199.

@@ -5,9 +5,13 @@ from pathlib import Path
 
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import MODEL_FOLDER, OUTPUT, atomic_write
+from trialyard.models.bundles.folder import (
+    USE_FORCE,
+    current_bundle,
+    output_folder,
+    refuse_existing,
+)
 from trialyard.models.bundles.manifest import NAME
-from trialyard.models.bundles.replacement import current_bundle
-from trialyard.models.bundles.writing import USE_FORCE, output_folder, refuse_existing
 from trialyard.results.records import TrialRecord
 
 

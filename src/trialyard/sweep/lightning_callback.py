@@ -7,8 +7,7 @@ import importlib
 import os
 from typing import Any
 
-from trialyard.evaluators.hooks.logged import numbers_logged
-from trialyard.evaluators.hooks.progress import share_done
+from trialyard.evaluators.trainer_state import numbers_logged, share_done
 
 CHANNEL_VARIABLE = "TRIALYARD_SWEEP_CHANNEL"
 LOGGED = "logged"  # the type of its commands on that channel
@@ -83,6 +82,6 @@ class _Hooks:
 
 
 def _all_rows(trainer: Any) -> Any:
-    from trialyard.evaluators.hooks.ranks import AllRows  # which imports `pytorch_lightning`
+    from trialyard.evaluators.ranks import AllRows  # which imports `pytorch_lightning`
 
     return AllRows.of(trainer)

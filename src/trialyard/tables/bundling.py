@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from trialyard.models.bundles.diagnostics import write_diagnostics
+from trialyard.models.bundles.folder import new_bundle
 from trialyard.models.bundles.manifest import Manifest, Origin
-from trialyard.models.bundles.writing import new_bundle
 from trialyard.results.experiment import Experiment
 from trialyard.tables import encoder, trends
 from trialyard.tables.blend import weights_of

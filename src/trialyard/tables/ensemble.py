@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trialyard.models.bundles.decision import Decision
+from trialyard.models.bundles.model import Decision
 from trialyard.tables.blend import blended, fit_blend, weights_of
 from trialyard.tables.prepared import PreparedTable
 from trialyard.tables.schema import Blend, Plan

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from trialyard.data.sheets.column import Column
-from trialyard.models.bundles.insights import Importance, Loss, Rise
+from trialyard.models.bundles.diagnostics import Importance, Loss, Rise
 from trialyard.tables.held_out import Alteration, Probe
 
 Z = 1.96  # standard errors in half of a 95% interval

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from pydantic import ValidationError
 
-from trialyard.models.bundles.decision import Decision
-from trialyard.models.bundles.insights import FILE, Bin, Calibration, Insights, Loss, TradeOff
+from trialyard.models.bundles.diagnostics import FILE, Bin, Calibration, Insights, Loss, TradeOff
+from trialyard.models.bundles.model import Decision
 from trialyard.tables.held_out import HeldOut, Probe
 from trialyard.tables.importance import Z, permutation_importance
 from trialyard.tables.partial_dependence import effects_of

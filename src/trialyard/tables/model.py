@@ -12,10 +12,8 @@ from trialyard.core.errors import InputError, suggest
 from trialyard.core.text import counted, printable
 from trialyard.data.sheets.cell_text import find_name, listed, quoted
 from trialyard.data.sheets.table import Table
-from trialyard.models.bundles.decision import Decision
 from trialyard.models.bundles.manifest import Manifest
-from trialyard.models.bundles.model import Batch, Model, Reasons
-from trialyard.models.bundles.notes import note
+from trialyard.models.bundles.model import Batch, Decision, Model, Reasons, note
 from trialyard.tables.drift import Drift
 from trialyard.tables.inputs import Rows, read_row_chunks, read_rows
 from trialyard.tables.predictor import Predictor

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trialyard.data.sheets.column import Column
-from trialyard.models.bundles.insights import Axis, Curve, Effect, Importance
+from trialyard.models.bundles.diagnostics import Axis, Curve, Effect, Importance
 from trialyard.tables.held_out import Alteration, Probe
 from trialyard.tables.profile import profile
 from trialyard.tables.schema import ColumnProfile, Schema

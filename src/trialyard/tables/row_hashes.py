@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from trialyard.data.sheets.column import Column
-from trialyard.models.bundles.fingerprint import Fingerprint, mixed
+from trialyard.models.bundles.manifest import Fingerprint, mixed
 from trialyard.tables.copies import copy_numbers
 
 MOST_REPEATS = 0.2  # of new rows, that would equal a training row by chance

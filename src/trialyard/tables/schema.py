@@ -8,8 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from trialyard.core.errors import InputError
 from trialyard.core.objective import Direction, Objective
 from trialyard.data.sheets.column import Column, Notation
-from trialyard.models.bundles.fingerprint import Fingerprint
-from trialyard.models.bundles.manifest import CONSTANT
+from trialyard.models.bundles.manifest import CONSTANT, Fingerprint
 
 VERSION = 4  # of the manifest's `table` and its files
 PLAN_VERSION = 3  # of a prepared table

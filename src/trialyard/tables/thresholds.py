@@ -3,7 +3,7 @@
 import numpy as np
 
 from trialyard.core import metrics
-from trialyard.models.bundles.decision import Decision
+from trialyard.models.bundles.model import Decision
 
 THRESHOLDS = 60
 POWERS = (0, 0.2, 0.4, 0.6, 0.8, 1)  # of each class's share, which its probability is divided by

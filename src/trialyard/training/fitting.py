@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
+from trialyard.core.objective import SCORE
 from trialyard.core.process import set_progress
 from trialyard.core.text import say
 from trialyard.data.splits import Data
 from trialyard.models.bundles.networks.metadata import ModelInfo, attach_info
 from trialyard.models.bundles.networks.saving import autosave
-from trialyard.models.bundles.networks.scoring import epoch_scores
+from trialyard.models.bundles.networks.scoring import epoch_scores, top_k
 from trialyard.training.checkpoints import Checkpoints, say_resuming
 from trialyard.training.device import say_device
-from trialyard.training.progress import StepLog, say_epoch
 from trialyard.training.run import Run, StepCallback
 from trialyard.training.settings import Settings
 
@@ -116,3 +116,29 @@ def _resume(run: Run, store: Checkpoints) -> None:
     store.restore_best(run.history)
     now = run.settings.model_dump(mode="json", exclude={"output"})
     say_resuming(path, checkpoint["settings"], now)
+
+
+# JOINED: Lines of progress, on stderr.
+
+
+def say_epoch(number: int, epochs: int, metrics: dict[str, float], seconds: float) -> None:
+    scores = "  ".join(f"{key} {value:.4f}" for key, value in metrics.items() if key != SCORE)
+    say(f"epoch {number}/{epochs}  {scores}  {seconds:.1f} s")
+
+
+class StepLog:
+    """Prints the scores of every `every`th batch, and the speed since the last line."""
+
+    def __init__(self, every: int, step: int) -> None:
+        self.every, self.last_step, self.last_time = every, step, time.perf_counter()
+
+    def __call__(self, step: int, loss: Tensor, outputs: Tensor, targets: Tensor) -> None:
+        if step % self.every:
+            return
+        line = f"step {step}  loss {loss.item():.4f}"
+        if not targets.is_floating_point():
+            for k in (1, 5):
+                line += f"  top-{k} {top_k(outputs, targets, k):.3f}"
+        now = time.perf_counter()
+        say(f"{line}  {(step - self.last_step) / (now - self.last_time):.2f} steps/s")
+        self.last_step, self.last_time = step, now

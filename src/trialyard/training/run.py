@@ -24,10 +24,15 @@ from trialyard.training.device import (
     random_state,
     set_random_state,
 )
-from trialyard.training.graphs import GraphStepper
-from trialyard.training.loop import Loop
 from trialyard.training.settings import Settings
-from trialyard.training.steps import AutogradStepper, OptimizerState, Stepper, make_optimizer
+from trialyard.training.steps import (
+    AutogradStepper,
+    GraphStepper,
+    Loop,
+    OptimizerState,
+    Stepper,
+    make_optimizer,
+)
 
 StepCallback = Callable[
     [int, Tensor, Tensor, Tensor], None

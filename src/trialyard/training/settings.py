@@ -1,9 +1,18 @@
 """The settings that every recipe has."""
 
+import argparse
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NoReturn, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic.fields import FieldInfo
+
+from trialyard.core.errors import InputError, suggest
+from trialyard.core.process import SEED_VARIABLE
+from trialyard.data.catalog import NAMES, known_name
+from trialyard.models.registry import allowed, read_value
 
 NonNegative = Annotated[float, Field(ge=0, le=1e6)]
 
@@ -31,3 +40,107 @@ class Settings(BaseModel):
     compile: bool = Field(default=False, description="train through torch.compile")
     log_every: NonNegativeInt = Field(default=0, description="steps between lines of progress")
     output: Path | None = Field(default=None, description="keep checkpoints here, and resume")
+
+
+# JOINED: `resolve`: one set of parameters out of defaults, flags and the tuner's choice.
+
+Params = TypeVar("Params", bound=BaseModel)
+
+
+def resolve(
+    params: type[Params], tuned: Mapping[str, Any] | None = None, argv: Sequence[str] | None = None
+) -> Params:
+    """Fill `params`. Flags (`argv`, else the command line) beat defaults; `tuned` beats both."""
+    fields = _first_declarations(params)
+    given = _read_flags(params, fields, argv)
+    if "seed" in fields and os.environ.get(SEED_VARIABLE):
+        given["seed"] = os.environ[SEED_VARIABLE]
+    if tuned:
+        if not isinstance(tuned, Mapping):
+            raise InputError(f"the tuner's parameters must be a JSON object, got {tuned!r}")
+        if "output" in given:
+            raise InputError("--output would make all trials share one folder; each has its own")
+        given |= _read_tuned(fields, tuned)
+    values, problems = {}, []
+    for name, value in given.items():
+        try:
+            values[name] = read_value(name, value, _annotation(fields[name]))
+        except InputError as error:
+            problems.append(str(error))
+    if not problems:
+        try:
+            return params(**values)
+        except ValidationError as error:  # a missing value, or a rule that the script added
+            problems = [": ".join([*map(str, e["loc"]), e["msg"]]) for e in error.errors()]
+    raise InputError("; ".join(problems))
+
+
+def _first_declarations(params: type[BaseModel]) -> dict[str, FieldInfo]:
+    """Each field as its base class has it, so that a new default keeps the range and the help."""
+    fields: dict[str, FieldInfo] = {}
+    for ancestor in params.__mro__:
+        fields |= getattr(ancestor, "model_fields", {})
+    return fields
+
+
+def _annotation(field: FieldInfo) -> Any:
+    return Annotated[(field.annotation, *field.metadata)] if field.metadata else field.annotation
+
+
+def _read_tuned(fields: dict[str, FieldInfo], tuned: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for typed, value in tuned.items():
+        name = str(typed).replace("-", "_")
+        if name not in fields:
+            raise InputError(f"unknown parameter {typed!r}; {suggest(name, fields)}")
+        # Whoever can open the web UI can type parameters, so these may not reach the file system.
+        annotation = fields[name].annotation
+        if Path in (annotation, *get_args(annotation)):
+            raise InputError(f"{name} is a path, so it can only be given as {_flag(name)}")
+        if name == "dataset" and not known_name(str(value)):
+            raise InputError(
+                f"dataset must be one of {', '.join(NAMES)}, got {value!r}; "
+                "a folder can only be given as --dataset"
+            )
+        values[name] = value
+    return values
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def _read_flags(
+    params: type[BaseModel], fields: dict[str, FieldInfo], argv: Sequence[str] | None
+) -> dict[str, Any]:
+    about = next(ancestor.__doc__ for ancestor in params.__mro__ if ancestor.__doc__)
+    parser = _Parser(description=about, allow_abbrev=False, add_help=False)
+    parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    actions = {}
+    for name, field in fields.items():
+        switch: dict[str, Any] = {"nargs": "?", "const": True} if field.annotation is bool else {}
+        spellings = dict.fromkeys([_flag(name), f"--{name}"])
+        actions[name] = parser.add_argument(
+            *spellings, dest=name, metavar="X", default=argparse.SUPPRESS, **switch
+        )
+    namespace, unknown = parser.parse_known_args(argv)
+    given = vars(namespace)
+    if given.pop("help"):
+        for name, action in actions.items():
+            parts = (fields[name].description, allowed(_annotation(fields[name])))
+            text = "; ".join(part for part in parts if part and part != "text")
+            action.option_strings = [_flag(name)]
+            action.help = f"{text} (default: {params.model_fields[name].default})".replace(
+                "%", "%%"
+            )
+        parser.print_help()
+        parser.exit()
+    if unknown:
+        typed = unknown[0].partition("=")[0]
+        raise InputError(f"unknown flag {typed!r}; {suggest(typed, map(_flag, fields))}")
+    return given
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -23,8 +23,7 @@ from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.nni_fixes.openmp import shorten_spins
 from trialyard.engine.runner.limits import TIME, raised_limits
 from trialyard.engine.runner.search import SearchEnded, SearchFailed, resume_search, run_search
-from trialyard.models.bundles.replacement import bundle_stamp
-from trialyard.models.bundles.writing import USE_FORCE, output_folder, refuse_existing
+from trialyard.models.bundles.folder import USE_FORCE, bundle_stamp, output_folder, refuse_existing
 from trialyard.results.experiment import Experiment
 from trialyard.tables.options import is_table
 from trialyard.trial import DEADLINE_VARIABLE

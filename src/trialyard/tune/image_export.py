@@ -12,9 +12,8 @@ from trialyard.core.files import MODEL_FOLDER, atomic_write
 from trialyard.core.objective import SCORE, Direction
 from trialyard.core.text import assignments, brief, counted, printable, say
 from trialyard.data import Data
-from trialyard.models.bundles.fingerprint import Fingerprint, file_hashes
-from trialyard.models.bundles.manifest import CONSTANT, Manifest
-from trialyard.models.bundles.networks.onnx_runtime import NoOnnx
+from trialyard.models.bundles.manifest import CONSTANT, Fingerprint, Manifest, file_hashes
+from trialyard.models.bundles.networks.runtime import NoOnnx
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.serving.export import export

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from trialyard.core.files import atomic_write
 from trialyard.core.text import counted, printable
 from trialyard.data.catalog import known_name
-from trialyard.data.layout import stray_files
+from trialyard.data.folder import stray_files
 from trialyard.data.sheets.cell_text import listed
 from trialyard.data.splits import Data, unreadable
 from trialyard.tune.search import LEFT_OUT

@@ -10,8 +10,7 @@ import pandas as pd
 from trialyard.core import metrics
 from trialyard.core.errors import InputError
 from trialyard.core.text import counted
-from trialyard.data.copies import find_copies
-from trialyard.data.listing import Listing, Row
+from trialyard.data.image_files import Listing, Row, find_copies
 from trialyard.data.sheets.cell_text import listed, quoted
 from trialyard.data.sheets.reading import read_table
 from trialyard.data.sheets.table import Table

@@ -8,12 +8,11 @@ from PIL import Image
 
 from trialyard.core.text import duration
 from trialyard.data import Data
+from trialyard.data.cache import RESIDENT_BYTES
 from trialyard.data.folder import DEFAULT_SIDE
 from trialyard.data.image_files import UNREADABLE
-from trialyard.data.images import RESIDENT_BYTES
 from trialyard.training.images.recipe import Recipe
-from trialyard.training.images.speed import seconds_to_train
-from trialyard.training.images.training import build_network
+from trialyard.training.images.training import build_network, seconds_to_train
 from trialyard.tune.budget import Budget
 
 WIDTHS = (8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160)

@@ -13,17 +13,16 @@ from trialyard.core.errors import InputError, one_of, suggest
 from trialyard.core.metrics import FOR_NUMBERS, chance_score, direction_of, metric_for
 from trialyard.core.process import usable_cores
 from trialyard.data import load
+from trialyard.data.cache import TooSlow
 from trialyard.data.catalog import NAMES, known_name, load_within
-from trialyard.data.images import TooSlow
-from trialyard.data.layout import scan
-from trialyard.data.listing import Listing, write_listing
+from trialyard.data.folder import scan
+from trialyard.data.image_files import Listing, write_listing
 from trialyard.models.pretrained import Pretrained, published_settings, timm_name
 from trialyard.results.experiment import Experiment
 from trialyard.tables.options import NAMED
 from trialyard.training.device import describe_device, pick_device
 from trialyard.training.images.recipe import Metric, Recipe
-from trialyard.training.images.speed import seconds_to_predict
-from trialyard.training.images.training import build_network
+from trialyard.training.images.training import build_network, seconds_to_predict
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_export import export_network, keep_for_export
 from trialyard.tune.image_plans import plan_from_scratch, plan_pretrained

@@ -9,9 +9,8 @@ from typing import Any
 
 from trialyard.core.files import DATABASE
 from trialyard.core.text import say
-from trialyard.models.bundles.exported import Exported
+from trialyard.models.bundles.folder import Exported, replace_bundle
 from trialyard.models.bundles.manifest import read_manifest
-from trialyard.models.bundles.replacement import replace_bundle
 from trialyard.report.page import write_report
 from trialyard.results.experiment import Experiment
 from trialyard.tune.search import CONFIG, LEFT_OUT, PREPARED, SPACE

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import TrialyardError
-from trialyard.models.bundles.exported import find_exported
+from trialyard.models.bundles.folder import find_exported
 from trialyard.results.experiment import Experiment
 from trialyard.trial import DEADLINE_VARIABLE
 

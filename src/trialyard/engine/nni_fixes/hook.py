@@ -109,9 +109,9 @@ class _PatchingLoader(SourceFileLoader):
 
 def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     if name == "nni.nas.nn.pytorch._layers":
-        from trialyard.engine.nni_fixes.nas import layers
+        from trialyard.engine.nni_fixes.nas import find_layers_spec
 
-        return layers.find_spec(name)
+        return find_layers_spec(name)
     if name.startswith(("nni.retiarii", "nni.runtime.platform")):
         from trialyard.engine.nni_fixes import retiarii
 

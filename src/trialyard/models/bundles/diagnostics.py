@@ -1,17 +1,22 @@
 """Where a model errs on its validation data: a confusion matrix, or residuals."""
 
+import base64
+import io
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from trialyard.core.errors import InputError
-from trialyard.core.files import MODEL_FOLDER
-from trialyard.models.bundles.manifest import read_manifest
+from trialyard.core.files import MODEL_FOLDER, atomic_write
+from trialyard.models.bundles.manifest import Label, read_manifest
 
-FILE = "diagnostics.json"
+DIAGNOSTICS = "diagnostics.json"
 MOST_CLASSES = 500
 MOST_POINTS = 2000
 
@@ -45,7 +50,7 @@ def write_diagnostics(folder: Path, actual: ArrayLike, predicted: ArrayLike, cla
         pairs = pairs[:, np.isfinite(pairs).all(0)].astype(float)
         picks = np.linspace(0, pairs.shape[1] - 1, min(pairs.shape[1], MOST_POINTS)).astype(int)
         content = {"actual": pairs[0, picks].tolist(), "predicted": pairs[1, picks].tolist()}
-    (folder / FILE).write_text(json.dumps(content))
+    (folder / DIAGNOSTICS).write_text(json.dumps(content))
 
 
 def read_diagnostics(folder: Path) -> Confusion | Residuals | None:
@@ -54,7 +59,177 @@ def read_diagnostics(folder: Path) -> Confusion | Residuals | None:
         folder /= MODEL_FOLDER
     try:
         classes = read_manifest(folder, verify=False).classes
-        content = json.loads((folder / FILE).read_bytes())
+        content = json.loads((folder / DIAGNOSTICS).read_bytes())
         return Confusion(list(map(str, classes)), **content) if classes else Residuals(**content)
     except (InputError, OSError, ValueError, TypeError):
         return None
+
+
+# JOINED: A model's worst mistakes, and their pictures, for `evaluate` and for the report of `tune`.
+
+MISTAKES = "mistakes.json"  # in a trial's folder: a bundle is passed on, and must hold no image
+MISTAKES_VERSION = 1
+MOST = 12
+PICTURE = (3, 160, 160)
+
+
+@dataclass
+class Mistake:
+    place: int | str  # a row's number, or an image's file
+    actual: Label
+    predicted: Label
+    probability: float | None = None  # of the predicted class
+
+
+@dataclass
+class Pictured:
+    mistake: Mistake
+    picture: str  # a data URL
+    split: str | None = None
+
+
+def worst_mistakes(
+    actual: np.ndarray,
+    outputs: np.ndarray,
+    chosen: np.ndarray | None,
+    classes: Sequence[Label],
+    places: Sequence[Any],
+) -> dict[int, Mistake]:
+    """By their examples' positions: the surest, or with no `chosen` classes, the largest."""
+    if chosen is None:
+        sizes = abs(outputs[:, 0] - actual)
+    else:
+        sizes = outputs[np.arange(len(chosen)), chosen] * (chosen != actual)
+    worst = [at for at in np.argsort(-sizes, kind="stable")[:MOST].tolist() if sizes[at]]
+    if chosen is None:
+        return {at: Mistake(places[at], float(actual[at]), float(outputs[at, 0])) for at in worst}
+    return {
+        at: Mistake(places[at], classes[actual[at]], classes[chosen[at]], float(sizes[at]))
+        for at in worst
+    }
+
+
+def picture_of(image: str | np.ndarray) -> str:
+    """A file, or bytes with the channels first, as a data URL."""
+    from PIL import Image  # which a table can spare
+
+    from trialyard.data.image_files import fit_image, read_image
+
+    if isinstance(image, str):
+        pixels = read_image(image, PICTURE)
+    else:
+        plane = image[0] if len(image) == 1 else image.transpose(1, 2, 0)
+        pixels = fit_image(Image.fromarray(plane), PICTURE)
+    content = io.BytesIO()
+    Image.fromarray(pixels.transpose(1, 2, 0)).save(content, "jpeg")
+    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def write_mistakes(folder: Path, mistakes: list[Pictured]) -> None:
+    with atomic_write(folder / MISTAKES) as file:
+        file.write(
+            json.dumps({"version": MISTAKES_VERSION, "mistakes": [*map(asdict, mistakes)]}).encode()
+        )
+
+
+def read_mistakes(folder: Path) -> list[Pictured]:
+    """Those in a trial's folder, if it has any."""
+    try:
+        fields = json.loads((folder / MISTAKES).read_bytes())
+        stored = fields["mistakes"] if fields["version"] == MISTAKES_VERSION else []
+        return [Pictured(Mistake(**one.pop("mistake")), **one) for one in stored]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return []
+
+
+# JOINED: `insights.json`: what a table's model relies on, and how far its probabilities hold.
+
+FILE = "insights.json"
+VERSION = 1
+
+Loss = Literal["log-loss", "rmse", "mae"]
+Axis = Literal["number", "category", "date", "month", "weekday", "hour"]
+
+
+class _Finite(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Rise(_Finite):
+    """How much the loss rises when a column is shuffled, with its 95% interval."""
+
+    column: str | None  # None for all the columns that were not shuffled singly, together
+    value: float
+    low: float
+    high: float
+    rows: int
+    shuffles: int
+
+
+class Importance(_Finite):
+    loss: Loss
+    unshuffled: float  # the model's loss
+    constant: float  # that of the best constant guess on the same rows
+    columns: list[Rise]  # the largest first
+    others: Rise | None = None
+
+
+class Curve(_Finite):
+    label: str | None  # the class whose probability this is; None in a regression
+    means: list[float]  # at each of the effect's values
+    blank: float | None = None  # where a number or a date is blank
+
+
+class Effect(_Finite):
+    """A partial dependence: the mean prediction when all rows get one value in a column."""
+
+    column: str
+    axis: Axis
+    values: list[float] | list[str]  # a date is in days since 1970
+    curves: list[Curve]
+    rows: int
+    omitted: int = 0  # rarer categories
+
+
+class Bin(_Finite):
+    predicted: float
+    observed: float
+    low: float  # the 95% interval of `observed`
+    high: float
+    rows: int
+
+
+class Calibration(_Finite):
+    label: str | None  # of two classes, the positive one; of more, each row's likeliest counts
+    bins: list[Bin]
+    error: float  # the expected calibration error
+
+
+class TradeOff(_Finite):
+    """What choosing the class `label` from each of the thresholds on would give."""
+
+    label: str
+    chosen: float  # one of the thresholds
+    thresholds: list[float]
+    precision: list[float | None]  # None where no row is chosen
+    recall: list[float]
+    flagged: list[float]  # the share of the rows that are chosen
+
+
+class Insights(_Finite):
+    version: int = VERSION
+    rows: int  # of validation, on which `calibration` and `trade_off` rest
+    weighted: bool = False
+    importance: Importance | None = None
+    effects: list[Effect] = []
+    calibration: Calibration | None = None
+    trade_off: TradeOff | None = None
+
+
+def read_insights(folder: Path) -> Insights | None:
+    """Those of the bundle in `folder`, if it has any that this release can read."""
+    try:
+        insights = Insights.model_validate_json((folder / FILE).read_bytes())
+    except (OSError, ValidationError):
+        return None
+    return insights if insights.version <= VERSION else None

@@ -1,16 +1,55 @@
-"""What `load_model` returns, whatever kind of model the bundle holds."""
+"""How a classifier's probabilities become a class."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from trialyard.core import metrics
 from trialyard.core.errors import InputError
+from trialyard.core.text import say
 from trialyard.data.sheets.spelling import Spelling
-from trialyard.models.bundles.decision import Decision
 from trialyard.models.bundles.manifest import Label, Manifest
+
+
+@dataclass(frozen=True)
+class Decision:
+    class_weights: list[float] = field(default_factory=list)
+    positive: int | None = None  # of two classes, the one that a threshold is for
+    threshold: float | None = None
+
+    def __call__(self, probabilities: np.ndarray) -> np.ndarray:
+        """A class number for each row."""
+        return metrics.decide(probabilities, self.class_weights, self.sought, self.threshold)
+
+    @property
+    def sought(self) -> int:
+        """`positive`, or else the rarer class, which has the larger weight, or else the second."""
+        if self.positive is not None:
+            return self.positive
+        return 0 if self.class_weights and self.class_weights[0] > self.class_weights[1] else 1
+
+    def at(self, threshold: float | None, classes: Sequence[Label]) -> "Decision":
+        """With a user's threshold, if there is one."""
+        if threshold is None:
+            return self
+        if len(classes) != 2:
+            what = f"has {len(classes)}" if classes else "predicts numbers"
+            raise InputError(f"a threshold chooses between two classes, and this model {what}")
+        if not isinstance(threshold, Real) or not 0 <= threshold <= 1:
+            raise InputError(
+                f"the threshold is a probability of {classes[self.sought]!r}, from 0 to 1; "
+                f"got {threshold!r}"
+            )
+        return replace(self, threshold=float(threshold))
+
+
+# JOINED: What `load_model` returns, whatever kind of model the bundle holds.
 
 
 @dataclass(frozen=True)
@@ -110,3 +149,26 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
     if not parts:
         raise InputError("there are no inputs to predict from")
     return np.concatenate(parts)
+
+
+# JOINED: What a model says about its inputs: on stderr, or to a caller that collects it.
+
+_collected: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+
+
+def note(text: str) -> None:
+    if (notes := _collected.get()) is None:
+        say(text)
+    elif text not in notes:
+        notes.append(text)
+
+
+@contextlib.contextmanager
+def collected_notes() -> Iterator[list[str]]:
+    """Yield a list that gets this thread's notes, each once, in place of stderr."""
+    notes: list[str] = []
+    token = _collected.set(notes)
+    try:
+        yield notes
+    finally:
+        _collected.reset(token)

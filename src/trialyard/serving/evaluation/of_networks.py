@@ -13,7 +13,7 @@ from trialyard.data.image_files import SPLIT_FOLDERS, SUFFIXES, visible_files
 from trialyard.data.sheets.cell_text import listed
 from trialyard.data.sheets.reading import from_frame, read_table
 from trialyard.data.sheets.table import Table
-from trialyard.models.bundles.fingerprint import file_hashes
+from trialyard.models.bundles.manifest import file_hashes
 from trialyard.models.bundles.networks.inputs import read_arrays
 from trialyard.models.bundles.networks.model import NetworkModel
 from trialyard.models.bundles.networks.rows import TARGETS, numbers_of

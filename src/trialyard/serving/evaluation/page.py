@@ -7,8 +7,7 @@ from pathlib import Path
 
 from trialyard.core.errors import InputError
 from trialyard.core.files import write_output
-from trialyard.models.bundles.diagnostics import Confusion
-from trialyard.models.bundles.mistakes import Pictured, picture_of
+from trialyard.models.bundles.diagnostics import Confusion, Pictured, picture_of
 from trialyard.report.model import confusion_of
 from trialyard.report.templates import joined, template
 from trialyard.serving.evaluation.scores import Evaluation

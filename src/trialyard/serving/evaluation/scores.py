@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from trialyard.core import metrics
-from trialyard.models.bundles.diagnostics import confusion_counts
+from trialyard.models.bundles.diagnostics import Mistake, confusion_counts, worst_mistakes
 from trialyard.models.bundles.manifest import Label, Manifest
-from trialyard.models.bundles.mistakes import Mistake, worst_mistakes
-from trialyard.models.bundles.model import Model
-from trialyard.models.bundles.notes import collected_notes
+from trialyard.models.bundles.model import Model, collected_notes
 from trialyard.serving.evaluation.labelled import Columns, Labelled
 from trialyard.serving.evaluation.recorded import Recorded, like_weighted
 from trialyard.tables.drift import Finding

@@ -1,35 +1,43 @@
 """Trains, scores and saves one network within its trial's time."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from trialyard.core.errors import InputError
 from trialyard.core.metrics import metric_for
 from trialyard.core.objective import SCORE
-from trialyard.data import Data
+from trialyard.core.process import set_progress
+from trialyard.data.augment import Augmentation
 from trialyard.data.catalog import load_listed
-from trialyard.data.listing import Listing, read_listing
-from trialyard.data.splits import Split
+from trialyard.data.image_files import Listing, read_listing
+from trialyard.data.splits import Batch, Data, Split
 from trialyard.models import build
-from trialyard.models.bundles.mistakes import write_mistakes
+from trialyard.models.bundles.diagnostics import (
+    Pictured,
+    picture_of,
+    worst_mistakes,
+    write_mistakes,
+)
+from trialyard.models.bundles.manifest import Manifest
 from trialyard.models.bundles.networks import scoring
 from trialyard.models.bundles.networks.metadata import ModelInfo, evaluating
-from trialyard.models.bundles.networks.packing import pack
+from trialyard.models.bundles.networks.runtime import as_numpy, values_of
+from trialyard.models.bundles.networks.saving import pack
+from trialyard.models.bundles.networks.scoring import Pair
 from trialyard.models.pretrained import Pretrained
 from trialyard.results.retention import trial_model_folder
 from trialyard.training.device import flushed_denormals, pick_device, prepare, say_device
-from trialyard.training.images.cycle import train
-from trialyard.training.images.mistakes import pictured_mistakes
-from trialyard.training.images.muon import Muon
+from trialyard.training.images.optimizers import Muon, fit_head, unfreeze
 from trialyard.training.images.recipe import Recipe
-from trialyard.training.images.speed import seconds_to_predict
-from trialyard.training.images.transfer import fit_head, unfreeze
-from trialyard.training.images.units import Units
-from trialyard.training.steps import AutogradStepper
+from trialyard.training.steps import AutogradStepper, Loop, Stepper
 from trialyard.trial import seconds_to_deadline
 
 CURVE_SHARE = 0.02  # of a trial's time, for the points of its learning curve
@@ -126,3 +134,164 @@ def _test_and_save(
 
 def _named(split: str, scores: Metrics) -> Metrics:
     return {f"{split}_{name.replace('-', '_')}": value for name, value in scores.items()}
+
+
+# JOINED: One cycle of the learning rate, paced by the clock so that it ends on time on any machine.
+
+WARM_UP = 0.1  # the share of the cycle in which the rate rises
+
+
+def one_cycle(progress: float) -> float:
+    """The share of the peak learning rate: from a tenth up to all of it, then down to none."""
+    return min(0.1 + 0.9 * progress / WARM_UP, (1 - progress) / (1 - WARM_UP))
+
+
+def train(
+    stepper: Stepper, split: Split, recipe: Recipe, *, until: float, validations: int
+) -> Iterator[float]:
+    """Train for `recipe.epochs` or `until` a `time.time()`, whichever comes first.
+
+    Yields the epochs done at evenly spaced moments, for that many `validations`, and at the end.
+    """
+    loop = Loop(stepper, Augmentation(recipe.shift, recipe.flip, recipe.erase), recipe.seed)
+    count = min(len(split), max(2, round(recipe.share * len(split))))
+    chosen = torch.randperm(len(split), generator=loop.generator)[:count]
+    size, started, validated = min(recipe.batch_size, count), time.time(), 0
+    # An ensemble divides a batch among its members, so each gets its own order of the images.
+    orders = [_endless(split, chosen, size, loop.generator) for _ in range(recipe.members)]
+    batches = map(_joined, zip(*orders, strict=True))
+
+    def progress() -> float:
+        by_time = (time.time() - started) / max(until - started, 1e-9)
+        if recipe.epochs is None:
+            return by_time
+        by_steps = loop.step * size / (recipe.epochs * count) if recipe.epochs else 1
+        # The clock takes over only if it must, so a run that has the time repeats exactly.
+        return max(by_steps, 2 * by_time - 1)
+
+    def schedule() -> Iterator[float]:
+        while (done := progress()) < 1:
+            yield recipe.lr * one_cycle(done)
+
+    for _ in loop.steps(batches, schedule()):
+        if validated < (due := math.floor(progress() * (validations + 1))) <= validations:
+            validated = due
+            set_progress(min(1, progress()))
+            yield loop.step * size / count
+    set_progress(1)
+    yield loop.step * size / count
+
+
+def _joined(batches: tuple[Batch, ...]) -> Batch:
+    inputs, targets = zip(*batches, strict=True)
+    return torch.cat(inputs), torch.cat(targets)
+
+
+def _endless(
+    split: Split, chosen: Tensor, size: int, generator: torch.Generator
+) -> Iterator[Batch]:
+    """Full batches only: a small one would count as much, with noisier batch statistics."""
+    while True:
+        order = chosen[torch.randperm(len(chosen), generator=generator)]
+        yield from split.batches(size, order[: len(order) // size * size])
+
+
+# JOINED: How fast this machine, as busy as it is now, runs a network.
+
+ENOUGH_SECONDS = 0.4
+
+
+def seconds_to_predict(model: nn.Module, batch: Tensor) -> float:
+    """For each image."""
+    with evaluating(model):
+        return _seconds(model, batch, backward=False, repeats=3)
+
+
+def seconds_to_train(model: nn.Module, batch: Tensor) -> float:
+    """For each image. It leaves gradients and batch statistics in `model`."""
+    # More repeats, since a moment's hiccup would narrow the network for the whole search.
+    return _seconds(model.train(), batch, backward=True, repeats=8)
+
+
+def _seconds(model: nn.Module, batch: Tensor, backward: bool, repeats: int) -> float:
+    batch, times = batch.to(next(model.parameters())), []
+    for repeat in range(repeats):  # the first builds the kernels
+        started = time.perf_counter()
+        total = model(batch).sum()
+        if backward:
+            total.backward()
+        if batch.device.type != "cpu":
+            torch.accelerator.synchronize()
+        times.append(time.perf_counter() - started)
+        if repeat and sum(times[1:]) > ENOUGH_SECONDS:
+            break
+    return min(times) / len(batch)
+
+
+# JOINED: A network learns numbers around 0, and is then made to predict in the target's own units.
+
+# Of the numbers that are learnt. At 1, the last layer's steps would be too large for them.
+DEVIATION = 10
+
+
+class Units:
+    """Of the training targets. Classes have none, and pass through as they are."""
+
+    def __init__(self, train: Split) -> None:
+        self._are_numbers = train.targets.is_floating_point()
+        targets = train.targets.double()
+        self._mean = targets.mean().item()
+        self._unit = (targets.std(correction=0).item() or 1.0) / DEVIATION
+
+    def removed_from(self, split: Split) -> Split:
+        if not self._are_numbers:
+            return split
+        return replace(split, targets=((split.targets - self._mean) / self._unit).float())
+
+    def restored(self, pair: Pair) -> Pair:
+        if not self._are_numbers:
+            return pair
+        return (pair[0].cpu().double() * self._unit + self._mean).float(), pair[1]
+
+    @torch.no_grad()
+    def build_into(self, model: nn.Module) -> None:
+        """Into the layer that gives its outputs, so that a bundle or an ONNX file needs no more."""
+        if self._are_numbers:
+            for member in getattr(model, "members", [model]):
+                *_, head = (layer for layer in member.modules() if isinstance(layer, nn.Linear))
+                head.weight.mul_(self._unit)
+                head.bias.mul_(self._unit).add_(self._mean)
+
+
+# JOINED: Finds a trained network's worst mistakes on the held-out images, and takes their pictures.
+
+
+def pictured_mistakes(
+    data: Data, predictions: dict[str, Pair], manifest: Manifest
+) -> list[Pictured]:
+    """`predictions` are by split."""
+    splits: dict[str, Split] = {name: getattr(data, name) for name in predictions}
+    examples = [(name, at) for name, split in splits.items() for at in range(len(split))]
+    places = [splits[name].files[at].name if splits[name].files else at for name, at in examples]
+    outputs, actual = (
+        np.concatenate([*map(as_numpy, parts)]) for parts in zip(*predictions.values(), strict=True)
+    )
+    values = values_of(outputs, manifest)
+    chosen = values.argmax(1) if manifest.classes else None
+    worst = worst_mistakes(actual.ravel(), values, chosen, manifest.classes, places)
+
+    def pictured(position: int) -> Pictured:
+        name, at = examples[position]
+        return Pictured(worst[position], _picture(splits[name], at), name)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(pictured, worst))
+
+
+def _picture(split: Split, at: int) -> str:
+    """From the file, where there still is one: the network may have seen far fewer pixels."""
+    with contextlib.suppress(InputError):
+        if split.files:
+            return picture_of(split.files[at].path)
+    [pixels], _ = next(split.batches(1, torch.tensor([at])))
+    return picture_of(as_numpy(pixels.mul(255).round().byte()))

@@ -18,10 +18,9 @@ from trialyard.core.errors import InputError, TrialyardError
 from trialyard.data.sheets import cell_text
 from trialyard.data.sheets.cell_text import quoted
 from trialyard.data.sheets.reading import from_frame
+from trialyard.models.bundles.folder import DRAFT, output_folder, refuse_existing, replace_bundle
 from trialyard.models.bundles.manifest import read_manifest
-from trialyard.models.bundles.notes import collected_notes
-from trialyard.models.bundles.replacement import DRAFT, replace_bundle
-from trialyard.models.bundles.writing import output_folder, refuse_existing
+from trialyard.models.bundles.model import collected_notes
 from trialyard.tables.model import TableModel
 from trialyard.tune.budget import SHORTEST, parse_budget
 from trialyard.tune.estimators import inputs, tuning

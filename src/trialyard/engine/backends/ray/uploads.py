@@ -188,7 +188,7 @@ class Uploads:
         with self._download_lock:
             if not self._originals.get(source):
                 # In a process of its own, since the data package loads torch.
-                command = [sys.executable, "-P", "-m", "trialyard.data.originals", source]
+                command = [sys.executable, "-P", "-m", "trialyard.data.download", source]
                 listed = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
                 self._originals[source] = list(map(Path, listed.splitlines()))
         return next((path for path in self._originals[source] if path.name == file), None)

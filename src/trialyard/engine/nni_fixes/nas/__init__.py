@@ -1,67 +1,90 @@
 """Repairs of `nni.nas`. They reach torch and Lightning only through the modules they patch."""
 
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from types import CodeType
+
 # NNI's module -> the functions in this package that repair it, as "file.function".
 PATCHES: dict[str, list[str]] = {
-    "nni.nas.evaluator.evaluator": ["nni2.execute_any_model"],
+    "nni.nas.evaluator.evaluator": ["lightning.execute_any_model"],
     "nni.nas.evaluator.pytorch.lightning": [
-        "nni2.fit_any_model",
-        "nni2.infer_classes",
-        "nni2.translate_trainer_arguments",
-        "nni2.survive_missing_onnx",
-        "lightning_package.accept_both_packages",
-        "distributed.score_every_row",
-        "distributed.report_from_one_process",  # before those that renew or reuse the Trainer
+        "lightning.fit_any_model",
+        "lightning.infer_classes",
+        "lightning.translate_trainer_arguments",
+        "lightning.survive_missing_onnx",
+        "lightning.accept_both_packages",
+        "lightning.score_every_row",
+        "lightning.report_from_one_process",  # before those that renew or reuse the Trainer
         "supervised.report_every_run",
         "supervised.keep_the_best",
         "supervised.refuse_own_steps",
         "supervised.align_regression_targets",
         "supervised.take_several_loaders",
         "supervised.write_loadable_checkpoints",
-        "reuse.start_each_use_fresh",
-        "reuse.pass_on_interrupts",
-        "weights.keep_the_scored_model",
+        "lightning.start_each_use_fresh",
+        "lightning.pass_on_interrupts",
+        "supervised.keep_the_scored_model",
     ],
-    "nni.nas.execution.engine": ["engine.wait_through_middleware"],
+    "nni.nas.execution.engine": ["engines.wait_through_middleware"],
     "nni.nas.execution.sequential": [
-        "sequential.keep_first_final_result",
-        "sequential.give_up_on_failures",
+        "engines.keep_first_final_result",
+        "engines.give_up_on_failures",
     ],
     "nni.nas.execution.training_service": [
-        "engine.keep_models",
-        "engine.wake_on_events",
-        "engine.notice_the_end",
-        "import_path.use_in_trials",
+        "engines.keep_models",
+        "engines.wake_on_events",
+        "engines.notice_the_end",
+        "engines.use_in_trials",
     ],
-    "nni.nas.experiment.config.engine": ["sequential.limit_the_whole_search"],
+    "nni.nas.experiment.config.engine": ["engines.limit_the_whole_search"],
     "nni.nas.experiment.config.experiment": [
         "experiment.start_trials_warm",
         "experiment.accept_stored_configs",
-        "sequential.drop_unused_service",
+        "engines.drop_unused_service",
     ],
     "nni.nas.experiment.experiment": [
-        "direction.tell_the_manager",
-        "direction.export_in_the_given_direction",
+        "strategies.tell_the_manager",
+        "strategies.export_in_the_given_direction",
         "experiment.check_serialisation_first",
         "experiment.end_truthfully",
         "experiment.show_the_whole_space",
-        "lock.search_alone",
-        "import_path.pass_to_the_manager",
+        "experiment.search_alone",
+        "engines.pass_to_the_manager",
         "resume.save_the_config_whole",
         "resume.replace_the_old_manager",
         "resume.continue_from_history",
-        "identity.refuse_another_evaluator",  # after the one above, which replaces what it wraps
-        "weights.keep_the_best_model",
+        "resume.refuse_another_evaluator",  # after the one above, which replaces what it wraps
+        "supervised.keep_the_best_model",
     ],
     "nni.nas.nn.pytorch.base": ["experiment.import_quietly"],
     "nni.nas.oneshot.pytorch.differentiable": ["resume.order_architecture_weights"],
-    "nni.nas.oneshot.pytorch.strategy": ["reuse.spare_the_evaluator", "strategies.refuse_enas"],
+    "nni.nas.oneshot.pytorch.strategy": ["lightning.spare_the_evaluator", "strategies.refuse_enas"],
     "nni.nas.space.space": ["experiment.show_each_architecture"],
-    "nni.nas.strategy.base": ["direction.rank_models", "strategies.wait_without_polling"],
+    "nni.nas.strategy.base": ["strategies.rank_models", "strategies.wait_without_polling"],
     "nni.nas.strategy.evolution": [
-        "direction.pick_the_best_parent",
+        "strategies.pick_the_best_parent",
         "strategies.survive_empty_population",
     ],
-    "nni.nas.strategy.hpo": ["direction.steer_the_tuner", "strategies.drive_the_tuner"],
+    "nni.nas.strategy.hpo": ["strategies.steer_the_tuner", "strategies.drive_the_tuner"],
     "nni.nas.strategy.rl": ["strategies.refuse_policy_rl"],
     "nni.nas.utils.serializer": ["resume.read_own_checkpoints"],
 }
+
+
+# JOINED: NNI generates its mutable layers as code, writes that into its own package, and imports th
+# JOINED:
+# JOINED: A program that starts during the write reads half of it. If the writer is killed, the half
+# JOINED: still passes as current. So the module is made from the code in memory, and the file is ne
+
+_GENERATOR = "nni.nas.nn.pytorch.layers"
+
+
+class _FromMemory(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(sys.modules[_GENERATOR].code, self.path, "exec", dont_inherit=True)
+
+
+def find_layers_spec(name: str) -> ModuleSpec | None:
+    path = str(sys.modules[_GENERATOR].nn_cache_file_path)
+    return spec_from_file_location(name, path, loader=_FromMemory(name, path))

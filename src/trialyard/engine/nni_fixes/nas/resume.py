@@ -1,20 +1,84 @@
-"""Resuming a search that was stopped or killed."""
+"""The models that a search has tried, from which it resumes.
+
+Under the manager, NNI's database has them. The sequential engine keeps them in `history.json`.
+"""
 
 import collections
+import contextlib
+import json
+import re
 import sys
 import weakref
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trialyard.core.files import atomic_write
-from trialyard.core.status import SearchStatus
+import nni
+
+from trialyard.core.errors import InputError
+from trialyard.core.files import NAS_HISTORY, NAS_IDENTITY, atomic_write
+from trialyard.core.process import usable_cores
+from trialyard.core.status import SearchStatus, Status
+from trialyard.engine.nni_fixes.experiment import hide_traceback
 from trialyard.engine.nni_fixes.listing import is_manager
-from trialyard.engine.nni_fixes.nas import history
-from trialyard.engine.nni_fixes.nas.direction import main_strategy
-from trialyard.engine.nni_fixes.nas.engine import ask, innermost
+from trialyard.engine.nni_fixes.nas.engines import ask, innermost
+from trialyard.engine.nni_fixes.nas.strategies import main_strategy, objective_for
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
-from trialyard.results.nas import read_models
+from trialyard.results.database import Database
+from trialyard.results.history import History
+from trialyard.results.nas import VERSION, read_identity, read_models
+from trialyard.results.provenance import record_start
+
+Record = dict[str, Any]  # sample, status, final, intermediates; from the manager also its id
+
+
+def write_history(folder: Path, models: list[Any]) -> None:
+    records = [
+        {
+            "sample": model.sample,
+            "status": model.status.value,
+            "final": model.metric,
+            "intermediates": model.metrics.intermediates,
+        }
+        for model in models
+        if model.sample is not None and model.status in ("trained", "failed")
+    ]
+    with atomic_write(folder / NAS_HISTORY) as file:
+        file.write(nni.dump({"version": VERSION, "models": records}).encode())
+
+
+def from_database(folder: Path) -> list[Record]:
+    history, records = History(), []
+    history.add(Database(folder).read())
+    for job in sorted(history.jobs.values(), key=lambda job: job.number):
+        ended = "trained" if job.events[-1][1] is Status.SUCCEEDED else "failed"
+        records.append(
+            {
+                "id": job.issued["parameter_id"],
+                "sample": job.issued["parameters"].get("sample"),
+                "status": ended if job.has_ended else "training",
+                "final": next(iter(job.finals), None),
+                "intermediates": list(job.curve.values()),
+            }
+        )
+    return records
+
+
+def to_model(record: Record, model_space: Any) -> Any:
+    """The recorded model, or None if the space no longer holds it."""
+    sample = nni.load(json.dumps(record["sample"]))  # a choice may be a class or an object
+    if sample is None or not model_space.contains(sample):
+        return None
+    model = model_space.freeze(sample)
+    model.status = type(model.status)(record["status"])
+    for value in record["intermediates"]:
+        model.metrics.add_intermediate(value)
+    if record["final"] is not None:
+        model.metrics.final = record["final"]
+    return model
+
+
+# JOINED: Resuming a search that was stopped or killed.
 
 
 def read_own_checkpoints(module: ModuleType) -> None:
@@ -100,7 +164,7 @@ def continue_from_history(module: ModuleType) -> None:
         records = []
         if resuming and managed:  # before the engine connects, while the manager stands still
             _update_budget(self, config)
-            records = history.from_database(folder.parent)
+            records = from_database(folder.parent)
         elif resuming:
             records = read_models(folder.parent)
 
@@ -110,7 +174,7 @@ def continue_from_history(module: ModuleType) -> None:
         engine = innermost(self._engine)
         if resuming:
             self.load_checkpoint()
-            models = [history.to_model(record, self._exec_model_space) for record in records]
+            models = [to_model(record, self._exec_model_space) for record in records]
             if skipped := sum(model is None for model in models):
                 module._logger.warning("%d earlier models are outside the space.", skipped)
             _replay(self.strategy, [model for model in models if model is not None])
@@ -137,12 +201,12 @@ def _update_budget(experiment: Any, config: Any) -> None:
 def _recorder(engine: Any, folder: Path) -> Function:
     def record(event: Any) -> None:
         event.model.status = event.status  # NNI sets it only after the callbacks
-        history.write(folder, engine.list_models())
+        write_history(folder, engine.list_models())
 
     return record
 
 
-def _restore_managed(engine: Any, records: list[history.Record], models: list[Any]) -> None:
+def _restore_managed(engine: Any, records: list[Record], models: list[Any]) -> None:
     ids = [record["id"] for record in records]
     for id_, model in zip(ids, models, strict=True):
         if id_ is not None and model is not None:  # a trial added in the web UI has no id
@@ -152,7 +216,7 @@ def _restore_managed(engine: Any, records: list[history.Record], models: list[An
     engine._listening.set()
 
 
-def _restore_sequential(engine: Any, records: list[history.Record], models: list[Any]) -> None:
+def _restore_sequential(engine: Any, records: list[Record], models: list[Any]) -> None:
     engine._history = [model for model in models if model is not None]
     engine._model_count = len(records)
 
@@ -192,3 +256,114 @@ def _checkpoint_supernet(strategy: Any, path: Path, resuming: bool) -> None:
     callbacks = sys.modules["pytorch_lightning"].callbacks
     supernet.evaluator.trainer.callbacks.append(callbacks.LambdaCallback(on_train_epoch_end=save))
     strategy.state_dict = dict  # NNI's own would look for a checkpoint callback, and warn
+
+
+# JOINED: What a search's scores mean, kept in `evaluator.json` so that a resume does not mix two ki
+
+# Arguments that say where a model trains, or what is written and shown meanwhile.
+HARMLESS = re.compile(
+    "accelerator|devices?|gpus|strategy|compile|checkpoints|output|export_onnx|optimize_mode|logger"
+    "|num_workers|verbose|(enable|log|progress)_.*|.*(dir|folder|path)"
+)
+
+
+def refuse_another_evaluator(module: ModuleType) -> None:
+    """A resume takes any evaluator, and ranks the old accuracies among the new errors."""
+
+    @wrap(module.NasExperiment)
+    def _start_engine_and_strategy(original: Function, self: Any) -> None:
+        self._checkpoint_directory.mkdir(parents=True, exist_ok=True)
+        folder, strategy = self._checkpoint_directory.parent, main_strategy(self.strategy)
+        for_reports = {"strategy": type(strategy).__name__, "seed": _seed_of(strategy)}
+        with atomic_write(folder / NAS_IDENTITY) as file:
+            identity = {**_describe(self), "settings": _settings_of(self), **for_reports}
+            file.write(json.dumps({"version": VERSION, **identity}).encode())
+        if not self._nni_manager_required():  # else its launcher has done so
+            record_start(folder, usable_cores())
+        original(self)
+
+    @wrap(module.NasExperiment)
+    def resume(original: Function, self: Any, *args: Any, **options: Any) -> bool | None:
+        try:
+            _require_the_same(self)
+        except InputError:
+            hide_traceback()
+            raise
+        return original(self, *args, **options)
+
+
+def _require_the_same(experiment: Any) -> None:
+    stored = read_identity(experiment._checkpoint_directory.parent)
+    pairs = [(name, stored.get(name, now), now) for name, now in _describe(experiment).items()]
+    settings = _settings_of(experiment)
+    before = stored.get("settings", settings)  # the first files have none
+    for name in {**before, **settings}:
+        pairs.append((name, before.get(name, "not given"), settings.get(name, "not given")))
+    for name, then, now in pairs:
+        if then != now:
+            raise InputError(
+                f"cannot resume {experiment.id}: the {name} was {then} and is {now}; use another id"
+            )
+
+
+def _seed_of(strategy: Any) -> int | None:
+    """NNI keeps no seed, but a generator that is still unused shows its own."""
+    if rng := getattr(getattr(strategy, "tuner", None), "rng", None):
+        return int(rng.bit_generator.seed_seq.entropy)
+    if generator := getattr(strategy, "_random_state", None):
+        key = generator.get_state()[1]
+        if (type(generator)(key[0]).get_state()[1] == key).all():
+            return int(key[0])
+    return None
+
+
+def _describe(experiment: Any) -> dict[str, str]:
+    evaluator = experiment.evaluator
+    inner = getattr(evaluator, "function", None) or getattr(evaluator, "module", None)
+    sources = [
+        getattr(evaluator, name, None)
+        for name in ("train_dataloaders", "val_dataloaders", "datamodule")
+    ]
+    sources += map(getattr(evaluator, "arguments", {}).get, ("dataset", "data"))
+    name = getattr(inner, "__name__", type(inner).__name__)
+    return {
+        "direction": objective_for(experiment.strategy, evaluator).direction.value,
+        "evaluator": type(evaluator).__name__ + ("" if inner is None else f"({name})"),
+        "data": " and ".join(dict.fromkeys(_data_names(sources))) or "unnamed",
+    }
+
+
+def _settings_of(experiment: Any) -> dict[str, str]:
+    """The arguments that bear on a score, as far as they are numbers, names or classes."""
+    evaluator = experiment.evaluator
+    parts = evaluator, getattr(evaluator, "module", None), getattr(evaluator, "trainer", None)
+    given = {
+        name: value
+        for part in (parts if "lightning_module" in _arguments(evaluator) else parts[:1])
+        for name, value in _arguments(part).items()
+    }
+    if hasattr(type(main_strategy(experiment.strategy)), "oneshot_module"):  # may train longer
+        given = {name: value for name, value in given.items() if not name.startswith("max_")}
+    return {
+        name: value.__name__ if isinstance(value, type) else str(value)
+        for name, value in given.items()
+        if isinstance(value, int | float | str | type) and not HARMLESS.fullmatch(name)
+    }
+
+
+def _arguments(traced: Any) -> dict[str, Any]:
+    return getattr(traced, "trace_kwargs", {})
+
+
+def _data_names(source: Any) -> list[str]:
+    """As much as can be told without reading an example."""
+    if source is None:
+        return []
+    if isinstance(source, list | tuple):
+        return [name for one in source for name in _data_names(one)]
+    if name := source if isinstance(source, str) else getattr(source, "data_identity", None):
+        return [name]
+    data = getattr(source, "dataset", source)
+    with contextlib.suppress(TypeError, NotImplementedError):  # a stream has no length
+        return [f"{type(data).__name__} of {len(data)}"]
+    return [type(data).__name__]

@@ -1,13 +1,154 @@
-"""Multi-trial strategies: how they wait, what they tell a tuner, and which cannot run."""
+"""One direction for a whole search: the evaluator's, else the strategy's, else maximize."""
 
 from types import ModuleType
 from typing import Any
 
-from trialyard.core.errors import InputError
-from trialyard.core.objective import Direction, is_diverged
-from trialyard.engine.nni_fixes.nas.direction import objective_of
-from trialyard.engine.nni_fixes.nas.engine import pause
+from trialyard.core.errors import InputError, suggest
+from trialyard.core.objective import ASSUMED, DIRECTIONS, Direction, Objective, is_diverged
+from trialyard.engine.nni_fixes.nas.engines import pause
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+
+
+def main_strategy(strategy: Any) -> Any:
+    """The strategy that samples the models, which a Chain keeps inside."""
+    while hasattr(strategy, "_middlewares"):
+        strategy = strategy._strategy
+    return strategy
+
+
+def _of_evaluator(evaluator: Any) -> str | None:
+    module = getattr(evaluator, "module", None)
+    for part in (evaluator, module):
+        if mode := getattr(part, "optimize_mode", None):
+            return mode
+    for callback in getattr(getattr(evaluator, "trainer", None), "callbacks", []):
+        if hasattr(callback, "optimize_mode"):
+            if callback.optimize_mode is None:
+                raise InputError(
+                    f"an architecture search needs a direction: give {type(callback).__name__} "
+                    "optimize_mode='maximize' or 'minimize'"
+                )
+            return callback.optimize_mode
+    metrics = getattr(module, "metrics", {})  # NNI's supervised modules report the first
+    first = next(iter(metrics.values()), None) if hasattr(metrics, "values") else None
+    higher_is_better = getattr(first, "higher_is_better", None)
+    return None if higher_is_better is None else "maximize" if higher_is_better else "minimize"
+
+
+def objective_for(strategy: Any, evaluator: Any) -> Objective:
+    """Refuses a strategy and an evaluator that state opposite directions."""
+    wanted = _of_evaluator(evaluator)
+    asked = getattr(main_strategy(strategy), "optimize_mode", None)
+    for mode in (wanted, asked):
+        if mode not in (None, *DIRECTIONS):
+            raise InputError(f"unknown optimize_mode {mode!r}: {suggest(mode, DIRECTIONS)}")
+    if wanted and asked and wanted != asked:
+        raise InputError(f"optimize_mode is {asked!r}, but the evaluator's is {wanted!r}")
+    return Objective.if_stated(wanted or asked) or ASSUMED
+
+
+def objective_of(strategy: Any) -> Objective:
+    """Of a strategy that has been given its model space."""
+    return objective_for(strategy, strategy.model_space.evaluator)
+
+
+def rank_models(module: ModuleType) -> None:
+    """The top models are always those with the highest score, the worst if it is an error.
+    A NaN among the scores leaves them unsorted.
+    """
+
+    @wrap(module.Strategy)
+    def list_models(
+        original: Function, self: Any, sort: bool = True, limit: int | None = None
+    ) -> Any:
+        if not sort:
+            return original(self, sort, limit)
+        models, losses = list(original(self)), objective_of(self).losses
+        return iter(sorted(models, key=lambda model: losses(model.metric))[:limit])
+
+
+def pick_the_best_parent(module: ModuleType) -> None:
+    """Evolution breeds from the highest score, or from a NaN, and refuses `optimize_mode`."""
+
+    @wrap(module.RegularizedEvolution)
+    def __init__(
+        original: Function, self: Any, *, optimize_mode: str | None = None, **options: Any
+    ) -> None:
+        original(self, **options)
+        self.optimize_mode = optimize_mode
+
+    @replace(module.RegularizedEvolution)
+    def best_parent(self: Any) -> Any:
+        population, losses = list(self._population), objective_of(self).losses
+        drawn = self._random_state.permutation(len(population))[: self.sample_size]
+        return min((population[index] for index in drawn), key=lambda one: losses(one.y)).x
+
+
+def steer_the_tuner(module: ModuleType) -> None:
+    """TPE minimises by default, whatever is measured, while the export maximises."""
+
+    @wrap(module.HPOTunerStrategy)
+    def __init__(original: Function, self: Any, tuner: Any) -> None:
+        original(self, tuner)
+        mode = getattr(tuner, "optimize_mode", None)
+        self.optimize_mode = getattr(mode, "value", mode)
+
+    @wrap(module.HPOTunerStrategy)
+    def _initialize(original: Function, self: Any, model_space: Any, engine: Any) -> Any:
+        if isinstance(self, module.TPE):
+            self.tuner.optimize_mode = type(self.tuner.optimize_mode)(objective_of(self).direction)
+        return original(self, model_space, engine)
+
+    _let_tpe_follow(module.TPE)
+
+
+def _let_tpe_follow(tpe: type) -> None:
+    @wrap(tpe)
+    def __init__(original: Function, self: Any, *args: Any, **options: Any) -> None:
+        original(self, *args, **options)
+        if not args and "optimize_mode" not in options:
+            self.optimize_mode = None
+
+
+def tell_the_manager(module: ModuleType) -> None:
+    """The web UI and `nnictl` rank by the stored config's tuner, and a NAS config has none."""
+    from nni.experiment.config.algorithm import _AlgorithmConfig
+
+    def name_the_tuner(self: Any) -> None:
+        direction = objective_for(self.strategy, self.evaluator).direction
+        self.config.tuner = _AlgorithmConfig(
+            name=type(main_strategy(self.strategy)).__name__,
+            class_args={"optimize_mode": direction.value},
+        )
+
+    @wrap(module.NasExperiment)
+    def start(original: Function, self: Any, *args: Any, **options: Any) -> None:
+        name_the_tuner(self)
+        original(self, *args, **options)
+
+    @wrap(module.NasExperiment)
+    def load_checkpoint(original: Function, self: Any) -> None:
+        name_the_tuner(self)  # or the stored config would seem to differ
+        original(self)
+
+
+def export_in_the_given_direction(module: ModuleType) -> None:
+    """`export_top_models(optimize_mode=...)` is ignored, with a warning that Python hides."""
+
+    @wrap(module.NasExperiment)
+    def export_top_models(
+        original: Function, self: Any, *args: Any, optimize_mode: str | None = None, **options: Any
+    ) -> Any:
+        strategy = main_strategy(self.strategy)
+        before = getattr(strategy, "optimize_mode", None)
+        strategy.optimize_mode = optimize_mode or before
+        try:
+            return original(self, *args, **options)
+        finally:
+            strategy.optimize_mode = before
+
+
+# JOINED: Multi-trial strategies: how they wait, what they tell a tuner, and which cannot run.
 
 
 def wait_without_polling(module: ModuleType) -> None:

@@ -1,13 +1,16 @@
 """The Lightning modules behind NNI's own Classification and Regression."""
 
+import functools
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from trialyard.core.errors import InputError
 from trialyard.core.process import set_progress
-from trialyard.engine.nni_fixes.nas.distributed import evaluators_module
+from trialyard.engine.nni_fixes.nas.lightning import evaluators_module
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
-from trialyard.evaluators.hooks.progress import share_done
+from trialyard.evaluators.trainer_state import share_done
+from trialyard.results.retention import is_in_a_trial, trial_in_process
 
 
 def report_every_run(module: ModuleType) -> None:
@@ -80,7 +83,7 @@ def keep_the_best(module: ModuleType) -> None:
         original(self, stage)
         self._best_result = None
         if stage == "fit" and self.trainer.lightning_module is self:  # and not in a supernet
-            kind, callbacks = evaluators_module("best").RestoresBest, self.trainer.callbacks
+            kind, callbacks = evaluators_module("report").RestoresBest, self.trainer.callbacks
             callbacks[:] = [kind(), *(one for one in callbacks if not isinstance(one, kind))]
 
 
@@ -92,7 +95,7 @@ def refuse_own_steps(module: ModuleType) -> None:
     def set_model(original: Function, self: Any, model: Any) -> None:
         original(self, model)
         if type(self).training_step is supervised.training_step:  # a subclass's may call them
-            evaluators_module("base_task").refuse_own_training(self.model)
+            evaluators_module("tasks").refuse_own_training(self.model)
 
 
 def _align(_: Any, pair: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -141,3 +144,50 @@ def write_loadable_checkpoints(module: ModuleType) -> None:
         checkpoint["hyper_parameters"] = {
             name: value for name, value in saved.items() if not callable(value)
         }
+
+
+# JOINED: The trained weights that a search throws away.
+
+
+def keep_the_scored_model(module: ModuleType) -> None:
+    """A Lightning evaluator reports a score, and drops the weights that earned it."""
+
+    @wrap(module.Lightning.__wrapped__)
+    def evaluate(original: Function, self: Any, model: Any) -> Any:
+        from nni.runtime.trial_command_channel import get_default_trial_command_channel
+
+        if not is_in_a_trial():
+            return original(self, model)
+        channel, sent = get_default_trial_command_channel(), []
+        send = channel.send_metric
+
+        def note(**metric: Any) -> None:
+            sent.append(metric["type"])
+            send(**metric)
+
+        channel.send_metric = note
+        try:
+            result = original(self, model)
+        finally:
+            channel.send_metric = send
+        if "FINAL" in sent:  # else this training is only a step towards the trial's result
+            evaluators_module("autosave").autosave_foreign_model(self)
+        return result
+
+
+def keep_the_best_model(module: ModuleType) -> None:
+    """The sequential engine gives its trials no folder, so none has a place for its model."""
+
+    def run_as_a_trial(run: Function, experiment: Path, model: Any) -> None:
+        if model.sample is None:  # a supernet
+            return run(model)
+        with trial_in_process(experiment):
+            run(model)
+
+    @wrap(module.NasExperiment)
+    def execution_engine_factory(original: Function, self: Any, config: Any) -> Any:
+        engine = original(self, config)
+        if isinstance(engine, module.SequentialExecutionEngine):
+            run, folder = engine._run_single_model, self._checkpoint_directory.parent
+            engine._run_single_model = functools.partial(run_as_a_trial, run, folder)
+        return engine

@@ -11,20 +11,20 @@ from typing import Any
 
 _TEST_PLATFORM = "nni.runtime.platform.test"
 _LIGHTNING = "nni.nas.evaluator.pytorch.lightning"
-_EVALUATORS = ["nni.nas.evaluator:Evaluator", ".evaluator:FunctionalEvaluator"]
-_DECORATORS = [".space:basic_unit,model_wrapper", "nni.nas.utils:serialize,serialize_cls"]
+_EVALUATORS = ["nni.nas.evaluator:Evaluator", ".classes:FunctionalEvaluator"]
+_DECORATORS = [".classes:basic_unit,model_wrapper", "nni.nas.utils:serialize,serialize_cls"]
 _LAYERS = [f"nni.nas.nn.pytorch.{name}" for name in ("layers", "choice", "repeat", "cell")]
 
 # NNI 2's module -> where its names are now, as "module" for all of them or "module:one,another".
 _ALIASES: dict[str, list[str]] = {
-    "nni.retiarii": [*_DECORATORS, ".space:fixed_arch", "nni.nas.evaluator:Evaluator"],
+    "nni.retiarii": [*_DECORATORS, ".classes:fixed_arch", "nni.nas.evaluator:Evaluator"],
     "nni.retiarii.evaluator": _EVALUATORS,
     "nni.retiarii.evaluator.functional": _EVALUATORS,
     "nni.retiarii.evaluator.pytorch": [_LIGHTNING],
     "nni.retiarii.evaluator.pytorch.lightning": [_LIGHTNING],
     "nni.retiarii.experiment": [],
-    "nni.retiarii.experiment.pytorch": [".experiment:RetiariiExeConfig,RetiariiExperiment"],
-    "nni.retiarii.fixed": [".space:fixed_arch"],
+    "nni.retiarii.experiment.pytorch": [".classes:RetiariiExeConfig,RetiariiExperiment"],
+    "nni.retiarii.fixed": [".classes:fixed_arch"],
     "nni.retiarii.nn": [],
     "nni.retiarii.nn.pytorch": _LAYERS,
     "nni.retiarii.serializer": _DECORATORS,

@@ -1,7 +1,10 @@
-"""Whatever a user gives a network to predict from, as batches that are ready for it."""
+"""Images to a network's inputs, by the steps that its training images took."""
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +12,272 @@ import numpy as np
 from PIL import Image
 
 from trialyard.core.errors import InputError
-from trialyard.data.image_files import SUFFIXES, visible_files
+from trialyard.core.process import compute_threads
+from trialyard.data.image_files import (
+    SUFFIXES,
+    UNREADABLE,
+    fit_image,
+    read_image,
+    upright,
+    visible_files,
+)
 from trialyard.data.sheets.spelling import Spelling
 from trialyard.models.bundles.manifest import Preprocessing
-from trialyard.models.bundles.networks import pixels
-from trialyard.models.bundles.networks.arrays import array_batches
-from trialyard.models.bundles.networks.outputs import as_numpy
-from trialyard.models.bundles.notes import note
+from trialyard.models.bundles.model import note
+from trialyard.models.bundles.networks.runtime import as_numpy, batch_size
+
+SMALLEST_FLAT_IMAGE = 8  # a side; a shorter row of a square's length is hardly an image
+
+
+@dataclass
+class Skippable:
+    """Image files, of which those that cannot be read are left out, and noted here."""
+
+    paths: list[str]
+    unreadable: set[str] = field(default_factory=set)
+
+
+def image_shape(steps: Preprocessing) -> tuple[int, ...] | None:
+    """The channels, height and width of the images that the network takes, if it takes images."""
+    shape = steps.shape
+    if steps.input == "numbers" or not shape or len(shape) > 3:
+        return None
+    if len(shape) > 1:
+        shape = (1, *shape)[-3:]
+        return shape if shape[0] in (1, 3) else None
+    for channels in (1, 3):
+        side = math.isqrt(shape[0] // channels)
+        if side >= SMALLEST_FLAT_IMAGE and channels * side**2 == shape[0]:
+            return channels, side, side
+    return None
+
+
+def note_assumed_scale(steps: Preprocessing) -> None:
+    """A script may have normalised its pixels where `save_model` could not see it."""
+    if steps.input == "unknown":
+        note("Pixels go in as 0..1. If training normalised them, give save_model mean= and std=.")
+
+
+def finish(images: np.ndarray, steps: Preprocessing) -> np.ndarray:
+    """From bytes or floats in 0..1 at the decoded size, to what the network takes."""
+    shape = tuple(images.shape[1:]) if steps.any_size else image_shape(steps)
+    assert shape is not None
+    assert steps.shape is not None
+    if images.dtype == np.uint8:
+        images = images.astype(np.float32) / np.float32(255)
+    if images.shape[1:] != shape:
+        images = resized(images, *shape[1:])
+    if steps.mean and steps.std:
+        mean, std = (np.array(one, np.float32).reshape(-1, 1, 1) for one in (steps.mean, steps.std))
+        images = (images - mean) / std
+    return images if steps.any_size else images.reshape(-1, *steps.shape)
+
+
+def resized(images: np.ndarray, height: int, width: int) -> np.ndarray:
+    """As torch resized them in training: bilinearly, and antialiased if the width shrinks."""
+    antialias = images.shape[3] > width
+
+    def weights(before: int, after: int) -> np.ndarray:
+        step = before / after
+        distances = abs((np.arange(after)[:, None] + 0.5) * step - (np.arange(before) + 0.5))
+        triangles = (1 - distances / (max(step, 1) if antialias else 1)).clip(0)
+        return (triangles / triangles.sum(1, keepdims=True)).astype(np.float32)
+
+    return weights(images.shape[2], height) @ images @ weights(images.shape[3], width).T
+
+
+def image_batches(
+    images: Sequence[Any],
+    steps: Preprocessing,
+    folder: Path | None = None,
+    unreadable: set[str] | None = None,
+) -> Iterator[tuple[np.ndarray, list[str]]]:
+    """Paths or PIL images, with their names. A `folder`'s unreadable files are left out.
+
+    So are any others, if there is a set of the `unreadable` to add them to.
+    """
+    if not (shape := image_shape(steps)):
+        raise InputError(
+            "this model takes numbers, not image files; if it was trained on images, give "
+            "save_model an example batch of them, with the mean and std that normalised them"
+        )
+    shape = steps.decoded_shape or shape
+    note_assumed_scale(steps)
+
+    def read(image: Any) -> np.ndarray | InputError:
+        try:
+            wanted = (shape[0], *_own_size(image)) if steps.any_size else shape
+            if isinstance(image, Image.Image):
+                return fit_image(image, wanted)
+            return read_image(str(Path(image).expanduser()), wanted)
+        except InputError as error:
+            return error
+
+    size, any_read = 1 if steps.any_size else batch_size(steps.shape or shape), False
+    with ThreadPoolExecutor(compute_threads()) as pool:
+        for start in range(0, len(images), size):
+            some, decoded, names = images[start : start + size], [], []
+            for image, result in zip(some, pool.map(read, some), strict=True):
+                if not isinstance(result, InputError):
+                    decoded.append(result)
+                    names.append(str(image.relative_to(folder) if folder else image))
+                elif folder:
+                    note(f"warning: {result}; skipped")
+                elif unreadable is not None:
+                    unreadable.add(image)
+                else:
+                    raise result
+            if decoded:
+                any_read = True
+                yield finish(np.stack(decoded), steps), names
+    if not any_read:
+        raise InputError(f"none of the images in {folder or 'the table'} can be read")
+
+
+def _own_size(image: Any) -> tuple[int, ...]:
+    if isinstance(image, Image.Image):
+        return upright(image).size[::-1]
+    try:
+        with Image.open(Path(image).expanduser()) as file:
+            return _own_size(file)
+    except UNREADABLE as error:
+        raise InputError(f"cannot read the image {image}: {error}") from None
+
+
+# JOINED: An array as a network's inputs: what its axes are, and what scale its pixels have.
+
+ROUNDING = 1e-3  # by which resized pixels may leave 0..1
+
+
+def array_batches(
+    array: np.ndarray, steps: Preprocessing, is_table: bool = False
+) -> Iterator[np.ndarray]:
+    """A few inputs at a time, so that an array that is mapped from a file stays there.
+
+    `is_table` says that the array holds a table's cells, so that its dtype means nothing.
+    """
+    if array.dtype.kind not in "buif" or not array.ndim:
+        raise InputError("the inputs must be a path, images, a DataFrame or an array of numbers")
+    if not array.size:
+        raise InputError("there are no inputs to predict from: the array is empty")
+    shape = image_shape(steps)
+    # Of a model whose preprocessing is unknown, only bytes are taken for pixels.
+    if shape and (steps.input == "image" or array.dtype == np.uint8):
+        images = _as_images(array, shape, steps.decoded_shape or shape)
+        white = _white(images, steps, is_table)
+        note_assumed_scale(steps)
+        for some in _pieces(images, steps):
+            yield finish(_decoded(some, white, shape, steps), steps)
+        return
+    array = _as_inputs(array, steps)
+    _ranges(array, steps)
+    for some in _pieces(array, steps):
+        if steps.dtype == "int64" and (some % 1).any():
+            raise InputError("this model takes whole numbers, and the inputs have fractions")
+        yield np.array(some, np.int64 if steps.dtype == "int64" else np.float64)
+
+
+def _pieces(array: np.ndarray, steps: Preprocessing) -> Iterator[np.ndarray]:
+    size = min(batch_size(array.shape[1:]), batch_size(steps.shape or ()))
+    return (array[start : start + size] for start in range(0, len(array), size))
+
+
+def _as_inputs(array: np.ndarray, steps: Preprocessing) -> np.ndarray:
+    """With one input a row, in the network's shape."""
+    shape = steps.shape
+    if shape is None:
+        return np.atleast_2d(array)
+    if len(shape) == 3 and array.ndim > 2:
+        array = _as_images(array, shape, shape)
+        if array.shape[1:] == shape or (steps.any_size and array.shape[1] == shape[0]):
+            return array
+    elif math.prod(array.shape[1:]) == math.prod(shape) or array.shape == shape:
+        return array.reshape(-1, *shape)
+    elif len(shape) == 3 and array.shape == shape[1:] and shape[0] == 1:
+        return array[None, None]
+    raise _misfit(array, shape)
+
+
+def _as_images(array: np.ndarray, shape: tuple[int, ...], decoded: tuple[int, ...]) -> np.ndarray:
+    """With the axes image, channel, row and column, whichever of them it had."""
+    for known in (decoded, shape):
+        if array.ndim <= 2 and array.shape[-1] == math.prod(known):
+            return array.reshape(-1, *known)
+    if array.ndim == 2 and array.shape in (decoded[1:], shape[1:]):
+        return array[None, None]
+    if array.ndim == 3:
+        is_one = array.shape[2] in (1, 3, 4) or array.shape[0] == shape[0]
+        array = array[None] if is_one else array[:, None]
+    if array.ndim == 4 and array.shape[1] in (shape[0], 1, 3):
+        return array
+    if array.ndim == 4 and array.shape[3] in (shape[0], 1, 3, 4):
+        return array.transpose(0, 3, 1, 2)
+    raise _misfit(array, shape)
+
+
+def _misfit(array: np.ndarray, shape: tuple[int, ...]) -> InputError:
+    wanted = ", ".join(map(str, shape))
+    return InputError(f"the inputs have shape {array.shape}, and the model takes (N, {wanted})")
+
+
+def _ranges(array: np.ndarray, steps: Preprocessing) -> tuple[np.ndarray, np.ndarray]:
+    """Each input's least and greatest value. Refuses NaN, before any row of a result is written."""
+    rows = (some.reshape(len(some), -1) for some in _pieces(array, steps))
+    low, high = np.hstack([np.array([some.min(1), some.max(1)], float) for some in rows])
+    if not (finite := np.isfinite(low) & np.isfinite(high)).all():
+        raise InputError(f"input {finite.argmin() + 1} holds NaN or infinity")
+    return low, high
+
+
+def _white(images: np.ndarray, steps: Preprocessing, is_table: bool) -> int:
+    """The value of a white pixel: 1 for floats, and for integers that of the training data.
+
+    An image that is too bright for that has the next scale that holds it. Other images can get it
+    refused, but never change its scale.
+    """
+    low, high = _ranges(images, steps)
+    scales = np.array([steps.white, 255] if images.dtype.kind in "ui" else [1, steps.white, 255])
+    holds = high[:, None] <= scales + ROUNDING
+    if (is_outside := (low < -ROUNDING) | ~holds.any(1)).any():
+        at = is_outside.argmax()
+        raise InputError(
+            f"the pixels of input {at + 1} run from {low[at]:g} to {high[at]:g}; "
+            "give them in 0..1 or 0..255, not normalised"
+        )
+    if is_table or (images.dtype.kind in "ui" and images.dtype != np.uint8):
+        for at in np.flatnonzero(high == 1):
+            if not (images[at] % 1).any():
+                raise InputError(
+                    f"input {at + 1} has only the pixels 0 and 1, so 1 may be white or nearly "
+                    "black; give an array of floats for white, or of uint8 for nearly black"
+                )
+    whites, is_lit = scales[holds.argmax(1)], high > ROUNDING  # black is black on every scale
+    white = int(whites.max())
+    if (is_dimmer := is_lit & (whites < white)).any():
+        at = is_dimmer.argmax()
+        raise InputError(
+            f"the pixels of input {at + 1} fit 0..{whites[at]}, and those of input "
+            f"{whites.argmax() + 1} need 0..{white}; give them all as floats in 0..1"
+        )
+    return white
+
+
+def _decoded(
+    images: np.ndarray, white: int, shape: tuple[int, ...], steps: Preprocessing
+) -> np.ndarray:
+    """As they are if they fit, and else fitted as an image file would be."""
+    floats = np.array(images, np.float32) / np.float32(white)
+    if steps.any_size:
+        shape = (shape[0], *images.shape[2:])
+    if images.shape[1:] in (shape, steps.decoded_shape):
+        return floats
+    pixels = (floats * 255).round().clip(0, 255).astype(np.uint8).transpose(0, 2, 3, 1)
+    pixels = pixels[..., 0] if pixels.shape[3] == 1 else pixels
+    fitted = [fit_image(Image.fromarray(one), steps.decoded_shape or shape) for one in pixels]
+    return np.stack(fitted)
+
+
+# JOINED: Whatever a user gives a network to predict from, as batches that are ready for it.
 
 Inputs = Iterator[tuple[np.ndarray, list[str] | None]]  # batches, each with the names of its files
 
@@ -25,17 +287,17 @@ def input_batches(source: Any, steps: Preprocessing, spelling: Spelling) -> Inpu
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source))
         if os.path.isdir(path):
-            return pixels.image_batches(_images_in(path), steps, folder=path)
+            return image_batches(_images_in(path), steps, folder=path)
         if path.suffix.lower() in SUFFIXES:
-            return pixels.image_batches([path], steps)
+            return image_batches([path], steps)
         is_table = not _is_numpy(path)
         array = _read_table(path, steps, spelling) if is_table else _read_array(path)
-    elif isinstance(source, pixels.Skippable):
-        return pixels.image_batches(source.paths, steps, unreadable=source.unreadable)
+    elif isinstance(source, Skippable):
+        return image_batches(source.paths, steps, unreadable=source.unreadable)
     elif isinstance(source, Image.Image):
-        return pixels.image_batches([source], steps)
+        return image_batches([source], steps)
     elif isinstance(source, list | tuple) and source and all(map(_is_image, source)):
-        return pixels.image_batches(source, steps)
+        return image_batches(source, steps)
     elif hasattr(source, "columns"):  # a DataFrame
         array, is_table = _read_table(source, steps, spelling), True
     else:

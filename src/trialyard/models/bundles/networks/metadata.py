@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from trialyard.data.splits import Data
 from trialyard.models.bundles.manifest import Preprocessing, Task
-from trialyard.models.bundles.networks.precision import full_precision
 
 USUAL_SIDES = (28, 32, 8, 16, 64, 96, 128, 224, 256, 299, 384)
 # How scikit-learn publishes its two sets, and so how people have them in their files.
@@ -131,3 +130,33 @@ def _takes(model: nn.Module, batch: Tensor) -> bool:
         return False
     # view(-1, n) lets some wrong shapes through, as a batch of another length.
     return isinstance(outputs, Tensor) and outputs.shape[:1] == batch.shape[:1]
+
+
+# JOINED: Turns off TF32, which keeps ten bits of a float32, while a network is scored.
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Multiply and convolve in true float32, as a bundle does when it predicts."""
+    backends: Any = torch.backends
+    switches = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    before = [switch.fp32_precision for switch in switches]
+    # torch has two older switches as well. It raises on reading one that disagrees with the newer
+    # ones, as when a script has set only those; so both kinds are set.
+    matmul, cudnn = "highest", True
+    with contextlib.suppress(RuntimeError):
+        matmul = torch.get_float32_matmul_precision()
+    with contextlib.suppress(RuntimeError):
+        cudnn = backends.cudnn.allow_tf32
+
+    def choose(matmul: str, cudnn: bool, precisions: list[str]) -> None:
+        torch.set_float32_matmul_precision(matmul)
+        backends.cudnn.allow_tf32 = cudnn
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = precision
+
+    choose("highest", False, ["ieee"] * len(switches))
+    try:
+        yield
+    finally:
+        choose(matmul, cudnn, before)

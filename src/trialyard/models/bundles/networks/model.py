@@ -10,8 +10,7 @@ from trialyard.core.errors import InputError, TrialyardError
 from trialyard.models.bundles.manifest import NAME, ONNX, WEIGHTS, Manifest, damaged
 from trialyard.models.bundles.model import Batch, Model
 from trialyard.models.bundles.networks.inputs import input_batches
-from trialyard.models.bundles.networks.onnx_runtime import Runner, runner
-from trialyard.models.bundles.networks.outputs import as_numpy, values_of
+from trialyard.models.bundles.networks.runtime import Runner, as_numpy, runner, values_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -33,7 +32,7 @@ class NetworkModel(Model):
         if onnx:
             self._run_onnx = _onnx_runner(folder, manifest)
         else:
-            from trialyard.models.bundles.networks.module import load_module
+            from trialyard.models.bundles.networks.description import load_module
 
             self.module = load_module(folder, manifest, model)
 
@@ -41,7 +40,7 @@ class NetworkModel(Model):
         """The network's own outputs, for a tensor or an array that is already as it takes it."""
         is_array = isinstance(inputs, np.ndarray)
         if self.module is not None:
-            from trialyard.models.bundles.networks.module import run_module
+            from trialyard.models.bundles.networks.description import run_module
 
             outputs = run_module(self.module, inputs)
             return as_numpy(outputs) if is_array else outputs

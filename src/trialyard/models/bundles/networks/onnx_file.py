@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from trialyard.core.errors import TrialyardError
 from trialyard.models.bundles.networks.metadata import as_input_of, evaluating
-from trialyard.models.bundles.networks.onnx_runtime import NoOnnx, runner
-from trialyard.models.bundles.networks.outputs import as_numpy
+from trialyard.models.bundles.networks.runtime import NoOnnx, as_numpy, runner
 
 EXTRA = "in trialyard's clone, run: pip install '.[onnx]'"
 TOLERANCE = 1e-4  # as a share of the largest output

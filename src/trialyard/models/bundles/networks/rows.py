@@ -21,7 +21,7 @@ from trialyard.data.sheets.reading import from_frame, read_table
 from trialyard.data.sheets.spelling import Spelling
 from trialyard.data.sheets.table import Table
 from trialyard.models.bundles.manifest import Preprocessing
-from trialyard.models.bundles.notes import note
+from trialyard.models.bundles.model import note
 
 STREAMED_BYTES = 2**22  # a larger file is read in blocks of this size
 START_BYTES = 2**18

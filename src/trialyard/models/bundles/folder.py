@@ -1,0 +1,212 @@
+"""Replaces the bundle in a folder, so that a kill at any instant leaves one that loads.
+
+The folder may hold other files, or be a mount point, so it cannot be swapped whole. Instead one
+rename makes a finished draft its `READY` subfolder, which is the bundle until all its files are
+also in the folder itself. If a kill comes between, the folder's next writer completes the move.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from trialyard.core.errors import NO_ROOM, InputError, TrialyardError
+from trialyard.core.files import LOCK_FILE, FolderInUse, FolderLock
+from trialyard.core.text import say
+from trialyard.models.bundles.guide import is_foreign, write_guide
+from trialyard.models.bundles.manifest import GUIDE, NAME, Manifest, read_manifest, write_manifest
+
+DRAFT, READY = ".trialyard-draft", ".trialyard-ready"
+_OBSOLETE = ".obsolete.json"  # in READY: the names that go with the earlier bundle
+
+
+def current_bundle(folder: Path) -> Path:
+    """Where to read the bundle of `folder`."""
+    return folder / READY if os.path.isdir(folder / READY) else folder
+
+
+def bundle_stamp(folder: Path) -> bytes | None:
+    """Changes when another bundle arrives."""
+    with contextlib.suppress(OSError):
+        return (current_bundle(folder) / NAME).read_bytes()
+    return None
+
+
+def replace_bundle(folder: Path, draft: Path, obsolete: Iterable[str] = ()) -> None:
+    """Move what `draft` holds into the locked `folder`. `obsolete` goes with the earlier bundle."""
+    earlier = set(obsolete)
+    with contextlib.suppress(InputError):
+        earlier |= set(read_manifest(folder, verify=False).files)
+    for name in GUIDE:
+        if not is_foreign(folder / name):
+            earlier.add(name)
+        elif (draft / name).exists():
+            (draft / name).unlink()
+            say(f"{folder / name} stays; export the model to a new folder to get its own {name}.")
+    new = _visible(draft)
+    for path in filter(Path.is_file, new):
+        if (folder / path.name).is_dir():
+            raise InputError(f"cannot write a bundle to {folder}: its {path.name} is a folder")
+    (draft / _OBSOLETE).write_text(json.dumps(sorted(earlier - {path.name for path in new})))
+    for path in (*new, draft / _OBSOLETE):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    draft.rename(folder / READY)
+    complete_replacement(folder)
+
+
+def complete_replacement(folder: Path) -> None:
+    """Finish what was cut short in the locked `folder`, and remove its draft."""
+    _remove(folder / DRAFT)
+    if not (ready := folder / READY).is_dir():
+        return
+    obsolete = json.loads((ready / _OBSOLETE).read_bytes())
+    for path in _visible(folder):
+        if path.name in obsolete:
+            _remove(path)
+    for path in sorted(_visible(ready), key=lambda path: path.name == NAME):
+        if path.is_dir():  # no part of a bundle, so it need not stay
+            _remove(folder / path.name)
+            path.rename(folder / path.name)
+        else:
+            _twin(path).replace(folder / path.name)
+    _remove(ready.rename(folder / DRAFT))
+
+
+def _twin(file: Path) -> Path:
+    twin = file.with_name(".twin")
+    twin.unlink(missing_ok=True)
+    try:
+        twin.hardlink_to(file)
+    except OSError:  # FAT and some network drives have no hard links
+        shutil.copyfile(file, twin)
+    return twin
+
+
+def _visible(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if not path.name.startswith(".")]
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+# JOINED: Gives a folder one writer, and puts a bundle into it only once all its files are written.
+
+USE_FORCE = "pass --force to replace the model in it"
+
+_held: ContextVar[tuple[Path, ...]] = ContextVar("folders that this thread has locked", default=())
+
+
+def refuse_existing(folder: Path, remedy: str) -> None:
+    """Raise unless `folder` is missing or empty."""
+    try:
+        taken = any(not path.name.startswith((DRAFT, LOCK_FILE)) for path in folder.iterdir())
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise _unwritable(folder, error, InputError) from None
+    if taken:
+        raise InputError(f"{folder} already exists; choose another folder, or {remedy}")
+
+
+@contextlib.contextmanager
+def output_folder(folder: Path, *, wait: bool = False) -> Iterator[None]:
+    """Make `folder` and lock it. The folders that this made go again, if they stay empty.
+
+    Another writer is a refusal, unless we `wait` for it. Uses of one folder may nest.
+    """
+    if folder.resolve() in _held.get():
+        yield
+        return
+    with contextlib.ExitStack() as undo:
+        try:
+            for one in reversed((folder, *folder.parents)):
+                if not one.exists():
+                    undo.callback(_remove_if_empty, one)
+                    one.mkdir(exist_ok=True)
+            undo.enter_context(_lock(folder, wait))
+            complete_replacement(folder)
+        except OSError as error:
+            raise _unwritable(folder, error, InputError) from None
+        undo.callback(_held.reset, _held.set((*_held.get(), folder.resolve())))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # the bundle loads, and the next writer tries again
+                complete_replacement(folder)
+
+
+@contextlib.contextmanager
+def new_bundle(folder: Path, manifest: Manifest) -> Iterator[Path]:
+    """Yield an empty folder for the model's files, which then move into `folder`.
+
+    They replace an earlier bundle there, and other files stay. A failure changes nothing.
+    """
+    with output_folder(folder, wait=True):
+        try:
+            (draft := folder / DRAFT).mkdir()
+            yield draft
+            manifest.versions.setdefault("trialyard", metadata.version("trialyard"))
+            write_manifest(draft, manifest)
+            write_guide(draft, manifest)
+            replace_bundle(folder, draft)
+        except OSError as error:
+            raise _unwritable(folder, error, TrialyardError) from None
+
+
+def _lock(folder: Path, wait: bool) -> FolderLock:
+    while wait:
+        with contextlib.suppress(FolderInUse):
+            return FolderLock(folder)
+        time.sleep(0.05)
+    return FolderLock(folder)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _unwritable(folder: Path, error: OSError, kind: type[TrialyardError]) -> TrialyardError:
+    problem = f"cannot write a bundle to {folder}: {error.strerror}"
+    if error.errno in NO_ROOM:
+        return TrialyardError(f"{problem}. Nothing is lost: make room, and try again")
+    return kind(problem)
+
+
+# JOINED: Finds the bundle that `trialyard tune` made of an experiment.
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path  # as `trialyard predict` takes it
+    files: Path  # where its files lie now, which differs while they are moved in
+    manifest: Manifest
+
+
+def find_exported(experiment_id: str, config: Mapping[str, Any]) -> Exported | None:
+    """The bundle in the folder where the experiment's trials ran, unless another search made it."""
+    if not isinstance(place := config.get("trialCodeDirectory"), str):
+        return None
+    files = current_bundle(Path(place))
+    try:
+        manifest = read_manifest(files, verify=False)
+    except InputError:
+        return None
+    made_by = (manifest.table or {}).get("experiment")
+    made_by = made_by or (manifest.trial and manifest.trial.experiment)
+    return Exported(Path(place), files, manifest) if made_by == experiment_id else None
