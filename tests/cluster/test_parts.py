@@ -11,15 +11,14 @@ import numpy as np
 import pytest
 
 from trialyard.core.errors import InputError
-from trialyard.engine.backends.ray import inputs, uploads
-from trialyard.engine.backends.ray.curve import Curve
-from trialyard.engine.backends.ray.outputs import Outputs
-from trialyard.engine.backends.ray.preflight import on_cluster
-from trialyard.engine.backends.ray.receiver import Receiver
+from trialyard.engine.backends.ray import node_files, uploads
+from trialyard.engine.backends.ray.connection import on_cluster
+from trialyard.engine.backends.ray.node_files import Outputs
+from trialyard.engine.backends.ray.receiver import Curve, Receiver
 from trialyard.engine.backends.ray.transfer import BATCH_BYTES, batches, walk, write_batch
 from trialyard.engine.backends.ray.uploads import Input, Uploads
 from trialyard.engine.config.cluster import Cluster, split_flags
-from trialyard.engine.config.experiment import load_config
+from trialyard.engine.config.loading import load_config
 
 
 def test_flags_end_where_the_script_begins():
@@ -167,7 +166,7 @@ def test_data_on_a_shared_disk_is_not_copied(lab, monkeypatch):
     rows = lab.write("data/rows.csv", "1")
     [_, wanted] = packed(lab, "a.py")[0].for_node(["a.py", "../data"])
     assert isinstance(wanted, Input)
-    assert inputs.local_copy(wanted, ask=None, scratch=lab.folder) == rows.parent
+    assert node_files.local_copy(wanted, ask=None, scratch=lab.folder) == rows.parent
 
 
 def test_files_cross_whole_in_bounded_batches(tmp_path):

@@ -8,7 +8,7 @@ from nni.algorithms.hpo.random_tuner import RandomTuner
 from harness import ROOT, choice, free_port
 from trialyard.core.errors import InputError
 from trialyard.core.space import SHAPES, as_in_space, contains
-from trialyard.engine.config.experiment import load_config
+from trialyard.engine.config.loading import load_config
 
 
 def spec(kind, *values):

@@ -10,7 +10,7 @@ import trialyard.engine.nni_fixes.lost_runs
 from harness import choice, free_port, wait_for
 from spies import SPY, SPY_ASSESSOR, SPY_TUNER, spied
 from trialyard.core.errors import InputError
-from trialyard.engine.config.retries import settle_retries
+from trialyard.engine.config.trials import settle_retries
 from trialyard.results.experiment import open_experiment
 from trialyard.search import Assessor
 

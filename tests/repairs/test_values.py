@@ -13,7 +13,7 @@ from harness import choice, free_port
 from trialyard import load_results
 from trialyard.core.errors import InputError
 from trialyard.core.space import point_key
-from trialyard.engine.config.experiment import load_config
+from trialyard.engine.config.loading import load_config
 from trialyard.engine.manager.web.browser_values import restored
 from trialyard.report.repeat import repeat_command
 from trialyard.results.experiment import open_experiment

@@ -17,7 +17,7 @@ from spies import GATED, waiting_at_gate
 from tests.results.stored import START, Stored
 from trialyard.core.errors import InputError
 from trialyard.core.files import FolderLock
-from trialyard.engine.config.experiment import load_config
+from trialyard.engine.config.loading import load_config
 
 
 @pytest.fixture

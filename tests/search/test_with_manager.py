@@ -8,7 +8,7 @@ import yaml
 
 from harness import choice, wait_for
 from trialyard.core.errors import InputError
-from trialyard.engine.config.experiment import load_config
+from trialyard.engine.config.loading import load_config
 
 pytestmark = pytest.mark.slow
 

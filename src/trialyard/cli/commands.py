@@ -7,33 +7,18 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from trialyard.cli import (
-    attach,
-    check,
-    data,
-    evaluate,
-    export,
-    init,
-    ls,
-    predict,
-    report,
-    rerun,
-    results,
-    resume,
-    rm,
-    run,
-    serve,
-    sweep,
-    tune,
-    ui,
-)
+from trialyard.cli.experiments import ls, report, results, rm, ui
+from trialyard.cli.model import evaluate, export, predict, serve
+from trialyard.cli.search import attach, rerun, resume, run, sweep
+from trialyard.cli.tune import tune
+from trialyard.cli.workspace import check, data, init
 
 TASKS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Start a search": (sweep.sweep, tune.tune, run.run),
-    "Prepare one": (init.init, check.check, data.data),
-    "Watch it and read its results": (ui.ui, attach.attach, ls.ls, results.results, report.report),
-    "Go on with it, or delete it": (resume.resume, rerun.rerun, rm.rm),
-    "Use its model": (export.export, predict.predict, evaluate.evaluate, serve.serve),
+    "Start a search": (sweep, tune, run),
+    "Prepare one": (init, check, data),
+    "Watch it and read its results": (ui, attach, ls, results, report),
+    "Go on with it, or delete it": (resume, rerun, rm),
+    "Use its model": (export, predict, evaluate, serve),
 }
 
 
@@ -58,6 +43,6 @@ def build_app() -> typer.Typer:
     )
     for command in chain(*TASKS.values()):
         # A sweep's flags end where the user's command starts, even without `--`.
-        settings = {"allow_interspersed_args": command is not sweep.sweep}
+        settings = {"allow_interspersed_args": command is not sweep}
         app.command(context_settings=settings)(command)
     return app

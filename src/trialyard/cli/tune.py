@@ -3,9 +3,19 @@ from typing import Annotated
 
 import typer
 
-from trialyard.cli import spelling_options
-from trialyard.cli.cluster_options import Cpus, Gpus, Ray
-from trialyard.cli.search_options import Detach
+from trialyard.cli.options import (
+    Cpus,
+    DateOrder,
+    Decimal,
+    Detach,
+    Encoding,
+    Gpus,
+    HeaderRow,
+    Missing,
+    Ray,
+    Separator,
+    Sheet,
+)
 
 DATA_HELP = (
     "A table (CSV, TSV, Parquet or xlsx), a folder with a subfolder of images for each class, or a "
@@ -75,13 +85,13 @@ def tune(
     merge_labels: Annotated[
         bool | None, typer.Option("--merge-labels/--no-merge-labels", help=MERGE_HELP)
     ] = None,
-    separator: spelling_options.Separator = None,
-    encoding: spelling_options.Encoding = None,
-    decimal: spelling_options.Decimal = None,
-    date_order: spelling_options.DateOrder = None,
-    sheet: spelling_options.Sheet = None,
-    header_row: spelling_options.HeaderRow = None,
-    missing: spelling_options.Missing = None,
+    separator: Separator = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    sheet: Sheet = None,
+    header_row: HeaderRow = None,
+    missing: Missing = None,
     not_missing: Annotated[Texts, typer.Option(help=NOT_MISSING_HELP)] = None,
 ) -> None:
     """Search for a model of your data within a budget, and export the best."""

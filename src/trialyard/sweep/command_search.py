@@ -8,9 +8,9 @@ from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import CONFIG, OUTPUT, OUTPUT_MARKER, STDERR, STDOUT
 from trialyard.core.objective import Objective
 from trialyard.core.text import printable
-from trialyard.engine.backends.ray.preflight import check_capacity
+from trialyard.engine.backends.ray.connection import check_capacity
 from trialyard.engine.config.cluster import Cluster
-from trialyard.engine.config.writing import trial_command
+from trialyard.engine.config.files import trial_command
 from trialyard.engine.runner.search import SearchFailed
 from trialyard.results.activity import refuse_in_use
 from trialyard.results.code import record_revision, revision_of

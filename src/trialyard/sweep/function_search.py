@@ -13,12 +13,12 @@ from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import STDERR
 from trialyard.core.objective import Objective
 from trialyard.core.text import parse_duration, printable, say
-from trialyard.engine.backends.ray.preflight import check_capacity
+from trialyard.engine.backends.ray.connection import check_capacity
 from trialyard.engine.backends.warm import worker
 from trialyard.engine.config.algorithms import check_space
 from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.files import trial_command
 from trialyard.engine.config.findings import Findings
-from trialyard.engine.config.writing import trial_command
 from trialyard.engine.nni_fixes.experiment import hide_traceback
 from trialyard.engine.runner.search import SearchEnded, SearchInterrupted, resume_search
 from trialyard.results.activity import refuse_in_use

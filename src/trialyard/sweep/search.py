@@ -20,7 +20,8 @@ from trialyard.core.files import (
 )
 from trialyard.core.objective import Direction, Objective
 from trialyard.core.status import Status
-from trialyard.engine.config.writing import ASSESSOR, TUNER, as_yaml
+from trialyard.engine.config import ASSESSOR, TUNER
+from trialyard.engine.config.files import as_yaml
 from trialyard.engine.runner.progress import Progress
 from trialyard.engine.runner.search import run_search
 from trialyard.results.experiment import Experiment

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from trialyard.core.process import usable_cores
-from trialyard.engine.backends.ray.preflight import query_node_sizes
+from trialyard.engine.backends.ray.connection import query_node_sizes
+from trialyard.engine.config import TUNER
 from trialyard.engine.config.cluster import Cluster
-from trialyard.engine.config.writing import TUNER
 from trialyard.tune.search import Search
 from trialyard.tune.task import Task
 

@@ -19,10 +19,16 @@ from trialyard.core.files import DATABASE, experiments_home, make_experiment_fol
 from trialyard.core.process import interruptible
 from trialyard.core.status import Status
 from trialyard.core.text import duration, printable
+from trialyard.engine.config import TIME
 from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.nni_fixes.openmp import shorten_spins
-from trialyard.engine.runner.limits import TIME, raised_limits
-from trialyard.engine.runner.search import SearchEnded, SearchFailed, resume_search, run_search
+from trialyard.engine.runner.search import (
+    SearchEnded,
+    SearchFailed,
+    raised_limits,
+    resume_search,
+    run_search,
+)
 from trialyard.models.bundles.folder import USE_FORCE, bundle_stamp, output_folder, refuse_existing
 from trialyard.results.experiment import Experiment
 from trialyard.tables.options import is_table

@@ -6,7 +6,7 @@ from typing import Any
 from trialyard.core.space import choice, log_range
 from trialyard.core.text import counted, duration
 from trialyard.data import Data
-from trialyard.engine.config.writing import TUNER
+from trialyard.engine.config import TUNER
 from trialyard.tune.budget import Budget
 from trialyard.tune.image_workload import VIEWS, WIDTHS, Workload, side_for
 

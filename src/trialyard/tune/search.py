@@ -8,8 +8,9 @@ from typing import Any
 
 from trialyard.core.files import atomic_write
 from trialyard.core.objective import Direction
+from trialyard.engine.config import TUNER
 from trialyard.engine.config.cluster import Cluster
-from trialyard.engine.config.writing import TUNER, as_yaml, trial_command
+from trialyard.engine.config.files import as_yaml, trial_command
 
 CONFIG, SPACE = "config.yml", "search_space.json"
 PREPARED = "prepared_table"  # in the experiment: the user's rows, which a table's trials read

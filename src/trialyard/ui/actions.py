@@ -16,8 +16,8 @@ from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.masking import Mask
 from trialyard.core.status import SearchStatus
 from trialyard.core.text import counted, duration, parse_duration, stored_seconds
+from trialyard.engine.config import TIME, TRIALS
 from trialyard.engine.config.findings import Findings
-from trialyard.engine.runner.limits import TIME, TRIALS
 from trialyard.results.activity import Activity, activity_of, live_managers, refuse_in_use
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import log_tail
@@ -75,7 +75,7 @@ def change_limits(experiment: Experiment, trials: str, time_: str, jobs: str) ->
 
 
 def edit_space(experiment: Experiment, text: str) -> str:
-    from trialyard.engine.config.edited_space import (
+    from trialyard.engine.config.algorithms import (
         check_edited_space,  # NNI doubles the server's start
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.datastructures import URL
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.engine.runner.limits import TIME, TRIALS
+from trialyard.engine.config import TIME, TRIALS
 from trialyard.results.activity import live_managers
 
 _UPDATES = {

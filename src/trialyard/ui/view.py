@@ -10,7 +10,7 @@ from trialyard.core.errors import InputError
 from trialyard.core.masking import Mask
 from trialyard.core.objective import SCORE, Objective
 from trialyard.core.text import printable, stored_seconds
-from trialyard.engine.runner.limits import TIME, TRIALS
+from trialyard.engine.config import TIME, TRIALS
 from trialyard.report.charts import Columns, aims_of, points_of, row_of, thinned
 from trialyard.report.clock import Clock
 from trialyard.report.ranges import describe, ranges_in

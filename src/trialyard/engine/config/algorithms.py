@@ -5,20 +5,24 @@ import functools
 import importlib
 import inspect
 import logging
+import os
+import secrets
 import sys
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from nni.tools.package_utils import get_algo_meta, get_all_algo_meta
 
 from trialyard import search
-from trialyard.core.errors import suggest
-from trialyard.core.objective import DIRECTIONS, Direction, Objective
+from trialyard.core.errors import TrialyardError, suggest
+from trialyard.core.objective import ASSUMED, DIRECTIONS, Direction, Objective
 from trialyard.core.space import SHAPES, is_number
+from trialyard.engine.config import ASSESSOR, TUNER
 from trialyard.engine.config.findings import Findings
 from trialyard.engine.config.space import SpaceCheck, SpaceRules
-from trialyard.engine.config.writing import ASSESSOR, TUNER
 
 Settings = dict[str, Any]
 
@@ -267,3 +271,77 @@ def _settle_direction(config: Settings, classes: dict[str, type], findings: Find
             findings.warn("tuner.classArgs.optimize_mode", f"is not set, so {both} will {mode}")
         for role in open_to_it:
             config[role].setdefault("classArgs", {})["optimize_mode"] = mode.value
+
+
+# JOINED: Checks the arguments of `trialyard.search.Tuner`, and completes them for storing.
+
+if TYPE_CHECKING:
+    from trialyard.search.arguments import Problem
+    from trialyard.search.encoding import UnitCube
+
+
+def check_own_tuner(
+    arguments: dict[str, Any], space: Any, folder: Path, findings: Findings
+) -> None:
+    """`space` is None if it has problems of its own. A relative path starts at `folder`."""
+    from trialyard.search.arguments import problems_alone  # slow to import
+    from trialyard.search.encoding import UnitCube
+
+    if arguments.get("seed") is None:
+        arguments["seed"] = secrets.randbits(31)  # stored, so that the search can be repeated
+    problems = list(problems_alone(arguments))
+    sound = {name: value for name, value in arguments.items() if name not in dict(problems)}
+    if space is not None:
+        cube = UnitCube(space)
+        problems += _problems_in_space(sound, cube)
+        if sound.get("warm_start"):
+            problems += _settle_warm_start(arguments, cube, folder)
+    for name, problem in problems:
+        findings.error(f"tuner.classArgs.{name}", problem)
+
+
+def _problems_in_space(arguments: dict[str, Any], cube: "UnitCube") -> Iterator["Problem"]:
+    import numpy as np
+
+    from trialyard.search.arguments import read_rules, why_outside
+    from trialyard.search.candidates import Candidates
+
+    rules, problems = read_rules(arguments.get("constraints") or [], cube, strict=True)
+    yield from problems
+    nothing = np.empty((0, len(cube.columns)))
+    candidates = Candidates(cube, rules, nothing, np.random.default_rng(0))
+    if not (has_room := len(candidates.anywhere()) > 0):
+        yield "constraints", "no point of the space keeps them all, or too few to find"
+    for number, point in enumerate(arguments.get("initial_points") or []):
+        if problem := why_outside(point, cube):
+            yield f"initial_points[{number}]", problem
+        elif has_room and not len(candidates.completing(point)):
+            yield f"initial_points[{number}]", "breaks the constraints"
+
+
+def _settle_warm_start(
+    arguments: dict[str, Any], cube: "UnitCube", folder: Path
+) -> Iterator["Problem"]:
+    from trialyard.results.locate import find_folder, is_experiment
+    from trialyard.search.sampler import Sampler
+    from trialyard.search.warm_start import earlier_trials
+
+    given = arguments["warm_start"]
+    beside_config = folder / os.path.expanduser(given)
+    is_meant = is_experiment(beside_config) or (os.sep in str(given) and beside_config.is_dir())
+    try:
+        found = find_folder(beside_config if is_meant else given)
+        arguments["warm_start"] = str(found)  # the tuner runs in another folder
+        if not Sampler(cube, [], earlier_trials(found, ASSUMED)).earlier_best():
+            yield "warm_start", "none of its finished trials lies in this search space"
+    except TrialyardError as error:
+        yield "warm_start", str(error)
+
+
+# JOINED: Checks a new search space for a running experiment.
+
+
+def check_edited_space(space: Any, config: dict[str, Any], findings: Findings) -> None:
+    if config.get("experimentType") != "nas":
+        check_space(space, config.get("tuner") or {}, findings)
+    findings.raise_errors()

@@ -1,14 +1,17 @@
 """Reads YAML and JSON files as people save them, within limits on size and nesting."""
 
 import json
+import math
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from trialyard.core.errors import InputError
+from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.config.findings import Findings
 
 MAX_BYTES = 4 * 2**20  # of a file, and of its content with every alias written out
@@ -194,3 +197,26 @@ def _syntax_error(error: Exception, text: str) -> InputError:
             if character in line:
                 return InputError(f"line {index + 1}: has {name}; YAML needs plain spaces")
     return InputError(f"line {number + 1}: {error.problem}")
+
+
+# JOINED: Writes a config so that it is read back unchanged.
+
+
+class _Dumper(yaml.SafeDumper):
+    """PyYAML writes YAML 1.1, where `1e3` is text without quotes. Configs are read as 1.2."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = "'" if re.match(r"[-+.\d]", data) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def as_yaml(config: dict[str, Any]) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
+
+
+def trial_command(module: str, arguments: Sequence[str], cluster: Cluster | None) -> str:
+    flags = cluster.flags() if cluster else []
+    return shlex.join(["trialyard-exec", *flags, "-m", module, *arguments])

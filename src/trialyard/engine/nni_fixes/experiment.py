@@ -64,8 +64,8 @@ def check_before_start(module: ModuleType) -> None:
 
     @wrap(module.Experiment)
     def start(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
-        from trialyard.engine.config.experiment import checked_config
         from trialyard.engine.config.findings import Findings
+        from trialyard.engine.config.loading import checked_config
 
         try:
             is_new = self._action == "create" and type(self.config) is module.ExperimentConfig
@@ -84,7 +84,7 @@ def check_before_start(module: ModuleType) -> None:
 
     @wrap(module.Experiment)
     def update_search_space(original: Function, self: Any, value: Any) -> None:
-        from trialyard.engine.config.edited_space import check_edited_space
+        from trialyard.engine.config.algorithms import check_edited_space
         from trialyard.engine.config.findings import Findings
 
         with shown_plainly():
@@ -98,7 +98,7 @@ def check_new_limits(module: ModuleType) -> None:
 
     @wrap(module.Experiment)
     def _update_experiment_profile(original: Function, self: Any, key: str, value: Any) -> None:
-        from trialyard.engine.config.experiment import check_update
+        from trialyard.engine.config.loading import check_update
 
         if key != "searchSpace":
             with shown_plainly():

@@ -21,7 +21,7 @@ from trialyard.core.files import DATABASE, LATEST
 from trialyard.core.listener import LOOPBACK, PortInUse, bind, chosen_host, to_print
 from trialyard.core.objective import DIRECTION_VARIABLE, SCORE, SCORE_VARIABLE, Objective
 from trialyard.core.process import activated_path, usable_cores
-from trialyard.engine.config.retries import settle_retries
+from trialyard.engine.config.trials import settle_retries
 from trialyard.engine.nni_fixes.access import issue_token, ui_address
 from trialyard.engine.nni_fixes.listing import MANAGER
 from trialyard.engine.nni_fixes.tools import replace
@@ -123,7 +123,7 @@ def start_patched_manager(launcher: ModuleType) -> None:
         if action == "create" and (folder / DATABASE).exists():
             raise InputError(f"{exp_id} already exists; resume it, or use another id")
         if args.mode not in ("local", "remote") and action != "view":
-            from trialyard.engine.config.experiment import left_to_stock_nni
+            from trialyard.engine.config.loading import left_to_stock_nni
 
             raise InputError(left_to_stock_nni(args.mode))
         log, settings = folder / "log", config.json()

@@ -118,7 +118,7 @@ def check_new_space(updater: ModuleType) -> None:
 
     @replace(updater)
     def update_searchspace(args: Namespace) -> None:
-        from trialyard.engine.config.edited_space import check_edited_space
+        from trialyard.engine.config.algorithms import check_edited_space
         from trialyard.engine.config.files import read_document
         from trialyard.engine.config.findings import Findings
 

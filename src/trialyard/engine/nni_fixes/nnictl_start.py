@@ -36,9 +36,9 @@ def create_checked(launcher: ModuleType) -> None:
 
     @wrap(launcher)
     def create_experiment(original: Function, args: Namespace) -> None:
-        from trialyard.engine.config.experiment import config_from
         from trialyard.engine.config.files import read_document
         from trialyard.engine.config.findings import Findings
+        from trialyard.engine.config.loading import config_from
 
         findings = Findings(str(Path(args.config)))
         document = read_document(Path(args.config), findings, is_config=True)

@@ -56,10 +56,10 @@ def _complete(config: Any, stored: Any) -> None:
     """What the script leaves unset keeps its stored value. What it changes is checked."""
     from nni.experiment.config.utils import camel_case
 
-    from trialyard.engine.config.edited_space import check_edited_space
-    from trialyard.engine.config.experiment import check_values
+    from trialyard.engine.config.algorithms import check_edited_space
     from trialyard.engine.config.files import read_document
     from trialyard.engine.config.findings import Findings
+    from trialyard.engine.config.loading import check_values
 
     findings, given = Findings("experiment.config"), as_document(config)
     for name in (*_LIMITS, "trial_command"):

@@ -18,7 +18,7 @@ from trialyard.core.masking import Mask
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.status import Status
 from trialyard.core.text import assignments, brief, counted, duration, printable, prints_to_file
-from trialyard.engine.runner.limits import TIME
+from trialyard.engine.config import TIME
 from trialyard.results.database import Database
 from trialyard.results.experiment import Experiment
 from trialyard.results.formats import as_table, objective_columns

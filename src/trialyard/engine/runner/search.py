@@ -1,32 +1,148 @@
-"""Runs a search in the foreground, and ends everything that it started."""
+"""NNI's manager, for the length of one search."""
 
+import codecs
 import contextlib
+import http.client
+import json
+import math
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
-from nni.experiment import ExperimentConfig
+import psutil
+from nni.experiment import ExperimentConfig, RunMode, launcher, management
+from nni.runtime.log import silence_stdout
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.listener import to_print
+from trialyard.core.files import DATABASE, holder
+from trialyard.core.listener import LOOPBACK, PortInUse, to_print
 from trialyard.core.process import on_stop_signal
 from trialyard.core.status import SearchStatus
-from trialyard.core.text import printable
-from trialyard.engine.backends.ray.preflight import move_to_cluster
+from trialyard.core.text import printable, say
+from trialyard.engine.backends.ray.connection import move_to_cluster
+from trialyard.engine.config import TIME, TRIALS
 from trialyard.engine.config.cluster import Cluster
-from trialyard.engine.config.experiment import load_config
+from trialyard.engine.config.loading import load_config
+from trialyard.engine.nni_fixes.access import (
+    SLOW_MACHINE_SECONDS,
+    credentials,
+    ui_address,
+    with_token,
+)
+from trialyard.engine.runner import detached
 from trialyard.engine.runner.dashboard import Dashboard
 from trialyard.engine.runner.detached import leave_terminal, note_search_end
-from trialyard.engine.runner.manager import Manager
 from trialyard.engine.runner.progress import Progress, showing
-from trialyard.results.activity import refuse_in_use
+from trialyard.results.activity import is_searching, refuse_in_use
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.results.last_status import write_last_status
+from trialyard.results.failures import search_error
+from trialyard.results.last_status import read_last_status, write_last_status
+from trialyard.results.overview import State, state_of
 from trialyard.results.records import TrialRecord
 from trialyard.results.retention import tidy
+
+DEFAULT_PORTS = range(8080, 8280)
+STOP_SECONDS = 30
+LINGER_SECONDS = 5
+SERVERS = {"trialyard.engine.backends.warm.server", "trialyard.engine.backends.ray.relay"}
+
+
+class Manager:
+    def __init__(self, config: ExperimentConfig, id_: str | None, resumes: bool = False) -> None:
+        self._config, self._action = config.canonical_copy(), "resume" if resumes else "create"
+        self.id: str = id_ or management.generate_experiment_id()
+        self.folder = Path(self._config.experiment_working_directory, self.id)
+
+    @contextlib.contextmanager
+    def running(self, port: int | None) -> Iterator[None]:
+        """On `port`, or else on the first default port that is free."""
+        silence_stdout()
+        self._process = self._start(port)
+        try:
+            yield
+        finally:
+            self._stop()
+
+    def _start(self, port: int | None) -> subprocess.Popen[bytes]:
+        experiment = self._action, self.id, self._config
+        for self.port in DEFAULT_PORTS if port is None else [port]:
+            try:
+                return launcher.start_experiment(
+                    *experiment, self.port, False, RunMode.Detach, None, is_owner=True
+                )
+            except PortInUse:
+                if port is not None:
+                    raise
+            except (OSError, RuntimeError) as error:
+                raise TrialyardError(f"cannot start the search: {error}") from None
+        raise InputError(f"no port from {DEFAULT_PORTS[0]} to {DEFAULT_PORTS[-1]} is free")
+
+    @property
+    def address(self) -> str:
+        return with_token(ui_address(self.port, None))
+
+    def link_to(self, dashboard: str) -> None:
+        """Give NNI's page the address of our dashboard."""
+        self._ask("PUT", "/dashboard", dashboard.encode())
+
+    def status(self) -> tuple[SearchStatus, list[str]]:
+        """With the manager's errors."""
+        if (code := self._process.poll()) is not None:
+            return SearchStatus.DIED if code else SearchStatus.STOPPED, []
+        if not (body := self._ask("GET", "/api/v1/nni/check-status")):
+            return SearchStatus.RUNNING, []  # it closes its port before it exits
+        state = json.loads(body)
+        return SearchStatus(state["status"]), state["errors"]
+
+    def _ask(self, method: str, path: str, body: bytes | None = None) -> bytes | None:
+        """Return None if it does not answer. Importing `requests` would hold up the first trial."""
+        connection = http.client.HTTPConnection(LOOPBACK, self.port, SLOW_MACHINE_SECONDS)
+        with (
+            contextlib.closing(connection),
+            contextlib.suppress(OSError, http.client.HTTPException),
+        ):
+            connection.request(method, path, body, credentials(self.port))
+            answer = connection.getresponse()
+            if answer.status >= http.HTTPStatus.BAD_REQUEST:
+                raise TrialyardError(f"the manager answered {answer.status} {answer.reason}")
+            return answer.read()
+        return None
+
+    def _stop(self) -> None:
+        """Stop the search, and wait until its processes are gone."""
+        helpers: list[psutil.Process] = []
+        if self._process.poll() is None:
+            helpers = psutil.Process(self._process.pid).children(recursive=True)
+            self._process.terminate()  # it stops its trials and stores what they have reported
+        try:
+            self._process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()  # and its watchdog ends the rest
+            self._process.wait()
+        helpers += filter(self._serves_trials, psutil.process_iter())
+        patience = time.monotonic() + LINGER_SECONDS
+        while any(map(_is_alive, helpers)) and time.monotonic() < patience:
+            time.sleep(0.02)
+
+    def _serves_trials(self, process: psutil.Process) -> bool:
+        """A server may be no child of the manager, but ends by itself once that is gone."""
+        with contextlib.suppress(psutil.Error):
+            words = process.cmdline()
+            return not SERVERS.isdisjoint(words) and str(self._process.pid) in words
+        return False
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+# JOINED: Runs a search in the foreground, and ends everything that it started.
 
 POLL_SECONDS = 0.25
 
@@ -194,3 +310,85 @@ def _noting_signals() -> Iterator[list[int]]:
     noted: list[int] = []
     with on_stop_signal(noted.append):
         yield noted
+
+
+# JOINED: The limits with which a stopped search goes on.
+
+
+def raised_limits(
+    experiment: Experiment, more: int | None, seconds: float | None
+) -> dict[str, Any]:
+    """Changes to its config. A limit that is raised lifts the other, where that would end it."""
+    count, most = len(experiment.trials), experiment.config.get(TRIALS)
+    changes: dict[str, Any] = {}
+    if more:
+        changes |= {TRIALS: count + more, TIME: None}
+    if seconds:
+        changes[TIME] = f"{math.ceil(experiment.seconds + seconds)}s"
+        if most and count >= most and not more:
+            changes[TRIALS] = None
+    if not changes and experiment.has_reached_a_limit():
+        say("note: this search has reached its limit; --more N or --budget TIME raises it")
+    return changes
+
+
+# JOINED: Follows a search that another process runs, and changes nothing.
+
+
+def follow_search(experiment: Experiment) -> None:
+    """Show its progress until it has ended."""
+    folder = experiment.folder
+    if not _goes_on(folder):
+        return
+    progress = Progress(folder, None, experiment) if (folder / DATABASE).exists() else None
+    summary = progress.summary() if progress else experiment.tally()
+    print(f"Following {experiment.id}: {summary}. Ctrl-C leaves it running.", flush=True)
+    if not progress:  # an architecture search that runs in its script
+        while _goes_on(folder):
+            time.sleep(POLL_SECONDS)
+        return
+    with showing(progress, lambda _: []) as refresh:
+        while _goes_on(folder):
+            refresh()
+            time.sleep(POLL_SECONDS)
+        refresh()
+
+
+def _goes_on(folder: Path) -> bool:
+    """A manager that `nnictl` started stays up after its search."""
+    is_unfinished = read_last_status(folder) in (None, SearchStatus.RUNNING)
+    return is_unfinished and (holder(folder) is not None or is_searching(folder))
+
+
+def follow_command(folder: Path) -> int | None:
+    """Print what a detached command says after its search, and return its exit code.
+
+    None if the search was not detached, or its command was killed.
+    """
+    offset, decoder = None, codecs.getincrementaldecoder("utf-8")(errors="replace")
+    while True:
+        is_running, record = detached.is_running(folder), detached.Record.read(folder)
+        if record and record.search_ended_at is not None:
+            with (folder / detached.LOG).open("rb") as log:
+                log.seek(record.search_ended_at if offset is None else offset)
+                print(decoder.decode(log.read()), end="", flush=True)
+                offset = log.tell()
+        if not (record and is_running):
+            return record.exit_code if record and offset is not None else None
+        time.sleep(POLL_SECONDS)
+
+
+def outcome_of(folder: Path) -> Experiment:
+    """Return the experiment if its search is done, or raise as a search in the foreground does."""
+    experiment = open_experiment(folder)
+    state, record = state_of(experiment, is_live=False), detached.Record.read(folder)
+    if state is State.FAILED:
+        cause = search_error(folder) or experiment.why_no_best() or "the search has failed"
+        raise SearchFailed(f"{cause}\nThe logs are in {folder}", experiment)
+    if record:
+        problem = f"the command was cut off; its output is in {folder / detached.LOG}"
+        advice = "" if state is State.DONE else f"\n{how_to_resume(experiment)}"
+        raise SearchFailed(problem + advice, experiment)
+    if state is not State.DONE:
+        raise SearchInterrupted(f"Stopped. {how_to_resume(experiment)}", experiment)
+    return experiment

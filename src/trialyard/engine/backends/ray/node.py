@@ -1,26 +1,99 @@
-"""The Ray task that runs one trial on a node, through that node's warm server."""
+"""Starts a trial's process from a Ray worker, so that it ends when the worker does."""
 
+import functools
 import os
 import select
 import shutil
 import signal
+import subprocess
+import tempfile
 import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, closing, contextmanager, suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.files import STDERR, STDOUT
 from trialyard.core.process import activated_path
-from trialyard.engine.backends.ray import inputs
-from trialyard.engine.backends.ray.mailbox import trialyard_version
-from trialyard.engine.backends.ray.outputs import Outputs
-from trialyard.engine.backends.ray.process import InShell, start
+from trialyard.engine.backends.ray.node_files import Outputs, download, fetch_original, local_copy
 from trialyard.engine.backends.ray.transfer import walk
 from trialyard.engine.backends.ray.uploads import CODE_FOLDER, Input
 from trialyard.engine.backends.warm.channel import Channel, Command
-from trialyard.engine.backends.warm.client import Forked
+from trialyard.engine.backends.warm.client import WARM_PYTHON, Forked, has_server
+from trialyard.engine.backends.warm.rendezvous import ColdStart
+from trialyard.engine.backends.warm.supervisor import open_pidfd
+
+# Ray kills a worker without notice. This shell's input closes then, and it kills the trial's group.
+_GUARDED = """exec 3<&0 </dev/null
+( (trap '' INT TERM HUP QUIT USR1 USR2; read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & )
+exec "$@" 3<&-"""
+
+
+class InShell:
+    """`trialyard-exec` in a process group of its own. It is used as `Forked` is."""
+
+    def __init__(self, command: list[str], environment: dict[str, str], logs: list[int]) -> None:
+        self._process = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARDED, "sh", *WARM_PYTHON, *command],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=logs[0],
+            stderr=logs[1],
+            start_new_session=True,
+        )
+        self._ended = open_pidfd(self._process.pid)
+
+    def fileno(self) -> int:
+        return self._ended
+
+    def send_signal(self, number: int) -> None:
+        if self._process.returncode is None:
+            with suppress(OSError):
+                os.killpg(self._process.pid, number)
+
+    def wait(self) -> int:
+        return self._process.wait()
+
+    def close(self) -> None:
+        with self._process:  # leaving closes its input, which ends whatever is left of it
+            os.close(self._ended)
+
+
+def start(
+    command: list[str], environment: dict[str, str], folder: Path
+) -> closing[Forked | InShell]:
+    """A node's first trials start its warm server, which Ray would kill as a worker's own child."""
+    with ExitStack() as starting:
+        files = [starting.enter_context((folder / name).open("ab")) for name in (STDOUT, STDERR)]
+        logs = [file.fileno() for file in files]
+        starting.enter_context(_plain_signals())
+        starting.enter_context(chdir(CODE_FOLDER))
+        environment = environment | {"PWD": os.getcwd()}
+        with suppress(ColdStart):  # `trialyard-exec` will say why
+            if has_server(command, environment):
+                forked = Forked(command, environment, logs)
+                forked.start()
+                return closing(forked)
+        return closing(InShell(command, environment, logs))
+
+
+@contextmanager
+def _plain_signals() -> Iterator[None]:
+    """A child inherits what is blocked or ignored, and Ray's processes do not want SIGINT."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
+    blocked = signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+# JOINED: The Ray task that runs one trial on a node, through that node's warm server.
 
 SEND_SECONDS = 1  # for logs and files; a metric goes at once
 NODE_DEATH_SECONDS = 2  # a node that shuts down may end the trial a moment before its worker
@@ -34,6 +107,11 @@ class TrialSpec:
     has_folder: bool
     parameters: Command | None
     gpus: float
+
+
+@functools.cache
+def trialyard_version() -> str:
+    return metadata.version("trialyard")
 
 
 def run_trial(version: str, mailbox: Any, key: str, spec: TrialSpec) -> int | TrialyardError:
@@ -76,7 +154,7 @@ class _Run:
             folder.mkdir(parents=True)
             command = [self._argument(one, Path(root)) for one in self.spec.command]
             if has_files:
-                inputs.download(self.ask, folder, "offer_kept_files")
+                download(self.ask, folder, "offer_kept_files")
             self.outputs = Outputs(folder, self.ask)
             with closing(self.outputs), Channel(self.spec.parameters, self._handle) as channel:
                 environment = self._environment(actor_pid, folder, channel.url)
@@ -90,7 +168,7 @@ class _Run:
     def _argument(self, argument: str | Input, shared: Path) -> str:
         if isinstance(argument, str):
             return argument
-        return f"{argument.prefix}{inputs.local_copy(argument, self.ask, shared)}"
+        return f"{argument.prefix}{local_copy(argument, self.ask, shared)}"
 
     def _environment(self, actor_pid: int, folder: Path, url: str) -> dict[str, str]:
         given = self.spec.variables
@@ -112,7 +190,7 @@ class _Run:
 
     def _handle(self, command: Command) -> None:
         if command.get("type") == "original":
-            inputs.fetch_original(self.ask, command["source"], Path(command["path"]))
+            fetch_original(self.ask, command["source"], Path(command["path"]))
         else:
             self.outputs.send(command, is_at_rest=True)
 
@@ -156,3 +234,27 @@ def _clear(folder: Path, keep_scores: bool) -> None:
             (folder / name).unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()  # only if it is empty
+
+
+# JOINED: The actor that lives on a node for as long as the experiment, in place of the manager.
+# JOINED:
+# JOINED: The node's warm server ends with it, and so does the folder that holds the trials' files.
+
+# Ray kills an actor without notice. The shell's input closes then, and it has left Ray's care.
+_CLEAN_UP = 'exec 3<&0; (read -r _ <&3; rm -rf "$1" || { sleep 2; rm -rf "$1"; }) &'
+
+
+class NodeActor:
+    def __init__(self) -> None:
+        self._folder = tempfile.mkdtemp(prefix="trialyard-trials-")
+        lifeline, _held_until_death = os.pipe()
+        subprocess.run(
+            ["/bin/sh", "-c", _CLEAN_UP, "sh", self._folder],
+            stdin=lifeline,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def describe(self) -> tuple[int, str]:
+        return os.getpid(), self._folder

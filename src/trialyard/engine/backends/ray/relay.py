@@ -1,24 +1,195 @@
-"""One process per experiment, on the manager's machine, which holds the connection to Ray."""
+"""One trial as the relay sees it: gives it to Ray, and tells the manager if its node dies."""
 
 import contextlib
 import logging
 import os
 import shutil
+import signal
 import socket
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 import psutil
 
-from trialyard.engine.backends.ray.remote_trial import RemoteTrial
-from trialyard.engine.backends.ray.session import Session
+from trialyard.core.errors import TrialyardError
+from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
+from trialyard.engine.backends.ray.connection import explained, too_small
+from trialyard.engine.backends.ray.node import TrialSpec, trialyard_version
+from trialyard.engine.backends.ray.receiver import Receiver
+from trialyard.engine.backends.ray.session import Attempt, Session
 from trialyard.engine.backends.warm import wire
-from trialyard.engine.config.cluster import split_flags
+from trialyard.engine.config.cluster import Cluster, split_flags
+
+NODE_TIMEOUT_SECONDS = 600  # for a new node, once the last that suits the trial has died
+CAPACITY_POLL_SECONDS = 2
+
+_OF_THE_SEARCH = (
+    *("NNI_EXP_ID", "NNI_PLATFORM", "NNI_TRIAL_JOB_ID", "NNI_TRIAL_SEQ_ID"),
+    *("TRIALYARD_CUSTOM_TUNER", DIRECTION_VARIABLE, SCORE_VARIABLE, "TRIALYARD_PARAMETERS"),
+    *("TRIALYARD_TUNE_DEADLINE", "GOMP_SPINCOUNT"),
+)
+_OF_THIS_MACHINE = (
+    *("NNI_", "RAY_", "TRIALYARD_MANAGER_PID", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"),
+    *("PWD", "OLDPWD", "SHLVL", "_", "VIRTUAL_ENV", "CONDA_"),
+)
+
+
+class _NodeLost(Exception):
+    pass
+
+
+class RemoteTrial:
+    def __init__(
+        self,
+        session: Session,
+        request: dict,
+        manager_environment: Mapping[str, str],
+        stdout: BinaryIO,
+        stderr: BinaryIO,
+    ) -> None:
+        self.session, self.arguments = session, request["arguments"]
+        environment = request["environment"]
+        self.variables = {
+            name: value
+            for name, value in environment.items() - manager_environment.items()
+            if not name.startswith(_OF_THIS_MACHINE)
+        } | {name: environment[name] for name in _OF_THE_SEARCH if name in environment}
+        output = environment.get("NNI_OUTPUT_DIR")
+        channel = environment.get("NNI_TRIAL_COMMAND_CHANNEL")
+        self.receiver = Receiver(Path(output) if output else None, channel, stdout, stderr)
+        self.attempt: Attempt | None = None
+        self.ended_by = 0  # a signal that came when no process could take it, or SIGKILL
+        self.wakeup = threading.Event()
+
+    def forward_signals(self, proxy: socket.socket) -> None:
+        """Pass on the proxy's signals, and end the trial if the proxy dies."""
+        number = 0
+        while number != signal.SIGKILL:
+            try:
+                number = proxy.recv(1)[0]
+            except (OSError, IndexError):
+                number = signal.SIGKILL
+            is_passed_on = (attempt := self.attempt) and attempt.pass_signal(number)
+            if not is_passed_on or number == signal.SIGKILL:
+                self.ended_by = number
+                self.wakeup.set()
+
+    def run(self) -> int:
+        """Returns the exit code, or the number of the signal that ended it, negated."""
+        try:
+            while not self.session.settled.wait(0.1):
+                if self.ended_by:
+                    return -self.ended_by
+            if self.session.failure:
+                raise self.session.failure
+            code = self._run_once()
+            self.receiver.drop_beaten()
+            return code
+        except TrialyardError as error:
+            failure = error
+        except Exception as error:
+            logging.exception("a trial failed")
+            is_local = isinstance(error, OSError) and error.filename
+            failure = TrialyardError(error) if is_local else explained(error, self.session.cluster)
+        self.receiver.say(f"error: {failure}")
+        return failure.exit_code
+
+    def _run_once(self) -> int:
+        cluster, command = split_flags(self.arguments)
+        if not self.session.capacity(cluster) and cluster.needs not in self.session.needs_once_met:
+            raise too_small(cluster)
+        if left := self.session.uploads.left_behind:
+            names = ", ".join(left[:10]) + ", ..." * (len(left) > 10)
+            self.receiver.say(
+                f"trialyard-exec: left behind, as credentials or links out of the code: {names}. "
+                "A line !NAME in .nniignore sends one."
+            )
+        spec = TrialSpec(
+            command=self.session.uploads.for_node(command),
+            variables=self.variables,
+            has_folder=self.receiver.folder is not None,
+            parameters=self.receiver.fetch_parameters(),
+            gpus=cluster.gpus,
+        )
+        curves, id_ = self.session.curves, self.variables.get("NNI_TRIAL_JOB_ID", "")
+        curve = curves[id_] = self.receiver.curve = curves.get(id_, self.receiver.curve)
+        curve.restart()
+        try:
+            code = self._attempt(cluster, spec)
+        except _NodeLost as node:
+            lost = f"lost the trial's worker on {node}"
+            if not curve.has_final:
+                self.receiver.report_loss("a lost node")
+                raise TrialyardError(lost) from None
+            self.receiver.say(f"trialyard-exec: {lost}, after its final result")
+            code = 0
+        if code == 0 or (self.attempt and self.attempt.was_told_to_stop):
+            curves.pop(id_, None)
+        return code
+
+    def _attempt(self, cluster: Cluster, spec: TrialSpec) -> int:
+        import ray
+        from ray import exceptions
+
+        key = uuid.uuid4().hex
+        attempt = Attempt(self.session, self.receiver, key)
+        self.attempt = self.session.attempts[key] = attempt
+        task = self.session.task.options(num_cpus=cluster.cpus, num_gpus=cluster.gpus)
+        reference = task.remote(trialyard_version(), self.session.mailbox, key, spec)
+        ended = reference.future()
+        ended.add_done_callback(lambda _: self.wakeup.set())
+        try:
+            self._wait(ended, cluster, attempt)
+            outcome: Any = ended.result() if ended.done() else -self.ended_by
+        except exceptions.OutOfMemoryError:
+            self.receiver.report_loss("a node out of memory")
+            raise TrialyardError(f"Ray ended the trial: {attempt.node} ran out of memory") from None
+        except (
+            exceptions.WorkerCrashedError,
+            exceptions.NodeDiedError,
+            exceptions.LocalRayletDiedError,
+            exceptions.ObjectLostError,
+        ):
+            outcome = None
+        finally:
+            del self.session.attempts[key]
+            attempt.close()
+            if not ended.done() and not attempt.has_launched:
+                with contextlib.suppress(Exception):
+                    ray.cancel(reference)
+        if outcome is None or attempt.has_lost_node:
+            if attempt.was_told_to_stop or self.ended_by:
+                return -signal.SIGKILL
+            raise _NodeLost(attempt.node)
+        if isinstance(outcome, TrialyardError):
+            raise outcome
+        return outcome
+
+    def _wait(self, ended: Future, cluster: Cluster, attempt: Attempt) -> None:
+        """Until the task ends, or the trial is given up."""
+        unschedulable_since = None
+        while True:
+            self.wakeup.clear()
+            if ended.done() or self.ended_by:
+                return
+            if attempt.has_begun or self.session.capacity(cluster):
+                unschedulable_since = None
+            elif unschedulable_since is None:
+                unschedulable_since = time.monotonic()
+                self.receiver.say(f"trialyard-exec: waiting for a node with {cluster.needs}")
+            elif time.monotonic() - unschedulable_since > NODE_TIMEOUT_SECONDS:
+                raise too_small(cluster)
+            self.wakeup.wait(CAPACITY_POLL_SECONDS)
+
+
+# JOINED: One process per experiment, on the manager's machine, which holds the connection to Ray.
 
 POLL_SECONDS = 0.1
 RETRY_AFTER_SECONDS = 30  # for so long a failure to connect stands, and then a new relay may try

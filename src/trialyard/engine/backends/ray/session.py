@@ -1,22 +1,66 @@
-"""An experiment's Ray job: its code, its actors, and the requests that its trials make."""
+"""The actor on the head through which trials and the relay talk."""
 
+import asyncio
 import contextlib
+import itertools
 import logging
+import signal
 import threading
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.engine.backends.ray.connection import connect, explained, node_sizes, require_ray
-from trialyard.engine.backends.ray.curve import Curve
-from trialyard.engine.backends.ray.mailbox import Mailbox, Request, trialyard_version
-from trialyard.engine.backends.ray.node import run_trial
-from trialyard.engine.backends.ray.node_actor import NodeActor
+from trialyard.engine.backends.ray.node import NodeActor, run_trial, trialyard_version
+from trialyard.engine.backends.ray.receiver import Curve, Receiver
+from trialyard.engine.backends.ray.transfer import Piece, batches
 from trialyard.engine.backends.ray.uploads import Uploads
 from trialyard.engine.config.cluster import Cluster
+
+Request = tuple[int, str, str, tuple]  # a ticket, the attempt's key, a method and its arguments
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._requests: asyncio.Queue[Request] = asyncio.Queue()
+        self._answers: dict[int, asyncio.Future] = {}
+        self._signals: dict[str, asyncio.Queue[int | None]] = defaultdict(asyncio.Queue)
+        self._tickets = itertools.count()
+
+    async def version(self) -> str:
+        return trialyard_version()
+
+    async def ask(self, key: str, method: str, arguments: tuple) -> Any:
+        ticket = next(self._tickets)
+        answer = self._answers[ticket] = asyncio.get_running_loop().create_future()
+        self._requests.put_nowait((ticket, key, method, arguments))
+        return await answer
+
+    async def collect(self) -> list[Request]:
+        """Wait for a request, and return all that there are."""
+        requests = [await self._requests.get()]
+        while not self._requests.empty():
+            requests.append(self._requests.get_nowait())
+        return requests
+
+    async def answer(self, ticket: int, answer: Any) -> None:
+        self._answers.pop(ticket).set_result(answer)
+
+    async def send_signal(self, key: str, number: int | None) -> None:
+        """None says that the attempt is over."""
+        self._signals[key].put_nowait(number)
+
+    async def next_signal(self, key: str) -> int | None:
+        if (number := await self._signals[key].get()) is None:
+            del self._signals[key]
+        return number
+
+
+# JOINED: An experiment's Ray job: its code, its actors, and the requests that its trials make.
 
 MAX_REQUESTS = 10_000  # at once; each running trial makes two
 CAPACITY_TTL_SECONDS = 2
@@ -124,3 +168,76 @@ class Session:
             self.failure = TrialyardError("the experiment has ended")
             with contextlib.suppress(Exception):
                 ray.shutdown()
+
+
+# JOINED: The relay's answers to what one run of a trial asks from its node.
+
+
+class Attempt:
+    def __init__(self, session: Session, receiver: Receiver, key: str) -> None:
+        self.session, self.receiver, self.key = session, receiver, key
+        self.node = "a node"
+        self.has_begun = self.has_launched = self.has_lost_node = self.was_told_to_stop = False
+        self._is_over = False
+        self._download: Iterator[list[Piece]] = iter(())
+        self._lock = threading.Lock()  # so that nothing is stored once the attempt is over
+
+    def answer(self, method: str, arguments: tuple) -> Any:
+        if method in ("launch", "stage", "deliver"):
+            with self._lock:
+                if self._is_over:
+                    raise TrialyardError("the trial was given up")
+                return getattr(self if method == "launch" else self.receiver, method)(*arguments)
+        return getattr(self, method)(*arguments)
+
+    def begin(self, node_id: str, address: str) -> tuple[int, str, bool]:
+        """The node actor's process id and folder, and whether an earlier run left files."""
+        from ray.exceptions import RayError
+
+        self.node, self.has_begun = f"node {address}", True
+        self.receiver.note(f"running on {self.node}")
+        try:
+            return (*self.session.actor_on(node_id), bool(self.receiver.kept_files()))
+        except RayError:
+            self.has_lost_node = True
+            raise
+
+    def offer_kept_files(self) -> None:
+        assert self.receiver.folder
+        self._download = batches(self.receiver.folder, self.receiver.kept_files())
+
+    def offer_input(self, digest: str) -> None:
+        folder, names = self.session.uploads.files[digest]
+        self.receiver.note(f"sending {len(names):,} files from {folder} to {self.node}")
+        self._download = batches(folder, names)
+
+    def offer_original(self, source: str, file: str) -> None:
+        self._download = iter(())
+        if path := self.session.uploads.original(source, file):
+            self.receiver.note(f"sending {path} to {self.node}")
+            self._download = batches(path.parent, [path.name])
+
+    def next_batch(self) -> list[Piece] | None:
+        return next(self._download, None)
+
+    def launch(self) -> None:
+        self.has_launched = True
+
+    def pass_signal(self, number: int) -> bool:
+        """Returns whether there is a process to take it."""
+        if not self.has_launched or self._is_over:
+            return False
+        self.was_told_to_stop |= number in (signal.SIGINT, signal.SIGTERM)
+        self._send(number)
+        return True
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_over = True
+            self.receiver.discard_staged()
+        if self.has_launched:
+            self._send(None)
+
+    def _send(self, number: int | None) -> None:
+        with contextlib.suppress(Exception):  # without a connection, Ray ends the task itself
+            self.session.mailbox.send_signal.remote(self.key, number)

@@ -14,13 +14,15 @@ from pathlib import Path
 
 from trialyard.core.errors import InputError
 from trialyard.core.files import DATABASE
-from trialyard.engine.backends.ray.private_files import (
+from trialyard.engine.backends.ray.transfer import (
+    contents,
+    digest,
     is_credential,
     link_target,
     may_be_private,
     names_down_to,
+    walk,
 )
-from trialyard.engine.backends.ray.transfer import contents, digest, walk
 
 CODE_FOLDER = "trial-code"  # in the archive, whose top Ray puts on its workers' sys.path
 MAX_CODE_BYTES, MAX_CODE_FILES = 400 << 20, 100_000  # Ray takes archives of 500 MiB at most

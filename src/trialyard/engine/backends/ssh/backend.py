@@ -1,12 +1,14 @@
-"""Spreads trials over the machines of `machineList`, and says when none is left."""
+"""One entry of `machineList`: its connection, which is dialled again when lost, and its GPUs."""
 
 import asyncio
 import contextlib
+import inspect
+import logging
 import math
 import os
 import secrets
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,84 @@ from trialyard.core.errors import TrialyardError
 from trialyard.core.files import TRIALS
 from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
 from trialyard.engine.backends.base import Backend, Launch, Place, Run
+from trialyard.engine.backends.gpus import GpuScheduler
 from trialyard.engine.backends.ssh.files import Code, Mirror
-from trialyard.engine.backends.ssh.machine import Machine
+from trialyard.engine.backends.ssh.link import KEEPALIVE_SECONDS, Link, reason
 from trialyard.engine.backends.ssh.run import FAILURES, SshRun
 from trialyard.results.retention import tidy
+
+REDIAL_SECONDS = 2  # at first; then twice as long each time, up to the time between keepalives
+
+_log = logging.getLogger("NNIManager")
+
+
+class Machine:
+    link: Link
+    folder: str  # on the machine, for this experiment
+    code_folder: str
+    cores: int
+
+    def __init__(self, settings: Mapping[str, Any], number: int, experiment: str) -> None:
+        """`settings` are the training service's, with the machine's own."""
+        self._settings, self._experiment = settings, experiment
+        self.name = settings["host"] + f":{settings['port']}" * (settings["port"] != 22)
+        self.environment = f"remote-worker{number}"  # as NNI names it
+        self.gpus = GpuScheduler(settings, self._look_at_gpus)
+        self.trials: set[str] = set()  # that run on it
+        self.started = 0  # runs so far
+        self.problem: str | None = "it has not answered yet"
+
+    @property
+    def is_up(self) -> bool:
+        return self.problem is None and not self.link.lost.done()
+
+    async def dial(self, channel_port: int, code: Code) -> None:
+        """Get it ready for trials, or note the `problem`."""
+        link = None
+        try:
+            self.link = link = await Link.open(self._settings, channel_port)
+            found = await link.call(
+                "open", experiment=self._experiment, environment=self.environment, code=code.name
+            )
+            self.folder, self.cores = found["folder"], found["cores"]
+            self.code_folder = f"{self.folder}/{code.name}"
+            await self.gpus.check()
+            if not found["has_code"]:
+                await code.send(link, self.code_folder)
+        except FAILURES as error:
+            if link:
+                link.close()
+            if (problem := reason(error)) != self.problem:
+                _log.warning("Cannot use %s: %s", self.name, problem)
+            self.problem = problem
+        else:
+            self.problem = None
+            _log.info("%s is ready, as %s", self.name, self.environment)
+
+    async def keep_connected(self, first: Awaitable[None], channel_port: int, code: Code) -> None:
+        """Dial whenever it is down, once the `first` dial has ended."""
+        await first
+        pause: float = REDIAL_SECONDS
+        while True:
+            if self.problem is None:
+                self.problem, pause = await asyncio.shield(self.link.lost), REDIAL_SECONDS
+                _log.warning("Lost %s: %s", self.name, self.problem)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, KEEPALIVE_SECONDS)
+            await self.dial(channel_port, code)
+
+    def hang_up(self) -> None:
+        if hasattr(self, "link"):
+            self.link.close()
+
+    async def _look_at_gpus(self) -> dict[str, bool]:
+        from trialyard.core import gpus
+
+        source, indices = inspect.getsource(gpus), self._settings.get("gpuIndices")
+        return dict(await self.link.call("gpus", source=source, indices=indices))
+
+
+# JOINED: Spreads trials over the machines of `machineList`, and says when none is left.
 
 OUTAGE_PATIENCES = 4  # how long trials wait with no machine, in silences that a link outlasts
 STRAGGLER_SECONDS = 3  # that a resume waits for the other machines, which may be dead

@@ -12,8 +12,7 @@ from trialyard.core.errors import TrialyardError
 from trialyard.core.files import STDERR
 from trialyard.engine.backends.base import GRACE_SECONDS, Exit, Place, Run
 from trialyard.engine.backends.ssh.files import LOGS, Mirror
-from trialyard.engine.backends.ssh.link import Link
-from trialyard.engine.backends.ssh.login import reason
+from trialyard.engine.backends.ssh.link import Link, reason
 from trialyard.results.failures import last_errors
 
 LOG_SECONDS = 1  # between fetches of what a trial prints

@@ -128,9 +128,9 @@ class Api:
         return result
 
     async def _update(self, request: Request) -> None:
-        from trialyard.engine.config.edited_space import check_edited_space
-        from trialyard.engine.config.experiment import check_update
+        from trialyard.engine.config.algorithms import check_edited_space
         from trialyard.engine.config.findings import Findings
+        from trialyard.engine.config.loading import check_update
 
         if not (key := UPDATES.get(request.query_params.get("update_type", ""))):
             raise InputError(f"update_type must be one of {', '.join(UPDATES)}")

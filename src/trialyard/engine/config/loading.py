@@ -1,23 +1,29 @@
 """Checks a whole experiment config, and brings it into the form that NNI is given."""
 
+import dataclasses
 import json
 import math
 import os
+import re
 import traceback
+import typing
 from pathlib import Path
 from typing import Any
 
-from nni.experiment.config import AlgorithmConfig, ExperimentConfig, utils
+from nni.experiment.config import AlgorithmConfig, ExperimentConfig, convert, utils
 from nni.experiment.config.training_service import TrainingServiceConfig
 
 from trialyard.core.errors import InputError, suggest
-from trialyard.engine.config import version_1
-from trialyard.engine.config.algorithms import OWN, Settings, check_algorithms, check_space
+from trialyard.engine.config.algorithms import (
+    OWN,
+    Settings,
+    check_algorithms,
+    check_own_tuner,
+    check_space,
+)
 from trialyard.engine.config.files import read_document
 from trialyard.engine.config.findings import Findings
-from trialyard.engine.config.keys import checked_section
-from trialyard.engine.config.machine import check_machine
-from trialyard.engine.config.placeholders import check_placeholders
+from trialyard.engine.config.trials import check_machine, check_placeholders
 
 REQUIRED = ("trialConcurrency", "trainingService", "tuner")
 PLATFORMS = ("local", "remote")
@@ -43,8 +49,8 @@ def config_from(document: Any, findings: Findings) -> ExperimentConfig:
     if not isinstance(document, dict):
         raise InputError(f"{path}: must hold settings, such as `trialCommand: python train.py`")
     if "trainingServicePlatform" in document:
-        document = version_1.converted(document, findings)
-        return checked_config(document, path.parent, findings, EXAMPLES | version_1.EXAMPLES)
+        document = _from_version_1(document, findings)
+        return checked_config(document, path.parent, findings, EXAMPLES | VERSION_1_EXAMPLES)
     return checked_config(document, path.parent, findings)
 
 
@@ -78,10 +84,8 @@ def checked_config(
     else:
         findings.error("searchSpace", f"is missing; add `{examples['searchSpace']}`")
     if config.get("tuner", {}).get("className") == OWN["tuner"]:
-        from trialyard.engine.config import own_tuner  # slow to import
-
         space = config["searchSpace"] if len(findings.errors) == earlier_errors else None
-        own_tuner.check(config["tuner"].setdefault("classArgs", {}), space, folder, findings)
+        check_own_tuner(config["tuner"].setdefault("classArgs", {}), space, folder, findings)
     check_placeholders(config, findings)
     findings.raise_errors()
     return _build(config, folder, findings)
@@ -191,3 +195,105 @@ def _build(config: Settings, folder: Path, findings: Findings) -> ExperimentConf
     finally:
         utils.unset_base_path()
     return built
+
+
+# JOINED: Checks the keys of one section of a config against NNI's class for that section.
+
+_IN_WORDS = {
+    int: "a whole number",
+    str: "text",
+    bool: "true or false",
+    list: "a list",
+    dict: "a mapping",
+}
+
+
+def checked_section(
+    section: dict[Any, Any], schema: Any, prefix: str, findings: Findings
+) -> dict[str, Any]:
+    """The section's usable settings under their usual spelling; NNI ignores case and `_`."""
+    hints = typing.get_type_hints(schema)
+    fields = {
+        utils.case_insensitive(field.name): field.name for field in dataclasses.fields(schema)
+    }
+    settings = {}
+    for key, value in section.items():
+        field = fields.get(utils.case_insensitive(str(key)))
+        if field is None:
+            hint = suggest(key, map(utils.camel_case, fields.values()))
+            findings.error(f"{prefix}{key}", f"unknown key; {hint}")
+        elif value is None:
+            continue
+        elif expected := _mismatch(value, hints[field]):
+            findings.error(f"{prefix}{key}", f"must be {expected}, not {value!r:.60}")
+        else:
+            settings[utils.camel_case(field)] = value
+    return settings
+
+
+def _mismatch(value: Any, hint: Any) -> str | None:
+    """What the value should have been, or None if it fits."""
+    options = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
+    kinds: list[Any] = [typing.get_origin(option) or option for option in options]
+    kinds = [dict if dataclasses.is_dataclass(kind) else kind for kind in kinds]
+    if isinstance(value, dict | list) and type(value) in kinds:
+        return None  # a section, which is checked by itself
+    if utils.is_instance(value, hint) and not (isinstance(value, bool) and int in kinds):
+        return None
+    return " or ".join(_IN_WORDS[kind] for kind in kinds if kind in _IN_WORDS) or str(hint)
+
+
+# JOINED: Configs in NNI 1's format: converted for the checks, whose findings then use its keys.
+
+VERSION_1_PLATFORMS = ("local", "remote", "pai", "aml", "kubeflow", "frameworkcontroller")
+_VERSION_1_KEYS = {
+    "maxExperimentDuration": "maxExecDuration",
+    "maxTrialNumber": "maxTrialNum",
+    "maxTrialNumberPerGpu": "maxTrialNumPerGpu",
+    "searchSpace": "searchSpacePath",
+    "searchSpaceFile": "searchSpacePath",
+    "experimentWorkingDirectory": "logDir",
+    "trialCommand": "trial.command",
+    "trialCodeDirectory": "trial.codeDir",
+    "trialGpuNumber": "trial.gpuNum",
+    "codeDirectory": "codeDir",
+    "tuner.name": "tuner.builtinTunerName",
+    "assessor.name": "assessor.builtinAssessorName",
+    "tunerGpuIndices": "tuner.gpuIndices",
+}
+_RENAMED_KEY = re.compile(rf"(?<![\w/'])({'|'.join(map(re.escape, _VERSION_1_KEYS))})(?![\w/'])")
+VERSION_1_EXAMPLES = {
+    "tuner": "tuner: {builtinTunerName: TPE, classArgs: {optimize_mode: maximize}}",
+    "trialCommand": "trial: {command: trialyard-exec train.py, codeDir: .}",
+    "searchSpace": "searchSpacePath: search_space.json",
+}
+
+
+def _from_version_1(document: dict[str, Any], findings: Findings) -> dict[str, Any]:
+    platform = document["trainingServicePlatform"]
+    if platform not in VERSION_1_PLATFORMS:
+        findings.error(
+            "trainingServicePlatform",
+            f"NNI 3 has no {platform!r}; {suggest(platform, VERSION_1_PLATFORMS)}",
+        )
+        findings.raise_errors()
+    try:
+        settings = convert.to_v2(document)
+    except Exception as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else repr(error)
+        raise InputError(
+            f"{findings.source}: cannot convert this NNI 1 config ({cause}); mend that, or "
+            "replace trainingServicePlatform by trainingService, and the rest by NNI 3's keys"
+        ) from None
+    findings.warn(
+        "trainingServicePlatform", "this is NNI 1's format, which is converted on reading"
+    )
+    for key in _VERSION_1_KEYS.keys() & document.keys():
+        findings.warn(key, f"is ignored in NNI 1's format; write {_VERSION_1_KEYS[key]}")
+
+    def reword(text: str) -> str:
+        text = re.sub(r"^trainingService\.", f"{platform}Config.", text)
+        return _RENAMED_KEY.sub(lambda found: _VERSION_1_KEYS[found[0]], text)
+
+    findings.reword = reword
+    return {key: value for key, value in settings.items() if key != "_deprecated"}

@@ -35,3 +35,29 @@ def init(directory: Annotated[Path, typer.Argument(help="Made if it is missing."
         raise InputError(f"cannot write to {directory}: {error.strerror}") from None
     print(f"Wrote the workspace to {directory}. From there, run:")
     print("  trialyard run experiments/fashion.yml")
+
+
+def check(config: Annotated[Path, typer.Argument(help="An NNI experiment config.")]) -> None:
+    """List every problem of a config and its search space."""
+    from trialyard.engine.config.loading import load_config
+
+    _, warnings = load_config(config)
+    for warning in warnings:
+        print(f"warning: {warning}")
+    print(f"{config} is ready to run.")
+
+
+NAME_HELP = "fashion-mnist, mnist, cifar-10, flowers-102, digits, diabetes, or an image folder."
+
+
+def data(name: Annotated[str, typer.Argument(help=NAME_HELP)]) -> None:
+    """Fetch, verify and cache a data set."""
+    from trialyard.core.process import cache_folder
+    from trialyard.data import load
+
+    found = load(name)
+    splits = {"train": found.train, "validation": found.validation, "test": found.test}
+    counts = ", ".join(f"{len(split):,} {label}" for label, split in splits.items() if split)
+    shape = "x".join(map(str, found.shape))
+    target = f"{len(found.classes)} classes" if found.classes else "a numeric target"
+    print(f"{found.name}: {counts}; inputs of {shape}, {target}; cached in {cache_folder()}")

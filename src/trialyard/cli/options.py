@@ -1,0 +1,57 @@
+"""The options of commands that run a search in the foreground."""
+
+import enum
+from typing import Annotated
+
+import typer
+
+PORT_HELP = "Of NNI's web UI. Default: 8080, or the next that is free."
+
+Port = Annotated[int | None, typer.Option(metavar="N", help=PORT_HELP)]
+Jobs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Trials at once.")]
+Detach = Annotated[
+    bool, typer.Option("--detach", help="Go on in the background; `trialyard attach` follows it.")
+]
+Budget = Annotated[str | None, typer.Option(metavar="TIME", help="Wall time, such as 90s or 2h.")]
+ExperimentArgument = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[EXP]", help="An experiment's name, id or folder. Default: the latest."
+    ),
+]
+
+
+class Format(enum.StrEnum):
+    table = "table"
+    json = "json"
+
+
+# JOINED: The options of commands that can run their trials on a Ray cluster.
+
+RAY_HELP = "Run the trials on the Ray cluster at ray://HOST:PORT, or from a node, HOST:PORT."
+
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help=RAY_HELP)]
+Cpus = Annotated[float | None, typer.Option(metavar="N", help="With --ray: CPUs for each trial.")]
+Gpus = Annotated[
+    float | None, typer.Option(metavar="N", help="With --ray: GPUs for each trial, or a share.")
+]
+
+
+# JOINED: The options of commands that read a table, which settle how its file is written.
+
+Separator = Annotated[str | None, typer.Option(help="The character between cells, or 'tab'.")]
+Encoding = Annotated[str | None, typer.Option(help="The file's encoding, such as utf-8 or cp1250.")]
+Decimal = Annotated[
+    str | None, typer.Option(help="point or comma: the decimal mark, which settles 1,234.")
+]
+DateOrder = Annotated[
+    str | None, typer.Option(help="day-first or month-first, which settles 01/02/2024.")
+]
+Sheet = Annotated[str | None, typer.Option(help="The name or number of the workbook's sheet.")]
+HeaderRow = Annotated[
+    int | None,
+    typer.Option(help="The number of the row with the column names, or 0 if there is none."),
+]
+Missing = Annotated[
+    list[str] | None, typer.Option(help="A text that stands for a missing value. Repeatable.")
+]

@@ -1,0 +1,151 @@
+"""Checks that this machine can run a local experiment's trials."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trialyard.core.errors import InputError
+from trialyard.core.files import write_output
+from trialyard.core.text import counted
+from trialyard.engine.config.cluster import FLAGS, split_flags
+from trialyard.engine.config.findings import Findings
+
+
+def check_machine(settings: dict[str, Any], findings: Findings) -> None:
+    _check_script(settings, findings)
+    try:
+        given_retries()
+    except InputError as error:
+        findings.errors.append(str(error))
+    if settings.get("trialGpuNumber", 0) > 0 or "gpuIndices" in settings:
+        _check_gpus(settings, findings)
+
+
+def _check_script(settings: dict[str, Any], findings: Findings) -> None:
+    folder = Path(settings["trialCodeDirectory"])
+    with contextlib.suppress(ValueError):  # anything but a plain command is left to the shell
+        program, script, *rest = shlex.split(settings.get("trialCommand", ""))
+        is_literal = not re.search("[$`]", settings["trialCommand"])
+        if Path(program).name == "trialyard-exec" and script.startswith(FLAGS) and is_literal:
+            try:
+                script = split_flags([script, *rest])[1][0]
+            except InputError as error:
+                findings.error("trialCommand", str(error))
+        runs_python = re.fullmatch(r"python[\d.]*|trialyard-exec", Path(program).name)
+        is_plain_path = re.fullmatch(r"\w[\w ./-]*\.py", script)
+        if runs_python and is_plain_path and folder.is_dir() and not (folder / script).exists():
+            findings.error(
+                "trialCommand", f"there is no {script} in the trialCodeDirectory, {folder}"
+            )
+
+
+def _check_gpus(settings: dict[str, Any], findings: Findings) -> None:
+    from trialyard.core.gpus import visible_gpus  # slow to import
+
+    limits, indices = [], None
+    if (variable := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        limits.append(f"CUDA_VISIBLE_DEVICES={variable!r}")
+    if settings.get("gpuIndices") is not None:
+        indices = {int(index) for index in re.findall(r"\d+", str(settings["gpuIndices"]))}
+        limits.append("gpuIndices")
+    usable, wanted = len(visible_gpus(indices)), settings.get("trialGpuNumber", 0)
+    found = f"this machine has {counted(usable, 'NVIDIA GPU')}"
+    found += f" within {' and '.join(limits)}" if limits else ""
+    if wanted > usable:
+        findings.error(
+            "trialGpuNumber",
+            f"each trial asks for {wanted}, but {found}; "
+            "lower it, or remove it to train on the CPU",
+        )
+    elif indices and len(indices) > usable:
+        findings.warn(
+            "trainingService.gpuIndices",
+            f"lists {len(indices)}, but {found}; the numbers are those of nvidia-smi",
+        )
+    if settings.get("maxTrialNumberPerGpu", 1) < 1:
+        findings.error("trainingService.maxTrialNumberPerGpu", "must be at least 1")
+    if wanted > 0 and "useActiveGpu" not in settings:
+        findings.error(
+            "trainingService.useActiveGpu",
+            "is needed with trialGpuNumber: true to share GPUs with other programs, else false",
+        )
+
+
+# JOINED: Finds a `{lr}` in a trialCommand, which NNI would pass to the script as it stands.
+
+SWEEP = "trialyard.sweep.command_trial"  # fills in its own
+WITH_OWN_BRACES = {"awk", "gawk", "mawk", "jq", "sed", "perl", "xargs", "parallel", "git", "curl"}
+_PLACEHOLDER = re.compile(r"(?<![$\\{])\{([^\W\d][\w.-]*)(?::[\d.]*[defg])?\}")
+
+
+def check_placeholders(config: dict[str, Any], findings: Findings) -> None:
+    """Within a longer value only a parameter's name counts, as a script may take a template."""
+    service, space = config.get("trainingService"), config.get("searchSpace")
+    command = (config | (service if isinstance(service, dict) else {})).get("trialCommand", "")
+    for word in _arguments(command):
+        for found in _PLACEHOLDER.finditer(word):
+            is_whole_value = found[0] == word.rpartition("=")[2]
+            is_parameter = isinstance(space, dict) and found[1] in space
+            if is_whole_value or is_parameter:
+                return findings.error(
+                    "trialCommand",
+                    f"nothing fills in {found[0]}; have the script call nni.get_next_parameter(), "
+                    "or tune it unedited with `trialyard sweep`",
+                )
+    return None
+
+
+def _arguments(command: str) -> Iterator[str]:
+    """Without those that are code."""
+    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    with contextlib.suppress(ValueError):  # anything but plain commands is left to the shell
+        for _, group in itertools.groupby(lexer, lambda word: word in ("|", "||", "&&", ";", "&")):
+            words = list(group)
+            if SWEEP not in words and WITH_OWN_BRACES.isdisjoint(Path(one).name for one in words):
+                for before, word in itertools.pairwise(["", *words]):
+                    is_code = before == "-c" and not _PLACEHOLDER.fullmatch(word)
+                    if not is_code and not re.search(r"\s", word):
+                        yield word
+
+
+# JOINED: How often a trial runs again after it has died for a reason outside its parameters.
+# JOINED:
+# JOINED: NNI's config has no place for the number, so a variable gives it and a file keeps it for a
+
+VARIABLE = "TRIALYARD_RETRIES"
+DEFAULT = 2
+FILE = "retries.json"  # in the experiment's folder
+VERSION = 1
+
+
+def given_retries() -> int | None:
+    if not (text := os.environ.get(VARIABLE, "").strip()):
+        return None
+    if not text.isdecimal():
+        raise InputError(f"{VARIABLE} must be a whole number from 0 up, not {text!r:.60}")
+    return int(text)
+
+
+def settle_retries(experiment: Path) -> int:
+    """The variable's number, which is stored, or else the one that was stored before."""
+    path = experiment / FILE
+    if (given := given_retries()) is not None:
+        write_output(path, [json.dumps({"version": VERSION, "retries": given}).encode()])
+        return given
+    if not path.exists():
+        return DEFAULT
+    try:
+        stored = json.loads(path.read_bytes())
+        version, retries = int(stored["version"]), int(stored["retries"])
+    except (OSError, ValueError, LookupError, TypeError):
+        raise InputError(f"{path} is damaged; delete it, or set {VARIABLE}") from None
+    if version > VERSION:
+        raise InputError(f"{path} has version {version}; upgrade trialyard")
+    return retries
