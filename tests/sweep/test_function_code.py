@@ -12,7 +12,6 @@ SCRIPT = """
     from sklearn.linear_model import Ridge
     from trialyard.sweep.function_code import code_of
     from trialyard.sweep.function_space import read_space
-    from trialyard.sweep.pickling import Job
 
     class Mode(enum.Enum):
         FAST = 1
@@ -41,7 +40,8 @@ SCRIPT = """
         return objective
 
     space = read_space({"net": [Net, Ridge]})
-    print(json.dumps(code_of(Job(functools.partial(make(Settings(), Ridge(2.0))), space))[0]))
+    function = functools.partial(make(Settings(), Ridge(2.0)))
+    print(json.dumps(code_of(function, space.objects)[0]))
 """
 EDITS = {
     "epochs: int = 3": "epochs: int = 4",

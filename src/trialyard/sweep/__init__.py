@@ -2,6 +2,7 @@
 
 from trialyard.core.errors import TrialyardError
 
+TRIAL_DIR = "{trial_dir}"  # stands for the folder of a trial's own files
 STOPPED_THE_SEARCH = "it had to stop the search"  # stored as the cause of a trial's end
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from trialyard.core.errors import InputError
 from trialyard.core.process import activated_path
+from trialyard.sweep import TRIAL_DIR
 from trialyard.sweep.distributions import (
     KINDS,
     Parameter,
@@ -19,7 +20,6 @@ from trialyard.sweep.distributions import (
 )
 from trialyard.sweep.guard import is_model
 from trialyard.sweep.sources import SCRIPTS
-from trialyard.sweep.surroundings import TRIAL_DIR
 
 SEED = "{seed}"
 EXAMPLE = "python train.py --lr 'loguniform(1e-5,1e-1)'"

@@ -20,7 +20,6 @@ from trialyard.sweep import NoMetric, search
 from trialyard.sweep.command import Command
 from trialyard.sweep.lines import Lines
 from trialyard.sweep.printed import Reader
-from trialyard.sweep.scoring import other_winner
 from trialyard.sweep.sources import Sources
 from trialyard.sweep.stored import MODULE, StoredSweep
 
@@ -86,7 +85,7 @@ def best_lines(experiment: Experiment) -> list[str]:
         stored.repeat_folder.mkdir(exist_ok=True)
     if (best.folder / OUTPUT_MARKER).exists():
         lines.append(f"Its files: {best.folder / OUTPUT}")
-    note = other_winner(experiment, "--score best")
+    note = search.other_winner(experiment, "--score best")
     return [*lines, f"Config: {experiment.folder / CONFIG}", *(["", note] if note else [])]
 
 

@@ -3,22 +3,25 @@
 import inspect
 import os
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from trialyard.engine.backends.warm.imports import is_installed
 from trialyard.results.code import Revision, revision_of
 from trialyard.sweep.fingerprint import Fingerprint
-from trialyard.sweep.pickling import Job
 from trialyard.sweep.sources import Sources
 
 
-def code_of(job: Job) -> tuple[Revision, dict[str, ModuleType]]:
-    """Return a job's revision, and the user's own modules that it reaches."""
-    function = Fingerprint(job.function, is_deep=True)
+def code_of(
+    function: Callable[..., Any], objects: Mapping[str, Mapping[str, Any]]
+) -> tuple[Revision, dict[str, ModuleType]]:
+    """Return the revision of a function and its options, and the user's own modules that it reaches."""
+    own = Fingerprint(function, is_deep=True)
     options = {
         f"{name}={label}": Fingerprint(option, is_deep=True)
-        for name, labelled in job.space.objects.items()
+        for name, labelled in objects.items()
         for label, option in labelled.items()
     }
     modules: dict[str, ModuleType] = {}
@@ -26,7 +29,7 @@ def code_of(job: Job) -> tuple[Revision, dict[str, ModuleType]]:
     roots = [
         Path(path).absolute() for path in sys.path if not is_installed(f"{Path(path).absolute()}/")
     ]
-    for part in (function, *options.values()):
+    for part in (own, *options.values()):
         modules |= part.modules
         places |= part.paths
         for name in part.imports:
@@ -35,5 +38,5 @@ def code_of(job: Job) -> tuple[Revision, dict[str, ModuleType]]:
     if script := getattr(sys.modules["__main__"], "__file__", None):
         places.add(os.path.dirname(os.path.abspath(script)))
     files = imported.files | {Path(inspect.getfile(module)) for module in modules.values()}
-    revision = revision_of(files, places | imported.places, function.digest)
+    revision = revision_of(files, places | imported.places, own.digest)
     return revision._replace(options={name: x.digest for name, x in options.items()}), modules

@@ -31,7 +31,7 @@ from trialyard.sweep import pickling, search
 from trialyard.sweep.function_code import code_of
 from trialyard.sweep.function_space import Space, read_space
 from trialyard.sweep.result import Result
-from trialyard.sweep.scoring import LAST, other_winner
+from trialyard.sweep.scoring import LAST
 
 MODULE = "trialyard.sweep.function_trial"
 JOB = "function.pickle"  # in the experiment's folder
@@ -91,7 +91,7 @@ def optimize(
     _show_failures(experiment)
     if experiment.trials and (problem := experiment.why_no_best()):
         print(f"warning: {problem}", file=sys.stderr)
-    if note := other_winner(experiment, 'score="best"'):
+    if note := search.other_winner(experiment, 'score="best"'):
         say(note)
     for doubt in experiment.doubts():
         say(f"Note: {doubt}")
@@ -139,7 +139,7 @@ def _search(
     cluster: Cluster | None,
 ) -> Experiment:
     deadline = limits.deadline
-    revision, modules = code_of(job)
+    revision, modules = code_of(job.function, job.space.objects)
     pickled = pickling.pickled(job, modules)
     earlier = _earlier(name, objective, rules, revision) if name else None
     if cluster:

@@ -8,8 +8,8 @@ from typing import Any
 
 from trialyard.core.errors import InputError
 from trialyard.core.space import Choice, Keys, is_meant_as_parameter, is_nested, to_nni
+from trialyard.sweep import TRIAL_DIR
 from trialyard.sweep.distributions import first_distribution, is_distribution, parse
-from trialyard.sweep.surroundings import TRIAL_DIR
 
 EXAMPLE = '{"lr": "loguniform(1e-5, 1e-1)", "opt": ["adam", "sgd"]}'
 # Keys with which other tools describe a range or a set of options.

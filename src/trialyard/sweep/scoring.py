@@ -8,9 +8,6 @@ from typing import Any
 
 from trialyard.core.errors import InputError
 from trialyard.core.objective import SCORE, Direction, Goal
-from trialyard.core.text import brief
-from trialyard.results.experiment import Experiment
-from trialyard.results.records import TrialRecord
 
 LAST, BEST = "last", "best"
 
@@ -55,27 +52,3 @@ class Scorer:
     def _utility(self, metrics: Mapping[str, Any]) -> float:
         utility = self._goal.utility(dict(metrics))
         return -math.inf if utility is None else utility
-
-
-def other_winner(experiment: Experiment, option: str) -> str | None:
-    """Say which trial would win by its curve's best value, if that is another than by its last."""
-    if "--score=" in experiment.trial_command.partition(" -- ")[0] or experiment.why_no_best():
-        return None
-    objective, winner = experiment.objective, experiment.best()
-    sign = 1 if objective.direction is Direction.MAXIMIZE else -1
-
-    def peak(trial: TrialRecord) -> float:
-        scores = (score for score in (*trial.curve, trial.score) if score is not None)
-        return max((sign * score for score in scores if math.isfinite(score)), default=-math.inf)
-
-    judged = (one for one in experiment.trials if one.was_judged and one.curve)
-    judged = (one for one in judged if not one.ending.timed_out)  # which wins under no rule
-    other = max(
-        (one for one in judged if not objective.violation(one.metrics)), key=peak, default=winner
-    )
-    if peak(other) <= peak(winner):
-        return None
-    return (
-        f"Note: each trial's last value counted. With {option}, trial {other.number} would win, "
-        f"which reached {brief(sign * peak(other))} on its way."
-    )

@@ -20,6 +20,7 @@ from trialyard.core.files import (
 )
 from trialyard.core.objective import Direction, Objective
 from trialyard.core.status import Status
+from trialyard.core.text import brief
 from trialyard.engine.config import ASSESSOR, TUNER
 from trialyard.engine.config.files import as_yaml
 from trialyard.engine.runner.progress import Progress
@@ -191,3 +192,27 @@ def has_only_failed(experiment: Experiment) -> bool:
     if any(trial.ending.cause == STOPPED_THE_SEARCH or trial.succeeded for trial in trials):
         return False
     return any(trial.error for trial in trials)
+
+
+def other_winner(experiment: Experiment, option: str) -> str | None:
+    """Say which trial would win by its curve's best value, if that is another than by its last."""
+    if "--score=" in experiment.trial_command.partition(" -- ")[0] or experiment.why_no_best():
+        return None
+    objective, winner = experiment.objective, experiment.best()
+    sign = 1 if objective.direction is Direction.MAXIMIZE else -1
+
+    def peak(trial: TrialRecord) -> float:
+        scores = (score for score in (*trial.curve, trial.score) if score is not None)
+        return max((sign * score for score in scores if math.isfinite(score)), default=-math.inf)
+
+    judged = (one for one in experiment.trials if one.was_judged and one.curve)
+    judged = (one for one in judged if not one.ending.timed_out)  # which wins under no rule
+    other = max(
+        (one for one in judged if not objective.violation(one.metrics)), key=peak, default=winner
+    )
+    if peak(other) <= peak(winner):
+        return None
+    return (
+        f"Note: each trial's last value counted. With {option}, trial {other.number} would win, "
+        f"which reached {brief(sign * peak(other))} on its way."
+    )

@@ -9,8 +9,8 @@ from trialyard.core.process import SEED_VARIABLE
 from trialyard.report.repeat import is_rerun, seed_given
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
+from trialyard.sweep import TRIAL_DIR
 from trialyard.sweep.command import Command
-from trialyard.sweep.surroundings import TRIAL_DIR
 
 MODULE = "trialyard.sweep.command_trial"
 REPEAT = "repeat"  # the folder that a repeated trial writes to, which spares the trial's own files

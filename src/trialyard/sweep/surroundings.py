@@ -15,8 +15,6 @@ from trialyard.sweep import STOPPED_THE_SEARCH, SearchMustStop
 from trialyard.sweep.guard import Guard
 from trialyard.sweep.workspace import Workspace
 
-TRIAL_DIR = "{trial_dir}"
-
 
 def output_folder() -> Path:
     """Return what `{trial_dir}` stands for. A trial that is repeated by hand gets a new folder."""
