@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from bundles.checks import check_export, check_export_from_checkpoint, check_scores
 from harness import ROOT, choice, free_port
+from models.bundles.checks import check_export, check_export_from_checkpoint, check_scores
 
 
 @pytest.fixture

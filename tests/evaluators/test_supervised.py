@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import Subset, TensorDataset
 
-from bundles.checks import check_scores
+from models.bundles.checks import check_scores
 from trialyard import evaluators, load_model
 from trialyard.core.errors import InputError
 from trialyard.data import load

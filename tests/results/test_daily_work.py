@@ -90,7 +90,7 @@ def test_a_name_finds_its_latest_experiment_even_beside_a_folder_of_that_name(la
     config, _ = load_config(lab.config(tuner=tuner))
     assert config.tuner.class_args["warm_start"] == str(home / "cut")
     lab.run("trialyard", "report", "twin")
-    shutil.copytree(request.path.parents[1] / "bundles/bundle-v1", lab.folder / "away")
+    shutil.copytree(request.path.parents[1] / "models/bundles/bundle-v1", lab.folder / "away")
     again = lab.run("trialyard", "export", "away", "-o", "away", "--force", check=False)
     assert (again.returncode, "(t0), has no model" in again.stderr) == (1, True)
     for typed, hint in [

@@ -6,8 +6,8 @@ import math
 import pytest
 import yaml
 
-from bundles.checks import check_export, check_export_from_checkpoint
 from harness import ROOT, choice, wait_for
+from models.bundles.checks import check_export, check_export_from_checkpoint
 
 pytestmark = pytest.mark.slow
 

@@ -16,8 +16,8 @@ from sklearn.datasets import load_diabetes
 from sklearn.metrics import r2_score
 
 import trialyard
-from bundles.checks import contents
 from harness import ROOT, Experiment, Lab, free_port, wait_for
+from models.bundles.checks import contents
 from trialyard.cli.tune import tune
 from trialyard.core.errors import InputError
 from trialyard.models.bundles.folder import find_exported

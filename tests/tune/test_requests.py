@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bundles.checks import contents
+from models.bundles.checks import contents
 from released.test_stored import EXPERIMENT, restore
 from trialyard import load_model
 from trialyard.cli.tune import tune

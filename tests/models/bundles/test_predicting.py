@@ -15,7 +15,7 @@ from PIL import Image
 from sklearn.datasets import load_diabetes
 from torch import nn
 
-from bundles.checks import check_scores
+from models.bundles.checks import check_scores
 from trialyard import load_model, save_model
 from trialyard.core.errors import InputError
 from trialyard.data import load

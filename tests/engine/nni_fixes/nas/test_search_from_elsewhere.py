@@ -3,11 +3,10 @@
 import contextlib
 import json
 import sqlite3
-from pathlib import Path
 
 import pytest
 
-from harness import free_port
+from harness import ROOT, free_port
 
 SPACE = """
     import nni.retiarii.nn.pytorch as nn
@@ -56,7 +55,7 @@ def test_trials_import_what_the_script_does(lab):
     lab.write("project/space.py", SPACE)
     lab.write("space.py", "raise RuntimeError('the script never saw this one')")
     script = lab.write("project/search.py", SEARCH)
-    done = lab.run("python", script, free_port(), Path(__file__).parent)
+    done = lab.run("python", script, free_port(), ROOT / "tests/evaluators")
     succeeded, id_, best = json.loads(done.stdout.splitlines()[-1])
     assert (succeeded, best) == (True, [{"model_1": False}]), done.stdout + done.stderr
 

@@ -7,8 +7,8 @@ import signal
 import pytest
 from nni.nas.space import model_context
 
-from bundles.checks import check_export
 from harness import ROOT, Experiment, free_port, wait_for
+from models.bundles.checks import check_export
 from trialyard.evaluators import Regression
 
 pytestmark = pytest.mark.slow

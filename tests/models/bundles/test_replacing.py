@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from torch import nn
 
-from bundles.checks import contents
 from harness import ROOT
+from models.bundles.checks import contents
 from trialyard import load_model, save_model
 from trialyard.core.errors import InputError
 from trialyard.core.files import FolderLock

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import nn
 from torchvision.transforms import Normalize
 
-from bundles.checks import check_scores
+from models.bundles.checks import check_scores
 from trialyard import load_model, save_model
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.data import load

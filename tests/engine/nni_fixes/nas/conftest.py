@@ -1,0 +1,1 @@
+from tests.evaluators.conftest import diabetes, digits, home, reports  # noqa: F401
