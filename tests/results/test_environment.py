@@ -11,7 +11,7 @@ from harness import choice, free_port, wait_for
 from tests.results.stored import Stored
 from tests.ui.pages import start_ui
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.results.environment import FILE, record, restored
+from trialyard.results.environment import ENVIRONMENT_FILE, record_environment, restore_environment
 from trialyard.results.experiment import open_experiment
 
 VERSION_1 = Path(__file__).with_name("environment-v1.json").read_text()
@@ -44,20 +44,20 @@ def folder(tmp_path):
 def test_no_secret_is_stored(folder, shell):
     plain = {"MAX_TOKENS": "512", "TOKENIZERS_PARALLELISM": "false", "DATA": "/data/v2", "E": ""}
     shell(**SECRETS, **plain)
-    record(folder)
-    assert "made-up" not in (folder / FILE).read_text()
-    assert json.loads((folder / FILE).read_text())["values"] == plain
-    assert restored(folder) == SECRETS | plain
+    record_environment(folder)
+    assert "made-up" not in (folder / ENVIRONMENT_FILE).read_text()
+    assert json.loads((folder / ENVIRONMENT_FILE).read_text())["values"] == plain
+    assert restore_environment(folder) == SECRETS | plain
 
 
 def test_version_1_is_written_and_restored(folder, shell, capsys):
     shell(SUBSET="small", CUDA_VISIBLE_DEVICES="1", HF_TOKEN="old", SPLIT_KEY="a", SSH_TTY="1")
-    record(folder)
-    assert json.loads((folder / FILE).read_text()) == json.loads(VERSION_1)
+    record_environment(folder)
+    assert json.loads((folder / ENVIRONMENT_FILE).read_text()) == json.loads(VERSION_1)
 
     present = {"SPLIT_KEY": "a", "SSH_TTY": "2", "NEW_TOKEN": "new"}
     shell(**present, SUBSET="all", EPOCHS="1")
-    assert restored(folder) == present | {"SUBSET": "small", "CUDA_VISIBLE_DEVICES": "1"}
+    assert restore_environment(folder) == present | {"SUBSET": "small", "CUDA_VISIBLE_DEVICES": "1"}
     said = capsys.readouterr().err
     assert "trials get CUDA_VISIBLE_DEVICES, EPOCHS, SUBSET as at the search's start" in said
     assert "not stored: HF_TOKEN\n" in said
@@ -66,30 +66,30 @@ def test_version_1_is_written_and_restored(folder, shell, capsys):
         **(same := {"SPLIT_KEY": "a", "SUBSET": "small", "HF_TOKEN": "new"}),
         CUDA_VISIBLE_DEVICES="",
     )
-    assert restored(folder) == same | {"CUDA_VISIBLE_DEVICES": ""}
+    assert restore_environment(folder) == same | {"CUDA_VISIBLE_DEVICES": ""}
     assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize("variables", [{}, {"SPLIT_KEY": "b"}])
 def test_what_the_code_uses_and_cannot_be_restored_is_refused(folder, shell, variables):
-    (folder / FILE).write_text(VERSION_1)
+    (folder / ENVIRONMENT_FILE).write_text(VERSION_1)
     shell(**variables)
     with pytest.raises(InputError, match="code uses SPLIT_KEY, which is unset or has another"):
-        restored(folder)
+        restore_environment(folder)
 
 
 def test_a_missing_record_is_begun_and_a_damaged_one_is_named(folder, shell):
     shell(SUBSET="small")
-    assert restored(folder) == {"SUBSET": "small"}
+    assert restore_environment(folder) == {"SUBSET": "small"}
     shell()
-    assert restored(folder) == {"SUBSET": "small"}
+    assert restore_environment(folder) == {"SUBSET": "small"}
     for text in ("", "[]", VERSION_1.replace('"1"', "1")):
-        (folder / FILE).write_text(text)
+        (folder / ENVIRONMENT_FILE).write_text(text)
         with pytest.raises(InputError, match="is damaged"):
-            restored(folder)
-    (folder / FILE).write_text('{"version": 2}')
+            restore_environment(folder)
+    (folder / ENVIRONMENT_FILE).write_text('{"version": 2}')
     with pytest.raises(TrialyardError, match="upgrade trialyard"):
-        restored(folder)
+        restore_environment(folder)
 
 
 def test_scores_stay_comparable_from_another_shell_and_from_the_page(lab):

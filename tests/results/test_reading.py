@@ -257,7 +257,7 @@ def test_any_message_gives_one_line(message):
 
 
 def test_recorded_versions_stay_readable(tmp_path):
-    record = tmp_path / provenance.FILE
+    record = tmp_path / provenance.VERSIONS_FILE
     shutil.copy(HERE / "versions-v1.json", record)
     provenance.record_start(tmp_path, 2)
 

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from harness import BIN, free_port, wait_for
-from trialyard.report.repeat import seeds_of
+from trialyard.report.page import seeds_of
 from trialyard.results.code import read_revisions
 from trialyard.results.experiment import open_experiment
 from trialyard.sweep.stored import StoredSweep

@@ -18,7 +18,9 @@ from trialyard.tables.schema import Member, Schema
 MOST_BARS = 15
 
 
-def describe(bundle: Exported, experiment: Experiment, best: TrialRecord | None) -> dict[str, Any]:
+def describe_bundle(
+    bundle: Exported, experiment: Experiment, best: TrialRecord | None
+) -> dict[str, Any]:
     manifest, insights = bundle.manifest, read_insights(bundle.files)
     try:
         schema = Schema.model_validate(manifest.table)

@@ -1,28 +1,42 @@
 """Fills the page's template."""
 
 import contextlib
+import re
 import time
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from plotly.offline import get_plotlyjs
+import jinja2
+from markupsafe import Markup
 
+from trialyard.core import metrics
 from trialyard.core.errors import InputError
 from trialyard.core.files import DATABASE, write_output
 from trialyard.core.space import distributions_of
+from trialyard.core.status import Status
+from trialyard.core.text import brief, counted, duration, literal, printable
 from trialyard.models.bundles.folder import Exported, find_exported
-from trialyard.report import charts, exported, model, ranges, repeat
+from trialyard.models.bundles.manifest import Manifest
+from trialyard.report import charts, exported, model, ranges
 from trialyard.report.clock import search_clock
 from trialyard.report.importance import importance_of
-from trialyard.report.templates import joined, template
+from trialyard.report.repeat import (
+    SWEEP_COMMAND,
+    cores_of,
+    is_rerun,
+    is_seed,
+    repeat_command,
+    seed_given,
+)
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import by_cause
-from trialyard.results.formats import code_column, objective_columns, spread
+from trialyard.results.formats import code_column, objective_columns, spread, strict_json
 from trialyard.results.masked import masked_experiment
 from trialyard.results.provenance import read_starts
 from trialyard.results.records import TrialRecord, dotted_names, flattened, leaves
 
+ASSETS = Path(__file__).with_name("assets")
 CHART_MODULES = ("cells.js", "axes.js", "plot.js", "charts.js", "parallel.js", "report.js")
 
 
@@ -41,6 +55,8 @@ def write_report(experiment: Experiment, path: str | Path, bundle: Exported | No
 
 
 def _render(experiment: Experiment, bundle: Exported | None) -> str:
+    from plotly.offline import get_plotlyjs  # an evaluation's page needs no Plotly
+
     assets = {
         "page.css": joined("colors.css", "page.css"),
         "table.js": joined("cells.js", "table.js"),
@@ -74,14 +90,14 @@ def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:
         "experiment": experiment,
         "best": best and _best(experiment, best, starts),
         "manifest": manifest,
-        "exported": bundle and exported.describe(bundle, experiment, best),
+        "exported": bundle and exported.describe_bundle(bundle, experiment, best),
         "clock": clock,
         "importance": importance,
         "confusion": errors.get("confusion"),
         "pictures": model.mistakes_of(experiment, bundle, best),
         "causes": by_cause(experiment.trials),
         "starts": starts,
-        "seeds": repeat.seeds_of(experiment, best, manifest),
+        "seeds": seeds_of(experiment, best, manifest),
         "data": data,
     }
 
@@ -93,13 +109,13 @@ def _best(experiment: Experiment, best: TrialRecord, starts: list[Any]) -> dict[
     for keys, value in leaves(best.parameters).items():
         row = {"name": names[keys], "value": value}
         if found := distributions.get(keys):
-            row |= {"range": ranges.describe(found), "edge": ranges.edge_of(found, value)}
+            row |= {"range": ranges.describe_range(found), "edge": ranges.edge_of(found, value)}
         parameters.append(row)
     return {
         "trial": best,
         "parameters": parameters,
         "metrics": {name: x for name, x in flattened(best.metrics).items() if name != "default"},
-        "command": repeat.repeat_command(experiment, best, repeat.cores_of(best, starts)),
+        "command": repeat_command(experiment, best, cores_of(best, starts)),
     }
 
 
@@ -120,3 +136,71 @@ def _table(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
         columns.append(("Error", [trial.error for trial in ranked]))
     cells = ([x if isinstance(x, list | None) else charts.cell(x) for x in xs] for _, xs in columns)
     return {"names": [name for name, _ in columns], "rows": [*map(list, zip(*cells, strict=True))]}
+
+
+def algorithm_name(section: dict[str, Any]) -> str:
+    return str(section.get("name") or section.get("className") or "unknown")
+
+
+def seeds_of(
+    experiment: Experiment, best: TrialRecord | None, saved: Manifest | None
+) -> dict[str, str]:
+    """`saved` is what the best trial stored with its model."""
+    tuner = experiment.config.get("tuner") or experiment.config.get("advisor") or {}
+    arguments = tuner.get("classArgs") or {}
+    given = [value for name, value in arguments.items() if is_seed(name) and value is not None]
+    tuner_seeds = [brief(seed) for seed in given] or _drawn_seeds(experiment)
+    seeds = {"Tuner's seed": ", then ".join(tuner_seeds) or "none recorded"}
+    if best:
+        command, seed = experiment.trial_command, seed_given(experiment, best)
+        is_used = is_rerun(experiment) or "{seed}" in command or ".function_trial" in command
+        command = command.partition(" -- ")[2] if SWEEP_COMMAND.search(command) else command
+        known = dict(re.findall(r"--([\w-]+)[= ]+(\d+)", command))
+        known |= {"seed": str(seed)} if is_used and seed is not None else {}
+        known |= flattened(saved.settings if saved else {}) | flattened(best.parameters)
+        found = {f"Best trial's {name}": brief(v) for name, v in known.items() if is_seed(name)}
+        if not found and saved and saved.torch_seed is not None:
+            found = {"Best trial's torch seed": str(saved.torch_seed)}
+        seeds |= found or {"Best trial's seed": "none recorded; whatever its script sets"}
+    return seeds
+
+
+def _drawn_seeds(experiment: Experiment) -> list[str]:
+    """A tuner that was given no seed logs the one that it drew, at each start."""
+    with contextlib.suppress(OSError):
+        log = (experiment.folder / "log" / "dispatcher.log").read_text(errors="replace")
+        return list(dict.fromkeys(re.findall(r"Using random seed (\d+)", log)))
+    return []
+
+
+def template(name: str) -> jinja2.Template:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(ASSETS), autoescape=True, trim_blocks=True
+    )
+    templates.policies["json.dumps_function"] = strict_json
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    templates.filters |= {
+        "breakable": _breakable,
+        "brief": brief,
+        "counted": counted,
+        "duration": duration,
+        "literal": literal,
+        "printable": printable,
+        "rounded": exported.rounded,
+        "algorithm": algorithm_name,
+        "date": lambda when: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when)),
+    }
+    templates.globals["meanings"] = metrics.MEANINGS
+    templates.tests["failed"] = lambda status: status is Status.FAILED
+    return templates.get_template(name)
+
+
+def _breakable(name: str) -> Markup:
+    """Let a line end between the parts of a name like `a.b_c=1`, so that no word is cut."""
+    return Markup("<wbr>").join(re.split(r"(?<=[_=])|(?<=[a-z]\.)", name))
+
+
+def joined(*names: str) -> str:
+    """A page in one file has nowhere to import from, so modules lose their imports."""
+    text = "\n".join((ASSETS / name).read_text("utf-8") for name in names)
+    return re.sub(r"^import [^;]+;$", "", text, flags=re.MULTILINE)

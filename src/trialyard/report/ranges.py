@@ -35,7 +35,7 @@ def _is_bounded(distribution: Distribution) -> bool:
     return not isinstance(distribution, Normal) and all(map(is_measurable, distribution.numbers))
 
 
-def describe(distribution: Distribution) -> str:
+def describe_range(distribution: Distribution) -> str:
     if isinstance(distribution, Choice):
         names = [v.get("_name", v) if isinstance(v, dict) else v for v in distribution.options]
         return ", ".join(map(literal, names[:12])) + (", ..." if len(names) > 12 else "")

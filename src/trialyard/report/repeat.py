@@ -1,19 +1,16 @@
 """What it takes to run a trial again: its command, its software and its seeds."""
 
-import contextlib
 import json
 import re
 import shlex
 from typing import Any
 
-from trialyard.core.text import brief
-from trialyard.models.bundles.manifest import Manifest
 from trialyard.results.experiment import Experiment
-from trialyard.results.records import TrialRecord, flattened
+from trialyard.results.records import TrialRecord
 
 RERUN_TUNER = "trialyard.sweep.rerun_tuner.RerunTuner"
 
-_SWEEP = re.compile(r"-m trialyard\.sweep\.\w+_trial .*? --seed=(\d+)")
+SWEEP_COMMAND = re.compile(r"-m trialyard\.sweep\.\w+_trial .*? --seed=(\d+)")
 # Outside an experiment the warm launcher is only a slower `python`.
 _LAUNCHER = re.compile(
     r"(?:\A\s*|(?<=\)\); ))(?:'[^']*/trialyard-exec'|(?:\S*/)?trialyard-exec)(?=\s+(?!--ray))"
@@ -45,33 +42,6 @@ def cores_of(trial: TrialRecord, starts: list[dict[str, Any]]) -> int | None:
     return before[-1]["cores"] if before else None
 
 
-def algorithm_name(section: dict[str, Any]) -> str:
-    return str(section.get("name") or section.get("className") or "unknown")
-
-
-def seeds_of(
-    experiment: Experiment, best: TrialRecord | None, saved: Manifest | None
-) -> dict[str, str]:
-    """`saved` is what the best trial stored with its model."""
-    tuner = experiment.config.get("tuner") or experiment.config.get("advisor") or {}
-    arguments = tuner.get("classArgs") or {}
-    given = [value for name, value in arguments.items() if is_seed(name) and value is not None]
-    tuner_seeds = [brief(seed) for seed in given] or _drawn_seeds(experiment)
-    seeds = {"Tuner's seed": ", then ".join(tuner_seeds) or "none recorded"}
-    if best:
-        command, seed = experiment.trial_command, seed_given(experiment, best)
-        is_used = is_rerun(experiment) or "{seed}" in command or ".function_trial" in command
-        command = command.partition(" -- ")[2] if _SWEEP.search(command) else command
-        known = dict(re.findall(r"--([\w-]+)[= ]+(\d+)", command))
-        known |= {"seed": str(seed)} if is_used and seed is not None else {}
-        known |= flattened(saved.settings if saved else {}) | flattened(best.parameters)
-        found = {f"Best trial's {name}": brief(v) for name, v in known.items() if is_seed(name)}
-        if not found and saved and saved.torch_seed is not None:
-            found = {"Best trial's torch seed": str(saved.torch_seed)}
-        seeds |= found or {"Best trial's seed": "none recorded; whatever its script sets"}
-    return seeds
-
-
 def is_rerun(experiment: Experiment) -> bool:
     return (experiment.config.get("tuner") or {}).get("className") == RERUN_TUNER
 
@@ -81,17 +51,9 @@ def seed_given(experiment: Experiment, trial: TrialRecord) -> int | None:
     if is_rerun(experiment):
         arguments = experiment.config["tuner"]["classArgs"]
         return int(arguments["first_seed"] + trial.number // len(arguments["points"]))
-    first = _SWEEP.search(experiment.trial_command)
+    first = SWEEP_COMMAND.search(experiment.trial_command)
     return int(first[1]) + trial.number if first else None
 
 
 def is_seed(name: str) -> bool:
     return bool(re.search(r"(^|[._-])(seed|random_state)$", name, re.IGNORECASE))
-
-
-def _drawn_seeds(experiment: Experiment) -> list[str]:
-    """A tuner that was given no seed logs the one that it drew, at each start."""
-    with contextlib.suppress(OSError):
-        log = (experiment.folder / "log" / "dispatcher.log").read_text(errors="replace")
-        return list(dict.fromkeys(re.findall(r"Using random seed (\d+)", log)))
-    return []

@@ -18,8 +18,8 @@ from trialyard.core.text import printable, say
 from trialyard.results.code import read_revisions
 from trialyard.results.experiment import open_experiment
 
-FILE = "environment.json"
-VERSION = 1
+ENVIRONMENT_FILE = "environment.json"
+ENVIRONMENT_VERSION = 1
 LONGEST_SCRIPT = 1 << 20  # bytes that are searched for a variable's name
 
 # These describe a login, a job, a machine or one run of trialyard. They are never stored.
@@ -46,7 +46,7 @@ _MAYBE_SECRET = re.compile(r"KEY|WEBHOOK|DSN|CONNECTION|SIGNATURE|SALT|LICENSE",
 _RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16,}|[A-Za-z\d]{24,}|-----BEGIN")
 
 
-def record(folder: Path) -> None:
+def record_environment(folder: Path) -> None:
     """Store this process's variables as those of a new search."""
     values, withheld = {}, {}
     for name, value in sorted(_own(os.environ).items()):
@@ -54,19 +54,19 @@ def record(folder: Path) -> None:
             withheld[name] = _checksum(name, value)
         else:
             values[name] = value
-    stored = {"version": VERSION, "values": values, "withheld": withheld}
-    with atomic_write(folder / FILE, permissions=0o600) as file:
+    stored = {"version": ENVIRONMENT_VERSION, "values": values, "withheld": withheld}
+    with atomic_write(folder / ENVIRONMENT_FILE, permissions=0o600) as file:
         file.write(json.dumps(stored, indent=1).encode())
 
 
-def restored(folder: Path) -> dict[str, str]:
+def restore_environment(folder: Path) -> dict[str, str]:
     """Return the whole environment for a resume, and say how it differs from this process's.
 
     Raises InputError if the search's code names a withheld variable that is missing or changed.
     """
-    if not (folder / FILE).exists():  # it began with stock NNI or an earlier release
-        record(folder)
-    values, withheld = _read(folder / FILE)
+    if not (folder / ENVIRONMENT_FILE).exists():  # it began with stock NNI or an earlier release
+        record_environment(folder)
+    values, withheld = _read(folder / ENVIRONMENT_FILE)
     now = _own(os.environ)
     kept = {
         name: value
@@ -85,14 +85,14 @@ def restored(folder: Path) -> dict[str, str]:
             printable(
                 f"the search's code uses {', '.join(needed)}, which is unset or has another value "
                 "here. It may be a secret, so it was not stored. Resume from a shell that has it "
-                f"as at the start, or else take it out of {folder / FILE}"
+                f"as at the start, or else take it out of {folder / ENVIRONMENT_FILE}"
             )
         )
     result = values | kept
     if changed := sorted({name for name, _ in result.items() ^ now.items()}):
         say(
             f"note: trials get {', '.join(changed)} as at the search's start, and not as here. "
-            f"To change that, edit {folder / FILE}"
+            f"To change that, edit {folder / ENVIRONMENT_FILE}"
         )
     if lost:
         say(f"note: unset or changed since the start, and not stored: {', '.join(lost)}")
@@ -120,7 +120,7 @@ def _checksum(name: str, value: str) -> str:
 def _read(file: Path) -> tuple[dict[str, str], dict[str, str]]:
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         stored = json.loads(file.read_bytes())
-        if stored["version"] > VERSION:
+        if stored["version"] > ENVIRONMENT_VERSION:
             raise TrialyardError(f"{file} has version {stored['version']}; upgrade trialyard")
         values, withheld = stored["values"], stored["withheld"]
         if all(isinstance(one, str) for one in (*values.values(), *withheld.values())):

@@ -2,15 +2,16 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.formats import columns_of, mark_columns
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-def load_results(exp: str | Path | None = None) -> pd.DataFrame:
+
+def load_results(exp: str | Path | None = None) -> "pd.DataFrame":
     """An experiment's trials, best first, with a column for each parameter and metric.
 
     `exp` is a name, an id or a folder, by default the latest experiment. The frame's `attrs` hold
@@ -22,7 +23,9 @@ def load_results(exp: str | Path | None = None) -> pd.DataFrame:
     return as_frame(experiment)
 
 
-def as_frame(experiment: Experiment) -> pd.DataFrame:
+def as_frame(experiment: Experiment) -> "pd.DataFrame":
+    import pandas as pd  # which the other formats do without
+
     with pd.option_context("mode.string_storage", "python"):  # Arrow's takes only valid Unicode
         trials = experiment.listed()
         frame = pd.DataFrame(columns_of(trials, _typed, mark_columns(experiment, trials)))
@@ -34,6 +37,8 @@ def as_frame(experiment: Experiment) -> pd.DataFrame:
 
 def _typed(values: list[Any]) -> Any:
     """pandas turns integers into floats if a float or a gap stands beside them."""
+    import pandas as pd
+
     kinds = set(map(type, values))
     if int not in kinds or kinds == {int}:
         return values

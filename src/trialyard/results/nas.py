@@ -12,7 +12,7 @@ from trialyard.core.files import NAS_HISTORY, NAS_IDENTITY, NAS_TRIALS
 from trialyard.core.status import Status
 from trialyard.results.records import TrialRecord, number_in, outcome
 
-VERSION = 1  # of both files, which `nni_fixes.nas` writes
+NAS_VERSION = 1  # of both files, which `nni_fixes.nas` writes
 
 
 def read_identity(folder: Path) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _reading(folder: Path) -> Iterator[None]:
 
 def _read(path: Path) -> Any:
     stored = json.loads(path.read_bytes())
-    if stored["version"] > VERSION:
+    if stored["version"] > NAS_VERSION:
         raise InputError(f"{path} has version {stored['version']}; upgrade trialyard to read it")
     return stored
 

@@ -11,8 +11,8 @@ from typing import Any
 from trialyard.core.errors import InputError
 from trialyard.core.files import atomic_write
 
-FILE = "versions.json"
-VERSION = 1
+VERSIONS_FILE = "versions.json"
+VERSIONS_VERSION = 1
 PACKAGES = (
     "trialyard",
     "nni",
@@ -33,18 +33,18 @@ def record_start(folder: Path, cores: int) -> None:
     system = f"{platform.system()} {platform.machine()}"
     start = {"time": time.time(), "system": system, "cores": cores, "versions": versions}
     with contextlib.suppress(OSError, InputError):
-        stored = {"version": VERSION, "starts": [*read_starts(folder), start]}
-        with atomic_write(folder / FILE) as file:
+        stored = {"version": VERSIONS_VERSION, "starts": [*read_starts(folder), start]}
+        with atomic_write(folder / VERSIONS_FILE) as file:
             file.write(json.dumps(stored, indent=1).encode())
 
 
 def read_starts(folder: Path) -> list[dict[str, Any]]:
     """Oldest first. Empty for an experiment of stock NNI, or if the record is damaged."""
     try:
-        stored = json.loads((folder / FILE).read_bytes())
-        if stored["version"] <= VERSION:
+        stored = json.loads((folder / VERSIONS_FILE).read_bytes())
+        if stored["version"] <= VERSIONS_VERSION:
             keys = {"time": float, "system": str, "cores": int, "versions": dict}
             return [{key: kind(one[key]) for key, kind in keys.items()} for one in stored["starts"]]
     except (OSError, ValueError, LookupError, TypeError):
         return []
-    raise InputError(f"{folder / FILE} has version {stored['version']}; upgrade trialyard")
+    raise InputError(f"{folder / VERSIONS_FILE} has version {stored['version']}; upgrade trialyard")

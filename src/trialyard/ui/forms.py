@@ -17,7 +17,7 @@ from trialyard.core.space import (
     parse,
 )
 from trialyard.core.text import literal
-from trialyard.report.ranges import describe, ranges_in
+from trialyard.report.ranges import describe_range, ranges_in
 
 
 def fields_of(space: dict[str, Any], start: dict[str, Any]) -> list[dict[str, Any]]:
@@ -57,7 +57,10 @@ def as_lines(values: dict[str, Any]) -> str:
 
 def _hint(option: str, ranges: Iterator[tuple[Keys, Distribution, str]]) -> str:
     """A line for one option of a nested choice."""
-    parts = (f"{'.'.join(keys)} ({describe(x)})" if keys else describe(x) for keys, x, _ in ranges)
+    parts = (
+        f"{'.'.join(keys)} ({describe_range(x)})" if keys else describe_range(x)
+        for keys, x, _ in ranges
+    )
     return f"{option}: " * bool(option) + ", ".join(parts)
 
 
@@ -99,6 +102,6 @@ def _problems(spec: Any, value: Any, name: str) -> Iterator[str]:
             else:
                 yield f"{prefix}{key} is missing."
     elif not contains(spec, value):
-        allowed = describe(distribution) if distribution else _text(spec)
+        allowed = describe_range(distribution) if distribution else _text(spec)
         whole = ", whole numbers" * (isinstance(distribution, Numeric) and distribution.is_whole)
         yield f"{name} = {literal(value)} is outside the space, which has {allowed}{whole}."

@@ -13,7 +13,7 @@ from trialyard.core.text import printable, stored_seconds
 from trialyard.engine.config import TIME, TRIALS
 from trialyard.report.charts import Columns, aims_of, points_of, row_of, thinned
 from trialyard.report.clock import Clock
-from trialyard.report.ranges import describe, ranges_in
+from trialyard.report.ranges import describe_range, ranges_in
 from trialyard.results.activity import Activity
 from trialyard.results.experiment import Experiment
 from trialyard.results.failures import search_error
@@ -183,7 +183,7 @@ class View:
             "error": error and self.mask.output(error),
             "space": as_lines(space),
             "ranges": [
-                [printable(part) for part in (".".join(keys), describe(one), option)]
+                [printable(part) for part in (".".join(keys), describe_range(one), option)]
                 for keys, one, option in ranges_in(space)
             ],
         }

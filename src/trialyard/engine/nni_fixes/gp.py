@@ -4,7 +4,6 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
 
 from trialyard.core.space import Choice, RandInt, parse
 from trialyard.engine.nni_fixes.tools import Function, replace
@@ -45,6 +44,8 @@ def _draw(space: Any, count: int) -> np.ndarray:
 
 def suggest_within_the_space(tuner: ModuleType) -> None:
     """GP calls scipy and numpy in ways they no longer allow, and ignores ranges and steps."""
+
+    from scipy.optimize import minimize  # which the other tuners here do not all load
 
     @replace(tuner.TargetSpace)
     def random_sample(self: Any) -> Any:

@@ -25,9 +25,9 @@ from trialyard.engine.config.trials import settle_retries
 from trialyard.engine.nni_fixes.access import issue_token, ui_address
 from trialyard.engine.nni_fixes.listing import MANAGER
 from trialyard.engine.nni_fixes.tools import replace
-from trialyard.results import environment
 from trialyard.results.activity import lock_experiment, refuse_in_use
 from trialyard.results.code import accept_edits
+from trialyard.results.environment import record_environment, restore_environment
 from trialyard.results.provenance import record_start
 
 _logger = logging.getLogger("nni.experiment")
@@ -63,8 +63,8 @@ def _spawn(
     """The manager starts no trial until its stdin says that it is listed, and ends without that."""
     folder = Path(args.experiments_directory, args.experiment_id)
     if args.action == "create":
-        environment.record(folder)
-    own = environment.restored(folder) if args.action == "resume" else os.environ
+        record_environment(folder)
+    own = restore_environment(folder) if args.action == "resume" else os.environ
     env = {**own, **_tuner_variables(config), "PATH": activated_path()}
     with contextlib.ExitStack() as files:
         stdout, stderr = (

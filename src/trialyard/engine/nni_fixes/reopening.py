@@ -1,6 +1,5 @@
 """Repairs of `Experiment.resume`, `run_or_resume` and `view`."""
 
-import logging
 import os
 import sqlite3
 from pathlib import Path
@@ -9,11 +8,9 @@ from typing import Any
 
 from trialyard.core.errors import InputError
 from trialyard.core.files import DATABASE
-from trialyard.engine.nni_fixes.experiment import as_document, shown_plainly
+from trialyard.engine.nni_fixes.experiment import _logger, as_document, shown_plainly
 from trialyard.engine.nni_fixes.tools import Function, wrap
 from trialyard.results.activity import refuse_in_use
-
-_logger = logging.getLogger("nni.experiment")
 
 _LIMITS = ("max_trial_number", "max_experiment_duration", "max_trial_duration", "trial_concurrency")
 

@@ -9,7 +9,7 @@ from trialyard.core.errors import InputError
 from trialyard.core.files import write_output
 from trialyard.models.bundles.diagnostics import Confusion, Pictured, picture_of
 from trialyard.report.model import confusion_of
-from trialyard.report.templates import joined, template
+from trialyard.report.page import joined, template
 from trialyard.serving.evaluation.scores import Evaluation
 from trialyard.serving.evaluation.terminal import score_sets, tables_of
 

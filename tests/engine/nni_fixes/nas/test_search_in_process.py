@@ -28,7 +28,7 @@ from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import holder
 from trialyard.evaluators import Classification, FunctionalEvaluator, Regression, Report
 from trialyard.report.model import manifest_of
-from trialyard.report.repeat import seeds_of
+from trialyard.report.page import seeds_of
 from trialyard.results.experiment import open_experiment
 from trialyard.results.provenance import read_starts
 from trialyard.serving.export import export

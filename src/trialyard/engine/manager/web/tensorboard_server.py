@@ -1,4 +1,4 @@
-"""Serves TensorBoard behind the access rule: `python -m trialyard.engine.manager.web.tensorboard_server LOGDIR FD`.
+"""Serves TensorBoard behind the access rule. Run it as a module, with the arguments LOGDIR FD.
 
 FD is an inherited socket that listens, and TRIALYARD_TOKEN holds the token, if there is one.
 """

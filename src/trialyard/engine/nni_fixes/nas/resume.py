@@ -26,7 +26,7 @@ from trialyard.engine.nni_fixes.nas.strategies import main_strategy, objective_f
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 from trialyard.results.database import Database
 from trialyard.results.history import History
-from trialyard.results.nas import VERSION, read_identity, read_models
+from trialyard.results.nas import NAS_VERSION, read_identity, read_models
 from trialyard.results.provenance import record_start
 
 Record = dict[str, Any]  # sample, status, final, intermediates; from the manager also its id
@@ -44,7 +44,7 @@ def write_history(folder: Path, models: list[Any]) -> None:
         if model.sample is not None and model.status in ("trained", "failed")
     ]
     with atomic_write(folder / NAS_HISTORY) as file:
-        file.write(nni.dump({"version": VERSION, "models": records}).encode())
+        file.write(nni.dump({"version": NAS_VERSION, "models": records}).encode())
 
 
 def from_database(folder: Path) -> list[Record]:
@@ -277,7 +277,7 @@ def refuse_another_evaluator(module: ModuleType) -> None:
         for_reports = {"strategy": type(strategy).__name__, "seed": _seed_of(strategy)}
         with atomic_write(folder / NAS_IDENTITY) as file:
             identity = {**_describe(self), "settings": _settings_of(self), **for_reports}
-            file.write(json.dumps({"version": VERSION, **identity}).encode())
+            file.write(json.dumps({"version": NAS_VERSION, **identity}).encode())
         if not self._nni_manager_required():  # else its launcher has done so
             record_start(folder, usable_cores())
         original(self)
