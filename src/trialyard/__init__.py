@@ -5,7 +5,7 @@ from trialyard.core.lazy import export_lazily
 TYPE_CHECKING = False  # every import of NNI loads this module, so it does not even import typing
 if TYPE_CHECKING:
     from trialyard.models.bundles.networks.saving import save_model
-    from trialyard.results.frame import load_results
+    from trialyard.results.formats import load_results
     from trialyard.serving.loading import load_model
     from trialyard.sweep.function_search import optimize
     from trialyard.tune.estimators.tabular import TabularClassifier, TabularRegressor
@@ -25,7 +25,7 @@ export_lazily(
         "TabularClassifier": ".tune.estimators.tabular",
         "TabularRegressor": ".tune.estimators.tabular",
         "load_model": ".serving.loading",
-        "load_results": ".results.frame",
+        "load_results": ".results.formats",
         "optimize": ".sweep.function_search",
         "save_model": ".models.bundles.networks.saving",
     },

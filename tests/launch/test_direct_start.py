@@ -8,8 +8,8 @@ import pytest
 from harness import choice, wait_for
 from spies import GATED, waiting_at_gate
 from trialyard.core.files import DATABASE
-from trialyard.report.repeat import repeat_command
 from trialyard.results.experiment import open_experiment
+from trialyard.results.provenance import repeat_command
 
 DESCRIBING = """
     import json, os, sys, nni, psutil

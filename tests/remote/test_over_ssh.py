@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import choice, free_port, wait_for
 from tests.remote.hosts import SILENCE, Network, ask, listening, new_key, why_no_hosts
-from trialyard.results.failures import search_error
+from trialyard.results.records import search_error
 
 pytestmark = pytest.mark.slow
 

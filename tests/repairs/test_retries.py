@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-import trialyard.engine.nni_fixes.lost_runs
+import trialyard.engine.nni_fixes.reporting
 from harness import choice, free_port, wait_for
 from spies import SPY, SPY_ASSESSOR, SPY_TUNER, spied
 from trialyard.core.errors import InputError
@@ -122,8 +122,8 @@ def wrapped(error):
 )
 def test_an_io_error_is_known_by_its_number(monkeypatch, error, causes):
     reported = []
-    monkeypatch.setattr(trialyard.engine.nni_fixes.lost_runs, "report_lost_run", reported.append)
-    trialyard.engine.nni_fixes.lost_runs.report_if_io_error(error)
+    monkeypatch.setattr(trialyard.engine.nni_fixes.reporting, "report_lost_run", reported.append)
+    trialyard.engine.nni_fixes.reporting.report_if_io_error(error)
     assert reported == causes
 
 

@@ -11,8 +11,8 @@ from harness import choice, free_port, wait_for
 from tests.results.stored import Stored
 from tests.ui.pages import start_ui
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.results.environment import ENVIRONMENT_FILE, record_environment, restore_environment
 from trialyard.results.experiment import open_experiment
+from trialyard.results.provenance import ENVIRONMENT_FILE, record_environment, restore_environment
 
 VERSION_1 = Path(__file__).with_name("environment-v1.json").read_text()
 SECRETS = {

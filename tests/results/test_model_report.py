@@ -12,7 +12,7 @@ from tests.serving.test_comparing import BROKEN_WORDS
 from trialyard.models.bundles.diagnostics import FILE, read_insights, write_diagnostics
 from trialyard.models.bundles.folder import find_exported, new_bundle
 from trialyard.models.bundles.manifest import Manifest, read_manifest
-from trialyard.report.exported import rounded
+from trialyard.report.model import rounded
 
 INSIGHTS = Path(__file__).with_name("insights-v1.json")
 RELEASED = Path(__file__).parents[1] / "released/stored/bundles"

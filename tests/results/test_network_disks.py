@@ -12,9 +12,9 @@ import pytest
 from tests.results.stored import Stored
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import LOCK_FILE
-from trialyard.results import removal
-from trialyard.results.activity import lock_experiment
+from trialyard.results import inventory as removal
 from trialyard.results.experiment import open_experiment
+from trialyard.results.folders import lock_experiment
 from trialyard.sweep.workspace import _take_slot
 
 

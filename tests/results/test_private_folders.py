@@ -4,7 +4,7 @@ import stat
 
 from harness import free_port
 from tests.results.stored import Stored
-from trialyard.results.activity import lock_experiment
+from trialyard.results.folders import lock_experiment
 from trialyard.sweep.search import new_folder
 from trialyard.tune.command import _new_experiment
 

@@ -16,9 +16,8 @@ from hypothesis import strategies as st
 from tests.results.stored import STOCK, Stored
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.results import database, provenance
-from trialyard.results.ending import ending_of
 from trialyard.results.experiment import open_experiment
-from trialyard.results.failures import by_cause, error_line
+from trialyard.results.records import by_cause, ending_of, error_line
 
 HERE = Path(__file__).parent
 

@@ -15,10 +15,8 @@ from trialyard.core.space import Choice, distributions_of, parse
 from trialyard.models.bundles.diagnostics import write_diagnostics
 from trialyard.models.bundles.folder import new_bundle
 from trialyard.models.bundles.manifest import Manifest
-from trialyard.report.charts import MOST_CURVES, search_data
-from trialyard.report.clock import search_clock
+from trialyard.report.charts import MOST_CURVES, edge_of, search_clock, search_data
 from trialyard.report.page import write_report
-from trialyard.report.ranges import edge_of
 from trialyard.results.experiment import open_experiment
 from trialyard.results.formats import strict
 

@@ -17,9 +17,8 @@ from harness import Lab, choice, free_port, wait_for
 from tests.results.stored import START, Stored
 from trialyard.engine.runner.progress import Progress
 from trialyard.models.bundles.manifest import read_manifest
-from trialyard.report.repeat import repeat_command
 from trialyard.results.experiment import open_experiment
-from trialyard.results.provenance import read_starts
+from trialyard.results.provenance import read_starts, repeat_command
 
 WORD = 'it\'s "$HOME" `id` é'
 MIXED = """

@@ -11,7 +11,7 @@ import pytest
 
 from harness import BIN, free_port, wait_for
 from trialyard.results.experiment import open_experiment
-from trialyard.results.overview import state_of
+from trialyard.results.inventory import state_of
 
 SCRIPTS = Path(__file__).with_name("scripts")
 

@@ -14,8 +14,8 @@ def ls(
     format_: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.table,
 ) -> None:
     """List the experiments, latest first."""
-    from trialyard.results import overview
-    from trialyard.results.locate import HOW_TO_START
+    from trialyard.results import inventory as overview
+    from trialyard.results.folders import HOW_TO_START
 
     rows = overview.summaries()
     if format_ is Format.json:
@@ -89,8 +89,7 @@ def rm(
 ) -> None:
     """Delete experiments, with their trials' logs, checkpoints and models."""
     from trialyard.core.text import counted, printable
-    from trialyard.results.overview import as_table, summary_of
-    from trialyard.results.removal import removable, remove
+    from trialyard.results.inventory import as_table, removable, remove, summary_of
 
     chosen = removable(exps)
     if not yes:
@@ -120,7 +119,7 @@ def ui(
     from trialyard.core.listener import listen, to_print
     from trialyard.core.text import say
     from trialyard.engine.runner.dashboard import DEFAULT_PORTS, page_of
-    from trialyard.results.locate import find_folder
+    from trialyard.results.folders import find_folder
     from trialyard.ui.app import run_dashboard
     from trialyard.ui.catalog import Catalog
 

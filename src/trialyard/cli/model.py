@@ -48,7 +48,7 @@ def export(
     from trialyard.models.bundles.guide import is_foreign
     from trialyard.models.bundles.manifest import GUIDE, NAME
     from trialyard.results.experiment import open_experiment
-    from trialyard.results.locate import folders_named
+    from trialyard.results.folders import folders_named
     from trialyard.serving.export import copy_bundle, export, trial_to_export
     from trialyard.serving.trial_files import copy_files, own_files
 

@@ -1,17 +1,115 @@
-"""A search as the JSON that `assets/charts.js` draws, in the report and in the dashboard."""
+"""A search's own time, which stands still while the search is stopped."""
 
 import math
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from trialyard.core.objective import SCORE, Objective
-from trialyard.core.space import Keys, Numeric
+from trialyard.core.space import (
+    Choice,
+    Distribution,
+    Keys,
+    Normal,
+    Numeric,
+    RandInt,
+    is_number,
+    parse,
+)
 from trialyard.core.text import brief, literal, printable
-from trialyard.report.clock import Clock
-from trialyard.report.ranges import ranges_in
 from trialyard.results.experiment import Experiment
-from trialyard.results.failures import cause_of
-from trialyard.results.records import TrialRecord, dotted_names, leaves, number_in
+from trialyard.results.records import TrialRecord, cause_of, dotted_names, leaves, number_in
+
+PAUSE_SECONDS = 60  # a shorter time with no trial running counts as search
+
+
+@dataclass(frozen=True)
+class Clock:
+    start: float
+    pauses: tuple[tuple[float, float], ...]
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Clock":
+        spans = sorted(span for trial in experiment.trials for span in trial.spans)
+        start = busy_until = experiment.started or (spans[0][0] if spans else 0)
+        pauses = []
+        for begin, end in spans:
+            if begin - busy_until > PAUSE_SECONDS:
+                pauses.append((busy_until, begin))
+            if end > busy_until:
+                busy_until = end
+        return cls(start, tuple(pauses))
+
+    def at(self, when: float) -> float:
+        """The seconds of search until this time.time()."""
+        paused = sum(min(when, end) - begin for begin, end in self.pauses if begin < when)
+        return round(max(0, when - self.start - paused), 3)
+
+
+def search_clock(experiment: Experiment) -> dict[str, float]:
+    """For each trial, the seconds of search until it ended."""
+    clock = Clock.of(experiment)
+    return {one.id: clock.at(one.ended) for one in experiment.trials if one.ended is not None}
+
+
+# JOINED: The ranges that a search explored, and whether its best trial presses against one.
+
+EDGE = 0.05  # of a range's width
+
+
+def is_measurable(value: Any) -> bool:
+    """A number that sums and differences leave finite."""
+    return is_number(value) and abs(value) < 1e300
+
+
+def ranges_in(
+    space: Any, keys: Keys = (), option: str = ""
+) -> Iterator[tuple[Keys, Distribution, str]]:
+    """Each parameter's place and distribution, and the nested option that it belongs to."""
+    groups = [space]
+    if distribution := parse(space):
+        yield keys, distribution, option
+        groups = distribution.options if isinstance(distribution, Choice) else []
+    for group in (group for group in groups if isinstance(group, dict)):
+        for key, spec in group.items():
+            yield from ranges_in(spec, (*keys, str(key)), str(group.get("_name", option)))
+
+
+def _is_bounded(distribution: Distribution) -> bool:
+    if isinstance(distribution, Choice):  # of two options, each is an end
+        options = distribution.options
+        return all(map(is_measurable, options)) and len(set(options)) > 2
+    return not isinstance(distribution, Normal) and all(map(is_measurable, distribution.numbers))
+
+
+def describe_range(distribution: Distribution) -> str:
+    if isinstance(distribution, Choice):
+        names = [v.get("_name", v) if isinstance(v, dict) else v for v in distribution.options]
+        return ", ".join(map(literal, names[:12])) + (", ..." if len(names) > 12 else "")
+    if _is_bounded(distribution):
+        return " to ".join(map(brief, distribution.bounds)) + ", log scale" * distribution.log
+    return f"{distribution.kind}({', '.join(map(brief, distribution.numbers))})"
+
+
+def edge_of(distribution: Distribution, value: Any) -> str | None:
+    """`lower` or `upper` if the value lies on that edge of its range."""
+    if not _is_bounded(distribution) or not is_measurable(value):
+        return None
+    low, high = distribution.bounds
+    if isinstance(distribution, Choice):
+        return {low: "lower", high: "upper"}.get(value)
+    if (step := distribution.step or 0) > 0:  # rounded values may never reach a bound
+        low, high = (min(max(round(end / step, 0) * step, low), high) for end in (low, high))
+    if low >= high or (isinstance(distribution, RandInt) and high - low < 2):
+        return None
+    if distribution.log and min(low, value) > 0:
+        low, high, value = map(math.log, (low, high, value))
+    position = (value - low) / (high - low)
+    return "lower" if position <= EDGE else "upper" if position >= 1 - EDGE else None
+
+
+# JOINED: A search as the JSON that `assets/charts.js` draws, in the report and in the dashboard.
 
 # More would make a page slow, and no clearer.
 MOST_CURVES = 300

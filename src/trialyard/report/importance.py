@@ -7,8 +7,8 @@ import numpy as np
 
 from trialyard.core.objective import Objective
 from trialyard.core.text import literal, printable
+from trialyard.report.charts import is_measurable
 from trialyard.report.forest import Forest
-from trialyard.report.ranges import is_measurable
 from trialyard.results.formats import spread
 from trialyard.results.records import TrialRecord
 

@@ -18,23 +18,21 @@ from trialyard.core.status import Status
 from trialyard.core.text import brief, counted, duration, literal, printable
 from trialyard.models.bundles.folder import Exported, find_exported
 from trialyard.models.bundles.manifest import Manifest
-from trialyard.report import charts, exported, model, ranges
-from trialyard.report.clock import search_clock
+from trialyard.report import charts, model
+from trialyard.report.charts import search_clock
 from trialyard.report.importance import importance_of
-from trialyard.report.repeat import (
+from trialyard.results.experiment import Experiment, masked_experiment
+from trialyard.results.formats import code_column, objective_columns, spread, strict_json
+from trialyard.results.provenance import (
     SWEEP_COMMAND,
     cores_of,
     is_rerun,
     is_seed,
+    read_starts,
     repeat_command,
     seed_given,
 )
-from trialyard.results.experiment import Experiment
-from trialyard.results.failures import by_cause
-from trialyard.results.formats import code_column, objective_columns, spread, strict_json
-from trialyard.results.masked import masked_experiment
-from trialyard.results.provenance import read_starts
-from trialyard.results.records import TrialRecord, dotted_names, flattened, leaves
+from trialyard.results.records import TrialRecord, by_cause, dotted_names, flattened, leaves
 
 ASSETS = Path(__file__).with_name("assets")
 CHART_MODULES = ("cells.js", "axes.js", "plot.js", "charts.js", "parallel.js", "report.js")
@@ -90,7 +88,7 @@ def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:
         "experiment": experiment,
         "best": best and _best(experiment, best, starts),
         "manifest": manifest,
-        "exported": bundle and exported.describe_bundle(bundle, experiment, best),
+        "exported": bundle and model.describe_bundle(bundle, experiment, best),
         "clock": clock,
         "importance": importance,
         "confusion": errors.get("confusion"),
@@ -109,7 +107,7 @@ def _best(experiment: Experiment, best: TrialRecord, starts: list[Any]) -> dict[
     for keys, value in leaves(best.parameters).items():
         row = {"name": names[keys], "value": value}
         if found := distributions.get(keys):
-            row |= {"range": ranges.describe_range(found), "edge": ranges.edge_of(found, value)}
+            row |= {"range": charts.describe_range(found), "edge": charts.edge_of(found, value)}
         parameters.append(row)
     return {
         "trial": best,
@@ -186,7 +184,7 @@ def template(name: str) -> jinja2.Template:
         "duration": duration,
         "literal": literal,
         "printable": printable,
-        "rounded": exported.rounded,
+        "rounded": model.rounded,
         "algorithm": algorithm_name,
         "date": lambda when: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when)),
     }

@@ -3,22 +3,27 @@
 import json
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import DATABASE, TRIALS
+from trialyard.core.masking import Mask
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.text import assignments, brief, counted, printable, stored_seconds
-from trialyard.results.activity import is_searching
 from trialyard.results.code import is_older, read_revisions
 from trialyard.results.database import Database, Rows
-from trialyard.results.failures import by_cause
-from trialyard.results.history import History, Job, imported_records, record_of
-from trialyard.results.locate import find_folder
-from trialyard.results.nas import read_trials_in_process, with_strategy
-from trialyard.results.records import TrialRecord
+from trialyard.results.folders import find_folder, is_searching
+from trialyard.results.history import (
+    History,
+    Job,
+    imported_records,
+    read_trials_in_process,
+    record_of,
+    with_strategy,
+)
+from trialyard.results.records import TrialRecord, by_cause
 
 WRAP_UP_SECONDS = 5  # a search that ends at a deadline has spent a little less, by its own clock
 
@@ -218,3 +223,29 @@ def read_trials(folder: Path, ids: Collection[str]) -> tuple[list[TrialRecord], 
     history.add(rows)
     trials = [record_of(job, job, folder / TRIALS, is_live=True) for job in history.jobs.values()]
     return trials, json.loads(rows.profile[0]) if rows.profile else {}
+
+
+# JOINED: Experiments and trials as a page may show them: without their secrets.
+
+
+def masked_trial(trial: TrialRecord, mask: Mask) -> TrialRecord:
+    parameters = mask.value(trial.parameters)
+    if parameters == trial.parameters and not (trial.error or trial.message):
+        return trial
+    return replace(
+        trial,
+        parameters=parameters,
+        sent=mask.value(trial.sent),
+        error=trial.error and mask.output(trial.error),
+        message=mask.output(trial.message),
+    )
+
+
+def masked_experiment(experiment: Experiment) -> Experiment:
+    mask = Mask(experiment.config)
+    return replace(
+        experiment,
+        config=mask.value(experiment.config),
+        trials=[masked_trial(trial, mask) for trial in experiment.trials],
+        imported=[masked_trial(trial, mask) for trial in experiment.imported],
+    )

@@ -1,17 +1,63 @@
-"""One trial of a search."""
+"""How a trial's run ended, which the manager stores as JSON in the `data` of its last event."""
 
+import contextlib
 import json
 import math
-from collections import Counter
+import os
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from trialyard.core.files import STDERR
 from trialyard.core.objective import has_result, score_of
 from trialyard.core.space import Keys
 from trialyard.core.status import Status
-from trialyard.results.ending import Ending
+
+# A kill from outside, as in a shutdown, says nothing about the trial's parameters.
+OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGHUP")
+_TIME_LIMIT = "Stopped at the time limit"  # all that versions 1 and 2 stored of it
+
+
+class Ending(NamedTuple):
+    exit_code: int | None = None
+    signal: str | None = None
+    interrupted: bool = False  # since its experiment stopped
+    cause: str | None = None  # outside the trial: an errno's name, or what became of its node
+    attempts: int = 0  # so far, with this one, where that is known
+    threads: int | None = None  # its OMP_NUM_THREADS, where that is known
+    timed_out: bool = False  # it was stopped at its time limit
+
+    @property
+    def was_killed_from_outside(self) -> bool:
+        return self.signal in OUTSIDE_SIGNALS
+
+
+def ending_of(data: Any, message: str) -> Ending:
+    if isinstance(data, dict) and isinstance(stored := data.get("ending"), dict):
+        return Ending(
+            exit_code=stored.get("exitCode"),
+            signal=stored.get("signal"),
+            interrupted=bool(stored.get("interrupted")),
+            cause=stored.get("cause"),
+            attempts=stored.get("attempts") or 0,
+            threads=stored.get("threads"),
+            timed_out=stored.get("timedOut", _TIME_LIMIT in message),
+        )
+    return _from_version_1(message) if message else Ending()
+
+
+def _from_version_1(message: str) -> Ending:
+    """The migration of experiments that stored only a message, whose wording is thus fixed."""
+    found = re.match(r"(?:Exit code (\d+))?(?:(?:: k|K)illed by (\w+))?(Interrupted)?", message)
+    code, signal, interrupted = found.groups() if found else (None, None, None)
+    timed_out = _TIME_LIMIT in message
+    return Ending(int(code) if code else None, signal, bool(interrupted), timed_out=timed_out)
+
+
+# JOINED: One trial of a search.
 
 
 @dataclass(slots=True)
@@ -120,3 +166,67 @@ def flattened(values: dict[str, Any]) -> dict[str, Any]:
     """Nested values under dotted names."""
     found = leaves(values)
     return {name: found[keys] for keys, name in dotted_names(found).items()}
+
+
+# JOINED: Why trials failed.
+
+TAIL_BYTES, LAST_LINES = 2000, 8
+_EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(: |$)")
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?")
+
+
+def log_tail(path: Path, size: int = TAIL_BYTES) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as log:
+        log.seek(max(0, os.fstat(log.fileno()).st_size - size))
+        return log.read(size).decode(errors="replace").strip()
+    return ""
+
+
+def last_errors(trial: Path) -> str:
+    """Return the end of a trial's stderr, for the message of its ending."""
+    return "\n".join(log_tail(trial / STDERR).split("\n")[-LAST_LINES:])
+
+
+def stderr_tail(trial: Path) -> str:
+    """Stock NNI stores no reason for a failure, but the trial's log may have one."""
+    return log_tail(trial / STDERR) or log_tail(trial / "stderr")
+
+
+def error_line(message: str, ending: Ending) -> str:
+    """The cause, out of the manager's message: how the trial exited, then its last stderr."""
+    lines = [line for line in message.splitlines() if line.strip()]
+    if not lines:
+        return "Failed, and left no message."
+    if ending.signal:
+        return lines[0]  # what it printed before says nothing about that
+    count = f" (after {ending.attempts} attempts)" if ending.attempts > 1 and lines[1:] else ""
+    return _last_error(lines) + count
+
+
+def _last_error(lines: list[str]) -> str:
+    for index in range(len(lines) - 1, 0, -1):
+        ends_traceback = lines[index - 1].startswith("  ") and _EXCEPTION.match(lines[index])
+        if ends_traceback:  # and the exception's text may go on for some lines
+            return " ".join(line.strip() for line in lines[index:])
+    return lines[-1].strip()
+
+
+def by_cause(trials: list[TrialRecord]) -> list[list[TrialRecord]]:
+    """The trials with an error, the commonest cause first."""
+    groups = defaultdict(list)
+    for trial in trials:
+        if trial.error:
+            groups[cause_of(trial)].append(trial)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def cause_of(trial: TrialRecord) -> str | None:
+    """The same for trials that failed alike. Numbers do not tell causes apart."""
+    return trial.error and f"{trial.ending.exit_code} {_NUMBER.sub('#', trial.error)}"
+
+
+def search_error(experiment: Path) -> str | None:
+    """The last error in the manager's log."""
+    log = log_tail(experiment / "log" / "nnimanager.log", 10 * TAIL_BYTES)
+    errors = re.findall(r"ERROR \(NNIManager\) (.*?)(?=\n\[\d{4}-|\Z)", log, re.DOTALL)
+    return errors[-1] if errors else None

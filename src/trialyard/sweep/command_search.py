@@ -12,10 +12,10 @@ from trialyard.engine.backends.ray.connection import check_capacity
 from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.config.files import trial_command
 from trialyard.engine.runner.search import SearchFailed
-from trialyard.results.activity import refuse_in_use
 from trialyard.results.code import record_revision, revision_of
 from trialyard.results.experiment import Experiment
-from trialyard.results.failures import log_tail
+from trialyard.results.folders import refuse_in_use
+from trialyard.results.records import log_tail
 from trialyard.sweep import NoMetric, search
 from trialyard.sweep.command import Command
 from trialyard.sweep.lines import Lines

@@ -19,13 +19,12 @@ from trialyard.engine.config.algorithms import check_space
 from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.config.files import trial_command
 from trialyard.engine.config.findings import Findings
-from trialyard.engine.nni_fixes.experiment import hide_traceback
+from trialyard.engine.nni_fixes.python_api import hide_traceback
 from trialyard.engine.runner.search import SearchEnded, SearchInterrupted, resume_search
-from trialyard.results.activity import refuse_in_use
 from trialyard.results.code import Revision, read_revisions, record_revision
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.results.failures import by_cause, log_tail
-from trialyard.results.locate import folders_named
+from trialyard.results.folders import folders_named, refuse_in_use
+from trialyard.results.records import by_cause, log_tail
 from trialyard.search.arguments import Names
 from trialyard.sweep import pickling, search
 from trialyard.sweep.function_code import code_of

@@ -16,7 +16,7 @@ import psutil
 
 from trialyard.core.process import set_progress, trial_seed
 from trialyard.engine.backends.warm.worker import take_next_trial
-from trialyard.engine.nni_fixes.lost_runs import report_if_io_error
+from trialyard.engine.nni_fixes.reporting import report_if_io_error
 from trialyard.sweep import NoMetric, SearchMustStop, pickling
 from trialyard.sweep.scoring import Scorer
 from trialyard.sweep.surroundings import Surroundings, output_folder, stopping_the_search

@@ -23,8 +23,12 @@ from trialyard.engine.backends.warm.channel import Channel
 from trialyard.engine.backends.warm.client import FORWARDED, WARM_PYTHON, Forked
 from trialyard.engine.backends.warm.forked_trial import FOLDER_VARIABLE
 from trialyard.engine.backends.warm.rendezvous import ColdStart
-from trialyard.engine.nni_fixes.lost_runs import LOST_RUN, report_lost_run
-from trialyard.engine.nni_fixes.reporting import encoded_report, send_reports
+from trialyard.engine.nni_fixes.reporting import (
+    LOST_RUN,
+    encoded_report,
+    report_lost_run,
+    send_reports,
+)
 from trialyard.sweep.curve import Curve, Report
 from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE, LOGGED
 from trialyard.sweep.lines import Lines

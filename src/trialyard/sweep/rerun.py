@@ -6,9 +6,9 @@ from typing import Any
 from trialyard.core.errors import InputError
 from trialyard.core.objective import Objective
 from trialyard.core.process import SEED_VARIABLE
-from trialyard.report.repeat import RERUN_TUNER, is_rerun, is_seed
 from trialyard.results.code import read_revisions, record_revision
 from trialyard.results.experiment import Experiment
+from trialyard.results.provenance import RERUN_TUNER, is_rerun, is_seed
 from trialyard.results.records import TrialRecord
 from trialyard.sweep import search
 from trialyard.sweep.comparison import Rerun

@@ -29,7 +29,7 @@ class Result:
     """`best` is None if no trial has finished within the limits. `front` is a part of `trials`."""
 
     def __init__(self, experiment: Experiment, space: Space) -> None:
-        from trialyard.results.frame import as_frame  # no trial should wait for pandas
+        from trialyard.results.formats import as_frame  # no trial should wait for pandas
 
         self.id: str = experiment.id
         self.trials: pd.DataFrame = as_frame(experiment)

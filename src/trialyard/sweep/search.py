@@ -26,8 +26,7 @@ from trialyard.engine.config.files import as_yaml
 from trialyard.engine.runner.progress import Progress
 from trialyard.engine.runner.search import run_search
 from trialyard.results.experiment import Experiment
-from trialyard.results.failures import cause_of
-from trialyard.results.records import TrialRecord
+from trialyard.results.records import TrialRecord, cause_of
 from trialyard.search.arguments import checked_objective
 from trialyard.sweep import STOPPED_THE_SEARCH, NoMetric
 from trialyard.sweep.decision import Decision

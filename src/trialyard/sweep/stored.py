@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from trialyard.core.process import SEED_VARIABLE
-from trialyard.report.repeat import is_rerun, seed_given
 from trialyard.results.experiment import Experiment
+from trialyard.results.provenance import is_rerun, seed_given
 from trialyard.results.records import TrialRecord
 from trialyard.sweep import TRIAL_DIR
 from trialyard.sweep.command import Command

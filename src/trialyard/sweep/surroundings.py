@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trialyard.core.files import OUTPUT, OUTPUT_MARKER, WORKSPACES, experiment_of
-from trialyard.engine.nni_fixes.lost_runs import report_lost_run
+from trialyard.engine.nni_fixes.reporting import report_lost_run
 from trialyard.results.code import read_revisions
 from trialyard.results.retention import drop_beaten
 from trialyard.sweep import STOPPED_THE_SEARCH, SearchMustStop

@@ -21,7 +21,7 @@ from trialyard.core.status import Status
 from trialyard.core.text import duration, printable
 from trialyard.engine.config import TIME
 from trialyard.engine.config.cluster import Cluster
-from trialyard.engine.nni_fixes.openmp import shorten_spins
+from trialyard.engine.nni_fixes.runtime import shorten_spins
 from trialyard.engine.runner.search import (
     SearchEnded,
     SearchFailed,

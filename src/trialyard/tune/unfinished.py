@@ -17,8 +17,8 @@ from trialyard.core.errors import InputError
 from trialyard.core.files import DATABASE, atomic_write
 from trialyard.core.text import printable, say
 from trialyard.engine.config.cluster import Cluster
-from trialyard.results.activity import is_searching, refuse_in_use
 from trialyard.results.experiment import Experiment, open_experiment
+from trialyard.results.folders import is_searching, refuse_in_use
 from trialyard.tune.budget import Budget
 from trialyard.tune.task import Request
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from trialyard.core.listener import Listener
 from trialyard.engine.runner.dashboard import LINGER_SECONDS, STOP_SECONDS
-from trialyard.results.activity import is_searching
+from trialyard.results.folders import is_searching
 from trialyard.ui.app import run_dashboard
 from trialyard.ui.audience import Audience
 from trialyard.ui.catalog import Catalog

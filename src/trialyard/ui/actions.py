@@ -18,13 +18,17 @@ from trialyard.core.status import SearchStatus
 from trialyard.core.text import counted, duration, parse_duration, stored_seconds
 from trialyard.engine.config import TIME, TRIALS
 from trialyard.engine.config.findings import Findings
-from trialyard.results.activity import Activity, activity_of, live_managers, refuse_in_use
 from trialyard.results.experiment import Experiment
-from trialyard.results.failures import log_tail
-from trialyard.results.last_status import read_last_status
-from trialyard.results.locate import Known
-from trialyard.results.records import TrialRecord
-from trialyard.results.removal import checked, remove
+from trialyard.results.folders import (
+    Activity,
+    Known,
+    activity_of,
+    live_managers,
+    read_last_status,
+    refuse_in_use,
+)
+from trialyard.results.inventory import checked, remove
+from trialyard.results.records import TrialRecord, log_tail
 from trialyard.trial import DEADLINE_VARIABLE
 from trialyard.ui import commands, manager
 from trialyard.ui.forms import parameters_from

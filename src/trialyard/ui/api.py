@@ -11,10 +11,9 @@ from fastapi import APIRouter, Body, Depends, Query, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 from starlette.background import BackgroundTask
 
-from trialyard.report.repeat import cores_of, repeat_command
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.formats import as_csv, mark_columns, strict
-from trialyard.results.provenance import read_starts
+from trialyard.results.provenance import cores_of, read_starts, repeat_command
 from trialyard.ui import actions, commands, manager, trial_files
 from trialyard.ui.catalog import Catalog
 from trialyard.ui.forms import fields_of

@@ -11,9 +11,8 @@ from typing import Any
 from trialyard.core.errors import InputError
 from trialyard.core.files import DATABASE, NAS_HISTORY, SEARCH_STATUS
 from trialyard.core.text import printable
-from trialyard.results.activity import Activity
-from trialyard.results.locate import Known, is_experiment, known_experiments
-from trialyard.results.overview import disk_use
+from trialyard.results.folders import Activity, Known, is_experiment, known_experiments
+from trialyard.results.inventory import disk_use
 from trialyard.ui.audience import Audience
 from trialyard.ui.feed import Feed
 from trialyard.ui.presence import presence_of

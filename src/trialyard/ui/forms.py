@@ -17,7 +17,7 @@ from trialyard.core.space import (
     parse,
 )
 from trialyard.core.text import literal
-from trialyard.report.ranges import describe_range, ranges_in
+from trialyard.report.charts import describe_range, ranges_in
 
 
 def fields_of(space: dict[str, Any], start: dict[str, Any]) -> list[dict[str, Any]]:

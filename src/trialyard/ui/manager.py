@@ -8,7 +8,7 @@ from starlette.datastructures import URL
 
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.engine.config import TIME, TRIALS
-from trialyard.results.activity import live_managers
+from trialyard.results.folders import live_managers
 
 _UPDATES = {
     TRIALS: "MAX_TRIAL_NUM",

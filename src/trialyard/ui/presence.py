@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from trialyard.core.files import Holder, holder
-from trialyard.results.activity import Activity, LiveManager, Managers, activity_of, live_managers
+from trialyard.results.folders import Activity, LiveManager, Managers, activity_of, live_managers
 
 RESCAN_SECONDS = 5  # for managers that hold no lock
 

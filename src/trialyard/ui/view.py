@@ -11,20 +11,22 @@ from trialyard.core.masking import Mask
 from trialyard.core.objective import SCORE, Objective
 from trialyard.core.text import printable, stored_seconds
 from trialyard.engine.config import TIME, TRIALS
-from trialyard.report.charts import Columns, aims_of, points_of, row_of, thinned
-from trialyard.report.clock import Clock
-from trialyard.report.ranges import describe_range, ranges_in
-from trialyard.results.activity import Activity
-from trialyard.results.experiment import Experiment
-from trialyard.results.failures import search_error
-from trialyard.results.follower import Follower
-from trialyard.results.last_status import read_last_status
-from trialyard.results.locate import is_experiment
-from trialyard.results.masked import masked_trial
-from trialyard.results.outlook import last_trial_ends, planned_trials
-from trialyard.results.overview import DAMAGE, State, state_of
+from trialyard.report.charts import (
+    Clock,
+    Columns,
+    aims_of,
+    describe_range,
+    points_of,
+    ranges_in,
+    row_of,
+    thinned,
+)
+from trialyard.results.experiment import Experiment, masked_trial
+from trialyard.results.folders import Activity, is_experiment, read_last_status
+from trialyard.results.follower import Follower, last_trial_ends, planned_trials
+from trialyard.results.inventory import DAMAGE, State, state_of
 from trialyard.results.provenance import read_starts
-from trialyard.results.records import TrialRecord, flattened, number_in
+from trialyard.results.records import TrialRecord, flattened, number_in, search_error
 from trialyard.ui.feed import Feed
 from trialyard.ui.forms import as_lines
 from trialyard.ui.presence import Presence, presence_of

@@ -16,8 +16,8 @@ from trialyard.engine.backends.gpus import GpuScheduler
 from trialyard.engine.backends.processes import ProcessGroup, leftovers_ended
 from trialyard.engine.backends.servers import Server, Servers
 from trialyard.engine.backends.warm import wire
-from trialyard.engine.nni_fixes.lost_runs import IO_ERRORS
-from trialyard.results.failures import last_errors
+from trialyard.engine.nni_fixes.reporting import IO_ERRORS
+from trialyard.results.records import last_errors
 
 ENVIRONMENT = "local-env"
 

@@ -322,7 +322,7 @@ def _problems_in_space(arguments: dict[str, Any], cube: "UnitCube") -> Iterator[
 def _settle_warm_start(
     arguments: dict[str, Any], cube: "UnitCube", folder: Path
 ) -> Iterator["Problem"]:
-    from trialyard.results.locate import find_folder, is_experiment
+    from trialyard.results.folders import find_folder, is_experiment
     from trialyard.search.sampler import Sampler
     from trialyard.search.warm_start import earlier_trials
 

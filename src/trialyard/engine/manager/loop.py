@@ -26,9 +26,8 @@ from trialyard.engine.manager.past import Past
 from trialyard.engine.manager.store import Store, now
 from trialyard.engine.manager.trials import FINAL, PERIODICAL
 from trialyard.engine.manager.tuners import SocketTuner, ThreadTuner
-from trialyard.engine.nni_fixes.lost_runs import LOST_RUN
-from trialyard.engine.nni_fixes.reporting import reports_in
-from trialyard.results.last_status import write_last_status
+from trialyard.engine.nni_fixes.reporting import LOST_RUN, reports_in
+from trialyard.results.folders import write_last_status
 
 TICK_SECONDS = 0.25
 RETRY_SECONDS = 1  # before a lost run starts again, or a waiting trial looks for room again

@@ -7,7 +7,7 @@ from typing import Any
 from trialyard.core.objective import is_diverged
 from trialyard.core.status import Status
 from trialyard.engine.backends.base import Exit, Place
-from trialyard.results.ending import OUTSIDE_SIGNALS
+from trialyard.results.records import OUTSIDE_SIGNALS
 
 FINAL, PERIODICAL = "FINAL", "PERIODICAL"
 NEVER_ASKED = (

@@ -38,7 +38,7 @@ class ThreadTuner:
             await asyncio.wait_for(self._has_ended.wait(), EXIT_SECONDS)
 
     def _run(self) -> None:
-        from trialyard.engine.nni_fixes.command_loop import run_in_this_process
+        from trialyard.engine.nni_fixes.runtime import run_in_this_process
 
         problem = "it has ended."
         try:

@@ -4,78 +4,83 @@
 """
 
 import importlib
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+from typing import Any
 
-from trialyard.engine.nni_fixes.slow_imports import DEFERRED, deferring
-
-_BRACKETS = ["brackets.continue_ids", "brackets.rank_every_trial", "brackets.send_plain_parameters"]
+_BRACKETS = ["tuners.continue_ids", "tuners.rank_every_trial", "tuners.send_plain_parameters"]
 _METIS = "nni.algorithms.hpo.metis_tuner"
 
 # NNI's module -> the functions in this package that repair it, as "module.function".
 PATCHES: dict[str, list[str]] = {
-    "nni": ["openmp.shorten_spins"],
+    "nni": ["runtime.shorten_spins"],
     "nni.algorithms.hpo.batch_tuner": ["tuners.restart_batch"],
-    "nni.algorithms.hpo.bohb_advisor.bohb_advisor": [*_BRACKETS, "brackets.finish_bohb_brackets"],
+    "nni.algorithms.hpo.bohb_advisor.bohb_advisor": [*_BRACKETS, "tuners.finish_bohb_brackets"],
     "nni.algorithms.hpo.curvefitting_assessor.curvefitting_assessor": ["tuners.keep_curves_apart"],
-    "nni.algorithms.hpo.dngo_tuner": ["old_tuners.order_dngo_columns"],
+    "nni.algorithms.hpo.dngo_tuner": ["surrogate_tuners.order_dngo_columns"],
     "nni.algorithms.hpo.evolution_tuner": ["tuners.refill_population"],
     "nni.algorithms.hpo.gp_tuner.gp_tuner": [
-        "gp.learn_from_every_score",
-        "gp.suggest_within_the_space",
+        "surrogate_tuners.learn_from_every_score",
+        "surrogate_tuners.suggest_within_the_space",
     ],
     "nni.algorithms.hpo.gridsearch_tuner": ["tuners.restart_grid", "tuners.end_at_a_bound"],
     "nni.algorithms.hpo.hyperband_advisor": _BRACKETS,
     "nni.algorithms.hpo.hyperopt_tuner": [
-        "old_tuners.give_hyperopt_plain_numbers",
-        "old_tuners.import_into_hyperopt",
+        "surrogate_tuners.give_hyperopt_plain_numbers",
+        "surrogate_tuners.import_into_hyperopt",
     ],
-    f"{_METIS}.Regression_GP.CreateModel": ["old_tuners.fit_metis_sooner"],
-    f"{_METIS}.lib_acquisition_function": ["old_tuners.call_scipy_for_metis"],
-    f"{_METIS}.metis_tuner": ["old_tuners.keep_metis_in_the_space"],
+    f"{_METIS}.Regression_GP.CreateModel": ["surrogate_tuners.fit_metis_sooner"],
+    f"{_METIS}.lib_acquisition_function": ["surrogate_tuners.call_scipy_for_metis"],
+    f"{_METIS}.metis_tuner": ["surrogate_tuners.keep_metis_in_the_space"],
     "nni.algorithms.hpo.pbt_tuner": ["tuners.resume_from_whole_generation"],
     "nni.algorithms.hpo.tpe_tuner": ["tuners.forget_old_space", "tuners.import_past_a_zero"],
-    "nni.common.serializer": ["plain_json.skip_the_hooks"],
+    "nni.common.serializer": ["runtime.skip_the_hooks"],
     "nni.experiment.config.experiment_config": [
-        "experiment.read_spaces_as_meant",
-        "remote.need_no_manager_address",
+        "python_api.read_spaces_as_meant",
+        "python_api.need_no_manager_address",
     ],
-    "nni.experiment.config.training_services.remote": ["remote.drop_password_warning"],
-    "nni.experiment.data": ["experiment.describe_every_trial"],
+    "nni.experiment.config.training_services.remote": ["python_api.drop_password_warning"],
+    "nni.experiment.data": ["python_api.describe_every_trial"],
     "nni.experiment.experiment": [
-        "experiment.check_before_start",
-        "experiment.check_new_limits",
-        "experiment.notice_the_end",
-        "experiment.show_true_address",
-        "experiment.stop_only_its_own",
-        "reopening.resume_with_the_scripts_config",
+        "python_api.check_before_start",
+        "python_api.check_new_limits",
+        "python_api.notice_the_end",
+        "python_api.show_true_address",
+        "python_api.stop_only_its_own",
+        "python_api.resume_with_the_scripts_config",
     ],
     "nni.experiment.launcher": ["launcher.start_patched_manager"],
     "nni.experiment.rest": ["access.authorize_requests"],
-    "nni.recoverable": ["command_loop.accept_text_ids"],
+    "nni.recoverable": ["runtime.accept_text_ids"],
     "nni.runtime.command_channel.http": ["reporting.confirm_delivery"],
     "nni.runtime.command_channel.websocket.connection": ["access.authorize_websocket"],
     "nni.runtime.config": ["registries.create_whole"],
-    "nni.runtime.log": ["colours.only_on_terminals"],
+    "nni.runtime.log": ["runtime.only_on_terminals"],
     "nni.runtime.msg_dispatcher": ["dispatcher.install"],
-    "nni.runtime.msg_dispatcher_base": ["command_loop.handle_in_order"],
+    "nni.runtime.msg_dispatcher_base": ["runtime.handle_in_order"],
     "nni.runtime.trial_command_channel.standalone": ["reporting.quiet_plain_runs"],
     "nni.runtime.trial_command_channel.v3": ["reporting.add_progress"],
-    "nni.tools.nnictl.algo_management": ["nnictl_tools.explain_bad_algorithms"],
-    "nni.tools.nnictl.command_utils": ["listing.notice_exit_at_once"],
-    "nni.tools.nnictl.common_utils": ["listing.lock_exclusively", "nnictl.count_errors"],
-    "nni.tools.nnictl.config_utils": ["listing.write_list_atomically"],
-    "nni.tools.nnictl.launcher": ["nnictl_start.create_checked", "nnictl_start.reopen_safely"],
-    "nni.tools.nnictl.nnictl": ["nnictl.exit_truthfully", "nnictl_tools.refuse_what_is_gone"],
+    "nni.tools.nnictl.algo_management": ["nnictl.explain_bad_algorithms"],
+    "nni.tools.nnictl.command_utils": ["registries.notice_exit_at_once"],
+    "nni.tools.nnictl.common_utils": ["registries.lock_exclusively", "nnictl.count_errors"],
+    "nni.tools.nnictl.config_utils": ["registries.write_list_atomically"],
+    "nni.tools.nnictl.launcher": [
+        "nnictl_lifecycle.create_checked",
+        "nnictl_lifecycle.reopen_safely",
+    ],
+    "nni.tools.nnictl.nnictl": ["nnictl.exit_truthfully", "nnictl.refuse_what_is_gone"],
     "nni.tools.nnictl.nnictl_utils": [
-        "listing.notice_dead_managers",
-        "nnictl_results.export_whole",
-        "nnictl_storage.delete_whole",
-        "nnictl_storage.save_and_load",
-        "nnictl_tools.clean_any_config",
+        "registries.notice_dead_managers",
+        "nnictl.export_whole",
+        "nnictl_lifecycle.delete_whole",
+        "nnictl_lifecycle.save_and_load",
+        "nnictl.clean_any_config",
         "nnictl.find_logs_and_address",
-        "nnictl_results.rank_trials",
+        "nnictl.rank_trials",
         "nnictl.reach_the_right_manager",
     ],
     "nni.tools.nnictl.rest_utils": ["access.authorize_requests"],
@@ -86,7 +91,7 @@ PATCHES: dict[str, list[str]] = {
         "nnictl.update_the_right_manager",
     ],
     "nni.tools.package_utils.config_manager": ["registries.change_algorithms_in_turn"],
-    "nni.trial": ["reporting.check_metrics", "lost_runs.watch_for_io_errors"],
+    "nni.trial": ["reporting.check_metrics", "reporting.watch_for_io_errors"],
 }
 
 
@@ -120,3 +125,44 @@ def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     if spec and spec.origin:
         spec.loader = _PatchingLoader(name, spec.origin)
     return spec
+
+
+# JOINED: `import nni` spends two thirds of its time on scipy.stats and pandas, which most runs neve
+# JOINED:
+# JOINED: While the modules that import them and the like load, stand-ins take their place.
+
+# NNI's module -> the library that it imports, and the functions that it takes from there.
+DEFERRED = {
+    "nni.mutable.mutable": ("scipy.stats", ["norm", "lognorm", "uniform", "loguniform"]),
+    "nni.algorithms.hpo.gridsearch_tuner": ("scipy.special", ["erfinv"]),
+    "nni.tools.nnictl.nnictl": ("pkg_resources", ["get_distribution"]),
+    "nni.experiment.config.utils.internal": ("typeguard", []),
+    "nni.experiment.rest": ("requests", []),
+    "nni.tools.nnictl.rest_utils": ("requests", []),
+    "nni.runtime.command_channel.http": ("requests", []),
+    "nni.common.serializer": ("pandas", []),  # json_tricks only asks whether it is installed
+}
+
+
+def _attribute(library: str, name: str) -> Any:
+    return getattr(importlib.import_module(library), name)
+
+
+def _call(library: str, function: str, *args: Any, **kwargs: Any) -> Any:
+    return _attribute(library, function)(*args, **kwargs)
+
+
+@contextmanager
+def deferring(module: str) -> Iterator[None]:
+    library, functions = DEFERRED.get(module, ("sys", []))
+    if library in sys.modules:
+        yield
+        return
+    stand_in = sys.modules[library] = ModuleType(library)
+    for function in functions:
+        setattr(stand_in, function, partial(_call, library, function))
+    try:
+        yield
+    finally:
+        del sys.modules[library]
+        vars(stand_in)["__getattr__"] = partial(_attribute, library)

@@ -23,12 +23,11 @@ from trialyard.core.objective import DIRECTION_VARIABLE, SCORE, SCORE_VARIABLE, 
 from trialyard.core.process import activated_path, usable_cores
 from trialyard.engine.config.trials import settle_retries
 from trialyard.engine.nni_fixes.access import issue_token, ui_address
-from trialyard.engine.nni_fixes.listing import MANAGER
+from trialyard.engine.nni_fixes.registries import MANAGER
 from trialyard.engine.nni_fixes.tools import replace
-from trialyard.results.activity import lock_experiment, refuse_in_use
 from trialyard.results.code import accept_edits
-from trialyard.results.environment import record_environment, restore_environment
-from trialyard.results.provenance import record_start
+from trialyard.results.folders import lock_experiment, refuse_in_use
+from trialyard.results.provenance import record_environment, record_start, restore_environment
 
 _logger = logging.getLogger("nni.experiment")
 

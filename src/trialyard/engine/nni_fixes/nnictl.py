@@ -1,5 +1,7 @@
 """Repairs of the `nnictl` commands that act on an existing experiment."""
 
+import csv
+import io
 import json
 import math
 import sqlite3
@@ -10,10 +12,12 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.status import SearchStatus
-from trialyard.core.text import counted, parse_duration
+from trialyard.core.files import write_output
+from trialyard.core.status import SearchStatus, Status
+from trialyard.core.text import counted, parse_duration, spreadsheet_text
 from trialyard.engine.nni_fixes.access import with_token
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+from trialyard.results.experiment import open_experiment
 
 _printed_errors: list[Any] = []
 
@@ -171,3 +175,125 @@ def find_logs_and_address(utils: ModuleType) -> None:
     @replace(utils)
     def webui_url(args: Namespace) -> None:
         utils.print_normal("Web UI url:", *map(with_token, listed_entry(args)["webuiUrl"]))
+
+
+# JOINED: Repairs of the `nnictl` commands that show results.
+
+_WITH_A_RESULT = (Status.SUCCEEDED, Status.DIVERGED)
+
+
+def rank_trials(utils: ModuleType) -> None:
+    """`trial ls --head` always sorts downwards, may put NaN first, and crashes on mixed metrics."""
+
+    @replace(utils)
+    def trial_ls(args: Namespace) -> Any:
+        counts = [count for count in (args.head, args.tail) if count is not None]
+        if len(counts) > 1 or min(counts, default=1) < 1:
+            raise InputError("give either --head or --tail, with a number above 0")
+        entry = listed_entry(args)
+        trials = ask_manager(entry, "/trial-jobs")
+        if counts:
+            experiment = open_experiment(Path(entry["logDir"], entry["id"]))
+            ranked = [one.id for one in experiment.ranked() if one.status in _WITH_A_RESULT]
+            by_id = {trial["trialJobId"]: trial for trial in trials}
+            trials = [by_id[id_] for id_ in ranked if id_ in by_id]
+            trials = trials[: args.head] if args.head else trials[::-1][: args.tail]
+        trials = [utils.convert_time_stamp_to_date(trial) for trial in trials]
+        print(json.dumps(trials, indent=4, sort_keys=True, separators=(",", ":")))
+        return trials
+
+
+def _as_csv(records: list[dict[str, Any]]) -> str:
+    rows = []
+    for record in records:
+        metric = json.loads(record["value"])
+        row = dict(record["parameter"])
+        for name, value in (metric if isinstance(metric, dict) else {"reward": metric}).items():
+            row[f"metrics.{name}" if name in row else name] = value
+        if "intermediate" in record:
+            row["intermediate"] = f"[{','.join(record['intermediate'])}]"
+        row["trialJobId"] = record["trialJobId"]
+        rows.append({spreadsheet_text(name): spreadsheet_text(cell) for name, cell in row.items()})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def export_whole(utils: ModuleType) -> None:
+    """`export` lists the final result among the intermediate ones, shuffles its columns, and
+    writes over its file in place."""
+
+    @replace(utils)
+    def export_trials_data(args: Namespace) -> None:
+        entry = listed_entry(args)
+        records = ask_manager(entry, "/export-data")
+        if not records and args.type == "csv":
+            raise TrialyardError("no trial has a final result yet")
+        if args.intermediate:
+            curves = {r["trialJobId"]: r.setdefault("intermediate", []) for r in records}
+            for metric in ask_manager(entry, "/metric-data?type=PERIODICAL"):
+                curves.get(metric["trialJobId"], []).append(json.loads(metric["data"]))
+        text = _as_csv(records) if args.type == "csv" else json.dumps(records)
+        write_output(Path(args.path), [text.encode()])
+
+
+# JOINED: Repairs of the `nnictl` commands that need no experiment.
+
+
+def explain_bad_algorithms(management: ModuleType) -> None:
+    """`algo register` shows a traceback for a missing key or class."""
+
+    @wrap(management)
+    def read_reg_meta_list(original: Function, path: str) -> Any:
+        try:
+            return original(path)
+        except (AssertionError, AttributeError):
+            raise InputError(
+                f"{path} needs algoType (tuner, assessor or advisor), builtinName and className"
+            ) from None
+
+    @wrap(management)
+    def verify_algo_import(original: Function, meta: Any) -> None:
+        try:
+            original(meta)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise InputError(f"cannot import {meta.class_name}: {error}") from None
+
+
+def clean_any_config(utils: ModuleType) -> None:
+    """`platform clean` reads only NNI 1's configs, and exits 0 with `platform None` for others."""
+
+    @wrap(utils)
+    def platform_clean(original: Function, args: Namespace) -> None:
+        from trialyard.engine.config.files import read_document
+        from trialyard.engine.config.findings import Findings
+
+        config = read_document(Path(args.config), Findings(args.config), is_config=True)
+        if isinstance(config, dict) and "trainingServicePlatform" in config:
+            return original(args)
+        service = config.get("trainingService") if isinstance(config, dict) else None
+        if not (isinstance(service, dict) and service.get("platform") == "local"):
+            raise InputError("NNI cleans other machines only from a config in NNI 1's format")
+        utils.print_normal("The local platform keeps nothing outside its experiments.")
+
+
+def refuse_what_is_gone(nnictl: ModuleType) -> None:
+    """NNI 3.0 still offers two commands whose parts it no longer ships. `ss_gen` runs a whole
+    training and exits 0 with nothing; `jupyter-extension` leaves half an installation."""
+
+    @replace(nnictl)
+    def search_space_auto_gen(_: Namespace) -> None:
+        raise TrialyardError("NNI 3.0 cannot generate a space; write one, or use trialyard sweep")
+
+    @replace(nnictl)
+    def _jupyter_install(_: Namespace) -> None:
+        raise TrialyardError("NNI 3.0 ships no JupyterLab extension; use the web UI")
+
+    @wrap(nnictl)
+    def _jupyter_uninstall(original: Function, args: Namespace) -> None:
+        try:
+            original(args)
+        except (ImportError, FileNotFoundError):
+            raise TrialyardError("the JupyterLab extension is not installed") from None

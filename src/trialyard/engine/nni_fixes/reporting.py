@@ -1,5 +1,8 @@
 """Repairs of `nni.report_*`, inside a trial."""
 
+import atexit
+import contextlib
+import errno
 import http.client
 import json
 import os
@@ -203,3 +206,90 @@ def quiet_plain_runs(standalone: ModuleType) -> None:
     def send_metric(original: Function, *args: Any, **kwargs: Any) -> None:
         if "trialyard.trial" not in sys.modules:
             original(*args, **kwargs)
+
+
+# JOINED: Tells the manager that a trial's run ends for a reason outside its parameters.
+# JOINED:
+# JOINED: NNI sees only an exit code, which is the same for a full disk as for a mistake in the scri
+
+# The failures of a disk or a network that may pass. A missing file or a refusal is none of them.
+IO_ERRORS = (
+    *("EIO", "ENOSPC", "EDQUOT", "ESTALE", "EREMOTEIO", "ETIMEDOUT", "ECONNRESET", "ECONNABORTED"),
+    *("ENETDOWN", "ENETRESET", "ENETUNREACH", "EHOSTDOWN", "EHOSTUNREACH"),
+)
+LOST_RUN = "lost_run"  # the type of the command
+
+
+def report_lost_run(cause: str, channel: str | None = None, ends_search: str = "") -> None:
+    """On the trial's channel, since its disk may be what has failed.
+
+    `ends_search` says why no other trial may start. This one then runs again on resume.
+    """
+    if channel := channel or os.environ.get("NNI_TRIAL_COMMAND_CHANNEL"):
+        with contextlib.suppress(Exception):  # it must not hide the error itself
+            exchange(channel, "PUT", {"type": LOST_RUN, "cause": cause, "endsSearch": ends_search})
+
+
+def report_if_io_error(error: BaseException | None) -> None:
+    """`error` is what ends the trial. Libraries wrap an OSError, so its causes count too."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if (name := _errno_name(error)) in IO_ERRORS:
+            return report_lost_run(name)
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _errno_name(error: BaseException) -> str:
+    if isinstance(error, ConnectionResetError):  # http.client raises one without a number
+        return "ECONNRESET"
+    number = error.errno if isinstance(error, OSError) else None
+    return errno.errorcode.get(number, "") if isinstance(number, int) else ""
+
+
+def watch_for_io_errors(_: ModuleType) -> None:
+    """At exit, since a script may replace `sys.excepthook`."""
+    atexit.register(lambda: report_if_io_error(getattr(sys, "last_value", None)))
+
+
+# JOINED: `import nni` reads a trial's variables and opens its log only once, in the warm server.
+
+# The modules that keep those variables.
+_HOLDERS = (
+    "nni.contrib.training_service.trial_client",
+    "nni.runtime.env_vars",
+    "nni.runtime.log",
+    "nni.runtime.trial_command_channel.local_legacy",
+    "nni.trial",
+)
+
+
+def has_acted_as_trial() -> bool:
+    """Whether this process has asked NNI for parameters, or reported to it."""
+    channels = sys.modules.get("nni.runtime.trial_command_channel")
+    return channels is not None and channels._channel is not None
+
+
+def adopt_trial() -> None:
+    """Redo those steps for the trial that this process has just become."""
+    nni: Any = sys.modules.get("nni")
+    if nni is None:
+        return
+    env_vars = nni.runtime.env_vars
+    kind = type(env_vars.trial_env_vars)  # NNI would compile a new named tuple
+    variables = kind._make(map(os.environ.get, kind._fields))
+    for module in filter(None, map(sys.modules.get, _HOLDERS)):
+        vars(module)["trial_env_vars"] = variables
+    nni.trial._experiment_id = variables.NNI_EXP_ID or "STANDALONE"
+    nni.trial._trial_id = variables.NNI_TRIAL_JOB_ID or "STANDALONE"
+    nni.trial._sequence_id = int(variables.NNI_TRIAL_SEQ_ID or 0)
+    nni.trial._params, nni.trial._intermediate_seq = None, 0
+    nni.runtime.trial_command_channel._channel = None
+    if earlier := nni.runtime.log.handlers.get("_default_"):
+        # A worker's loggers hold the last trial's file, so this one's takes over its descriptor.
+        with open(f"{variables.NNI_OUTPUT_DIR}/trial.log", "ab") as log:
+            os.dup2(log.fileno(), earlier.stream.fileno(), inheritable=False)
+    else:
+        nni.silence_stdout()
+        nni.runtime.log._init_logger()

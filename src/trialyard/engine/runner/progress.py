@@ -21,9 +21,9 @@ from trialyard.core.text import assignments, brief, counted, duration, printable
 from trialyard.engine.config import TIME
 from trialyard.results.database import Database
 from trialyard.results.experiment import Experiment
+from trialyard.results.follower import last_trial_ends, planned_trials
 from trialyard.results.formats import as_table, objective_columns
 from trialyard.results.history import History, record_of
-from trialyard.results.outlook import last_trial_ends, planned_trials
 from trialyard.results.records import TrialRecord, flattened
 
 QUIET_SECONDS = 60  # the longest that a log goes without a line

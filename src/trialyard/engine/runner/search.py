@@ -37,12 +37,15 @@ from trialyard.engine.runner import detached
 from trialyard.engine.runner.dashboard import Dashboard
 from trialyard.engine.runner.detached import leave_terminal, note_search_end
 from trialyard.engine.runner.progress import Progress, showing
-from trialyard.results.activity import is_searching, refuse_in_use
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.results.failures import search_error
-from trialyard.results.last_status import read_last_status, write_last_status
-from trialyard.results.overview import State, state_of
-from trialyard.results.records import TrialRecord
+from trialyard.results.folders import (
+    is_searching,
+    read_last_status,
+    refuse_in_use,
+    write_last_status,
+)
+from trialyard.results.inventory import State, state_of
+from trialyard.results.records import TrialRecord, search_error
 from trialyard.results.retention import tidy
 
 DEFAULT_PORTS = range(8080, 8280)

@@ -7,7 +7,7 @@ from typing import Any
 from trialyard.core.text import counted, printable
 from trialyard.data.sheets.cell_text import quoted
 from trialyard.models.bundles.manifest import CONSTANT
-from trialyard.report.exported import rounded
+from trialyard.report.model import rounded
 from trialyard.results.formats import aligned, short
 from trialyard.serving.evaluation.scores import Evaluation, Score
 

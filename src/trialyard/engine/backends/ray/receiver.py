@@ -10,8 +10,7 @@ from trialyard.core.errors import TrialyardError
 from trialyard.core.files import STDERR, STDOUT
 from trialyard.engine.backends.ray.node_files import Delivery, is_log
 from trialyard.engine.backends.ray.transfer import Piece, inside, walk, write_batch
-from trialyard.engine.nni_fixes.lost_runs import report_lost_run
-from trialyard.engine.nni_fixes.reporting import exchange, next_command, reports_in
+from trialyard.engine.nni_fixes.reporting import exchange, next_command, report_lost_run, reports_in
 from trialyard.results.retention import drop_beaten
 
 STAGE = ".arriving"  # files wait there until all of a delivery has come

@@ -13,7 +13,7 @@ from trialyard.core.files import STDERR
 from trialyard.engine.backends.base import GRACE_SECONDS, Exit, Place, Run
 from trialyard.engine.backends.ssh.files import LOGS, Mirror
 from trialyard.engine.backends.ssh.link import Link, reason
-from trialyard.results.failures import last_errors
+from trialyard.results.records import last_errors
 
 LOG_SECONDS = 1  # between fetches of what a trial prints
 FAILURES = (TrialyardError, OSError, asyncssh.Error)  # of the link, the keeper or a disk

@@ -20,8 +20,7 @@ from typing import NoReturn
 
 from trialyard.engine.backends.warm.imports import is_installed
 from trialyard.engine.backends.warm.worker import change_environment, take_streams
-from trialyard.engine.nni_fixes.forked import adopt_trial
-from trialyard.engine.nni_fixes.lost_runs import report_if_io_error
+from trialyard.engine.nni_fixes.reporting import adopt_trial, report_if_io_error
 
 FOLDER_VARIABLE = "TRIALYARD_WORKING_COPY"  # a copy of the server's folder, for one trial to run in
 

@@ -21,7 +21,7 @@ from trialyard.engine.backends.warm.forked_trial import ForkContext
 from trialyard.engine.backends.warm.imports import is_installed, plan_imports
 from trialyard.engine.backends.warm.rendezvous import WARM_SERVER, server_command
 from trialyard.engine.backends.warm.supervisor import Supervisor, open_pidfd
-from trialyard.engine.nni_fixes.forked import has_acted_as_trial
+from trialyard.engine.nni_fixes.reporting import has_acted_as_trial
 
 # Arrow, which pandas loads, would start a thread that only returns memory to the system.
 QUIET_ALLOCATOR = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}

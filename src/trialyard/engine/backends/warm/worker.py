@@ -12,7 +12,7 @@ import sys
 import threading
 
 from trialyard.engine.backends.warm import wire
-from trialyard.engine.nni_fixes.forked import adopt_trial
+from trialyard.engine.nni_fixes.reporting import adopt_trial
 
 FLAG = "--reuse-workers"  # among a script's arguments, it says that the script may ask
 DONE = b"\0"  # the trial has succeeded, and its process awaits another

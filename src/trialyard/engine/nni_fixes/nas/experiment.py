@@ -16,11 +16,10 @@ from typing import Any
 from trialyard.core.errors import InputError
 from trialyard.core.files import FolderInUse
 from trialyard.core.status import SearchStatus
-from trialyard.engine.nni_fixes.experiment import hide_traceback
 from trialyard.engine.nni_fixes.nas.engines import ask, innermost, manager_status
+from trialyard.engine.nni_fixes.python_api import hide_traceback
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
-from trialyard.results.activity import lock_experiment
-from trialyard.results.last_status import write_last_status
+from trialyard.results.folders import lock_experiment, write_last_status
 
 
 def import_quietly(module: ModuleType) -> None:

@@ -19,14 +19,13 @@ from trialyard.core.errors import InputError
 from trialyard.core.files import NAS_HISTORY, NAS_IDENTITY, atomic_write
 from trialyard.core.process import usable_cores
 from trialyard.core.status import SearchStatus, Status
-from trialyard.engine.nni_fixes.experiment import hide_traceback
-from trialyard.engine.nni_fixes.listing import is_manager
 from trialyard.engine.nni_fixes.nas.engines import ask, innermost
 from trialyard.engine.nni_fixes.nas.strategies import main_strategy, objective_for
+from trialyard.engine.nni_fixes.python_api import hide_traceback
+from trialyard.engine.nni_fixes.registries import is_manager
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 from trialyard.results.database import Database
-from trialyard.results.history import History
-from trialyard.results.nas import NAS_VERSION, read_identity, read_models
+from trialyard.results.history import NAS_VERSION, History, read_identity, read_models
 from trialyard.results.provenance import record_start
 
 Record = dict[str, Any]  # sample, status, final, intermediates; from the manager also its id

@@ -1,14 +1,70 @@
-"""Repairs of the loop that feeds the manager's commands to a tuner or an advisor."""
+"""How long OpenMP's threads spin while they wait for each other."""
 
 import base64
+import contextlib
 import json
+import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from trialyard.engine.nni_fixes.tools import replace
+from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+
+SPINS = "3000"  # a hundredth of libgomp's default
+
+
+def shorten_spins(_: object = None) -> None:
+    """On a busy machine, a thread that spins keeps the one that it waits for off the cores.
+
+    libgomp reads this as torch loads it. A search's trials inherit it.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
+
+
+# JOINED: A repair of NNI's messages on stdout.
+
+
+def only_on_terminals(log: ModuleType) -> None:
+    """NNI writes colour codes into files and pipes too."""
+
+    @wrap(log._StdoutFormatter, "formatMessage")
+    def format_message(original: Function, *args: Any) -> Any:
+        line = original(*args)
+        return line if os.isatty(1) else re.sub(r"\x1b\[\d+m", "", line)
+
+
+# JOINED: A short way through `nni.dump` and `nni.load`, which every report takes five times.
+
+
+def _without_objects(entries: dict[str, Any]) -> dict[str, Any]:
+    if any(key.startswith("__") for key in entries):  # as each encoded object is marked
+        raise ValueError
+    return entries
+
+
+def skip_the_hooks(serializer: ModuleType) -> None:
+    """On each call NNI inspects the signatures of a dozen hooks, which plain JSON never needs."""
+
+    @wrap(serializer)
+    def dump(original: Function, obj: Any, *args: Any, **options: Any) -> Any:
+        if not args and not options:
+            with contextlib.suppress(TypeError):
+                return json.dumps(obj)
+        return original(obj, *args, **options)
+
+    @wrap(serializer)
+    def load(original: Function, string: Any = None, **options: Any) -> Any:
+        if isinstance(string, str) and not options:
+            with contextlib.suppress(ValueError):  # NNI also takes comments
+                return json.loads(string, object_hook=_without_objects)
+        return original(string, **options)
+
+
+# JOINED: Repairs of the loop that feeds the manager's commands to a tuner or an advisor.
 
 
 def handle_in_order(base: ModuleType) -> None:

@@ -2,14 +2,30 @@
 
 import contextlib
 import difflib
+import enum
+import itertools
 import json
 import os
+import socket
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.files import DATABASE, LATEST, NAS_IDENTITY, experiments_home
+from trialyard.core.files import (
+    DATABASE,
+    LATEST,
+    NAS_IDENTITY,
+    SEARCH_STATUS,
+    FolderInUse,
+    FolderLock,
+    Holder,
+    atomic_write,
+    experiments_home,
+    holder,
+    make_experiment_folder,
+)
+from trialyard.core.status import SearchStatus
 from trialyard.core.text import printable
 from trialyard.results.database import Database
 
@@ -134,3 +150,85 @@ def _describe(known: dict[str, Known]) -> str:
     if older := list(known)[MOST_LISTED:]:
         lines.append(printable(f"  and before those: {', '.join(older)}"))
     return "\n".join(["The known ones, latest first:", *map(str.rstrip, lines)])
+
+
+# JOINED: Whether an experiment is in use, and the lock that gives it to one process at a time.
+
+
+class Activity(enum.Enum):
+    IDLE = enum.auto()
+    SEARCHING = enum.auto()
+    VIEWED = enum.auto()
+
+
+class LiveManager(NamedTuple):
+    pid: int
+    only_views: bool
+    port: str
+    url_prefix: str
+
+
+Managers = dict[Path, LiveManager]  # by the experiment's resolved folder
+
+
+def live_managers() -> Managers:
+    """Those on this machine. Stock NNI's and those of trialyard 0.1 hold no lock."""
+    import psutil
+
+    found: Managers = {}
+    for process in psutil.process_iter(["cmdline"]):
+        flags = dict(itertools.pairwise(process.info["cmdline"] or []))
+        with contextlib.suppress(OSError, KeyError):
+            folder = Path(flags["--experiments-directory"], flags["--experiment-id"]).resolve()
+            if folder not in found or found[folder].only_views:
+                address = flags.get("--port", ""), flags.get("--url-prefix", "")
+                found[folder] = LiveManager(process.pid, flags.get("--action") == "view", *address)
+    return found
+
+
+def activity_of(folder: Path, managers: Managers | None = None) -> Activity:
+    """To ask about many folders, give `live_managers()`."""
+    if manager := (live_managers() if managers is None else managers).get(folder.resolve()):
+        return Activity.VIEWED if manager.only_views else Activity.SEARCHING
+    return Activity.SEARCHING if holder(folder) else Activity.IDLE
+
+
+def is_searching(folder: Path) -> bool:
+    return activity_of(folder) is Activity.SEARCHING
+
+
+def refuse_in_use(folder: Path) -> None:
+    """Raise FolderInUse, which says who has the experiment and how to end that."""
+    user, manager = holder(folder), live_managers().get(folder.resolve())
+    if manager and not user:
+        user = Holder(manager.pid, socket.gethostname(), "NNI's manager")
+    if user:
+        state = "being viewed" if manager and manager.only_views else "still running"
+        advice = f"first run: nnictl stop {folder.name}" if manager else "wait, or stop that"
+        raise FolderInUse(printable(f"{folder.name} is {state}, in use by {user}; {advice}"))
+
+
+def lock_experiment(folder: Path) -> FolderLock:
+    """For whoever runs, views or deletes it. Makes the folder of a new one."""
+    refuse_in_use(folder)
+    make_experiment_folder(folder)
+    return FolderLock(folder, folder.name)
+
+
+# JOINED: A search's last status before it was stopped.
+
+STATUS_VERSION = 1
+
+
+def read_last_status(folder: Path) -> SearchStatus | None:
+    """Stock NNI and trialyard 0.1 store none."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        stored = json.loads((folder / SEARCH_STATUS).read_bytes())
+        if stored["version"] == STATUS_VERSION:
+            return SearchStatus(stored["status"])
+    return None
+
+
+def write_last_status(folder: Path, status: SearchStatus) -> None:
+    with contextlib.suppress(OSError), atomic_write(folder / SEARCH_STATUS) as file:
+        file.write(json.dumps({"version": STATUS_VERSION, "status": status}).encode())
