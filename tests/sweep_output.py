@@ -3,8 +3,8 @@
 import textwrap
 from types import SimpleNamespace
 
-from trialyard.sweep.curve import Curve
-from trialyard.sweep.lines import Lines
+from trialyard.sweep.output.curve import Curve
+from trialyard.sweep.output.text import Lines
 
 
 def read(output, *wanted, **options):

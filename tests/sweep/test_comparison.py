@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from trialyard.core.objective import Objective
-from trialyard.sweep.comparison import Rerun, comparison_lines, estimate
+from trialyard.sweep.rerun import Rerun, comparison_lines, estimate
 
 
 def compared(*scores, direction="maximize"):

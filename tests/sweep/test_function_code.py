@@ -10,7 +10,7 @@ SCRIPT = """
     import dataclasses, enum, functools, json, pathlib
     import numpy as np, pandas as pd
     from sklearn.linear_model import Ridge
-    from trialyard.sweep.function_code import code_of
+    from trialyard.sweep.code import code_of
     from trialyard.sweep.function_space import read_space
 
     class Mode(enum.Enum):

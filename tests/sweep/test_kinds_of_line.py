@@ -7,8 +7,8 @@ import pytest
 
 from sweep_output import read
 from trialyard.sweep import NoMetric, UnclearScore
-from trialyard.sweep.decision import Decision
-from trialyard.sweep.scoring import Scorer
+from trialyard.sweep.output.curve import Scorer
+from trialyard.sweep.output.series import Decision
 
 SCORES = [0.5, 0.75, 0.625]
 

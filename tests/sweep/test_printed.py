@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from sweep_output import read
 from trialyard.sweep import NoMetric, UnclearScore
-from trialyard.sweep.curve import Curve
-from trialyard.sweep.lines import Line, Lines
+from trialyard.sweep.output.curve import Curve
+from trialyard.sweep.output.text import Line, Lines
 
 
 def metrics_in(line, wanted=("val_acc",), pattern=None):

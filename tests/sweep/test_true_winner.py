@@ -14,7 +14,7 @@ from harness import BIN, free_port, wait_for
 from trialyard.report.page import seeds_of
 from trialyard.results.code import read_revisions
 from trialyard.results.experiment import open_experiment
-from trialyard.sweep.stored import StoredSweep
+from trialyard.sweep.search import StoredSweep
 
 
 def words(flags, command):

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from trialyard.sweep.command import Command
-from trialyard.sweep.guard import Guard
-from trialyard.sweep.workspace import Workspace
+from trialyard.sweep.workspace import Guard, Workspace
 
 
 @pytest.fixture

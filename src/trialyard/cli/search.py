@@ -69,8 +69,7 @@ def sweep(
     from trialyard.engine.config.cluster import chosen_cluster
     from trialyard.engine.runner.detached import detachable
     from trialyard.sweep.command import Command
-    from trialyard.sweep.command_search import sweep
-    from trialyard.sweep.search import Limits, Rules, objective_of
+    from trialyard.sweep.search import Limits, Rules, objective_of, sweep
 
     seconds = None if budget is None else parse_duration("--budget", budget)
     longest = None if timeout is None else parse_duration("--timeout", timeout)
@@ -111,7 +110,7 @@ def show_end(search: Callable[[], Any]) -> None:
     """Run a search, and however it ends, say what it found."""
     from trialyard.engine.runner.progress import closing_lines
     from trialyard.engine.runner.search import SearchFailed, SearchInterrupted
-    from trialyard.sweep.command_search import best_lines
+    from trialyard.sweep.search import best_lines
 
     def show(experiment: Any) -> None:
         print(*closing_lines(experiment, best_lines(experiment)), sep="\n", flush=True)
@@ -146,8 +145,7 @@ def resume(
     from trialyard.engine.runner.detached import detachable
     from trialyard.engine.runner.search import raised_limits, resume_search
     from trialyard.results.experiment import open_experiment
-    from trialyard.sweep.command_search import record_code
-    from trialyard.sweep.search import Watch
+    from trialyard.sweep.search import Watch, record_code
 
     seconds = None if budget is None else parse_duration("--budget", budget)
     deadline = seconds and time.time() + seconds
@@ -173,8 +171,7 @@ def rerun(
     """Run the best trials again on fresh seeds, and tell a true lead from luck."""
     from trialyard.engine.runner.search import SearchInterrupted
     from trialyard.results.experiment import open_experiment
-    from trialyard.sweep.comparison import comparison_lines
-    from trialyard.sweep.rerun import best_trials, rerun, reruns_of
+    from trialyard.sweep.rerun import best_trials, comparison_lines, rerun, reruns_of
 
     experiment = open_experiment(exp)
     trials, stop = best_trials(experiment, top), None

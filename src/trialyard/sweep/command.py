@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from trialyard.core.errors import InputError
 from trialyard.core.process import activated_path
 from trialyard.sweep import TRIAL_DIR
+from trialyard.sweep.code import SCRIPTS
 from trialyard.sweep.distributions import (
     KINDS,
     Parameter,
@@ -18,8 +19,7 @@ from trialyard.sweep.distributions import (
     parse,
     without_escapes,
 )
-from trialyard.sweep.guard import is_model
-from trialyard.sweep.sources import SCRIPTS
+from trialyard.sweep.workspace import is_model
 
 SEED = "{seed}"
 EXAMPLE = "python train.py --lr 'loguniform(1e-5,1e-1)'"

@@ -1,27 +1,238 @@
-"""One trial of `trialyard sweep`. Stored configs name this module and its flags."""
+"""Runs a user's program, copies its output to the trial's logs, and collects its metrics."""
 
 import argparse
+import collections
+import contextlib
+import fcntl
+import json
+import math
 import os
+import pty
+import select
 import signal
+import subprocess
 import sys
+import time
+import tty
 from typing import Any
 
 import nni
+import psutil
 
+from trialyard.core.errors import TrialyardError
 from trialyard.core.masking import masked_command
+from trialyard.core.objective import SCORE_VARIABLE
 from trialyard.core.process import trial_seed
-from trialyard.engine.backends.warm.client import exit_as
-from trialyard.engine.nni_fixes.reporting import send_report
+from trialyard.engine.backends.warm.channel import Channel
+from trialyard.engine.backends.warm.client import FORWARDED, WARM_PYTHON, Forked, exit_as
+from trialyard.engine.backends.warm.forks import FOLDER_VARIABLE
+from trialyard.engine.backends.warm.protocol import ColdStart
+from trialyard.engine.nni_fixes.reporting import (
+    LOST_RUN,
+    encoded_report,
+    report_lost_run,
+    send_report,
+    send_reports,
+)
 from trialyard.sweep import SearchMustStop
 from trialyard.sweep.command import Command
-from trialyard.sweep.curve import Curve
-from trialyard.sweep.decision import Decision
-from trialyard.sweep.program import Program
-from trialyard.sweep.surroundings import Surroundings, output_folder, stopping_the_search
-from trialyard.sweep.trial_flags import parse_flags, scorer_of
+from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE, LOGGED
+from trialyard.sweep.output.curve import Curve, Report
+from trialyard.sweep.output.series import Decision, Source
+from trialyard.sweep.output.text import Lines
+from trialyard.sweep.trial_setup import (
+    UNBUFFERED,
+    Surroundings,
+    output_folder,
+    parse_flags,
+    scorer_of,
+    stopping_the_search,
+)
 from trialyard.trial import Trial
 
-__preload__ = "trialyard.sweep.trial_flags:warm_up"  # for the warm server
+QUIET_SECONDS = 0.2  # after its exit; a process that it left behind may hold its output open
+BURST_SECONDS = 0.05  # lines within this time are reported together, as a history printed at once
+MOST_REPORTS = 200  # in one request
+PIPE_BYTES = 1 << 20  # which it can print while we are busy; the most that Linux gives by default
+STOP_SECONDS = 4.5  # for it to end; the manager kills us after five, before we have kept its files
+
+
+class Program:
+    def __init__(self, curve: Curve, manager: str, around: Surroundings) -> None:
+        """`manager` is the address of the trial's channel."""
+        self._curve, self._manager, self._around = curve, manager, around
+        self._streams: dict[int, tuple[int, Lines]] = {}  # by what we read: where it is copied to
+        self._unsent: collections.deque[Report] = collections.deque()
+        self._report_at = self._kill_at = math.inf
+        self._has_exited = False
+        self.was_stopped = False
+
+    def run(self, words: list[str], parameters: Any, *, is_python: bool) -> int:
+        """Returns the exit code, or the number of the signal that ended it, negated.
+
+        If it `is_python`, `words` are only Python's arguments.
+        """
+        record = nni.dump({"parameter_id": 0, "parameters": parameters})
+        with Channel({"type": "parameter", "parameter": record}, self._handle) as channel:
+            self._process = self._start(words, channel.url, is_python)
+            self._around.guard.on_write(self._kill)
+            try:
+                code = self._follow(channel)
+            except BaseException:
+                self._kill()
+                self._process.wait()
+                raise
+        return code
+
+    def _follow(self, channel: Channel) -> int:
+        while (code := self._process.poll()) is None or self._streams:
+            self._has_exited = code is not None
+            wait = QUIET_SECONDS if self._streams else 0.01  # it may close its output and go on
+            wait = 0 if self._unsent else max(0, min(wait, self._report_at - time.monotonic()))
+            ready = select.select([*self._streams, channel.fileno()], [], [], wait)[0]
+            is_quiet = self._has_exited and not ready and wait == QUIET_SECONDS
+            for stream in list(self._streams):
+                if stream in ready or is_quiet:
+                    self._read(stream, has_data=stream in ready)
+            if channel.fileno() in ready:
+                channel.handle_request()
+            if time.monotonic() >= self._report_at:
+                self._report_at = math.inf
+                self._unsent += self._curve.news()
+            if self._unsent:  # a few at a time, so that the program never waits for the manager
+                self._send_next()
+            if time.monotonic() >= self._kill_at and not self._has_exited:
+                self._kill()
+        self._has_exited = True
+        return code
+
+    def report_the_rest(self, has_ended: bool) -> None:
+        """Send the curve's last points. The program `has_ended` if it ran to its end."""
+        self._unsent += self._curve.news(has_ended)
+        while self._unsent:
+            self._send_next()
+
+    def _send_next(self) -> None:
+        """A report is late if the program has printed another point since, or has exited."""
+        reports = [self._unsent.popleft() for _ in range(min(MOST_REPORTS, len(self._unsent)))]
+        is_late = reports[-1].is_late or bool(self._unsent)
+        for stream in [] if is_late else select.select(self._streams, [], [], 0)[0]:
+            self._read(stream, has_data=True)
+        is_late = is_late or self._curve.has_gone_on or self._process.poll() is not None
+        encoded = [_encoded(report, is_late or report is not reports[-1]) for report in reports]
+        send_reports(self._manager, encoded)
+
+    def _kill(self) -> None:
+        if isinstance(self._process, Forked):
+            self._process.send_signal(signal.SIGKILL)
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+
+    def _watch_signals(self, forked: Forked | None = None) -> None:
+        """They come to our whole group, which has any program in it but a forked one."""
+
+        def note(number: int, _: Any) -> None:
+            has_exited = self._has_exited or (forked and select.select([forked], [], [], 0)[0])
+            if not has_exited and number not in (signal.SIGUSR1, signal.SIGUSR2):
+                self.was_stopped = True
+                self._kill_at = min(self._kill_at, time.monotonic() + STOP_SECONDS)
+            if forked and not has_exited:
+                forked.send_signal(number)
+
+        for name in FORWARDED:
+            signal.signal(getattr(signal, name), note)
+
+    def _start(self, words: list[str], channel: str, is_python: bool) -> subprocess.Popen | Forked:
+        """Each line must come as it is printed, and most programs do that only on a terminal."""
+        (stdout, its_stdout), (stderr, its_stderr) = (_pipe if is_python else _pty)(), _pipe()
+        self._streams = {stdout: (1, Lines()), stderr: (2, Lines())}
+        workspace = self._around.workspace
+        variables = {
+            # torchrun then leads each line with its rank, and no two ranks' lines run together.
+            "PET_TEE": "3",
+            "PET_LOG_DIR": str(self._around.folder / "ranks"),
+            **os.environ,
+            **UNBUFFERED,
+            "PWD": workspace.folder,
+            "NNI_TRIAL_COMMAND_CHANNEL": channel,
+            CHANNEL_VARIABLE: channel,
+            SCORE_VARIABLE: "",
+            "TRIALYARD_CUSTOM_TUNER": "1",  # so that a report needs no `default`
+        }
+        try:
+            if is_python:
+                with contextlib.suppress(ColdStart):  # WARM_PYTHON will say why
+                    moved = variables | {FOLDER_VARIABLE: workspace.folder}
+                    forked = Forked(words, moved, [0, its_stdout, its_stderr])
+                    self._watch_signals(forked)
+                    forked.start()
+                    return forked
+                words = [*WARM_PYTHON, *map(workspace.inside, words[:2]), *words[2:]]
+            self._watch_signals()
+            return subprocess.Popen(
+                words, stdout=its_stdout, stderr=its_stderr, env=variables, cwd=workspace.folder
+            )
+        except OSError as error:
+            raise TrialyardError(f"cannot run {words[0]}: {error.strerror}") from None
+        finally:
+            os.close(its_stdout)
+            os.close(its_stderr)
+
+    def _read(self, stream: int, has_data: bool) -> None:
+        log, lines = self._streams[stream]
+        data = b""
+        with contextlib.suppress(OSError):  # which is how a terminal ends
+            data = os.read(stream, PIPE_BYTES) if has_data else b""
+        with open(log, "wb", closefd=False) as file:
+            file.write(data)
+        for line in lines.feed(data):
+            if not self.was_stopped:  # what it prints on its way out is no point of the curve
+                self._curve.add_line(line)
+        if self._curve.has_news:
+            self._report_at = min(self._report_at, time.monotonic() + BURST_SECONDS)
+        if not data:
+            del self._streams[stream]
+
+    def _handle(self, command: dict[str, Any]) -> None:
+        if self.was_stopped:
+            return
+        if command["type"] == LOST_RUN:
+            return report_lost_run(command["cause"])
+        if command["type"] == LOGGED:
+            self._curve.refuse(command.get("refused", {}))
+            self._curve.add_logged(command["metrics"], Source.LIGHTNING, command.get("progress"))
+        elif command["type"] == "metric":
+            metric = json.loads(command["metric"])
+            is_final = metric["type"] == "FINAL"
+            self._curve.add_from_nni(json.loads(metric["value"]), is_final, metric.get("progress"))
+        if self._curve.has_news:
+            self._report_at = 0
+
+
+def _encoded(report: Report, is_late: bool) -> str:
+    marks = {"is_late": is_late or None, "restarts": report.restarts or None}
+    return encoded_report(
+        "PERIODICAL", report.sequence, report.value, progress=report.progress, **marks
+    )
+
+
+def _pipe() -> tuple[int, int]:
+    ours, theirs = os.pipe()
+    with contextlib.suppress(OSError, AttributeError):  # only Linux resizes one, within a quota
+        fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+    return ours, theirs
+
+
+def _pty() -> tuple[int, int]:
+    ours, theirs = pty.openpty()
+    tty.setraw(theirs)
+    return ours, theirs
+
+
+# JOINED: One trial of `trialyard sweep`. Stored configs name this module and its flags.
+
+__preload__ = "trialyard.sweep.trial_setup:warm_up"  # for the warm server
 
 
 def main() -> None:

@@ -1,20 +1,22 @@
-"""`trialyard.optimize`: a search over the argument of a function."""
+"""What `optimize` returns."""
 
+import html
 import inspect
 import os
 import shlex
 import signal
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.files import STDERR
+from trialyard.core.files import OUTPUT, STDERR
 from trialyard.core.objective import Objective
-from trialyard.core.text import parse_duration, printable, say
+from trialyard.core.text import assignments, brief, parse_duration, printable, say
 from trialyard.engine.backends.ray.connection import check_capacity
-from trialyard.engine.backends.warm import worker
+from trialyard.engine.backends.warm import forks
 from trialyard.engine.config.algorithms import check_space
 from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.config.files import trial_command
@@ -27,10 +29,61 @@ from trialyard.results.folders import folders_named, refuse_in_use
 from trialyard.results.records import by_cause, log_tail
 from trialyard.search.arguments import Names
 from trialyard.sweep import pickling, search
-from trialyard.sweep.function_code import code_of
+from trialyard.sweep.code import code_of
 from trialyard.sweep.function_space import Space, read_space
-from trialyard.sweep.result import Result
-from trialyard.sweep.scoring import LAST
+from trialyard.sweep.output.curve import LAST
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SHOWN_TRIALS = 5
+
+
+@dataclass(frozen=True)
+class Best:
+    number: int
+    parameters: dict[str, Any]  # as the function got them
+    score: float
+    metrics: dict[str, Any] = field(repr=False)
+    folder: Path = field(repr=False)  # with the files that it saved
+
+
+class Result:
+    """`best` is None if no trial has finished within the limits. `front` is a part of `trials`."""
+
+    def __init__(self, experiment: Experiment, space: Space) -> None:
+        from trialyard.results.formats import as_frame  # no trial should wait for pandas
+
+        self.id: str = experiment.id
+        self.trials: pd.DataFrame = as_frame(experiment)
+        on_front = self.trials["id"].isin([trial.id for trial in experiment.front()])
+        self.front: pd.DataFrame = self.trials[on_front].reset_index(drop=True)
+        self.best: Best | None = None
+        self._lines = [experiment.headline()]
+        self._shown = (
+            self.front if len(experiment.objective.goals) > 1 else self.trials[:SHOWN_TRIALS]
+        )
+        if problem := experiment.why_no_best():
+            self._lines.append(problem)
+        else:
+            best = experiment.best()
+            assert best.score is not None
+            folder = best.folder / OUTPUT
+            parameters = space.values(best.parameters, folder)
+            self.best = Best(best.number, parameters, best.score, best.metrics, folder)
+            values = assignments(best.parameters)
+            self._lines.append(f"Best: trial {best.number}, score {brief(best.score)}, {values}")
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines)
+
+    def _repr_html_(self) -> str:
+        shown = self._shown.drop(columns=["id", "curve", "error"])
+        lines = "<br>".join(map(html.escape, self._lines))
+        return f"<p>{lines}</p>{shown.to_html(index=False)}"
+
+
+# JOINED: `trialyard.optimize`: a search over the argument of a function.
 
 MODULE = "trialyard.sweep.function_trial"
 JOB = "function.pickle"  # in the experiment's folder
@@ -117,7 +170,7 @@ def _worker_flags(reuse_workers: Any, ray: str | None) -> list[str]:
         raise InputError(f"reuse_workers must be True or False, got {reuse_workers!r}")
     if reuse_workers and ray:
         raise InputError("reuse_workers is for trials on this machine; leave it out, or `ray`")
-    return [worker.FLAG] * reuse_workers
+    return [forks.FLAG] * reuse_workers
 
 
 def _checked_space(given: Mapping[str, Any]) -> Space:

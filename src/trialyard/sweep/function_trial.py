@@ -15,14 +15,19 @@ import numpy as np
 import psutil
 
 from trialyard.core.process import set_progress, trial_seed
-from trialyard.engine.backends.warm.worker import take_next_trial
+from trialyard.engine.backends.warm.forks import take_next_trial
 from trialyard.engine.nni_fixes.reporting import report_if_io_error
 from trialyard.sweep import NoMetric, SearchMustStop, pickling
-from trialyard.sweep.scoring import Scorer
-from trialyard.sweep.surroundings import Surroundings, output_folder, stopping_the_search
-from trialyard.sweep.trial_flags import parse_flags, scorer_of
+from trialyard.sweep.output.curve import Scorer
+from trialyard.sweep.trial_setup import (
+    Surroundings,
+    output_folder,
+    parse_flags,
+    scorer_of,
+    stopping_the_search,
+)
 
-__preload__ = "trialyard.sweep.trial_flags:load_function"  # for the warm server
+__preload__ = "trialyard.sweep.trial_setup:load_function"  # for the warm server
 
 REMEDY = (
     'Save under a relative path, or in the folder that "out": "{trial_dir}" in the space gives.'

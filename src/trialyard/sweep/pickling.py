@@ -1,7 +1,11 @@
-"""Sends a function to its trials in a file. They map its arrays, and so share one copy of them."""
+"""Carries to a trial what the caller has set in its own modules, such as `config.EPOCHS = 3`.
+
+A trial imports those modules afresh, and then takes over each value that differs from the caller's.
+"""
 
 import contextlib
 import functools
+import importlib
 import inspect
 import io
 import linecache
@@ -11,7 +15,7 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -23,8 +27,53 @@ from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import atomic_write
 from trialyard.engine.backends.warm.imports import is_installed
 from trialyard.results.code import read_revisions
+from trialyard.sweep.code import Fingerprint, variables_of
 from trialyard.sweep.function_space import Space
-from trialyard.sweep.module_state import restore, variables_in
+
+
+class Variable(NamedTuple):
+    module: str
+    owner: str  # the name of its class in the module, if it is a class's
+    name: str
+    value: Any
+
+
+def variables_in(modules: Iterable[ModuleType], can_send: Callable[[Any], bool]) -> list[Variable]:
+    """Return the modules' and their classes' variables. A lock or a connection is left out."""
+    return [one for module in modules for one in _variables(module) if can_send(one.value)]
+
+
+def _variables(module: ModuleType) -> Iterator[Variable]:
+    for name, value in variables_of(module).items():
+        if not _is_defined_as(value, module, name):
+            yield Variable(module.__name__, "", name, value)
+        elif isinstance(value, type):
+            for member, held in variables_of(value).items():
+                is_method = hasattr(type(held), "__get__") and not isinstance(held, FunctionType)
+                if not is_method and not _is_defined_as(held, module, f"{name}.{member}"):
+                    yield Variable(module.__name__, name, member, held)
+
+
+def _is_defined_as(value: Any, module: ModuleType, name: str) -> bool:
+    """Whether importing the module makes the value, as far as its own name tells."""
+    if isinstance(value, ModuleType):
+        return True
+    is_definition = isinstance(value, FunctionType | type)
+    return is_definition and (value.__module__, value.__qualname__) == (module.__name__, name)
+
+
+def restore(variables: Iterable[Variable]) -> None:
+    """Equal values stay as they are, since other objects may know them by their identity."""
+    for module, owner, name, value in variables:
+        holder = importlib.import_module(module)
+        holder = getattr(holder, owner, holder) if owner else holder
+        fresh = vars(holder).get(name, restore)
+        if fresh is not value and Fingerprint(fresh).digest != Fingerprint(value).digest:
+            with contextlib.suppress(AttributeError, TypeError):  # as for an enum's members
+                setattr(holder, name, value)
+
+
+# JOINED: Sends a function to its trials in a file. They map its arrays, and so share one copy of th
 
 VERSION = 2  # version 1 had only the function and the space's objects
 TRIAL_VARIABLE = "TRIALYARD_FUNCTION_TRIAL"  # set in a trial, and in the processes that it starts

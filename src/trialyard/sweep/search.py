@@ -1,36 +1,52 @@
 """What `sweep`, `optimize` and `rerun` share: their limits, their config, and how they start."""
 
+import contextlib
 import math
 import os
+import shlex
 import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from trialyard.core.errors import InputError
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import (
     CONFIG,
     DATABASE,
+    OUTPUT,
+    OUTPUT_MARKER,
+    STDERR,
+    STDOUT,
     experiments_home,
     make_experiment_folder,
     write_output,
 )
 from trialyard.core.objective import Direction, Objective
+from trialyard.core.process import SEED_VARIABLE
 from trialyard.core.status import Status
-from trialyard.core.text import brief
+from trialyard.core.text import brief, printable
+from trialyard.engine.backends.ray.connection import check_capacity
 from trialyard.engine.config import ASSESSOR, TUNER
-from trialyard.engine.config.files import as_yaml
+from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.files import as_yaml, trial_command
 from trialyard.engine.runner.progress import Progress
-from trialyard.engine.runner.search import run_search
+from trialyard.engine.runner.search import SearchFailed, run_search
+from trialyard.results.code import record_revision, revision_of
 from trialyard.results.experiment import Experiment
-from trialyard.results.records import TrialRecord, cause_of
+from trialyard.results.folders import refuse_in_use
+from trialyard.results.provenance import is_rerun, seed_given
+from trialyard.results.records import TrialRecord, cause_of, log_tail
 from trialyard.search.arguments import checked_objective
-from trialyard.sweep import STOPPED_THE_SEARCH, NoMetric
-from trialyard.sweep.decision import Decision
-from trialyard.sweep.scoring import LAST, check_rule
+from trialyard.sweep import STOPPED_THE_SEARCH, TRIAL_DIR, NoMetric
+from trialyard.sweep.code import Sources
+from trialyard.sweep.command import Command
+from trialyard.sweep.output.curve import LAST, check_rule
+from trialyard.sweep.output.printed import Reader
+from trialyard.sweep.output.series import Decision
+from trialyard.sweep.output.text import Lines
 
 DEFAULT_TRIALS = 30  # with no other limit
 FIRST_FEW = 3  # trials; if none of them gives a score, the rest would not either
@@ -215,3 +231,115 @@ def other_winner(experiment: Experiment, option: str) -> str | None:
         f"Note: each trial's last value counted. With {option}, trial {other.number} would win, "
         f"which reached {brief(sign * peak(other))} on its way."
     )
+
+
+# JOINED: The command of a sweep, as its experiment has stored it.
+
+MODULE = "trialyard.sweep.command_trial"
+REPEAT = "repeat"  # the folder that a repeated trial writes to, which spares the trial's own files
+
+
+@dataclass(frozen=True)
+class StoredSweep:
+    experiment: Experiment
+    command: Command
+    repeat_folder: Path | None  # if the command has a folder to write to
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> Self | None:
+        """None for an experiment that is no sweep."""
+        words = shlex.split(experiment.trial_command) if MODULE in experiment.trial_command else []
+        if "--" not in words:
+            return None
+        command = Command(words[words.index("--") + 1 :])
+        writes = any(TRIAL_DIR in word for word in command.words)
+        return cls(experiment, command, experiment.folder / REPEAT if writes else None)
+
+    def line_of(self, trial: TrialRecord) -> str:
+        """Ready to paste, once `repeat_folder` exists."""
+        seed = seed_given(self.experiment, trial) or 0
+        words = self.command.filled(trial.parameters, self.repeat_folder or Path(), seed)
+        line = shlex.join(["python", *words] if self.command.python_arguments == 0 else words)
+        return f"{SEED_VARIABLE}={seed} {line}" if is_rerun(self.experiment) else line
+
+
+# JOINED: `trialyard sweep`: a search over the arguments of a command.
+
+SHOWN_LINES = 8  # of each stream
+
+
+def sweep(
+    command: Command,
+    objective: Objective,
+    limits: Limits,
+    rules: Rules,
+    *,
+    name: str | None,
+    seed: int | None,
+    pattern: str | None,
+    port: int | None,
+    cluster: Cluster | None,
+) -> Experiment:
+    deadline = limits.deadline
+    command.check()
+    Reader(objective.metrics, pattern)  # which checks the pattern
+    if cluster:
+        check_capacity(cluster, limits.jobs)
+
+    parameters = command.parameters
+    space = {name: parameter.spec for name, parameter in parameters.items()}
+    start = {name: value for name, parameter in parameters.items() for value in parameter.start}
+    config = new_config(name or command.name, objective, space, start, limits, rules, seed)
+    sources = Sources(command.words)
+    flags = rules.trial_flags(objective, seed) + ["--distributed"] * sources.is_distributed
+    flags += [] if pattern is None else [f"--pattern={pattern}"]
+    config["trialCommand"] = trial_command(MODULE, [*flags, "--", *command.words], cluster)
+
+    try:
+        with new_folder() as folder:
+            record_revision(folder, revision_of(sources.files, sources.places))
+            return start(config, folder, port, deadline)
+    except SearchFailed as failure:
+        if has_only_failed(failure.experiment):
+            raise _no_score(failure.experiment) from None
+        raise
+
+
+def record_code(experiment: Experiment) -> None:
+    """Before a resume, find a sweep's files anew, since an edit may have added an import."""
+    folder = experiment.trial_setting("trialCodeDirectory") or os.curdir
+    if (stored := StoredSweep.of(experiment)) and os.path.isdir(folder):
+        refuse_in_use(experiment.folder)
+        with contextlib.chdir(folder):
+            if problem := stored.command.why_it_cannot_run():
+                raise InputError(problem)
+            sources = Sources(stored.command.words)
+        record_revision(experiment.folder, revision_of(sources.files, sources.places))
+
+
+def best_lines(experiment: Experiment) -> list[str]:
+    """The best trial's command, ready to paste. Nothing for an experiment that is no sweep."""
+    if not (stored := StoredSweep.of(experiment)) or experiment.why_no_best():
+        return []
+    best = experiment.best()
+    lines = ["", "Best command:", f"  {stored.line_of(best)}"]
+    if stored.repeat_folder:
+        stored.repeat_folder.mkdir(exist_ok=True)
+    if (best.folder / OUTPUT_MARKER).exists():
+        lines.append(f"Its files: {best.folder / OUTPUT}")
+    note = other_winner(experiment, "--score best")
+    return [*lines, f"Config: {experiment.folder / CONFIG}", *(["", note] if note else [])]
+
+
+def _no_score(experiment: Experiment) -> TrialyardError:
+    trial = next(trial for trial in experiment.trials if trial.error)
+    lines = [f"no trial has given a score. Trial {trial.number} ended with:"]
+    lines += [f"  | {line}" for log in (STDOUT, STDERR) for line in _last_lines(trial.folder / log)]
+    if trial.ending.exit_code == NoMetric.exit_code:
+        lines.append("Give one of its names as the score, or find the number with --pattern.")
+    return TrialyardError("\n".join(map(printable, [*lines, f"Its logs are in {trial.folder}"])))
+
+
+def _last_lines(log: Path) -> list[str]:
+    lines = Lines().feed(f"{log_tail(log)}\n".encode())
+    return [line.text for line in lines][-SHOWN_LINES:]

@@ -1,21 +1,296 @@
-"""A trial's own copy of the working folder. What the trial changes there becomes its files.
+"""Watches the user's files that a trial can reach outside its copy of the working folder."""
 
-Small files and models are copied, and large data is linked. A copy serves one trial at a time, and
-is brought up to date for the next, which costs only a look at each file.
-"""
-
+import collections
 import contextlib
+import errno
+import fcntl
 import itertools
 import os
+import re
 import shutil
+import signal
 import stat
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from trialyard.core.files import experiments_home, try_lock
-from trialyard.sweep.copy_plan import FOLDER, LINK, PARENTS, Copy, entries_of, plan_copy
-from trialyard.sweep.guard import Guard
+
+MODEL_SUFFIXES = (
+    *(".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".bin", ".h5", ".keras", ".onnx"),
+    *(".pkl", ".pickle", ".joblib", ".model", ".msgpack"),
+)
+MOST_FILES = 300  # each takes a descriptor
+MOST_LISTED = 1000  # entries of one folder
+RESCUED = ".before-trialyard"  # ends the name of a model that a trial had replaced
+
+
+def is_model(name: str) -> bool:
+    return name.lower().endswith(MODEL_SUFFIXES)
+
+
+class _Held(NamedTuple):
+    descriptor: int
+    state: os.stat_result
+    is_leased: bool
+
+
+class Guard:
+    """A lease makes Linux hold up whoever opens a file for writing, and send us SIGIO first.
+
+    See "Leases" in fcntl(2). Where there are none, as on NFS, a change is noticed afterwards.
+    """
+
+    def __init__(self) -> None:
+        self._files: dict[str, _Held] = {}
+        # With the time of its last change, and whether only a new model counts.
+        self._folders: dict[str, tuple[int | None, bool]] = {}
+        self._started = time.time_ns()
+        self._on_write: Callable[[], object] = lambda: None
+        self._handler = signal.signal(signal.SIGIO, lambda *_: self._on_write())
+
+    def on_write(self, stop: Callable[[], object]) -> None:
+        """`stop` must end the writer, which waits until then."""
+        self._on_write = stop
+        if self._awaited():
+            stop()
+
+    def watch_file(self, path: str) -> None:
+        if path in self._files or len(self._files) >= MOST_FILES:
+            return
+        with contextlib.suppress(OSError):
+            descriptor, is_leased = os.open(path, os.O_RDONLY | os.O_NONBLOCK), True
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            except OSError as error:
+                if error.errno == errno.EAGAIN and not is_model(path):
+                    return os.close(descriptor)  # another program writes it, such as its log
+                is_leased = False
+            self._files[path] = _Held(descriptor, os.fstat(descriptor), is_leased)
+
+    def watch_folder(self, path: str, only_models: bool = False) -> None:
+        """Watch for a new entry. The folder may be made later."""
+        self._folders.setdefault(path, (_changed(path), only_models))
+
+    def watch_place(self, path: str) -> None:
+        """Watch a model, or a folder for its models, since other programs use such a place too."""
+        self.watch_folder(path, only_models=True)
+        for model in _models_at(path):
+            self.watch_file(model)
+
+    def holds(self, path: str) -> bool:
+        """Whether the path is that of a watched file, which was there before the trial."""
+        return path in self._files
+
+    def written(self) -> str | None:
+        """Return a watched path that has been written to, or is about to be."""
+        if path := self._awaited():
+            return path
+        for path, held in self._files.items():
+            with contextlib.suppress(FileNotFoundError):
+                now = os.stat(path)
+                if (now.st_ino, now.st_mtime_ns) != (held.state.st_ino, held.state.st_mtime_ns):
+                    return path
+        for folder, (changed, only_models) in self._folders.items():
+            if _changed(folder) != changed and (new := self._new_entry(folder, only_models)):
+                return new
+        return None
+
+    def _awaited(self) -> str | None:
+        """Return a file that someone waits to write."""
+        for path, held in self._files.items():
+            if held.is_leased and fcntl.fcntl(held.descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
+                return path
+        return None
+
+    def _new_entry(self, folder: str, only_models: bool) -> str | None:
+        slack = 10**7  # a file's time comes from a coarse clock
+        with contextlib.suppress(OSError):
+            for path in _models_at(folder) if only_models else map(str, Path(folder).iterdir()):
+                is_new = os.lstat(path).st_ctime_ns > self._started - slack
+                if is_new and not path.endswith("__pycache__"):
+                    return path
+        return None
+
+    def close(self) -> None:
+        """A rename over a model breaks no lease, but we still hold the old one, and save it."""
+        for path, held in self._files.items():
+            with open(held.descriptor, "rb") as old, contextlib.suppress(OSError):
+                is_replaced = os.stat(path).st_ino != held.state.st_ino
+                if is_replaced and is_model(path) and not os.fstat(held.descriptor).st_nlink:
+                    with open(path + RESCUED, "xb") as rescued:
+                        shutil.copyfileobj(old, rescued)
+        self._files.clear()
+        signal.signal(signal.SIGIO, self._handler)
+
+
+def _changed(path: str) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return None
+
+
+def _models_at(place: str) -> Iterator[str]:
+    if is_model(place) and Path(place).is_file():
+        yield place
+    with contextlib.suppress(OSError), os.scandir(place) as entries:
+        for entry in itertools.islice(entries, MOST_LISTED):
+            if is_model(entry.name) and entry.is_file():
+                yield entry.path
+
+
+# JOINED: Which of the user's files a trial's working folder gets as copies, and which as links.
+# JOINED:
+# JOINED: A folder of data is copied or linked as a whole, since `os.walk` and `Path.rglob` enter no
+# JOINED: below the folder that they start from, and would find only a part of the data.
+
+PARENTS = 2  # folders above the working folder, so that `../data` is found
+MOST_ENTRIES = 2000  # in all, after which folders are linked
+MOST_IN_A_TREE = 200  # entries in and below a folder that is copied as a whole
+LARGEST_BYTES, MOST_BYTES = 16 << 20, 256 << 20  # of the files that are copied
+MOST_MODEL_BYTES = 4 << 30  # of the models, which a script is likely to write again
+FOLDER, LINK = "folder", "link"
+
+_TOOL_FILES = ("pyvenv.cfg", "conda-meta")  # mark an environment
+_FOR_OUTPUT = re.compile(
+    r"(.*[._-])?(out|output|checkpoint|ckpt|model|weight|saved?|run|multirun|mlrun|result|log"
+    r"|exp|experiment|wandb|work_dir)s?",
+    re.IGNORECASE,
+)
+
+Entry = os.DirEntry[str]
+
+
+class Copy(NamedTuple):
+    size: int
+    changed: int
+
+
+Plan = dict[str, str | Copy]  # by absolute path in the user's folders, each after its folder
+
+
+def entries_of(folder: str, most: int | None = None) -> list[Entry]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return list(itertools.islice((one for one in entries if one.name != "__pycache__"), most))
+    return []
+
+
+def plan_copy(source: Path, guard: Guard, named: Iterable[str], shared: Collection[str]) -> Plan:
+    """Return the plan for the working folder `source`, and have `guard` watch what it links.
+
+    `named` are the paths of the code and its outputs, and `shared` folders are trialyard's own.
+    """
+    return _Planner(source, guard, named, shared).plan
+
+
+class _Planner:
+    def __init__(
+        self, source: Path, guard: Guard, named: Iterable[str], shared: Collection[str]
+    ) -> None:
+        self.plan: Plan = {}
+        self._guard, self._shared, self._room = guard, shared, MOST_ENTRIES
+        self._named = {str(one) for name in named for one in (Path(name), *Path(name).parents)}
+        self._is_home = source == Path.home()  # where other programs write all the time
+        self._files: list[tuple[os.stat_result, str]] = []
+        self._linked_models: list[str] = []
+        # Folders that are yet to be planned, and whether each lies among outputs.
+        self._waiting: collections.deque[tuple[Entry, bool]] = collections.deque()
+        for parent in reversed(source.parents[:PARENTS]):
+            self._link_entries(str(parent))
+        self._open(str(source), entries_of(str(source)), is_output=False)
+        while self._waiting:
+            self._plan_folder(*self._waiting.popleft())
+        self._copy_files()
+        for model in self._linked_models:  # last, since the guard holds only so many
+            guard.watch_file(model)
+
+    def _link_entries(self, parent: str) -> None:
+        self.plan[parent] = FOLDER
+        for entry in entries_of(parent):
+            self.plan[entry.path] = LINK
+            if is_model(entry.name):
+                self._linked_models.append(entry.path)
+            elif _FOR_OUTPUT.fullmatch(entry.name):
+                self._guard.watch_place(entry.path)
+
+    def _open(self, folder: str, entries: list[Entry], is_output: bool) -> None:
+        """Make a folder of the trial's own, and plan each of its entries."""
+        self.plan[folder] = FOLDER
+        self._room -= len(entries)
+        for entry in sorted(entries, key=lambda one: one.name):
+            self._add_link(entry)
+            if self._is_folder(entry):
+                self._waiting.append((entry, is_output))
+
+    def _add_link(self, entry: Entry) -> None:
+        """Add a link, which becomes a copy if the entry is a file that there is room for."""
+        self.plan[entry.path] = LINK
+        with contextlib.suppress(OSError):
+            if entry.is_file():
+                self._files.append((entry.stat(), entry.path))
+
+    def _plan_folder(self, folder: Entry, is_among_outputs: bool) -> None:
+        is_output = bool(_FOR_OUTPUT.fullmatch(folder.name))
+        is_written = is_output or folder.path in self._named
+        if not is_written and (folder.name.startswith(".") or folder.name == "node_modules"):
+            return
+        if any(os.path.exists(f"{folder.path}/{name}") for name in _TOOL_FILES):
+            return
+        most = max(0, min(MOST_IN_A_TREE, self._room))
+        if is_written or is_among_outputs:
+            limit = most if is_among_outputs and folder.path not in self._named else MOST_ENTRIES
+            if len(entries := entries_of(folder.path, limit + 1)) <= limit:
+                return self._open(folder.path, entries, is_output or is_among_outputs)
+        tree = self._tree(folder.path, most + 1)
+        if len(tree) > most or folder.is_symlink():
+            return self._watch(folder, tree)
+        self._room -= len(tree)
+        self.plan[folder.path] = FOLDER
+        for entry in tree:
+            if self._is_folder(entry) and not entry.is_symlink():
+                self.plan[entry.path] = FOLDER
+            else:
+                self._add_link(entry)
+                if self._is_folder(entry):
+                    self._watch(entry, [])
+
+    def _watch(self, folder: Entry, tree: list[Entry]) -> None:
+        """Watch a linked folder, as far as `tree` lists it."""
+        self._linked_models += (entry.path for entry in tree if is_model(entry.name))
+        for entry in filter(self._is_folder, [folder, *tree]):
+            self._guard.watch_folder(entry.path, only_models=self._is_home)
+
+    def _copy_files(self) -> None:
+        room = {False: MOST_BYTES, True: MOST_MODEL_BYTES}
+        for found, path in sorted(self._files, key=lambda file: file[0].st_size):
+            model, size = is_model(path), found.st_size
+            is_copied = size <= room[model] and (model or size <= LARGEST_BYTES)
+            if is_copied:
+                room[model] -= size
+                self.plan[path] = Copy(size, found.st_mtime_ns)
+            if model or not is_copied:  # a script may know the working folder's own path
+                self._guard.watch_file(path)
+
+    def _is_folder(self, entry: Entry) -> bool:
+        """Whether it is a folder of the user's, or a link to one."""
+        with contextlib.suppress(OSError):  # such as a loop of links
+            return entry.is_dir() and entry.path not in self._shared
+        return False
+
+    def _tree(self, folder: str, most: int) -> list[Entry]:
+        """Return at most so many entries in and below a folder, the upper ones first."""
+        tree = entries_of(folder, most)
+        for entry in tree:  # which grows meanwhile
+            if len(tree) < most and self._is_folder(entry) and not entry.is_symlink():
+                tree += entries_of(entry.path, most - len(tree))
+        return tree
+
+
+# JOINED: A trial's own copy of the working folder. What the trial changes there becomes its files.
+# JOINED:
+# JOINED: Small files and models are copied, and large data is linked. A copy serves one trial at a
+# JOINED: is brought up to date for the next, which costs only a look at each file.
 
 PARENT = "parent"  # stands for `..` among a trial's files
 

@@ -6,7 +6,7 @@ from typing import Any
 from trialyard.core.errors import InputError
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
-from trialyard.sweep.stored import StoredSweep
+from trialyard.sweep.search import StoredSweep
 
 
 def plain_command(experiment: Experiment, trial: TrialRecord) -> str | None:

@@ -15,7 +15,7 @@ from trialyard.engine.backends.base import Backend, Exit, Launch, Place, Run
 from trialyard.engine.backends.gpus import GpuScheduler
 from trialyard.engine.backends.processes import ProcessGroup, leftovers_ended
 from trialyard.engine.backends.servers import Server, Servers
-from trialyard.engine.backends.warm import wire
+from trialyard.engine.backends.warm import protocol
 from trialyard.engine.nni_fixes.reporting import IO_ERRORS
 from trialyard.results.records import last_errors
 
@@ -139,7 +139,7 @@ class LocalRun(Run):
             with contextlib.suppress(OSError):
                 idle = self._idle.pop() if self._idle else None
                 self._link = idle or await asyncio.open_unix_connection(server.path)
-                self._link[1].write(wire.encoded(request))
+                self._link[1].write(protocol.encoded(request))
                 answer = None if self._stopped_by else await _receive(self._link[0])
                 if answer is not None and "cold" not in answer and not self._stopped_by:
                     return True
@@ -149,7 +149,7 @@ class LocalRun(Run):
 
     async def _run_on(self, server: Server, link: Link) -> int:
         self._has_begun = True
-        link[1].write(wire.READY)
+        link[1].write(protocol.READY)
         end, self._link = await _receive(link[0]), None
         # A signal that came too late would be taken for the start of the next request.
         if end and end.get("reusable") and not (self._was_signalled or self._stopped_by):
@@ -168,6 +168,6 @@ class LocalRun(Run):
 async def _receive(reader: asyncio.StreamReader) -> dict[str, Any] | None:
     """Return None if the connection closes first."""
     with contextlib.suppress(OSError, EOFError):
-        size = int.from_bytes(await reader.readexactly(wire.HEADER_BYTES))
+        size = int.from_bytes(await reader.readexactly(protocol.HEADER_BYTES))
         return dict(json.loads(await reader.readexactly(size)))
     return None

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from trialyard.engine.backends.base import GRACE_SECONDS
-from trialyard.engine.backends.warm.supervisor import open_pidfd
+from trialyard.engine.backends.warm.forks import open_pidfd
 
 # Hears of each group's start and end. Its input closes when the manager dies, even by SIGKILL.
 _WATCHDOG = """

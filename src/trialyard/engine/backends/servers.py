@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from trialyard.core.errors import TrialyardError
 from trialyard.core.process import usable_cores
 from trialyard.engine.backends.warm import client
-from trialyard.engine.backends.warm.rendezvous import ColdStart
+from trialyard.engine.backends.warm.protocol import ColdStart
 
 # A program with words that a shell reads alike each time: no variable, glob or second command.
 _PLAIN = re.compile(r"""\s*([\w./-]+)((?: (?:[\w@%+=:,./ -]|'[^']*'|"[^"$`\\]*")*)?)\n*""")

@@ -24,8 +24,8 @@ from trialyard.engine.backends.ray.transfer import walk
 from trialyard.engine.backends.ray.uploads import CODE_FOLDER, Input
 from trialyard.engine.backends.warm.channel import Channel, Command
 from trialyard.engine.backends.warm.client import WARM_PYTHON, Forked, has_server
-from trialyard.engine.backends.warm.rendezvous import ColdStart
-from trialyard.engine.backends.warm.supervisor import open_pidfd
+from trialyard.engine.backends.warm.forks import open_pidfd
+from trialyard.engine.backends.warm.protocol import ColdStart
 
 # Ray kills a worker without notice. This shell's input closes then, and it kills the trial's group.
 _GUARDED = """exec 3<&0 </dev/null

@@ -8,8 +8,8 @@ from socket import socket
 
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import experiment_of
-from trialyard.engine.backends.warm import wire
-from trialyard.engine.backends.warm.rendezvous import ColdStart, connect_shared
+from trialyard.engine.backends.warm import protocol
+from trialyard.engine.backends.warm.protocol import ColdStart, connect_shared
 from trialyard.engine.config.cluster import split_flags
 
 RELAY = "trialyard.engine.backends.ray.relay"
@@ -50,8 +50,8 @@ def _hand_over(arguments: list[str], forward_signals: Callable[[socket], int | N
         relay, request = dial(arguments, experiment, dict(os.environ), os.curdir)
         with relay:
             try:
-                wire.send(relay, request, descriptors=[1, 2])
-                wire.receive(relay)
+                protocol.send(relay, request, descriptors=[1, 2])
+                protocol.receive(relay)
             except (OSError, EOFError):
                 continue  # that relay was on its way out; nothing has run yet
             if (code := forward_signals(relay)) is not None:

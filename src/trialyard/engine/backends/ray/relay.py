@@ -24,7 +24,7 @@ from trialyard.engine.backends.ray.connection import explained, too_small
 from trialyard.engine.backends.ray.node import TrialSpec, trialyard_version
 from trialyard.engine.backends.ray.receiver import Receiver
 from trialyard.engine.backends.ray.session import Attempt, Session
-from trialyard.engine.backends.warm import wire
+from trialyard.engine.backends.warm import protocol
 from trialyard.engine.config.cluster import Cluster, split_flags
 
 NODE_TIMEOUT_SECONDS = 600  # for a new node, once the last that suits the trial has died
@@ -232,14 +232,14 @@ class Relay:
 
     def serve(self, proxy: socket.socket) -> None:
         with proxy, contextlib.suppress(OSError, EOFError):
-            request, streams = wire.receive_request(proxy)
+            request, streams = protocol.receive_request(proxy)
             with open(streams[0], "wb") as stdout, open(streams[1], "wb") as stderr:
-                wire.send(proxy, {})
-                if proxy.recv(1) != wire.READY:
+                protocol.send(proxy, {})
+                if proxy.recv(1) != protocol.READY:
                     return
                 trial = RemoteTrial(self.session, request, self.manager_environment, stdout, stderr)
                 _in_background(trial.forward_signals, proxy)
-                wire.send(proxy, {"exit": trial.run()})
+                protocol.send(proxy, {"exit": trial.run()})
 
     def end_with_experiment(self) -> None:
         with contextlib.suppress(psutil.Error):

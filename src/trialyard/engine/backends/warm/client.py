@@ -11,8 +11,8 @@ import signal
 import socket
 import sys
 
-from trialyard.engine.backends.warm import wire
-from trialyard.engine.backends.warm.rendezvous import ColdStart, connect, is_started
+from trialyard.engine.backends.warm import protocol
+from trialyard.engine.backends.warm.protocol import ColdStart, connect, is_started
 
 USAGE = """usage: trialyard-exec [--ray ADDRESS [--cpus N] [--gpus N]] [-u] SCRIPT [ARGS...]
 
@@ -77,12 +77,12 @@ def _split(
 def _request_fork(
     arguments: list[str], environment: dict[str, str], streams: list[int]
 ) -> socket.socket:
-    """The connection to a supervisor, which starts the trial when it is sent `wire.READY`."""
+    """The connection to a supervisor, which starts the trial when it is sent `protocol.READY`."""
     for _ in range(ATTEMPTS):
         supervisor, request = dial(arguments, environment)
         try:
-            wire.send(supervisor, request, streams)
-            answer, _ = wire.receive(supervisor)
+            protocol.send(supervisor, request, streams)
+            answer, _ = protocol.receive(supervisor)
         except (OSError, EOFError):
             supervisor.close()
             continue  # the server died or is reloading; nothing has run yet
@@ -96,7 +96,7 @@ def _request_fork(
 def _receive_exit(supervisor: socket.socket) -> int | None:
     """The trial's exit code, or its signal's number negated. None if the other side is gone."""
     try:
-        return int(wire.receive(supervisor)[0]["exit"])
+        return int(protocol.receive(supervisor)[0]["exit"])
     except (OSError, EOFError):
         return None
 
@@ -112,7 +112,7 @@ class Forked:
         self.returncode: int | None = None
 
     def start(self) -> None:
-        self.send_signal(wire.READY[0])
+        self.send_signal(protocol.READY[0])
 
     def send_signal(self, number: int) -> None:
         with contextlib.suppress(OSError):
@@ -147,7 +147,7 @@ def _forward_signals(supervisor: socket.socket) -> int | None:
     for name in FORWARDED:
         signal.signal(getattr(signal, name), lambda *_: None)
     with contextlib.suppress(OSError):
-        supervisor.send(wire.READY)
+        supervisor.send(protocol.READY)
         while signals in select.select([supervisor.fileno(), signals], [], [])[0]:
             supervisor.send(os.read(signals, 1))
     return _receive_exit(supervisor)

@@ -1,4 +1,8 @@
-"""The warm server: imports a script's libraries once, then forks a process for each trial."""
+"""Reads the installed packages' entry points once, in the warm server.
+
+A library that looks for plugins reads a file of every package. scikit-learn does so at a process's
+first fit, which costs a trial as much as its fork.
+"""
 
 import contextlib
 import ctypes
@@ -10,18 +14,43 @@ import signal
 import socket
 import struct
 import sys
+import sysconfig
 import time
 import weakref
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
-from trialyard.engine.backends.warm import wire
-from trialyard.engine.backends.warm.entry_points import remember_entry_points
-from trialyard.engine.backends.warm.forked_trial import ForkContext
+from trialyard.engine.backends.warm import protocol
+from trialyard.engine.backends.warm.forks import ForkContext, Supervisor, open_pidfd
 from trialyard.engine.backends.warm.imports import is_installed, plan_imports
-from trialyard.engine.backends.warm.rendezvous import WARM_SERVER, server_command
-from trialyard.engine.backends.warm.supervisor import Supervisor, open_pidfd
+from trialyard.engine.backends.warm.protocol import WARM_SERVER, server_command
 from trialyard.engine.nni_fixes.reporting import has_acted_as_trial
+
+
+class _Remembered:
+    def __init__(self, read: Callable[..., Any]) -> None:
+        self.read, self._packages = read, sysconfig.get_path("purelib")
+        self._state, self._found = self._current_state(), read()
+
+    def _current_state(self) -> list[Any]:
+        changed = os.path.exists(self._packages) and os.stat(self._packages).st_mtime_ns
+        return [changed, *sys.path, *sys.meta_path]
+
+    def __call__(self, **selection: str) -> Any:
+        if selection and self._state == self._current_state():
+            return self._found.select(**selection)
+        return self.read(**selection)
+
+
+def remember_entry_points() -> None:
+    """They are read anew once a trial changes its import path or installs a package."""
+    if metadata := sys.modules.get("importlib.metadata"):
+        read = metadata.entry_points
+        read = read.read if isinstance(read, _Remembered) else read
+        vars(metadata)["entry_points"] = _Remembered(read)
+
+
+# JOINED: The warm server: imports a script's libraries once, then forks a process for each trial.
 
 # Arrow, which pandas loads, would start a thread that only returns memory to the system.
 QUIET_ALLOCATOR = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
@@ -152,9 +181,9 @@ class Server:
     def run_next(self, client: socket.socket, supervisor: Supervisor) -> bool:
         """In a supervisor. It serves many trials, since its fork costs as much as a trial's."""
         try:
-            request, streams = wire.receive_request(client)
-            wire.send(client, {"cold": self.hazard} if self.hazard else {})
-            if self.hazard or client.recv(1) != wire.READY:
+            request, streams = protocol.receive_request(client)
+            protocol.send(client, {"cold": self.hazard} if self.hazard else {})
+            if self.hazard or client.recv(1) != protocol.READY:
                 return False
         except (OSError, EOFError):
             return False

@@ -1,18 +1,30 @@
 """The values that one kind of line has given a metric, and the choice among several kinds."""
 
+import contextlib
 import enum
+import json
 import math
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
+from trialyard.core.files import atomic_write
+from trialyard.core.text import counted
 from trialyard.sweep import UnclearScore
-from trialyard.sweep.counters import Counter
-from trialyard.sweep.lines import Line
-from trialyard.sweep.names import TEST, TRAIN, VALIDATION, key_of
-from trialyard.sweep.printed import Kind, Reading
-from trialyard.sweep.quantities import Notation, Quantity
+from trialyard.sweep.output.printed import Kind, Reading
+from trialyard.sweep.output.text import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Clock,
+    Counter,
+    Line,
+    Notation,
+    Quantity,
+    key_of,
+)
 
 SHOWN_KINDS, SHOWN_CHARACTERS = 6, 160
 TRACKER = "wandb: "  # begins the lines of a summary that has five decimals at most
@@ -240,3 +252,73 @@ def _as_pattern(piece: str) -> str:
     if piece[0] in "([":
         return rf"\{piece[0]}\s*"
     return r"[\d.]+" if piece[0].isdigit() else r"\s+" if piece.isspace() else re.escape(piece)
+
+
+# JOINED: How a sweep reads its score. The first trial to end decides it, and later ones keep to it.
+
+FILE = "score.json"  # in each trial's folder, and the first one's in the experiment's
+VERSION = 1
+_SOURCES = {
+    Source.UNNAMED: "the bare number that it reports to NNI",
+    Source.LIGHTNING: "what it logs in Lightning",
+    Source.NNI: "its reports to NNI",
+}
+
+
+class Decision(NamedTuple):
+    metric: str
+    source: Source
+    kind: Kind
+    is_loop: bool
+    dimension: str
+    clock: Clock | None
+    tells_progress: bool
+    line: str  # the last that gave the score
+    points: int
+    code: int = 0  # the revision of the code that it was made for
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """Return None if the folder has none that this release can read."""
+        with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
+            stored: dict[str, Any] = json.loads((folder / FILE).read_bytes())
+            if stored.pop("version") == VERSION:
+                stored["source"], stored["kind"] = Source[stored["source"]], Kind(*stored["kind"])
+                stored["clock"] = stored["clock"] and Clock(*stored["clock"])
+                return cls(**stored)
+        return None
+
+    def write(self, folder: Path, is_durable: bool = False) -> None:
+        text = json.dumps({"version": VERSION, **self._asdict(), "source": self.source.name})
+        if not is_durable:
+            (folder / FILE).write_text(text)
+            return
+        with atomic_write(folder / FILE) as file:
+            file.write(text.encode())
+
+    def check_beside(self, first: Self) -> None:
+        """Refuse a score that was printed in another way than the first trial's."""
+        if not (self.line and first.line):
+            return
+        if first.dimension != self.dimension:
+            raise mixed_units(self.metric, [first.line, self.line])
+        if (first.source, first.kind.split) != (self.source, self.kind.split):
+            raise UnclearScore(
+                f"trials give {self.metric} in different kinds of line:",
+                *(f"  | {line}" for line in (first.line, self.line)),
+                "Select one with --pattern.",
+            )
+
+    def lines(self, trial: int) -> list[str]:
+        """Return what a user needs to see that the right number was taken."""
+        where = _SOURCES.get(self.source, "lines like this one:")
+        lines = [
+            f"Trial {trial} gave {counted(self.points, 'point')} of {self.metric}, from {where}"
+        ]
+        lines += [f"  | {self.line}"] if self.line else []
+        if self.points > 2 and not self.tells_progress:
+            lines.append(
+                "It does not tell its progress, as `epoch 3/50` or --progress would, so a trial is "
+                "stopped early only once finished ones show its length."
+            )
+        return lines

@@ -9,16 +9,20 @@ from typing import NamedTuple
 from trialyard.core.errors import InputError
 from trialyard.core.space import is_number
 from trialyard.results.records import flattened
-from trialyard.sweep.counters import LABEL, Counter, counters_in
-from trialyard.sweep.names import (
+from trialyard.sweep.output.text import (
+    LABEL,
     QUALIFIER,
+    QUANTITY,
+    Counter,
+    Quantity,
+    counters_in,
     key_of,
+    quantity_of,
     spellings,
     split_of,
     split_word_for,
     without_split,
 )
-from trialyard.sweep.quantities import QUANTITY, Quantity, quantity_of
 
 NOTICE = "trialyard-exec: "  # begins our own lines among a program's
 

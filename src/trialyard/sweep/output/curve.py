@@ -1,19 +1,145 @@
-"""Turns a program's numbers into a learning curve, though it may give each in several ways."""
+"""Which value of a curve is a trial's result: its last, its best, or the mean of its last few."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import collections
+import itertools
+import math
+import re
+import statistics
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trialyard.core.objective import SCORE, score_of
+from trialyard.core.errors import InputError
+from trialyard.core.objective import SCORE, Direction, Goal, score_of
 from trialyard.sweep import NoMetric, UnclearScore
-from trialyard.sweep.counters import Clock, Counters
-from trialyard.sweep.decision import Decision
-from trialyard.sweep.lines import Line
-from trialyard.sweep.names import TRAIN, heading_of, key_of
-from trialyard.sweep.other_metrics import OtherMetrics
-from trialyard.sweep.printed import Kind, Reader, Reading, counters_of
-from trialyard.sweep.quantities import Notation, Quantity
-from trialyard.sweep.scoring import Scorer
-from trialyard.sweep.series import Point, Series, Source, candidates, chosen, source_of
+from trialyard.sweep.output.printed import Kind, Printed, Reader, Reading, counters_of
+from trialyard.sweep.output.series import (
+    Decision,
+    Point,
+    Series,
+    Source,
+    candidates,
+    chosen,
+    source_of,
+)
+from trialyard.sweep.output.text import (
+    TRAIN,
+    Clock,
+    Counters,
+    Line,
+    Notation,
+    Quantity,
+    heading_of,
+    key_of,
+)
+
+LAST, BEST = "last", "best"
+
+
+def check_rule(rule: Any) -> None:
+    if not (isinstance(rule, str) and re.fullmatch(r"last|best|mean:[1-9]\d{0,8}", rule)):
+        raise InputError(f"score must be last, best or mean:K, such as mean:3; got {rule!r:.60}")
+
+
+class Scorer:
+    """Turns each point into the result that the trial would have if it ended there.
+
+    The tuner and the assessor thus judge a trial by what will count in the end.
+    """
+
+    def __init__(self, metric: str, rule: str = LAST, direction: str = Direction.MAXIMIZE) -> None:
+        self._goal, self._rule = Goal(Direction(direction), metric), rule
+        self._scores: list[float] = []
+        self._best: Mapping[str, Any] = {}
+
+    def restart(self) -> None:
+        self._scores, self._best = [], {}
+
+    def add(self, metrics: Mapping[str, Any], own: Sequence[str] | None = None) -> dict[str, Any]:
+        """Return the report for a point. Of its metrics, `own` came with the score."""
+        self._scores.append(metrics[self._goal.metric])
+        if not self._best or self._utility(metrics) > self._utility(self._best):
+            self._best = {name: metrics[name] for name in (metrics if own is None else own)}
+        return self.result(metrics)
+
+    def result(self, latest: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the result, given the latest value of each metric."""
+        metric, report = self._goal.metric, dict(latest)
+        if self._scores and self._rule == BEST:
+            report |= self._best
+        elif self._scores and self._rule != LAST:
+            last_few = self._scores[-int(self._rule.partition(":")[2]) :]
+            is_finite = all(map(math.isfinite, last_few))
+            report[metric] = statistics.fmean(last_few) if is_finite else math.nan
+        return report | {SCORE: report[metric]}
+
+    def _utility(self, metrics: Mapping[str, Any]) -> float:
+        utility = self._goal.utility(dict(metrics))
+        return -math.inf if utility is None else utility
+
+
+# JOINED: The named numbers of a program that its search does not need, but keeps as metrics.
+
+MOST_METRICS = 50
+MOST_SHAPES = 200  # of the lines that wait to be read
+LINES_OF_A_SHAPE = 20  # rather than one, since `top1=5` and `top5=9` have the same
+
+
+class OtherMetrics:
+    """Keeps the latest value of each.
+
+    Most of a long log is overtaken before the next score, so its lines wait unread. Of those that
+    differ only in their digits, the last few are read when the metrics are next needed.
+    """
+
+    def __init__(self, reader: Reader, notation: Notation, parameters: Iterable[str]) -> None:
+        self._reader, self._notation = reader, notation
+        self._parameters = set(map(key_of, parameters))  # which scripts often print
+        self._latest: dict[str, tuple[Source, float]] = {}
+        self.names: dict[str, None] = {}  # as they were given, to offer them as the score
+        self._waiting: dict[bytes, collections.deque[tuple[int, Line]]] = collections.defaultdict(
+            lambda: collections.deque(maxlen=LINES_OF_A_SHAPE)
+        )
+        self._order = itertools.count()
+
+    def latest(self) -> dict[str, float]:
+        self._catch_up()
+        return {name: value for name, (_, value) in self._latest.items()}
+
+    def read_later(self, line: Line) -> None:
+        """Take a line that gives no metric which the search needs."""
+        text = line.text.encode()
+        shape = text.translate(None, b"0123456789")
+        if shape != text or "nan" in line.text or "inf" in line.text:
+            self._waiting[shape].append((next(self._order), line))
+            if len(self._waiting) > MOST_SHAPES:
+                self._catch_up()
+
+    def add_printed(self, printed: Printed, source: Source) -> None:
+        self._catch_up()
+        if len(self.names) < MOST_METRICS:
+            self.names |= dict.fromkeys(printed.words)
+        self._notation.learn([*printed.others.values(), *printed.words.values()])
+        self.add({name: self._notation.value(x) for name, x in printed.others.items()}, source)
+
+    def add(self, metrics: Mapping[str, float], source: Source) -> None:
+        self._catch_up()
+        for given, value in metrics.items():
+            name = given.replace(" ", "_")
+            if key_of(name) in self._parameters or name == SCORE:
+                continue
+            if name in self._latest or len(self._latest) < MOST_METRICS:
+                self.names[given] = None
+                if source >= self._latest.get(name, (source, 0))[0]:
+                    self._latest[name] = source, value
+
+    def _catch_up(self) -> None:
+        lines = sorted(itertools.chain.from_iterable(self._waiting.values()))
+        self._waiting.clear()
+        for _, line in lines:
+            self.add_printed(self._reader.read(line.text), source_of(line))
+
+
+# JOINED: Turns a program's numbers into a learning curve, though it may give each in several ways.
 
 MOST_KINDS = 50  # of line, for one metric
 
