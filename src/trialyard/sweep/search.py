@@ -288,8 +288,8 @@ def sweep(
 
     parameters = command.parameters
     space = {name: parameter.spec for name, parameter in parameters.items()}
-    start = {name: value for name, parameter in parameters.items() for value in parameter.start}
-    config = new_config(name or command.name, objective, space, start, limits, rules, seed)
+    first = {name: value for name, parameter in parameters.items() for value in parameter.start}
+    config = new_config(name or command.name, objective, space, first, limits, rules, seed)
     sources = Sources(command.words)
     flags = rules.trial_flags(objective, seed) + ["--distributed"] * sources.is_distributed
     flags += [] if pattern is None else [f"--pattern={pattern}"]
