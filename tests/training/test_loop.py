@@ -11,13 +11,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from trialyard.core.errors import InputError
 from trialyard.data import load
 from trialyard.models import build
-from trialyard.models.bundles.networks.metadata import evaluating
+from trialyard.models.bundles.networks.metadata import eval_mode
 from trialyard.models.bundles.networks.scoring import top_k
 from trialyard.training import Settings, fit
-from trialyard.training.dense import DenseStepper
-from trialyard.training.device import pick_device, prepare
+from trialyard.training.device import pick_device, prepare_model
 from trialyard.training.run import Run, choose_stepper
-from trialyard.training.steps import AutogradStepper, GraphStepper
+from trialyard.training.steps import AutogradStepper, DenseStepper, GraphStepper
 
 MLP = {"_name": "mlp", "features": 24}
 
@@ -149,7 +148,7 @@ def test_tf32_is_off_while_a_model_is_scored(digits):
     try:
         *_, last = fit(model, digits, Settings(epochs=2, device="cpu"))
         last.final()
-        with evaluating(model):
+        with eval_mode(model):
             model(torch.ones(1, 64))
         assert uses_tf32() == (True, True)
     finally:
@@ -274,7 +273,7 @@ def test_se_resnext_learns_a_folder_of_real_images(tmp_path, monkeypatch, train)
 @pytest.mark.slow
 def test_eager_and_compiled_training_agree():
     """In float64 and without dropout: in float32, rounding alone drives two runs apart."""
-    from trialyard.models.se_resnext import SEResNeXt
+    from trialyard.models.architectures import SEResNeXt
 
     data = load("fashion-mnist", size=32)
     batches = list(data.train.batches(8, torch.arange(80)))
@@ -283,7 +282,7 @@ def test_eager_and_compiled_training_agree():
         torch.manual_seed(2020)
         # Both kinds of block, but not all sixteen: those take minutes to compile.
         model = SEResNeXt((1, 32, 32), 10, (1, 1), groups=32, dropout=0).double()
-        prepare(model, torch.device("cpu"), batches[0][0])
+        prepare_model(model, torch.device("cpu"), batches[0][0])
         settings = Settings(momentum=0.9, weight_decay=1.2e-4, compile=compiled)
         stepper = choose_stepper(model.train(), data, settings)
         steps = []

@@ -66,7 +66,9 @@ def _read(path: Path, stamp: str) -> Entry | None:
 RESIDENT_BYTES = 2 << 30  # a set with more pixels than this streams from its files
 PACE_SECONDS, PACE_FILES = 1.0, 30  # of decoding, before its pace is trusted
 
-Labelled = list[tuple[str, Any]]  # image files, each with the number of its class, or any float
+LabelledFiles = list[
+    tuple[str, Any]
+]  # image files, each with the number of its class, or any float
 
 
 @dataclass(frozen=True)
@@ -89,14 +91,14 @@ class ImageFiles:
                 yield torch.from_numpy(np.stack(list(ahead)))
 
 
-class TooSlow(InputError):
+class DecodingTooSlow(InputError):
     def __init__(self, count: int, seconds: float) -> None:
         super().__init__(f"decoding {count:,} images would take about {seconds:,.0f} s")
         self.seconds = seconds
 
 
 def decode(
-    splits: dict[str, Labelled], shape: tuple[int, ...], within: float = math.inf
+    splits: dict[str, LabelledFiles], shape: tuple[int, ...], within: float = math.inf
 ) -> dict[str, Any]:
     """A cache entry's `splits` (pixels if they fit, else paths), and its `unreadable` files.
 
@@ -118,7 +120,7 @@ def decode(
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for name, examples in splits.items():
             pixels = np.empty((len(examples) if resident else 0, *shape), np.uint8)
-            kept: Labelled = []
+            kept: LabelledFiles = []
             for example, image in zip(examples, pool.map(read_or_explain, examples), strict=True):
                 if isinstance(image, str):
                     unreadable[example[0]] = image
@@ -129,7 +131,7 @@ def decode(
                 spent, done = time.monotonic() - started, done + 1
                 if spent > PACE_SECONDS and done >= PACE_FILES and spent * count / done > within:
                     pool.shutdown(cancel_futures=True)
-                    raise TooSlow(count, spent * count / done)
+                    raise DecodingTooSlow(count, spent * count / done)
             if not kept:
                 reason = unreadable[examples[-1][0]]
                 raise InputError(f"none of the {name} images can be read; {reason}")

@@ -18,7 +18,7 @@ from trialyard.data.cache import Entry, ImageFiles, cached, decode
 from trialyard.data.download import CIFAR_10, FASHION_MNIST, FLOWERS_102, MNIST, Source
 from trialyard.data.folder import read_folder, read_listed, warn
 from trialyard.data.image_files import Listing
-from trialyard.data.splits import Data, Split, unreadable
+from trialyard.data.splits import Data, Split, unreadable_images
 
 DIGITS = tuple("0123456789")
 CLOTHES = (
@@ -161,7 +161,7 @@ def load(source: str | Path, *, size: int | None = None) -> Data:
 def load_listed(source: str | Path, size: int | None, listing: Listing | None) -> Data:
     """`load`, but with a `listing`, of the images in the folder `source` that it names."""
     data = load_within(math.inf, source, size, listing)
-    for reason in unreadable(data):
+    for reason in unreadable_images(data):
         warn(f"{reason}; skipped")
     return data
 

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 
 from trialyard.core.errors import InputError, suggest
 from trialyard.core.text import counted, say
-from trialyard.data.cache import Entry, Labelled, cached, decode
+from trialyard.data.cache import Entry, LabelledFiles, cached, decode
 from trialyard.data.image_files import (
     SPLIT_FOLDERS,
     SUFFIXES,
@@ -124,7 +124,7 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
 # JOINED: The files of an image folder: a subfolder per class, perhaps under train/, val/ and test/.
 
 
-def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
+def scan(root: Path) -> tuple[list[str], dict[str, LabelledFiles]]:
     """The class names, and the files of each split that the folder has."""
     folders = _split_folders(root)
     found = {split: _images_by_class(folder) for split, folder in folders.items()}
@@ -139,7 +139,7 @@ def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
     if found.get("test") and not any(fold(name) in labels for name in found["test"]):
         warn(f"ignoring {folders['test']}: its images are not sorted into the classes")
         del found["test"]
-    splits: dict[str, Labelled] = {}
+    splits: dict[str, LabelledFiles] = {}
     for split, by_class in found.items():
         for name, paths in by_class.items():
             if (label := labels.get(name, labels.get(fold(name)))) is None:
@@ -152,8 +152,8 @@ def scan(root: Path) -> tuple[list[str], dict[str, Labelled]]:
 
 
 def complete_splits(
-    given: dict[str, Labelled], copies: dict[str, str], root: Path
-) -> dict[str, Labelled]:
+    given: dict[str, LabelledFiles], copies: dict[str, str], root: Path
+) -> dict[str, LabelledFiles]:
     """Hold out the splits that are not `given`, and keep each image's copies out of the others."""
     splits = {}
     for split, examples in given.items():
@@ -225,11 +225,11 @@ def _refuse_splits_as_classes(folders: list[Path]) -> None:
 
 
 def _hold_out(
-    splits: dict[str, Labelled], wanted: list[str], copies: dict[str, str], root: Path
+    splits: dict[str, LabelledFiles], wanted: list[str], copies: dict[str, str], root: Path
 ) -> None:
     """Move a tenth of each class from train to each wanted split, the same files every time."""
-    by_class: dict[int, Labelled] = {}
-    repeats: Labelled = []
+    by_class: dict[int, LabelledFiles] = {}
+    repeats: LabelledFiles = []
     for example in splits["train"]:
         (repeats if example[0] in copies else by_class.setdefault(example[1], [])).append(example)
     splits["train"] = []

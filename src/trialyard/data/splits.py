@@ -84,11 +84,11 @@ class Data:
         return len(self.classes) or self.train.targets.shape[1]
 
 
-def identify(data: Data) -> str:
+def data_identity(data: Data) -> str:
     """Words that differ between two data sets, and stay the same when a folder moves."""
     return data._contents or data.name
 
 
-def unreadable(data: Data) -> tuple[str, ...]:
+def unreadable_images(data: Data) -> tuple[str, ...]:
     """A line for each image that was left out, which names it and says why."""
     return data._unreadable

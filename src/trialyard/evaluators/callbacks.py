@@ -26,9 +26,9 @@ from trialyard.training.checkpoints import (
     Checkpoint,
     cannot_resume,
     prepare_folder,
-    read,
+    read_checkpoint,
     say_resuming,
-    write,
+    write_checkpoint,
 )
 from trialyard.training.device import random_state, set_random_state
 from trialyard.training.fitting import say_epoch
@@ -150,7 +150,11 @@ class LastEpoch(pl.callbacks.Checkpoint):
     def find(self) -> Path | None:
         """The file for Lightning to resume from."""
         prepare_folder(self.path.parent, self.path.name)
-        self.saved, self.losses, self.to_restore = read(self.path, EVALUATOR_FORMAT), [], None
+        self.saved, self.losses, self.to_restore = (
+            read_checkpoint(self.path, EVALUATOR_FORMAT),
+            [],
+            None,
+        )
         self.monitored = []
         if not self.saved:
             say(f"starting anew: no checkpoint in {self.path.parent}")
@@ -247,7 +251,7 @@ class _Writer(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: Checkpoint, path: Any, storage_options: Any = None
     ) -> None:
-        write(Path(path), checkpoint | self.extras)
+        write_checkpoint(Path(path), checkpoint | self.extras)
 
 
 def _settings(trainer: pl.Trainer) -> dict[str, float]:

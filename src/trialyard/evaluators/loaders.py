@@ -18,9 +18,9 @@ from torch.utils.data import DistributedSampler
 from trialyard.core.errors import InputError, suggest
 from trialyard.data import load
 from trialyard.data.augment import AUGMENTATIONS
-from trialyard.data.splits import Batch, identify
+from trialyard.data.splits import Batch, data_identity
 from trialyard.evaluators.ranks import is_plain, remove_padding, sampler_of, unshard
-from trialyard.models.bundles.networks.metadata import unwrapped
+from trialyard.models.bundles.networks.metadata import unwrap_model
 
 
 @nni.trace
@@ -38,7 +38,9 @@ class Batches:
     ) -> None:
         self.data = data = load(dataset, size=size)
         self.split, self.classes = getattr(data, split), data.classes
-        self.data_identity = f"{identify(data)} at {'x'.join(map(str, data.shape))}"  # for resumes
+        self.data_identity = (
+            f"{data_identity(data)} at {'x'.join(map(str, data.shape))}"  # for resumes
+        )
         self.batch_size, self.shuffle, self.augmentation = batch_size, shuffle, augmentation
         self.sampler: torch_data.DistributedSampler | None = None  # on several devices
         self.batch_sampler = None  # Lightning expects it of whatever has a sampler
@@ -142,7 +144,7 @@ def unpack(batch: Any, model: nn.Module, target: str | None) -> Unpacked:
         raise InputError("each batch must be a pair of inputs and targets, or a dict")
     inputs = dict(batch)
     targets = inputs.pop(_target_key(list(inputs), target))
-    parameters = inspect.signature(unwrapped(model).forward).parameters
+    parameters = inspect.signature(unwrap_model(model).forward).parameters
     if named := [key for key in inputs if key in parameters]:
         if any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
             named += [key for key in inputs if isinstance(inputs[key], Tensor)]

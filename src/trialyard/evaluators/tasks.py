@@ -21,7 +21,7 @@ from trialyard.core.objective import Direction
 from trialyard.evaluators.loaders import is_sharded, row_weight, shard_loaders, unpack
 from trialyard.evaluators.ranks import gather
 from trialyard.evaluators.schedules import schedule_for
-from trialyard.models.bundles.networks.metadata import full_precision, unwrapped
+from trialyard.models.bundles.networks.metadata import full_precision, unwrap_model
 
 WIDEST_KEPT_OUTPUT = 1000  # whole images, as in segmentation, would fill the memory
 
@@ -218,7 +218,7 @@ class Task(LightningModule):
 
 def refuse_own_training(model: nn.Module) -> None:
     """Either package's LightningModule would be trained as a plain network, past its own steps."""
-    model = unwrapped(model)
+    model = unwrap_model(model)
     bases = [kind for kind in type(model).__mro__ if kind.__name__ == "LightningModule"]
     own = [
         name

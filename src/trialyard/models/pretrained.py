@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trialyard.core.errors import InputError, TrialyardError, suggest
 from trialyard.core.process import cache_folder
 from trialyard.data.download import ask_relay
-from trialyard.models.small_networks import image_shape
+from trialyard.models.architectures import image_shape
 
 
 class Pretrained(nn.Module):

@@ -10,9 +10,17 @@ from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from torch import nn
 
 from trialyard.core.errors import InputError, suggest
+from trialyard.models.architectures import (
+    ConvNet,
+    ResidualConvNet,
+    cnn,
+    mlp,
+    se_resnext50,
+    se_resnext101,
+    se_resnext152,
+    small_cnn,
+)
 from trialyard.models.pretrained import Pretrained
-from trialyard.models.se_resnext import se_resnext50, se_resnext101, se_resnext152
-from trialyard.models.small_networks import ConvNet, ResidualConvNet, cnn, mlp, small_cnn
 
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 

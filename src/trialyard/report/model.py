@@ -13,8 +13,8 @@ from trialyard.core.files import MODEL_FOLDER
 from trialyard.core.text import assignments, counted
 from trialyard.models.bundles.diagnostics import (
     Confusion,
+    ImageMistake,
     Importance,
-    Pictured,
     read_diagnostics,
     read_insights,
     read_mistakes,
@@ -153,7 +153,7 @@ def manifest_of(trial: TrialRecord) -> Manifest | None:
 
 def mistakes_of(
     experiment: Experiment, bundle: Exported | None, best: TrialRecord | None
-) -> list[Pictured]:
+) -> list[ImageMistake]:
     """Of the trial that trained the exported network, or else of the best."""
     if bundle and (origin := bundle.manifest.trial):
         best = next((trial for trial in experiment.trials if trial.id == origin.id), None)

@@ -27,7 +27,7 @@ from trialyard.models.bundles.manifest import (
     by_split,
     read_manifest,
 )
-from trialyard.models.bundles.networks.runtime import NoOnnx
+from trialyard.models.bundles.networks.runtime import OnnxExportError
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
 from trialyard.results.retention import KEPT
@@ -151,10 +151,10 @@ def _check_onnx(source: Path, manifest: Manifest) -> None:
     """Leave a trial's ONNX file out unless it gives the outputs that the model itself gave."""
     from safetensors.torch import load_file
 
-    from trialyard.models.bundles.networks.onnx_file import mismatch
+    from trialyard.models.bundles.networks.onnx_file import onnx_mismatch
 
     del manifest.files[ONNX_SAMPLES]
-    if problem := mismatch((source / ONNX).read_bytes(), load_file(source / ONNX_SAMPLES)):
+    if problem := onnx_mismatch((source / ONNX).read_bytes(), load_file(source / ONNX_SAMPLES)):
         del manifest.files[ONNX]
         manifest.network["why_no_onnx"] = f"the trial's failed its check: {problem}"
 
@@ -165,16 +165,16 @@ def _as_onnx(source: Path, manifest: Manifest) -> bytes:
     steps = manifest.preprocessing
     if manifest.network.get("kind") == "own" or not steps or not steps.shape:
         why = manifest.network.get("why_no_onnx", "the shape of its input is unknown")
-        raise NoOnnx(printable(f"this model has no ONNX file: {why}"))
+        raise OnnxExportError(printable(f"this model has no ONNX file: {why}"))
 
     import torch
 
     from trialyard.models.bundles.networks.description import load_module
-    from trialyard.models.bundles.networks.metadata import evaluating
+    from trialyard.models.bundles.networks.metadata import eval_mode
     from trialyard.models.bundles.networks.onnx_file import samples_of, to_onnx
 
     network = load_module(source, manifest)
-    with evaluating(network):
+    with eval_mode(network):
         example = torch.rand(3, *steps.shape)
         samples = samples_of(network, example, steps.any_size)
         return to_onnx(network, example, steps.any_size, samples)

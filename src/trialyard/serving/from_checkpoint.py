@@ -18,10 +18,10 @@ from trialyard.data.catalog import known_name
 from trialyard.models import build
 from trialyard.models.bundles.networks.description import Normalize, architecture_change
 from trialyard.models.bundles.networks.metadata import ModelInfo
-from trialyard.models.bundles.networks.saving import pack
+from trialyard.models.bundles.networks.saving import write_bundle
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
-from trialyard.training.checkpoints import EVALUATOR_FORMAT, read
+from trialyard.training.checkpoints import EVALUATOR_FORMAT, read_checkpoint
 
 
 def pack_checkpoint(trial: TrialRecord, experiment: Experiment, folder: Path) -> str | None:
@@ -37,7 +37,7 @@ def pack_checkpoint(trial: TrialRecord, experiment: Experiment, folder: Path) ->
         if not architecture_change(weights, network.state_dict()):
             network.load_state_dict(weights)
             info = ModelInfo(data=data, settings=settings, torch_seed=None)
-            scores = pack(network, folder, info).scores["validation"]
+            scores = write_bundle(network, folder, info).scores["validation"]
             score = scores["accuracy" if data.classes else "mse"]
             if score is not None and math.isclose(score, trial.score or 0, rel_tol=1e-3):
                 return None
@@ -45,9 +45,9 @@ def pack_checkpoint(trial: TrialRecord, experiment: Experiment, folder: Path) ->
 
 
 def _read(checkpoints: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    if saved := read(max(checkpoints.glob("*.pt"), default=checkpoints / "0001.pt")):
+    if saved := read_checkpoint(max(checkpoints.glob("*.pt"), default=checkpoints / "0001.pt")):
         return saved["model"], saved["settings"]
-    saved = read(checkpoints / "last.ckpt", EVALUATOR_FORMAT)
+    saved = read_checkpoint(checkpoints / "last.ckpt", EVALUATOR_FORMAT)
     if not saved or not saved["data"]:
         raise InputError("it is damaged, or does not name its data")
     name, _, shape = saved["data"].rpartition(" at ")

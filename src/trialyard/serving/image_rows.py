@@ -7,7 +7,7 @@ from pathlib import Path
 from trialyard.core.text import say
 from trialyard.data.sheets.reading import read_table
 from trialyard.models.bundles.model import Batch, Model
-from trialyard.models.bundles.networks.inputs import Skippable
+from trialyard.models.bundles.networks.inputs import SkippableFiles
 from trialyard.tables.image_column import find_images
 from trialyard.tables.roles import find_column
 from trialyard.tables.target import drop_rows
@@ -24,7 +24,7 @@ class ImageRows:
 
     def batches(self) -> Iterator[tuple[Batch, list[int]]]:
         """Each with the numbers of its rows."""
-        paths = Skippable(self.images["path"].tolist())
+        paths = SkippableFiles(self.images["path"].tolist())
         waiting = iter(self.images["path"].items())
         for batch in self._model.batches(paths):
             rows = [next(row for row, x in waiting if x == path) for path in batch.files or ()]

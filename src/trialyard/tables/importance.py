@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from trialyard.data.sheets.column import Column
-from trialyard.models.bundles.diagnostics import Importance, Loss, Rise
+from trialyard.models.bundles.diagnostics import ColumnImportance, Importance, Loss
 from trialyard.tables.held_out import Alteration, Probe
 
 Z = 1.96  # standard errors in half of a 95% interval
@@ -32,7 +32,7 @@ def permutation_importance(probe: Probe, columns: list[Column], loss: Loss) -> I
     count = len(probe.actual)
     before = _row_losses(loss, probe.actual, probe.unaltered)
 
-    def rise(tally: _Tally, name: str | None = None) -> Rise:
+    def rise(tally: _Tally, name: str | None = None) -> ColumnImportance:
         return _rise(name, tally, before, probe, loss)
 
     def tally_of(places: list[int]) -> _Tally:
@@ -81,7 +81,9 @@ def _shuffle(
         tally.shuffles += np.bincount(rows, minlength=count)
 
 
-def _rise(name: str | None, tally: _Tally, before: np.ndarray, probe: Probe, loss: Loss) -> Rise:
+def _rise(
+    name: str | None, tally: _Tally, before: np.ndarray, probe: Probe, loss: Loss
+) -> ColumnImportance:
     weights = probe.weights
     base, used = np.average(before, weights=weights), tally.shuffles > 0
     rises, shares = tally.rises[used] / tally.shuffles[used], weights[used] / weights[used].sum()
@@ -95,7 +97,9 @@ def _rise(name: str | None, tally: _Tally, before: np.ndarray, probe: Probe, los
         _total(loss, base + mean + step) - _total(loss, base) for step in (0, -margin, margin)
     )
     shuffles = round(tally.shuffles[used].mean())
-    return Rise(column=name, value=value, low=low, high=high, rows=len(rises), shuffles=shuffles)
+    return ColumnImportance(
+        column=name, value=value, low=low, high=high, rows=len(rises), shuffles=shuffles
+    )
 
 
 def _row_losses(loss: Loss, actual: np.ndarray, outputs: np.ndarray) -> np.ndarray:

@@ -6,7 +6,14 @@ from pathlib import Path
 import numpy as np
 from pydantic import ValidationError
 
-from trialyard.models.bundles.diagnostics import FILE, Bin, Calibration, Insights, Loss, TradeOff
+from trialyard.models.bundles.diagnostics import (
+    FILE,
+    Bin,
+    Calibration,
+    Insights,
+    Loss,
+    PrecisionRecallCurve,
+)
 from trialyard.models.bundles.model import Decision
 from trialyard.tables.held_out import HeldOut, Probe
 from trialyard.tables.importance import Z, permutation_importance
@@ -38,7 +45,7 @@ def write_insights(
     # A number that is not finite ends the measuring: the model is still worth its bundle.
     with np.errstate(all="ignore"), contextlib.suppress(ValidationError):
         if len(classes) == 2:
-            positive = Decision(schema.class_weights, schema.positive).sought
+            positive = Decision(schema.class_weights, schema.positive).positive_index
             labels, label = {positive: classes[positive]}, classes[positive]
             chances, hits = outputs[:, positive].astype(float), actual == positive
             insights.calibration = _calibration(label, chances, hits, weights)
@@ -88,7 +95,7 @@ def _wilson_interval(share: float, rows: float) -> tuple[float, float]:
 
 def _trade_off(
     label: str, chances: np.ndarray, hits: np.ndarray, weights: np.ndarray, chosen: float
-) -> TradeOff | None:
+) -> PrecisionRecallCurve | None:
     if not hits.any():
         return None
     usual = np.quantile(chances[hits], np.linspace(0, 1, 41)).round(4)  # a rare class's are small
@@ -96,7 +103,7 @@ def _trade_off(
     order = np.argsort(-chances)
     reached = np.searchsorted(-chances[order], -thresholds, side="right")
     flagged, found = (np.r_[0, some[order].cumsum()] for some in (weights, weights * hits))
-    return TradeOff(
+    return PrecisionRecallCurve(
         label=label,
         chosen=chosen,
         thresholds=thresholds.tolist(),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trialyard.data.sheets.column import Column
-from trialyard.models.bundles.diagnostics import Axis, Curve, Effect, Importance
+from trialyard.models.bundles.diagnostics import Axis, Curve, Importance, PartialDependence
 from trialyard.tables.held_out import Alteration, Probe
 from trialyard.tables.profile import profile
 from trialyard.tables.schema import ColumnProfile, Schema
@@ -46,7 +46,7 @@ class _Grid:
 
 def effects_of(
     probe: Probe, schema: Schema, importance: Importance, labels: dict[int, str | None]
-) -> list[Effect]:
+) -> list[PartialDependence]:
     """Of the columns that matter most. `labels` names the outputs that may be drawn."""
     grids: list[_Grid] = []
     columns, affordable = schema.columns, probe.affordable(END)
@@ -164,7 +164,7 @@ def _date_grids(plain: _Grid, days: np.ndarray) -> list[_Grid]:
 
 def _effect(
     name: str, grid: _Grid, means: np.ndarray, labels: dict[int, str | None], rows: int
-) -> Effect:
+) -> PartialDependence:
     """Of many classes, those whose probability moves most."""
     swings, count = np.ptp(means, axis=0), len(grid.points)
     drawn = sorted(sorted(labels, key=lambda output: -swings[output])[:MOST_CURVES])
@@ -177,6 +177,6 @@ def _effect(
         for output in drawn
     ]
     values = grid.names or grid.points
-    return Effect(
+    return PartialDependence(
         column=name, axis=grid.axis, values=values, curves=curves, rows=rows, omitted=grid.omitted
     )

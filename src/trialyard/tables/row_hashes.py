@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from trialyard.data.sheets.column import Column
-from trialyard.models.bundles.manifest import Fingerprint, mixed
+from trialyard.models.bundles.manifest import Fingerprint, splitmix64
 from trialyard.tables.copies import copy_numbers
 
 MOST_REPEATS = 0.2  # of new rows, that would equal a training row by chance
@@ -20,7 +20,7 @@ def row_hashes(columns: Sequence[Column], values: Sequence[Any]) -> np.ndarray:
     """The target is no part of a hash, or a guess at it could be tested."""
     hashes = np.zeros(len(values[0]), np.uint64)
     for column, cells in zip(columns, values, strict=True):
-        hashes = mixed(hashes + _cell_hashes(column, cells) + np.uint64(1))
+        hashes = splitmix64(hashes + _cell_hashes(column, cells) + np.uint64(1))
     return hashes
 
 

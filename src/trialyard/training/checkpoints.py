@@ -32,7 +32,7 @@ class Checkpoints:
         numbered = self._numbered()
         within = [path for path in numbered if int(path.stem) <= epochs]
         for path in [*reversed(within), self.folder / "best.pt", *numbered[len(within) :]]:
-            if not (checkpoint := read(path)):
+            if not (checkpoint := read_checkpoint(path)):
                 continue
             # Starting anew would overwrite a longer run's best.
             if (epoch := checkpoint["epoch"]) > epochs:
@@ -45,11 +45,11 @@ class Checkpoints:
         """Learn the loss to beat from `best.pt`, and restore that file if it was lost."""
         if not self.keep_all:
             return
-        best = read(self.folder / "best.pt")
+        best = read_checkpoint(self.folder / "best.pt")
         if not best:
             epoch = 1 + min(range(len(history)), key=lambda index: history[index]["val_loss"])
-            if best := read(self._path(epoch)):
-                write(self.folder / "best.pt", best)
+            if best := read_checkpoint(self._path(epoch)):
+                write_checkpoint(self.folder / "best.pt", best)
         if best:
             self.best_loss = best["history"][-1]["val_loss"]
 
@@ -58,9 +58,9 @@ class Checkpoints:
         loss = checkpoint["history"][-1]["val_loss"]
         # best.pt goes first: a run that is killed between the two writes repeats the epoch.
         if self.keep_all and loss < self.best_loss:
-            write(self.folder / "best.pt", checkpoint)
+            write_checkpoint(self.folder / "best.pt", checkpoint)
             self.best_loss = loss
-        write(self._path(checkpoint["epoch"]), checkpoint)
+        write_checkpoint(self._path(checkpoint["epoch"]), checkpoint)
         if not self.keep_all:
             for path in self._numbered():
                 if int(path.stem) < checkpoint["epoch"]:
@@ -95,7 +95,7 @@ def prepare_folder(folder: Path, pattern: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: Path, kind: str = FORMAT) -> Checkpoint | None:
+def read_checkpoint(path: Path, kind: str = FORMAT) -> Checkpoint | None:
     """The checkpoint at `path`, if there is one. A torn or foreign file draws a warning."""
     if not path.exists():
         return None
@@ -112,7 +112,7 @@ def read(path: Path, kind: str = FORMAT) -> Checkpoint | None:
     return checkpoint
 
 
-def write(path: Path, checkpoint: Checkpoint) -> None:
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     try:
         save_tensors(path, checkpoint)
     except OSError as error:

@@ -81,7 +81,7 @@ def say_device(device: torch.device, asked: str) -> None:
     say(f"training on {describe_device(device, asked)}")
 
 
-def prepare(model: nn.Module, device: torch.device, example: Tensor) -> None:
+def prepare_model(model: nn.Module, device: torch.device, example: Tensor) -> None:
     """Move `model` to `device`, in the fastest memory layout that it can run in."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -127,7 +127,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 
 @contextmanager
-def flushed_denormals() -> Iterator[None]:
+def flush_denormals() -> Iterator[None]:
     """Treat the tiniest floats as zero: they are slow, and dead units' momentum decays to them."""
     was_flushing = (torch.tensor(1e-30) * 1e-10).item() == 0
     torch.set_flush_denormal(True)

@@ -11,22 +11,22 @@ from torch import Tensor, nn
 from trialyard.core.errors import InputError
 from trialyard.core.objective import SCORE
 from trialyard.data.augment import AUGMENTATIONS
-from trialyard.data.splits import Data, Split, identify
+from trialyard.data.splits import Data, Split, data_identity
 from trialyard.models.bundles.networks import scoring
 from trialyard.models.bundles.networks.description import architecture_change
 from trialyard.training.checkpoints import Checkpoint, cannot_resume
-from trialyard.training.dense import DenseStepper
 from trialyard.training.device import (
     autocast,
-    flushed_denormals,
+    flush_denormals,
     pick_device,
-    prepare,
+    prepare_model,
     random_state,
     set_random_state,
 )
 from trialyard.training.settings import Settings
 from trialyard.training.steps import (
     AutogradStepper,
+    DenseStepper,
     GraphStepper,
     Loop,
     OptimizerState,
@@ -48,7 +48,7 @@ class Run(Loop):
             raise InputError(f"augment needs images, and {data.name} is a table")
         self.model, self.data, self.settings = model, data, settings
         self.device = pick_device(settings.device)
-        prepare(model, self.device, example=next(data.train.batches(2))[0])
+        prepare_model(model, self.device, example=next(data.train.batches(2))[0])
         self.train, self.validation = data.train.to(self.device), data.validation.to(self.device)
         stepper = choose_stepper(model, data, settings)
         super().__init__(stepper, AUGMENTATIONS[settings.augment], settings.seed)
@@ -79,7 +79,7 @@ class Run(Loop):
         return self.settings.lr * (1 + math.cos(math.pi * epochs_done / self.settings.epochs)) / 2
 
     def run_epoch(self, callbacks: Sequence[StepCallback]) -> dict[str, float]:
-        with flushed_denormals():
+        with flush_denormals():
             self._follow_model()
             train_loss = self._train(callbacks)
             # Taking the state may round it, so it is taken whether or not it will be saved.
@@ -92,11 +92,13 @@ class Run(Loop):
         self.history.append(metrics)
         return metrics
 
-    def predict(self, split: Split) -> scoring.Pair:
+    def predict(self, split: Split) -> scoring.Predictions:
         # Larger batches are faster, but of large images only the training size is known to fit.
         weight = next(self.model.parameters())  # a script may have moved the model since
         with autocast(weight.device, self.settings.precision):
-            outputs, targets = scoring.run(self.model.eval(), split, self.settings.batch_size)
+            outputs, targets = scoring.predict_split(
+                self.model.eval(), split, self.settings.batch_size
+            )
         return outputs.to(weight.dtype), targets
 
     def _follow_model(self) -> None:
@@ -150,7 +152,7 @@ class Run(Loop):
             "data": {
                 "shape": list(data.shape),
                 "classes": list(data.classes),
-                "id": identify(data),
+                "id": data_identity(data),
             },
         }
 

@@ -13,7 +13,7 @@ from trialyard.core.objective import SCORE, Direction
 from trialyard.core.text import assignments, brief, counted, printable, say
 from trialyard.data import Data
 from trialyard.models.bundles.manifest import CONSTANT, Fingerprint, Manifest, file_hashes
-from trialyard.models.bundles.networks.runtime import NoOnnx
+from trialyard.models.bundles.networks.runtime import OnnxExportError
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.serving.export import export
@@ -80,7 +80,7 @@ def _export_with_onnx(experiment: Experiment, folder: Path, facts: dict[str, Any
     if find_spec("onnx") and find_spec("onnxruntime"):
         try:
             return export(experiment, folder, onnx=True, overwrite=True, facts=facts)
-        except NoOnnx as error:
+        except OnnxExportError as error:
             say(f"warning: the model will need torch, since {error}")
     return export(experiment, folder, overwrite=True, facts=facts)
 

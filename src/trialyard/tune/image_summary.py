@@ -9,7 +9,7 @@ from trialyard.core.text import counted, printable
 from trialyard.data.catalog import known_name
 from trialyard.data.folder import stray_files
 from trialyard.data.sheets.cell_text import listed
-from trialyard.data.splits import Data, unreadable
+from trialyard.data.splits import Data, unreadable_images
 from trialyard.tune.search import LEFT_OUT
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def describe(data: Data, table: "ImageTable | None") -> list[str]:
 
 def left_out_warnings(data: Data, table: "ImageTable | None", folder: Path) -> list[str]:
     """They name the first few of each cause, and a file in `folder` gets them all."""
-    warnings, broken = list(table.warnings if table else ()), unreadable(data)
+    warnings, broken = list(table.warnings if table else ()), unreadable_images(data)
     if broken:
         warnings += [f"Left out {counted(len(broken), 'broken image')}:"]
         warnings += [f"  {reason}" for reason in broken[:MOST_NAMED]]

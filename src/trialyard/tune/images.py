@@ -13,7 +13,7 @@ from trialyard.core.errors import InputError, one_of, suggest
 from trialyard.core.metrics import FOR_NUMBERS, chance_score, direction_of, metric_for
 from trialyard.core.process import usable_cores
 from trialyard.data import load
-from trialyard.data.cache import TooSlow
+from trialyard.data.cache import DecodingTooSlow
 from trialyard.data.catalog import NAMES, known_name, load_within
 from trialyard.data.folder import scan
 from trialyard.data.image_files import Listing, write_listing
@@ -69,7 +69,7 @@ class ImageTask:
             recipe = recipe.model_copy(update={"size": FLOWERS_SIDE})
         try:
             data = load_within(DECODING_SHARE * budget.left, recipe.dataset, recipe.size, listing)
-        except TooSlow as error:
+        except DecodingTooSlow as error:
             raise budget.too_small(str(error), needed=3 * error.seconds) from None
         if recipe.pretrained:
             plan = plan_pretrained(data, latency, budget)
@@ -77,7 +77,7 @@ class ImageTask:
             work = measure(data, recipe, budget)
             side = side_for(work.widest_in(budget.left))
             if request.images.size is None and can_be_finer(data, side):
-                with contextlib.suppress(TooSlow):
+                with contextlib.suppress(DecodingTooSlow):
                     data = load_within(FINER_SHARE * budget.left, recipe.dataset, side, listing)
                     recipe = recipe.model_copy(update={"size": side})
                     work = measure(data, recipe, budget)

@@ -24,7 +24,7 @@ from trialyard.data.splits import Split
 from trialyard.models import build
 from trialyard.models.bundles.diagnostics import read_diagnostics
 from trialyard.models.bundles.networks import rows as table_rows
-from trialyard.models.bundles.networks.inputs import resized
+from trialyard.models.bundles.networks.inputs import resize_bilinear
 
 
 @pytest.fixture(scope="module")
@@ -259,4 +259,4 @@ def test_labels_with_line_ends_read_back_from_the_predictions(trialyard, tmp_pat
 def test_images_are_resized_as_training_resized_them(size):
     images = torch.rand(2, 3, 9, 14)
     expected, _ = Split(images, torch.empty(2), (3, *size)).tensors()
-    np.testing.assert_allclose(resized(images.numpy(), *size), expected, atol=2e-6)
+    np.testing.assert_allclose(resize_bilinear(images.numpy(), *size), expected, atol=2e-6)

@@ -17,8 +17,8 @@ from trialyard.core.files import MODEL_FOLDER, atomic_write
 from trialyard.models.bundles.manifest import Label, read_manifest
 
 DIAGNOSTICS = "diagnostics.json"
-MOST_CLASSES = 500
-MOST_POINTS = 2000
+MAX_CLASSES = 500
+MAX_POINTS = 2000
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ def confusion_counts(actual: np.ndarray, predicted: np.ndarray, classes: int) ->
 def write_diagnostics(folder: Path, actual: ArrayLike, predicted: ArrayLike, classes: int) -> None:
     """Store class numbers as a matrix of counts, or with no `classes`, a sample of the numbers."""
     pairs = np.stack([np.ravel(actual), np.ravel(predicted)])
-    if classes > MOST_CLASSES:
+    if classes > MAX_CLASSES:
         return
     if classes:
         content = {"counts": confusion_counts(pairs[0], pairs[1], classes).tolist()}
     else:
         pairs = pairs[:, np.isfinite(pairs).all(0)].astype(float)
-        picks = np.linspace(0, pairs.shape[1] - 1, min(pairs.shape[1], MOST_POINTS)).astype(int)
+        picks = np.linspace(0, pairs.shape[1] - 1, min(pairs.shape[1], MAX_POINTS)).astype(int)
         content = {"actual": pairs[0, picks].tolist(), "predicted": pairs[1, picks].tolist()}
     (folder / DIAGNOSTICS).write_text(json.dumps(content))
 
@@ -69,8 +69,8 @@ def read_diagnostics(folder: Path) -> Confusion | Residuals | None:
 
 MISTAKES = "mistakes.json"  # in a trial's folder: a bundle is passed on, and must hold no image
 MISTAKES_VERSION = 1
-MOST = 12
-PICTURE = (3, 160, 160)
+MAX_MISTAKES = 12
+THUMBNAIL_SHAPE = (3, 160, 160)
 
 
 @dataclass
@@ -82,7 +82,7 @@ class Mistake:
 
 
 @dataclass
-class Pictured:
+class ImageMistake:
     mistake: Mistake
     picture: str  # a data URL
     split: str | None = None
@@ -100,7 +100,7 @@ def worst_mistakes(
         sizes = abs(outputs[:, 0] - actual)
     else:
         sizes = outputs[np.arange(len(chosen)), chosen] * (chosen != actual)
-    worst = [at for at in np.argsort(-sizes, kind="stable")[:MOST].tolist() if sizes[at]]
+    worst = [at for at in np.argsort(-sizes, kind="stable")[:MAX_MISTAKES].tolist() if sizes[at]]
     if chosen is None:
         return {at: Mistake(places[at], float(actual[at]), float(outputs[at, 0])) for at in worst}
     return {
@@ -109,35 +109,35 @@ def worst_mistakes(
     }
 
 
-def picture_of(image: str | np.ndarray) -> str:
+def thumbnail_url(image: str | np.ndarray) -> str:
     """A file, or bytes with the channels first, as a data URL."""
     from PIL import Image  # which a table can spare
 
     from trialyard.data.image_files import fit_image, read_image
 
     if isinstance(image, str):
-        pixels = read_image(image, PICTURE)
+        pixels = read_image(image, THUMBNAIL_SHAPE)
     else:
         plane = image[0] if len(image) == 1 else image.transpose(1, 2, 0)
-        pixels = fit_image(Image.fromarray(plane), PICTURE)
+        pixels = fit_image(Image.fromarray(plane), THUMBNAIL_SHAPE)
     content = io.BytesIO()
     Image.fromarray(pixels.transpose(1, 2, 0)).save(content, "jpeg")
     return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
-def write_mistakes(folder: Path, mistakes: list[Pictured]) -> None:
+def write_mistakes(folder: Path, mistakes: list[ImageMistake]) -> None:
     with atomic_write(folder / MISTAKES) as file:
         file.write(
             json.dumps({"version": MISTAKES_VERSION, "mistakes": [*map(asdict, mistakes)]}).encode()
         )
 
 
-def read_mistakes(folder: Path) -> list[Pictured]:
+def read_mistakes(folder: Path) -> list[ImageMistake]:
     """Those in a trial's folder, if it has any."""
     try:
         fields = json.loads((folder / MISTAKES).read_bytes())
         stored = fields["mistakes"] if fields["version"] == MISTAKES_VERSION else []
-        return [Pictured(Mistake(**one.pop("mistake")), **one) for one in stored]
+        return [ImageMistake(Mistake(**one.pop("mistake")), **one) for one in stored]
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return []
 
@@ -155,7 +155,7 @@ class _Finite(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Rise(_Finite):
+class ColumnImportance(_Finite):
     """How much the loss rises when a column is shuffled, with its 95% interval."""
 
     column: str | None  # None for all the columns that were not shuffled singly, together
@@ -170,8 +170,8 @@ class Importance(_Finite):
     loss: Loss
     unshuffled: float  # the model's loss
     constant: float  # that of the best constant guess on the same rows
-    columns: list[Rise]  # the largest first
-    others: Rise | None = None
+    columns: list[ColumnImportance]  # the largest first
+    others: ColumnImportance | None = None
 
 
 class Curve(_Finite):
@@ -180,7 +180,7 @@ class Curve(_Finite):
     blank: float | None = None  # where a number or a date is blank
 
 
-class Effect(_Finite):
+class PartialDependence(_Finite):
     """A partial dependence: the mean prediction when all rows get one value in a column."""
 
     column: str
@@ -205,7 +205,7 @@ class Calibration(_Finite):
     error: float  # the expected calibration error
 
 
-class TradeOff(_Finite):
+class PrecisionRecallCurve(_Finite):
     """What choosing the class `label` from each of the thresholds on would give."""
 
     label: str
@@ -221,9 +221,9 @@ class Insights(_Finite):
     rows: int  # of validation, on which `calibration` and `trade_off` rest
     weighted: bool = False
     importance: Importance | None = None
-    effects: list[Effect] = []
+    effects: list[PartialDependence] = []
     calibration: Calibration | None = None
-    trade_off: TradeOff | None = None
+    trade_off: PrecisionRecallCurve | None = None
 
 
 def read_insights(folder: Path) -> Insights | None:

@@ -21,9 +21,9 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_valid
 
 from trialyard.core.errors import InputError
 
-BY_CHANCE = 0.25  # the share of other examples that match
+FALSE_POSITIVE_RATE = 0.25  # the share of other examples that match
 SIGNIFICANCE = 1e-3
-LEAST_SHARE = 0.01  # of training examples in some data, that is worth telling
+MIN_OVERLAP = 0.01  # of training examples in some data, that is worth telling
 _FILE_BYTES = 2**16  # with its size, these stand for a file
 
 
@@ -41,8 +41,10 @@ class Fingerprint(BaseModel):
     def of(cls, hashes: np.ndarray, repeats: float = 0) -> "Fingerprint":
         """`hashes` has an unsigned integer for each training example."""
         distinct = np.unique(hashes)
-        bits = np.zeros(8 * max(1, round(len(distinct) / -math.log(1 - BY_CHANCE) / 8)), bool)
-        bits[_places(distinct, len(bits))] = True
+        bits = np.zeros(
+            8 * max(1, round(len(distinct) / -math.log(1 - FALSE_POSITIVE_RATE) / 8)), bool
+        )
+        bits[_bit_indices(distinct, len(bits))] = True
         return cls(bits=base64.b64encode(np.packbits(bits).tobytes()).decode(), repeats=repeats)
 
     def overlap(self, hashes: np.ndarray) -> tuple[float, np.ndarray] | None:
@@ -53,13 +55,13 @@ class Fingerprint(BaseModel):
         """
         bits = np.unpackbits(np.frombuffer(base64.b64decode(self.bits), np.uint8)).astype(bool)
         chance = float(bits.mean())
-        matches = bits[_places(np.unique(hashes), len(bits))]
+        matches = bits[_bit_indices(np.unique(hashes), len(bits))]
         expected = chance + (1 - chance) * self.repeats
-        if _tail(float(matches.mean()), expected, len(matches)) > SIGNIFICANCE:
+        if _chernoff_bound(float(matches.mean()), expected, len(matches)) > SIGNIFICANCE:
             return None
-        is_new = ~bits[_places(hashes, len(bits))]
+        is_new = ~bits[_bit_indices(hashes, len(bits))]
         share = 1 - float(is_new.mean()) / (1 - chance)
-        return (share, is_new) if share >= LEAST_SHARE else None
+        return (share, is_new) if share >= MIN_OVERLAP else None
 
 
 def file_hashes(paths: Iterable[str]) -> np.ndarray:
@@ -75,18 +77,18 @@ def file_hashes(paths: Iterable[str]) -> np.ndarray:
     return np.array([*map(of, paths)], np.uint64)
 
 
-def mixed(hashes: np.ndarray) -> np.ndarray:
+def splitmix64(hashes: np.ndarray) -> np.ndarray:
     """The finalizer of SplitMix64, which makes each bit depend on all others."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
     return hashes
 
 
-def _places(hashes: np.ndarray, size: int) -> np.ndarray:
-    return mixed(hashes) % np.uint64(size)
+def _bit_indices(hashes: np.ndarray, size: int) -> np.ndarray:
+    return splitmix64(hashes) % np.uint64(size)
 
 
-def _tail(share: float, expected: float, count: int) -> float:
+def _chernoff_bound(share: float, expected: float, count: int) -> float:
     """Chernoff's bound on the chance that so large a share of `count` trials succeed."""
     if share <= expected:
         return 1
@@ -178,15 +180,15 @@ class Manifest(BaseModel):
     @field_validator("scores")
     @classmethod
     def _without_nan(cls, scores: Scores) -> Scores:
-        return _defined(scores)
+        return _nan_to_none(scores)
 
     @field_validator("baselines")
     @classmethod
     def _each_without_nan(cls, baselines: dict[str, Scores]) -> dict[str, Scores]:
-        return {name: _defined(scores) for name, scores in baselines.items()}
+        return {name: _nan_to_none(scores) for name, scores in baselines.items()}
 
 
-def _defined(scores: Scores) -> Scores:
+def _nan_to_none(scores: Scores) -> Scores:
     return {
         split: {name: x if x is None or math.isfinite(x) else None for name, x in some.items()}
         for split, some in scores.items()

@@ -25,10 +25,12 @@ class Decision:
 
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
         """A class number for each row."""
-        return metrics.decide(probabilities, self.class_weights, self.sought, self.threshold)
+        return metrics.decide(
+            probabilities, self.class_weights, self.positive_index, self.threshold
+        )
 
     @property
-    def sought(self) -> int:
+    def positive_index(self) -> int:
         """`positive`, or else the rarer class, which has the larger weight, or else the second."""
         if self.positive is not None:
             return self.positive
@@ -43,7 +45,7 @@ class Decision:
             raise InputError(f"a threshold chooses between two classes, and this model {what}")
         if not isinstance(threshold, Real) or not 0 <= threshold <= 1:
             raise InputError(
-                f"the threshold is a probability of {classes[self.sought]!r}, from 0 to 1; "
+                f"the threshold is a probability of {classes[self.positive_index]!r}, from 0 to 1; "
                 f"got {threshold!r}"
             )
         return replace(self, threshold=float(threshold))
@@ -92,7 +94,7 @@ class Model:
     @property
     def positive_class(self) -> Label | None:
         """Of two classes, the one that a threshold is for."""
-        return self.classes[self._decision.sought] if len(self.classes) == 2 else None
+        return self.classes[self._decision.positive_index] if len(self.classes) == 2 else None
 
     @property
     def manifest(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trialyard.core.errors import InputError
 from trialyard.core.files import write_output
-from trialyard.models.bundles.diagnostics import Confusion, Pictured, picture_of
+from trialyard.models.bundles.diagnostics import Confusion, ImageMistake, thumbnail_url
 from trialyard.report.model import confusion_of
 from trialyard.report.page import joined, template
 from trialyard.serving.evaluation.scores import Evaluation
@@ -38,7 +38,7 @@ def write_page(evaluation: Evaluation, bundle: Path, data: Path, path: Path) -> 
         score_sets=score_sets(evaluation),
         tables=tables_of(evaluation),
         confusion=names and confusion_of(Confusion(names, evaluation.confusion)),
-        pictures=[Pictured(one, picture_of(files[str(one.place)])) for one in shown],
+        pictures=[ImageMistake(one, thumbnail_url(files[str(one.place)])) for one in shown],
         style=joined("colors.css", "page.css"),
         written=time.time(),
         version=metadata.version("trialyard"),

@@ -81,7 +81,7 @@ def evaluate_model(
         data, classes = _labelled(model, source, columns), model.classes
     metric = metrics.metric_for(manifest.task, manifest.tuned_metric)
     is_macro = manifest.kind == "network" and metric == "f1"  # as its search scored it
-    problem = _Problem([*map(str, classes)], None if is_macro else decision.sought, metric)
+    problem = _Problem([*map(str, classes)], None if is_macro else decision.positive_index, metric)
     chosen = decision(data.outputs) if classes else None
     scored = Scored(problem, data.sample, data.outputs, chosen)
     splits, unlike = like_weighted(manifest, data)

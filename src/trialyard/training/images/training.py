@@ -21,20 +21,20 @@ from trialyard.data.image_files import Listing, read_listing
 from trialyard.data.splits import Batch, Data, Split
 from trialyard.models import build
 from trialyard.models.bundles.diagnostics import (
-    Pictured,
-    picture_of,
+    ImageMistake,
+    thumbnail_url,
     worst_mistakes,
     write_mistakes,
 )
 from trialyard.models.bundles.manifest import Manifest
 from trialyard.models.bundles.networks import scoring
-from trialyard.models.bundles.networks.metadata import ModelInfo, evaluating
-from trialyard.models.bundles.networks.runtime import as_numpy, values_of
-from trialyard.models.bundles.networks.saving import pack
-from trialyard.models.bundles.networks.scoring import Pair
+from trialyard.models.bundles.networks.metadata import ModelInfo, eval_mode
+from trialyard.models.bundles.networks.runtime import as_numpy, decode_outputs
+from trialyard.models.bundles.networks.saving import write_bundle
+from trialyard.models.bundles.networks.scoring import Predictions
 from trialyard.models.pretrained import Pretrained
 from trialyard.results.retention import trial_model_folder
-from trialyard.training.device import flushed_denormals, pick_device, prepare, say_device
+from trialyard.training.device import flush_denormals, pick_device, prepare_model, say_device
 from trialyard.training.images.optimizers import Muon, fit_head, unfreeze
 from trialyard.training.images.recipe import Recipe
 from trialyard.training.steps import AutogradStepper, Loop, Stepper
@@ -68,12 +68,12 @@ def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metric
     affordable = int(CURVE_SHARE * (until - started) / (seconds_per_image * len(data.validation)))
     validations = min(affordable, MOST_VALIDATIONS)
 
-    with flushed_denormals():
+    with flush_denormals():
         optimizer = _start_training(model, examples, recipe, until)
         stepper = AutogradStepper(model, optimizer, smoothing=recipe.smoothing)
         for epochs in train(stepper, examples, recipe, until=until, validations=validations):
-            with evaluating(model):
-                validation = units.restored(scoring.run(model, data.validation))
+            with eval_mode(model):
+                validation = units.restored(scoring.predict_split(model, data.validation))
             scores = scoring.search_scores(validation, recipe.metric)
             metrics = {SCORE: scores[recipe.metric], "train_epochs": round(epochs, 2)}
             report(metrics := metrics | _named("val", scores))
@@ -94,7 +94,7 @@ def build_network(recipe: Recipe, shape: tuple[int, ...], outputs: int) -> nn.Mo
             shifts = recipe.tta and recipe.shift > 0
             options |= {"side": recipe.side, "members": recipe.members, "shifts": shifts}
         model = build(recipe.network, in_shape=shape, outputs=outputs, **options)
-    prepare(model, pick_device(recipe.device), example=torch.zeros(2, *shape))
+    prepare_model(model, pick_device(recipe.device), example=torch.zeros(2, *shape))
     return model
 
 
@@ -111,12 +111,16 @@ def _start_training(
 
 
 def _test_and_save(
-    model: nn.Module, data: Data, recipe: Recipe, validation: scoring.Pair, listing: Listing | None
+    model: nn.Module,
+    data: Data,
+    recipe: Recipe,
+    validation: scoring.Predictions,
+    listing: Listing | None,
 ) -> Metrics:
     predictions = {"validation": validation}
     if data.test is not None:
-        with evaluating(model):
-            predictions["test"] = scoring.run(model, data.test)
+        with eval_mode(model):
+            predictions["test"] = scoring.predict_split(model, data.test)
     if folder := trial_model_folder():
         info = ModelInfo(data=data, settings=recipe.model_dump(mode="json"))
         if listing:
@@ -126,7 +130,7 @@ def _test_and_save(
             for name in listing.groups.keys() & predictions.keys():
                 files, groups = getattr(data, name).files, listing.groups[name]
                 info.clusters[name] = np.array([groups[file.name] for file in files])
-        manifest = pack(model, folder, info, predictions)
+        manifest = write_bundle(model, folder, info, predictions)
         write_mistakes(folder.parent, pictured_mistakes(data, predictions, manifest))
     test = predictions.get("test")
     return _named("test", scoring.search_scores(test, recipe.metric)) if test else {}
@@ -203,7 +207,7 @@ ENOUGH_SECONDS = 0.4
 
 def seconds_to_predict(model: nn.Module, batch: Tensor) -> float:
     """For each image."""
-    with evaluating(model):
+    with eval_mode(model):
         return _seconds(model, batch, backward=False, repeats=3)
 
 
@@ -248,7 +252,7 @@ class Units:
             return split
         return replace(split, targets=((split.targets - self._mean) / self._unit).float())
 
-    def restored(self, pair: Pair) -> Pair:
+    def restored(self, pair: Predictions) -> Predictions:
         if not self._are_numbers:
             return pair
         return (pair[0].cpu().double() * self._unit + self._mean).float(), pair[1]
@@ -267,8 +271,8 @@ class Units:
 
 
 def pictured_mistakes(
-    data: Data, predictions: dict[str, Pair], manifest: Manifest
-) -> list[Pictured]:
+    data: Data, predictions: dict[str, Predictions], manifest: Manifest
+) -> list[ImageMistake]:
     """`predictions` are by split."""
     splits: dict[str, Split] = {name: getattr(data, name) for name in predictions}
     examples = [(name, at) for name, split in splits.items() for at in range(len(split))]
@@ -276,13 +280,13 @@ def pictured_mistakes(
     outputs, actual = (
         np.concatenate([*map(as_numpy, parts)]) for parts in zip(*predictions.values(), strict=True)
     )
-    values = values_of(outputs, manifest)
+    values = decode_outputs(outputs, manifest)
     chosen = values.argmax(1) if manifest.classes else None
     worst = worst_mistakes(actual.ravel(), values, chosen, manifest.classes, places)
 
-    def pictured(position: int) -> Pictured:
+    def pictured(position: int) -> ImageMistake:
         name, at = examples[position]
-        return Pictured(worst[position], _picture(splits[name], at), name)
+        return ImageMistake(worst[position], _picture(splits[name], at), name)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(pictured, worst))
@@ -292,6 +296,6 @@ def _picture(split: Split, at: int) -> str:
     """From the file, where there still is one: the network may have seen far fewer pixels."""
     with contextlib.suppress(InputError):
         if split.files:
-            return picture_of(split.files[at].path)
+            return thumbnail_url(split.files[at].path)
     [pixels], _ = next(split.batches(1, torch.tensor([at])))
-    return picture_of(as_numpy(pixels.mul(255).round().byte()))
+    return thumbnail_url(as_numpy(pixels.mul(255).round().byte()))

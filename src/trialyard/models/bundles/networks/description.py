@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from trialyard.core.errors import InputError
 from trialyard.models import build
 from trialyard.models.bundles.manifest import ONNX, WEIGHTS, Manifest, damaged
-from trialyard.models.bundles.networks.metadata import as_input_of, full_precision, unwrapped
+from trialyard.models.bundles.networks.metadata import as_input_of, full_precision, unwrap_model
 from trialyard.models.registry import built_as, is_built_in
 
 Description = dict[str, Any]  # its "kind" is built-in, layer, sequence or own
@@ -191,10 +191,10 @@ def load_module(folder: Path, manifest: Manifest, model: nn.Module | None = None
         return _rebuilt(folder, manifest, weights).eval()
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, such as Net(...); got {model!r}")
-    if change := architecture_change(weights, unwrapped(model).state_dict()):
+    if change := architecture_change(weights, unwrap_model(model).state_dict()):
         chosen = f"; the trial's parameters were {manifest.parameters}" if manifest.trial else ""
         raise InputError(f"model does not fit the weights in {folder}, since {change}{chosen}")
-    unwrapped(model).load_state_dict(weights)
+    unwrap_model(model).load_state_dict(weights)
     return model.eval()
 
 

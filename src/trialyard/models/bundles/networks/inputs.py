@@ -30,7 +30,7 @@ SMALLEST_FLAT_IMAGE = 8  # a side; a shorter row of a square's length is hardly 
 
 
 @dataclass
-class Skippable:
+class SkippableFiles:
     """Image files, of which those that cannot be read are left out, and noted here."""
 
     paths: list[str]
@@ -58,7 +58,7 @@ def note_assumed_scale(steps: Preprocessing) -> None:
         note("Pixels go in as 0..1. If training normalised them, give save_model mean= and std=.")
 
 
-def finish(images: np.ndarray, steps: Preprocessing) -> np.ndarray:
+def preprocess_images(images: np.ndarray, steps: Preprocessing) -> np.ndarray:
     """From bytes or floats in 0..1 at the decoded size, to what the network takes."""
     shape = tuple(images.shape[1:]) if steps.any_size else image_shape(steps)
     assert shape is not None
@@ -66,14 +66,14 @@ def finish(images: np.ndarray, steps: Preprocessing) -> np.ndarray:
     if images.dtype == np.uint8:
         images = images.astype(np.float32) / np.float32(255)
     if images.shape[1:] != shape:
-        images = resized(images, *shape[1:])
+        images = resize_bilinear(images, *shape[1:])
     if steps.mean and steps.std:
         mean, std = (np.array(one, np.float32).reshape(-1, 1, 1) for one in (steps.mean, steps.std))
         images = (images - mean) / std
     return images if steps.any_size else images.reshape(-1, *steps.shape)
 
 
-def resized(images: np.ndarray, height: int, width: int) -> np.ndarray:
+def resize_bilinear(images: np.ndarray, height: int, width: int) -> np.ndarray:
     """As torch resized them in training: bilinearly, and antialiased if the width shrinks."""
     antialias = images.shape[3] > width
 
@@ -129,7 +129,7 @@ def image_batches(
                     raise result
             if decoded:
                 any_read = True
-                yield finish(np.stack(decoded), steps), names
+                yield preprocess_images(np.stack(decoded), steps), names
     if not any_read:
         raise InputError(f"none of the images in {folder or 'the table'} can be read")
 
@@ -164,20 +164,20 @@ def array_batches(
     # Of a model whose preprocessing is unknown, only bytes are taken for pixels.
     if shape and (steps.input == "image" or array.dtype == np.uint8):
         images = _as_images(array, shape, steps.decoded_shape or shape)
-        white = _white(images, steps, is_table)
+        white = _white_level(images, steps, is_table)
         note_assumed_scale(steps)
-        for some in _pieces(images, steps):
-            yield finish(_decoded(some, white, shape, steps), steps)
+        for some in _chunks(images, steps):
+            yield preprocess_images(_decoded(some, white, shape, steps), steps)
         return
     array = _as_inputs(array, steps)
     _ranges(array, steps)
-    for some in _pieces(array, steps):
+    for some in _chunks(array, steps):
         if steps.dtype == "int64" and (some % 1).any():
             raise InputError("this model takes whole numbers, and the inputs have fractions")
         yield np.array(some, np.int64 if steps.dtype == "int64" else np.float64)
 
 
-def _pieces(array: np.ndarray, steps: Preprocessing) -> Iterator[np.ndarray]:
+def _chunks(array: np.ndarray, steps: Preprocessing) -> Iterator[np.ndarray]:
     size = min(batch_size(array.shape[1:]), batch_size(steps.shape or ()))
     return (array[start : start + size] for start in range(0, len(array), size))
 
@@ -195,7 +195,7 @@ def _as_inputs(array: np.ndarray, steps: Preprocessing) -> np.ndarray:
         return array.reshape(-1, *shape)
     elif len(shape) == 3 and array.shape == shape[1:] and shape[0] == 1:
         return array[None, None]
-    raise _misfit(array, shape)
+    raise _shape_error(array, shape)
 
 
 def _as_images(array: np.ndarray, shape: tuple[int, ...], decoded: tuple[int, ...]) -> np.ndarray:
@@ -212,24 +212,24 @@ def _as_images(array: np.ndarray, shape: tuple[int, ...], decoded: tuple[int, ..
         return array
     if array.ndim == 4 and array.shape[3] in (shape[0], 1, 3, 4):
         return array.transpose(0, 3, 1, 2)
-    raise _misfit(array, shape)
+    raise _shape_error(array, shape)
 
 
-def _misfit(array: np.ndarray, shape: tuple[int, ...]) -> InputError:
+def _shape_error(array: np.ndarray, shape: tuple[int, ...]) -> InputError:
     wanted = ", ".join(map(str, shape))
     return InputError(f"the inputs have shape {array.shape}, and the model takes (N, {wanted})")
 
 
 def _ranges(array: np.ndarray, steps: Preprocessing) -> tuple[np.ndarray, np.ndarray]:
     """Each input's least and greatest value. Refuses NaN, before any row of a result is written."""
-    rows = (some.reshape(len(some), -1) for some in _pieces(array, steps))
+    rows = (some.reshape(len(some), -1) for some in _chunks(array, steps))
     low, high = np.hstack([np.array([some.min(1), some.max(1)], float) for some in rows])
     if not (finite := np.isfinite(low) & np.isfinite(high)).all():
         raise InputError(f"input {finite.argmin() + 1} holds NaN or infinity")
     return low, high
 
 
-def _white(images: np.ndarray, steps: Preprocessing, is_table: bool) -> int:
+def _white_level(images: np.ndarray, steps: Preprocessing, is_table: bool) -> int:
     """The value of a white pixel: 1 for floats, and for integers that of the training data.
 
     An image that is too bright for that has the next scale that holds it. Other images can get it
@@ -292,7 +292,7 @@ def input_batches(source: Any, steps: Preprocessing, spelling: Spelling) -> Inpu
             return image_batches([path], steps)
         is_table = not _is_numpy(path)
         array = _read_table(path, steps, spelling) if is_table else _read_array(path)
-    elif isinstance(source, Skippable):
+    elif isinstance(source, SkippableFiles):
         return image_batches(source.paths, steps, unreadable=source.unreadable)
     elif isinstance(source, Image.Image):
         return image_batches([source], steps)

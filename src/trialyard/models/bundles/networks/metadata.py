@@ -41,23 +41,23 @@ _attached: weakref.WeakKeyDictionary[nn.Module, ModelInfo] = weakref.WeakKeyDict
 
 def attach_info(model: nn.Module, info: ModelInfo) -> None:
     """Note what `model` is trained on, so that `save_model(model)` needs no other argument."""
-    _attached[unwrapped(model)] = info
+    _attached[unwrap_model(model)] = info
 
 
 def attached_info(model: nn.Module) -> ModelInfo | None:
-    return _attached.get(unwrapped(model))
+    return _attached.get(unwrap_model(model))
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
+def unwrap_model(model: nn.Module) -> nn.Module:
     """The module inside `torch.compile` and the parallel wrappers, which rename its weights."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
+        return unwrap_model(model.module)
     inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrapped(inner)
+    return model if inner is None else unwrap_model(inner)
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def eval_mode(model: nn.Module) -> Iterator[None]:
     """Run a model to predict, eagerly, and leave it and torch's generator ready to train on."""
     modes = [(module, module.training) for module in model.modules()]
     compiled, model._compiled_call_impl = model._compiled_call_impl, None
@@ -80,7 +80,7 @@ def as_input_of(model: nn.Module, inputs: Tensor) -> Tensor:
 def find_inputs(model: nn.Module, info: ModelInfo) -> tuple[Preprocessing, Tensor | None]:
     """What the model takes, and a batch of such inputs if one is known."""
     if info.data is not None:
-        return _of_data(info.data), next(info.data.validation.batches(3))[0]
+        return _preprocessing_of(info.data), next(info.data.validation.batches(3))[0]
     example = info.example if info.example is not None else _guess_example(model)
     if example is None:
         return Preprocessing(input="unknown", shape=None, mean=info.mean, std=info.std), None
@@ -94,11 +94,11 @@ def find_inputs(model: nn.Module, info: ModelInfo) -> tuple[Preprocessing, Tenso
     elif example.min() < 0 or example.max() > 1:  # not plain pixels, so none may be made up
         preprocessing.input = "numbers"
     if info.example is None and example.dim() == 4:
-        preprocessing.any_size = _takes(model, example.repeat(1, 1, 2, 2))
+        preprocessing.any_size = _accepts(model, example.repeat(1, 1, 2, 2))
     return preprocessing, example[:3]
 
 
-def _of_data(data: Data) -> Preprocessing:
+def _preprocessing_of(data: Data) -> Preprocessing:
     published = AS_PUBLISHED.get(data.name, {})
     if len(data.shape) != 3:
         return Preprocessing(input="numbers", shape=data.shape, **published)
@@ -109,7 +109,7 @@ def _of_data(data: Data) -> Preprocessing:
 
 def _guess_example(model: nn.Module) -> Tensor | None:
     batches = (torch.rand(2, *shape) for shape in _likely_shapes(model))
-    return next((batch for batch in batches if _takes(model, batch)), None)
+    return next((batch for batch in batches if _accepts(model, batch)), None)
 
 
 def _likely_shapes(model: nn.Module) -> Iterator[tuple[int, ...]]:
@@ -123,7 +123,7 @@ def _likely_shapes(model: nn.Module) -> Iterator[tuple[int, ...]]:
             yield (layer.in_features,)
 
 
-def _takes(model: nn.Module, batch: Tensor) -> bool:
+def _accepts(model: nn.Module, batch: Tensor) -> bool:
     try:
         outputs = model(as_input_of(model, batch))
     except Exception:  # a user's forward may raise anything at a wrong shape

@@ -10,7 +10,7 @@ from trialyard.core.errors import InputError, TrialyardError
 from trialyard.models.bundles.manifest import NAME, ONNX, WEIGHTS, Manifest, damaged
 from trialyard.models.bundles.model import Batch, Model
 from trialyard.models.bundles.networks.inputs import input_batches
-from trialyard.models.bundles.networks.runtime import Runner, as_numpy, runner, values_of
+from trialyard.models.bundles.networks.runtime import Runner, as_numpy, decode_outputs, onnx_runner
 
 if TYPE_CHECKING:
     from torch import nn
@@ -54,7 +54,7 @@ class NetworkModel(Model):
         done = 0
         for batch, files in input_batches(inputs, self.preprocessing, self.spelling):
             try:
-                values = values_of(self(batch), self._manifest)
+                values = decode_outputs(self(batch), self._manifest)
             except Exception as error:  # torch, the ONNX runtime and a user's class have their own
                 shape = "x".join(map(str, batch.shape[1:]))
                 raise InputError(f"the model cannot take inputs of {shape}: {error}") from error
@@ -72,7 +72,7 @@ def _onnx_runner(folder: Path, manifest: Manifest) -> Runner:
         why = manifest.network.get("why_no_onnx", "export it with --onnx")
         raise InputError(f"the bundle {folder} has no ONNX file: {why}")
     try:
-        return runner((folder / ONNX).read_bytes())
+        return onnx_runner((folder / ONNX).read_bytes())
     except ModuleNotFoundError:
         raise
     except Exception as error:  # the runtime's errors have no common base

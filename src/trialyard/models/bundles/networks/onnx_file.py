@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from trialyard.core.errors import TrialyardError
-from trialyard.models.bundles.networks.metadata import as_input_of, evaluating
-from trialyard.models.bundles.networks.runtime import NoOnnx, as_numpy, runner
+from trialyard.models.bundles.networks.metadata import as_input_of, eval_mode
+from trialyard.models.bundles.networks.runtime import OnnxExportError, as_numpy, onnx_runner
 
 EXTRA = "in trialyard's clone, run: pip install '.[onnx]'"
 TOLERANCE = 1e-4  # as a share of the largest output
@@ -50,17 +50,17 @@ def to_onnx(model: nn.Module, example: Tensor, any_size: bool, samples: Samples 
         except Exception as error:  # each exporter has kinds of its own
             problem = problem or _first_line(error)
             continue
-        if not (difference := samples and mismatch(content, samples)):
+        if not (difference := samples and onnx_mismatch(content, samples)):
             return content
         problem = problem or difference
-    raise NoOnnx(f"{type(model).__name__} cannot be written as ONNX: {problem}")
+    raise OnnxExportError(f"{type(model).__name__} cannot be written as ONNX: {problem}")
 
 
-def mismatch(content: bytes, samples: Samples) -> str | None:
+def onnx_mismatch(content: bytes, samples: Samples) -> str | None:
     """How the file's outputs differ from the model's, if they do."""
     require("onnxruntime")
     try:
-        run = runner(content)
+        run = onnx_runner(content)
         inputs = [samples[f"input {number}"] for number in range(len(samples) // 2)]
         results = [torch.from_numpy(run(as_numpy(batch))) for batch in inputs]
     except Exception as error:  # the runtime's errors have no common base
@@ -100,14 +100,16 @@ def _reads_values(model: nn.Module, example: Tensor) -> bool:
             called.add(getattr(func, "__name__", ""))
             return super().__torch_function__(func, types, args, kwargs)
 
-    with evaluating(model), contextlib.suppress(Exception):  # some operators take no subclass
+    with eval_mode(model), contextlib.suppress(Exception):  # some operators take no subclass
         model(example.clone().as_subclass(Watched))
     return bool(called & _TO_PYTHON)
 
 
 def _by_tracing(model: nn.Module, example: Tensor, axes: dict[int, str]) -> bytes:
     if _reads_values(model, example):  # a trace would give every input the example's
-        raise NoOnnx("its forward branches on its input's values, or reads them into Python")
+        raise OnnxExportError(
+            "its forward branches on its input's values, or reads them into Python"
+        )
     file: Any = io.BytesIO()
     dynamic = {"input": axes, "output": {0: "batch"}}
     torch.onnx.export(model, (example,), file, dynamo=False, dynamic_axes=dynamic, **_NAMES)

@@ -22,7 +22,7 @@ def as_numpy(tensor: Any) -> np.ndarray:
     return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
 
 
-def values_of(outputs: np.ndarray, manifest: Manifest) -> np.ndarray:
+def decode_outputs(outputs: np.ndarray, manifest: Manifest) -> np.ndarray:
     """A row for each input: class probabilities, or numbers. One output serves two classes."""
     values = outputs.reshape(len(outputs), -1)
     if not manifest.classes:
@@ -45,11 +45,11 @@ Runner = Callable[[np.ndarray], np.ndarray]
 _TYPES = {"float": np.float32, "double": np.float64, "float16": np.float16, "int32": np.int32}
 
 
-class NoOnnx(TrialyardError):
+class OnnxExportError(TrialyardError):
     """No exporter gives a file with the network's outputs."""
 
 
-def runner(content: bytes) -> Runner:
+def onnx_runner(content: bytes) -> Runner:
     """Given bytes and no path, the runtime has no folder to read a file's external data from."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # else it reports its use to its maker
     import onnxruntime

@@ -27,13 +27,13 @@ from trialyard.models.bundles.networks.metadata import (
     ModelInfo,
     as_input_of,
     attached_info,
-    evaluating,
+    eval_mode,
     find_inputs,
-    unwrapped,
+    unwrap_model,
 )
 from trialyard.models.bundles.networks.onnx_file import samples_of, to_onnx
-from trialyard.models.bundles.networks.runtime import as_numpy, values_of
-from trialyard.models.bundles.networks.scoring import Pair, add_context
+from trialyard.models.bundles.networks.runtime import as_numpy, decode_outputs
+from trialyard.models.bundles.networks.scoring import Predictions, add_intervals_and_baseline
 from trialyard.results.retention import trial_model_folder
 
 _saved_by_script: set[Path] = set()  # the folders that this process has written
@@ -84,25 +84,27 @@ def save_model(
     own_folder = None if folder else trial_model_folder()
     path = own_folder or Path(folder or _plain_run_folder(os.getpid())).expanduser()
     is_first = path.absolute() not in _saved_by_script
-    # The ranks of one training may all save it, so they take turns: `pack` waits for the folder.
+    # The ranks of one training may all save it, so they take turns: `write_bundle` waits for the folder.
     is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
     with contextlib.nullcontext() if is_rank or own_folder else output_folder(path):
         if is_first and not (own_folder or overwrite):
             refuse_existing(path, "pass overwrite=True")
-        manifest = pack(model, path, info)
+        manifest = write_bundle(model, path, info)
     _saved_by_script.add(path.absolute())
     if is_first:
         _say_saved(path, manifest, guessed=info.data is None and info.example is None)
     return path
 
 
-def autosave(model: nn.Module, predictions: dict[str, Pair], scores: Scores | None = None) -> None:
+def autosave(
+    model: nn.Module, predictions: dict[str, Predictions], scores: Scores | None = None
+) -> None:
     """In a search, save the model that was just trained, unless the script saves one itself."""
     folder, info = trial_model_folder(), attached_info(model)
     if not folder or not info or folder.absolute() in _saved_by_script:
         return
     try:
-        pack(model, folder, info, predictions, scores)
+        write_bundle(model, folder, info, predictions, scores)
         _autosaved.add(folder)
     except Exception as error:  # nobody asked for it, so it must not cost the trial its score
         print(f"warning: the model was not saved for export: {error}", file=sys.stderr)
@@ -110,7 +112,9 @@ def autosave(model: nn.Module, predictions: dict[str, Pair], scores: Scores | No
             folder.with_name(WHY_NO_MODEL).write_text(str(error), errors="replace")
 
 
-def autosave_once(model: Any, predictions: dict[str, Pair], scores: Scores | None = None) -> None:
+def autosave_once(
+    model: Any, predictions: dict[str, Predictions], scores: Scores | None = None
+) -> None:
     """For an evaluator that has a final result. A trial's first one counts, so its model stays."""
     if (
         isinstance(model, nn.Module)
@@ -142,16 +146,16 @@ def _say_saved(path: Path, manifest: Manifest, guessed: bool) -> None:
 NO_SHAPE = "its input's shape is unknown; pass save_model a batch of inputs as example="
 
 
-def pack(
+def write_bundle(
     model: nn.Module,
     folder: Path,
     info: ModelInfo,
-    predictions: dict[str, scoring.Pair] | None = None,
+    predictions: dict[str, scoring.Predictions] | None = None,
     scores: Scores | None = None,
 ) -> Manifest:
     """`predictions` has what these weights already gave, by split, which spares a second pass."""
-    model, predictions = unwrapped(model), dict(predictions or {})
-    with evaluating(model):
+    model, predictions = unwrap_model(model), dict(predictions or {})
+    with eval_mode(model):
         preprocessing, example = find_inputs(model, info)
         manifest = Manifest(
             kind="network",
@@ -168,9 +172,9 @@ def pack(
         for name in ("validation", "test"):
             if (split := getattr(info.data, name, None)) is not None:
                 if name not in predictions or len(predictions[name][1]) != len(split):
-                    predictions[name] = scoring.run(model, split)
+                    predictions[name] = scoring.predict_split(model, split)
                 manifest.scores[name] = scoring.bundle_scores(predictions[name], manifest)
-                _add_context(manifest, name, predictions[name], info)
+                _add_uncertainty(manifest, name, predictions[name], info)
         with new_bundle(folder, manifest) as draft:
             (draft / WEIGHTS).write_bytes(safetensors.torch.save(_weights(model)))
             if "validation" in predictions and predictions["validation"][0].dim() <= 2:
@@ -184,10 +188,14 @@ def pack(
     return manifest
 
 
-def _add_context(manifest: Manifest, split: str, pair: scoring.Pair, info: ModelInfo) -> None:
+def _add_uncertainty(
+    manifest: Manifest, split: str, pair: scoring.Predictions, info: ModelInfo
+) -> None:
     assert info.data
-    values, trained = values_of(as_numpy(pair[0]), manifest), as_numpy(info.data.train.targets)
-    add_context(manifest, split, values, as_numpy(pair[1]), trained, info.clusters.get(split))
+    values, trained = decode_outputs(as_numpy(pair[0]), manifest), as_numpy(info.data.train.targets)
+    add_intervals_and_baseline(
+        manifest, split, values, as_numpy(pair[1]), trained, info.clusters.get(split)
+    )
 
 
 def _write_onnx(

@@ -14,14 +14,14 @@ from trialyard.core import metrics
 from trialyard.data.splits import Split
 from trialyard.models.bundles.manifest import CONSTANT, Manifest
 from trialyard.models.bundles.networks.metadata import as_input_of, full_precision
-from trialyard.models.bundles.networks.runtime import as_numpy, batch_size, values_of
+from trialyard.models.bundles.networks.runtime import as_numpy, batch_size, decode_outputs
 
-Pair = tuple[Tensor, Tensor]  # a model's outputs, and the targets
+Predictions = tuple[Tensor, Tensor]  # a model's outputs, and the targets
 
 
 @torch.no_grad()
 @full_precision()
-def run(model: nn.Module, split: Split, least_batch: int = 4) -> Pair:
+def predict_split(model: nn.Module, split: Split, least_batch: int = 4) -> Predictions:
     batches = split.batches(batch_size(split.shape, least_batch))
     return torch.cat([model(as_input_of(model, inputs)) for inputs, _ in batches]), split.targets
 
@@ -47,7 +47,7 @@ def epoch_scores(outputs: Tensor, targets: Tensor) -> dict[str, float]:
     return scores
 
 
-def search_scores(pair: Pair, metric: str) -> dict[str, float]:
+def search_scores(pair: Predictions, metric: str) -> dict[str, float]:
     """What an image trial reports: `metric` and the usual ones. All NaN if training diverged."""
     if pair[1].is_floating_point():
         outputs, numbers = pair[0].cpu().double().numpy(), pair[1].cpu().double().flatten().numpy()
@@ -65,9 +65,9 @@ def search_scores(pair: Pair, metric: str) -> dict[str, float]:
     return scores if math.isfinite(loss) else dict.fromkeys(scores, math.nan)
 
 
-def bundle_scores(pair: Pair, manifest: Manifest) -> dict[str, float | None]:
+def bundle_scores(pair: Predictions, manifest: Manifest) -> dict[str, float | None]:
     """By the same reading of the outputs that a loaded bundle has."""
-    values, targets = values_of(as_numpy(pair[0]), manifest).astype(float), pair[1].cpu()
+    values, targets = decode_outputs(as_numpy(pair[0]), manifest).astype(float), pair[1].cpu()
     if manifest.classes:
         labels = targets.long().flatten().numpy()
         loss = metrics.log_loss(labels, np.log(values.clip(sys.float_info.min)))
@@ -79,8 +79,8 @@ def bundle_scores(pair: Pair, manifest: Manifest) -> dict[str, float | None]:
     return {"rmse": math.sqrt(scores["mse"]), **scores}
 
 
-def actual_and_predicted(pair: Pair, manifest: Manifest) -> Pair:
-    values, targets = torch.from_numpy(values_of(as_numpy(pair[0]), manifest)), pair[1].cpu()
+def actual_and_predicted(pair: Predictions, manifest: Manifest) -> Predictions:
+    values, targets = torch.from_numpy(decode_outputs(as_numpy(pair[0]), manifest)), pair[1].cpu()
     if not manifest.classes:
         return targets.double(), values
     labels = targets.argmax(1) if targets.shape == values.shape else targets.flatten().round()
@@ -93,7 +93,7 @@ def actual_and_predicted(pair: Pair, manifest: Manifest) -> Pair:
 Scorer = Callable[[np.ndarray], float]  # from a mask of the examples to their score
 
 
-def add_context(
+def add_intervals_and_baseline(
     manifest: Manifest,
     split: str,
     values: np.ndarray,
