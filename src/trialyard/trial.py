@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import CHECKPOINTS, CHECKPOINTS_MARKER
-from trialyard.results.retention import drop_beaten
+from trialyard.results.retention import clean_up_after
 
 __all__ = ["Trial"]
 
@@ -62,7 +62,7 @@ class Trial:
         print(json.dumps(line, allow_nan=False, default=float), flush=True)
         if self._folder and (self._folder / CHECKPOINTS / CHECKPOINTS_MARKER).exists():
             if math.isfinite(score):
-                drop_beaten(self._folder, result)
+                clean_up_after(self._folder, result)
             else:
                 shutil.rmtree(self._folder / CHECKPOINTS, ignore_errors=True)
 

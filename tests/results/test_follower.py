@@ -9,14 +9,14 @@ from tests.results.stored import STOCK, Stored
 from trialyard.engine.runner.progress import Progress
 from trialyard.results.experiment import open_experiment
 from trialyard.results.follower import Follower
-from trialyard.results.records import number_in
+from trialyard.results.records import score_or_nan
 
 
 def assert_same_as_opened(follower):
     opened = open_experiment(follower.folder)
     reports = follower.reports(list(follower.trials))
     followed = [
-        dataclasses.replace(trial, curve=list(map(number_in, reports[trial.id])))
+        dataclasses.replace(trial, curve=list(map(score_or_nan, reports[trial.id])))
         for trial in follower.experiment.trials
     ]
     assert followed == opened.trials

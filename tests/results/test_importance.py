@@ -4,12 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from sklearn.ensemble import ExtraTreesRegressor
-from sklearn.metrics import r2_score
 
 from trialyard.core.objective import ASSUMED
 from trialyard.core.status import Status
-from trialyard.report.forest import Forest
 from trialyard.report.importance import importance_of
 
 
@@ -19,7 +16,9 @@ def importance(count, score):
     for number in range(count):
         point = {name: random.random() for name in "abc"} | {"kind": "xyz"[random.integers(3)]}
         result = {"status": Status.SUCCEEDED, "metrics": {"default": score(**point)}}
-        trials.append(SimpleNamespace(number=number, parameters=point, was_judged=True, **result))
+        trials.append(
+            SimpleNamespace(number=number, parameters=point, was_evaluated=True, **result)
+        )
     return importance_of(trials, ASSUMED)
 
 
@@ -40,14 +39,3 @@ def test_two_parameters_that_matter_only_together_are_found():
 def test_noise_is_not_explained(count):
     noise = np.random.default_rng(1)
     assert importance(count, lambda **_: noise.random()).explained < 0.1
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_the_forest_predicts_as_well_as_scikit_learns(seed):
-    random = np.random.default_rng(seed)
-    inputs = random.random((1000, 5))
-    targets = np.sin(6 * inputs[:, 0]) + inputs[:, 1] * inputs[:, 2] + random.normal(0, 0.1, 1000)
-    known = inputs[:500], targets[:500]
-    ours = Forest(*known, trees=64, leaf=2, random=random).predict(inputs[500:]).mean(0)
-    peer = ExtraTreesRegressor(64, min_samples_leaf=2, random_state=seed).fit(*known)
-    assert r2_score(targets[500:], ours) > peer.score(inputs[500:], targets[500:]) - 0.03

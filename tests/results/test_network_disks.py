@@ -12,7 +12,7 @@ import pytest
 from tests.results.stored import Stored
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import LOCK_FILE
-from trialyard.results import inventory as removal
+from trialyard.results import inventory
 from trialyard.results.experiment import open_experiment
 from trialyard.results.folders import lock_experiment
 from trialyard.sweep.workspace import _take_slot
@@ -62,16 +62,16 @@ def stored_in(folder):
 
 
 def test_an_experiment_is_deleted_where_open_files_linger(nfs, monkeypatch):
-    removal.remove([stored_in(nfs / "one"), stored_in(nfs / "two")])
+    inventory.remove([stored_in(nfs / "one"), stored_in(nfs / "two")])
     assert not list(nfs.iterdir())
 
-    monkeypatch.setattr(removal, "CLOSING_SECONDS", 0.1)
+    monkeypatch.setattr(inventory, "CLOSING_SECONDS", 0.1)
     (folder := stored_in(nfs / "watched")).joinpath("log").mkdir(exist_ok=True)
     (folder / "trials").mkdir()
     with (folder / "trials/read.txt").open("w"), pytest.raises(TrialyardError, match="file open"):
-        removal.remove([folder])
-    monkeypatch.setattr(removal, "CLOSING_SECONDS", 60)
-    removal.remove([folder])
+        inventory.remove([folder])
+    monkeypatch.setattr(inventory, "CLOSING_SECONDS", 60)
+    inventory.remove([folder])
     assert not list(nfs.iterdir())
 
 
@@ -82,7 +82,7 @@ def test_without_locks_results_are_read_and_writers_are_told_why_not(tmp_path, m
 
     folder = stored_in(tmp_path / "one")
     monkeypatch.setattr(fcntl, "flock", refuse)
-    for write in (lock_experiment, lambda _: removal.remove([folder]), _take_slot):
+    for write in (lock_experiment, lambda _: inventory.remove([folder]), _take_slot):
         with pytest.raises(InputError, match=f"the file system of {folder} has no locks"):
             write(folder)
     assert not (folder / LOCK_FILE).exists()

@@ -83,5 +83,5 @@ def test_fishers_chance_is_scipys(counts):
 
 
 def test_students_t_is_scipys():
-    expected = stats.t.ppf(0.975, range(1, 120))
-    np.testing.assert_allclose([*map(_students_t, range(1, 120))], expected, rtol=1e-9)
+    expected = stats.t.ppf(0.975, range(1, 20))
+    np.testing.assert_allclose([*map(_students_t, range(1, 20))], expected, rtol=1e-9)

@@ -172,7 +172,7 @@ def test_a_killed_search_goes_on_replaces_a_model_and_searches_again_elsewhere(l
     assert WORK not in json.dumps(experiment.config)
     assert WORK not in (lab.folder / "model/report.html").read_text()
     lab.run("trialyard", "resume", id_, "--more", 1)
-    assert "failed" not in open_experiment(place).tally()
+    assert "failed" not in open_experiment(place).status_counts()
     assert "Target 'Outcome': regression" in said
     for name in ("constant guess", "linear", "boosted", "ensemble"):
         assert f"\n{name} " in out, err

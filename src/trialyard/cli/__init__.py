@@ -1,12 +1,13 @@
 """The `trialyard` command. It imports nothing before it can catch Ctrl-C."""
 
-import gc
 import sys
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # or it searches the libraries and the trials again and again
     try:
+        from trialyard.core.process import collect_garbage_rarely
+
+        collect_garbage_rarely()
         from trialyard.cli.exits import without_tracebacks
 
         with without_tracebacks():

@@ -14,14 +14,14 @@ def ls(
     format_: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.table,
 ) -> None:
     """List the experiments, latest first."""
-    from trialyard.results import inventory as overview
+    from trialyard.results import inventory
     from trialyard.results.folders import HOW_TO_START
 
-    rows = overview.summaries()
+    rows = inventory.summaries()
     if format_ is Format.json:
-        print(overview.as_json(rows))
+        print(inventory.as_json(rows))
     else:
-        print(overview.as_table(rows) if rows else f"There is no experiment yet; {HOW_TO_START}.")
+        print(inventory.as_table(rows) if rows else f"There is no experiment yet; {HOW_TO_START}.")
 
 
 class ResultsFormat(enum.StrEnum):

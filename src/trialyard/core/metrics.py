@@ -4,7 +4,6 @@
 probabilities, or one number. Only NumPy is imported, so that no trial starts slower for it.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -41,6 +40,14 @@ _ALIASES = {"auc": "roc-auc", "pr-auc": "average-precision", "f1-macro": "f1", "
 _BOUNDS = {"mcc": (-1, 1), "r2": (-np.inf, 1)} | dict.fromkeys(_LOWER_IS_BETTER, (0, np.inf))
 _BLOCKS = 20  # of the jackknife
 _SHUFFLES = 4  # of the rows among the periods
+# `scipy.stats.t.ppf(0.975, degrees)` from 1 degree of freedom up to the jackknife's 19. A network's
+# bundle is evaluated without SciPy.
+_STUDENTS_T = (
+    *(12.7062047362, 4.3026527297, 3.1824463053, 2.7764451052, 2.5705818356),
+    *(2.4469118511, 2.3646242516, 2.3060041352, 2.2621571628, 2.2281388520),
+    *(2.2009851601, 2.1788128297, 2.1603686565, 2.1447866879, 2.1314495456),
+    *(2.1199052992, 2.1098155778, 2.1009220402, 2.0930240544),
+)
 
 Array = Any  # NumPy's or torch's. Tensors give a tensor on their device, so nothing waits for it.
 Weights = np.ndarray | None  # of the rows
@@ -66,103 +73,111 @@ def metric_for(task: str, metric: str | None) -> str:
     return metric or fitting[0]
 
 
-def accuracy(actual: Array, chosen: Array, counted: Array = None) -> Array:
+def accuracy(y_true: Array, y_pred: Array, counted: Array = None) -> Array:
     """`counted` is the number of examples, where some have a label that is to be ignored.
 
-    With a column of `actual` classes and k columns of `chosen` ones, it is the top-k accuracy.
+    With a column of `y_true` classes and k columns of `y_pred` ones, it is the top-k accuracy.
     """
-    return (chosen == actual).sum() / (len(actual) if counted is None else counted)
+    return (y_pred == y_true).sum() / (len(y_true) if counted is None else counted)
 
 
-def mse(actual: Array, predicted: Array) -> Array:
-    return ((predicted - actual) ** 2).mean()
+def mse(y_true: Array, y_pred: Array) -> Array:
+    return ((y_pred - y_true) ** 2).mean()
 
 
-def mae(actual: Array, predicted: Array) -> Array:
-    return abs(predicted - actual).mean()
+def mae(y_true: Array, y_pred: Array) -> Array:
+    return abs(y_pred - y_true).mean()
 
 
-def r2(actual: np.ndarray, predicted: np.ndarray) -> float:
+def r2(y_true: np.ndarray, y_pred: np.ndarray) -> float:
     """The mean over the columns. Not finite if one of them is constant."""
     with np.errstate(all="ignore"):
-        return float(np.mean(1 - ((predicted - actual) ** 2).mean(0) / actual.var(0)))
+        return float(np.mean(1 - ((y_pred - y_true) ** 2).mean(0) / y_true.var(0)))
 
 
-def log_loss(actual: np.ndarray, log_probabilities: np.ndarray, weights: Weights = None) -> float:
-    return float(-np.average(log_probabilities[np.arange(len(actual)), actual], 0, weights))
+def log_loss(y_true: np.ndarray, log_probabilities: np.ndarray, weights: Weights = None) -> float:
+    return float(-np.average(log_probabilities[np.arange(len(y_true)), y_true], 0, weights))
 
 
-def confusion(actual: np.ndarray, chosen: np.ndarray, weights: Weights = None) -> np.ndarray:
+def confusion(y_true: np.ndarray, y_pred: np.ndarray, weights: Weights = None) -> np.ndarray:
     """A row for each actual class, and a column for each chosen one."""
-    size = max(int(actual.max()), int(chosen.max()), 1) + 1
-    return np.bincount(actual.astype(int) * size + chosen, weights, size**2).reshape(size, size)
+    size = max(int(y_true.max()), int(y_pred.max()), 1) + 1
+    return np.bincount(y_true.astype(int) * size + y_pred, weights, size**2).reshape(size, size)
 
 
-def balanced_accuracy(actual: np.ndarray, chosen: np.ndarray) -> float:
-    return of_confusion("balanced-accuracy", confusion(actual, chosen), ())
+def balanced_accuracy(y_true: np.ndarray, y_pred: np.ndarray) -> float:
+    return score_from_confusion("balanced-accuracy", confusion(y_true, y_pred), ())
 
 
-def f1(actual: np.ndarray, chosen: np.ndarray, classes: Iterable[int]) -> float:
-    return of_confusion("f1", confusion(actual, chosen), classes)
+def f1(y_true: np.ndarray, y_pred: np.ndarray, classes: Iterable[int]) -> float:
+    return score_from_confusion("f1", confusion(y_true, y_pred), classes)
 
 
-def of_confusion(metric: str, counts: np.ndarray, classes: Iterable[int]) -> float:
+def score_from_confusion(metric: str, counts: np.ndarray, classes: Iterable[int]) -> float:
     """One of OF_DECISIONS. F1 is the mean over `classes`, and 0 for one that is nowhere."""
-    right, actual, chosen, total = counts.diagonal(), counts.sum(1), counts.sum(0), counts.sum()
+    right, true_counts, predicted_counts, total = (
+        counts.diagonal(),
+        counts.sum(1),
+        counts.sum(0),
+        counts.sum(),
+    )
     match metric:
         case "accuracy":
             return float(right.sum() / total)
         case "balanced-accuracy":
-            return _mean(right[actual > 0] / actual[actual > 0])
+            return _mean(right[true_counts > 0] / true_counts[true_counts > 0])
         case "f1":
-            return _mean(2 * right[one] / (actual[one] + chosen[one] or 1) for one in classes)
-    actual, chosen = actual / total, chosen / total
-    spread = (1 - actual @ actual) * (1 - chosen @ chosen)
-    return float((right.sum() / total - actual @ chosen) / spread**0.5) if spread > 1e-12 else 0.0
+            return _mean(
+                2 * right[one] / (true_counts[one] + predicted_counts[one] or 1) for one in classes
+            )
+    true_shares, predicted_shares = true_counts / total, predicted_counts / total
+    variances = (1 - true_shares @ true_shares) * (1 - predicted_shares @ predicted_shares)
+    covariance = right.sum() / total - true_shares @ predicted_shares
+    return float(covariance / variances**0.5) if variances > 1e-12 else 0.0
 
 
 def score(
     metric: str,
-    actual: np.ndarray,
-    outputs: np.ndarray,
+    y_true: np.ndarray,
+    y_score: np.ndarray,
     positive: int | None,
     weights: Weights = None,
-    chosen: np.ndarray | None = None,
+    y_pred: np.ndarray | None = None,
 ) -> float:
     """One of FOR_CLASSES or FOR_NUMBERS, or NaN if the model diverged.
 
     Of two classes, `positive` is the one to find. With None, or with more classes, all count
-    equally. By default the likeliest class is the `chosen` one.
+    equally. By default the likeliest class is the `y_pred` one.
     """
-    weights = np.ones(len(actual)) if weights is None else weights
-    if not np.isfinite(outputs).all() or not weights.any():
+    weights = np.ones(len(y_true)) if weights is None else weights
+    if not np.isfinite(y_score).all() or not weights.any():
         return np.nan
     if metric in FOR_NUMBERS:
-        return _of_numbers(metric, actual, outputs[:, 0], weights)
+        return _regression_score(metric, y_true, y_score[:, 0], weights)
     if metric == "log-loss":
-        return log_loss(actual, np.log(outputs.clip(1e-15)), weights)
-    present = np.flatnonzero(np.bincount(actual, weights))
-    sought = [positive] if outputs.shape[1] == 2 and positive is not None else present
+        return log_loss(y_true, np.log(y_score.clip(1e-15)), weights)
+    present = np.flatnonzero(np.bincount(y_true, weights))
+    sought = [positive] if y_score.shape[1] == 2 and positive is not None else present
     if metric in OF_DECISIONS:
-        chosen = outputs.argmax(1) if chosen is None else chosen
-        return of_confusion(metric, confusion(actual, chosen, weights), sought)
+        y_pred = y_score.argmax(1) if y_pred is None else y_pred
+        return score_from_confusion(metric, confusion(y_true, y_pred, weights), sought)
     if len(present) < 2:
         return np.nan
-    return _mean(_of_ranking(metric, actual == one, outputs[:, one], weights) for one in sought)
+    return _mean(_ranking_score(metric, y_true == one, y_score[:, one], weights) for one in sought)
 
 
-def chance_score(metric: str, actual: np.ndarray) -> float:
+def chance_score(metric: str, y_true: np.ndarray) -> float:
     """The score of one guess for all rows: the mean, or each class's share. f1 is macro."""
     if metric in OF_DECISIONS:
-        commonest = np.full_like(actual, np.bincount(actual).argmax())
-        return of_confusion(metric, confusion(actual, commonest), np.unique(actual))
-    guess = [actual.mean()] if metric in FOR_NUMBERS else np.bincount(actual) / len(actual)
-    return score(metric, actual, np.broadcast_to(guess, (len(actual), len(guess))), 1)
+        commonest = np.full_like(y_true, np.bincount(y_true).argmax())
+        return score_from_confusion(metric, confusion(y_true, commonest), np.unique(y_true))
+    guess = [y_true.mean()] if metric in FOR_NUMBERS else np.bincount(y_true) / len(y_true)
+    return score(metric, y_true, np.broadcast_to(guess, (len(y_true), len(guess))), 1)
 
 
 def constant_score(
     metric: str,
-    actual: np.ndarray,
+    y_true: np.ndarray,
     classes: int,
     positive: int | None,
     weights: Weights = None,
@@ -172,7 +187,7 @@ def constant_score(
 
     The guess is made from the values in `learnt_from`, by default those that are scored.
     """
-    known, counts = (actual, weights) if learnt_from is None else (learnt_from, None)
+    known, counts = (y_true, weights) if learnt_from is None else (learnt_from, None)
     if classes:
         guess = (totals := np.bincount(known, counts, classes)) / totals.sum()
     elif metric == "mae":
@@ -181,33 +196,33 @@ def constant_score(
         guess = known[order[np.searchsorted(mass, mass[-1] / 2)]]
     else:
         guess = np.average(known, 0, counts)
-    outputs = np.broadcast_to(guess, (len(actual), classes or 1))
-    return score(metric, actual, outputs, positive, weights)
+    y_score = np.broadcast_to(guess, (len(y_true), classes or 1))
+    return score(metric, y_true, y_score, positive, weights)
 
 
-def _of_ranking(
-    metric: str, is_sought: np.ndarray, scores: np.ndarray, weights: np.ndarray
+def _ranking_score(
+    metric: str, is_positive: np.ndarray, scores: np.ndarray, weights: np.ndarray
 ) -> float:
     order = np.argsort(-scores)
     last_of_ties = np.flatnonzero(np.diff(scores[order], append=-np.inf))
-    found = np.r_[0, np.cumsum((weights * is_sought)[order])[last_of_ties]]
-    wrong = np.r_[0, np.cumsum((weights * ~is_sought)[order])[last_of_ties]]
+    tp = np.r_[0, np.cumsum((weights * is_positive)[order])[last_of_ties]]
+    fp = np.r_[0, np.cumsum((weights * ~is_positive)[order])[last_of_ties]]
     if metric == "roc-auc":
-        return float(np.diff(wrong) @ (found[1:] + found[:-1]) / (2 * found[-1] * wrong[-1]))
-    return float(np.diff(found) @ (found / (found + wrong).clip(1e-300))[1:] / found[-1])
+        return float(np.diff(fp) @ (tp[1:] + tp[:-1]) / (2 * tp[-1] * fp[-1]))
+    return float(np.diff(tp) @ (tp / (tp + fp).clip(1e-300))[1:] / tp[-1])
 
 
-def _of_numbers(
-    metric: str, actual: np.ndarray, predicted: np.ndarray, weights: np.ndarray
+def _regression_score(
+    metric: str, y_true: np.ndarray, y_pred: np.ndarray, weights: np.ndarray
 ) -> float:
     if metric == "mae":
-        return float(np.average(abs(predicted - actual), 0, weights))
-    squared = float(np.average((predicted - actual) ** 2, 0, weights))
+        return float(np.average(abs(y_pred - y_true), 0, weights))
+    squared = float(np.average((y_pred - y_true) ** 2, 0, weights))
     if metric == "rmse":
         return squared**0.5
     if np.count_nonzero(weights) < 2:
         return np.nan
-    variance = np.average((actual - np.average(actual, 0, weights)) ** 2, 0, weights)
+    variance = np.average((y_true - np.average(y_true, 0, weights)) ** 2, 0, weights)
     # A constant target scores 1 if it is hit and 0 if not, as in scikit-learn.
     return float(1 - squared / variance) if variance else float(not squared)
 
@@ -225,10 +240,10 @@ def interval(
         return None
     blocks = np.random.default_rng(0).permutation(len(distinct))[places] % count
     whole = score_with(blocks >= 0)
-    rests = np.array([score_with(blocks != block) for block in range(count)])
-    if not np.isfinite(rests).all():
+    partial_scores = np.array([score_with(blocks != block) for block in range(count)])
+    if not np.isfinite(partial_scores).all():
         return None
-    margin = _students_t(count - 1) * np.sqrt((count - 1) * rests.var())
+    margin = _students_t(count - 1) * np.sqrt((count - 1) * partial_scores.var())
     if metric not in FOR_NUMBERS:  # the rule of three: though no row was wrong, 3 in n may be
         cost = np.log(len(clusters)) if metric == "log-loss" else 1
         margin = max(margin, 3 * cost / len(clusters))
@@ -254,32 +269,20 @@ def spread_of_periods(score_with: Callable[[np.ndarray], float], periods: np.nda
     return _students_t(len(own) - 1) * math.sqrt(max(variance, 0))
 
 
-@functools.cache
 def _students_t(degrees: int) -> float:
-    """The two-sided 95% point. For this alone, a network's small install would need SciPy."""
-
-    def area(angle: float) -> float:
-        """The integral of cos ** (degrees - 1), where t is sqrt(degrees) * tan(angle)."""
-        total = angle if degrees % 2 else math.sin(angle)
-        for power in range(3 - degrees % 2, degrees, 2):
-            total = (math.cos(angle) ** (power - 1) * math.sin(angle) + (power - 1) * total) / power
-        return total
-
-    low, high, wanted = 0.0, math.pi / 2, 0.95 * area(math.pi / 2)
-    while low < (middle := (low + high) / 2) < high:
-        low, high = (middle, high) if area(middle) < wanted else (low, middle)
-    return math.sqrt(degrees) * math.tan(low)
+    """Return the two-sided 95% point. Beyond the table, its last entry is a little too wide."""
+    return _STUDENTS_T[min(degrees, len(_STUDENTS_T)) - 1]
 
 
-def loss(actual: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> float:
+def loss(y_true: np.ndarray, y_score: np.ndarray, weights: Weights = None) -> float:
     """The squared error, of probabilities too: a smooth score that breaks ties."""
-    errors = ((outputs - as_outputs(actual, outputs.shape[1])) ** 2).sum(1)
+    errors = ((y_score - as_outputs(y_true, y_score.shape[1])) ** 2).sum(1)
     return float(np.average(errors, 0, weights))
 
 
-def as_outputs(actual: np.ndarray, width: int) -> np.ndarray:
+def as_outputs(y_true: np.ndarray, width: int) -> np.ndarray:
     """What a perfect model would put out."""
-    return actual[:, None] if width == 1 else np.eye(width)[actual]
+    return y_true[:, None] if width == 1 else np.eye(width)[y_true]
 
 
 def _mean(values: Iterable[float]) -> float:
@@ -287,13 +290,13 @@ def _mean(values: Iterable[float]) -> float:
 
 
 def decide(
-    outputs: np.ndarray, class_weights: list[float], positive: int | None, threshold: float | None
+    y_score: np.ndarray, class_weights: list[float], positive: int | None, threshold: float | None
 ) -> np.ndarray:
     """A class number for each row of probabilities.
 
-    Of two classes, `positive` is chosen from a probability of `threshold` on. Without a threshold,
+    Of two classes, `positive` is y_pred from a probability of `threshold` on. Without a threshold,
     the largest probability wins, times its class's weight if there are any.
     """
     if threshold is not None and positive is not None:
-        return np.where(outputs[:, positive] >= threshold, positive, 1 - positive)
-    return (outputs * class_weights if class_weights else outputs).argmax(1)
+        return np.where(y_score[:, positive] >= threshold, positive, 1 - positive)
+    return (y_score * class_weights if class_weights else y_score).argmax(1)

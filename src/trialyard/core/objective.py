@@ -223,21 +223,21 @@ class Objective:
         """0 if the report meets every requirement, and infinite if it lacks one's metric."""
         return sum(one.violation(score_of(report, one.metric)) for one in self.requirements)
 
-    def admits(self, trial: Rankable) -> bool:
+    def is_feasible(self, trial: Rankable) -> bool:
         """Whether the trial could be the best."""
         return has_result(trial, self.goals[0].metric) and not self.violation(trial.metrics)
 
     def front(self, trials: Iterable[Ranked]) -> list[Ranked]:
         """Those that no other beats by one goal and matches by the rest. The best comes first."""
         kept: list[tuple[Ranked, tuple[float, ...]]] = []
-        for trial in self.ranked(filter(self.admits, trials)):
+        for trial in self.ranked(filter(self.is_feasible, trials)):
             losses = self.losses(trial.metrics)
             is_covered = any(all(map(operator.le, other, losses)) for _, other in kept)
             if not is_covered and (max(losses) < math.inf or not kept):
                 kept.append((trial, losses))
         return [trial for trial, _ in kept]
 
-    def standing(self, trial: Rankable) -> tuple[float, ...]:
+    def rank_key(self, trial: Rankable) -> tuple[float, ...]:
         """Sorts the best trial first. Trials that tie have the same."""
         losses, tier = self.losses(trial.metrics), _TIERS.get(trial.status, _TIER_OF_THE_REST)
         violation = self.violation(trial.metrics) if self.requirements else 0
@@ -245,7 +245,7 @@ class Objective:
 
     def ranked(self, trials: Iterable[Ranked]) -> list[Ranked]:
         """Finished trials, then those stopped early, then the rest. The earlier wins a tie."""
-        return sorted(trials, key=lambda trial: (self.standing(trial), trial.number))
+        return sorted(trials, key=lambda trial: (self.rank_key(trial), trial.number))
 
 
 ASSUMED = Objective.to(Direction.MAXIMIZE)  # where no direction is stated, as in NNI's web UI

@@ -1,6 +1,7 @@
 """What this machine offers: its cores, its data cache, and this environment's programs."""
 
 import contextlib
+import gc
 import math
 import os
 import signal
@@ -43,6 +44,11 @@ def compute_threads() -> int:
     """As many as OMP_NUM_THREADS gives torch, or else one for each core."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return (int(asked) if asked.isdecimal() else 0) or usable_cores()
+
+
+def collect_garbage_rarely() -> None:
+    """Keep the garbage collector from scanning the libraries and the trials again and again."""
+    gc.set_threshold(100_000)
 
 
 def cache_folder() -> Path:

@@ -19,18 +19,18 @@ from trialyard.core.space import (
 )
 from trialyard.core.text import brief, literal, printable
 from trialyard.results.experiment import Experiment
-from trialyard.results.records import TrialRecord, cause_of, dotted_names, leaves, number_in
+from trialyard.results.records import TrialRecord, cause_of, dotted_names, leaves, score_or_nan
 
 PAUSE_SECONDS = 60  # a shorter time with no trial running counts as search
 
 
 @dataclass(frozen=True)
-class Clock:
+class SearchClock:
     start: float
     pauses: tuple[tuple[float, float], ...]
 
     @classmethod
-    def of(cls, experiment: Experiment) -> "Clock":
+    def of(cls, experiment: Experiment) -> "SearchClock":
         spans = sorted(span for trial in experiment.trials for span in trial.spans)
         start = busy_until = experiment.started or (spans[0][0] if spans else 0)
         pauses = []
@@ -49,7 +49,7 @@ class Clock:
 
 def search_clock(experiment: Experiment) -> dict[str, float]:
     """For each trial, the seconds of search until it ended."""
-    clock = Clock.of(experiment)
+    clock = SearchClock.of(experiment)
     return {one.id: clock.at(one.ended) for one in experiment.trials if one.ended is not None}
 
 
@@ -119,7 +119,7 @@ OWN_COLUMNS = ("rank", "trial", "id", "status", "score", "seconds", "error", "ca
 Item = TypeVar("Item")
 
 
-def thinned(items: list[Item], most: int) -> list[Item]:
+def evenly_spaced(items: list[Item], most: int) -> list[Item]:
     """Evenly spaced, with the first and the last."""
     if len(items) <= most:
         return items
@@ -176,28 +176,28 @@ class Columns:
 
 
 def row_of(
-    trial: TrialRecord, objective: Objective, columns: Columns, clock: Clock
+    trial: TrialRecord, objective: Objective, columns: Columns, clock: SearchClock
 ) -> dict[str, Any]:
     """A page ranks rows by their `standing`, and then by number. What is unset is left out."""
     row = {
         "id": trial.id,
         "number": trial.number,
         "status": trial.status_word,
-        "standing": [min(part, sys.float_info.max) for part in objective.standing(trial)],
+        "rankKey": [min(part, sys.float_info.max) for part in objective.rank_key(trial)],
         "cells": columns.cells(trial),
         "spans": [[clock.at(start), clock.at(end)] for start, end in trial.spans],
         "score": trial.score,
         "seconds": trial.seconds,
         "succeeded": trial.succeeded,
-        "admitted": objective.admits(trial),
-        "judged": trial.was_judged,
+        "feasible": objective.is_feasible(trial),
+        "evaluated": trial.was_evaluated,
         "error": trial.error and printable(trial.error),
         "cause": cause_of(trial),
     }
     return {key: value for key, value in row.items() if value is not None and value is not False}
 
 
-def aims_of(objective: Objective, front: list[TrialRecord]) -> dict[str, Any]:
+def objective_data(objective: Objective, front: list[TrialRecord]) -> dict[str, Any]:
     """What the search wants, and which trials give it. The first of the front is the best."""
     return {
         "direction": objective.direction,
@@ -210,20 +210,20 @@ def aims_of(objective: Objective, front: list[TrialRecord]) -> dict[str, Any]:
 
 def points_of(reports: list[Any], skipped: int = 0) -> list[tuple[int, float]]:
     """A learning curve, without its first `skipped` reports."""
-    steps = thinned(list(range(skipped, len(reports))), MOST_POINTS_IN_A_CURVE)
-    return [(step + 1, number_in(reports[step])) for step in steps]
+    steps = evenly_spaced(list(range(skipped, len(reports))), MOST_POINTS_IN_A_CURVE)
+    return [(step + 1, score_or_nan(reports[step])) for step in steps]
 
 
 def search_data(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
     """All of it at once. The dashboard sends the same parts as they change."""
-    objective, columns, clock = experiment.objective, Columns(), Clock.of(experiment)
+    objective, columns, clock = experiment.objective, Columns(), SearchClock.of(experiment)
     ids = experiment.ids_with_curves()
     having = [trial for trial in ranked if trial.id in ids]
-    curves = experiment.curves_of(thinned(having, MOST_CURVES))
+    curves = experiment.curves_of(evenly_spaced(having, MOST_CURVES))
     return {
         "trials": [row_of(trial, objective, columns, clock) for trial in ranked],
         "columns": columns.described(experiment.space),
-        "aims": aims_of(objective, experiment.front()),
+        "objectiveData": objective_data(objective, experiment.front()),
         "curves": {id_: points_of(ys) for id_, ys in curves.items() if any(map(math.isfinite, ys))},
         "withCurves": len(having),
     }

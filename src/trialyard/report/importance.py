@@ -8,13 +8,13 @@ import numpy as np
 from trialyard.core.objective import Objective
 from trialyard.core.text import literal, printable
 from trialyard.report.charts import is_measurable
-from trialyard.report.forest import Forest
-from trialyard.results.formats import spread
+from trialyard.results.formats import as_columns
 from trialyard.results.records import TrialRecord
 
 FEWEST_TRIALS = 4
 MOST_TRIALS = 2000
-FEW_TRIALS = 500  # with more, fewer trees and shuffles are as steady
+FEW_TRIALS = 500  # with more, one shuffle of each parameter is as steady as four
+TREES = 64
 
 
 @dataclass
@@ -44,28 +44,36 @@ def importance_of(trials: list[TrialRecord], objective: Objective) -> Importance
     It predicts ranks, so that one huge loss cannot outweigh all the other trials.
     """
     random = np.random.default_rng(0)
-    judged = [trial for trial in trials if trial.was_judged]
+    judged = [trial for trial in trials if trial.was_evaluated]
     judged = [judged[pick] for pick in random.permutation(len(judged))[:MOST_TRIALS]]
-    standings = list(map(objective.standing, judged))
-    columns = spread([trial.parameters for trial in judged])
+    rank_keys = list(map(objective.rank_key, judged))
+    columns = as_columns([trial.parameters for trial in judged])
     varied = {name: one for name, values in columns.items() if max(one := _ordinals(values))}
-    places = {standing: place for place, standing in enumerate(sorted(set(standings)))}
-    if not varied or len(standings) < FEWEST_TRIALS or len(places) < 2:
+    places = {key: place for place, key in enumerate(sorted(set(rank_keys)))}
+    if not varied or len(rank_keys) < FEWEST_TRIALS or len(places) < 2:
         return None
     inputs = np.array(list(varied.values()), float).T
-    ranks = np.array([places[standing] for standing in standings], float)
-    trees, shuffles = (64, 4) if len(ranks) <= FEW_TRIALS else (32, 1)
-    forest = Forest(inputs, ranks, trees, 1 + len(ranks) // 200, random)
+    ranks = np.array([places[key] for key in rank_keys], float)
+    from sklearn.ensemble import ExtraTreesRegressor  # it takes a second, so only when needed
 
-    by_tree = forest.predict(inputs)
-    fitted_error, harm = np.mean((by_tree.mean(0) - ranks) ** 2), {}
+    forest = ExtraTreesRegressor(
+        TREES,
+        min_samples_leaf=1 + len(ranks) // 200,
+        bootstrap=True,
+        oob_score=True,
+        random_state=0,
+    ).fit(inputs, ranks)
+    shuffles = 4 if len(ranks) <= FEW_TRIALS else 1
+    fitted_error, increases = np.mean((forest.predict(inputs) - ranks) ** 2), {}
     for column, name in enumerate(varied):
         shuffled = np.tile(inputs, (shuffles, 1))
         random.shuffle(shuffled[:, column])
-        error = np.mean((forest.predict(shuffled).mean(0) - np.tile(ranks, shuffles)) ** 2)
-        harm[name] = max(0.0, float(error - fitted_error))
-    if not (total := sum(harm.values())):
+        error = np.mean((forest.predict(shuffled) - np.tile(ranks, shuffles)) ** 2)
+        increases[name] = max(0.0, float(error - fitted_error))
+    if not (total := sum(increases.values())):
         return None
-    shares = {name: harm[name] / total for name in sorted(harm, key=lambda name: -harm[name])}
-    unseen = np.ma.masked_array(by_tree, forest.has_seen).mean(0)
-    return Importance(shares, len(ranks), float(1 - np.mean((unseen - ranks) ** 2) / ranks.var()))
+    shares = {
+        name: increases[name] / total
+        for name in sorted(increases, key=lambda name: -increases[name])
+    }
+    return Importance(shares, len(ranks), float(forest.oob_score_))

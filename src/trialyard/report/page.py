@@ -22,7 +22,7 @@ from trialyard.report import charts, model
 from trialyard.report.charts import search_clock
 from trialyard.report.importance import importance_of
 from trialyard.results.experiment import Experiment, masked_experiment
-from trialyard.results.formats import code_column, objective_columns, spread, strict_json
+from trialyard.results.formats import as_columns, code_column, objective_columns, strict_json
 from trialyard.results.provenance import (
     SWEEP_COMMAND,
     cores_of,
@@ -128,7 +128,7 @@ def _table(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
         *((name.title(), marks) for name, marks in code_column(experiment, ranked).items()),
         ("Seconds", [trial.seconds and round(trial.seconds, 1) for trial in ranked]),
     ]
-    for name, values in spread([trial.parameters for trial in ranked]).items():
+    for name, values in as_columns([trial.parameters for trial in ranked]).items():
         columns.append((name, [x if x is None else charts.parameter_cell(x) for x in values]))
     if any(trial.error for trial in ranked):
         columns.append(("Error", [trial.error for trial in ranked]))

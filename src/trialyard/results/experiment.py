@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ class Experiment:
         service = self.config.get("trainingService")
         return self.config.get(key) or (service.get(key) if isinstance(service, dict) else None)
 
-    @property
+    @cached_property
     def objective(self) -> Objective:
         return Objective.of_config(self.config) or ASSUMED
 
@@ -68,14 +69,18 @@ class Experiment:
             return True
         return bool(limit) and self.seconds + WRAP_UP_SECONDS >= stored_seconds(limit or 0)
 
-    def ranked(self) -> list[TrialRecord]:
+    @cached_property
+    def _ranking(self) -> list[TrialRecord]:
         return self.objective.ranked(self.trials)
+
+    def ranked(self) -> list[TrialRecord]:
+        return list(self._ranking)
 
     def listed(self) -> list[TrialRecord]:
         return self.ranked() + self.ranked_imports()
 
     def ranked_imports(self) -> list[TrialRecord]:
-        return sorted(self.imported, key=self.objective.standing)
+        return sorted(self.imported, key=self.objective.rank_key)
 
     def front(self) -> list[TrialRecord]:
         return self.objective.front(self.trials)
@@ -100,14 +105,14 @@ class Experiment:
     def best(self) -> TrialRecord:
         if problem := self.why_no_best():
             raise TrialyardError(problem)
-        return self.ranked()[0]
+        return self._ranking[0]
 
     def why_no_best(self) -> str | None:
         if any(trial.succeeded for trial in self.trials):
             limits = self.objective.requirements
-            if not limits or any(map(self.objective.admits, self.trials)):
+            if not limits or any(map(self.objective.is_feasible, self.trials)):
                 return None
-            nearest = self.ranked()[0]
+            nearest = self._ranking[0]
             values = {one.metric: nearest.metrics.get(one.metric) for one in limits}
             return printable(
                 f"no trial of {self.id} meets {' and '.join(map(str, limits))}. "
@@ -115,21 +120,21 @@ class Experiment:
             )
         if not self.trials:
             return f"experiment {printable(self.id)} has run no trial"
-        problem = f"no trial of {self.id} has succeeded with a score: {self.tally()}."
+        problem = f"no trial of {self.id} has succeeded with a score: {self.status_counts()}."
         if causes := by_cause(self.trials):
             problem += f" Trial {causes[0][-1].number}: {causes[0][-1].error}"
         elif messages := [trial.message for trial in self.trials if trial.message]:
             problem += f" {messages[-1]}"
         return printable(problem)
 
-    def tally(self) -> str:
+    def status_counts(self) -> str:
         """Such as `7 succeeded, 1 failed`."""
-        counts = Counter(trial.status_word for trial in self.ranked())
+        counts = Counter(trial.status_word for trial in self._ranking)
         return ", ".join(f"{count:,} {word}" for word, count in counts.items())
 
     def headline(self) -> str:
         title = self.id if self.name == self.id else f"{self.name} ({self.id})"
-        return f"{title}: {self.tally() or 'no trials'}; {self.objective}"
+        return f"{title}: {self.status_counts() or 'no trials'}; {self.objective}"
 
     def notes(self) -> list[str]:
         """What a reader of the ranking should know."""
@@ -144,7 +149,7 @@ class Experiment:
             notes.append(f"The list ends with {count} that no trial of this search gave.")
         if not Objective.of_config(self.config):
             notes.append("The config states no optimize_mode, so higher scores rank first.")
-        return notes + self.doubts()
+        return notes + self.caveats()
 
     def with_older_code(self) -> set[str]:
         """Return the ids of the trials that ran before the code was edited."""
@@ -153,24 +158,24 @@ class Experiment:
         ended = (trial for trial in self.trials if trial.spans and trial.status.has_ended)
         return {trial.id for trial in ended if is_older(revisions, trial.spans[-1][0])}
 
-    def doubts(self) -> list[str]:
+    def caveats(self) -> list[str]:
         """Return what may make another trial the true best."""
-        doubts, best = [], None if self.why_no_best() else self.best()
+        caveats, best = [], None if self.why_no_best() else self.best()
         if older := self.with_older_code():
             among = ", the best among them" if best and best.id in older else ""
-            doubts.append(
+            caveats.append(
                 f"{counted(len(older), 'trial')} ran older code{among}. "
                 "trialyard results marks them."
             )
-        timed_out = [one for one in self.trials if one.ending.timed_out and one.score is not None]
-        for trial in self.objective.ranked(timed_out)[:1]:
+        timed_out = [one for one in self._ranking if one.ending.timed_out and one.score is not None]
+        for trial in timed_out[:1]:
             losses = self.objective.losses
             if best and losses(trial.metrics) < losses(best.metrics):
-                doubts.append(
+                caveats.append(
                     f"Trial {trial.number} had reached {brief(trial.score)} when it timed out, "
                     "and ranks below the finished trials."
                 )
-        return doubts
+        return caveats
 
 
 def open_experiment(exp: str | Path | None = None, curves: bool = True) -> Experiment:

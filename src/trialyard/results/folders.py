@@ -38,7 +38,7 @@ _MARKS = (DATABASE, NAS_IDENTITY)
 _EARLY_MARKS = ("db", "log/experiment.log", "log/nnictl_stdout.log", "log/nnimanager.log")
 
 
-class Known(NamedTuple):
+class KnownExperiment(NamedTuple):
     started: float
     folder: Path
     name: str
@@ -53,22 +53,22 @@ def find_folder(exp: str | Path | None) -> Path:
         return next(iter(known.values())).folder
     if exp is None:
         raise InputError(f"there is no experiment yet; {HOW_TO_START}")
-    if found := matching(str(exp), known):
+    if found := find_matching(str(exp), known):
         return found[0].folder
     raise unknown_experiment(str(exp), known)
 
 
-def matching(exp: str, known: dict[str, Known]) -> list[Known]:
+def find_matching(exp: str, known: dict[str, KnownExperiment]) -> list[KnownExperiment]:
     """The one with this id, or else those with this name."""
     return (
         [known[exp]] if exp in known else [one for one in known.values() if one.name == exp != ""]
     )
 
 
-def unknown_experiment(exp: str, known: dict[str, Known]) -> InputError:
+def unknown_experiment(exp: str, known: dict[str, KnownExperiment]) -> InputError:
     problem = f"unknown experiment {exp!r}."
     words = [*known, *(one.name for one in known.values() if one.name)]
-    if broken := matching(exp, known_experiments(half_written=True)):
+    if broken := find_matching(exp, known_experiments(half_written=True)):
         folder = broken[0].folder
         problem = f"the folder of {exp!r} is no longer in {folder.parent}."
         if os.path.isdir(folder):
@@ -85,7 +85,7 @@ def folders_named(name: str) -> list[Path]:
     return [known.folder for known in known_experiments().values() if known.name == name != ""]
 
 
-def known_experiments(half_written: bool = False) -> dict[str, Known]:
+def known_experiments(half_written: bool = False) -> dict[str, KnownExperiment]:
     """Those that NNI lists or that lie in its default folder, the latest first.
 
     `half_written` adds those that never got as far as a database, or whose folder is gone.
@@ -105,7 +105,7 @@ def known_experiments(half_written: bool = False) -> dict[str, Known]:
             if isinstance(listed := entry.get("startTime"), int | float):
                 times.append(listed / 1000)  # `nnictl view` lists an old one anew
             name = entry.get("experimentName") if entry else _stored_name(folder)
-            known[id_] = Known(min(times, default=0), folder, str(name or ""))
+            known[id_] = KnownExperiment(min(times, default=0), folder, str(name or ""))
     return dict(sorted(known.items(), key=lambda item: item[1].started, reverse=True))
 
 
@@ -140,7 +140,7 @@ def _last_written(folder: Path, marks: tuple[Path | str, ...]) -> float:
     return 0
 
 
-def _describe(known: dict[str, Known]) -> str:
+def _describe(known: dict[str, KnownExperiment]) -> str:
     if not known:
         return "No experiment is known here; give one's folder."
     lines = [

@@ -98,7 +98,7 @@ def planned_trials(config: dict[str, Any]) -> int | None:
     return min(filter(None, [config.get("maxTrialNumber"), _grid_size(config)]), default=None)
 
 
-def last_trial_ends(ends: list[float], started: float, to_go: int, at_once: int) -> float:
+def estimate_end_time(ends: list[float], started: float, to_go: int, at_once: int) -> float:
     """`ends` are those of the trials since the search `started` or resumed, as time.time().
 
     The first trials load the libraries, so later ones tell the pace better.

@@ -34,7 +34,7 @@ def columns_of(
     columns = {name: [getattr(trial, name) for trial in trials] for name in first}
     columns |= {"status": list(map(str, columns["status"])), **added}
     for kind in ("parameters", "metrics"):
-        for name, values in spread([getattr(trial, kind) for trial in trials]).items():
+        for name, values in as_columns([getattr(trial, kind) for trial in trials]).items():
             if (kind, name) != ("metrics", "default"):
                 while name in columns or name in last:
                     name = f"{kind}.{name}"
@@ -49,7 +49,7 @@ def objective_columns(experiment: Experiment, trials: list[TrialRecord]) -> dict
     front = {trial.id for trial in experiment.front()} if len(objective.goals) > 1 else ()
 
     def standing(trial: TrialRecord) -> str | None:
-        if trial.succeeded and not objective.admits(trial):
+        if trial.succeeded and not objective.is_feasible(trial):
             return "breaks a limit"
         return "on the front" if trial.id in front else None
 
@@ -71,27 +71,27 @@ def mark_columns(experiment: Experiment, trials: list[TrialRecord]) -> dict[str,
     return marks
 
 
-def spread(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+def as_columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """Dictionaries as columns, with None where one lacks a name."""
     flat = [leaves(row) for row in rows]
     names = dotted_names(dict.fromkeys(keys for row in flat for keys in row))
     return {name: [row.get(keys) for row in flat] for keys, name in names.items()}
 
 
-def strict(value: Any) -> Any:
+def finite_or_none(value: Any) -> Any:
     """With None for NaN and the infinities, which JSON lacks."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {name: strict(item) for name, item in value.items()}
-    return [strict(item) for item in value] if isinstance(value, list | tuple) else value
+        return {name: finite_or_none(item) for name, item in value.items()}
+    return [finite_or_none(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def strict_json(value: Any, **options: Any) -> str:
     try:
         return json.dumps(value, allow_nan=False, **options)  # most need no walk through them
     except ValueError:
-        return json.dumps(strict(value), **options)
+        return json.dumps(finite_or_none(value), **options)
 
 
 def as_json(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> str:
@@ -115,7 +115,7 @@ def as_csv(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> st
     def cell(value: Any) -> Any:
         if isinstance(value, str):
             return spreadsheet_text(_CONTROLS.sub(lambda found: printable(found[0]), value))
-        return strict_json(value) if isinstance(value, dict | list) else strict(value)
+        return strict_json(value) if isinstance(value, dict | list) else finite_or_none(value)
 
     text = io.StringIO()
     named = columns_of(trials, _quote_lookalikes, added)
@@ -134,7 +134,7 @@ def as_table(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> 
         *([short(name), *map(short, values)] for name, values in added.items()),
         ["time", *("-" if t.seconds is None else duration(t.seconds) for t in trials)],
     ]
-    for name, values in spread([trial.parameters for trial in trials]).items():
+    for name, values in as_columns([trial.parameters for trial in trials]).items():
         columns.append([short(name), *(short(value, literal) for value in values)])
     if any(trial.error for trial in trials):
         columns.append(["error", *(printable(trial.error or "") for trial in trials)])

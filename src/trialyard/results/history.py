@@ -24,8 +24,8 @@ from trialyard.results.records import (
     TrialRecord,
     ending_of,
     error_line,
-    number_in,
-    outcome,
+    result_fields,
+    score_or_nan,
     stderr_tail,
 )
 
@@ -150,7 +150,7 @@ def record_of(job: Job, owner: Job, trials: Path, is_live: bool, curve: bool = T
         status = (
             Status.SUCCEEDED if job.finals else Status.INTERRUPTED
         )  # as a resume would count it
-    result = outcome(status, job.result)
+    result = result_fields(status, job.result)
     folder = trials / job.id
     if status == Status.FAILED:
         message = message or stderr_tail(folder)
@@ -161,7 +161,7 @@ def record_of(job: Job, owner: Job, trials: Path, is_live: bool, curve: bool = T
         id=job.id,
         number=job.number,
         parameters=_shown_parameters(sent),
-        curve=[number_in(report) for report in job.reports] if curve else [],
+        curve=[score_or_nan(report) for report in job.reports] if curve else [],
         seconds=sum(end - start for start, end in spans) / 1000 if spans else None,
         folder=folder,
         message=message,
@@ -185,7 +185,7 @@ def imported_records(entries: list[Any], experiment: Path) -> list[TrialRecord]:
             curve=[],
             seconds=None,
             folder=experiment,
-            **outcome(Status.IMPORTED, _decoded(result["value"])),
+            **result_fields(Status.IMPORTED, _decoded(result["value"])),
         )
         for count, result in enumerate(results, 1)
     ]
@@ -281,7 +281,7 @@ def _read(path: Path) -> Any:
 
 
 def _trial(number: int, model: dict[str, Any], folder: Path) -> TrialRecord:
-    ending = outcome(
+    ending = result_fields(
         Status.SUCCEEDED if model["status"] == "trained" else Status.FAILED, model["final"]
     )
     if ending["status"] == Status.FAILED:
@@ -292,7 +292,7 @@ def _trial(number: int, model: dict[str, Any], folder: Path) -> TrialRecord:
         id=str(number),
         number=number,
         parameters=dict(model["sample"]),
-        curve=[number_in(report) for report in model["intermediates"]],
+        curve=[score_or_nan(report) for report in model["intermediates"]],
         seconds=None,
         folder=folder / NAS_TRIALS / hashlib.sha256(identity.encode()).hexdigest()[:12],
         **ending,

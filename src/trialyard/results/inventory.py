@@ -27,21 +27,21 @@ from trialyard.core.text import printable
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.folders import (
     Activity,
-    Known,
+    KnownExperiment,
     Managers,
     activity_of,
+    find_matching,
     is_experiment,
     known_experiments,
     listed_folder,
     listing,
     live_managers,
     lock_experiment,
-    matching,
     read_last_status,
     refuse_in_use,
     unknown_experiment,
 )
-from trialyard.results.formats import aligned, short, strict
+from trialyard.results.formats import aligned, finite_or_none, short
 
 DAMAGE = (TrialyardError, ValueError, TypeError, LookupError, AttributeError)  # as reading raises
 _AGES = (("d", 86_400), ("h", 3_600), ("min", 60))
@@ -73,7 +73,7 @@ def summaries() -> list[Summary]:
     return [summary_of(one, managers) for one in known_experiments(half_written=True).values()]
 
 
-def summary_of(known: Known, managers: Managers | None = None) -> Summary:
+def summary_of(known: KnownExperiment, managers: Managers | None = None) -> Summary:
     folder, experiment = known.folder, None
     is_live = activity_of(folder, managers) is Activity.SEARCHING
     size = disk_use(folder) if is_experiment(folder, half_written=True) else 0
@@ -119,7 +119,7 @@ def disk_use(folder: Path | str) -> int:
 def as_json(rows: list[Summary]) -> str:
     """One experiment on each line."""
     records = (asdict(row) | {"started": _iso_time(row.started)} for row in rows)
-    lines = ",\n".join(json.dumps(strict(record)) for record in records)
+    lines = ",\n".join(json.dumps(finite_or_none(record)) for record in records)
     return f"[\n{lines}\n]" if rows else "[]"
 
 
@@ -164,13 +164,13 @@ CLOSING_SECONDS = 3  # for a network file system to drop a deleted file that has
 _STILL_OPEN = (errno.ENOTEMPTY, errno.EBUSY)
 
 
-def removable(exps: Iterable[str]) -> list[Known]:
+def removable(exps: Iterable[str]) -> list[KnownExperiment]:
     """The experiments with these folders, ids or names. Raises if one must not be deleted."""
     known = known_experiments(half_written=True)
-    return checked(_only_match(exp, known) for exp in exps)
+    return check_removable(_only_match(exp, known) for exp in exps)
 
 
-def checked(experiments: Iterable[Known]) -> list[Known]:
+def check_removable(experiments: Iterable[KnownExperiment]) -> list[KnownExperiment]:
     chosen = {}
     for one in experiments:
         real = one.folder.resolve()
@@ -205,13 +205,13 @@ def remove(folders: list[Path]) -> None:
         raise TrialyardError(printable(f"cannot delete {error.filename}: {cause}")) from None
 
 
-def _only_match(exp: str, known: dict[str, Known]) -> Known:
+def _only_match(exp: str, known: dict[str, KnownExperiment]) -> KnownExperiment:
     given = Path(os.path.abspath(os.path.expanduser(exp)))
     if exp and os.path.isdir(given):
         same = (one for one in known.values() if one.folder.resolve() == given.resolve())
         if (listed := next(same, None)) or is_experiment(given):
-            return (listed or Known(0, given, ""))._replace(folder=given)
-    found = matching(exp, known)
+            return (listed or KnownExperiment(0, given, ""))._replace(folder=given)
+    found = find_matching(exp, known)
     if not found:
         raise unknown_experiment(exp, known)
     if len(found) > 1:

@@ -89,12 +89,12 @@ class TrialRecord:
         return "timed out" if self.ending.timed_out else self.status.word
 
     @property
-    def was_judged(self) -> bool:
+    def was_evaluated(self) -> bool:
         """A trial that diverged or was stopped early says something about its parameters too."""
         return self.succeeded or self.status in (Status.EARLY_STOPPED, Status.DIVERGED)
 
 
-def number_in(metric: Any) -> float:
+def score_or_nan(metric: Any) -> float:
     """A report's score, or NaN if it has none."""
     if (score := score_of(metric)) is None:
         score = score_of(_without_arrays(metric))
@@ -104,10 +104,10 @@ def number_in(metric: Any) -> float:
         return math.nan
 
 
-def outcome(status: Status, metric: Any) -> dict[str, Any]:
+def result_fields(status: Status, metric: Any) -> dict[str, Any]:
     """The `status`, `score`, `metrics` and `error` of a trial that ended with this report."""
     metric = _without_arrays(metric)
-    score, error = number_in(metric), None
+    score, error = score_or_nan(metric), None
     if status in (Status.SUCCEEDED, Status.EARLY_STOPPED) and not math.isfinite(score):
         if score_of(metric) is not None:
             status, error = Status.DIVERGED, "Diverged: the score is not finite."

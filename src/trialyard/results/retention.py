@@ -31,24 +31,26 @@ def trial_model_folder() -> Path | None:
         return _running_in_process[-1] / layout.MODEL_FOLDER
     if not (output := os.environ.get("NNI_OUTPUT_DIR")):
         return None
-    drop_beaten(Path(output))
+    clean_up_after(Path(output))
     return Path(output, layout.MODEL_FOLDER)
 
 
-def drop_beaten(trial: Path, result: Mapping[str, Any] | None = None) -> None:
+def clean_up_after(trial: Path, result: Mapping[str, Any] | None = None) -> None:
     """Delete the beaten models, checkpoints and outputs in the experiment of the folder `trial`.
 
     Only a trial that has succeeded beats another, since a script may report a result and then fail.
     With its `result`, `trial` itself can be beaten. Tidying never fails a trial.
     """
     if experiment := layout.experiment_of(trial):
-        tidy(experiment, {trial.name: result} if result is not None else {}, trial.parent)
+        clean_up_trials(
+            experiment, {trial.name: result} if result is not None else {}, trial.parent
+        )
 
 
-def tidy(
+def clean_up_trials(
     experiment: Path, results: Mapping[str, Mapping[str, Any]] = {}, place: Path | None = None
 ) -> None:
-    """As `drop_beaten`. `results` are those not stored yet, and `place` holds the trials."""
+    """As `clean_up_after`. `results` are those not stored yet, and `place` holds the trials."""
     place = place or experiment / layout.TRIALS
     with contextlib.suppress(OSError, TrialyardError):
         markers = place.glob(f"*/{layout.CHECKPOINTS}/{layout.CHECKPOINTS_MARKER}")

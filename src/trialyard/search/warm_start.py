@@ -13,7 +13,7 @@ def earlier_trials(exp: str | Path, objective: Objective) -> list[Trial]:
     experiment = open_experiment(exp)
     history = History(Objective.to((Objective.of_config(experiment.config) or objective).direction))
     for trial in experiment.trials:
-        if trial.was_judged:
+        if trial.was_evaluated:
             outcome = Outcome(trial.status, trial.curve, trial.score if trial.succeeded else None)
             history.record(trial.id, trial.parameters, outcome)
     if not any(trial.succeeded for trial in experiment.trials):

@@ -145,7 +145,7 @@ def optimize(
         print(f"warning: {problem}", file=sys.stderr)
     if note := search.other_winner(experiment, 'score="best"'):
         say(note)
-    for doubt in experiment.doubts():
+    for doubt in experiment.caveats():
         say(f"Note: {doubt}")
     return Result(experiment, job.space)
 

@@ -108,7 +108,9 @@ def best_trials(experiment: Experiment, top: int) -> list[TrialRecord]:
     if experiment.config.get("experimentType") == "nas" or is_rerun(experiment):
         raise InputError(f"{experiment.id} is a rerun or an architecture search, so has no rerun")
     experiment.best()
-    finished = [trial for trial in experiment.ranked() if experiment.objective.admits(trial)][:top]
+    finished = [trial for trial in experiment.ranked() if experiment.objective.is_feasible(trial)][
+        :top
+    ]
     if not all(isinstance(trial.sent, dict) for trial in finished):
         raise InputError(f"the parameters of {experiment.id} have no names, so it has no rerun")
     return finished

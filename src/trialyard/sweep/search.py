@@ -195,7 +195,7 @@ class Watch:
         causes = [cause_of(trial) for trial in latest if trial.status is Status.FAILED]
         if len(causes) == FAILURES_IN_A_ROW and len(set(causes)) == 1:
             return f"{FAILURES_IN_A_ROW} trials in a row have failed alike. {last}"
-        if any(trial.was_judged for trial in ended):
+        if any(trial.was_evaluated for trial in ended):
             return None
         lacks_metric = any(trial.ending.exit_code == NoMetric.exit_code for trial in ended)
         only_fails = not progress.has_reports and len(ended) >= FIRST_FEW + progress.concurrency - 1
@@ -220,7 +220,7 @@ def other_winner(experiment: Experiment, option: str) -> str | None:
         scores = (score for score in (*trial.curve, trial.score) if score is not None)
         return max((sign * score for score in scores if math.isfinite(score)), default=-math.inf)
 
-    judged = (one for one in experiment.trials if one.was_judged and one.curve)
+    judged = (one for one in experiment.trials if one.was_evaluated and one.curve)
     judged = (one for one in judged if not one.ending.timed_out)  # which wins under no rule
     other = max(
         (one for one in judged if not objective.violation(one.metrics)), key=peak, default=winner

@@ -15,7 +15,7 @@ from trialyard.engine.backends.warm import forks
 from trialyard.engine.backends.warm.client import dial
 from trialyard.engine.nni_fixes.reporting import report_lost_run
 from trialyard.results.code import read_revisions
-from trialyard.results.retention import drop_beaten
+from trialyard.results.retention import clean_up_after
 from trialyard.sweep import STOPPED_THE_SEARCH, SearchMustStop
 from trialyard.sweep.command import Command
 from trialyard.sweep.output.curve import LAST, Scorer
@@ -111,7 +111,7 @@ class Surroundings:
         self.guard.close()
         if any(path.is_file() for path in self.output.rglob("*")):
             (self.folder / OUTPUT_MARKER).write_text(json.dumps(origins))
-            drop_beaten(self.folder)
+            clean_up_after(self.folder)
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ def tune_decision(
     def score(decision: Decision) -> float:
         chosen = decision(outputs)
         counts = np.array([np.bincount(chosen, column, classes) for column in truth.T])
-        return metrics.of_confusion(metric, counts, sought)
+        return metrics.score_from_confusion(metric, counts, sought)
 
     if classes > 2:
         shares = truth.sum(0).clip(1e-12)

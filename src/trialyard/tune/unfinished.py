@@ -95,7 +95,8 @@ def search_to_resume(
     found = replace(found, experiment=open_experiment(found.experiment.folder))
 
     is_same = _given(found.record.request) == _given(_essence(request, cluster))
-    state = f"{work.parent} holds an unfinished search ({found.experiment.tally() or 'no trials'})"
+    counts = found.experiment.status_counts() or "no trials"
+    state = f"{work.parent} holds an unfinished search ({counts})"
     if is_same and (resume or _confirm(f"{state}. Go on with it?")):
         return found
     if force and not resume:

@@ -15,26 +15,26 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trialyard.core.listener import Listener
+from trialyard.core.process import collect_garbage_rarely
 from trialyard.engine.runner.dashboard import LINGER_SECONDS, STOP_SECONDS
 from trialyard.results.folders import is_searching
 from trialyard.ui.app import run_dashboard
-from trialyard.ui.audience import Audience
-from trialyard.ui.catalog import Catalog
+from trialyard.ui.catalog import Catalog, OpenPages
 
 
-def _end_with_search(folder: Path, audience: Audience) -> None:
+def _end_with_search(folder: Path, open_pages: OpenPages) -> None:
     """Each open page first gets the final result. A hidden one may ask only once a minute."""
     while os.read(0, 1):
         pass
     limit = time.monotonic() + LINGER_SECONDS
     # The manager of a command that was killed takes a moment to stop.
     _wait_while(lambda: is_searching(folder), time.monotonic() + STOP_SECONDS)
-    audience.search_has_ended = True
-    _wait_while(audience.is_waiting_in_sight, limit)
-    if audience.is_waiting():
+    open_pages.search_has_ended = True
+    _wait_while(open_pages.is_visible_page_waiting, limit)
+    if open_pages.is_waiting():
         with contextlib.suppress(OSError):
             os.write(1, b"\n")
-        _wait_while(audience.is_waiting, limit)
+        _wait_while(open_pages.is_waiting, limit)
     signal.alarm(STOP_SECONDS)  # ends the process, even if a request never does
     os.kill(os.getpid(), signal.SIGTERM)
 
@@ -45,10 +45,11 @@ def _wait_while(condition: Callable[[], bool], limit: float) -> None:
 
 
 def main() -> None:
+    collect_garbage_rarely()
     listener = Listener(socket.socket(fileno=int(sys.argv[1])), sys.stdin.readline().strip())
-    folder, audience = Path(sys.argv[2]), Audience()
-    threading.Thread(target=_end_with_search, args=[folder, audience], daemon=True).start()
-    run_dashboard(Catalog(folder, audience), listener)
+    folder, open_pages = Path(sys.argv[2]), OpenPages()
+    threading.Thread(target=_end_with_search, args=[folder, open_pages], daemon=True).start()
+    run_dashboard(Catalog(folder, open_pages), listener)
 
 
 if __name__ == "__main__":

@@ -3,14 +3,21 @@
 import contextlib
 import json
 import math
+import os
 import re
+import shlex
+import shutil
 import subprocess
+import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import psutil
+from starlette.datastructures import URL
 
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.masking import Mask
@@ -18,21 +25,21 @@ from trialyard.core.status import SearchStatus
 from trialyard.core.text import counted, duration, parse_duration, stored_seconds
 from trialyard.engine.config import TIME, TRIALS
 from trialyard.engine.config.findings import Findings
+from trialyard.models.bundles.folder import find_exported
 from trialyard.results.experiment import Experiment
 from trialyard.results.folders import (
     Activity,
-    Known,
+    KnownExperiment,
     activity_of,
     live_managers,
     read_last_status,
     refuse_in_use,
 )
-from trialyard.results.inventory import checked, remove
+from trialyard.results.inventory import check_removable, remove
 from trialyard.results.records import TrialRecord, log_tail
+from trialyard.sweep.search import StoredSweep
 from trialyard.trial import DEADLINE_VARIABLE
-from trialyard.ui import commands, manager
 from trialyard.ui.forms import parameters_from
-from trialyard.ui.sweeps import refuse_other_names
 
 PATIENCE_SECONDS = 120
 RESUME_LOG = Path("log", "resume.log")
@@ -42,17 +49,17 @@ JOBS = "trialConcurrency"
 def stop_trial(experiment: Experiment, trial: TrialRecord) -> str:
     if trial.status.has_ended:
         raise InputError(f"Trial {trial.number} has already ended.")
-    manager.ask(experiment.folder, "DELETE", f"trial-jobs/{quote(trial.id, safe='')}")
+    ask_manager(experiment.folder, "DELETE", f"trial-jobs/{quote(trial.id, safe='')}")
     return f"Stopped trial {trial.number}."
 
 
 def queue_trial(experiment: Experiment, texts: dict[str, str]) -> str:
     """If the trial limit has no room for it, that rises."""
-    _refuse_fixed(experiment)
+    _refuse_unchangeable(experiment)
     mask = Mask(experiment.config)
     parameters = mask.revealed(parameters_from(texts, mask.value(experiment.space)))
-    answer = manager.ask(experiment.folder, "POST", "trial-jobs?make_room=1", parameters)
-    limit = manager.ask(experiment.folder, "GET", "experiment")["params"].get(TRIALS)
+    answer = ask_manager(experiment.folder, "POST", "trial-jobs?make_room=1", parameters)
+    limit = ask_manager(experiment.folder, "GET", "experiment")["params"].get(TRIALS)
     raised = limit != experiment.config.get(TRIALS)
     room = f", and raised the trial limit to {limit:,} for it" if raised else ""
     return f"Queued trial {answer['sequenceId']}{room}."
@@ -60,7 +67,7 @@ def queue_trial(experiment: Experiment, texts: dict[str, str]) -> str:
 
 def change_limits(experiment: Experiment, trials: str, time_: str, jobs: str) -> str:
     """An empty limit is lifted. Nothing changes unless all three are sound."""
-    _refuse_fixed(experiment)
+    _refuse_unchangeable(experiment)
     config, seconds = experiment.config, _seconds("The time limit", time_)
     most, at_once = _count("The trial limit", trials), _count("Trials at once", jobs or "0")
     changes: list[tuple[str, int | str | None, str]] = []
@@ -74,7 +81,7 @@ def change_limits(experiment: Experiment, trials: str, time_: str, jobs: str) ->
         said = f"The trial limit is {most:,}." if most else "It has no trial limit."
         changes.append((TRIALS, most, said))
     for key, value, _ in changes:
-        manager.update(experiment.folder, key, value)
+        _update_setting(experiment.folder, key, value)
     return " ".join(said for *_, said in changes) or "Nothing changed."
 
 
@@ -83,14 +90,14 @@ def edit_space(experiment: Experiment, text: str) -> str:
         check_edited_space,  # NNI doubles the server's start
     )
 
-    _refuse_fixed(experiment)
+    _refuse_unchangeable(experiment)
     try:
         space = Mask(experiment.config).revealed(json.loads(text))
     except (ValueError, RecursionError) as error:
         raise InputError(f"The space is not JSON: {error}") from None
     check_edited_space(space, experiment.config, findings := Findings("The new space"))
     refuse_other_names(experiment, space)
-    manager.update(experiment.folder, "searchSpace", space)
+    _update_setting(experiment.folder, "searchSpace", space)
     return " ".join(["New trials come from the new space.", *findings.warnings])
 
 
@@ -138,21 +145,21 @@ def _resume(folder: Path, flags: list[str]) -> subprocess.Popen[bytes]:
     log.parent.mkdir(exist_ok=True)
     with log.open("wb") as output:
         options = {"stdout": output, "stderr": output, "start_new_session": True}
-        process = commands.start("resume", folder, *flags, **options)
+        process = _start_command("resume", folder, *flags, **options)
     threading.Thread(target=process.wait, daemon=True).start()
     deadline = time.monotonic() + PATIENCE_SECONDS
     while process.returncode is None and time.monotonic() < deadline:
         with contextlib.suppress(TrialyardError):
-            if manager.ask(folder, "GET", "check-status")["status"] != "INITIALIZED":
+            if ask_manager(folder, "GET", "check-status")["status"] != "INITIALIZED":
                 return process
         time.sleep(0.2)
     if process.returncode != 0:
-        raise commands.failure(log_tail(log))
+        raise _command_error(log_tail(log))
     return process
 
 
-def delete(known: Known) -> str:
-    remove([one.folder for one in checked([known])])
+def delete(known: KnownExperiment) -> str:
+    remove([one.folder for one in check_removable([known])])
     left = " from the list; its folder holds something else" if known.folder.exists() else ""
     return f"Deleted {known.name or known.folder.name}{left}."
 
@@ -162,7 +169,7 @@ def _refuse_nas(experiment: Experiment) -> None:
         raise InputError("An architecture search takes its settings from its script.")
 
 
-def _refuse_fixed(experiment: Experiment) -> None:
+def _refuse_unchangeable(experiment: Experiment) -> None:
     _refuse_nas(experiment)
     if read_last_status(experiment.folder) is SearchStatus.ERROR:
         raise InputError("The search has failed; resume it first.")
@@ -187,3 +194,113 @@ def _count(name: str, text: str) -> int | None:
 
 def _seconds(name: str, text: str) -> int | None:
     return math.ceil(parse_duration(name, text)) if text.strip() else None
+
+
+# JOINED: Where a sweep differs from other searches: its parameters are places in a command.
+
+
+def plain_command(experiment: Experiment, trial: TrialRecord) -> str | None:
+    """The user's own command with the trial's values, as `sweep` prints the best one's."""
+    sweep = StoredSweep.of(experiment)
+    if not sweep or trial.sent is None or set(sweep.command.parameters) - set(trial.parameters):
+        return None
+    steps = [f"cd {shlex.quote(experiment.trial_setting('trialCodeDirectory') or '.')}"]
+    if sweep.repeat_folder:
+        steps.append(f"mkdir -p {shlex.quote(str(sweep.repeat_folder))}")
+    return " && \\\n".join([*steps, sweep.line_of(trial)])
+
+
+def refuse_other_names(experiment: Experiment, space: dict[str, Any]) -> None:
+    """Every trial would fail for a missing one, and ignore a new one."""
+    if (sweep := StoredSweep.of(experiment)) and set(space) != set(sweep.command.parameters):
+        names = ", ".join(sweep.command.parameters)
+        raise InputError(f"A sweep's space needs exactly the parameters of its command: {names}.")
+
+
+# JOINED: Asks an experiment's manager to act. It answers once the change is stored.
+
+_UPDATES = {
+    TRIALS: "MAX_TRIAL_NUM",
+    TIME: "MAX_EXEC_DURATION",
+    "trialConcurrency": "TRIAL_CONCURRENCY",
+    "searchSpace": "SEARCH_SPACE",
+}
+
+
+def ask_manager(folder: Path, method: str, api: str, body: Any = None) -> Any:
+    """The port comes from the running process, since a listed one may now be another's."""
+    import requests  # late, since a browser waits for the server's start
+
+    from trialyard.engine.nni_fixes.access import request_manager
+
+    manager = live_managers().get(folder.resolve())
+    if not manager or manager.only_views:
+        raise InputError("The search is not running; resume it first.")
+    prefix = f"/{manager.url_prefix}" if manager.url_prefix else ""
+    url = f"http://127.0.0.1:{manager.port}{prefix}/api/v1/nni/{api}"
+    data = None if body is None else json.dumps(body)
+    try:
+        headers = {"Content-Type": "application/json"}
+        response = request_manager(method, url, data=data, headers=headers)
+        answer = response.json() if response.content else None
+    except requests.RequestException:
+        raise TrialyardError("The search's manager does not answer.") from None
+    if not response.ok:
+        raise InputError(str((answer or {}).get("error") or response.reason))
+    return answer
+
+
+def nni_page_address(folder: Path, asked: URL) -> str:
+    """The address of NNI's web UI, on the host by which the browser has `asked` for it."""
+    from trialyard.engine.nni_fixes.access import with_token
+
+    if not (manager := live_managers().get(folder.resolve())):
+        raise InputError("NNI's web UI is up only while the search has a manager.")
+    path = f"/{manager.url_prefix}/" if manager.url_prefix else "/"
+    return with_token(str(asked.replace(port=manager.port, path=path, query="")))
+
+
+def _update_setting(folder: Path, key: str, value: Any) -> None:
+    """None lifts a limit."""
+    params = {} if value is None else {key: value}
+    ask_manager(folder, "PUT", f"experiment?update_type={_UPDATES[key]}", {"params": params})
+
+
+# JOINED: Runs trialyard's own commands, so that the dashboard gives what they give and loads no mod
+
+_MAIN = "import sys; from trialyard.cli import main; sys.argv[0] = 'trialyard'; main()"
+
+
+def _start_command(*arguments: object, **options: Any) -> subprocess.Popen[bytes]:
+    # The search that started this dashboard may have a deadline, which is no other search's.
+    env = {name: value for name, value in os.environ.items() if name != DEADLINE_VARIABLE}
+    command = [sys.executable, "-P", "-c", _MAIN, *map(str, arguments)]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=env, **options)
+
+
+def _command_error(output: str) -> TrialyardError:
+    """From what a command printed before it failed."""
+    _, found, message = f"\n{output}".rpartition("\nerror: ")
+    return TrialyardError((message if found else output).strip() or "The command failed.")
+
+
+def _run_command(*arguments: object) -> None:
+    process = _start_command(*arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    _, errors = process.communicate()
+    if process.returncode:
+        raise _command_error(errors.decode(errors="replace"))
+
+
+def write_report(experiment: Experiment, folder: Path) -> Path:
+    _run_command("report", experiment.folder, "-o", folder / "report.html")
+    return folder / "report.html"
+
+
+def write_model(experiment: Experiment, folder: Path) -> Path:
+    """A ZIP file of the bundle that `tune` made of the search, or else of the best trial's."""
+    tuned = find_exported(experiment.id, experiment.config)
+    with tempfile.TemporaryDirectory() as work:
+        _run_command(
+            "export", tuned.folder if tuned else experiment.folder, "-o", Path(work, "model")
+        )
+        return Path(shutil.make_archive(str(folder / "model"), "zip", work, "model"))

@@ -1,23 +1,32 @@
 """The dashboard's web application: its one page, that page's files, and its API."""
 
-import gc
+import json
+import shutil
+import tempfile
 import threading
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, Body, Depends, FastAPI, Query, Request, Response
 from fastapi.middleware.gzip import GZipMiddleware
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
+from starlette.background import BackgroundTask
 
 from trialyard import report
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.listener import Listener
 from trialyard.core.server import serve
-from trialyard.ui.api import as_json, router
+from trialyard.results.experiment import Experiment, open_experiment
+from trialyard.results.formats import as_csv, finite_or_none, mark_columns
+from trialyard.results.provenance import cores_of, read_starts, repeat_command
+from trialyard.ui import actions, trial_files
 from trialyard.ui.catalog import Catalog, UnknownExperiment
+from trialyard.ui.forms import fields_of
 from trialyard.ui.trial_files import NoSuchFile
+from trialyard.ui.view import ExperimentView
 
 STATIC = Path(__file__).with_name("static")
 PAGES = ("/", "/compare", "/experiments/{rest:path}")
@@ -41,8 +50,8 @@ def build_app(catalog: Catalog) -> FastAPI:
     app.state.catalog = catalog
     app.include_router(router)
     app.add_middleware(GZipMiddleware, minimum_size=20_000, compresslevel=1)
-    app.add_exception_handler(TrialyardError, _refusal)
-    app.add_exception_handler(OSError, _refusal)
+    app.add_exception_handler(TrialyardError, _error_response)
+    app.add_exception_handler(OSError, _error_response)
     for path in PAGES:
         app.add_api_route(path, _page, methods=["GET", "HEAD"])
     plotly = find_spec("plotly")  # an import would take longer
@@ -54,7 +63,6 @@ def build_app(catalog: Catalog) -> FastAPI:
 
 
 def run_dashboard(catalog: Catalog, listener: Listener) -> None:
-    gc.set_threshold(100_000)  # or it searches a large experiment's objects again and again
     app = build_app(catalog)
     threading.Thread(target=catalog.read_ahead, daemon=True).start()
     serve(app, listener)
@@ -65,7 +73,205 @@ async def _page() -> Response:
     return FileResponse(STATIC / "index.html", headers=headers)
 
 
-async def _refusal(_: Request, error: Exception) -> Response:
+async def _error_response(_: Request, error: Exception) -> Response:
     is_missing = isinstance(error, UnknownExperiment | NoSuchFile)
     status = 404 if is_missing else 400 if isinstance(error, InputError) else 409
     return as_json({"error": str(error)}, status)
+
+
+# JOINED: The routes that the pages use. They are private, and may change with any release.
+
+# A browser shows these. It saves any other file, and so never runs one.
+SHOWN = {
+    **{f".{kind}": f"image/{kind}" for kind in ("png", "jpeg", "gif", "webp")},
+    ".jpg": "image/jpeg",
+    **dict.fromkeys(
+        (".stdout", ".stderr", ".log", ".txt", ".json", ".yml", ".yaml", ".error"), "text/plain"
+    ),
+}
+router = APIRouter(prefix="/api/experiments")
+
+
+async def _catalog(request: Request) -> Catalog:
+    catalog: Catalog = request.app.state.catalog
+    return catalog
+
+
+Experiments = Annotated[Catalog, Depends(_catalog)]
+
+
+def _view(id_: str, catalog: Experiments) -> ExperimentView:
+    return catalog.view(id_)
+
+
+ViewOfPath = Annotated[ExperimentView, Depends(_view)]
+Text = Annotated[str, Body(embed=True)]
+Offset = Annotated[int, Query(ge=0)]
+
+
+def as_json(value: Any, status: int = 200) -> Response:
+    """FastAPI's own encoder takes seconds over thousands of trials."""
+    try:
+        text = json.dumps(value, allow_nan=False, separators=(",", ":"))
+    except ValueError:
+        text = json.dumps(finite_or_none(value), separators=(",", ":"))
+    return Response(text, status, {"Cache-Control": "no-store"}, "application/json")
+
+
+def _message(message: str) -> Response:
+    return as_json({"message": message})
+
+
+async def _end_flags(catalog: Experiments, page: str = "", hidden: bool = False) -> dict[str, bool]:
+    """Note a page's poll, and tell whether what is read from now on is the search's result."""
+    if not (open_pages := catalog.open_pages):
+        return {}
+    if page:
+        open_pages.note_poll(page, hidden)
+    return {"endsWithSearch": True, "isFinal": open_pages.search_has_ended}
+
+
+EndFlags = Annotated[dict[str, bool], Depends(_end_flags)]
+
+
+@router.get("")
+def experiments(catalog: Experiments, end_flags: EndFlags, cursor: str = "") -> Response:
+    return as_json(catalog.changes(cursor) | end_flags)
+
+
+@router.post("")
+async def leave(catalog: Experiments, page: str) -> Response:
+    if catalog.open_pages:
+        catalog.open_pages.note_leaving(page)
+    return Response(status_code=204)
+
+
+@router.get("/{id_}")
+def experiment(id_: str, catalog: Experiments, end_flags: EndFlags, cursor: str = "") -> Response:
+    return as_json(catalog.view(id_).changes(cursor) | end_flags)
+
+
+@router.get("/{id_}/nni")
+def open_nni(view: ViewOfPath, request: Request) -> Response:
+    return RedirectResponse(actions.nni_page_address(view.folder, request.url), 303)
+
+
+@router.post("/{id_}/curves")
+def curves(view: ViewOfPath, skipped: dict[str, int]) -> Response:
+    return as_json(view.curves({id_: max(0, count) for id_, count in skipped.items()}))
+
+
+@router.get("/{id_}/importance")
+def importance(view: ViewOfPath) -> Response:
+    return as_json(view.importance())
+
+
+@router.get("/{id_}/trials/{trial}")
+def trial_details(view: ViewOfPath, trial: str) -> Response:
+    record, experiment = view.trial(trial), view.experiment()
+    cores = cores_of(record, read_starts(view.folder))
+    command = actions.plain_command(experiment, record) or repeat_command(experiment, record, cores)
+    files = trial_files.files_of(record)
+    return as_json(
+        {
+            "message": view.mask.output(record.message),
+            "command": command and view.mask.command(command),
+            "files": files,
+            "folder": str(record.folder),
+        }
+    )
+
+
+@router.get("/{id_}/trials/{trial}/curves")
+def trial_curves(view: ViewOfPath, trial: str, skipped: Offset = 0) -> Response:
+    return as_json(list(view.metric_curves(trial, skipped).items()))
+
+
+@router.get("/{id_}/trials/{trial}/log")
+def trial_log(view: ViewOfPath, trial: str, name: str, offset: Offset = 0) -> Response:
+    log = trial_files.log_of(view.trial(trial), name, offset)
+    return as_json(log | {"text": view.mask.output(log["text"])})
+
+
+@router.get("/{id_}/trials/{trial}/file")
+def trial_file(view: ViewOfPath, trial: str, name: str) -> Response:
+    path = trial_files.file_of(view.trial(trial), name)
+    return FileResponse(
+        path,
+        headers={"Content-Security-Policy": "sandbox", "Cache-Control": "no-store"},
+        media_type=SHOWN.get(path.suffix.lower(), "application/octet-stream"),
+        filename=path.name.encode(errors="replace").decode(),
+        content_disposition_type="inline" if path.suffix.lower() in SHOWN else "attachment",
+    )
+
+
+@router.get("/{id_}/form")
+def new_trial_form(view: ViewOfPath, trial: str | None = None) -> Response:
+    start = view.trial(trial).parameters if trial else {}
+    space = view.experiment().space
+    return as_json(fields_of(view.mask.value(space), view.mask.value(start)))
+
+
+@router.post("/{id_}/csv")
+def csv(view: ViewOfPath, ids: list[str]) -> Response:
+    experiment = open_experiment(view.folder)
+    by_id = {trial.id: trial for trial in experiment.listed()}
+    trials = [by_id[id_] for id_ in ids if id_ in by_id]
+    text = as_csv(trials, mark_columns(experiment, trials))
+    return Response(text.encode(errors="backslashreplace"), media_type="text/csv")
+
+
+@router.post("/{id_}/report")
+def download_report(view: ViewOfPath) -> Response:
+    return _download(actions.write_report, view.experiment())
+
+
+@router.post("/{id_}/model")
+def download_model(view: ViewOfPath) -> Response:
+    return _download(actions.write_model, view.experiment())
+
+
+def _download(write: Callable[[Experiment, Path], Path], experiment: Experiment) -> Response:
+    folder = Path(tempfile.mkdtemp())
+    try:
+        file = write(experiment, folder)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    return FileResponse(file, filename=file.name, background=BackgroundTask(shutil.rmtree, folder))
+
+
+@router.post("/{id_}/trials/{trial}/stop")
+def stop_trial(view: ViewOfPath, trial: str) -> Response:
+    return _message(actions.stop_trial(view.experiment(), view.trial(trial)))
+
+
+@router.post("/{id_}/queue")
+def queue_trial(view: ViewOfPath, texts: dict[str, str]) -> Response:
+    return _message(actions.queue_trial(view.experiment(), texts))
+
+
+@router.post("/{id_}/limits")
+def change_limits(view: ViewOfPath, trials: Text, time: Text, jobs: Text) -> Response:
+    return _message(actions.change_limits(view.experiment(), trials, time, jobs))
+
+
+@router.post("/{id_}/space")
+def edit_space(view: ViewOfPath, space: Text) -> Response:
+    return _message(actions.edit_space(view.experiment(), space))
+
+
+@router.post("/{id_}/stop")
+def stop(view: ViewOfPath) -> Response:
+    return _message(actions.stop(view.folder))
+
+
+@router.post("/{id_}/resume")
+def resume(catalog: Experiments, view: ViewOfPath, more: Text, time: Text, jobs: Text) -> Response:
+    message, catalog.resumed[view.folder.name] = actions.resume(view.experiment(), more, time, jobs)
+    return _message(message)
+
+
+@router.delete("/{id_}")
+def delete(id_: str, catalog: Experiments) -> Response:
+    return _message(actions.delete(catalog.find(id_)))

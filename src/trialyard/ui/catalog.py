@@ -1,4 +1,4 @@
-"""The experiments that the dashboard knows. A page names one by its id, never by a path."""
+"""The open pages that still lack the final result of a foreground search."""
 
 import contextlib
 import functools
@@ -6,18 +6,52 @@ import subprocess
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trialyard.core.errors import InputError
 from trialyard.core.files import DATABASE, NAS_HISTORY, SEARCH_STATUS
 from trialyard.core.text import printable
-from trialyard.results.folders import Activity, Known, is_experiment, known_experiments
+from trialyard.results.folders import Activity, KnownExperiment, is_experiment, known_experiments
 from trialyard.results.inventory import disk_use
-from trialyard.ui.audience import Audience
-from trialyard.ui.feed import Feed
-from trialyard.ui.presence import presence_of
-from trialyard.ui.rationed import Rationed
-from trialyard.ui.view import View
+from trialyard.ui.view import ChangeLog, ExperimentView, ThrottledCache, usage_of
+
+POLL_SECONDS = 5  # a page in sight asks every second, unless it is busy
+
+
+class _Poll(NamedTuple):
+    time: float
+    is_hidden: bool
+
+
+class OpenPages:
+    """A page leaves when it closes, or once it has all that it needs of the search's end."""
+
+    def __init__(self) -> None:
+        self.search_has_ended = False
+        self._opened = time.monotonic()
+        self._polls: dict[str, _Poll] = {}
+        self._left: set[str] = set()
+
+    def note_poll(self, page: str, is_hidden: bool) -> None:
+        self._polls[page] = _Poll(time.monotonic(), is_hidden)
+
+    def note_leaving(self, page: str) -> None:
+        self._left.add(page)
+
+    def is_waiting(self) -> bool:
+        return bool(self._waiting())
+
+    def is_visible_page_waiting(self) -> bool:
+        """The browser that has just started the server has not asked yet."""
+        polls = self._waiting() if self._polls else [_Poll(self._opened, False)]
+        recently = time.monotonic() - POLL_SECONDS
+        return any(poll.time > recently and not poll.is_hidden for poll in polls)
+
+    def _waiting(self) -> list[_Poll]:
+        return [poll for page, poll in self._polls.copy().items() if page not in self._left]
+
+
+# JOINED: The experiments that the dashboard knows. A page names one by its id, never by a path.
 
 KEPT_SECONDS = 300  # an experiment stays in memory after a page last asked for it
 LISTING_SECONDS = 0.7  # then the list goes out, and the rest is read when the page asks again
@@ -39,36 +73,36 @@ class UnknownExperiment(InputError):
 
 
 class Catalog:
-    def __init__(self, given: Path | None, audience: Audience | None = None) -> None:
-        """`given` may lie outside NNI's list. Only a foreground search has an `audience`."""
-        self.audience = audience
+    def __init__(self, given: Path | None, open_pages: OpenPages | None = None) -> None:
+        """`given` may lie outside NNI's list. Only a foreground search has an `open_pages`."""
+        self.open_pages = open_pages
         self.resumed: dict[str, subprocess.Popen[bytes]] = {}
-        self._given, self._feed = given, Feed()
-        self._views: dict[str, tuple[View, float]] = {}
+        self._given, self._changes = given, ChangeLog()
+        self._views: dict[str, tuple[ExperimentView, float]] = {}
         self._lines: dict[str, tuple[object, dict[str, Any]]] = {}  # each with its stamp
-        self._sizes: dict[Path, Rationed[int]] = {}
+        self._sizes: dict[Path, ThrottledCache[int]] = {}
         self._listed: set[str] = set()
         self._views_lock, self._list_lock = threading.Lock(), threading.Lock()
 
-    def known(self) -> dict[str, Known]:
+    def known(self) -> dict[str, KnownExperiment]:
         known, given = known_experiments(half_written=True), self._given
         if given and given.is_dir():
             listed = known.get(given.name)
             if not listed or listed.folder.resolve() != given.resolve():
-                known[given.name] = Known(0, given, "")
+                known[given.name] = KnownExperiment(0, given, "")
         return known
 
-    def find(self, id_: str) -> Known:
+    def find(self, id_: str) -> KnownExperiment:
         if found := self.known().get(id_):
             return found
         raise UnknownExperiment(f"There is no experiment {id_!r}. It may have been deleted.")
 
-    def view(self, id_: str) -> View:
+    def view(self, id_: str) -> ExperimentView:
         with self._views_lock:
             now = time.monotonic()
             view = self._views.get(id_, (None, 0))[0]
             if not view or not view.folder.is_dir():
-                view = View(self.find(id_).folder)
+                view = ExperimentView(self.find(id_).folder)
             kept = {key: one for key, one in self._views.items() if now - one[1] < KEPT_SECONDS}
             self._views = kept | {id_: (view, now)}
             return view
@@ -87,21 +121,23 @@ class Catalog:
         with self._list_lock:
             known, deadline = self.known(), time.monotonic() + LISTING_SECONDS
             lines = {id_: self._line(id_, one, deadline) for id_, one in known.items()}
-            self._feed.put("experiments", dict.fromkeys(self._listed - set(lines)) | lines)
+            self._changes.put("experiments", dict.fromkeys(self._listed - set(lines)) | lines)
             self._listed = set(lines)
-            return self._feed.since(cursor)
+            return self._changes.since(cursor)
 
-    def _line(self, id_: str, known: Known, deadline: float) -> dict[str, Any]:
-        folder, activity = known.folder, presence_of(known.folder).activity
+    def _line(self, id_: str, known: KnownExperiment, deadline: float) -> dict[str, Any]:
+        folder, activity = known.folder, usage_of(known.folder).activity
         is_live = activity is Activity.SEARCHING
         stamp = activity, [_stamp(folder / one) for one in (DATABASE, SEARCH_STATUS, NAS_HISTORY)]
         bare = {"id": id_, "name": printable(known.name or id_), "started": known.started or None}
         before, line = self._lines.get(id_, (None, bare))
         if (is_live or stamp != before) and time.monotonic() < deadline:
-            summary = (self.view(id_) if is_live or id_ in self._views else View(folder)).summary()
+            summary = (
+                self.view(id_) if is_live or id_ in self._views else ExperimentView(folder)
+            ).summary()
             line = bare | {key: summary[key] for key in LISTED if summary.get(key) is not None}
             if not is_live or folder not in self._sizes:
-                self._sizes[folder] = Rationed(functools.partial(_size, folder))
+                self._sizes[folder] = ThrottledCache(functools.partial(_size, folder))
             line["bytes"] = self._sizes[folder].get(stamp)[0]
             self._lines[id_] = stamp, line
         return line

@@ -1,56 +1,147 @@
-"""What the pages show of one experiment."""
+"""Lets a page ask for only what has changed since it last asked."""
 
+import functools
 import math
+import secrets
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import psutil
 
 from trialyard.core.errors import InputError
+from trialyard.core.files import Holder, holder
 from trialyard.core.masking import Mask
 from trialyard.core.objective import SCORE, Objective
 from trialyard.core.text import printable, stored_seconds
 from trialyard.engine.config import TIME, TRIALS
 from trialyard.report.charts import (
-    Clock,
     Columns,
-    aims_of,
+    SearchClock,
     describe_range,
+    evenly_spaced,
+    objective_data,
     points_of,
     ranges_in,
     row_of,
-    thinned,
 )
 from trialyard.results.experiment import Experiment, masked_trial
-from trialyard.results.folders import Activity, is_experiment, read_last_status
-from trialyard.results.follower import Follower, last_trial_ends, planned_trials
+from trialyard.results.folders import (
+    Activity,
+    LiveManager,
+    Managers,
+    activity_of,
+    is_experiment,
+    live_managers,
+    read_last_status,
+)
+from trialyard.results.follower import Follower, estimate_end_time, planned_trials
 from trialyard.results.inventory import DAMAGE, State, state_of
 from trialyard.results.provenance import read_starts
-from trialyard.results.records import TrialRecord, flattened, number_in, search_error
-from trialyard.ui.feed import Feed
+from trialyard.results.records import TrialRecord, flattened, score_or_nan, search_error
 from trialyard.ui.forms import as_lines
-from trialyard.ui.presence import Presence, presence_of
-from trialyard.ui.rationed import Rationed
+
+
+class ChangeLog:
+    """Values by section and key. None stands for one that is gone."""
+
+    def __init__(self) -> None:
+        self._name, self._version = secrets.token_hex(4), 0
+        self._entries: dict[tuple[str, str], tuple[int, Any]] = {}  # the latest change last
+
+    def put(self, section: str, values: dict[str, Any]) -> None:
+        for key, value in values.items():
+            if self._entries.get((section, key), (0, None))[1] != value:
+                self._version += 1
+                self._entries.pop((section, key), None)
+                self._entries[section, key] = self._version, value
+
+    def since(self, cursor: str) -> dict[str, Any]:
+        """Another feed's cursor, as from before a restart, gets everything."""
+        name, _, version = cursor.partition("-")
+        is_ours = name == self._name and version.isdecimal()
+        known, changes = int(version) if is_ours else 0, dict[str, dict[str, Any]]()
+        for (section, key), (changed, value) in reversed(self._entries.items()):
+            if changed <= known:
+                break
+            changes.setdefault(section, {})[key] = value
+        return {"cursor": f"{self._name}-{self._version}", "isWhole": not is_ours, **changes}
+
+
+# JOINED: Keeps costly work from taking the CPU from a search.
+
+CPU_SHARE = 0.01  # of a core
+FREE_SECONDS = 3  # so that the first results, with the imports that they need, come at once
+Result = TypeVar("Result")
+
+
+class ThrottledCache(Generic[Result]):
+    """Does the work again when its input has changed, but within a share of the time."""
+
+    def __init__(self, work: Callable[[], Result]) -> None:
+        self._work, self._lock = work, threading.Lock()
+        self._done: tuple[object, Result] | None = None
+        self._next_allowed = time.monotonic() - FREE_SECONDS / CPU_SHARE
+
+    def get(self, stamp: object) -> tuple[Result, bool]:
+        """`stamp` stands for the input. Also returns whether the result is for that input."""
+        with self._lock:
+            is_stale = self._done and self._done[0] != stamp
+            if not self._done or (is_stale and time.monotonic() >= self._next_allowed):
+                before = time.thread_time()
+                self._done = stamp, self._work()
+                cost = (time.thread_time() - before) / CPU_SHARE
+                self._next_allowed = (
+                    max(self._next_allowed, time.monotonic() - FREE_SECONDS / CPU_SHARE) + cost
+                )
+            return self._done[1], self._done[0] == stamp
+
+
+# JOINED: Who runs an experiment, cheaply enough to ask every second.
+
+RESCAN_SECONDS = 5  # for managers that hold no lock
+
+
+class Usage(NamedTuple):
+    activity: Activity
+    manager: LiveManager | None
+
+
+@functools.lru_cache(maxsize=32)
+def _managers(_holder: Holder | None, _period: float) -> Managers:
+    return live_managers()
+
+
+def usage_of(folder: Path) -> Usage:
+    """Looks through the machine's processes only now and then, or when the lock changes hands."""
+    known = _managers(holder(folder), time.monotonic() // RESCAN_SECONDS)
+    managers = {place: one for place, one in known.items() if psutil.pid_exists(one.pid)}
+    return Usage(activity_of(folder, managers), managers.get(folder.resolve()))
+
+
+# JOINED: What the pages show of one experiment.
 
 STORED_EVERY = 10  # seconds; so often the manager stores how long it has searched
 MOST_POINTS = 1000  # in a curve of a single trial
 
 
-class View:
+class ExperimentView:
     """Any thread may call its public methods."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._lock, self._importance = threading.Lock(), Rationed(self._weigh_parameters)
-        self._start_anew()
+        self._lock, self._importance = threading.Lock(), ThrottledCache(self._fit_importance)
+        self._reset()
 
-    def _start_anew(self) -> None:
-        self._follower, self._feed, self._columns = Follower(self.folder), Feed(), Columns()
-        self._clock, self._situation = Clock(0, ()), object()
+    def _reset(self) -> None:
+        self._follower, self._changes, self._columns = Follower(self.folder), ChangeLog(), Columns()
+        self._clock, self._summarized = SearchClock(0, ()), object()
         self._summary: dict[str, Any] = {}
         self._unsent: set[str] = set()
         self.mask = Mask({})
-        self._through: float | None = None  # when its last trial will end
+        self._expected_end: float | None = None  # when its last trial will end
         self._stored = 0.0, 0.0  # the seconds that the search has stored, and since when
 
     def summary(self) -> dict[str, Any]:
@@ -64,17 +155,17 @@ class View:
             self._refresh()
             experiment = self._follower.experiment
             if self._unsent:
-                if (clock := Clock.of(experiment)) != self._clock:
+                if (clock := SearchClock.of(experiment)) != self._clock:
                     self._clock, self._unsent = clock, self._unsent | set(self._follower.trials)
                 records = self._follower.trials | {one.id: one for one in experiment.imported}
                 changed = sorted(map(records.__getitem__, self._unsent), key=lambda t: t.number)
                 objective, self._unsent = experiment.objective, set()
-                self._feed.put("trials", {one.id: self._row(one, objective) for one in changed})
+                self._changes.put("trials", {one.id: self._row(one, objective) for one in changed})
             is_running = self._summary["status"] is State.RUNNING
             now = math.ceil(self._clock.at(time.time())) if is_running else None
             columns = self._columns.described(experiment.space)
-            self._feed.put("summary", self._summary | {"columns": columns, "now": now})
-            return self._feed.since(cursor)
+            self._changes.put("summary", self._summary | {"columns": columns, "now": now})
+            return self._changes.since(cursor)
 
     def experiment(self) -> Experiment:
         """Without curves."""
@@ -103,11 +194,11 @@ class View:
         with self._lock:
             reports = self._follower.reports([id_]).get(id_, [])
         curves: dict[str, list[tuple[int, float]]] = {}
-        for step in thinned(list(range(skipped, len(reports))), MOST_POINTS):
+        for step in evenly_spaced(list(range(skipped, len(reports))), MOST_POINTS):
             named = flattened(reports[step]) if isinstance(reports[step], dict) else {}
-            for name, value in ({SCORE: number_in(reports[step])} | named).items():
+            for name, value in ({SCORE: score_or_nan(reports[step])} | named).items():
                 if isinstance(value, int | float):
-                    curves.setdefault(printable(name), []).append((step + 1, number_in(value)))
+                    curves.setdefault(printable(name), []).append((step + 1, score_or_nan(value)))
         return curves
 
     def importance(self) -> dict[str, Any]:
@@ -117,7 +208,7 @@ class View:
         found, is_current = self._importance.get(judged)
         return found | {"isCurrent": is_current}
 
-    def _weigh_parameters(self) -> dict[str, Any]:
+    def _fit_importance(self) -> dict[str, Any]:
         from trialyard.report.importance import importance_of  # NumPy would delay the first page
 
         experiment = self._follower.experiment
@@ -129,38 +220,38 @@ class View:
         row = row_of(masked_trial(trial, self.mask), objective, self._columns, self._clock)
         if trial.id in self._follower.unfinished:
             count, report = self._follower.latest_report(trial.id)
-            latest = number_in(report)
+            latest = score_or_nan(report)
             row |= {"reports": count, "latest": latest if math.isfinite(latest) else None}
         return row
 
     def _refresh(self) -> None:
-        presence = presence_of(self.folder)
+        usage = usage_of(self.folder)
         try:
             if self._summary.get("problem"):
-                self._start_anew()
-            self._read(presence)
+                self._reset()
+            self._read(usage)
         except (*DAMAGE, OSError) as error:
-            self._start_anew()
-            self._summary = self._unreadable(presence, error)
+            self._reset()
+            self._summary = self._unreadable(usage, error)
 
-    def _read(self, presence: Presence) -> None:
+    def _read(self, usage: Usage) -> None:
         if not is_experiment(self.folder):
             gone = not self.folder.is_dir()
             raise InputError(f"{self.folder} {'is gone' if gone else 'has no database'}")
-        is_live, known = presence.activity is Activity.SEARCHING, self._follower.experiment.imported
+        is_live, known = usage.activity is Activity.SEARCHING, self._follower.experiment.imported
         changed = self._follower.refresh(is_live)
         experiment = self._follower.experiment
         changed += experiment.imported[len(known) :]
         self._unsent.update(trial.id for trial in changed)
         queued, last = self._follower.queued, read_last_status(self.folder)
-        situation = presence, last, experiment.config, experiment.seconds, queued
-        if changed or situation != self._situation:
-            self._situation = situation
-            self._summary = self._summarize(state_of(experiment, is_live), presence)
+        situation = usage, last, experiment.config, experiment.seconds, queued
+        if changed or situation != self._summarized:
+            self._summarized = situation
+            self._summary = self._summarize(state_of(experiment, is_live), usage)
             self._summary["queued"] = queued
         self._summary = self._summary | self._times()
 
-    def _summarize(self, state: State, presence: Presence) -> dict[str, Any]:
+    def _summarize(self, state: State, usage: Usage) -> dict[str, Any]:
         experiment, front = self._follower.experiment, self._follower.front
         config, limit = experiment.config, experiment.config.get(TIME)
         self.mask = Mask(config)
@@ -168,13 +259,15 @@ class View:
         error = search_error(self.folder) if state is State.FAILED else None
         ended = len(experiment.trials) - len(self._follower.unfinished)
         planned = planned_trials(config)
-        self._through = self._last_trial_ends(planned, ended) if state is State.RUNNING else None
-        return self._basics(state, presence) | {
+        self._expected_end = (
+            self._estimate_end(planned, ended) if state is State.RUNNING else None
+        )
+        return self._basics(state, usage) | {
             "name": printable(experiment.name),
             "started": experiment.started,
             "isNas": config.get("experimentType") == "nas",
             "objective": printable(str(experiment.objective)),
-            "aims": aims_of(experiment.objective, front),
+            "objectiveData": objective_data(experiment.objective, front),
             "best": front[0].score if front else None,
             "ended": ended,
             "planned": planned,
@@ -190,26 +283,26 @@ class View:
             ],
         }
 
-    def _basics(self, state: State, presence: Presence) -> dict[str, Any]:
+    def _basics(self, state: State, usage: Usage) -> dict[str, Any]:
         return {
             "id": self.folder.name,
             "folder": str(self.folder),
             "status": state,
-            "isInUse": presence.activity is not Activity.IDLE,
-            "hasManager": presence.manager is not None,
-            "takesChanges": bool(presence.manager)
-            and presence.activity is Activity.SEARCHING
+            "isInUse": usage.activity is not Activity.IDLE,
+            "hasManager": usage.manager is not None,
+            "takesChanges": bool(usage.manager)
+            and usage.activity is Activity.SEARCHING
             and state in (State.RUNNING, State.DONE),
         }
 
-    def _unreadable(self, presence: Presence, error: Exception) -> dict[str, Any]:
+    def _unreadable(self, usage: Usage, error: Exception) -> dict[str, Any]:
         """One that is starting has no database yet."""
-        if presence.activity is Activity.SEARCHING:
-            return self._basics(State.RUNNING, presence) | {"problem": "It is starting."}
+        if usage.activity is Activity.SEARCHING:
+            return self._basics(State.RUNNING, usage) | {"problem": "It is starting."}
         cause = str(error) if isinstance(error, InputError) else repr(error)
-        return self._basics(State.DAMAGED, presence) | {"problem": printable(cause)}
+        return self._basics(State.DAMAGED, usage) | {"problem": printable(cause)}
 
-    def _last_trial_ends(self, planned: int | None, ended: int) -> float | None:
+    def _estimate_end(self, planned: int | None, ended: int) -> float | None:
         experiment, starts = self._follower.experiment, read_starts(self.folder)
         started = starts[-1]["time"] if starts else experiment.started or 0
         unfinished = self._follower.unfinished
@@ -220,7 +313,7 @@ class View:
         ]
         at_once = experiment.config.get("trialConcurrency") or 1
         return (
-            last_trial_ends(ends, started, planned - ended, at_once) if planned and ends else None
+            estimate_end_time(ends, started, planned - ended, at_once) if planned and ends else None
         )
 
     def _times(self) -> dict[str, Any]:
@@ -234,5 +327,5 @@ class View:
         seconds += min(now - self._stored[1], STORED_EVERY)
         limit = self._summary["timeLimit"]
         lefts = [limit - seconds] if limit else []
-        lefts += [self._through - now] if self._through else []
+        lefts += [self._expected_end - now] if self._expected_end else []
         return {"seconds": round(seconds), "left": max(0, round(min(lefts))) if lefts else None}

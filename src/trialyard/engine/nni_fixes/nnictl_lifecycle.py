@@ -145,7 +145,7 @@ def delete_whole(utils: ModuleType) -> None:
     @replace(utils)
     def experiment_clean(args: Namespace) -> None:
         from trialyard.results.folders import known_experiments, listing
-        from trialyard.results.inventory import checked, remove
+        from trialyard.results.inventory import check_removable, remove
 
         if not args.all:
             _listed(utils, args.id)
@@ -153,7 +153,7 @@ def delete_whole(utils: ModuleType) -> None:
             list(listing()) if args.all else [args.id],
             known_experiments(half_written=True),
         )
-        folders = [one.folder for one in checked(known[id_] for id_ in ids)]
+        folders = [one.folder for one in check_removable(known[id_] for id_ in ids)]
         if not folders:
             return utils.print_normal("There is no experiment.")
         try:

@@ -21,7 +21,7 @@ from trialyard.core.text import assignments, brief, counted, duration, printable
 from trialyard.engine.config import TIME
 from trialyard.results.database import Database
 from trialyard.results.experiment import Experiment
-from trialyard.results.follower import last_trial_ends, planned_trials
+from trialyard.results.follower import estimate_end_time, planned_trials
 from trialyard.results.formats import as_table, objective_columns
 from trialyard.results.history import History, record_of
 from trialyard.results.records import TrialRecord, flattened
@@ -74,7 +74,7 @@ class Progress:
                     times = [start, *(t / 1000 for t in job.report_times if t / 1000 > start), end]
                     gaps = (later - earlier for earlier, later in itertools.pairwise(times))
                     self._longest_silence = max(self._longest_silence, *gaps)
-                if objective.admits(trial):
+                if objective.is_feasible(trial):
                     self.best = objective.ranked([trial, self.best or trial])[0]
                 yield trial
 
@@ -113,7 +113,7 @@ class Progress:
         if self.total and self.ended:
             times = [trial.ended or self._started for trial in self.ended]
             to_go = self.total - self.done
-            ends.append(last_trial_ends(times, self._started, to_go, self.concurrency))
+            ends.append(estimate_end_time(times, self._started, to_go, self.concurrency))
         end = min(filter(None, ends), default=None)
         return None if end is None else max(0, end - time.time())
 
@@ -212,7 +212,7 @@ def closing_lines(experiment: Experiment, details: Sequence[str] = ()) -> list[s
         lines += ["", f"The Pareto front has {counted(len(front), 'trial')}:", *table.splitlines()]
         commands.insert(1, f"results {experiment.id} --front")
     if experiment.trials:
-        lines += [f"Note: {note}" for note in experiment.doubts()]
+        lines += [f"Note: {note}" for note in experiment.caveats()]
         lines += [*details, "", "Next:", *(f"  trialyard {command}" for command in commands)]
     if prints_to_file():
         lines = list(map(Mask(experiment.config).command, lines))

@@ -46,7 +46,7 @@ from trialyard.results.folders import (
 )
 from trialyard.results.inventory import State, state_of
 from trialyard.results.records import TrialRecord, search_error
-from trialyard.results.retention import tidy
+from trialyard.results.retention import clean_up_trials
 
 DEFAULT_PORTS = range(8080, 8280)
 STOP_SECONDS = 30
@@ -233,7 +233,7 @@ def _run(
             leave_terminal(manager.folder)
             status, errors = _follow(manager, progress, overtime, watch, signals, wait)
         note_search_end()
-        tidy(manager.folder)  # the last trials have had none after them to do it
+        clean_up_trials(manager.folder)  # the last trials have had none after them to do it
         experiment = open_experiment(manager.folder)
     resume = how_to_resume(experiment)
     if status is SearchStatus.ERROR:
@@ -344,7 +344,7 @@ def follow_search(experiment: Experiment) -> None:
     if not _goes_on(folder):
         return
     progress = Progress(folder, None, experiment) if (folder / DATABASE).exists() else None
-    summary = progress.summary() if progress else experiment.tally()
+    summary = progress.summary() if progress else experiment.status_counts()
     print(f"Following {experiment.id}: {summary}. Ctrl-C leaves it running.", flush=True)
     if not progress:  # an architecture search that runs in its script
         while _goes_on(folder):

@@ -1,5 +1,5 @@
 // The charts of a search, for the report and the dashboard. `charts.py` describes their data: the
-// `trials` in the order of their rank, their `columns`, and the search's `aims`.
+// `trials` in the order of their rank, their `columns`, and the search's `objectiveData`.
 import { axisOf, extent, isMeasurable, spansMagnitudes } from './axes.js';
 import { textOf } from './cells.js';
 import { axis, color, joined, label, logScale, sample, sampleNote, trace } from './plot.js';
@@ -18,8 +18,8 @@ const scoreTitle = search => label(search.scoreName ?? 'score', 40);
 const scoredOf = trials => trials.filter(trial => trial.score !== undefined);
 
 // It spreads the low scores and squeezes the high ones, so it suits only a loss.
-export const needsLogScale = ({ trials, aims }) =>
-    aims.direction === 'minimize' && spansMagnitudes(scoredOf(trials).map(trial => trial.score));
+export const needsLogScale = ({ trials, objectiveData }) =>
+    objectiveData.direction === 'minimize' && spansMagnitudes(scoredOf(trials).map(trial => trial.score));
 
 function timeUnit(longest) {
     return longest > 10800 ? [3600, 'hours'] : longest < 180 ? [1, 'seconds'] : [60, 'minutes'];
@@ -29,7 +29,7 @@ function timeUnit(longest) {
 export function improvements(trials, when = endOf) {
     const found = [];
     for (const trial of trials) {
-        if (trial.admitted && (!found.length || when(trial) < when(found.at(-1)))) {
+        if (trial.feasible && (!found.length || when(trial) < when(found.at(-1)))) {
             found.push(trial);
         }
     }
@@ -57,12 +57,12 @@ export function progress(search) {
         return { empty: 'No trial has a score.' };
     }
     const { when, title } = timeAxis(scored);
-    const [finished, others] = [true, undefined].map(admitted =>
-        sample(scored.filter(trial => trial.admitted === admitted), MOST_DOTS)
+    const [finished, others] = [true, undefined].map(feasible =>
+        sample(scored.filter(trial => trial.feasible === feasible), MOST_DOTS)
     );
     const points = trials => trials.map(trial => [when(trial), trial.score, trial.number]);
     const size = scored.length > 500 ? 3 : 7;
-    const otherName = search.aims.limits.length ? 'unfinished, or breaks a limit' : 'unfinished';
+    const otherName = search.objectiveData.limits.length ? 'unfinished, or breaks a limit' : 'unfinished';
     return {
         traces: [
             trace(otherName, points(others), dots('grey', size)),
@@ -80,7 +80,7 @@ export function progress(search) {
 // Several searches by their best score so far. Each has a `name` and a `color` too.
 export function race(searches) {
     const scored = searches.map(search => scoredOf(search.trials));
-    if (!scored.flat().some(trial => trial.admitted)) {
+    if (!scored.flat().some(trial => trial.feasible)) {
         return { empty: 'No trial has a score.' };
     }
     const { when, title } = timeAxis(scored.flat());
@@ -89,7 +89,7 @@ export function race(searches) {
         mode: 'lines+markers',
         marker: { size: 5 },
     }));
-    const isLog = searches.every(({ aims }) => aims.direction === 'minimize');
+    const isLog = searches.every(({ objectiveData }) => objectiveData.direction === 'minimize');
     return {
         traces: traces.reverse(),
         layout: {
@@ -103,14 +103,14 @@ export function race(searches) {
 export const placeOfMetric = (columns, name) => columns.findIndex(({ kind, own }) => kind === 'metrics' && own === name);
 
 // The score against another metric that the objective names.
-export function front({ trials, columns, aims }, other = aims.metrics[1]) {
-    const [score, place] = [aims.metrics[0], placeOfMetric(columns, other)];
+export function front({ trials, columns, objectiveData }, other = objectiveData.metrics[1]) {
+    const [score, place] = [objectiveData.metrics[0], placeOfMetric(columns, other)];
     const finished = trials.filter(trial => trial.succeeded && isMeasurable(trial.cells[place]));
     if (!finished.length) {
         return { empty: 'No trial has finished with both metrics.' };
     }
-    const ids = new Set(aims.front);
-    const kindOf = trial => (ids.has(trial.id) ? 'front' : trial.admitted ? 'finished' : 'beyond');
+    const ids = new Set(objectiveData.front);
+    const kindOf = trial => (ids.has(trial.id) ? 'front' : trial.feasible ? 'finished' : 'beyond');
     const points = kind =>
         sample(finished.filter(trial => kindOf(trial) === kind), MOST_DOTS)
             .map(trial => [trial.cells[place], trial.score, trial.number])
@@ -118,7 +118,7 @@ export function front({ trials, columns, aims }, other = aims.metrics[1]) {
     const hovertemplate = 'trial %{customdata}: %{x:.6~g}, %{y:.6~g}<extra></extra>';
     const style = (name, size) => ({ ...dots(name, size, 1), hovertemplate });
     const joins = { mode: 'lines+markers', line: { color: color('orange'), width: 1 } };
-    const bounds = aims.limits.filter(([metric]) => metric === other).map(([, bound]) => bound);
+    const bounds = objectiveData.limits.filter(([metric]) => metric === other).map(([, bound]) => bound);
     const line = { color: color('grey'), dash: 'dash', width: 1 };
     const isLog = spansMagnitudes([...finished.map(trial => trial.cells[place]), ...bounds]);
     return {
@@ -127,7 +127,7 @@ export function front({ trials, columns, aims }, other = aims.metrics[1]) {
             trace('finished', points('finished'), style('blue', 6)),
             trace(ids.size > 1 ? 'front' : 'best', points('front'), {
                 ...style('orange', 10),
-                ...(aims.goals === 2 && other === aims.metrics[1] && joins),
+                ...(objectiveData.goals === 2 && other === objectiveData.metrics[1] && joins),
             }),
         ],
         layout: {
@@ -148,7 +148,7 @@ export function curves(search) {
         if (search.curves[id]?.some(([, score]) => score !== null)) {
             const others = status === 'running' ? status : succeeded ? 'finished' : 'unfinished';
             const line = search.curves[id].map(point => [...point, number]);
-            lines[id === search.aims.front[0] ? 'best' : others].push(line);
+            lines[id === search.objectiveData.front[0] ? 'best' : others].push(line);
         }
     }
     const shown = Object.values(lines).flat().length;
@@ -227,9 +227,9 @@ export function slice(search, place) {
     const size = shown.length > 200 ? 4 : 6;
     return {
         traces: [
-            draws(shown.filter(trial => !trial.admitted), dots('grey', size)),
-            draws(shown.filter(trial => trial.admitted), dots('blue', size)),
-            draws(shown.filter(trial => trial.id === search.aims.front[0]), dots('orange', 10, 1)),
+            draws(shown.filter(trial => !trial.feasible), dots('grey', size)),
+            draws(shown.filter(trial => trial.feasible), dots('blue', size)),
+            draws(shown.filter(trial => trial.id === search.objectiveData.front[0]), dots('orange', 10, 1)),
         ],
         layout: {
             showlegend: false,

@@ -13,29 +13,29 @@ function axisTitle(name) {
 }
 
 // Each parameter that varied, or by their `shares` the most important ones, then the objective's metrics.
-function parallelAxes(search, judged) {
-    const axisFor = (name, cell, log) => ({ ...axisOf(name, judged.map(cell), log), cell });
+function parallelAxes(search, evaluated) {
+    const axisFor = (name, cell, log) => ({ ...axisOf(name, evaluated.map(cell), log), cell });
     const varied = search.columns.flatMap(({ kind, name, own, log }, place) => {
         const found = kind === 'parameters' && axisFor(name, trial => trial.cells[place], log);
         return found.varies ? [{ ...found, share: search.shares?.[own] ?? 0 }] : [];
     });
     const kept = varied.toSorted((a, b) => b.share - a.share).slice(0, MOST_AXES);
     const score = axisFor('score', trial => trial.score, needsLogScale(search));
-    const places = search.aims.metrics.slice(1).map(name => placeOfMetric(search.columns, name));
+    const places = search.objectiveData.metrics.slice(1).map(name => placeOfMetric(search.columns, name));
     const others = places.filter(at => at >= 0).map(at => axisFor(search.columns[at].name, trial => trial.cells[at]));
     return { axes: [...varied.filter(one => kept.includes(one)), ...others, score], varied: varied.length };
 }
 
 // If only some trials are `chosen`, the others are faint. The figure also has its `axes`.
 export function parallel(search, chosen = null) {
-    const judged = search.trials.filter(trial => trial.judged);
-    const { axes, varied } = parallelAxes(search, judged);
+    const evaluated = search.trials.filter(trial => trial.evaluated);
+    const { axes, varied } = parallelAxes(search, evaluated);
     if (!varied) {
         return { empty: 'This needs scored trials that differ in their parameters.' };
     }
-    const wanted = chosen ? judged.filter(trial => chosen.has(trial)) : judged;
+    const wanted = chosen ? evaluated.filter(trial => chosen.has(trial)) : evaluated;
     const shown = sample(wanted, MOST_LINES);
-    const faint = chosen ? sample(judged, MOST_LINES).filter(trial => !chosen.has(trial)) : [];
+    const faint = chosen ? sample(evaluated, MOST_LINES).filter(trial => !chosen.has(trial)) : [];
     const path = trial => axes.map((one, x) => [x, one.position(one.cell(trial)), trial.number]);
     const draws = (trials, shade, width) =>
         trace('', joined(trials.map(path)), {
@@ -50,7 +50,7 @@ export function parallel(search, chosen = null) {
         return draws(some, `shade-${shade}`, shown.length > 60 ? 0.8 : 1.4);
     });
     traces.push({ ...draws(faint, 'grid', 1), hovertemplate: null, hoverinfo: 'skip' });
-    traces.unshift(draws(shown.filter(trial => trial.id === search.aims.front[0]), 'orange', 3));
+    traces.unshift(draws(shown.filter(trial => trial.id === search.objectiveData.front[0]), 'orange', 3));
 
     const font = { size: 11, color: color('ink') };
     const text = (x, y, text, options) => ({ x, y, text, font, showarrow: false, ...options });

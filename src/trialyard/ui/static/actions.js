@@ -1,7 +1,7 @@
 // The dialogs that change an experiment, and the downloads.
 import { counted } from '/report/cells.js';
 import { experimentPath, go, withSettings } from './address.js';
-import { chosen, setChosen } from './basket.js';
+import { selectedKeys, setSelected } from './selection.js';
 import { button, h, toast, update } from './dom.js';
 import { ask, pollNow, send } from './server.js';
 
@@ -138,7 +138,7 @@ export function deleteExperiment({ id, name }) {
         isDestructive: true,
         submit: () => ask(experimentPath(id), { method: 'DELETE' }),
         then: () => {
-            setChosen(chosen().filter(key => !key.startsWith(`${id}/`)));
+            setSelected(selectedKeys().filter(key => !key.startsWith(`${id}/`)));
             location.pathname === '/' || go('/');
         },
     });

@@ -24,7 +24,7 @@ export class Brushes {
         const terms = termsOf(setting('q'));
         const marks = (figure.axes ?? []).map((axis, x) => {
             const tests = terms.filter(term => term.test && term.name === axis.name);
-            const cells = tests.length ? this.search.trials.filter(one => one.judged).map(axis.cell) : [];
+            const cells = tests.length ? this.search.trials.filter(one => one.evaluated).map(axis.cell) : [];
             const held = cells.filter(cell => tests.every(({ test }) => test(cell))).map(axis.position);
             const [low, high] = extent(held.filter(Number.isFinite));
             return low <= high && this.#mark(x, low - MARGIN, high + MARGIN);

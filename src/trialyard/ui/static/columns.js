@@ -4,7 +4,7 @@ const MOST_METRICS_SHOWN = 4; // at first
 const own = (name, title, cell, isShown = true) => ({ name, title, kind: 'trial', cell, isShown });
 
 export function columnsOf(search) {
-    const [{ columns, aims }, { scoreName }] = [search.summary, search];
+    const [{ columns, objectiveData }, { scoreName }] = [search.summary, search];
     const stored = columns.map(({ kind, name, own }, place) => ({
         ...{ kind, name, own, place, title: name, isShown: true },
         cell: trial => trial.cells[place],
@@ -12,7 +12,7 @@ export function columnsOf(search) {
     const [parameters, metrics] = ['parameters', 'metrics'].map(kind =>
         stored.filter(column => column.kind === kind)
     );
-    const isGoal = column => aims.metrics.indexOf(column.own) > 0;
+    const isGoal = column => objectiveData.metrics.indexOf(column.own) > 0;
     const others = metrics.filter(column => !isGoal(column));
     others.forEach((column, index) => (column.isShown = index < MOST_METRICS_SHOWN && column.own !== scoreName));
     return [

@@ -2,14 +2,14 @@
 import { textOf } from '/report/cells.js';
 import { overlay, race } from '/report/charts.js';
 import { changeSettings, experimentPath, go, setting, settings, trialPath, withSettings } from './address.js';
-import { setChosen } from './basket.js';
+import { setSelected } from './selection.js';
 import { columnsOf } from './columns.js';
 import { badge, button, card, checkbox, h, toast, update } from './dom.js';
 import { duration } from './format.js';
 import { Experiments } from './list.js';
 import { ChartGrid, LiveChart } from './live_chart.js';
 import { searchOf } from './search.js';
-import { ask, beforeTheEnd, follow, ignoreTrouble } from './server.js';
+import { ask, onFinalResult, follow, ignoreRequestError } from './server.js';
 import { absent } from './table.js';
 import { chartNames, exactly, metricTitle } from './trial.js';
 
@@ -31,7 +31,7 @@ export function compareScreen(main, signal) {
     const [searches, refusals] = [new Map(ids.map(id => [id, searchOf(id)])), new Map()];
     const isUsable = search => search.isReady && !refusals.get(search.id);
     if (keys.length) {
-        setChosen(keys);
+        setSelected(keys);
     }
 
     let lines = [];
@@ -46,7 +46,7 @@ export function compareScreen(main, signal) {
     const having = name => lines.filter(line => line.curves.has(name));
     const figure = name => overlay(having(name).map(line => ({ ...line, points: line.curves.get(name) })));
     const charts = new ChartGrid({ figure, signal }, metricTitle);
-    const [table, legend, standings, noCurves] = [h('table.compared'), h('p.legend'), h('table.pairs'), h('p.hint')];
+    const [table, legend, raceTable, noCurves] = [h('table.compared'), h('p.legend'), h('table.pairs'), h('p.hint')];
     const onlyDifferences = checkbox('Only differences', Boolean(setting('differences')), isOn => {
         changeSettings({ differences: isOn ? '1' : '' });
         show();
@@ -62,7 +62,7 @@ export function compareScreen(main, signal) {
                 card('trials', 'Trials', differences, h('div.scroll', { tabindex: 0 }, table)),
                 card('curves', 'Learning curves', legend, noCurves, charts.element),
             ],
-            ids.length > 0 && card('race', 'Experiments by best score over time', raceChart.element, standings)
+            ids.length > 0 && card('race', 'Experiments by best score over time', raceChart.element, raceTable)
         )
     );
 
@@ -75,14 +75,14 @@ export function compareScreen(main, signal) {
             return { key, search, trial, color: colorAt(at), name: `${where}trial ${split(key)[1]}` };
         });
         update(table, comparison(compared, keys));
-        update(standings, racers().map(({ search, color }) => standingOf(search, titleOf(search, searches), color, refusals.get(search.id), keys)));
+        update(raceTable, racers().map(({ search, color }) => raceRowOf(search, titleOf(search, searches), color, refusals.get(search.id), keys)));
         const now = [...searches.values()].map(search => search.version).join();
         if (now !== stamp) {
             stamp = now;
             raceChart.refresh();
             const found = compared.filter(one => one.trial);
             const load = async one => ({ ...one, curves: await one.search.metricCurves(one.trial) });
-            const loaded = await Promise.all(found.map(load)).catch(error => ((stamp = null), ignoreTrouble(error)));
+            const loaded = await Promise.all(found.map(load)).catch(error => ((stamp = null), ignoreRequestError(error)));
             if (loaded && now === stamp) {
                 lines = loaded;
                 const [scoreName, ...others] = new Set(lines.map(line => line.search.scoreName));
@@ -93,7 +93,7 @@ export function compareScreen(main, signal) {
             }
         }
     }
-    beforeTheEnd(() => ((stamp = null), show()), signal);
+    onFinalResult(() => ((stamp = null), show()), signal);
     for (const search of searches.values()) {
         follow(search, refusal => (refusals.set(search.id, refusal), show()), signal);
     }
@@ -115,7 +115,7 @@ function picker(keys, ids) {
         const usable = experiments.all.filter(one => one.status !== 'damaged').sort((a, b) => b.started - a.started);
         const text = ({ id, name }) => (name === id ? id : `${name} (${id})`);
         update(select, usable.map(one => h('option', { value: one.id, selected: one.id === ids.at(-1) }, text(one))));
-    }, ignoreTrouble);
+    }, ignoreRequestError);
 
     async function addTrial(event) {
         event.preventDefault();
@@ -136,7 +136,7 @@ function picker(keys, ids) {
 function comparison(compared, keys) {
     const header = ({ key, search, trial, color, name }) => {
         const others = keys.filter(other => other !== key);
-        const remove = () => (setChosen(others), change({ trial: others }));
+        const remove = () => (setSelected(others), change({ trial: others }));
         const title = trial ? h('a', { href: trialPath(search.id, trial.number) }, name) : name;
         return h('th', { scope: 'col' }, h('div', swatch(color), title, removeButton(name, remove)));
     };
@@ -173,11 +173,11 @@ function comparison(compared, keys) {
     ];
 }
 
-function standingOf(search, name, color, refusal, keys) {
+function raceRowOf(search, name, color, refusal, keys) {
     const { status, best, ended, objective, problem } = search.summary;
     const remove = () => {
         const trial = keys.filter(key => split(key)[0] !== search.id);
-        setChosen(trial);
+        setSelected(trial);
         change({ trial, experiment: settings('experiment').filter(id => id !== search.id) });
     };
     const facts = search.isReady && `best ${best == null ? '–' : textOf(best)} of ${ended} trials; ${objective}`;

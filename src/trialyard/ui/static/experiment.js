@@ -21,8 +21,8 @@ export function experimentScreen(main, signal, id, tab, number) {
     const [head, tabs, notices] = [h('div.heading'), h('nav.tabs', { 'aria-label': 'Views' }), h('div')];
     const body = h('div', h('p.hint', 'Loading…'));
     main.replaceChildren(head, tabs, notices, body);
-    let view, life;
-    signal.addEventListener('abort', () => life?.abort());
+    let view, lifetime;
+    signal.addEventListener('abort', () => lifetime?.abort());
     addEventListener('settings', () => view && update(tabs, tabsOf(search, tab, number)), { signal });
 
     function show(refusal) {
@@ -35,14 +35,14 @@ export function experimentScreen(main, signal, id, tab, number) {
         update(tabs, search.isReady && !refusal && tabsOf(search, tab, number));
         update(notices, problem ? h(summary.status === 'running' ? 'p.notice' : 'p.notice.bad', problem) : noticesOf(summary));
         if (problem) {
-            life?.abort();
+            lifetime?.abort();
             view = null;
             body.replaceChildren();
             return;
         }
         if (!view) {
-            life = new AbortController();
-            view = (number ? trialView : tab ? trialsView : overview)(search, life.signal, number);
+            lifetime = new AbortController();
+            view = (number ? trialView : tab ? trialsView : overview)(search, lifetime.signal, number);
             body.replaceChildren(view.element);
         }
         view.show();

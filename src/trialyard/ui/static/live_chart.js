@@ -1,7 +1,7 @@
 // A chart that follows its data. It is drawn only while in sight, and a slow one less often.
 import { plot } from '/report/plot.js';
 import { h, update } from './dom.js';
-import { beforeTheEnd, ignoreTrouble } from './server.js';
+import { onFinalResult, ignoreRequestError } from './server.js';
 
 const REST = 30; // times as long as the drawing took
 const LONGEST_REST_MS = 10_000;
@@ -39,7 +39,7 @@ export class LiveChart {
             this.#schedule();
         });
         sight.observe(this.element);
-        beforeTheEnd(() => Promise.all([loadPlotly(), this.figure()]), signal);
+        onFinalResult(() => Promise.all([loadPlotly(), this.figure()]), signal);
         addEventListener('theme', () => this.redraw(), { signal });
         signal.addEventListener('abort', () => {
             sight.disconnect();
@@ -84,7 +84,7 @@ export class LiveChart {
                 this.#restUntil = isFirst || this.#restUntil === 0 ? 1 : performance.now() + rest;
             }
         } catch (error) {
-            ignoreTrouble(error);
+            ignoreRequestError(error);
             this.#retry();
         } finally {
             this.#isDrawing = false;

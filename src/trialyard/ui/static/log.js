@@ -1,7 +1,7 @@
 // A trial's log as it grows.
 import { changeSettings, setting, withSettings } from './address.js';
 import { button, h, update } from './dom.js';
-import { ask, ignoreTrouble } from './server.js';
+import { ask, ignoreRequestError } from './server.js';
 
 const LOGS = ['trial.stdout', 'trial.log', 'trial.stderr']; // NNI sends a script's prints to the second
 const MOST_CHARACTERS = 300_000;
@@ -48,7 +48,7 @@ export class Log {
     async refresh() {
         const [state, output] = [this.#state, this.#output];
         const { name, end: offset } = state;
-        const added = await ask(withSettings(`${this.path}/log`, { name, offset })).catch(ignoreTrouble);
+        const added = await ask(withSettings(`${this.path}/log`, { name, offset })).catch(ignoreRequestError);
         if (!added || state !== this.#state || offset !== state.end || (state.isShown && added.end === offset)) {
             return;
         }

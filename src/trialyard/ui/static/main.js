@@ -1,6 +1,6 @@
 // Shows the screen that the address names.
 import { changeSettings, go } from './address.js';
-import { chosen, comparePath } from './basket.js';
+import { selectedKeys, comparePath } from './selection.js';
 import { compareScreen } from './compare.js';
 import { h, update } from './dom.js';
 import { experimentScreen } from './experiment.js';
@@ -12,18 +12,18 @@ const SCREENS = [
     [/^\/experiments\/([^/]+)(?:\/(trials)(?:\/([^/]+))?)?\/?$/, experimentScreen],
 ];
 const [main, toList, toCompare] = ['main', 'to-list', 'to-compare'].map(id => document.getElementById(id));
-let life;
+let lifetime;
 
 function showScreen() {
-    life?.abort();
-    life = new AbortController();
+    lifetime?.abort();
+    lifetime = new AbortController();
     document.querySelector('dialog')?.close();
     const [pattern, screen] = SCREENS.find(([pattern]) => pattern.test(location.pathname)) ?? [];
     toList.ariaCurrent = screen === listScreen ? 'page' : null;
     toCompare.ariaCurrent = screen === compareScreen ? 'page' : null;
     try {
         const parts = location.pathname.match(pattern).slice(1);
-        screen(main, life.signal, ...parts.map(part => part && decodeURIComponent(part)));
+        screen(main, lifetime.signal, ...parts.map(part => part && decodeURIComponent(part)));
     } catch (error) {
         main.replaceChildren(h('p.notice.bad', 'There is no such page.'));
         if (screen && !(error instanceof URIError)) {
@@ -32,9 +32,9 @@ function showScreen() {
     }
 }
 
-function showChosen() {
+function showSelected() {
     toCompare.href = comparePath();
-    update(toCompare, 'Compare', chosen().length > 0 && h('span.badge', chosen().length));
+    update(toCompare, 'Compare', selectedKeys().length > 0 && h('span.badge', selectedKeys().length));
 }
 
 addEventListener('go', () => {
@@ -43,7 +43,7 @@ addEventListener('go', () => {
     main.focus({ preventScroll: true });
 });
 addEventListener('popstate', showScreen);
-addEventListener('chosen', showChosen);
+addEventListener('selection', showSelected);
 
 addEventListener('click', event => {
     document.querySelectorAll('.dropdown[open]').forEach(menu => (menu.open = menu.contains(event.target)));
@@ -66,5 +66,5 @@ addEventListener('keydown', event => {
 });
 
 changeSettings({ token: '' }); // it is in a cookie now, and so stays out of bookmarks
-showChosen();
+showSelected();
 showScreen();

@@ -11,7 +11,7 @@ import { bar, button, card, h, update, wide } from './dom.js';
 import { withTerm } from './filter.js';
 import { duration } from './format.js';
 import { ChartGrid, LiveChart } from './live_chart.js';
-import { ask, beforeTheEnd, ignoreTrouble } from './server.js';
+import { ask, onFinalResult, ignoreRequestError } from './server.js';
 import { TrialTable } from './table.js';
 import { tilesOf } from './tiles.js';
 
@@ -26,7 +26,7 @@ export function overview(search, signal) {
     const chart = (label, figure, options) => new LiveChart({ label, figure, signal, onTrial, ...options });
     const table = new TrialTable(search, 10, () => (charts.parallel.redraw(), showClear()));
     const importance = new Importance(search, () => charts.parallel.refresh());
-    beforeTheEnd(() => importance.load(), signal);
+    onFinalResult(() => importance.load(), signal);
     const brushable = () => {
         const chosen = setting('q') ? new Set(table.selection.trials) : null;
         const figure = parallel({ ...search.data, shares: importance.found?.shares }, chosen);
@@ -50,7 +50,7 @@ export function overview(search, signal) {
     const showClear = () => update(clear, setting('q') && button('Clear the filter', () => table.setFilter('')));
     const currentTiles = tilesOf(search);
 
-    const { metrics, goals } = search.summary.aims;
+    const { metrics, goals } = search.summary.objectiveData;
     const frontTitle = goals > 1 ? 'Pareto front' : 'Score against its limit';
     const strip = (id, title, content) => h('section.card.wide.strip', { id }, h('h2', title), content);
     const [bestCard, runningCard] = [strip('best-parameters', 'Best parameters', best), strip('running', 'Running now', running)];
@@ -154,7 +154,7 @@ class Importance {
     async load() {
         const { resultsVersion: version, path } = this.search;
         this.#askedAt = Infinity;
-        const found = await ask(`${path}/importance`).catch(ignoreTrouble);
+        const found = await ask(`${path}/importance`).catch(ignoreRequestError);
         this.#askedAt = performance.now();
         if (found) {
             [this.found, this.#version] = [found, version];

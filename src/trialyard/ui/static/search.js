@@ -18,9 +18,9 @@ export function searchOf(id) {
 // As `trialyard results` lists them.
 function byRank(a, b) {
     const order = (a.status === 'imported') - (b.status === 'imported');
-    const at = a.standing.findIndex((part, index) => part !== b.standing[index]);
+    const at = a.rankKey.findIndex((part, index) => part !== b.rankKey[index]);
     const byNumber = Math.abs(a.number) - Math.abs(b.number);
-    return order || (at < 0 ? byNumber : a.standing[at] < b.standing[at] ? -1 : 1);
+    return order || (at < 0 ? byNumber : a.rankKey[at] < b.rankKey[at] ? -1 : 1);
 }
 
 class Search {
@@ -45,18 +45,18 @@ class Search {
     }
 
     get isReady() {
-        return Boolean(this.summary.aims);
+        return Boolean(this.summary.objectiveData);
     }
 
     get best() {
-        return this.byId.get(this.summary.aims.front[0]);
+        return this.byId.get(this.summary.objectiveData.front[0]);
     }
 
     // A sweep reports its score under the metric's own name too, and stores that name nowhere else.
     get scoreName() {
-        const { columns, aims } = this.summary;
-        if (aims.metrics[0] !== 'default') {
-            return aims.metrics[0];
+        const { columns, objectiveData } = this.summary;
+        if (objectiveData.metrics[0] !== 'default') {
+            return objectiveData.metrics[0];
         }
         const scored = this.trials.slice(0, COMPARED_TRIALS).filter(trial => trial.succeeded);
         const twins = columns.filter(({ kind }, at) => kind === 'metrics' && scored.every(one => one.cells[at] === one.score));
@@ -65,8 +65,8 @@ class Search {
 
     // As the charts take it.
     get data() {
-        const { columns, aims, now } = this.summary;
-        return { trials: this.trials, columns, aims, now, scoreName: this.scoreName };
+        const { columns, objectiveData, now } = this.summary;
+        return { trials: this.trials, columns, objectiveData, now, scoreName: this.scoreName };
     }
 
     apply({ isWhole, summary = {}, trials }) {
@@ -83,7 +83,7 @@ class Search {
             this.trials = this.listed.filter(trial => trial.status !== 'imported');
         }
         const hasResult = trial => trial.status !== 'running' || trial.score !== undefined || trial.spans.length > 1;
-        if (isWhole || summary.columns || summary.aims || Object.values(trials ?? {}).some(hasResult)) {
+        if (isWhole || summary.columns || summary.objectiveData || Object.values(trials ?? {}).some(hasResult)) {
             this.resultsVersion = ++this.version;
         } else if (trials) {
             this.version += 1;

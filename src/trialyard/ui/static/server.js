@@ -7,48 +7,48 @@ const ANSWER_SECONDS = 20; // for a poll; an action may take longer
 let endsWithSearch = false;
 let isFinal = false; // the page has the result of that search
 
-class Refusal extends Error {}
-class Unreachable extends Error {}
+class RefusedError extends Error {}
+class UnreachableError extends Error {}
 
 // Returns the response. A `body` makes it a POST.
 export async function send(path, { body, method = body ? 'POST' : 'GET', signal } = {}) {
     const headers = { 'Content-Type': 'application/json' };
     const request = { method, headers, signal, body: body && JSON.stringify(body) };
     const response = await fetch(`/api${path}`, request).catch(() => {
-        throw new Unreachable('The dashboard does not answer.');
+        throw new UnreachableError('The dashboard does not answer.');
     });
     if (response.ok) {
         return response;
     }
     if (response.status === 401 || response.status === 403) {
-        throw new Unreachable(await response.text(), { cause: 'access' });
+        throw new UnreachableError(await response.text(), { cause: 'access' });
     }
     const { error } = await response.json().catch(() => ({}));
-    throw new Refusal(error ?? `The dashboard failed with status ${response.status}.`);
+    throw new RefusedError(error ?? `The dashboard failed with status ${response.status}.`);
 }
 
 export async function ask(path, options) {
     return (await send(path, options)).json().catch(() => {
-        throw new Unreachable('The dashboard does not answer.');
+        throw new UnreachableError('The dashboard does not answer.');
     });
 }
 
 // For what is asked again anyway. The next poll tells of a lost connection.
-export function ignoreTrouble(error) {
-    if (!(error instanceof Refusal || error instanceof Unreachable)) {
+export function ignoreRequestError(error) {
+    if (!(error instanceof RefusedError || error instanceof UnreachableError)) {
         throw error;
     }
 }
 
-function showConnection(trouble) {
+function showConnection(error) {
     const banner = document.getElementById('connection');
     const again = h('code', `trialyard ui --port ${location.port}`);
     const ended = ['This dashboard ended with its search. ', again, ' brings the page back.'];
     const missed = ['This page is out of date: the dashboard does not answer. If its search has ended, ', again, ' shows the result.'];
     const lost = 'The connection is lost, so this page may be out of date. Trying again…';
-    banner.hidden = !trouble;
-    update(banner, trouble && (trouble.cause ? trouble.message : isFinal ? ended : endsWithSearch ? missed : lost));
-    document.body.classList.toggle('outdated', Boolean(trouble) && !isFinal);
+    banner.hidden = !error;
+    update(banner, error && (error.cause ? error.message : isFinal ? ended : endsWithSearch ? missed : lost));
+    document.body.classList.toggle('outdated', Boolean(error) && !isFinal);
 }
 
 // Until the time has passed and the page is in sight, or until `pollNow`. A hidden page goes on
@@ -73,11 +73,11 @@ function pause(seconds, signal) {
 export const pollNow = () => dispatchEvent(new Event('poll'));
 
 // Before the dashboard ends, the page's parts fetch what they would otherwise ask for once in sight.
-export function beforeTheEnd(fetchRest, signal) {
+export function onFinalResult(fetchRest, signal) {
     addEventListener('final', ({ detail: fetching }) => fetching.push(fetchRest()), { signal });
 }
 
-function fetchTheRest() {
+function fetchRemaining() {
     const fetching = [];
     dispatchEvent(new CustomEvent('final', { detail: fetching }));
     return Promise.allSettled(fetching);
@@ -109,13 +109,13 @@ export async function follow(feed, show, signal, seconds = () => POLL_SECONDS) {
             feed.apply(changes);
             show();
             if (isFinal && !hasLeft) {
-                await fetchTheRest();
+                await fetchRemaining();
                 leave();
             }
         } catch (error) {
-            if (error instanceof Unreachable) {
+            if (error instanceof UnreachableError) {
                 showConnection(error);
-            } else if (error instanceof Refusal) {
+            } else if (error instanceof RefusedError) {
                 showConnection(null);
                 signal.aborted || show(error.message);
                 hasLeft || leave(); // there is no result to wait for

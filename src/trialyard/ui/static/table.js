@@ -2,7 +2,7 @@
 import { compareCells, count, textOf, valueOf } from '/report/cells.js';
 import { download, stopTrial } from './actions.js';
 import { changeSettings, setting, settings, sortBy, sorting, trialPath } from './address.js';
-import { choose, chosen, comparePath, keyOf, setChosen } from './basket.js';
+import { setIsSelected, selectedKeys, comparePath, keyOf, setSelected } from './selection.js';
 import { columnsOf } from './columns.js';
 import { badge, button, checkbox, h, sortHeader, update } from './dom.js';
 import { filtered, termsOf, withTerm } from './filter.js';
@@ -75,7 +75,7 @@ export class TrialTable {
         const first = (page - 1) * this.pageSize;
         const rows = trials.slice(first, first + this.pageSize);
         const shown = columns.filter(column => column.kind !== 'filter' && isShown(column));
-        const marked = chosen();
+        const marked = selectedKeys();
         update(
             this.#table,
             h('thead', h('tr', h('td'), shown.map(column => this.#header(column)), h('td'))),
@@ -121,7 +121,7 @@ export class TrialTable {
         update(this.#chooser, groups);
 
         const csv = () => download(this.search, 'csv', trials.map(trial => trial.id));
-        const clear = () => (setChosen([]), this.show());
+        const clear = () => (setSelected([]), this.show());
         update(
             this.#buttons,
             button('CSV', csv, { title: 'Download these trials, with every column' }),
@@ -141,7 +141,7 @@ export class TrialTable {
     #row(trial, columns, marked) {
         const { search } = this;
         const key = keyOf(search, trial);
-        const toggle = isOn => (choose(key, isOn), this.show());
+        const toggle = isOn => (setIsSelected(key, isOn), this.show());
         const canStop = search.summary.hasManager && ['running', 'waiting'].includes(trial.status);
         const stop = { class: 'small', 'aria-label': `Stop trial ${trial.number}` };
         return h(
@@ -160,7 +160,7 @@ export class TrialTable {
         }
         if (name === 'score') {
             const latest = trial.latest != null && h('i.hint', `${textOf(trial.latest)} so far`);
-            return td(value === undefined ? latest || absent() : textOf(value), standing(search, trial));
+            return td(value === undefined ? latest || absent() : textOf(value), rankBadge(search, trial));
         }
         if (value == null) {
             return td(name !== 'error' && absent());
@@ -174,8 +174,8 @@ const isShown = ({ name, isShown }) =>
 
 export const absent = () => h('span.absent', { 'aria-label': 'absent' }, '–');
 
-export function standing(search, trial) {
-    const place = search.summary.aims.front.indexOf(trial.id);
-    const word = place < 0 ? trial.succeeded && !trial.admitted && 'breaks a limit' : place ? 'front' : 'best';
+export function rankBadge(search, trial) {
+    const place = search.summary.objectiveData.front.indexOf(trial.id);
+    const word = place < 0 ? trial.succeeded && !trial.feasible && 'breaks a limit' : place ? 'front' : 'best';
     return word && badge(word);
 }

@@ -44,15 +44,15 @@ function timeTile({ summary }) {
 // Whether the last quarter of the trials has brought more than a trifle.
 function trend({ trials, best, summary }) {
     const when = trial => trial.spans.at(-1)?.[1] ?? trial.number;
-    const timed = trials.filter(trial => trial.judged).map(trial => [when(trial), trial]);
+    const timed = trials.filter(trial => trial.evaluated).map(trial => [when(trial), trial]);
     const ended = timed.sort((a, b) => a[0] - b[0]).map(([, trial]) => trial);
     if (!best || ended.length < FEWEST_TRIALS) {
         return ['Too early', `This needs ${FEWEST_TRIALS} trials with a score.`];
     }
     const recent = new Set(ended.slice(-Math.max(FEWEST_TRIALS / 2, Math.ceil(RECENT_SHARE * ended.length))));
     const last = `the last ${counted(recent.size, 'trial')}`;
-    if (summary.aims.goals > 1) {
-        const fresh = [...recent].filter(trial => summary.aims.front.includes(trial.id)).length;
+    if (summary.objectiveData.goals > 1) {
+        const fresh = [...recent].filter(trial => summary.objectiveData.front.includes(trial.id)).length;
         return [fresh ? 'Yes' : 'No', `${fresh || 'None'} of ${last} reached the front.`];
     }
     if (!recent.has(best)) {
@@ -62,8 +62,8 @@ function trend({ trials, best, summary }) {
     if (!before) {
         return ['Yes', `The first result came in ${last}.`];
     }
-    const admitted = trials.filter(trial => trial.admitted);
-    const [gain, lead] = [before, admitted[admitted.length >> 1]].map(one => Math.abs(best.score - one.score));
+    const feasible = trials.filter(trial => trial.feasible);
+    const [gain, lead] = [before, feasible[feasible.length >> 1]].map(one => Math.abs(best.score - one.score));
     const gained = `The best score gained ${Number(gain.toPrecision(2))} in ${last}.`;
     return [gain > SMALLEST_GAIN * lead ? 'Yes' : 'Barely', gained];
 }

@@ -4,14 +4,14 @@ import { overlay } from '/report/charts.js';
 import { color } from '/report/plot.js';
 import { queueTrial, stopTrial } from './actions.js';
 import { trialPath, withSettings } from './address.js';
-import { choose, chosen, keyOf } from './basket.js';
+import { setIsSelected, selectedKeys, keyOf } from './selection.js';
 import { columnsOf } from './columns.js';
 import { badge, button, card, command, h, tile, update, wide } from './dom.js';
 import { duration, size } from './format.js';
 import { ChartGrid } from './live_chart.js';
 import { Log } from './log.js';
-import { ask, beforeTheEnd, ignoreTrouble } from './server.js';
-import { standing } from './table.js';
+import { ask, onFinalResult, ignoreRequestError } from './server.js';
+import { rankBadge } from './table.js';
 
 const FILES_EVERY = 5; // polls, while the trial runs
 
@@ -68,10 +68,10 @@ export function trialView(search, signal, number) {
             log.refresh();
         }
         if (trial !== loaded || (isRunning && ++polls % FILES_EVERY === 0)) {
-            load(trial).catch(ignoreTrouble);
+            load(trial).catch(ignoreRequestError);
         }
     }
-    beforeTheEnd(() => Promise.all([load(search.byId.get(first.id)), log.refresh()]), signal);
+    onFinalResult(() => Promise.all([load(search.byId.get(first.id)), log.refresh()]), signal);
     return { element, show };
 }
 
@@ -80,13 +80,13 @@ function heading(search, trial, show) {
     const neighbour = (text, number) =>
         search.numbered(String(number)) && h('a.button', { href: trialPath(search.id, number) }, text);
     const key = keyOf(search, trial);
-    const isChosen = chosen().includes(key);
+    const isSelected = selectedKeys().includes(key);
     const canStop = hasManager && ['running', 'waiting'].includes(trial.status);
     return [
-        h('h2', `Trial ${trial.number}`, badge(trial.status), standing(search, trial)),
+        h('h2', `Trial ${trial.number}`, badge(trial.status), rankBadge(search, trial)),
         h(
             'span.buttons',
-            button(isChosen ? 'Remove from comparison' : 'Add to comparison', () => (choose(key, !isChosen), show())),
+            button(isSelected ? 'Remove from comparison' : 'Add to comparison', () => (setIsSelected(key, !isSelected), show())),
             takesChanges && !isNas && button('Queue an edited copy', () => queueTrial(search, trial)),
             canStop && button('Stop the trial', () => stopTrial(search, trial), { class: 'warning' }),
             neighbour('‹ Previous', trial.number - 1),

@@ -11,7 +11,7 @@ from trialyard.core.files import STDERR, STDOUT
 from trialyard.engine.backends.ray.node_files import Delivery, is_log
 from trialyard.engine.backends.ray.transfer import Piece, inside, walk, write_batch
 from trialyard.engine.nni_fixes.reporting import exchange, next_command, report_lost_run, reports_in
-from trialyard.results.retention import drop_beaten
+from trialyard.results.retention import clean_up_after
 
 STAGE = ".arriving"  # files wait there until all of a delivery has come
 
@@ -100,10 +100,10 @@ class Receiver:
         if self.folder:
             shutil.rmtree(self.folder / STAGE, ignore_errors=True)
 
-    def drop_beaten(self) -> None:
+    def clean_up_after(self) -> None:
         """A local trial does this itself, but a node sees only its own trials."""
         if self.folder:
-            drop_beaten(self.folder)
+            clean_up_after(self.folder)
 
 
 # JOINED: Decides where on its curve the reports of a retried trial belong.

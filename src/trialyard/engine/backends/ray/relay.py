@@ -90,7 +90,7 @@ class RemoteTrial:
             if self.session.failure:
                 raise self.session.failure
             code = self._run_once()
-            self.receiver.drop_beaten()
+            self.receiver.clean_up_after()
             return code
         except TrialyardError as error:
             failure = error

@@ -20,7 +20,7 @@ from trialyard.engine.backends.gpus import GpuScheduler
 from trialyard.engine.backends.ssh.files import Code, Mirror
 from trialyard.engine.backends.ssh.link import KEEPALIVE_SECONDS, Link, reason
 from trialyard.engine.backends.ssh.run import FAILURES, SshRun
-from trialyard.results.retention import tidy
+from trialyard.results.retention import clean_up_trials
 
 REDIAL_SECONDS = 2  # at first; then twice as long each time, up to the time between keepalives
 
@@ -205,7 +205,7 @@ class SshBackend(Backend):
     async def _tidy(self) -> None:
         """A local trial deletes the beaten models itself, but a remote one sees no other's."""
         async with self._tidying:
-            await asyncio.to_thread(tidy, self._experiment)
+            await asyncio.to_thread(clean_up_trials, self._experiment)
 
     def _note_outage(self, is_out: bool) -> None:
         """Only a trial that waits makes an outage matter: a search that is done stays done."""

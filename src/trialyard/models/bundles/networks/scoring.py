@@ -137,7 +137,7 @@ def _scorers(
 
     def of_decisions(metric: str, kept: np.ndarray) -> float:
         counts = metrics.confusion(actual[kept], chosen[kept])
-        return metrics.of_confusion(metric, counts, np.unique(actual[kept]))
+        return metrics.score_from_confusion(metric, counts, np.unique(actual[kept]))
 
     scorers: dict[str, tuple[str, Scorer]] = {
         "accuracy": ("accuracy", lambda kept: float((chosen == actual)[kept].mean())),
