@@ -12,7 +12,7 @@ import numpy as np
 import trialyard
 from benchmarks.common import print_table, temporary_lab
 from trialyard.data import load
-from trialyard.tune.budget import parse_budget
+from trialyard.tune.task import parse_budget
 
 
 def tune(budget, seed):

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from trialyard.results.formats import load_results
     from trialyard.serving.loading import load_model
     from trialyard.sweep.function_search import optimize
-    from trialyard.tune.estimators.tabular import TabularClassifier, TabularRegressor
+    from trialyard.tune.estimators import TabularClassifier, TabularRegressor
 
 __all__ = [
     "TabularClassifier",
@@ -22,8 +22,8 @@ __all__ = [
 export_lazily(
     __name__,
     {
-        "TabularClassifier": ".tune.estimators.tabular",
-        "TabularRegressor": ".tune.estimators.tabular",
+        "TabularClassifier": ".tune.estimators",
+        "TabularRegressor": ".tune.estimators",
         "load_model": ".serving.loading",
         "load_results": ".results.formats",
         "optimize": ".sweep.function_search",

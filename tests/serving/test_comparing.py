@@ -12,10 +12,9 @@ from tests.serving.bundles import INPUTS, RELEASED
 from tests.tables.test_predicting import trained
 from trialyard import load_model
 from trialyard.models.bundles.manifest import read_manifest, write_manifest
-from trialyard.serving.evaluation.labelled import Columns
-from trialyard.serving.evaluation.page import write_page
-from trialyard.serving.evaluation.scores import evaluate_model
-from trialyard.serving.evaluation.terminal import as_json, as_tables
+from trialyard.serving.evaluation import evaluate_model
+from trialyard.serving.evaluation_output import as_json, as_tables, write_page
+from trialyard.serving.labelled import ColumnFlags
 
 # Each word that the browser has broken over two lines, other than at a hyphen.
 BROKEN_WORDS = """() => {
@@ -59,7 +58,7 @@ def plain(tmp_path_factory):
 def evaluate(tmp_path):
     def evaluate(bundle, frame, **columns):
         frame.to_csv(tmp_path / "new.csv", index=False)
-        return evaluate_model(load_model(bundle), tmp_path / "new.csv", Columns(**columns))
+        return evaluate_model(load_model(bundle), tmp_path / "new.csv", ColumnFlags(**columns))
 
     return evaluate
 
@@ -121,7 +120,7 @@ def test_no_drift_differs_from_no_check(plain, evaluate):
     assert ("Drift: none found." in printed, found.not_checked) == (True, [])
     assert "which takes 20 rows" in as_tables(evaluate(plain, NEW[:5]))
     for name, data in (("table", "parcels.csv"), ("image", "images")):
-        found = evaluate_model(load_model(RELEASED / name), INPUTS / data, Columns())
+        found = evaluate_model(load_model(RELEASED / name), INPUTS / data, ColumnFlags())
         assert json.loads(as_json(found))["drift_checked"] is False
         assert "none found" not in as_tables(found)
         assert "Not checked: Drift, since" in as_tables(found)
@@ -132,7 +131,7 @@ def test_a_score_that_was_recorded_without_an_interval_is_no_yardstick(tmp_path)
         for label, wrong in (("down", "across"), ("across", "down")):
             (tmp_path / wrong).mkdir(exist_ok=True)
             shutil.copy(INPUTS / f"images/{label}/0.png", tmp_path / wrong / f"{copy}.png")
-    found = evaluate_model(load_model(RELEASED / "image"), tmp_path, Columns())
+    found = evaluate_model(load_model(RELEASED / "image"), tmp_path, ColumnFlags())
     assert (found.scores["accuracy"].value, found.scores["accuracy"].is_worse) == (0, False)
     assert "which have no interval" in found.not_checked[-1]
 

@@ -13,8 +13,8 @@ from tables.samples import orders
 from tests.serving.bundles import INPUTS, ORDERS, RELEASED
 from trialyard import load_model
 from trialyard.core.errors import InputError
-from trialyard.serving.evaluation.labelled import Columns
-from trialyard.serving.evaluation.scores import evaluate_model
+from trialyard.serving.evaluation import evaluate_model
+from trialyard.serving.labelled import ColumnFlags
 
 NEW = orders(300, seed=5)
 
@@ -28,7 +28,7 @@ def model():
 def evaluate(model, tmp_path):
     def evaluate(frame, of=model, **columns):
         frame.to_csv(tmp_path / "new.csv", index=False)
-        return evaluate_model(of, tmp_path / "new.csv", Columns(**columns))
+        return evaluate_model(of, tmp_path / "new.csv", ColumnFlags(**columns))
 
     return evaluate
 
@@ -110,7 +110,7 @@ def test_one_row_is_scored_where_that_is_defined(evaluate):
 def test_a_released_table_is_scored():
     model, path = load_model(RELEASED / "table"), INPUTS / "parcels.csv"
     expected = metrics.accuracy_score(pd.read_csv(path)["grade"], model.predict(path))
-    assert evaluate_model(model, path, Columns()).scores["accuracy"].value == expected
+    assert evaluate_model(model, path, ColumnFlags()).scores["accuracy"].value == expected
 
 
 def test_a_released_regression_is_scored_beside_its_recorded_error(evaluate):
@@ -127,7 +127,7 @@ def test_a_released_network_is_scored_on_a_table_and_on_arrays(evaluate, tmp_pat
     np.savez(tmp_path / "new.npz", x=pixels, y=digits)
     for found in (
         evaluate(pd.DataFrame(pixels).add_prefix("p").assign(digit=digits), model, target="digit"),
-        evaluate_model(model, tmp_path / "new.npz", Columns()),
+        evaluate_model(model, tmp_path / "new.npz", ColumnFlags()),
     ):
         assert found.scores["accuracy"].value == pytest.approx(expected)
 

@@ -18,7 +18,7 @@ from tests.serving.bundles import INPUTS, RELEASED
 from trialyard import load_model
 from trialyard.core.listener import bind
 from trialyard.core.server import _dropping_idle
-from trialyard.serving import limits
+from trialyard.serving import bodies as limits
 from trialyard.serving.app import build_app
 
 PARCELS = (INPUTS / "parcels.csv").read_bytes()
@@ -84,7 +84,7 @@ def test_a_client_that_stalls_in_its_headers_is_dropped(serve, table):
 
 def test_stalled_uploads_fill_only_their_share_and_give_it_back(serve, table, monkeypatch):
     monkeypatch.setattr(limits, "STALL_SECONDS", 600)
-    monkeypatch.setattr(limits, "MOST_BUFFERED_BYTES", limits.RESERVED_BYTES + 2**20)
+    monkeypatch.setattr(limits, "MAX_BUFFERED_BYTES", limits.RESERVED_BYTES + 2**20)
     client, large = serve(table), PARCELS + b" " * 400_000
     stalled = [client.begin(large, 10**7) for _ in range(2)]
     client.wait_for_requests(2)
@@ -107,7 +107,7 @@ def test_abandoned_work_is_dropped_whether_it_waits_or_runs(serve, table, monkey
             yield from batches
         yield from batches
 
-    monkeypatch.setattr(limits, "MOST_OUTPUTS", np.inf)
+    monkeypatch.setattr(limits, "MAX_OUTPUTS", np.inf)
     monkeypatch.setattr(table, "batches", endless_at_first)
     client = serve(table, idle_seconds=600)
     running = client.begin(PARCELS)
@@ -123,7 +123,7 @@ def test_abandoned_work_is_dropped_whether_it_waits_or_runs(serve, table, monkey
 
 
 def test_an_answer_has_a_limit_too(serve, table, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_OUTPUTS", 5)
+    monkeypatch.setattr(limits, "MAX_OUTPUTS", 5)
     assert "over 5 numbers" in serve(table).post(data=PARCELS, headers=CSV).json()["error"]
 
 

@@ -14,7 +14,7 @@ from tables.samples import deliveries
 from trialyard import load_model
 from trialyard.results.experiment import Experiment
 from trialyard.tables.options import Options
-from trialyard.tables.prepare import prepare
+from trialyard.tables.prepare.writing import prepare
 from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import export_best
 

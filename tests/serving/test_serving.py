@@ -20,7 +20,7 @@ from tables.samples import orders
 from tests.serving.bundles import INPUTS, ORDERS, RELEASED
 from trialyard import load_model
 from trialyard.core.listener import bind
-from trialyard.serving.limits import MOST_BYTES
+from trialyard.serving.bodies import MAX_BYTES
 
 NEW = orders(64, seed=5).drop(columns="Rating")
 ROWS = json.loads(NEW.to_json(orient="records", date_format="iso"))
@@ -161,9 +161,9 @@ def test_a_body_past_the_limit_is_refused_before_its_end(table, is_chunked):
     connection.putheader("Content-Type", "text/csv")
     if is_chunked:
         connection.putheader("Transfer-Encoding", "chunked")
-        connection.endheaders(b"%x\r\n" % (MOST_BYTES + 9) + b"1" * (MOST_BYTES + 1))
+        connection.endheaders(b"%x\r\n" % (MAX_BYTES + 9) + b"1" * (MAX_BYTES + 1))
     else:
-        connection.putheader("Content-Length", MOST_BYTES + 1)
+        connection.putheader("Content-Length", MAX_BYTES + 1)
         connection.endheaders()
     assert connection.getresponse().status == 413
     connection.close()

@@ -14,10 +14,11 @@ from tests.serving.bundles import ORDERS, RELEASED
 from tests.sheets.test_fast_reading import any_file, outcome
 from trialyard import load_model
 from trialyard.core.errors import InputError
-from trialyard.data.sheets import chunks, layout, limits
-from trialyard.data.sheets.chunks import read_chunks
-from trialyard.data.sheets.reading import read_table
-from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets import dialect as limits
+from trialyard.data.sheets import layout
+from trialyard.data.sheets import reading as chunks
+from trialyard.data.sheets.dialect import Dialect
+from trialyard.data.sheets.reading import read_chunks, read_table
 from trialyard.models.bundles.model import collected_notes
 from trialyard.serving.predictions import as_csv
 
@@ -33,9 +34,9 @@ def small(monkeypatch):
     return small
 
 
-def joined(path, spelling=None, expected=()):
+def joined(path, dialect=None, expected=()):
     try:
-        tables = list(read_chunks(path, spelling, expected))
+        tables = list(read_chunks(path, dialect, expected))
     except InputError as error:
         return str(error), 0
     frame, last = pd.concat([table.frame for table in tables]), tables[-1]
@@ -47,8 +48,8 @@ def test_any_text_is_read_alike_wherever_it_is_cut(tmp_path, monkeypatch, small)
     monkeypatch.setattr(layout, "HEAD", 5)
     for seed in range(500):
         rng = random.Random(seed)
-        content, spelling, expected = any_file(rng)
-        if spelling.separator in (
+        content, dialect, expected = any_file(rng)
+        if dialect.separator in (
             None,
             "\t",
             " ",
@@ -56,8 +57,8 @@ def test_any_text_is_read_alike_wherever_it_is_cut(tmp_path, monkeypatch, small)
             continue
         path.write_bytes(content + b"\n" + content * 3)
         small(rng.randint(150, 250))
-        found, count = joined(path, spelling, expected)
-        whole = outcome(path, spelling, expected)
+        found, count = joined(path, dialect, expected)
+        whole = outcome(path, dialect, expected)
         are_refused = isinstance(found, str) and isinstance(whole, str)  # for either of two faults
         assert found == whole or are_refused, (seed, content)
         in_parts += count > 1
@@ -107,7 +108,7 @@ def test_a_late_fault_is_named_by_its_row(tmp_path, monkeypatch, small, rest, me
     (tmp_path / "t.csv").write_bytes(b"a,b\n" + b"1,2\n" * 300 + rest)
     small(200)
     monkeypatch.setattr(chunks, "LONGEST_ROW", 2000)
-    assert message in joined(tmp_path / "t.csv", Spelling(encoding="utf-8"))[0]
+    assert message in joined(tmp_path / "t.csv", Dialect(encoding="utf-8"))[0]
 
 
 @pytest.mark.parametrize("header", [True, False])
@@ -117,7 +118,7 @@ def test_predict_takes_more_rows_than_a_table_may_have(tmp_path, monkeypatch, sm
     lines = new.to_csv(index=False, header=header).splitlines()
     (path := tmp_path / "new.csv").write_text("\n".join([*lines[:450], "", *lines[450:]]))
     model = load_model(ORDERS.parents[1] / "version_3/bundle")
-    model.spelling = Spelling(header_row=None if header else 0)
+    model.dialect = Dialect(header_row=None if header else 0)
 
     def predicted():
         with collected_notes() as notes:
@@ -155,7 +156,7 @@ def test_no_chunk_settles_the_order_of_dates_for_the_later_ones(small, tmp_path)
     rows.to_csv(tmp_path / "new.csv", index=False, date_format="%m/%d/%Y")
     with pytest.raises(InputError, match=r"row 292.*'03/01/2024'.*--date-order"):
         model.predict(tmp_path / "new.csv")
-    model.spelling = Spelling(date_order="month-first")
+    model.dialect = Dialect(date_order="month-first")
     np.testing.assert_allclose(
         model.predict_proba(tmp_path / "new.csv"), model.predict_proba(rows), atol=1e-5
     )

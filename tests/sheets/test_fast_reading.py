@@ -10,11 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trialyard.core.errors import InputError
-from trialyard.data.sheets import arrays, layout, limits, regular
+from trialyard.data.sheets import arrays, layout
+from trialyard.data.sheets import delimited as regular
+from trialyard.data.sheets import dialect as limits
 from trialyard.data.sheets.cell_text import fold
-from trialyard.data.sheets.dates import Dates, plain_days
+from trialyard.data.sheets.dates import DateParser, parse_iso_dates
+from trialyard.data.sheets.dialect import Dialect
 from trialyard.data.sheets.reading import from_frame, read_table
-from trialyard.data.sheets.spelling import Spelling
 
 PLAIN = ["1", "007", "2.50", "", "NA", "a b", "Zoë", "2024-02-01", "x ", "\u00a0", "Total", "\\"]
 QUOTED = ['"a{s}b"', '""', '"say ""hi"" "', '5" nail', '"two{n}lines"', '"{n}{n}"', '"a\nb"']
@@ -32,16 +34,16 @@ def any_file(rng):
         lines.insert(rng.choice([len(lines), rng.randrange(len(lines))]), line)
     above = rng.choice([[], [], ["Títle", ""], [f"sep={separator}"], [separator.join("vwxyz")]])
     text = "{n}".join([*above, header, *lines]) + "{n}" * rng.randint(0, 3)
-    spelling = Spelling(
+    dialect = Dialect(
         separator=rng.choice([None, separator]),
         header_row=rng.choice([None, None, 0, len(above) + 1]),
     )
-    return text.format(s=separator, n=end).encode(), spelling, rng.choice([(), names])
+    return text.format(s=separator, n=end).encode(), dialect, rng.choice([(), names])
 
 
-def outcome(path, spelling, expected):
+def outcome(path, dialect, expected):
     try:
-        table = read_table(path, spelling, expected)
+        table = read_table(path, dialect, expected)
     except InputError as error:
         return str(error)
     return table.frame.to_dict("split"), list(table.frame.dtypes), table.notes, table.skipped
@@ -59,13 +61,13 @@ def test_pyarrow_finds_the_same_cells_rows_notes_and_errors(tmp_path, monkeypatc
     monkeypatch.setattr(limits, "MAX_ROWS", 29)
     for seed in range(500):
         rng = random.Random(seed)
-        content, spelling, expected = any_file(rng)
+        content, dialect, expected = any_file(rng)
         path.write_bytes(content)
         monkeypatch.setattr(regular, "BLOCK_BYTES", rng.randint(40, 90))
-        monkeypatch.setattr(regular, "columns", watched)
-        fast = outcome(path, spelling, expected)
-        monkeypatch.setattr(regular, "columns", lambda *_: None)
-        assert fast == outcome(path, spelling, expected), (seed, content)
+        monkeypatch.setattr(regular, "regular_columns", watched)
+        fast = outcome(path, dialect, expected)
+        monkeypatch.setattr(regular, "regular_columns", lambda *_: None)
+        assert fast == outcome(path, dialect, expected), (seed, content)
     assert 120 < sum(used) < len(used) - 120
 
 
@@ -82,7 +84,7 @@ def test_what_pandas_writes_is_regular(text, end):
 @settings(max_examples=60, derandomize=True)
 @given(st.lists(st.text("aZ ~\t\n\x1c\x7f\u00a0ßİ\u2019") | st.text()))
 def test_texts_fold_alike(texts):
-    assert arrays.folded(pd.Series(texts, dtype="str"), set()).tolist() == [
+    assert arrays.fold_all(pd.Series(texts, dtype="str"), set()).tolist() == [
         fold(text) for text in texts
     ]
 
@@ -97,13 +99,13 @@ def test_plain_dates_are_the_same_days():
     stamps = pd.Series(seconds.astype("datetime64[s]"))
     forms = ["%Y-%m-%d", "%Y-%m-%d %H:%M", "%Y-%m-%dt%H:%M:%S", ""]
     texts = pd.Series([one.strftime(forms[at % 4]) for at, one in enumerate(stamps)])
-    np.testing.assert_array_equal(plain_days(texts), Dates(texts).days(True))
+    np.testing.assert_array_equal(parse_iso_dates(texts), DateParser(texts).days(True))
     for wrong in ("2023-02-29", "2024-13-01", "2024-01-01 24:00", "2024-01-01 23:59:60"):
-        assert plain_days(pd.Series([wrong])) is None
+        assert parse_iso_dates(pd.Series([wrong])) is None
 
 
 def test_a_long_column_of_distinct_cells_keeps_its_order(monkeypatch):
-    monkeypatch.setattr(arrays, "CELLS_A_THREAD", 100)
+    monkeypatch.setattr(arrays, "CELLS_PER_THREAD", 100)
     cells = [*(f"Word  {number}" for number in range(2500)), "N/A", "word 7"]
     expected = [*(f"word {number}" for number in range(2500)), "", "word 7"]
     assert from_frame(pd.DataFrame({"x": cells}), "").texts("x").tolist() == expected

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from trialyard.core.errors import InputError
 from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.dialect import Dialect
 from trialyard.data.sheets.reading import from_frame
-from trialyard.data.sheets.spelling import Spelling
-from trialyard.tables.columns import infer_column
+from trialyard.tables.prepare.columns import infer_column
+from trialyard.tables.prepare.target import read_target
 from trialyard.tables.schema import Schema
-from trialyard.tables.target import read_target
 
 MARCH_1, JANUARY_3 = 19783, 19725
 TRAINED = {
@@ -45,16 +45,16 @@ TRAINED = {
 }
 
 
-def table(cells, separator=None, **spelling):
+def table(cells, separator=None, **dialect):
     frame = pd.DataFrame({"x": pd.Series(cells, dtype=object)})
-    made = from_frame(frame, "table", Spelling(**spelling))
+    made = from_frame(frame, "table", Dialect(**dialect))
     made.separator = separator
     return made
 
 
-def trained(cells, **spelling):
+def trained(cells, **dialect):
     """As a bundle gives the column back."""
-    column, _ = infer_column(table(cells * 4, **spelling), "x", None)
+    column, _ = infer_column(table(cells * 4, **dialect), "x", None)
     return Column.model_validate_json(column.model_dump_json())
 
 

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trialyard.core.errors import InputError
-from trialyard.data.sheets import limits
+from trialyard.data.sheets import dialect as limits
 from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.dialect import Dialect
 from trialyard.data.sheets.reading import from_frame, read_table
-from trialyard.data.sheets.spelling import Spelling
 
 CLEAN = "name,size,day\nZoë,1.5,2024-02-13\nBo,1234.25,2024-03-01\nAl,,2024-12-31\n"
 DAYS = [19766, 19783, 20088]
@@ -47,16 +47,16 @@ SPELLINGS = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, expected=(), **spelling):
+    def read(content, expected=(), **dialect):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, Spelling(**spelling), expected)
+        return read_table(path, Dialect(**dialect), expected)
 
     return read
 
 
-def column(*cells, **spelling):
-    return from_frame(pd.DataFrame({"x": cells}), "table", Spelling(**spelling))
+def column(*cells, **dialect):
+    return from_frame(pd.DataFrame({"x": cells}), "table", Dialect(**dialect))
 
 
 def assert_clean(table):

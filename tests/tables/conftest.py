@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from trialyard.tables.dataset import read_dataset
 from trialyard.tables.options import Options
-from trialyard.tables.prepare import prepare
+from trialyard.tables.prepare.dataset import read_dataset
+from trialyard.tables.prepare.writing import prepare
 
 
 @pytest.fixture

@@ -3,12 +3,11 @@
 import numpy as np
 
 from trialyard import load_model
-from trialyard.tables import candidates
-from trialyard.tables.bundling import Choice, write_bundle
-from trialyard.tables.ensemble import alone
+from trialyard.tables import selection as candidates
+from trialyard.tables.ensemble import calibrate_single
 from trialyard.tables.families import family_of
-from trialyard.tables.fitting import cross_validate
-from trialyard.tables.prepared import open_table
+from trialyard.tables.prepared import cross_validate, open_table
+from trialyard.tables.selection import Selection, write_bundle
 
 SMALL = {
     "boosted": {"trees": 60},
@@ -25,11 +24,13 @@ def fit(folder, name, seconds=np.inf):
 
 def validation_score(folder, name):
     table, fitted = fit(folder, name)
-    return alone(table, fitted.outputs)[1].score()
+    return calibrate_single(table, fitted.outputs)[1].score()
 
 
 def model_of(folder, name):
     table, fitted = fit(folder / "prepared", name)
-    candidate = candidates.save(folder / name, table, {"model": name}, fitted)
-    write_bundle(folder / "model", table, Choice([candidate], *alone(table, fitted.outputs)))
+    candidate = candidates.save_candidate(folder / name, table, {"model": name}, fitted)
+    write_bundle(
+        folder / "model", table, Selection([candidate], *calibrate_single(table, fitted.outputs))
+    )
     return load_model(folder / "model")

@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 
 from trialyard.data.sheets.column import Column
-from trialyard.tables.drift import Drift, Kind
-from trialyard.tables.profile import profile
+from trialyard.tables.explain.drift import DriftDetector, DriftKind, profile_columns
 
 
 def untidy(rows, seed):
@@ -27,12 +26,12 @@ UNTIDY = [*(Column(name=name, kind="number") for name in "abc"), Column(name="d"
 
 
 def findings(columns, values, profiles):
-    return Drift(columns, profiles).add(values, np.arange(len(values[0]))).findings()
+    return DriftDetector(columns, profiles).add(values, np.arange(len(values[0]))).findings()
 
 
 def test_long_tails_and_rare_categories_are_no_drift():
     found = [
-        findings(UNTIDY, untidy(300, 100 + seed), profile(UNTIDY, untidy(1000, seed)))
+        findings(UNTIDY, untidy(300, 100 + seed), profile_columns(UNTIDY, untidy(1000, seed)))
         for seed in range(40)
     ]
     assert sum(map(len, found)) <= 1
@@ -41,8 +40,8 @@ def test_long_tails_and_rare_categories_are_no_drift():
 def test_findings_are_typed():
     a, b, c, d = untidy(300, 1)
     c[:150], d[:120] = np.nan, "atlantis"
-    found = findings(UNTIDY, [a / 1000 + 0.03, b, c, d], profile(UNTIDY, untidy(1000, 0)))
-    kinds = [("a", Kind.SHIFT), ("c", Kind.BLANKS), ("d", Kind.UNSEEN)]
+    found = findings(UNTIDY, [a / 1000 + 0.03, b, c, d], profile_columns(UNTIDY, untidy(1000, 0)))
+    kinds = [("a", DriftKind.SHIFT), ("c", DriftKind.BLANKS), ("d", DriftKind.UNSEEN)]
     assert [(one.column, one.kind) for one in found] == kinds
     assert (found[1].count, found[1].rows, found[1].first) == (np.isnan(c).sum(), 300, 0)
 
@@ -50,7 +49,9 @@ def test_findings_are_typed():
 def test_a_profile_spells_out_no_rare_word_or_category():
     columns = [Column(name="who", kind="category"), Column(name="note", kind="text")]
     names = pd.array([*["common"] * 10, *(f"secret{n}" for n in range(90))], "str")
-    stored = json.dumps([one.model_dump() for one in profile(columns, [names] * 2).values()])
+    stored = json.dumps(
+        [one.model_dump() for one in profile_columns(columns, [names] * 2).values()]
+    )
     assert "common" in stored
     assert "secret" not in stored
 
@@ -58,7 +59,7 @@ def test_a_profile_spells_out_no_rare_word_or_category():
 def messages(kind, before, now, with_counts=True):
     columns = [Column(name="x", kind=kind)]
     before, now = (pd.array(x, "str") if kind == "category" else x * 1.0 for x in (before, now))
-    profiles = profile(columns, [before])
+    profiles = profile_columns(columns, [before])
     if not with_counts:  # as up to version 3
         profiles["x"].common, profiles["x"].counts = [], None
     return [one.message for one in findings(columns, [now], profiles)]
@@ -100,9 +101,9 @@ def test_a_common_category_that_is_gone_is_told():
 def test_rows_in_parts_give_the_findings_of_the_whole():
     a, b, c, d = untidy(600, 1)
     b[450], c[300:], d[200:400] = 1e9, np.nan, "atlantis"
-    values, known = [3 * a, b, c, d], profile(UNTIDY, untidy(1000, 0))
-    drift = Drift(UNTIDY, known)
+    values, known = [3 * a, b, c, d], profile_columns(UNTIDY, untidy(1000, 0))
+    drift = DriftDetector(UNTIDY, known)
     for rows in np.split(np.arange(600), [1, 7, 250, 599]):
         drift.add([cells[rows] for cells in values], rows)
     assert drift.findings() == findings(UNTIDY, values, known)
-    assert {one.kind for one in drift.findings()} == set(Kind)
+    assert {one.kind for one in drift.findings()} == set(DriftKind)

@@ -15,17 +15,14 @@ from trialyard import load_model
 from trialyard.core.errors import InputError
 from trialyard.data.sheets.column import Column
 from trialyard.results.experiment import Experiment
-from trialyard.tables.encoder import Encoder, fit_encoder
-from trialyard.tables.ensemble import alone
-from trialyard.tables.families import FAMILIES, family_of
-from trialyard.tables.families.forest import _as_arrays
-from trialyard.tables.features import Features
-from trialyard.tables.fitting import cross_validate
-from trialyard.tables.learners.bag import load_bag
-from trialyard.tables.prepared import open_table
-from trialyard.tables.selection import FLATTERED, export_best
-from trialyard.tables.space import search_space
-from trialyard.tune.estimators.tuning import WARNING
+from trialyard.tables.encoder import Encoder, Features, fit_encoder
+from trialyard.tables.ensemble import calibrate_single
+from trialyard.tables.families import FAMILIES, family_of, search_space
+from trialyard.tables.families.trees import _as_arrays
+from trialyard.tables.learners import load_bagged_model
+from trialyard.tables.prepared import cross_validate, open_table
+from trialyard.tables.selection import SELECTION_BIAS_NOTE, export_best
+from trialyard.tune.estimator_process import WARNING
 
 NOISE = np.random.default_rng(0).normal(size=60).round(4)
 
@@ -153,7 +150,7 @@ def test_no_ensemble_makes_noise_look_predictable(plan_of, tmp_path):
     assert manifest["scores"]["validation"]["r2"] < 0
     assert manifest["warnings"][-1] == "No model beats a constant guess."
     assert lines[-1] == WARNING + manifest["warnings"][-1]  # which the estimators look for
-    assert lines[-2] == FLATTERED
+    assert lines[-2] == SELECTION_BIAS_NOTE
 
 
 def test_a_class_of_one_row_is_named_and_breaks_nothing(plan_of, tmp_path):
@@ -207,9 +204,9 @@ def test_each_family_learns_and_is_stored_exactly(plan_of, tmp_path, options, le
     for family in FAMILIES:
         table, fitted = fit(tmp_path / "prepared", family)
         assert len(fitted.bag.learners) == plan.folds + ("time" in options)
-        assert alone(table, fitted.outputs)[1].score() > least, family
+        assert calibrate_single(table, fitted.outputs)[1].score() > least, family
         fitted.bag.save(tmp_path / "models.zip")
-        loaded = load_bag(tmp_path / "models.zip", [0], len(plan.classes))
+        loaded = load_bagged_model(tmp_path / "models.zip", [0], len(plan.classes))
         outputs = loaded.outputs(0, table.rows(0, "validation").features)
         np.testing.assert_array_equal(outputs, fitted.outputs[: len(outputs)], family)
 

@@ -11,7 +11,7 @@ from sklearn.metrics import root_mean_squared_error as rmse
 from tables.fits import fit, model_of, validation_score
 from trialyard import load_model
 from trialyard.results.experiment import Experiment
-from trialyard.tables import trends
+from trialyard.tables import timeseries as trends
 from trialyard.tables.families import FAMILIES
 from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import export_best

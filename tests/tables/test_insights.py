@@ -9,10 +9,10 @@ from sklearn.metrics import precision_score, recall_score
 
 from trialyard.data.sheets.column import Column
 from trialyard.models.bundles.diagnostics import read_insights
-from trialyard.tables import held_out
-from trialyard.tables.held_out import HeldOut
-from trialyard.tables.insights import write_insights
-from trialyard.tables.profile import profile
+from trialyard.tables.explain import importance as held_out
+from trialyard.tables.explain.drift import profile_columns
+from trialyard.tables.explain.importance import HeldOut
+from trialyard.tables.explain.insights import write_insights
 from trialyard.tables.schema import Schema
 
 ROWS = 1000
@@ -149,7 +149,7 @@ def test_the_categories_are_trainings_commonest_and_none_is_rare(measure, draw):
     trained = np.repeat([*"abcdefghijk", "secret"], [*range(30, 19, -1), 4]).astype(object)
     held_out, columns = draw.choice(np.unique(trained), ROWS), [Column(name="x", kind="category")]
     for rows, expected in ((trained, [*"abcdefgh"]), (trained[[*range(59), -1]], ["a", "b"])):
-        known = profile(columns, [rows])
+        known = profile_columns(columns, [rows])
         insights = measure(
             {"x": ("category", held_out)}, model, model([held_out], 0), profile=known
         )

@@ -13,15 +13,15 @@ from tables.samples import orders
 from trialyard import load_model
 from trialyard.core.errors import InputError
 from trialyard.data.sheets.column import Column
-from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets.dialect import Dialect
 from trialyard.models.bundles.manifest import read_manifest, write_manifest
 from trialyard.results.experiment import Experiment
 from trialyard.serving.predictions import as_csv
+from trialyard.tables.explain.drift import profile_columns
+from trialyard.tables.explain.importance import ShapleyExplainer
 from trialyard.tables.options import Options
-from trialyard.tables.prepare import prepare
+from trialyard.tables.prepare.writing import prepare
 from trialyard.tables.prepared import open_table
-from trialyard.tables.profile import profile
-from trialyard.tables.reasons import Explainer
 from trialyard.tables.selection import export_best
 
 RELEASED = ROOT / "tests/released/stored"
@@ -52,8 +52,8 @@ def readings(rows, seed):
 
 def trained(folder, frame, header=True, **options):
     frame.to_csv(folder / "train.csv", index=False, header=header)
-    spelling = Spelling(header_row=None if header else 0)
-    prepare(folder / "train.csv", folder / "prepared", Options(spelling=spelling, **options))
+    dialect = Dialect(header_row=None if header else 0)
+    prepare(folder / "train.csv", folder / "prepared", Options(dialect=dialect, **options))
     export_best(
         open_table(folder / "prepared"), 0, Experiment("empty", folder, {}, []), folder / "model"
     )
@@ -116,11 +116,11 @@ def test_an_index_or_a_header_shifts_nothing(unnamed, tmp_path, capsys, frame, i
 
 def test_a_header_that_the_user_names_or_denies(unnamed, tmp_path, capsys, monkeypatch):
     expected = unnamed.predict(INPUTS)
-    monkeypatch.setattr(unnamed, "spelling", Spelling(header_row=1))
+    monkeypatch.setattr(unnamed, "dialect", Dialect(header_row=1))
     for names in (True, MADE_UP):
         INPUTS.to_csv(tmp_path / "new.csv", header=names)
         np.testing.assert_allclose(unnamed.predict(tmp_path / "new.csv"), expected)
-    unnamed.spelling = Spelling(header_row=0)
+    unnamed.dialect = Dialect(header_row=0)
     INPUTS.to_csv(tmp_path / "new.csv", index=False)
     assert len(unnamed.predict(tmp_path / "new.csv")) == len(INPUTS) + 1
     assert "Row 1 looks like a header" in capsys.readouterr().err
@@ -308,7 +308,7 @@ def test_causes_that_hide_each_other_are_found_among_many_columns():
 
     row = np.zeros((60, 1))
     row[[7, 41]] = 3
-    explainer = Explainer(either, columns, profile(columns, training))
+    explainer = ShapleyExplainer(either, columns, profile_columns(columns, training))
     [effects] = explainer.effects(row, np.zeros(1, int))
     assert dict(zip(np.flatnonzero(effects), effects[effects != 0], strict=True)) == {
         7: 0.5,

@@ -8,9 +8,9 @@ import pytest
 
 from tables.samples import LABELS, orders
 from trialyard.core.errors import InputError
-from trialyard.data.sheets.spelling import Spelling
-from trialyard.tables.dataset import read_dataset
+from trialyard.data.sheets.dialect import Dialect
 from trialyard.tables.options import Options
+from trialyard.tables.prepare.dataset import read_dataset
 
 NOISE = np.random.default_rng(0).normal(size=60).round(4)
 
@@ -126,7 +126,7 @@ def test_flags_keep_an_id_and_drop_a_column(read):
         (["Y", "N", "F"] * 20, {}, ["F", "N", "Y"]),
         (["+", "-"] * 30, {}, ["+", "-"]),
         (["EU", "NA", "AS"] * 20, {}, ["AS", "EU"]),
-        (["EU", "NA", "AS"] * 20, {"spelling": Spelling(not_missing=["NA"])}, ["AS", "EU", "NA"]),
+        (["EU", "NA", "AS"] * 20, {"dialect": Dialect(not_missing=["NA"])}, ["AS", "EU", "NA"]),
     ],
 )
 def test_the_task_and_its_labels(read, target, options, classes):
@@ -134,9 +134,9 @@ def test_the_task_and_its_labels(read, target, options, classes):
 
 
 def test_the_flags_reach_the_target(read):
-    frame, spelling = {"x": NOISE, "y": [10, 9, 2] * 20}, Spelling(missing=["2"])
+    frame, dialect = {"x": NOISE, "y": [10, 9, 2] * 20}, Dialect(missing=["2"])
     for flag in ({"metric": "MAE"}, {"task": "regression"}):
-        dataset = read(frame, spelling=spelling, **flag)
+        dataset = read(frame, dialect=dialect, **flag)
         assert (dataset.target.classes, len(dataset.target.values)) == ([], 40)
 
 

@@ -10,7 +10,7 @@ import pytest
 from tables.fits import model_of
 from trialyard import load_model
 from trialyard.results.experiment import Experiment
-from trialyard.serving.openapi import operation
+from trialyard.serving.app import operation
 from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import export_best
 

@@ -22,21 +22,20 @@ from harness import ROOT, Lab
 from tables.samples import LABELS, deliveries, orders
 from trialyard import load_model
 from trialyard.core.errors import InputError
-from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets.dialect import Dialect
 from trialyard.models.bundles.manifest import read_manifest, write_manifest
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.tables import candidates, trial
-from trialyard.tables.candidates import Standing
-from trialyard.tables.dataset import read_dataset
-from trialyard.tables.families import FAMILIES
-from trialyard.tables.learners.bag import load_bag
+from trialyard.tables import selection as candidates
+from trialyard.tables import trial
+from trialyard.tables import version_1 as storage
+from trialyard.tables.families import FAMILIES, search_space, starting_points
+from trialyard.tables.learners import load_bagged_model
 from trialyard.tables.options import Options
-from trialyard.tables.prepare import prepare
+from trialyard.tables.prepare.dataset import read_dataset
+from trialyard.tables.prepare.writing import prepare
 from trialyard.tables.prepared import open_table
 from trialyard.tables.schema import PLAN_VERSION, VERSION
-from trialyard.tables.selection import FLATTERED, export_best
-from trialyard.tables.space import search_space, starting_points
-from trialyard.tables.version_1 import storage
+from trialyard.tables.selection import SELECTION_BIAS_NOTE, TrialRank, export_best
 
 STORED = Path(__file__).parent / "stored"
 NEW = orders(120, seed=1)
@@ -76,9 +75,9 @@ def model(searched):
 def test_every_family_is_shown_beside_the_ensemble(searched, model):
     _, trials, lines = searched
     assert [one.status for one in trials] == ["SUCCEEDED"] * 9
-    rows = [line for line in lines[1:] if line != FLATTERED]
+    rows = [line for line in lines[1:] if line != SELECTION_BIAS_NOTE]
     shown = {line.split()[0]: float(re.findall(r"\d\.\d{4}", line)[0]) for line in rows}
-    assert (FLATTERED in lines) == (max(map(shown.get, FAMILIES)) > shown["ensemble"])
+    assert (SELECTION_BIAS_NOTE in lines) == (max(map(shown.get, FAMILIES)) > shown["ensemble"])
     for family in FAMILIES:
         scores = [t.final["default"] for t in trials if t.parameters["model"]["_name"] == family]
         assert shown[family] == pytest.approx(max(scores), abs=1e-4)
@@ -116,7 +115,7 @@ def test_with_no_finished_trial_there_are_quick_fits(tmp_path, spare, families):
 
 
 def test_importing_torch_takes_none_of_a_trials_time(monkeypatch):
-    module, seen = "trialyard.tables.families.network_training", []
+    module, seen = "trialyard.tables.families.network", []
     monkeypatch.delitem(sys.modules, module, raising=False)
     monkeypatch.setattr(trial, "seconds_to_deadline", lambda: seen.extend(sys.modules) or 0)
     trial.run(open_table(STORED / "version_2/prepared_table"), {"model": "network"}, 0)
@@ -130,7 +129,7 @@ def test_the_best_by_score_and_the_best_few_by_loss_keep_their_models(tmp_path):
     for number in range(1, 9):
         (tmp_path / f"{number}/contender").mkdir(parents=True)
         (tmp_path / f"{number}/contender/models.zip").touch()
-        standing = Standing(-0.9, 0.5 - number / 100, number)
+        standing = TrialRank(-0.9, 0.5 - number / 100, number)
         candidates.mark_finished(tmp_path / str(number), "linear", standing)
     kept = sorted(path.parts[-3] for path in tmp_path.glob("*/contender/models.zip"))
     assert kept == list("045678")
@@ -176,7 +175,7 @@ def test_an_american_file_predicts_the_same_once_its_order_of_dates_is_given(mod
     with pytest.raises(InputError, match="--date-order month-first"):  # training had no order
         model.predict_proba(tmp_path / "new.tsv")
     told = copy.copy(model)
-    told.spelling = Spelling(date_order="month-first")
+    told.dialect = Dialect(date_order="month-first")
     np.testing.assert_allclose(told.predict_proba(tmp_path / "new.tsv"), model.predict_proba(ROWS))
 
 
@@ -235,7 +234,7 @@ def test_an_unfinished_search_of_version_1_exports_its_trials(tmp_path):
     table, folder = open_table(released / "prepared_table"), tmp_path / "contender"
     folder.mkdir()
     shutil.copyfile(released / "boosted.skops", folder / "estimators.skops")
-    bag = load_bag(folder / "estimators.skops", [], 3)
+    bag = load_bagged_model(folder / "estimators.skops", [], 3)
     outputs = [bag.outputs(at, fold.validation.features) for at, fold in enumerate(table.folds())]
     np.savez(folder / "outputs.npz", validation=np.concatenate(outputs))
     trial = SimpleNamespace(succeeded=True, folder=tmp_path, parameters={"model": "boosted"})
@@ -296,7 +295,7 @@ def altered(tmp_path):
         manifest = read_manifest(folder)
         manifest.versions["scikit-learn"] = saved
         manifest.table.update(table)
-        skops.io.dump(list(map(packed, change(storage.load(folder / file)))), folder / file)
+        skops.io.dump(list(map(packed, change(storage.load_objects(folder / file)))), folder / file)
         write_manifest(folder, manifest)
         return load_model(folder)
 

@@ -9,8 +9,8 @@ from scipy.spatial.distance import cdist
 
 from tables.fits import model_of, validation_score
 from trialyard.tables.encoder import Encoder
-from trialyard.tables.families import forest
-from trialyard.tables.learners.bag import load_bag
+from trialyard.tables.families import trees as forest
+from trialyard.tables.learners import load_bagged_model
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def stored(folder, family):
     """The model, its learners, and how it encodes a frame."""
     model = model_of(folder, family)
     encoder = Encoder.load(folder / "model", model.schema.columns)
-    bag = load_bag(folder / f"model/{family}.zip", model.schema.folds, 0)
+    bag = load_bagged_model(folder / f"model/{family}.zip", model.schema.folds, 0)
     return model, bag, lambda frame: encoder.encode(model.read(frame).values)
 
 

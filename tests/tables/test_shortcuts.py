@@ -9,13 +9,12 @@ from scipy import sparse, stats
 from trialyard.core.metrics import _students_t
 from trialyard.data.sheets.arrays import FEW_ROWS
 from trialyard.data.sheets.column import Column
+from trialyard.data.sheets.dialect import Dialect
 from trialyard.data.sheets.reading import from_frame
-from trialyard.data.sheets.spelling import Spelling
-from trialyard.tables.drift import _fishers_chance
-from trialyard.tables.families.symmetric_arrays import as_arrays
-from trialyard.tables.features import Features
-from trialyard.tables.learners.boosters import CatBoostModel
-from trialyard.tables.learners.symmetric import SymmetricTrees
+from trialyard.tables.encoder import Features
+from trialyard.tables.explain.drift import _fisher_p_value
+from trialyard.tables.families.symmetric import as_arrays
+from trialyard.tables.learners import CatBoostModel, SymmetricTrees
 
 
 @pytest.mark.parametrize(
@@ -64,7 +63,7 @@ def test_catboosts_trees_as_arrays_predict_as_catboost_does(loss, sizes, depth):
 def test_a_few_rows_are_read_as_many_are(kind, cells, dtype):
     def read(cells):
         frame = pd.DataFrame({"x": pd.Series(cells, dtype=dtype), "other": 0.5})
-        table = from_frame(frame, "rows", Spelling(missing=("-99", "Gone"), not_missing=("-",)))
+        table = from_frame(frame, "rows", Dialect(missing=("-99", "Gone"), not_missing=("-",)))
         return table.frame.dtypes.tolist(), pd.Series(table.values(Column(name="x", kind=kind)))
 
     (types, few), (usual_types, many) = read(cells), read(cells * (FEW_ROWS + 1))
@@ -79,7 +78,7 @@ def test_a_few_rows_are_read_as_many_are(kind, cells, dtype):
 def test_fishers_chance_is_scipys(counts):
     count, new, before, rows = counts
     expected = stats.hypergeom.sf(count - 1, rows + new, before + count, new)
-    assert _fishers_chance(*counts) == pytest.approx(expected, rel=1e-6, abs=0)
+    assert _fisher_p_value(*counts) == pytest.approx(expected, rel=1e-6, abs=0)
 
 
 def test_students_t_is_scipys():

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trialyard.core.errors import InputError
-from trialyard.tables import effort
-from trialyard.tables.dataset import read_dataset
 from trialyard.tables.options import Options
-from trialyard.tables.splits import Splitter
-from trialyard.tables.target import Target
+from trialyard.tables.prepare import dataset as effort
+from trialyard.tables.prepare.dataset import read_dataset
+from trialyard.tables.prepare.splits import Splitter
+from trialyard.tables.prepare.target import Target
 
 
 def visits(rows=600, seed=0):

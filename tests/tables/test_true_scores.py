@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tables.fits import model_of, validation_score
-from trialyard.tables.copies import _equal_rows
+from trialyard.tables.prepare.splits import _equal_rows
 
 
 @pytest.fixture

@@ -199,7 +199,7 @@ def test_a_table_gives_a_model_though_no_trial_finishes(lab):
         from pathlib import Path
         from sys import modules
 
-        from trialyard.tune.budget import Budget
+        from trialyard.tune.task import Budget
         from trialyard.tune.command import tune_model
         from trialyard.tune.tables import TableTask
         from trialyard.tune.task import Request

@@ -6,9 +6,9 @@ from PIL import Image
 from trialyard.core.errors import InputError
 from trialyard.data import load
 from trialyard.training.images.recipe import Recipe
-from trialyard.tune import image_workload
-from trialyard.tune.budget import Budget
+from trialyard.tune import image_plans as image_workload
 from trialyard.tune.image_plans import plan_from_scratch, plan_pretrained
+from trialyard.tune.task import Budget
 
 
 def plan_at(monkeypatch, dataset, seconds, slowness=1):
@@ -19,7 +19,7 @@ def plan_at(monkeypatch, dataset, seconds, slowness=1):
 
     monkeypatch.setattr(image_workload, "seconds_to_train", pace)
     data, budget = load(dataset), Budget(seconds)
-    work = image_workload.measure(data, Recipe(network="residual_convnet"), budget)
+    work = image_workload.measure_workload(data, Recipe(network="residual_convnet"), budget)
     return plan_from_scratch(work, budget)
 
 

@@ -26,10 +26,9 @@ from trialyard.tables.options import Options
 from trialyard.training import resolve
 from trialyard.training.images.recipe import Recipe
 from trialyard.training.images.training import build_network, train_and_score
-from trialyard.tune.budget import Budget
 from trialyard.tune.image_table import read_image_table
 from trialyard.tune.images import ImageTask
-from trialyard.tune.task import ImageOptions, Request
+from trialyard.tune.task import Budget, ImageOptions, Request
 
 pytestmark = pytest.mark.usefixtures("cache")
 HERE = Path(__file__).parent

@@ -15,11 +15,10 @@ from trialyard import load_model
 from trialyard.cli.tune import tune
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.data import cache as images
-from trialyard.tune.budget import LONGEST, SHORTEST, Budget, parse_budget
 from trialyard.tune.command import tune_model
 from trialyard.tune.images import ImageTask
 from trialyard.tune.tables import TableTask
-from trialyard.tune.task import Request
+from trialyard.tune.task import LONGEST, SHORTEST, Budget, Request, parse_budget
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from trialyard.training import resolve
 from trialyard.training.images.recipe import Recipe
 from trialyard.training.images.training import build_network, one_cycle, train_and_score
 from trialyard.trial import DEADLINE_VARIABLE
-from trialyard.tune.image_export import export_network
+from trialyard.tune.images import export_network
 from trialyard.tune.tuner import StagedTuner
 
 DIGITS = {"dataset": "digits", "seconds": 3600, "width": 8, "batch_size": 32, "device": "cpu"}

@@ -18,7 +18,7 @@ from trialyard.cli.options import (
 )
 from trialyard.core.errors import InputError
 from trialyard.core.text import say
-from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets.dialect import Dialect
 
 
 def export(
@@ -49,8 +49,7 @@ def export(
     from trialyard.models.bundles.manifest import GUIDE, NAME
     from trialyard.results.experiment import open_experiment
     from trialyard.results.folders import folders_named
-    from trialyard.serving.export import copy_bundle, export, trial_to_export
-    from trialyard.serving.trial_files import copy_files, own_files
+    from trialyard.serving.export import copy_bundle, copy_files, export, own_files, trial_to_export
 
     output = output.expanduser()
     source = Path(os.path.expanduser(exp or ""))
@@ -135,14 +134,14 @@ def predict(
     from trialyard.serving.loading import image_column, load_standalone, refuse_overwriting
     from trialyard.serving.predictions import as_csv
 
-    spelling = Spelling(
+    dialect = Dialect(
         separator, encoding, decimal, date_order, sheet, header_row, tuple(missing or ())
     )
     bundle, source = bundle.expanduser(), source.expanduser()
     output = output and output.expanduser()
     refuse_overwriting(output, bundle, source)
     model = load_standalone(bundle)
-    model.spelling = spelling
+    model.dialect = dialect
     if (least := model.decision(threshold).threshold) is not None:
         own = "" if threshold is not None else ", as tuned; --threshold changes that"
         say(f"Predicting {model.positive_class!r} from a probability of {least:.4g} on{own}.")
@@ -208,23 +207,26 @@ def evaluate(
 ) -> None:
     """Score a model on new labelled data, beside its scores at training."""
     from trialyard.core.text import say
-    from trialyard.serving.evaluation.labelled import Columns
-    from trialyard.serving.evaluation.scores import evaluate_model
-    from trialyard.serving.evaluation.terminal import as_json, as_tables
+    from trialyard.serving.evaluation import evaluate_model
+    from trialyard.serving.evaluation_output import (
+        as_json,
+        as_tables,
+        refuse_other_files,
+        write_page,
+    )
+    from trialyard.serving.labelled import ColumnFlags
     from trialyard.serving.loading import image_column, load_standalone, refuse_overwriting
 
-    spelling = Spelling(
+    dialect = Dialect(
         separator, encoding, decimal, date_order, sheet, header_row, tuple(missing or ())
     )
     bundle, data, output = bundle.expanduser(), data.expanduser(), output and output.expanduser()
     refuse_overwriting(output, bundle, data)
     if output:
-        from trialyard.serving.evaluation.page import refuse_other_files, write_page
-
         refuse_other_files(output)
     model = load_standalone(bundle)
-    model.spelling = spelling
-    columns = Columns(target, group, weight, image_column(model, data, image))
+    model.dialect = dialect
+    columns = ColumnFlags(target, group, weight, image_column(model, data, image))
     evaluation = evaluate_model(model, data, columns, threshold)
     if output:
         write_page(evaluation, bundle, data, output)
@@ -246,7 +248,7 @@ def serve(
     from trialyard.core.listener import listen, to_print
     from trialyard.core.text import say
     from trialyard.serving.app import build_app
-    from trialyard.serving.limits import IDLE_SECONDS, LAST_REQUEST_SECONDS
+    from trialyard.serving.bodies import IDLE_SECONDS, LAST_REQUEST_SECONDS
     from trialyard.serving.loading import load_standalone
 
     app = build_app(load_standalone(bundle), bundle.expanduser().resolve().name)

@@ -1,4 +1,5 @@
 from pathlib import Path
+from time import time as now
 from typing import Annotated
 
 import typer
@@ -95,16 +96,17 @@ def tune(
     not_missing: Annotated[Texts, typer.Option(help=NOT_MISSING_HELP)] = None,
 ) -> None:
     """Search for a model of your data within a budget, and export the best."""
-    from trialyard.data.sheets.spelling import Spelling
+    started = now()  # the imports count against the budget
+    from trialyard.data.sheets.dialect import Dialect
     from trialyard.engine.config.cluster import chosen_cluster
     from trialyard.engine.runner.detached import detachable
     from trialyard.tables.options import Options
-    from trialyard.tune.budget import Budget, parse_budget
+    from trialyard.tune.task import Budget, ImageOptions, Request, parse_budget
 
-    clock = Budget(parse_budget(budget))
+    clock = Budget(parse_budget(budget), started)
     cluster = chosen_cluster(ray, cpus, gpus)
     blanks = tuple(missing or ()), tuple(not_missing or ())
-    spelling = Spelling(separator, encoding, decimal, date_order, sheet, header_row, *blanks)
+    dialect = Dialect(separator, encoding, decimal, date_order, sheet, header_row, *blanks)
     options = Options(
         target=target,
         task=task,
@@ -113,7 +115,7 @@ def tune(
         types=tuple(types or ()),
         test_share=test_share,
         seed=seed,
-        spelling=spelling,
+        dialect=dialect,
         group=group,
         time=time,
         weight=weight,
@@ -123,8 +125,7 @@ def tune(
     )
 
     with detachable(detach):  # which forks, and so comes before libraries start their threads
-        from trialyard.tune.command import tune_model  # its imports count against the budget
-        from trialyard.tune.task import ImageOptions, Request
+        from trialyard.tune.command import tune_model
 
         images = ImageOptions(pretrained, size, device, image)
         request = Request(data, output.expanduser(), clock, options, images)

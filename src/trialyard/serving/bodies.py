@@ -1,8 +1,9 @@
-"""From a request's body to a model's outputs. No text in a request is ever taken for a path."""
+"""What `serve` allows its clients. docs/production.md states each of these."""
 
+import io
 import json
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,38 @@ import pandas as pd
 
 from trialyard.core.errors import InputError
 from trialyard.data.sheets.cell_text import quoted
-from trialyard.data.sheets.limits import check_shape
-from trialyard.serving import limits
-from trialyard.serving.worker import Check
+from trialyard.data.sheets.dialect import check_shape
 
+MAX_BYTES = 32 * 2**20  # of one body
+MAX_BUFFERED_BYTES = 256 * 2**20  # of all bodies that are being received, waiting or in work
+SMALL_BYTES, RESERVED_BYTES = 2**18, 16 * 2**20  # that last part is only for bodies this small
+
+UPLOAD_SECONDS = 60
+STALL_SECONDS = 10  # without a byte of the body
+IDLE_SECONDS = 30  # to send the headers, or to read an answer
+LAST_REQUEST_SECONDS = 60  # after a stop signal
+
+MAX_ROWS = 100_000
+MAX_CELLS = MAX_BYTES // 2
+MAX_OUTPUTS = 5_000_000  # probabilities or numbers in one answer
+BATCH_CELLS = 40_000  # of a table, between two looks at whether the client is still there
+
+MAX_IMAGES = 256
+MAX_PIXELS = 4096**2  # of one image, and of those that are decoded at once
+MAX_UNRESIZED_PIXELS = 2**21  # for a network that takes an image at its own size
+MAX_REQUEST_PIXELS = 16 * MAX_PIXELS
+JPEG_FACTOR = 4  # a JPEG is decoded at a fraction of its size, so so many pixels count as one
+
+
+# JOINED: From a request's body to a model's outputs. No text in a request is ever taken for a path.
+
+Check = Callable[[], None]  # raises once the client has gone; work calls it between its steps
 Upload = tuple[str, bytes]  # the name that its sender knows it by, and its content
 
 _PACKED = (b"\x1f\x8b", b"PK\x03\x04")  # these would unpack to far more than a request may have
 
 
-class Reader:
+class BodyReader:
     """For one request to either kind of model."""
 
     def __init__(self, model: Any, is_table: bool, check: Check) -> None:
@@ -45,8 +68,8 @@ class Reader:
     def of_csv(self, body: bytes) -> np.ndarray:
         if body.startswith(_PACKED) or body[:4] == body[-4:] == b"PAR1":
             raise InputError("the body is a packed file; send plain CSV")
-        if body.count(b"\n") + body.count(b"\r") - body.count(b"\r\n") > limits.MOST_ROWS + 1:
-            raise InputError(f"the request has over {limits.MOST_ROWS:,} rows; send it in parts")
+        if body.count(b"\n") + body.count(b"\r") - body.count(b"\r\n") > MAX_ROWS + 1:
+            raise InputError(f"the request has over {MAX_ROWS:,} rows; send it in parts")
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "request.csv")).write_bytes(body)
             return self._outputs([path])
@@ -55,7 +78,7 @@ class Reader:
         """Through files, so that they are decoded exactly as `trialyard predict` does."""
         if self._is_table:
             raise InputError("this model takes rows of a table, as JSON or CSV, and no images")
-        from trialyard.serving.image_limits import decoding_groups  # with Pillow
+        # with Pillow
 
         groups = decoding_groups(uploads, is_resized=not self._model.preprocessing.any_size)
         with tempfile.TemporaryDirectory() as folder:
@@ -77,9 +100,9 @@ class Reader:
             for batch in self._model.batches(inputs):
                 self._check()
                 values.append(batch.values)
-                if (size := size + batch.values.size) > limits.MOST_OUTPUTS:
+                if (size := size + batch.values.size) > MAX_OUTPUTS:
                     raise InputError(
-                        f"the answer has over {limits.MOST_OUTPUTS:,} numbers; send it in parts"
+                        f"the answer has over {MAX_OUTPUTS:,} numbers; send it in parts"
                     )
         return np.concatenate(values)
 
@@ -93,8 +116,8 @@ def _rows_in(body: bytes) -> list[Any]:
     rows = [rows] if isinstance(rows, dict) else rows
     if not isinstance(rows, list) or not rows:
         raise InputError('send a list of one or more rows, such as [{"column": 1}]')
-    if len(rows) > limits.MOST_ROWS:
-        raise InputError(f"the request has over {limits.MOST_ROWS:,} rows; send it in parts")
+    if len(rows) > MAX_ROWS:
+        raise InputError(f"the request has over {MAX_ROWS:,} rows; send it in parts")
     return rows
 
 
@@ -131,8 +154,8 @@ def _check_keys(rows: list[dict[str, Any]], needed: set[str]) -> None:
 def _as_frame(rows: list[Any], width: int) -> pd.DataFrame:
     """Rows that each have keys of their own make far more cells than their body has bytes."""
     check_shape("the request", 0, width)
-    if len(rows) * width > limits.MOST_CELLS:
-        raise InputError(f"the request has over {limits.MOST_CELLS:,} cells; send it in parts")
+    if len(rows) * width > MAX_CELLS:
+        raise InputError(f"the request has over {MAX_CELLS:,} cells; send it in parts")
     return pd.DataFrame(rows, dtype=object)
 
 
@@ -144,3 +167,45 @@ def _as_array(rows: list[Any]) -> np.ndarray:
     if array.dtype.kind not in "buif":
         raise InputError("this model takes numbers or images; send an image as the body itself")
     return array
+
+
+# JOINED: Checks a request's images by their headers, before any pixel is decoded.
+
+
+def decoding_groups(uploads: Sequence[tuple[str, bytes]], is_resized: bool) -> list[list[int]]:
+    """Return the images' places, in groups that are small enough to decode at once."""
+    costs = [_cost(name, content, is_resized) for name, content in uploads]
+    if sum(costs) > MAX_REQUEST_PIXELS:
+        most = MAX_REQUEST_PIXELS
+        raise InputError(f"the images have over {most:,} pixels in all; send them in parts")
+    groups, room = list[list[int]](), -1
+    for at, cost in enumerate(costs):
+        if cost > room:
+            groups.append([])
+            room = MAX_PIXELS
+        groups[-1].append(at)
+        room -= cost
+    return groups
+
+
+def _cost(name: str, content: bytes, is_resized: bool) -> int:
+    """The pixels that an image counts as. It is refused if they are too many."""
+    from PIL import Image  # a table's small install lacks Pillow
+
+    from trialyard.data.image_files import SUFFIXES, UNREADABLE
+
+    known = Image.registered_extensions()
+    # Pillow knows further formats, and hands some of them to other programs.
+    formats = [known[one] for one in SUFFIXES if one in known]
+    most = MAX_PIXELS if is_resized else MAX_UNRESIZED_PIXELS
+    try:
+        with Image.open(io.BytesIO(content), formats=formats) as image:
+            factor = JPEG_FACTOR if is_resized and image.format in ("JPEG", "MPO") else 1
+            most *= factor
+            if image.width * image.height <= most:
+                return image.width * image.height // factor
+    except Image.DecompressionBombError:
+        raise InputError(f"the image {quoted(name)} has too many pixels; scale it down") from None
+    except UNREADABLE:
+        raise InputError(f"{quoted(name)} is no image of a known format") from None
+    raise InputError(f"the image {quoted(name)} has over {most:,} pixels; scale it down")

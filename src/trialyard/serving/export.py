@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.files import CHECKPOINTS, DATABASE, MODEL_FOLDER, ONE_SHOT_MODEL, WHY_NO_MODEL
+from trialyard.core.files import (
+    CHECKPOINTS,
+    DATABASE,
+    MODEL_FOLDER,
+    ONE_SHOT_MODEL,
+    OUTPUT,
+    WHY_NO_MODEL,
+    atomic_write,
+)
 from trialyard.core.text import printable
 from trialyard.models.bundles.folder import (
     USE_FORCE,
@@ -178,3 +186,28 @@ def _as_onnx(source: Path, manifest: Manifest) -> bytes:
         example = torch.rand(3, *steps.shape)
         samples = samples_of(network, example, steps.any_size)
         return to_onnx(network, example, steps.any_size, samples)
+
+
+# JOINED: `export` of a trial that has no bundle: the files that it saved, as they are.
+
+
+def own_files(trial: TrialRecord) -> list[str]:
+    """Return the names of the files that a sweep's trial saved, unless it saved a bundle."""
+    if (current_bundle(trial.folder / MODEL_FOLDER) / NAME).exists():
+        return []
+    output = trial.folder / OUTPUT
+    return sorted(str(path.relative_to(output)) for path in output.rglob("*") if path.is_file())
+
+
+def copy_files(trial: TrialRecord, names: list[str], folder: Path, overwrite: bool) -> None:
+    with output_folder(folder):
+        if not overwrite:
+            refuse_existing(folder, USE_FORCE)
+        for name in names:
+            try:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                source = trial.folder / OUTPUT / name
+                with source.open("rb") as file, atomic_write(folder / name) as copy:
+                    shutil.copyfileobj(file, copy)
+            except OSError as error:
+                raise TrialyardError(f"cannot copy {name} to {folder}: {error.strerror}") from None

@@ -43,7 +43,7 @@ def load_model(
     try:
         return _load(folder, manifest, model, onnx)
     except ModuleNotFoundError as error:
-        raise _lacking(error.name or "", folder, manifest) from None
+        raise _missing_library(error.name or "", folder, manifest) from None
 
 
 def _load(folder: Path, manifest: Manifest, model: "nn.Module | None", onnx: bool) -> Model:
@@ -59,7 +59,7 @@ def _load(folder: Path, manifest: Manifest, model: "nn.Module | None", onnx: boo
     return NetworkModel(folder, manifest, model, onnx)
 
 
-def _lacking(module: str, folder: Path, manifest: Manifest) -> TrialyardError:
+def _missing_library(module: str, folder: Path, manifest: Manifest) -> TrialyardError:
     package = module.partition(".")[0]
     problem = f"the bundle {folder} needs {package}, which is not installed"
     command = shlex.join(["pip", "install", *not_installed(requirements_of(folder, manifest))])

@@ -38,7 +38,7 @@ def as_csv(
     if image is None or explain:  # a network refuses to explain
         batches = model.detailed_batches(inputs, decision, () if image else keep, explain)
     else:
-        from trialyard.serving.image_rows import predicted_rows  # images alone can spare pandas
+        from trialyard.serving.network_data import predicted_rows  # images alone can spare pandas
 
         batches = predicted_rows(model, inputs, image, keep)
     for number, batch in enumerate(batches):

@@ -1,7 +1,9 @@
-"""A table's bundle, loaded: it predicts from files, DataFrames and arrays, and gives reasons."""
+"""The numbers of a table's bundle: from the values of its columns to its outputs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +11,132 @@ import numpy as np
 import pandas as pd
 
 from trialyard.core.errors import InputError, suggest
-from trialyard.core.text import counted, printable
+from trialyard.core.text import counted, printable, say
 from trialyard.data.sheets.cell_text import find_name, listed, quoted
 from trialyard.data.sheets.table import Table
-from trialyard.models.bundles.manifest import Manifest
+from trialyard.models.bundles.manifest import Manifest, damaged
 from trialyard.models.bundles.model import Batch, Decision, Model, Reasons, note
-from trialyard.tables.drift import Drift
-from trialyard.tables.inputs import Rows, read_row_chunks, read_rows
-from trialyard.tables.predictor import Predictor
-from trialyard.tables.profile import BACKGROUND, profile
-from trialyard.tables.reasons import Explainer
+from trialyard.tables.encoder import ENCODER_FILE, CachedFeatures, Encoder, Features
+from trialyard.tables.ensemble import apply_blend
+from trialyard.tables.explain.drift import BACKGROUND, DriftDetector, profile_columns
+from trialyard.tables.explain.importance import ShapleyExplainer
+from trialyard.tables.inputs import InputRows, read_row_chunks, read_rows
+from trialyard.tables.learners import load_bagged_model
+from trialyard.tables.schema import ENCODERS_1, VERSION, Blend, Schema
+from trialyard.tables.timeseries import read_trend
 
-BATCH_CELLS, FEWEST_BATCH_ROWS = 500_000, 100
+
+class Members:
+    """The models of some folds; with none named, those of all.
+
+    `encodings` names the folder of each fold's encoder and trend, if it is not the bundle's.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        schema: Schema,
+        classes: int,
+        folds: list[int],
+        encodings: Mapping[int, Path] | None = None,
+    ) -> None:
+        self._columns, homes = schema.columns, encodings or dict.fromkeys(folds, folder)
+        self._trends = {fold: read_trend(home) for fold, home in homes.items()}
+        self._encoders: dict[int, Any]
+        if (folder / ENCODER_FILE).exists() and schema.version > 1:
+            loaded = {one: Encoder.load(one, schema.columns) for one in {*homes.values()}}
+            self._encoders = {fold: loaded[home] for fold, home in homes.items()}
+        else:
+            from trialyard.tables.version_1 import load_encoders
+
+            self._encoders = dict(enumerate(load_encoders(folder, schema.columns)))
+        self._bags = [
+            load_bagged_model(folder / one.file, folds, classes) for one in schema.members
+        ]
+        self._blend = schema.blend or Blend(shares=[one.weight for one in schema.members])
+
+    def outputs(self, values: Sequence[Any]) -> np.ndarray:
+        """From the mean of each member's folds."""
+        outputs, last = [], None
+        for fold, one in self._encoders.items():
+            if one is not last:
+                features, last = CachedFeatures(**vars(one.encode(values))), one
+            outputs.append(self._of_fold(fold, values, features))
+        return apply_blend(self._blend, np.mean(outputs, 0))
+
+    def outputs_by_fold(self, values: Sequence[Any], folds: np.ndarray) -> np.ndarray:
+        """Each row's from the models of its own fold."""
+        parts = []
+        for fold in np.unique(folds):
+            own = [cells[folds == fold] for cells in values]
+            parts.append(self._of_fold(fold, own, self._encoders[fold].encode(own)))
+        order = np.argsort(folds, kind="stable").argsort()
+        return apply_blend(self._blend, np.concatenate(parts, 1)[:, order])
+
+    def _of_fold(self, fold: int, values: Sequence[Any], features: Features) -> np.ndarray:
+        outputs = np.array([bag.outputs(fold, features) for bag in self._bags])
+        if trend := self._trends.get(fold):
+            outputs += trend.at(trend.clock.times(self._columns, values))[:, None]
+        return outputs
+
+
+class Predictor:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        version = (manifest.table or {}).get("version")
+        if isinstance(version, int) and version > VERSION:
+            raise InputError(f"the bundle {folder} is from a newer trialyard; upgrade to use it")
+        saved_with = _other_scikit_learn(manifest)
+        try:
+            self.schema = schema = Schema.model_validate(manifest.table)
+            encoding = ENCODERS_1 if ENCODERS_1 in manifest.files else ENCODER_FILE
+            for name in (encoding, *(member.file for member in schema.members)):
+                if name not in manifest.files:
+                    raise ValueError(f"the manifest does not list {name}")
+            self._members = Members(folder, schema, len(manifest.classes), schema.folds)
+            self._try_out(len(manifest.classes))
+        except ModuleNotFoundError:
+            raise
+        except Exception as error:  # the libraries have no error type for a bad file
+            raise _unusable(folder, error, saved_with) from None
+        if saved_with:
+            say(f"{folder} was saved with scikit-learn {saved_with}; predictions may differ here.")
+
+    def outputs(self, values: Sequence[Any]) -> np.ndarray:
+        """Probabilities, or a column of numbers. `values` are as `Table.values` gives them."""
+        return self._members.outputs(values)
+
+    def _try_out(self, classes: int) -> None:
+        """Predict a blank row, so that a bundle that cannot work says so as it loads."""
+        number, text = np.array([np.nan]), np.array([""], object)
+        values = [number if one.has_numbers else text for one in self.schema.columns]
+        if self.outputs(values).shape != (1, classes or 1):
+            raise ValueError("it has no models")
+
+
+def _other_scikit_learn(manifest: Manifest) -> str | None:
+    """The version that saved the bundle, if that is another one, and if it matters."""
+    saved = manifest.versions.get("scikit-learn", "")
+    if ENCODERS_1 not in manifest.files or not re.fullmatch(r"[\w.+]{1,30}", saved):
+        return None
+    return None if saved == metadata.version("scikit-learn") else saved
+
+
+def _unusable(folder: Path, error: Exception, saved_with: str | None) -> InputError:
+    cause = repr(str(error).strip().partition("\n")[0][:200])
+    if not saved_with:
+        return damaged(folder, cause)
+    return InputError(
+        f"the bundle {folder} does not load with scikit-learn {metadata.version('scikit-learn')} "
+        f"({cause}); to get the one that saved it: pip install scikit-learn=={saved_with}"
+    )
+
+
+# JOINED: A table's bundle, loaded: it predicts from files, DataFrames and arrays, and gives reasons
+
+BATCH_CELLS, MIN_BATCH_ROWS = 500_000, 100
 EXPLAINED_AT_ONCE = 1_000  # rows
 REASONS = 3
-MOST_DRIFT_NOTES = 8
+MAX_DRIFT_NOTES = 8
 
 
 class TableModel(Model):
@@ -34,16 +147,16 @@ class TableModel(Model):
         self.schema = schema = self._predictor.schema
         self._decision = Decision(schema.class_weights, schema.positive, schema.threshold)
 
-    def read(self, inputs: Any) -> Rows:
-        return read_rows(inputs, self.schema, self.classes, self.spelling)
+    def read(self, inputs: Any) -> InputRows:
+        return read_rows(inputs, self.schema, self.classes, self.dialect)
 
-    def outputs(self, rows: Rows) -> np.ndarray:
+    def outputs(self, rows: InputRows) -> np.ndarray:
         """As `batches` gives them, but with no notes on stderr."""
         parts = _parts(rows, self._batch_rows)
         return np.concatenate([self._predictor.outputs(values) for _, values in parts])
 
-    def drift_in(self, rows: Rows) -> Drift:
-        drift = Drift(self.schema.columns, self.schema.profile)
+    def drift_in(self, rows: InputRows) -> DriftDetector:
+        drift = DriftDetector(self.schema.columns, self.schema.profile)
         return drift.add(rows.values, rows.table.frame.index.to_numpy())
 
     def batches(self, inputs: Any) -> Iterator[Batch]:
@@ -52,10 +165,10 @@ class TableModel(Model):
     def detailed_batches(
         self, inputs: Any, decision: Decision, keep: Sequence[str] = (), explain: bool = False
     ) -> Iterator[Batch]:
-        chunks: Iterable[Rows] = [inputs]
-        if not isinstance(inputs, Rows):
-            chunks = read_row_chunks(inputs, self.schema, self.classes, self.spelling)
-        drift, explainer, said = Drift(self.schema.columns, self.schema.profile), None, 0
+        chunks: Iterable[InputRows] = [inputs]
+        if not isinstance(inputs, InputRows):
+            chunks = read_row_chunks(inputs, self.schema, self.classes, self.dialect)
+        drift, explainer, said = DriftDetector(self.schema.columns, self.schema.profile), None, 0
         for rows in chunks:
             table = rows.table
             kept = dict(_column_to_keep(rows, typed) for typed in keep)
@@ -87,20 +200,20 @@ class TableModel(Model):
 
     @property
     def _batch_rows(self) -> int:
-        return max(self.batch_cells // (len(self.schema.columns) + 10), FEWEST_BATCH_ROWS)
+        return max(self.batch_cells // (len(self.schema.columns) + 10), MIN_BATCH_ROWS)
 
-    def _explainer(self, rows: Rows) -> Explainer:
+    def _explainer(self, rows: InputRows) -> ShapleyExplainer:
         columns, profiles = self.schema.columns, self.schema.profile
         if not profiles:
             is_enough = len(rows.table.frame) >= BACKGROUND
-            profiles = profile(columns, rows.values) if is_enough else {}
+            profiles = profile_columns(columns, rows.values) if is_enough else {}
             other = "the input's other rows" if is_enough else "a blank row"
             note(
                 f"This bundle has no profile of its training data, so reasons compare with {other}."
             )
-        return Explainer(self._predictor.outputs, columns, profiles)
+        return ShapleyExplainer(self._predictor.outputs, columns, profiles)
 
-    def _reasons(self, rows: Rows, part: slice, effects: np.ndarray) -> list[Reasons]:
+    def _reasons(self, rows: InputRows, part: slice, effects: np.ndarray) -> list[Reasons]:
         names = np.array([column.name for column in self.schema.columns], object)
         frame, each = rows.table.frame.iloc[part], np.arange(len(effects))
         cells = np.array([_written(frame[rows.names[name]]) for name in names], object)
@@ -118,7 +231,7 @@ class TableModel(Model):
         return reasons
 
 
-def _last_notes(table: Table, drift: Drift, keeps_ids: bool) -> Iterator[str]:
+def _last_notes(table: Table, drift: DriftDetector, keeps_ids: bool) -> Iterator[str]:
     """What only the whole input shows."""
     if table.skipped and not keeps_ids:
         yield (
@@ -126,20 +239,20 @@ def _last_notes(table: Table, drift: Drift, keeps_ids: bool) -> Iterator[str]:
             f"with {table.name} by position; --keep COLUMN carries an id into the output."
         )
     found = drift.findings()
-    for one in found[:MOST_DRIFT_NOTES]:
+    for one in found[:MAX_DRIFT_NOTES]:
         first = f" The first is row {one.first}." if one.first and one.count < one.rows else ""
         yield f"Drift: {one.message}{first}"
-    if more := dict.fromkeys(one.column for one in found[MOST_DRIFT_NOTES:]):
+    if more := dict.fromkeys(one.column for one in found[MAX_DRIFT_NOTES:]):
         yield f"Drift: there is more in {listed(more)}."
 
 
-def _parts(rows: Rows, size: int) -> Iterator[tuple[slice, list[Any]]]:
+def _parts(rows: InputRows, size: int) -> Iterator[tuple[slice, list[Any]]]:
     for start in range(0, len(rows.values[0]), size):
         part = slice(start, start + size)
         yield part, [cells[part] for cells in rows.values]
 
 
-def _column_to_keep(rows: Rows, typed: str) -> tuple[str, pd.Series]:
+def _column_to_keep(rows: InputRows, typed: str) -> tuple[str, pd.Series]:
     """By the input's own name, or else by that of training."""
     names = rows.names | {name: name for name in rows.table.frame.columns}
     if (name := find_name(typed, list(rows.table.frame)) or find_name(typed, list(names))) is None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trialyard.core.errors import InputError, one_of, plain_name
-from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets.dialect import Dialect
 
 NAMED = ("breast-cancer", "diabetes", "iris", "wine")  # the tables that scikit-learn ships
 SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
@@ -24,7 +24,7 @@ class Options:
     types: tuple[str, ...] = ()
     test_share: float | None = None
     seed: int = 0
-    spelling: Spelling = field(default_factory=Spelling)
+    dialect: Dialect = field(default_factory=Dialect)
     group: str | None = None
     time: str | None = None
     weight: str | None = None

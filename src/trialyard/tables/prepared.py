@@ -1,6 +1,9 @@
 """The folder of a prepared table: its encoded rows, which every trial maps into memory."""
 
 import json
+import time
+import zlib
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,12 +13,11 @@ from scipy import sparse
 
 from trialyard.core.errors import InputError
 from trialyard.core.files import atomic_write
-from trialyard.tables.encoder import Encoder
-from trialyard.tables.families.base import Fold, Rows
-from trialyard.tables.features import Features
-from trialyard.tables.learners.bag import Bag
+from trialyard.tables.encoder import Encoder, Features
+from trialyard.tables.families.base import Family, FitJob, Fold, Rows
+from trialyard.tables.learners import BaggedModel, CategoryImputer
 from trialyard.tables.schema import Plan, read_plan
-from trialyard.tables.scoring import Sample
+from trialyard.tables.scoring import GroundTruth
 
 Outputs = dict[str, np.ndarray]  # a model's, by split
 
@@ -38,7 +40,7 @@ class PreparedTable:
         part = self._part(fold, split)
         return Rows(features[part], targets - self._trend(fold, split), weights)
 
-    def outputs(self, bag: Bag, fold: int, split: str) -> np.ndarray:
+    def outputs(self, bag: BaggedModel, fold: int, split: str) -> np.ndarray:
         """Predict a split's rows with one fold's model, and its trend."""
         outputs = bag.outputs(fold, self.rows(fold, split).features)
         return outputs + np.reshape(self._trend(fold, split), (-1, 1))
@@ -52,11 +54,11 @@ class PreparedTable:
         """The folder with the fold's encoder, and with its trend if it has one."""
         return fold_folder(self.folder, fold) if self.plan.encodes_by_fold else self.folder
 
-    def sample(self, split: str) -> Sample:
+    def sample(self, split: str) -> GroundTruth:
         """The test rows, or each fold's validation rows in turn."""
         names = [f"fold{fold}-validation" for fold in range(self.plan.folds)]
         rows = np.concatenate([self._array(one) for one in ([split] if split == "test" else names)])
-        return Sample(*map(self._array, ("targets", "weights", "clusters"))).part(rows)
+        return GroundTruth(*map(self._array, ("targets", "weights", "clusters"))).part(rows)
 
     def folds(self) -> list[Fold]:
         folds = range(self.plan.folds)
@@ -126,7 +128,56 @@ def write_features(folder: Path, features: Features) -> None:
 
 def open_table(folder: Path) -> PreparedTable:
     if (plan := read_plan(folder)).version == 1:
-        from trialyard.tables.version_1.prepared import PreparedTable1
-
         return PreparedTable1(folder, plan)
     return PreparedTable(folder, plan)
+
+
+# JOINED: A prepared table in which each fold has matrices of its own.
+
+
+class PreparedTable1(PreparedTable):
+    def rows(self, fold: int, split: str) -> Rows:
+        targets = self._array(f"fold{fold}-{split}-targets")
+        features = Features.of_matrix(self._array(f"fold{fold}-{split}-inputs"))
+        return Rows(features, targets, np.ones(len(targets)))
+
+    def sample(self, split: str) -> GroundTruth:
+        folds = range(1 if split == "test" else self.plan.folds)
+        actual = np.concatenate([self._array(f"fold{fold}-{split}-targets") for fold in folds])
+        return GroundTruth(actual, np.ones(len(actual)), np.arange(len(actual)))
+
+
+# JOINED: Cross-validates a family's model, within a trial's time.
+
+
+@dataclass
+class CrossValidated:
+    bag: BaggedModel
+    outputs: np.ndarray  # for each fold's validation rows, by the model that never saw them
+    rows: int
+    steps: int
+
+
+def cross_validate(family: Family, table: PreparedTable, seconds: float) -> CrossValidated:
+    end, plan = time.monotonic() + seconds, table.plan
+    folds, centre, deviation = table.folds(), 0.0, 1.0
+    if not plan.classes:
+        # In time, a later fold's mean would tell the earlier ones what is to come.
+        centre = float(folds[0 if plan.has_final else -1].train.targets.mean())
+        deviation = float(folds[-1].train.targets.std()) or 1
+
+        def scaled(rows: Rows) -> Rows:
+            return replace(rows, targets=(rows.targets - centre) / deviation)
+
+        folds = [Fold(scaled(train), held and scaled(held)) for train, held in folds]
+    seed = zlib.crc32(repr(family).encode(), plan.seed) % 2**30  # so that members differ more
+    job = FitJob(folds, len(plan.classes), plan.metric == "mae", seed, end)
+    stand_ins = [
+        CategoryImputer.fit(train.features, job.wanted(train), train.weights, table.frequencies(at))
+        for at, (train, _) in enumerate(folds)
+        if plan.frequencies
+    ]
+    learners, rows, steps = family.fit(job)
+    bag = BaggedModel(learners, centre, deviation, stand_ins)
+    outputs = [table.outputs(bag, fold, "validation") for fold in range(plan.folds)]
+    return CrossValidated(bag, np.concatenate(outputs), rows, steps)

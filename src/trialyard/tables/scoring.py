@@ -11,18 +11,18 @@ from trialyard.core import metrics
 from trialyard.core.objective import SCORE
 from trialyard.tables.schema import LOSS
 
-MOST_RANKED = 12  # classes; with more, an interval of a ranking metric takes seconds
+MAX_RANKED = 12  # classes; with more, an interval of a ranking metric takes seconds
 
 
-class Sample(NamedTuple):
+class GroundTruth(NamedTuple):
     """What the rows of a split are scored against."""
 
     actual: np.ndarray
     weights: np.ndarray
     clusters: np.ndarray
 
-    def part(self, rows: np.ndarray | slice) -> "Sample":
-        return Sample(*(one[rows] for one in self))
+    def part(self, rows: np.ndarray | slice) -> "GroundTruth":
+        return GroundTruth(*(one[rows] for one in self))
 
 
 class Problem(Protocol):
@@ -36,9 +36,9 @@ class Problem(Protocol):
 
 
 @dataclass
-class Scored:
+class Predictions:
     problem: Problem
-    sample: Sample
+    sample: GroundTruth
     outputs: np.ndarray
     chosen: np.ndarray | None = None  # by default the likeliest class
 
@@ -74,7 +74,7 @@ class Scored:
 
     @property
     def _quick_metrics(self) -> tuple[str, ...]:
-        if len(self.problem.classes) > MOST_RANKED:
+        if len(self.problem.classes) > MAX_RANKED:
             return (*metrics.OF_DECISIONS, "log-loss", self.problem.metric)
         return self._metrics
 
@@ -84,7 +84,7 @@ class Scored:
         return {SCORE: self.score(), LOSS: loss}
 
 
-def shown_score(metric: str, score: float | None) -> str:
+def format_score(metric: str, score: float | None) -> str:
     if score is None or np.isnan(score):
         return "-"
     is_tiny = metric in ("rmse", "mae") and 0 < score < 0.01  # in the target's unit

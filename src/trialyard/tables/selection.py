@@ -1,30 +1,257 @@
-"""After a table's search: select an ensemble of its trials, export it, and compare it."""
+"""Fitted models that may be exported. Only the best few trials of each family keep theirs."""
 
+import contextlib
+import json
+import shutil
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
+from importlib import metadata
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from trialyard.core.errors import TrialyardError
+from trialyard.core.files import atomic_write
 from trialyard.core.text import counted
-from trialyard.models.bundles.manifest import CONSTANT, Manifest
+from trialyard.models.bundles.diagnostics import write_diagnostics
+from trialyard.models.bundles.folder import new_bundle
+from trialyard.models.bundles.manifest import CONSTANT, Manifest, Origin
 from trialyard.results.experiment import Experiment
-from trialyard.tables import candidates
-from trialyard.tables.bundling import Choice, write_bundle
-from trialyard.tables.candidates import Candidate
-from trialyard.tables.ensemble import alone, cross_fitted, fit_ensemble
-from trialyard.tables.families import FAMILIES, family_name, family_of
-from trialyard.tables.fitting import cross_validate
-from trialyard.tables.prepared import PreparedTable
-from trialyard.tables.schema import Plan
-from trialyard.tables.scoring import shown_score
-from trialyard.tables.space import starting_points
+from trialyard.results.records import TrialRecord
+from trialyard.tables.encoder import ENCODER_FILE
+from trialyard.tables.ensemble import (
+    Ensemble,
+    calibrate_single,
+    cross_validate_ensemble,
+    fit_ensemble,
+    member_weights,
+)
+from trialyard.tables.explain.importance import HeldOut
+from trialyard.tables.explain.insights import write_insights
+from trialyard.tables.families import FAMILIES, family_name, family_of, starting_points
+from trialyard.tables.model import Members
+from trialyard.tables.prepare.target import as_labels
+from trialyard.tables.prepared import CrossValidated, Outputs, PreparedTable, cross_validate
+from trialyard.tables.schema import ENCODERS_1, VERSION, Member, Plan, Schema
+from trialyard.tables.scoring import Predictions, format_score
+from trialyard.tables.timeseries import TREND_FILE
+
+CANDIDATE_FOLDER = "contender"  # in a trial's folder
+KEPT_PER_FAMILY = 5  # of each family
+_MODELS = ("models.zip", "estimators.skops")  # today's file, and that of version 1
+_OUTPUTS = "outputs.npz"
+
+
+@dataclass
+class Candidate:
+    models: Path
+    parameters: Any
+    outputs: Outputs
+    trial: TrialRecord | None = None
+
+    @property
+    def family(self) -> str:
+        return family_name(self.parameters["model"])
+
+
+class TrialRank(NamedTuple):
+    """Lower is better."""
+
+    by_score: float
+    by_loss: float
+    number: int
+
+    def place(self, others: Iterable["TrialRank"]) -> int:
+        """By the score alone, and the earlier of a tie first, as `trialyard export` ranks."""
+        return sum((one.by_score, one.number) < (self.by_score, self.number) for one in others)
+
+    def is_kept(self, family: list["TrialRank"]) -> bool:
+        return (
+            not self.place(family)
+            or sum(one.by_loss < self.by_loss for one in family) < KEPT_PER_FAMILY
+        )
+
+
+def save_candidate(
+    folder: Path, table: PreparedTable, parameters: Any, fitted: CrossValidated
+) -> Candidate:
+    """Each fold's model, with their outputs for the validation and the test rows."""
+    outputs: dict[str, Any] = {"validation": fitted.outputs}
+    if table.plan.has_test:
+        tests = [table.outputs(fitted.bag, fold, "test") for fold in table.plan.testing_folds]
+        outputs["test"] = np.mean(tests, 0)
+    folder.mkdir(parents=True, exist_ok=True)
+    fitted.bag.save(folder / _MODELS[0])
+    with atomic_write(folder / _OUTPUTS) as file:
+        np.savez(file, **outputs)  # before NumPy 2.2, `allow_pickle` would be saved as an array
+    return Candidate(folder / _MODELS[0], parameters, outputs)
+
+
+def load_candidates(trials: list[TrialRecord]) -> list[Candidate]:
+    found = []
+    for trial in filter(lambda one: one.succeeded, trials):
+        folder = trial.folder / CANDIDATE_FOLDER
+        for models in filter(Path.exists, map(folder.joinpath, _MODELS)):
+            with contextlib.suppress(FileNotFoundError), np.load(folder / _OUTPUTS) as stored:
+                found.append(Candidate(models, trial.parameters, dict(stored), trial))
+    return found
+
+
+def other_ranks(trial: Path, family: str = "*") -> dict[Path, TrialRank]:
+    """The other trials that have finished with a model, by the folder of that."""
+    found = {}
+    for path in trial.parent.glob(f"*/{CANDIDATE_FOLDER}/{family}.json"):
+        with contextlib.suppress(OSError, ValueError):
+            if path.parents[1] != trial:
+                found[path.parent] = TrialRank(*json.loads(path.read_bytes()))
+    return found
+
+
+def mark_finished(trial: Path, family: str, standing: TrialRank) -> None:
+    """Once the trial has reported its result, so that one that was stopped holds off no other."""
+    with atomic_write(trial / CANDIDATE_FOLDER / f"{family}.json") as file:
+        file.write(json.dumps(standing).encode())
+    others = other_ranks(trial, family)
+    for folder, other in others.items():
+        if not other.is_kept([standing, *others.values()]):
+            (folder / _MODELS[0]).unlink(missing_ok=True)
+
+
+# JOINED: Writes an ensemble's bundle.
+
+AVERAGE = "average"  # a bundle's name for an ensemble of several
+LIBRARIES = ("scikit-learn", "numpy", "lightgbm", "catboost")
+
+
+@dataclass
+class Selection:
+    candidates: list[Candidate]
+    ensemble: Ensemble
+    validation: Predictions
+
+    @property
+    def members(self) -> list[Candidate]:
+        return [self.candidates[at] for at in self.ensemble.members]
+
+    def scored(self, table: PreparedTable) -> dict[str, Predictions]:
+        found = {"validation": self.validation}
+        if table.plan.has_test:
+            outputs = np.stack([one.outputs["test"] for one in self.candidates])
+            found["test"] = self.ensemble.scored(table.plan, table.sample("test"), outputs)
+        return found
+
+
+def write_bundle(
+    folder: Path,
+    table: PreparedTable,
+    choice: Selection,
+    experiment: Experiment | None = None,
+    warnings: tuple[str, ...] = (),
+    seconds: float = 0,
+) -> Manifest:
+    """`seconds` are for measuring how the columns act."""
+    plan, scored, members = table.plan, choice.scored(table), choice.members
+    schema, is_alone = _bundle_schema(table, choice, experiment), len(members) == 1
+    names = (member.file.partition(".")[0] for member in schema.members)
+    parameters = dict(zip(names, (one.parameters for one in members), strict=True))
+    spreads = choice.validation.spreads(table.stretches())
+    manifest = Manifest(
+        kind="table",
+        task="classification" if plan.classes else "regression",
+        classes=as_labels(plan.classes),
+        network={"name": members[0].family if is_alone else AVERAGE},
+        table=schema.model_dump(),
+        dataset=plan.dataset,
+        parameters=members[0].parameters if is_alone else parameters,
+        scores={split: dict(some.scores()) for split, some in scored.items()},
+        intervals={split: some.intervals(spreads) for split, some in scored.items()},
+        examples={split: len(some.outputs) for split, some in scored.items()},
+        weighted=[split for split, some in scored.items() if np.ptp(some.sample.weights)],
+        fingerprint=plan.fingerprint,
+        baselines={
+            name: {split: dict(some) for split, some in scores.items()}
+            for name, scores in plan.rules.items()
+        },
+        warnings=[*plan.warnings, *warnings],
+        versions={name: metadata.version(name) for name in LIBRARIES},
+    )
+    if experiment and is_alone and (trial := members[0].trial):
+        manifest.trial = Origin(
+            experiment=experiment.id, id=trial.id, number=trial.number, score=trial.score
+        )
+    (actual, weights, _), outputs = choice.validation.sample, choice.validation.outputs
+    with new_bundle(folder, manifest) as draft:
+        encoding = ENCODERS_1 if plan.version == 1 else ENCODER_FILE
+        for name in [encoding, *[TREND_FILE] * plan.has_trend]:
+            shutil.copyfile(table.encoding(schema.folds[0]) / name, draft / name)
+        for one, member in zip(members, schema.members, strict=True):
+            shutil.copyfile(one.models, draft / member.file)
+        if plan.classes:
+            write_diagnostics(
+                draft, actual, np.asarray(choice.validation.chosen), len(plan.classes)
+            )
+        else:
+            write_diagnostics(draft, *_round_for_chart(actual, outputs), 0)
+        held_out = _held_out(draft, table, schema) if seconds > 0 else None
+        write_insights(draft, schema, plan.classes, held_out, actual, outputs, weights, seconds)
+    return manifest
+
+
+def _round_for_chart(actual: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Round to what a chart of the residuals can show, which is less than the rows' own digits."""
+    error = np.median(abs(outputs[:, 0] - actual))
+    step = min(actual.std() / 30, error / 5) or actual.std() / 30 or 1
+    return (actual / step).round() * step, (outputs / step).round() * step
+
+
+def _bundle_schema(
+    table: PreparedTable, choice: Selection, experiment: Experiment | None
+) -> Schema:
+    members, seen, decision = [], Counter[str](), choice.ensemble.decision
+    for one, weight in zip(choice.members, member_weights(choice.ensemble.blend), strict=True):
+        seen[one.family] += 1
+        stem = one.family + f"-{seen[one.family]}" * (seen[one.family] > 1)
+        number = one.trial.number if one.trial else None
+        file = stem + one.models.suffix
+        members.append(Member(file=file, family=one.family, weight=weight, trial=number))
+    fields = {
+        "version": VERSION,
+        "members": members,
+        "folds": table.plan.predicting_folds,
+        "blend": choice.ensemble.blend,
+        "experiment": experiment.id if experiment else None,
+    }
+    return table.plan.table.model_copy(update=fields | vars(decision))
+
+
+def _held_out(draft: Path, table: PreparedTable, schema: Schema) -> HeldOut | None:
+    if not (examples := table.examples()):
+        return None
+    folds = np.array(examples["folds"])
+    encodings = {fold: table.encoding(fold) for fold in np.unique(folds).tolist()}
+    members = Members(draft, schema, len(table.plan.classes), list(encodings), encodings)
+
+    def predict(values: list[np.ndarray], rows: np.ndarray) -> np.ndarray:
+        return members.outputs_by_fold(values, folds[rows])
+
+    values = [
+        np.array(cells, float if column.has_numbers else object)
+        for column, cells in zip(schema.columns, examples["values"], strict=True)
+    ]
+    actual, weights = np.array(examples["actual"]), np.array(examples["weights"])
+    return HeldOut(values, actual, weights, predict, examples.get("clusters"))
+
+
+# JOINED: After a table's search: select an ensemble of its trials, export it, and compare it.
 
 QUICK = ("linear", "words", "boosted", "kernel", "forest")  # these need no further library
-FLATTERED = (
+SELECTION_BIAS_NOTE = (
     "A single model leads on validation, but it was picked by that score. The ensemble's is "
     "from rows that did not pick it."
 )
@@ -38,7 +265,7 @@ def export_best(
     `spare` seconds go to measuring how the columns act, or if few trials have finished, to fits.
     """
     plan, sample, end = table.plan, table.sample("validation"), time.monotonic() + spare
-    found = candidates.saved_by(experiment.trials)
+    found = load_candidates(experiment.trials)
     with tempfile.TemporaryDirectory() as temporary, threadpool_limits(1):
         if len(found) < 2:
             _add_quick_fits(found, table, Path(temporary), time.monotonic() + spare * 0.7)
@@ -47,19 +274,19 @@ def export_best(
         best = _best_of_families(table, found)
         outputs, favoured = np.stack([one.outputs["validation"] for one in found]), [*best.values()]
         ensemble = fit_ensemble(plan, sample, outputs, favoured)
-        choice = Choice(found, ensemble, cross_fitted(table, outputs, favoured))
+        choice = Selection(found, ensemble, cross_validate_ensemble(table, outputs, favoured))
         score = choice.validation.score()
-        warnings = _unbeaten(plan, score)
+        warnings = _baseline_warnings(plan, score)
         seconds = max(end - time.monotonic(), spare / 4)
         manifest = write_bundle(folder, table, choice, experiment, warnings, seconds)
-    singles = [_alone(table, found[at]) for at in favoured]
+    singles = [_single_model(table, found[at]) for at in favoured]
     lines = _comparison(table, singles, choice, manifest)
     if any(_is_visibly_better(plan, one.validation.score(), score) for one in singles):
-        lines.append(FLATTERED)
-    return lines + _decision(plan, choice) + [f"warning: {one}" for one in warnings]
+        lines.append(SELECTION_BIAS_NOTE)
+    return lines + _threshold_note(plan, choice) + [f"warning: {one}" for one in warnings]
 
 
-def _unbeaten(plan: Plan, score: float) -> tuple[str, ...]:
+def _baseline_warnings(plan: Plan, score: float) -> tuple[str, ...]:
     """Warn of the first baseline that does as well as the model."""
     for name, scores in plan.rules.items():
         if plan.objective.losses(score) >= plan.objective.losses(scores["validation"][plan.metric]):
@@ -76,13 +303,13 @@ def _add_quick_fits(found: list[Candidate], table: PreparedTable, folder: Path, 
         if name in QUICK and name not in {one.family for one in found}:
             fitted = cross_validate(family_of(point["model"]), table, 0.6 * left)
             if np.isfinite(fitted.outputs).all():
-                found.append(candidates.save(folder / name, table, point, fitted))
+                found.append(save_candidate(folder / name, table, point, fitted))
 
 
 def _best_of_families(table: PreparedTable, found: list[Candidate]) -> dict[str, int]:
     def losses(at: int) -> tuple[float, ...]:
         trial = found[at].trial
-        report = trial.metrics if trial else _alone(table, found[at]).validation.report()
+        report = trial.metrics if trial else _single_model(table, found[at]).validation.report()
         return table.plan.objective.losses(report)
 
     worst_first = sorted(range(len(found)), key=losses)[::-1]
@@ -90,20 +317,20 @@ def _best_of_families(table: PreparedTable, found: list[Candidate]) -> dict[str,
     return {family: best[family] for family in FAMILIES if family in best}
 
 
-def _alone(table: PreparedTable, candidate: Candidate) -> Choice:
-    return Choice([candidate], *alone(table, candidate.outputs["validation"]))
+def _single_model(table: PreparedTable, candidate: Candidate) -> Selection:
+    return Selection([candidate], *calibrate_single(table, candidate.outputs["validation"]))
 
 
 def _is_visibly_better(plan: Plan, score: float, other: float) -> bool:
     is_better = plan.objective.losses(score) < plan.objective.losses(other)
-    return is_better and shown_score(plan.metric, score) != shown_score(plan.metric, other)
+    return is_better and format_score(plan.metric, score) != format_score(plan.metric, other)
 
 
 def _comparison(
-    table: PreparedTable, singles: list[Choice], choice: Choice, manifest: Manifest
+    table: PreparedTable, singles: list[Selection], choice: Selection, manifest: Manifest
 ) -> list[str]:
     metric, splits = table.plan.metric, list(table.plan.constant)
-    shown = partial(shown_score, metric)
+    shown = partial(format_score, metric)
     rows = [[f"Model, by {metric}", *splits, ""]]
     for name, rule in table.plan.rules.items():
         rows.append([name, *(shown(rule[split][metric]) for split in splits), ""])
@@ -124,7 +351,7 @@ def _comparison(
     ]
 
 
-def _decision(plan: Plan, choice: Choice) -> list[str]:
+def _threshold_note(plan: Plan, choice: Selection) -> list[str]:
     if (threshold := choice.ensemble.decision.threshold) in (None, 0.5):
         return []
     return [

@@ -17,16 +17,22 @@ from threadpoolctl import threadpool_limits
 from trialyard.core.errors import InputError
 from trialyard.core.objective import is_diverged
 from trialyard.results.retention import KEPT, trial_model_folder
-from trialyard.tables.bundling import Choice, write_bundle
-from trialyard.tables.candidates import FOLDER, Standing, mark_finished, rivals, save
-from trialyard.tables.ensemble import alone
+from trialyard.tables.ensemble import calibrate_single
 from trialyard.tables.families import family_name, family_of
-from trialyard.tables.fitting import cross_validate
-from trialyard.tables.prepared import PreparedTable, open_table
+from trialyard.tables.prepared import PreparedTable, cross_validate, open_table
+from trialyard.tables.selection import (
+    CANDIDATE_FOLDER,
+    Selection,
+    TrialRank,
+    mark_finished,
+    other_ranks,
+    save_candidate,
+    write_bundle,
+)
 from trialyard.trial import Trial, seconds_to_deadline
 
 SAVING_SHARE, SAVING_SECONDS = 0.08, 0.4  # the last trials leave this much before the deadline
-LEAST_SECONDS = 0.5  # less would give many trials of no use
+MIN_SECONDS = 0.5  # less would give many trials of no use
 
 
 def run(table: PreparedTable, parameters: dict[str, Any], seconds: float) -> dict[str, float]:
@@ -39,20 +45,24 @@ def run(table: PreparedTable, parameters: dict[str, Any], seconds: float) -> dic
         import_module(family.library)
     allowed = family.time_share * seconds
     left = (1 - SAVING_SHARE) * seconds_to_deadline() - SAVING_SECONDS
-    fitted = cross_validate(family, table, min(allowed, max(left, LEAST_SECONDS)))
-    ensemble, scored = alone(table, fitted.outputs)
+    fitted = cross_validate(family, table, min(allowed, max(left, MIN_SECONDS)))
+    ensemble, scored = calibrate_single(table, fitted.outputs)
 
     result = {**scored.report(), "rows": fitted.rows, "steps": fitted.steps}
     by_score, by_loss = table.plan.objective.losses(result)
-    standing = Standing(by_score, by_loss, number)
+    standing = TrialRank(by_score, by_loss, number)
     trial = Path(folder) if (folder := os.environ.get("NNI_OUTPUT_DIR")) else None
-    if not trial or is_diverged(result) or not standing.is_kept([*rivals(trial, name).values()]):
+    if (
+        not trial
+        or is_diverged(result)
+        or not standing.is_kept([*other_ranks(trial, name).values()])
+    ):
         nni.report_final_result(result)
         return result
 
-    candidate = save(trial / FOLDER, table, parameters, fitted)
-    if standing.place(rivals(trial).values()) < KEPT and (bundle := trial_model_folder()):
-        write_bundle(bundle, table, Choice([candidate], ensemble, scored))
+    candidate = save_candidate(trial / CANDIDATE_FOLDER, table, parameters, fitted)
+    if standing.place(other_ranks(trial).values()) < KEPT and (bundle := trial_model_folder()):
+        write_bundle(bundle, table, Selection([candidate], ensemble, scored))
     nni.report_final_result(result)
     mark_finished(trial, name, standing)
     return result

@@ -16,10 +16,11 @@ from nni.experiment.management import generate_experiment_id
 
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import DATABASE, experiments_home, make_experiment_folder
-from trialyard.core.process import interruptible
+from trialyard.core.process import interruptible, usable_cores
 from trialyard.core.status import Status
 from trialyard.core.text import duration, printable
-from trialyard.engine.config import TIME
+from trialyard.engine.backends.ray.connection import query_node_sizes
+from trialyard.engine.config import TIME, TUNER
 from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.nni_fixes.runtime import shorten_spins
 from trialyard.engine.runner.search import (
@@ -33,14 +34,19 @@ from trialyard.models.bundles.folder import USE_FORCE, bundle_stamp, output_fold
 from trialyard.results.experiment import Experiment
 from trialyard.tables.options import is_table
 from trialyard.trial import DEADLINE_VARIABLE
-from trialyard.tune.budget import Budget
-from trialyard.tune.cluster import fit_cluster, on_cluster
-from trialyard.tune.output import REPORT, WORK, publish, relocated, store_config
-from trialyard.tune.search import CONFIG, PREPARED, write_search
-from trialyard.tune.task import Request, Task
-from trialyard.tune.unfinished import read_unfinished, search_to_resume, write_record
+from trialyard.tune.output import (
+    REPORT,
+    WORK,
+    publish,
+    read_unfinished,
+    relocated,
+    search_to_resume,
+    store_config,
+    write_record,
+)
+from trialyard.tune.task import CONFIG, PREPARED, Budget, Request, Search, Task, write_search
 
-LEAST_SECONDS = 2  # no trial ends sooner after the start of a search
+MIN_SECONDS = 2  # no trial ends sooner after the start of a search
 
 Searched = tuple[Experiment | None, SearchEnded | None]  # if there was time; if it ended early
 
@@ -180,7 +186,7 @@ def _resume(
 
 
 def _has_time(task: Task, budget: Budget) -> bool:
-    return budget.left - task.spare + task.overtime * budget.seconds >= LEAST_SECONDS
+    return budget.left - task.spare + task.overtime * budget.seconds >= MIN_SECONDS
 
 
 def _search(run: Callable[..., Experiment], task: Task, budget: Budget) -> Searched:
@@ -228,3 +234,24 @@ def _refuse_failure(experiment: Experiment, ended: SearchEnded | None) -> None:
 
 def _say(*lines: str) -> None:
     print(*map(printable, lines), sep="\n", flush=True)
+
+
+# JOINED: Suits a search to a Ray cluster.
+
+MAX_AT_ONCE = 64
+
+
+def fit_cluster(cluster: Cluster, task: Task) -> tuple[Cluster, int]:
+    """What each trial asks for, and how many of them run at once."""
+    sizes = query_node_sizes(cluster)
+    if task.uses_all_cores and not cluster.has_chosen_cpus:  # the plan rests on this machine
+        most = max(cpus for cpus, gpus in sizes if gpus >= cluster.gpus)
+        cluster = Cluster(cluster.address, min(usable_cores(), most), cluster.gpus)
+    return cluster, min(cluster.capacity(sizes), MAX_AT_ONCE)
+
+
+def on_cluster(search: Search, cluster: Cluster, capacity: int) -> Search:
+    # A staged search needs each trial's result before the last one starts.
+    count = capacity if search.tuner == TUNER else 1
+    line = f"Cluster: {cluster.address}; {count} at once, each with {cluster.needs}."
+    return replace(search, lines=[*search.lines, line], concurrency=count, cluster=cluster)

@@ -14,25 +14,24 @@ from trialyard.data.image_files import Listing, Row, find_copies
 from trialyard.data.sheets.cell_text import listed, quoted
 from trialyard.data.sheets.reading import read_table
 from trialyard.data.sheets.table import Table
-from trialyard.tables import summary
-from trialyard.tables.copies import tied
-from trialyard.tables.dependence import find_dependence, is_named_as_id
-from trialyard.tables.holdout_file import check_test_file, require_tested
-from trialyard.tables.image_column import find_images
-from trialyard.tables.labels import as_labels
 from trialyard.tables.options import Options
-from trialyard.tables.roles import (
+from trialyard.tables.prepare import summary
+from trialyard.tables.prepare.columns import (
     GROUP,
     Roles,
     find_column,
+    find_images,
     find_roles,
     group_numbers,
-    read_facts,
-    with_found,
+    read_row_metadata,
+    with_detected,
 )
-from trialyard.tables.splits import TEST_FROM_GROUPS, Splitter
-from trialyard.tables.target import (
+from trialyard.tables.prepare.dataset import check_test_file, require_tested
+from trialyard.tables.prepare.leakage import find_dependence, is_named_as_id
+from trialyard.tables.prepare.splits import TEST_FROM_GROUPS, Splitter, connected_groups
+from trialyard.tables.prepare.target import (
     Target,
+    as_labels,
     drop_rows,
     drop_unlabelled,
     drop_unscorable,
@@ -41,7 +40,7 @@ from trialyard.tables.target import (
 )
 
 TEST_SHARE = 0.1  # as of a folder
-MOST_CLASSES = 100_000
+MAX_CLASSES = 100_000
 SMALLEST, LARGEST, FINEST = 1e-30, 1e30, 1e-5  # what a network's 32 bits hold, with room to spare
 
 
@@ -70,12 +69,12 @@ def read_image_table(data: str, image: str, options: Options) -> ImageTable:
     roles = _roles(table, options)
     drop_unlabelled(table, roles.target, warnings)
     task = options.task or metrics.task_of(metrics.known_metric(options.metric))
-    target = read_target(table, roles.target, task, options.merge_labels, warnings, MOST_CLASSES)
+    target = read_target(table, roles.target, task, options.merge_labels, warnings, MAX_CLASSES)
     if not target.classes:
         _check_numbers(target.values, roles.target, warnings)
     if not roles.group and not options.split:
-        roles = with_found(table, roles, _find_group(table, roles, target, options.seed), ())
-        warnings += summary.findings(roles)
+        roles = with_detected(table, roles, _find_group(table, roles, target, options.seed), ())
+        warnings += summary.detected_split_warnings(roles)
     images = _completed(rows, roles, target.values)
     _warn_of_repeats(images, warnings)
     splits = _split(images, target, roles, options, warnings)
@@ -105,7 +104,7 @@ def read_image_table(data: str, image: str, options: Options) -> ImageTable:
 
 
 def _open(source: str, image: str, target: str | None, options: Options) -> _Rows:
-    table = read_table(source, options.spelling, [image, *filter(None, [target])])
+    table = read_table(source, options.dialect, [image, *filter(None, [target])])
     warnings: list[str] = []
     return _Rows(table, find_images(table, image, source, warnings), warnings)
 
@@ -131,7 +130,7 @@ def _completed(rows: _Rows, roles: Roles, targets: np.ndarray) -> pd.DataFrame:
     """Of the rows that are still in the table."""
     images = rows.images = rows.images.loc[rows.table.frame.index]
     images["file"] = pd.Series(_originals(images["path"]), images.index, object)
-    images[GROUP] = read_facts(rows.table, roles, rows.warnings)[GROUP]
+    images[GROUP] = read_row_metadata(rows.table, roles, rows.warnings)[GROUP]
     images["target"] = targets
     return images
 
@@ -170,7 +169,7 @@ def _warn_of_repeats(images: pd.DataFrame, warnings: list[str]) -> None:
 
 def _units(images: pd.DataFrame) -> np.ndarray:
     """A number for each row, which it shares with all that its group or its file ties it to."""
-    return tied(group_numbers(images), pd.factorize(images["file"])[0])
+    return connected_groups(group_numbers(images), pd.factorize(images["file"])[0])
 
 
 def _split(
@@ -185,8 +184,8 @@ def _split(
     # Where a tenth has a single class there are several folds, and a network has time for one.
     scorable = (one for one in splits.folds if splitter.can_score(replace(splits, folds=[one])))
     if not (fold := next(scorable, None)):
-        raise InputError(summary.unscorable(splits, target, roles))
-    warnings += summary.pinned(splits, target, roles)
+        raise InputError(summary.unscorable_error(splits, target, roles))
+    warnings += summary.pinned_class_warnings(splits, target, roles)
     parts = zip(("train", "validation", "test"), (*fold, splits.test), strict=True)
     return {name: images.iloc[np.sort(rows)] for name, rows in parts if len(rows)}
 

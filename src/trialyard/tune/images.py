@@ -3,39 +3,52 @@
 import contextlib
 import os
 import tempfile
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import cast, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 import torch
+from pydantic import BaseModel
 
 from trialyard.core.errors import InputError, one_of, suggest
+from trialyard.core.files import MODEL_FOLDER, atomic_write
 from trialyard.core.metrics import FOR_NUMBERS, chance_score, direction_of, metric_for
+from trialyard.core.objective import SCORE, Direction
 from trialyard.core.process import usable_cores
-from trialyard.data import load
+from trialyard.core.text import assignments, brief, counted, printable, say
+from trialyard.data import Data, load
 from trialyard.data.cache import DecodingTooSlow
 from trialyard.data.catalog import NAMES, known_name, load_within
-from trialyard.data.folder import scan
+from trialyard.data.folder import scan, stray_files
 from trialyard.data.image_files import Listing, write_listing
+from trialyard.data.sheets.cell_text import listed
+from trialyard.data.splits import unreadable_images
+from trialyard.models.bundles.manifest import CONSTANT, Fingerprint, Manifest, file_hashes
+from trialyard.models.bundles.networks.runtime import OnnxExportError
 from trialyard.models.pretrained import Pretrained, published_settings, timm_name
 from trialyard.results.experiment import Experiment
+from trialyard.results.records import TrialRecord, flattened
+from trialyard.serving.export import export
 from trialyard.tables.options import NAMED
 from trialyard.training.device import describe_device, pick_device
 from trialyard.training.images.recipe import Metric, Recipe
 from trialyard.training.images.training import build_network, seconds_to_predict
-from trialyard.tune.budget import Budget
-from trialyard.tune.image_export import export_network, keep_for_export
-from trialyard.tune.image_plans import plan_from_scratch, plan_pretrained
-from trialyard.tune.image_summary import describe, left_out_warnings, score_warnings
-from trialyard.tune.image_workload import can_be_finer, measure, side_for
-from trialyard.tune.search import LISTING, Search
-from trialyard.tune.task import Request, refuse_flags
+from trialyard.tune.image_plans import (
+    can_be_finer,
+    measure_workload,
+    plan_from_scratch,
+    plan_pretrained,
+    side_for,
+)
+from trialyard.tune.task import LEFT_OUT, LISTING, Budget, Request, Search, refuse_flags
 
 DECODING_SHARE, FINER_SHARE = 0.7, 0.1  # of the time that is left; to decode again, larger
 FLOWERS, FLOWERS_SIDE, FLOWERS_COUNT = "flowers-102", 64, 8189  # the one set that is photos
 SIDES = (32, 64, 96, 128, 160, 224, 288, 384)
 PASSES = 6  # through all images, that a pretrained network must have the time for
-SHARED_OPTIONS = ("metric", "seed", "task", "spelling")
+SHARED_OPTIONS = ("metric", "seed", "task", "dialect")
 OPTIONS_OF_LABELS = ("target", "group", "split", "test", "test_share", "merge_labels")
 TRIAL_FLAGS = {"recipe", "dataset", "labels", "size", "pretrained", "metric", "seed", "device"}
 
@@ -74,13 +87,13 @@ class ImageTask:
         if recipe.pretrained:
             plan = plan_pretrained(data, latency, budget)
         else:
-            work = measure(data, recipe, budget)
+            work = measure_workload(data, recipe, budget)
             side = side_for(work.widest_in(budget.left))
             if request.images.size is None and can_be_finer(data, side):
                 with contextlib.suppress(DecodingTooSlow):
                     data = load_within(FINER_SHARE * budget.left, recipe.dataset, side, listing)
                     recipe = recipe.model_copy(update={"size": side})
-                    work = measure(data, recipe, budget)
+                    work = measure_workload(data, recipe, budget)
             plan = plan_from_scratch(work, budget)
         if plan.stages:
             actual = data.validation.targets.numpy().ravel()
@@ -140,7 +153,7 @@ def _dataset_of(request: Request, metric: str | None) -> str:
         raise InputError(f"{data!r} is no file, no folder and no data set's name; {hint}")
     given = asdict(request.options)
     for_tables = {name: given[name] for name in given if name not in SHARED_OPTIONS}
-    refuse_flags(for_tables | given["spelling"], f"is for tables, and {data} holds images")
+    refuse_flags(for_tables | given["dialect"], f"is for tables, and {data} holds images")
     remedy = "to predict numbers, list the images in a table and give --image"
     if request.options.task == "regression":
         raise InputError(f"{data} holds images, and those can only be classified; {remedy}")
@@ -219,3 +232,132 @@ def _count(dataset: str, listing: Listing | None) -> int:
         return FLOWERS_COUNT
     data = load(dataset)
     return len(data.train) + len(data.validation) + len(data.test or ())
+
+
+# JOINED: What `tune` says of the images that it has read, and of those that it has not.
+
+if TYPE_CHECKING:
+    from trialyard.tune.image_table import ImageTable
+
+FEW_TO_VALIDATE = 30
+MAX_NAMED = 10
+
+
+def describe(data: Data, table: "ImageTable | None") -> list[str]:
+    channels, height, width = data.shape
+    splits = {"train": data.train, "validate": data.validation, "test": data.test}
+    uses = ", ".join(f"{len(split):,} to {use}" for use, split in splits.items() if split)
+    total = sum(len(split or ()) for split in splits.values())
+    first = (
+        f"{data.name}: {total:,} images, as {width}x{height} pixels in "
+        f"{'grey' if channels == 1 else 'colour'}; {uses}."
+    )
+    if table:
+        return [first, *table.lines]
+    lines = [first, f"Classification into {data.outputs:,} classes: {_listed(data.classes)}."]
+    if not known_name(data.name) and (strays := stray_files(Path(data.name))):
+        lines.append(f"Ignored {counted(len(strays), 'other file')}: {_listed(strays)}.")
+    return lines
+
+
+def left_out_warnings(data: Data, table: "ImageTable | None", folder: Path) -> list[str]:
+    """They name the first few of each cause, and a file in `folder` gets them all."""
+    warnings, broken = list(table.warnings if table else ()), unreadable_images(data)
+    if broken:
+        warnings += [f"Left out {counted(len(broken), 'broken image')}:"]
+        warnings += [f"  {reason}" for reason in broken[:MAX_NAMED]]
+    if lines := [*(table.left_out if table else ()), *broken]:
+        with atomic_write(folder / LEFT_OUT) as file:
+            file.writelines(f"{printable(line)}\n".encode() for line in lines)
+        warnings.append(f"Left out {len(lines):,} in all; {LEFT_OUT} beside the model lists them.")
+    return warnings
+
+
+def score_warnings(data: Data) -> list[str]:
+    warnings = []
+    counts = data.train.targets.bincount(minlength=data.outputs).tolist() if data.classes else []
+    if empty := [name for name, count in zip(data.classes, counts, strict=True) if not count]:
+        warnings.append(f"no training image of {_listed(empty)} can be read")
+    if len(data.validation) < FEW_TO_VALIDATE:
+        warnings.append(
+            f"with {counted(len(data.validation), 'image')} to validate, scores are rough"
+        )
+    return warnings
+
+
+def _listed(names: Iterable[str]) -> str:
+    return listed(names, MAX_NAMED, show=str)
+
+
+# JOINED: After a search on images, exports the best network.
+
+_FACTS = ".facts.json"  # in the work folder, until the export
+
+
+class _Facts(BaseModel):
+    """What the bundle is to say of the images. No trial knows it, and a resumed search needs it."""
+
+    warnings: list[str] = []
+    fingerprint: Fingerprint | None = None
+
+
+def keep_for_export(data: Data, warnings: list[str], folder: Path) -> None:
+    """An indented warning lists a file under the one before it, and stays out of the bundle."""
+    hashes = file_hashes(file.path for file in data.train.files)
+    facts = _Facts(
+        warnings=[printable(one).removesuffix(":") for one in warnings if one[0] != " "],
+        fingerprint=Fingerprint.of(hashes) if len(hashes) else None,
+    )
+    with atomic_write(folder / _FACTS) as file:
+        file.write(facts.model_dump_json().encode())
+
+
+def export_network(experiment: Experiment, folder: Path) -> list[str]:
+    # Few validation images make many ties, and the first of them is seldom the best network.
+    objective = (
+        experiment.objective.then_by("has_model", Direction.MAXIMIZE)
+        .then_by("seconds", Direction.MAXIMIZE)
+        .then_by("val_loss", Direction.MINIMIZE)
+    )
+    first, finished = experiment.best(), (one for one in experiment.trials if one.succeeded)
+    best = min(finished, key=lambda trial: objective.losses(_report(trial)))
+    path = folder / _FACTS
+    facts = _Facts.model_validate_json(path.read_bytes()) if path.exists() else _Facts()
+    manifest = _export_with_onnx(replace(experiment, trials=[best]), folder, dict(facts))
+    path.unlink(missing_ok=True)
+    tie = ""
+    if best is not first:
+        tie = f" (trial {first.number} ties, but is shorter or has more loss)"
+    return [
+        f"Best: trial {best.number}, score {brief(best.score)}{tie}",
+        f"  {assignments(flattened(best.parameters))}",
+        *(f"  {split}: {assignments(scores)}" for split, scores in manifest.scores.items()),
+        *_interval_lines(manifest),
+    ]
+
+
+def _interval_lines(manifest: Manifest) -> Iterator[str]:
+    name = "loss" if manifest.tuned_metric == "log-loss" else str(manifest.tuned_metric)
+    for split, intervals in manifest.intervals.items():
+        guess = manifest.baselines[CONSTANT][split].get(name)
+        if name in intervals and guess is not None:
+            low, high = intervals[name]
+            yield (
+                f"  On {counted(manifest.examples[split], f'{split} image')}, the 95% interval of "
+                f"{name} is {low:.4g} to {high:.4g}; a {CONSTANT} has {guess:.4g}."
+            )
+
+
+def _export_with_onnx(experiment: Experiment, folder: Path, facts: dict[str, Any]) -> Manifest:
+    """The file lets the model run without torch, but is not worth losing the model for."""
+    if find_spec("onnx") and find_spec("onnxruntime"):
+        try:
+            return export(experiment, folder, onnx=True, overwrite=True, facts=facts)
+        except OnnxExportError as error:
+            say(f"warning: the model will need torch, since {error}")
+    return export(experiment, folder, overwrite=True, facts=facts)
+
+
+def _report(trial: TrialRecord) -> dict[str, object]:
+    has_model, seconds = (trial.folder / MODEL_FOLDER).exists(), trial.parameters.get("seconds")
+    return {**trial.metrics, SCORE: trial.score, "has_model": has_model, "seconds": seconds}

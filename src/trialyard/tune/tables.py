@@ -6,16 +6,15 @@ from pathlib import Path
 from trialyard.core.process import usable_cores
 from trialyard.core.text import counted, duration
 from trialyard.results.experiment import Experiment
-from trialyard.tables.prepare import prepare
+from trialyard.tables.families import search_space, starting_points
+from trialyard.tables.prepare.writing import prepare
 from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import export_best
-from trialyard.tables.space import search_space, starting_points
-from trialyard.tune.search import PREPARED, Search
-from trialyard.tune.task import Request, refuse_flags
+from trialyard.tune.task import PREPARED, Request, Search, refuse_flags
 
 LARGE_ROWS, LARGE_CONCURRENCY = 200_000, 4  # each trial holds its own copy of the rows
 LONGEST_SHARE = 0.23  # of all workers' time, for one trial; each family then gets a turn
-SPARE_SECONDS, SPARE_SHARE, MOST_SPARE_SECONDS = 1, 0.015, 30
+SPARE_SECONDS, SPARE_SHARE, MAX_SPARE_SECONDS = 1, 0.015, 30
 
 
 class TableTask:
@@ -29,7 +28,7 @@ class TableTask:
             asdict(request.images), f"is for images, and {request.data} is a table; {hint}"
         )
         self._request = request
-        self.spare = min(SPARE_SECONDS + SPARE_SHARE * request.budget.seconds, MOST_SPARE_SECONDS)
+        self.spare = min(SPARE_SECONDS + SPARE_SHARE * request.budget.seconds, MAX_SPARE_SECONDS)
 
     def prepare(self, capacity: int | None, prepared: Path) -> Search:
         request, budget = self._request, self._request.budget

@@ -1,15 +1,100 @@
-"""What a user asked of `trialyard tune`, and what its driver needs from a kind of data."""
+"""The wall time that the whole command may take."""
 
+import json
+import math
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from trialyard.core.errors import InputError
+from trialyard.core.files import atomic_write
+from trialyard.core.objective import Direction
+from trialyard.core.text import parse_duration
+from trialyard.engine.config import TUNER
+from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.files import as_yaml, trial_command
 from trialyard.results.experiment import Experiment
 from trialyard.tables.options import Options
 from trialyard.training.images.recipe import LARGEST_SIDE
-from trialyard.tune.budget import Budget
-from trialyard.tune.search import Search
+
+SHORTEST, LONGEST = 10, 30 * 86400  # NNI, the trials and the report need seconds to start
+WRAP_UP_SECONDS = 2.0  # to stop the search, export the model and write the report
+
+
+def parse_budget(typed: str) -> float:
+    seconds = parse_duration("--budget", typed)
+    if not SHORTEST <= seconds <= LONGEST:
+        raise InputError(f"--budget must be from {SHORTEST}s to 30d, got {typed.strip()}")
+    return seconds
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float
+    started: float = field(default_factory=time.time)
+
+    @property
+    def deadline(self) -> float:
+        """When the search should end, as `time.time()`."""
+        return self.started + self.seconds - WRAP_UP_SECONDS
+
+    @property
+    def left(self) -> float:
+        return self.deadline - time.time()
+
+    def too_small(self, cause: str, needed: float = 0) -> InputError:
+        enough = max(needed, 2 * self.seconds)
+        advice = f"{math.ceil(enough / 60)}m" if enough > 60 else f"{10 * math.ceil(enough / 10)}s"
+        return InputError(f"the budget is too small: {cause}; try --budget {advice}")
+
+
+# JOINED: The search that was planned for some data, and its config and space as files.
+
+CONFIG, SPACE = "config.yml", "search_space.json"
+PREPARED = "prepared_table"  # in the experiment: the user's rows, which a table's trials read
+LISTING = "images.json"  # in that, for a table of images
+LEFT_OUT = "left_out.txt"
+
+
+@dataclass(frozen=True)
+class Search:
+    name: str
+    lines: list[str]  # what was understood and planned
+    warnings: list[str]
+    command: list[str]  # the module that each trial runs, and its arguments
+    space: dict[str, Any]
+    direction: Direction
+    tuner_arguments: dict[str, Any]
+    seconds: float | None  # after which no trial starts; None if the tuner ends the search
+    tuner: str = TUNER
+    concurrency: int = 1
+    cluster: Cluster | None = None
+
+
+def write_search(search: Search, folder: Path) -> Path:
+    """Write the config and its space into `folder`, and return the config's path."""
+    module, *arguments = search.command
+    config: dict[str, Any] = {
+        "experimentName": f"tune {search.name}",
+        "searchSpaceFile": SPACE,
+        "trialCommand": trial_command(module, arguments, search.cluster),
+        "trialConcurrency": search.concurrency,
+    }
+    if search.seconds is not None:
+        config["maxExperimentDuration"] = f"{max(1, math.floor(search.seconds))}s"
+    direction = {"optimize_mode": search.direction.value}
+    config["tuner"] = {"className": search.tuner, "classArgs": direction | search.tuner_arguments}
+    config["trainingService"] = {"platform": "local"}
+    text = as_yaml(config)
+    with atomic_write(folder / SPACE) as file:
+        file.write(json.dumps(search.space, indent=2).encode() + b"\n")
+    with atomic_write(folder / CONFIG) as file:
+        file.write(f"# trialyard run {CONFIG}\n{text}".encode())
+    return folder / CONFIG
+
+
+# JOINED: What a user asked of `trialyard tune`, and what its driver needs from a kind of data.
 
 LARGEST_CONVNET_SIDE = 512
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from trialyard import load_model, save_model
 from trialyard.core.errors import InputError
-from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets.dialect import Dialect
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,7 @@ def test_a_doubtful_decimal_mark_needs_the_flag(models, monkeypatch):
     (path := Path("rows.csv")).write_text("a;b\n1.234;0\n2,5;0\n")
     with pytest.raises(InputError, match=r"row 2, column 'a': '1.234'.*--decimal"):
         models["numbers"].predict(path)
-    monkeypatch.setattr(models["numbers"], "spelling", Spelling(decimal="comma"))
+    monkeypatch.setattr(models["numbers"], "dialect", Dialect(decimal="comma"))
     assert models["numbers"].predict(path).tolist() == [1234, 2.5]
 
 

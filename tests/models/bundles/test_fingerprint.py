@@ -6,7 +6,7 @@ import pytest
 
 from trialyard.data.sheets.column import Column
 from trialyard.models.bundles.manifest import Fingerprint
-from trialyard.tables.row_hashes import fingerprint_of, row_hashes
+from trialyard.tables.prepare.splits import fingerprint_of, row_hashes
 
 TRAINED, NEW = np.arange(20_000, dtype=np.uint64).reshape(2, -1)
 FINGERPRINT = Fingerprint.of(TRAINED)

@@ -19,7 +19,7 @@ from models.bundles.checks import check_scores
 from trialyard import load_model, save_model
 from trialyard.core.errors import InputError
 from trialyard.data import load
-from trialyard.data.sheets import limits
+from trialyard.data.sheets import dialect as limits
 from trialyard.data.splits import Split
 from trialyard.models import build
 from trialyard.models.bundles.diagnostics import read_diagnostics

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets.dialect import Dialect
 
 # A label is never one of these, but may well be "none" or "-".
 NEVER_A_LABEL = frozenset(
@@ -65,12 +65,12 @@ def are_answers(categories: Iterable[str]) -> bool:
     return is_pair and are_words and len(meanings) >= (2 if others else 1)
 
 
-def blanks(usual: Iterable[str], spelling: Spelling) -> set[str]:
+def missing_texts(usual: Iterable[str], dialect: Dialect) -> set[str]:
     """The folded texts that stand for a missing value in this file."""
-    return {*usual, *map(fold, spelling.missing)} - {*map(fold, spelling.not_missing)}
+    return {*usual, *map(fold, dialect.missing)} - {*map(fold, dialect.not_missing)}
 
 
-def loose(name: str) -> str:
+def normalize_name(name: str) -> str:
     """A column's name as letters and digits alone: `Body Mass (g)` is `body_mass_g`."""
     folded = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\W_]+", "", folded) or folded.strip()
@@ -80,7 +80,7 @@ def find_name(name: str, among: Sequence[str]) -> str | None:
     """The one of `among` that is `name`, by the strictest comparison that has a single answer."""
     if name in among:
         return name
-    for simplify in (lambda text: " ".join(text.casefold().split()), loose):
+    for simplify in (lambda text: " ".join(text.casefold().split()), normalize_name):
         wanted = simplify(name)
         if len(found := [other for other in among if simplify(other) == wanted]) == 1:
             return found[0]

@@ -1,4 +1,4 @@
-"""Dates as people write them: 2024-02-01, 1/2/24, 01.02.2024 or 1 Feb 2024, and their times."""
+"""Times of day and durations, such as 14:30, 2:30 pm, 26:05:10 or 18.00.00, as hours."""
 
 import re
 import warnings
@@ -9,8 +9,45 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trialyard.data.sheets.arrays import FEW_ROWS, replaced
-from trialyard.data.sheets.clocks import DOTTED_CLOCK
+from trialyard.data.sheets.arrays import FEW_ROWS, replace_texts
+
+_CLOCK = r"([0-9]{1,3}):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))?(?: ?([ap])\.?m\.?)?"
+DOTTED_CLOCK = r"([01]?[0-9]|2[0-4])\.([0-5][0-9])\.([0-5][0-9])"
+_DAY_NUMBER, _MONTH_NUMBER = "(0?[1-9]|[12][0-9]|3[01])", "(0?[1-9]|1[0-2])"
+
+
+def are_times(texts: pd.Series) -> bool:
+    """Whether most folded texts that are not blank are times.
+
+    10.03.04 may be a date too, so some such cells must be none. Or they are on the minute, and
+    dates only with the month first, which hardly anyone writes with dots.
+    """
+    most = 0.8 * (texts != "").sum()
+    if texts.str.fullmatch(_CLOCK).sum() > most:
+        return True
+    dotted = texts[texts.str.fullmatch(DOTTED_CLOCK)]
+    if len(dotted) <= most:
+        return False
+    are_dates = dotted.str.match(rf"{_DAY_NUMBER}\.{_MONTH_NUMBER}\.")
+    if not dotted.str.endswith(".00").all():
+        are_dates |= dotted.str.match(rf"{_MONTH_NUMBER}\.{_DAY_NUMBER}\.")
+    return bool(are_dates.mean() < 0.9)
+
+
+def hours_of(texts: pd.Series, dotted: bool = False) -> np.ndarray:
+    """With NaN for what is no time. With `dotted`, 18.00.00 is one."""
+    if dotted:
+        texts = texts.str.replace(f"^{DOTTED_CLOCK}$", r"\1:\2:\3", regex=True)
+    found = np.full(len(texts), np.nan)
+    if (is_time := texts.str.fullmatch(_CLOCK).to_numpy()).any():
+        parts = texts[is_time].str.extract(f"^{_CLOCK}$")
+        hours, minutes, seconds = (parts[at].astype(float) for at in range(3))
+        hours = hours.mask(parts[3].notna(), hours % 12 + 12 * (parts[3] == "p"))
+        found[is_time] = hours + minutes / 60 + seconds.fillna(0) / 3600
+    return found
+
+
+# JOINED: Dates as people write them: 2024-02-01, 1/2/24, 01.02.2024 or 1 Feb 2024, and their times.
 
 DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
 
@@ -43,7 +80,7 @@ def look_like_dates(texts: pd.Series) -> pd.Series:
     return dates if texts.str.fullmatch(_LATE_DAY).any() else dates & ~texts.str.fullmatch(_VERSION)
 
 
-def plain_days(texts: pd.Series) -> np.ndarray | None:
+def parse_iso_dates(texts: pd.Series) -> np.ndarray | None:
     """The fast way: the days, if each folded text is blank or like 2024-02-01 13:30:00."""
     cells = pa.array(texts)
     if not all(re.fullmatch(_PLAIN, cell) for cell in cells[:FEW_ROWS].to_pylist()):
@@ -51,7 +88,7 @@ def plain_days(texts: pd.Series) -> np.ndarray | None:
     if len(cells) > FEW_ROWS and not texts.str.fullmatch(_PLAIN).all():
         return None
     try:
-        stamps = pc.cast(pc.ascii_upper(replaced(cells, {""}, None)), pa.timestamp("us"))
+        stamps = pc.cast(pc.ascii_upper(replace_texts(cells, {""}, None)), pa.timestamp("us"))
     except pa.ArrowInvalid:
         return None
     return (stamps.to_numpy(zero_copy_only=False) - np.datetime64(0, "us")) / np.timedelta64(1, "D")
@@ -74,7 +111,7 @@ def periods_as_dates(texts: pd.Series) -> pd.Series:
     return texts.mask(is_period, pd.Series(starts, parts.index, "str"))
 
 
-class Dates:
+class DateParser:
     """A column of folded texts, read as dates.
 
     `proofs` flags, for each order of day and month, the cells that can only have that one, and

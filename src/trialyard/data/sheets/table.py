@@ -12,23 +12,35 @@ import pandas as pd
 from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype, is_timedelta64_dtype
 
 from trialyard.core.errors import InputError
-from trialyard.data.sheets import cell_text, notation
-from trialyard.data.sheets.arrays import FEW_ROWS, factorized, folded, taken
+from trialyard.data.sheets import cell_text
+from trialyard.data.sheets.arrays import FEW_ROWS, factorize, fold_all, take
 from trialyard.data.sheets.cell_text import quoted
 from trialyard.data.sheets.column import Column, Notation
 from trialyard.data.sheets.dates import (
     DAY_FIRST,
     MONTH_FIRST,
-    Dates,
+    DateParser,
     days_from_numbers,
     look_like_dates,
+    parse_iso_dates,
     periods_as_dates,
-    plain_days,
     to_days,
 )
-from trialyard.data.sheets.notation import Cells, Reading
-from trialyard.data.sheets.numbers import EITHER, Numbers, may_group_thousands, plain_floats
-from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets.dialect import Dialect
+from trialyard.data.sheets.numbers import (
+    AMBIGUOUS,
+    EITHER_MARK,
+    NumberCells,
+    NumberParts,
+    ParsedNumbers,
+    infer_notation,
+    may_group_thousands,
+    parse_new,
+    parse_new_floats,
+    parse_training,
+    plain_floats,
+    with_sizes,
+)
 
 SAMPLE = 2_000  # rows that stand for a column where a first impression is enough
 _NO_NUMBER = cell_text.NO_NUMBER | {"inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"}
@@ -45,7 +57,7 @@ class Table:
 
     name: str
     frame: pd.DataFrame
-    spelling: Spelling = field(default_factory=Spelling)
+    dialect: Dialect = field(default_factory=Dialect)
     notes: list[str] = field(default_factory=list)  # what the reader skipped or assumed
     separator: str | None = None
     categorical: frozenset[str] = frozenset()  # the columns that pandas knew as categories
@@ -90,7 +102,7 @@ class Table:
     ) -> pd.Series:
         """The folded cells, with "" for every spelling of a missing value."""
         codes, texts = self._distinct(self.frame[column], blank, then)
-        return texts if len(texts) == len(codes) else taken(texts, codes)
+        return texts if len(texts) == len(codes) else take(texts, codes)
 
     def sample(self, column: str) -> pd.Series:
         """Some folded cells from all over the column, without the blank ones."""
@@ -106,31 +118,31 @@ class Table:
         """Floats, with NaN for blanks. `like` is the notation of training."""
         return self.accept(column, self.read_numbers(column, like))
 
-    def read_numbers(self, column: str, like: Notation | None = None) -> Reading:
+    def read_numbers(self, column: str, like: Notation | None = None) -> ParsedNumbers:
         """Try a column as numbers, in the notation `like`, or else in its own. Refuses nothing."""
         if (values := self.plain_numbers(column, like)) is not None:
-            return notation.read_floats(values, like) if like else self.as_reading(values)
+            return parse_new_floats(values, like) if like else self.as_reading(values)
         written = self.frame[column]
         codes, texts = self._distinct(written, _NO_NUMBER)
         places = np.zeros(len(texts), int)
         places[codes] = np.arange(len(codes))
-        cells = Cells(texts, written.iloc[places].astype("str"))
+        cells = NumberCells(texts, written.iloc[places].astype("str"))
         if like:
-            reading = notation.read(cells, like, self.spelling.decimal, self.separator)
+            reading = parse_new(cells, like, self.dialect.decimal, self.separator)
         else:
             mark = self._decimal_mark(cells)
-            reading = notation.read_first(cells, notation.settle(cells, mark or "point"))
+            reading = parse_training(cells, infer_notation(cells, mark or "point"))
             if mark is None:
-                reading.refusals.insert(0, (cells.numbers.ambiguous, notation.EITHER_MARK))
+                reading.refusals.insert(0, (cells.numbers.ambiguous, EITHER_MARK))
         reading.values = self._without_blanks(reading.values)
         return reading.taken(codes)
 
-    def as_reading(self, values: np.ndarray) -> Reading:
+    def as_reading(self, values: np.ndarray) -> ParsedNumbers:
         """Of `plain_numbers` that are seen for the first time."""
-        own = Notation(decimal=self.spelling.decimal or "point", unit="", clock=False)
-        return Reading(values, np.zeros(len(values), bool), notation.with_sizes(own, values))
+        own = Notation(decimal=self.dialect.decimal or "point", unit="", clock=False)
+        return ParsedNumbers(values, np.zeros(len(values), bool), with_sizes(own, values))
 
-    def accept(self, column: str, reading: Reading) -> np.ndarray:
+    def accept(self, column: str, reading: ParsedNumbers) -> np.ndarray:
         """The reading's values, with its notes added to the table's. Raises its first refusal."""
         for flags, why in [*reading.refusals, (reading.invalid, _is_not("a number"))]:
             self._refuse(column, flags, why)
@@ -147,13 +159,13 @@ class Table:
             cells = cells.dt.total_seconds() / (3600 if like and like.clock else 1)
         if is_numeric_dtype(cells):
             return self._without_blanks(cells.to_numpy(float, na_value=np.nan))
-        if cells.dtype != "str" or self.spelling.decimal == "comma":
+        if cells.dtype != "str" or self.dialect.decimal == "comma":
             return None
-        values = plain_floats(cells, {""} if self.spelling.not_missing else {"", "NA", "N/A", "?"})
+        values = plain_floats(cells, {""} if self.dialect.not_missing else {"", "NA", "N/A", "?"})
         if values is None or (not like and may_group_thousands(cells)):
             return None
         has_doubts = like and (like.decimal != "point" or self.separator == ";")
-        if has_doubts and cells.str.fullmatch(EITHER).any():
+        if has_doubts and cells.str.fullmatch(AMBIGUOUS).any():
             return None
         return self._without_blanks(values)
 
@@ -163,13 +175,13 @@ class Table:
 
     def read_dates(self, column: str, like: Column | None = None) -> tuple[np.ndarray, Column]:
         """The days, and how they were read: as `like` says, or else as the file shows."""
-        found = like or Column(name=column, kind="date", order=self.spelling.date_order)
+        found = like or Column(name=column, kind="date", order=self.dialect.date_order)
         if is_datetime64_any_dtype(self.frame[column]):
             return to_days(self.frame[column]), found
         codes, texts = self._distinct(self.frame[column], _NO_NUMBER | {"0000-00-00"})
-        if (days := plain_days(texts)) is not None:
+        if (days := parse_iso_dates(texts)) is not None:
             return days[codes], found
-        dates, given = Dates(periods_as_dates(texts)), self.spelling.date_order
+        dates, given = DateParser(periods_as_dates(texts)), self.dialect.date_order
         if like is None:
             found.order = given or self._order_shown(column, dates, codes)
             found.dotted = bool(dates.dotted.any())
@@ -198,7 +210,7 @@ class Table:
         self, cells: pd.Series, blank: frozenset[str], then: Callable[[str], str] = str
     ) -> tuple[np.ndarray, pd.Series]:
         """Each cell's place among the distinct cells, and those folded. Each is read only once."""
-        blanks = cell_text.blanks(blank, self.spelling)
+        blanks = cell_text.missing_texts(blank, self.dialect)
         if 0 < len(cells) <= FEW_ROWS and cells.dtype == "str":
             places: dict[Any, int] = {}
             codes = np.array([places.setdefault(cell, len(places)) for cell in cells.tolist()])
@@ -206,23 +218,23 @@ class Table:
             return codes, pd.Series(
                 [then(x) if x and x not in blanks else "" for x in few], dtype="str"
             )
-        codes, distinct = factorized(cells)
-        texts = folded(distinct, blanks)
+        codes, distinct = factorize(cells)
+        texts = fold_all(distinct, blanks)
         if then is not str:
             texts = pd.Series([text and then(text) for text in texts.tolist()], dtype="str")
         return codes, texts
 
     def _without_blanks(self, values: np.ndarray) -> np.ndarray:
         is_blank = np.isinf(values)
-        if self.spelling.missing:
-            is_blank |= np.isin(values, _numbers_among(tuple(self.spelling.missing)))
+        if self.dialect.missing:
+            is_blank |= np.isin(values, _numbers_among(tuple(self.dialect.missing)))
         return np.where(is_blank, np.nan, values) if is_blank.any() else values.copy()
 
-    def _decimal_mark(self, cells: Cells) -> str | None:
+    def _decimal_mark(self, cells: NumberCells) -> str | None:
         """Of a column that is seen for the first time. None if it matters and nothing shows it."""
         marks = cells.numbers.marks
-        if self.spelling.decimal or len(marks) == 1:
-            return self.spelling.decimal or min(marks)
+        if self.dialect.decimal or len(marks) == 1:
+            return self.dialect.decimal or min(marks)
         if not cells.numbers.ambiguous.any():
             return "point"
         if not marks and len(self._marks_of_file) == 1:
@@ -232,7 +244,7 @@ class Table:
             return "point"
         return None
 
-    def _order_shown(self, column: str, dates: Dates, codes: np.ndarray) -> str | None:
+    def _order_shown(self, column: str, dates: DateParser, codes: np.ndarray) -> str | None:
         """The order that a training column's dates, or else those of its file, show."""
         votes = dates.votes()
         if not votes and dates.ambiguous.any():
@@ -243,7 +255,7 @@ class Table:
         return None
 
     def _are_day_first(
-        self, column: str, dates: Dates, codes: np.ndarray, like: Column
+        self, column: str, dates: DateParser, codes: np.ndarray, like: Column
     ) -> np.ndarray:
         """Flags for new dates. One that cannot have the order of training is refused."""
         is_dotted = dates.dotted & (not like.dotted)  # so it is day-first, as nearly all such are
@@ -261,13 +273,13 @@ class Table:
 
     @cached_property
     def _marks_of_file(self) -> set[str]:
-        columns = (Numbers(texts) for texts in self._text_samples())
+        columns = (NumberParts(texts) for texts in self._text_samples())
         return {mark for numbers in columns if numbers.valid.mean() > 0.9 for mark in numbers.marks}
 
     @cached_property
     def _votes_of_file(self) -> Counter[str]:
         columns = (texts[look_like_dates(texts)] for texts in self._text_samples())
-        return sum((Dates(texts.drop_duplicates()).votes() for texts in columns), Counter())
+        return sum((DateParser(texts.drop_duplicates()).votes() for texts in columns), Counter())
 
     def _text_samples(self) -> Iterator[pd.Series]:
         return (self.sample(name) for name in self.frame if self.frame[name].dtype == "str")
@@ -279,7 +291,7 @@ def _numbers_among(texts: tuple[str, ...]) -> np.ndarray:
 
 
 def _bare_numbers(texts: pd.Series) -> np.ndarray:
-    numbers = Numbers(texts)
+    numbers = NumberParts(texts)
     return np.where(numbers.percent | (numbers.suffixes != ""), np.nan, numbers.values("point"))
 
 

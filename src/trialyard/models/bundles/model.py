@@ -13,7 +13,7 @@ import numpy as np
 from trialyard.core import metrics
 from trialyard.core.errors import InputError
 from trialyard.core.text import say
-from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets.dialect import Dialect
 from trialyard.models.bundles.manifest import Label, Manifest
 
 
@@ -82,7 +82,7 @@ class Model:
     """A trained model. A subclass provides `batches`."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.spelling = Spelling()  # of table files, where their own content leaves it open
+        self.dialect = Dialect()  # of table files, where their own content leaves it open
         self._folder, self._manifest = folder, manifest
         self._decision = Decision()
 

@@ -10,14 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
-from trialyard.tables.features import Features
+from trialyard.tables.encoder import Features
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Penalty = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
-MOST_RATE = 0.3  # of boosting
+MAX_RATE = 0.3  # of boosting
 RATE_TIMES_TREES = 20  # that boosting needs, so short time means longer steps
 
 
@@ -40,7 +40,7 @@ class Fold(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class FitJob:
     folds: Sequence[Fold]
     classes: int  # 0 for a regression
     is_absolute: bool  # whether a regression's errors count as they are, not squared
@@ -76,12 +76,12 @@ class Family(BaseModel):
     time_share: ClassVar[float] = 0.65  # of the most seconds that a trial may take
     library: ClassVar[str] = ""  # a module that is slow to import, and that only `fit` needs
 
-    def fit(self, job: Job) -> Fitted:
+    def fit(self, job: FitJob) -> Fitted:
         """Ends by `job.end` if it can, with a smaller model if it must."""
         raise NotImplementedError
 
 
-def affordable_rows(job: Job, fit: Callable[[Rows], Any], first: int, power: float = 1) -> int:
+def affordable_rows(job: FitJob, fit: Callable[[Rows], Any], first: int, power: float = 1) -> int:
     """How many rows each fold has time for, if the time of `fit` grows with this power of them."""
     train, most = job.folds[0].train, max(len(fold.train) for fold in job.folds)
     rows = max(first, 2 * job.classes)
@@ -96,12 +96,12 @@ def affordable_rows(job: Job, fit: Callable[[Rows], Any], first: int, power: flo
     return most
 
 
-def hurried_rate(rate: float, trees: float) -> float:
+def rate_for_trees(rate: float, trees: float) -> float:
     """The learning rate for a booster that has time for only so many trees."""
-    return max(rate, min(RATE_TIMES_TREES / max(trees, 1), MOST_RATE))
+    return max(rate, min(RATE_TIMES_TREES / max(trees, 1), MAX_RATE))
 
 
-def sharpen(learners: Sequence[Any], job: Job) -> None:
+def fit_temperature(learners: Sequence[Any], job: FitJob) -> None:
     """Scale the scores of models that know no probabilities, so that their softmax gives some."""
     pairs = list(zip(learners, job.validated, strict=False))
     scores = np.concatenate([learner.scores(rows.features) for learner, rows in pairs])

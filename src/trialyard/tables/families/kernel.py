@@ -5,20 +5,28 @@ has centres that are no rows, and is fitted by the subset of regressors (Rasmuss
 2006, section 8.3.1).
 """
 
+import hashlib
+import math
 from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
 from scipy import linalg
 
-from trialyard.tables.families.base import Family, Fitted, Job, Rows, affordable_rows, sharpen
-from trialyard.tables.families.centres import draw_centres
-from trialyard.tables.features import Scaling
-from trialyard.tables.learners.arrays import SCALINGS, KernelModel, kernel, squared_distances
+from trialyard.tables.encoder import Scaling
+from trialyard.tables.families.base import (
+    Family,
+    FitJob,
+    Fitted,
+    Rows,
+    affordable_rows,
+    fit_temperature,
+)
+from trialyard.tables.learners import SCALINGS, KernelModel, kernel, squared_distances
 
-MOST_ROWS = 12_000  # a fit's memory grows with their square
+MAX_ROWS = 12_000  # a fit's memory grows with their square
 ROUND_ROWS, TUNING_ROWS, SLOPE_ROWS, FIRST_ROWS = 1200, 500, 400, 800
-MOST_ROTATED = 150  # features; more are only stretched one by one
+MAX_ROTATED = 150  # features; more are only stretched one by one
 BANDWIDTHS = (0.5, 1.2, 3, 8)  # times the typical distance
 PENALTIES = np.geomspace(1e-3, 10, 13)
 RIDGE = 1e-4  # on the centres' own kernel matrix, for rounding's sake
@@ -37,20 +45,20 @@ class Kernel(Family):
     rotates: bool = False  # whether it learns directions, or only a scale for each feature
     scaling: Scaling = "squashed"
 
-    def fit(self, job: Job) -> Fitted:
+    def fit(self, job: FitJob) -> Fitted:
         settings: list[Setting] = []  # for each round; the first fold finds them for all
         projections = [self._projection(fold.train, job, settings) for fold in job.folds]
 
         def fit(rows: Rows, fold: int = 0) -> KernelModel:
             return self._solve_on_centres(rows, job, projections[fold], settings[-1])
 
-        rows = min(affordable_rows(job, fit, FIRST_ROWS, power=2), MOST_ROWS)
+        rows = min(affordable_rows(job, fit, FIRST_ROWS, power=2), MAX_ROWS)
         learners = [fit(fold.train[:rows], at) for at, fold in enumerate(job.folds)]
         if job.classes:
-            sharpen(learners, job)
+            fit_temperature(learners, job)
         return Fitted(learners, rows, len(settings) - 1)
 
-    def _projection(self, train: Rows, job: Job, settings: list[Setting]) -> np.ndarray:
+    def _projection(self, train: Rows, job: FitJob, settings: list[Setting]) -> np.ndarray:
         """One under which the typical distance is 1."""
         rows, is_first = train[: max(ROUND_ROWS, 2 * job.classes)], not settings
         inputs, room = rows.features.dense(self.scaling), job.left
@@ -80,7 +88,9 @@ class Kernel(Family):
                 errors[Setting(bandwidth, float(penalty))] = (missed**2).sum()
         return min(errors, key=errors.__getitem__)
 
-    def _solve(self, rows: Rows, job: Job, projection: np.ndarray, setting: Setting) -> KernelModel:
+    def _solve(
+        self, rows: Rows, job: FitJob, projection: np.ndarray, setting: Setting
+    ) -> KernelModel:
         """Fit exactly, with the rows as centres. Such a model is for a round, and never stored."""
         projection = projection / np.float32(setting.bandwidth)
         centres, wanted = rows.features.dense(self.scaling) @ projection, job.wanted(rows)
@@ -91,7 +101,7 @@ class Kernel(Family):
         return KernelModel(scaling, projection, centres, self.power, weights, bias)
 
     def _solve_on_centres(
-        self, rows: Rows, job: Job, projection: np.ndarray, setting: Setting
+        self, rows: Rows, job: FitJob, projection: np.ndarray, setting: Setting
     ) -> KernelModel:
         """Fit a ridge regression on the Nystrom features of drawn centres."""
         projection = projection / np.float32(setting.bandwidth)
@@ -127,7 +137,7 @@ class Kernel(Family):
         if not products.any():
             return model.projection.copy()
         products /= products.max()
-        if not self.rotates or len(products) > MOST_ROTATED:
+        if not self.rotates or len(products) > MAX_ROTATED:
             return np.diag(np.sqrt(products.diagonal()))
         values, vectors = linalg.eigh(products)
         return vectors * np.sqrt(values.clip(0))
@@ -142,3 +152,26 @@ def _cholesky(matrix: np.ndarray, ridge: np.ndarray | float) -> np.ndarray:
         if not failed:  # as it may from rounding, where the ridge is tiny
             break
     return factor
+
+
+# JOINED: The centres of a kernel model. A bundle stores them, so they lie among the rows but are no
+
+NEIGHBOURS = 5  # distinct rows that each centre is drawn from
+JITTER = 0.3  # of their deviation in each feature
+PLENTY = 1500  # centres: two for each row up to this many, and then more by the root of the rows
+
+
+def draw_centres(points: np.ndarray) -> np.ndarray:
+    """Draw each centre from a normal distribution fitted to a point's nearest neighbours."""
+    # The points are the seed, since whoever could repeat the draws could undo them.
+    rng = np.random.default_rng(list(hashlib.sha256(points.tobytes()).digest()))
+    points = np.unique(points, axis=0)
+    count = min(2 * len(points), round(math.sqrt(PLENTY * max(len(points), PLENTY))))
+    size = min(NEIGHBOURS, len(points))
+    starts = points[np.resize(rng.permutation(len(points)), count)]
+    near = points[np.argpartition(squared_distances(starts, points), size - 1)[:, :size]]
+    mean = near.mean(1)
+    mixed = (rng.normal(size=(count, size, 1)) * (near - mean[:, None])).sum(1) / math.sqrt(size)
+    # Without this, centres would lie on planes through the points, and those meet in the points.
+    jitter = JITTER * near.std(1) * rng.normal(size=mean.shape)
+    return (mean + mixed + jitter).astype(np.float32)

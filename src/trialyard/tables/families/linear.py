@@ -9,17 +9,17 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import LinearSVC
 
+from trialyard.tables.encoder import Scaling
 from trialyard.tables.families.base import (
     Family,
+    FitJob,
     Fitted,
-    Job,
     Positive,
     Rows,
     affordable_rows,
-    sharpen,
+    fit_temperature,
 )
-from trialyard.tables.features import Scaling
-from trialyard.tables.learners.arrays import SCALINGS, LinearModel
+from trialyard.tables.learners import SCALINGS, LinearModel
 
 ITERATIONS = 200
 FIRST_ROWS = 1000
@@ -32,11 +32,11 @@ class Linear(Family):
     l2: Positive = 1.0
     scaling: Scaling = "plain"
 
-    def fit(self, job: Job) -> Fitted:
+    def fit(self, job: FitJob) -> Fitted:
         rows = affordable_rows(job, lambda some: self._fit(some, job), FIRST_ROWS)
         return Fitted([self._fit(fold.train[:rows], job) for fold in job.folds], rows, ITERATIONS)
 
-    def _fit(self, rows: Rows, job: Job) -> LinearModel:
+    def _fit(self, rows: Rows, job: FitJob) -> LinearModel:
         logistic = LogisticRegression(C=1 / self.l2, max_iter=ITERATIONS)
         inputs = rows.features.dense(self.scaling)
         if not job.classes:
@@ -50,13 +50,13 @@ class Words(Linear):
     scaling: Scaling = "squashed"
     others: Positive = 0.5  # the length of a row's other features, where its words have 1
 
-    def fit(self, job: Job) -> Fitted:
+    def fit(self, job: FitJob) -> Fitted:
         fitted = super().fit(job)
         if job.classes:
-            sharpen(fitted.learners, job)
+            fit_temperature(fitted.learners, job)
         return fitted
 
-    def _fit(self, rows: Rows, job: Job) -> LinearModel:
+    def _fit(self, rows: Rows, job: FitJob) -> LinearModel:
         dense = rows.features.dense(self.scaling)
         scale = self.others / (np.sqrt((dense**2).sum(1).mean()) or 1)
         inputs = sparse.hstack([sparse.csr_matrix(dense * scale), rows.features.words], "csr")
@@ -67,7 +67,7 @@ class Words(Linear):
         return model
 
 
-def _fitted(estimator: Any, inputs: Any, rows: Rows, job: Job, scaling: Scaling) -> LinearModel:
+def _fitted(estimator: Any, inputs: Any, rows: Rows, job: FitJob, scaling: Scaling) -> LinearModel:
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         estimator.fit(inputs, rows.targets, sample_weight=rows.weights)
     weights = np.zeros((inputs.shape[1], job.classes or 1), np.float32)

@@ -21,7 +21,7 @@ from trialyard.data.image_files import (
     upright,
     visible_files,
 )
-from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets.dialect import Dialect
 from trialyard.models.bundles.manifest import Preprocessing
 from trialyard.models.bundles.model import note
 from trialyard.models.bundles.networks.runtime import as_numpy, batch_size
@@ -282,7 +282,7 @@ def _decoded(
 Inputs = Iterator[tuple[np.ndarray, list[str] | None]]  # batches, each with the names of its files
 
 
-def input_batches(source: Any, steps: Preprocessing, spelling: Spelling) -> Inputs:
+def input_batches(source: Any, steps: Preprocessing, dialect: Dialect) -> Inputs:
     is_table = False
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source))
@@ -291,7 +291,7 @@ def input_batches(source: Any, steps: Preprocessing, spelling: Spelling) -> Inpu
         if path.suffix.lower() in SUFFIXES:
             return image_batches([path], steps)
         is_table = not _is_numpy(path)
-        array = _read_table(path, steps, spelling) if is_table else _read_array(path)
+        array = _read_table(path, steps, dialect) if is_table else _read_array(path)
     elif isinstance(source, SkippableFiles):
         return image_batches(source.paths, steps, unreadable=source.unreadable)
     elif isinstance(source, Image.Image):
@@ -299,7 +299,7 @@ def input_batches(source: Any, steps: Preprocessing, spelling: Spelling) -> Inpu
     elif isinstance(source, list | tuple) and source and all(map(_is_image, source)):
         return image_batches(source, steps)
     elif hasattr(source, "columns"):  # a DataFrame
-        array, is_table = _read_table(source, steps, spelling), True
+        array, is_table = _read_table(source, steps, dialect), True
     else:
         array = _as_array(source)
     return ((batch, None) for batch in array_batches(array, steps, is_table))
@@ -352,12 +352,12 @@ def _read_array(path: Path) -> np.ndarray:
     return arrays[0]
 
 
-def _read_table(source: Any, steps: Preprocessing, spelling: Spelling) -> np.ndarray:
+def _read_table(source: Any, steps: Preprocessing, dialect: Dialect) -> np.ndarray:
     from trialyard.models.bundles.networks.rows import (
         numbers_in,  # with pandas, which images can spare
     )
 
-    return numbers_in(source, steps, spelling)
+    return numbers_in(source, steps, dialect)
 
 
 def _as_array(source: Any) -> np.ndarray:

@@ -52,7 +52,7 @@ class NetworkModel(Model):
 
     def batches(self, inputs: Any) -> Iterator[Batch]:
         done = 0
-        for batch, files in input_batches(inputs, self.preprocessing, self.spelling):
+        for batch, files in input_batches(inputs, self.preprocessing, self.dialect):
             try:
                 values = decode_outputs(self(batch), self._manifest)
             except Exception as error:  # torch, the ONNX runtime and a user's class have their own

@@ -13,12 +13,10 @@ import pyarrow as pa
 from pyarrow import csv
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.data.sheets.chunks import read_chunks
 from trialyard.data.sheets.column import Notation
-from trialyard.data.sheets.notation import EITHER_MARK
-from trialyard.data.sheets.numbers import Numbers
-from trialyard.data.sheets.reading import from_frame, read_table
-from trialyard.data.sheets.spelling import Spelling
+from trialyard.data.sheets.dialect import Dialect
+from trialyard.data.sheets.numbers import EITHER_MARK, NumberParts
+from trialyard.data.sheets.reading import from_frame, read_chunks, read_table
 from trialyard.data.sheets.table import Table
 from trialyard.models.bundles.manifest import Preprocessing
 from trialyard.models.bundles.model import note
@@ -31,14 +29,14 @@ NOT_INPUTS = (*TARGETS, "id", "index", "unnamed: 0", "column1")
 AS_WRITTEN = Notation(decimal="point", unit="")  # so that no cell settles how another is read
 
 
-def numbers_in(source: Path | pd.DataFrame, steps: Preprocessing, spelling: Spelling) -> np.ndarray:
+def numbers_in(source: Path | pd.DataFrame, steps: Preprocessing, dialect: Dialect) -> np.ndarray:
     """A long file's numbers lie on the disk."""
     if isinstance(source, pd.DataFrame):
-        tables = iter([from_frame(source, "the DataFrame", spelling)])
-    elif spelling == Spelling() and (numbers := _streamed(source, steps)) is not None:
+        tables = iter([from_frame(source, "the DataFrame", dialect)])
+    elif dialect == Dialect() and (numbers := _streamed(source, steps)) is not None:
         return numbers
     else:
-        tables = read_chunks(source, spelling, steps.columns or (), headerless=True)
+        tables = read_chunks(source, dialect, steps.columns or (), headerless=True)
     first = next(tables)
     try:
         columns = _input_columns(first, steps)
@@ -77,8 +75,8 @@ def _column(table: Table, name: str) -> np.ndarray:
     """Training showed no decimal mark, so a cell that depends on one needs `--decimal`."""
     if (plain := table.plain_numbers(name, AS_WRITTEN)) is not None:
         return plain
-    if not table.spelling.decimal:
-        cells = Numbers(table.texts(name))
+    if not table.dialect.decimal:
+        cells = NumberParts(table.texts(name))
         is_sure = cells.is_money | (cells.has_point & (table.separator != ";"))
         if (is_open := cells.ambiguous & ~is_sure).any():
             raise InputError(f"{table.where(name, is_open)} {EITHER_MARK}")

@@ -1,0 +1,278 @@
+"""The scores that a bundle recorded at training, as far as new ones may be set against them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trialyard.core import metrics
+from trialyard.core.objective import Objective
+from trialyard.data.sheets.cell_text import quoted
+from trialyard.models.bundles.diagnostics import Mistake, confusion_counts, worst_mistakes
+from trialyard.models.bundles.manifest import Label, Manifest
+from trialyard.models.bundles.model import Model, collected_notes
+from trialyard.serving.labelled import ColumnFlags, Labelled, labelled_for_table
+from trialyard.tables.explain.drift import Finding
+from trialyard.tables.schema import Schema
+from trialyard.tables.scoring import Predictions
+
+Interval = tuple[float, float]
+
+
+@dataclass
+class RecordedScores:
+    manifest: Manifest
+    splits: Sequence[str]  # those that were scored as the new data is
+    threshold: float | None  # the user's, which training's decisions did not have
+
+    def scores(self, metric: str) -> dict[str, float]:
+        """By split."""
+        if self.threshold is not None and metric in metrics.OF_DECISIONS:
+            return {}
+        found = {split: self._score(split, metric) for split in self.splits}
+        return {split: value for split, value in found.items() if value is not None}
+
+    def intervals(self, metric: str) -> dict[str, Interval]:
+        """By split."""
+        stored = self.manifest.intervals
+        found = {x: stored.get(x, {}).get(self._name(x, metric)) for x in self.scores(metric)}
+        return {split: interval for split, interval in found.items() if interval}
+
+    def interval(self, metric: str) -> Interval | None:
+        """That of the test score, or if there is none, of validation's."""
+        return self.intervals(metric).get("test" if "test" in self.scores(metric) else "validation")
+
+    def is_worse(self, metric: str, interval: Interval | None) -> bool:
+        """Whether the whole interval is worse than the whole recorded one, so never without one."""
+        if not interval or not (before := self.interval(metric)):
+            return False
+        losses = Objective.to(metrics.direction_of(metric)).losses
+        return min(map(losses, interval)) > max(map(losses, before))
+
+    def _name(self, split: str, metric: str) -> str:
+        """A network's scores have other names. What a script calls its loss may be anything."""
+        is_own = self.manifest.scored_by == "trialyard"
+        is_renamed = metric == "log-loss" and is_own and metric not in self.manifest.scores[split]
+        return "loss" if is_renamed else metric
+
+    def _score(self, split: str, metric: str) -> float | None:
+        scores = self.manifest.scores[split]
+        value = scores.get(self._name(split, metric))
+        if value is None and metric == "rmse" and (squared := scores.get("mse")) is not None:
+            return math.sqrt(max(squared, 0))
+        return value
+
+
+def comparable_splits(manifest: Manifest, data: Labelled) -> tuple[list[str], list[str]]:
+    """Return the splits that were weighted as `data` is, and why any other is not shown."""
+    column = Schema.model_validate(manifest.table).weight if manifest.table else None
+    weighted = manifest.weighted
+    if weighted is None:
+        weighted = [*manifest.scores] if column else []
+    is_even = not np.ptp(data.sample.weights)
+    alike = [
+        split
+        for split in manifest.scores
+        if (data.is_weighted_as_trained if split in weighted else is_even)
+    ]
+    if not (others := [split for split in manifest.scores if split not in alike]):
+        return alike, []
+    then = f"weighted by {quoted(column)}" if others[0] in weighted else "unweighted"
+    now = f"weighted by {quoted(data.weight)}" if data.weight else "unweighted"
+    return alike, [
+        f"Training's {' and '.join(others)} scores are {then} and these are {now}, so they are "
+        "not compared."
+        + " Name the weights with --weight."
+        * (others[0] in weighted and not data.weight)
+    ]
+
+
+# JOINED: From a model and labelled data to what `evaluate` shows.
+
+MIN_NEW = 20  # examples, to be scored apart from those of training
+
+
+@dataclass
+class Score:
+    value: float | None  # None where the data leaves it undefined
+    interval: tuple[float, float] | None  # at 95%
+    constant: float | None  # the best constant guess's, on the same examples
+    recorded: dict[str, float]  # at training, by split
+    recorded_intervals: dict[str, tuple[float, float]]
+    is_worse: bool  # than the recorded score, by more than chance explains
+
+
+@dataclass
+class Overlap:
+    """Of data that holds examples which the model was trained on."""
+
+    trained: int  # about how many
+    examples: int  # that are surely new: a random three quarters of the others
+    scores: dict[str, Score]  # on those, if there are enough
+
+
+@dataclass
+class ClassScore:
+    label: Label
+    examples: int
+    precision: float | None
+    recall: float | None
+    f1: float | None
+
+
+@dataclass
+class Evaluation:
+    examples: int
+    target: str | None
+    weight: str | None  # the column that the scores are weighted by
+    metric: str
+    scores: dict[str, Score]
+    overlap: Overlap | None
+    mistakes: list[Mistake]  # the surest, or of a regression the largest
+    drift: list[Finding]
+    drift_checked: bool
+    not_checked: list[str]
+    warnings: list[str]
+    training_warnings: list[str]
+    files: dict[str, str]  # the path of each image, by its name
+    classes: list[ClassScore] = field(default_factory=list)
+    confusion: list[list[int]] = field(default_factory=list)  # a row for each actual class
+
+
+@dataclass
+class _Problem:
+    classes: list[str]
+    positive: int | None
+    metric: str
+
+
+def evaluate_model(
+    model: Model, source: Path, columns: ColumnFlags, threshold: float | None = None
+) -> Evaluation:
+    manifest, decision = Manifest.model_validate(model.manifest), model.decision(threshold)
+    with collected_notes() as notes:
+        data, classes = _labelled(model, source, columns), model.classes
+    metric = metrics.metric_for(manifest.task, manifest.tuned_metric)
+    is_macro = manifest.kind == "network" and metric == "f1"  # as its search scored it
+    problem = _Problem([*map(str, classes)], None if is_macro else decision.positive_index, metric)
+    chosen = decision(data.outputs) if classes else None
+    scored = Predictions(problem, data.sample, data.outputs, chosen)
+    splits, unlike = comparable_splits(manifest, data)
+    recorded = RecordedScores(manifest, splits, threshold)
+    scores, overlap = _scores(scored, recorded), _overlap(scored, recorded, data)
+    if overlap:  # only new examples can show whether the model has got worse
+        for name, score in scores.items():
+            score.is_worse = name in overlap.scores and overlap.scores[name].is_worse
+            score.recorded, score.recorded_intervals = {}, {}
+    places = np.asarray(data.places).tolist()
+    mistakes = worst_mistakes(data.sample.actual, data.outputs, chosen, classes, places)
+    result = Evaluation(
+        examples=len(data.outputs),
+        target=manifest.target or columns.target,
+        weight=data.weight,
+        metric=metric,
+        scores=scores,
+        overlap=overlap,
+        mistakes=[*mistakes.values()],
+        drift=data.drift.findings() if data.drift else [],
+        drift_checked=bool(data.drift),
+        not_checked=_not_checked(data, recorded, metric),
+        warnings=[*_overlap_warning(overlap, data), *unlike, *notes, *data.warnings],
+        training_warnings=manifest.warnings,
+        files=data.files,
+    )
+    if chosen is not None:
+        result.classes = _by_class(data, chosen, classes)
+        result.confusion = confusion_counts(data.sample.actual, chosen, len(classes)).tolist()
+    return result
+
+
+def _labelled(model: Any, source: Path, columns: ColumnFlags) -> Labelled:
+    if model.manifest["kind"] == "table":
+        return labelled_for_table(model, source, columns)
+    from trialyard.serving.network_data import labelled_for_network  # a table needs no Pillow
+
+    return labelled_for_network(model, source, columns)
+
+
+def _scores(scored: Predictions, recorded: RecordedScores) -> dict[str, Score]:
+    (actual, weights, _), problem = scored.sample, scored.problem
+    intervals, scores = scored.intervals(), {}
+    for name, value in scored.scores().items():
+        guess = metrics.constant_score(
+            name, actual, len(problem.classes), problem.positive, weights
+        )
+        interval = intervals.get(name)
+        is_worse = recorded.is_worse(name, interval)
+        scores[name] = Score(
+            _defined(value),
+            interval,
+            _defined(guess),
+            recorded.scores(name),
+            recorded.intervals(name),
+            is_worse,
+        )
+    return scores
+
+
+def _overlap(scored: Predictions, recorded: RecordedScores, data: Labelled) -> Overlap | None:
+    fingerprint = recorded.manifest.fingerprint
+    if not fingerprint or data.hashes is None or not (found := fingerprint.overlap(data.hashes)):
+        return None
+    share, is_new = found
+    overlap = Overlap(round(share * len(is_new)), int(is_new.sum()), {})
+    if overlap.examples >= MIN_NEW:
+        chosen = None if scored.chosen is None else scored.chosen[is_new]
+        sample, outputs = scored.sample.part(is_new), scored.outputs[is_new]
+        new = replace(scored, sample=sample, outputs=outputs, chosen=chosen)
+        overlap.scores = _scores(new, recorded)
+    return overlap
+
+
+def _overlap_warning(overlap: Overlap | None, data: Labelled) -> list[str]:
+    if not overlap:
+        return []
+    count = f"About {overlap.trained:,} of the" if overlap.examples else "All"
+    found = (
+        f"{count} {len(data.outputs):,} examples were in the model's training data, so the scores "
+        "on all of them are too good and say little about new data."
+    )
+    if not overlap.scores:
+        return [f"{found} Too few are new to score them apart."]
+    return [f"{found} {overlap.examples:,} others, which are surely new, are scored apart."]
+
+
+def _not_checked(data: Labelled, recorded: RecordedScores, metric: str) -> list[str]:
+    """What a reader might otherwise take the lack of a finding to rule out."""
+    manifest = recorded.manifest
+    gaps = [f"Drift in {one}." for one in data.drift.unchecked()] if data.drift else []
+    if not data.drift:
+        why = "only a table's model has" if manifest.kind == "network" else "this bundle lacks"
+        gaps.append(f"Drift, since {why} a profile of its training data.")
+    if not manifest.fingerprint or data.hashes is None:
+        gaps.append("Whether the model was trained on some of these examples.")
+    if recorded.scores(metric) and not recorded.interval(metric):
+        gaps.append("Whether the scores are worse than training's, which have no interval.")
+    return gaps
+
+
+def _by_class(data: Labelled, chosen: np.ndarray, classes: list[Label]) -> list[ClassScore]:
+    actual, weights, _ = data.sample
+    right, given, wanted = (
+        np.bincount(numbers, weights * counts, len(classes))
+        for numbers, counts in ((actual, actual == chosen), (chosen, 1), (actual, 1))
+    )
+    with np.errstate(invalid="ignore"):
+        ratios = np.column_stack([right / given, right / wanted, 2 * right / (given + wanted)])
+    examples = np.bincount(actual, minlength=len(classes)).tolist()
+    return [
+        ClassScore(label, count, *map(_defined, some))
+        for label, count, some in zip(classes, examples, ratios, strict=True)
+    ]
+
+
+def _defined(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

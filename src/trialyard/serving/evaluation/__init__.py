@@ -1,1 +1,0 @@
-"""`trialyard evaluate`: the scores of a bundle on new labelled data."""

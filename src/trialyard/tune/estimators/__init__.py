@@ -1,1 +1,0 @@
-"""`trialyard tune` on a table, as scikit-learn estimators."""
