@@ -53,7 +53,10 @@ def test_settings_keep_their_old_booleans(read):
 @pytest.mark.parametrize("name", ["space.json", "space.yml"])
 def test_encodings_and_line_ends(read, encoding, newline, name):
     text = '{\n\t"é": [1]\n}\n' if name == "space.json" else "é:\n  - 1\n"
-    assert read(text.replace("\n", newline).encode(encoding), name) == {"é": [1]}
+    findings = Findings(name)
+    assert read(text.replace("\n", newline).encode(encoding), name, findings) == {"é": [1]}
+    named = [warning.rpartition("read as ")[2] for warning in findings.warnings]
+    assert named == ([] if "utf-8" in encoding else [encoding])
 
 
 def test_json_that_nni_forgives_is_still_read(read):

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 from trialyard.core.errors import InputError
 from trialyard.core.masking import masked_command
@@ -77,6 +77,18 @@ def atomic_write(path: Path, permissions: int = 0o666) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def detect_encoding(content: bytes, **options: Any) -> str | None:
+    """Return the name of the codec that reads `content`, or None if it is not text.
+
+    `options` are those of `chardet.detect`.
+    """
+    if content.isascii() and b"\0" not in content:  # which saves the 0.1 s that chardet loads for
+        return "utf-8"
+    import chardet
+
+    return chardet.detect(content, compat_names=False, **options)["encoding"]
 
 
 def write_output(path: Path, pieces: Iterable[bytes]) -> None:

@@ -1,4 +1,4 @@
-"""Reads YAML and JSON files as people save them, within limits on size and nesting."""
+"""Reads YAML and JSON files within limits on size and nesting, and writes configs as YAML."""
 
 import json
 import math
@@ -11,11 +11,14 @@ from typing import Any
 import yaml
 
 from trialyard.core.errors import InputError
+from trialyard.core.files import detect_encoding
 from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.config.findings import Findings
 
 MAX_BYTES = 4 * 2**20  # of a file, and of its content with every alias written out
 MAX_DEPTH = 64
+# A config has too few words to tell one code page from another.
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 TOO_LARGE = f"is over the limit of {MAX_BYTES // 2**20} MiB"
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
@@ -26,7 +29,7 @@ _Parser: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class _Loader(_Parser):
-    """Scalars as in YAML 1.2: `1e-3` is a number, and `no`, `off` and dates are text."""
+    """Reads scalars as YAML 1.2 does: `1e-3` is a number, and `no`, `off` and dates are text."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 - PyYAML's way to start afresh
 
@@ -51,9 +54,9 @@ _Loader.add_constructor(_TAG + "int", _construct_int)
 
 
 def read_document(path: Path, findings: Findings, is_config: bool = False) -> Any:
-    """The content of a search space or a config. Raises InputError if it cannot be read."""
+    """Return the content of a search space or a config, or raise InputError if it is unreadable."""
     try:
-        text = _read_text(path)
+        text = _read_text(path, findings)
         try:
             document = json.loads(text)
         except json.JSONDecodeError as error:
@@ -70,15 +73,16 @@ def read_document(path: Path, findings: Findings, is_config: bool = False) -> An
         raise InputError(f"{path}: {error}") from None
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, findings: Findings) -> str:
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(TOO_LARGE)
-    try:
-        text = data.decode(json.detect_encoding(data))  # UTF-8 or UTF-16, with or without a BOM
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    if not (encoding := detect_encoding(data, include_encodings=ENCODINGS)):
+        raise InputError("is not a text file")
+    if not encoding.startswith("utf-8"):
+        findings.warn("encoding", f"the file is not UTF-8, and was read as {encoding}")
+    text = data.decode(encoding)
     if not text.strip():
         raise InputError("is empty")
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -104,7 +108,7 @@ def _read_yaml(
         for node in _nodes(root):
             _check_node(node, findings, json_error)
         if is_config:
-            _restore_old_scalars(root)
+            _apply_yaml_1_1_scalars(root)
         return loader.construct_document(root)
     except yaml.YAMLError as error:
         raise _syntax_error(json_error or error, text) from None
@@ -152,18 +156,19 @@ def _nodes(root: yaml.Node) -> Iterator[yaml.Node]:
                 waiting += node.value
 
 
-def _is_bare_text(node: yaml.Node) -> bool:
+def _is_unquoted_text(node: yaml.Node) -> bool:
     return isinstance(node, yaml.ScalarNode) and not node.style and node.tag == _TAG + "str"
 
 
 def _check_node(
     node: yaml.Node, findings: Findings, json_error: json.JSONDecodeError | None
 ) -> None:
+    """Refuse or warn of a node that suggests a missing comma, and warn of repeated keys."""
     line = node.start_mark.line + 1
     # NNI reads broken JSON as YAML. That suits comments and trailing commas, but not these.
-    if json_error and _is_bare_text(node) and re.search(r"[\s\"“”]", node.value):
+    if json_error and _is_unquoted_text(node) and re.search(r"[\s\"“”]", node.value):
         raise InputError(f"line {line}: a comma or a quote is missing in `{node.value[:60]}`")
-    if _is_bare_text(node) and re.fullmatch(r"([-+.\de]*\d\s+)+[-+.\de]*\d", node.value):
+    if _is_unquoted_text(node) and re.fullmatch(r"([-+.\de]*\d\s+)+[-+.\de]*\d", node.value):
         findings.warn(f"line {line}", f"`{node.value}` is read as text; is a comma missing?")
     if isinstance(node, yaml.MappingNode):
         seen = set()
@@ -173,11 +178,11 @@ def _check_node(
             seen.add(key)
 
 
-def _restore_old_scalars(root: yaml.Node) -> None:
-    """Outside the search space, `no` stays a boolean and `1:30` a number, as NNI has it."""
+def _apply_yaml_1_1_scalars(root: yaml.Node) -> None:
+    """Read `no` as a boolean and `1:30` as a number outside the search space, as NNI does."""
     for key, setting in root.value if isinstance(root, yaml.MappingNode) else []:
         if str(key.value).lower().replace("_", "") != "searchspace":
-            for node in filter(_is_bare_text, _nodes(setting)):
+            for node in filter(_is_unquoted_text, _nodes(setting)):
                 tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, node.value, (True, False))
                 if tag in (_TAG + "bool", _TAG + "int"):
                     node.tag = tag
@@ -199,11 +204,8 @@ def _syntax_error(error: Exception, text: str) -> InputError:
     return InputError(f"line {number + 1}: {error.problem}")
 
 
-# JOINED: Writes a config so that it is read back unchanged.
-
-
 class _Dumper(yaml.SafeDumper):
-    """PyYAML writes YAML 1.1, where `1e3` is text without quotes. Configs are read as 1.2."""
+    """Quotes text such as `1e3`, which PyYAML leaves bare and YAML 1.2 reads as a number."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         style = "'" if re.match(r"[-+.\d]", data) else None
@@ -214,9 +216,11 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def as_yaml(config: dict[str, Any]) -> str:
+    """Return a config as text that `read_document` reads back unchanged."""
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
 
 
 def trial_command(module: str, arguments: Sequence[str], cluster: Cluster | None) -> str:
+    """Return the `trialCommand` that runs a module, here or on a cluster."""
     flags = cluster.flags() if cluster else []
     return shlex.join(["trialyard-exec", *flags, "-m", module, *arguments])
