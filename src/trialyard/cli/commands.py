@@ -1,4 +1,4 @@
-"""The subcommands. Each imports what it needs only when it runs."""
+"""Builds the `trialyard` application. Each command imports what it needs only when it runs."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -23,6 +23,8 @@ TASKS: dict[str, tuple[Callable[..., None], ...]] = {
 
 
 class _ByTask(TyperGroup):
+    """Lists the commands in `--help` under the task that they serve."""
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
         for task, functions in TASKS.items():

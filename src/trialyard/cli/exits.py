@@ -16,12 +16,13 @@ from trialyard.core.text import printable
 
 @contextlib.contextmanager
 def without_tracebacks() -> Iterator[None]:
+    """Turn each expected error of the block into one line on stderr and an exit code."""
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115 - None if it was closed
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
-            with _plain_interrupts():
+            with _reliable_interrupts():
                 yield
         finally:
             _flush_output()
@@ -37,10 +38,10 @@ def without_tracebacks() -> Iterator[None]:
     except ModuleNotFoundError as error:
         if find_spec("nni"):  # in a full install it is a fault, and its traceback helps
             raise
-        _fail(_lacking(error), 1)
+        _fail(_missing_package_message(error), 1)
 
 
-def _lacking(error: ModuleNotFoundError) -> str:
+def _missing_package_message(error: ModuleNotFoundError) -> str:
     problem = f"{(error.name or 'a package').partition('.')[0]} is not installed"
     if sys.argv[1:2] in (["predict"], ["evaluate"], ["serve"]):
         return f"{problem}; in the bundle's folder, run: pip install -r requirements.txt"
@@ -62,8 +63,11 @@ def _flush_output() -> None:
 
 
 @contextlib.contextmanager
-def _plain_interrupts() -> Iterator[None]:
-    """During an import, Ctrl-C may become any error, or be printed and ignored in a finaliser."""
+def _reliable_interrupts() -> Iterator[None]:
+    """Make Ctrl-C always raise KeyboardInterrupt.
+
+    During an import it may become any other error, or be printed and ignored in a finaliser.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield

@@ -1,3 +1,5 @@
+"""The commands that list, show and delete experiments."""
+
 import enum
 import gc
 import sys
@@ -45,7 +47,7 @@ def results(
     from trialyard.results import formats
     from trialyard.results.experiment import open_experiment
 
-    gc.disable()  # it would search a million new objects again and again, and find no cycle
+    gc.disable()  # the collector would scan a million new objects many times, in vain
     experiment = open_experiment(exp)
     trials = (experiment.front() if front else experiment.listed())[:top]
     if format_ is ResultsFormat.table:

@@ -1,3 +1,5 @@
+"""The commands that export a model and use it."""
+
 import signal
 import sys
 from collections.abc import Iterator

@@ -1,10 +1,11 @@
-"""The options of commands that run a search in the foreground."""
+"""The arguments and options that several commands share."""
 
 import enum
 from typing import Annotated
 
 import typer
 
+# For commands that run a search in the foreground.
 PORT_HELP = "Of NNI's web UI. Default: 8080, or the next that is free."
 
 Port = Annotated[int | None, typer.Option(metavar="N", help=PORT_HELP)]
@@ -26,8 +27,7 @@ class Format(enum.StrEnum):
     json = "json"
 
 
-# JOINED: The options of commands that can run their trials on a Ray cluster.
-
+# For commands that can run their trials on a cluster.
 RAY_HELP = "Run the trials on the Ray cluster at ray://HOST:PORT, or from a node, HOST:PORT."
 
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help=RAY_HELP)]
@@ -37,8 +37,7 @@ Gpus = Annotated[
 ]
 
 
-# JOINED: The options of commands that read a table, which settle how its file is written.
-
+# For commands that read a table, to say how its file is written.
 Separator = Annotated[str | None, typer.Option(help="The character between cells, or 'tab'.")]
 Encoding = Annotated[str | None, typer.Option(help="The file's encoding, such as utf-8 or cp1250.")]
 Decimal = Annotated[

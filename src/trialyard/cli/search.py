@@ -1,3 +1,5 @@
+"""The commands that start a search of a user's own code, follow one, or go on with one."""
+
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -86,7 +88,7 @@ def sweep(
         cluster=chosen_cluster(ray, cpus, gpus),
     )
     with detachable(detach):
-        show_end(search)
+        run_and_summarize(search)
 
 
 def run(
@@ -103,11 +105,13 @@ def run(
     from trialyard.engine.runner.search import run_search
 
     with detachable(detach):
-        show_end(lambda: run_search(config, port=port, cluster=chosen_cluster(ray, cpus, gpus)))
+        run_and_summarize(
+            lambda: run_search(config, port=port, cluster=chosen_cluster(ray, cpus, gpus))
+        )
 
 
-def show_end(search: Callable[[], Any]) -> None:
-    """Run a search, and however it ends, say what it found."""
+def run_and_summarize(search: Callable[[], Any]) -> None:
+    """Run a search, and print what it found however it ends."""
     from trialyard.engine.runner.progress import closing_lines
     from trialyard.engine.runner.search import SearchFailed, SearchInterrupted
     from trialyard.sweep.search import best_lines
@@ -156,7 +160,7 @@ def resume(
     record_code(experiment)
     watch = Watch() if "trialyard.sweep." in experiment.trial_command else None
     with detachable(detach):
-        show_end(
+        run_and_summarize(
             lambda: resume_search(experiment, changes, port=port, deadline=deadline, watch=watch)
         )
 
@@ -200,4 +204,4 @@ def attach(exp: ExperimentArgument = None) -> None:
         raise typer.Exit(130) from None
     if exit_code is not None:
         raise typer.Exit(exit_code)
-    show_end(lambda: outcome_of(experiment.folder))
+    run_and_summarize(lambda: outcome_of(experiment.folder))

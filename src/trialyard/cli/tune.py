@@ -1,3 +1,5 @@
+"""The command that searches for a model of a user's data."""
+
 from pathlib import Path
 from time import time as now
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""The commands that prepare a search: its files, its config and its data."""
+
 import shutil
 from pathlib import Path
 from typing import Annotated

@@ -43,7 +43,7 @@ SPACE_RULES = {
     "BOHB": SpaceRules(types=["choice", "randint", "uniform", "loguniform"], nested=False),
 }
 _OLD_NAS = "searches only NNI 1's architecture spaces; use nni.nas, or Evolution"
-REFUSED = {
+UNSUPPORTED = {
     "NetworkMorphism": "fails on current numpy; use nni.nas",
     "PPO": _OLD_NAS,
     "RegularizedEvolutionTuner": _OLD_NAS,
@@ -57,7 +57,7 @@ REMEDIES = {
     "SMAC": "NNI's smac extra has it but seldom builds now, so use GP, or TPE for text choices",
 }
 # Arguments that take one of a few words.
-WORDS = {
+ALLOWED_VALUES = {
     "optimize_mode": DIRECTIONS,
     "exec_mode": ("serial", "parallelism"),
     "utility": ("ei", "ucb", "poi"),
@@ -70,23 +70,24 @@ _OWN_OR_MISSPELT = [["trialyard", name] for name in ("search", "Tuner", "Assesso
 _OWN_SEARCHES = ("trialyard.search.", "trialyard.tune.")  # a rerun takes any tuner's space
 GOAL_ARGUMENTS = ("maximize", "minimize", "require")
 # These choose without looking at scores.
-BLIND = ("Random", "GridSearch", "Batch")
+IGNORE_SCORES = ("Random", "GridSearch", "Batch")
 
 
 @functools.cache
 def _builtins() -> dict[str, Any]:
-    """By lower-case name and alias. NNI parses its list anew at each look-up."""
+    """Return NNI's algorithms by lower-case name and alias. NNI would parse its list each time."""
     listed = (meta for meta in get_all_algo_meta() if meta.is_builtin)
     return {name.lower(): meta for meta in listed for name in (meta.name, meta.alias) if name}
 
 
 def builtin_name(algorithm: Settings) -> str | None:
+    """Return the usual name of one of NNI's algorithms, or None for any other."""
     meta = _builtins().get(str(algorithm["name"]).lower()) if algorithm.get("name") else None
     return meta.name if meta else None
 
 
 def is_custom(tuner: Settings) -> bool:
-    """Whether the tuner is a user's own, named by its class or registered with `nnictl algo`."""
+    """Return whether the tuner is a user's own, named by its class or with `nnictl algo`."""
     if builtin_name(tuner):
         return False
     if tuner.get("name") and get_algo_meta(str(tuner["name"])):
@@ -103,12 +104,12 @@ def check_algorithms(config: Settings, findings: Findings) -> None:
     if "assessor" in config and builtin_name(config.get("tuner", {})) in ADVISORS:
         findings.warn("assessor", "is ignored, since this tuner stops trials itself")
         del config["assessor"]
-    _settle_goals(config, findings)
-    _settle_direction(config, classes, findings)
+    _share_goals(config, findings)
+    _resolve_direction(config, classes, findings)
 
 
-def _settle_goals(config: Settings, findings: Findings) -> None:
-    """Our tuner's named goals and limits are the assessor's too, and set the direction."""
+def _share_goals(config: Settings, findings: Findings) -> None:
+    """Copy our tuner's named goals and limits to the assessor, and set the direction by them."""
     tuner, assessor = config.get("tuner", {}), config.get("assessor")
     arguments = tuner.get("classArgs", {})
     if tuner.get("className") != OWN["tuner"] or not any(map(arguments.get, GOAL_ARGUMENTS)):
@@ -133,7 +134,7 @@ def _settle_goals(config: Settings, findings: Findings) -> None:
 
 
 def check_space(space: Any, tuner: Settings, findings: Findings) -> None:
-    """Custom tuners have formats of their own, so their spaces are not checked."""
+    """Check a search space against its tuner, unless that is a user's own, with its own format."""
     name = builtin_name(tuner)
     if is_custom(tuner) or "config_space" in tuner.get("classArgs", {}):
         return
@@ -143,12 +144,12 @@ def check_space(space: Any, tuner: Settings, findings: Findings) -> None:
 
 
 def _check_algorithm(algorithm: Settings, role: str, findings: Findings) -> type | None:
-    """Returns the algorithm's class, unless it is a user's own."""
+    """Check a tuner or an assessor, and return its class unless it is a user's own."""
     if ("name" in algorithm) == ("className" in algorithm):
         findings.error(role, "needs either a name, or a className for your own")
         return None
     if algorithm.get("className", "").split(".")[:2] in _OWN_OR_MISSPELT:
-        return _check_own(algorithm, role, findings)
+        return _check_trialyard_class(algorithm, role, findings)
     if "className" in algorithm:
         _check_custom(algorithm, role, findings)
         return None
@@ -156,10 +157,10 @@ def _check_algorithm(algorithm: Settings, role: str, findings: Findings) -> type
     meta = _builtins().get(name.lower()) or get_algo_meta(name)
     if meta is None or _role_of(meta) != role:
         known = (m.name for m in get_all_algo_meta() if _role_of(m) == role)
-        hint = suggest(name, (other for other in known if other not in REFUSED))
+        hint = suggest(name, (other for other in known if other not in UNSUPPORTED))
         findings.error(f"{role}.name", f"unknown {role} {name!r}; {hint}")
-    elif meta.is_builtin and meta.name in REFUSED:
-        findings.error(f"{role}.name", f"{meta.name} {REFUSED[meta.name]}")
+    elif meta.is_builtin and meta.name in UNSUPPORTED:
+        findings.error(f"{role}.name", f"{meta.name} {UNSUPPORTED[meta.name]}")
     elif meta.is_builtin:
         try:
             found = _class_of(meta.name)
@@ -182,7 +183,7 @@ def _class_of(name: str) -> type:
     return getattr(importlib.import_module(module), class_name)
 
 
-def _check_own(algorithm: Settings, role: str, findings: Findings) -> type | None:
+def _check_trialyard_class(algorithm: Settings, role: str, findings: Findings) -> type | None:
     if algorithm["className"] != OWN[role]:
         findings.error(f"{role}.className", f"trialyard's {role} is {OWN[role]}")
         return None
@@ -203,14 +204,17 @@ def _check_custom(algorithm: Settings, role: str, findings: Findings) -> None:
 
 
 def _check_arguments(arguments: Settings, algorithm: type, where: str, findings: Findings) -> bool:
+    """Check `classArgs` against the class's signature, and return whether all are valid."""
     before = len(findings.errors)
     accepted = inspect.signature(algorithm).parameters
     for name, value in arguments.items():
         if name not in accepted:
             hint = suggest(name, accepted) if accepted else "this one takes none"
             findings.error(f"{where}.{name}", f"unknown argument; {hint}")
-        elif name in WORDS and value not in WORDS[name]:
-            findings.error(f"{where}.{name}", f"unknown {value!r}; {suggest(value, WORDS[name])}")
+        elif name in ALLOWED_VALUES and value not in ALLOWED_VALUES[name]:
+            findings.error(
+                f"{where}.{name}", f"unknown {value!r}; {suggest(value, ALLOWED_VALUES[name])}"
+            )
         elif is_number(accepted[name].default) and not is_number(value):
             findings.error(f"{where}.{name}", f"must be a number, not {value!r:.60}")
         elif name in ("R", "min_budget", "max_budget", "population_size") and value < 1:
@@ -241,10 +245,11 @@ def _dry_run(algorithm: Settings, role: str, findings: Findings, space: Any = No
         logging.disable(muted)
 
 
-def _settle_direction(config: Settings, classes: dict[str, type], findings: Findings) -> None:
+def _resolve_direction(config: Settings, classes: dict[str, type], findings: Findings) -> None:
+    """Give the tuner and the assessor one direction, and report a clash or an assumed default."""
     stated: dict[str, Direction] = {}
     assumed: dict[str, Direction] = {}
-    open_to_it, is_misspelt = [], False
+    unset_roles, is_misspelt = [], False
     for role in (role for role in ("tuner", "assessor") if role in config):
         mode = config[role].get("classArgs", {}).get("optimize_mode")
         if objective := Objective.if_stated(mode):
@@ -257,8 +262,8 @@ def _settle_direction(config: Settings, classes: dict[str, type], findings: Find
             if name == "Curvefitting":
                 stated["Curvefitting assessor"] = Direction.MAXIMIZE  # it knows no other way
             elif parameter:
-                open_to_it.append(role)
-                if name not in BLIND:
+                unset_roles.append(role)
+                if name not in IGNORE_SCORES:
                     assumed[role] = Direction(parameter.default)
     if len(set(stated.values())) > 1:
         clash = " and ".join(f"the {role} would {mode}" for role, mode in stated.items())
@@ -269,11 +274,9 @@ def _settle_direction(config: Settings, classes: dict[str, type], findings: Find
         if assumed and not is_given:
             both = "both the tuner and the assessor" if len(stated | assumed) > 1 else "the search"
             findings.warn("tuner.classArgs.optimize_mode", f"is not set, so {both} will {mode}")
-        for role in open_to_it:
+        for role in unset_roles:
             config[role].setdefault("classArgs", {})["optimize_mode"] = mode.value
 
-
-# JOINED: Checks the arguments of `trialyard.search.Tuner`, and completes them for storing.
 
 if TYPE_CHECKING:
     from trialyard.search.arguments import Problem
@@ -283,19 +286,22 @@ if TYPE_CHECKING:
 def check_own_tuner(
     arguments: dict[str, Any], space: Any, folder: Path, findings: Findings
 ) -> None:
-    """`space` is None if it has problems of its own. A relative path starts at `folder`."""
+    """Check the arguments of `trialyard.search.Tuner`, and complete them for storing.
+
+    `space` is None if it has problems of its own. A relative path starts at `folder`.
+    """
     from trialyard.search.arguments import problems_alone  # slow to import
     from trialyard.search.encoding import UnitCube
 
     if arguments.get("seed") is None:
         arguments["seed"] = secrets.randbits(31)  # stored, so that the search can be repeated
     problems = list(problems_alone(arguments))
-    sound = {name: value for name, value in arguments.items() if name not in dict(problems)}
+    valid = {name: value for name, value in arguments.items() if name not in dict(problems)}
     if space is not None:
         cube = UnitCube(space)
-        problems += _problems_in_space(sound, cube)
-        if sound.get("warm_start"):
-            problems += _settle_warm_start(arguments, cube, folder)
+        problems += _problems_in_space(valid, cube)
+        if valid.get("warm_start"):
+            problems += _resolve_warm_start(arguments, cube, folder)
     for name, problem in problems:
         findings.error(f"tuner.classArgs.{name}", problem)
 
@@ -319,18 +325,19 @@ def _problems_in_space(arguments: dict[str, Any], cube: "UnitCube") -> Iterator[
             yield f"initial_points[{number}]", "breaks the constraints"
 
 
-def _settle_warm_start(
+def _resolve_warm_start(
     arguments: dict[str, Any], cube: "UnitCube", folder: Path
 ) -> Iterator["Problem"]:
+    """Replace `warm_start` by the earlier experiment's folder, and yield its problems."""
     from trialyard.results.folders import find_folder, is_experiment
     from trialyard.search.sampler import Sampler
     from trialyard.search.warm_start import earlier_trials
 
     given = arguments["warm_start"]
     beside_config = folder / os.path.expanduser(given)
-    is_meant = is_experiment(beside_config) or (os.sep in str(given) and beside_config.is_dir())
+    is_path = is_experiment(beside_config) or (os.sep in str(given) and beside_config.is_dir())
     try:
-        found = find_folder(beside_config if is_meant else given)
+        found = find_folder(beside_config if is_path else given)
         arguments["warm_start"] = str(found)  # the tuner runs in another folder
         if not Sampler(cube, [], earlier_trials(found, ASSUMED)).earlier_best():
             yield "warm_start", "none of its finished trials lies in this search space"
@@ -338,10 +345,8 @@ def _settle_warm_start(
         yield "warm_start", str(error)
 
 
-# JOINED: Checks a new search space for a running experiment.
-
-
 def check_edited_space(space: Any, config: dict[str, Any], findings: Findings) -> None:
+    """Raise InputError unless a running experiment's tuner can search this new space."""
     if config.get("experimentType") != "nas":
         check_space(space, config.get("tuner") or {}, findings)
     findings.raise_errors()

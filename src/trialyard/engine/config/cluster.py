@@ -1,4 +1,4 @@
-"""`--ray`, `--cpus` and `--gpus`. Each trial's proxy loads this, so it imports little."""
+"""Parses `--ray`, `--cpus` and `--gpus`. Each trial's proxy loads this, so it imports little."""
 
 import re
 
@@ -10,7 +10,7 @@ _ADDRESS = re.compile(r"(?:ray://)?([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", r
 
 
 class Cluster:
-    """Where trials run, and what each one needs there."""
+    """The address of a Ray cluster, and the resources that each trial needs there."""
 
     def __init__(self, address: str, cpus: float | None = None, gpus: float | None = None) -> None:
         found = _ADDRESS.fullmatch(address)
@@ -34,7 +34,7 @@ class Cluster:
         return amounts(self.cpus, self.gpus)
 
     def capacity(self, sizes: list[tuple[float, float]]) -> int:
-        """How many trials fit at once on idle nodes with these numbers of CPUs and GPUs."""
+        """Return how many trials fit at once on idle nodes with these numbers of CPUs and GPUs."""
         capacity = 0
         for cpus, gpus in sizes:
             fitting = int(cpus / self.cpus + 1e-9)
@@ -64,7 +64,7 @@ def chosen_cluster(address: str | None, cpus: float | None, gpus: float | None) 
 
 
 def split_flags(arguments: list[str]) -> tuple[Cluster, list[str]]:
-    """The cluster that the first arguments name, and the rest, which are `python`'s."""
+    """Return the cluster that the first arguments name, and the rest, which are `python`'s."""
     given: dict[str, str] = {}
     rest, options = list(arguments), []
     while rest and rest[0].partition("=")[0] in (*FLAGS, "-u"):

@@ -9,13 +9,15 @@ from trialyard.core.text import counted
 
 @dataclass
 class Findings:
+    """The errors and warnings about one config or search space, which `source` names."""
+
     source: str
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    reword: Callable[[str], str] = str  # into the keys of the file's own format
+    reword: Callable[[str], str] = str  # translates keys into the file's own format
 
     def about(self, source: str) -> "Findings":
-        """The same collection, for problems of another file."""
+        """Return a view of the same lists, for the problems of another file."""
         return replace(self, source=source, reword=str)
 
     def error(self, key: str, problem: str) -> None:
@@ -25,6 +27,7 @@ class Findings:
         self.warnings.append(f"{self.source}: {self.reword(f'{key}: {problem}')}")
 
     def raise_errors(self) -> None:
+        """Raise one InputError with every error and warning, if there is an error."""
         lines = self.errors + [f"warning: {warning}" for warning in self.warnings]
         if len(lines) > 1 and self.errors:
             count = counted(len(self.errors), "problem")

@@ -1,4 +1,4 @@
-"""Checks a whole experiment config, and brings it into the form that NNI is given."""
+"""Loads an experiment config, checks all of it, and brings it into the form that NNI is given."""
 
 import dataclasses
 import json
@@ -38,13 +38,13 @@ LOG_LEVELS = ("fatal", "error", "warning", "info", "debug", "trace")
 
 
 def load_config(path: Path) -> tuple[ExperimentConfig, list[str]]:
-    """A config file's experiment and its warnings. Raises InputError with every problem."""
+    """Return a config file's experiment and its warnings, or raise InputError with each problem."""
     findings = Findings(str(path))
     return config_from(read_document(path, findings, is_config=True), findings), findings.warnings
 
 
 def config_from(document: Any, findings: Findings) -> ExperimentConfig:
-    """The same, for the content of the file that `findings` is about."""
+    """Return the experiment in `document`, the content of the file that `findings` is about."""
     path = Path(findings.source)
     if not isinstance(document, dict):
         raise InputError(f"{path}: must hold settings, such as `trialCommand: python train.py`")
@@ -57,7 +57,10 @@ def config_from(document: Any, findings: Findings) -> ExperimentConfig:
 def checked_config(
     document: Settings, folder: Path, findings: Findings, examples: dict[str, str] = EXAMPLES
 ) -> ExperimentConfig:
-    """Relative paths in the document start at `folder`. `examples` are for missing keys."""
+    """Check a config in NNI 3's format, and return its experiment.
+
+    Relative paths in the document start at `folder`. `examples` are shown for missing keys.
+    """
     given = {
         utils.case_insensitive(str(key)) for key, value in document.items() if value is not None
     }
@@ -92,6 +95,7 @@ def checked_config(
 
 
 def check_values(config: Settings, findings: Findings) -> None:
+    """Check the limits, the durations and the log level."""
     for key, least in (("trialConcurrency", 1), ("maxTrialNumber", 1), ("trialGpuNumber", 0)):
         if config.get(key, least) < least:
             findings.error(key, f"must be at least {least}, not {config[key]}")
@@ -105,7 +109,7 @@ def check_values(config: Settings, findings: Findings) -> None:
 
 
 def check_update(key: str, value: Any) -> None:
-    """Raise InputError unless a running search can take this limit. None lifts one."""
+    """Raise InputError unless a running search can take this limit. None lifts a limit."""
     findings = Findings("the update")
     if key == "trialConcurrency" and value is None:
         findings.error(key, "is missing")
@@ -127,6 +131,7 @@ def _resolve_folder(section: Settings, key: str, folder: Path, findings: Finding
 
 
 def left_to_stock_nni(platform: str) -> str:
+    """Return the message that refuses one of NNI's other platforms."""
     return (
         f"trialyard runs no trials on {platform}: NNI's services for it are part of its Node "
         "manager, which stores wrong results and lets anyone in. Use local, remote or --ray, or "
@@ -184,7 +189,7 @@ def _read_space(config: Settings, folder: Path, findings: Findings) -> None:
 
 
 def _build(config: Settings, folder: Path, findings: Findings) -> ExperimentConfig:
-    """NNI has the last word on what the checks here leave open."""
+    """Build NNI's config, whose own checks catch whatever ours leave open."""
     utils.set_base_path(folder)
     try:
         built = ExperimentConfig(**config)
@@ -197,9 +202,7 @@ def _build(config: Settings, folder: Path, findings: Findings) -> ExperimentConf
     return built
 
 
-# JOINED: Checks the keys of one section of a config against NNI's class for that section.
-
-_IN_WORDS = {
+_TYPE_NAMES = {
     int: "a whole number",
     str: "text",
     bool: "true or false",
@@ -211,7 +214,10 @@ _IN_WORDS = {
 def checked_section(
     section: dict[Any, Any], schema: Any, prefix: str, findings: Findings
 ) -> dict[str, Any]:
-    """The section's usable settings under their usual spelling; NNI ignores case and `_`."""
+    """Check a section's keys and types against NNI's class for it, and return the valid ones.
+
+    They are returned in their usual spelling, since NNI ignores case and `_`.
+    """
     hints = typing.get_type_hints(schema)
     fields = {
         utils.case_insensitive(field.name): field.name for field in dataclasses.fields(schema)
@@ -224,15 +230,15 @@ def checked_section(
             findings.error(f"{prefix}{key}", f"unknown key; {hint}")
         elif value is None:
             continue
-        elif expected := _mismatch(value, hints[field]):
+        elif expected := _expected_type(value, hints[field]):
             findings.error(f"{prefix}{key}", f"must be {expected}, not {value!r:.60}")
         else:
             settings[utils.camel_case(field)] = value
     return settings
 
 
-def _mismatch(value: Any, hint: Any) -> str | None:
-    """What the value should have been, or None if it fits."""
+def _expected_type(value: Any, hint: Any) -> str | None:
+    """Return what the value should have been, or None if it has the right type."""
     options = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
     kinds: list[Any] = [typing.get_origin(option) or option for option in options]
     kinds = [dict if dataclasses.is_dataclass(kind) else kind for kind in kinds]
@@ -240,10 +246,8 @@ def _mismatch(value: Any, hint: Any) -> str | None:
         return None  # a section, which is checked by itself
     if utils.is_instance(value, hint) and not (isinstance(value, bool) and int in kinds):
         return None
-    return " or ".join(_IN_WORDS[kind] for kind in kinds if kind in _IN_WORDS) or str(hint)
+    return " or ".join(_TYPE_NAMES[kind] for kind in kinds if kind in _TYPE_NAMES) or str(hint)
 
-
-# JOINED: Configs in NNI 1's format: converted for the checks, whose findings then use its keys.
 
 VERSION_1_PLATFORMS = ("local", "remote", "pai", "aml", "kubeflow", "frameworkcontroller")
 _VERSION_1_KEYS = {
@@ -270,6 +274,7 @@ VERSION_1_EXAMPLES = {
 
 
 def _from_version_1(document: dict[str, Any], findings: Findings) -> dict[str, Any]:
+    """Convert a config in NNI 1's format, and make later findings use that format's keys."""
     platform = document["trainingServicePlatform"]
     if platform not in VERSION_1_PLATFORMS:
         findings.error(

@@ -19,7 +19,7 @@ from trialyard.engine.config.findings import Findings
 
 @dataclass(frozen=True)
 class SpaceRules:
-    """What a tuner can search."""
+    """The kinds of search space that a tuner can search."""
 
     types: Sequence[str] = tuple(SHAPES)
     nested: bool = True  # options of a choice with parameters of their own
@@ -29,6 +29,8 @@ class SpaceRules:
 
 @dataclass
 class SpaceCheck:
+    """Checks a search space against the rules of the named tuner."""
+
     tuner: str
     rules: SpaceRules
     findings: Findings

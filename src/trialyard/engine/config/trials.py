@@ -1,4 +1,4 @@
-"""Checks that this machine can run a local experiment's trials."""
+"""Checks how a config's trials will run: their command, their GPUs and their retries."""
 
 import contextlib
 import itertools
@@ -18,6 +18,7 @@ from trialyard.engine.config.findings import Findings
 
 
 def check_machine(settings: dict[str, Any], findings: Findings) -> None:
+    """Check that this machine can run a local experiment's trials."""
     _check_script(settings, findings)
     try:
         given_retries()
@@ -77,15 +78,27 @@ def _check_gpus(settings: dict[str, Any], findings: Findings) -> None:
         )
 
 
-# JOINED: Finds a `{lr}` in a trialCommand, which NNI would pass to the script as it stands.
-
-SWEEP = "trialyard.sweep.command_trial"  # fills in its own
-WITH_OWN_BRACES = {"awk", "gawk", "mawk", "jq", "sed", "perl", "xargs", "parallel", "git", "curl"}
+SWEEP_MODULE = "trialyard.sweep.command_trial"  # fills in its own
+PROGRAMS_WITH_BRACES = {
+    "awk",
+    "gawk",
+    "mawk",
+    "jq",
+    "sed",
+    "perl",
+    "xargs",
+    "parallel",
+    "git",
+    "curl",
+}
 _PLACEHOLDER = re.compile(r"(?<![$\\{])\{([^\W\d][\w.-]*)(?::[\d.]*[defg])?\}")
 
 
 def check_placeholders(config: dict[str, Any], findings: Findings) -> None:
-    """Within a longer value only a parameter's name counts, as a script may take a template."""
+    """Refuse a `{lr}` in the trialCommand, which NNI would pass to the script as it stands.
+
+    Within a longer value only a parameter's name counts, since a script may take a template.
+    """
     service, space = config.get("trainingService"), config.get("searchSpace")
     command = (config | (service if isinstance(service, dict) else {})).get("trialCommand", "")
     for word in _arguments(command):
@@ -102,50 +115,53 @@ def check_placeholders(config: dict[str, Any], findings: Findings) -> None:
 
 
 def _arguments(command: str) -> Iterator[str]:
-    """Without those that are code."""
+    """Yield the words of a shell command, apart from those that are code."""
     lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     with contextlib.suppress(ValueError):  # anything but plain commands is left to the shell
         for _, group in itertools.groupby(lexer, lambda word: word in ("|", "||", "&&", ";", "&")):
             words = list(group)
-            if SWEEP not in words and WITH_OWN_BRACES.isdisjoint(Path(one).name for one in words):
+            if SWEEP_MODULE not in words and PROGRAMS_WITH_BRACES.isdisjoint(
+                Path(one).name for one in words
+            ):
                 for before, word in itertools.pairwise(["", *words]):
                     is_code = before == "-c" and not _PLACEHOLDER.fullmatch(word)
                     if not is_code and not re.search(r"\s", word):
                         yield word
 
 
-# JOINED: How often a trial runs again after it has died for a reason outside its parameters.
-# JOINED:
-# JOINED: NNI's config has no place for the number, so a variable gives it and a file keeps it for a
-
-VARIABLE = "TRIALYARD_RETRIES"
-DEFAULT = 2
-FILE = "retries.json"  # in the experiment's folder
-VERSION = 1
+RETRIES_VARIABLE = "TRIALYARD_RETRIES"
+DEFAULT_RETRIES = 2
+RETRIES_FILE = "retries.json"  # in the experiment's folder
+RETRIES_VERSION = 1
 
 
 def given_retries() -> int | None:
-    if not (text := os.environ.get(VARIABLE, "").strip()):
+    """Return the number of retries that the variable asks for, if it is set."""
+    if not (text := os.environ.get(RETRIES_VARIABLE, "").strip()):
         return None
     if not text.isdecimal():
-        raise InputError(f"{VARIABLE} must be a whole number from 0 up, not {text!r:.60}")
+        raise InputError(f"{RETRIES_VARIABLE} must be a whole number from 0 up, not {text!r:.60}")
     return int(text)
 
 
 def settle_retries(experiment: Path) -> int:
-    """The variable's number, which is stored, or else the one that was stored before."""
-    path = experiment / FILE
+    """Return how often a trial runs again after it died for a reason outside its parameters.
+
+    NNI's config has no place for the number, so a variable gives it and a file keeps it for a
+    resume.
+    """
+    path = experiment / RETRIES_FILE
     if (given := given_retries()) is not None:
-        write_output(path, [json.dumps({"version": VERSION, "retries": given}).encode()])
+        write_output(path, [json.dumps({"version": RETRIES_VERSION, "retries": given}).encode()])
         return given
     if not path.exists():
-        return DEFAULT
+        return DEFAULT_RETRIES
     try:
         stored = json.loads(path.read_bytes())
         version, retries = int(stored["version"]), int(stored["retries"])
     except (OSError, ValueError, LookupError, TypeError):
-        raise InputError(f"{path} is damaged; delete it, or set {VARIABLE}") from None
-    if version > VERSION:
+        raise InputError(f"{path} is damaged; delete it, or set {RETRIES_VARIABLE}") from None
+    if version > RETRIES_VERSION:
         raise InputError(f"{path} has version {version}; upgrade trialyard")
     return retries

@@ -1,4 +1,4 @@
-"""The dashboard of one search, which its command or its manager offers.
+"""Offers the dashboard of one search, from its command or its manager.
 
 Its port is open from the start, but its process starts only when the first browser connects. So a
 search that nobody watches pays nothing for it.
@@ -18,7 +18,7 @@ from urllib.parse import quote
 from trialyard.core.listener import listen
 
 DEFAULT_PORTS = range(8400, 8600)
-MOST_STARTS = 3
+MAX_STARTS = 3
 STOP_SECONDS = 10
 LINGER_SECONDS = 600  # the longest that it outlives its search, for a page that lacks the result
 
@@ -46,7 +46,7 @@ class Dashboard:
 
     def wait(self, seconds: float) -> None:
         """Sleep, unless a browser is waiting for a server that is not up."""
-        if self._starts == MOST_STARTS or (self._process and self._process.poll() is None):
+        if self._starts == MAX_STARTS or (self._process and self._process.poll() is None):
             return time.sleep(seconds)
         waiting = select.poll()
         waiting.register(self._listener.socket, select.POLLIN)
@@ -55,7 +55,7 @@ class Dashboard:
                 self._start()
 
     def _start(self) -> None:
-        """The server ends when its stdin closes, so also if this process is killed."""
+        """Start the server, which ends when its stdin closes, and so also if we are killed."""
         self._starts += 1
         descriptor = self._listener.socket.fileno()
         with (self._folder / "log" / "dashboard.log").open("ab") as log:

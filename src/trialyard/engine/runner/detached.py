@@ -1,4 +1,4 @@
-"""`--detach`: the command goes on in the background, with its output in the experiment's log.
+"""Carries out `--detach`: the command goes on in the background, and logs its output.
 
 It forks at its start, and keeps the terminal until its search runs. So bad input gets its message
 and its exit code as ever, and all that follows the search, such as the export of `tune`, is done.
@@ -24,7 +24,7 @@ VERSION = 1
 
 @dataclass
 class Record:
-    """What `attach` needs to know of a detached command."""
+    """The state of a detached command, which is stored for `attach`."""
 
     start: int  # how often the search had started by then; a later resume outdates the record
     search_ended_at: int | None = None  # an offset in the log
@@ -57,7 +57,7 @@ _command: _Command | None = None  # in the forked process
 
 
 def is_running(folder: Path) -> bool:
-    """Whether a detached command of this experiment is alive, in its search or after it."""
+    """Return whether a detached command of this experiment is alive, in its search or after it."""
     return holder(folder / LOG.parent) is not None
 
 
@@ -117,6 +117,6 @@ def leave_terminal(folder: Path) -> None:
 
 
 def note_search_end() -> None:
-    """`attach` shows the search from its database, and from here on the log."""
+    """Store where the search ended in the log, since `attach` prints the log from there on."""
     if _command and _command.folder:
         _command.note(search_ended_at=os.fstat(1).st_size)

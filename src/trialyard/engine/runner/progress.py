@@ -1,4 +1,4 @@
-"""What `trialyard run` shows of a search."""
+"""Shows the progress and the result of a search in the terminal."""
 
 import contextlib
 import itertools
@@ -33,7 +33,7 @@ COLOURS = {Status.SUCCEEDED: "", Status.FAILED: "red", Status.DIVERGED: "yellow"
 
 
 class Progress:
-    """Follows the database, reading only what is new."""
+    """Follows a search in its database, reading only what is new."""
 
     def __init__(
         self, folder: Path, deadline: float | None, past: Experiment | None = None
@@ -54,11 +54,11 @@ class Progress:
             self._config = {}  # the resume may change it
 
     def news(self) -> Iterator[TrialRecord]:
-        """Each trial that has ended since the last call, counted only as it is yielded."""
+        """Yield each trial that has ended since the last call, and count it as it is yielded."""
         rows = self._database.read()
         self._history.add(rows)
         if rows.profile:
-            self._adopt(json.loads(rows.profile[0]))
+            self._update_config(json.loads(rows.profile[0]))
         objective = Objective.of_config(self._config) or ASSUMED
         for id_ in dict.fromkeys(event[2] for event in rows.events):
             job = self._history.jobs.get(id_)
@@ -78,13 +78,13 @@ class Progress:
                     self.best = objective.ranked([trial, self.best or trial])[0]
                 yield trial
 
-    def _adopt(self, config: dict[str, Any]) -> None:
-        """A time limit that a user changes during the search takes the place of the deadline."""
+    def _update_config(self, config: dict[str, Any]) -> None:
+        """Take the latest config. A time limit that a user has changed replaces the deadline."""
         if self._config and config.get(TIME) != self._config.get(TIME) and self.deadline:
-            self.deadline = self._time_runs_out(config)
+            self.deadline = self._time_limit_ends(config)
         self._config = config
 
-    def _time_runs_out(self, config: dict[str, Any]) -> float | None:
+    def _time_limit_ends(self, config: dict[str, Any]) -> float | None:
         limit = config.get(TIME)
         return self._started + parse_time(limit) - self._seconds_before if limit else None
 
@@ -109,7 +109,7 @@ class Progress:
         return planned_trials(self._config)
 
     def seconds_left(self) -> float | None:
-        ends = [self.deadline, self._time_runs_out(self._config)]
+        ends = [self.deadline, self._time_limit_ends(self._config)]
         if self.total and self.ended:
             times = [trial.ended or self._started for trial in self.ended]
             to_go = self.total - self.done
@@ -118,7 +118,7 @@ class Progress:
         return None if end is None else max(0, end - time.time())
 
     def silence(self) -> str | None:
-        """Name a running trial that has been silent far longer than any other ever was."""
+        """Describe a running trial that has been silent far longer than any other ever was."""
         if not self.ended:
             return None
         patience = max(SILENT_SECONDS, SILENT_FACTOR * self._longest_silence)
@@ -158,7 +158,7 @@ def _line(trial: TrialRecord) -> str:
 def showing(
     progress: Progress, lines_on: Callable[[TrialRecord], list[str]]
 ) -> Iterator[Callable[[], None]]:
-    """Yields the function that brings the display up to date."""
+    """Show a progress bar, or else log lines, and yield the function that refreshes them."""
     bar = bars.Progress(
         bars.SpinnerColumn(),
         bars.BarColumn(bar_width=20),
@@ -197,7 +197,7 @@ def showing(
 
 
 def closing_lines(experiment: Experiment, details: Sequence[str] = ()) -> list[str]:
-    """The best trial, and what to type next."""
+    """Return the lines that name the best trial and the commands to type next."""
     lines = ["", experiment.headline()]
     commands = [f"results {experiment.id}", f"report {experiment.id} -o report.html"]
     commands.append(f"ui {experiment.id}")

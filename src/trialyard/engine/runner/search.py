@@ -1,4 +1,7 @@
-"""NNI's manager, for the length of one search."""
+"""Runs a search in the foreground: starts its manager, follows it, and ends all that it started.
+
+A search that another process runs can be followed too, without changing it.
+"""
 
 import codecs
 import contextlib
@@ -54,7 +57,9 @@ LINGER_SECONDS = 5
 SERVERS = {"trialyard.engine.backends.warm.server", "trialyard.engine.backends.ray.relay"}
 
 
-class Manager:
+class ManagerProcess:
+    """The manager's process, for the length of one search."""
+
     def __init__(self, config: ExperimentConfig, id_: str | None, resumes: bool = False) -> None:
         self._config, self._action = config.canonical_copy(), "resume" if resumes else "create"
         self.id: str = id_ or management.generate_experiment_id()
@@ -62,7 +67,7 @@ class Manager:
 
     @contextlib.contextmanager
     def running(self, port: int | None) -> Iterator[None]:
-        """On `port`, or else on the first default port that is free."""
+        """Run the manager during the block, on `port` or else the first free default port."""
         silence_stdout()
         self._process = self._start(port)
         try:
@@ -90,19 +95,22 @@ class Manager:
 
     def link_to(self, dashboard: str) -> None:
         """Give NNI's page the address of our dashboard."""
-        self._ask("PUT", "/dashboard", dashboard.encode())
+        self._request("PUT", "/dashboard", dashboard.encode())
 
     def status(self) -> tuple[SearchStatus, list[str]]:
-        """With the manager's errors."""
+        """Return the search's status and the manager's errors."""
         if (code := self._process.poll()) is not None:
             return SearchStatus.DIED if code else SearchStatus.STOPPED, []
-        if not (body := self._ask("GET", "/api/v1/nni/check-status")):
+        if not (body := self._request("GET", "/api/v1/nni/check-status")):
             return SearchStatus.RUNNING, []  # it closes its port before it exits
         state = json.loads(body)
         return SearchStatus(state["status"]), state["errors"]
 
-    def _ask(self, method: str, path: str, body: bytes | None = None) -> bytes | None:
-        """Return None if it does not answer. Importing `requests` would hold up the first trial."""
+    def _request(self, method: str, path: str, body: bytes | None = None) -> bytes | None:
+        """Return the body of the manager's answer, or None if it gives none.
+
+        This uses `http.client`, since importing `requests` would hold up the first trial.
+        """
         connection = http.client.HTTPConnection(LOOPBACK, self.port, SLOW_MACHINE_SECONDS)
         with (
             contextlib.closing(connection),
@@ -127,12 +135,12 @@ class Manager:
             self._process.kill()  # and its watchdog ends the rest
             self._process.wait()
         helpers += filter(self._serves_trials, psutil.process_iter())
-        patience = time.monotonic() + LINGER_SECONDS
-        while any(map(_is_alive, helpers)) and time.monotonic() < patience:
+        deadline = time.monotonic() + LINGER_SECONDS
+        while any(map(_is_alive, helpers)) and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def _serves_trials(self, process: psutil.Process) -> bool:
-        """A server may be no child of the manager, but ends by itself once that is gone."""
+        """Return whether it is a server of this search, which may be no child of ours."""
         with contextlib.suppress(psutil.Error):
             words = process.cmdline()
             return not SERVERS.isdisjoint(words) and str(self._process.pid) in words
@@ -145,13 +153,11 @@ def _is_alive(process: psutil.Process) -> bool:
     return False
 
 
-# JOINED: Runs a search in the foreground, and ends everything that it started.
-
 POLL_SECONDS = 0.25
 
 
 class Watch(Protocol):
-    """What a command adds to the following of its search."""
+    """The lines and checks that a command adds while its search is followed."""
 
     def lines_on(self, trial: TrialRecord) -> list[str]:
         """Return what to show below a trial that has ended."""
@@ -169,11 +175,11 @@ class SearchEnded(TrialyardError):
 
 
 class SearchInterrupted(SearchEnded):
-    """By Ctrl-C, a signal or `nnictl stop`."""
+    """A search was stopped by Ctrl-C, a signal or `nnictl stop`."""
 
 
 class SearchFailed(SearchEnded):
-    """Its tuner, its manager or all its trials failed."""
+    """A search's tuner, its manager or all its trials failed."""
 
 
 def run_search(
@@ -186,7 +192,7 @@ def run_search(
     id_: str | None = None,
     watch: Watch | None = None,
 ) -> Experiment:
-    """Show the search's progress until it is done, or until `time.time()` reaches `deadline`.
+    """Run a config's search until it is done, or until `time.time()` reaches `deadline`.
 
     A late trial may take `overtime` seconds more, which the time left does not count.
     """
@@ -195,7 +201,7 @@ def run_search(
         print(f"warning: {warning}", file=sys.stderr)
     if cluster:
         move_to_cluster(settings, cluster)
-    manager = Manager(settings, id_)
+    manager = ManagerProcess(settings, id_)
     return _run(manager, port, Progress(manager.folder, deadline), overtime, watch)
 
 
@@ -208,7 +214,7 @@ def resume_search(
     overtime: float = 0,
     watch: Watch | None = None,
 ) -> Experiment:
-    """As `run_search`. `changes` are to its limits, its space or its trials' command."""
+    """Go on with a search as `run_search` does, with `changes` to its limits, space or command."""
     refuse_in_use(experiment.folder)
     if experiment.config.get("experimentType") == "nas":
         raise InputError(f"{experiment.id} is an architecture search; resume it from its script")
@@ -219,14 +225,18 @@ def resume_search(
         settings = ExperimentConfig(**stored | dict(changes)).canonical_copy()
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"cannot resume {experiment.id}: {error}") from None
-    manager = Manager(settings, experiment.folder.name, resumes=True)
+    manager = ManagerProcess(settings, experiment.folder.name, resumes=True)
     return _run(manager, port, Progress(manager.folder, deadline, experiment), overtime, watch)
 
 
 def _run(
-    manager: Manager, port: int | None, progress: Progress, overtime: float, watch: Watch | None
+    manager: ManagerProcess,
+    port: int | None,
+    progress: Progress,
+    overtime: float,
+    watch: Watch | None,
 ) -> Experiment:
-    with _noting_signals() as signals, contextlib.redirect_stdout(_Expendable(sys.stdout)):
+    with _noting_signals() as signals, contextlib.redirect_stdout(_OptionalOutput(sys.stdout)):
         with contextlib.ExitStack() as afterwards, manager.running(port):
             print(f"Experiment {manager.id}. Web UI: {to_print(manager.address)}", flush=True)
             wait = _offer_dashboard(manager, afterwards)
@@ -253,8 +263,13 @@ def how_to_resume(experiment: Experiment) -> str:
     return f"Resume the search with:\n  trialyard resume {experiment.id}"
 
 
-def _offer_dashboard(manager: Manager, afterwards: contextlib.ExitStack) -> Callable[[float], None]:
-    """Returns the function to sleep with. The dashboard outlasts the manager, to show its end."""
+def _offer_dashboard(
+    manager: ManagerProcess, afterwards: contextlib.ExitStack
+) -> Callable[[float], None]:
+    """Open the dashboard's port, and return the function to sleep with.
+
+    The dashboard outlasts the manager, so that it can show the search's end.
+    """
     try:
         dashboard = afterwards.enter_context(Dashboard(manager.folder))
     except InputError as error:
@@ -266,14 +281,14 @@ def _offer_dashboard(manager: Manager, afterwards: contextlib.ExitStack) -> Call
 
 
 def _follow(
-    manager: Manager,
+    manager: ManagerProcess,
     progress: Progress,
     overtime: float,
     watch: Watch | None,
     signals: list[int],
     wait: Callable[[float], None],
 ) -> tuple[SearchStatus, list[str]]:
-    """Returns how the search ended, and the manager's errors."""
+    """Show the search until it ends, and return how it ended and the manager's errors."""
     with showing(progress, watch.lines_on if watch else lambda _: []) as refresh:
         while not signals:
             status, errors = manager.status()
@@ -288,8 +303,8 @@ def _follow(
     return SearchStatus.STOPPED, []
 
 
-class _Expendable:
-    """An output whose loss, as when its terminal or pipe closes, does not end the search."""
+class _OptionalOutput:
+    """Wraps an output so that its loss, as when a terminal closes, does not end the search."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -309,19 +324,19 @@ class _Expendable:
 
 @contextlib.contextmanager
 def _noting_signals() -> Iterator[list[int]]:
-    """Signals are only noted, so that none can cut a start or a stop in half."""
+    """Collect stop signals in a list, so that none can cut a start or a stop in half."""
     noted: list[int] = []
     with on_stop_signal(noted.append):
         yield noted
 
 
-# JOINED: The limits with which a stopped search goes on.
-
-
 def raised_limits(
     experiment: Experiment, more: int | None, seconds: float | None
 ) -> dict[str, Any]:
-    """Changes to its config. A limit that is raised lifts the other, where that would end it."""
+    """Return the changes to a config that give a stopped search more trials or more time.
+
+    Raising one limit lifts the other, where that would end the search at once.
+    """
     count, most = len(experiment.trials), experiment.config.get(TRIALS)
     changes: dict[str, Any] = {}
     if more:
@@ -335,30 +350,27 @@ def raised_limits(
     return changes
 
 
-# JOINED: Follows a search that another process runs, and changes nothing.
-
-
 def follow_search(experiment: Experiment) -> None:
-    """Show its progress until it has ended."""
+    """Show the progress of a search that another process runs, until it has ended."""
     folder = experiment.folder
-    if not _goes_on(folder):
+    if not _is_unfinished(folder):
         return
     progress = Progress(folder, None, experiment) if (folder / DATABASE).exists() else None
     summary = progress.summary() if progress else experiment.status_counts()
     print(f"Following {experiment.id}: {summary}. Ctrl-C leaves it running.", flush=True)
     if not progress:  # an architecture search that runs in its script
-        while _goes_on(folder):
+        while _is_unfinished(folder):
             time.sleep(POLL_SECONDS)
         return
     with showing(progress, lambda _: []) as refresh:
-        while _goes_on(folder):
+        while _is_unfinished(folder):
             refresh()
             time.sleep(POLL_SECONDS)
         refresh()
 
 
-def _goes_on(folder: Path) -> bool:
-    """A manager that `nnictl` started stays up after its search."""
+def _is_unfinished(folder: Path) -> bool:
+    """Return whether the search is unfinished. A manager from `nnictl` stays up after its end."""
     is_unfinished = read_last_status(folder) in (None, SearchStatus.RUNNING)
     return is_unfinished and (holder(folder) is not None or is_searching(folder))
 
@@ -366,7 +378,7 @@ def _goes_on(folder: Path) -> bool:
 def follow_command(folder: Path) -> int | None:
     """Print what a detached command says after its search, and return its exit code.
 
-    None if the search was not detached, or its command was killed.
+    Return None if the search was not detached, or its command was killed.
     """
     offset, decoder = None, codecs.getincrementaldecoder("utf-8")(errors="replace")
     while True:

@@ -1,6 +1,6 @@
-"""Trials on a Ray cluster.
+"""Runs trials on a Ray cluster.
 
-proxy (one per trial) -> relay (one per experiment) -> mailbox (on the head) <- node (a Ray task)
+    manager or proxy -> relay (one per experiment) -> mailbox (on the head) <- node (a Ray task)
 
-Nodes cannot dial the manager's machine, so they leave their requests in the mailbox.
+Nodes cannot connect to the manager's machine, so they leave their requests in the mailbox.
 """

@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, or says in one message why that cannot be done."""
+"""Connects to a Ray cluster, and checks that it can run a search before that starts."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.text import counted
 from trialyard.engine.config.cluster import Cluster, amounts, split_flags
 
-DIAL_SECONDS = 5
+CONNECT_SECONDS = 5
 TRIES = 3
 TOKEN_ADVICE = "copy ~/.ray/auth_token from the head, or set RAY_AUTH_TOKEN"
 
@@ -30,13 +30,13 @@ def require_ray() -> None:
 
 
 def connect(cluster: Cluster, code: Path | None = None) -> None:
-    """`code` is an archive that Ray unpacks on each node."""
+    """Join the cluster, or raise one error that says why not. Ray unpacks `code` on each node."""
     require_ray()
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a lost connection starts a cluster here
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # nodes use the Python that they have
-    _check_before_dialling(cluster)
+    _check_address(cluster)
     import ray
 
     for tries_left in reversed(range(TRIES)):
@@ -51,16 +51,19 @@ def connect(cluster: Cluster, code: Path | None = None) -> None:
         except Exception as error:  # Ray's depend on the kind of address, and some are gRPC's
             logging.exception("cannot connect")
             # The process that the head starts for each client now and then dies at once.
-            problem, was_aborted = explained(error, cluster), type(error) is ConnectionAbortedError
+            problem, was_aborted = (
+                translate_error(error, cluster),
+                type(error) is ConnectionAbortedError,
+            )
             if isinstance(problem, InputError) or not (was_aborted and tries_left):
                 raise problem from None
             ray.shutdown()
 
 
-def _check_before_dialling(cluster: Cluster) -> None:
-    """Ray would try for minutes, and then blame something else."""
+def _check_address(cluster: Cluster) -> None:
+    """Check the address and the token, since Ray would try for minutes and blame another cause."""
     try:
-        socket.create_connection((cluster.host, cluster.port), DIAL_SECONDS).close()
+        socket.create_connection((cluster.host, cluster.port), CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"no Ray cluster answers at {cluster.address} ({reason})") from None
@@ -81,8 +84,8 @@ def _is_raylet(process: psutil.Process) -> bool:
     return False
 
 
-def explained(error: BaseException, cluster: Cluster) -> TrialyardError:
-    """One line for an error of Ray's, which may come wrapped in other errors and tracebacks."""
+def translate_error(error: BaseException, cluster: Cluster) -> TrialyardError:
+    """Return one line for an error of Ray's, which may be wrapped in others and in tracebacks."""
     from ray.exceptions import AuthenticationError
 
     causes = [error]
@@ -106,14 +109,14 @@ def explained(error: BaseException, cluster: Cluster) -> TrialyardError:
 
 
 def node_sizes() -> list[tuple[float, float]]:
-    """The CPUs and GPUs of each live node."""
+    """Return the numbers of CPUs and GPUs of each live node."""
     import ray
 
     owned = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return [(some.get("CPU", 0), some.get("GPU", 0)) for some in owned]
 
 
-def too_small(cluster: Cluster) -> InputError:
+def no_suitable_node(cluster: Cluster) -> InputError:
     kinds = sorted(set(node_sizes()), reverse=True)
     return InputError(
         f"each trial needs {cluster.needs}, and no node of the Ray cluster at {cluster.address} "
@@ -122,14 +125,12 @@ def too_small(cluster: Cluster) -> InputError:
     )
 
 
-# JOINED: For commands that start a search: tries the cluster first, and sends a config's trials to
-
 TIMEOUT_SECONDS = 120
 _PYTHON = re.compile(r"(?<![^\s;&|(])(?:[\w./~-]*/)?(?:trialyard-exec|python[\d.]*)(?=\s)")
 
 
 def query_node_sizes(cluster: Cluster) -> list[tuple[float, float]]:
-    """Each node's CPUs and GPUs. A process of its own asks, since Ray prints much."""
+    """Return each node's CPUs and GPUs. A separate process asks, since Ray prints much."""
     command = [sys.executable, "-P", "-m", __name__, *cluster.flags(), "SCRIPT"]
     try:
         asked = subprocess.run(
@@ -144,7 +145,7 @@ def query_node_sizes(cluster: Cluster) -> list[tuple[float, float]]:
 
 
 def move_to_cluster(config: Any, cluster: Cluster) -> None:
-    """Rewrite the command of an NNI config, which the experiment stores, so a resume has it too."""
+    """Rewrite an NNI config's command, which the experiment stores, so that a resume has it too."""
     service = config.training_service
     if getattr(service, "platform", None) != "local":
         raise InputError("--ray needs `trainingService: {platform: local}`")
@@ -164,7 +165,7 @@ def check_capacity(cluster: Cluster, concurrency: int) -> None:
 
 
 def on_cluster(command: str, cluster: Cluster) -> str:
-    """A trial command with `trialyard-exec --ray ...` for its Python."""
+    """Return a trial command with `trialyard-exec --ray ...` in place of its Python."""
     found = list(_PYTHON.finditer(command))
     if len(found) != 1:
         raise InputError(
@@ -181,7 +182,7 @@ def _answer(cluster: Cluster) -> tuple[dict[str, object], int]:
     try:
         connect(cluster)
         if not cluster.capacity(sizes := node_sizes()):
-            raise too_small(cluster)
+            raise no_suitable_node(cluster)
     except TrialyardError as error:
         return {"error": str(error)}, error.exit_code
     import ray

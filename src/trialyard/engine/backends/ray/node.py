@@ -1,4 +1,4 @@
-"""Starts a trial's process from a Ray worker, so that it ends when the worker does."""
+"""Runs a trial on a node, as a Ray task that forks it from the node's warm server."""
 
 import functools
 import os
@@ -34,7 +34,7 @@ exec "$@" 3<&-"""
 
 
 class InShell:
-    """`trialyard-exec` in a process group of its own. It is used as `Forked` is."""
+    """A `trialyard-exec` in a process group of its own, with the same methods as `Forked`."""
 
     def __init__(self, command: list[str], environment: dict[str, str], logs: list[int]) -> None:
         self._process = subprocess.Popen(
@@ -66,7 +66,11 @@ class InShell:
 def start(
     command: list[str], environment: dict[str, str], folder: Path
 ) -> closing[Forked | InShell]:
-    """A node's first trials start its warm server, which Ray would kill as a worker's own child."""
+    """Start a trial's process, so that it ends when the Ray worker does.
+
+    A node's first trials go through a shell to start the warm server, which Ray would kill as a
+    worker's own child.
+    """
     with ExitStack() as starting:
         files = [starting.enter_context((folder / name).open("ab")) for name in (STDOUT, STDERR)]
         logs = [file.fileno() for file in files]
@@ -83,7 +87,7 @@ def start(
 
 @contextmanager
 def _plain_signals() -> Iterator[None]:
-    """A child inherits what is blocked or ignored, and Ray's processes do not want SIGINT."""
+    """Unblock signals during the block. A child would inherit that Ray's workers ignore SIGINT."""
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, lambda *_: None)
     blocked = signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -92,8 +96,6 @@ def _plain_signals() -> Iterator[None]:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
-
-# JOINED: The Ray task that runs one trial on a node, through that node's warm server.
 
 SEND_SECONDS = 1  # for logs and files; a metric goes at once
 NODE_DEATH_SECONDS = 2  # a node that shuts down may end the trial a moment before its worker
@@ -115,7 +117,7 @@ def trialyard_version() -> str:
 
 
 def run_trial(version: str, mailbox: Any, key: str, spec: TrialSpec) -> int | TrialyardError:
-    """Returns the exit code, or the number of the signal that ended the trial, negated."""
+    """Run a trial, and return its exit code, or its signal's number negated."""
     import ray
 
     address = ray.util.get_node_ip_address()
@@ -214,7 +216,7 @@ class _Run:
         return code
 
     def _pass_signals(self, process: Forked | InShell) -> None:
-        """Once the relay has given the trial up, or is gone, the trial is killed."""
+        """Pass the relay's signals on, and kill the trial once the relay gives it up or is gone."""
         number: int | None = 0
         while number is not None:
             try:
@@ -226,7 +228,7 @@ class _Run:
 
 
 def _clear(folder: Path, keep_scores: bool) -> None:
-    """A finished trial leaves its subfolders' smallest files, where later ones read its score."""
+    """Delete a trial's folder, apart from the small files where later trials read its score."""
     if not keep_scores:
         return shutil.rmtree(folder, ignore_errors=True)
     for name, (size, _) in walk(folder, follow=False):
@@ -236,15 +238,16 @@ def _clear(folder: Path, keep_scores: bool) -> None:
         folder.rmdir()  # only if it is empty
 
 
-# JOINED: The actor that lives on a node for as long as the experiment, in place of the manager.
-# JOINED:
-# JOINED: The node's warm server ends with it, and so does the folder that holds the trials' files.
-
 # Ray kills an actor without notice. The shell's input closes then, and it has left Ray's care.
 _CLEAN_UP = 'exec 3<&0; (read -r _ <&3; rm -rf "$1" || { sleep 2; rm -rf "$1"; }) &'
 
 
 class NodeActor:
+    """Stands in for the manager on a node, for as long as the experiment runs.
+
+    The node's warm server ends with it, and so does the folder that holds the trials' files.
+    """
+
     def __init__(self) -> None:
         self._folder = tempfile.mkdtemp(prefix="trialyard-trials-")
         lifeline, _held_until_death = os.pipe()

@@ -1,4 +1,4 @@
-"""On a node: gets data from the manager's machine, once."""
+"""Moves files on a node: gets each input once, and sends back what a trial writes."""
 
 import contextlib
 import ctypes
@@ -42,7 +42,7 @@ def download(ask: Ask, folder: Path, offer: str, *arguments: str) -> None:
 
 
 def local_copy(wanted: Input, ask: Ask, scratch: Path) -> Path:
-    """Where this node has the input. `scratch` is a folder that the experiment's trials share."""
+    """Return the input's path on this node. The experiment's trials share the folder `scratch`."""
     store = cache_folder() / "shipped"
     copy, is_shared = store / wanted.digest, scratch / f"shared-{wanted.digest}"
     if is_shared.exists() or (not copy.exists() and _is_on_shared_disk(wanted)):
@@ -89,12 +89,9 @@ def fetch_original(ask: Ask, source: str, path: Path) -> None:
             Path(draft, path.name).replace(path)
 
 
-# JOINED: On a node: sends back what a trial writes, as it is written.
-
-
 @dataclass
 class Delivery:
-    """Takes effect as a whole, along with the batches that were staged before it."""
+    """Files, log lines and a report, which take effect together with the batches staged before."""
 
     last_batch: list[Piece] = field(default_factory=list)
     written: list[str] = field(default_factory=list)
@@ -105,13 +102,15 @@ class Delivery:
 
 
 def is_log(name: str) -> bool:
-    """Whether a file only grows, so that its new end is all that must travel."""
+    """Return whether a file only grows, so that only its new end must travel."""
     return name in (STDOUT, STDERR, "trial.log") or "events.out.tfevents." in name
 
 
 class Outputs:
+    """Sends the changes in a trial's folder to the manager's machine."""
+
     def __init__(self, folder: Path, ask: Callable[..., Any]) -> None:
-        """`folder` holds what an earlier run left."""
+        """Take the files that `folder` now holds for those of an earlier run."""
         self.folder, self.ask = folder, ask
         self.sent: dict[str, State] = dict(walk(folder))
         self.seen = dict(self.sent)
@@ -122,9 +121,10 @@ class Outputs:
         self.restored.close()
 
     def send(self, command: dict[str, Any] | None = None, *, is_at_rest: bool) -> None:
-        """A trial is at rest once it has ended, and while it waits for a report to be stored.
+        """Send what has changed, along with a command for the manager.
 
-        At other times a file may be half written, so it goes only once it has stopped changing.
+        A trial is at rest once it has ended, and while it waits for a report to be stored. At other
+        times a file may be half written, so it goes only once it has stopped changing.
         """
         now = dict(walk(self.folder, _is_draft, follow=False))
         files = {name: state for name, state in now.items() if not is_log(name)}
@@ -166,20 +166,20 @@ def _is_draft(name: str) -> bool:
     return name.endswith(".tmp") and name.rpartition("/")[2].startswith(".")
 
 
-# JOINED: On a node: the kernel's word on whether a retried trial has read a file of its earlier run
-# JOINED:
-# JOINED: A script that goes on after its saved epochs and one that starts over report alike, from n
-
 _ACCESS, _MODIFY, _CLOSE_NOWRITE, _ONESHOT = 0x1, 0x2, 0x10, 0x80000000  # see inotify(7)
 _READ = _ACCESS | _CLOSE_NOWRITE  # a file that is mapped gives only the second
 _EVENT = struct.Struct("iIII")
 
 
 class ReadWatch:
-    """Only a file's first use counts, so one that is overwritten and then sent was not read."""
+    """Asks the kernel whether a retried trial has read a file of its earlier run.
+
+    A script that goes on after its saved epochs and one that starts over both report from number 0.
+    Only a file's first use counts, so one that is overwritten and then sent was not read.
+    """
 
     def __init__(self, files: Iterable[Path]) -> None:
-        """Files that cannot be watched are taken to be read."""
+        """Watch the files. One that cannot be watched is taken to be read."""
         libc, mask = ctypes.CDLL(None), ctypes.c_uint32(_READ | _MODIFY | _ONESHOT)
         paths = list(map(os.fsencode, files))
         self._events = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if paths else -1

@@ -1,4 +1,4 @@
-"""`trialyard-exec --ray`: hands its trial to the experiment's relay, and acts as its proxy."""
+"""Carries out `trialyard-exec --ray`: hands the trial to the relay, and acts as its proxy."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ ATTEMPTS = 3
 
 
 def run_remotely(arguments: list[str], forward_signals: Callable[[socket], int | None]) -> int:
-    """Returns the trial's exit code, or its signal's number negated."""
+    """Run a trial on the cluster, and return its exit code, or its signal's number negated."""
     try:
         return _hand_over(arguments, forward_signals)
     except (TrialyardError, ColdStart) as error:
@@ -29,7 +29,7 @@ def run_remotely(arguments: list[str], forward_signals: Callable[[socket], int |
 def dial(
     arguments: list[str], experiment: Path | None, environment: dict[str, str], folder: str
 ) -> tuple[socket, dict]:
-    """A connection to the relay, and the request that runs the trial."""
+    """Return a connection to the relay, and the request that runs the trial."""
     # Outside an experiment, the relay serves this one run.
     manager = environment.get("TRIALYARD_MANAGER_PID") or str(os.getpid())
     key = [split_flags(arguments)[0].address, os.path.realpath(folder)]

@@ -1,4 +1,4 @@
-"""A remote trial's place on the manager's machine: its folder, its streams and its channel."""
+"""Stores what a remote trial sends: its files, its logs and its reports."""
 
 import contextlib
 import json
@@ -17,25 +17,28 @@ STAGE = ".arriving"  # files wait there until all of a delivery has come
 
 
 class Receiver:
+    """A remote trial's folder, streams and channel on the manager's machine."""
+
     def __init__(
         self, folder: Path | None, channel: str | None, stdout: BinaryIO, stderr: BinaryIO
     ) -> None:
-        """Outside an experiment there is no folder and no channel."""
+        """Keep the destinations. Outside an experiment there is no folder and no channel."""
         self.folder, self.channel = folder, channel
         self.streams = {STDOUT: stdout, STDERR: stderr}
         self.curve = Curve()
 
     def say(self, line: str) -> None:
+        """Write a line to the trial's stderr."""
         with contextlib.suppress(OSError):
             self._append(STDERR, f"{line}\n".encode(errors="replace"))
 
     def note(self, line: str) -> None:
-        """Not on stderr, whose last line is taken for the cause of a failure."""
+        """Write a line to the trial's log, since the last on stderr is taken for an error."""
         text = f"trialyard-exec: {line}\n"
         self._append("trial.log" if self.folder else STDERR, text.encode(errors="replace"))
 
     def fetch_parameters(self) -> Any:
-        """The manager's answer to a trial that asks for its parameters."""
+        """Return the manager's answer to a trial that asks for its parameters."""
         if not self.channel:
             return None
         exchange(self.channel, "PUT", {"type": "request_parameter", "isPrefetch": True})
@@ -44,12 +47,12 @@ class Receiver:
         return command
 
     def report_loss(self, cause: str) -> None:
-        """The manager decides whether the trial runs again."""
+        """Tell the manager that the run was lost, so that it may run the trial again."""
         if self.channel:
             report_lost_run(cause, self.channel)
 
     def kept_files(self) -> list[str]:
-        """What an earlier run of the trial wrote, and the next must find."""
+        """Return the files that an earlier run of the trial wrote, which the next one needs."""
         files = walk(self.folder, skip=lambda name: name == f"{STAGE}/") if self.folder else ()
         return [name for name, _ in files if not is_log(name) and name not in self.streams]
 
@@ -58,7 +61,7 @@ class Receiver:
             write_batch(self.folder / STAGE, batch)
 
     def deliver(self, delivery: Delivery) -> None:
-        """Files go first, so that every stored metric has its checkpoint."""
+        """Store a delivery. Its files go first, so that every stored metric has its checkpoint."""
         self.stage(delivery.last_batch)
         if self.folder and (delivery.last_batch or delivery.written or delivery.deleted):
             self._replace_files(self.folder, delivery)
@@ -101,18 +104,16 @@ class Receiver:
             shutil.rmtree(self.folder / STAGE, ignore_errors=True)
 
     def clean_up_after(self) -> None:
-        """A local trial does this itself, but a node sees only its own trials."""
+        """Delete the beaten trials' models, which a node cannot see."""
         if self.folder:
             clean_up_after(self.folder)
 
 
-# JOINED: Decides where on its curve the reports of a retried trial belong.
-
-
 class Curve:
-    """A retried script may start over, replay the epochs in its checkpoint, or go on after them.
+    """Decides where on its curve the reports of a retried trial belong.
 
-    NNI numbers its reports from 0 in each case.
+    A retried script may start over, replay the epochs in its checkpoint, or go on after them. NNI
+    numbers its reports from 0 in each case.
     """
 
     def __init__(self) -> None:
@@ -126,7 +127,10 @@ class Curve:
         self._shift = None if self._values else 0
 
     def admit(self, text: str, has_resumed: bool) -> str | None:
-        """A metric as the manager must get it, if at all. `has_resumed`: it read a checkpoint."""
+        """Return a metric as the manager must get it, or None if the manager has it already.
+
+        `has_resumed` says whether the trial has read a checkpoint.
+        """
         metric = json.loads(text)
         if metric["type"] == "FINAL":
             self.has_final = True
@@ -143,7 +147,7 @@ class Curve:
         return json.dumps(metric)
 
     def _position(self, value: str) -> int:
-        """Where on the curve a resumed script's first report belongs."""
+        """Return where on the curve a resumed script's first report belongs."""
         if value == self._values.get(0):
             return 0
         same = (number for number, stored in self._values.items() if stored == value)

@@ -1,4 +1,4 @@
-"""One trial as the relay sees it: gives it to Ray, and tells the manager if its node dies."""
+"""Runs the relay: one process per experiment, beside the manager, which is connected to Ray."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ import psutil
 
 from trialyard.core.errors import TrialyardError
 from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
-from trialyard.engine.backends.ray.connection import explained, too_small
+from trialyard.engine.backends.ray.connection import no_suitable_node, translate_error
 from trialyard.engine.backends.ray.node import TrialSpec, trialyard_version
 from trialyard.engine.backends.ray.receiver import Receiver
 from trialyard.engine.backends.ray.session import Attempt, Session
@@ -30,12 +30,12 @@ from trialyard.engine.config.cluster import Cluster, split_flags
 NODE_TIMEOUT_SECONDS = 600  # for a new node, once the last that suits the trial has died
 CAPACITY_POLL_SECONDS = 2
 
-_OF_THE_SEARCH = (
+_SEARCH_VARIABLES = (
     *("NNI_EXP_ID", "NNI_PLATFORM", "NNI_TRIAL_JOB_ID", "NNI_TRIAL_SEQ_ID"),
     *("TRIALYARD_CUSTOM_TUNER", DIRECTION_VARIABLE, SCORE_VARIABLE, "TRIALYARD_PARAMETERS"),
     *("TRIALYARD_TUNE_DEADLINE", "GOMP_SPINCOUNT"),
 )
-_OF_THIS_MACHINE = (
+_MACHINE_VARIABLES = (
     *("NNI_", "RAY_", "TRIALYARD_MANAGER_PID", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"),
     *("PWD", "OLDPWD", "SHLVL", "_", "VIRTUAL_ENV", "CONDA_"),
 )
@@ -46,6 +46,8 @@ class _NodeLost(Exception):
 
 
 class RemoteTrial:
+    """Gives one trial to Ray, and tells the manager if its node dies."""
+
     def __init__(
         self,
         session: Session,
@@ -59,8 +61,8 @@ class RemoteTrial:
         self.variables = {
             name: value
             for name, value in environment.items() - manager_environment.items()
-            if not name.startswith(_OF_THIS_MACHINE)
-        } | {name: environment[name] for name in _OF_THE_SEARCH if name in environment}
+            if not name.startswith(_MACHINE_VARIABLES)
+        } | {name: environment[name] for name in _SEARCH_VARIABLES if name in environment}
         output = environment.get("NNI_OUTPUT_DIR")
         channel = environment.get("NNI_TRIAL_COMMAND_CHANNEL")
         self.receiver = Receiver(Path(output) if output else None, channel, stdout, stderr)
@@ -82,9 +84,9 @@ class RemoteTrial:
                 self.wakeup.set()
 
     def run(self) -> int:
-        """Returns the exit code, or the number of the signal that ended it, negated."""
+        """Run the trial, and return its exit code, or its signal's number negated."""
         try:
-            while not self.session.settled.wait(0.1):
+            while not self.session.is_ready.wait(0.1):
                 if self.ended_by:
                     return -self.ended_by
             if self.session.failure:
@@ -97,14 +99,16 @@ class RemoteTrial:
         except Exception as error:
             logging.exception("a trial failed")
             is_local = isinstance(error, OSError) and error.filename
-            failure = TrialyardError(error) if is_local else explained(error, self.session.cluster)
+            failure = (
+                TrialyardError(error) if is_local else translate_error(error, self.session.cluster)
+            )
         self.receiver.say(f"error: {failure}")
         return failure.exit_code
 
     def _run_once(self) -> int:
         cluster, command = split_flags(self.arguments)
         if not self.session.capacity(cluster) and cluster.needs not in self.session.needs_once_met:
-            raise too_small(cluster)
+            raise no_suitable_node(cluster)
         if left := self.session.uploads.left_behind:
             names = ", ".join(left[:10]) + ", ..." * (len(left) > 10)
             self.receiver.say(
@@ -173,7 +177,7 @@ class RemoteTrial:
         return outcome
 
     def _wait(self, ended: Future, cluster: Cluster, attempt: Attempt) -> None:
-        """Until the task ends, or the trial is given up."""
+        """Wait until the task ends, or the trial is given up."""
         unschedulable_since = None
         while True:
             self.wakeup.clear()
@@ -185,11 +189,9 @@ class RemoteTrial:
                 unschedulable_since = time.monotonic()
                 self.receiver.say(f"trialyard-exec: waiting for a node with {cluster.needs}")
             elif time.monotonic() - unschedulable_since > NODE_TIMEOUT_SECONDS:
-                raise too_small(cluster)
+                raise no_suitable_node(cluster)
             self.wakeup.wait(CAPACITY_POLL_SECONDS)
 
-
-# JOINED: One process per experiment, on the manager's machine, which holds the connection to Ray.
 
 POLL_SECONDS = 0.1
 RETRY_AFTER_SECONDS = 30  # for so long a failure to connect stands, and then a new relay may try
@@ -197,6 +199,8 @@ SHUTDOWN_SECONDS = 3
 
 
 class Relay:
+    """Accepts trials on a Unix socket, as a warm server does, until the manager is gone."""
+
     def __init__(self, descriptor: str, manager: str, log: str, *arguments: str) -> None:
         self.listener = socket.socket(fileno=int(descriptor))
         self.listener.set_inheritable(False)
@@ -204,8 +208,8 @@ class Relay:
         self.manager = psutil.Process(int(manager))
         self.manager_environment = self.manager.environ()
         self.scratch = Path(tempfile.mkdtemp(prefix="trialyard-relay-"))
-        self.session = Session(*split_flags(list(arguments)), on_loss=self.leave)
-        self.leaving = threading.Lock()
+        self.session = Session(*split_flags(list(arguments)), on_loss=self.shut_down)
+        self.shutting_down = threading.Lock()
         with open(log, "ab") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
@@ -217,7 +221,7 @@ class Relay:
         shutil.rmtree(self.scratch, ignore_errors=True)
         if self.session.failure:
             time.sleep(RETRY_AFTER_SECONDS)
-            self.leave()
+            self.shut_down()
         while True:
             time.sleep(3600)
 
@@ -245,11 +249,11 @@ class Relay:
         with contextlib.suppress(psutil.Error):
             while self.manager.is_running() and self.manager.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(POLL_SECONDS)
-        self.leave()
+        self.shut_down()
 
-    def leave(self) -> NoReturn:
-        """Ray ends a job's tasks and actors once its driver has left."""
-        self.leaving.acquire()
+    def shut_down(self) -> NoReturn:
+        """Disconnect and exit. Ray ends a job's tasks and actors once its driver has left."""
+        self.shutting_down.acquire()
         with contextlib.suppress(OSError):
             os.unlink(self.path)
         shutil.rmtree(self.scratch, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The actor on the head through which trials and the relay talk."""
+"""Holds an experiment's Ray job, and answers the requests that its trials make from their nodes."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.engine.backends.ray.connection import connect, explained, node_sizes, require_ray
+from trialyard.engine.backends.ray.connection import (
+    connect,
+    node_sizes,
+    require_ray,
+    translate_error,
+)
 from trialyard.engine.backends.ray.node import NodeActor, run_trial, trialyard_version
 from trialyard.engine.backends.ray.receiver import Curve, Receiver
 from trialyard.engine.backends.ray.transfer import Piece, batches
@@ -25,6 +30,8 @@ Request = tuple[int, str, str, tuple]  # a ticket, the attempt's key, a method a
 
 
 class Mailbox:
+    """The actor on the head through which trials and the relay talk."""
+
     def __init__(self) -> None:
         self._requests: asyncio.Queue[Request] = asyncio.Queue()
         self._answers: dict[int, asyncio.Future] = {}
@@ -51,7 +58,7 @@ class Mailbox:
         self._answers.pop(ticket).set_result(answer)
 
     async def send_signal(self, key: str, number: int | None) -> None:
-        """None says that the attempt is over."""
+        """Queue a signal for an attempt. None says that the attempt is over."""
         self._signals[key].put_nowait(number)
 
     async def next_signal(self, key: str) -> int | None:
@@ -60,17 +67,17 @@ class Mailbox:
         return number
 
 
-# JOINED: An experiment's Ray job: its code, its actors, and the requests that its trials make.
-
 MAX_REQUESTS = 10_000  # at once; each running trial makes two
 CAPACITY_TTL_SECONDS = 2
 
 
 class Session:
+    """An experiment's Ray job, with its code and its actors."""
+
     def __init__(self, cluster: Cluster, command: list[str], on_loss: Callable[[], Any]) -> None:
         self.cluster, self._command, self._on_loss = cluster, command, on_loss
         self.uploads = Uploads(Path.cwd())
-        self.settled = threading.Event()  # it is open, or `failure` says why not
+        self.is_ready = threading.Event()  # it is open, or `failure` says why not
         self.failure: TrialyardError | None = None
         self.attempts: dict[str, Any] = {}  # whatever answers each key's requests
         self.curves: dict[str, Curve] = {}  # by id, of the trials that may run again
@@ -88,8 +95,8 @@ class Session:
             logging.exception("cannot start")
             is_local = isinstance(error, OSError) and error.filename
             problem = InputError(f"cannot ship the code: {error}")
-            self.failure = problem if is_local else explained(error, self.cluster)
-        self.settled.set()
+            self.failure = problem if is_local else translate_error(error, self.cluster)
+        self.is_ready.set()
 
     def _open(self, archive: Path) -> None:
         require_ray()
@@ -138,7 +145,7 @@ class Session:
         self.mailbox.answer.remote(ticket, answer)
 
     def actor_on(self, node: str) -> tuple[int, str]:
-        """The process id and the folder of a node's actor."""
+        """Return the process id and the folder of a node's actor."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         with self._lock:
@@ -162,7 +169,7 @@ class Session:
             return capacity
 
     def close(self) -> None:
-        if self.settled.is_set() and not self.failure:
+        if self.is_ready.is_set() and not self.failure:
             import ray
 
             self.failure = TrialyardError("the experiment has ended")
@@ -170,10 +177,9 @@ class Session:
                 ray.shutdown()
 
 
-# JOINED: The relay's answers to what one run of a trial asks from its node.
-
-
 class Attempt:
+    """Answers what one run of a trial asks from its node."""
+
     def __init__(self, session: Session, receiver: Receiver, key: str) -> None:
         self.session, self.receiver, self.key = session, receiver, key
         self.node = "a node"
@@ -191,7 +197,7 @@ class Attempt:
         return getattr(self, method)(*arguments)
 
     def begin(self, node_id: str, address: str) -> tuple[int, str, bool]:
-        """The node actor's process id and folder, and whether an earlier run left files."""
+        """Return the node actor's process id and folder, and whether an earlier run left files."""
         from ray.exceptions import RayError
 
         self.node, self.has_begun = f"node {address}", True
@@ -224,7 +230,7 @@ class Attempt:
         self.has_launched = True
 
     def pass_signal(self, number: int) -> bool:
-        """Returns whether there is a process to take it."""
+        """Send a signal to the trial, and return whether there is a process to take it."""
         if not self.has_launched or self._is_over:
             return False
         self.was_told_to_stop |= number in (signal.SIGINT, signal.SIGTERM)

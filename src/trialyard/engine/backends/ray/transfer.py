@@ -1,4 +1,4 @@
-"""Which files never travel to a node unasked: credentials, and whatever a link leads out to."""
+"""Lists the files that may leave this machine, and packs them into messages of a bounded size."""
 
 import contextlib
 import hashlib
@@ -20,25 +20,25 @@ _CREDENTIALS = re.compile(
 
 
 def is_credential(name: str) -> bool:
-    """`name` is a relative path, and a folder's ends in `/`."""
+    """Return whether a relative path is a usual home of credentials. A folder's ends in `/`."""
     return bool(_CREDENTIALS.fullmatch(_last_part(name)))
 
 
 def may_be_private(name: str) -> bool:
-    """For what git ignores: that is mostly data, unless it is hidden or named like a secret."""
+    """Return whether a file that git ignores is hidden or named like a secret, and so no data."""
     last = _last_part(name).rstrip("/")
     stem = last.partition(".")[0]
     return not stem or last.endswith(".key") or is_secret(stem)
 
 
 def link_target(root: Path, name: str) -> Path | None:
-    """Where `name` leads, if it is a link."""
+    """Return where `name` leads, if it is a link."""
     path = root / name
     return Path(os.path.realpath(path)) if path.is_symlink() else None
 
 
 def names_down_to(path: Path, root: Path) -> list[str]:
-    """Each folder between `root` and `path`, and then `path`, as `walk` would name them."""
+    """Return each folder between `root` and `path`, and then `path`, as `walk` names them."""
     relative = path.relative_to(root)
     folders = [f"{folder}/" for folder in relative.parents[:-1]]
     return [*folders, f"{relative}{'/' * path.is_dir()}"]
@@ -47,8 +47,6 @@ def names_down_to(path: Path, root: Path) -> list[str]:
 def _last_part(name: str) -> str:
     return name[name.rstrip("/").rfind("/") + 1 :]
 
-
-# JOINED: Files as messages of a bounded size.
 
 BATCH_BYTES = 4 << 20
 PIECE_OVERHEAD = 1024  # so that a batch of empty files ends too
@@ -60,7 +58,7 @@ Piece = tuple[str, int, bytes, int]  # a file's name, an offset, the bytes there
 def walk(
     root: Path, skip: Callable[[str], bool] = lambda _: False, follow: bool = True
 ) -> Iterator[tuple[str, State]]:
-    """The plain files under `root`, by relative name. `skip` sees a folder's name end in `/`."""
+    """Yield the plain files under `root`, by relative name. A folder's ends in `/` for `skip`."""
 
     def visit(prefix: str, above: frozenset[tuple[int, int]]) -> Iterator[tuple[str, State]]:
         try:
@@ -95,7 +93,7 @@ def state_of(path: Path) -> State | None:
 def contents(
     path: Path, skip: Callable[[str], bool] = is_credential
 ) -> Iterator[tuple[str, State]]:
-    """A file, or a folder's files without credentials, named from the folder above."""
+    """Yield a file, or a folder's files without credentials, named from the folder above."""
     if path.is_dir():
         yield from ((f"{path.name}/{name}", state) for name, state in walk(path, skip))
     elif state := state_of(path):
@@ -103,11 +101,12 @@ def contents(
 
 
 def digest(path: Path, files: Iterable[tuple[str, State]]) -> str:
+    """Return a hash of a path and of its files' names, sizes and times."""
     return hashlib.sha256(ascii([str(path), *files]).encode()).hexdigest()[:24]
 
 
 def batches(root: Path, names: Iterable[str]) -> Iterator[list[Piece]]:
-    """Leaves out a file that is gone."""
+    """Yield the content of the named files in batches, and leave out any that is gone."""
     batch: list[Piece] = []
     size = 0
     for name in names:
@@ -135,6 +134,7 @@ def write_batch(root: Path, batch: list[Piece]) -> None:
 
 
 def inside(root: Path, name: str) -> Path:
+    """Return `root / name`, or raise ValueError if the name would lead out of `root`."""
     if name.startswith("/") or ".." in name.split("/"):
         raise ValueError(f"{name!r} is no name of a file in {root}")
     return root / name

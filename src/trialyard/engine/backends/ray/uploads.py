@@ -1,4 +1,4 @@
-"""What nodes need from this machine: the code folder, and the paths that the command names."""
+"""Chooses what nodes get from this machine: the code folder, and the paths in the command."""
 
 import os
 import re
@@ -43,6 +43,8 @@ class Input:
 
 
 class Uploads:
+    """The code and the data that one experiment sends to its nodes."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.packed: set[Path] = set()  # the archive's files and folders
@@ -60,7 +62,7 @@ class Uploads:
             named = filter(None, (self._named_path(one)[1] for one in arguments))
             within = [path for path in named if self.folder in path.parents]
             apart = {path for path in within if _is_large(path) or _links_out(path)}
-            names = self._code_files(self._skipper(apart))
+            names = self._code_files(self._file_filter(apart))
         with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
             packed.writestr(zipfile.ZipInfo("README"), f"{CODE_FOLDER} holds a search's code.\n")
             packed.writestr(zipfile.ZipInfo(f"{CODE_FOLDER}/.trialyard"), "")
@@ -70,9 +72,9 @@ class Uploads:
 
     def code_files(self) -> list[str]:
         """Return all that may leave this machine. A folder's name ends in `/`."""
-        return self._code_files(self._skipper(set()))
+        return self._code_files(self._file_filter(set()))
 
-    def _skipper(self, apart: set[Path]) -> Callable[[str], bool]:
+    def _file_filter(self, apart: set[Path]) -> Callable[[str], bool]:
         from pathspec import GitIgnoreSpec
 
         def patterns(*names: str) -> GitIgnoreSpec:
@@ -110,7 +112,7 @@ class Uploads:
         return skip
 
     def _code_files(self, skip: Callable[[str], bool]) -> list[str]:
-        """And the folders, since a script may write into one that is empty."""
+        """Return the files, and the folders too, since a script may write into an empty one."""
         names: list[str] = []
         total = 0
 
@@ -130,7 +132,7 @@ class Uploads:
         return names
 
     def for_node(self, command: list[str]) -> list[str | Input]:
-        """`command` as a node must have it."""
+        """Return `command` with its paths as a node needs them."""
         target, arguments = _split(command)
         if "-m" not in target:
             script = self._absolute(target[-1])
@@ -174,7 +176,7 @@ class Uploads:
         return key
 
     def _named_path(self, argument: str) -> tuple[str, Path | None]:
-        """What comes before the value in `VALUE` or `NAME=VALUE`, and the file or folder there."""
+        """Return the text before the value in `VALUE` or `NAME=VALUE`, and the path it names."""
         name, equals, value = argument.partition("=")
         for prefix, text in (("", argument), (name + equals, value)):
             path = self._absolute(text)
@@ -186,7 +188,7 @@ class Uploads:
         return Path(os.path.normpath(self.folder / os.path.expanduser(text)))
 
     def original(self, source: str, file: str) -> Path | None:
-        """A data set's or a network's published file, if this machine has it or can download it."""
+        """Return a data set's or a network's published file, if this machine can get it."""
         with self._download_lock:
             if not self._originals.get(source):
                 # In a process of its own, since the data package loads torch.
@@ -197,7 +199,7 @@ class Uploads:
 
 
 def _split(command: list[str]) -> tuple[list[str], list[str]]:
-    """What is `python`'s own, and what is the script's."""
+    """Split a command into the arguments of `python` and those of the script."""
     count = 1 + (command[0] == "-u")
     count += command[count - 1] == "-m"
     return command[:count], command[count:]
@@ -209,7 +211,7 @@ def _is_device(path: Path) -> bool:
 
 
 def _links_out(path: Path) -> str | None:
-    """The name of the first link in a folder of data that leads out of it, or to a credential."""
+    """Return the first link in a folder of data that leads out of it, or to a credential."""
     real, found = path.resolve(), []
 
     def note_or_skip(name: str) -> bool:

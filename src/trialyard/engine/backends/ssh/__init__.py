@@ -1,4 +1,4 @@
-"""Trials on other machines, over SSH: NNI's `remote` platform."""
+"""Runs trials on other machines over SSH, which is NNI's `remote` platform."""
 
 from trialyard.engine.backends.ssh.backend import SshBackend
 

@@ -1,4 +1,4 @@
-"""One entry of `machineList`: its connection, which is dialled again when lost, and its GPUs."""
+"""Spreads trials over the machines of `machineList`, and fails the search when none is left."""
 
 import asyncio
 import contextlib
@@ -22,23 +22,25 @@ from trialyard.engine.backends.ssh.link import KEEPALIVE_SECONDS, Link, reason
 from trialyard.engine.backends.ssh.run import FAILURES, SshRun
 from trialyard.results.retention import clean_up_trials
 
-REDIAL_SECONDS = 2  # at first; then twice as long each time, up to the time between keepalives
+RECONNECT_SECONDS = 2  # at first; then twice as long each time, up to the time between keepalives
 
 _log = logging.getLogger("NNIManager")
 
 
 class Machine:
+    """One entry of `machineList`: its connection, which is opened again when lost, and its GPUs."""
+
     link: Link
     folder: str  # on the machine, for this experiment
     code_folder: str
     cores: int
 
     def __init__(self, settings: Mapping[str, Any], number: int, experiment: str) -> None:
-        """`settings` are the training service's, with the machine's own."""
+        """Take the training service's `settings`, merged with the machine's own."""
         self._settings, self._experiment = settings, experiment
         self.name = settings["host"] + f":{settings['port']}" * (settings["port"] != 22)
         self.environment = f"remote-worker{number}"  # as NNI names it
-        self.gpus = GpuScheduler(settings, self._look_at_gpus)
+        self.gpus = GpuScheduler(settings, self._gpu_activity)
         self.trials: set[str] = set()  # that run on it
         self.started = 0  # runs so far
         self.problem: str | None = "it has not answered yet"
@@ -47,8 +49,8 @@ class Machine:
     def is_up(self) -> bool:
         return self.problem is None and not self.link.lost.done()
 
-    async def dial(self, channel_port: int, code: Code) -> None:
-        """Get it ready for trials, or note the `problem`."""
+    async def connect(self, channel_port: int, code: Code) -> None:
+        """Connect and get the machine ready for trials, or note the `problem`."""
         link = None
         try:
             self.link = link = await Link.open(self._settings, channel_port)
@@ -71,39 +73,38 @@ class Machine:
             _log.info("%s is ready, as %s", self.name, self.environment)
 
     async def keep_connected(self, first: Awaitable[None], channel_port: int, code: Code) -> None:
-        """Dial whenever it is down, once the `first` dial has ended."""
+        """Reconnect whenever the machine is down, once the `first` attempt has ended."""
         await first
-        pause: float = REDIAL_SECONDS
+        pause: float = RECONNECT_SECONDS
         while True:
             if self.problem is None:
-                self.problem, pause = await asyncio.shield(self.link.lost), REDIAL_SECONDS
+                self.problem, pause = await asyncio.shield(self.link.lost), RECONNECT_SECONDS
                 _log.warning("Lost %s: %s", self.name, self.problem)
             await asyncio.sleep(pause)
             pause = min(2 * pause, KEEPALIVE_SECONDS)
-            await self.dial(channel_port, code)
+            await self.connect(channel_port, code)
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         if hasattr(self, "link"):
             self.link.close()
 
-    async def _look_at_gpus(self) -> dict[str, bool]:
+    async def _gpu_activity(self) -> dict[str, bool]:
         from trialyard.core import gpus
 
         source, indices = inspect.getsource(gpus), self._settings.get("gpuIndices")
         return dict(await self.link.call("gpus", source=source, indices=indices))
 
 
-# JOINED: Spreads trials over the machines of `machineList`, and says when none is left.
-
-OUTAGE_PATIENCES = 4  # how long trials wait with no machine, in silences that a link outlasts
+OUTAGE_TIMEOUTS = 4  # how long trials wait with no machine, in multiples of a link's timeout
 STRAGGLER_SECONDS = 3  # that a resume waits for the other machines, which may be dead
 FETCH_SECONDS = 10  # that a page waits for a running trial's files
 TUNER_VARIABLES = (DIRECTION_VARIABLE, SCORE_VARIABLE, "TRIALYARD_CUSTOM_TUNER")
 
 
 class SshBackend(Backend):
+    """Runs trials over SSH. Until `open` it connects to nothing, so a view needs no machine."""
+
     def __init__(self, config: dict[str, Any], experiment: Path) -> None:
-        """Connects to nothing, so that an experiment can be viewed without its machines."""
         self._config, self._service, self._experiment = (
             config,
             config["trainingService"],
@@ -112,32 +113,34 @@ class SshBackend(Backend):
         self._machines: list[Machine] = []
         self._runs: dict[str, SshRun] = {}  # by trial
         self._tasks: set[asyncio.Task[None]] = set()
-        self._dialling: list[asyncio.Task[None]] = []
+        self._connecting: list[asyncio.Task[None]] = []
         self._outage_began: float | None = None
         self._has_given_up = asyncio.Event()
         self._tidying = asyncio.Lock()
 
     async def open(self, channel_port: int) -> None:
-        """A new search needs every machine, or a slip in its config would pass unnoticed."""
+        """Connect to the machines. A new search needs them all, so that a typo is noticed."""
         entries, name = self._service["machineList"], self._experiment.name
         self._machines = machines = [
             Machine(self._service | entry, number, name) for number, entry in enumerate(entries, 1)
         ]
         code = await asyncio.to_thread(Code, Path(self._service["trialCodeDirectory"]), entries)
-        dials = self._dialling = [asyncio.create_task(m.dial(channel_port, code)) for m in machines]
+        attempts = self._connecting = [
+            asyncio.create_task(m.connect(channel_port, code)) for m in machines
+        ]
         needed = 1 if (self._experiment / TRIALS).exists() else len(machines)
         while True:
-            _, pending = await asyncio.wait(dials, timeout=STRAGGLER_SECONDS)
+            _, pending = await asyncio.wait(attempts, timeout=STRAGGLER_SECONDS)
             ready = [one for one in machines if one.problem is None]
             if len(ready) >= needed:
                 break
             if not pending:
-                self._hang_up()
+                self._disconnect()
                 raise TrialyardError(self._problems())
-        self._outage_seconds = OUTAGE_PATIENCES * max(one.link.patience for one in ready)
-        self._dialling = [
-            asyncio.create_task(machine.keep_connected(dial, channel_port, code))
-            for machine, dial in zip(machines, dials, strict=True)
+        self._outage_seconds = OUTAGE_TIMEOUTS * max(one.link.timeout for one in ready)
+        self._connecting = [
+            asyncio.create_task(machine.keep_connected(connect, channel_port, code))
+            for machine, connect in zip(machines, attempts, strict=True)
         ]
 
     async def watch(self) -> None:
@@ -149,7 +152,7 @@ class SshBackend(Backend):
         )
 
     async def start(self, launch: Launch) -> Run | None:
-        """A trial goes back to the machine that has its files, or else to the least busy."""
+        """Start a trial on the machine that has its files, or else on the least busy one."""
         machines = [one for one in self._machines if one.is_up]
         self._note_outage(not machines)
         machines.sort(key=lambda m: (m.environment != launch.environment, len(m.trials), m.started))
@@ -165,7 +168,7 @@ class SshBackend(Backend):
         return self._experiment / TRIALS / trial_id
 
     async def close(self) -> None:
-        self._hang_up()
+        self._disconnect()
         await asyncio.gather(*self._tasks)
 
     def _run_on(self, machine: Machine, launch: Launch, gpus: dict[str, str]) -> SshRun:
@@ -203,28 +206,28 @@ class SshBackend(Backend):
         return run
 
     async def _tidy(self) -> None:
-        """A local trial deletes the beaten models itself, but a remote one sees no other's."""
+        """Delete the beaten trials' models, which a remote trial cannot see."""
         async with self._tidying:
             await asyncio.to_thread(clean_up_trials, self._experiment)
 
     def _note_outage(self, is_out: bool) -> None:
-        """Only a trial that waits makes an outage matter: a search that is done stays done."""
+        """Give up once a trial has waited too long with no machine."""
         if not is_out:
             self._outage_began = None
         elif self._outage_began is None:
             self._outage_began = time.monotonic()
         elif time.monotonic() - self._outage_began > self._outage_seconds:
-            self._hang_up()
+            self._disconnect()
             self._has_given_up.set()
 
     def _problems(self) -> str:
         return "\n".join(f"Cannot use {m.name}: {m.problem}" for m in self._machines if m.problem)
 
-    def _hang_up(self) -> None:
-        for task in self._dialling:
+    def _disconnect(self) -> None:
+        for task in self._connecting:
             task.cancel()
         for machine in self._machines:
-            machine.hang_up()
+            machine.disconnect()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def quietly() -> None:

@@ -1,4 +1,4 @@
-"""The code folder on its way to a machine, and a trial's folder on its way there and back."""
+"""Copies the code folder to a machine, and a trial's folder there and back."""
 
 import asyncio
 import contextlib
@@ -57,7 +57,7 @@ def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def _holds_a_login(path: Path, machines: list[Mapping[str, Any]]) -> bool:
-    """Whether it is a machine's key, or a config with a machine's password or passphrase."""
+    """Return whether it is a machine's key, or a config with a password or a passphrase."""
     if any(os.path.realpath(path) == os.path.realpath(m.get("sshKeyFile") or "") for m in machines):
         return path.is_file()
     if path.suffix not in (".yml", ".yaml", ".json") or not path.is_file():
@@ -123,11 +123,11 @@ class Mirror:
                         self._fetched[name] = state
             self._delete_all_but([*listed, *LOGS])
 
-    async def close(self, is_whole: bool) -> None:
-        """Fetch no more. The machine's copy is deleted if this one `is_whole`."""
+    async def close(self, is_complete: bool) -> None:
+        """Fetch no more. The machine's copy is deleted if this one `is_complete`."""
         async with self._files, self._logs:
             self._is_open = False
-        if is_whole:
+        if is_complete:
             await self._link.call("remove", folder=self.there)
 
     async def _fetch_file(self, name: str) -> None:

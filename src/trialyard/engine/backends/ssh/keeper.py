@@ -22,7 +22,7 @@ import types
 from pathlib import Path
 from typing import Any
 
-AT_ONCE = ("ping", "signal")  # are handled in their order; any other call gets a thread
+IN_ORDER = ("ping", "signal")  # are handled in their order; any other call gets a thread
 # Under sshd, bash would read ~/.bashrc once more, which may undo PATH or CUDA_VISIBLE_DEVICES.
 _BASH = ("bash", "--norc", "-c")
 # Kills a trial's group if its input closes without a line, as when the keeper is killed.
@@ -30,13 +30,15 @@ _WATCHDOG = 'read -r _ || kill -KILL -- "-$1"'
 
 
 class Keeper:
+    """Has a method for each call that the manager can make."""
+
     def __init__(self) -> None:
-        self.patience = 300.0  # seconds of silence, after which the manager counts as gone
+        self.timeout = 300.0  # seconds of silence, after which the manager counts as gone
         self._runs: dict[str, tuple[subprocess.Popen[bytes], subprocess.Popen[bytes]]] = {}
         self._monitor: Any = None
 
-    def ping(self, patience: float) -> None:
-        self.patience = patience
+    def ping(self, timeout: float) -> None:
+        self.timeout = timeout
 
     def open(self, experiment: str, environment: str, code: str) -> dict[str, Any]:
         """Make its folder, and wait until an earlier keeper has left it."""
@@ -60,7 +62,7 @@ class Keeper:
         os.remove(archive)
 
     def gpus(self, source: str, indices: list[int] | None) -> dict[str, bool]:
-        """`source` is that of `trialyard.core.gpus`, which needs only what NNI brings."""
+        """Return each GPU's activity, by running the `source` of `trialyard.core.gpus`."""
         if not self._monitor:
             module = sys.modules["gpus"] = types.ModuleType("gpus")
             exec(source, vars(module))  # it inherits this file's lazy annotations
@@ -78,7 +80,7 @@ class Keeper:
     def start(
         self, run: str, command: str, variables: dict[str, str], logs: list[str], threads: int
     ) -> str:
-        """Return the number of threads that the trial is told to use."""
+        """Start a trial, and return the number of threads that it is told to use."""
         environment = {"OMP_NUM_THREADS": str(threads), **os.environ, **variables}
         direct = environment.get("no_proxy") or environment.get("NO_PROXY")
         environment["no_proxy"] = f"{direct},localhost" if direct else "localhost"  # the channel
@@ -103,7 +105,7 @@ class Keeper:
         return environment["OMP_NUM_THREADS"]
 
     def wait(self, run: str, grace: float) -> int:
-        """Return the exit code, once nothing is left of the run."""
+        """Wait until nothing is left of a run, and return its exit code."""
         leader, watchdog = self._runs[run]
         code = leader.wait()
         deadline, any_left = time.monotonic() + grace, self.signal(run, "SIGTERM")
@@ -115,7 +117,7 @@ class Keeper:
         return code
 
     def signal(self, run: str, name: str | None) -> bool:
-        """Return whether any process was left to get it. Systems number signals differently."""
+        """Send a signal by name, as its number may differ here, and return if any got it."""
         with contextlib.suppress(KeyError, OSError):
             os.killpg(self._runs[run][0].pid, signal.Signals[name] if name else 0)
             return True
@@ -137,7 +139,7 @@ class Keeper:
 
 
 def main() -> None:
-    keeper, writing, heard = Keeper(), threading.Lock(), time.monotonic()
+    keeper, writing, last_call = Keeper(), threading.Lock(), time.monotonic()
 
     def handle(number: int | None, name: str, arguments: dict[str, Any]) -> None:
         try:
@@ -150,14 +152,14 @@ def main() -> None:
                 sys.stdout.flush()
 
     def end_on_silence() -> None:
-        while time.monotonic() - heard < keeper.patience:
+        while time.monotonic() - last_call < keeper.timeout:
             time.sleep(0.25)
         os._exit(1)
 
     threading.Thread(target=end_on_silence, daemon=True).start()
     for line in sys.stdin.buffer:
-        heard, call = time.monotonic(), json.loads(line)
-        if call[1] in AT_ONCE:
+        last_call, call = time.monotonic(), json.loads(line)
+        if call[1] in IN_ORDER:
             handle(*call)
         else:
             threading.Thread(target=handle, args=call, daemon=True).start()

@@ -1,4 +1,4 @@
-"""Logs in to a machine of `machineList`, or says in one line why it cannot."""
+"""Connects to a machine: logs in, starts its keeper, and tunnels the trials' channel to it."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ class Unreachable(TrialyardError):
 
 
 class _HostKeys(asyncssh.SSHClient):
-    """As OpenSSH's `StrictHostKeyChecking accept-new`."""
+    """Checks host keys as OpenSSH's `StrictHostKeyChecking accept-new` does."""
 
     def __init__(self) -> None:
         self.file = Path.home() / ".ssh" / "known_hosts"
@@ -41,7 +41,7 @@ class _HostKeys(asyncssh.SSHClient):
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
     ) -> bool:
-        """AsyncSSH asks this about a key that is neither trusted nor revoked."""
+        """Accept and store a new host's key. AsyncSSH asks only about a key that is unknown."""
         name = host if port == 22 else f"[{host}]:{port}"  # another port is another host
         trusted, authorities, *_ = self.known.match(name, "", None)
         if trusted or authorities:
@@ -56,7 +56,7 @@ class _HostKeys(asyncssh.SSHClient):
 
 
 async def log_in(machine: Mapping[str, Any]) -> tuple[asyncssh.SSHClientConnection, float]:
-    """Return the connection, and the seconds of silence that it outlasts."""
+    """Return the connection and its timeout, or raise Unreachable with one line that says why."""
     address = {"host": machine["host"], "port": machine["port"], "username": machine["user"]}
     password = machine.get("password")
     keys = None if password is not None else [_private_key(machine)]
@@ -104,9 +104,7 @@ def _private_key(machine: Mapping[str, Any]) -> asyncssh.SSHKeyPair:
         raise Unreachable(f"cannot read the key {file}: {reason(error)}") from None
 
 
-# JOINED: One connection to a machine: calls to its keeper, its files, and the tunnel to the channel
-
-PINGS = 6  # in each span of silence that the keeper outlasts
+PINGS = 6  # within each of the keeper's timeouts
 # The keeper's text is the first line of stdin, as is every secret later: others can read arguments.
 _BOOT = " ".join(
     """
@@ -126,16 +124,18 @@ _BOOT = " ".join(
 )
 
 
-class Refused(TrialyardError):
+class RemoteError(TrialyardError):
     """The keeper could not do what it was asked to."""
 
 
 class Link:
+    """One connection to a machine, which carries calls to its keeper, files and reports."""
+
     sftp: asyncssh.SFTPClient
     port: int  # on the machine's loopback, which leads to the trials' channel
 
-    def __init__(self, connection: asyncssh.SSHClientConnection, patience: float) -> None:
-        self._connection, self.patience = connection, patience
+    def __init__(self, connection: asyncssh.SSHClientConnection, timeout: float) -> None:
+        self._connection, self.timeout = connection, timeout
         self._numbers, self._calls = itertools.count(), dict[int, asyncio.Future[Any]]()
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # says why
 
@@ -165,7 +165,7 @@ class Link:
         self._tasks = [asyncio.create_task(work) for work in (self._listen(), self._ping())]
 
     async def call(self, name: str, /, **arguments: Any) -> Any:
-        """Return what the keeper's method returns. Raises Unreachable or Refused."""
+        """Return what the keeper's method returns, or raise Unreachable or RemoteError."""
         answer = self._calls[number := next(self._numbers)] = self.lost.get_loop().create_future()
         self._send([number, name, arguments])
         try:
@@ -175,7 +175,7 @@ class Link:
         if not answer.done():
             raise Unreachable(self.lost.result())
         if problem := answer.result()["problem"]:
-            raise Refused(problem)
+            raise RemoteError(problem)
         return answer.result()["result"]
 
     def tell(self, name: str, /, **arguments: Any) -> None:
@@ -183,7 +183,7 @@ class Link:
         self._send([None, name, arguments])
 
     def close(self, why: str = "the connection was closed") -> None:
-        """The keeper then ends, and its trials with it."""
+        """Close the connection, which ends the keeper and its trials."""
         if not self.lost.done():
             self.lost.set_result(why)
         self._connection.abort()
@@ -197,7 +197,7 @@ class Link:
         try:
             while part := await self._keeper.stdout.readline():  # a long line comes in parts
                 if (line := line + part).endswith(b"\n"):
-                    self._hear(line)
+                    self._handle_line(line)
                     line = b""
             said = (await self._keeper.stderr.read()).decode(errors="replace").strip()
             why = said.rpartition("\n")[2] or why
@@ -206,14 +206,14 @@ class Link:
         finally:
             self.close(why)
 
-    def _hear(self, line: bytes) -> None:
+    def _handle_line(self, line: bytes) -> None:
         if line.startswith(b'{"answers"'):
             answer = json.loads(line)
             if waiting := self._calls.get(answer["answers"]):
                 waiting.set_result(answer)
 
     async def _ping(self) -> None:
-        """sshd may take hours to notice a cut link, so the keeper listens for this."""
+        """Show the keeper that we are alive, since sshd may take hours to notice a cut link."""
         while not self.lost.done():
-            self.tell("ping", patience=self.patience)
-            await asyncio.wait([self.lost], timeout=self.patience / PINGS)
+            self.tell("ping", timeout=self.timeout)
+            await asyncio.wait([self.lost], timeout=self.timeout / PINGS)

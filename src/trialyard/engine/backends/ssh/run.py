@@ -1,4 +1,4 @@
-"""One run of a trial on another machine."""
+"""Runs one trial once on another machine."""
 
 import asyncio
 import contextlib
@@ -31,11 +31,11 @@ class SshRun(Run):
         ran_there_last: bool,
         release: Callable[[], None],
     ) -> None:
-        """`request` has the arguments of the keeper's `start`, and `release` gives up its GPUs."""
+        """Prepare the keeper's `start` with `request`. `release` gives up the run's GPUs."""
         self.place, self.mirror = place, mirror
         self._link, self._machine, self._request = link, machine, request
         self._ran_there_last, self._release = ran_there_last, release
-        self._early: list[int] | None = []  # the signals that came before its start
+        self._pending_signals: list[int] | None = []  # the signals that came before its start
         self._has_exited = False
 
     async def wait(self) -> Exit:
@@ -44,31 +44,31 @@ class SshRun(Run):
         except FAILURES as error:
             exit_ = await self._failure(error)
         else:
-            await self._bring_back()
+            await self._fetch_outputs()
         finally:
             self._release()
         with contextlib.suppress(*FAILURES):
-            await self.mirror.close(is_whole=False)
+            await self.mirror.close(is_complete=False)
         return exit_._replace(last_errors=last_errors(self.mirror.here))
 
     def send_signal(self, number: int) -> None:
-        if self._early is None:
+        if self._pending_signals is None:
             self._link.tell("signal", run=self._request["run"], name=signal.Signals(number).name)
         else:
-            self._early.append(number)
+            self._pending_signals.append(number)
 
     async def stop(self, ended: asyncio.Future[Exit]) -> None:
-        """A machine that does not confirm even a kill is given up, or a stop would hang on it."""
+        """Stop the run, and give up a machine that does not confirm even a kill."""
         await super().stop(ended)
         await asyncio.wait([ended], timeout=3 * GRACE_SECONDS)
-        if not (ended.done() or self._has_exited or self._early is not None):
+        if not (ended.done() or self._has_exited or self._pending_signals is not None):
             self._link.close("it does not answer")
 
     async def _run(self) -> Exit:
         await self.mirror.open(self._ran_there_last)
         logs = [f"{self.mirror.there}/{name}" for name in LOGS]
         threads = await self._link.call("start", **self._request, logs=logs)
-        early, self._early = self._early or [], None
+        early, self._pending_signals = self._pending_signals or [], None
         for number in early:
             self.send_signal(number)
         waiting = self._link.call("wait", run=self._request["run"], grace=GRACE_SECONDS)
@@ -80,7 +80,7 @@ class SshRun(Run):
         return Exit(exited.result(), threads=int(threads) if threads.isdecimal() else None)
 
     async def _failure(self, error: BaseException) -> Exit:
-        """Neither a lost machine nor one that cannot start a trial says anything of the trial."""
+        """Return the exit of a run whose machine was lost or could not start it, for a retry."""
         await asyncio.wait([self._link.lost], timeout=1)  # SFTP may hear of a loss first
         if self._link.lost.done():
             problem = f"Lost {self._machine}: {self._link.lost.result()}"
@@ -88,7 +88,7 @@ class SshRun(Run):
         problem = f"Could not start on {self._machine}: {reason(error)}"
         return Exit(problem=problem, cause=f"could not start on {self._machine}")
 
-    async def _bring_back(self) -> None:
+    async def _fetch_outputs(self) -> None:
         try:
             await self.mirror.fetch()
         except FAILURES as error:
@@ -97,4 +97,4 @@ class SshRun(Run):
                 print(f"error: cannot fetch all of {where}: {reason(error)}", file=stderr)
         else:
             with contextlib.suppress(*FAILURES):
-                await self.mirror.close(is_whole=True)
+                await self.mirror.close(is_complete=True)
