@@ -5,8 +5,8 @@ import contextlib
 import sys
 
 from benchmarks.common import print_table
-from tests.cluster.fashion import search_through_a_death
-from tests.cluster.machines import ADDRESS, CLIENT_ADDRESS, Cluster, why_no_namespaces
+from tests.engine.backends.machines import ADDRESS, CLIENT_ADDRESS, Cluster, why_no_namespaces
+from tests.engine.backends.ray.fashion import search_through_a_death
 
 TIMEOUT = 1800  # one worker runs what is left, and a search may favour the widest network
 

@@ -16,7 +16,7 @@ from collections import Counter
 import psutil
 
 from benchmarks.common import PEERS, print_table
-from tests.cluster.machines import ADDRESS, Cluster, why_no_namespaces
+from tests.engine.backends.machines import ADDRESS, Cluster, why_no_namespaces
 from tests.harness import choice
 
 TRIAL = """

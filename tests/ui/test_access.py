@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from harness import free_port, wait_for
-from tests.cluster.machines import Cluster, Machine, why_no_namespaces
+from tests.engine.backends.machines import Cluster, Machine, why_no_namespaces
 from tests.results.stored import Stored
 from tests.ui.pages import start_ui
 

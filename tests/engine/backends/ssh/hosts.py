@@ -15,7 +15,7 @@ from pathlib import Path
 import asyncssh
 
 from tests import nvidia
-from tests.cluster.machines import PATH, Cluster, Machine, _enter, why_no_namespaces
+from tests.engine.backends.machines import PATH, Cluster, Machine, _enter, why_no_namespaces
 from tests.harness import wait_for
 
 USER = "visitor"

@@ -14,8 +14,7 @@ import pytest
 import yaml
 from PIL import Image
 
-from tests.cluster.fashion import search_through_a_death
-from tests.cluster.machines import (
+from tests.engine.backends.machines import (
     ADDRESS,
     CLIENT_ADDRESS,
     HEAD,
@@ -24,6 +23,7 @@ from tests.cluster.machines import (
     nodes_of,
     why_no_namespaces,
 )
+from tests.engine.backends.ray.fashion import search_through_a_death
 from tests.harness import choice, wait_for
 from tests.tune.swatches import saved, write_swatches
 from trialyard.results.experiment import open_experiment

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import yaml
 
-from tests.cluster.machines import MachineExperiment, log_of, nodes_of
+from tests.engine.backends.machines import MachineExperiment, log_of, nodes_of
 from tests.harness import wait_for
 
 PORT = 8080  # the machine's network is its own

@@ -6,8 +6,8 @@ import json
 import psutil
 import pytest
 
+from tests.engine.backends.ssh.hosts import SILENCE, Network, ask, listening, new_key, why_no_hosts
 from tests.harness import choice, free_port, wait_for
-from tests.remote.hosts import SILENCE, Network, ask, listening, new_key, why_no_hosts
 from trialyard.results.records import search_error
 
 pytestmark = pytest.mark.slow
