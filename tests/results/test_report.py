@@ -18,7 +18,7 @@ from trialyard.models.bundles.manifest import Manifest
 from trialyard.report.charts import MOST_CURVES, edge_of, search_clock, search_data
 from trialyard.report.page import write_report
 from trialyard.results.experiment import open_experiment
-from trialyard.results.formats import strict
+from trialyard.results.formats import finite_or_none
 
 MARKUP = "</script><b id=injected>{{7*7}}</b>"
 
@@ -206,4 +206,4 @@ def test_the_page_draws_the_same_whether_or_not_every_curve_was_read(tmp_path):
     whole, lazy = (open_experiment(folder, curves) for curves in (True, False))
     drawn = search_data(lazy, lazy.ranked())
     assert len(drawn["curves"]) == MOST_CURVES < drawn["withCurves"]
-    assert strict(drawn) == strict(search_data(whole, whole.ranked()))
+    assert finite_or_none(drawn) == finite_or_none(search_data(whole, whole.ranked()))

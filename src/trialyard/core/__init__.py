@@ -1,1 +1,1 @@
-"""The ideas that every part shares: objective, space, status and layout. No heavy import."""
+"""What every other package shares: the objective, the space, errors, files and access rules."""

@@ -21,7 +21,7 @@ class InputError(TrialyardError, ValueError):
 
 
 def suggest(typed: object, known: Iterable[str]) -> str:
-    """The end of an unknown-name message: the nearest known name, or else all of them."""
+    """Return the end of a message about an unknown name: the nearest known one, or all."""
     by_lower_case = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(str(typed).lower(), by_lower_case, n=1)
     if nearest:
@@ -30,12 +30,12 @@ def suggest(typed: object, known: Iterable[str]) -> str:
 
 
 def plain_name(name: str) -> str:
-    """Without case and punctuation: CIFAR10 is cifar-10."""
+    """Return a name without case and punctuation, so that CIFAR10 equals cifar-10."""
     return re.sub(r"[-_\s]", "", name.lower())
 
 
 def one_of(flag: str, typed: str | None, known: Collection[str]) -> str | None:
-    """The known name that `typed` means, whatever its case and punctuation."""
+    """Return the known name that `typed` means, whatever its case and punctuation."""
     if typed is None:
         return None
     for name in known:

@@ -1,4 +1,4 @@
-"""Where an experiment's files lie."""
+"""Where an experiment's files lie, and how they are written safely: atomically, under a lock."""
 
 import contextlib
 import errno
@@ -43,7 +43,7 @@ CHECKPOINTS_MARKER = ".trialyard"  # a checkpoints folder that has it may be del
 
 
 def experiments_home() -> Path:
-    """NNI's default place for experiments, and for its list of them."""
+    """Return NNI's default place for experiments, and for its list of them."""
     return Path.home() / "nni-experiments"
 
 
@@ -56,11 +56,8 @@ def make_experiment_folder(folder: Path) -> None:
 
 
 def experiment_of(trial: Path) -> Path | None:
-    """The folder of the experiment that a trial's folder lies in. A remote trial has none."""
+    """Return the folder of the experiment that holds a trial's. A remote trial has none."""
     return next((one for one in trial.absolute().parents if (one / DATABASE).exists()), None)
-
-
-# JOINED: Atomic writes.
 
 
 @contextmanager
@@ -92,7 +89,7 @@ def detect_encoding(content: bytes, **options: Any) -> str | None:
 
 
 def write_output(path: Path, pieces: Iterable[bytes]) -> None:
-    """A file is replaced only once all of it is written. Missing folders are made."""
+    """Write a user's output file atomically, and make the folders that are missing."""
     try:
         if path.exists() and not path.is_file():  # /dev/stdout or a pipe is not replaced
             with path.open("wb") as stream:
@@ -106,17 +103,16 @@ def write_output(path: Path, pieces: Iterable[bytes]) -> None:
         raise InputError(f"cannot write {path}: {cause}") from None
 
 
-# JOINED: One writer to a folder: `flock` on a file in it, so that the lock dies with its holder.
-# JOINED:
-# JOINED: The file only says who holds the lock. One that a killed process left behind locks nothing
-
 LOCK_FILE = ".trialyard.lock"
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # the last is Linux's ENOTSUPP
 
 
 @dataclass(frozen=True)
 class Holder:
-    """The fields are empty in the instant before the holder has written them."""
+    """The process that holds a lock.
+
+    The fields are empty in the instant before the holder has written them.
+    """
 
     pid: int | None = None
     host: str = ""
@@ -137,9 +133,11 @@ class NoLocks(InputError):
 
 
 class FolderLock:
-    """Takes the lock of an existing folder at once, or raises FolderInUse.
+    """An exclusive lock on an existing folder, which is taken at once or raises FolderInUse.
 
-    `subject` is what the refusal calls the folder.
+    It is `flock` on a file in the folder, so it dies with its holder. The file only says who holds
+    the lock: one that a killed process left behind locks nothing. `subject` is what the error calls
+    the folder.
     """
 
     def __init__(self, folder: Path, subject: str | None = None) -> None:
@@ -154,7 +152,7 @@ class FolderLock:
         self.release()
 
     def fileno(self) -> int:
-        """The descriptor for a child's `pass_fds`. Whoever has it open keeps the lock alive."""
+        """Return the descriptor for a child's `pass_fds`. Whoever has it open holds the lock."""
         if self._descriptor is None:
             raise ValueError("the lock was released or handed over")
         return self._descriptor
@@ -165,6 +163,7 @@ class FolderLock:
         self._close()
 
     def release(self) -> None:
+        """Give up the lock and delete its file."""
         if self._descriptor is None:
             return
         # The file goes while it is still locked, so whoever locks it next sees that it is gone.
@@ -185,7 +184,7 @@ class FolderLock:
 
 
 def holder(folder: Path) -> Holder | None:
-    """Who holds the folder's lock, if anyone. Writes nothing, and never makes a taker fail."""
+    """Return who holds the folder's lock, if anyone. It writes nothing, and fails no taker."""
     try:
         descriptor = os.open(folder / LOCK_FILE, os.O_RDONLY)
     except OSError:

@@ -1,4 +1,7 @@
-"""Where a server listens: on loopback, or on TRIALYARD_HOST and then behind a token."""
+"""Where a server listens, and which user of this machine is at the other end of a connection.
+
+A server listens on loopback, or on TRIALYARD_HOST and then behind a token.
+"""
 
 import errno
 import os
@@ -22,6 +25,8 @@ class PortInUse(InputError):
 
 @dataclass(frozen=True)
 class Listener:
+    """A listening socket, and who may use it."""
+
     socket: socket.socket
     token: str  # if empty, the owner gets in without one
     any_local_user: bool = False  # gets in as the owner does
@@ -31,12 +36,12 @@ class Listener:
         return int(self.socket.getsockname()[1])
 
     def address(self, path: str = "/") -> str:
-        """For a person to open."""
+        """Return the address for a person to open, with the token if there is one."""
         return origin(self.port) + path + (f"?token={self.token}" if self.token else "")
 
 
 def listen(port: int | None, defaults: range, any_local_user: bool = False) -> Listener:
-    """On `port`, or else on the first of `defaults` that is free."""
+    """Listen on `port`, or else on the first of `defaults` that is free."""
     token = new_token(any_local_user)
     for candidate in defaults if port is None else [port]:
         try:
@@ -48,6 +53,7 @@ def listen(port: int | None, defaults: range, any_local_user: bool = False) -> L
 
 
 def bind(host: str, port: int) -> socket.socket:
+    """Return a socket that listens on the host and port."""
     if not 0 < port < 65536:
         raise InputError(f"the port must be from 1 to 65535, not {port}")
     try:
@@ -63,11 +69,12 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def chosen_host() -> str:
+    """Return the host to listen on: TRIALYARD_HOST, or else loopback."""
     return os.environ.get("TRIALYARD_HOST") or LOOPBACK
 
 
 def new_token(any_local_user: bool = False) -> str:
-    """Empty, unless a variable asks for a token or the kernel cannot tell who the owner is."""
+    """Return a token if a variable asks for one or the kernel cannot tell users apart."""
     is_asked = os.environ.get("TRIALYARD_HOST") or os.environ.get("TRIALYARD_TOKEN")
     if not is_asked and (any_local_user or can_tell_users()):
         return ""
@@ -92,14 +99,10 @@ def to_print(address: str) -> str:
 
 
 def origin(port: int) -> str:
+    """Return the scheme, host and port by which a browser reaches a server of this machine."""
     host = socket.gethostname() if chosen_host() in ("0.0.0.0", "::") else chosen_host()
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
-
-# JOINED: Asks Linux which user is at the other end of a TCP connection within this machine.
-# JOINED:
-# JOINED: The question goes through sock_diag(7), which finds one socket by its addresses in microse
-# JOINED: however many others there are.
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _TCP_LISTEN = 10
@@ -112,7 +115,11 @@ Address = tuple[str, int]
 
 
 def peer_user(client: Address, server: Address) -> int | None:
-    """The id of the user whose socket at `client` is connected to `server`, if there is one."""
+    """Return the id of the user whose socket at `client` is connected to `server`, if any.
+
+    It asks Linux through sock_diag(7), which finds one socket by its addresses in microseconds,
+    however many others there are.
+    """
     try:
         state, user, inode = _look_up(client, server)
     except OSError:
@@ -123,7 +130,7 @@ def peer_user(client: Address, server: Address) -> int | None:
 
 
 def can_tell_users() -> bool:
-    """Whether this kernel answers at all. Some sandboxes and small kernels lack sock_diag."""
+    """Return whether this kernel has sock_diag, which some sandboxes and small kernels lack."""
     try:
         with socket.create_server(("127.0.0.1", 0)) as own:
             return _look_up(own.getsockname(), ("127.0.0.1", 0))[1] == os.geteuid()
@@ -132,7 +139,7 @@ def can_tell_users() -> bool:
 
 
 def _look_up(local: Address, remote: Address) -> tuple[int, int, int]:
-    """The state, user and inode of a socket."""
+    """Return the state, user and inode of a socket."""
     family = socket.AF_INET6 if ":" in local[0] else socket.AF_INET
     ports = (socket.htons(port) for _, port in (local, remote))
     hosts = (socket.inet_pton(family, host) for host, _ in (local, remote))

@@ -36,7 +36,10 @@ Hide = Callable[[str], str]  # gets a secret, and returns what to show
 
 @functools.lru_cache(maxsize=4096)
 def is_secret(name: str) -> bool:
-    """Judge by the name's last word: `api_key` is a secret, and `key_dim` or `max_tokens` none."""
+    """Return whether a name is that of a secret.
+
+    Its last word decides: `api_key` is a secret, and `key_dim` or `max_tokens` none.
+    """
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+", "_", name).lower()
     return bool(_SECRET.search(words)) and not _HARMLESS.search(words)
 
@@ -125,6 +128,7 @@ class Mask:
         return self._by_value(_LOGGED_COMMAND.sub(lambda line: masked_line(line[0]), text))
 
     def command(self, line: str) -> str:
+        """Mask the secrets in a shell's command line."""
         return self._by_value(masked_line(line))
 
     def value(self, value: Any) -> Any:
@@ -150,7 +154,10 @@ class Mask:
 
 
 def _map_strings(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
-    """`change` gets each string with its name. A choice's options have the choice's name."""
+    """Return a nested value with each string replaced by what `change` returns.
+
+    `change` gets each string with its name. A choice's options have the choice's name.
+    """
     if isinstance(value, str):
         return value and change(name, value)
     if isinstance(value, list):

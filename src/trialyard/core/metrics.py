@@ -1,7 +1,7 @@
 """What each metric means, and which way is better, for networks and tables alike.
 
-`chosen` holds a predicted class number for each example. `outputs` has a row for each: class
-probabilities, or one number. Only NumPy is imported, so that no trial starts slower for it.
+`y_true` and `y_pred` hold a class number or a value for each example. `y_score` has a row for each:
+class probabilities, or one number. Only NumPy is imported, so that no trial starts slower.
 """
 
 import math
@@ -54,19 +54,23 @@ Weights = np.ndarray | None  # of the rows
 
 
 def direction_of(metric: str) -> Direction:
+    """Return whether the metric is maximized or minimized."""
     return Direction.MINIMIZE if metric in _LOWER_IS_BETTER else Direction.MAXIMIZE
 
 
 def known_metric(typed: str | None) -> str | None:
+    """Return the standard name of the metric that a user typed, or raise InputError."""
     name = one_of("--metric", typed, (*FOR_CLASSES, *FOR_NUMBERS, *_ALIASES))
     return _ALIASES.get(name or "", name)
 
 
 def task_of(metric: str | None) -> str | None:
+    """Return whether the metric is for a classification or a regression."""
     return metric and ("classification" if metric in FOR_CLASSES else "regression")
 
 
 def metric_for(task: str, metric: str | None) -> str:
+    """Return the metric, or the task's default. Raise InputError if it does not fit the task."""
     fitting = FOR_CLASSES if task == "classification" else FOR_NUMBERS
     if metric and metric not in fitting:
         raise InputError(f"--metric {metric} does not fit a {task}; use {', '.join(fitting)}")
@@ -74,7 +78,9 @@ def metric_for(task: str, metric: str | None) -> str:
 
 
 def accuracy(y_true: Array, y_pred: Array, counted: Array = None) -> Array:
-    """`counted` is the number of examples, where some have a label that is to be ignored.
+    """Compute the share of predictions that are right.
+
+    `counted` is the number of examples, where some have a label that is to be ignored.
 
     With a column of `y_true` classes and k columns of `y_pred` ones, it is the top-k accuracy.
     """
@@ -82,45 +88,49 @@ def accuracy(y_true: Array, y_pred: Array, counted: Array = None) -> Array:
 
 
 def mse(y_true: Array, y_pred: Array) -> Array:
+    """Compute the mean squared error."""
     return ((y_pred - y_true) ** 2).mean()
 
 
 def mae(y_true: Array, y_pred: Array) -> Array:
+    """Compute the mean absolute error."""
     return abs(y_pred - y_true).mean()
 
 
 def r2(y_true: np.ndarray, y_pred: np.ndarray) -> float:
-    """The mean over the columns. Not finite if one of them is constant."""
+    """Compute R², averaged over the columns. It is not finite if one of them is constant."""
     with np.errstate(all="ignore"):
         return float(np.mean(1 - ((y_pred - y_true) ** 2).mean(0) / y_true.var(0)))
 
 
 def log_loss(y_true: np.ndarray, log_probabilities: np.ndarray, weights: Weights = None) -> float:
+    """Compute the mean negative logarithm of the true class's probability."""
     return float(-np.average(log_probabilities[np.arange(len(y_true)), y_true], 0, weights))
 
 
 def confusion(y_true: np.ndarray, y_pred: np.ndarray, weights: Weights = None) -> np.ndarray:
-    """A row for each actual class, and a column for each chosen one."""
+    """Count the examples, with a row for each true class and a column for each predicted one."""
     size = max(int(y_true.max()), int(y_pred.max()), 1) + 1
     return np.bincount(y_true.astype(int) * size + y_pred, weights, size**2).reshape(size, size)
 
 
 def balanced_accuracy(y_true: np.ndarray, y_pred: np.ndarray) -> float:
+    """Compute the mean recall over the classes that occur."""
     return score_from_confusion("balanced-accuracy", confusion(y_true, y_pred), ())
 
 
 def f1(y_true: np.ndarray, y_pred: np.ndarray, classes: Iterable[int]) -> float:
+    """Compute the F1 score, averaged over `classes`."""
     return score_from_confusion("f1", confusion(y_true, y_pred), classes)
 
 
 def score_from_confusion(metric: str, counts: np.ndarray, classes: Iterable[int]) -> float:
-    """One of OF_DECISIONS. F1 is the mean over `classes`, and 0 for one that is nowhere."""
-    right, true_counts, predicted_counts, total = (
-        counts.diagonal(),
-        counts.sum(1),
-        counts.sum(0),
-        counts.sum(),
-    )
+    """Compute one of OF_DECISIONS from a confusion matrix.
+
+    F1 is the mean over `classes`, and 0 for one that occurs nowhere.
+    """
+    right, total = counts.diagonal(), counts.sum()
+    true_counts, predicted_counts = counts.sum(1), counts.sum(0)
     match metric:
         case "accuracy":
             return float(right.sum() / total)
@@ -144,10 +154,10 @@ def score(
     weights: Weights = None,
     y_pred: np.ndarray | None = None,
 ) -> float:
-    """One of FOR_CLASSES or FOR_NUMBERS, or NaN if the model diverged.
+    """Compute one of FOR_CLASSES or FOR_NUMBERS, or NaN if the model diverged.
 
     Of two classes, `positive` is the one to find. With None, or with more classes, all count
-    equally. By default the likeliest class is the `y_pred` one.
+    equally. By default `y_pred` is the likeliest class.
     """
     weights = np.ones(len(y_true)) if weights is None else weights
     if not np.isfinite(y_score).all() or not weights.any():
@@ -167,7 +177,7 @@ def score(
 
 
 def chance_score(metric: str, y_true: np.ndarray) -> float:
-    """The score of one guess for all rows: the mean, or each class's share. f1 is macro."""
+    """Score one guess for all rows: the mean, or each class's share. F1 is the macro average."""
     if metric in OF_DECISIONS:
         commonest = np.full_like(y_true, np.bincount(y_true).argmax())
         return score_from_confusion(metric, confusion(y_true, commonest), np.unique(y_true))
@@ -183,7 +193,7 @@ def constant_score(
     weights: Weights = None,
     learnt_from: np.ndarray | None = None,
 ) -> float:
-    """The score of one guess for all rows: each class's share, the mean, or for mae the median.
+    """Score one guess for all rows: each class's share, the mean, or for mae the median.
 
     The guess is made from the values in `learnt_from`, by default those that are scored.
     """
@@ -230,7 +240,7 @@ def _regression_score(
 def interval(
     metric: str, score_with: Callable[[np.ndarray], float], clusters: np.ndarray, spread: float = 0
 ) -> tuple[float, float] | None:
-    """At 95%, by the jackknife. `score_with` scores the rows that a mask keeps.
+    """Compute a 95% interval by the jackknife. `score_with` scores the rows that a mask keeps.
 
     Rows that share a number in `clusters` are not independent, so they are left out together.
     `spread` is a further, independent margin.
@@ -252,7 +262,7 @@ def interval(
 
 
 def spread_of_periods(score_with: Callable[[np.ndarray], float], periods: np.ndarray) -> float:
-    """The 95% margin for the true score of one more period, as in a random-effects model.
+    """Compute the 95% margin for one more period's score, as in a random-effects model.
 
     Only what the periods' scores vary beyond those of random parts of the same sizes counts.
     """
@@ -275,13 +285,13 @@ def _students_t(degrees: int) -> float:
 
 
 def loss(y_true: np.ndarray, y_score: np.ndarray, weights: Weights = None) -> float:
-    """The squared error, of probabilities too: a smooth score that breaks ties."""
+    """Compute the squared error, or the Brier score: a smooth score that breaks ties."""
     errors = ((y_score - as_outputs(y_true, y_score.shape[1])) ** 2).sum(1)
     return float(np.average(errors, 0, weights))
 
 
 def as_outputs(y_true: np.ndarray, width: int) -> np.ndarray:
-    """What a perfect model would put out."""
+    """Return the `y_score` of a perfect model."""
     return y_true[:, None] if width == 1 else np.eye(width)[y_true]
 
 
@@ -292,9 +302,9 @@ def _mean(values: Iterable[float]) -> float:
 def decide(
     y_score: np.ndarray, class_weights: list[float], positive: int | None, threshold: float | None
 ) -> np.ndarray:
-    """A class number for each row of probabilities.
+    """Return the predicted class number for each row of probabilities.
 
-    Of two classes, `positive` is y_pred from a probability of `threshold` on. Without a threshold,
+    Of two classes, `positive` is predicted from a probability of `threshold` on. Without one,
     the largest probability wins, times its class's weight if there are any.
     """
     if threshold is not None and positive is not None:

@@ -19,12 +19,15 @@ _FORM = re.compile(
 
 
 class Requirement(NamedTuple):
+    """A limit on a reported metric, such as `latency_ms <= 5`. It is parsed, never evaluated."""
+
     metric: str
     comparison: str
     bound: float
 
     @classmethod
     def parse(cls, text: object) -> "Requirement":
+        """Read a limit as a user types it, or raise InputError."""
         try:
             found = _FORM.fullmatch(text) if isinstance(text, str) else None
             if found and math.isfinite(bound := float(found[3]) / (100 if found[4] else 1)):
@@ -40,21 +43,17 @@ class Requirement(NamedTuple):
         return f"{self.metric} {self.comparison} {self.bound:.15g}"
 
     def slack(self, value: float) -> float:
-        """How far within the bound a value lies. It is negative beyond it."""
+        """Return how far within the bound a value lies. It is negative beyond the bound."""
         return self.bound - value if "<" in self.comparison else value - self.bound
 
     def violation(self, value: float | None) -> float:
-        """0 if the value meets it, and else its distance as a share of the bound."""
+        """Return 0 if the value meets the limit, and else its distance as a share of the bound."""
         if value is None or math.isnan(value):
             return math.inf
         if _COMPARISONS[self.comparison](value, self.bound):
             return 0
         return max(-self.slack(value) / (abs(self.bound) or 1), math.ulp(0))
 
-
-# JOINED: What a search wants: which way is better, what a report scores, and how trials rank.
-# JOINED:
-# JOINED: A report is a number, or a dictionary of metrics whose `default` is the score.
 
 SCORE = "default"
 DIRECTION_VARIABLE = "TRIALYARD_OPTIMIZE_MODE"  # tells trials and the dispatcher; empty if unstated
@@ -66,6 +65,8 @@ _TIER_OF_THE_REST = 2
 
 
 class Direction(enum.StrEnum):
+    """Whether a metric is maximized or minimized."""
+
     MAXIMIZE = "maximize"
     MINIMIZE = "minimize"
 
@@ -74,26 +75,30 @@ DIRECTIONS = tuple(direction.value for direction in Direction)
 
 
 def score_of(report: Any, metric: str = SCORE) -> float | None:
+    """Return a metric of a report, or None if the report has no such number."""
     score = report.get(metric) if isinstance(report, dict) else report if metric == SCORE else None
     return score if isinstance(score, int | float) else None
 
 
 def is_diverged(report: Any) -> bool:
+    """Return whether the report's score is NaN or infinite."""
     score = score_of(report)
     return score is not None and not abs(score) <= sys.float_info.max
 
 
 def listed(given: Any) -> list[Any]:
-    """An argument that takes one value or several."""
+    """Return an argument that takes one value or several as a list."""
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 class Goal(NamedTuple):
+    """A metric, and the direction in which it is better."""
+
     direction: Direction
     metric: str = SCORE
 
     def utility(self, report: Any) -> float | None:
-        """The metric with higher as better, and minus infinity if it diverged."""
+        """Return the metric, signed so that higher is better. It is -inf if it diverged."""
         if (score := score_of(report, self.metric)) is None:
             return None
         if is_diverged(score):
@@ -102,6 +107,8 @@ class Goal(NamedTuple):
 
 
 class Rankable(Protocol):
+    """What a ranking needs to know of a trial."""
+
     @property
     def number(self) -> int: ...
     @property
@@ -114,16 +121,17 @@ Ranked = TypeVar("Ranked", bound=Rankable)
 
 
 def has_result(trial: Rankable, metric: str = SCORE) -> bool:
-    """Whether the trial finished, with a finite score."""
+    """Return whether the trial finished with a finite score."""
     score = score_of(trial.metrics, metric)
     return trial.status is Status.SUCCEEDED and score is not None and not is_diverged(score)
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The first goal is the score's. In a ranking, each further one settles the ties before it.
+    """The goals and limits of a search, and the one ranking of trials that follows from them.
 
-    The best trial thus lies on the Pareto front of all goals. It meets every requirement.
+    The first goal is the score's. In a ranking, each further one settles the ties before it. The
+    best trial thus lies on the Pareto front of all goals. It meets every requirement.
     """
 
     goals: tuple[Goal, ...]
@@ -131,17 +139,18 @@ class Objective:
 
     @classmethod
     def to(cls, direction: str) -> "Objective":
+        """Return the objective of maximizing or minimizing the score."""
         return cls((Goal(Direction(direction)),))
 
     @classmethod
     def if_stated(cls, mode: Any) -> "Objective | None":
-        """From an `optimize_mode`, which may be text, one of NNI's enums, or unset."""
+        """Read an `optimize_mode`, which may be text, one of NNI's enums, or unset."""
         mode = getattr(mode, "value", mode)
         return cls.to(mode) if mode in DIRECTIONS else None
 
     @classmethod
     def of_arguments(cls, arguments: Mapping[str, Any]) -> "Objective | None":
-        """From an `optimize_mode`, or the metrics to `maximize` and `minimize`, and `require`.
+        """Read a tuner's `optimize_mode`, `maximize`, `minimize` and `require`.
 
         With both kinds of metric, the first is of the kind that `optimize_mode` names.
         """
@@ -156,7 +165,7 @@ class Objective:
 
     @classmethod
     def of_config(cls, config: Mapping[str, Any]) -> "Objective | None":
-        """What a stored experiment config states, if anything."""
+        """Return the objective that a stored experiment config states, if any."""
         for role in ("tuner", "advisor", "assessor"):
             arguments = (config.get(role) or {}).get("classArgs") or {}
             is_ours = str((config.get(role) or {}).get("className")).startswith("trialyard.")
@@ -167,6 +176,7 @@ class Objective:
         return cls.to(Direction.MINIMIZE) if is_tpe else None  # its default, which is not stored
 
     def then_by(self, metric: str, direction: Direction) -> "Objective":
+        """Return this objective with one more goal."""
         return Objective((*self.goals, Goal(direction, metric)), self.requirements)
 
     def __str__(self) -> str:
@@ -178,7 +188,7 @@ class Objective:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """What `of_arguments` reads."""
+        """The tuner's arguments that `of_arguments` reads back."""
         given: dict[str, Any] = {"optimize_mode": self.direction.value}
         for goal in self.goals if [one.metric for one in self.goals] != [SCORE] else ():
             given.setdefault(goal.direction.value, []).append(goal.metric)
@@ -186,12 +196,13 @@ class Objective:
 
     @property
     def metrics(self) -> list[str]:
-        """All that a result must hold, the score's first."""
+        """The names of all metrics that a result must hold, the score's first."""
         names = [goal.metric for goal in self.goals] + [one.metric for one in self.requirements]
         return list(dict.fromkeys(names))
 
     @property
     def is_plain(self) -> bool:
+        """Whether there is one goal and no limit."""
         return len(self.goals) == 1 and not self.requirements
 
     @property
@@ -210,25 +221,25 @@ class Objective:
         return self.goals[0].utility(report)
 
     def worst_if_diverged(self, report: Any) -> Any:
-        """The report, with a NaN or infinite score moved to the losing end."""
+        """Return the report, with the worst possible score for one that is not finite."""
         if not is_diverged(report):
             return report
         return {**report, SCORE: self.worst} if isinstance(report, dict) else self.worst
 
     def losses(self, report: Any) -> tuple[float, ...]:
-        """Sorts the best report first, and last one with no finite score."""
+        """Return the report's goals, with lower as better, and inf for a missing one."""
         return tuple([math.inf if (x := one.utility(report)) is None else -x for one in self.goals])
 
     def violation(self, report: Any) -> float:
-        """0 if the report meets every requirement, and infinite if it lacks one's metric."""
+        """Return 0 if the report meets every requirement, and inf if it lacks one's metric."""
         return sum(one.violation(score_of(report, one.metric)) for one in self.requirements)
 
     def is_feasible(self, trial: Rankable) -> bool:
-        """Whether the trial could be the best."""
+        """Return whether the trial finished with a score and meets every requirement."""
         return has_result(trial, self.goals[0].metric) and not self.violation(trial.metrics)
 
     def front(self, trials: Iterable[Ranked]) -> list[Ranked]:
-        """Those that no other beats by one goal and matches by the rest. The best comes first."""
+        """Return the Pareto front of the feasible trials, the best first."""
         kept: list[tuple[Ranked, tuple[float, ...]]] = []
         for trial in self.ranked(filter(self.is_feasible, trials)):
             losses = self.losses(trial.metrics)
@@ -238,13 +249,16 @@ class Objective:
         return [trial for trial, _ in kept]
 
     def rank_key(self, trial: Rankable) -> tuple[float, ...]:
-        """Sorts the best trial first. Trials that tie have the same."""
+        """Return a key that sorts the best trial first. Trials that tie have the same."""
         losses, tier = self.losses(trial.metrics), _TIERS.get(trial.status, _TIER_OF_THE_REST)
         violation = self.violation(trial.metrics) if self.requirements else 0
         return max(tier, _TIER_OF_THE_REST) if losses[0] == math.inf else tier, violation, *losses
 
     def ranked(self, trials: Iterable[Ranked]) -> list[Ranked]:
-        """Finished trials, then those stopped early, then the rest. The earlier wins a tie."""
+        """Return the trials, the best first.
+
+        Finished trials come first, then those stopped early, then the rest. The earlier wins a tie.
+        """
         return sorted(trials, key=lambda trial: (self.rank_key(trial), trial.number))
 
 

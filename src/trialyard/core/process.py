@@ -1,4 +1,9 @@
-"""What this machine offers: its cores, its data cache, and this environment's programs."""
+"""What this process has: its cores, its data cache, its stop signals, and its trial's state.
+
+A trial's progress is the share of its own length that it has done, from 0 to 1. Trials of different
+lengths are compared at the same share, and each intermediate result carries the share that was set
+last.
+"""
 
 import contextlib
 import gc
@@ -15,14 +20,17 @@ from trialyard.core.errors import TrialyardError
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, within its affinity and its cgroups' quotas."""
+    """Count the cores that this process may use, within its affinity and its cgroups' quotas."""
     if sys.platform != "linux":
         return os.cpu_count() or 1
     return min([len(os.sched_getaffinity(0)), *cpu_quotas(Path("/"))])
 
 
 def cpu_quotas(root: Path) -> Iterator[int]:
-    """In whole cores. A cgroup's parents limit it too, and a container may see only the top one."""
+    """Yield the CPU quota of this process's cgroup and of each parent, in whole cores.
+
+    A cgroup's parents limit it too, and a container may see only the top one.
+    """
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -41,7 +49,7 @@ def cpu_quotas(root: Path) -> Iterator[int]:
 
 
 def compute_threads() -> int:
-    """As many as OMP_NUM_THREADS gives torch, or else one for each core."""
+    """Return as many threads as OMP_NUM_THREADS gives torch, or else one for each core."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return (int(asked) if asked.isdecimal() else 0) or usable_cores()
 
@@ -52,6 +60,7 @@ def collect_garbage_rarely() -> None:
 
 
 def cache_folder() -> Path:
+    """Return the folder for downloaded data: TRIALYARD_DATA, or else the user's cache."""
     import platformdirs  # which a bundle's small install lacks
 
     folder = os.environ.get("TRIALYARD_DATA") or platformdirs.user_cache_dir("trialyard")
@@ -59,12 +68,9 @@ def cache_folder() -> Path:
 
 
 def activated_path() -> str:
-    """PATH with this environment's programs first, so that a trial's `python` is this one."""
+    """Return PATH with this environment's programs first, so that `python` is this one."""
     programs = dict.fromkeys([os.path.dirname(sys.executable), sysconfig.get_path("scripts")])
     return os.pathsep.join([*programs, os.environ.get("PATH", os.defpath)])
-
-
-# JOINED: The signals by which a user, a terminal or a system asks a command to stop.
 
 
 @contextlib.contextmanager
@@ -82,12 +88,15 @@ def on_stop_signal(handle: Callable[[int], object]) -> Iterator[None]:
 
 
 class _Stop(BaseException):
-    """Not a KeyboardInterrupt, which scikit-learn's network would swallow."""
+    """Unwinds the work after a stop signal.
+
+    It is no KeyboardInterrupt, which scikit-learn's network would swallow.
+    """
 
 
 @contextlib.contextmanager
 def interruptible(outcome: Callable[[], str]) -> Iterator[None]:
-    """A stop signal unwinds the work, and becomes an error that tells its `outcome`."""
+    """Turn a stop signal into an error that unwinds the work and tells its `outcome`."""
 
     def stop(number: int) -> None:
         if not isinstance(sys.exception(), _Stop):  # a second signal lets the cleaning up finish
@@ -103,21 +112,14 @@ def interruptible(outcome: Callable[[], str]) -> Iterator[None]:
             raise error from None
 
 
-# JOINED: The seed of the trial that this process is.
-
 SEED_VARIABLE = "TRIALYARD_SEED"  # set for each trial of `trialyard rerun`
 
 
 def trial_seed(first: int) -> int:
-    """Outside a rerun, seeds count up from the first trial's."""
+    """Return this trial's seed. Outside a rerun, seeds count up from the first trial's."""
     number = int(os.environ.get("NNI_TRIAL_SEQ_ID") or 0)
     return int(os.environ.get(SEED_VARIABLE) or first + number)
 
-
-# JOINED: A trial's progress: the share of its own length that it has done, from 0 to 1.
-# JOINED:
-# JOINED: Trials of different lengths are compared at the same share. Each intermediate result carri
-# JOINED: share that was set last.
 
 _share: float | None = None
 
@@ -129,4 +131,5 @@ def set_progress(share: float | None) -> None:
 
 
 def current_progress() -> float | None:
+    """Return the share that was set last."""
     return _share

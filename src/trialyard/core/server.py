@@ -1,4 +1,4 @@
-"""Whom a server lets in: its owner on this machine, or whoever has its token."""
+"""Runs a web application that lets in only its owner on this machine, or whoever has its token."""
 
 import asyncio
 import os
@@ -81,13 +81,16 @@ class Guard:
 
 
 def _is_from_owner(scope: Scope) -> bool:
-    """Asked for each request, since another user may have the same port a moment later."""
+    """Return whether this process's user sent the request.
+
+    It is asked for each request, since another user may have the same port a moment later.
+    """
     client, server = scope.get("client"), scope.get("server")
     return client is not None and server is not None and peer_user(client, server) == os.geteuid()
 
 
 def _is_from_another_site(request: HTTPConnection) -> bool:
-    """A link that a person follows does not count."""
+    """Return whether another site's page sent the request. A followed link does not count."""
     headers = request.headers
     if "origin" in headers:
         return headers["origin"].partition("://")[2].lower() != headers.get("host", "?").lower()
@@ -95,13 +98,10 @@ def _is_from_another_site(request: HTTPConnection) -> bool:
     return headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_link
 
 
-# JOINED: Runs a web application behind the access rule.
-
-
 def serve(
     app: ASGIApp, listener: Listener, last_seconds: int = 5, idle_seconds: float = 300
 ) -> None:
-    """Returns after a stop signal, once the requests under way have had `last_seconds`.
+    """Serve until a stop signal, and then give the requests under way `last_seconds`.
 
     A client has `idle_seconds` to send a request's headers, and to read the end of an answer.
     """
@@ -115,6 +115,7 @@ def serve(
 def server_config(
     app: Guard, last_seconds: int = 5, idle_seconds: float = 300, has_websockets: bool = False
 ) -> uvicorn.Config:
+    """Return uvicorn's settings for a quiet server that trusts no proxy."""
     return uvicorn.Config(
         app,
         http=_dropping_idle(idle_seconds),
@@ -132,7 +133,10 @@ def server_config(
 
 
 def _dropping_idle(seconds: float) -> type[H11Protocol]:
-    """uvicorn waits for ever for a client that stalls in its headers, or that reads no answer."""
+    """Return a protocol that drops a connection which has been idle for `seconds`.
+
+    uvicorn waits for ever for a client that stalls in its headers, or that reads no answer.
+    """
 
     class Protocol(H11Protocol):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

@@ -1,4 +1,4 @@
-"""One parameter of a search space, and the only reader of NNI's `{_type, _value}` form."""
+"""Search spaces and their points. This is the only reader of NNI's `{_type, _value}` form."""
 
 import contextlib
 import copy
@@ -28,33 +28,39 @@ SHAPES = {
 
 
 def is_number(value: Any) -> bool:
+    """Return whether a value is an int or a float, and no bool."""
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def is_nested(option: Any) -> bool:
-    """Whether an option is a named group, which may have parameters of its own."""
+    """Return whether an option is a named group, which may have parameters of its own."""
     return isinstance(option, dict) and "_name" in option
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A categorical parameter."""
+
     options: list[Any]  # each a constant, or a search space of its own
     kind = "choice"
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """Only for options that are numbers."""
+        """The lowest and the highest option, if all of them are numbers."""
         return min(self.options), max(self.options)
 
     def groups_named(self, value: Any) -> list[dict[str, Any]]:
-        """The nested options that have the value's name."""
+        """Return the nested options that have the value's name."""
         groups = filter(is_nested, self.options if is_nested(value) else [])
         return [group for group in groups if group["_name"] == value["_name"]]
 
 
 @dataclass(frozen=True)
 class Numeric:
-    """A draw is rounded to a multiple of the step, and then clipped to the bounds."""
+    """A numeric parameter.
+
+    A draw is rounded to a multiple of the step, and then clipped to the bounds.
+    """
 
     _: KW_ONLY
     step: float | None = None
@@ -78,7 +84,7 @@ class Numeric:
         return self.step is not None and all(number % 1 == 0 for number in [self.step, *limits])
 
     def is_on_scale(self, value: Any) -> bool:
-        """Whether wider bounds would contain the value."""
+        """Return whether wider bounds would contain the value."""
         if not is_number(value) or not abs(value) <= sys.float_info.max:
             return False
         if self.log and (value < 0 if self.step else value <= 0):  # rounding may give 0
@@ -86,7 +92,10 @@ class Numeric:
         return not (self.is_whole and value % 1)
 
     def contains(self, value: Any) -> bool:
-        """A value between two steps counts, as an initial point or one from before an edit."""
+        """Return whether the value lies within the bounds.
+
+        A value between two steps counts, as an initial point or one from before an edit.
+        """
         low, high = self.bounds
         return self.is_on_scale(value) and (
             low <= value <= high or math.isclose(value, low) or math.isclose(value, high)
@@ -95,6 +104,8 @@ class Numeric:
 
 @dataclass(frozen=True)
 class Uniform(Numeric):
+    """A parameter that is uniform between two bounds, or whose logarithm is."""
+
     low: float
     high: float
 
@@ -105,7 +116,7 @@ class Uniform(Numeric):
 
 @dataclass(frozen=True)
 class RandInt(Uniform):
-    """Each whole number from `low` up to `high`, which is left out."""
+    """A whole number from `low` up to `high`, which is left out."""
 
     _: KW_ONLY
     step: float | None = 1
@@ -118,6 +129,8 @@ class RandInt(Uniform):
 
 @dataclass(frozen=True)
 class Normal(Numeric):
+    """A parameter that is normally distributed, or whose logarithm is."""
+
     mean: float  # of the logarithm, if `log`
     sigma: float
 
@@ -126,7 +139,10 @@ Distribution = Choice | Numeric
 
 
 def parse(spec: Any) -> Distribution | None:
-    """None for a group, a constant or a custom format. An unusable number is read as NaN."""
+    """Return a parameter's distribution, or None for a group, a constant or a custom format.
+
+    An unusable number is read as NaN.
+    """
     kind, values = (spec.get("_type"), spec.get("_value")) if isinstance(spec, dict) else ("", [])
     if kind not in list(SHAPES) or not isinstance(values, list):
         return None
@@ -140,6 +156,7 @@ def parse(spec: Any) -> Distribution | None:
 
 
 def to_nni(distribution: Distribution) -> dict[str, Any]:
+    """Write a distribution in NNI's form."""
     values = distribution.options if isinstance(distribution, Choice) else distribution.numbers
     return {"_type": distribution.kind, "_value": values}
 
@@ -157,12 +174,13 @@ def has_type(spec: Any) -> bool:
 
 
 def is_meant_as_parameter(spec: Any) -> bool:
+    """Return whether a value looks like an attempt at NNI's form of a parameter."""
     keys = set(spec) if isinstance(spec, dict) else set()
     return bool(keys & {"_type", "_value"} or ("type" in keys and keys & {"value", "values"}))
 
 
 def syntax_problems(spec: dict[str, Any]) -> Iterator[str]:
-    """Why something that is meant as a parameter is not one."""
+    """Yield the reasons why something that is meant as a parameter is not one."""
     missing = [key for key in ("_type", "_value") if key not in spec]
     for key in missing:
         typed = [str(other) for other in spec if str(other).lower().strip("_s") == key[1:]]
@@ -181,13 +199,11 @@ def syntax_problems(spec: dict[str, Any]) -> Iterator[str]:
         yield f"{kind} needs the numbers [{', '.join(SHAPES[kind])}], not {values!r:.60}"
 
 
-# JOINED: Points of an NNI search space.
-
 Keys = tuple[str, ...]  # those that lead to a value in nested dictionaries
 
 
 def contains(space: Any, point: Any) -> bool:
-    """Whether the point lies in the space. Keys that the space lacks are ignored."""
+    """Return whether the point lies in the space. Keys that the space lacks are ignored."""
     distribution = parse(space)
     if isinstance(distribution, Choice):
         return any(contains(option, point) for option in distribution.options)
@@ -201,7 +217,7 @@ def contains(space: Any, point: Any) -> bool:
 
 
 def is_alike(one: Any, other: Any) -> bool:
-    """Whether two values are equal when all their numbers are floats, as in JavaScript."""
+    """Return whether two values are equal when all their numbers are floats, as in JavaScript."""
     if is_number(one) and is_number(other):
         fit_floats = max(abs(one), abs(other)) <= sys.float_info.max
         return bool(float(one) == float(other) if fit_floats else one == other)
@@ -213,8 +229,10 @@ def is_alike(one: Any, other: Any) -> bool:
 
 
 def as_in_space(space: Any, point: Any) -> Any:
-    """The point, with each option as the space writes it, and an `int` wherever a range's bounds
-    and step are whole."""
+    """Return the point with the types that the space gives its values.
+
+    Each option is as the space writes it, and a range whose bounds and step are whole gives an int.
+    """
     distribution = parse(space)
     if isinstance(distribution, Numeric):
         is_whole = distribution.is_whole and is_number(point) and point % 1 == 0
@@ -230,6 +248,7 @@ def as_in_space(space: Any, point: Any) -> Any:
 
 
 def has_one_point(space: Any) -> bool:
+    """Return whether the space leaves nothing to search."""
     distribution = parse(space)
     if isinstance(distribution, Numeric):
         return distribution.bounds[0] == distribution.bounds[1]
@@ -242,7 +261,7 @@ def has_one_point(space: Any) -> bool:
 def distributions_of(
     space: Any, point: Any, keys: Keys = ()
 ) -> Iterator[tuple[Keys, Distribution]]:
-    """The place and the distribution of each parameter that led to the point."""
+    """Yield the place and the distribution of each parameter that led to the point."""
     groups = [space]
     if distribution := parse(space):
         yield keys, distribution
@@ -254,20 +273,22 @@ def distributions_of(
 
 
 def point_key(point: Any) -> str:
-    """Text that is the same for equal points. 1, 1.0, true and "1" are four values."""
+    """Return text that is the same for equal points. 1, 1.0, true and "1" are four values."""
     return json.dumps(json.loads(json.dumps(point, default=str)), sort_keys=True)
 
 
 def overlaid(point: Any, given: Any) -> Any:
-    """The point, with the values of a partial point in place of its own."""
+    """Return the point, with the values of a partial point in place of its own."""
     if not (isinstance(point, dict) and isinstance(given, dict)):
         return given
     return point | {key: overlaid(point.get(key), value) for key, value in given.items()}
 
 
 def choice(*options: Any) -> dict[str, Any]:
+    """Return a categorical parameter in NNI's form."""
     return {"_type": "choice", "_value": list(options)}
 
 
 def log_range(low: float, high: float) -> dict[str, Any]:
+    """Return a log-uniform parameter in NNI's form."""
     return {"_type": "loguniform", "_value": [low, high]}

@@ -1,4 +1,4 @@
-"""Values as short, harmless text."""
+"""Values as short, harmless text, and durations as people type them."""
 
 import json
 import os
@@ -13,19 +13,19 @@ _LIKE_JSON = re.compile(r"[Tt]rue|[Ff]alse|null|-?\d+(\.\d+)?(e[-+]?\d+)?")
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that a terminal shows them and does not obey."""
+    """Spell out control characters, so that a terminal shows them and does not obey them."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(line: str) -> None:
-    """Progress and notes go to stderr, since stdout holds a command's result."""
+    """Print progress or a note to stderr, since stdout holds a command's result."""
     print(printable(line), file=sys.stderr, flush=True)
 
 
 def prints_to_file() -> bool:
-    """Whether the output goes to a log, as under `nohup`, where no secret belongs."""
+    """Return whether stdout goes to a log, as under `nohup`, where no secret belongs."""
     try:
         return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
     except (OSError, ValueError, AttributeError):  # it is closed, or no file at all
@@ -33,14 +33,14 @@ def prints_to_file() -> bool:
 
 
 def brief(value: Any) -> str:
-    """A value for a person to read: a fraction has six digits at most."""
+    """Format a value for a person to read. A fraction has six digits at most."""
     if isinstance(value, float):
         return f"{value:.6g}" if abs(value) < 1e6 or abs(value) >= 1e15 else f"{value:.0f}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def literal(value: Any) -> str:
-    """As `brief`, but a parameter's type shows: 1, 1.0, true and "1" look different."""
+    """Format a value as `brief` does, but so that 1, 1.0, true and "1" look different."""
     text = brief(value)
     if isinstance(value, float) and text.lstrip("-").isdigit():
         return f"{text}.0"
@@ -49,6 +49,7 @@ def literal(value: Any) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format seconds for a person to read, as in `2 min 5 s`."""
     if seconds < 59.5:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     minutes, seconds = divmod(round(seconds), 60)
@@ -57,6 +58,7 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, as in `1 trial` or `2 trials`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -67,10 +69,9 @@ def spreadsheet_text(cell: Any) -> Any:
 
 
 def assignments(values: dict[str, Any]) -> str:
+    """Format parameters as `name=value` pairs on one line."""
     return "  ".join(f"{name}={literal(value)}" for name, value in values.items())
 
-
-# JOINED: Durations as people type them. NNI's own parser takes only one number and one letter.
 
 _UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -82,7 +83,10 @@ _PART = r"([0-9]{1,9}(?:\.[0-9]{1,20})?|\.[0-9]{1,20}) *([a-z]+) *"
 
 
 def parse_duration(flag: str, typed: str) -> float:
-    """Seconds from `90`, `90s`, `2m`, `1.5 hours` or `1h30m`."""
+    """Return the seconds in `90`, `90s`, `2m`, `1.5 hours` or `1h30m`.
+
+    NNI's own parser takes only one number and one letter.
+    """
     text = typed.strip().lower()
     text += "s" if re.fullmatch(r"[0-9.]+", text) else ""
     parts = re.findall(_PART, text) if re.fullmatch(f"(?:{_PART})+", text) else []
@@ -94,7 +98,7 @@ def parse_duration(flag: str, typed: str) -> float:
 
 
 def stored_seconds(value: str | float) -> float:
-    """A duration in a config that NNI has accepted: seconds, or text such as `1.5h`."""
+    """Return the seconds of a duration that NNI has accepted: a number, or text like `1.5h`."""
     text = str(value).strip().lower()
     unit = _UNITS.get(text[-1:])
     return float(text[:-1]) * unit if unit else float(text)

@@ -1,4 +1,4 @@
-"""A search's own time, which stands still while the search is stopped."""
+"""A search as the JSON that `assets/charts.js` draws, in the report and in the dashboard."""
 
 import math
 import sys
@@ -26,11 +26,14 @@ PAUSE_SECONDS = 60  # a shorter time with no trial running counts as search
 
 @dataclass(frozen=True)
 class SearchClock:
+    """A search's own time, which stands still while the search is stopped."""
+
     start: float
     pauses: tuple[tuple[float, float], ...]
 
     @classmethod
     def of(cls, experiment: Experiment) -> "SearchClock":
+        """Find the experiment's start and pauses from the times at which its trials ran."""
         spans = sorted(span for trial in experiment.trials for span in trial.spans)
         start = busy_until = experiment.started or (spans[0][0] if spans else 0)
         pauses = []
@@ -42,31 +45,29 @@ class SearchClock:
         return cls(start, tuple(pauses))
 
     def at(self, when: float) -> float:
-        """The seconds of search until this time.time()."""
+        """Return the seconds of search until this time.time()."""
         paused = sum(min(when, end) - begin for begin, end in self.pauses if begin < when)
         return round(max(0, when - self.start - paused), 3)
 
 
 def search_clock(experiment: Experiment) -> dict[str, float]:
-    """For each trial, the seconds of search until it ended."""
+    """Return the seconds of search until each trial ended, by its id."""
     clock = SearchClock.of(experiment)
     return {one.id: clock.at(one.ended) for one in experiment.trials if one.ended is not None}
 
-
-# JOINED: The ranges that a search explored, and whether its best trial presses against one.
 
 EDGE = 0.05  # of a range's width
 
 
 def is_measurable(value: Any) -> bool:
-    """A number that sums and differences leave finite."""
+    """Return whether a value is a number that sums and differences leave finite."""
     return is_number(value) and abs(value) < 1e300
 
 
 def ranges_in(
     space: Any, keys: Keys = (), option: str = ""
 ) -> Iterator[tuple[Keys, Distribution, str]]:
-    """Each parameter's place and distribution, and the nested option that it belongs to."""
+    """Yield each parameter's place and distribution, and the nested option that has it."""
     groups = [space]
     if distribution := parse(space):
         yield keys, distribution, option
@@ -84,6 +85,7 @@ def _is_bounded(distribution: Distribution) -> bool:
 
 
 def describe_range(distribution: Distribution) -> str:
+    """Describe a parameter's range or options in a few words."""
     if isinstance(distribution, Choice):
         names = [v.get("_name", v) if isinstance(v, dict) else v for v in distribution.options]
         return ", ".join(map(literal, names[:12])) + (", ..." if len(names) > 12 else "")
@@ -93,7 +95,7 @@ def describe_range(distribution: Distribution) -> str:
 
 
 def edge_of(distribution: Distribution, value: Any) -> str | None:
-    """`lower` or `upper` if the value lies on that edge of its range."""
+    """Return `lower` or `upper` if the value lies on that edge of its range."""
     if not _is_bounded(distribution) or not is_measurable(value):
         return None
     low, high = distribution.bounds
@@ -109,8 +111,6 @@ def edge_of(distribution: Distribution, value: Any) -> str | None:
     return "lower" if position <= EDGE else "upper" if position >= 1 - EDGE else None
 
 
-# JOINED: A search as the JSON that `assets/charts.js` draws, in the report and in the dashboard.
-
 # More would make a page slow, and no clearer.
 MOST_CURVES = 300
 MOST_POINTS_IN_A_CURVE = 200
@@ -120,21 +120,24 @@ Item = TypeVar("Item")
 
 
 def evenly_spaced(items: list[Item], most: int) -> list[Item]:
-    """Evenly spaced, with the first and the last."""
+    """Return at most so many of the items, evenly spaced, with the first and the last."""
     if len(items) <= most:
         return items
     return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
 
 
 def cell(value: Any) -> Any:
-    """A number stays one, to sort as one, unless JavaScript would round it."""
+    """Return a value for a table. A number stays one, unless JavaScript would round it."""
     is_exact = type(value) is int and abs(value) < 2**53
     is_exact = is_exact or (isinstance(value, float) and math.isfinite(value))
     return value if is_exact else printable(brief(value))
 
 
 def parameter_cell(value: Any) -> Any:
-    """JavaScript would show 1.0 as 1, so that goes as a pair: to sort by, and to show."""
+    """Return a parameter's value for a table.
+
+    JavaScript would show 1.0 as 1, so that goes as a pair: one value to sort by, and one to show.
+    """
     if isinstance(value, float) and value.is_integer():
         return [value, literal(value)]
     return cell((literal(value) or '""') if isinstance(value, str) else value)
@@ -147,7 +150,7 @@ class Columns:
         self._places: dict[tuple[str, Keys], int] = {}
 
     def cells(self, trial: TrialRecord) -> list[Any]:
-        """None stands for what the trial lacks."""
+        """Return the trial's parameters and metrics as a row, with None for what it lacks."""
         places, found = self._places, {}
         for keys, value in leaves(trial.parameters).items():
             found[places.setdefault(("parameters", keys), len(places))] = parameter_cell(value)
@@ -159,7 +162,10 @@ class Columns:
         return [found.get(place) for place in range(len(places))]
 
     def described(self, space: dict[str, Any]) -> list[dict[str, Any]]:
-        """`name` is unique, and `own` is without the prefix that makes it so, as in the CSV."""
+        """Describe each column.
+
+        `name` is unique, and `own` is without the prefix that makes it so, as in the CSV.
+        """
         logs = {keys: one.log for keys, one, _ in ranges_in(space) if isinstance(one, Numeric)}
         described, taken = {}, set(OWN_COLUMNS)
         for kind in ("parameters", "metrics"):
@@ -178,7 +184,10 @@ class Columns:
 def row_of(
     trial: TrialRecord, objective: Objective, columns: Columns, clock: SearchClock
 ) -> dict[str, Any]:
-    """A page ranks rows by their `standing`, and then by number. What is unset is left out."""
+    """Return what a page knows of a trial, without what is unset.
+
+    A page ranks rows by their `rankKey`, and then by number.
+    """
     row = {
         "id": trial.id,
         "number": trial.number,
@@ -198,7 +207,7 @@ def row_of(
 
 
 def objective_data(objective: Objective, front: list[TrialRecord]) -> dict[str, Any]:
-    """What the search wants, and which trials give it. The first of the front is the best."""
+    """Return the search's goals and limits, and the ids of its front, the best first."""
     return {
         "direction": objective.direction,
         "goals": len(objective.goals),
@@ -209,13 +218,13 @@ def objective_data(objective: Objective, front: list[TrialRecord]) -> dict[str, 
 
 
 def points_of(reports: list[Any], skipped: int = 0) -> list[tuple[int, float]]:
-    """A learning curve, without its first `skipped` reports."""
+    """Return the points of a learning curve, without its first `skipped` reports."""
     steps = evenly_spaced(list(range(skipped, len(reports))), MOST_POINTS_IN_A_CURVE)
     return [(step + 1, score_or_nan(reports[step])) for step in steps]
 
 
 def search_data(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
-    """All of it at once. The dashboard sends the same parts as they change."""
+    """Return the whole search at once. The dashboard sends the same parts as they change."""
     objective, columns, clock = experiment.objective, Columns(), SearchClock.of(experiment)
     ids = experiment.ids_with_curves()
     having = [trial for trial in ranked if trial.id in ids]

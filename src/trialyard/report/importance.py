@@ -19,6 +19,8 @@ TREES = 64
 
 @dataclass
 class Importance:
+    """The share that each parameter had in the ranking."""
+
     shares: dict[str, float]  # they sum to 1; the largest is first
     trials: int
     explained: float  # R² on the trials that a tree has not seen
@@ -29,7 +31,7 @@ class Importance:
 
 
 def _ordinals(values: list[Any]) -> list[int]:
-    """A tree needs only the order of the values. A trial that lacks the parameter comes first."""
+    """Number the values in their order, which is all that a tree needs. None comes first."""
     keys = [
         (0, 0, "") if x is None else (1, x, repr(x)) if is_measurable(x) else (2, 0, literal(x))
         for x in values
@@ -39,7 +41,7 @@ def _ordinals(values: list[Any]) -> list[int]:
 
 
 def importance_of(trials: list[TrialRecord], objective: Objective) -> Importance | None:
-    """Permutation importance in a random forest. None if the trials cannot tell.
+    """Compute permutation importance in extra trees, or None if the trials cannot tell.
 
     It predicts ranks, so that one huge loss cannot outweigh all the other trials.
     """

@@ -1,4 +1,4 @@
-"""What the page says of the model that a search exported."""
+"""What the page says of a model and of its errors, from its bundle's files. No model is loaded."""
 
 import math
 import shlex
@@ -31,6 +31,7 @@ MOST_BARS = 15
 def describe_bundle(
     bundle: Exported, experiment: Experiment, best: TrialRecord | None
 ) -> dict[str, Any]:
+    """Return what the page's template shows of the model that a search exported."""
     manifest, insights = bundle.manifest, read_insights(bundle.files)
     try:
         schema = Schema.model_validate(manifest.table)
@@ -60,14 +61,14 @@ def describe_bundle(
 
 
 def rounded(value: float, digits: int = 3) -> str:
-    """With at least so many significant digits, and an exponent only where it is far shorter."""
+    """Format a number with at least so many digits, and an exponent only if that is far shorter."""
     if not value or not 1e-5 <= abs(value) < 1e12:
         return f"{value:.{digits}g}"
     return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
 
 
 def _by_metric(by_split: Scores, intervals: Intervals) -> dict[str, dict[str, dict[str, Any]]]:
-    """By metric, and then by split."""
+    """Arrange the scores and their intervals by metric, and then by split."""
     scores: dict[str, dict[str, dict[str, Any]]] = {}
     for split, some in sorted(by_split.items()):
         for metric, value in some.items():
@@ -113,7 +114,7 @@ def _part_of(best: TrialRecord | None, members: list[dict[str, Any]]) -> str:
 
 
 def _bars(importance: Importance) -> dict[str, Any]:
-    """Each bar's ends, and its interval's, as shares of the chart's width."""
+    """Return each bar's ends, and its interval's, as shares of the chart's width."""
     shown, hidden = importance.columns[:MOST_BARS], importance.columns[MOST_BARS:]
     shown += [importance.others] if importance.others else []
     left, right = min(0, *(one.low for one in shown)), max(0, *(one.high for one in shown))
@@ -123,7 +124,7 @@ def _bars(importance: Importance) -> dict[str, Any]:
         return f"left: {start:.2%}; width: {end - start:.2%}"
 
     def figure(value: float) -> str:
-        """All to the same decimal place, so that a tiny one looks tiny."""
+        """Round all to the same decimal place, so that a tiny one looks tiny."""
         if not 1e-5 <= right - left < 1e12:
             return rounded(value, 2)
         return f"{value:z,.{max(0, 2 - math.floor(math.log10(right - left)))}f}"
@@ -138,13 +139,12 @@ def _bars(importance: Importance) -> dict[str, Any]:
     }
 
 
-# JOINED: Where a model errs, from what its bundle stores. No model is loaded.
-
 MOST_CLASSES = 20  # in a matrix that can still be read
 MOST_MISTAKES = 6
 
 
 def manifest_of(trial: TrialRecord) -> Manifest | None:
+    """Return the manifest of the model that a trial saved, if it saved one."""
     try:
         return read_manifest(trial.folder / MODEL_FOLDER, verify=False)
     except InputError:
@@ -154,14 +154,14 @@ def manifest_of(trial: TrialRecord) -> Manifest | None:
 def mistakes_of(
     experiment: Experiment, bundle: Exported | None, best: TrialRecord | None
 ) -> list[ImageMistake]:
-    """Of the trial that trained the exported network, or else of the best."""
+    """Return the pictured mistakes of the exported network's trial, or else of the best."""
     if bundle and (origin := bundle.manifest.trial):
         best = next((trial for trial in experiment.trials if trial.id == origin.id), None)
     return read_mistakes(best.folder) if best else []
 
 
 def errors_of(folder: Path | None) -> dict[str, Any]:
-    """The `confusion` or the `residuals` of a bundle, or of the model in a trial's folder."""
+    """Return the `confusion` or the `residuals` of a bundle, or of a trial's model."""
     found = read_diagnostics(folder) if folder else None
     if isinstance(found, Confusion):
         return {"confusion": confusion_of(found)}
@@ -184,7 +184,7 @@ def errors_of(folder: Path | None) -> dict[str, Any]:
 
 
 def confusion_of(found: Confusion) -> dict[str, Any]:
-    """Of many classes, those that are mistaken most often."""
+    """Summarize a confusion matrix. Of many classes, it keeps those mistaken most often."""
     counts, names, indices = found.counts, found.classes, range(len(found.classes))
     shown = sorted(sorted(indices, key=lambda i: counts[i][i] - sum(counts[i]))[:MOST_CLASSES])
     mistakes = [(counts[i][j], names[i], names[j]) for i in indices for j in indices if i != j]

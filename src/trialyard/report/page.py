@@ -1,4 +1,4 @@
-"""Fills the page's template."""
+"""Writes the report, and holds the templates and assets of pages that stand alone in one file."""
 
 import contextlib
 import re
@@ -137,13 +137,14 @@ def _table(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
 
 
 def algorithm_name(section: dict[str, Any]) -> str:
+    """Return the name of a config's tuner, assessor or advisor."""
     return str(section.get("name") or section.get("className") or "unknown")
 
 
 def seeds_of(
     experiment: Experiment, best: TrialRecord | None, saved: Manifest | None
 ) -> dict[str, str]:
-    """`saved` is what the best trial stored with its model."""
+    """Return the tuner's and the best trial's seeds. `saved` is that trial's manifest."""
     tuner = experiment.config.get("tuner") or experiment.config.get("advisor") or {}
     arguments = tuner.get("classArgs") or {}
     given = [value for name, value in arguments.items() if is_seed(name) and value is not None]
@@ -164,7 +165,7 @@ def seeds_of(
 
 
 def _drawn_seeds(experiment: Experiment) -> list[str]:
-    """A tuner that was given no seed logs the one that it drew, at each start."""
+    """Return the seeds that a tuner without one drew, which it logs at each start."""
     with contextlib.suppress(OSError):
         log = (experiment.folder / "log" / "dispatcher.log").read_text(errors="replace")
         return list(dict.fromkeys(re.findall(r"Using random seed (\d+)", log)))
@@ -172,6 +173,7 @@ def _drawn_seeds(experiment: Experiment) -> list[str]:
 
 
 def template(name: str) -> jinja2.Template:
+    """Load a template from the assets, with our filters and with escaping on."""
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ASSETS), autoescape=True, trim_blocks=True
     )
@@ -199,6 +201,6 @@ def _breakable(name: str) -> Markup:
 
 
 def joined(*names: str) -> str:
-    """A page in one file has nowhere to import from, so modules lose their imports."""
+    """Join assets into one text. Modules lose their imports, since a lone page has no others."""
     text = "\n".join((ASSETS / name).read_text("utf-8") for name in names)
     return re.sub(r"^import [^;]+;$", "", text, flags=re.MULTILINE)

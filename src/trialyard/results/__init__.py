@@ -1,1 +1,1 @@
-"""Reading experiments from their folders, with no server and without changing them."""
+"""Reads experiments from their folders, with no server, and keeps those folders in order."""

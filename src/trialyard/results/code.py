@@ -17,6 +17,8 @@ VERSION = 1
 
 
 class Revision(NamedTuple):
+    """The state of a search's code from some time on."""
+
     since: float  # as time.time()
     files: dict[str, list[Any]]  # each one's size, time of change and SHA-256
     places: list[str]  # paths that the code names, where trials might write
@@ -25,11 +27,11 @@ class Revision(NamedTuple):
 
     @property
     def identity(self) -> tuple[list[str], str]:
-        """What is equal for the same code, wherever it lies."""
+        """A value that is equal for the same code, wherever it lies."""
         return sorted(state[-1] for state in self.files.values()), self.function
 
     def agrees_with(self, other: "Revision") -> bool:
-        """Whether the function, and each file and option that both have, are the same."""
+        """Return whether the function, and each file and option that both have, are the same."""
         files, options = self.files.keys() & other.files, self.options.keys() & other.options
         return (
             self.function == other.function
@@ -38,7 +40,7 @@ class Revision(NamedTuple):
         )
 
     def renewed(self) -> "Revision":
-        """Return it with its files as they are now."""
+        """Return this revision with its files as they are now."""
         return revision_of(self.files, self.places, self.function)._replace(options=self.options)
 
     def first_change(self) -> str | None:
@@ -52,7 +54,7 @@ class Revision(NamedTuple):
 
 
 def revision_of(files: Iterable[Path | str], places: Iterable[str], function: str = "") -> Revision:
-    """Return the files as they are now."""
+    """Return a revision of the files as they are now."""
     states = {}
     for path in map(os.path.abspath, files):
         with contextlib.suppress(OSError):
@@ -61,7 +63,7 @@ def revision_of(files: Iterable[Path | str], places: Iterable[str], function: st
 
 
 def read_revisions(folder: Path) -> list[Revision]:
-    """Oldest first. Only the searches of `sweep` and `optimize` have any."""
+    """Return the stored revisions, oldest first. Only `sweep` and `optimize` store any."""
     try:
         stored = json.loads((folder / FILE).read_bytes())
         if stored["version"] <= VERSION:
@@ -72,6 +74,7 @@ def read_revisions(folder: Path) -> list[Revision]:
 
 
 def record_revision(folder: Path, revision: Revision) -> None:
+    """Store a revision as the latest."""
     revisions = read_revisions(folder)
     if revisions and revisions[-1].identity == revision.identity:
         revision = revision._replace(since=revisions.pop().since)
@@ -88,7 +91,7 @@ def accept_edits(folder: Path) -> None:
 
 
 def is_older(revisions: list[Revision], started: float) -> bool:
-    """Whether a run that started then had other code than the latest."""
+    """Return whether a run that started at that time had other code than the latest."""
     before = [revision for revision in revisions if revision.since <= started]
     return bool(before) and before[-1].identity != revisions[-1].identity
 

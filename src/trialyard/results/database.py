@@ -36,6 +36,8 @@ Found = TypeVar("Found")
 
 
 class Rows(NamedTuple):
+    """The rows that one read of the database returned."""
+
     profile: Row | None
     events: list[Row]  # each starts with its rowid, then has COLUMNS
     metrics: list[Row]
@@ -43,7 +45,10 @@ class Rows(NamedTuple):
 
 
 class Database:
-    """No rowid is used twice, so each `read` returns the rows that came since the one before."""
+    """A read-only view of an experiment's database.
+
+    No rowid is used twice, so each `read` returns the rows that came since the one before.
+    """
 
     def __init__(
         self, folder: Path, trial_ids: Collection[str] | None = None, curves: bool = True
@@ -53,9 +58,11 @@ class Database:
         self._last_rowid = dict.fromkeys(COLUMNS, 0)
 
     def read(self) -> Rows:
+        """Return the rows that are new since the last call."""
         return self._connected(self._read)
 
     def ids_with_curves(self) -> set[str]:
+        """Return the ids of the trials that have an intermediate result."""
         query = "select distinct trialJobId from MetricData where type = 'PERIODICAL'"
         return self._connected(lambda connection: {id_ for (id_,) in connection.execute(query)})
 
@@ -84,7 +91,10 @@ class Database:
 
     @contextlib.contextmanager
     def _private_copy(self) -> Iterator[Path]:
-        """A crash in mid-write leaves a journal, and SQLite must write to roll it back."""
+        """Yield a copy of the database that SQLite may write to.
+
+        A crash in mid-write leaves a journal, and SQLite must write to roll it back.
+        """
         with tempfile.TemporaryDirectory() as folder:
             for file in (self._journal, self._path):
                 shutil.copyfile(file, Path(folder, file.name))

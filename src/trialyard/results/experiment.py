@@ -31,6 +31,8 @@ WRAP_UP_SECONDS = 5  # a search that ends at a deadline has spent a little less,
 
 @dataclass
 class Experiment:
+    """The config and the trials of one search, as they were when it was opened."""
+
     id: str
     folder: Path
     config: dict[str, Any] = field(repr=False)
@@ -55,7 +57,7 @@ class Experiment:
         return self.trial_setting("trialCommand") or ""
 
     def trial_setting(self, key: str) -> str | None:
-        """One that may stand in the config or in its `trainingService`."""
+        """Return a setting that may stand in the config or in its `trainingService`."""
         service = self.config.get("trainingService")
         return self.config.get(key) or (service.get(key) if isinstance(service, dict) else None)
 
@@ -64,6 +66,7 @@ class Experiment:
         return Objective.of_config(self.config) or ASSUMED
 
     def has_reached_a_limit(self) -> bool:
+        """Return whether the search has used up its trials or its time."""
         most, limit = self.config.get("maxTrialNumber"), self.config.get("maxExperimentDuration")
         if most and sum(trial.status.has_ended for trial in self.trials) >= most:
             return True
@@ -74,15 +77,18 @@ class Experiment:
         return self.objective.ranked(self.trials)
 
     def ranked(self) -> list[TrialRecord]:
+        """Return the trials, the best first."""
         return list(self._ranking)
 
     def listed(self) -> list[TrialRecord]:
+        """Return the ranked trials, and after them the ranked imported results."""
         return self.ranked() + self.ranked_imports()
 
     def ranked_imports(self) -> list[TrialRecord]:
         return sorted(self.imported, key=self.objective.rank_key)
 
     def front(self) -> list[TrialRecord]:
+        """Return the Pareto front, the best trial first."""
         return self.objective.front(self.trials)
 
     def ids_with_curves(self) -> set[str]:
@@ -91,23 +97,27 @@ class Experiment:
         return Database(self.folder).ids_with_curves()
 
     def curves_of(self, trials: list[TrialRecord]) -> dict[str, list[float]]:
+        """Return the learning curves of these trials by id, and read them if need be."""
         ids = [trial.id for trial in trials]
         whole = trials if self.has_curves else read_trials(self.folder, ids)[0]
         curves = {trial.id: trial.curve for trial in whole}
         return {id_: curves[id_] for id_ in ids}
 
     def trial(self, number_or_id: str) -> TrialRecord:
+        """Return the trial with this number or id, or raise InputError."""
         for trial in self.trials:
             if number_or_id in (str(trial.number), trial.id):
                 return trial
         raise InputError(f"{self.id} has no trial {number_or_id!r}; trialyard results lists them")
 
     def best(self) -> TrialRecord:
+        """Return the best trial, or raise a TrialyardError that says why there is none."""
         if problem := self.why_no_best():
             raise TrialyardError(problem)
         return self._ranking[0]
 
     def why_no_best(self) -> str | None:
+        """Return the reason why there is no best trial, or None if there is one."""
         if any(trial.succeeded for trial in self.trials):
             limits = self.objective.requirements
             if not limits or any(map(self.objective.is_feasible, self.trials)):
@@ -128,16 +138,17 @@ class Experiment:
         return printable(problem)
 
     def status_counts(self) -> str:
-        """Such as `7 succeeded, 1 failed`."""
+        """Count the trials by their status, as in `7 succeeded, 1 failed`."""
         counts = Counter(trial.status_word for trial in self._ranking)
         return ", ".join(f"{count:,} {word}" for word, count in counts.items())
 
     def headline(self) -> str:
+        """Return one line with the search's name, its trials and its objective."""
         title = self.id if self.name == self.id else f"{self.name} ({self.id})"
         return f"{title}: {self.status_counts() or 'no trials'}; {self.objective}"
 
     def notes(self) -> list[str]:
-        """What a reader of the ranking should know."""
+        """Return the sentences that a reader of the ranking should know."""
         notes = []
         if self.moved:
             notes.append(
@@ -159,7 +170,7 @@ class Experiment:
         return {trial.id for trial in ended if is_older(revisions, trial.spans[-1][0])}
 
     def caveats(self) -> list[str]:
-        """Return what may make another trial the true best."""
+        """Return a sentence for each reason why another trial may be the true best."""
         caveats, best = [], None if self.why_no_best() else self.best()
         if older := self.with_older_code():
             among = ", the best among them" if best and best.id in older else ""
@@ -179,7 +190,7 @@ class Experiment:
 
 
 def open_experiment(exp: str | Path | None = None, curves: bool = True) -> Experiment:
-    """`exp` is a name, an id or a folder, by default the latest experiment.
+    """Read the experiment with this name, id or folder, by default the latest.
 
     Without `curves` it opens sooner, and every trial's curve is empty.
     """
@@ -204,6 +215,7 @@ def experiment_of(
     owners: dict[Job, Job],
     has_curves: bool,
 ) -> Experiment:
+    """Build an experiment from its database's rows and the trials that were made of them."""
     try:
         params, id_, started, seconds = rows.profile or ()
         config = dict(json.loads(params))
@@ -223,17 +235,15 @@ def experiment_of(
 
 
 def read_trials(folder: Path, ids: Collection[str]) -> tuple[list[TrialRecord], dict[str, Any]]:
-    """A few trials of a running search and its config, in a time that does not grow with it."""
+    """Read a few trials of a running search and its config, in a time that does not grow."""
     history, rows = History(), Database(folder, ids).read()
     history.add(rows)
     trials = [record_of(job, job, folder / TRIALS, is_live=True) for job in history.jobs.values()]
     return trials, json.loads(rows.profile[0]) if rows.profile else {}
 
 
-# JOINED: Experiments and trials as a page may show them: without their secrets.
-
-
 def masked_trial(trial: TrialRecord, mask: Mask) -> TrialRecord:
+    """Return the trial as a page may show it, without its secrets."""
     parameters = mask.value(trial.parameters)
     if parameters == trial.parameters and not (trial.error or trial.message):
         return trial
@@ -247,6 +257,7 @@ def masked_trial(trial: TrialRecord, mask: Mask) -> TrialRecord:
 
 
 def masked_experiment(experiment: Experiment) -> Experiment:
+    """Return the experiment as a page may show it, without its secrets."""
     mask = Mask(experiment.config)
     return replace(
         experiment,

@@ -1,4 +1,4 @@
-"""Finds an experiment's folder."""
+"""Finds an experiment's folder, and tells whether a process is using it and how it last ended."""
 
 import contextlib
 import difflib
@@ -39,13 +39,18 @@ _EARLY_MARKS = ("db", "log/experiment.log", "log/nnictl_stdout.log", "log/nniman
 
 
 class KnownExperiment(NamedTuple):
+    """An experiment as a listing has it, before its database is read."""
+
     started: float
     folder: Path
     name: str
 
 
 def find_folder(exp: str | Path | None) -> Path:
-    """`exp` is a folder, an id or a name, in this order; None means the latest experiment."""
+    """Return the folder of an experiment, or raise InputError.
+
+    `exp` is a folder, an id or a name, in this order. None means the latest experiment.
+    """
     if exp is not None and is_experiment(given := Path(os.path.expanduser(exp))):
         return given.resolve()
     known = known_experiments()
@@ -59,13 +64,14 @@ def find_folder(exp: str | Path | None) -> Path:
 
 
 def find_matching(exp: str, known: dict[str, KnownExperiment]) -> list[KnownExperiment]:
-    """The one with this id, or else those with this name."""
+    """Return the experiment with this id, or else those with this name."""
     return (
         [known[exp]] if exp in known else [one for one in known.values() if one.name == exp != ""]
     )
 
 
 def unknown_experiment(exp: str, known: dict[str, KnownExperiment]) -> InputError:
+    """Return the error for a name that matches nothing, with the likely cause."""
     problem = f"unknown experiment {exp!r}."
     words = [*known, *(one.name for one in known.values() if one.name)]
     if broken := find_matching(exp, known_experiments(half_written=True)):
@@ -81,12 +87,12 @@ def unknown_experiment(exp: str, known: dict[str, KnownExperiment]) -> InputErro
 
 
 def folders_named(name: str) -> list[Path]:
-    """The latest first."""
+    """Return the folders of the experiments with this name, the latest first."""
     return [known.folder for known in known_experiments().values() if known.name == name != ""]
 
 
 def known_experiments(half_written: bool = False) -> dict[str, KnownExperiment]:
-    """Those that NNI lists or that lie in its default folder, the latest first.
+    """Return those that NNI lists or that lie in its default folder, the latest first.
 
     `half_written` adds those that never got as far as a database, or whose folder is gone.
     """
@@ -110,15 +116,17 @@ def known_experiments(half_written: bool = False) -> dict[str, KnownExperiment]:
 
 
 def is_experiment(folder: Path, half_written: bool = False) -> bool:
+    """Return whether the folder holds an experiment."""
     return _last_written(folder, _MARKS + _EARLY_MARKS if half_written else _MARKS) > 0
 
 
 def listed_folder(id_: str, entry: dict[str, Any]) -> Path:
+    """Return the folder that an entry of NNI's list names."""
     return Path(os.path.expanduser(str(entry.get("logDir") or experiments_home())), id_)
 
 
 def listing() -> dict[str, dict[str, Any]]:
-    """NNI's list of experiments, by id."""
+    """Read NNI's list of experiments, by id."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         listed = json.loads((experiments_home() / ".experiment").read_bytes())
         return {id_: entry for id_, entry in listed.items() if isinstance(entry, dict)}
@@ -133,7 +141,7 @@ def _stored_name(folder: Path) -> Any:
 
 
 def _last_written(folder: Path, marks: tuple[Path | str, ...]) -> float:
-    """Zero if the folder has none of them."""
+    """Return when the first of the marks that exists was written, or 0 if none does."""
     for mark in marks:
         with contextlib.suppress(OSError, ValueError):
             return max((folder / mark).stat().st_mtime, 1)  # an archive may date its files 0
@@ -152,16 +160,17 @@ def _describe(known: dict[str, KnownExperiment]) -> str:
     return "\n".join(["The known ones, latest first:", *map(str.rstrip, lines)])
 
 
-# JOINED: Whether an experiment is in use, and the lock that gives it to one process at a time.
-
-
 class Activity(enum.Enum):
+    """What a process is doing with an experiment."""
+
     IDLE = enum.auto()
     SEARCHING = enum.auto()
     VIEWED = enum.auto()
 
 
 class LiveManager(NamedTuple):
+    """A manager that runs on this machine."""
+
     pid: int
     only_views: bool
     port: str
@@ -172,7 +181,10 @@ Managers = dict[Path, LiveManager]  # by the experiment's resolved folder
 
 
 def live_managers() -> Managers:
-    """Those on this machine. Stock NNI's and those of trialyard 0.1 hold no lock."""
+    """Find the managers among this machine's processes.
+
+    Stock NNI's and those of trialyard 0.1 hold no lock, so the locks alone do not tell.
+    """
     import psutil
 
     found: Managers = {}
@@ -187,13 +199,14 @@ def live_managers() -> Managers:
 
 
 def activity_of(folder: Path, managers: Managers | None = None) -> Activity:
-    """To ask about many folders, give `live_managers()`."""
+    """Return what is being done with an experiment. For many, give `live_managers()`."""
     if manager := (live_managers() if managers is None else managers).get(folder.resolve()):
         return Activity.VIEWED if manager.only_views else Activity.SEARCHING
     return Activity.SEARCHING if holder(folder) else Activity.IDLE
 
 
 def is_searching(folder: Path) -> bool:
+    """Return whether a process is running the experiment's search."""
     return activity_of(folder) is Activity.SEARCHING
 
 
@@ -209,19 +222,17 @@ def refuse_in_use(folder: Path) -> None:
 
 
 def lock_experiment(folder: Path) -> FolderLock:
-    """For whoever runs, views or deletes it. Makes the folder of a new one."""
+    """Lock an experiment to run, view or delete it. A new one's folder is made."""
     refuse_in_use(folder)
     make_experiment_folder(folder)
     return FolderLock(folder, folder.name)
 
 
-# JOINED: A search's last status before it was stopped.
-
 STATUS_VERSION = 1
 
 
 def read_last_status(folder: Path) -> SearchStatus | None:
-    """Stock NNI and trialyard 0.1 store none."""
+    """Read the search's last status before it was stopped. Stock NNI and 0.1 store none."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads((folder / SEARCH_STATUS).read_bytes())
         if stored["version"] == STATUS_VERSION:
@@ -230,5 +241,6 @@ def read_last_status(folder: Path) -> SearchStatus | None:
 
 
 def write_last_status(folder: Path, status: SearchStatus) -> None:
+    """Store the search's status, if its folder can be written to."""
     with contextlib.suppress(OSError), atomic_write(folder / SEARCH_STATUS) as file:
         file.write(json.dumps({"version": STATUS_VERSION, "status": status}).encode())

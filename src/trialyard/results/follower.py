@@ -1,4 +1,4 @@
-"""An experiment that is kept up to date by reading only what is new."""
+"""Follows a running search: reads only what is new, and estimates when it will end."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -13,7 +13,10 @@ from trialyard.results.records import TrialRecord
 
 
 class Follower:
-    """Its trials are those of `open_experiment`, but their curves come from `reports`."""
+    """An experiment that is kept up to date.
+
+    Its trials are those of `open_experiment`, but their curves come from `reports`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -33,7 +36,7 @@ class Follower:
         return sorted(added - {trial.number for trial in self.trials.values()}) if added else []
 
     def refresh(self, is_live: bool) -> list[TrialRecord]:
-        """Returns the trials that have changed, if by more than the time that they have run."""
+        """Read what is new, and return the trials that changed by more than their running time."""
         has_database = (self.folder / DATABASE).exists()
         changed = self._read_database(is_live) if has_database else self._read_files()
         if changed:
@@ -44,7 +47,7 @@ class Follower:
         return changed
 
     def reports(self, ids: Collection[str]) -> dict[str, list[Any]]:
-        """The intermediate results of those of the trials that exist."""
+        """Return the intermediate results of those of the trials that exist."""
         jobs = self._history.jobs
         if unread := self._unread_curves.intersection(ids, jobs):
             history = History()
@@ -56,7 +59,7 @@ class Follower:
         return {one.id: jobs[one.id].reports if one.id in jobs else one.curve for one in known}
 
     def latest_report(self, id_: str) -> tuple[int, Any]:
-        """Of a trial that has not ended, after the number of its reports."""
+        """Return the number of a running trial's reports, and the latest of them."""
         curve = self._history.jobs[id_].curve
         return len(curve), curve[max(curve)] if curve else None
 
@@ -84,24 +87,23 @@ class Follower:
         return sorted((self.trials[id_] for id_ in ids), key=lambda trial: trial.number)
 
     def _read_files(self) -> list[TrialRecord]:
-        """An architecture search without a manager. Its trials do not change once stored."""
+        """Read an architecture search without a manager, whose stored trials never change."""
         self.experiment, before = open_experiment(self.folder), self.trials
         self.trials = {trial.id: trial for trial in self.experiment.trials}
         folders = {(trial.id, trial.folder) for trial in before.values()}
         return [one for one in self.experiment.trials if (one.id, one.folder) not in folders]
 
 
-# JOINED: How many trials a search will run, and when it will be through with them.
-
-
 def planned_trials(config: dict[str, Any]) -> int | None:
+    """Return how many trials the search will run, if that is known."""
     return min(filter(None, [config.get("maxTrialNumber"), _grid_size(config)]), default=None)
 
 
 def estimate_end_time(ends: list[float], started: float, to_go: int, at_once: int) -> float:
-    """`ends` are those of the trials since the search `started` or resumed, as time.time().
+    """Estimate when the last trial will end, as time.time().
 
-    The first trials load the libraries, so later ones tell the pace better.
+    `ends` are those of the trials since the search `started` or resumed. The first trials load the
+    libraries, so later ones tell the pace better.
     """
     ends = sorted(ends)
     if len(ends) < 2 * at_once:
@@ -112,7 +114,7 @@ def estimate_end_time(ends: list[float], started: float, to_go: int, at_once: in
 
 
 def _grid_size(config: dict[str, Any]) -> int | None:
-    """The number of trials of a grid search over plain choices."""
+    """Return the number of trials of a grid search over plain choices."""
     if str((config.get("tuner") or {}).get("name")).lower() != "gridsearch":
         return None
     size = 1

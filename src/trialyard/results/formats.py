@@ -1,4 +1,4 @@
-"""Ranked trials as a table, CSV or JSON."""
+"""Ranked trials as a table, CSV, JSON or a DataFrame."""
 
 import csv
 import io
@@ -26,7 +26,7 @@ def columns_of(
     keep_types: Callable[[list[Any]], Any],
     added: Mapping[str, list[Any]] = {},
 ) -> dict[str, Any]:
-    """A column for each parameter and metric. A name that is taken gets its kind as a prefix.
+    """Return a column for each parameter and metric. A taken name gets its kind as a prefix.
 
     `keep_types` makes a column of one parameter's values.
     """
@@ -43,7 +43,7 @@ def columns_of(
 
 
 def objective_columns(experiment: Experiment, trials: list[TrialRecord]) -> dict[str, list[Any]]:
-    """With several goals or a limit: their other metrics, and where each trial stands."""
+    """Return columns for further goals and limits, and for where each trial stands."""
     if (objective := experiment.objective).is_plain:
         return {}
     front = {trial.id for trial in experiment.front()} if len(objective.goals) > 1 else ()
@@ -58,13 +58,16 @@ def objective_columns(experiment: Experiment, trials: list[TrialRecord]) -> dict
 
 
 def code_column(experiment: Experiment, trials: list[TrialRecord]) -> dict[str, list[Any]]:
-    """If the code was edited during the search: which trials ran the older."""
+    """Return a column that tells which trials ran older code, if the code was edited."""
     older = experiment.with_older_code()
     return {"code": ["older" if one.id in older else "latest" for one in trials]} if older else {}
 
 
 def mark_columns(experiment: Experiment, trials: list[TrialRecord]) -> dict[str, list[Any]]:
-    """For programs, to which a trial that timed out has the status of one that stopped early."""
+    """Return the columns that mark trials with older code, and those that timed out.
+
+    To a program, a trial that timed out has the status of one that stopped early.
+    """
     marks = code_column(experiment, trials)
     if any(trial.ending.timed_out for trial in experiment.trials):
         marks["timed_out"] = [trial.ending.timed_out for trial in trials]
@@ -72,14 +75,14 @@ def mark_columns(experiment: Experiment, trials: list[TrialRecord]) -> dict[str,
 
 
 def as_columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    """Dictionaries as columns, with None where one lacks a name."""
+    """Turn nested dictionaries into columns, with None where one lacks a name."""
     flat = [leaves(row) for row in rows]
     names = dotted_names(dict.fromkeys(keys for row in flat for keys in row))
     return {name: [row.get(keys) for row in flat] for keys, name in names.items()}
 
 
 def finite_or_none(value: Any) -> Any:
-    """With None for NaN and the infinities, which JSON lacks."""
+    """Return a nested value with None for NaN and the infinities, which JSON lacks."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
@@ -88,6 +91,7 @@ def finite_or_none(value: Any) -> Any:
 
 
 def strict_json(value: Any, **options: Any) -> str:
+    """Return standard JSON, with null for NaN and the infinities."""
     try:
         return json.dumps(value, allow_nan=False, **options)  # most need no walk through them
     except ValueError:
@@ -95,7 +99,7 @@ def strict_json(value: Any, **options: Any) -> str:
 
 
 def as_json(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> str:
-    """One trial on each line."""
+    """Format the trials as a JSON list, with one on each line."""
     columns = {**{name: [getattr(trial, name) for trial in trials] for name in FIELDS}, **added}
     rows = (
         strict_json(dict(zip(columns, row, strict=True)))
@@ -105,13 +109,15 @@ def as_json(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> s
 
 
 def _quote_lookalikes(values: list[Any]) -> list[Any]:
-    """A CSV has no types, so among numbers the text 1 needs its quotes."""
+    """Quote text such as "1" among numbers, since a CSV has no types."""
     if all(isinstance(value, str | None) for value in values):
         return values
     return [literal(value) if isinstance(value, str) else value for value in values]
 
 
 def as_csv(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> str:
+    """Format the trials as CSV that a spreadsheet can open safely."""
+
     def cell(value: Any) -> Any:
         if isinstance(value, str):
             return spreadsheet_text(_CONTROLS.sub(lambda found: printable(found[0]), value))
@@ -125,7 +131,7 @@ def as_csv(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> st
 
 
 def as_table(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> str:
-    """Padded by hand, since rich takes seconds over thousands of rows."""
+    """Format the trials for a terminal. Rich would take seconds over thousands of rows."""
     columns = [
         ["trial", *(str(trial.number) for trial in trials)],
         ["id", *(short(trial.id) for trial in trials)],
@@ -142,12 +148,13 @@ def as_table(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> 
 
 
 def aligned(columns: list[list[str]]) -> list[str]:
-    """A line for each row."""
+    """Pad the columns, and return a line for each row."""
     padded = [*map(_padded, columns[:-1]), columns[-1]]
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 
 def short(value: Any, spelled: Callable[[Any], str] = brief) -> str:
+    """Format a value for a cell of a terminal's table, and cut it if it is long."""
     text = "-" if value is None else printable(spelled(value))
     return text if len(text) <= WIDEST_VALUE else f"{text[: WIDEST_VALUE - 3]}..."
 
@@ -158,17 +165,55 @@ def _padded(cells: list[str]) -> list[str]:
     return [cell + " " * (widest - width) for cell, width in zip(cells, widths, strict=True)]
 
 
-# JOINED: Results for notebooks.
-
 if TYPE_CHECKING:
     import pandas as pd
 
 
 def load_results(exp: str | Path | None = None) -> "pd.DataFrame":
-    """An experiment's trials, best first, with a column for each parameter and metric.
+    """Return an experiment's trials as a DataFrame, the best first.
 
-    `exp` is a name, an id or a folder, by default the latest experiment. The frame's `attrs` hold
-    the experiment's `id`, `name` and `direction`.
+    It only reads, so the search may be running, stopped or crashed, and may be one of stock NNI.
+
+    Parameters
+    ----------
+    exp : str or Path, optional
+        The experiment's folder, id or name, tried in this order. A name that several share means
+        the latest of them. By default it is the experiment that was started or resumed last.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each trial. Finished trials come first, then those that were stopped early, then
+        the rest, and last any imported results. The columns are:
+
+        - ``id``, ``number`` and ``status``, such as ``"SUCCEEDED"`` or ``"EARLY_STOPPED"``.
+        - ``score``: the final result, or the last report of a trial that was stopped early. It is
+          NaN if there is no finite one.
+        - ``code`` (``"older"`` or ``"latest"``) if the code was edited during the search, and
+          ``timed_out`` if any trial reached its time limit.
+        - One for each parameter and each further metric. Nested names are joined by dots, and a
+          name that is taken gets the prefix ``parameters.`` or ``metrics.``.
+        - ``seconds`` that the trial ran, its ``error`` in one line, and its ``curve``, the list of
+          its intermediate scores.
+
+        The frame's ``attrs`` hold the experiment's ``id``, ``name`` and ``direction``.
+
+    Raises
+    ------
+    ValueError
+        If there is no such experiment, or its database is damaged.
+
+    Warns
+    -----
+    UserWarning
+        If stock NNI had swapped scores between trials. The frame has the true pairs.
+
+    Examples
+    --------
+    >>> import trialyard
+    >>> trials = trialyard.load_results("digits")
+    >>> best = trials.iloc[0]
+    >>> trials[trials.status == "SUCCEEDED"].plot.scatter("lr", "score", logx=True)
     """
     experiment = open_experiment(exp)
     if experiment.moved:
@@ -177,6 +222,7 @@ def load_results(exp: str | Path | None = None) -> "pd.DataFrame":
 
 
 def as_frame(experiment: Experiment) -> "pd.DataFrame":
+    """Return the experiment's trials as the frame of `load_results`."""
     import pandas as pd  # which the other formats do without
 
     with pd.option_context("mode.string_storage", "python"):  # Arrow's takes only valid Unicode
@@ -189,7 +235,7 @@ def as_frame(experiment: Experiment) -> "pd.DataFrame":
 
 
 def _typed(values: list[Any]) -> Any:
-    """pandas turns integers into floats if a float or a gap stands beside them."""
+    """Keep a column's integers, which pandas makes floats beside a float or a gap."""
     import pandas as pd
 
     kinds = set(map(type, values))

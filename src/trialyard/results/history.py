@@ -1,4 +1,4 @@
-"""Turns the rows of NNI's database into trials.
+"""Turns the rows of NNI's database, or an architecture search's JSON files, into trials.
 
 Stored values are read as plain JSON. `nni.load` would import and unpickle whatever they name.
 """
@@ -31,6 +31,8 @@ from trialyard.results.records import (
 
 
 class Event(NamedTuple):
+    """A change of a trial's status."""
+
     time: int
     status: Status
     message: str
@@ -73,7 +75,7 @@ class Job:
 
 
 class History:
-    """Every trial so far. Feed it rows as they come."""
+    """Every trial so far, built up from the database's rows as they come."""
 
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
@@ -83,6 +85,7 @@ class History:
         self._is_following = False
 
     def add(self, rows: Rows) -> None:
+        """Take in the rows of one read."""
         for _, when, id_, event, data, number, message in rows.events:
             data, message = _decoded(data), message or ""
             if event == "IMPORT_DATA" and isinstance(data, list):
@@ -122,7 +125,7 @@ class History:
                 job.curve[sequence or 0] = value  # after a resume, the later one counts
 
     def swaps(self) -> dict[Job, Job]:
-        """For each trial that stock NNI gave another's parameters, that other trial."""
+        """Map each trial that stock NNI gave another's parameters to that other trial."""
         by_parameter_id: dict[str | None, list[Job]] = defaultdict(list)
         for job in self.jobs.values():
             by_parameter_id[job.parameter_id].append(job)
@@ -144,7 +147,7 @@ class History:
 
 
 def record_of(job: Job, owner: Job, trials: Path, is_live: bool, curve: bool = True) -> TrialRecord:
-    """The trial `job`, which ran with the parameters issued to `owner`."""
+    """Return the record of the trial `job`, which ran with the parameters issued to `owner`."""
     _, status, message, ending = job.events[-1]
     if not job.has_ended and not is_live:
         status = (
@@ -175,7 +178,7 @@ def record_of(job: Job, owner: Job, trials: Path, is_live: bool, curve: bool = T
 
 
 def imported_records(entries: list[Any], experiment: Path) -> list[TrialRecord]:
-    """Numbered from -1 downwards, so that no number is also a trial's."""
+    """Return imported results as records, numbered from -1 downwards, unlike any trial."""
     results = (entry for entry in entries if isinstance(entry, dict) and "value" in entry)
     return [
         TrialRecord(
@@ -199,7 +202,7 @@ def _shown_parameters(sent: Any) -> dict[str, Any]:
 
 
 def _spans(job: Job, is_live: bool) -> list[tuple[float, float]]:
-    """When the trial ran. A run that was cut off ends at its last report, not at the resume."""
+    """Return when the trial ran. A run that was cut off ends at its last report."""
     starts = sorted({event.time for event in job.events if event.status is Status.RUNNING})
     if not starts and (job.has_ended or job.report_times):
         starts = [job.events[0].time]
@@ -224,7 +227,7 @@ def _decoded(text: Any) -> Any:
 
 
 def _all_decoded(texts: list[Any]) -> list[Any]:
-    """As one JSON list where that works, which is several times faster than one by one."""
+    """Decode JSON texts, as one list where that works, which is several times faster."""
     with contextlib.suppress(TypeError, ValueError):
         values: list[Any] = from_json(f"[{','.join(texts)}]", cache_strings="keys")
         if len(values) == len(texts):
@@ -232,19 +235,20 @@ def _all_decoded(texts: list[Any]) -> list[Any]:
     return [_decoded(text) for text in texts]
 
 
-# JOINED: An architecture search's JSON files: its strategy and, if it had no manager, its trials.
-
 NAS_VERSION = 1  # of both files, which `nni_fixes.nas` writes
 
 
 def read_identity(folder: Path) -> dict[str, Any]:
-    """Its direction, evaluator, data, strategy and seed. Stock NNI stores none of them."""
+    """Read an architecture search's direction, evaluator, data, strategy and seed.
+
+    Stock NNI stores none of them.
+    """
     with _reading(folder):
         return _read(folder / NAS_IDENTITY) if (folder / NAS_IDENTITY).exists() else {}
 
 
 def with_strategy(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The config, with an architecture search's strategy as its `tuner`."""
+    """Return the config, with an architecture search's strategy as its `tuner`."""
     if not (stored := read_identity(folder)):
         return config
     arguments = {"optimize_mode": stored.get("direction"), "seed": stored.get("seed")}
@@ -253,12 +257,13 @@ def with_strategy(config: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def read_models(folder: Path) -> list[dict[str, Any]]:
-    """What a search without a manager has tried, as stored. A one-shot search stores none."""
+    """Read the models that a search without a manager has tried. One-shot ones store none."""
     with _reading(folder):
         return _read(folder / NAS_HISTORY)["models"] if (folder / NAS_HISTORY).exists() else []
 
 
 def read_trials_in_process(folder: Path) -> list[TrialRecord]:
+    """Read the trials of an architecture search that had no manager."""
     with _reading(folder):
         return [_trial(number, model, folder) for number, model in enumerate(read_models(folder))]
 

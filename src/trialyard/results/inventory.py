@@ -1,4 +1,4 @@
-"""One line for each experiment, for `trialyard ls`."""
+"""Lists and deletes experiments for `trialyard ls` and `rm`, and `nnictl experiment delete`."""
 
 import contextlib
 import enum
@@ -49,6 +49,8 @@ _SIZES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 
 
 class State(enum.StrEnum):
+    """An experiment's state, as a listing shows it."""
+
     RUNNING = "running"
     DONE = "done"
     STOPPED = "stopped"
@@ -58,6 +60,8 @@ class State(enum.StrEnum):
 
 @dataclass
 class Summary:
+    """One line of the listing."""
+
     id: str
     name: str | None
     status: State
@@ -68,12 +72,13 @@ class Summary:
 
 
 def summaries() -> list[Summary]:
-    """The latest first."""
+    """Summarize every known experiment, the latest first."""
     managers = live_managers()
     return [summary_of(one, managers) for one in known_experiments(half_written=True).values()]
 
 
 def summary_of(known: KnownExperiment, managers: Managers | None = None) -> Summary:
+    """Summarize one experiment. One that cannot be read is marked as damaged."""
     folder, experiment = known.folder, None
     is_live = activity_of(folder, managers) is Activity.SEARCHING
     size = disk_use(folder) if is_experiment(folder, half_written=True) else 0
@@ -90,6 +95,7 @@ def summary_of(known: KnownExperiment, managers: Managers | None = None) -> Summ
 
 
 def state_of(experiment: Experiment, is_live: bool) -> State:
+    """Return an experiment's state, from its last status, its trials and its limits."""
     last, trials = read_last_status(experiment.folder), experiment.trials
     if is_live and last in (None, SearchStatus.RUNNING):
         return State.RUNNING
@@ -104,7 +110,7 @@ def state_of(experiment: Experiment, is_live: bool) -> State:
 
 
 def disk_use(folder: Path | str) -> int:
-    """The size of its files, without what its links point to."""
+    """Return the size of a folder's files, without what its links point to."""
     total = 0
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
@@ -117,13 +123,14 @@ def disk_use(folder: Path | str) -> int:
 
 
 def as_json(rows: list[Summary]) -> str:
-    """One experiment on each line."""
+    """Format the listing as a JSON list, with one experiment on each line."""
     records = (asdict(row) | {"started": _iso_time(row.started)} for row in rows)
     lines = ",\n".join(json.dumps(finite_or_none(record)) for record in records)
     return f"[\n{lines}\n]" if rows else "[]"
 
 
 def as_table(rows: list[Summary]) -> str:
+    """Format the listing for a terminal."""
     columns = [
         ["name", *(short(row.name) for row in rows)],
         ["id", *(short(row.id) for row in rows)],
@@ -156,8 +163,6 @@ def _size(count: int) -> str:
     return f"{count / size:.{int(size > 1 and count < 10 * size)}f} {unit}"
 
 
-# JOINED: Deletes experiments, for `trialyard rm` and `nnictl experiment delete`.
-
 # These go last, so that a deletion that is cut short can be run again.
 _LAST = (DATABASE.parts[0], NAS_IDENTITY.parts[0], "log")
 CLOSING_SECONDS = 3  # for a network file system to drop a deleted file that has been closed
@@ -165,12 +170,13 @@ _STILL_OPEN = (errno.ENOTEMPTY, errno.EBUSY)
 
 
 def removable(exps: Iterable[str]) -> list[KnownExperiment]:
-    """The experiments with these folders, ids or names. Raises if one must not be deleted."""
+    """Return the experiments with these folders, ids or names, if all may be deleted."""
     known = known_experiments(half_written=True)
     return check_removable(_only_match(exp, known) for exp in exps)
 
 
 def check_removable(experiments: Iterable[KnownExperiment]) -> list[KnownExperiment]:
+    """Return the experiments once each, or raise if one is in use or holds other things."""
     chosen = {}
     for one in experiments:
         real = one.folder.resolve()
@@ -188,7 +194,10 @@ def check_removable(experiments: Iterable[KnownExperiment]) -> list[KnownExperim
 
 
 def remove(folders: list[Path]) -> None:
-    """Deletes nothing unless it gets every lock. A folder of something else is only unlisted."""
+    """Delete the experiments' folders, and take them off NNI's list.
+
+    Nothing is deleted unless every lock is had. A folder of something else is only unlisted.
+    """
     own = [folder for folder in folders if is_experiment(folder, half_written=True)]
     try:
         with contextlib.ExitStack() as locks:
@@ -221,7 +230,10 @@ def _only_match(exp: str, known: dict[str, KnownExperiment]) -> KnownExperiment:
 
 
 def _delete(folder: Path, lock: FolderLock) -> None:
-    """NFS keeps a deleted file as `.nfsXXXX` while it is open, so the lock must end first."""
+    """Delete a locked folder.
+
+    NFS keeps a deleted file as `.nfsXXXX` while it is open, so the lock must end first.
+    """
     for path in sorted(folder.iterdir(), key=lambda p: p.name in _LAST and _LAST.index(p.name) + 1):
         if path.is_dir() and not path.is_symlink():
             _once_closed(partial(shutil.rmtree, path))  # which follows no link

@@ -1,4 +1,7 @@
-"""The software that a search ran on, recorded each time that it starts or resumes."""
+"""What it takes to run a search or a trial again: its software, variables, command and seed.
+
+No secret is stored: of a variable that may be one, only the name and perhaps a short checksum.
+"""
 
 import contextlib
 import hashlib
@@ -35,7 +38,10 @@ PACKAGES = (
 
 
 def record_start(folder: Path, cores: int) -> None:
-    """Never stops a search: without the record, a report says that the versions are unknown."""
+    """Store the software that a search runs on, each time that it starts or resumes.
+
+    A failure never stops the search. A report then says that the versions are unknown.
+    """
     versions = {"Python": platform.python_version()}
     for package in PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -49,7 +55,7 @@ def record_start(folder: Path, cores: int) -> None:
 
 
 def read_starts(folder: Path) -> list[dict[str, Any]]:
-    """Oldest first. Empty for an experiment of stock NNI, or if the record is damaged."""
+    """Read the recorded starts, oldest first. Stock NNI and a damaged record give none."""
     try:
         stored = json.loads((folder / VERSIONS_FILE).read_bytes())
         if stored["version"] <= VERSIONS_VERSION:
@@ -59,10 +65,6 @@ def read_starts(folder: Path) -> list[dict[str, Any]]:
         return []
     raise InputError(f"{folder / VERSIONS_FILE} has version {stored['version']}; upgrade trialyard")
 
-
-# JOINED: The environment variables of a search, so that a resume gives its trials the same.
-# JOINED:
-# JOINED: No secret is stored: of a variable that may be one, only the name and perhaps a short chec
 
 ENVIRONMENT_FILE = "environment.json"
 ENVIRONMENT_VERSION = 1
@@ -157,7 +159,7 @@ def _must_be_withheld(name: str, value: str) -> bool:
 
 
 def _checksum(name: str, value: str) -> str:
-    """Sixteen bits notice a change, and are too few to give the value away."""
+    """Return sixteen bits, which notice a change and are too few to give the value away."""
     if _CREDENTIAL.search(name):
         return ""
     return hashlib.sha256(os.fsencode(masked_line(value))).hexdigest()[:4]
@@ -185,7 +187,7 @@ def _named_in_code(folder: Path, names: list[str]) -> list[str]:
 
 
 def _code(folder: Path) -> Iterator[str]:
-    """The trials' command, the scripts that it names, and the files of a sweep's code."""
+    """Yield the trials' command, the scripts that it names, and the files of a sweep's code."""
     experiment = open_experiment(folder, curves=False)
     yield experiment.trial_command
     place = Path(experiment.trial_setting("trialCodeDirectory") or ".")
@@ -195,8 +197,6 @@ def _code(folder: Path) -> Iterator[str]:
         with contextlib.suppress(OSError), file.open(errors="replace") as script:
             yield script.read(LONGEST_SCRIPT)
 
-
-# JOINED: What it takes to run a trial again: its command, its software and its seeds.
 
 RERUN_TUNER = "trialyard.sweep.rerun_tuner.RerunTuner"
 
@@ -209,7 +209,10 @@ _ONE_PLAIN_COMMAND = re.compile(r"""(?:'[^']*'|"[^"$`\\]*"|[^;&|()$`\n'"\\])*"""
 
 
 def repeat_command(experiment: Experiment, trial: TrialRecord, cores: int | None) -> str | None:
-    """A shell command. It hands the script its parameters as NNI does, so any script will do."""
+    """Return a shell command that runs the trial again.
+
+    It hands the script its parameters as NNI does, so any script will do.
+    """
     command, folder = experiment.trial_command, experiment.trial_setting("trialCodeDirectory")
     if not command or trial.sent is None:
         return None
@@ -227,12 +230,13 @@ def repeat_command(experiment: Experiment, trial: TrialRecord, cores: int | None
 
 
 def cores_of(trial: TrialRecord, starts: list[dict[str, Any]]) -> int | None:
-    """Those of the machine on which the trial ended."""
+    """Return the number of cores of the machine on which the trial ended."""
     before = [start for start in starts if start["time"] <= (trial.ended or 0)]
     return before[-1]["cores"] if before else None
 
 
 def is_rerun(experiment: Experiment) -> bool:
+    """Return whether `trialyard rerun` made the experiment."""
     return (experiment.config.get("tuner") or {}).get("className") == RERUN_TUNER
 
 
@@ -246,4 +250,5 @@ def seed_given(experiment: Experiment, trial: TrialRecord) -> int | None:
 
 
 def is_seed(name: str) -> bool:
+    """Return whether a parameter's name is that of a random seed."""
     return bool(re.search(r"(^|[._-])(seed|random_state)$", name, re.IGNORECASE))

@@ -1,4 +1,4 @@
-"""How a trial's run ended, which the manager stores as JSON in the `data` of its last event."""
+"""One trial of a search: its parameters and result, how it ended, and why it failed."""
 
 import contextlib
 import json
@@ -22,6 +22,8 @@ _TIME_LIMIT = "Stopped at the time limit"  # all that versions 1 and 2 stored of
 
 
 class Ending(NamedTuple):
+    """How a trial's run ended. The manager stores it as JSON in the `data` of the last event."""
+
     exit_code: int | None = None
     signal: str | None = None
     interrupted: bool = False  # since its experiment stopped
@@ -36,6 +38,7 @@ class Ending(NamedTuple):
 
 
 def ending_of(data: Any, message: str) -> Ending:
+    """Read the ending from an event's data, or from its message if it was stored by version 1."""
     if isinstance(data, dict) and isinstance(stored := data.get("ending"), dict):
         return Ending(
             exit_code=stored.get("exitCode"),
@@ -50,18 +53,17 @@ def ending_of(data: Any, message: str) -> Ending:
 
 
 def _from_version_1(message: str) -> Ending:
-    """The migration of experiments that stored only a message, whose wording is thus fixed."""
+    """Migrate an ending that was stored only as a message, whose wording is thus fixed."""
     found = re.match(r"(?:Exit code (\d+))?(?:(?:: k|K)illed by (\w+))?(Interrupted)?", message)
     code, signal, interrupted = found.groups() if found else (None, None, None)
     timed_out = _TIME_LIMIT in message
     return Ending(int(code) if code else None, signal, bool(interrupted), timed_out=timed_out)
 
 
-# JOINED: One trial of a search.
-
-
 @dataclass(slots=True)
 class TrialRecord:
+    """One trial, as results, reports and the dashboard show it."""
+
     id: str
     number: int
     status: Status
@@ -81,21 +83,22 @@ class TrialRecord:
 
     @property
     def succeeded(self) -> bool:
+        """Whether it finished with a finite score."""
         return has_result(self)
 
     @property
     def status_word(self) -> str:
-        """For people."""
+        """Its status, in words for people."""
         return "timed out" if self.ending.timed_out else self.status.word
 
     @property
     def was_evaluated(self) -> bool:
-        """A trial that diverged or was stopped early says something about its parameters too."""
+        """Whether it tells about its parameters: it succeeded, diverged or was stopped early."""
         return self.succeeded or self.status in (Status.EARLY_STOPPED, Status.DIVERGED)
 
 
 def score_or_nan(metric: Any) -> float:
-    """A report's score, or NaN if it has none."""
+    """Return a report's score, or NaN if it has none."""
     if (score := score_of(metric)) is None:
         score = score_of(_without_arrays(metric))
     try:
@@ -105,7 +108,7 @@ def score_or_nan(metric: Any) -> float:
 
 
 def result_fields(status: Status, metric: Any) -> dict[str, Any]:
-    """The `status`, `score`, `metrics` and `error` of a trial that ended with this report."""
+    """Return the `status`, `score`, `metrics` and `error` of a trial with this last report."""
     metric = _without_arrays(metric)
     score, error = score_or_nan(metric), None
     if status in (Status.SUCCEEDED, Status.EARLY_STOPPED) and not math.isfinite(score):
@@ -125,7 +128,7 @@ def result_fields(status: Status, metric: Any) -> dict[str, Any]:
 
 
 def _without_arrays(metric: Any) -> Any:
-    """Stock NNI stores a NumPy array as a dict, even if it holds one number."""
+    """Unpack NumPy arrays, which stock NNI stores as dicts even if they hold one number."""
     if not isinstance(metric, dict):
         return metric
     if "__ndarray__" not in metric:
@@ -137,7 +140,7 @@ def _without_arrays(metric: Any) -> Any:
 
 
 def leaves(values: dict[str, Any], keys: Keys = ()) -> dict[Keys, Any]:
-    """Nested values by the keys that lead to them. A nested choice's `_name` stands for it."""
+    """Return nested values by the keys that lead to them. A choice's `_name` stands for it."""
     found: dict[Keys, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict) and value:
@@ -148,7 +151,10 @@ def leaves(values: dict[str, Any], keys: Keys = ()) -> dict[Keys, Any]:
 
 
 def dotted_names(places: Iterable[Keys]) -> dict[Keys, str]:
-    """Where two would have one name, a key with a dot is quoted: `a.b` is nested, `"a.b"` not."""
+    """Return a unique name for each place, with dots between its keys.
+
+    Where two would have one name, a key with a dot is quoted: `a.b` is nested, and `"a.b"` is not.
+    """
     names = {keys: ".".join(keys) for keys in places}
     while len(set(names.values())) < len(names):
         counts = Counter(names.values())
@@ -163,12 +169,10 @@ def _quoted(keys: Keys) -> str:
 
 
 def flattened(values: dict[str, Any]) -> dict[str, Any]:
-    """Nested values under dotted names."""
+    """Return nested values under dotted names."""
     found = leaves(values)
     return {name: found[keys] for keys, name in dotted_names(found).items()}
 
-
-# JOINED: Why trials failed.
 
 TAIL_BYTES, LAST_LINES = 2000, 8
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(: |$)")
@@ -176,6 +180,7 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?")
 
 
 def log_tail(path: Path, size: int = TAIL_BYTES) -> str:
+    """Return the last `size` bytes of a log as text, or nothing if it cannot be read."""
     with contextlib.suppress(OSError), path.open("rb") as log:
         log.seek(max(0, os.fstat(log.fileno()).st_size - size))
         return log.read(size).decode(errors="replace").strip()
@@ -188,12 +193,12 @@ def last_errors(trial: Path) -> str:
 
 
 def stderr_tail(trial: Path) -> str:
-    """Stock NNI stores no reason for a failure, but the trial's log may have one."""
+    """Return the end of a trial's stderr, since stock NNI stores no reason for a failure."""
     return log_tail(trial / STDERR) or log_tail(trial / "stderr")
 
 
 def error_line(message: str, ending: Ending) -> str:
-    """The cause, out of the manager's message: how the trial exited, then its last stderr."""
+    """Return a failure's cause, from the manager's message of the exit and the last stderr."""
     lines = [line for line in message.splitlines() if line.strip()]
     if not lines:
         return "Failed, and left no message."
@@ -212,7 +217,7 @@ def _last_error(lines: list[str]) -> str:
 
 
 def by_cause(trials: list[TrialRecord]) -> list[list[TrialRecord]]:
-    """The trials with an error, the commonest cause first."""
+    """Group the trials that have an error by its cause, the commonest first."""
     groups = defaultdict(list)
     for trial in trials:
         if trial.error:
@@ -221,12 +226,12 @@ def by_cause(trials: list[TrialRecord]) -> list[list[TrialRecord]]:
 
 
 def cause_of(trial: TrialRecord) -> str | None:
-    """The same for trials that failed alike. Numbers do not tell causes apart."""
+    """Return text that is the same for trials that failed alike, whatever numbers it holds."""
     return trial.error and f"{trial.ending.exit_code} {_NUMBER.sub('#', trial.error)}"
 
 
 def search_error(experiment: Path) -> str | None:
-    """The last error in the manager's log."""
+    """Return the last error in the manager's log."""
     log = log_tail(experiment / "log" / "nnimanager.log", 10 * TAIL_BYTES)
     errors = re.findall(r"ERROR \(NNIManager\) (.*?)(?=\n\[\d{4}-|\Z)", log, re.DOTALL)
     return errors[-1] if errors else None

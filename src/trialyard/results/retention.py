@@ -22,11 +22,12 @@ _running_in_process: list[Path] = []  # trials' folders; a retry runs within the
 
 
 def is_in_a_trial() -> bool:
+    """Return whether this process is running a trial of a search."""
     return bool(_running_in_process or os.environ.get("NNI_OUTPUT_DIR"))
 
 
 def trial_model_folder() -> Path | None:
-    """Where this trial's model belongs, after making room. None outside an experiment."""
+    """Make room for this trial's model and return its folder, or None outside a search."""
     if _running_in_process:
         return _running_in_process[-1] / layout.MODEL_FOLDER
     if not (output := os.environ.get("NNI_OUTPUT_DIR")):
@@ -36,10 +37,10 @@ def trial_model_folder() -> Path | None:
 
 
 def clean_up_after(trial: Path, result: Mapping[str, Any] | None = None) -> None:
-    """Delete the beaten models, checkpoints and outputs in the experiment of the folder `trial`.
+    """Run `clean_up_trials` on the experiment that holds the folder `trial`.
 
     Only a trial that has succeeded beats another, since a script may report a result and then fail.
-    With its `result`, `trial` itself can be beaten. Tidying never fails a trial.
+    With its `result`, `trial` itself can be beaten. Cleaning up never fails a trial.
     """
     if experiment := layout.experiment_of(trial):
         clean_up_trials(
@@ -50,7 +51,10 @@ def clean_up_after(trial: Path, result: Mapping[str, Any] | None = None) -> None
 def clean_up_trials(
     experiment: Path, results: Mapping[str, Mapping[str, Any]] = {}, place: Path | None = None
 ) -> None:
-    """As `clean_up_after`. `results` are those not stored yet, and `place` holds the trials."""
+    """Delete the beaten models, checkpoints and outputs of an experiment.
+
+    `results` are those that are not stored yet, and `place` holds the trials' folders.
+    """
     place = place or experiment / layout.TRIALS
     with contextlib.suppress(OSError, TrialyardError):
         markers = place.glob(f"*/{layout.CHECKPOINTS}/{layout.CHECKPOINTS_MARKER}")
@@ -78,7 +82,7 @@ def _is_beaten(
     every: list[TrialRecord],
     objectives: list[Objective],
 ) -> bool:
-    """Whether three others that still have such a folder are better, and it is on no front."""
+    """Return whether three others that still have such a folder beat it, and it is on no front."""
     if not trial.status.has_ended:
         return False
     has_model = trial.status is Status.SUCCEEDED or trial.ending.timed_out
@@ -97,14 +101,14 @@ def _is_beaten(
 
 
 def _objectives(config: dict[str, Any]) -> list[Objective]:
-    """Where the config states no direction, the trials at either end may be the best."""
+    """Return the stated objective, or both directions if the config states none."""
     stated = Objective.of_config(config)
     return [stated] if stated else [Objective.to(direction) for direction in Direction]
 
 
 @contextlib.contextmanager
 def trial_in_process(experiment: Path) -> Iterator[None]:
-    """Around one trial of a search that has no manager. Only the best trial's model stays."""
+    """Enclose one trial of a search that has no manager. Only the best trial's model stays."""
     draft = experiment / layout.NAS_TRIALS / f"running-{secrets.token_hex(4)}"
     _running_in_process.append(draft)
     try:

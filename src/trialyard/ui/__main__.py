@@ -23,7 +23,10 @@ from trialyard.ui.catalog import Catalog, OpenPages
 
 
 def _end_with_search(folder: Path, open_pages: OpenPages) -> None:
-    """Each open page first gets the final result. A hidden one may ask only once a minute."""
+    """End this process once the search has ended.
+
+    Each open page first gets the final result. A hidden one may ask only once a minute.
+    """
     while os.read(0, 1):
         pass
     limit = time.monotonic() + LINGER_SECONDS

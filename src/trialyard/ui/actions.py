@@ -1,4 +1,8 @@
-"""What a page can do to an experiment. Each action returns a sentence that says what happened."""
+"""What a page can do to an experiment. Each action returns a sentence that says what happened.
+
+A running search is changed through its manager, which answers once the change is stored. The rest
+runs trialyard's own commands, so that the dashboard gives what they give and loads no model.
+"""
 
 import contextlib
 import json
@@ -47,6 +51,7 @@ JOBS = "trialConcurrency"
 
 
 def stop_trial(experiment: Experiment, trial: TrialRecord) -> str:
+    """Stop a running trial."""
     if trial.status.has_ended:
         raise InputError(f"Trial {trial.number} has already ended.")
     ask_manager(experiment.folder, "DELETE", f"trial-jobs/{quote(trial.id, safe='')}")
@@ -54,7 +59,7 @@ def stop_trial(experiment: Experiment, trial: TrialRecord) -> str:
 
 
 def queue_trial(experiment: Experiment, texts: dict[str, str]) -> str:
-    """If the trial limit has no room for it, that rises."""
+    """Add a trial with the parameters of a form. The trial limit rises if it has no room."""
     _refuse_unchangeable(experiment)
     mask = Mask(experiment.config)
     parameters = mask.revealed(parameters_from(texts, mask.value(experiment.space)))
@@ -66,7 +71,7 @@ def queue_trial(experiment: Experiment, texts: dict[str, str]) -> str:
 
 
 def change_limits(experiment: Experiment, trials: str, time_: str, jobs: str) -> str:
-    """An empty limit is lifted. Nothing changes unless all three are sound."""
+    """Change the limits, if all three are sound. An empty one is lifted."""
     _refuse_unchangeable(experiment)
     config, seconds = experiment.config, _seconds("The time limit", time_)
     most, at_once = _count("The trial limit", trials), _count("Trials at once", jobs or "0")
@@ -86,6 +91,7 @@ def change_limits(experiment: Experiment, trials: str, time_: str, jobs: str) ->
 
 
 def edit_space(experiment: Experiment, text: str) -> str:
+    """Replace the search space with one in JSON, if the tuner can take it."""
     from trialyard.engine.config.algorithms import (
         check_edited_space,  # NNI doubles the server's start
     )
@@ -102,7 +108,7 @@ def edit_space(experiment: Experiment, text: str) -> str:
 
 
 def stop(folder: Path) -> str:
-    """As `nnictl stop` does."""
+    """Stop the search, as `nnictl stop` does."""
     if not (found := live_managers().get(folder.resolve())):
         refuse_in_use(folder)  # it has no manager, or is on another machine
         raise InputError("The search is not running.")
@@ -119,7 +125,7 @@ def stop(folder: Path) -> str:
 def resume(
     experiment: Experiment, more: str, time_: str, jobs: str
 ) -> tuple[str, subprocess.Popen[bytes]]:
-    """Also returns the `trialyard resume` that runs it, which outlives the dashboard."""
+    """Resume the search. Also return the `trialyard resume`, which outlives the dashboard."""
     count, seconds = _count("More trials", more), _seconds("More time", time_)
     at_once, folder = _count("Trials at once", jobs), experiment.folder
     if not (count or seconds) and experiment.has_reached_a_limit():
@@ -140,7 +146,7 @@ def resume(
 
 
 def _resume(folder: Path, flags: list[str]) -> subprocess.Popen[bytes]:
-    """Returns once the search runs, with its new limits stored."""
+    """Start `trialyard resume`, and return once the search runs with its new limits stored."""
     log = folder / RESUME_LOG
     log.parent.mkdir(exist_ok=True)
     with log.open("wb") as output:
@@ -159,6 +165,7 @@ def _resume(folder: Path, flags: list[str]) -> subprocess.Popen[bytes]:
 
 
 def delete(known: KnownExperiment) -> str:
+    """Delete an experiment."""
     remove([one.folder for one in check_removable([known])])
     left = " from the list; its folder holds something else" if known.folder.exists() else ""
     return f"Deleted {known.name or known.folder.name}{left}."
@@ -176,7 +183,7 @@ def _refuse_unchangeable(experiment: Experiment) -> None:
 
 
 def _refuse_planned(folder: Path) -> None:
-    """The trials of `tune` fit their work to a deadline that their manager started with."""
+    """Refuse a new time limit for `tune`, whose trials fit their work to the first one."""
     with contextlib.suppress(psutil.Error):
         found = live_managers().get(folder.resolve())
         if found and DEADLINE_VARIABLE in psutil.Process(found.pid).environ():
@@ -196,11 +203,8 @@ def _seconds(name: str, text: str) -> int | None:
     return math.ceil(parse_duration(name, text)) if text.strip() else None
 
 
-# JOINED: Where a sweep differs from other searches: its parameters are places in a command.
-
-
 def plain_command(experiment: Experiment, trial: TrialRecord) -> str | None:
-    """The user's own command with the trial's values, as `sweep` prints the best one's."""
+    """Return a sweep's own command with the trial's values, as `sweep` prints the best's."""
     sweep = StoredSweep.of(experiment)
     if not sweep or trial.sent is None or set(sweep.command.parameters) - set(trial.parameters):
         return None
@@ -211,13 +215,14 @@ def plain_command(experiment: Experiment, trial: TrialRecord) -> str | None:
 
 
 def refuse_other_names(experiment: Experiment, space: dict[str, Any]) -> None:
-    """Every trial would fail for a missing one, and ignore a new one."""
+    """Refuse a space for a sweep that lacks a parameter of its command, or adds one.
+
+    Every trial would fail for a missing one, and ignore a new one.
+    """
     if (sweep := StoredSweep.of(experiment)) and set(space) != set(sweep.command.parameters):
         names = ", ".join(sweep.command.parameters)
         raise InputError(f"A sweep's space needs exactly the parameters of its command: {names}.")
 
-
-# JOINED: Asks an experiment's manager to act. It answers once the change is stored.
 
 _UPDATES = {
     TRIALS: "MAX_TRIAL_NUM",
@@ -228,7 +233,10 @@ _UPDATES = {
 
 
 def ask_manager(folder: Path, method: str, api: str, body: Any = None) -> Any:
-    """The port comes from the running process, since a listed one may now be another's."""
+    """Send a request to the experiment's manager, and return its answer.
+
+    The port comes from the running process, since a listed one may now be another's.
+    """
     import requests  # late, since a browser waits for the server's start
 
     from trialyard.engine.nni_fixes.access import request_manager
@@ -251,7 +259,7 @@ def ask_manager(folder: Path, method: str, api: str, body: Any = None) -> Any:
 
 
 def nni_page_address(folder: Path, asked: URL) -> str:
-    """The address of NNI's web UI, on the host by which the browser has `asked` for it."""
+    """Return the address of NNI's web UI, on the host that the browser has `asked` for."""
     from trialyard.engine.nni_fixes.access import with_token
 
     if not (manager := live_managers().get(folder.resolve())):
@@ -261,12 +269,10 @@ def nni_page_address(folder: Path, asked: URL) -> str:
 
 
 def _update_setting(folder: Path, key: str, value: Any) -> None:
-    """None lifts a limit."""
+    """Change one setting of a running search. None lifts a limit."""
     params = {} if value is None else {key: value}
     ask_manager(folder, "PUT", f"experiment?update_type={_UPDATES[key]}", {"params": params})
 
-
-# JOINED: Runs trialyard's own commands, so that the dashboard gives what they give and loads no mod
 
 _MAIN = "import sys; from trialyard.cli import main; sys.argv[0] = 'trialyard'; main()"
 
@@ -279,7 +285,7 @@ def _start_command(*arguments: object, **options: Any) -> subprocess.Popen[bytes
 
 
 def _command_error(output: str) -> TrialyardError:
-    """From what a command printed before it failed."""
+    """Return the error that a command printed before it failed."""
     _, found, message = f"\n{output}".rpartition("\nerror: ")
     return TrialyardError((message if found else output).strip() or "The command failed.")
 
@@ -292,12 +298,13 @@ def _run_command(*arguments: object) -> None:
 
 
 def write_report(experiment: Experiment, folder: Path) -> Path:
+    """Write the experiment's report into the folder, and return its path."""
     _run_command("report", experiment.folder, "-o", folder / "report.html")
     return folder / "report.html"
 
 
 def write_model(experiment: Experiment, folder: Path) -> Path:
-    """A ZIP file of the bundle that `tune` made of the search, or else of the best trial's."""
+    """Write a ZIP file of the bundle that `tune` made of the search, or of the best trial's."""
     tuned = find_exported(experiment.id, experiment.config)
     with tempfile.TemporaryDirectory() as work:
         _run_command(

@@ -1,4 +1,7 @@
-"""The dashboard's web application: its one page, that page's files, and its API."""
+"""The dashboard's web application: its one page, that page's files, and its API.
+
+The API's routes are private, and may change with any release.
+"""
 
 import json
 import shutil
@@ -37,7 +40,7 @@ POLICY = (  # Plotly writes its own styles
 
 
 class _Assets(StaticFiles):
-    """A browser asks whether its copy is current, so that an upgrade never mixes versions."""
+    """Static files that a browser checks each time, so that an upgrade never mixes versions."""
 
     def file_response(self, *arguments: Any, **options: Any) -> Response:
         response = super().file_response(*arguments, **options)
@@ -46,6 +49,7 @@ class _Assets(StaticFiles):
 
 
 def build_app(catalog: Catalog) -> FastAPI:
+    """Build the application for the experiments of a catalog."""
     app = FastAPI(openapi_url=None)
     app.state.catalog = catalog
     app.include_router(router)
@@ -63,6 +67,7 @@ def build_app(catalog: Catalog) -> FastAPI:
 
 
 def run_dashboard(catalog: Catalog, listener: Listener) -> None:
+    """Serve the dashboard until a stop signal."""
     app = build_app(catalog)
     threading.Thread(target=catalog.read_ahead, daemon=True).start()
     serve(app, listener)
@@ -78,8 +83,6 @@ async def _error_response(_: Request, error: Exception) -> Response:
     status = 404 if is_missing else 400 if isinstance(error, InputError) else 409
     return as_json({"error": str(error)}, status)
 
-
-# JOINED: The routes that the pages use. They are private, and may change with any release.
 
 # A browser shows these. It saves any other file, and so never runs one.
 SHOWN = {
@@ -110,7 +113,7 @@ Offset = Annotated[int, Query(ge=0)]
 
 
 def as_json(value: Any, status: int = 200) -> Response:
-    """FastAPI's own encoder takes seconds over thousands of trials."""
+    """Return a JSON response. FastAPI's own encoder takes seconds over thousands of trials."""
     try:
         text = json.dumps(value, allow_nan=False, separators=(",", ":"))
     except ValueError:

@@ -1,4 +1,7 @@
-"""The open pages that still lack the final result of a foreground search."""
+"""The experiments that the dashboard knows, and the pages that are open on them.
+
+A page names an experiment by its id, never by a path.
+"""
 
 import contextlib
 import functools
@@ -24,7 +27,10 @@ class _Poll(NamedTuple):
 
 
 class OpenPages:
-    """A page leaves when it closes, or once it has all that it needs of the search's end."""
+    """The open pages that still lack the final result of a foreground search.
+
+    A page leaves when it closes, or once it has all that it needs of the search's end.
+    """
 
     def __init__(self) -> None:
         self.search_has_ended = False
@@ -39,10 +45,14 @@ class OpenPages:
         self._left.add(page)
 
     def is_waiting(self) -> bool:
+        """Return whether a page has polled and has not left."""
         return bool(self._waiting())
 
     def is_visible_page_waiting(self) -> bool:
-        """The browser that has just started the server has not asked yet."""
+        """Return whether a page that is not hidden has polled lately.
+
+        The browser that has just started the server counts too, though it has not asked yet.
+        """
         polls = self._waiting() if self._polls else [_Poll(self._opened, False)]
         recently = time.monotonic() - POLL_SECONDS
         return any(poll.time > recently and not poll.is_hidden for poll in polls)
@@ -50,8 +60,6 @@ class OpenPages:
     def _waiting(self) -> list[_Poll]:
         return [poll for page, poll in self._polls.copy().items() if page not in self._left]
 
-
-# JOINED: The experiments that the dashboard knows. A page names one by its id, never by a path.
 
 KEPT_SECONDS = 300  # an experiment stays in memory after a page last asked for it
 LISTING_SECONDS = 0.7  # then the list goes out, and the rest is read when the page asks again
@@ -69,12 +77,18 @@ LISTED = (
 
 
 class UnknownExperiment(InputError):
+    """A page asked for an id that no experiment has."""
+
     pass
 
 
 class Catalog:
+    """All known experiments, with a view of each that a page has asked for lately.
+
+    `given` is one that may lie outside NNI's list. Only a foreground search has `open_pages`.
+    """
+
     def __init__(self, given: Path | None, open_pages: OpenPages | None = None) -> None:
-        """`given` may lie outside NNI's list. Only a foreground search has an `open_pages`."""
         self.open_pages = open_pages
         self.resumed: dict[str, subprocess.Popen[bytes]] = {}
         self._given, self._changes = given, ChangeLog()
@@ -98,6 +112,7 @@ class Catalog:
         raise UnknownExperiment(f"There is no experiment {id_!r}. It may have been deleted.")
 
     def view(self, id_: str) -> ExperimentView:
+        """Return the view of an experiment, and forget those that no page asks for."""
         with self._views_lock:
             now = time.monotonic()
             view = self._views.get(id_, (None, 0))[0]
@@ -108,16 +123,17 @@ class Catalog:
             return view
 
     def read_ahead(self) -> None:
-        """Reads the given experiment, while the browser is still fetching the page for it."""
+        """Read the given experiment, while the browser is still fetching the page for it."""
         with contextlib.suppress(UnknownExperiment):
             if self._given:
                 self.view(self._given.name).changes("")
 
     def still_resumed(self) -> list[str]:
+        """Return the ids of the searches that a page has resumed, and that still run."""
         return [id_ for id_, process in self.resumed.items() if process.poll() is None]
 
     def changes(self, cursor: str) -> dict[str, Any]:
-        """The list of `experiments`. A line without a status has not been read yet."""
+        """Return what changed in the list. A line without a status has not been read yet."""
         with self._list_lock:
             known, deadline = self.known(), time.monotonic() + LISTING_SECONDS
             lines = {id_: self._line(id_, one, deadline) for id_, one in known.items()}

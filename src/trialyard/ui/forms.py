@@ -21,7 +21,10 @@ from trialyard.report.charts import describe_range, ranges_in
 
 
 def fields_of(space: dict[str, Any], start: dict[str, Any]) -> list[dict[str, Any]]:
-    """One for each of the space's top names. A plain choice has `options`; a group `isNested`."""
+    """Return a form's field for each of the space's top names, filled in from `start`.
+
+    A plain choice has `options`, and a group has `isNested`.
+    """
     fields = []
     for name, spec in space.items():
         ranges, distribution = list(ranges_in(spec)), parse(spec)
@@ -37,7 +40,7 @@ def fields_of(space: dict[str, Any], start: dict[str, Any]) -> list[dict[str, An
 
 
 def parameters_from(texts: dict[str, str], space: dict[str, Any]) -> dict[str, Any]:
-    """Raises unless they are a point of the space."""
+    """Read a form's texts as a point of the space, or raise InputError."""
     point = {}
     for name, text in texts.items():
         try:
@@ -50,13 +53,13 @@ def parameters_from(texts: dict[str, str], space: dict[str, Any]) -> dict[str, A
 
 
 def as_lines(values: dict[str, Any]) -> str:
-    """JSON with a line for each name."""
+    """Format a dictionary as JSON, with a line for each name."""
     lines = (f"  {_text(name)}: {_text(value)}" for name, value in values.items())
     return "{\n" + ",\n".join(lines) + "\n}"
 
 
 def _hint(option: str, ranges: Iterator[tuple[Keys, Distribution, str]]) -> str:
-    """A line for one option of a nested choice."""
+    """Describe the parameters of one option of a nested choice."""
     parts = (
         f"{'.'.join(keys)} ({describe_range(x)})" if keys else describe_range(x)
         for keys, x, _ in ranges
@@ -69,7 +72,7 @@ def _text(value: Any) -> str:
 
 
 def _as_number(text: str) -> Any:
-    """People write .5, which JSON lacks."""
+    """Read a number such as .5, which people write and JSON lacks."""
     try:
         return float(text)
     except ValueError:

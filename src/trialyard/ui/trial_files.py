@@ -1,4 +1,4 @@
-"""A trial's own files, and no others."""
+"""Gives a page a trial's own files, and no others."""
 
 import codecs
 import contextlib
@@ -17,17 +17,22 @@ MOST_LOG_BYTES = 200_000
 
 
 class NoSuchFile(InputError):
+    """A page asked for a file that the trial does not have."""
+
     pass
 
 
 def _own_folder(trial: TrialRecord) -> Path | None:
-    """An imported result has none, and a database may give a path for a trial's id."""
+    """Return the trial's folder, if it is safe to read from.
+
+    An imported result has none, and a database may give a path for a trial's id.
+    """
     is_plain = "/" not in trial.id and trial.id not in (".", "..")
     return trial.folder.resolve() if is_plain and trial.status is not Status.IMPORTED else None
 
 
 def file_of(trial: TrialRecord, name: str) -> Path:
-    """A link counts only if it stays within the trial's folder."""
+    """Return a file of the trial. A link counts only if it stays within the trial's folder."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         if folder := _own_folder(trial):
             path = (folder / name).resolve()
@@ -37,7 +42,7 @@ def file_of(trial: TrialRecord, name: str) -> Path:
 
 
 def files_of(trial: TrialRecord) -> list[tuple[str, int]]:
-    """Names and sizes, without hidden files."""
+    """Return the names and sizes of the trial's files, without hidden ones."""
     return list(itertools.islice(_files(trial), MOST_FILES))
 
 
@@ -52,7 +57,7 @@ def _files(trial: TrialRecord) -> Iterator[tuple[str, int]]:
 
 
 def log_of(trial: TrialRecord, name: str, offset: int) -> dict[str, Any]:
-    """The `text` from `start` to `end`. That starts at `offset`, unless there is too much."""
+    """Return a log's `text` from `start` to `end`. It starts at `offset`, or near its end."""
     try:
         with file_of(trial, name).open("rb") as log:
             size = os.fstat(log.fileno()).st_size

@@ -1,4 +1,4 @@
-"""Lets a page ask for only what has changed since it last asked."""
+"""What the pages show of one experiment, kept cheap enough for them to ask every second."""
 
 import functools
 import math
@@ -45,13 +45,17 @@ from trialyard.ui.forms import as_lines
 
 
 class ChangeLog:
-    """Values by section and key. None stands for one that is gone."""
+    """Values by section and key, of which a page can ask for those that have changed.
+
+    None stands for a value that is gone.
+    """
 
     def __init__(self) -> None:
         self._name, self._version = secrets.token_hex(4), 0
         self._entries: dict[tuple[str, str], tuple[int, Any]] = {}  # the latest change last
 
     def put(self, section: str, values: dict[str, Any]) -> None:
+        """Set some values of a section."""
         for key, value in values.items():
             if self._entries.get((section, key), (0, None))[1] != value:
                 self._version += 1
@@ -59,7 +63,7 @@ class ChangeLog:
                 self._entries[section, key] = self._version, value
 
     def since(self, cursor: str) -> dict[str, Any]:
-        """Another feed's cursor, as from before a restart, gets everything."""
+        """Return the changes after a cursor. Another log's, as before a restart, gets all."""
         name, _, version = cursor.partition("-")
         is_ours = name == self._name and version.isdecimal()
         known, changes = int(version) if is_ours else 0, dict[str, dict[str, Any]]()
@@ -70,15 +74,16 @@ class ChangeLog:
         return {"cursor": f"{self._name}-{self._version}", "isWhole": not is_ours, **changes}
 
 
-# JOINED: Keeps costly work from taking the CPU from a search.
-
 CPU_SHARE = 0.01  # of a core
 FREE_SECONDS = 3  # so that the first results, with the imports that they need, come at once
 Result = TypeVar("Result")
 
 
 class ThrottledCache(Generic[Result]):
-    """Does the work again when its input has changed, but within a share of the time."""
+    """The result of costly work, which is redone when its input changes.
+
+    It uses only a small share of a core, so that it does not take the CPU from a search.
+    """
 
     def __init__(self, work: Callable[[], Result]) -> None:
         self._work, self._lock = work, threading.Lock()
@@ -86,7 +91,7 @@ class ThrottledCache(Generic[Result]):
         self._next_allowed = time.monotonic() - FREE_SECONDS / CPU_SHARE
 
     def get(self, stamp: object) -> tuple[Result, bool]:
-        """`stamp` stands for the input. Also returns whether the result is for that input."""
+        """Return the result, and whether it is for the input that `stamp` stands for."""
         with self._lock:
             is_stale = self._done and self._done[0] != stamp
             if not self._done or (is_stale and time.monotonic() >= self._next_allowed):
@@ -99,12 +104,12 @@ class ThrottledCache(Generic[Result]):
             return self._done[1], self._done[0] == stamp
 
 
-# JOINED: Who runs an experiment, cheaply enough to ask every second.
-
 RESCAN_SECONDS = 5  # for managers that hold no lock
 
 
 class Usage(NamedTuple):
+    """What is being done with an experiment, and by which manager."""
+
     activity: Activity
     manager: LiveManager | None
 
@@ -115,20 +120,21 @@ def _managers(_holder: Holder | None, _period: float) -> Managers:
 
 
 def usage_of(folder: Path) -> Usage:
-    """Looks through the machine's processes only now and then, or when the lock changes hands."""
+    """Return who is using an experiment.
+
+    It looks through the machine's processes only now and then, or when the lock changes hands.
+    """
     known = _managers(holder(folder), time.monotonic() // RESCAN_SECONDS)
     managers = {place: one for place, one in known.items() if psutil.pid_exists(one.pid)}
     return Usage(activity_of(folder, managers), managers.get(folder.resolve()))
 
-
-# JOINED: What the pages show of one experiment.
 
 STORED_EVERY = 10  # seconds; so often the manager stores how long it has searched
 MOST_POINTS = 1000  # in a curve of a single trial
 
 
 class ExperimentView:
-    """Any thread may call its public methods."""
+    """One experiment for the pages. Any thread may call its public methods."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -150,7 +156,7 @@ class ExperimentView:
             return self._summary
 
     def changes(self, cursor: str) -> dict[str, Any]:
-        """The `summary` and the `trials`, as far as they have changed."""
+        """Return the `summary` and the `trials`, as far as they have changed."""
         with self._lock:
             self._refresh()
             experiment = self._follower.experiment
@@ -168,7 +174,7 @@ class ExperimentView:
             return self._changes.since(cursor)
 
     def experiment(self) -> Experiment:
-        """Without curves."""
+        """Return the experiment as it is now, without curves."""
         with self._lock:
             self._refresh()
             if problem := self._summary.get("problem"):
@@ -185,12 +191,13 @@ class ExperimentView:
         raise InputError(f"{self.folder.name} has no trial {id_!r}")
 
     def curves(self, skipped: dict[str, int]) -> dict[str, Any]:
-        """For each trial, the scores after the reports that the page has."""
+        """Return each trial's scores after the reports that the page already has."""
         with self._lock:
             reports = self._follower.reports(skipped)
         return {id_: points_of(some, skipped[id_]) for id_, some in reports.items()}
 
     def metric_curves(self, id_: str, skipped: int) -> dict[str, list[tuple[int, float]]]:
+        """Return a trial's curve of each metric, after its first `skipped` reports."""
         with self._lock:
             reports = self._follower.reports([id_]).get(id_, [])
         curves: dict[str, list[tuple[int, float]]] = {}
@@ -202,7 +209,10 @@ class ExperimentView:
         return curves
 
     def importance(self) -> dict[str, Any]:
-        """`isCurrent` is false if the trials have changed since, and it is too soon to refit."""
+        """Return the parameters' importance.
+
+        `isCurrent` is false if the trials have changed since, and it is too soon to refit.
+        """
         experiment = self.experiment()
         judged = len(experiment.trials) - len(self._follower.unfinished)
         found, is_current = self._importance.get(judged)
@@ -259,9 +269,7 @@ class ExperimentView:
         error = search_error(self.folder) if state is State.FAILED else None
         ended = len(experiment.trials) - len(self._follower.unfinished)
         planned = planned_trials(config)
-        self._expected_end = (
-            self._estimate_end(planned, ended) if state is State.RUNNING else None
-        )
+        self._expected_end = self._estimate_end(planned, ended) if state is State.RUNNING else None
         return self._basics(state, usage) | {
             "name": printable(experiment.name),
             "started": experiment.started,
@@ -296,7 +304,7 @@ class ExperimentView:
         }
 
     def _unreadable(self, usage: Usage, error: Exception) -> dict[str, Any]:
-        """One that is starting has no database yet."""
+        """Summarize an experiment that is damaged, or is starting and has no database yet."""
         if usage.activity is Activity.SEARCHING:
             return self._basics(State.RUNNING, usage) | {"problem": "It is starting."}
         cause = str(error) if isinstance(error, InputError) else repr(error)
@@ -317,7 +325,7 @@ class ExperimentView:
         )
 
     def _times(self) -> dict[str, Any]:
-        """The seconds that it has searched, and those that it has left."""
+        """Return the seconds that it has searched, and those that it has left."""
         seconds, now = self._follower.experiment.seconds, time.time()
         if self._summary["status"] is not State.RUNNING:
             self._stored = 0, 0

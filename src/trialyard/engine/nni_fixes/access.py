@@ -19,7 +19,7 @@ def _token_file(port: int | None) -> Path:
 
 
 def issue_token(port: int) -> str:
-    """The token for a manager about to start. It is empty if the UI stays on loopback."""
+    """Make and store the token of a manager about to start. It is empty on loopback."""
     file = _token_file(port)
     if not (token := new_token()):
         file.unlink(missing_ok=True)
@@ -31,6 +31,7 @@ def issue_token(port: int) -> str:
 
 
 def with_token(url: str) -> str:
+    """Return a manager's URL with its token, if it has one."""
     file = _token_file(urlsplit(url).port)
     if not file.exists():
         return url
@@ -38,6 +39,7 @@ def with_token(url: str) -> str:
 
 
 def ui_address(port: int, prefix: str | None) -> str:
+    """Return the address of NNI's web UI, without a token."""
     return origin(port) + (f"/{prefix}/" if prefix else "")
 
 
@@ -48,7 +50,7 @@ def credentials(port: int | None) -> dict[str, str]:
 
 
 def request_manager(method: str, url: str, **options: Any) -> Any:
-    """As `requests.request`, which is slow to import, and which a trial never needs."""
+    """Send a request with the manager's token, past any proxy, as `requests.request` would."""
     import requests
 
     headers = {"Connection": "close", **(options.pop("headers", None) or {})}
@@ -73,13 +75,16 @@ class _Requests:
 
 
 def authorize_requests(client: ModuleType) -> None:
-    """NNI's clients know no token, give up on a busy manager after 5 s, and send localhost's
-    traffic to any configured proxy."""
+    """Make one of NNI's REST clients use `request_manager`.
+
+    NNI's clients know no token, give up on a busy manager after 5 s, and send localhost's traffic
+    to any configured proxy.
+    """
     client.requests = _Requests()  # type: ignore[attr-defined]
 
 
 def authorize_websocket(connection: ModuleType) -> None:
-    """The same for the tuner's connection, which also drops when the manager is slow to answer."""
+    """Make the tuner's connection send the token, pass any proxy, and wait for a slow manager."""
 
     @wrap(connection)
     async def _connect_async(original: Function, url: str) -> Any:

@@ -96,6 +96,7 @@ PATCHES: dict[str, list[str]] = {
 
 
 def _patches(name: str) -> list[str]:
+    """Return the repairs of one of NNI's modules."""
     if name.startswith("nni.nas"):
         from trialyard.engine.nni_fixes import nas
 
@@ -113,6 +114,7 @@ class _PatchingLoader(SourceFileLoader):
 
 
 def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """Return a spec that patches the module as it loads, or None if it needs no repair."""
     if name == "nni.nas.nn.pytorch._layers":
         from trialyard.engine.nni_fixes.nas import find_layers_spec
 
@@ -126,10 +128,6 @@ def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         spec.loader = _PatchingLoader(name, spec.origin)
     return spec
 
-
-# JOINED: `import nni` spends two thirds of its time on scipy.stats and pandas, which most runs neve
-# JOINED:
-# JOINED: While the modules that import them and the like load, stand-ins take their place.
 
 # NNI's module -> the library that it imports, and the functions that it takes from there.
 DEFERRED = {
@@ -154,6 +152,11 @@ def _call(library: str, function: str, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def deferring(module: str) -> Iterator[None]:
+    """While one of NNI's modules loads, put a stand-in in the place of its slow library.
+
+    `import nni` would spend most of its time on scipy.stats and pandas, which few runs use.
+    `benchmarks/nni_shortcuts.py` measures the gain.
+    """
     library, functions = DEFERRED.get(module, ("sys", []))
     if library in sys.modules:
         yield

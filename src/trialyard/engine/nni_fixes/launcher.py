@@ -33,7 +33,7 @@ _logger = logging.getLogger("nni.experiment")
 
 
 def _listen(port: int, closing: contextlib.ExitStack) -> list[socket.socket]:
-    """`nnictl` always dials loopback, whatever address the page has."""
+    """Listen on the chosen host, and on loopback too, which `nnictl` always dials."""
     host = chosen_host()
     hosts = [host] if host in (LOOPBACK, "localhost", "0.0.0.0") else [host, LOOPBACK]
     try:
@@ -44,7 +44,7 @@ def _listen(port: int, closing: contextlib.ExitStack) -> list[socket.socket]:
 
 
 def _tuner_variables(config: dict[str, Any]) -> dict[str, str]:
-    """What trials and the dispatcher need to know of the tuner."""
+    """Return the variables that tell trials and the dispatcher about the tuner."""
     from trialyard.engine.config.algorithms import is_custom
 
     objective = Objective.of_config(config)
@@ -59,7 +59,10 @@ def _tuner_variables(config: dict[str, Any]) -> dict[str, str]:
 def _spawn(
     args: Any, config: dict[str, Any], log: Path | None, descriptors: list[int]
 ) -> subprocess.Popen[bytes]:
-    """The manager starts no trial until its stdin says that it is listed, and ends without that."""
+    """Start the manager's process.
+
+    The manager starts no trial until its stdin says that it is listed, and ends without that.
+    """
     folder = Path(args.experiments_directory, args.experiment_id)
     if args.action == "create":
         record_environment(folder)
@@ -98,6 +101,8 @@ def _hand_over(
 
 
 def start_patched_manager(launcher: ModuleType) -> None:
+    """Replace NNI's start of its Node program with the start of our manager."""
+
     @replace(launcher)
     def start_experiment(
         action: str,

@@ -1,4 +1,4 @@
-"""Repairs of the `nnictl` commands that act on an existing experiment."""
+"""Repairs of `nnictl` itself, and of its commands that show or change a running experiment."""
 
 import csv
 import io
@@ -23,6 +23,8 @@ _printed_errors: list[Any] = []
 
 
 def count_errors(common_utils: ModuleType) -> None:
+    """Note each error that nnictl prints, so that it can exit with a failure."""
+
     @wrap(common_utils)
     def print_error(original: Function, *content: Any) -> None:
         _printed_errors.append(content)
@@ -30,7 +32,10 @@ def count_errors(common_utils: ModuleType) -> None:
 
 
 def exit_truthfully(nnictl: ModuleType) -> None:
-    """nnictl prints an error and exits 0, or shows a traceback for a wrong argument."""
+    """Give nnictl true exit codes and plain messages.
+
+    nnictl prints an error and exits 0, or shows a traceback for a wrong argument.
+    """
 
     @replace(nnictl)
     def parse_args() -> None:
@@ -57,6 +62,7 @@ def _was_already_stopped(nnictl: ModuleType, args: Namespace) -> bool:
 
 
 def listed_entry(args: Namespace, running: bool = True) -> dict[str, Any]:
+    """Return the entry in NNI's list of the experiment that the command names."""
     from nni.tools.nnictl import nnictl_utils
 
     experiment_id = nnictl_utils.get_config_filename(args)
@@ -71,7 +77,7 @@ def listed_entry(args: Namespace, running: bool = True) -> dict[str, Any]:
 
 
 def _use_prefix(entry: dict[str, Any]) -> None:
-    """NNI's own setter adds to the prefix that was set before."""
+    """Set the URL prefix for requests. NNI's own setter adds to the one that was set before."""
     from nni.tools.nnictl import url_utils
 
     prefix = entry.get("prefixUrl")
@@ -79,14 +85,18 @@ def _use_prefix(entry: dict[str, Any]) -> None:
 
 
 def ask_manager(entry: dict[str, Any], api: str) -> Any:
+    """Return the answer of a listed experiment's manager to a GET request."""
     from nni.experiment import rest
 
     return rest.get(entry["port"], api, entry.get("prefixUrl"))
 
 
 def reach_the_right_manager(utils: ModuleType) -> None:
-    """Commands for a stopped experiment go to whichever one now has its port, and none knows of a
-    URL prefix."""
+    """Send each command to its own experiment's manager, or refuse it.
+
+    Commands for a stopped experiment go to whichever one now has its port, and none knows of a URL
+    prefix.
+    """
 
     def guarded(original: Function, args: Namespace) -> Any:
         listed_entry(args)
@@ -104,7 +114,10 @@ def reach_the_right_manager(utils: ModuleType) -> None:
 
 
 def update_the_right_manager(updater: ModuleType) -> None:
-    """The same for updates, which also claim success when a failed experiment will not go on."""
+    """Send each update to its own experiment's manager, or refuse it.
+
+    NNI also claims success when a failed experiment will not go on.
+    """
 
     def guarded(original: Function, args: Namespace, *change: Any) -> Any:
         status = listed_entry(args)["status"]
@@ -118,7 +131,10 @@ def update_the_right_manager(updater: ModuleType) -> None:
 
 
 def check_new_space(updater: ModuleType) -> None:
-    """`update searchspace` reads only JSON, and passes on a space that kills the tuner."""
+    """Check a new space before it is sent.
+
+    `update searchspace` reads only JSON, and passes on a space that kills the tuner.
+    """
 
     @replace(updater)
     def update_searchspace(args: Namespace) -> None:
@@ -139,8 +155,11 @@ def check_new_space(updater: ModuleType) -> None:
 
 
 def check_other_updates(updater: ModuleType) -> None:
-    """`update duration` crashes on `1.5h`, which a config may have, and stores `0s`, which none
-    may. `experiment import` takes any JSON, and never says that it is done."""
+    """Check durations and imported results before they are sent.
+
+    `update duration` crashes on `1.5h`, which a config may have, and stores `0s`, which none may.
+    `experiment import` takes any JSON, and never says that it is done.
+    """
 
     @replace(updater)
     def parse_time(typed: str) -> int:
@@ -164,7 +183,10 @@ def check_other_updates(updater: ModuleType) -> None:
 
 
 def find_logs_and_address(utils: ModuleType) -> None:
-    """`log stdout` and `log stderr` ignore a custom working directory, and `webui url` is empty."""
+    """Make nnictl find an experiment's logs and address.
+
+    `log stdout` and `log stderr` ignore a custom working directory, and `webui url` is empty.
+    """
 
     @replace(utils)
     def log_internal(args: Namespace, filetype: str) -> None:
@@ -177,13 +199,14 @@ def find_logs_and_address(utils: ModuleType) -> None:
         utils.print_normal("Web UI url:", *map(with_token, listed_entry(args)["webuiUrl"]))
 
 
-# JOINED: Repairs of the `nnictl` commands that show results.
-
 _WITH_A_RESULT = (Status.SUCCEEDED, Status.DIVERGED)
 
 
 def rank_trials(utils: ModuleType) -> None:
-    """`trial ls --head` always sorts downwards, may put NaN first, and crashes on mixed metrics."""
+    """List the trials by the search's own ranking.
+
+    `trial ls --head` always sorts downwards, may put NaN first, and crashes on mixed metrics.
+    """
 
     @replace(utils)
     def trial_ls(args: Namespace) -> Any:
@@ -222,8 +245,11 @@ def _as_csv(records: list[dict[str, Any]]) -> str:
 
 
 def export_whole(utils: ModuleType) -> None:
-    """`export` lists the final result among the intermediate ones, shuffles its columns, and
-    writes over its file in place."""
+    """Export results with true curves and steady columns, atomically.
+
+    `export` lists the final result among the intermediate ones, shuffles its columns, and writes
+    over its file in place.
+    """
 
     @replace(utils)
     def export_trials_data(args: Namespace) -> None:
@@ -239,11 +265,11 @@ def export_whole(utils: ModuleType) -> None:
         write_output(Path(args.path), [text.encode()])
 
 
-# JOINED: Repairs of the `nnictl` commands that need no experiment.
-
-
 def explain_bad_algorithms(management: ModuleType) -> None:
-    """`algo register` shows a traceback for a missing key or class."""
+    """Say what is wrong with an algorithm that cannot be registered.
+
+    `algo register` shows a traceback for a missing key or class.
+    """
 
     @wrap(management)
     def read_reg_meta_list(original: Function, path: str) -> Any:
@@ -263,7 +289,10 @@ def explain_bad_algorithms(management: ModuleType) -> None:
 
 
 def clean_any_config(utils: ModuleType) -> None:
-    """`platform clean` reads only NNI 1's configs, and exits 0 with `platform None` for others."""
+    """Make `platform clean` say what it does with a config of NNI 2 or 3.
+
+    `platform clean` reads only NNI 1's configs, and exits 0 with `platform None` for others.
+    """
 
     @wrap(utils)
     def platform_clean(original: Function, args: Namespace) -> None:
@@ -280,8 +309,11 @@ def clean_any_config(utils: ModuleType) -> None:
 
 
 def refuse_what_is_gone(nnictl: ModuleType) -> None:
-    """NNI 3.0 still offers two commands whose parts it no longer ships. `ss_gen` runs a whole
-    training and exits 0 with nothing; `jupyter-extension` leaves half an installation."""
+    """Refuse the commands that cannot work.
+
+    NNI 3.0 still offers two commands whose parts it no longer ships. `ss_gen` runs a whole training
+    and exits 0 with nothing; `jupyter-extension` leaves half an installation.
+    """
 
     @replace(nnictl)
     def search_space_auto_gen(_: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Repairs of `nnictl create`, `resume` and `view`."""
+"""Repairs of the `nnictl` commands that create, resume, view, delete, save and load experiments."""
 
 import contextlib
 import json
@@ -47,7 +47,10 @@ def _start(launcher: ModuleType, experiment: Any, args: Namespace) -> None:
 
 
 def create_checked(launcher: ModuleType) -> None:
-    """`create` shows a traceback for a bad config, and in the foreground exits 0 on an error."""
+    """Check the config before an experiment is created.
+
+    `create` shows a traceback for a bad config, and in the foreground exits 0 on an error.
+    """
 
     @wrap(launcher)
     def create_experiment(original: Function, args: Namespace) -> None:
@@ -67,7 +70,7 @@ def create_checked(launcher: ModuleType) -> None:
 
 
 def _stopped_experiment(launcher: ModuleType, args: Namespace) -> Any:
-    """The experiment to resume or view, or None if it is one of NNI 1."""
+    """Return the experiment to resume or view, or None if it is one of NNI 1."""
     from nni.tools.nnictl.config_utils import Experiments
     from nni.tools.nnictl.nnictl_utils import update_experiment
 
@@ -104,8 +107,11 @@ def _stopped_experiment(launcher: ModuleType, args: Namespace) -> Any:
 
 
 def reopen_safely(launcher: ModuleType) -> None:
-    """`resume` and `view` crash on an unknown id, ignore that a folder has moved, and can start a
-    second manager on one database. `resume --foreground` stops the experiment at once."""
+    """Resume or view an experiment where it lies now, and only if it is not in use.
+
+    `resume` and `view` crash on an unknown id, ignore that a folder has moved, and can start a
+    second manager on one database. `resume --foreground` stops the experiment at once.
+    """
 
     @wrap(launcher)
     def resume_experiment(original: Function, args: Namespace) -> None:
@@ -124,8 +130,6 @@ def reopen_safely(launcher: ModuleType) -> None:
         experiment.start(args.port, False, launcher.RunMode.Detach)
 
 
-# JOINED: Repairs of `nnictl experiment delete`, `save` and `load`, which were written for NNI 1.
-
 # Within an archive, as stock NNI lays it out.
 _EXPERIMENT, _CODE, _ENTRY = "experiment", "code", "nnictl/.experiment"
 
@@ -139,8 +143,11 @@ def _listed(utils: ModuleType, id_: str | None) -> dict[str, Any]:
 
 
 def delete_whole(utils: ModuleType) -> None:
-    """`delete` fails on the folders that NNI 3 lacks, leaves its trials, takes a running
-    experiment, and crashes with `--all` or without an answer."""
+    """Delete an experiment with all its files, unless it is in use.
+
+    `delete` fails on the folders that NNI 3 lacks, leaves its trials, takes a running experiment,
+    and crashes with `--all` or without an answer.
+    """
 
     @replace(utils)
     def experiment_clean(args: Namespace) -> None:
@@ -184,8 +191,11 @@ def _clean_workers(utils: ModuleType, folder: Path) -> None:
 
 
 def save_and_load(utils: ModuleType) -> None:
-    """`save` fails for a custom working directory and with `--saveCodeDir`. `load` always fails,
-    after it has deleted whatever folder had the experiment's id."""
+    """Replace the commands that archive an experiment, which were written for NNI 1.
+
+    `save` fails for a custom working directory and with `--saveCodeDir`. `load` always fails, after
+    it has deleted whatever folder had the experiment's id.
+    """
 
     @replace(utils)
     def save_experiment(args: Namespace) -> None:
@@ -256,7 +266,7 @@ def _code_folder(config: dict[str, Any]) -> Path:
 
 
 def _files(folder: Path, skipped: set[Path]) -> Iterator[Path]:
-    """Without the content of linked folders, which may be whole data sets."""
+    """Yield a folder's files, without those of linked folders, which may be whole data sets."""
     for path in sorted(folder.iterdir()):
         if path.resolve() in skipped:
             continue
@@ -267,7 +277,7 @@ def _files(folder: Path, skipped: set[Path]) -> Iterator[Path]:
 
 
 def _unpack(archive: Path, draft: Path) -> dict[str, Any]:
-    """Returns the experiment's entry in NNI's list."""
+    """Unpack an archive into `draft`, and return the experiment's entry in NNI's list."""
     with contextlib.suppress(zipfile.BadZipFile, KeyError, ValueError, TypeError):
         with zipfile.ZipFile(archive) as zipped:
             entry = json.loads(zipped.read(_ENTRY))

@@ -1,4 +1,4 @@
-"""Repairs of NNI's Python `Experiment`, which `nnictl` uses too."""
+"""Repairs of NNI's Python `Experiment` and its config, which `nnictl` uses too."""
 
 import contextlib
 import dataclasses
@@ -41,6 +41,7 @@ def hide_traceback() -> None:
 
 @contextlib.contextmanager
 def shown_plainly() -> Iterator[None]:
+    """Hide the traceback of our error, if one is raised within."""
     try:
         yield
     except TrialyardError:
@@ -49,7 +50,7 @@ def shown_plainly() -> Iterator[None]:
 
 
 def as_document(value: Any) -> Any:
-    """A config object as the settings of a file, without NNI's validation."""
+    """Return a config object as the settings of a file, without NNI's validation."""
     if isinstance(value, list | tuple):
         return [as_document(item) for item in value]
     if isinstance(value, dict):
@@ -66,7 +67,10 @@ def as_document(value: Any) -> Any:
 
 
 def check_before_start(module: ModuleType) -> None:
-    """NNI starts on a broken config or space, and the tuner dies or searches the wrong thing."""
+    """Check the config and each new space.
+
+    NNI starts on a broken config or space, and the tuner dies or searches the wrong thing.
+    """
 
     @wrap(module.Experiment)
     def start(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -100,7 +104,10 @@ def check_before_start(module: ModuleType) -> None:
 
 
 def check_new_limits(module: ModuleType) -> None:
-    """`update_max_trial_number` and its like store any value, and then no resume accepts it."""
+    """Check a new limit before it is stored.
+
+    `update_max_trial_number` and its like store any value, and then no resume accepts it.
+    """
 
     @wrap(module.Experiment)
     def _update_experiment_profile(original: Function, self: Any, key: str, value: Any) -> None:
@@ -113,8 +120,11 @@ def check_new_limits(module: ModuleType) -> None:
 
 
 def describe_every_trial(data: ModuleType) -> None:
-    """`list_trial_jobs` raises a TypeError for a waiting trial, which has no start time, and for
-    one that a user added, which older experiments have stored without an index."""
+    """Let trials be listed whatever fields they lack.
+
+    `list_trial_jobs` raises a TypeError for a waiting trial, which has no start time, and for one
+    that a user added, which older experiments have stored without an index.
+    """
 
     @wrap(data.TrialHyperParameters, "__init__")
     def read(original: Function, self: Any, *args: Any, **fields: Any) -> None:
@@ -127,7 +137,10 @@ def describe_every_trial(data: ModuleType) -> None:
 
 
 def show_true_address(module: ModuleType) -> None:
-    """NNI lists an address on every interface, and none with the URL prefix or a token."""
+    """Print the one address at which the web UI answers.
+
+    NNI lists an address on every interface, and none with the URL prefix or a token.
+    """
 
     @replace(module.Experiment)
     def _start_nni_manager(
@@ -158,8 +171,11 @@ def show_true_address(module: ModuleType) -> None:
 
 
 def notice_the_end(module: ModuleType) -> None:
-    """NNI sees the end of a search up to 10 s late, never says why it failed, and shows a traceback
-    when it was stopped from elsewhere."""
+    """Make `Experiment.run` end with its search, and say why it failed.
+
+    NNI sees the end of a search up to 10 s late, never says why it failed, and shows a traceback
+    when it was stopped from elsewhere.
+    """
 
     @replace(module.Experiment)
     def _wait_completion(self: Any) -> bool:
@@ -179,8 +195,11 @@ def notice_the_end(module: ModuleType) -> None:
 
 
 def stop_only_its_own(module: ModuleType) -> None:
-    """If the manager has already ended, `stop` shows a traceback, or stops whichever experiment
-    has its port now."""
+    """Make `stop` leave other experiments alone.
+
+    If the manager has already ended, `stop` shows a traceback, or stops whichever experiment has
+    its port now.
+    """
 
     @wrap(module.Experiment)
     def _stop_nni_manager(original: Function, self: Any) -> None:
@@ -190,7 +209,10 @@ def stop_only_its_own(module: ModuleType) -> None:
 
 
 def read_spaces_as_meant(config: ModuleType) -> None:
-    """NNI reads `1e-3` as text and broken JSON as YAML, and cannot resume once the file is gone."""
+    """Read configs and spaces with our own reader.
+
+    NNI reads `1e-3` as text and broken JSON as YAML, and cannot resume once the file is gone.
+    """
 
     @wrap(config.ExperimentConfig)
     def _canonicalize(original: Function, self: Any, parents: Any) -> None:
@@ -220,12 +242,11 @@ def read_spaces_as_meant(config: ModuleType) -> None:
     config.ExperimentConfig.load = classmethod(load)
 
 
-# JOINED: Repairs of `Experiment.resume`, `run_or_resume` and `view`.
-
 _LIMITS = ("max_trial_number", "max_experiment_duration", "max_trial_duration", "trial_concurrency")
 
 
 def stored_config(folder: Path) -> dict[str, Any]:
+    """Return the config in an experiment's database, or raise InputError."""
     from nni.tools.nnictl.config_utils import Config
 
     if not (database := folder / DATABASE).is_file():
@@ -237,8 +258,11 @@ def stored_config(folder: Path) -> dict[str, Any]:
 
 
 def resume_with_the_scripts_config(module: ModuleType) -> None:
-    """A resume ignores the script's new budget and space. For an experiment that is still up, it
-    says that the config failed to load."""
+    """Resume with the limits and the space that the script gives now.
+
+    A resume ignores the script's new budget and space. For an experiment that is still up, it says
+    that the config failed to load.
+    """
 
     @wrap(module.Experiment)
     def load_checkpoint(original: Function, self: Any) -> None:
@@ -260,7 +284,7 @@ def resume_with_the_scripts_config(module: ModuleType) -> None:
 
 
 def _complete(config: Any, stored: Any) -> None:
-    """What the script leaves unset keeps its stored value. What it changes is checked."""
+    """Fill in what the script leaves unset from the stored config, and check what it changes."""
     from nni.experiment.config.utils import camel_case
 
     from trialyard.engine.config.algorithms import check_edited_space
@@ -291,7 +315,10 @@ def _complete(config: Any, stored: Any) -> None:
 
 
 def _differs(given: dict[str, Any] | None, stored: dict[str, Any] | None) -> bool:
-    """The checks add arguments, such as a seed, and resolve paths before a config is stored."""
+    """Return whether the script names another algorithm or other arguments than are stored.
+
+    The checks add arguments, such as a seed, and resolve paths before a config is stored.
+    """
     if not (given and stored):
         return bool(given)
     arguments = given.get("class_args", {}) | {"warm_start": None}
@@ -300,18 +327,16 @@ def _differs(given: dict[str, Any] | None, stored: dict[str, Any] | None) -> boo
     return names[0] != names[1] or kept | arguments != kept
 
 
-# JOINED: Repairs of what NNI's config says of the `remote` platform, which no longer holds.
-
-
 def drop_password_warning(_: ModuleType) -> None:
-    """NNI warns that its web UI shows an SSH password, which this manager masks."""
+    """Drop NNI's warning that its web UI shows an SSH password, which ours masks."""
     warnings.filterwarnings("ignore", "SSH password will be exposed", module=r"nni\.")
 
 
 def need_no_manager_address(config: ModuleType) -> None:
-    """NNI asks that machines can reach this one, and fails on a network without a default route.
+    """Let a remote config do without this machine's address.
 
-    Trials report through a tunnel, so they need no address.
+    NNI asks that machines can reach this one, and fails on a network without a default route. Our
+    trials report through a tunnel.
     """
 
     @wrap(config.ExperimentConfig)

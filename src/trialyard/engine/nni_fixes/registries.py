@@ -1,4 +1,9 @@
-"""Repairs of NNI's list of experiments, `~/nni-experiments/.experiment`."""
+"""Repairs of the files that all of a user's NNI processes share.
+
+They are the list of experiments, and the registered algorithms and training services. NNI creates
+and rewrites them in place. A program that starts at that moment reads an empty file and crashes,
+and of two changes at once one is lost.
+"""
 
 import contextlib
 import functools
@@ -23,7 +28,7 @@ MANAGER = "trialyard.engine"
 
 
 def is_manager(pid: int, experiment_id: str) -> bool:
-    """Whether the process is our manager of that experiment, or stock NNI's."""
+    """Return whether the process is our manager of that experiment, or stock NNI's."""
     try:
         command = psutil.Process(pid).cmdline()  # empty for a zombie
     except (psutil.Error, TypeError):
@@ -42,8 +47,11 @@ def _is_up(experiment_id: str, entry: dict[str, Any]) -> bool:
 
 
 def notice_dead_managers(utils: ModuleType) -> None:
-    """NNI takes any process with a dead manager's id for that manager: it lists the experiment as
-    running, refuses to resume it, and `nnictl stop` kills the stranger."""
+    """List an experiment as stopped once its manager is gone.
+
+    NNI takes any process with a dead manager's id for that manager: it lists the experiment as
+    running, refuses to resume it, and `nnictl stop` kills the stranger.
+    """
 
     @replace(utils)
     def update_experiment() -> None:
@@ -55,7 +63,10 @@ def notice_dead_managers(utils: ModuleType) -> None:
 
 
 def write_list_atomically(config_utils: ModuleType) -> None:
-    """NNI rewrites the list in place, so a crash at that moment empties it."""
+    """Write the list of experiments atomically.
+
+    NNI rewrites the list in place, so a crash at that moment empties it.
+    """
 
     @replace(config_utils.Experiments)
     def write_file(self: Any) -> None:
@@ -64,7 +75,10 @@ def write_list_atomically(config_utils: ModuleType) -> None:
 
 
 def lock_exclusively(common_utils: ModuleType) -> None:
-    """Two commands can take the list's lock at once, and then one experiment goes unlisted."""
+    """Make the lock on the list of experiments exclusive.
+
+    Two commands can take the list's lock at once, and then one experiment goes unlisted.
+    """
 
     @wrap(common_utils.SimplePreemptiveLock)
     def _acquire(original: Function, self: Any) -> None:
@@ -77,7 +91,10 @@ def lock_exclusively(common_utils: ModuleType) -> None:
 
 
 def notice_exit_at_once(command_utils: ModuleType) -> None:
-    """`nnictl stop` looks once a second, and waits a minute for a manager that is a zombie."""
+    """Make `nnictl stop` return as soon as the manager has ended.
+
+    `nnictl stop` looks once a second, and waits a minute for a manager that is a zombie.
+    """
 
     @replace(command_utils)
     def _wait_till_process_killed(pid: int, timeout: float) -> bool:
@@ -91,15 +108,12 @@ def notice_exit_at_once(command_utils: ModuleType) -> None:
         return True
 
 
-# JOINED: Repairs of NNI's files of registered algorithms and training services.
-# JOINED:
-# JOINED: NNI creates and rewrites them in place. A program that starts at that moment reads an empt
-# JOINED: and crashes, and of two changes at once one is lost.
-
 ALGORITHMS, SERVICES = "registered_algorithms.yml", "training_services.json"
 
 
 def create_whole(config: ModuleType) -> None:
+    """Create a missing registry atomically, under a lock."""
+
     @replace(config)
     def get_config_file(name: str) -> Path:
         path = config.get_config_directory() / name
@@ -111,6 +125,7 @@ def create_whole(config: ModuleType) -> None:
 
 
 def change_algorithms_in_turn(config_manager: ModuleType) -> None:
+    """Change the registered algorithms atomically, under a lock."""
     _take_turns(config_manager, ALGORITHMS, "register_algo_meta", "unregister_algo_meta")
 
     @replace(config_manager)
@@ -122,6 +137,7 @@ def change_algorithms_in_turn(config_manager: ModuleType) -> None:
 
 
 def change_services_in_turn(ts_management: ModuleType) -> None:
+    """Change the registered training services atomically, under a lock."""
     _take_turns(ts_management, SERVICES, "register", "unregister")
 
     @replace(ts_management)

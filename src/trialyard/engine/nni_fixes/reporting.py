@@ -1,4 +1,4 @@
-"""Repairs of `nni.report_*`, inside a trial."""
+"""Repairs of NNI inside a trial: its reports, its channel to the manager, and its identity."""
 
 import atexit
 import contextlib
@@ -19,7 +19,7 @@ from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 
 
 def _plain(value: Any) -> Any:
-    """Tensors, arrays and their scalars as Python numbers and lists."""
+    """Turn tensors, arrays and their scalars into Python numbers and lists."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if not hasattr(value, "tolist"):
@@ -49,8 +49,11 @@ def _checked(metric: Any, is_final: bool) -> Any:
 
 
 def check_metrics(trial: Any) -> None:
-    """NNI sends any object as a metric, and the tuner dies of it. It also refuses to report before
-    the parameters were fetched."""
+    """Refuse a metric that has no score, in the trial that reports it.
+
+    NNI sends any object as a metric, and the tuner dies of it. It also refuses to report before the
+    parameters were fetched.
+    """
 
     class Unfetched(dict):
         """A request for parameters tells the manager that the script uses them."""
@@ -94,7 +97,7 @@ _kept = _Kept()
 
 
 def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
-    """One request on a trial's channel to the manager. Raises OSError if it is refused."""
+    """Make one request on a trial's channel to the manager. Raise OSError if it is refused."""
     address = urlsplit(url)
     owner, connection, _kept.connection = (os.getpid(), address.netloc), _kept.connection, None
     if not connection or _kept.owner != owner:
@@ -145,9 +148,10 @@ def encoded_report(kind: str, sequence: int, value: Any, **marks: Any) -> str:
 
 
 def add_progress(v3: ModuleType) -> None:
-    """NNI's reports have only a number, so trials of different lengths cannot be compared.
+    """Send the trial's progress with each report.
 
-    It also writes the channel's address, which is a secret, to the trial's log.
+    NNI's reports have only a number, so trials of different lengths cannot be compared. It also
+    writes the channel's address, which is a secret, to the trial's log.
     """
     v3._logger.addFilter(lambda record: "trial command channel http" not in record.getMessage())
 
@@ -160,7 +164,7 @@ def add_progress(v3: ModuleType) -> None:
 
 
 def next_command(url: str) -> Any:
-    """Wait for the manager's next command to a trial. None if it is shutting down."""
+    """Wait for the manager's next command to a trial. Return None if it is shutting down."""
     status = 408
     while status == 408:
         status, body = exchange(url, "GET")
@@ -168,8 +172,11 @@ def next_command(url: str) -> Any:
 
 
 def confirm_delivery(channel: ModuleType) -> None:
-    """NNI ignores the manager's answer, so a refused metric is lost in silence. It also sends
-    localhost's traffic to any configured proxy."""
+    """Raise an error if the manager refuses a report.
+
+    NNI ignores the manager's answer, so a refused metric is lost in silence. It also sends
+    localhost's traffic to any configured proxy.
+    """
 
     @replace(channel.HttpChannel)
     def send(self: Any, command: Any) -> None:
@@ -192,8 +199,11 @@ def _given_parameters(text: str) -> Any:
 
 
 def quiet_plain_runs(standalone: ModuleType) -> None:
-    """Outside an experiment NNI warns, and prints each metric to stdout. Scripts built on trialyard
-    are meant to run so, and print their own progress. TRIALYARD_PARAMETERS repeats a trial."""
+    """Let a trial's script run quietly outside an experiment.
+
+    Outside an experiment NNI warns, and prints each metric to stdout. Scripts built on trialyard
+    are meant to run so, and print their own progress. TRIALYARD_PARAMETERS repeats a trial.
+    """
 
     @wrap(standalone.StandaloneTrialCommandChannel)
     def receive_parameter(original: Function, self: Any) -> Any:
@@ -208,10 +218,6 @@ def quiet_plain_runs(standalone: ModuleType) -> None:
             original(*args, **kwargs)
 
 
-# JOINED: Tells the manager that a trial's run ends for a reason outside its parameters.
-# JOINED:
-# JOINED: NNI sees only an exit code, which is the same for a full disk as for a mistake in the scri
-
 # The failures of a disk or a network that may pass. A missing file or a refusal is none of them.
 IO_ERRORS = (
     *("EIO", "ENOSPC", "EDQUOT", "ESTALE", "EREMOTEIO", "ETIMEDOUT", "ECONNRESET", "ECONNABORTED"),
@@ -221,7 +227,10 @@ LOST_RUN = "lost_run"  # the type of the command
 
 
 def report_lost_run(cause: str, channel: str | None = None, ends_search: str = "") -> None:
-    """On the trial's channel, since its disk may be what has failed.
+    """Tell the manager that this run ends for a reason outside its parameters.
+
+    NNI sees only an exit code, which is the same for a full disk as for a mistake in the script.
+    This goes over the trial's channel, since its disk may be what has failed.
 
     `ends_search` says why no other trial may start. This one then runs again on resume.
     """
@@ -231,7 +240,10 @@ def report_lost_run(cause: str, channel: str | None = None, ends_search: str = "
 
 
 def report_if_io_error(error: BaseException | None) -> None:
-    """`error` is what ends the trial. Libraries wrap an OSError, so its causes count too."""
+    """Report a lost run if the error that ends the trial is a passing failure of I/O.
+
+    Libraries wrap an OSError, so the error's causes count too.
+    """
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -249,13 +261,11 @@ def _errno_name(error: BaseException) -> str:
 
 
 def watch_for_io_errors(_: ModuleType) -> None:
-    """At exit, since a script may replace `sys.excepthook`."""
+    """Check the trial's last error at exit, since a script may replace `sys.excepthook`."""
     atexit.register(lambda: report_if_io_error(getattr(sys, "last_value", None)))
 
 
-# JOINED: `import nni` reads a trial's variables and opens its log only once, in the warm server.
-
-# The modules that keep those variables.
+# The modules that keep a trial's variables.
 _HOLDERS = (
     "nni.contrib.training_service.trial_client",
     "nni.runtime.env_vars",
@@ -266,13 +276,16 @@ _HOLDERS = (
 
 
 def has_acted_as_trial() -> bool:
-    """Whether this process has asked NNI for parameters, or reported to it."""
+    """Return whether this process has asked NNI for parameters, or reported to it."""
     channels = sys.modules.get("nni.runtime.trial_command_channel")
     return channels is not None and channels._channel is not None
 
 
 def adopt_trial() -> None:
-    """Redo those steps for the trial that this process has just become."""
+    """Make NNI know the trial that this forked process has just become.
+
+    `import nni` reads a trial's variables and opens its log only once, in the warm server.
+    """
     nni: Any = sys.modules.get("nni")
     if nni is None:
         return

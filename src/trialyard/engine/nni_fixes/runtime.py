@@ -1,4 +1,4 @@
-"""How long OpenMP's threads spin while they wait for each other."""
+"""Repairs of NNI's runtime: its threads, its log, its serializer, and the tuner's command loop."""
 
 import base64
 import contextlib
@@ -17,27 +17,22 @@ SPINS = "3000"  # a hundredth of libgomp's default
 
 
 def shorten_spins(_: object = None) -> None:
-    """On a busy machine, a thread that spins keeps the one that it waits for off the cores.
+    """Shorten the time for which OpenMP's threads spin while they wait for each other.
 
-    libgomp reads this as torch loads it. A search's trials inherit it.
+    On a busy machine, a thread that spins keeps the one that it waits for off the cores. libgomp
+    reads this as torch loads it. A search's trials inherit it.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
 
 
-# JOINED: A repair of NNI's messages on stdout.
-
-
 def only_on_terminals(log: ModuleType) -> None:
-    """NNI writes colour codes into files and pipes too."""
+    """Write colour codes only to a terminal. NNI writes them into files and pipes too."""
 
     @wrap(log._StdoutFormatter, "formatMessage")
     def format_message(original: Function, *args: Any) -> Any:
         line = original(*args)
         return line if os.isatty(1) else re.sub(r"\x1b\[\d+m", "", line)
-
-
-# JOINED: A short way through `nni.dump` and `nni.load`, which every report takes five times.
 
 
 def _without_objects(entries: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +42,11 @@ def _without_objects(entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def skip_the_hooks(serializer: ModuleType) -> None:
-    """On each call NNI inspects the signatures of a dozen hooks, which plain JSON never needs."""
+    """Give plain JSON a short way through `nni.dump` and `nni.load`.
+
+    On each call NNI inspects the signatures of a dozen hooks, which plain JSON never needs, and
+    every report makes five calls. `benchmarks/nni_shortcuts.py` measures the gain.
+    """
 
     @wrap(serializer)
     def dump(original: Function, obj: Any, *args: Any, **options: Any) -> Any:
@@ -64,12 +63,12 @@ def skip_the_hooks(serializer: ModuleType) -> None:
         return original(string, **options)
 
 
-# JOINED: Repairs of the loop that feeds the manager's commands to a tuner or an advisor.
-
-
 def handle_in_order(base: ModuleType) -> None:
-    """NNI handles a trial's result and its end on two racing threads, and an exception ends only
-    its thread. Here one thread handles all, and an exception reaches the manager."""
+    """Handle the manager's commands on one thread, and tell the manager of an exception.
+
+    NNI handles a trial's result and its end on two racing threads, and an exception ends only its
+    thread.
+    """
 
     @replace(base.MsgDispatcherBase)
     def run(self: Any) -> None:
@@ -95,8 +94,11 @@ def handle_in_order(base: ModuleType) -> None:
 
 
 def accept_text_ids(recoverable: ModuleType) -> None:
-    """NNI compares parameter ids with a number, so Hyperband and BOHB, whose ids are text, die on
-    their first result."""
+    """Accept parameter ids that are text.
+
+    NNI compares parameter ids with a number, so Hyperband and BOHB, whose ids are text, die on
+    their first result.
+    """
 
     @replace(recoverable.Recoverable)
     def is_created_in_previous_exp(self: Any, param_id: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Repairs of the GP tuner."""
+"""Repairs of GP, Metis, DNGO and hyperopt's tuners, which were written for older libraries."""
 
 import math
 from types import ModuleType
@@ -45,7 +45,10 @@ def _draw(space: Any, count: int) -> np.ndarray:
 
 
 def suggest_within_the_space(tuner: ModuleType) -> None:
-    """GP calls scipy and numpy in ways they no longer allow, and ignores ranges and steps."""
+    """Make GP suggest only points of the space.
+
+    GP calls scipy and numpy in ways they no longer allow, and ignores ranges and steps.
+    """
 
     from scipy.optimize import minimize  # which the other tuners here do not all load
 
@@ -67,7 +70,10 @@ def suggest_within_the_space(tuner: ModuleType) -> None:
 
 
 def learn_from_every_score(tuner: ModuleType) -> None:
-    """GP ignores an imported score of 0, and cannot fit a diverged one."""
+    """Make GP learn from every score.
+
+    GP ignores an imported score of 0, and cannot fit a diverged one.
+    """
 
     def target(self: Any) -> np.ndarray:
         finite = self._target[np.isfinite(self._target)]
@@ -83,13 +89,14 @@ def learn_from_every_score(tuner: ModuleType) -> None:
             self.receive_trial_result(None, point, result["value"])
 
 
-# JOINED: Repairs of Anneal, TPE_legacy, Metis and DNGO, which were written for older libraries.
-
 KERNEL_RESTARTS = 5  # NNI's 250 take many seconds, five times or more for each trial
 
 
 def give_hyperopt_plain_numbers(hyperopt: ModuleType) -> None:
-    """Anneal and TPE_legacy compare a NumPy number with `[]`, which NumPy no longer allows."""
+    """Give hyperopt's tuners Python numbers.
+
+    Anneal and TPE_legacy compare a NumPy number with `[]`, which NumPy no longer allows.
+    """
 
     @wrap(hyperopt)
     def json2parameter(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +105,7 @@ def give_hyperopt_plain_numbers(hyperopt: ModuleType) -> None:
 
 
 def _with_indices(space: Any, point: Any) -> Any:
-    """The point as these tuners keep it: each choice with the position of its option."""
+    """Return the point as these tuners keep it: each choice with its option's position."""
     if isinstance(distribution := parse(space), Choice):
         index = next(i for i, option in enumerate(distribution.options) if contains(option, point))
         return {"_index": index, "_value": _with_indices(distribution.options[index], point)}
@@ -108,8 +115,11 @@ def _with_indices(space: Any, point: Any) -> Any:
 
 
 def import_into_hyperopt(hyperopt: ModuleType) -> None:
-    """On resume they die on a nested choice, and ignore a score of 0, or with
-    `parallel_optimize` every score."""
+    """Make Anneal and TPE_legacy import every earlier result.
+
+    On resume they die on a nested choice, and ignore a score of 0, or with `parallel_optimize`
+    every score.
+    """
 
     @replace(hyperopt.HyperoptTuner)
     def import_data(self: Any, data: list[dict[str, Any]]) -> None:
@@ -128,7 +138,10 @@ def import_into_hyperopt(hyperopt: ModuleType) -> None:
 
 
 def call_scipy_for_metis(acquisition: ModuleType) -> None:
-    """Metis gives scipy a 2-D start, and a choice's first and last option as its bounds."""
+    """Mend the arguments that Metis gives SciPy's optimizer.
+
+    Metis gives scipy a 2-D start, and a choice's first and last option as its bounds.
+    """
 
     @wrap(acquisition)
     def minimize(original: Function, x0: Any, bounds: Any, **options: Any) -> Any:
@@ -136,14 +149,19 @@ def call_scipy_for_metis(acquisition: ModuleType) -> None:
 
 
 def fit_metis_sooner(create_model: ModuleType) -> None:
+    """Fit Metis's kernel from a few starts."""
+
     @wrap(create_model, "create_model")
     def fit(original: Function, *samples: Any, **options: Any) -> Any:
         return original(*samples, **{"n_restarts_optimizer": KERNEL_RESTARTS} | options)
 
 
 def keep_metis_in_the_space(metis: ModuleType) -> None:
-    """Metis dies on whole `quniform` bounds and on a new space, and can issue the upper bound of a
-    `randint`."""
+    """Make Metis suggest only points of the space.
+
+    Metis dies on whole `quniform` bounds and on a new space, and can issue the upper bound of a
+    `randint`.
+    """
 
     @wrap(metis.MetisTuner)
     def update_search_space(original: Function, self: Any, space: Any) -> None:
@@ -172,7 +190,10 @@ def _for_metis(spec: dict[str, Any]) -> dict[str, Any]:
 
 
 def order_dngo_columns(dngo: ModuleType) -> None:
-    """DNGO trains on parameters in the order of their names, but predicts in that of the space."""
+    """Give DNGO its parameters in one order.
+
+    DNGO trains on parameters in the order of their names, but predicts in that of the space.
+    """
 
     @wrap(dngo.DNGOTuner)
     def update_search_space(original: Function, self: Any, space: Any) -> None:
@@ -183,7 +204,10 @@ def order_dngo_columns(dngo: ModuleType) -> None:
 
 
 def _learn_from_every_score(tuner: Any, space_attribute: str) -> None:
-    """Neither can fit a diverged score. DNGO dies on a whole one; Metis imports no 0."""
+    """Make Metis or DNGO learn from every score.
+
+    Neither can fit a diverged score. DNGO dies on a whole one, and Metis imports no 0.
+    """
 
     @wrap(tuner)
     def receive_trial_result(

@@ -28,7 +28,7 @@ def replace(owner: Any) -> Callable[[Function], Function]:
 
 
 def wrap(owner: Any, name: str = "") -> Callable[[Function], Function]:
-    """Like `replace`, but the function gets the original as its first argument."""
+    """Replace a function as `replace` does, and give the new one the original as first argument."""
 
     def install(function: Function) -> Function:
         target = name or function.__name__

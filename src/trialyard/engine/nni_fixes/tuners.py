@@ -1,4 +1,7 @@
-"""Repairs of single built-in tuners and assessors."""
+"""Repairs of Grid, Batch, TPE, Evolution, PBT, Curvefitting, Hyperband and BOHB.
+
+The advisors, Hyperband and BOHB, talk to the manager without the dispatcher.
+"""
 
 import os
 import sys
@@ -14,7 +17,10 @@ from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 
 
 def restart_grid(grid: ModuleType) -> None:
-    """After a change of space GridSearch keeps its old position, and so skips points or dies."""
+    """Restart the grid when the space changes.
+
+    After a change of space GridSearch keeps its old position, and so skips points or dies.
+    """
 
     @wrap(grid.GridSearchTuner)
     def update_search_space(original: Function, self: Any, space: Any) -> None:
@@ -23,8 +29,11 @@ def restart_grid(grid: ModuleType) -> None:
 
 
 def end_at_a_bound(grid: ModuleType) -> None:
-    """Where a bound of a `quniform` rounds to another value than all its neighbours, GridSearch
-    halves the interval beside it for ever. TPE and Random fall back on GridSearch."""
+    """Make the grid of a `quniform` finite.
+
+    Where a bound of a `quniform` rounds to another value than all its neighbours, GridSearch halves
+    the interval beside it for ever. TPE and Random fall back on GridSearch.
+    """
     margin = 1e-12
 
     @wrap(grid)
@@ -35,8 +44,11 @@ def end_at_a_bound(grid: ModuleType) -> None:
 
 
 def restart_batch(batch: ModuleType) -> None:
-    """Batch counts refused requests too, and so skips the first points added to its list. The
-    dispatcher keeps it from repeating the old ones."""
+    """Restart the batch when the space changes.
+
+    Batch counts refused requests too, and so skips the first points added to its list. The
+    dispatcher keeps it from repeating the old ones.
+    """
 
     @wrap(batch.BatchTuner)
     def update_search_space(original: Function, self: Any, space: Any) -> None:
@@ -45,8 +57,11 @@ def restart_batch(batch: ModuleType) -> None:
 
 
 def forget_old_space(tpe: ModuleType) -> None:
-    """TPE remembers a choice by its position, which means another option once the space changes.
-    The dispatcher tells it the results again."""
+    """Clear TPE's history when the space changes.
+
+    TPE remembers a choice by its position, which means another option once the space changes. The
+    dispatcher tells it the results again.
+    """
 
     @wrap(tpe.TpeTuner)
     def update_search_space(original: Function, self: Any, space: Any) -> None:
@@ -56,7 +71,10 @@ def forget_old_space(tpe: ModuleType) -> None:
 
 
 def import_past_a_zero(tpe: ModuleType) -> None:
-    """TPE issues 0 for a `qlognormal`, and dies of its logarithm when that result is imported."""
+    """Let TPE import a result of 0 on a log scale.
+
+    TPE issues 0 for a `qlognormal`, and dies of its logarithm when that result is imported.
+    """
 
     @wrap(tpe)
     def format_parameters(original: Function, point: Any, space: Any) -> Any:
@@ -67,7 +85,7 @@ def import_past_a_zero(tpe: ModuleType) -> None:
 
 
 def refill_population(evolution: ModuleType) -> None:
-    """Evolution dies when its whole population is running."""
+    """Add an individual when the whole population is running, where Evolution dies."""
 
     @wrap(evolution.EvolutionTuner)
     def generate_parameters(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +95,10 @@ def refill_population(evolution: ModuleType) -> None:
 
 
 def resume_from_whole_generation(pbt: ModuleType) -> None:
-    """PBT dies on resume if its last generations lack the score of a failed trial."""
+    """Resume PBT from its last complete generation.
+
+    PBT dies on resume if its last generations lack the score of a failed trial.
+    """
 
     @wrap(pbt.PBTTuner)
     def import_data(original: Function, self: Any, data: list[dict[str, Any]]) -> Any:
@@ -91,8 +112,11 @@ def resume_from_whole_generation(pbt: ModuleType) -> None:
 
 
 def keep_curves_apart(curvefitting: ModuleType) -> None:
-    """Curvefitting credits a finished trial with the curve that it saw last, whoever's it was, and
-    dies on a diverged or complete one."""
+    """Make Curvefitting keep each trial's curve apart.
+
+    Curvefitting credits a finished trial with the curve that it saw last, whoever's it was, and
+    dies on a diverged or complete one.
+    """
     results = curvefitting.AssessResult
 
     @wrap(curvefitting.CurvefittingAssessor)
@@ -111,9 +135,6 @@ def keep_curves_apart(curvefitting: ModuleType) -> None:
         original(self, trial_job_id, success and latest is not None)
 
 
-# JOINED: Repairs of Hyperband and BOHB, which talk to the manager without the dispatcher.
-
-
 def _advisor(module: ModuleType) -> Any:
     return getattr(module, "Hyperband", None) or module.BOHB
 
@@ -123,8 +144,11 @@ def _objective(owner: Any) -> Objective:
 
 
 def rank_every_trial(module: ModuleType) -> None:
-    """Both die when a round has fewer scores than it must promote, or on a trial added in the web
-    UI, and may promote a diverged trial."""
+    """Make Hyperband and BOHB rank failed and diverged trials last.
+
+    Both die when a round has fewer scores than it must promote, or on a trial added in the web UI,
+    and may promote a diverged trial.
+    """
 
     @wrap(module.Bracket)
     def inform_trial_end(original: Function, self: Any, i: int) -> Any:
@@ -147,7 +171,10 @@ def rank_every_trial(module: ModuleType) -> None:
 
 
 def continue_ids(module: ModuleType) -> None:
-    """After a resume both issue their old ids again, and take a resumed trial for a new one."""
+    """Make Hyperband and BOHB go on counting their ids after a resume.
+
+    After a resume both issue their old ids again, and take a resumed trial for a new one.
+    """
 
     @replace(_advisor(module))
     def handle_add_customized_trial(self: Any, data: list[dict[str, Any]]) -> None:
@@ -160,7 +187,10 @@ def continue_ids(module: ModuleType) -> None:
 
 
 def send_plain_parameters(module: ModuleType) -> None:
-    """Both send 64.0 for a whole step, and BOHB sends numpy scalars that the web UI cannot show."""
+    """Make Hyperband and BOHB send values of the space's own types.
+
+    Both send 64.0 for a whole step, and BOHB sends numpy scalars that the web UI cannot show.
+    """
 
     @wrap(_advisor(module))
     def handle_update_search_space(original: Function, self: Any, data: Any) -> None:
@@ -179,8 +209,11 @@ def send_plain_parameters(module: ModuleType) -> None:
 
 
 def finish_bohb_brackets(bohb: ModuleType) -> None:
-    """BOHB starts a bracket after every trial of a last round, throwing away the brackets of trials
-    that still run. It also dies on stored results and on a changed space."""
+    """Make BOHB finish a bracket before it starts the next.
+
+    BOHB starts a bracket after every trial of a last round, throwing away the brackets of trials
+    that still run. It also dies on stored results and on a changed space.
+    """
 
     @replace(bohb.BOHB)
     def _handle_trial_end(self: Any, parameter_id: str) -> None:
