@@ -8,7 +8,7 @@ import re
 import sqlite3
 from pathlib import Path
 
-STOCK = (Path(__file__).parents[1] / "repairs/stock_experiment.sql").read_text()
+STOCK = (Path(__file__).parents[1] / "engine/nni_fixes/stock_experiment.sql").read_text()
 SCHEMA = "".join(re.findall(r"CREATE [^;]+;", STOCK))
 START = 1_800_000_000_000
 

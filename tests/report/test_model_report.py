@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.results.stored import Stored
-from tests.results.test_report import MARKUP
+from tests.report.test_report import MARKUP
 from tests.serving.test_comparing import BROKEN_WORDS
 from trialyard.models.bundles.diagnostics import FILE, read_insights, write_diagnostics
 from trialyard.models.bundles.folder import find_exported, new_bundle

@@ -21,6 +21,7 @@ from trialyard.results.experiment import open_experiment
 from trialyard.results.formats import finite_or_none
 
 MARKUP = "</script><b id=injected>{{7*7}}</b>"
+VERSIONS_1 = Path(__file__).parents[1] / "results/versions-v1.json"
 
 
 def column(page, number):
@@ -38,7 +39,7 @@ def test_a_report_tells_the_whole_search(page, show, tmp_path):
     stored = simulated_search(tmp_path / "search", trials=150, epochs=3)
     best = stored.trial({"lr": 0.01, "momentum": 0.99, "width": 128, "optimizer": "sgd"}, 0.95)
     save_model(best, ["cat", MARKUP], actual=[0, 0, 0, 1], predicted=[0, 1, 1, 1])
-    shutil.copy(Path(__file__).with_name("versions-v1.json"), stored.folder / "versions.json")
+    shutil.copy(VERSIONS_1, stored.folder / "versions.json")
     (stored.folder / "log").mkdir()
     (stored.folder / "log/dispatcher.log").write_text("[...] INFO (tpe) Using random seed 1234\n")
     show(stored)
