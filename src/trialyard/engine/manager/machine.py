@@ -26,7 +26,7 @@ from trialyard.engine.manager.commands import (
     StoreReport,
     TellTuner,
 )
-from trialyard.engine.manager.demand import Demand
+from trialyard.engine.manager.slots import Demand
 from trialyard.engine.manager.past import ADDED_TRIAL, Past
 from trialyard.engine.manager.trials import FINAL, NEVER_ASKED, Trial, verdict, was_lost
 
