@@ -100,6 +100,25 @@ def _is_active(gpu: Gpu) -> bool:
         return False
 
 
+def have_room(selectors: Collection[str] | None) -> bool:
+    """Return whether these GPUs, by default all, admit another process and are half empty."""
+    try:
+        with _nvml():
+            gpus = [gpu for gpu in visible_gpus() if selectors is None or gpu.selector in selectors]
+            return bool(gpus) and all(map(_has_room, gpus))
+    except pynvml.NVMLError:
+        return False
+
+
+def _has_room(gpu: Gpu) -> bool:
+    if gpu.index is None:
+        return False
+    handle = pynvml.nvmlDeviceGetHandleByIndex(gpu.index)
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    is_shared = pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_DEFAULT
+    return bool(is_shared and 2 * memory.free >= memory.total)
+
+
 class Monitor:
     """Keeps NVML started, for a scheduler that looks again and again."""
 

@@ -27,25 +27,31 @@ def usable_cores() -> int:
 
 
 def cpu_quotas(root: Path) -> Iterator[int]:
-    """Yield the CPU quota of this process's cgroup and of each parent, in whole cores.
+    """Yield each quota that this process's cgroups set, in whole cores."""
+    quotas = [*cgroup_numbers(root, "", "cpu.max")]
+    quotas += cgroup_numbers(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return (math.ceil(quota / period) for quota, period in quotas if quota > 0)
 
-    A cgroup's parents limit it too, and a container may see only the top one.
+
+def cgroup_numbers(root: Path, controller: str, *files: str) -> Iterator[list[int]]:
+    """Yield the numbers in `files` for this process's cgroup, and for each parent that limits it.
+
+    `controller` is one of version 1, or empty for version 2. `FILE:KEY` is one line of a file.
     """
+
+    def numbers(folder: Path, name: str) -> list[str]:
+        name, _, key = name.partition(":")
+        words = (folder / name).read_text().split()
+        return [words[words.index(key) + 1]] if key else words
+
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers:
-                mount, files = "sys/fs/cgroup", ["cpu.max"]
-            elif "cpu" in controllers.split(","):  # version 1
-                mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-            else:
-                continue
-            for group in (own := Path(path.lstrip("/")), *own.parents):
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents) if controller in controllers.split(",") else ():
                 with contextlib.suppress(OSError, ValueError):  # no limit: no file, or "max"
-                    text = " ".join((root / mount / group / name).read_text() for name in files)
-                    quota, period = map(int, text.split())
-                    if quota > 0:
-                        yield math.ceil(quota / period)
+                    folder = root / "sys/fs/cgroup" / controller / group
+                    yield [int(word) for name in files for word in numbers(folder, name)]
 
 
 def compute_threads() -> int:

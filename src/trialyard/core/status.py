@@ -12,7 +12,8 @@ class Status(enum.StrEnum):
     EARLY_STOPPED = "EARLY_STOPPED"
     USER_CANCELED = "USER_CANCELED"
     SYS_CANCELED = "SYS_CANCELED"
-    # NNI lacks these three.
+    # NNI lacks these.
+    PAUSED = "PAUSED"  # stored as WAITING, with a mark
     DIVERGED = "DIVERGED"  # its score is not finite
     INTERRUPTED = "INTERRUPTED"  # it runs again on resume
     IMPORTED = "IMPORTED"
@@ -23,7 +24,7 @@ class Status(enum.StrEnum):
 
     @property
     def has_ended(self) -> bool:
-        return self not in (Status.WAITING, Status.RUNNING, Status.UNKNOWN, Status.INTERRUPTED)
+        return self not in _UNFINISHED
 
     @property
     def word(self) -> str:
@@ -31,6 +32,9 @@ class Status(enum.StrEnum):
         if self in (Status.USER_CANCELED, Status.SYS_CANCELED):
             return "canceled"
         return "stopped early" if self is Status.EARLY_STOPPED else self.lower()
+
+
+_UNFINISHED = (Status.WAITING, Status.RUNNING, Status.PAUSED, Status.UNKNOWN, Status.INTERRUPTED)
 
 
 class SearchStatus(enum.StrEnum):

@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,6 +39,12 @@ class Event(NamedTuple):
     message: str
     ending: Ending
 
+    @classmethod
+    def of_row(cls, when: int | None, word: str, data: Any, message: str) -> "Event":
+        """Read a row of NNI's TrialJobEvent, whose `data` is already decoded."""
+        ending = ending_of(data, message)
+        return cls(when or 0, Status.PAUSED if ending.paused else Status(word), message, ending)
+
 
 @dataclass(slots=True, eq=False)
 class Job:
@@ -62,15 +69,19 @@ class Job:
         return self.events[-1].status.has_ended
 
     @property
+    def is_paused(self) -> bool:
+        return self.events[-1].status is Status.PAUSED
+
+    @property
     def reports(self) -> list[Any]:
         return [self.curve[sequence] for sequence in sorted(self.curve)]
 
     @property
     def result(self) -> Any:
-        """Its first final report, or if it was stopped early, its last report."""
+        """Its first final report, or if it was paused or stopped early, its last report."""
         if self.finals:
             return self.finals[0]
-        was_stopped = self.events[-1].status is Status.EARLY_STOPPED
+        was_stopped = self.events[-1].status in (Status.EARLY_STOPPED, Status.PAUSED)
         return self.curve[max(self.curve)] if was_stopped and self.curve else None
 
 
@@ -98,8 +109,7 @@ class History:
                 if not job.issued and isinstance(data, dict):
                     job.issued = data
                 if event != "ADD_HYPERPARAMETER" or not job.events:
-                    ending = ending_of(data, message)
-                    job.events.append(Event(when or 0, Status(event), message, ending))
+                    job.events.append(Event.of_row(when, event, data, message))
         self._add_metrics(self._early_metrics + rows.metrics)
         for _, id_, _, share in rows.progress:
             if job := self.jobs.get(id_):
@@ -150,16 +160,16 @@ def record_of(job: Job, owner: Job, trials: Path, is_live: bool, curve: bool = T
     """Return the record of the trial `job`, which ran with the parameters issued to `owner`."""
     _, status, message, ending = job.events[-1]
     if not job.has_ended and not is_live:
-        status = (
-            Status.SUCCEEDED if job.finals else Status.INTERRUPTED
-        )  # as a resume would count it
+        # As a resume would count it.
+        status = Status.SUCCEEDED if job.finals else Status.INTERRUPTED
+        status = Status.EARLY_STOPPED if job.is_paused else status
     result = result_fields(status, job.result)
     folder = trials / job.id
     if status == Status.FAILED:
         message = message or stderr_tail(folder)
         result["error"] = error_line(message, ending)
     sent = owner.issued.get("parameters")
-    spans = _spans(job, is_live)
+    spans = running_spans(job, is_live)
     return TrialRecord(
         id=job.id,
         number=job.number,
@@ -201,16 +211,24 @@ def _shown_parameters(sent: Any) -> dict[str, Any]:
     return sent["sample"] if is_nas_model else sent
 
 
-def _spans(job: Job, is_live: bool) -> list[tuple[float, float]]:
-    """Return when the trial ran. A run that was cut off ends at its last report."""
+def running_spans(job: Job, is_live: bool) -> list[tuple[float, float]]:
+    """Return when the trial ran, without its pauses.
+
+    A run that was cut off ends at its last report, not at the resume.
+    """
     starts = sorted({event.time for event in job.events if event.status is Status.RUNNING})
     if not starts and (job.has_ended or job.report_times):
         starts = [job.events[0].time]
     last, status, _, ending = job.events[-1]
+    pauses = {
+        run.time: end.time for run, end in pairwise(job.events) if end.status is Status.PAUSED
+    }
     spans: list[tuple[float, float]] = []
     for start, limit in zip(starts, [*starts[1:], None], strict=False):
-        if limit is None and job.has_ended and not ending.interrupted:
-            end: float = last
+        if start in pauses:
+            end: float = pauses[start]
+        elif limit is None and job.has_ended and not ending.interrupted:
+            end = last
         elif limit is None and is_live and status == Status.RUNNING:
             end = round(time.time() * 1000)
         else:

@@ -31,6 +31,7 @@ class Ending(NamedTuple):
     attempts: int = 0  # so far, with this one, where that is known
     threads: int | None = None  # its OMP_NUM_THREADS, where that is known
     timed_out: bool = False  # it was stopped at its time limit
+    paused: bool = False  # it has not ended, and may go on
 
     @property
     def was_killed_from_outside(self) -> bool:
@@ -48,6 +49,7 @@ def ending_of(data: Any, message: str) -> Ending:
             attempts=stored.get("attempts") or 0,
             threads=stored.get("threads"),
             timed_out=stored.get("timedOut", _TIME_LIMIT in message),
+            paused=bool(stored.get("paused")),
         )
     return _from_version_1(message) if message else Ending()
 

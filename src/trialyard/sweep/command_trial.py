@@ -74,6 +74,7 @@ class Program:
         """
         record = nni.dump({"parameter_id": 0, "parameters": parameters})
         with Channel({"type": "parameter", "parameter": record}, self._handle) as channel:
+            self._port = channel.server_address[1]
             self._process = self._start(words, channel.url, is_python)
             self._around.guard.on_write(self._kill)
             try:
@@ -120,7 +121,8 @@ class Program:
             self._read(stream, has_data=True)
         is_late = is_late or self._curve.has_gone_on or self._process.poll() is not None
         encoded = [_encoded(report, is_late or report is not reports[-1]) for report in reports]
-        send_reports(self._manager, encoded)
+        supervisor = self._process.supervisor_pid if isinstance(self._process, Forked) else None
+        send_reports(self._manager, encoded, supervisor=supervisor, port=self._port)
 
     def _kill(self) -> None:
         if isinstance(self._process, Forked):

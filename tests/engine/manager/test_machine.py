@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 from collections import defaultdict
 
 import pytest
@@ -14,7 +15,7 @@ from trialyard.core.errors import InputError
 from trialyard.core.status import Status
 from trialyard.engine.backends.base import Exit, Place
 from trialyard.engine.manager import commands
-from trialyard.engine.manager.commands import Message
+from trialyard.engine.manager.commands import NEW, Message
 from trialyard.engine.manager.machine import Search, State
 
 RETRIES = 2
@@ -24,8 +25,13 @@ EXITS = [Exit(0), Exit(1), Exit(-9), Exit(-2), Exit(143), Exit(cause="the node w
 class PlayedSearch(RuleBasedStateMachine):
     """Plays the tuner, the trials and the user. `runs` has whether each run has started."""
 
-    @initialize(slots=st.integers(1, 3), limit=st.integers(1, 6), points=st.integers(0, 8))
-    def start(self, slots, limit, points):
+    @initialize(
+        slots=st.integers(1, 3),
+        limit=st.integers(1, 6),
+        points=st.integers(0, 8),
+        scheduler=st.none() | st.randoms(),
+    )
+    def start(self, slots, limit, points, scheduler):
         config = {"trialConcurrency": slots, "maxTrialNumber": limit, "maxTrialDuration": "5s"}
         config["searchSpace"] = {"x": choice(1, 2)}
         ids = (f"t{number}" for number in itertools.count())
@@ -34,6 +40,8 @@ class PlayedSearch(RuleBasedStateMachine):
         self.inbox, self.runs, self.starts, self.stops = [], {}, defaultdict(int), set()
         self.events, self.curves, self.finals = defaultdict(list), defaultdict(dict), {}
         self.told_ends, self.numbers, self.was_live = [], {}, True
+        self.scheduler, self.held, self.frozen = scheduler, set(), set()
+        self.pausing, self.resuming = [], []
         self.carry_out()
 
     def carry_out(self):
@@ -48,6 +56,16 @@ class PlayedSearch(RuleBasedStateMachine):
             elif isinstance(command, commands.StopTrial):
                 assert command.trial_id in self.runs
                 self.stops.add(command.trial_id)
+                self.held.discard(command.trial_id)
+            elif isinstance(command, commands.ReleaseTrial):
+                assert command.trial_id not in self.frozen
+                self.held.remove(command.trial_id)
+            elif isinstance(command, commands.PauseTrial):
+                assert command.trial_id in self.held - self.frozen
+                self.pausing.append(command.trial_id)
+            elif isinstance(command, commands.ResumeTrial):
+                assert command.trial_id in self.frozen - self.stops - set(self.resuming)
+                self.resuming.append(command.trial_id)
             elif isinstance(command, commands.StoreEvent) and command.trial_id:
                 assert not self.has_ended(command.trial_id)
                 self.events[command.trial_id].append(Status(command.event))
@@ -58,7 +76,7 @@ class PlayedSearch(RuleBasedStateMachine):
         self.was_live = self.search.state.is_live
 
     def store(self, report):
-        assert self.events[report.trial_id][-1] is Status.RUNNING
+        assert self.events[report.trial_id][-1] is Status.RUNNING or report.trial_id in self.frozen
         if report.kind == "FINAL":
             assert self.finals.setdefault(report.trial_id, report) is report
             return
@@ -70,9 +88,9 @@ class PlayedSearch(RuleBasedStateMachine):
     def has_ended(self, trial_id):
         return any(status.has_ended for status in self.events[trial_id])
 
-    def some_run(self, data, has_started):
+    def some_run(self, rng, has_started):
         ids = [id_ for id_, started in self.runs.items() if has_started in (None, started)]
-        return data.draw(st.sampled_from(ids))
+        return rng.choice(ids)
 
     @precondition(lambda self: self.inbox)
     @rule()
@@ -80,7 +98,9 @@ class PlayedSearch(RuleBasedStateMachine):
         message, content = self.inbox.pop(0)
         hear = self.search.hear_tuner
         if message is Message.INITIALIZE:
-            hear(Message.INITIALIZED, "")
+            hear(Message.INITIALIZED, json.dumps({"schedules": bool(self.scheduler)}))
+        elif message is Message.DECIDE:
+            hear(Message.DECISION, json.dumps(self.any_decision(**json.loads(content))))
         elif message is Message.PING:
             hear(Message.PING, "")
         elif message is Message.TRIAL_END:
@@ -94,18 +114,71 @@ class PlayedSearch(RuleBasedStateMachine):
                 hear(Message.NO_MORE_TRIALS, "")
         self.carry_out()
 
+    def any_decision(self, trial, paused, may_start, **_):
+        run = self.scheduler.choice([None, trial, *paused, *[NEW] * 3 * may_start])
+        stop = [one for one in [trial, *paused] if one and self.scheduler.random() > 0.85]
+        return {"run": run, "stop": [one for one in stop if one != run]}
+
+    @precondition(lambda self: self.inbox)
+    @rule()
+    def tuner_catches_up(self):
+        for _ in range(100):
+            if self.inbox:
+                self.tuner_answers()
+        assert not self.inbox
+
+    @precondition(lambda self: self.pausing)
+    @rule(is_safe=st.sampled_from([True, True, False]))
+    def manager_pauses(self, is_safe):
+        if self.search.is_to_pause(id_ := self.pausing.pop()) and is_safe:
+            self.frozen.add(id_)
+            self.search.trial_paused(id_)
+        else:
+            self.search.trial_cannot_pause(id_)
+        self.carry_out()
+
+    @precondition(lambda self: self.resuming)
+    @rule()
+    def manager_resumes(self):
+        if (id_ := self.resuming.pop(0)) in self.frozen - self.stops:
+            self.frozen.remove(id_)
+            self.held.remove(id_)
+            self.search.trial_resumed(id_)
+        self.carry_out()
+
+    @precondition(lambda self: self.frozen)
+    @rule()
+    def memory_runs_short(self):
+        self.search.memory_ran_short()
+        self.carry_out()
+        assert self.frozen & self.stops or self.frozen <= set(self.resuming)
+
+    @precondition(lambda self: self.scheduler and True in self.runs.values())
+    @rule(rng=st.randoms())
+    def trial_trains_an_epoch(self, rng):
+        if (id_ := self.some_run(rng, has_started=True)) not in self.held:
+            report = {
+                "type": "PERIODICAL",
+                "sequence": max(self.curves[id_], default=0) + 1,
+                "value": "1",
+            }
+            self.search.trial_reported(id_, report)
+            if self.search.trial_awaits_answer(id_):
+                self.held.add(id_)
+            self.carry_out()
+
     @precondition(lambda self: False in self.runs.values())
-    @rule(data=st.data())
-    def trial_starts(self, data):
-        self.runs[id_ := self.some_run(data, has_started=False)] = True
-        self.search.trial_started(id_, Place("here", id_))
+    @rule(rng=st.randoms())
+    def trial_starts(self, rng):
+        self.runs[id_ := self.some_run(rng, has_started=False)] = True
+        self.search.trial_started(id_, Place("here", id_), can_pause=True)
         self.search.trial_asked(id_)
         self.carry_out()
 
     @precondition(lambda self: True in self.runs.values())
-    @rule(data=st.data(), sequence=st.integers(-1, 3), score=st.integers(0, 2))
-    def trial_reports(self, data, sequence, score):
-        id_, kind = self.some_run(data, has_started=True), "FINAL" if sequence < 0 else "PERIODICAL"
+    @rule(rng=st.randoms(), sequence=st.integers(-1, 3), score=st.integers(0, 2))
+    def trial_reports(self, rng, sequence, score):
+        id_, kind = self.some_run(rng, has_started=True), "FINAL" if sequence < 0 else "PERIODICAL"
         self.search.trial_reported(id_, {"type": kind, "sequence": sequence, "value": str(score)})
         self.carry_out()
         if kind == "FINAL":
@@ -114,13 +187,16 @@ class PlayedSearch(RuleBasedStateMachine):
             assert self.curves[id_][sequence] == str(score)
 
     @precondition(lambda self: True in self.runs.values())
-    @rule(data=st.data(), exit_=st.sampled_from(EXITS))
-    def trial_exits(self, data, exit_):
-        self.end_run(self.some_run(data, has_started=True), exit_)
+    @rule(rng=st.randoms(), exit_=st.sampled_from(EXITS))
+    def trial_exits(self, rng, exit_):
+        self.end_run(self.some_run(rng, has_started=True), exit_)
 
     def end_run(self, id_, exit_):
         del self.runs[id_]
-        was_stopped = id_ in self.stops
+        was_stopped = id_ in self.stops or (id_ in self.frozen and id_ not in self.resuming)
+        self.held.discard(id_)
+        self.frozen.discard(id_)
+        self.resuming = [one for one in self.resuming if one != id_]
         self.search.trial_exited(id_, exit_)
         self.carry_out()
         if exit_.code == 0 and not was_stopped:
@@ -131,18 +207,19 @@ class PlayedSearch(RuleBasedStateMachine):
             assert id_ not in self.finals
 
     @precondition(lambda self: self.events)
-    @rule(data=st.data())
-    def assessor_gives_a_verdict(self, data):
-        id_ = data.draw(st.sampled_from(sorted(self.events)))  # perhaps long after its end
+    @rule(rng=st.randoms())
+    def assessor_gives_a_verdict(self, rng):
+        id_ = rng.choice(sorted(self.events))  # perhaps long after its end
         was_stopped = id_ in self.stops
         self.search.hear_tuner(Message.KILL_TRIAL, json.dumps(id_))
         self.carry_out()
-        assert id_ not in self.finals or (id_ in self.stops) == was_stopped
+        is_paused = id_ in self.frozen  # and so would never end by itself
+        assert id_ not in self.finals or is_paused or (id_ in self.stops) == was_stopped
 
     @precondition(lambda self: self.runs)
-    @rule(data=st.data())
-    def user_cancels(self, data):
-        self.search.cancel_trial(self.some_run(data, has_started=None))
+    @rule(rng=st.randoms())
+    def user_cancels(self, rng):
+        self.search.cancel_trial(self.some_run(rng, has_started=None))
         self.carry_out()
 
     @rule(make_room=st.booleans())
@@ -175,7 +252,7 @@ class PlayedSearch(RuleBasedStateMachine):
     @invariant()
     def limits_hold(self):
         assert self.runs.keys() == self.search.open.keys()
-        assert len(self.runs) <= self.most_slots
+        assert len((self.runs.keys() - self.frozen) | set(self.resuming)) <= self.most_slots
         assert len(self.starts) <= self.search.config["maxTrialNumber"]
         assert len(set(self.numbers.values())) == len(self.numbers)
         assert max(self.starts.values(), default=0) <= RETRIES + 1
@@ -186,8 +263,12 @@ class PlayedSearch(RuleBasedStateMachine):
         for _ in range(1000):
             if self.inbox:
                 self.tuner_answers()
-            elif self.runs:
-                if not self.runs[id_ := min(self.runs)]:
+            elif self.pausing:
+                self.manager_pauses(is_safe=True)
+            elif self.resuming:
+                self.manager_resumes()
+            elif able_to_end := self.runs.keys() - self.held:
+                if not self.runs[id_ := min(able_to_end)]:
                     self.search.trial_started(id_, Place("here", id_))
                     self.search.trial_asked(id_)
                 self.end_run(id_, Exit(0))
@@ -201,7 +282,57 @@ class PlayedSearch(RuleBasedStateMachine):
 
 
 TestAnyOrderOfEvents = PlayedSearch.TestCase
-TestAnyOrderOfEvents.settings = settings(max_examples=150, stateful_step_count=60)
+TestAnyOrderOfEvents.settings = settings(max_examples=200, stateful_step_count=80)
+
+
+def test_long_searches_with_a_scheduler_keep_the_same_promises():
+    """Hypothesis seldom plays the many steps in a row that lead to a pause and a resume."""
+    resumed = 0
+    for rng in map(random.Random, range(300)):
+        play = PlayedSearch()
+        play.start(rng.randint(1, 3), rng.randint(3, 9), rng.randint(2, 12), scheduler=rng)
+        for _ in range(rng.randrange(400)):
+            has_run, has_trials = True in play.runs.values(), len(play.events) > 2
+            steps = [
+                (40 * bool(play.inbox), play.tuner_answers),
+                (20 * bool(play.pausing), play.manager_pauses, rng.random() < 0.8),
+                (20 * bool(play.resuming), play.manager_resumes),
+                (20 * (False in play.runs.values()), play.trial_starts, rng),
+                (20 * has_run, play.trial_trains_an_epoch, rng),
+                (1 * has_run, play.trial_exits, rng, rng.choice(EXITS)),
+                (0.3 * has_run, play.trial_reports, rng, -1, 1),
+                (0.3 * bool(play.runs), play.user_cancels, rng),
+                (0.3 * bool(play.events), play.assessor_gives_a_verdict, rng),
+                (0.3 * bool(play.frozen), play.memory_runs_short),
+                (0.2, play.user_queues, True),
+                (0.2, play.user_changes_the_limits, rng.randint(1, 3), 1),
+                (0.5, play.time_passes, rng.choice([0.25, 3, 11])),
+                (0.05 * has_trials, play.search_ends, rng.random() < 0.5),
+            ]
+            [(_, step, *arguments)] = rng.choices(steps, [step[0] for step in steps])
+            step(*arguments)
+            play.limits_hold()
+        play.teardown()
+        resumed += sum(
+            events.count(Status.RUNNING) - play.starts[id_] > 0
+            for id_, events in play.events.items()
+        )
+    assert resumed > 100
+
+
+def test_a_pause_counts_against_no_time_limit():
+    search = Search({"trialConcurrency": 1, "maxTrialDuration": "5s"}, iter("ab").__next__)
+    search.hear_tuner(Message.INITIALIZED, '{"schedules": true}')
+    search.hear_tuner(Message.NEW_TRIAL, '{"parameter_id": 0, "parameters": {}}')
+    search.trial_started("a", Place("here", "a"), can_pause=True)
+    search.tick(4)
+    search.trial_reported("a", {"type": "PERIODICAL", "sequence": 0, "value": "1"})
+    assert search.trial_awaits_answer("a")
+    search.hear_tuner(Message.DECISION, json.dumps({"run": NEW, "stop": []}))
+    search.trial_paused("a")
+    search.tick(100)
+    assert (search.open["a"].seconds, search.open["a"].stopped_as) == (4, None)
+    assert commands.TellTuner(Message.REQUEST_TRIALS, "1") == search.commands[-2]
 
 
 @pytest.mark.parametrize(("progress", "status"), [(1, "SUCCEEDED"), (0.5, "EARLY_STOPPED")])

@@ -1,23 +1,17 @@
-"""What the manager adds to NNI's: privacy, honest answers, and trials that can be paused."""
+"""What the manager adds to NNI's: privacy and honest answers."""
 
-import asyncio
 import os
 import re
 import signal
 import sqlite3
 import subprocess
-import sys
 from urllib.parse import urljoin
 
-import psutil
 import pytest
 import requests
 
 from harness import Experiment, choice, free_port, wait_for
 from spies import ECHO, GATED, waiting_at_gate
-from trialyard.engine.backends.base import Launch
-from trialyard.engine.backends.local import LocalBackend
-from trialyard.engine.backends.servers import Servers
 
 LEARNER = """
     import json, pathlib
@@ -122,40 +116,6 @@ def test_a_foreground_search_links_to_its_own_dashboard(lab):
     wait_for(lambda: requests.get(link, allow_redirects=False).headers.get("location") == dashboard)
     lab.write("go", "")
     running.communicate()
-
-
-@pytest.mark.parametrize("launcher", ["python", "trialyard-exec"])
-def test_a_run_is_paused_resumed_and_stopped_with_its_finally(lab, launcher):
-    script = """
-        import os, time
-
-        try:
-            open("pid", "w").write(str(os.getpid()))
-            time.sleep(600)
-        finally:
-            open("finally", "w")
-    """
-    lab.write("trial.py", script)
-    program = os.path.join(os.path.dirname(sys.executable), launcher)
-    service = {"trialCommand": f"{program} trial.py", "trialCodeDirectory": str(lab.folder)}
-    config = {"trainingService": service, "trialConcurrency": 1}
-
-    async def play():
-        backend = LocalBackend(config, lab.folder, Servers(config, lab.folder, lab.env))
-        await backend.open(channel_port=1)
-        run = await backend.start(Launch("only", 0, "secret", None))
-        ended, pid = asyncio.ensure_future(run.wait()), lab.folder / "pid"
-        found = await asyncio.to_thread(wait_for, lambda: pid.exists() and pid.read_text())
-        status = psutil.Process(int(found)).status
-        for change, is_paused in ((run.pause, True), (run.resume, False), (run.pause, True)):
-            change()
-            await asyncio.to_thread(wait_for, lambda p=is_paused: (status() == "stopped") == p)
-        await run.stop(ended)
-        await backend.close()
-        return await ended
-
-    assert asyncio.run(play()).code == -signal.SIGINT
-    assert (lab.folder / "finally").exists()
 
 
 def test_trials_of_a_search_that_a_background_job_started_can_be_interrupted(lab):

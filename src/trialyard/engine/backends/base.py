@@ -70,10 +70,19 @@ class Launch(NamedTuple):
         }
 
 
+class Reporter(NamedTuple):
+    """The processes behind a report, by its own word."""
+
+    pid: int | None = None
+    supervisor: int | None = None  # of the program that it follows, if a warm server forked that
+    port: int | None = None  # on which it listens to that program
+
+
 class Run(abc.ABC):
     """One run of a trial's command, with all the processes that it starts."""
 
     place: Place
+    can_pause = False  # whether `pause` may ever succeed
 
     @abc.abstractmethod
     async def wait(self) -> Exit:
@@ -83,16 +92,17 @@ class Run(abc.ABC):
     def send_signal(self, number: int) -> None:
         """Send a signal to all its processes. It may have ended, or not yet begun."""
 
-    def pause(self) -> None:
-        self.send_signal(signal.SIGSTOP)
+    def pause(self, reporter: Reporter) -> bool:
+        """Freeze its processes if that is safe, and return whether it was."""
+        return False
 
-    def resume(self) -> None:
-        self.send_signal(signal.SIGCONT)
+    def resume(self) -> bool:
+        """Let a paused run go on, or return False if it must wait for its GPU."""
+        return True
 
     async def stop(self, ended: asyncio.Future[Exit]) -> None:
         """Interrupt it, and kill it if it has not `ended` after a few seconds."""
         self.send_signal(signal.SIGINT)
-        self.resume()  # a paused trial runs its `finally` too
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(ended), GRACE_SECONDS)
         if not ended.done():
@@ -110,6 +120,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     async def start(self, launch: Launch) -> Run | None:
         """Start a trial, or return None if it must wait for a GPU or a machine."""
+
+    def is_short_of_memory(self) -> bool:
+        """Return whether paused trials hold memory that a running one may soon need."""
+        return False
 
     @abc.abstractmethod
     async def files_of(self, trial_id: str) -> Path:

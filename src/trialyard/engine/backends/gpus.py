@@ -1,5 +1,6 @@
 """Gives each trial its GPUs on one machine, within the limits of its config."""
 
+import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ class GpuScheduler:
         self._count: int | None = settings.get("trialGpuNumber")
         self._is_needed = bool(settings.get("gpuIndices") if self._count is None else self._count)
         self._held: dict[str, list[str]] = {}  # by trial
+        self._paused: dict[str, list[str]] = {}  # which keep their cards, but do not run on them
 
     async def check(self) -> None:
         """Raise if a trial would wait for ever."""
@@ -35,8 +37,9 @@ class GpuScheduler:
         if self._count:
             trials = Counter(gpu for held in self._held.values() for gpu in held)
             most, shares = (self._settings.get(k) for k in ("maxTrialNumberPerGpu", "useActiveGpu"))
+            ours = {*trials, *(gpu for held in self._paused.values() for gpu in held)}
             # In a container NVML's process ids are not ours, so go by where our trials run.
-            gpus = [gpu for gpu in gpus if shares or trials[gpu] or not is_active[gpu]]
+            gpus = [gpu for gpu in gpus if shares or gpu in ours or not is_active[gpu]]
             gpus = [gpu for gpu in gpus if trials[gpu] < (most or 1)]
             gpus = sorted(gpus, key=lambda gpu: (trials[gpu], is_active[gpu]))[: self._count]
             if len(gpus) < self._count:
@@ -46,3 +49,17 @@ class GpuScheduler:
 
     def release(self, trial_id: str) -> None:
         self._held.pop(trial_id, None)
+        self._paused.pop(trial_id, None)
+
+    def pause(self, trial_id: str) -> None:
+        """Let other trials run on the cards of a paused one."""
+        self._paused[trial_id] = self._held.pop(trial_id, [])
+
+    def resume(self, trial_id: str) -> bool:
+        """Claim a paused trial's cards again, and return whether its turn on each has come."""
+        if trial_id in self._paused:
+            self._held[trial_id] = self._paused.pop(trial_id)
+        earlier = itertools.takewhile(lambda item: item[0] != trial_id, self._held.items())
+        ahead = Counter(gpu for _, held in earlier for gpu in held)
+        most = self._settings.get("maxTrialNumberPerGpu") or 1
+        return not self._count or all(ahead[gpu] < most for gpu in self._held[trial_id])

@@ -5,14 +5,16 @@ import contextlib
 import errno
 import functools
 import json
+import logging
 import signal
-from collections.abc import Callable
+import time
 from pathlib import Path
 from typing import Any
 
 from trialyard.core.files import STDERR, STDOUT, TRIALS
-from trialyard.engine.backends.base import Backend, Exit, Launch, Place, Run
+from trialyard.engine.backends.base import Backend, Exit, Launch, Place, Reporter, Run
 from trialyard.engine.backends.gpus import GpuScheduler
+from trialyard.engine.backends.pausing import Freezer, Frozen, reads_the_clock
 from trialyard.engine.backends.processes import ProcessGroup, leftovers_ended
 from trialyard.engine.backends.servers import Server, Servers
 from trialyard.engine.backends.warm import protocol
@@ -25,17 +27,23 @@ Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class LocalBackend(Backend):
+    """Runs trials on this machine."""
+
     def __init__(self, config: dict[str, Any], experiment: Path, servers: Servers) -> None:
         self._service, self._experiment, self._servers = (
             config["trainingService"],
             experiment,
             servers,
         )
+        self._config = config
+        self._freezer: Freezer | None = None  # if its trials may be paused
         self._gpus = GpuScheduler(self._service, self._look_at_gpus)
         self._idle: dict[str, list[Link]] = {}  # to supervisors that await a trial, by their server
 
     async def open(self, channel_port: int) -> None:
         self._port = channel_port
+        if not ("--ray" in self._servers.command or reads_the_clock(self._config)):
+            self._freezer = Freezer(self._config, self._experiment, channel_port)
         await self._gpus.check()
 
     @functools.cached_property
@@ -54,8 +62,12 @@ class LocalBackend(Backend):
         own = gpus | launch.variables(self._experiment.name, "local", code, str(folder), self._port)
         server = self._servers.find()
         idle = self._idle.setdefault(server.path, []) if server else []
-        release = functools.partial(self._gpus.release, launch.trial_id)
-        return LocalRun(self._servers, server, idle, folder, own, release)
+        return LocalRun(
+            launch.trial_id, self._servers, server, idle, folder, own, self._gpus, self._freezer
+        )
+
+    def is_short_of_memory(self) -> bool:
+        return bool(self._freezer and self._freezer.is_short_of_memory())
 
     async def files_of(self, trial_id: str) -> Path:
         return self._experiment / TRIALS / trial_id
@@ -65,18 +77,25 @@ class LocalBackend(Backend):
 
 
 class LocalRun(Run):
+    """One run of a trial: by the warm server or the relay if that takes it, else by a shell."""
+
     def __init__(
         self,
+        trial_id: str,
         servers: Servers,
         server: Server | None,
         idle: list[Link],
         folder: Path,
         variables: dict[str, str],
-        release: Callable[[], None],
+        gpus: GpuScheduler,
+        freezer: Freezer | None,
     ) -> None:
-        """`variables` are the trial's own, and `release` gives up its GPUs."""
-        self.place = Place(ENVIRONMENT, str(folder))
-        self._servers, self._server, self._idle, self._release = servers, server, idle, release
+        """`variables` are the trial's own, and `idle` has the server's waiting supervisors."""
+        self.place, self.can_pause = Place(ENVIRONMENT, str(folder)), bool(freezer)
+        self._id, self._gpus, self._freezer = trial_id, gpus, freezer
+        self._servers, self._server, self._idle = servers, server, idle
+        self._frozen: Frozen | None = None
+        self._started = time.time()
         self._folder, self._variables = folder, variables
         self._environment = servers.environment() | variables
         self._link: Link | None = None
@@ -95,9 +114,37 @@ class LocalRun(Run):
             cause = name if name in IO_ERRORS else None
             return known._replace(problem=f"Could not start: {error}", cause=cause)
         finally:
-            self._release()
+            self._thaw()  # what is left of it
+            self._gpus.release(self._id)
+
+    def pause(self, reporter: Reporter) -> bool:
+        assert self._freezer
+        shell = self._group.pid if self._group else None
+        gpus = self._variables.get("CUDA_VISIBLE_DEVICES")
+        outcome = self._freezer.freeze(reporter, shell, self._started, gpus)
+        if isinstance(outcome, str):
+            logging.getLogger("NNIManager").info("Trial %s is not paused: %s", self._id, outcome)
+            return False
+        self._frozen = outcome
+        self._gpus.pause(self._id)
+        return True
+
+    def resume(self) -> bool:
+        if has_gpus := self._gpus.resume(self._id):
+            self._started = time.time()  # others' files have changed meanwhile
+            self._thaw()
+        return has_gpus
+
+    def _thaw(self) -> None:
+        if self._freezer and self._frozen:
+            self._freezer.thaw(self._frozen)
+        self._frozen = None
 
     def send_signal(self, number: int) -> None:
+        self._deliver(number)
+        self._thaw()  # so that a paused trial runs its `finally`
+
+    def _deliver(self, number: int) -> None:
         if self._group:
             self._group.send_signal(number)
             return

@@ -1,4 +1,8 @@
-"""What the state machine asks of the manager, which does all its input and output."""
+"""What the state machine asks of the manager, which does all its input and output.
+
+A tuner that answers INITIALIZE with `{"schedules": true}` also decides who gets each slot. It is
+sent a DECIDE with a `Question`, one at a time, and answers it with a DECISION.
+"""
 
 import enum
 from typing import Any, NamedTuple
@@ -7,7 +11,7 @@ from trialyard.engine.backends.base import Place
 
 
 class Message(enum.StrEnum):
-    """NNI's names for what the manager and a tuner say to each other."""
+    """What the manager and a tuner say to each other. All but the last two are NNI's."""
 
     INITIALIZE = "IN"
     REQUEST_TRIALS = "GE"
@@ -23,6 +27,31 @@ class Message(enum.StrEnum):
     NO_MORE_TRIALS = "NO"
     KILL_TRIAL = "KI"
     ERROR = "ER"
+    DECIDE = "DE"
+    DECISION = "DN"
+
+
+NEW = "new"  # in a decision, a trial that is yet to be requested
+
+
+class Question(NamedTuple):
+    """Who gets a slot? It is that of `trial`, which is held at a report, or else a free one."""
+
+    trial: str | None
+    may_pause: bool  # if not, `trial` keeps its slot unless it is stopped
+    may_start: bool
+    paused: list[str]
+    running: list[str]
+    slots: int
+    seconds_left: float | None
+    trials_left: int | None
+
+
+class Decision(NamedTuple):
+    """The answer to a question. A trial that is neither run nor stopped is paused."""
+
+    run: str | None  # a trial's id, NEW, or None for nobody
+    stop: list[str]
 
 
 class StoreEvent(NamedTuple):
@@ -65,6 +94,24 @@ class StopTrial(NamedTuple):
     trial_id: str
 
 
+class ReleaseTrial(NamedTuple):
+    """Answer the report at which the trial is held."""
+
+    trial_id: str
+
+
+class PauseTrial(NamedTuple):
+    """The event `trial_paused` or `trial_cannot_pause` must follow."""
+
+    trial_id: str
+
+
+class ResumeTrial(NamedTuple):
+    """Let a paused trial go on. The event `trial_resumed` follows, unless the trial ends first."""
+
+    trial_id: str
+
+
 class DropCheckpoints(NamedTuple):
     """The trial was stopped, and so never resumes."""
 
@@ -72,5 +119,14 @@ class DropCheckpoints(NamedTuple):
 
 
 Command = (
-    StoreEvent | StoreReport | StoreProfile | TellTuner | StartTrial | StopTrial | DropCheckpoints
+    StoreEvent
+    | StoreReport
+    | StoreProfile
+    | TellTuner
+    | StartTrial
+    | StopTrial
+    | ReleaseTrial
+    | PauseTrial
+    | ResumeTrial
+    | DropCheckpoints
 )

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import CHECKPOINTS, CHECKPOINTS_MARKER, TRIALS, WORKSPACES
 from trialyard.core.status import SearchStatus
-from trialyard.engine.backends.base import Backend, Exit, Launch, Run
+from trialyard.engine.backends.base import Backend, Exit, Launch, Reporter, Run
 from trialyard.engine.backends.processes import leftovers_ended
 from trialyard.engine.manager import commands, listing
 from trialyard.engine.manager.channel import Channel
@@ -30,6 +30,7 @@ from trialyard.engine.nni_fixes.reporting import LOST_RUN, reports_in
 from trialyard.results.folders import write_last_status
 
 TICK_SECONDS = 0.25
+SIGNAL_SECONDS = 0.1  # for a signal to reach a trial through its supervisor
 RETRY_SECONDS = 1  # before a lost run starts again, or a waiting trial looks for room again
 NO_ROOM = "Waiting for a free GPU or machine."
 
@@ -37,7 +38,21 @@ _log = logging.getLogger("NNIManager")
 Result = TypeVar("Result")
 
 
+class _Flight:
+    """One run of a trial, from its wait for room to its exit."""
+
+    def __init__(self) -> None:
+        future = asyncio.get_running_loop().create_future
+        self.stop: asyncio.Future[None] = future()  # done once the run is to stop
+        self.over: asyncio.Future[None] = future()
+        self.released = asyncio.Event()  # clear while the trial is held at a report
+        self.run: Run | None = None
+        self.reporter = Reporter()
+
+
 class Manager:
+    """Runs one search: its state machine, tuner, store and back end."""
+
     def __init__(
         self,
         folder: Path,
@@ -60,8 +75,9 @@ class Manager:
         self.tuner = ThreadTuner(config, self._hear) if has_own_tuner else SocketTuner(self._hear)
         self._known_ids = {id_ for id_, _, _ in past.outcomes}
         self._channel = Channel(self._answer_trial)
-        self._stops: dict[str, asyncio.Future[None]] = {}  # done once a run is to stop
+        self._flights: dict[str, _Flight] = {}  # by trial
         self._runs: set[asyncio.Task[None]] = set()
+        self._last_tick = time.monotonic()
         self._tasks: set[asyncio.Task[None]] = set()
         self._turn = asyncio.Lock()  # trials start in their order
         self._opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -132,8 +148,8 @@ class Manager:
 
     async def run_ended(self, trial_id: str) -> None:
         """Return once a trial that was stopped has ended, and that is stored."""
-        while trial_id in self.search.open:
-            await asyncio.sleep(0.01)
+        if flight := self._flights.get(trial_id):
+            await asyncio.shield(flight.over)
         await self._commit_if_possible()
 
     def _carry_out(self) -> None:
@@ -150,15 +166,23 @@ class Manager:
                 case commands.TellTuner(message, content):
                     self.tuner.tell(message, content)
                 case commands.StartTrial(trial_id):
-                    self._stops[trial_id] = asyncio.get_running_loop().create_future()
+                    self._flights[trial_id] = _Flight()
                     self._spawn(self._run(command), self._runs)
-                case commands.StopTrial(trial_id) if not self._stops[trial_id].done():
-                    self._stops[trial_id].set_result(None)
+                case commands.StopTrial(trial_id) if not self._flights[trial_id].stop.done():
+                    self._flights[trial_id].stop.set_result(None)
+                    # The interrupt comes first, so that a held trial trains no further.
+                    release = self._flights[trial_id].released.set
+                    asyncio.get_running_loop().call_later(SIGNAL_SECONDS, release)
+                case commands.ReleaseTrial(trial_id):
+                    self._flights[trial_id].released.set()
+                case commands.PauseTrial(trial_id):
+                    self._spawn(self._pause(trial_id))
+                case commands.ResumeTrial(trial_id):
+                    self._spawn(self._resume(trial_id, self._flights[trial_id]))
                 case commands.DropCheckpoints(trial_id):
                     checkpoints = self.folder / TRIALS / trial_id / CHECKPOINTS
-                    if (
-                        checkpoints / CHECKPOINTS_MARKER
-                    ).exists():  # else they are the script's own
+                    is_ours = (checkpoints / CHECKPOINTS_MARKER).exists()  # and not the script's
+                    if is_ours:
                         self._spawn(asyncio.to_thread(shutil.rmtree, checkpoints, True), self._runs)
         if search.state is not self._state:
             _log.info("Change NNIManager status from: %s to: %s", self._state, search.state)
@@ -220,11 +244,16 @@ class Manager:
         self.apply(self.search.interrupt)
 
     async def _keep_time(self) -> None:
-        last = time.monotonic()
+        self._last_tick = time.monotonic()
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            passed, last = time.monotonic() - last, time.monotonic()
-            self.apply(self.search.tick, min(passed, 4 * TICK_SECONDS))  # a longer gap was a pause
+            self._tick()
+            if self.backend.is_short_of_memory():
+                self.apply(self.search.memory_ran_short)
+
+    def _tick(self) -> None:
+        passed, self._last_tick = time.monotonic() - self._last_tick, time.monotonic()
+        self.apply(self.search.tick, min(passed, 4 * TICK_SECONDS))  # a longer gap was a suspend
 
     async def _publish_states(self) -> None:
         while await self._has_changed.wait():
@@ -243,7 +272,8 @@ class Manager:
 
     async def _run(self, start: commands.StartTrial) -> None:
         """Run a trial once, from its wait for room to its exit."""
-        trial_id, stop = start.trial_id, self._stops[start.trial_id]
+        trial_id, flight = start.trial_id, self._flights[start.trial_id]
+        stop = flight.stop
         launch = Launch(trial_id, start.number, self._channel.admit(trial_id), start.environment)
         exit_ = Exit(problem="Stopped before it started")
         try:
@@ -251,7 +281,8 @@ class Manager:
                 await asyncio.wait([stop], timeout=RETRY_SECONDS)
                 await leftovers_ended()
             if run := await self._start_when_there_is_room(launch, stop):
-                self.apply(self.search.trial_started, trial_id, run.place)
+                flight.run = run
+                self.apply(self.search.trial_started, trial_id, run.place, run.can_pause)
                 ended = asyncio.ensure_future(run.wait())
                 either: list[asyncio.Future[Any]] = [ended, stop]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -263,7 +294,9 @@ class Manager:
             raise
         finally:
             self._channel.dismiss(launch.secret)
-            del self._stops[trial_id]
+            del self._flights[trial_id]
+            flight.released.set()
+            flight.over.set_result(None)
             self.apply(self.search.trial_exited, trial_id, exit_)
 
     async def _start_when_there_is_room(
@@ -283,6 +316,36 @@ class Manager:
             await asyncio.wait([stop], timeout=RETRY_SECONDS)
         return None
 
+    async def _pause(self, trial_id: str) -> None:
+        flight = self._flights[trial_id] if self.search.is_to_pause(trial_id) else None
+        is_paused = flight and flight.run and flight.run.pause(flight.reporter)
+        self.apply(
+            self.search.trial_paused if is_paused else self.search.trial_cannot_pause, trial_id
+        )
+
+    async def _resume(self, trial_id: str, flight: _Flight) -> None:
+        while flight.run and not (flight.stop.done() or flight.over.done()):
+            if flight.run.resume():
+                self.apply(self.search.trial_resumed, trial_id)
+                flight.released.set()
+                return
+            await asyncio.wait([flight.stop], timeout=TICK_SECONDS)  # for its GPU
+
+    async def _take_reports(self, trial_id: str, command: dict[str, Any]) -> None:
+        """Return once the reports are stored, and the scheduler lets the trial go on."""
+        flight = self._flights[trial_id]
+        reports = [_checked(json.loads(text)) for text in reports_in(command)]
+        if self.search.schedules:
+            self._tick()  # it weighs a trial's gain against its seconds
+        for report in reports:
+            self.apply(self.search.trial_reported, trial_id, report)
+        if is_held := self.apply(self.search.trial_awaits_answer, trial_id):
+            flight.reporter = Reporter(*map(command.get, Reporter._fields))
+            flight.released.clear()
+        await self.store.commit()
+        if is_held:
+            await flight.released.wait()
+
     async def _answer_trial(self, trial_id: str, command: Any) -> tuple[HTTPStatus, str]:
         search = self.search
         if command is None:
@@ -295,10 +358,8 @@ class Manager:
                 self.apply(search.fail, reason)
             self.apply(search.trial_lost_run, trial_id, str(command["cause"]))
         elif command["type"] == "metric":
-            for report in [_checked(json.loads(text)) for text in reports_in(command)]:
-                self.apply(search.trial_reported, trial_id, report)
             try:
-                await self.store.commit()
+                await self._take_reports(trial_id, command)
             except sqlite3.Error:
                 return HTTPStatus.INSUFFICIENT_STORAGE, ""
         return HTTPStatus.OK, ""

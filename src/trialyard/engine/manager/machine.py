@@ -15,23 +15,20 @@ from trialyard.core.space import has_one_point
 from trialyard.core.status import Status
 from trialyard.core.text import stored_seconds
 from trialyard.engine.backends.base import Exit, Place
-from trialyard.engine.manager.commands import (
-    Command,
-    DropCheckpoints,
-    Message,
-    StartTrial,
-    StopTrial,
-    StoreEvent,
-    StoreProfile,
-    StoreReport,
-    TellTuner,
-)
-from trialyard.engine.manager.slots import Demand
+from trialyard.engine.manager import commands
+from trialyard.engine.manager.commands import Decision, Message
 from trialyard.engine.manager.past import ADDED_TRIAL, Past
-from trialyard.engine.manager.trials import FINAL, NEVER_ASKED, Trial, verdict, was_lost
+from trialyard.engine.manager.slots import AT_THE_END, BY_ASSESSOR, Demand, Room, Schedule
+from trialyard.engine.manager.trials import (
+    FINAL,
+    NEVER_ASKED,
+    Phase,
+    Tally,
+    Trial,
+    verdict,
+    was_lost,
+)
 
-FAILURE_LIMIT = 10  # trials, in a search in which none has succeeded
-FIRST_FEW = 3  # trials that show that a script does not ask for its parameters
 STORE_SECONDS = 10  # how often the time that it has searched is stored
 
 
@@ -58,6 +55,8 @@ class State(enum.StrEnum):
 
 
 class Search:
+    """One search: its trials in flight, its limits, and what it awaits from its tuner."""
+
     def __init__(
         self,
         config: dict[str, Any],
@@ -70,8 +69,10 @@ class Search:
         """A strategy of an architecture search echoes no ping, and is told nothing of the past."""
         self.config, self.state = config, State.RUNNING
         self.errors: list[str] = []
-        self.commands: list[Command] = []
-        self.open: dict[str, Trial] = {}  # the trials that hold a slot
+        self.commands: list[commands.Command] = []
+        self.open: dict[str, Trial] = {}  # the trials in flight; all but the paused hold a slot
+        self.schedules = False  # whether the tuner decides who gets each slot
+        self._schedule = Schedule(self.open, self._emit, self._stop_early)
         self._new_id, self._retries, self._tuner_echoes = new_id, retries, tuner_echoes
         self._past = past = past or Past()
         self.seconds, self.next_number, self._submitted = past.seconds, past.next_number, past.count
@@ -80,15 +81,15 @@ class Search:
         self._offered: deque[Trial] = deque()  # by the tuner
         self._demand, self._is_tuner_ready, self._is_interrupting = Demand(), False, False
         self._needs_parameters = not has_one_point(config.get("searchSpace"))
-        self._any_success = self._any_asked = False
-        self._failures = self._never_asked = 0
-        self._last_failure = ""
+        self._tally = Tally()
         for trial in past.cut_off:
             if self._set_aside(trial) is Status.WAITING:
                 self._interrupted.append(trial)
+        for trial in past.paused:
+            self._store(trial, Status.EARLY_STOPPED, trial.ending(), AT_THE_END)
         for outcome in past.outcomes:
-            self._count(*outcome)
-        self._failures_before = self._failures  # the script may have been mended since
+            self._tally.add(*outcome)
+        self._tally.earlier_failures = self._tally.failures
         self._tell(Message.INITIALIZE, json.dumps(config.get("searchSpace")))
 
     # Events from the tuner.
@@ -98,6 +99,7 @@ class Search:
             for kind, text in self._past.catch_up if self._tuner_echoes else ():
                 self._tell(kind, text)
             self._past, self._is_tuner_ready = Past(), True
+            self.schedules = bool(content and json.loads(content).get("schedules"))
         elif message == Message.NEW_TRIAL:
             self._demand.on_delivery()
             self._offered.append(Trial(self._take_number(), content))
@@ -109,10 +111,9 @@ class Search:
         elif message == Message.PING:
             self._demand.on_echo()
         elif message == Message.KILL_TRIAL:
-            trial = self.open.get(json.loads(content))
-            # A verdict on the last epoch must not cost a trial its result.
-            if trial and not trial.has_final and trial.progress != 1:
-                self._stop(trial, Status.EARLY_STOPPED, "Stopped early by the assessor.")
+            self._stop_early(json.loads(content), BY_ASSESSOR)
+        elif message == Message.DECISION and self.state.is_live:
+            self._schedule.hear(Decision(**json.loads(content)))
         elif message == Message.ERROR:
             self.fail(f"The tuner or assessor failed: {content}")
         self._advance()
@@ -122,9 +123,14 @@ class Search:
     def trial_waits(self, trial_id: str, reason: str) -> None:
         self._store(self.open[trial_id], Status.WAITING, message=reason)
 
-    def trial_started(self, trial_id: str, place: Place) -> None:
+    def trial_started(self, trial_id: str, place: Place, can_pause: bool = False) -> None:
         trial = self.open[trial_id]
-        trial.place, trial.environment, trial.seconds = place, place.environment, 0
+        trial.place, trial.environment, trial.can_pause = place, place.environment, can_pause
+        self.trial_resumed(trial_id)
+
+    def trial_resumed(self, trial_id: str) -> None:
+        trial = self.open[trial_id]
+        trial.phase = Phase.RUNNING
         self._store(trial, Status.RUNNING)
 
     def trial_asked(self, trial_id: str) -> None:
@@ -147,20 +153,51 @@ class Search:
         is_new, replaces_rest = trial.reports.add(kind, sequence, value)
         if not is_new:
             return
+        trial.has_new_point = kind != FINAL
         id_, share = trial.issued.get("parameter_id"), None if kind == FINAL else trial.progress
-        self.commands.append(
-            StoreReport(trial_id, id_, kind, sequence, value, share, replaces_rest)
-        )
+        self._emit(commands.StoreReport(trial_id, id_, kind, sequence, value, share, replaces_rest))
         told = {"trial_job_id": trial_id, "parameter_id": id_}
         if self._tuner_echoes:
-            told = report | told | {"replaces_rest": replaces_rest}
+            told = report | told | {"replaces_rest": replaces_rest, "seconds": trial.seconds}
             told |= {"parameters": trial.issued.get("parameters")} if id_ is None else {}
         else:  # a strategy refuses any field that NNI does not know
             told |= {"type": kind, "sequence": sequence, "value": value}
         self._tell(Message.REPORT, json.dumps(told))
 
+    def trial_awaits_answer(self, trial_id: str) -> bool:
+        """Return whether the trial is held at its report until it is released, resumed or stopped.
+
+        A trial that a user has queued has no parameter id, and runs to its end.
+        """
+        trial = self.open[trial_id]
+        is_due, trial.has_new_point = trial.has_new_point, False
+        is_due &= trial.phase is Phase.RUNNING and trial.issued.get("parameter_id") is not None
+        is_due &= self.state.is_live and not (trial.stopped_as or trial.is_complete)
+        if is_held := is_due and self.schedules and self._schedule.hold(trial):
+            self._advance()
+        return is_held
+
+    def is_to_pause(self, trial_id: str) -> bool:
+        """Return whether nothing has released or stopped the trial since its `PauseTrial`."""
+        return self._schedule.is_held(trial_id) and self.state.is_live
+
+    def trial_paused(self, trial_id: str) -> None:
+        trial = self.open[trial_id]
+        trial.phase = Phase.PAUSED
+        # NNI's clients know no such status, and read this one as waiting.
+        self._store(trial, Status.WAITING, trial.ending(paused=True), "Paused.")
+        self._schedule.on_pause(trial_id, is_paused=True)
+        self._advance()
+
+    def trial_cannot_pause(self, trial_id: str) -> None:
+        self._schedule.on_pause(trial_id, is_paused=False)
+        self._advance()
+
     def trial_exited(self, trial_id: str, exit_: Exit) -> None:
         trial = self.open[trial_id]
+        if trial.phase is Phase.PAUSED and not trial.stopped_as:
+            trial.stopped_as = Status.SUCCEEDED if trial.has_final else Status.EARLY_STOPPED
+            trial.stop_reason = f"It ended while it was paused. {exit_}"
         if trial.cause and exit_.code != 0 and not trial.stopped_as:
             exit_ = exit_._replace(cause=trial.cause)
         is_over = trial.stopped_as or trial.has_final or trial.attempts > self._retries
@@ -184,7 +221,7 @@ class Search:
             self._needs_parameters = not has_one_point(value)
             self._tell(Message.UPDATE_SPACE, json.dumps(value))
         self._demand.news += 1
-        self.commands.append(StoreProfile())
+        self._emit(commands.StoreProfile())
         self._advance()
 
     def add_trial(self, parameters: Any, make_room: bool = False) -> int:
@@ -197,9 +234,9 @@ class Search:
             if not (make_room and self.state.is_live):
                 raise InputError("reach maxTrialNum")
             self.config["maxTrialNumber"] = needed
-            self.commands.append(StoreProfile())
+            self._emit(commands.StoreProfile())
         trial = Trial(self._take_number(), json.dumps(ADDED_TRIAL | {"parameters": parameters}))
-        self.commands.append(StoreEvent("", "ADD_CUSTOMIZED", json.dumps(parameters), trial.number))
+        self._emit(commands.StoreEvent("", "ADD_CUSTOMIZED", json.dumps(parameters), trial.number))
         self._added.append(trial)
         self._advance()
         return trial.number
@@ -211,7 +248,7 @@ class Search:
 
     def import_results(self, results: Any) -> None:
         self._tell(Message.IMPORT_DATA, text := json.dumps(results))
-        self.commands.append(StoreEvent("", "IMPORT_DATA", text))
+        self._emit(commands.StoreEvent("", "IMPORT_DATA", text))
 
     def stop(self) -> None:
         self.state = State.STOPPING
@@ -223,30 +260,39 @@ class Search:
         """Time has passed in which the machine was awake."""
         limit = self._limit("maxTrialDuration")
         for trial in self.open.values():
-            if trial.seconds is not None:
+            if trial.phase in (Phase.RUNNING, Phase.HELD):
                 trial.seconds += seconds
                 if trial.seconds >= limit and not trial.stopped_as and not self._is_interrupting:
                     trial.timed_out = not trial.has_final
                     status = Status.SUCCEEDED if trial.has_final else Status.EARLY_STOPPED
                     self._stop(trial, status, f"Stopped at the time limit of {limit:g} s.")
+        self._schedule.tick(seconds)
         if self.state.is_searching:
             before, self.seconds = self.seconds, self.seconds + seconds
             if self.seconds // STORE_SECONDS > before // STORE_SECONDS:
-                self.commands.append(StoreProfile())
+                self._emit(commands.StoreProfile())
             self._advance()
+
+    def memory_ran_short(self) -> None:
+        self._schedule.free_memory()
 
     def fail(self, error: str) -> None:
         """No new trial starts. Those in flight may still finish and be stored."""
         if self.state.is_live:
             self.state = State.ERROR
             self.errors.append(error)
-            self.commands.append(StoreProfile())
+            self._schedule.release_all()
+            self._schedule.stop_paused()
+            self._emit(commands.StoreProfile())
 
     def interrupt(self) -> None:
-        """End every run. Its trial runs again on resume."""
+        """End every run. Its trial runs again on resume, unless it was paused."""
         if not self._is_interrupting:
+            self._schedule.stop_paused()
             self._is_interrupting = True
-            self.commands += (StopTrial(id_) for id_, t in self.open.items() if not t.stopped_as)
+            self.commands += (
+                commands.StopTrial(id_) for id_, t in self.open.items() if not t.stopped_as
+            )
 
     # What follows from an event.
 
@@ -255,51 +301,80 @@ class Search:
         return math.inf if value is None else stored_seconds(value)
 
     @property
-    def _ignores_parameters(self) -> bool:
-        return self._never_asked >= FIRST_FEW and not self._any_asked
+    def _is_time_up(self) -> bool:
+        return int(self.seconds) > self._limit("maxExperimentDuration")
 
     @property
     def _budget(self) -> float:
         """The number of trials that may still start."""
-        is_time_up = int(self.seconds) > self._limit("maxExperimentDuration")
-        new_failures = self._failures - self._failures_before
-        only_fails = not self._any_success and new_failures >= FAILURE_LIMIT
-        if is_time_up or only_fails or self._ignores_parameters:
+        if self._is_time_up or self._tally.is_hopeless:
             return 0
         return self._limit("maxTrialNumber") - self._submitted
 
     @property
     def _free_slots(self) -> int:
-        return int(self.config["trialConcurrency"]) - len(self.open)
+        taken = sum(trial.phase is not Phase.PAUSED for trial in self.open.values())
+        return int(self.config["trialConcurrency"]) - taken
 
     def _advance(self) -> None:
+        """Fill the free slots, and notice the end of the search."""
         if not (self.state.is_live and self._is_tuner_ready):
             return
+        if self._is_time_up:
+            self._schedule.stop_paused()
         while self._free_slots > 0 and self._interrupted:
             self._submit(self._interrupted.popleft())
-        for queue in (self._added, self._offered):
-            while self._free_slots > 0 and self._budget > 0 and queue:
-                self._submitted += 1
-                self._submit(queue.popleft())
-        wanted = int(min(self._free_slots, self._budget)) - len(self._offered)
-        if more := self._demand.raise_to(wanted):
+        self._start_from(self._added, self._free_slots)
+        room = max(0, self._schedule.hand_out(self._free_slots))
+        room -= self._start_from(self._offered, room)
+        if more := self._demand.raise_to(int(min(room, self._budget)) - len(self._offered)):
             self._tell(Message.REQUEST_TRIALS, str(more))
+        if self.schedules:
+            self._ask_scheduler(reserved=int(max(0, min(room, self._budget))))
         if self.open or not (self._budget <= 0 or self._demand.is_refused):
             searching = State.TUNER_NO_MORE_TRIAL if self._demand.is_refused else State.RUNNING
             self.state = State.NO_MORE_TRIAL if self._budget <= 0 else searching
         elif self.state is not State.DONE:
             self._finish()
 
+    def _ask_scheduler(self, reserved: int) -> None:
+        """`reserved` slots await new trials, unless the tuner has none."""
+        self._schedule.reserved = 0 if self._demand.is_refused else reserved
+        room = Room(
+            slots=self.config["trialConcurrency"],
+            free_slots=self._free_slots,
+            trials=self._budget,
+            seconds=self._limit("maxExperimentDuration") - self.seconds,
+            is_time_up=self._is_time_up,
+            has_points=bool(self._offered) or not self._demand.is_refused,
+            news=self._demand.news,
+        )
+        self._schedule.ask(room)
+
+    def _start_from(self, queue: deque[Trial], room: int) -> int:
+        """Start as many trials of `queue` as `room` and the budget allow. Return their number."""
+        count = max(0, int(min(room, self._budget, len(queue))))
+        for _ in range(count):
+            self._submitted += 1
+            self._submit(queue.popleft())
+        return count
+
     def _finish(self) -> None:
-        if self._ignores_parameters:
-            self.fail(f"Stopped after the first few trials. {NEVER_ASKED}")
-        elif self._failures and not self._any_success:
-            self.fail(f"No trial succeeded and {self._failures} failed. {self._last_failure}")
+        if problem := self._tally.problem:
+            self.fail(problem)
         elif not self._submitted and self._demand.is_refused:
             self.fail("The tuner offered no trial. Check its classArgs and the space.")
         else:
             self.state = State.DONE
-            self.commands.append(StoreProfile())
+            self._emit(commands.StoreProfile())
+
+    # Starting and ending a trial.
+
+    def _stop_early(self, trial_id: str, reason: str) -> None:
+        """A verdict on the last epoch must not cost a trial its result."""
+        trial = self.open.get(trial_id)
+        if trial and (trial.phase is Phase.PAUSED or not trial.is_complete):
+            self._stop(trial, Status.SUCCEEDED if trial.has_final else Status.EARLY_STOPPED, reason)
 
     def _take_number(self) -> int:
         self.next_number += 1
@@ -312,15 +387,17 @@ class Search:
         self._start(trial, is_retry=False)
 
     def _start(self, trial: Trial, is_retry: bool) -> None:
-        trial.seconds = trial.cause = trial.progress = None
+        trial.phase, trial.seconds, trial.cause, trial.progress = Phase.WAITING, 0, None, None
         trial.reports.restart()
-        start = StartTrial(trial.id, trial.number, trial.record, is_retry, trial.environment)
-        self.commands.append(start)
+        start = commands.StartTrial(
+            trial.id, trial.number, trial.record, is_retry, trial.environment
+        )
+        self._emit(start)
 
     def _stop(self, trial: Trial, status: Status, reason: str) -> None:
         if not trial.stopped_as and not self._is_interrupting:
             trial.stopped_as, trial.stop_reason = status, reason
-            self.commands.append(StopTrial(trial.id))
+            self._emit(commands.StopTrial(trial.id))
 
     def _retry(self, trial: Trial, exit_: Exit) -> None:
         """The trial keeps its slot, and neither the budget nor the tuner hears of it."""
@@ -336,10 +413,10 @@ class Search:
         ending = trial.ending(**exit_.stored(), attempts=trial.attempts, timedOut=trial.timed_out)
         self._store(trial, status, ending, message)
         if trial.stopped_as and status is not Status.SUCCEEDED and not trial.timed_out:
-            self.commands.append(DropCheckpoints(trial.id))
-        self._count(trial.id, status, message)
-        self._any_asked |= trial.has_asked
-        self._never_asked += message == NEVER_ASKED
+            self._emit(commands.DropCheckpoints(trial.id))
+        self._tally.add(trial.id, status, message)
+        self._tally.any_asked |= trial.has_asked
+        self._tally.never_asked += message == NEVER_ASKED
         self._demand.news += 1
         end = {"trial_job_id": trial.id, "event": status, "hyper_params": trial.record}
         self._tell(Message.TRIAL_END, json.dumps(end))
@@ -358,16 +435,13 @@ class Search:
         self._store(trial, status, trial.ending(interrupted=True), message)
         return status
 
-    def _count(self, trial_id: str, status: Status, message: str | None) -> None:
-        self._any_success |= status in (Status.SUCCEEDED, Status.EARLY_STOPPED)
-        if status is Status.FAILED:
-            self._failures += 1
-            self._last_failure = f"Trial {trial_id}: {message or 'see its stderr.'}"
-
     def _store(
         self, trial: Trial, status: Status, data: str | None = None, message: str | None = None
     ) -> None:
-        self.commands.append(StoreEvent(trial.id, status, data, trial.number, message, trial.place))
+        self._emit(commands.StoreEvent(trial.id, status, data, trial.number, message, trial.place))
+
+    def _emit(self, command: commands.Command) -> None:
+        self.commands.append(command)
 
     def _tell(self, message: Message, content: str) -> None:
-        self.commands.append(TellTuner(message, content))
+        self._emit(commands.TellTuner(message, content))

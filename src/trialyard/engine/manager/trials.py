@@ -1,5 +1,6 @@
 """A trial in flight: what it has reported over all its runs, and the verdict on how it ended."""
 
+import enum
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,8 @@ from trialyard.engine.backends.base import Exit, Place
 from trialyard.results.records import OUTSIDE_SIGNALS
 
 FINAL, PERIODICAL = "FINAL", "PERIODICAL"
+FAILURE_LIMIT = 10  # trials, in a search in which none has succeeded
+FIRST_FEW = 3  # trials that show that a script does not ask for its parameters
 NEVER_ASKED = (
     "The script never called nni.get_next_parameter(), so it did not use its parameters. "
     "Add that call and nni.report_final_result(), or tune it unedited with `trialyard sweep`."
@@ -54,6 +57,15 @@ class Reports:
             return False
 
 
+class Phase(enum.Enum):
+    """Where a trial's present run stands."""
+
+    WAITING = enum.auto()  # it has a slot, but not yet a GPU or a machine
+    RUNNING = enum.auto()
+    HELD = enum.auto()  # at a report, until the scheduler has decided
+    PAUSED = enum.auto()  # it has no slot
+
+
 @dataclass
 class Trial:
     number: int
@@ -63,7 +75,10 @@ class Trial:
     attempts: int = 1
     environment: str | None = None
     place: Place | None = None
-    seconds: float | None = None  # of its run so far; None while it waits
+    phase: Phase = Phase.WAITING
+    seconds: float = 0  # of its run so far, without its pauses
+    can_pause: bool = False  # as far as its back end goes
+    has_new_point: bool = False  # which no scheduler has been asked about
     progress: float | None = None
     has_asked: bool = False  # for its parameters
     cause: str | None = None  # that it has given for the loss of its run
@@ -78,11 +93,53 @@ class Trial:
     def has_final(self) -> bool:
         return self.reports.final is not None
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has trained to its end, though it may have yet to exit."""
+        return self.has_final or self.progress == 1
+
     def ending(self, **fields: Any) -> str:
         """NNI takes an event's data for parameters, but ignores those whose index it has seen."""
         return json.dumps(
             {"parameter_index": self.issued.get("parameter_index", 0), "ending": fields}
         )
+
+
+@dataclass
+class Tally:
+    """Counts how trials ended, to notice a search that cannot succeed."""
+
+    any_success: bool = False
+    any_asked: bool = False  # for its parameters
+    never_asked: int = 0
+    failures: int = 0
+    earlier_failures: int = 0  # before a resume, since when the script may have been mended
+    last_failure: str = ""
+
+    def add(self, trial_id: str, status: Status, message: str | None) -> None:
+        self.any_success |= status in (Status.SUCCEEDED, Status.EARLY_STOPPED)
+        if status is Status.FAILED:
+            self.failures += 1
+            self.last_failure = f"Trial {trial_id}: {message or 'see its stderr.'}"
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether no further trial should start."""
+        only_fails = not self.any_success and self.failures - self.earlier_failures >= FAILURE_LIMIT
+        return only_fails or self._ignores_parameters
+
+    @property
+    def problem(self) -> str | None:
+        """Why a search that ends now has failed, if it has."""
+        if self._ignores_parameters:
+            return f"Stopped after the first few trials. {NEVER_ASKED}"
+        if self.failures and not self.any_success:
+            return f"No trial succeeded and {self.failures} failed. {self.last_failure}"
+        return None
+
+    @property
+    def _ignores_parameters(self) -> bool:
+        return self.never_asked >= FIRST_FEW and not self.any_asked
 
 
 def was_lost(exit_: Exit) -> bool:

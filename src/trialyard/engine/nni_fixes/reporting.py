@@ -103,7 +103,8 @@ def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
     if not connection or _kept.owner != owner:
         connection = _Connection(str(address.hostname), address.port)
     try:
-        body = None if command is None else json.dumps(command).encode()
+        # The manager needs the process's id to pause it.
+        body = None if command is None else json.dumps(command | {"pid": os.getpid()}).encode()
         target = f"{address.path}?{address.query}"
         connection.request(method, target, body, {"Content-Type": "application/json"})
         response = connection.getresponse()
@@ -124,9 +125,9 @@ def send_report(url: str, kind: str, sequence: int, value: Any, **marks: Any) ->
     )
 
 
-def send_reports(url: str, reports: list[str]) -> None:
+def send_reports(url: str, reports: list[str], **reporter: int | None) -> None:
     """Send encoded reports, which then wait for the disk only once."""
-    exchange(url, "PUT", {"type": "metric", "metric": reports})
+    exchange(url, "PUT", {"type": "metric", "metric": reports, **reporter})
 
 
 def reports_in(command: dict[str, Any]) -> list[str]:

@@ -119,7 +119,9 @@ function runningOf(search) {
         return h('div', link, score, h('span', duration(Math.round(search.secondsOf(trial) ?? 0))));
     };
     const more = trials.length > MOST_RUNNING && h('span.hint', `and ${trials.length - MOST_RUNNING} more`);
-    return trials.length ? [trials.slice(0, MOST_RUNNING).map(chip), more] : h('div', h('span', 'no trial'));
+    const count = search.trials.filter(trial => trial.status === 'paused').length;
+    const paused = count > 0 && h('span.hint', `${count} paused`);
+    return [trials.length ? trials.slice(0, MOST_RUNNING).map(chip) : h('div', h('span', 'no trial')), more, paused];
 }
 
 async function learningCurves(search) {

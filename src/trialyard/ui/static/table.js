@@ -142,7 +142,7 @@ export class TrialTable {
         const { search } = this;
         const key = keyOf(search, trial);
         const toggle = isOn => (setIsSelected(key, isOn), this.show());
-        const canStop = search.summary.hasManager && ['running', 'waiting'].includes(trial.status);
+        const canStop = search.summary.hasManager && ['running', 'paused', 'waiting'].includes(trial.status);
         const stop = { class: 'small', 'aria-label': `Stop trial ${trial.number}` };
         return h(
             'tr',

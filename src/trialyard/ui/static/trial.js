@@ -81,7 +81,7 @@ function heading(search, trial, show) {
         search.numbered(String(number)) && h('a.button', { href: trialPath(search.id, number) }, text);
     const key = keyOf(search, trial);
     const isSelected = selectedKeys().includes(key);
-    const canStop = hasManager && ['running', 'waiting'].includes(trial.status);
+    const canStop = hasManager && ['running', 'paused', 'waiting'].includes(trial.status);
     return [
         h('h2', `Trial ${trial.number}`, badge(trial.status), rankBadge(search, trial)),
         h(

@@ -76,8 +76,8 @@ def _split(
 
 def _request_fork(
     arguments: list[str], environment: dict[str, str], streams: list[int]
-) -> socket.socket:
-    """The connection to a supervisor, which starts the trial when it is sent `protocol.READY`."""
+) -> tuple[socket.socket, int]:
+    """Return a supervisor's connection and id. It starts the trial on `protocol.READY`."""
     for _ in range(ATTEMPTS):
         supervisor, request = dial(arguments, environment)
         try:
@@ -87,7 +87,7 @@ def _request_fork(
             supervisor.close()
             continue  # the server died or is reloading; nothing has run yet
         if "cold" not in answer:
-            return supervisor
+            return supervisor, answer["pid"]
         supervisor.close()
         raise ColdStart(answer["cold"])
     raise ColdStart("the warm server keeps dying")
@@ -107,7 +107,7 @@ class Forked:
     def __init__(
         self, arguments: list[str], environment: dict[str, str], streams: list[int]
     ) -> None:
-        self.supervisor = _request_fork(arguments, environment, streams)
+        self.supervisor, self.supervisor_pid = _request_fork(arguments, environment, streams)
         self.fileno, self.close = self.supervisor.fileno, self.supervisor.close
         self.returncode: int | None = None
 
@@ -135,7 +135,7 @@ def _run_warm(arguments: list[str]) -> int:
     # The three streams, and the listing itself.
     if sys.platform == "linux" and len(os.listdir("/proc/self/fd")) != 4:
         raise ColdStart("its open files are not just stdin, stdout and stderr")
-    return _exit_of_fork(_forward_signals(_request_fork(arguments, dict(os.environ), [0, 1, 2])))
+    return _exit_of_fork(_forward_signals(_request_fork(arguments, dict(os.environ), [0, 1, 2])[0]))
 
 
 def _forward_signals(supervisor: socket.socket) -> int | None:

@@ -182,7 +182,7 @@ class Server:
         """In a supervisor. It serves many trials, since its fork costs as much as a trial's."""
         try:
             request, streams = protocol.receive_request(client)
-            protocol.send(client, {"cold": self.hazard} if self.hazard else {})
+            protocol.send(client, {"cold": self.hazard} if self.hazard else {"pid": os.getpid()})
             if self.hazard or client.recv(1) != protocol.READY:
                 return False
         except (OSError, EOFError):

@@ -7,7 +7,7 @@ from typing import Any
 
 from trialyard.core.objective import is_diverged
 from trialyard.core.status import Status
-from trialyard.engine.manager.store import now
+from trialyard.results.history import Event, Job, running_spans
 
 Record = dict[str, Any]
 METRIC_FIELDS = ("timestamp", "trialJobId", "parameterId", "type", "sequence", "data")
@@ -49,8 +49,7 @@ def jobs(connection: sqlite3.Connection, trial_id: str | None = None) -> list[Re
     where = "trialJobId = ?" if trial_id else "trialJobId != ?"
     query = f"select * from TrialJobEvent where {where} order by rowid"
     found: dict[str, Record] = {}
-    starts: dict[str, set[int]] = {}
-    is_cut_off: dict[str, bool] = {}
+    events: dict[str, list[Event]] = {}
     for when, id_, event, data, path, number, message, place in connection.execute(
         query, [trial_id or ""]
     ):
@@ -60,13 +59,12 @@ def jobs(connection: sqlite3.Connection, trial_id: str | None = None) -> list[Re
         job.setdefault("startTime", when)
         if event == Status.RUNNING:
             job["startTime"] = when
-            starts.setdefault(id_, set()).add(when)
         elif Status(event).has_ended:
             job["endTime"] = when
         record = record if isinstance(record := _decoded(data), dict) else {}
         if record:  # older experiments stored a trial that a user had added without an index
             job["hyperParameters"].setdefault(record.setdefault("parameter_index", 0), record)
-        is_cut_off[id_] = bool(record.get("ending", {}).get("interrupted"))
+        events.setdefault(id_, []).append(Event.of_row(when, event, record, message or ""))
         job.setdefault("sequenceId", number)
         job |= {"logPath": path or job.get("logPath"), "envId": place or job.get("envId")}
         job["message"] = message
@@ -79,23 +77,25 @@ def jobs(connection: sqlite3.Connection, trial_id: str | None = None) -> list[Re
             job["finalMetricData"] = [finals[id_]]
         if job["status"] == Status.FAILED and job["logPath"]:
             job["stderrPath"] = f"{job['logPath']}/stderr"
-        was_cut_off = is_cut_off[id_] or job["status"] == Status.WAITING
-        if len(runs := sorted(starts.get(id_, ()))) > 1 or was_cut_off:
-            end = now() if job["status"] == Status.RUNNING else job.get("endTime")
-            reports = [metric["timestamp"] for metric in metrics(connection, id_)]
-            job["seconds"] = _seconds(runs, reports, None if was_cut_off else end)
+        job["seconds"] = _seconds(connection, id_, events[id_])
     return [{name: x for name, x in job.items() if x is not None} for job in found.values()]
 
 
-def _seconds(starts: list[int], reports: list[int], last_end: int | None) -> float:
-    """Return the sum of a trial's runs, of which one that was cut off ends at its last report."""
-    total = 0
-    for start, limit in zip(starts, [*starts[1:], None], strict=False):
-        reached = max(
-            (t for t in reports if start <= t and (not limit or t < limit)), default=start
-        )
-        total += (last_end if last_end and not limit else reached) - start
-    return total / 1000
+def _seconds(connection: sqlite3.Connection, trial_id: str, events: list[Event]) -> float | None:
+    """Return how long a trial has run, unless that is simply from its start to its end."""
+    last, starts = events[-1], {one.time for one in events if one.status is Status.RUNNING}
+    was_cut_off = last.ending.interrupted or last.status is Status.WAITING
+    if len(starts) <= 1 and not (was_cut_off or any(one.ending.paused for one in events)):
+        return None
+    times = [metric["timestamp"] for metric in metrics(connection, trial_id)]
+    spans = running_spans(Job(trial_id, 0, {}, events, report_times=times), is_live=True)
+    return sum(end - start for start, end in spans) / 1000
+
+
+def numbers(connection: sqlite3.Connection) -> dict[str, int]:
+    """Return each trial's number by its id."""
+    query = "select trialJobId, ifnull(max(sequenceId), 0) from TrialJobEvent group by trialJobId"
+    return {id_: number for id_, number in connection.execute(query) if id_}
 
 
 def statistics(connection: sqlite3.Connection) -> list[Record]:

@@ -162,9 +162,7 @@ class Api:
 
     async def _start_tensorboard(self, request: Request) -> Any:
         ids = dict.fromkeys(str((await request.json()).get("trials")).split(","))
-        numbers = {
-            job["trialJobId"]: job.get("sequenceId", 0) for job in await self._read(jobs.jobs)
-        }
+        numbers = await self._read(jobs.numbers)
         if not ids.keys() <= numbers.keys():
             return _json({"error": "Select trials of this experiment to show in TensorBoard."}, 400)
         files_of = self._manager.backend.files_of
