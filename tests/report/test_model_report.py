@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.results.stored import Stored
 from tests.report.test_report import MARKUP
+from tests.results.stored import Stored
 from tests.serving.test_comparing import BROKEN_WORDS
 from trialyard.models.bundles.diagnostics import FILE, read_insights, write_diagnostics
 from trialyard.models.bundles.folder import find_exported, new_bundle
@@ -52,13 +52,16 @@ def drawn(page, chart):
     return page.evaluate(f"document.getElementById('{chart}-chart').data")
 
 
-def test_the_page_leads_with_the_exported_ensemble(page, show, tmp_path):
+@pytest.fixture
+def ensemble(show, tmp_path):
     stored = Stored(tmp_path / "search", trialCodeDirectory=str(tmp_path / "my model"))
     stored.trial({"model": {"_name": "forest"}}, 0.9)
     stored.trial({"model": {"_name": "boosted", "leaves": 31}}, 0.8)
     export(tmp_path / "my model", "search")
     show(stored)
 
+
+def test_the_page_leads_with_the_exported_ensemble(page, ensemble, tmp_path):
     tile = page.inner_text("main > :first-child > :first-child")
     assert tile == "Test accuracy\n0.9100\n95% interval: 0.8800 to 0.9400"
     assert f"A model that predicts {MARKUP[:20]}" in page.inner_text("header")
@@ -77,6 +80,8 @@ def test_the_page_leads_with_the_exported_ensemble(page, show, tmp_path):
     assert f"trialyard predict '{tmp_path}/my model' INPUT" in page.inner_text("#members")
     assert "It is no part of the exported model" in page.inner_text("#best")
 
+
+def test_the_page_explains_the_exported_ensemble_on_any_screen(page, ensemble):
     assert page.locator(".rises td:first-child").all_inner_texts() == ["size", MARKUP, "day"]
     assert page.inner_text(".rises .unsure td:last-child") == "0.010 (-0.010 to 0.030)"
     assert "on 200 to 400 held-out rows, with up to 2 shuffles" in page.inner_text("#columns")

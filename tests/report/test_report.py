@@ -35,7 +35,8 @@ def save_model(trial, classes, actual, predicted):
         write_diagnostics(folder, actual, predicted, len(classes))
 
 
-def test_a_report_tells_the_whole_search(page, show, tmp_path):
+@pytest.fixture
+def whole_search(show, tmp_path):
     stored = simulated_search(tmp_path / "search", trials=150, epochs=3)
     best = stored.trial({"lr": 0.01, "momentum": 0.99, "width": 128, "optimizer": "sgd"}, 0.95)
     save_model(best, ["cat", MARKUP], actual=[0, 0, 0, 1], predicted=[0, 1, 1, 1])
@@ -44,6 +45,8 @@ def test_a_report_tells_the_whole_search(page, show, tmp_path):
     (stored.folder / "log/dispatcher.log").write_text("[...] INFO (tpe) Using random seed 1234\n")
     show(stored)
 
+
+def test_a_report_tells_the_whole_search(page, whole_search):
     assert page.inner_text("#best-score") == "0.95"
     assert 'OMP_NUM_THREADS=6 TRIALYARD_PARAMETERS=\'{"lr": 0.01,' in page.inner_text("#command")
     [edge] = page.locator(".edge").all_inner_texts()
@@ -60,6 +63,8 @@ def test_a_report_tells_the_whole_search(page, show, tmp_path):
     for fact in ("torch 2.9.0", "Tuner's seed\t1234", "Best trial's seed\t41"):
         assert fact in page.inner_text("#versions")
 
+
+def test_the_command_is_copied_and_the_table_sorts_pages_and_filters(page, whole_search):
     page.click("#copy")
     page.wait_for_function("document.getElementById('copy').textContent === 'Copied'")
     page.focus("#filter")

@@ -25,8 +25,8 @@ def numbers(trials):
     return [str(trial.number) for trial in trials]
 
 
-def test_the_list_follows_the_disk_and_outlives_its_server(lab, page):
-    server, address = start_ui(lab, port=(port := free_port()))
+def test_the_list_follows_the_disk(lab, page):
+    _, address = start_ui(lab)
     page.goto(address)
     expect(page.locator(".welcome")).to_contain_text("trialyard sweep --maximize")
 
@@ -68,7 +68,16 @@ def test_the_list_follows_the_disk_and_outlives_its_server(lab, page):
     expect(page.locator("#best")).to_contain_text("No trial has finished with a score")
     page.goto(f"{address}experiments/c")
     expect(page.locator("#progress")).to_contain_text("No trial has a score")
+    page.goto(address)
+    expect(page.locator("a.name")).to_have_count(4)
+    assert page.locator("#injected").count() == 0
 
+
+def test_a_page_outlives_its_server(lab, page):
+    done = Stored(home(lab, "a"))
+    done.trial({"x": 2}, 0.75)
+    done.save()
+    server, address = start_ui(lab, port=(port := free_port()))
     page.goto(f"{address}experiments/a")
     expect(page.locator("#best .value")).to_have_text("0.75")
     server.send_signal(signal.SIGINT)
@@ -79,7 +88,6 @@ def test_the_list_follows_the_disk_and_outlives_its_server(lab, page):
     start_ui(lab, port=port)
     expect(page.locator("#best .value")).to_have_text("0.9")
     expect(page.locator("#connection")).to_be_hidden()
-    assert page.locator("#injected").count() == 0
 
 
 def test_an_experiment_agrees_with_results_and_its_charts_filter_its_table(lab, page):
