@@ -19,9 +19,8 @@ from PIL import Image
 
 from harness import free_port
 from trialyard.core.errors import TrialyardError
-from trialyard.data import cache as images
-from trialyard.data import download as sources
-from trialyard.data import load
+from trialyard.data import cache as data_cache
+from trialyard.data import download, load
 
 
 def md5(content):
@@ -46,13 +45,13 @@ def publish(site, cache, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     def publish(constant, files, **changes):
-        source = getattr(sources, constant)
+        source = getattr(download, constant)
         assert files.keys() == source.md5.keys()
         for name, content in files.items():
             (site.folder / name).write_bytes(content)
         checksums = {name: md5(content) for name, content in files.items()}
         changes = {"url": site.url, "md5": checksums, "package_folder": None, **changes}
-        monkeypatch.setattr(sources, constant, dataclasses.replace(source, **changes))
+        monkeypatch.setattr(download, constant, dataclasses.replace(source, **changes))
 
     return publish
 
@@ -112,7 +111,7 @@ def test_a_system_package_is_verified_by_its_unpacked_bytes(publish, site, tmp_p
     publish("FASHION_MNIST", idx_files(), package_folder=tmp_path, unpacked_md5=checksums)
     (tmp_path / "t10k-labels-idx1-ubyte.gz").write_bytes(gzip.compress(b"altered"))
     assert load("fashion-mnist").test.targets.tolist() == LABELS[20:].tolist()
-    downloaded = [path.name for path in sources.FASHION_MNIST.folder.iterdir()]
+    downloaded = [path.name for path in download.FASHION_MNIST.folder.iterdir()]
     assert downloaded == ["t10k-labels-idx1-ubyte.gz"]
 
 
@@ -126,7 +125,7 @@ def test_a_failed_download_keeps_nothing_and_says_how_to_get_the_files(publish, 
         served.unlink()
     with pytest.raises(TrialyardError, match=reason) as error:
         load("fashion-mnist")
-    folder = sources.FASHION_MNIST.folder
+    folder = download.FASHION_MNIST.folder
     assert "apt-get install dataset-fashion-mnist" in str(error.value)
     assert str(folder) in str(error.value)
     assert not list(folder.iterdir())
@@ -150,9 +149,9 @@ def test_cifar_10(publish):
     assert data.test.inputs[0, 1, 0].tolist() == pixels[5, 0, 1024:1056].tolist()  # green, row 0
 
 
-@pytest.mark.parametrize("resident_bytes", [images.RESIDENT_BYTES, 0])
+@pytest.mark.parametrize("resident_bytes", [data_cache.RESIDENT_BYTES, 0])
 def test_flowers_102_trains_on_its_largest_split(publish, monkeypatch, resident_bytes):
-    monkeypatch.setattr(images, "RESIDENT_BYTES", resident_bytes)
+    monkeypatch.setattr(data_cache, "RESIDENT_BYTES", resident_bytes)
 
     def jpeg(number):
         image = Image.new("RGB", (50 + number, 40), (30 * number, 0, 0))

@@ -11,10 +11,11 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from trialyard.core.errors import InputError
-from trialyard.data import cache as images
-from trialyard.data import folder as layout
+from trialyard.data import cache as data_cache
 from trialyard.data import load
+from trialyard.data.folder import stray_files, warn
 from trialyard.data.image_files import read_image
+from trialyard.data.splits import ImageFiles
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -122,7 +123,7 @@ def test_splits_as_they_are_published(tmp_path, capsys):
     assert (data.classes, len(data.train), data.test) == (("Caf\u00e9", "Dog"), 20, None)
     assert data.validation.targets.bincount().tolist() == [10, 10]
     assert "test: its images are not sorted into the classes" in capsys.readouterr().err
-    assert layout.stray_files(tmp_path / "set") == ["test/unlabelled/0.png", "val/0.png"]
+    assert stray_files(tmp_path / "set") == ["test/unlabelled/0.png", "val/0.png"]
 
 
 @pytest.mark.parametrize(("size", "shape"), [((600, 150), (3, 32, 128)), ((200, 150), (3, 64, 64))])
@@ -156,9 +157,9 @@ def test_an_edit_reaches_the_next_run_and_replaces_the_cache(photos, cache):
 def test_a_streamed_folder_gives_the_batches_of_a_resident_one(photos, monkeypatch, tmp_path):
     resident = load(photos, size=8).train
     monkeypatch.setenv("TRIALYARD_DATA", str(tmp_path / "another cache"))
-    monkeypatch.setattr(images, "RESIDENT_BYTES", 1000)
+    monkeypatch.setattr(data_cache, "RESIDENT_BYTES", 1000)
     streamed = load(photos, size=8).train
-    assert isinstance(streamed.inputs, images.ImageFiles)
+    assert isinstance(streamed.inputs, ImageFiles)
     order = torch.randperm(40, generator=torch.Generator().manual_seed(0))
     batches = [list(split.batches(16, order)) for split in (streamed, resident)]
     torch.testing.assert_close(*batches, rtol=0, atol=0)
@@ -223,7 +224,7 @@ def test_a_wrong_layout_is_explained(tmp_path, counts, message):
 def test_a_corrupt_image_is_named_again_when_the_cache_is_used(photos, capsys):
     (photos / "car/3.png").write_text("no image")
     load(photos)
-    layout.warn.cache_clear()  # as in a new process
+    warn.cache_clear()  # as in a new process
     load(photos)
     assert ["car/3.png" in line for line in capsys.readouterr().err.splitlines()] == [True, True]
 

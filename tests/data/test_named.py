@@ -9,8 +9,7 @@ import torch
 from sklearn.datasets import load_diabetes, load_digits
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.data import download as sources
-from trialyard.data import load
+from trialyard.data import download, load
 from trialyard.data.augment import AUGMENTATIONS, Augmentation
 
 
@@ -19,7 +18,7 @@ def test_fashion_validates_on_the_last_5000_training_images():
     assert (len(data.train), len(data.validation), len(data.test)) == (55_000, 5_000, 10_000)
     assert (data.shape, data.outputs, data.classes[9]) == ((1, 28, 28), 10, "Ankle boot")
     published = gzip.decompress(
-        sources.FASHION_MNIST.fetch("train-images-idx3-ubyte.gz").read_bytes()
+        download.FASHION_MNIST.fetch("train-images-idx3-ubyte.gz").read_bytes()
     )
     last = np.frombuffer(published[-5000 * 784 :], np.uint8).reshape(5000, 1, 28, 28)
     assert torch.equal(data.validation.tensors()[0], torch.tensor(last) / 255)

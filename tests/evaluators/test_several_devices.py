@@ -1,5 +1,6 @@
 """Evaluators under DDP: each row counts once, and one process reports."""
 
+import contextlib
 import json
 import runpy
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from sklearn.metrics import r2_score, roc_auc_score
 from torch.nn import functional
 
+from harness import Lab
 from trialyard.data import load
 
 pytestmark = pytest.mark.slow
@@ -54,24 +56,45 @@ def check_classification(logged, scripts):
     assert logged("classification", "kept") == scripts * [{"validation": 101, "test": 7}]
 
 
-@pytest.mark.parametrize(
-    ("strategy", "scripts"), [pytest.param("ddp", 2, marks=pytest.mark.slow), ("ddp_fork", 1)]
-)
-def test_each_row_counts_once_and_one_process_reports(lab, strategy, scripts):
-    logged = run(lab, strategy, CASES)
-    check_classification(logged, scripts)
+def run_in_a_lab(tmp_path_factory, *arguments):
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("lab"))) as lab:
+        return run(lab, *arguments)
 
+
+@pytest.fixture(scope="module", params=[pytest.param("ddp", marks=pytest.mark.slow), "ddp_fork"])
+def strategy(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def logged(tmp_path_factory, strategy):
+    return run_in_a_lab(tmp_path_factory, strategy, CASES)
+
+
+def test_each_row_counts_once_and_one_process_reports(logged, strategy):
+    check_classification(logged, scripts=2 if strategy == "ddp" else 1)
+
+
+def test_a_regressions_errors_are_those_of_all_rows(logged):
     truth = errors(*script["measured"](101).tensors)
     truth |= {"default": truth["mse"], **errors(*script["measured"](3).tensors, "{}_1")}
     assert logged("regression", "FINAL") == [close(truth)]
     assert logged("regression", "progress") == [2 / 3, 1]
     assert logged("regression", "sequence") == [0, 1, 0]
 
-    for case, score in (("stock_classification", 51 / 101), ("stock_regression", truth["mse"])):
+
+def test_nnis_own_evaluators_score_all_rows(logged):
+    mse = errors(*script["measured"](101).tensors)["mse"]
+    for case, score in (("stock_classification", 51 / 101), ("stock_regression", mse)):
         assert logged(case, "PERIODICAL") == logged(case, "FINAL") == [close(score)]
+
+
+def test_the_callback_reports_once(logged):
     for case in ("report", "lone_validation"):
         assert logged(case, "PERIODICAL") == logged(case, "FINAL") == [{"default": 0.5, "acc": 0.5}]
 
+
+def test_the_best_weights_come_back_from_the_workers(logged):
     first, *_, last = logged("best_weights", "PERIODICAL")
     assert logged("best_weights", "FINAL") == [close(first)]
     assert first["loss"] < last["loss"]
@@ -80,11 +103,15 @@ def test_each_row_counts_once_and_one_process_reports(lab, strategy, scripts):
         assert first["loss"] == close(functional.cross_entropy(outputs, labels).item())
         assert first["default"] == close(roc_auc_score(labels, outputs.softmax(1)[:, 1]))
 
+
+def test_nnis_own_evaluators_get_their_best_weights_too(logged):
     first, *_, last = logged("stock_best_weights", "PERIODICAL")
     assert first < last
     assert logged("stock_best_weights", "FINAL") == [close(first)]
     assert logged("stock_best_weights", "error")[-1] == close(first)
 
+
+def test_a_named_data_set_is_sharded(logged):
     data = load("diabetes")
     truth = errors(*data.validation.tensors())
     assert logged("batches", "FINAL") == [close({"default": truth["mse"], **truth})]
@@ -99,47 +126,62 @@ def test_spawned_workers_report_through_their_parent(lab):
     check_classification(run(lab, "ddp_spawn", ["classification"]), scripts=1)
 
 
-@pytest.mark.parametrize("package", ["pytorch_lightning", "lightning.pytorch"])
-def test_what_an_own_module_logs_is_of_all_rows_or_refused(lab, package):
-    def statistics(count):
-        rows = torch.arange(count).square().double()
-        found = {name: float(getattr(rows, name)()) for name in ("mean", "sum", "max", "std")}
-        return found | {"synced_mean": found["mean"], "synced_sum": found["sum"]}
+EXACT = {"even": 10, "odd": 9, "end_even": 10, "end_odd": 9, "gathered_even": 10}
+REFUSED = {
+    "own_sampler": ("mean", "repeats or drops rows"),
+    "end_unforeseen": ("std", "only the rows of one of the 2 processes"),
+    "gathered_odd": ("std", "some would count twice"),
+}
 
-    exact = {"even": 10, "odd": 9, "end_even": 10, "end_odd": 9, "gathered_even": 10}
-    refused = {
-        "own_sampler": ("mean", "repeats or drops rows"),
-        "end_unforeseen": ("std", "only the rows of one of the 2 processes"),
-        "gathered_odd": ("std", "some would count twice"),
-    }
-    cases = [*exact, *refused, "stream", "two_loaders"]
-    logged = run(lab, package, cases, SCRIPT.with_name("logging_on_two_processes.py"))
 
-    def validations(case):
-        return [one for one in logged(case, "message") if "train_mean" not in one["metrics"]][:2]
+@pytest.fixture(scope="module", params=["pytorch_lightning", "lightning.pytorch"])
+def own(request, tmp_path_factory):
+    """What a user's own module logged."""
+    cases = [*EXACT, *REFUSED, "stream", "two_loaders"]
+    path = SCRIPT.with_name("logging_on_two_processes.py")
+    return run_in_a_lab(tmp_path_factory, request.param, cases, path)
 
-    for case, count in exact.items():
+
+def statistics(count):
+    rows = torch.arange(count).square().double()
+    found = {name: float(getattr(rows, name)()) for name in ("mean", "sum", "max", "std")}
+    return found | {"synced_mean": found["mean"], "synced_sum": found["sum"]}
+
+
+def validations(own, case):
+    return [one for one in own(case, "message") if "train_mean" not in one["metrics"]][:2]
+
+
+def test_what_an_own_module_logs_is_of_all_rows(own):
+    for case, count in EXACT.items():
         truth = statistics(count)
         std = {"std": truth.pop("std")}
         truth = truth | {"total": truth["sum"]} if case in ("even", "odd") else std
-        assert validations(case) == [
+        assert validations(own, case) == [
             {"type": "logged", "metrics": close(truth), "progress": share, "ranks": 2}
             for share in (0.5, 1)
         ]
         score = next(iter(truth.values()))
-        assert [one["default"] for one in logged(case, "FINAL")] == [close(score)]
-    for case, (name, cause) in refused.items():
-        for message in validations(case):
+        assert [one["default"] for one in own(case, "FINAL")] == [close(score)]
+
+
+def test_a_metric_that_cannot_be_combined_is_refused(own):
+    for case, (name, cause) in REFUSED.items():
+        for message in validations(own, case):
             assert name not in message["metrics"]
             assert cause in message["refused"][name]
-        assert logged(case, "error") == 4 * [message["refused"][name]]
+        assert own(case, "error") == 4 * [message["refused"][name]]
 
-    assert logged("odd", "own_sum") == [statistics(9)["sum"]]
-    *_, trained, tested = logged("odd", "message")
+
+def test_training_tests_and_the_scripts_own_logs_count_each_row_once(own):
+    assert own("odd", "own_sum") == [statistics(9)["sum"]]
+    *_, trained, tested = own("odd", "message")
     assert trained["metrics"] == {"train_mean": statistics(8)["mean"]}
     assert (tested["metrics"], tested["progress"]) == ({"test_mean": statistics(5)["mean"]}, 1)
 
-    stream, two = validations("stream")[0], validations("two_loaders")[0]["metrics"]
+
+def test_streams_and_several_loaders(own):
+    stream, two = validations(own, "stream")[0], validations(own, "two_loaders")[0]["metrics"]
     assert stream["metrics"]["mean"] == stream["metrics"]["synced_mean"] == statistics(7)["mean"]
     assert set(stream["refused"]) == {"sum", "synced_sum"}
     for index, count in enumerate((10, 9)):

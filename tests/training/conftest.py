@@ -11,7 +11,7 @@ def digits():
     return load("digits")
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def train(digits):
     """Seed, build and fit as a script does. Returns the model and the metrics of its epochs."""
 

@@ -91,9 +91,9 @@ def test_the_losses_are_those_of_a_plain_loop(digits, network, changes, stepper,
 )
 def test_any_other_stack_goes_through_autograd(change):
     model = build(MLP, in_shape=(4,), outputs=2)
-    assert DenseStepper.suits(model, Settings())
+    assert DenseStepper.supports(model, Settings())
     change(model)
-    assert not DenseStepper.suits(model, Settings())
+    assert not DenseStepper.supports(model, Settings())
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])  # the first has the dense stepper

@@ -1,4 +1,4 @@
-"""Augmentation of a whole batch at once, on its device."""
+"""Data augmentation, applied to a whole batch at once on its device."""
 
 from dataclasses import dataclass
 
@@ -8,16 +8,18 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Augmentation:
+    """Random shifts, horizontal flips and random erasing, drawn for each image of a batch."""
+
     shift: float = 0  # move each image by up to this share of its side
     flip: bool = False  # mirror half of them
     erase: float = 0  # cover a patch of each, of this share of its sides, with its mean colour
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
         if self.shift or self.flip:
-            images = self._moved(images, generator)
-        return self._erased(images, generator) if self.erase else images
+            images = self._shift_and_flip(images, generator)
+        return self._erase(images, generator) if self.erase else images
 
-    def _erased(self, images: Tensor, generator: torch.Generator) -> Tensor:
+    def _erase(self, images: Tensor, generator: torch.Generator) -> Tensor:
         def covered(side: int) -> Tensor:
             centres = torch.rand(len(images), 1, generator=generator) * side - 0.5
             near = (torch.arange(side) - centres).abs() < self.erase * side / 2
@@ -27,7 +29,7 @@ class Augmentation:
         patch = rows[:, None, :, None] & columns[:, None, None, :]
         return torch.where(patch, images.mean((2, 3), keepdim=True), images)
 
-    def _moved(self, images: Tensor, generator: torch.Generator) -> Tensor:
+    def _shift_and_flip(self, images: Tensor, generator: torch.Generator) -> Tensor:
         count, channels, height, width = images.shape
 
         def shifted(side: int) -> Tensor:

@@ -1,18 +1,19 @@
-"""Decoded data sets on disk. Trials map the same file, so they share one copy in memory."""
+"""Decodes images, and caches decoded data sets on disk.
+
+Trials memory-map the same file, so they share one copy of a data set.
+"""
 
 import math
 import pickle
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from filelock import FileLock
-from torch import Tensor
 
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import atomic_write
@@ -24,9 +25,16 @@ VERSION = 1  # of an entry's layout; each version has a folder of its own
 # "classes": names; "shape": of one input; "splits": name -> (tensor or image paths, targets)
 Entry = dict[str, Any]
 
+RESIDENT_BYTES = 2 << 30  # a set with more pixels than this streams from its files
+PACE_SECONDS, PACE_FILES = 1.0, 30  # how much to decode before extrapolating the total time
+
+LabelledFiles = list[
+    tuple[str, Any]
+]  # image files, each with the number of its class, or any float
+
 
 def cached(key: str, make: Callable[[], Entry], stamp: str = "") -> Entry:
-    """The entry under `key`, made anew if it is missing, damaged or has another `stamp`."""
+    """Return the entry under `key`. Make it anew if it is missing, damaged or has another stamp."""
     path = cache_folder() / f"v{VERSION}" / f"{key}.pt"
     if entry := _read(path, stamp):
         return entry
@@ -45,7 +53,7 @@ def cached(key: str, make: Callable[[], Entry], stamp: str = "") -> Entry:
 
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
-    """An atomic `torch.save`, which raises the OSError that torch would wrap."""
+    """Write `content` with `torch.save`, atomically. Raise the OSError that torch would wrap."""
     try:
         with atomic_write(path) as file:
             torch.save(content, file)
@@ -61,37 +69,9 @@ def _read(path: Path, stamp: str) -> Entry | None:
     return entry if isinstance(entry, dict) and entry.get("stamp") == stamp else None
 
 
-# JOINED: Image files to pixels: all at once where they fit in memory, else batch by batch.
-
-RESIDENT_BYTES = 2 << 30  # a set with more pixels than this streams from its files
-PACE_SECONDS, PACE_FILES = 1.0, 30  # of decoding, before its pace is trusted
-
-LabelledFiles = list[
-    tuple[str, Any]
-]  # image files, each with the number of its class, or any float
-
-
-@dataclass(frozen=True)
-class ImageFiles:
-    """Images that stay in their files."""
-
-    paths: Sequence[str]
-    shape: tuple[int, ...]
-
-    def stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Yield the images at each chunk of indices, decoding one chunk ahead."""
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            ahead = None
-            for chunk in chunks:
-                ready = ahead
-                ahead = pool.map(lambda i: read_image(self.paths[i], self.shape), chunk.tolist())
-                if ready is not None:
-                    yield torch.from_numpy(np.stack(list(ready)))
-            if ahead is not None:
-                yield torch.from_numpy(np.stack(list(ahead)))
-
-
 class DecodingTooSlow(InputError):
+    """Decoding a data set would take longer than its caller allows."""
+
     def __init__(self, count: int, seconds: float) -> None:
         super().__init__(f"decoding {count:,} images would take about {seconds:,.0f} s")
         self.seconds = seconds
@@ -100,11 +80,11 @@ class DecodingTooSlow(InputError):
 def decode(
     splits: dict[str, LabelledFiles], shape: tuple[int, ...], within: float = math.inf
 ) -> dict[str, Any]:
-    """A cache entry's `splits` (pixels if they fit, else paths), and its `unreadable` files.
+    """Decode image files into a cache entry's `splits` and `unreadable`.
 
-    Those are a dict from each path to the reason.
-
-    Raises TooSlow as soon as it is clear that this takes more than `within` seconds.
+    A split holds pixels if the data set fits in memory, and otherwise paths. `unreadable` maps each
+    file that was left out to the reason. Raise DecodingTooSlow as soon as it is clear that decoding
+    takes more than `within` seconds.
     """
     count = sum(map(len, splits.values()))
     resident = count * math.prod(shape) <= RESIDENT_BYTES

@@ -1,4 +1,4 @@
-"""Readers of the named data sets: each turns the published files into a cache entry."""
+"""The named data sets, and `load`, which turns a name or a folder into splits."""
 
 import gzip
 import math
@@ -14,11 +14,11 @@ import torch
 
 from trialyard.core.errors import InputError, plain_name, suggest
 from trialyard.core.files import atomic_write
-from trialyard.data.cache import Entry, ImageFiles, cached, decode
-from trialyard.data.download import CIFAR_10, FASHION_MNIST, FLOWERS_102, MNIST, Source
+from trialyard.data import download
+from trialyard.data.cache import Entry, cached, decode
 from trialyard.data.folder import read_folder, read_listed, warn
 from trialyard.data.image_files import Listing
-from trialyard.data.splits import Data, Split, unreadable_images
+from trialyard.data.splits import Data, ImageFiles, Split, unreadable_images
 
 DIGITS = tuple("0123456789")
 CLOTHES = (
@@ -30,16 +30,19 @@ Arrays = tuple[np.ndarray, np.ndarray]  # inputs and targets
 
 
 def mnist() -> Entry:
-    return _idx_set(MNIST, DIGITS)
+    """Read MNIST from its published files."""
+    return _read_idx_set(download.MNIST, DIGITS)
 
 
 def fashion_mnist() -> Entry:
-    return _idx_set(FASHION_MNIST, CLOTHES)
+    """Read Fashion-MNIST from its published files."""
+    return _read_idx_set(download.FASHION_MNIST, CLOTHES)
 
 
 def cifar_10() -> Entry:
+    """Read CIFAR-10 from its published archive."""
     files = {}
-    with tarfile.open(CIFAR_10.fetch("cifar-10-python.tar.gz")) as archive:
+    with tarfile.open(download.CIFAR_10.fetch("cifar-10-python.tar.gz")) as archive:
         for member in archive:
             if "batch" in Path(member.name).name and (file := archive.extractfile(member)):
                 # Published as pickles; fetch() has verified the archive.
@@ -50,13 +53,14 @@ def cifar_10() -> Entry:
         return pixels, np.concatenate([files[name]["labels"] for name in names])
 
     train = join(*(f"data_batch_{number}" for number in range(1, 6)))
-    return _hold_out(files["batches.meta"]["label_names"], train, join("test_batch"))
+    return _with_validation_split(files["batches.meta"]["label_names"], train, join("test_batch"))
 
 
 def flowers_102(size: int) -> Entry:
+    """Read Flowers-102 from its published files, with images of `size` pixels a side."""
     from scipy.io import loadmat
 
-    source = FLOWERS_102
+    source = download.FLOWERS_102
     labels = loadmat(source.fetch("imagelabels.mat"))["labels"].ravel().tolist()
     ids = loadmat(source.fetch("setid.mat"))
     with tarfile.open(source.fetch("102flowers.tgz")) as archive:
@@ -83,6 +87,7 @@ def flowers_102(size: int) -> Entry:
 
 
 def digits() -> Entry:
+    """Read scikit-learn's handwritten digits, and split them at random with a fixed seed."""
     from sklearn.datasets import load_digits
 
     rows, labels = load_digits(return_X_y=True)
@@ -93,6 +98,7 @@ def digits() -> Entry:
 
 
 def diabetes() -> Entry:
+    """Read scikit-learn's diabetes table, and hold out its last fifth for validation."""
     from sklearn.datasets import load_diabetes
 
     rows, targets = (array.astype(np.float32) for array in load_diabetes(return_X_y=True))
@@ -100,43 +106,6 @@ def diabetes() -> Entry:
     targets = targets[:, None]
     return _entry((), train=(rows[:cut], targets[:cut]), validation=(rows[cut:], targets[cut:]))
 
-
-def _idx_set(source: Source, classes: Sequence[str]) -> Entry:
-    def read(prefix: str) -> Arrays:
-        pixels = _read_idx(source.fetch(f"{prefix}-images-idx3-ubyte.gz"))
-        return pixels[:, None], _read_idx(source.fetch(f"{prefix}-labels-idx1-ubyte.gz"))
-
-    return _hold_out(classes, read("train"), read("t10k"))
-
-
-def _read_idx(path: Path) -> np.ndarray:
-    content = gzip.decompress(path.read_bytes())
-    dimensions = content[3]
-    shape = struct.unpack_from(f">{dimensions}I", content, 4)
-    return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
-
-
-def _hold_out(classes: Sequence[str], train: Arrays, test: Arrays) -> Entry:
-    """Validate on the last 5,000 training images, or the last tenth if that is fewer."""
-    pixels, labels = train
-    cut = len(labels) - min(5000, len(labels) // 10)
-    train, validation = (pixels[:cut], labels[:cut]), (pixels[cut:], labels[cut:])
-    return _entry(classes, train=train, validation=validation, test=test)
-
-
-def _entry(classes: Sequence[str], **splits: Arrays) -> Entry:
-    target_type = torch.int64 if classes else torch.float32
-    return {
-        "classes": list(classes),
-        "shape": splits["train"][0].shape[1:],
-        "splits": {
-            name: (torch.tensor(inputs), torch.tensor(targets, dtype=target_type))
-            for name, (inputs, targets) in splits.items()
-        },
-    }
-
-
-# JOINED: `load`: from a name or a folder to its splits.
 
 # These are cached at their own size, and resized batch by batch.
 READERS = {
@@ -150,16 +119,52 @@ NAMES = (*READERS, "flowers-102")
 
 
 def known_name(typed: str) -> str | None:
+    """Return the named data set that `typed` means, ignoring case and punctuation."""
     return next((name for name in NAMES if plain_name(name) == plain_name(typed)), None)
 
 
 def load(source: str | Path, *, size: int | None = None) -> Data:
-    """Load a named data set or an image folder, with images fitted to `size` pixels a side."""
+    """Load a named data set or an image folder.
+
+    The first call downloads and decodes the data. Later calls map it from the cache, which is
+    ``~/.cache/trialyard`` unless ``TRIALYARD_DATA`` names another folder.
+
+    Parameters
+    ----------
+    source : str or Path
+        ``"fashion-mnist"``, ``"mnist"``, ``"cifar-10"``, ``"flowers-102"``, ``"digits"`` or
+        ``"diabetes"``; or a folder with a subfolder of images for each class, perhaps below
+        ``train/``, ``val/`` and ``test/``. A Path always means a folder.
+    size : int, optional
+        Fit images to this many pixels a side. By default a named set keeps its own size, and
+        Flowers-102 gets 224. A folder's images keep theirs if they all have the same small size.
+
+    Returns
+    -------
+    Data
+        The classes, and the train, validation and test splits. An image that cannot be read is
+        left out with a warning.
+
+    Raises
+    ------
+    InputError
+        If `source` is neither a name nor a usable folder, or if `size` is below 1 or is given for
+        a table. It is a ValueError.
+    TrialyardError
+        If a download fails, or the cache cannot be written.
+
+    Examples
+    --------
+    >>> from trialyard.data import load
+    >>> data = load("digits", size=16)
+    >>> data.shape, data.outputs, len(data.train)
+    ((1, 16, 16), 10, 1197)
+    """
     return load_listed(source, size, None)
 
 
 def load_listed(source: str | Path, size: int | None, listing: Listing | None) -> Data:
-    """`load`, but with a `listing`, of the images in the folder `source` that it names."""
+    """Load as `load` does. With a `listing`, load the images that it names in `source`."""
     data = load_within(math.inf, source, size, listing)
     for reason in unreadable_images(data):
         warn(f"{reason}; skipped")
@@ -169,7 +174,7 @@ def load_listed(source: str | Path, size: int | None, listing: Listing | None) -
 def load_within(
     seconds: float, source: str | Path, size: int | None, listing: Listing | None = None
 ) -> Data:
-    """Raises TooSlow rather than decode for more than `seconds`, and warns of no image."""
+    """Load without warning of unreadable images. Raise DecodingTooSlow beyond `seconds`."""
     if size is not None and size < 1:
         raise InputError(f"size must be at least 1, got {size}")
     name = known_name(source) if isinstance(source, str) else None
@@ -209,3 +214,38 @@ def _as_data(name: str, entry: Entry, size: int | None) -> Data:
     }
     classes, reasons = tuple(entry["classes"]), tuple(broken.values())
     return Data(name, classes, _contents=entry.get("contents"), _unreadable=reasons, **splits)
+
+
+def _read_idx_set(source: download.Source, classes: Sequence[str]) -> Entry:
+    def read(prefix: str) -> Arrays:
+        pixels = _read_idx(source.fetch(f"{prefix}-images-idx3-ubyte.gz"))
+        return pixels[:, None], _read_idx(source.fetch(f"{prefix}-labels-idx1-ubyte.gz"))
+
+    return _with_validation_split(classes, read("train"), read("t10k"))
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    content = gzip.decompress(path.read_bytes())
+    dimensions = content[3]
+    shape = struct.unpack_from(f">{dimensions}I", content, 4)
+    return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
+
+
+def _with_validation_split(classes: Sequence[str], train: Arrays, test: Arrays) -> Entry:
+    """Hold out the last 5,000 training images, or the last tenth if that is fewer."""
+    pixels, labels = train
+    cut = len(labels) - min(5000, len(labels) // 10)
+    train, validation = (pixels[:cut], labels[:cut]), (pixels[cut:], labels[cut:])
+    return _entry(classes, train=train, validation=validation, test=test)
+
+
+def _entry(classes: Sequence[str], **splits: Arrays) -> Entry:
+    target_type = torch.int64 if classes else torch.float32
+    return {
+        "classes": list(classes),
+        "shape": splits["train"][0].shape[1:],
+        "splits": {
+            name: (torch.tensor(inputs), torch.tensor(targets, dtype=target_type))
+            for name, (inputs, targets) in splits.items()
+        },
+    }

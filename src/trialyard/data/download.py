@@ -1,4 +1,8 @@
-"""Finds a data set's original files: in the cache, in a system package, or on the web."""
+"""Finds a data set's published files: in the cache, in a system package, or on the web.
+
+The checksums are those that torchvision lists. Run as a program, this module prints the paths of
+a source's files, so that the manager can send them to a Ray node.
+"""
 
 import gzip
 import hashlib
@@ -15,6 +19,8 @@ from trialyard.core.process import cache_folder
 
 @dataclass(frozen=True)
 class Source:
+    """Where a data set is published, and the checksums of its files."""
+
     name: str
     url: str  # of the folder that holds the files
     md5: dict[str, str]  # by file name, as the files are published
@@ -27,7 +33,7 @@ class Source:
         return cache_folder() / "downloads" / self.name
 
     def fetch(self, file: str) -> Path:
-        """The path of a verified copy of `file`."""
+        """Return the path of a verified copy of `file`, which is downloaded if there is none."""
         for folder in filter(None, (self.folder, self.package_folder)):
             if self._is_verified(folder / file):
                 return folder / file
@@ -83,7 +89,7 @@ class Source:
 
 
 def ask_relay(source: str, path: Path) -> bool:
-    """On a Ray node, which may have no way to the web, get `path` from the manager's machine."""
+    """On a Ray node, ask the manager's machine for `path`. Return whether it has arrived."""
     if not (relay := os.environ.get("TRIALYARD_RELAY")):
         return False
     import requests
@@ -97,8 +103,6 @@ def ask_relay(source: str, path: Path) -> bool:
 def _md5(content: bytes = b"") -> "hashlib._Hash":
     return hashlib.md5(content, usedforsecurity=False)
 
-
-# JOINED: Where the named data sets are published. The checksums are those that torchvision lists.
 
 MNIST = Source(
     "mnist",
@@ -144,10 +148,8 @@ FLOWERS_102 = Source(
 )
 
 
-# JOINED: Prints the paths of a data set's or a network's published files, for a Ray node to get.
-
-
-def originals(name: str) -> list[Path]:
+def published_files(name: str) -> list[Path]:
+    """Return the local paths of a data set's files, or of the weights of `timm/NAME`."""
     if name.startswith("timm/"):
         from huggingface_hub import hf_hub_download
 
@@ -157,4 +159,4 @@ def originals(name: str) -> list[Path]:
 
 
 if __name__ == "__main__":
-    print(*originals(sys.argv[1]), sep="\n")
+    print(*published_files(sys.argv[1]), sep="\n")

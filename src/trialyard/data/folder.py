@@ -1,4 +1,7 @@
-"""The images of a folder, or those that a table lists, as a cache entry."""
+"""Turns an image folder, or the images that a table lists, into a cache entry.
+
+A folder has a subfolder for each class, perhaps below `train/`, `val/` and `test/`.
+"""
 
 import contextlib
 import functools
@@ -26,20 +29,21 @@ from trialyard.data.sheets.cell_text import fold
 from trialyard.data.splits import File
 
 GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
-LARGEST_KEPT_SIDE = 128  # where no size is asked for, larger or mixed images become DEFAULT_SIDE
+MAX_KEPT_SIDE = 128  # where no size is asked for, larger or mixed images become DEFAULT_SIDE
 DEFAULT_SIDE = 64
-MOST_CROPPED = 1.5  # times as long as wide; a square would lose too much of longer images
+MAX_CROPPED_ASPECT = 1.5  # cropping a longer image to a square would lose too much
 SPLITS = ("train", "validation", "test")
-STAMP = 2  # a new one has earlier entries decoded again
+DECODER_VERSION = 2  # raising it makes earlier cache entries stale
 
 
 def read_folder(root: Path, size: int | None, within: float = math.inf) -> Entry:
+    """Return the cache entry of the image folder `root`, decoding it if it has changed."""
     try:
         classes, given = scan(root)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     # The first of several copies is the original, so training comes first.
-    found = {path: _state(path) for split in SPLITS for path, _ in given.get(split, ())}
+    found = {path: _size_and_mtime(path) for split in SPLITS for path, _ in given.get(split, ())}
     key, stamp = f"copies-{digest(str(root))}", digest(found)
     copies = cached(key, lambda: {"copies": find_copies(found)}, stamp)["copies"]
     splits = complete_splits(given, copies, root)
@@ -51,7 +55,9 @@ def read_folder(root: Path, size: int | None, within: float = math.inf) -> Entry
         return {"classes": classes, "shape": shape, **decode(splits, shape, within)}
 
     # One entry for each folder and size, replaced when a file is added, removed or changed.
-    entry = cached(f"folder-{digest(str(root), size)}", make, digest(STAMP, splits, states))
+    entry = cached(
+        f"folder-{digest(str(root), size)}", make, digest(DECODER_VERSION, splits, states)
+    )
     # Neither the root nor the times, which a copy changes. The names decide the splits.
     names = {path: path.removeprefix(str(root)) for path in files}
     contents = digest(list(names.values()), [length for length, _ in states])
@@ -66,6 +72,7 @@ def read_folder(root: Path, size: int | None, within: float = math.inf) -> Entry
 
 
 def read_listed(root: Path, listing: Listing, size: int | None, within: float) -> Entry:
+    """Return the cache entry of the images that `listing` names, with its splits."""
     files = {
         split: [File(os.path.join(root, path), name) for path, name, _ in rows]
         for split, rows in listing.splits.items()
@@ -74,7 +81,7 @@ def read_listed(root: Path, listing: Listing, size: int | None, within: float) -
         split: [(file.path, row[2]) for file, row in zip(files[split], rows, strict=True)]
         for split, rows in listing.splits.items()
     }
-    states = [_state(file.path) for some in files.values() for file in some]
+    states = [_size_and_mtime(file.path) for some in files.values() for file in some]
 
     def make() -> Entry:
         seen = [file.path for file in (*files["train"], *files["validation"])]
@@ -82,11 +89,11 @@ def read_listed(root: Path, listing: Listing, size: int | None, within: float) -
         return {"shape": shape, **decode(splits, shape, within)}
 
     key = f"table-{digest(listing.table, listing.image, listing.target, size)}"
-    entry = cached(key, make, digest(STAMP, splits, states))
+    entry = cached(key, make, digest(DECODER_VERSION, splits, states))
     return {**entry, "classes": list(map(str, listing.classes)), "files": files}
 
 
-def _state(path: str) -> tuple[int, int]:
+def _size_and_mtime(path: str) -> tuple[int, int]:
     try:
         stat = os.stat(path)
     except OSError:
@@ -95,6 +102,7 @@ def _state(path: str) -> tuple[int, int]:
 
 
 def _choose_shape(files: list[str], size: int | None) -> tuple[int, int, int]:
+    """Return the channels, height and width to decode `files` to."""
     modes, sizes = set(), set()
     for path in files:
         # An unreadable file is reported when it is decoded.
@@ -106,10 +114,10 @@ def _choose_shape(files: list[str], size: int | None) -> tuple[int, int, int]:
     channels = 1 if modes <= GREY_MODES else 3
     if size is None and len(sizes) == 1:
         width, height = sizes.pop()
-        if max(width, height) <= LARGEST_KEPT_SIDE:
+        if max(width, height) <= MAX_KEPT_SIDE:
             return channels, height, width
-        if max(width, height) > MOST_CROPPED * min(width, height):
-            scale = LARGEST_KEPT_SIDE / max(width, height)
+        if max(width, height) > MAX_CROPPED_ASPECT * min(width, height):
+            scale = MAX_KEPT_SIDE / max(width, height)
             return channels, max(1, round(height * scale)), max(1, round(width * scale))
     return channels, size or DEFAULT_SIDE, size or DEFAULT_SIDE
 
@@ -121,11 +129,8 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
     return (image.height, image.width) if on_its_side else image.size
 
 
-# JOINED: The files of an image folder: a subfolder per class, perhaps under train/, val/ and test/.
-
-
 def scan(root: Path) -> tuple[list[str], dict[str, LabelledFiles]]:
-    """The class names, and the files of each split that the folder has."""
+    """Return the class names, and the labelled files of each split that the folder has."""
     folders = _split_folders(root)
     found = {split: _images_by_class(folder) for split, folder in folders.items()}
     classes = sorted(found["train"])
@@ -154,7 +159,7 @@ def scan(root: Path) -> tuple[list[str], dict[str, LabelledFiles]]:
 def complete_splits(
     given: dict[str, LabelledFiles], copies: dict[str, str], root: Path
 ) -> dict[str, LabelledFiles]:
-    """Hold out the splits that are not `given`, and keep each image's copies out of the others."""
+    """Hold out the splits that are not `given`. An image and its copies share a split."""
     splits = {}
     for split, examples in given.items():
         own = {path for path, _ in examples}
@@ -171,14 +176,14 @@ def complete_splits(
 
 
 def stray_files(root: Path) -> list[str]:
-    """The visible files under `root` that are no images, or are in no class."""
+    """Return the visible files under `root` that are not images, or belong to no class."""
     used = {path for examples in scan(root)[1].values() for path, _ in examples}
     found = visible_files(root, followlinks=True)  # `scan` enters no link within a class
     return sorted(os.path.relpath(path, root) for path in found if path not in used)
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
-    """For each split that is given, the folder that holds its classes."""
+    """Return the folder that holds the classes of each split that `root` has."""
     subfolders = _subfolders(root)
     is_wrapper = len(subfolders) == 1 and subfolders[0].name.lower() not in SPLIT_FOLDERS
     if is_wrapper and len(_subfolders(subfolders[0])) > 1:  # as an archive often unpacks
@@ -196,17 +201,18 @@ def _split_folders(root: Path) -> dict[str, Path]:
         return {"train": root}
     for other in others:
         warn(f"ignoring {other}: the splits are train, val and test")
-    return {split: _unwrapped(folder) for split, folder in folders.items()}
+    return {split: _inner_split_folder(folder) for split, folder in folders.items()}
 
 
-def _unwrapped(split: Path) -> Path:
-    """train/train stands for train."""
+def _inner_split_folder(split: Path) -> Path:
+    """Return `train/train` in place of `train`, if that holds nothing else."""
     inner = split / split.name
     return inner if _subfolders(split) == [inner] and _subfolders(inner) else split
 
 
 @functools.cache  # a script may load its data several times
 def warn(message: str) -> None:
+    """Print a warning, once for each message."""
     say(f"warning: {message}")
 
 
@@ -262,7 +268,7 @@ def _images_by_class(folder: Path) -> dict[str, list[str]]:
 
 
 def _files(root: Path) -> Iterator[str]:
-    """With links to nothing, which are then named as images that cannot be read."""
+    """Yield the files under `root`, with broken links, which are later reported as unreadable."""
     found = visible_files(root, onerror=lambda e: warn(f"ignoring {e.filename}: {e.strerror}"))
     return (path for path in found if os.path.isfile(path) or not os.path.exists(path))
 
@@ -272,4 +278,5 @@ def _is_image(path: str) -> bool:
 
 
 def digest(*values: object) -> str:
+    """Return a short hash of `values` that is the same in every process."""
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]

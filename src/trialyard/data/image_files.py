@@ -1,4 +1,4 @@
-"""Finds image files and reads their pixels, for training and for predicting. It needs no torch."""
+"""Finds, lists and reads image files, for training and for predicting. It needs no torch."""
 
 import contextlib
 import hashlib
@@ -38,9 +38,13 @@ UNREADABLE = (
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF", module="PIL")  # it names no file
 
+LISTING_VERSION = 2  # version 1 had no groups
+
+Row = tuple[str, str, float]  # a path below the images' folder, the table's cell, and the target
+
 
 def visible_files(root: Path, **walk_options: Any) -> Iterator[str]:
-    """As texts: every trial lists them, and paths take seconds to make."""
+    """Yield the files under `root` that are not hidden, as strings: Paths are slow to make."""
     entered = set()
     for folder, subfolders, names in os.walk(root, **walk_options):
         if (real := os.path.realpath(folder)) in entered:  # a link that leads back
@@ -56,6 +60,7 @@ def is_visible(name: str) -> bool:
 
 
 def read_image(path: str, shape: Sequence[int]) -> np.ndarray:
+    """Return a file's pixels as `fit_image` does. Raise InputError if it is unreadable."""
     try:
         with Image.open(path) as file:
             file.draft(None, (2 * max(shape[1:]),) * 2)  # JPEG decodes faster at a fraction
@@ -68,7 +73,7 @@ def read_image(path: str, shape: Sequence[int]) -> np.ndarray:
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """A copy, turned as its EXIF tag says."""
+    """Return a copy of `image`, rotated as its EXIF orientation says."""
     return _turn_upright(image.copy())
 
 
@@ -81,31 +86,33 @@ def _turn_upright(image: Image.Image) -> Image.Image:
 
 
 def fit_image(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
-    """Upright pixels of `shape`, scaled to cover it and cropped at the centre."""
+    """Return upright pixels of `shape`: the image is scaled to cover it, and centre-cropped."""
     return _fitted(upright(image), shape)
 
 
 def _fitted(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
-    """Each conversion copies the whole image, so none is made without need."""
+    """Fit an upright image to `shape`, converting only where needed, since that copies it."""
     channels, height, width = shape
     if image.mode.startswith(("I", "F")):
         image = _in_8_bits(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), _as(image, "RGBA"))
+        image = Image.alpha_composite(
+            Image.new("RGBA", image.size, "white"), _converted(image, "RGBA")
+        )
     # Grey is scaled as grey, which gives the same pixels in a quarter of the memory.
     is_grey = channels == 1 or image.mode in ("1", "L")
-    image = _as(image, "L" if is_grey else "RGB")
+    image = _converted(image, "L" if is_grey else "RGB")
     image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
-    image = _as(image, "L" if channels == 1 else "RGB")
+    image = _converted(image, "L" if channels == 1 else "RGB")
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def _as(image: Image.Image, mode: str) -> Image.Image:
+def _converted(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """convert() would clip 16 bits to white, and round floats from 0 to 1 to black."""
+    """Scale a wider image to 8 bits. Pillow would clip 16 bits to white, and floats to black."""
     values: np.ndarray = np.nan_to_num(np.asarray(image, np.float32))
     if image.mode == "F" and values.max() <= 1:
         values = values * 255
@@ -114,11 +121,8 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(values.clip(0, 255).astype(np.uint8))
 
 
-# JOINED: Finds image files with the same bytes, which no split may divide.
-
-
 def find_copies(paths: Iterable[str]) -> dict[str, str]:
-    """Map each file that repeats an earlier one to the first. Only files of equal size are read."""
+    """Map each file that has the same bytes as an earlier one to the first of them."""
     by_size: dict[int, list[str]] = defaultdict(list)
     for path in dict.fromkeys(paths):
         with contextlib.suppress(OSError):  # it is reported when it is decoded
@@ -133,34 +137,31 @@ def find_copies(paths: Iterable[str]) -> dict[str, str]:
     return copies
 
 
-# JOINED: The images that a table lists, with their labels and splits, as `tune` stores them for tri
-
-VERSION = 2  # 1 had no groups
-
-Row = tuple[str, str, float]  # a path below the images' folder, the table's cell, and the target
-
-
 @dataclass(frozen=True)
 class Listing:
+    """The images that a table lists, with their labels and splits, as `tune` stores them."""
+
     table: str  # its path
     image: str  # the names of its two columns
     target: str
-    classes: Sequence[str | float]  # a target is a place in these, or if there are none, a number
+    classes: Sequence[str | float]  # a target is an index into these, or a number if there are none
     splits: dict[str, list[Row]]
     group: str | None = None  # the column of `--group`
     groups: dict[str, dict[str, int]] = field(default_factory=dict)  # by split, and by cell
 
 
 def write_listing(listing: Listing, path: Path) -> None:
+    """Write `listing` as JSON, atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
-        file.write(json.dumps({"version": VERSION, **vars(listing)}).encode())
+        file.write(json.dumps({"version": LISTING_VERSION, **vars(listing)}).encode())
 
 
 def read_listing(path: Path) -> Listing:
+    """Read what `write_listing` wrote. Raise InputError if it is damaged or too new."""
     try:
         fields = json.loads(path.read_bytes())
-        if fields.pop("version") > VERSION:
+        if fields.pop("version") > LISTING_VERSION:
             raise InputError(f"{path} is from a newer trialyard; upgrade to use it")
         return Listing(**fields)
     except OSError as error:

@@ -1,26 +1,71 @@
-"""What `load` returns, and how batches are cut from it."""
+"""The data sets that `load` returns, and the batches that are cut from them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trialyard.data.cache import ImageFiles
+from trialyard.data.image_files import read_image
 
 Batch = tuple[Tensor, Tensor]
 
 
+@dataclass(frozen=True)
+class ImageFiles:
+    """Images that are too many for memory, and are decoded from their files batch by batch."""
+
+    paths: Sequence[str]
+    shape: tuple[int, ...]
+
+    def stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Yield the images at each chunk of indices, decoding one chunk ahead."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            ahead = None
+            for chunk in chunks:
+                ready = ahead
+                ahead = pool.map(lambda i: read_image(self.paths[i], self.shape), chunk.tolist())
+                if ready is not None:
+                    yield torch.from_numpy(np.stack(list(ready)))
+            if ahead is not None:
+                yield torch.from_numpy(np.stack(list(ahead)))
+
+
 class File(NamedTuple):
+    """An image file of a split."""
+
     path: str
-    name: str  # as its owner knows it: below the folder, or as the table has it
+    name: str  # its path below the folder, or the table's cell
 
 
 @dataclass(frozen=True)
 class Split:
-    """Examples as they are stored. Batches come out as floats of `shape`, pixels in 0..1."""
+    """The training, validation or test examples of a data set.
+
+    ``len(split)`` is the number of examples. Batches are float32, and pixels lie in 0..1.
+
+    Attributes
+    ----------
+    inputs : Tensor or ImageFiles
+        The inputs as they are stored, which may be as bytes or at another size.
+    targets : Tensor
+        A class index for each example, or a column of numbers.
+    shape : tuple of int
+        The shape of one input in a batch.
+    files : sequence of File
+        The file of each image. It is empty for a named data set.
+
+    Examples
+    --------
+    >>> from trialyard.data import load
+    >>> inputs, targets = next(load("digits").train.batches(32))
+    >>> inputs.shape, targets.shape
+    (torch.Size([32, 1, 8, 8]), torch.Size([32]))
+    """
 
     inputs: Tensor | ImageFiles
     targets: Tensor
@@ -31,11 +76,30 @@ class Split:
         return len(self.targets)
 
     def tensors(self) -> Batch:
-        """The whole split as one batch, in memory of its own."""
+        """Return the whole split as one batch.
+
+        Returns
+        -------
+        inputs, targets : Tensor
+            Copies, which may be changed without changing the split.
+        """
         return next(self.batches(len(self)))
 
     def batches(self, size: int, order: Tensor | None = None) -> Iterator[Batch]:
-        """Cut batches of `size` examples, by the indices in `order` or else as stored."""
+        """Iterate over the split in batches.
+
+        Parameters
+        ----------
+        size : int
+            The number of examples in a batch. The last batch may have fewer.
+        order : Tensor, optional
+            The indices of the examples to take. By default, all are taken as they are stored.
+
+        Yields
+        ------
+        inputs, targets : Tensor
+            One batch, on the split's device.
+        """
         device = self.targets.device
         order = torch.arange(len(self)) if order is None else order
         chunks = order.to(device).split(size)
@@ -48,6 +112,17 @@ class Split:
             yield self._as_floats(batch), self.targets.index_select(0, chunk)
 
     def to(self, device: torch.device) -> "Split":
+        """Return the split with its tensors on another device.
+
+        Parameters
+        ----------
+        device : torch.device
+            Where the tensors go. Images that stay in their files move batch by batch.
+
+        Returns
+        -------
+        Split
+        """
         inputs = self.inputs if isinstance(self.inputs, ImageFiles) else self.inputs.to(device)
         return replace(self, inputs=inputs, targets=self.targets.to(device))
 
@@ -64,7 +139,26 @@ class Split:
 
 @dataclass(frozen=True)
 class Data:
-    """A data set. `classes` is empty where the target is a number, and `test` may be missing."""
+    """A data set, as `load` returns it.
+
+    Attributes
+    ----------
+    name : str
+        The name of a named data set, or the absolute path of a folder.
+    classes : tuple of str
+        The class names, by index. It is empty if the target is a number.
+    train, validation : Split
+        The examples to learn from, and those to choose a model by.
+    test : Split or None
+        The examples for a final score, if the data set has any.
+
+    Examples
+    --------
+    >>> from trialyard.data import load
+    >>> data = load("diabetes")
+    >>> data.shape, data.classes, data.outputs, data.test
+    ((10,), (), 1, None)
+    """
 
     name: str
     classes: tuple[str, ...]
@@ -81,14 +175,15 @@ class Data:
 
     @property
     def outputs(self) -> int:
+        """The number of outputs that a network needs: one for each class or numeric target."""
         return len(self.classes) or self.train.targets.shape[1]
 
 
 def data_identity(data: Data) -> str:
-    """Words that differ between two data sets, and stay the same when a folder moves."""
+    """Return a text that differs between data sets, and stays the same when a folder moves."""
     return data._contents or data.name
 
 
 def unreadable_images(data: Data) -> tuple[str, ...]:
-    """A line for each image that was left out, which names it and says why."""
+    """Return a line for each image that was left out, which names it and says why."""
     return data._unreadable

@@ -1,4 +1,4 @@
-"""Hands an evaluator's trained model to its bundle, with what the loaders tell about it."""
+"""Saves an evaluator's trained model as a bundle, with what the loaders tell about it."""
 
 import contextlib
 import math
@@ -22,6 +22,7 @@ from trialyard.models.bundles.networks.saving import autosave_once
 def autosave_task_model(
     trainer: pl.Trainer, task: Task, loaders: Any, result: dict[str, float]
 ) -> None:
+    """Save the model that Classification or Regression has just trained and scored."""
     predictions, scores = task.outputs_and_targets(), None
     info = ModelInfo(
         task="classification" if isinstance(task, ClassificationTask) else "regression"
@@ -42,7 +43,7 @@ def autosave_task_model(
 
 
 def autosave_foreign_model(evaluator: Lightning) -> None:
-    """After one of NNI's own evaluators, or a user's LightningModule, has reported its result."""
+    """Save the model of one of NNI's own evaluators, or of a user's LightningModule."""
     module, trainer = evaluator.module, evaluator.trainer
     if is_one_shot(module) or not trainer.is_global_zero:
         return

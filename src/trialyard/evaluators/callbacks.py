@@ -1,4 +1,4 @@
-"""What an evaluator says while it trains: results to NNI, and plain lines on stderr."""
+"""The callbacks of Classification and Regression: for reports, progress lines and checkpoints."""
 
 import logging
 import math
@@ -30,13 +30,14 @@ from trialyard.training.checkpoints import (
     say_resuming,
     write_checkpoint,
 )
-from trialyard.training.device import random_state, set_random_state
+from trialyard.training.device import random_state, say_device, set_random_state
 from trialyard.training.fitting import say_epoch
 
 Curve = list[tuple[int, dict[str, float]]]  # at which step each result was reported
 
 
 def validation_result(trainer: pl.Trainer, task: Any) -> dict[str, float]:
+    """Return the latest validation's metrics, with the first of them as the score."""
     result = task.result(trainer.callback_metrics, "val")
     return {SCORE: next(iter(result.values())), **result} if result else {}
 
@@ -97,6 +98,17 @@ class Progress(KeepsBest):
             self.started = now
 
 
+class DeviceLine(pl.Callback):
+    """Prints the device when training starts."""
+
+    def __init__(self, asked: str) -> None:
+        self.asked = asked
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.is_global_zero:
+            say_device(trainer.strategy.root_device, self.asked)
+
+
 class StepLines(pl.Callback):
     """Prints the loss of every `every`th batch."""
 
@@ -110,7 +122,7 @@ class StepLines(pl.Callback):
 
 @contextmanager
 def lightning_silenced() -> Iterator[None]:
-    """Without Lightning's banners and tips, or advice that does not apply to an evaluator."""
+    """Hide Lightning's banners and tips, and advice that does not apply to an evaluator."""
     loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
@@ -120,6 +132,7 @@ def lightning_silenced() -> Iterator[None]:
             ".*LeafSpec",
             ".*is smaller than the logging interval",
             "Checkpoint directory .* exists",
+            "The `srun` command is available",
             "Using `DistributedSampler` with the dataloaders",  # its padding is removed
         ):
             warnings.filterwarnings("ignore", noise)
@@ -132,11 +145,11 @@ def lightning_silenced() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-# JOINED: An evaluator's `last.ckpt`: Lightning's checkpoint, and what that lacks for an exact resum
-
-
 class LastEpoch(pl.callbacks.Checkpoint):
-    """Saves each whole epoch, and goes on from it with this run's optimiser settings."""
+    """Saves each whole epoch as `last.ckpt`, and resumes with this run's optimiser settings.
+
+    The file is Lightning's checkpoint, with what that lacks for an exact resume.
+    """
 
     kept_from_workers = ("saved",)
 
@@ -148,14 +161,10 @@ class LastEpoch(pl.callbacks.Checkpoint):
         self.to_restore: tuple[list[dict[str, Any]], int] | None = None
 
     def find(self) -> Path | None:
-        """The file for Lightning to resume from."""
+        """Return the file for Lightning to resume from, if there is one."""
         prepare_folder(self.path.parent, self.path.name)
-        self.saved, self.losses, self.to_restore = (
-            read_checkpoint(self.path, EVALUATOR_FORMAT),
-            [],
-            None,
-        )
-        self.monitored = []
+        self.saved = read_checkpoint(self.path, EVALUATOR_FORMAT)
+        self.losses, self.monitored, self.to_restore = [], [], None
         if not self.saved:
             say(f"starting anew: no checkpoint in {self.path.parent}")
         return self.path if self.saved else None
@@ -219,7 +228,7 @@ class LastEpoch(pl.callbacks.Checkpoint):
             strategy.checkpoint_io = usual
 
     def _difference(self, saved: Checkpoint, trainer: pl.Trainer) -> str | None:
-        """Why this run cannot go on from `saved`."""
+        """Return why this run cannot go on from `saved`, if it cannot."""
         optimizer = type(trainer.optimizers[0]).__name__
         # The first files name only a data set of `from_settings`.
         is_named = isinstance(trainer.fit_loop.epoch_loop.val_loop._data_source.instance, Batches)
@@ -243,7 +252,7 @@ class LastEpoch(pl.callbacks.Checkpoint):
 
 
 class _Writer(TorchCheckpointIO):
-    """Lightning's own moves the file in from /tmp, which is not atomic across file systems."""
+    """Writes a checkpoint atomically. Lightning moves it in from /tmp, across file systems."""
 
     def __init__(self, extras: Checkpoint) -> None:
         self.extras = extras

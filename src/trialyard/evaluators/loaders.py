@@ -1,4 +1,4 @@
-"""What an evaluator is given as data, and what it can learn from that before training."""
+"""An evaluator's data: its loaders, what is in their batches, and how processes share them."""
 
 import copy
 import hashlib
@@ -22,6 +22,8 @@ from trialyard.data.splits import Batch, data_identity
 from trialyard.evaluators.ranks import is_plain, remove_padding, sampler_of, unshard
 from trialyard.models.bundles.networks.metadata import unwrap_model
 
+TARGET_KEYS = ("label", "labels", "target", "targets", "y")
+
 
 @nni.trace
 class Batches:
@@ -38,9 +40,7 @@ class Batches:
     ) -> None:
         self.data = data = load(dataset, size=size)
         self.split, self.classes = getattr(data, split), data.classes
-        self.data_identity = (
-            f"{data_identity(data)} at {'x'.join(map(str, data.shape))}"  # for resumes
-        )
+        self.data_identity = f"{data_identity(data)} at {'x'.join(map(str, data.shape))}"
         self.batch_size, self.shuffle, self.augmentation = batch_size, shuffle, augmentation
         self.sampler: torch_data.DistributedSampler | None = None  # on several devices
         self.batch_sampler = None  # Lightning expects it of whatever has a sampler
@@ -59,7 +59,7 @@ class Batches:
 
 
 def as_loaders(data: Any, batch_size: int, shuffle: bool = False) -> Any:
-    """Put a loader around each data set, and leave loaders as they are."""
+    """Put a DataLoader around each data set, and leave loaders as they are."""
     if isinstance(data, list | tuple):
         return [as_loaders(one, batch_size, shuffle) for one in data]
     if isinstance(data, torch_data.Dataset):
@@ -69,22 +69,22 @@ def as_loaders(data: Any, batch_size: int, shuffle: bool = False) -> Any:
 
 
 def identity_of(train: Any, validation: Any) -> str | None:
-    """Words that differ between two data sets, as far as is known without loading an example."""
+    """Return a text that differs between data sets, as far as is known without loading them."""
     if isinstance(validation, Batches):
         return validation.data_identity
     if validation is None:  # a data module has them
         return None
-    return f"{_described(train)} and {_described(validation)}"
+    return f"{_describe(train)} and {_describe(validation)}"
 
 
-def _described(source: Any) -> str:
+def _describe(source: Any) -> str:
     if isinstance(source, list | tuple):
-        return ", ".join(map(_described, source))
+        return ", ".join(map(_describe, source))
     if isinstance(source, torch_data.DataLoader):
         chosen = getattr(source.sampler, "indices", None)
-        return _described(source.dataset) + ("" if chosen is None else f" at {_digest(chosen)}")
+        return _describe(source.dataset) + ("" if chosen is None else f" at {_digest(chosen)}")
     if isinstance(source, torch_data.Subset):
-        return f"{_described(source.dataset)} at {_digest(source.indices)}"
+        return f"{_describe(source.dataset)} at {_digest(source.indices)}"
     name = getattr(source, "data_identity", type(source).__name__)
     if isinstance(source, torch_data.TensorDataset):
         name += f" {_digest(*source.tensors)}"
@@ -94,7 +94,7 @@ def _described(source: Any) -> str:
 
 
 def _digest(*columns: Any) -> str:
-    """Of some hundred rows, evenly spaced."""
+    """Return a hash of a few hundred evenly spaced rows."""
     digest = hashlib.sha256()
     for column in columns:
         rows = torch.as_tensor(column[:: max(1, len(column) // 256)])
@@ -103,7 +103,7 @@ def _digest(*columns: Any) -> str:
 
 
 def count_classes(*sources: Any) -> int | None:
-    """How many classes the data has, if every source can say so without reading its examples."""
+    """Return the number of classes, if every source can tell without reading its examples."""
     flat = [one for some in sources for one in (some if isinstance(some, list) else [some])]
     counts = [_classes_of(source) for source in flat if source is not None]
     return max(filter(None, counts)) if counts and all(counts) else None
@@ -125,19 +125,16 @@ def _classes_of(source: Any) -> int | None:
     return len(classes) if isinstance(classes, list | tuple | np.ndarray) else None
 
 
-# JOINED: Finds the model's arguments and the targets in a batch, which is a pair or a dict.
-
-TARGET_KEYS = ("label", "labels", "target", "targets", "y")
-
-
 class Unpacked(NamedTuple):
+    """A batch as the model's arguments and the targets."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     targets: Tensor
 
 
 def unpack(batch: Any, model: nn.Module, target: str | None) -> Unpacked:
-    """`target` is the key of a dict's targets, where that is not a usual one."""
+    """Unpack a batch that is a pair or a dict. `target` is a dict's key for the targets."""
     if isinstance(batch, tuple | list) and len(batch) == 2:
         return Unpacked((batch[0],), {}, batch[1])
     if not isinstance(batch, Mapping):
@@ -173,11 +170,11 @@ def _target_key(keys: list[str], target: str | None) -> str:
     return usual[0]
 
 
-# JOINED: Splits data among a Trainer's processes so that each row of a validation or test counts on
-
-
 def shard_loaders(trainer: pl.Trainer) -> None:
-    """Call it in `setup`. Lightning pads its shards with repeated rows, and shards no `Batches`."""
+    """Shard the loaders so that each validation or test row counts once. Call it in `setup`.
+
+    Lightning pads its shards with repeated rows, and does not shard `Batches`.
+    """
     if trainer.world_size == 1:
         return
     connector: Any = trainer._data_connector  # no public hook sees a loader with its sampler
@@ -199,7 +196,7 @@ def shard_loaders(trainer: pl.Trainer) -> None:
 
 
 def _remove_padding(loader: Any) -> None:
-    """Where exact shards are unsafe, each process scores every row, which leaves means and R²."""
+    """Make the shards exact. Where that is unsafe, let each process score every row."""
     if not is_plain(sampler := sampler_of(loader)):
         return
     rows, size = len(sampler.dataset), loader.batch_size
@@ -217,11 +214,11 @@ def _remove_padding(loader: Any) -> None:
 
 
 def is_sharded(loaders: Any) -> bool:
-    """Whether each process gets only a part of the first loader."""
+    """Return whether each process gets only a part of the first loader."""
     first = loaders[0] if isinstance(loaders, list | tuple) else loaders
     return getattr(sampler_of(first), "num_replicas", 1) > 1
 
 
 def row_weight(trainer: pl.Trainer, rows: int) -> int:
-    """The `batch_size` to log. Lightning takes its mean over the processes, and rounds it down."""
+    """Return the `batch_size` to log, which Lightning averages over processes and rounds down."""
     return rows * trainer.world_size

@@ -1,7 +1,7 @@
-"""Lightning is published twice, as `lightning` and `pytorch_lightning`, and NNI uses the second.
+"""Makes objects of the package `lightning` fit `pytorch_lightning`, which NNI uses.
 
-The code is the same, but neither's Trainer accepts the other's classes. So an object of the first
-is given a subclass that has both as its bases, with those of `pytorch_lightning` in front.
+The two have the same code, but neither's Trainer accepts the other's classes. So an object of the
+first is given a subclass that has both as its bases, with those of `pytorch_lightning` in front.
 """
 
 import abc
@@ -19,13 +19,13 @@ def adopt(value: Any) -> None:
     if isinstance(value, list | tuple):
         for item in value:
             adopt(item)
-    elif not isinstance(value, enum.Enum | dict) and missing_twins(type(value)):
+    elif not isinstance(value, enum.Enum | dict) and missing_counterparts(type(value)):
         add_bases(value)
         if isinstance(value, importlib.import_module("pytorch_lightning.strategies").Strategy):
             adopt(list(vars(value).values()))  # its accelerator and plugins
 
 
-def _twin(kind: type) -> type | None:
+def _counterpart(kind: type) -> type | None:
     if "__wrapped__" not in vars(kind):  # `nni.trace` takes on the name of what it wraps
         for theirs, ours in _PACKAGES.items():
             if kind.__module__.startswith(f"{theirs}."):
@@ -34,12 +34,15 @@ def _twin(kind: type) -> type | None:
     return None
 
 
-def missing_twins(kind: type) -> list[type]:
-    """The classes of `pytorch_lightning` that `kind` lacks."""
-    return [twin for twin in map(_twin, kind.__mro__) if twin and twin not in kind.__mro__]
+def missing_counterparts(kind: type) -> list[type]:
+    """Return the classes of `pytorch_lightning` that `kind` lacks as bases."""
+    return [
+        other for other in map(_counterpart, kind.__mro__) if other and other not in kind.__mro__
+    ]
 
 
 def add_bases(value: Any, *extra: type) -> Any:
+    """Change the class of `value` to a subclass with the missing counterparts and `extra`."""
     kind: type = type(value)
     value.__class__ = _subclass(kind, extra)
     return value
@@ -47,12 +50,14 @@ def add_bases(value: Any, *extra: type) -> Any:
 
 @functools.cache
 def _subclass(kind: type, extra: tuple[type, ...]) -> type:
-    added = [base for base in (*extra, *missing_twins(kind)) if base not in kind.__mro__]
+    added = [base for base in (*extra, *missing_counterparts(kind)) if base not in kind.__mro__]
     if not added:
         return kind
     # The user's own methods come first, then the added ones, then those that they replace.
     replaced = [
-        base for base in kind.__mro__ if _twin(base) or (extra and base in extra[0].__mro__[1:2])
+        base
+        for base in kind.__mro__
+        if _counterpart(base) or (extra and base in extra[0].__mro__[1:2])
     ]
     bases = (*([] if kind in replaced else [kind]), *added, *replaced)
 

@@ -17,7 +17,7 @@ from torchmetrics import Metric
 from trialyard.evaluators.trainer_state import by_name, numbers_logged
 
 
-class Rows(enum.Enum):
+class Sharding(enum.Enum):
     """Which rows of a validation or test each process gets."""
 
     ALL = enum.auto()
@@ -26,7 +26,7 @@ class Rows(enum.Enum):
     UNKNOWN = enum.auto()  # as from a stream, which may or may not divide itself
 
 
-class Part(NamedTuple):
+class RankValue(NamedTuple):
     """What one process logged under one name."""
 
     value: float
@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
 
 class AllRows(pl.Callback):
-    """Leads a Trainer's callbacks, so that the others find its results in their own hooks."""
+    """Combines the processes' metrics. It runs first, so that other callbacks see its results."""
 
     def __init__(self, trainer: Any) -> None:
         self._evaluated: dict[str, float | str] = {}  # a value, or why there is none
@@ -44,37 +44,39 @@ class AllRows(pl.Callback):
         self._unsharded: set[str] = set()  # stages
         self._unsynced: list[Metric] = []
         self._weights: dict[str, torch.Tensor] = {}  # of the means, by Lightning's key
-        self._rows = Rows.UNKNOWN
+        self._rows = Sharding.UNKNOWN
         self._exchanges_before, self._has_exchanged = 0, False
         self._watch(trainer)
 
     @classmethod
     def of(cls, trainer: Any) -> Self:
-        """The Trainer's own. The first call must come from a `setup` hook."""
+        """Return the Trainer's own instance. The first call must come from a `setup` hook."""
         if not any(isinstance(callback, cls) for callback in trainer.callbacks):
             trainer.callbacks = [cls(trainer), *trainer.callbacks]
         return next(callback for callback in trainer.callbacks if isinstance(callback, cls))
 
     def read(self, trainer: Any) -> tuple[dict[str, float], dict[str, str]]:
-        """The logged metrics, and why any other cannot be known. Every process must call it."""
+        """Return the metrics, and why any other cannot be known. Every process must call it."""
         logged = numbers_logged(trainer)
         trained = by_name(trainer.fit_loop.epoch_loop._results)
         own = {
-            name: Part(value, _training_reduction(trained[name][1]) if name in trained else None)
+            name: RankValue(
+                value, _training_reduction(trained[name][1]) if name in trained else None
+            )
             for name, value in logged.items()
             if name not in self._evaluated or (trainer.training and name in trained)
         }
         everywhere = {name for names in gather(list(logged)) for name in names}
         found = {name: one for name, one in self._evaluated.items() if name in everywhere}
         for name, parts in _gather_parts(own).items():
-            found[name] = _combine(name, parts, Rows.SHARD, has_exchanged=False)
+            found[name] = _combine(name, parts, Sharding.SHARD, has_exchanged=False)
         return (
             {name: one for name, one in found.items() if not isinstance(one, str)},
             {name: one for name, one in found.items() if isinstance(one, str)},
         )
 
     def _watch(self, trainer: Any) -> None:
-        """No public hook sees a loader with its sampler, or follows the module's own hook."""
+        """Wrap the Trainer: no public hook sees a sampler, or follows the module's hook."""
         data_connector, logger_connector = trainer._data_connector, trainer._logger_connector
         prepare, end_epoch = data_connector._prepare_dataloader, logger_connector.on_epoch_end
 
@@ -85,7 +87,7 @@ class AllRows(pl.Callback):
             return loader
 
         def note_exchanges() -> None:
-            self._has_exchanged |= _exchanges() != self._exchanges_before
+            self._has_exchanged |= _collective_calls() != self._exchanges_before
             if not trainer.training:
                 self._spare_from_syncing(trainer)
             end_epoch()
@@ -105,13 +107,13 @@ class AllRows(pl.Callback):
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._rows, self._has_exchanged = _rows_of(trainer), False
-        if self._rows is Rows.ALL:  # synchronised, they would count each row once a process
+        if self._rows is Sharding.ALL:  # synchronised, they would count each row once a process
             metrics = (one for one in pl_module.modules() if isinstance(one, Metric))
             self._unsynced = [metric for metric in metrics if metric.sync_on_compute]
             self._set_syncing(False)
 
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
-        self._exchanges_before = _exchanges()
+        self._exchanges_before = _collective_calls()
 
     def on_validation_batch_end(
         self,
@@ -123,7 +125,7 @@ class AllRows(pl.Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if batch_idx:  # in the first batch, DDP itself shares the model's buffers
-            self._has_exchanged |= _exchanges() != self._exchanges_before
+            self._has_exchanged |= _collective_calls() != self._exchanges_before
         self._spare_from_syncing(trainer)
         # `sync_dist` will overwrite these with their mean over the processes, rounded down.
         for key, item in trainer._results.valid_items():
@@ -131,7 +133,7 @@ class AllRows(pl.Callback):
                 self._weights[key] = item.cumulated_batch_size.clone()
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._exchanges_before = _exchanges()
+        self._exchanges_before = _collective_calls()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         logged = numbers_logged(trainer)
@@ -147,13 +149,13 @@ class AllRows(pl.Callback):
         self._evaluated |= found
         self._set_syncing(True)
         self._unsynced, self._weights = [], {}
-        if trainer.sanity_checking and self._rows is Rows.SHARD and not self._has_exchanged:
+        if trainer.sanity_checking and self._rows is Sharding.SHARD and not self._has_exchanged:
             from_hooks = any(part.is_from_hook for some in parts.values() for part in some)
             if from_hooks or any(isinstance(one, str) for one in found.values()):
                 self._unsharded.add("val")  # the module knows only the rows that it is given
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
-        if "val" in self._unsharded and self._rows is not Rows.ALL:
+        if "val" in self._unsharded and self._rows is not Sharding.ALL:
             trainer.fit_loop.epoch_loop.val_loop._combined_loader = None  # so it is prepared anew
 
     on_test_start, on_test_end = on_validation_start, on_validation_end
@@ -161,8 +163,8 @@ class AllRows(pl.Callback):
     on_test_epoch_end = on_validation_epoch_end
 
     def _spare_from_syncing(self, trainer: Any) -> None:
-        """In the script's own logs, `sync_dist` would multiply a sum of all rows."""
-        if self._rows is Rows.ALL:
+        """Turn off `sync_dist`, which would multiply a sum that already has all rows."""
+        if self._rows is Sharding.ALL:
             for item in trainer._results.values():
                 item.meta.sync._fn = item.meta.sync.no_op
 
@@ -171,36 +173,36 @@ class AllRows(pl.Callback):
             metric.sync_on_compute = metric._to_sync = syncs
 
 
-def _exchanges() -> int:
-    """How many collective calls, such as `all_gather`, this process has made."""
+def _collective_calls() -> int:
+    """Return how many collective calls, such as `all_gather`, this process has made."""
     world: Any = torch.distributed.group.WORLD
     return world._get_sequence_number_for_group()
 
 
-def _rows_of(trainer: Any) -> Rows:
+def _rows_of(trainer: Any) -> Sharding:
     samplers = [sampler_of(loader) for loader in trainer._active_loop._combined_loader.flattened]
     if not all(isinstance(sampler, DistributedSampler) for sampler in samplers):
-        return Rows.UNKNOWN
+        return Sharding.UNKNOWN
     kinds, shards = set(), gather([len(sampler) for sampler in samplers])
     for sampler, lengths in zip(samplers, zip(*shards, strict=True), strict=True):
         if sampler.num_replicas == 1:
-            kinds.add(Rows.ALL)
+            kinds.add(Sharding.ALL)
         elif sum(lengths) == len(sampler.dataset):
-            kinds.add(Rows.SHARD)
+            kinds.add(Sharding.SHARD)
         else:
-            return Rows.UNEVEN
-    return kinds.pop() if len(kinds) == 1 else Rows.UNKNOWN
+            return Sharding.UNEVEN
+    return kinds.pop() if len(kinds) == 1 else Sharding.UNKNOWN
 
 
 def _is_per_batch(item: Any) -> bool:
     return "_step" in item.meta.fx or "_batch_" in item.meta.fx
 
 
-def _part(item: Any, weight: torch.Tensor | None) -> Part:
-    """From the accumulator, which holds this process's rows alone even with `sync_dist`."""
+def _part(item: Any, weight: torch.Tensor | None) -> RankValue:
+    """Read an accumulator, which holds this process's rows alone even with `sync_dist`."""
     meta = item.meta
     if not item.is_tensor:  # a torchmetrics object, which combines its own state
-        return Part(float(item.compute()))
+        return RankValue(float(item.compute()))
     value, rows = float(item.value), 1.0
     if meta.is_mean_reduction:
         rows = float(item.cumulated_batch_size if weight is None else weight)
@@ -208,35 +210,35 @@ def _part(item: Any, weight: torch.Tensor | None) -> Part:
     # A mean of the shards' finished values, such as their AUCs, is not that of all rows.
     combines = _is_per_batch(item) or (meta.sync.should and not meta.is_mean_reduction)
     reduction = meta.reduce_fx.__name__ if combines and not meta.sync.rank_zero_only else None
-    return Part(value, reduction, rows, is_from_hook=not _is_per_batch(item))
+    return RankValue(value, reduction, rows, is_from_hook=not _is_per_batch(item))
 
 
 def _training_reduction(item: Any) -> str | None:
-    """In training, every process has batches of the same sizes."""
+    """Return how to combine a training metric. All processes have equal batches."""
     if not _is_per_batch(item):
         return None
     is_own = item.is_tensor and not item.meta.sync.should
     return item.meta.reduce_fx.__name__ if is_own else "mean"
 
 
-def _gather_parts(own: dict[str, Part]) -> dict[str, list[Part]]:
-    parts: dict[str, list[Part]] = {}
+def _gather_parts(own: dict[str, RankValue]) -> dict[str, list[RankValue]]:
+    parts: dict[str, list[RankValue]] = {}
     for process in gather(own):
         for name, part in process.items():
             parts.setdefault(name, []).append(part)
     return parts
 
 
-def _combine(name: str, parts: list[Part], rows: Rows, has_exchanged: bool) -> float | str:
-    """The metric of all rows, or a sentence that says why it cannot be known."""
+def _combine(name: str, parts: list[RankValue], rows: Sharding, has_exchanged: bool) -> float | str:
+    """Return the metric of all rows, or a sentence that says why it cannot be known."""
     first, values = parts[0], [part.value for part in parts]
     processes = torch.distributed.get_world_size()
-    if rows is Rows.UNEVEN:
+    if rows is Sharding.UNEVEN:
         return (
             f"the loader's own sampler repeats or drops rows among the {processes} processes, so "
             f"{name} is not that of all rows; remove the sampler, or use one device"
         )
-    if rows is Rows.ALL:
+    if rows is Sharding.ALL:
         if first.is_from_hook and has_exchanged:
             return (
                 f"the module gathers {name} from {processes} processes whose rows cannot be shared "
@@ -252,7 +254,7 @@ def _combine(name: str, parts: list[Part], rows: Rows, has_exchanged: bool) -> f
     elif first.reduction in ("max", "min"):
         return float(getattr(torch.tensor(values, dtype=torch.float64), first.reduction)())
     elif first.reduction == "sum":
-        if rows is Rows.SHARD:
+        if rows is Sharding.SHARD:
             return sum(values)
         return (
             f"{name} is a sum, and it is unknown whether the {processes} processes read the same "
@@ -266,16 +268,13 @@ def _combine(name: str, parts: list[Part], rows: Rows, has_exchanged: bool) -> f
     )
 
 
-# JOINED: The samplers that divide a loader's rows among a Trainer's processes.
-
-
 def sampler_of(loader: Any) -> Any:
     own = getattr(loader, "sampler", None)
     return getattr(getattr(loader, "batch_sampler", None), "sampler", own)
 
 
 def is_plain(sampler: Any) -> bool:
-    """Whether it is torch's DistributedSampler, or the wrapper of either Lightning package."""
+    """Return whether `sampler` is torch's DistributedSampler, or Lightning's wrapper of one."""
     kind = type(sampler)
     is_wrapper = kind.__name__ == "DistributedSamplerWrapper" and "lightning" in kind.__module__
     return kind is torch.utils.data.DistributedSampler or is_wrapper
@@ -294,7 +293,7 @@ def unshard(sampler: Any) -> None:
 
 
 def gather(value: Any) -> list[Any]:
-    """What each process passed."""
+    """Return the `value` of each process."""
     values = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(values, value)
     return values

@@ -1,4 +1,4 @@
-"""Remembers the weights of the best validation, where a Trainer's callbacks watch for one."""
+"""The Lightning callbacks that keep the best weights, and that report a metric to NNI."""
 
 import atexit
 import copy
@@ -25,7 +25,7 @@ AVERAGING = {"StochasticWeightAveraging", "WeightAveraging"}
 
 
 class KeepsBest(pl.Callback):
-    """The best validation is that by the metric which ModelCheckpoint or EarlyStopping monitors."""
+    """Keeps the best weights, by the metric that ModelCheckpoint or EarlyStopping monitors."""
 
     kept_from_workers: ClassVar[tuple[str, ...]] = ("_best", "_is_latest")
     _best: dict[str, Any] | None = None  # its `monitor`, `loss`, `result` and `weights`
@@ -38,13 +38,13 @@ class KeepsBest(pl.Callback):
         self, trainer: pl.Trainer, logged: dict[str, float], result: dict[str, float]
     ) -> None:
         """Keep the weights if the validation that has just given `result` is the best so far."""
-        if not (watcher := _watcher(trainer, logged)):
+        if not (watcher := _monitoring_callback(trainer, logged)):
             return
         sign = 1 if watcher.mode == "min" else -1
         loss = trainer.strategy.broadcast(sign * logged[watcher.monitor])
         best = self._best if self._best and self._best["monitor"] == watcher.monitor else None
         if loss < (best["loss"] if best else math.inf):
-            weights = _copied(trainer.lightning_module.state_dict())
+            weights = _copy_to_cpu(trainer.lightning_module.state_dict())
             self._best = {"monitor": watcher.monitor, "loss": loss, "result": result}
             self._best["weights"], self._is_latest = weights, True
 
@@ -66,9 +66,11 @@ class KeepsBest(pl.Callback):
 
     def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: Any) -> None:
         best = checkpoint.get("trialyard_best", {}).get(self.state_key)
-        if best and any(one.monitor == best["monitor"] for one in _watchers(trainer)):
+        if best and any(one.monitor == best["monitor"] for one in _monitoring_callbacks(trainer)):
             self._is_latest = best["weights"] is None
-            self._best = best | {"weights": _copied(best["weights"] or checkpoint["state_dict"])}
+            self._best = best | {
+                "weights": _copy_to_cpu(best["weights"] or checkpoint["state_dict"])
+            }
 
 
 class RestoresBest(KeepsBest):
@@ -82,42 +84,64 @@ class RestoresBest(KeepsBest):
         module._best_result = self.restore_best(module)
 
 
-def _watchers(trainer: Any) -> list[Any]:
+def _monitoring_callbacks(trainer: Any) -> list[Any]:
     kinds = {kind.__name__ for callback in trainer.callbacks for kind in type(callback).__mro__}
     callbacks = *trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks
     return [] if kinds & AVERAGING else [one for one in callbacks if getattr(one, "monitor", None)]
 
 
-def _watcher(trainer: Any, logged: dict[str, float]) -> Any:
-    """The first that monitors a metric of this validation."""
+def _monitoring_callback(trainer: Any, logged: dict[str, float]) -> Any:
+    """Return the first callback that monitors a metric of this validation."""
     validated = {
         name for name, (_, item) in by_name(trainer._results).items() if not item.has_reset
     }
-    return next((one for one in _watchers(trainer) if one.monitor in validated & set(logged)), None)
+    return next(
+        (one for one in _monitoring_callbacks(trainer) if one.monitor in validated & set(logged)),
+        None,
+    )
 
 
-def _copied(weights: dict[str, Any]) -> dict[str, Any]:
+def _copy_to_cpu(weights: dict[str, Any]) -> dict[str, Any]:
     copies = copy.copy(weights)  # with the versions of its layers, which loading reads
     for name, one in weights.items():
         copies[name] = one.to("cpu", copy=True) if isinstance(one, Tensor) else copy.deepcopy(one)
     return copies
 
 
-# JOINED: The Lightning callback that reports to NNI.
-
-
 def is_one_shot(module: pl.LightningModule) -> bool:
-    """A one-shot strategy wraps the module, and trains a supernet that has no score of its own."""
+    """Return whether a one-shot strategy has wrapped the module, to train a supernet."""
     return hasattr(module, "training_module")
 
 
 class Report(KeepsBest):
-    """Reports a logged metric after each validation, and once more as the final result.
+    """A Lightning callback that reports a logged metric to NNI.
 
-    If ModelCheckpoint or EarlyStopping monitors a validation metric, the final result is that of
-    the best validation, whose weights the module gets back.
+    It reports after each validation, and once more as the final result. If ModelCheckpoint or
+    EarlyStopping monitors a validation metric, the final result is that of the best validation,
+    whose weights the module gets back. On several devices, one process reports the metric of all
+    rows.
 
-    `others` are logged metrics to show beside it. `optimize_mode` is for architecture search.
+    Parameters
+    ----------
+    metric : str
+        The name under which validation logs the score.
+    *others : str
+        Other logged metrics to report beside it.
+    optimize_mode : {"maximize", "minimize"}, optional
+        The direction of the score. An architecture search needs it.
+
+    Raises
+    ------
+    InputError
+        During training, if there is no validation, if it does not log `metric`, or if several
+        devices log it in a way that cannot be combined. It is a ValueError.
+
+    Examples
+    --------
+    >>> import pytorch_lightning as pl
+    >>> from trialyard.evaluators import Report
+    >>> trainer = pl.Trainer(max_epochs=2, callbacks=[Report("val_loss", "val_acc")])
+    >>> trainer.fit(module, train_loader, val_loader)  # doctest: +SKIP
     """
 
     kept_from_workers = ("_result", "_finished", "_lone_result")
@@ -190,7 +214,7 @@ class Report(KeepsBest):
         return {SCORE: shown[self.metric], **shown}
 
     def _report_lone_validation(self) -> None:
-        """Called when no fit can follow: as an evaluator returns, or else as the process ends."""
+        """Report a `validate` as final, once it is clear that no fit follows."""
         result, self._lone_result = self._lone_result, None
         if result is not None:
             nni.report_final_result(result)

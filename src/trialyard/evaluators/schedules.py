@@ -10,14 +10,14 @@ from torch.optim import Optimizer, lr_scheduler
 from trialyard.core.errors import InputError
 from trialyard.core.text import say
 
-LEAST_SHARE = 0.1  # of a schedule that a run's epochs must cover, for it to be plainly by epoch
+MIN_EPOCH_SHARE = 0.1  # of a schedule that a run's epochs must cover, for it to be plainly by epoch
 REMEDY = 'let lr_scheduler return {"scheduler": ..., "interval": "step"}, or "epoch"'
 
 
 def schedule_for(
     make: Callable[..., Any], optimizer: Optimizer, trainer: pl.Trainer, maximized: str
 ) -> dict[str, Any]:
-    """Lightning's `lr_scheduler` dict. `maximized` is the logged metric that is to rise."""
+    """Return Lightning's `lr_scheduler` dict. `maximized` is the logged metric to maximise."""
     made = make(optimizer, **_missing_length(make, trainer))
     config = dict(made) if isinstance(made, Mapping) else {"scheduler": made}
     scheduler = config.get("scheduler")
@@ -52,13 +52,13 @@ def _missing_length(make: Callable[..., Any], trainer: pl.Trainer) -> dict[str, 
 
 
 def _steps(trainer: pl.Trainer) -> float:
-    """The optimiser's steps in the whole training; infinite where that is unknown."""
+    """Return the optimiser's steps in the whole training, or infinity if that is unknown."""
     steps = trainer.estimated_stepping_batches
     return steps if steps >= 0 else math.inf
 
 
 def _counts_batches(scheduler: Any, trainer: pl.Trainer) -> bool:
-    """torch does not record it, but a scheduler's class or length tells."""
+    """Return whether a scheduler steps each batch, as far as its class or length tells."""
     length, epochs = _length(scheduler), trainer.max_epochs or -1
     if 0 < length <= epochs:
         return False
@@ -75,7 +75,7 @@ def _counts_batches(scheduler: Any, trainer: pl.Trainer) -> bool:
             return False
     if abs(length - steps) <= epochs < steps / 2:  # a script may leave out each epoch's last batch
         return True
-    if epochs < LEAST_SHARE * length and length <= steps + epochs:
+    if epochs < MIN_EPOCH_SHARE * length and length <= steps + epochs:
         raise InputError(
             f"{type(scheduler).__name__} has a length of {length}, which may count epochs or "
             f"batches, and this run has {epochs} epochs; {REMEDY}"
@@ -90,7 +90,7 @@ def _parts(scheduler: Any) -> Iterator[Any]:
 
 
 def _is_made_for_batches(scheduler: Any) -> bool:
-    """As are torch's two cycles, and the schedules of the package `transformers`."""
+    """Return whether it is one of torch's two cycles, or a schedule of `transformers`."""
     functions = getattr(scheduler, "lr_lambdas", ())
     return isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) or any(
         "num_warmup_steps" in getattr(function, "keywords", ()) for function in functions
@@ -98,7 +98,7 @@ def _is_made_for_batches(scheduler: Any) -> bool:
 
 
 def _length(scheduler: Any) -> int:
-    """How many steps it takes to run its course, or its first cycle. 0 if it names none."""
+    """Return the steps of a scheduler's course or first cycle, or 0 if it names none."""
     if parts := getattr(scheduler, "_schedulers", None):
         if milestones := getattr(scheduler, "_milestones", None):
             return milestones[-1] + _length(parts[-1])

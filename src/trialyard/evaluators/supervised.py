@@ -20,6 +20,7 @@ from trialyard.core.text import say
 from trialyard.data import load
 from trialyard.evaluators.autosave import autosave_task_model
 from trialyard.evaluators.callbacks import (
+    DeviceLine,
     LastEpoch,
     Progress,
     StepLines,
@@ -31,12 +32,12 @@ from trialyard.evaluators.packages import adopt
 from trialyard.evaluators.report import Report
 from trialyard.evaluators.tasks import ClassificationTask, RegressionTask, Task
 from trialyard.evaluators.workers import results_relayed
-from trialyard.training.device import pick_device, say_device, why_unusable
+from trialyard.training.device import pick_device, why_unusable
 from trialyard.training.settings import Settings
 
 
 class Supervised(Lightning):
-    """What the two evaluators share. The first six arguments are in NNI's order."""
+    """The base of Classification and Regression. Its first six arguments are in NNI's order."""
 
     optimize_mode: str | None  # of the class's usual metric, and on an evaluator, of its own
 
@@ -101,12 +102,61 @@ class Supervised(Lightning):
 
     @classmethod
     def from_settings(cls, settings: Settings, shuffle: bool = True, **overrides: Any) -> Self:
-        """The evaluator that a trial script's flags describe, on its named data set or folder."""
+        """Build the evaluator that a trial script's settings describe.
+
+        Parameters
+        ----------
+        settings : Settings
+            They name the data set, the optimiser, the number of epochs, the device and so on.
+        shuffle : bool, default True
+            Whether to shuffle the training examples in each epoch.
+        **overrides
+            Arguments of the evaluator, which replace those from `settings`.
+
+        Returns
+        -------
+        Classification or Regression
+            An instance of this class.
+
+        Raises
+        ------
+        InputError
+            If the data set's targets suit the other evaluator, if a table is to be augmented, or if
+            the device is not available.
+
+        Examples
+        --------
+        >>> from trialyard.evaluators import Regression
+        >>> from trialyard.training import Settings
+        >>> evaluator = Regression.from_settings(Settings(dataset="diabetes"), metric="mae")
+        """
         classifies = cls.optimize_mode == ClassificationTask.optimize_mode
         return cls(**{**arguments_for(settings, classifies, shuffle), **overrides})
 
     def evaluate(self, model: Any) -> dict[str, float]:
-        """Train a module, or what a class or function returns. Report and return its scores."""
+        """Train a model, and report and return its scores.
+
+        Each validation is an intermediate result. In a search, the model is saved for
+        `trialyard export`. The evaluator can be used again for another model.
+
+        Parameters
+        ----------
+        model : torch.nn.Module or callable
+            The network, which is trained in place, or a class or function that returns one.
+
+        Returns
+        -------
+        dict of str to float
+            The validation's metrics, with the score under ``"default"``, and the test's with the
+            prefix ``test_``. They are those of the best validation if a ModelCheckpoint or
+            EarlyStopping monitors one, and otherwise of the last.
+
+        Raises
+        ------
+        InputError
+            If there is no validation data, if the outputs do not fit the targets, if the model has
+            training steps of its own, or if the checkpoint belongs to another run.
+        """
         self._check_validation_data()
         for callback in self.trainer.callbacks:
             if isinstance(callback, LastEpoch):
@@ -138,6 +188,7 @@ class Supervised(Lightning):
         return result
 
     def fit(self, model: Any) -> dict[str, float]:
+        """Train a model, and report and return its scores. It is another name for `evaluate`."""
         return self.evaluate(model)
 
     def _validate(self) -> None:
@@ -161,7 +212,7 @@ class Supervised(Lightning):
 
 @contextmanager
 def _as_input_errors() -> Iterator[None]:
-    """Lightning finds some wrong arguments only once it has the data."""
+    """Raise Lightning's complaints as InputError. It finds some only once it has the data."""
     try:
         yield
     except MisconfigurationException as error:
@@ -176,7 +227,7 @@ def _is_empty(loaders: Any) -> bool:
 
 
 def _trainer(options: dict[str, Any], ours: list[pl.Callback]) -> pl.Trainer:
-    """A Trainer on one device that writes no file and draws no bar, unless `options` ask for it."""
+    """Build a Trainer that by default uses one device, writes no file and draws no bar."""
     given = options.get("callbacks") or []
     callbacks = [*(given if isinstance(given, list) else [given]), *ours]
     callbacks.append(DeviceLine(str(options.get("accelerator", "auto"))))
@@ -204,7 +255,69 @@ def _trainer(options: dict[str, Any], ours: list[pl.Callback]) -> pl.Trainer:
 
 @nni.trace
 class Classification(Supervised):
-    """Reports accuracy or `metric`, and the loss. Other arguments go to Lightning's Trainer."""
+    """An evaluator that trains a classifier with Lightning, and reports its accuracy.
+
+    Parameters
+    ----------
+    criterion : class, module or function, default torch.nn.CrossEntropyLoss
+        The loss. With a binary loss, one output serves two classes.
+    learning_rate : float, default 0.001
+        The optimiser's learning rate.
+    weight_decay : float, default 0
+        The optimiser's weight decay.
+    optimizer : callable, default torch.optim.Adam
+        A class, or a partial of one, that is given the parameters and ``lr``.
+    train_dataloaders : DataLoader or Dataset, optional
+        The training data, whose batches are pairs or dicts. Without it the model is only validated.
+    val_dataloaders : DataLoader, Dataset or list of them
+        The validation data. The first gives the score, the second ``accuracy_1`` and so on.
+    num_classes : int, optional
+        The number of classes, which is needed only if the data lacks some.
+    test_dataloaders : DataLoader, Dataset or list of them, optional
+        Data that is scored once, at the end.
+    datamodule : LightningDataModule, optional
+        The training and validation data, in place of loaders.
+    batch_size : int, default 64
+        The batch size for data that is given as a Dataset.
+    metric : str, default "accuracy"
+        The score, which also sets the direction: ``"accuracy"``, ``"balanced-accuracy"``, ``"f1"``,
+        ``"mcc"``, ``"roc-auc"``, ``"average-precision"``, ``"log-loss"`` or ``"loss"``.
+    target : str, optional
+        The key of the targets in dict batches, if it is not ``label``, ``labels``, ``target``,
+        ``targets`` or ``y``.
+    lr_scheduler : callable, optional
+        A function of the optimiser that returns a scheduler, or Lightning's dict for one.
+    compile : bool, default False
+        Train through `torch.compile`.
+    checkpoints : str or Path, optional
+        A folder to save each epoch to, and to resume from.
+    export_onnx : bool, default False
+        Write ``model.onnx`` for NNI's web UI.
+    **options
+        Arguments of Lightning's Trainer, such as `max_epochs` and `callbacks`.
+
+    Raises
+    ------
+    InputError
+        If an argument is unknown or wrong. It is a ValueError.
+
+    Examples
+    --------
+    >>> from torch import nn
+    >>> from torch.utils.data import TensorDataset
+    >>> from trialyard.data import load
+    >>> from trialyard.evaluators import Classification
+    >>> data = load("digits")
+    >>> evaluator = Classification(
+    ...     train_dataloaders=TensorDataset(*data.train.tensors()),
+    ...     val_dataloaders=TensorDataset(*data.validation.tensors()),
+    ...     learning_rate=0.03,
+    ...     max_epochs=3,
+    ... )
+    >>> result = evaluator.fit(nn.Sequential(nn.Flatten(), nn.Linear(64, 10)))
+    >>> sorted(result)
+    ['accuracy', 'default', 'loss']
+    """
 
     optimize_mode = ClassificationTask.optimize_mode
 
@@ -231,7 +344,48 @@ class Classification(Supervised):
 
 @nni.trace
 class Regression(Supervised):
-    """Reports MSE or `metric`, and MAE and R². Other arguments go to Lightning's Trainer."""
+    """An evaluator that trains a regressor with Lightning, and reports its MSE, MAE and R².
+
+    Parameters
+    ----------
+    criterion : class, module or function, default torch.nn.MSELoss
+        The loss. Targets of shape (N,) are reshaped to outputs of shape (N, 1), never broadcast.
+    learning_rate : float, default 0.001
+        The optimiser's learning rate.
+    weight_decay : float, default 0
+        The optimiser's weight decay.
+    optimizer : callable, default torch.optim.Adam
+        A class, or a partial of one, that is given the parameters and ``lr``.
+    train_dataloaders : DataLoader or Dataset, optional
+        The training data, whose batches are pairs or dicts. Without it the model is only validated.
+    val_dataloaders : DataLoader, Dataset or list of them
+        The validation data. The first gives the score, the second ``mse_1`` and so on.
+    metric : {"mse", "rmse", "mae", "r2", "loss"}, default "mse"
+        The score, which also sets the direction.
+    **options
+        The other keyword arguments of `Classification`, except `num_classes`, and those of
+        Lightning's Trainer.
+
+    Raises
+    ------
+    InputError
+        If an argument is unknown or wrong. It is a ValueError.
+
+    Examples
+    --------
+    >>> from torch import nn
+    >>> from torch.utils.data import TensorDataset
+    >>> from trialyard.data import load
+    >>> from trialyard.evaluators import Regression
+    >>> data = load("diabetes")
+    >>> evaluator = Regression(
+    ...     train_dataloaders=TensorDataset(*data.train.tensors()),
+    ...     val_dataloaders=TensorDataset(*data.validation.tensors()),
+    ...     max_epochs=3,
+    ... )
+    >>> sorted(evaluator.fit(nn.Linear(10, 1)))
+    ['default', 'loss', 'mae', 'mse', 'r2']
+    """
 
     optimize_mode = RegressionTask.optimize_mode
 
@@ -252,15 +406,13 @@ class Regression(Supervised):
         return RegressionTask(**options)
 
 
-# JOINED: A trial script's settings, as an evaluator's arguments.
-
-
 def _cosine(optimizer: optim.Optimizer, epochs: int) -> dict[str, Any]:
     scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     return {"scheduler": scheduler, "interval": "epoch"}
 
 
 def arguments_for(settings: Settings, classifies: bool, shuffle: bool) -> dict[str, Any]:
+    """Return the evaluator's arguments for a trial script's settings."""
     data = load(settings.dataset, size=settings.size)
     if bool(data.classes) != classifies:
         kind = "classes" if data.classes else "numbers"
@@ -297,22 +449,10 @@ def arguments_for(settings: Settings, classifies: bool, shuffle: bool) -> dict[s
     }
 
 
-# JOINED: The device of an evaluator's Trainer.
-
-
 def fallback_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Lightning's `auto` takes a GPU that torch cannot use. These options pass over it."""
+    """Return options that pass over an unusable GPU, which Lightning's `auto` would take."""
     # A strategy may fork, and the question starts CUDA.
     if options.get("accelerator", "auto") != "auto" or "strategy" in options or not why_unusable():
         return {}
     device = pick_device("auto")
     return {"accelerator": device.type} | ({"devices": [device.index]} if device.index else {})
-
-
-class DeviceLine(pl.Callback):
-    def __init__(self, asked: str) -> None:
-        self.asked = asked
-
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.is_global_zero:
-            say_device(trainer.strategy.root_device, self.asked)

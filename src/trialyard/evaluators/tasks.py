@@ -1,4 +1,4 @@
-"""What the Lightning modules of Classification and Regression share: steps, logs and optimiser."""
+"""The Lightning modules of Classification and Regression: their steps, scores and checks."""
 
 import inspect
 import os
@@ -23,13 +23,13 @@ from trialyard.evaluators.ranks import gather
 from trialyard.evaluators.schedules import schedule_for
 from trialyard.models.bundles.networks.metadata import full_precision, unwrap_model
 
-WIDEST_KEPT_OUTPUT = 1000  # whole images, as in segmentation, would fill the memory
+MAX_KEPT_OUTPUTS = 1000  # whole images, as in segmentation, would fill the memory
 
 Rows = tuple[np.ndarray, np.ndarray]  # targets, and a row of outputs for each
 
 
 class Task(LightningModule):
-    """Logs `train_`, `val_` and `test_` metrics. Those of a second loader end in `_1`."""
+    """The base of both modules. It logs `train_`, `val_` and `test_` metrics, by loader."""
 
     usual: ClassVar[dict[str, str]]  # a result's keys -> what they are logged as
     of_all_rows: ClassVar[tuple[str, ...]]  # the other metrics, which are no mean over batches
@@ -68,22 +68,22 @@ class Task(LightningModule):
         self.predictions: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The pair as the loss needs it. Refuses one that does not match."""
+        """Return the outputs and targets as the loss needs them, or refuse a mismatch."""
         raise NotImplementedError
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Means over a batch."""
+        """Return the metrics that are means over a batch."""
         raise NotImplementedError
 
     def rows_of(self, outputs: Tensor, targets: Tensor) -> Rows:
-        """What the metrics of all rows need of a batch."""
+        """Return what the metrics of all rows need to keep of a batch."""
         raise NotImplementedError
 
-    def score_rows(self, actual: np.ndarray, outputs: np.ndarray) -> float:
-        return metrics.score(self.metric, actual, outputs, positive=1)
+    def score_rows(self, y_true: np.ndarray, outputs: np.ndarray) -> float:
+        return metrics.score(self.metric, y_true, outputs, positive=1)
 
     def counted(self, outputs: Tensor, targets: Tensor) -> int:
-        """A batch's weight in the means."""
+        """Return a batch's weight in the means."""
         return len(targets)
 
     def set_model(self, model: Any) -> None:
@@ -136,7 +136,7 @@ class Task(LightningModule):
         weight = row_weight(self.trainer, self.counted(outputs, targets))
         for name, value in {"loss": loss, **self.scores(outputs.detach(), targets)}.items():
             self.record(pattern.format(name), value, batch_size=weight)
-        if pattern in self.predictions and outputs.shape[1:].numel() <= WIDEST_KEPT_OUTPUT:
+        if pattern in self.predictions and outputs.shape[1:].numel() <= MAX_KEPT_OUTPUTS:
             self.predictions[pattern].append((outputs, targets))
         return loss, outputs, targets
 
@@ -173,7 +173,7 @@ class Task(LightningModule):
             self.predictions[pattern] = [pair for shard in gather(own) for pair in shard]
 
     def outputs_and_targets(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Those of the latest validation and test, by split. Only tables of one width join."""
+        """Return those of the latest validation and test, if their batches can be joined."""
         joined = {}
         for split, stage in (("validation", "val"), ("test", "test")):
             pairs = self.predictions.get(_pattern(stage, 0), [])
@@ -199,7 +199,7 @@ class Task(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
     def result(self, logged: Mapping[str, Tensor], stage: str) -> dict[str, float]:
-        """What one stage logged, under the keys that are reported."""
+        """Return what one stage logged, under the keys that are reported."""
         result, index = {}, 0
         while _pattern(stage, index).format("loss") in logged:
             for key, name in self.reported.items():
@@ -209,7 +209,7 @@ class Task(LightningModule):
         return result
 
     def _write_onnx(self, inputs: Tensor | None) -> None:
-        """For the "Visualization" button of NNI's web UI."""
+        """Write the file for the "Visualization" button of NNI's web UI."""
         try:
             self.to_onnx(Path(os.environ.get("NNI_OUTPUT_DIR", "."), "model.onnx"), inputs)
         except (RuntimeError, ValueError) as error:  # the latter without a single input
@@ -217,7 +217,7 @@ class Task(LightningModule):
 
 
 def refuse_own_training(model: nn.Module) -> None:
-    """Either package's LightningModule would be trained as a plain network, past its own steps."""
+    """Refuse a LightningModule with steps of its own, which an evaluator would ignore."""
     model = unwrap_model(model)
     bases = [kind for kind in type(model).__mro__ if kind.__name__ == "LightningModule"]
     own = [
@@ -237,10 +237,7 @@ def _pattern(stage: str, loader: int) -> str:
     return f"{stage}_{{}}_{loader}" if loader else f"{stage}_{{}}"
 
 
-# JOINED: The Lightning modules of Classification and Regression: their losses, scores and checks.
-
-
-def _mismatch(outputs: Tensor, targets: Tensor) -> InputError:
+def _shape_error(outputs: Tensor, targets: Tensor) -> InputError:
     return InputError(
         f"the model's outputs have shape {tuple(outputs.shape)}, "
         f"but the targets have shape {tuple(targets.shape)}"
@@ -249,7 +246,7 @@ def _mismatch(outputs: Tensor, targets: Tensor) -> InputError:
 
 @nni.trace
 class ClassificationTask(Task):
-    """One output a class, or a single one for two classes."""
+    """Trains a model that has one output for each class, or a single one for two classes."""
 
     optimize_mode = metrics.direction_of("accuracy").value
     usual: ClassVar = {"accuracy": "acc", "loss": "loss"}
@@ -273,7 +270,7 @@ class ClassificationTask(Task):
             return outputs, targets.to(outputs.dtype)  # class probabilities
         labels = targets.squeeze(1) if targets.shape[1:2] == (1,) else targets
         if outputs.ndim < 2 or labels.shape != outputs.shape[:1] + outputs.shape[2:]:
-            raise _mismatch(outputs, targets)
+            raise _shape_error(outputs, targets)
         if labels.is_floating_point() and not labels.equal(labels.round()):
             raise InputError("the targets are not class numbers; use Regression")
         self._check_classes(labels, count=outputs.shape[1], outputs=outputs.shape[1])
@@ -309,10 +306,10 @@ class ClassificationTask(Task):
         counted = self._counted(labels)
         return labels[counted].numpy(), outputs[counted].numpy()
 
-    def score_rows(self, actual: np.ndarray, outputs: np.ndarray) -> float:
+    def score_rows(self, y_true: np.ndarray, outputs: np.ndarray) -> float:
         if not (outputs.min(initial=0) >= 0 and np.allclose(outputs.sum(1), 1, atol=0.01)):
             outputs = torch.from_numpy(outputs).softmax(1).numpy()  # they are logits
-        return super().score_rows(actual, outputs)
+        return super().score_rows(y_true, outputs)
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         if outputs.ndim == 1:
@@ -332,7 +329,7 @@ class ClassificationTask(Task):
 
 @nni.trace
 class RegressionTask(Task):
-    """One output a target."""
+    """Trains a model that has one output for each target."""
 
     optimize_mode = metrics.direction_of("mse").value
     usual: ClassVar = {"mse": "mse", "mae": "mae", "r2": "r2", "loss": "loss"}
@@ -344,7 +341,7 @@ class RegressionTask(Task):
 
     def align(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if outputs.squeeze().shape != targets.squeeze().shape:
-            raise _mismatch(outputs, targets)
+            raise _shape_error(outputs, targets)
         outputs = torch.atleast_1d(outputs)
         return outputs, targets.reshape(outputs.shape).to(outputs.dtype)
 
@@ -352,9 +349,8 @@ class RegressionTask(Task):
         return {"mse": metrics.mse(targets, outputs), "mae": metrics.mae(targets, outputs)}
 
     def rows_of(self, outputs: Tensor, targets: Tensor) -> Rows:
-        return targets.cpu().double().flatten().numpy(), outputs.cpu().double().reshape(
-            -1, 1
-        ).numpy()
+        outputs, targets = outputs.cpu().double(), targets.cpu().double()
+        return targets.flatten().numpy(), outputs.reshape(-1, 1).numpy()
 
     def score_batch(self, batch: Any, pattern: str) -> tuple[Tensor, Tensor]:
         outputs, targets = super().score_batch(batch, pattern)

@@ -1,17 +1,19 @@
-"""What a module has logged in this process."""
+"""Reads the metrics and the progress of a running Trainer, of either Lightning package."""
 
 import math
 from typing import Any
 
+DEFAULT_EPOCHS = 1000  # what Lightning puts in place of a `max_epochs` that was not given
+
 
 def numbers_logged(trainer: Any) -> dict[str, float]:
-    """The latest value of each metric, but for those with several, such as one for each class."""
+    """Return the latest value of each logged metric that is a single number."""
     logged = trainer.callback_metrics.items()
     return {name: float(one) for name, one in logged if getattr(one, "numel", lambda: 1)() == 1}
 
 
 def by_name(results: Any) -> dict[str, tuple[str, Any]]:
-    """Lightning's key and accumulator for each name that it gives in `callback_metrics`."""
+    """Return Lightning's key and accumulator for each name that it gives in `callback_metrics`."""
     return {
         name: (key, item)
         for key, item in results.items()
@@ -21,20 +23,15 @@ def by_name(results: Any) -> dict[str, tuple[str, Any]]:
     }
 
 
-# JOINED: How far a Trainer has come.
-
-DEFAULT_EPOCHS = 1000  # what Lightning puts in place of a `max_epochs` that was not given
-
-
 def share_done(trainer: Any) -> float | None:
-    """The share of its training that `trainer` has done, or None if its length is unknown."""
+    """Return the share of its training that `trainer` has done, or None if that is unknown."""
     if trainer.state.fn != "fit" and has_fitted_in_workers(trainer):
         return share_after(trainer, math.inf, math.inf)
     return share_after(trainer, _epochs_done(trainer), trainer.global_step)
 
 
 def share_after(trainer: Any, epochs_done: float | None, steps_done: float) -> float | None:
-    """The share at that point. Training ends at `max_epochs` or `max_steps`, whichever is first."""
+    """Return the share at a given point. `max_epochs` or `max_steps` ends the training."""
     epochs, steps = trainer.max_epochs or -1, trainer.max_steps
     if (epochs, steps) == (DEFAULT_EPOCHS, -1) or max(epochs, steps) <= 0 or _is_timed(trainer):
         return None
@@ -47,12 +44,12 @@ def share_after(trainer: Any, epochs_done: float | None, steps_done: float) -> f
 
 
 def has_fitted_in_workers(trainer: Any) -> bool:
-    """Whether `ddp_fork` or `ddp_spawn` has trained, in processes whose counters are gone."""
+    """Return whether `ddp_fork` or `ddp_spawn` has trained, in processes now gone."""
     return getattr(trainer.strategy.launcher, "_already_fit", False)
 
 
 def _is_timed(trainer: Any) -> bool:
-    """`max_time` adds a Timer."""
+    """Return whether the Trainer has a Timer, which `max_time` adds."""
     timers = (callback for callback in trainer.callbacks if hasattr(callback, "time_remaining"))
     return any(timer.time_remaining() is not None for timer in timers)
 

@@ -1,7 +1,7 @@
-"""Under `ddp_fork` and `ddp_spawn`, copies of the evaluator train, and the original only waits.
+"""Relays results from the worker processes of `ddp_fork` and `ddp_spawn` to their parent.
 
-So the copies pass their results to it, and it alone reports. An object's `kept_from_workers` names
-the attributes that come back as well.
+Under those strategies copies of the evaluator train, and the original only waits. It alone reports.
+An object's `kept_from_workers` names the attributes that come back as well.
 """
 
 import multiprocessing
@@ -21,6 +21,7 @@ from trialyard.core.process import current_progress, set_progress
 
 @contextmanager
 def results_relayed(trainer: Any, module: pl.LightningModule) -> Iterator[None]:
+    """Within this context, report in this process what the Trainer's workers report."""
     if not hasattr(trainer.strategy.launcher, "get_extra_results"):  # it starts no copies
         yield
         return
@@ -37,6 +38,8 @@ def results_relayed(trainer: Any, module: pl.LightningModule) -> Iterator[None]:
 
 
 class _Relay(pl.Callback, TrialCommandChannel):
+    """Stands in for NNI's trial channel in a worker, and passes each report to the parent."""
+
     def __init__(self, owners: list[Any]) -> None:
         self.owners = owners
         self.parameters = nni.get_current_parameter()

@@ -1,4 +1,4 @@
-"""The multilayer perceptron."""
+"""The built-in networks that are trained from scratch. `registry` lists them by name."""
 
 import itertools
 import math
@@ -13,11 +13,27 @@ from torch.nn import functional
 from trialyard.core.errors import InputError
 from trialyard.models.winograd import WinogradConv2d
 
+WORKING_SIDE = 32  # of the first feature maps at most, so that large images cost little more
+
+LAST_STAGES_SIDE = 16  # of the feature maps that enter the last two stages, at most
+
+Probability = Annotated[float, Field(ge=0, lt=1)]
+
+
+def image_shape(name: str, in_shape: tuple[int, ...], smallest: int = 1) -> tuple[int, ...]:
+    """Return `in_shape`. Raise InputError unless it is that of large enough images."""
+    if len(in_shape) != 3 or min(in_shape[1:]) < smallest:
+        raise InputError(
+            f"network {name!r} needs images of at least {smallest}x{smallest} pixels, "
+            f"got inputs of {'x'.join(map(str, in_shape))}"
+        )
+    return in_shape
+
 
 def mlp(
     in_shape: tuple[int, ...], outputs: int, features: PositiveInt = 512, layers: NonNegativeInt = 2
 ) -> nn.Module:
-    """`layers` hidden layers of `features` units each."""
+    """Build a multilayer perceptron with `layers` hidden layers of `features` units each."""
     modules: list[nn.Module] = [nn.Flatten()]
     width = math.prod(in_shape)
     for _ in range(layers):
@@ -26,15 +42,12 @@ def mlp(
     return nn.Sequential(*modules, nn.Linear(width, outputs))
 
 
-# JOINED: Two small convolutional networks.
-
-
 def cnn(in_shape: tuple[int, ...], outputs: int, channels: PositiveInt = 8) -> nn.Module:
-    """Two padded 3x3 convolutions, of `channels` and twice as many, and one linear layer."""
+    """Build two padded 3x3 convolutions, of `channels` and twice as many, and a linear layer."""
     colours, height, width = image_shape("cnn", in_shape, smallest=4)
     return nn.Sequential(
-        *_pooled(nn.Conv2d(colours, channels, 3, padding=1)),
-        *_pooled(nn.Conv2d(channels, 2 * channels, 3, padding=1)),
+        *_conv_pool_relu(nn.Conv2d(colours, channels, 3, padding=1)),
+        *_conv_pool_relu(nn.Conv2d(channels, 2 * channels, 3, padding=1)),
         nn.Flatten(),
         nn.Linear(2 * channels * (height // 4) * (width // 4), outputs),
     )
@@ -43,12 +56,12 @@ def cnn(in_shape: tuple[int, ...], outputs: int, channels: PositiveInt = 8) -> n
 def small_cnn(
     in_shape: tuple[int, ...], outputs: int, channels: PositiveInt = 16, features: PositiveInt = 128
 ) -> nn.Module:
-    """Two unpadded 5x5 convolutions, of `channels` and twice as many, and three linear layers."""
+    """Build unpadded 5x5 convolutions, of `channels` and twice that, and three linear layers."""
     colours, *sides = image_shape("small_cnn", in_shape, smallest=16)
     height, width = (((side - 4) // 2 - 4) // 2 for side in sides)
     return nn.Sequential(
-        *_pooled(nn.Conv2d(colours, channels, 5)),
-        *_pooled(nn.Conv2d(channels, 2 * channels, 5)),
+        *_conv_pool_relu(nn.Conv2d(colours, channels, 5)),
+        *_conv_pool_relu(nn.Conv2d(channels, 2 * channels, 5)),
         nn.Flatten(),
         nn.Linear(2 * channels * height * width, features),
         nn.ReLU(),
@@ -58,18 +71,13 @@ def small_cnn(
     )
 
 
-def _pooled(convolution: nn.Conv2d) -> list[nn.Module]:
+def _conv_pool_relu(convolution: nn.Conv2d) -> list[nn.Module]:
     # The same function as ReLU and then pooling, with a quarter of the values to rectify.
     return [convolution, nn.MaxPool2d(2), nn.ReLU()]
 
 
-# JOINED: A small convolutional network for images of any size.
-
-WORKING_SIDE = 32  # of the first feature maps at most, so that large images cost little more
-
-
 class ConvNet(nn.Module):
-    """Five convolutions with batch norm, of `width` channels and up to four times as many.
+    """A network of five convolutions with batch norm, of `width` to `4 * width` channels.
 
     With `mirror`, a prediction is the mean of those for an image and for its mirror image.
     """
@@ -82,11 +90,11 @@ class ConvNet(nn.Module):
         pools_stem = max(sides) > WORKING_SIDE / 2
         positions = math.prod(math.ceil(side / (8 if pools_stem else 4)) for side in sides)
         self.layers = nn.Sequential(
-            *normalised(stem(in_shape, width, WORKING_SIDE), pool=pools_stem),
-            *normalised(_three_by_three(width, width)),
-            *normalised(_three_by_three(width, 2 * width), pool=True),
-            *normalised(_three_by_three(2 * width, 2 * width)),
-            *normalised(_three_by_three(2 * width, 4 * width), pool=True),
+            *conv_block(stem(in_shape, width, WORKING_SIDE), pool=pools_stem),
+            *conv_block(_conv3x3(width, width)),
+            *conv_block(_conv3x3(width, 2 * width), pool=True),
+            *conv_block(_conv3x3(2 * width, 2 * width)),
+            *conv_block(_conv3x3(2 * width, 4 * width), pool=True),
             nn.Flatten(),
             nn.Linear(4 * width * positions, outputs),
         )
@@ -98,50 +106,36 @@ class ConvNet(nn.Module):
         return self.layers(images)
 
 
-def strided_sides(shape: tuple[int, ...], most: int) -> list[int]:
-    """The height and width of what `stem` gives."""
-    return [math.ceil(side / math.ceil(side / most)) for side in shape[1:]]
+def strided_sides(shape: tuple[int, ...], max_side: int) -> list[int]:
+    """Return the height and width of the feature maps that `stem` gives."""
+    return [math.ceil(side / math.ceil(side / max_side)) for side in shape[1:]]
 
 
-def stem(shape: tuple[int, ...], outputs: int, most: int) -> nn.Conv2d:
-    """A first convolution, which strides images down to `most` pixels a side."""
-    down, across = (math.ceil(side / most) for side in shape[1:])
+def stem(shape: tuple[int, ...], outputs: int, max_side: int) -> nn.Conv2d:
+    """Build a first convolution, which strides images down to at most `max_side` pixels a side."""
+    down, across = (math.ceil(side / max_side) for side in shape[1:])
     rows, columns = (2 * (stride // 2) + 3 for stride in (down, across))
     padding = (rows // 2, columns // 2)
     return nn.Conv2d(shape[0], outputs, (rows, columns), (down, across), padding, bias=False)
 
 
-def _three_by_three(inputs: int, outputs: int) -> nn.Conv2d:
+def _conv3x3(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
 
 
-def normalised(convolution: nn.Conv2d, pool: bool = False) -> list[nn.Module]:
+def conv_block(convolution: nn.Conv2d, pool: bool = False) -> list[nn.Module]:
+    """Return `convolution` followed by optional max pooling, batch norm and ReLU."""
     # Pooling comes first, which leaves a quarter of the values to normalise and rectify.
     pooling = [nn.MaxPool2d(2, ceil_mode=True)] if pool else []
     norm = nn.BatchNorm2d(convolution.out_channels, momentum=0.2)
     return [convolution, *pooling, norm, nn.ReLU(inplace=True)]
 
 
-def image_shape(name: str, in_shape: tuple[int, ...], smallest: int = 1) -> tuple[int, ...]:
-    """`in_shape`, once it is known to be that of images which the network `name` can take."""
-    if len(in_shape) != 3 or min(in_shape[1:]) < smallest:
-        raise InputError(
-            f"network {name!r} needs images of at least {smallest}x{smallest} pixels, "
-            f"got inputs of {'x'.join(map(str, in_shape))}"
-        )
-    return in_shape
-
-
-# JOINED: The network that `trialyard tune` trains on images from scratch.
-
-LAST_STAGES_SIDE = 16  # of the feature maps that enter the last two stages, at most
-
-
 class ResidualConvNet(nn.Module):
-    """An ensemble of `members` networks, each of seven or more convolutions with batch norm.
+    """The network that `tune` trains: an ensemble of `members` small residual networks.
 
-    Images are first strided down to `side`. A prediction is the mean over the members, over the
-    image and its `mirror` image, and with `shifts` over two views moved by a pixel too.
+    Images are first strided down to `side`. A prediction is the mean over the members and over the
+    test-time augmentations: the `mirror` image, and with `shifts` two views moved by a pixel.
     """
 
     def __init__(
@@ -185,29 +179,24 @@ def _member(shape: tuple[int, ...], outputs: int, width: int, side: int) -> nn.S
     halvings = max(0, math.ceil(math.log2(longest / LAST_STAGES_SIDE)))
     # Larger maps have fewer channels, so that each stage costs about the same.
     channels = [max(4, 2 * width >> earlier) for earlier in reversed(range(max(1, halvings)))]
-    layers = normalised(stem(shape, channels[0], side), pool=halvings > 0)
+    layers = conv_block(stem(shape, channels[0], side), pool=halvings > 0)
     for inputs, wider in itertools.pairwise(channels):
-        layers += _layer(inputs, wider, pool=True)
+        layers += _winograd_block(inputs, wider, pool=True)
     return nn.Sequential(
         *layers,
-        *_layer(channels[-1], width),
-        *_layer(width, 2 * width, pool=True),
-        _Residual(*_layer(2 * width, 2 * width), *_layer(2 * width, 2 * width)),
-        *_layer(2 * width, 4 * width, pool=True),
-        _Residual(*_layer(4 * width, 4 * width)),
+        *_winograd_block(channels[-1], width),
+        *_winograd_block(width, 2 * width, pool=True),
+        _Residual(*_winograd_block(2 * width, 2 * width), *_winograd_block(2 * width, 2 * width)),
+        *_winograd_block(2 * width, 4 * width, pool=True),
+        _Residual(*_winograd_block(4 * width, 4 * width)),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         nn.Linear(4 * width, outputs),
     )
 
 
-def _layer(inputs: int, outputs: int, pool: bool = False) -> list[nn.Module]:
-    return normalised(WinogradConv2d(inputs, outputs), pool)
-
-
-# JOINED: SE-ResNeXt: ResNeXt (Xie et al. 2017) with squeeze-and-excitation (Hu et al. 2018).
-
-Probability = Annotated[float, Field(ge=0, lt=1)]
+def _winograd_block(inputs: int, outputs: int, pool: bool = False) -> list[nn.Module]:
+    return conv_block(WinogradConv2d(inputs, outputs), pool)
 
 
 def se_resnext50(in_shape: tuple[int, ...], outputs: int, dropout: Probability = 0.5) -> nn.Module:
@@ -223,6 +212,8 @@ def se_resnext152(in_shape: tuple[int, ...], outputs: int, dropout: Probability 
 
 
 class SEResNeXt(nn.Module):
+    """ResNeXt (Xie et al. 2017) with squeeze-and-excitation (Hu et al. 2018)."""
+
     def __init__(
         self,
         in_shape: tuple[int, ...],
@@ -256,6 +247,8 @@ class SEResNeXt(nn.Module):
 
 
 class Block(nn.Module):
+    """A bottleneck block of SE-ResNeXt, with a grouped convolution and a channel gate."""
+
     def __init__(self, channels: int, width: int, groups: int, stride: int) -> None:
         super().__init__()
         wide = 2 * width

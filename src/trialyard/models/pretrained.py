@@ -1,4 +1,4 @@
-"""A network of timm's with a new last layer. Building one downloads nothing."""
+"""A network from timm with a new last layer. Building one downloads nothing."""
 
 import re
 import sys
@@ -15,7 +15,7 @@ from trialyard.models.architectures import image_shape
 
 
 class Pretrained(nn.Module):
-    """timm's `architecture` on pixels in 0..1. Its weights are random until `fetch_weights`."""
+    """A timm `architecture` on pixels in 0..1. Its weights are random until `fetch_weights`."""
 
     mean: Tensor
     std: Tensor
@@ -61,7 +61,7 @@ class Pretrained(nn.Module):
 
 
 def _weights_from_relay(architecture: str) -> dict[str, Any] | None:
-    """On a Ray node, where timm finds the copy that came from the manager's machine."""
+    """On a Ray node, return timm's settings for the weights that the manager sent."""
     name = f"timm/{architecture}"
     path = cache_folder() / "downloads" / name / "model.safetensors"
     if path.exists() or ask_relay(name, path):
@@ -70,7 +70,7 @@ def _weights_from_relay(architecture: str) -> dict[str, Any] | None:
 
 
 def timm_name(typed: str) -> str:
-    """The name with its tag, as timm's registry has it. Any other might name a folder or a host."""
+    """Return the full name in timm's registry. Refuse any other, which might name a host."""
     timm = _timm()
     name = re.sub(r"^(hf[-_]hub:)?timm/", "", typed.strip().lower())
     known = timm.list_pretrained()
@@ -84,7 +84,7 @@ def timm_name(typed: str) -> str:
 
 
 def published_settings(architecture: str) -> Any:
-    """timm's record of how the network was trained: `input_size`, `fixed_input_size` and more."""
+    """Return timm's record of how the network was trained, such as its `input_size`."""
     return _timm().get_pretrained_cfg(architecture)
 
 

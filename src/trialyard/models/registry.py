@@ -1,4 +1,4 @@
-"""Networks by name, with their options checked against the builder's signature."""
+"""Builds networks by name, and checks their options against the builder's signature."""
 
 import contextlib
 import inspect
@@ -37,15 +37,59 @@ NETWORKS: dict[str, Callable[..., nn.Module]] = {
 }
 FROM_DATA = ("in_shape", "outputs")
 
+TYPE_NAMES = {
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "true or false",
+    "string": "text",
+    "array": "a list",
+    "object": "a JSON object",
+    "null": "null",
+}
+BOUND_NAMES = {
+    "minimum": "at least",
+    "exclusiveMinimum": "above",
+    "maximum": "at most",
+    "exclusiveMaximum": "below",
+}
+
 
 @overload
 def register(target: str) -> Callable[[Builder], Builder]: ...
 @overload
 def register(target: Builder) -> Builder: ...
 def register(target: Any) -> Any:
-    """Decorate a function or class of `in_shape`, `outputs` and options, for `build` to find.
+    """Add a function or class to the networks that `build` knows.
 
-    `@register` uses its own name, and `@register("name")` another.
+    Use it as a decorator: ``@register`` takes the builder's own name, and ``@register("name")``
+    another. The builder takes `in_shape`, `outputs` and any options of its own, and returns a
+    module. Options with a type annotation are converted and checked.
+
+    Parameters
+    ----------
+    target : callable or str
+        The builder, or the name to register it under.
+
+    Returns
+    -------
+    callable
+        The builder itself, or for a name, a decorator that registers one.
+
+    Raises
+    ------
+    InputError
+        If the builder does not take `in_shape` and `outputs`, or if another module has registered
+        the name. It is a ValueError.
+
+    Examples
+    --------
+    >>> from torch import nn
+    >>> from trialyard.models import build, register
+    >>> @register
+    ... def linear(in_shape, outputs, bias: bool = True):
+    ...     return nn.Linear(in_shape[0], outputs, bias)
+    >>> build("linear", in_shape=(4,), outputs=3, bias="false")
+    Linear(in_features=4, out_features=3, bias=False)
     """
 
     def add(builder: Builder) -> Builder:
@@ -66,9 +110,38 @@ def register(target: Any) -> Any:
 def build(
     name: str | Mapping[str, Any], *, in_shape: Sequence[int], outputs: int, **options: Any
 ) -> nn.Module:
-    """Build the network `name` for inputs of `in_shape`, which has no batch dimension.
+    """Build a built-in or registered network, with random weights.
 
-    `name` may also be the value of a nested choice: `{"_name": "mlp", "features": 128}`.
+    Parameters
+    ----------
+    name : str or mapping
+        ``"mlp"``, ``"cnn"``, ``"small_cnn"``, ``"convnet"``, ``"residual_convnet"``,
+        ``"se_resnext50"``, ``"se_resnext101"``, ``"se_resnext152"``, ``"pretrained"``, or a name
+        given to `register`. A mapping is the value of a nested choice in a search space, such as
+        ``{"_name": "mlp", "features": 128}``, and its options override `options`.
+    in_shape : sequence of int
+        The shape of one input, without the batch dimension.
+    outputs : int
+        The number of classes or numeric targets.
+    **options
+        The network's own options. A tuner's ``512.0`` and a flag's ``"512"`` both serve as 512.
+
+    Returns
+    -------
+    torch.nn.Module
+
+    Raises
+    ------
+    InputError
+        If the name or an option is unknown, if an option's value is out of range, or if the network
+        cannot take inputs of `in_shape`. It is a ValueError.
+
+    Examples
+    --------
+    >>> from trialyard.models import build
+    >>> model = build("mlp", in_shape=(1, 8, 8), outputs=10, features=32, layers=1)
+    >>> model[-1]
+    Linear(in_features=32, out_features=10, bias=True)
     """
     if isinstance(name, Mapping):
         options |= name
@@ -107,51 +180,32 @@ def is_built_in(name: str) -> bool:
 
 
 def built_as(network: nn.Module) -> dict[str, Any] | None:
-    """The arguments that `build` made a built-in network from, unless a layer has changed since."""
+    """Return the arguments that `build` made a built-in network from, unless it has changed."""
     recipe, layers = vars(network).get("_built_as", (None, None))
     return recipe if recipe and layers == repr(network) else None
 
 
-# JOINED: Reads one typed value as it was meant, be it a network's option or a trial's parameter.
-
-KINDS = {
-    "integer": "a whole number",
-    "number": "a number",
-    "boolean": "true or false",
-    "string": "text",
-    "array": "a list",
-    "object": "a JSON object",
-    "null": "null",
-}
-BOUNDS = {
-    "minimum": "at least",
-    "exclusiveMinimum": "above",
-    "maximum": "at most",
-    "exclusiveMaximum": "below",
-}
-
-
 def read_value(name: str, value: Any, annotation: Any) -> Any:
-    """`value` as `annotation` has it: tuners give 512.0 for 512, and flags and YAML give text."""
+    """Convert `value` to `annotation`: tuners give 512.0 for 512, and flags and YAML give text."""
     try:
         adapter = TypeAdapter(annotation)
     except PydanticSchemaGenerationError:  # a class of the user's own: nothing to check it by
         return value
-    readings = [value]
+    candidates = [value]
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
-            readings.insert(0, json.loads(value))
-        readings.append(value.strip().lower())
-    for reading in readings:
+            candidates.insert(0, json.loads(value))
+        candidates.append(value.strip().lower())
+    for candidate in candidates:
         with contextlib.suppress(ValidationError):
-            result = adapter.validate_python(reading)
-            if isinstance(result, bool) or not isinstance(reading, bool):  # true is no number
+            result = adapter.validate_python(candidate)
+            if isinstance(result, bool) or not isinstance(candidate, bool):  # true is no number
                 return result
     raise InputError(f"{name} must be {allowed(annotation)}, got {value!r}")
 
 
 def allowed(annotation: Any) -> str:
-    """What `annotation` accepts, in words."""
+    """Describe in words the values that `annotation` accepts."""
     try:
         return _describe(TypeAdapter(annotation).json_schema())
     except (RuntimeError, TypeError):  # pydantic has no JSON schema for it
@@ -164,7 +218,7 @@ def _describe(schema: dict[str, Any]) -> str:
     if "enum" in schema:
         return f"one of {', '.join(map(str, schema['enum']))}"
     bounds = " and ".join(
-        f"{words} {schema[key]:,.10g}" for key, words in BOUNDS.items() if key in schema
+        f"{words} {schema[key]:,.10g}" for key, words in BOUND_NAMES.items() if key in schema
     )
-    kind = KINDS.get(schema.get("type", ""), "a value")
+    kind = TYPE_NAMES.get(schema.get("type", ""), "a value")
     return f"{kind}, {bounds}" if bounds else kind

@@ -1,4 +1,4 @@
-"""A folder of checkpoints: `0001.pt`, `0002.pt`, ... and `best.pt`."""
+"""Reads and writes a folder of checkpoints: `0001.pt`, `0002.pt` and so on, and `best.pt`."""
 
 import math
 import re
@@ -20,7 +20,7 @@ Checkpoint = dict[str, Any]  # the manual lists its keys
 
 
 class Checkpoints:
-    """Keeps every epoch and the best one, or else only the latest."""
+    """A folder that keeps every epoch and the best one, or else only the latest."""
 
     def __init__(self, folder: Path, *, keep_all: bool) -> None:
         self.folder, self.keep_all = folder, keep_all
@@ -28,7 +28,7 @@ class Checkpoints:
         prepare_folder(folder, "*.pt")
 
     def latest(self, epochs: int) -> tuple[Path, Checkpoint] | None:
-        """The newest readable checkpoint within the first `epochs` epochs."""
+        """Return the newest readable checkpoint within the first `epochs` epochs."""
         numbered = self._numbered()
         within = [path for path in numbered if int(path.stem) <= epochs]
         for path in [*reversed(within), self.folder / "best.pt", *numbered[len(within) :]]:
@@ -75,10 +75,12 @@ class Checkpoints:
 
 
 def cannot_resume(path: Path, why: str) -> InputError:
+    """Return the error for a checkpoint that belongs to another run."""
     return InputError(f"cannot resume from {path}: {why}; use another folder")
 
 
 def say_resuming(path: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Print where a run resumes from, and which settings have changed."""
     say(f"resuming from {path}")
     for name, value in now.items():
         if before.get(name, value) != value:
@@ -86,7 +88,7 @@ def say_resuming(path: Path, before: dict[str, Any], now: dict[str, Any]) -> Non
 
 
 def prepare_folder(folder: Path, pattern: str) -> None:
-    """Make the folder for the files that `pattern` matches."""
+    """Create `folder`, and delete unfinished drafts of the files that `pattern` matches."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -96,7 +98,7 @@ def prepare_folder(folder: Path, pattern: str) -> None:
 
 
 def read_checkpoint(path: Path, kind: str = FORMAT) -> Checkpoint | None:
-    """The checkpoint at `path`, if there is one. A torn or foreign file draws a warning."""
+    """Read the checkpoint at `path`, if there is one. Skip a damaged file with a warning."""
     if not path.exists():
         return None
     try:
@@ -113,6 +115,7 @@ def read_checkpoint(path: Path, kind: str = FORMAT) -> Checkpoint | None:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    """Write a checkpoint atomically."""
     try:
         save_tensors(path, checkpoint)
     except OSError as error:

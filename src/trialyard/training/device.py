@@ -17,7 +17,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def pick_device(name: str) -> torch.device:
-    """The device that `name` asks for. Only `auto` falls back to another."""
+    """Return the device that `name` asks for. Only `auto` falls back to another."""
     if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", name := name.strip().lower()):
         raise InputError(f"device must be auto, cpu, cuda, cuda:N or mps, got {name!r}")
     if name == "cpu":
@@ -36,7 +36,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def why_unusable(index: int = 0) -> str | None:
-    """Why torch cannot use a GPU that is there. None if it can, or if there is none.
+    """Return why torch cannot use a GPU that is present, or None if it can or there is none.
 
     It allocates nothing: a search's own process must not make a GPU look taken.
     """
@@ -68,7 +68,7 @@ def why_unusable(index: int = 0) -> str | None:
 
 
 def describe_device(device: torch.device, asked: str) -> str:
-    """With the reason, if `auto` had to pass over a GPU."""
+    """Name the device, with the reason if `auto` had to pass over a GPU."""
     line = str(device)
     if device.type == "cuda":
         line += f" ({torch.cuda.get_device_name(device)})"
@@ -100,7 +100,7 @@ def prepare_model(model: nn.Module, device: torch.device, example: Tensor) -> No
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands a step's feature maps back to the kernel, and the next step faults them in."""
+    """Stop glibc from returning each step's feature maps to the kernel, which is slow."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
@@ -108,7 +108,7 @@ def _keep_freed_memory() -> None:
 
 
 def random_state(device: torch.device) -> dict[str, Tensor]:
-    """The state of torch's global generators, on the CPU and on `device`."""
+    """Return the state of torch's global generators, on the CPU and on `device`."""
     state = {"cpu": torch.get_rng_state()}
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state()

@@ -1,4 +1,4 @@
-"""`fit`: resume, then train, save and yield epoch by epoch."""
+"""`fit`, which resumes a run and then trains, saves and yields it epoch by epoch."""
 
 import contextlib
 import time
@@ -23,9 +23,22 @@ from trialyard.training.settings import Settings
 
 @dataclass(frozen=True)
 class Epoch:
-    """`metrics["default"]` is the validation accuracy, or for a numeric target the squared error.
+    """A finished epoch, as `fit` yields it.
 
-    In a diverged run every metric is NaN.
+    Attributes
+    ----------
+    number : int
+        The epoch's number, from 1.
+    metrics : dict of str to float
+        ``train_loss`` and ``val_loss``, and for classes ``val_accuracy`` and ``val_top5``.
+        ``default`` is the score: the validation accuracy, or for a numeric target the mean squared
+        error. In a diverged run every metric is NaN.
+
+    Examples
+    --------
+    >>> for epoch in fit(model, data, settings):  # doctest: +SKIP
+    ...     nni.report_intermediate_result(epoch.metrics)
+    >>> nni.report_final_result(epoch.final())  # doctest: +SKIP
     """
 
     number: int
@@ -33,9 +46,15 @@ class Epoch:
     _run: Run = field(repr=False, compare=False)
 
     def final(self) -> dict[str, float]:
-        """The metrics, with the test scores of the model as it is now. Call it after the loop.
+        """Score the model on the test split, and in a search save it for `trialyard export`.
 
-        In a search it also keeps that model, for `trialyard export`.
+        Call it once, after the loop. It takes the model as it is now.
+
+        Returns
+        -------
+        dict of str to float
+            `metrics`, with ``test_loss`` and for classes ``test_accuracy`` and ``test_top5``.
+            Nothing is added if there is no test split or the run diverged.
         """
         run = self._run
         if run.diverged:
@@ -58,10 +77,49 @@ def fit(
     checkpoints: str | Path | None = None,
     tensorboard: str | Path | None = None,
 ) -> Iterator[Epoch]:
-    """Train `model` in place, and yield each epoch once it is saved.
+    """Train a model in place, and yield each epoch once it is validated and saved.
 
-    `settings.output` keeps every epoch's checkpoint; failing that, `checkpoints` keeps the latest.
-    A run that resumes from either first yields the saved epochs again, as they were.
+    The loss is the cross-entropy for classes, and mean squared error for numbers. Between epochs
+    a script may freeze, thaw or replace layers. Training ends early if the loss diverges.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        The network. It is moved to the device of `settings`.
+    data : Data
+        A data set from `trialyard.data.load`.
+    settings : Settings
+        The optimiser, the number of epochs and so on. If ``settings.output`` is set, that folder
+        keeps every epoch's checkpoint, and `checkpoints` is ignored.
+    checkpoints : str or Path, optional
+        A folder that keeps the latest epoch's checkpoint.
+    tensorboard : str or Path, optional
+        A folder for TensorBoard's event files.
+
+    Yields
+    ------
+    Epoch
+        A run that resumes from a checkpoint first yields the saved epochs again, as they were.
+
+    Raises
+    ------
+    InputError
+        If the device is not available, if a table is to be augmented, or if the checkpoint is from
+        another architecture, optimiser or data set, or from a later epoch. It is a ValueError.
+    TrialyardError
+        If a checkpoint cannot be written. Earlier ones stay intact.
+
+    Examples
+    --------
+    >>> from trialyard.data import load
+    >>> from trialyard.models import build
+    >>> from trialyard.training import Settings, fit
+    >>> data = load("digits")
+    >>> model = build("mlp", in_shape=data.shape, outputs=data.outputs, features=64)
+    >>> for epoch in fit(model, data, Settings(optimizer="adam", lr=0.01, epochs=5)):
+    ...     accuracy = epoch.metrics["val_accuracy"]
+    >>> epoch.final()["test_accuracy"] > 0.85
+    True
     """
     run = Run(model, data, settings)
     used = settings.model_dump(mode="json") | {"dataset": data.name}
@@ -72,7 +130,7 @@ def fit(
         _resume(run, store)
     say_device(run.device, settings.device)
     for number, metrics in enumerate(run.history, start=1):
-        set_progress(run.share_after(number))
+        set_progress(run.progress_after(number))
         yield Epoch(number, dict(metrics), run)
 
     with contextlib.ExitStack() as cleanup:
@@ -103,7 +161,7 @@ def fit(
                     say("max_steps ended this epoch early, so it has no checkpoint")
                 else:
                     store.save(run.checkpoint())
-            set_progress(run.share_after(len(run.history)))
+            set_progress(run.progress_after(len(run.history)))
             yield Epoch(len(run.history), dict(metrics), run)
 
 
@@ -118,10 +176,8 @@ def _resume(run: Run, store: Checkpoints) -> None:
     say_resuming(path, checkpoint["settings"], now)
 
 
-# JOINED: Lines of progress, on stderr.
-
-
 def say_epoch(number: int, epochs: int, metrics: dict[str, float], seconds: float) -> None:
+    """Print an epoch's line of progress on stderr."""
     scores = "  ".join(f"{key} {value:.4f}" for key, value in metrics.items() if key != SCORE)
     say(f"epoch {number}/{epochs}  {scores}  {seconds:.1f} s")
 

@@ -34,15 +34,16 @@ from trialyard.training.steps import (
     make_optimizer,
 )
 
-StepCallback = Callable[
-    [int, Tensor, Tensor, Tensor], None
-]  # given step, loss, outputs and targets
+# It is given the step's number, loss, outputs and targets.
+StepCallback = Callable[[int, Tensor, Tensor, Tensor], None]
 
 DIVERGENCE_CHECK_STEPS = 50  # reading a loss waits for the GPU, so it is not done every step
 DIVERGED_CROSS_ENTROPY = 1000  # guessing scores a few units; once ReLUs die, it never overflows
 
 
 class Run(Loop):
+    """One training run of `fit`, with its model, data, optimiser state and history."""
+
     def __init__(self, model: nn.Module, data: Data, settings: Settings) -> None:
         if settings.augment != "none" and len(data.shape) != 3:
             raise InputError(f"augment needs images, and {data.name} is a table")
@@ -66,8 +67,8 @@ class Run(Loop):
     def diverged(self) -> bool:
         return bool(self.history) and math.isnan(self.history[-1][SCORE])
 
-    def share_after(self, epochs_done: int) -> float:
-        """The share of the run that was done after that many of its finished epochs."""
+    def progress_after(self, epochs_done: int) -> float:
+        """Return the share of the run that was done after that many finished epochs."""
         steps = self.step * epochs_done / len(self.history)
         return max(
             epochs_done / self.settings.epochs, steps / (self.settings.max_steps or math.inf)
@@ -79,8 +80,9 @@ class Run(Loop):
         return self.settings.lr * (1 + math.cos(math.pi * epochs_done / self.settings.epochs)) / 2
 
     def run_epoch(self, callbacks: Sequence[StepCallback]) -> dict[str, float]:
+        """Train for an epoch, validate, and return the metrics, which are NaN if it diverged."""
         with flush_denormals():
-            self._follow_model()
+            self._sync_stepper()
             train_loss = self._train(callbacks)
             # Taking the state may round it, so it is taken whether or not it will be saved.
             self.optimizer_state = self.stepper.state()
@@ -101,8 +103,8 @@ class Run(Loop):
             )
         return outputs.to(weight.dtype), targets
 
-    def _follow_model(self) -> None:
-        """Between epochs a script may freeze, thaw or replace a layer, or add a hook."""
+    def _sync_stepper(self) -> None:
+        """Follow what a script has done between epochs, such as freezing or replacing a layer."""
         before, self.weights = self.weights, list(self.model.parameters())
         is_same = list(map(id, before)) == list(map(id, self.weights))
         was_dense = isinstance(self.stepper, DenseStepper)  # which holds the weights' memory
@@ -166,7 +168,7 @@ class Run(Loop):
         set_random_state(checkpoint["random"], self.device)
 
     def _difference(self, checkpoint: Checkpoint) -> str | None:
-        """Why this run cannot be the one that wrote `checkpoint`."""
+        """Return why this run cannot be the one that wrote `checkpoint`, if it cannot."""
         if change := architecture_change(checkpoint["model"], self.model.state_dict()):
             return change
         if (optimizer := checkpoint["settings"]["optimizer"]) != self.settings.optimizer:
@@ -180,16 +182,17 @@ class Run(Loop):
 
 
 def choose_stepper(model: nn.Module, data: Data, settings: Settings) -> Stepper:
+    """Return the fastest stepper that supports the model and the settings."""
     if _is_dense(model, data, settings):
         return DenseStepper(model, settings)
-    if GraphStepper.suits(model, settings):
+    if GraphStepper.supports(model, settings):
         return GraphStepper(model, settings)
     forward = torch.compile(model) if settings.compile else model
     return AutogradStepper(forward, make_optimizer(model, settings), settings.precision)
 
 
 def _is_dense(model: nn.Module, data: Data, settings: Settings) -> bool:
-    return bool(data.classes) and DenseStepper.suits(model, settings)
+    return bool(data.classes) and DenseStepper.supports(model, settings)
 
 
 def _has_batch_norm(model: nn.Module) -> bool:

@@ -1,7 +1,8 @@
-"""The settings that every recipe has."""
+"""The settings of a training run, and `resolve`, which fills them from flags and the tuner."""
 
 import argparse
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, TypeVar, get_args
@@ -16,11 +17,67 @@ from trialyard.models.registry import allowed, read_value
 
 NonNegative = Annotated[float, Field(ge=0, le=1e6)]
 
+Params = TypeVar("Params", bound=BaseModel)
+
 
 class Settings(BaseModel):
-    """Train a network. The last line of output is the result, as JSON."""
+    """Train a network. The last line of output is the result, as JSON.
 
-    # A script subclasses this to add parameters and to change defaults. The docstring is its help.
+    Parameters
+    ----------
+    dataset : str, default "fashion-mnist"
+        A named data set or an image folder, for the script to pass to `trialyard.data.load`.
+    size : int, optional
+        The side to fit images to, for `load` as well.
+    augment : {"none", "shift", "shift_flip"}, default "none"
+        Move each training image by up to an eighth of its side, and also mirror half of them.
+    epochs : int, default 5
+        The number of passes over the training split.
+    max_steps : int, optional
+        Stop after this many batches.
+    batch_size : int, default 64
+        The number of examples in a training batch.
+    optimizer : {"sgd", "adam", "adamw"}, default "sgd"
+        One of torch's optimisers.
+    lr : float, default 0.001
+        The learning rate.
+    momentum : float, default 0
+        The momentum of SGD, from 0 to 1.
+    weight_decay : float, default 0
+        The optimiser's weight decay.
+    schedule : {"constant", "cosine"}, default "constant"
+        How the learning rate changes from epoch to epoch.
+    seed : int, default 0
+        Seeds the order and the augmentation of the batches. The script seeds the weights.
+    device : str, default "auto"
+        ``"auto"``, ``"cpu"``, ``"cuda"``, ``"cuda:N"`` or ``"mps"``.
+    precision : {"fp32", "bf16"}, default "fp32"
+        The arithmetic of training. The weights stay in float32.
+    compile : bool, default False
+        Train through `torch.compile`.
+    log_every : int, default 0
+        Print a line of progress after so many steps, or with 0 only after each epoch.
+    output : Path, optional
+        Keep every epoch's checkpoint in this folder, and resume from it.
+
+    Raises
+    ------
+    pydantic.ValidationError
+        If a name is unknown or a value is out of range. It is a ValueError.
+
+    Examples
+    --------
+    Settings are a frozen pydantic model. A script subclasses them to add parameters and to change
+    defaults, and the subclass's docstring becomes its ``--help``.
+
+    >>> from trialyard.training import Settings
+    >>> class Params(Settings):
+    ...     features: int = 512
+    ...     epochs: int = 10
+    >>> Params(lr=0.1).epochs
+    10
+    """
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     dataset: str = Field(default="fashion-mnist", description="a name, or an image folder")
@@ -42,15 +99,41 @@ class Settings(BaseModel):
     output: Path | None = Field(default=None, description="keep checkpoints here, and resume")
 
 
-# JOINED: `resolve`: one set of parameters out of defaults, flags and the tuner's choice.
-
-Params = TypeVar("Params", bound=BaseModel)
-
-
 def resolve(
     params: type[Params], tuned: Mapping[str, Any] | None = None, argv: Sequence[str] | None = None
 ) -> Params:
-    """Fill `params`. Flags (`argv`, else the command line) beat defaults; `tuned` beats both."""
+    """Fill a model of parameters from its defaults, the flags, and the tuner's choice.
+
+    Flags override defaults, ``TRIALYARD_SEED`` overrides ``--seed``, and `tuned` overrides all.
+    With ``--help``, it prints each parameter's range and default, and exits.
+
+    Parameters
+    ----------
+    params : type
+        `Settings`, a subclass of it, or any other pydantic model. Each field becomes a flag.
+    tuned : mapping, optional
+        The result of ``nni.get_next_parameter()``. It may not set a path or name a folder.
+    argv : sequence of str, optional
+        The flags. By default they are those of the command line.
+
+    Returns
+    -------
+    params
+        An instance of `params`.
+
+    Raises
+    ------
+    InputError
+        If a flag or parameter is unknown or has a wrong value, or if ``--output`` is given in a
+        search. It is a ValueError.
+
+    Examples
+    --------
+    >>> from trialyard.training import Settings, resolve
+    >>> settings = resolve(Settings, {"lr": 0.1}, argv=["--lr", "0.5", "--batch-size", "32"])
+    >>> settings.lr, settings.batch_size
+    (0.1, 32)
+    """
     fields = _first_declarations(params)
     given = _read_flags(params, fields, argv)
     if "seed" in fields and os.environ.get(SEED_VARIABLE):
@@ -76,7 +159,7 @@ def resolve(
 
 
 def _first_declarations(params: type[BaseModel]) -> dict[str, FieldInfo]:
-    """Each field as its base class has it, so that a new default keeps the range and the help."""
+    """Return each field as its base class has it, so a new default keeps its range."""
     fields: dict[str, FieldInfo] = {}
     for ancestor in params.__mro__:
         fields |= getattr(ancestor, "model_fields", {})
@@ -115,6 +198,7 @@ def _read_flags(
     params: type[BaseModel], fields: dict[str, FieldInfo], argv: Sequence[str] | None
 ) -> dict[str, Any]:
     about = next(ancestor.__doc__ for ancestor in params.__mro__ if ancestor.__doc__)
+    about = re.split(r"\n\s*Parameters\n", about)[0]  # the flags have their own help
     parser = _Parser(description=about, allow_abbrev=False, add_help=False)
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     actions = {}

@@ -1,4 +1,8 @@
-"""One step of training by autograd: the path that serves every network."""
+"""The training loop, and the three steppers that can update a model on a batch for it.
+
+`AutogradStepper` serves every network. The other two give the same updates sooner: `GraphStepper`
+for small networks on CUDA, and `DenseStepper` for multilayer perceptrons on a CPU.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
@@ -15,15 +19,30 @@ from trialyard.training.settings import Settings
 
 OptimizerState = dict[int, dict[str, Any]]  # by parameter number, as torch.optim has it
 
+MAX_GRAPH_PARAMETERS = 5_000_000
+WARM_UP_STEPS = 3  # the optimiser and the libraries allocate their state in these
+
+# A replay runs no Python. These layers launch the same kernels whatever the data and the step.
+REPLAYABLE = (
+    *(nn.Sequential, nn.Identity, nn.Flatten, nn.Unflatten, nn.Linear, nn.Conv1d, nn.Conv2d),
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool2d),
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm, nn.Dropout),
+    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
+)
+
+MIN_SCALE = 1e-6  # keeps the stored velocities far from overflow
+
 
 class Stepper(Protocol):
+    """Updates a model on one batch at a time, and owns the optimiser's state."""
+
     device: torch.device
 
     def __call__(self, inputs: Tensor, targets: Tensor, lr: float) -> tuple[Tensor, Tensor]:
         """Update the model on one batch. Return the loss and the outputs from before the update."""
 
     def start_epoch(self) -> None:
-        """The script has had its turn, and may have changed the model."""
+        """Prepare for an epoch. The script may have changed the model since the last."""
 
     def state(self) -> OptimizerState: ...
 
@@ -40,7 +59,7 @@ def make_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimize
 
 
 def has_hooks(model: nn.Module) -> bool:
-    """Whether a step runs anyone's Python: a hook on a layer, on all layers or on a weight."""
+    """Return whether a step runs a hook: on a layer, on all layers, or on a weight."""
     holders = (nn.modules.module, *model.modules())
     return any(
         hooks
@@ -51,7 +70,7 @@ def has_hooks(model: nn.Module) -> bool:
 
 
 class AutogradStepper:
-    """`optimizer` is one of torch's, or has their `param_groups`, `zero_grad` and `step`."""
+    """Steps by autograd, with a torch optimiser or an object that acts like one."""
 
     def __init__(
         self, model: Any, optimizer: Any, precision: str = "fp32", smoothing: float = 0
@@ -71,7 +90,7 @@ class AutogradStepper:
         return loss.detach(), outputs.detach()
 
     def start_epoch(self) -> None:
-        """Fused SGD makes momentum buffers only in its first step, so a thawed layer has none."""
+        """Give thawed layers a momentum buffer: fused SGD makes them only in step one."""
         for group in self.optimizer.param_groups:
             for weight in group["params"] if group.get("momentum") else ():
                 if weight.requires_grad and "momentum_buffer" not in self.optimizer.state[weight]:
@@ -89,21 +108,8 @@ class AutogradStepper:
                     values[key] = torch.empty_like(parameter).copy_(value)
 
 
-# JOINED: CUDA graphs. A small model's step is mostly kernel launches, and a graph replays them as o
-
-MOST_PARAMETERS = 5_000_000
-WARM_UP_STEPS = 3  # the optimiser and the libraries allocate their state in these
-
-# A replay runs no Python. These layers launch the same kernels whatever the data and the step.
-REPLAYABLE = (
-    *(nn.Sequential, nn.Identity, nn.Flatten, nn.Unflatten, nn.Linear, nn.Conv1d, nn.Conv2d),
-    *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool2d),
-    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm, nn.Dropout),
-    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
-)
-
-
 def can_replay(model: nn.Module) -> bool:
+    """Return whether a CUDA graph of the model's step would do what the step does."""
     return not has_hooks(model) and all(
         type(module) in REPLAYABLE
         and "forward" not in vars(module)
@@ -113,12 +119,14 @@ def can_replay(model: nn.Module) -> bool:
 
 
 class GraphStepper(AutogradStepper):
+    """Replays a step as a CUDA graph, since a small model's step is mostly kernel launches."""
+
     @staticmethod
-    def suits(model: nn.Module, settings: Settings) -> bool:
+    def supports(model: nn.Module, settings: Settings) -> bool:
         return (
             next(model.parameters()).is_cuda
             and not settings.compile
-            and sum(parameter.numel() for parameter in model.parameters()) <= MOST_PARAMETERS
+            and sum(parameter.numel() for parameter in model.parameters()) <= MAX_GRAPH_PARAMETERS
             and can_replay(model)
         )
 
@@ -132,7 +140,7 @@ class GraphStepper(AutogradStepper):
 
     def __call__(self, inputs: Tensor, targets: Tensor, lr: float) -> tuple[Tensor, Tensor]:
         if self.may_have_changed:
-            self._follow_model()
+            self._recapture_if_changed()
         if len(inputs) != self.batch_size or not self.replayable:  # as an epoch's last batch
             return super().__call__(inputs, targets, lr)
         if self.warm_steps < WARM_UP_STEPS:
@@ -152,14 +160,14 @@ class GraphStepper(AutogradStepper):
         self.may_have_changed = True  # an epoch has ended, and the script has its turn
         return super().state()
 
-    def _follow_model(self) -> None:
+    def _recapture_if_changed(self) -> None:
         """Start anew if the script has frozen a layer, changed a dropout rate or the like."""
         self.may_have_changed, self.replayable = False, can_replay(self.model)
-        if (now := _fixed_by_capture(self.model)) != self.captured_model:
+        if (now := _captured_state(self.model)) != self.captured_model:
             self.captured_model, self.captured_lr, self.warm_steps = now, None, 0
 
     def _warm_up(self, inputs: Tensor, targets: Tensor, lr: float) -> tuple[Tensor, Tensor]:
-        """A real step, on a side stream as capture demands."""
+        """Take a real step, on a side stream as capture demands."""
         self.warm_steps += 1
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -168,54 +176,26 @@ class GraphStepper(AutogradStepper):
         return result
 
 
-def _fixed_by_capture(model: nn.Module) -> list[Any]:
-    """The layers with their options, and where their tensors lie."""
+def _captured_state(model: nn.Module) -> list[Any]:
+    """Return what a capture fixes: the layers, their options, and their tensors' addresses."""
     layers = [(module, module.training, module.extra_repr()) for module in model.modules()]
     tensors = (*model.parameters(), *model.buffers())
     return [*layers, *((tensor.data_ptr(), tensor.requires_grad) for tensor in tensors)]
 
 
-# JOINED: The one training loop. Its caller chooses the batches, the learning rates and the stepper.
-
-
-class Loop:
-    def __init__(self, stepper: Stepper, augmentation: Augmentation, seed: int) -> None:
-        self.stepper, self.augmentation = stepper, augmentation
-        self.generator = torch.Generator().manual_seed(seed)  # for the batches' order too
-        self.step = 0
-
-    def steps(
-        self, batches: Iterable[Batch], schedule: Iterable[float]
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Train on each batch at the schedule's next learning rate, until either runs out.
-
-        Yields each step's loss, outputs and targets. Reading them waits for the device.
-        """
-        device = self.stepper.device
-        for lr, (inputs, targets) in zip(schedule, batches, strict=False):
-            inputs, targets = inputs.to(device), targets.to(device)
-            loss, outputs = self.stepper(self.augmentation(inputs, self.generator), targets, lr)
-            self.step += 1
-            yield loss, outputs, targets
-
-
-# JOINED: SGD for a plain stack of linear layers on the CPU, with the backward pass written out.
-# JOINED:
-# JOINED: Autograd writes each weight's gradient to memory, and the optimiser reads it back to add i
-# JOINED: momentum. Here the matrix product that makes the gradient adds it to the momentum directly
-# JOINED: On one thread, the Fashion MLP trains 1.1 (512 features, batches of 128) to 2.2 (128 and 3
-# JOINED: as fast for it, in CPU time.
-
-SMALLEST_SCALE = 1e-6  # keeps the stored velocities far from overflow
-
-
 class DenseStepper:
-    """Gives the updates of `torch.optim.SGD` under cross-entropy, up to rounding."""
+    """SGD under cross-entropy for a stack of linear layers, with a hand-coded backward pass.
+
+    Autograd writes each weight's gradient to memory, and the optimiser reads it back to add it to
+    the momentum. Here the product that makes the gradient adds it to the momentum directly. The
+    updates are those of `torch.optim.SGD`, up to rounding. `benchmarks/throughput.py --kernels`
+    measures the gain.
+    """
 
     device = torch.device("cpu")
 
     @staticmethod
-    def suits(model: nn.Module, settings: Settings) -> bool:
+    def supports(model: nn.Module, settings: Settings) -> bool:
         if type(model) is not nn.Sequential:
             return False
         hidden_layers = len(model) // 2 - 1
@@ -251,14 +231,16 @@ class DenseStepper:
         gradient = log_probabilities.exp_().sub_(self.one_hot.index_select(0, targets))
         for layer in reversed(range(len(self.layers))):
             weight, bias = self.layers[layer]
-            here, below = gradient, activations[layer]
+            output_gradient, layer_input = gradient, activations[layer]
             if layer:  # before the weight changes
-                gradient = torch.ops.aten.threshold_backward.default(here.mm(weight), below, 0)
+                gradient = torch.ops.aten.threshold_backward.default(
+                    output_gradient.mm(weight), layer_input, 0
+                )
             weight_velocity, bias_velocity = self.velocities[2 * layer : 2 * layer + 2]
-            weight_velocity.addmm_(here.t(), below, beta=keep, alpha=share)
+            weight_velocity.addmm_(output_gradient.t(), layer_input, beta=keep, alpha=share)
             if keep != 1:
                 bias_velocity.mul_(keep)
-            bias_velocity.add_(here.sum(0), alpha=share)
+            bias_velocity.add_(output_gradient.sum(0), alpha=share)
             self._update(weight, weight_velocity, lr)
             self._update(bias, bias_velocity, lr)
         return loss, outputs
@@ -266,7 +248,7 @@ class DenseStepper:
     def _decay(self) -> float:
         """Apply the momentum to the scale. Return what the velocities are to be multiplied by."""
         self.scale *= self.momentum
-        if self.scale >= SMALLEST_SCALE:
+        if self.scale >= MIN_SCALE:
             return 1
         keep, self.scale = self.scale, 1.0
         return keep
@@ -277,7 +259,7 @@ class DenseStepper:
         parameter.add_(velocity, alpha=-lr * self.scale)
 
     def start_epoch(self) -> None:
-        """It has nothing to renew: a run builds it anew for each epoch."""
+        """Do nothing, since a run builds this stepper anew for each epoch."""
 
     def state(self) -> OptimizerState:
         for velocity in self.velocities:
@@ -289,3 +271,26 @@ class DenseStepper:
     def restore(self, state: OptimizerState) -> None:
         for number, values in state.items():
             self.velocities[number].copy_(values["momentum_buffer"])
+
+
+class Loop:
+    """The one training loop. Its caller chooses the batches, the learning rates and the stepper."""
+
+    def __init__(self, stepper: Stepper, augmentation: Augmentation, seed: int) -> None:
+        self.stepper, self.augmentation = stepper, augmentation
+        self.generator = torch.Generator().manual_seed(seed)  # for the batches' order too
+        self.step = 0
+
+    def steps(
+        self, batches: Iterable[Batch], schedule: Iterable[float]
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Train on each batch at the schedule's next learning rate, until either runs out.
+
+        Yields each step's loss, outputs and targets. Reading them waits for the device.
+        """
+        device = self.stepper.device
+        for lr, (inputs, targets) in zip(schedule, batches, strict=False):
+            inputs, targets = inputs.to(device), targets.to(device)
+            loss, outputs = self.stepper(self.augmentation(inputs, self.generator), targets, lr)
+            self.step += 1
+            yield loss, outputs, targets

@@ -18,6 +18,8 @@ FLUSH_STEPS = 100  # reading a score waits for the GPU, so they are collected fi
 
 
 class TensorBoardLogger:
+    """Writes a run's graph, scalars, weights, hyperparameters and embedding."""
+
     def __init__(self, folder: Path, run: Run) -> None:
         self.run = run
         self.pending: list[tuple[int, str, Tensor]] = []
@@ -75,7 +77,7 @@ class TensorBoardLogger:
 
     @torch.no_grad()
     def _add_embedding(self) -> None:
-        """Validation images, placed by the network's outputs and labelled with its predictions."""
+        """Add validation images, placed by the outputs and labelled with predictions."""
         run = self.run
         inputs = self._validation_inputs(EMBEDDED_IMAGES)
         run.model.eval()
@@ -95,7 +97,7 @@ class TensorBoardLogger:
         )
 
     def _sample(self, count: int) -> Tensor:
-        """Evenly spread indices, since an image folder is sorted by class."""
+        """Return evenly spread indices, since an image folder is sorted by class."""
         total = len(self.run.validation)
         return torch.arange(0, total, max(1, total // count))[:count]
 

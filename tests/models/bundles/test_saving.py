@@ -151,7 +151,7 @@ def test_an_onnx_file_that_differs_from_the_model_is_not_kept(trialyard, monkeyp
         def forward(self, inputs):
             return super().forward(inputs) * (2 if len(inputs) == 2 else 1)
 
-    monkeypatch.setattr(onnx_file, "_by_dynamo", onnx_file._by_tracing)  # it takes seconds
+    monkeypatch.setattr(onnx_file, "_export_by_dynamo", onnx_file._export_by_tracing)  # it is slow
     if in_trial:
         monkeypatch.setenv("NNI_OUTPUT_DIR", "trial")
     trialyard("export", save_model(Branching(3, 2)), "-o", "bundle")

@@ -1,4 +1,8 @@
-"""Where a model errs on its validation data: a confusion matrix, or residuals."""
+"""The files that show where a model errs and what it relies on, for the report and `evaluate`.
+
+`diagnostics.json` has a confusion matrix or residuals, `mistakes.json` the images that a network
+got most wrong, and `insights.json` the importances and calibration of a table's model.
+"""
 
 import base64
 import io
@@ -20,15 +24,30 @@ DIAGNOSTICS = "diagnostics.json"
 MAX_CLASSES = 500
 MAX_POINTS = 2000
 
+MISTAKES = "mistakes.json"  # in a trial's folder: a bundle is passed on, and must hold no image
+MISTAKES_VERSION = 1
+MAX_MISTAKES = 12
+THUMBNAIL_SHAPE = (3, 160, 160)
+
+FILE = "insights.json"
+VERSION = 1
+
+Loss = Literal["log-loss", "rmse", "mae"]
+Axis = Literal["number", "category", "date", "month", "weekday", "hour"]
+
 
 @dataclass(frozen=True)
 class Confusion:
+    """A confusion matrix on the validation data."""
+
     classes: list[str]
     counts: list[list[int]]  # a row for each actual class, a column for each predicted one
 
 
 @dataclass(frozen=True)
 class Residuals:
+    """A sample of the validation targets, with the predictions for them."""
+
     actual: list[float]
     predicted: list[float]
 
@@ -40,7 +59,7 @@ def confusion_counts(actual: np.ndarray, predicted: np.ndarray, classes: int) ->
 
 
 def write_diagnostics(folder: Path, actual: ArrayLike, predicted: ArrayLike, classes: int) -> None:
-    """Store class numbers as a matrix of counts, or with no `classes`, a sample of the numbers."""
+    """Write a confusion matrix of class indices, or with no `classes`, residuals."""
     pairs = np.stack([np.ravel(actual), np.ravel(predicted)])
     if classes > MAX_CLASSES:
         return
@@ -54,7 +73,7 @@ def write_diagnostics(folder: Path, actual: ArrayLike, predicted: ArrayLike, cla
 
 
 def read_diagnostics(folder: Path) -> Confusion | Residuals | None:
-    """Those of a trial's folder or of a bundle, if it has any."""
+    """Read the diagnostics of a bundle or a trial's folder, if it has any."""
     if (folder / MODEL_FOLDER).is_dir():
         folder /= MODEL_FOLDER
     try:
@@ -65,16 +84,10 @@ def read_diagnostics(folder: Path) -> Confusion | Residuals | None:
         return None
 
 
-# JOINED: A model's worst mistakes, and their pictures, for `evaluate` and for the report of `tune`.
-
-MISTAKES = "mistakes.json"  # in a trial's folder: a bundle is passed on, and must hold no image
-MISTAKES_VERSION = 1
-MAX_MISTAKES = 12
-THUMBNAIL_SHAPE = (3, 160, 160)
-
-
 @dataclass
 class Mistake:
+    """An example that a model got wrong."""
+
     place: int | str  # a row's number, or an image's file
     actual: Label
     predicted: Label
@@ -83,6 +96,8 @@ class Mistake:
 
 @dataclass
 class ImageMistake:
+    """A mistake on an image, with a thumbnail of it."""
+
     mistake: Mistake
     picture: str  # a data URL
     split: str | None = None
@@ -95,23 +110,30 @@ def worst_mistakes(
     classes: Sequence[Label],
     places: Sequence[Any],
 ) -> dict[int, Mistake]:
-    """By their examples' positions: the surest, or with no `chosen` classes, the largest."""
+    """Return the most confident wrong classes, or else the largest errors, by example index."""
     if chosen is None:
         sizes = abs(outputs[:, 0] - actual)
     else:
         sizes = outputs[np.arange(len(chosen)), chosen] * (chosen != actual)
-    worst = [at for at in np.argsort(-sizes, kind="stable")[:MAX_MISTAKES].tolist() if sizes[at]]
+    worst = [
+        index for index in np.argsort(-sizes, kind="stable")[:MAX_MISTAKES].tolist() if sizes[index]
+    ]
     if chosen is None:
-        return {at: Mistake(places[at], float(actual[at]), float(outputs[at, 0])) for at in worst}
+        return {
+            index: Mistake(places[index], float(actual[index]), float(outputs[index, 0]))
+            for index in worst
+        }
     return {
-        at: Mistake(places[at], classes[actual[at]], classes[chosen[at]], float(sizes[at]))
-        for at in worst
+        index: Mistake(
+            places[index], classes[actual[index]], classes[chosen[index]], float(sizes[index])
+        )
+        for index in worst
     }
 
 
 def thumbnail_url(image: str | np.ndarray) -> str:
-    """A file, or bytes with the channels first, as a data URL."""
-    from PIL import Image  # which a table can spare
+    """Return a data URL of a thumbnail of an image file, or of channels-first bytes."""
+    from PIL import Image  # a table's small install has no Pillow
 
     from trialyard.data.image_files import fit_image, read_image
 
@@ -126,6 +148,7 @@ def thumbnail_url(image: str | np.ndarray) -> str:
 
 
 def write_mistakes(folder: Path, mistakes: list[ImageMistake]) -> None:
+    """Write `mistakes.json` into a trial's folder."""
     with atomic_write(folder / MISTAKES) as file:
         file.write(
             json.dumps({"version": MISTAKES_VERSION, "mistakes": [*map(asdict, mistakes)]}).encode()
@@ -133,7 +156,7 @@ def write_mistakes(folder: Path, mistakes: list[ImageMistake]) -> None:
 
 
 def read_mistakes(folder: Path) -> list[ImageMistake]:
-    """Those in a trial's folder, if it has any."""
+    """Read the mistakes in a trial's folder, if it has any."""
     try:
         fields = json.loads((folder / MISTAKES).read_bytes())
         stored = fields["mistakes"] if fields["version"] == MISTAKES_VERSION else []
@@ -142,21 +165,12 @@ def read_mistakes(folder: Path) -> list[ImageMistake]:
         return []
 
 
-# JOINED: `insights.json`: what a table's model relies on, and how far its probabilities hold.
-
-FILE = "insights.json"
-VERSION = 1
-
-Loss = Literal["log-loss", "rmse", "mae"]
-Axis = Literal["number", "category", "date", "month", "weekday", "hour"]
-
-
 class _Finite(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
 class ColumnImportance(_Finite):
-    """How much the loss rises when a column is shuffled, with its 95% interval."""
+    """A permutation importance: the rise in the loss when a column is shuffled (95% interval)."""
 
     column: str | None  # None for all the columns that were not shuffled singly, together
     value: float
@@ -167,6 +181,8 @@ class ColumnImportance(_Finite):
 
 
 class Importance(_Finite):
+    """The permutation importances of a model's columns."""
+
     loss: Loss
     unshuffled: float  # the model's loss
     constant: float  # that of the best constant guess on the same rows
@@ -175,6 +191,8 @@ class Importance(_Finite):
 
 
 class Curve(_Finite):
+    """The mean predictions of a partial dependence, for one class or for the target."""
+
     label: str | None  # the class whose probability this is; None in a regression
     means: list[float]  # at each of the effect's values
     blank: float | None = None  # where a number or a date is blank
@@ -192,6 +210,8 @@ class PartialDependence(_Finite):
 
 
 class Bin(_Finite):
+    """One bin of a reliability diagram."""
+
     predicted: float
     observed: float
     low: float  # the 95% interval of `observed`
@@ -200,13 +220,15 @@ class Bin(_Finite):
 
 
 class Calibration(_Finite):
+    """How well the predicted probabilities match the observed frequencies."""
+
     label: str | None  # of two classes, the positive one; of more, each row's likeliest counts
     bins: list[Bin]
     error: float  # the expected calibration error
 
 
 class PrecisionRecallCurve(_Finite):
-    """What choosing the class `label` from each of the thresholds on would give."""
+    """The precision and recall of the class `label` at each of the thresholds."""
 
     label: str
     chosen: float  # one of the thresholds
@@ -217,6 +239,8 @@ class PrecisionRecallCurve(_Finite):
 
 
 class Insights(_Finite):
+    """The contents of `insights.json`."""
+
     version: int = VERSION
     rows: int  # of validation, on which `calibration` and `trade_off` rest
     weighted: bool = False
@@ -227,7 +251,7 @@ class Insights(_Finite):
 
 
 def read_insights(folder: Path) -> Insights | None:
-    """Those of the bundle in `folder`, if it has any that this release can read."""
+    """Read the insights of the bundle in `folder`, if it has any of a known version."""
     try:
         insights = Insights.model_validate_json((folder / FILE).read_bytes())
     except (OSError, ValidationError):

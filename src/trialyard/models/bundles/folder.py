@@ -1,8 +1,9 @@
-"""Replaces the bundle in a folder, so that a kill at any instant leaves one that loads.
+"""Writes, replaces and finds the bundle in a folder. A kill at any instant leaves one that loads.
 
-The folder may hold other files, or be a mount point, so it cannot be swapped whole. Instead one
-rename makes a finished draft its `READY` subfolder, which is the bundle until all its files are
-also in the folder itself. If a kill comes between, the folder's next writer completes the move.
+A folder has one writer at a time. It may hold other files, or be a mount point, so it cannot be
+swapped whole. Instead one rename makes a finished draft its `READY` subfolder, which is the bundle
+until all its files are also in the folder itself. If a kill comes between, the folder's next writer
+completes the move.
 """
 
 import contextlib
@@ -26,21 +27,25 @@ from trialyard.models.bundles.manifest import GUIDE, NAME, Manifest, read_manife
 DRAFT, READY = ".trialyard-draft", ".trialyard-ready"
 _OBSOLETE = ".obsolete.json"  # in READY: the names that go with the earlier bundle
 
+USE_FORCE = "pass --force to replace the model in it"
+
+_held: ContextVar[tuple[Path, ...]] = ContextVar("folders that this thread has locked", default=())
+
 
 def current_bundle(folder: Path) -> Path:
-    """Where to read the bundle of `folder`."""
+    """Return the folder to read the bundle of `folder` from."""
     return folder / READY if os.path.isdir(folder / READY) else folder
 
 
 def bundle_stamp(folder: Path) -> bytes | None:
-    """Changes when another bundle arrives."""
+    """Return a value that changes when the bundle in `folder` is replaced."""
     with contextlib.suppress(OSError):
         return (current_bundle(folder) / NAME).read_bytes()
     return None
 
 
 def replace_bundle(folder: Path, draft: Path, obsolete: Iterable[str] = ()) -> None:
-    """Move what `draft` holds into the locked `folder`. `obsolete` goes with the earlier bundle."""
+    """Move a draft into the locked `folder`, and delete the old bundle's files and `obsolete`."""
     earlier = set(obsolete)
     with contextlib.suppress(InputError):
         earlier |= set(read_manifest(folder, verify=False).files)
@@ -66,7 +71,7 @@ def replace_bundle(folder: Path, draft: Path, obsolete: Iterable[str] = ()) -> N
 
 
 def complete_replacement(folder: Path) -> None:
-    """Finish what was cut short in the locked `folder`, and remove its draft."""
+    """Finish an interrupted replacement in the locked `folder`, and remove its draft."""
     _remove(folder / DRAFT)
     if not (ready := folder / READY).is_dir():
         return
@@ -79,18 +84,18 @@ def complete_replacement(folder: Path) -> None:
             _remove(folder / path.name)
             path.rename(folder / path.name)
         else:
-            _twin(path).replace(folder / path.name)
+            _link_or_copy(path).replace(folder / path.name)
     _remove(ready.rename(folder / DRAFT))
 
 
-def _twin(file: Path) -> Path:
-    twin = file.with_name(".twin")
-    twin.unlink(missing_ok=True)
+def _link_or_copy(file: Path) -> Path:
+    link = file.with_name(".twin")
+    link.unlink(missing_ok=True)
     try:
-        twin.hardlink_to(file)
+        link.hardlink_to(file)
     except OSError:  # FAT and some network drives have no hard links
-        shutil.copyfile(file, twin)
-    return twin
+        shutil.copyfile(file, link)
+    return link
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -102,13 +107,6 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
-
-
-# JOINED: Gives a folder one writer, and puts a bundle into it only once all its files are written.
-
-USE_FORCE = "pass --force to replace the model in it"
-
-_held: ContextVar[tuple[Path, ...]] = ContextVar("folders that this thread has locked", default=())
 
 
 def refuse_existing(folder: Path, remedy: str) -> None:
@@ -125,9 +123,9 @@ def refuse_existing(folder: Path, remedy: str) -> None:
 
 @contextlib.contextmanager
 def output_folder(folder: Path, *, wait: bool = False) -> Iterator[None]:
-    """Make `folder` and lock it. The folders that this made go again, if they stay empty.
+    """Create `folder` and lock it. Remove the folders that this created, if they stay empty.
 
-    Another writer is a refusal, unless we `wait` for it. Uses of one folder may nest.
+    If another writer has it, raise FolderInUse, or `wait` for it. Uses of one folder may nest.
     """
     if folder.resolve() in _held.get():
         yield
@@ -188,18 +186,17 @@ def _unwritable(folder: Path, error: OSError, kind: type[TrialyardError]) -> Tri
     return kind(problem)
 
 
-# JOINED: Finds the bundle that `trialyard tune` made of an experiment.
-
-
 @dataclass(frozen=True)
 class Exported:
+    """The bundle that `trialyard tune` made of an experiment."""
+
     folder: Path  # as `trialyard predict` takes it
     files: Path  # where its files lie now, which differs while they are moved in
     manifest: Manifest
 
 
 def find_exported(experiment_id: str, config: Mapping[str, Any]) -> Exported | None:
-    """The bundle in the folder where the experiment's trials ran, unless another search made it."""
+    """Return the bundle in the experiment's code folder, unless another search made it."""
     if not isinstance(place := config.get("trialCodeDirectory"), str):
         return None
     files = current_bundle(Path(place))

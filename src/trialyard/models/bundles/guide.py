@@ -1,4 +1,4 @@
-"""A bundle's `requirements.txt` and `README.md`. Unlike its other files, they may be edited."""
+"""Writes a bundle's `README.md` and `requirements.txt`, the two files that users may edit."""
 
 import re
 import zipfile
@@ -52,15 +52,24 @@ _WITH_OWN_CLASS = """
 This model has no ONNX file, so it needs torch and the code of its class, and only Python runs it.
 """
 
+_COMMON_PACKAGES = (
+    *("numpy", "pydantic"),
+    *("chardet", "pandas", "pyarrow", "python-calamine"),  # to read tables
+    *("jinja2", "rich", "typer"),  # for the commands
+    *("fastapi", "python-multipart", "uvicorn"),  # to serve
+)
+_READERS = {".lightgbm.txt": "lightgbm", ".catboost.cbm": "catboost"}  # of a table's members
+
 
 def write_guide(draft: Path, manifest: Manifest) -> None:
+    """Write both files into a draft of a bundle."""
     lines = [f"# {_SIGNATURE}", *requirements_of(draft, manifest)]
     (draft / REQUIREMENTS).write_text("\n".join(lines) + "\n", encoding="utf-8")
     (draft / README).write_text(_readme(manifest), encoding="utf-8")
 
 
 def is_foreign(path: Path) -> bool:
-    """Whether there is such a file that trialyard did not write, as in a project's own folder."""
+    """Return whether `path` exists and trialyard did not write it, as in a project's own folder."""
     try:
         with path.open("rb") as file:
             return _SIGNATURE.encode() not in file.readline(200)
@@ -85,26 +94,20 @@ def _readme(manifest: Manifest) -> str:
     )
 
 
-# JOINED: The packages that a bundle needs to predict, evaluate and serve, and no others.
-
-_OF_ALL = (
-    *("numpy", "pydantic"),
-    *("chardet", "pandas", "pyarrow", "python-calamine"),  # to read tables
-    *("jinja2", "rich", "typer"),  # for the commands
-    *("fastapi", "python-multipart", "uvicorn"),  # to serve
-)
-_READERS = {".lightgbm.txt": "lightgbm", ".catboost.cbm": "catboost"}  # of a table's members
-
-
 def requirements_of(folder: Path, manifest: Manifest) -> list[str]:
-    """Lines for pip, with the versions that trialyard itself allows."""
-    own = _of_table(folder, manifest) if manifest.kind == "table" else _of_network(manifest)
+    """Return pip's lines for the packages that a bundle needs to predict, evaluate and serve."""
+    own = (
+        _table_packages(folder, manifest)
+        if manifest.kind == "table"
+        else _network_packages(manifest)
+    )
     declared = (line.partition(";")[0].strip() for line in metadata.requires("trialyard") or ())
     bounded = {_name(line): line for line in declared}
-    return [bounded.get(name, name) for name in sorted({*_OF_ALL, *own})]
+    return [bounded.get(name, name) for name in sorted({*_COMMON_PACKAGES, *own})]
 
 
 def not_installed(lines: list[str]) -> list[str]:
+    """Return those of the requirement `lines` whose packages are missing here."""
     return [line for line in lines if not any(metadata.distributions(name=_name(line)))]
 
 
@@ -112,7 +115,7 @@ def _name(line: str) -> str:
     return re.split(r"[^\w.-]", line)[0]
 
 
-def _of_table(folder: Path, manifest: Manifest) -> list[str]:
+def _table_packages(folder: Path, manifest: Manifest) -> list[str]:
     names = ["safetensors", "scipy"]
     for file in manifest.files:
         if file.endswith(".skops"):  # which another version of scikit-learn may not read
@@ -125,7 +128,7 @@ def _of_table(folder: Path, manifest: Manifest) -> list[str]:
     return names
 
 
-def _of_network(manifest: Manifest) -> list[str]:
+def _network_packages(manifest: Manifest) -> list[str]:
     if ONNX in manifest.files:
         return ["onnxruntime", "pillow"]
     is_pretrained = manifest.network.get("name") == "pretrained"

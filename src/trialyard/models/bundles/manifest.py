@@ -1,9 +1,4 @@
-"""Tells what share of some data a model was trained on, without holding any example.
-
-It is a Bloom filter with one hash and under four bits an example. A quarter of all conceivable
-examples match it by chance, so no single match shows anything, and none can be read out of it. Only
-the share of matches among many examples tells, and an example that does not match is surely new.
-"""
+"""`manifest.json`, which says what a bundle's model is, what it takes, and how well it scored."""
 
 import base64
 import hashlib
@@ -26,8 +21,32 @@ SIGNIFICANCE = 1e-3
 MIN_OVERLAP = 0.01  # of training examples in some data, that is worth telling
 _FILE_BYTES = 2**16  # with its size, these stand for a file
 
+NAME = "manifest.json"
+FORMAT = "trialyard bundle"
+VERSION = 1
+
+WEIGHTS = "model.safetensors"
+ONNX = "model.onnx"
+ONNX_SAMPLES = "onnx-samples.safetensors"  # what an ONNX file is yet to be checked against
+README, REQUIREMENTS = GUIDE = ("README.md", "requirements.txt")  # with no checksum
+CONSTANT = "constant guess"  # the baseline that every model has
+
+Task = Literal["classification", "regression"]
+Label = str | bool | int | float
+Scores = dict[str, dict[str, float | None]]  # by split, "validation" or "test", and then by metric
+Intervals = dict[str, dict[str, tuple[float, float]]]  # at 95%, of some of the scores
+Shape = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # so that it lies in the folder itself
+
 
 class Fingerprint(BaseModel):
+    """Estimates what share of some data a model was trained on, without holding any example.
+
+    It is a Bloom filter with one hash and under four bits an example. A quarter of all conceivable
+    examples match it by chance, so no single match shows anything, and none can be read out of it.
+    Only the share of matches among many examples tells. An example that does not match is new.
+    """
+
     bits: Annotated[str, Field(min_length=4)]  # in base64
     repeats: Annotated[float, Field(ge=0, lt=1)] = 0  # new examples that equal one by chance
 
@@ -39,7 +58,7 @@ class Fingerprint(BaseModel):
 
     @classmethod
     def of(cls, hashes: np.ndarray, repeats: float = 0) -> "Fingerprint":
-        """`hashes` has an unsigned integer for each training example."""
+        """Build the fingerprint of training examples, given as one unsigned integer each."""
         distinct = np.unique(hashes)
         bits = np.zeros(
             8 * max(1, round(len(distinct) / -math.log(1 - FALSE_POSITIVE_RATE) / 8)), bool
@@ -65,7 +84,7 @@ class Fingerprint(BaseModel):
 
 
 def file_hashes(paths: Iterable[str]) -> np.ndarray:
-    """A hash of each file's content, whatever its name. It is 0 if the file cannot be read."""
+    """Return a hash of each file's content, or 0 for a file that cannot be read."""
 
     def of(path: str) -> int:
         try:
@@ -78,7 +97,7 @@ def file_hashes(paths: Iterable[str]) -> np.ndarray:
 
 
 def splitmix64(hashes: np.ndarray) -> np.ndarray:
-    """The finalizer of SplitMix64, which makes each bit depend on all others."""
+    """Apply the finalizer of SplitMix64, which makes each bit depend on all the others."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
     return hashes
@@ -89,31 +108,11 @@ def _bit_indices(hashes: np.ndarray, size: int) -> np.ndarray:
 
 
 def _chernoff_bound(share: float, expected: float, count: int) -> float:
-    """Chernoff's bound on the chance that so large a share of `count` trials succeed."""
+    """Bound the probability that at least `share` of `count` Bernoulli trials succeed."""
     if share <= expected:
         return 1
     pairs = ((share, expected), (1 - share, 1 - expected))
     return math.exp(-count * sum(p * math.log(p / q) for p, q in pairs if p))
-
-
-# JOINED: `manifest.json`: what a bundle's model is, what it takes, and how well it scored.
-
-NAME = "manifest.json"
-FORMAT = "trialyard bundle"
-VERSION = 1
-
-WEIGHTS = "model.safetensors"
-ONNX = "model.onnx"
-ONNX_SAMPLES = "onnx-samples.safetensors"  # what an ONNX file is yet to be checked against
-README, REQUIREMENTS = GUIDE = ("README.md", "requirements.txt")  # with no checksum
-CONSTANT = "constant guess"  # the baseline that every model has
-
-Task = Literal["classification", "regression"]
-Label = str | bool | int | float
-Scores = dict[str, dict[str, float | None]]  # by split, "validation" or "test", and then by metric
-Intervals = dict[str, dict[str, tuple[float, float]]]  # at 95%, of some of the scores
-Shape = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # so that it lies in the folder itself
 
 
 class Preprocessing(BaseModel):
@@ -140,6 +139,8 @@ class Origin(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The contents of `manifest.json`. docs/models.md explains each field."""
+
     format: str = FORMAT
     version: int = VERSION
     kind: Literal["network", "table"]
@@ -196,7 +197,7 @@ def _nan_to_none(scores: Scores) -> Scores:
 
 
 def by_split(result: Mapping[str, Any]) -> Scores:
-    """The numbers of a final result: `test_loss` is the test's `loss`, the rest validation's."""
+    """Sort a final result's numbers by split: those named `test_*`, and the validation's."""
     scores: Scores = {}
     for name, value in result.items():
         if isinstance(value, int | float) and not name.startswith("train_"):
@@ -217,7 +218,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
-    """The manifest of the bundle in `folder`. With `verify`, each of its files is intact."""
+    """Read the manifest of the bundle in `folder`. With `verify`, check every file's checksum."""
     try:
         manifest = _parse(folder, (folder / NAME).read_bytes())
         for name, digest in manifest.files.items() if verify else ():
@@ -231,6 +232,7 @@ def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
 
 
 def damaged(folder: Path, cause: str) -> InputError:
+    """Return the error for a damaged bundle."""
     return InputError(f"the bundle {folder} is damaged: {cause}; copy or export it again")
 
 

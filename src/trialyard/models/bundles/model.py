@@ -1,4 +1,4 @@
-"""How a classifier's probabilities become a class."""
+"""The model that `load_model` returns, whatever kind of model the bundle holds."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,28 +16,32 @@ from trialyard.core.text import say
 from trialyard.data.sheets.dialect import Dialect
 from trialyard.models.bundles.manifest import Label, Manifest
 
+_collected: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+
 
 @dataclass(frozen=True)
 class Decision:
+    """The rule that turns class probabilities into a class: a threshold, or a weighted argmax."""
+
     class_weights: list[float] = field(default_factory=list)
     positive: int | None = None  # of two classes, the one that a threshold is for
     threshold: float | None = None
 
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
-        """A class number for each row."""
+        """Return a class index for each row."""
         return metrics.decide(
             probabilities, self.class_weights, self.positive_index, self.threshold
         )
 
     @property
     def positive_index(self) -> int:
-        """`positive`, or else the rarer class, which has the larger weight, or else the second."""
+        """The positive class: `positive`, else the one of larger weight, else the second."""
         if self.positive is not None:
             return self.positive
         return 0 if self.class_weights and self.class_weights[0] > self.class_weights[1] else 1
 
     def at(self, threshold: float | None, classes: Sequence[Label]) -> "Decision":
-        """With a user's threshold, if there is one."""
+        """Return this rule with a user's threshold, if there is one."""
         if threshold is None:
             return self
         if len(classes) != 2:
@@ -51,12 +55,9 @@ class Decision:
         return replace(self, threshold=float(threshold))
 
 
-# JOINED: What `load_model` returns, whatever kind of model the bundle holds.
-
-
 @dataclass(frozen=True)
 class Reasons:
-    """The reason of one rank for each row. It is blank where a row has fewer reasons."""
+    """Each row's reason of one rank. It is blank where a row has fewer reasons."""
 
     rank: int
     names: np.ndarray  # of a column
@@ -79,7 +80,23 @@ class Batch:
 
 
 class Model:
-    """A trained model. A subclass provides `batches`."""
+    """A trained model, as `trialyard.load_model` returns it.
+
+    Attributes
+    ----------
+    classes : list
+        The labels, in the order of the columns of `predict_proba`. It is empty for a regression.
+    positive_class : label or None
+        Of two classes, the one that a threshold applies to.
+    manifest : dict
+        The contents of the bundle's ``manifest.json``, such as its ``"scores"``.
+
+    Examples
+    --------
+    >>> model = trialyard.load_model("digits-model")  # doctest: +SKIP
+    >>> model.predict("scans/")  # doctest: +SKIP
+    array(['7', '2', '1'], dtype='<U1')
+    """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.dialect = Dialect()  # of table files, where their own content leaves it open
@@ -88,54 +105,124 @@ class Model:
 
     @property
     def classes(self) -> list[Label]:
-        """The labels, in the order of `predict_proba`'s columns. Empty for a regression."""
+        """The labels, in the order of the columns of `predict_proba`; empty for a regression."""
         return list(self._manifest.classes)
 
     @property
     def positive_class(self) -> Label | None:
-        """Of two classes, the one that a threshold is for."""
+        """Of two classes, the one that a threshold applies to; otherwise None."""
         return self.classes[self._decision.positive_index] if len(self.classes) == 2 else None
 
     @property
     def manifest(self) -> dict[str, Any]:
+        """The contents of the bundle's `manifest.json`."""
         return self._manifest.model_dump(mode="json")
 
     def batches(self, inputs: Any) -> Iterator[Batch]:
-        """The results for `inputs`, in order and a few at a time."""
+        """Yield the results for `inputs` in order, a few at a time. A subclass provides this."""
         raise NotImplementedError
 
     def detailed_batches(
         self, inputs: Any, decision: Decision, keep: Sequence[str] = (), explain: bool = False
     ) -> Iterator[Batch]:
-        """As `batches`, with the input's columns in `keep`, and reasons for what is decided."""
+        """Yield as `batches` does, with the input's columns in `keep` and with reasons."""
         if keep or explain:
             raise self._only_for_tables("--keep" if keep else "--explain")
         return self.batches(inputs)
 
     def explain(self, inputs: Any, *, threshold: float | None = None) -> Any:
-        """A DataFrame with each row's prediction and its main reasons."""
+        """Predict each row of a table, and give the columns that contributed most.
+
+        Parameters
+        ----------
+        inputs
+            The rows, in any form that `predict` takes.
+        threshold : float, optional
+            As in `predict`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Each row's prediction, and for its three main reasons ``reason_N`` (a column's name),
+            ``reason_N_value`` (its cell) and ``reason_N_effect`` (its Shapley value).
+
+        Raises
+        ------
+        InputError
+            If the model is a network, or if `predict` would raise.
+
+        Examples
+        --------
+        >>> model.explain("new.csv")[["prediction", "reason_1"]]  # doctest: +SKIP
+        """
         raise self._only_for_tables("explain")
 
     def decision(self, threshold: float | None = None) -> Decision:
-        """The bundle's own way to choose a class, or that of `threshold`."""
+        """Return the bundle's own rule for choosing a class, or that of `threshold`."""
         return self._decision.at(threshold, self.classes)
 
     def predict(self, inputs: Any, *, threshold: float | None = None) -> np.ndarray:
-        """A label or a number for each input, in order.
+        """Predict a label or a number for each input.
 
-        With a `threshold`, `positive_class` is chosen from that probability on.
+        Parameters
+        ----------
+        inputs : path, array, tensor, DataFrame, PIL image or list
+            A network takes an image file, a folder or list of them, an array, or a table of
+            numbers. A table's model takes a table's file, a DataFrame, dicts or rows.
+        threshold : float, optional
+            Of two classes, choose `positive_class` if its probability is at least this.
+
+        Returns
+        -------
+        numpy.ndarray
+            One prediction for each input, in order. It has a column for each output if a
+            regression has several.
+
+        Raises
+        ------
+        InputError
+            If the inputs cannot be read or do not fit the model, or if `threshold` lies outside
+            0..1 or the model does not have two classes. It is a ValueError.
+        TrialyardError
+            If a network's output is not finite.
+
+        Examples
+        --------
+        >>> model.predict("new.csv", threshold=0.1)  # doctest: +SKIP
+        array(['no', 'yes', 'no'], dtype='<U3')
         """
         decision = self.decision(threshold)
-        return _joined([self.predictions(batch, decision) for batch in self.batches(inputs)])
+        return _concatenate([self.predictions(batch, decision) for batch in self.batches(inputs)])
 
     def predict_proba(self, inputs: Any) -> np.ndarray:
-        """A row for each input, and a column for each of `classes`."""
+        """Predict the probability of each class for each input.
+
+        Parameters
+        ----------
+        inputs : path, array, tensor, DataFrame, PIL image or list
+            As in `predict`.
+
+        Returns
+        -------
+        numpy.ndarray
+            A row for each input, and a column for each of `classes`.
+
+        Raises
+        ------
+        InputError
+            If the model is a regression, or if `predict` would raise.
+
+        Examples
+        --------
+        >>> model.predict_proba("new.csv").shape  # doctest: +SKIP
+        (3, 2)
+        """
         if not self.classes:
             raise InputError("this model predicts numbers, which have no class probabilities")
-        return _joined([batch.values for batch in self.batches(inputs)])
+        return _concatenate([batch.values for batch in self.batches(inputs)])
 
     def predictions(self, batch: Batch, decision: Decision | None = None) -> np.ndarray:
-        """The labels or numbers that a batch's values stand for."""
+        """Return the labels or numbers that a batch's values stand for."""
         if not self.classes:
             values = batch.values.reshape(len(batch.values), -1)
             return values[:, 0] if values.shape[1] == 1 else values
@@ -147,18 +234,14 @@ class Model:
         return InputError(f"{what} needs a table's model, and {self._folder} holds a network")
 
 
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
+def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
     if not parts:
         raise InputError("there are no inputs to predict from")
     return np.concatenate(parts)
 
 
-# JOINED: What a model says about its inputs: on stderr, or to a caller that collects it.
-
-_collected: ContextVar[list[str] | None] = ContextVar("notes", default=None)
-
-
 def note(text: str) -> None:
+    """Tell the user something about the inputs: on stderr, or through `collected_notes`."""
     if (notes := _collected.get()) is None:
         say(text)
     elif text not in notes:

@@ -1,4 +1,4 @@
-"""The optimiser of networks from scratch. It needs far fewer steps than SGD or Adam alone."""
+"""How an image network learns: by Muon from scratch, or by a linear probe and then fine-tuning."""
 
 import time
 
@@ -13,12 +13,17 @@ MOMENTUM = 0.8
 ADAM_SHARE = 0.08  # of the learning rate, for the parameters that are not filters
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
+MAX_EXAMPLES = 20_000  # whose features are held in memory
+BATCH_SIZE = 16
+PENALTIES = torch.logspace(0, 6, 13)
+
 
 class Muon:
     """Moves filters along their orthogonalised momentum, and the other parameters as Adam does.
 
-    After Keller Jordan's Muon. torch's takes only matrices and works in bfloat16, which most CPUs
-    emulate, and any optimiser of torch's costs seconds of imports.
+    It follows Keller Jordan's Muon, and needs far fewer steps than SGD or Adam alone. torch's own
+    takes only matrices and works in bfloat16, which most CPUs emulate, and any optimiser of torch's
+    costs seconds of imports.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -39,8 +44,8 @@ class Muon:
             if weight.dim() == 4:
                 # Batch norm ignores a filter's scale. Fixing it stands in for weight decay.
                 weight.mul_(len(weight) ** 0.5 / weight.norm())
-                ahead = weight.grad.lerp(mean, MOMENTUM).flatten(1)
-                weight.sub_(_orthogonalised(ahead).view(weight.shape), alpha=lr)
+                nesterov = weight.grad.lerp(mean, MOMENTUM).flatten(1)
+                weight.sub_(_orthogonalised(nesterov).view(weight.shape), alpha=lr)
             else:
                 square.lerp_(weight.grad.square(), 0.01)
                 scale = (square / (1 - 0.99**self.steps)).sqrt_().add_(1e-8)
@@ -48,7 +53,7 @@ class Muon:
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
-    """`matrix` with its larger singular values brought near 1."""
+    """Bring the larger singular values of `matrix` near 1, by Newton-Schulz iteration."""
     if len(matrix) > matrix.shape[1]:
         return _orthogonalised(matrix.T).T.contiguous()
     a, b, c = NEWTON_SCHULZ
@@ -59,22 +64,15 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     return matrix
 
 
-# JOINED: Adapts a pretrained network: first its new last layer alone, then some of the rest with it
-
-MOST_EXAMPLES = 20_000  # whose features are held in memory
-BATCH_SIZE = 16
-PENALTIES = torch.logspace(0, 6, 13)
-
-
 def fit_head(model: Pretrained, split: Split, smoothing: float, seed: int, until: float) -> None:
-    """Logistic or ridge regression on the features of as many images as pass by `until`.
+    """Fit the last layer by logistic or ridge regression, on the images that pass by `until`.
 
     From a random last layer, the first gradients would undo what the network has learnt.
     """
     head, batches = model.head, []
     order = torch.randperm(len(split), generator=torch.Generator().manual_seed(seed))
     with torch.no_grad():
-        for inputs, targets in split.batches(BATCH_SIZE, order[:MOST_EXAMPLES]):
+        for inputs, targets in split.batches(BATCH_SIZE, order[:MAX_EXAMPLES]):
             batches.append((model.eval().features(inputs.to(head.weight)), targets))
             if time.time() > until:
                 break
@@ -113,7 +111,7 @@ def _logistic(
 
 
 def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Of centred features, with the penalty that best predicts each example from the others."""
+    """Fit ridge regression to centred features, with the penalty of least leave-one-out error."""
     bias = targets.mean(0)
     left, values, right = torch.linalg.svd(features.double(), full_matrices=False)
     projected = left.T @ (targets - bias).double()
@@ -125,7 +123,7 @@ def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def unfreeze(model: Pretrained, share: float) -> torch.optim.Optimizer:
-    """Let the last layer learn, and the last `share` of the others."""
+    """Return an optimiser of the last layer, and of the last `share` of the others."""
     body = list(model.body.parameters())
     for frozen in body[: round((1 - share) * len(body))]:
         frozen.requires_grad_(False)

@@ -1,4 +1,7 @@
-"""Trains, scores and saves one network within its trial's time."""
+"""Trains, scores and saves one network on images, within its trial's time.
+
+The learning rate runs through one cycle, which the clock paces so that it ends on time.
+"""
 
 import contextlib
 import math
@@ -41,19 +44,24 @@ from trialyard.training.steps import AutogradStepper, Loop, Stepper
 from trialyard.trial import seconds_to_deadline
 
 CURVE_SHARE = 0.02  # of a trial's time, for the points of its learning curve
-MOST_VALIDATIONS = 9  # before the last one
-LEAST_SECONDS = 0.5  # of training, however late it is
+MAX_VALIDATIONS = 9  # before the last one
+MIN_SECONDS = 0.5  # of training, however late it is
+
+WARM_UP = 0.1  # the share of the cycle in which the rate rises
+TIMING_SECONDS = 0.4  # enough to time a network
+# Numeric targets are scaled to this. At 1, the last layer's steps would be too large for them.
+TARGET_STD = 10
 
 Metrics = dict[str, float]
 
 
 def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metrics:
-    """`report` gets each point of the validation curve. Returns the last, with the test scores."""
+    """Run a trial. Report each validation, and return the last with the test scores."""
     listing = read_listing(recipe.labels) if recipe.labels else None
     data = load_listed(recipe.dataset, recipe.size, listing)
     metric_for("classification" if data.classes else "regression", recipe.metric)
-    units = Units(data.train)
-    examples = units.removed_from(data.train)
+    scaler = TargetScaler(data.train)
+    examples = scaler.transform(data.train)
     model = build_network(recipe, data.shape, data.outputs)
     say_device(next(model.parameters()).device, recipe.device)
     if isinstance(model, Pretrained):
@@ -64,27 +72,29 @@ def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metric
     example = next(data.validation.batches(scoring.batch_size(data.shape) // 2))[0]
     seconds_per_image = seconds_to_predict(model, example)
     until = end - 1.2 * seconds_per_image * (len(data.validation) + len(data.test or ()))
-    until = max(until, time.time() + max(LEAST_SECONDS, (end - started) / 4))
+    until = max(until, time.time() + max(MIN_SECONDS, (end - started) / 4))
     affordable = int(CURVE_SHARE * (until - started) / (seconds_per_image * len(data.validation)))
-    validations = min(affordable, MOST_VALIDATIONS)
+    validations = min(affordable, MAX_VALIDATIONS)
 
     with flush_denormals():
         optimizer = _start_training(model, examples, recipe, until)
         stepper = AutogradStepper(model, optimizer, smoothing=recipe.smoothing)
-        for epochs in train(stepper, examples, recipe, until=until, validations=validations):
+        for epochs in train_one_cycle(
+            stepper, examples, recipe, until=until, validations=validations
+        ):
             with eval_mode(model):
-                validation = units.restored(scoring.predict_split(model, data.validation))
+                validation = scaler.inverse_transform(scoring.predict_split(model, data.validation))
             scores = scoring.search_scores(validation, recipe.metric)
             metrics = {SCORE: scores[recipe.metric], "train_epochs": round(epochs, 2)}
-            report(metrics := metrics | _named("val", scores))
+            report(metrics := metrics | _with_prefix("val", scores))
         if math.isnan(metrics[SCORE]):
             return metrics
-        units.build_into(model)
+        scaler.fold_into(model)
         return metrics | _test_and_save(model, data, recipe, validation, listing)
 
 
 def build_network(recipe: Recipe, shape: tuple[int, ...], outputs: int) -> nn.Module:
-    """The untrained network, on its device."""
+    """Build the recipe's untrained network, on its device."""
     torch.manual_seed(recipe.seed)
     if recipe.pretrained:
         model = build("pretrained", in_shape=shape, outputs=outputs, architecture=recipe.pretrained)
@@ -131,39 +141,34 @@ def _test_and_save(
                 files, groups = getattr(data, name).files, listing.groups[name]
                 info.clusters[name] = np.array([groups[file.name] for file in files])
         manifest = write_bundle(model, folder, info, predictions)
-        write_mistakes(folder.parent, pictured_mistakes(data, predictions, manifest))
+        write_mistakes(folder.parent, image_mistakes(data, predictions, manifest))
     test = predictions.get("test")
-    return _named("test", scoring.search_scores(test, recipe.metric)) if test else {}
+    return _with_prefix("test", scoring.search_scores(test, recipe.metric)) if test else {}
 
 
-def _named(split: str, scores: Metrics) -> Metrics:
+def _with_prefix(split: str, scores: Metrics) -> Metrics:
     return {f"{split}_{name.replace('-', '_')}": value for name, value in scores.items()}
 
 
-# JOINED: One cycle of the learning rate, paced by the clock so that it ends on time on any machine.
-
-WARM_UP = 0.1  # the share of the cycle in which the rate rises
-
-
 def one_cycle(progress: float) -> float:
-    """The share of the peak learning rate: from a tenth up to all of it, then down to none."""
+    """Return the share of the peak learning rate: from a tenth up to 1, then down to 0."""
     return min(0.1 + 0.9 * progress / WARM_UP, (1 - progress) / (1 - WARM_UP))
 
 
-def train(
+def train_one_cycle(
     stepper: Stepper, split: Split, recipe: Recipe, *, until: float, validations: int
 ) -> Iterator[float]:
     """Train for `recipe.epochs` or `until` a `time.time()`, whichever comes first.
 
-    Yields the epochs done at evenly spaced moments, for that many `validations`, and at the end.
+    Yield the epochs done at evenly spaced moments, for that many `validations`, and at the end.
     """
     loop = Loop(stepper, Augmentation(recipe.shift, recipe.flip, recipe.erase), recipe.seed)
     count = min(len(split), max(2, round(recipe.share * len(split))))
     chosen = torch.randperm(len(split), generator=loop.generator)[:count]
     size, started, validated = min(recipe.batch_size, count), time.time(), 0
     # An ensemble divides a batch among its members, so each gets its own order of the images.
-    orders = [_endless(split, chosen, size, loop.generator) for _ in range(recipe.members)]
-    batches = map(_joined, zip(*orders, strict=True))
+    orders = [_repeat_batches(split, chosen, size, loop.generator) for _ in range(recipe.members)]
+    batches = map(_concatenate, zip(*orders, strict=True))
 
     def progress() -> float:
         by_time = (time.time() - started) / max(until - started, 1e-9)
@@ -186,33 +191,28 @@ def train(
     yield loop.step * size / count
 
 
-def _joined(batches: tuple[Batch, ...]) -> Batch:
+def _concatenate(batches: tuple[Batch, ...]) -> Batch:
     inputs, targets = zip(*batches, strict=True)
     return torch.cat(inputs), torch.cat(targets)
 
 
-def _endless(
+def _repeat_batches(
     split: Split, chosen: Tensor, size: int, generator: torch.Generator
 ) -> Iterator[Batch]:
-    """Full batches only: a small one would count as much, with noisier batch statistics."""
+    """Yield full batches for ever. A small one would have noisier batch statistics."""
     while True:
         order = chosen[torch.randperm(len(chosen), generator=generator)]
         yield from split.batches(size, order[: len(order) // size * size])
 
 
-# JOINED: How fast this machine, as busy as it is now, runs a network.
-
-ENOUGH_SECONDS = 0.4
-
-
 def seconds_to_predict(model: nn.Module, batch: Tensor) -> float:
-    """For each image."""
+    """Time a prediction on this machine, as busy as it is now. Return seconds an image."""
     with eval_mode(model):
         return _seconds(model, batch, backward=False, repeats=3)
 
 
 def seconds_to_train(model: nn.Module, batch: Tensor) -> float:
-    """For each image. It leaves gradients and batch statistics in `model`."""
+    """Time a training step, in seconds an image. It changes gradients and batch statistics."""
     # More repeats, since a moment's hiccup would narrow the network for the whole search.
     return _seconds(model.train(), batch, backward=True, repeats=8)
 
@@ -227,39 +227,33 @@ def _seconds(model: nn.Module, batch: Tensor, backward: bool, repeats: int) -> f
         if batch.device.type != "cpu":
             torch.accelerator.synchronize()
         times.append(time.perf_counter() - started)
-        if repeat and sum(times[1:]) > ENOUGH_SECONDS:
+        if repeat and sum(times[1:]) > TIMING_SECONDS:
             break
     return min(times) / len(batch)
 
 
-# JOINED: A network learns numbers around 0, and is then made to predict in the target's own units.
-
-# Of the numbers that are learnt. At 1, the last layer's steps would be too large for them.
-DEVIATION = 10
-
-
-class Units:
-    """Of the training targets. Classes have none, and pass through as they are."""
+class TargetScaler:
+    """Standardises numeric targets for training. Class indices pass through unchanged."""
 
     def __init__(self, train: Split) -> None:
         self._are_numbers = train.targets.is_floating_point()
         targets = train.targets.double()
         self._mean = targets.mean().item()
-        self._unit = (targets.std(correction=0).item() or 1.0) / DEVIATION
+        self._unit = (targets.std(correction=0).item() or 1.0) / TARGET_STD
 
-    def removed_from(self, split: Split) -> Split:
+    def transform(self, split: Split) -> Split:
         if not self._are_numbers:
             return split
         return replace(split, targets=((split.targets - self._mean) / self._unit).float())
 
-    def restored(self, pair: Predictions) -> Predictions:
+    def inverse_transform(self, pair: Predictions) -> Predictions:
         if not self._are_numbers:
             return pair
         return (pair[0].cpu().double() * self._unit + self._mean).float(), pair[1]
 
     @torch.no_grad()
-    def build_into(self, model: nn.Module) -> None:
-        """Into the layer that gives its outputs, so that a bundle or an ONNX file needs no more."""
+    def fold_into(self, model: nn.Module) -> None:
+        """Fold the inverse into the last layer, so that the network predicts true units."""
         if self._are_numbers:
             for member in getattr(model, "members", [model]):
                 *_, head = (layer for layer in member.modules() if isinstance(layer, nn.Linear))
@@ -267,35 +261,34 @@ class Units:
                 head.bias.mul_(self._unit).add_(self._mean)
 
 
-# JOINED: Finds a trained network's worst mistakes on the held-out images, and takes their pictures.
-
-
-def pictured_mistakes(
+def image_mistakes(
     data: Data, predictions: dict[str, Predictions], manifest: Manifest
 ) -> list[ImageMistake]:
-    """`predictions` are by split."""
+    """Return the worst mistakes among `predictions`, which are by split, with thumbnails."""
     splits: dict[str, Split] = {name: getattr(data, name) for name in predictions}
-    examples = [(name, at) for name, split in splits.items() for at in range(len(split))]
-    places = [splits[name].files[at].name if splits[name].files else at for name, at in examples]
-    outputs, actual = (
+    examples = [(name, index) for name, split in splits.items() for index in range(len(split))]
+    places = [
+        splits[name].files[index].name if splits[name].files else index for name, index in examples
+    ]
+    outputs, y_true = (
         np.concatenate([*map(as_numpy, parts)]) for parts in zip(*predictions.values(), strict=True)
     )
     values = decode_outputs(outputs, manifest)
     chosen = values.argmax(1) if manifest.classes else None
-    worst = worst_mistakes(actual.ravel(), values, chosen, manifest.classes, places)
+    worst = worst_mistakes(y_true.ravel(), values, chosen, manifest.classes, places)
 
-    def pictured(position: int) -> ImageMistake:
-        name, at = examples[position]
-        return ImageMistake(worst[position], _picture(splits[name], at), name)
+    def with_thumbnail(position: int) -> ImageMistake:
+        name, index = examples[position]
+        return ImageMistake(worst[position], _thumbnail(splits[name], index), name)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(pictured, worst))
+        return list(pool.map(with_thumbnail, worst))
 
 
-def _picture(split: Split, at: int) -> str:
-    """From the file, where there still is one: the network may have seen far fewer pixels."""
+def _thumbnail(split: Split, index: int) -> str:
+    """Make a thumbnail from the file if it exists, since the network may see far fewer pixels."""
     with contextlib.suppress(InputError):
         if split.files:
-            return thumbnail_url(split.files[at].path)
-    [pixels], _ = next(split.batches(1, torch.tensor([at])))
+            return thumbnail_url(split.files[index].path)
+    [pixels], _ = next(split.batches(1, torch.tensor([index])))
     return thumbnail_url(as_numpy(pixels.mul(255).round().byte()))

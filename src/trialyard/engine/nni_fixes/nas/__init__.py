@@ -1,4 +1,7 @@
-"""Repairs of `nni.nas`. They reach torch and Lightning only through the modules they patch."""
+"""Repairs of `nni.nas`. They reach torch and Lightning only through the modules that they patch.
+
+The docstring of each repair says what is wrong upstream.
+"""
 
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -72,11 +75,6 @@ PATCHES: dict[str, list[str]] = {
 }
 
 
-# JOINED: NNI generates its mutable layers as code, writes that into its own package, and imports th
-# JOINED:
-# JOINED: A program that starts during the write reads half of it. If the writer is killed, the half
-# JOINED: still passes as current. So the module is made from the code in memory, and the file is ne
-
 _GENERATOR = "nni.nas.nn.pytorch.layers"
 
 
@@ -86,5 +84,10 @@ class _FromMemory(SourceFileLoader):
 
 
 def find_layers_spec(name: str) -> ModuleSpec | None:
+    """Return a spec that loads NNI's generated mutable layers from memory.
+
+    NNI writes that code into its package, and imports the file. A program that starts during the
+    write reads half of it. If the writer is killed, the half stays and still passes as current.
+    """
     path = str(sys.modules[_GENERATOR].nn_cache_file_path)
     return spec_from_file_location(name, path, loader=_FromMemory(name, path))

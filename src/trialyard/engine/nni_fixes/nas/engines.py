@@ -1,4 +1,4 @@
-"""The engine that runs each model as a trial of NNI's manager."""
+"""Repairs of the two engines, which train models as the manager's trials or in this process."""
 
 import dataclasses
 import math
@@ -15,24 +15,29 @@ from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 
 _RECHECK_SECONDS = 0.5  # only for what the manager sends no word of, such as its own death
 
+_FAILURES_ALLOWED = 10  # as in the manager
 
-def innermost(engine: Any) -> Any:
-    """The engine behind any middleware."""
+_VARIABLE = "TRIALYARD_IMPORT_PATH"  # not PYTHONPATH, before which the working directory would come
+
+
+def unwrap_engine(engine: Any) -> Any:
+    """Return the engine behind any middleware."""
     while getattr(engine, "_engine", None) is not None:
         engine = engine._engine
     return engine
 
 
-def pause(engine: Any) -> None:
-    """Return as soon as the manager has sent a command."""
-    wakeup = getattr(innermost(engine), "_wakeup", None)
+def wait_for_event(engine: Any) -> None:
+    """Sleep until the manager sends a command, or for a short while."""
+    wakeup = getattr(unwrap_engine(engine), "_wakeup", None)
     if wakeup is None:
         time.sleep(0.01)
     elif wakeup.wait(_RECHECK_SECONDS):
         wakeup.clear()
 
 
-def ask(experiment: Any, api: str) -> Any:
+def manager_get(experiment: Any, api: str) -> Any:
+    """Return the manager's answer to a GET request."""
     from nni.experiment import rest
 
     try:
@@ -44,12 +49,12 @@ def ask(experiment: Any, api: str) -> Any:
 
 
 def _nni_status(engine: Any) -> str:
-    """Raises what killed the engine's listener, which nothing else would notice."""
+    """Return the manager's status. Raise what killed the listener, which nothing else notices."""
     if engine._channel_listen_stop_event.is_set():
         return SearchStatus.STOPPED
     if engine._failure:
         raise engine._failure
-    status = ask(engine.nodejs_binding, "/check-status")["status"]
+    status = manager_get(engine.nodejs_binding, "/check-status")["status"]
     return SearchStatus.STOPPED if status == "STOPPING" else status
 
 
@@ -117,7 +122,9 @@ def notice_the_end(module: ModuleType) -> None:
         status = _nni_status(self)
         if status == "NO_MORE_TRIAL" or SearchStatus(status) is not SearchStatus.RUNNING:
             return False
-        config = ask(self.nodejs_binding, "/experiment")["params"]  # the web UI can change it
+        config = manager_get(self.nodejs_binding, "/experiment")[
+            "params"
+        ]  # the web UI can change it
         return self._trial_count < config.get("maxTrialNumber", math.inf)
 
     @replace(engine)
@@ -134,7 +141,7 @@ def notice_the_end(module: ModuleType) -> None:
                 awaited = [
                     self._submitted_cache[id_] for id_ in ids if id_ in self._submitted_cache
                 ]
-            pause(self)
+            wait_for_event(self)
 
     @replace(engine)
     def shutdown(self: Any) -> None:
@@ -151,11 +158,6 @@ def wait_through_middleware(module: ModuleType) -> None:
     def wait_models(self: Any, *models: Any) -> None:
         if not models or not all(model.status.completed() for model in models):
             self.engine.wait_models()
-
-
-# JOINED: The engine that trains each model in the search's own process.
-
-_FAILURES_ALLOWED = 10  # as in the manager
 
 
 def keep_first_final_result(module: ModuleType) -> None:
@@ -201,15 +203,12 @@ def drop_unused_service(module: ModuleType) -> None:
         original(self, parents)
 
 
-# JOINED: A trial is sent classes by name, but looks for their modules only in the working directory
-# JOINED:
-# JOINED: So it does not find those beside a script that was started from another folder.
-
-_VARIABLE = "TRIALYARD_IMPORT_PATH"  # not PYTHONPATH, before which the working directory would come
-
-
 def pass_to_the_manager(module: ModuleType) -> None:
-    """Its local trials inherit its environment."""
+    """A trial looks for its classes' modules only in the working directory.
+
+    So it misses those beside a script started from another folder. This passes the script's
+    `sys.path` to the manager, whose local trials inherit its environment.
+    """
 
     @wrap(module.NasExperiment)
     def _start_nni_manager(original: Function, self: Any, *args: Any, **options: Any) -> None:
@@ -221,7 +220,7 @@ def pass_to_the_manager(module: ModuleType) -> None:
 
 
 def use_in_trials(module: ModuleType) -> None:
-    """Fetching the parameters is what imports the modules."""
+    """Extend a trial's `sys.path` before it fetches its parameters, which imports modules."""
 
     @wrap(module.nni)
     def get_next_parameter(original: Function) -> Any:

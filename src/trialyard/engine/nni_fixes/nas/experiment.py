@@ -1,4 +1,4 @@
-"""How a NAS experiment starts and ends."""
+"""Repairs of how a NAS experiment starts and ends."""
 
 import atexit
 import contextlib
@@ -16,7 +16,7 @@ from typing import Any
 from trialyard.core.errors import InputError
 from trialyard.core.files import FolderInUse
 from trialyard.core.status import SearchStatus
-from trialyard.engine.nni_fixes.nas.engines import ask, innermost, manager_status
+from trialyard.engine.nni_fixes.nas.engines import manager_get, manager_status, unwrap_engine
 from trialyard.engine.nni_fixes.python_api import hide_traceback
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 from trialyard.results.folders import lock_experiment, write_last_status
@@ -79,7 +79,7 @@ def accept_stored_configs(module: ModuleType) -> None:
 
 
 def _unsendable(nni: Any, value: Any, path: str) -> str | None:
-    """The innermost argument that cannot be sent to a trial, and why."""
+    """Name the innermost argument that cannot be sent to a trial, and say why."""
     from nni.common.serializer import PayloadTooLarge
 
     try:
@@ -122,13 +122,13 @@ def end_truthfully(module: ModuleType) -> None:
     """
 
     def last_error(self: Any) -> str:
-        errors = ask(self, "/check-status")["errors"]
-        messages = [trial.get("message") for trial in ask(self, "/trial-jobs")]
+        errors = manager_get(self, "/check-status")["errors"]
+        messages = [trial.get("message") for trial in manager_get(self, "/trial-jobs")]
         return next(filter(None, reversed(messages + errors)), "")
 
     @replace(module.NasExperiment)
     def _wait_completion(self: Any) -> bool:
-        engine, status, cause = innermost(self._engine), SearchStatus.DONE, ""
+        engine, status, cause = unwrap_engine(self._engine), SearchStatus.DONE, ""
         self._engine.wait_models()
         if self._nni_manager_required():
             if manager_status(engine) is SearchStatus.RUNNING:
@@ -157,12 +157,9 @@ def end_truthfully(module: ModuleType) -> None:
             raise
 
 
-# JOINED: One process at a time runs an architecture search.
-
-
 @contextlib.contextmanager
 def _searching(folder: Path, action: str) -> Iterator[None]:
-    """As a manager would: with the lock, and with a note of how the search ended."""
+    """Hold the experiment's lock and record how the search ends, as a manager would."""
     if action == "view":
         yield
         return

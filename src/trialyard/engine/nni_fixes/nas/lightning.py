@@ -1,4 +1,8 @@
-"""Call shapes that NNI 2's evaluators took and NNI 3's refuse."""
+"""Repairs of NNI's Lightning evaluator and Trainer.
+
+They take NNI 2's call shapes and either Lightning package, train on several devices, and can be
+used many times in one process.
+"""
 
 import copy
 import importlib
@@ -8,7 +12,7 @@ from typing import Any
 
 from trialyard.core.errors import InputError
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
-from trialyard.evaluators.packages import add_bases, adopt, missing_twins
+from trialyard.evaluators.packages import add_bases, adopt, missing_counterparts
 
 
 def execute_any_model(module: ModuleType) -> None:
@@ -78,9 +82,6 @@ def survive_missing_onnx(module: ModuleType) -> None:
             raise RuntimeError(str(error)) from error  # the kind that NNI turns into a warning
 
 
-# JOINED: Lets NNI's evaluators take objects of the package `lightning`.
-
-
 def accept_both_packages(module: ModuleType) -> None:
     """Objects of the package `lightning` fail with "Expected a parent", or are refused."""
 
@@ -98,7 +99,7 @@ def accept_both_packages(module: ModuleType) -> None:
         *args: Any,
         **options: Any,
     ) -> None:
-        if module.pl.Trainer in missing_twins(type(trainer)):
+        if module.pl.Trainer in missing_counterparts(type(trainer)):
             if not module.is_traceable(trainer):
                 raise InputError(
                     "a trial must be able to build the Trainer anew: make it with "
@@ -106,17 +107,14 @@ def accept_both_packages(module: ModuleType) -> None:
                 )
             trainer = module.Trainer(**trainer.trace_kwargs)
         kind = type(lightning_module)
-        if module.pl.LightningModule in (*kind.__mro__, *missing_twins(kind)):
+        if module.pl.LightningModule in (*kind.__mro__, *missing_counterparts(kind)):
             add_bases(lightning_module, module.LightningModule)  # which brings `self.model`
         adopt([*args, *options.values()])
         original(self, lightning_module, trainer, *args, **options)
 
 
-# JOINED: NNI's Lightning evaluators on several devices.
-
-
 def evaluators_module(name: str) -> ModuleType:
-    """By name, since nothing else that the patches load may bring torch."""
+    """Import a module of `trialyard.evaluators` late, since the repairs may not load torch."""
     return importlib.import_module(f"trialyard.evaluators.{name}")
 
 
@@ -153,9 +151,6 @@ def report_from_one_process(module: ModuleType) -> None:
             return original(self, model)
         with evaluators_module("workers").results_relayed(self.trainer, self.module):
             return original(self, model)
-
-
-# JOINED: One Lightning evaluator, used many times in one process.
 
 
 def _note_callbacks(trainer: Any) -> None:

@@ -1,6 +1,7 @@
-"""The models that a search has tried, from which it resumes.
+"""Resumes an architecture search that was stopped or killed.
 
-Under the manager, NNI's database has them. The sequential engine keeps them in `history.json`.
+The models that it has tried are in NNI's database, or under the sequential engine in
+`history.json`. `evaluator.json` says what their scores mean, so that a resume cannot mix two kinds.
 """
 
 import collections
@@ -19,7 +20,7 @@ from trialyard.core.errors import InputError
 from trialyard.core.files import NAS_HISTORY, NAS_IDENTITY, atomic_write
 from trialyard.core.process import usable_cores
 from trialyard.core.status import SearchStatus, Status
-from trialyard.engine.nni_fixes.nas.engines import ask, innermost
+from trialyard.engine.nni_fixes.nas.engines import manager_get, unwrap_engine
 from trialyard.engine.nni_fixes.nas.strategies import main_strategy, objective_for
 from trialyard.engine.nni_fixes.python_api import hide_traceback
 from trialyard.engine.nni_fixes.registries import is_manager
@@ -30,8 +31,15 @@ from trialyard.results.provenance import record_start
 
 Record = dict[str, Any]  # sample, status, final, intermediates; from the manager also its id
 
+# Arguments that say where a model trains, or what is written and shown meanwhile.
+SCORE_NEUTRAL = re.compile(
+    "accelerator|devices?|gpus|strategy|compile|checkpoints|output|export_onnx|optimize_mode|logger"
+    "|num_workers|verbose|(enable|log|progress)_.*|.*(dir|folder|path)"
+)
+
 
 def write_history(folder: Path, models: list[Any]) -> None:
+    """Write the finished models to `history.json`."""
     records = [
         {
             "sample": model.sample,
@@ -47,6 +55,7 @@ def write_history(folder: Path, models: list[Any]) -> None:
 
 
 def from_database(folder: Path) -> list[Record]:
+    """Return a record of each model that the manager was given."""
     history, records = History(), []
     history.add(Database(folder).read())
     for job in sorted(history.jobs.values(), key=lambda job: job.number):
@@ -64,7 +73,7 @@ def from_database(folder: Path) -> list[Record]:
 
 
 def to_model(record: Record, model_space: Any) -> Any:
-    """The recorded model, or None if the space no longer holds it."""
+    """Return the recorded model, or None if the space no longer holds it."""
     sample = nni.load(json.dumps(record["sample"]))  # a choice may be a class or an object
     if sample is None or not model_space.contains(sample):
         return None
@@ -75,9 +84,6 @@ def to_model(record: Record, model_space: Any) -> Any:
     if record["final"] is not None:
         model.metrics.final = record["final"]
     return model
-
-
-# JOINED: Resuming a search that was stopped or killed.
 
 
 def read_own_checkpoints(module: ModuleType) -> None:
@@ -170,7 +176,7 @@ def continue_from_history(module: ModuleType) -> None:
         self._engine = self.execution_engine_factory(config.execution_engine)
         self._exec_model_space = self.executable_model_factory(config.model_format)
         self.strategy.initialize(self._exec_model_space, self._engine)
-        engine = innermost(self._engine)
+        engine = unwrap_engine(self._engine)
         if resuming:
             self.load_checkpoint()
             models = [to_model(record, self._exec_model_space) for record in records]
@@ -188,7 +194,7 @@ def continue_from_history(module: ModuleType) -> None:
 
 
 def _update_budget(experiment: Any, config: Any) -> None:
-    stored = ask(experiment, "/experiment")["params"]
+    stored = manager_get(experiment, "/experiment")["params"]
     for key, value in (
         ("maxTrialNumber", config.max_trial_number),
         ("maxExperimentDuration", config.max_experiment_duration),
@@ -239,7 +245,7 @@ def _replay(strategy: Any, models: list[Any]) -> None:
 
 
 def _checkpoint_supernet(strategy: Any, path: Path, resuming: bool) -> None:
-    """A one-shot search has one model, and goes on from the last epoch that it finished."""
+    """Make a one-shot search save each epoch, and go on from the last one saved."""
     supernet = getattr(strategy, "_mutated_model_space", None)
     if supernet is None:
         return
@@ -255,15 +261,6 @@ def _checkpoint_supernet(strategy: Any, path: Path, resuming: bool) -> None:
     callbacks = sys.modules["pytorch_lightning"].callbacks
     supernet.evaluator.trainer.callbacks.append(callbacks.LambdaCallback(on_train_epoch_end=save))
     strategy.state_dict = dict  # NNI's own would look for a checkpoint callback, and warn
-
-
-# JOINED: What a search's scores mean, kept in `evaluator.json` so that a resume does not mix two ki
-
-# Arguments that say where a model trains, or what is written and shown meanwhile.
-HARMLESS = re.compile(
-    "accelerator|devices?|gpus|strategy|compile|checkpoints|output|export_onnx|optimize_mode|logger"
-    "|num_workers|verbose|(enable|log|progress)_.*|.*(dir|folder|path)"
-)
 
 
 def refuse_another_evaluator(module: ModuleType) -> None:
@@ -306,7 +303,7 @@ def _require_the_same(experiment: Any) -> None:
 
 
 def _seed_of(strategy: Any) -> int | None:
-    """NNI keeps no seed, but a generator that is still unused shows its own."""
+    """Return a strategy's seed. NNI keeps none, but an unused generator still shows its own."""
     if rng := getattr(getattr(strategy, "tuner", None), "rng", None):
         return int(rng.bit_generator.seed_seq.entropy)
     if generator := getattr(strategy, "_random_state", None):
@@ -333,7 +330,7 @@ def _describe(experiment: Any) -> dict[str, str]:
 
 
 def _settings_of(experiment: Any) -> dict[str, str]:
-    """The arguments that bear on a score, as far as they are numbers, names or classes."""
+    """Return the evaluator's arguments that bear on a score and are numbers, names or classes."""
     evaluator = experiment.evaluator
     parts = evaluator, getattr(evaluator, "module", None), getattr(evaluator, "trainer", None)
     given = {
@@ -346,7 +343,7 @@ def _settings_of(experiment: Any) -> dict[str, str]:
     return {
         name: value.__name__ if isinstance(value, type) else str(value)
         for name, value in given.items()
-        if isinstance(value, int | float | str | type) and not HARMLESS.fullmatch(name)
+        if isinstance(value, int | float | str | type) and not SCORE_NEUTRAL.fullmatch(name)
     }
 
 
@@ -355,7 +352,7 @@ def _arguments(traced: Any) -> dict[str, Any]:
 
 
 def _data_names(source: Any) -> list[str]:
-    """As much as can be told without reading an example."""
+    """Name the data sets in `source`, as well as is possible without reading an example."""
     if source is None:
         return []
     if isinstance(source, list | tuple):

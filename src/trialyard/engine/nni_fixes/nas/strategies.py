@@ -1,22 +1,25 @@
-"""One direction for a whole search: the evaluator's, else the strategy's, else maximize."""
+"""Repairs of the strategies: their direction, how they wait, and what they tell a tuner.
+
+A search has one direction: the evaluator's, else the strategy's, else maximize.
+"""
 
 from types import ModuleType
 from typing import Any
 
 from trialyard.core.errors import InputError, suggest
 from trialyard.core.objective import ASSUMED, DIRECTIONS, Direction, Objective, is_diverged
-from trialyard.engine.nni_fixes.nas.engines import pause
+from trialyard.engine.nni_fixes.nas.engines import wait_for_event
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 
 
 def main_strategy(strategy: Any) -> Any:
-    """The strategy that samples the models, which a Chain keeps inside."""
+    """Return the strategy that samples the models, which a Chain keeps inside."""
     while hasattr(strategy, "_middlewares"):
         strategy = strategy._strategy
     return strategy
 
 
-def _of_evaluator(evaluator: Any) -> str | None:
+def _evaluator_mode(evaluator: Any) -> str | None:
     module = getattr(evaluator, "module", None)
     for part in (evaluator, module):
         if mode := getattr(part, "optimize_mode", None):
@@ -36,8 +39,8 @@ def _of_evaluator(evaluator: Any) -> str | None:
 
 
 def objective_for(strategy: Any, evaluator: Any) -> Objective:
-    """Refuses a strategy and an evaluator that state opposite directions."""
-    wanted = _of_evaluator(evaluator)
+    """Return the search's objective. Refuse a strategy and an evaluator that disagree."""
+    wanted = _evaluator_mode(evaluator)
     asked = getattr(main_strategy(strategy), "optimize_mode", None)
     for mode in (wanted, asked):
         if mode not in (None, *DIRECTIONS):
@@ -48,7 +51,7 @@ def objective_for(strategy: Any, evaluator: Any) -> Objective:
 
 
 def objective_of(strategy: Any) -> Objective:
-    """Of a strategy that has been given its model space."""
+    """Return the objective of a strategy that has been given its model space."""
     return objective_for(strategy, strategy.model_space.evaluator)
 
 
@@ -148,9 +151,6 @@ def export_in_the_given_direction(module: ModuleType) -> None:
             strategy.optimize_mode = before
 
 
-# JOINED: Multi-trial strategies: how they wait, what they tell a tuner, and which cannot run.
-
-
 def wait_without_polling(module: ModuleType) -> None:
     """A strategy looks for a free worker only once a second."""
 
@@ -159,7 +159,7 @@ def wait_without_polling(module: ModuleType) -> None:
         while self.engine.budget_available():
             if self.engine.idle_worker_available():
                 return True
-            pause(self.engine)
+            wait_for_event(self.engine)
         return False
 
 

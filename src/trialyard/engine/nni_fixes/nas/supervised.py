@@ -1,4 +1,4 @@
-"""The Lightning modules behind NNI's own Classification and Regression."""
+"""Repairs of NNI's own Classification and Regression, and of the weights that a search drops."""
 
 import functools
 from pathlib import Path
@@ -144,9 +144,6 @@ def write_loadable_checkpoints(module: ModuleType) -> None:
         checkpoint["hyper_parameters"] = {
             name: value for name, value in saved.items() if not callable(value)
         }
-
-
-# JOINED: The trained weights that a search throws away.
 
 
 def keep_the_scored_model(module: ModuleType) -> None:

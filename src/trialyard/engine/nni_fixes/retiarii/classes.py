@@ -1,4 +1,4 @@
-"""NNI 2's decorators for a model space, which NNI 3 replaced with base classes."""
+"""NNI 2's model space decorators, FunctionalEvaluator and experiment, built on NNI 3's classes."""
 
 import copy
 import functools
@@ -17,7 +17,7 @@ from trialyard.core.errors import InputError
 
 
 class _NumberedLabels(base.strict_label_scope):
-    """A given label stays as it is, and the others are `model_1` and so on."""
+    """Keeps a given label as it is, and names the other choices `model_1` and so on."""
 
     def next_label(self) -> str:
         return f"model_{label_scope.next_label(self)}"
@@ -31,16 +31,17 @@ class _Space(base.ModelSpace, disable_init_wrapper=True):  # type: ignore[call-a
 
 
 def model_wrapper(kind: type) -> type:
+    """Make a module class a model space."""
     return _derive(kind, _Space)
 
 
 def basic_unit(kind: type, basic_unit_tag: bool = True) -> type:
-    """Its arguments may be choices."""
+    """Make a module class a layer whose arguments may be choices."""
     return _derive(kind, base.ParametrizedModule)
 
 
 def _derive(kind: Any, parent: type) -> type:
-    """In place, since `super(Net, self).__init__()` would never end in a subclass named Net."""
+    """Add `parent` to a class in place: in a subclass, `super(Net, self)` would never end."""
     if not issubclass(kind, base.nn.Module):
         raise TypeError(f"{kind.__name__} must be a subclass of torch.nn.Module")
     if kind.__module__.startswith("torch."):  # others use that class too
@@ -52,16 +53,13 @@ def _derive(kind: Any, parent: type) -> type:
 
 
 def fixed_arch(fixed_arch: str | Path | dict[str, Any], verbose: bool = True) -> Any:
-    """A context in which a space builds this architecture, given as a dict or a JSON file."""
+    """Return a context in which a space builds this architecture, from a dict or a JSON file."""
     is_file = isinstance(fixed_arch, str | Path)
     return model_context(json.loads(Path(str(fixed_arch)).read_bytes()) if is_file else fixed_arch)
 
 
-# JOINED: NNI 2's FunctionalEvaluator.
-
-
 class FunctionalEvaluator(evaluator.FunctionalEvaluator):
-    """Its function is given something that builds the model, where NNI 3 gives the model."""
+    """Gives its function something that builds the model, where NNI 3 gives the model."""
 
     _traced = True
 
@@ -73,18 +71,18 @@ class FunctionalEvaluator(evaluator.FunctionalEvaluator):
         return super().evaluate(getattr(model, "executable_model", model))
 
 
-# JOINED: NNI 2's experiment, which is given its config when it runs.
-
-
 def RetiariiExeConfig(
     training_service_platform: str | None = None, execution_engine: str = "py", **options: Any
 ) -> Any:
+    """Return an experiment's config, from NNI 2's arguments."""
     config = NasExperimentConfig("ts", "simplified", training_service_platform, **options)
     config.execution_engine = execution_engine  # scripts also set it later, so `run` reads it
     return config
 
 
 class RetiariiExperiment(NasExperiment):
+    """NNI 2's experiment, which is given its config when it runs."""
+
     def __init__(
         self, base_model: Any, evaluator: Any, applied_mutators: Any = None, strategy: Any = None
     ) -> None:

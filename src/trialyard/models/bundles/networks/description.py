@@ -1,4 +1,7 @@
-"""A network as JSON, and back. Only this file's layers and the built-in networks are rebuilt."""
+"""Describes a network as JSON, and rebuilds it with a bundle's weights.
+
+Only the built-in networks and the layers listed here are rebuilt, so loading runs no stored code.
+"""
 
 import inspect
 from pathlib import Path
@@ -31,7 +34,7 @@ TORCHVISION_NORMALIZE = "torchvision.transforms.transforms.Normalize"
 
 
 class Normalize(nn.Module):
-    """torchvision's, which would take seconds to import."""
+    """Does what torchvision's Normalize does, which would take seconds to import."""
 
     def __init__(self, mean: Any, std: Any) -> None:
         super().__init__()
@@ -64,14 +67,15 @@ class Chain(nn.Module):
 
 
 def describe(model: nn.Module) -> Description:
+    """Return the description of `model`. Its kind is "own" if `rebuild` could not build it."""
     own = {"kind": "own", "name": type(model).__name__}
     if any(map(_is_altered, model.modules())):
         return own
-    return _whole(model) or _sequence(model) or own
+    return _describe_whole(model) or _describe_sequence(model) or own
 
 
 def rebuild(description: Description) -> nn.Module:
-    """The network with new weights. Names are looked up in fixed tables, and never imported."""
+    """Build a described network with new weights. Names are looked up, and never imported."""
     kind, name = description["kind"], description.get("name", "")
     if kind == "sequence":
         return Chain([(one["path"], rebuild(one)) for one in description["layers"]])
@@ -88,7 +92,8 @@ def _is_altered(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
-def _whole(module: nn.Module) -> Description | None:
+def _describe_whole(module: nn.Module) -> Description | None:
+    """Describe a built-in network or a single known layer."""
     if recipe := built_as(module):
         return {"kind": "built-in", **recipe}
     kind = type(module)
@@ -105,7 +110,7 @@ def _whole(module: nn.Module) -> Description | None:
 
 
 def _options(layer: nn.Module) -> dict[str, Any]:
-    """torch's layers keep each argument under its own name, but for `bias`, which is a weight."""
+    """Return a layer's arguments, which torch keeps under their names, except for `bias`."""
     names = [name for name in inspect.signature(type(layer)).parameters if hasattr(layer, name)]
     values = {name: getattr(layer, name) for name in names}
     if "bias" in values:
@@ -114,8 +119,8 @@ def _options(layer: nn.Module) -> dict[str, Any]:
     return {name: x.item() if hasattr(x, "item") else x for name, x in values.items()}
 
 
-def _holds_a_sequence(module: nn.Module) -> bool:
-    """A model space counts, since only its search could hand `load_model` such a module."""
+def _may_be_sequential(module: nn.Module) -> bool:
+    """Return whether to trace `module`. A NAS space is, since users cannot rebuild it."""
     is_space = any(base.__name__ == "ModelSpace" for base in type(module).__mro__)
     return is_space or type(module) in (nn.Sequential, Chain)
 
@@ -125,16 +130,16 @@ class _Tracer(fx.Tracer):
         super().__init__()
         # Found beforehand: while tracing, a mere look at a weight becomes a step of the graph.
         self.entered = {
-            one for one in model.modules() if _holds_a_sequence(one) and not _whole(one)
+            one for one in model.modules() if _may_be_sequential(one) and not _describe_whole(one)
         }
 
     def is_leaf_module(self, module: nn.Module, path: str) -> bool:
         return module not in self.entered
 
 
-def _sequence(model: nn.Module) -> Description | None:
-    """The layers of a model that does nothing but call known ones, each on the one before."""
-    if not _holds_a_sequence(model):
+def _describe_sequence(model: nn.Module) -> Description | None:
+    """Describe a model that only calls known layers, each on the output of the last."""
+    if not _may_be_sequential(model):
         return None
     try:
         previous, *nodes = _Tracer(model).trace(model).nodes
@@ -145,7 +150,9 @@ def _sequence(model: nn.Module) -> Description | None:
         if node.args != (previous,) or node.kwargs:
             return None
         if node.op != "output":
-            layer = node.op == "call_module" and _whole(model.get_submodule(str(node.target)))
+            layer = node.op == "call_module" and _describe_whole(
+                model.get_submodule(str(node.target))
+            )
             if not layer:
                 return None
             layers.append({"path": node.target, **layer})
@@ -157,7 +164,7 @@ def _sequence(model: nn.Module) -> Description | None:
 
 
 def architecture_change(then: dict[str, Any], now: dict[str, Any]) -> str | None:
-    """The first difference in names or shapes between two state dicts."""
+    """Describe the first difference in names or shapes between two state dicts."""
 
     def shape(state: dict[str, Any], name: str) -> object:
         return list(getattr(state[name], "shape", ())) if name in state else "absent"
@@ -170,19 +177,17 @@ def architecture_change(then: dict[str, Any], now: dict[str, Any]) -> str | None
     return None
 
 
-# JOINED: A bundle's network as a torch module.
-
-
 @torch.no_grad()
 @full_precision()
 def run_module(module: nn.Module, inputs: Tensor | np.ndarray) -> Tensor:
+    """Return the outputs of `module`, computed in full precision."""
     if isinstance(inputs, np.ndarray):
         inputs = torch.from_numpy(np.ascontiguousarray(inputs))
     return module(as_input_of(module, inputs))
 
 
 def load_module(folder: Path, manifest: Manifest, model: nn.Module | None = None) -> nn.Module:
-    """`model`, or else the rebuilt network, with the bundle's weights and in eval mode."""
+    """Load the bundle's weights into `model`, or else the rebuilt network, in eval mode."""
     try:
         weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
     except safetensors.SafetensorError as error:

@@ -1,4 +1,4 @@
-"""Images to a network's inputs, by the steps that its training images took."""
+"""Turns images, arrays and files into a network's batches, preprocessed as in training."""
 
 import math
 import os
@@ -26,55 +26,62 @@ from trialyard.models.bundles.manifest import Preprocessing
 from trialyard.models.bundles.model import note
 from trialyard.models.bundles.networks.runtime import as_numpy, batch_size
 
-SMALLEST_FLAT_IMAGE = 8  # a side; a shorter row of a square's length is hardly an image
+MIN_FLAT_SIDE = 8  # a shorter row is unlikely to be a flattened square image
+
+ROUNDING = 1e-3  # by which resized pixels may leave 0..1
+
+Inputs = Iterator[tuple[np.ndarray, list[str] | None]]  # batches, each with the names of its files
 
 
 @dataclass
 class SkippableFiles:
-    """Image files, of which those that cannot be read are left out, and noted here."""
+    """Image files. Those that cannot be read are skipped, and added to `unreadable`."""
 
     paths: list[str]
     unreadable: set[str] = field(default_factory=set)
 
 
-def image_shape(steps: Preprocessing) -> tuple[int, ...] | None:
-    """The channels, height and width of the images that the network takes, if it takes images."""
-    shape = steps.shape
-    if steps.input == "numbers" or not shape or len(shape) > 3:
+def image_shape(preprocessing: Preprocessing) -> tuple[int, ...] | None:
+    """Return the channels, height and width of the network's images, if it takes images."""
+    shape = preprocessing.shape
+    if preprocessing.input == "numbers" or not shape or len(shape) > 3:
         return None
     if len(shape) > 1:
         shape = (1, *shape)[-3:]
         return shape if shape[0] in (1, 3) else None
     for channels in (1, 3):
         side = math.isqrt(shape[0] // channels)
-        if side >= SMALLEST_FLAT_IMAGE and channels * side**2 == shape[0]:
+        if side >= MIN_FLAT_SIDE and channels * side**2 == shape[0]:
             return channels, side, side
     return None
 
 
-def note_assumed_scale(steps: Preprocessing) -> None:
-    """A script may have normalised its pixels where `save_model` could not see it."""
-    if steps.input == "unknown":
+def note_assumed_scale(preprocessing: Preprocessing) -> None:
+    """Warn that pixels go in as 0..1, if the script may have normalised them unseen."""
+    if preprocessing.input == "unknown":
         note("Pixels go in as 0..1. If training normalised them, give save_model mean= and std=.")
 
 
-def preprocess_images(images: np.ndarray, steps: Preprocessing) -> np.ndarray:
-    """From bytes or floats in 0..1 at the decoded size, to what the network takes."""
-    shape = tuple(images.shape[1:]) if steps.any_size else image_shape(steps)
+def preprocess_images(images: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """Scale, resize and normalise decoded images, given as bytes or as floats in 0..1."""
+    shape = tuple(images.shape[1:]) if preprocessing.any_size else image_shape(preprocessing)
     assert shape is not None
-    assert steps.shape is not None
+    assert preprocessing.shape is not None
     if images.dtype == np.uint8:
         images = images.astype(np.float32) / np.float32(255)
     if images.shape[1:] != shape:
         images = resize_bilinear(images, *shape[1:])
-    if steps.mean and steps.std:
-        mean, std = (np.array(one, np.float32).reshape(-1, 1, 1) for one in (steps.mean, steps.std))
+    if preprocessing.mean and preprocessing.std:
+        mean, std = (
+            np.array(one, np.float32).reshape(-1, 1, 1)
+            for one in (preprocessing.mean, preprocessing.std)
+        )
         images = (images - mean) / std
-    return images if steps.any_size else images.reshape(-1, *steps.shape)
+    return images if preprocessing.any_size else images.reshape(-1, *preprocessing.shape)
 
 
 def resize_bilinear(images: np.ndarray, height: int, width: int) -> np.ndarray:
-    """As torch resized them in training: bilinearly, and antialiased if the width shrinks."""
+    """Resize as torch did in training: bilinearly, and antialiased if the width shrinks."""
     antialias = images.shape[3] > width
 
     def weights(before: int, after: int) -> np.ndarray:
@@ -88,32 +95,36 @@ def resize_bilinear(images: np.ndarray, height: int, width: int) -> np.ndarray:
 
 def image_batches(
     images: Sequence[Any],
-    steps: Preprocessing,
+    preprocessing: Preprocessing,
     folder: Path | None = None,
     unreadable: set[str] | None = None,
 ) -> Iterator[tuple[np.ndarray, list[str]]]:
-    """Paths or PIL images, with their names. A `folder`'s unreadable files are left out.
+    """Yield batches of image files or PIL images, each with the images' names.
 
-    So are any others, if there is a set of the `unreadable` to add them to.
+    An unreadable file raises InputError. It is skipped instead if it was found in a `folder`, or if
+    there is a set of `unreadable` files to add it to.
     """
-    if not (shape := image_shape(steps)):
+    if not (shape := image_shape(preprocessing)):
         raise InputError(
             "this model takes numbers, not image files; if it was trained on images, give "
             "save_model an example batch of them, with the mean and std that normalised them"
         )
-    shape = steps.decoded_shape or shape
-    note_assumed_scale(steps)
+    shape = preprocessing.decoded_shape or shape
+    note_assumed_scale(preprocessing)
 
     def read(image: Any) -> np.ndarray | InputError:
         try:
-            wanted = (shape[0], *_own_size(image)) if steps.any_size else shape
+            wanted = (shape[0], *_own_size(image)) if preprocessing.any_size else shape
             if isinstance(image, Image.Image):
                 return fit_image(image, wanted)
             return read_image(str(Path(image).expanduser()), wanted)
         except InputError as error:
             return error
 
-    size, any_read = 1 if steps.any_size else batch_size(steps.shape or shape), False
+    size, any_read = (
+        1 if preprocessing.any_size else batch_size(preprocessing.shape or shape),
+        False,
+    )
     with ThreadPoolExecutor(compute_threads()) as pool:
         for start in range(0, len(images), size):
             some, decoded, names = images[start : start + size], [], []
@@ -129,7 +140,7 @@ def image_batches(
                     raise result
             if decoded:
                 any_read = True
-                yield preprocess_images(np.stack(decoded), steps), names
+                yield preprocess_images(np.stack(decoded), preprocessing), names
     if not any_read:
         raise InputError(f"none of the images in {folder or 'the table'} can be read")
 
@@ -144,15 +155,10 @@ def _own_size(image: Any) -> tuple[int, ...]:
         raise InputError(f"cannot read the image {image}: {error}") from None
 
 
-# JOINED: An array as a network's inputs: what its axes are, and what scale its pixels have.
-
-ROUNDING = 1e-3  # by which resized pixels may leave 0..1
-
-
 def array_batches(
-    array: np.ndarray, steps: Preprocessing, is_table: bool = False
+    array: np.ndarray, preprocessing: Preprocessing, is_table: bool = False
 ) -> Iterator[np.ndarray]:
-    """A few inputs at a time, so that an array that is mapped from a file stays there.
+    """Yield an array's inputs a few at a time, so that a memory-mapped one stays on disk.
 
     `is_table` says that the array holds a table's cells, so that its dtype means nothing.
     """
@@ -160,36 +166,36 @@ def array_batches(
         raise InputError("the inputs must be a path, images, a DataFrame or an array of numbers")
     if not array.size:
         raise InputError("there are no inputs to predict from: the array is empty")
-    shape = image_shape(steps)
+    shape = image_shape(preprocessing)
     # Of a model whose preprocessing is unknown, only bytes are taken for pixels.
-    if shape and (steps.input == "image" or array.dtype == np.uint8):
-        images = _as_images(array, shape, steps.decoded_shape or shape)
-        white = _white_level(images, steps, is_table)
-        note_assumed_scale(steps)
-        for some in _chunks(images, steps):
-            yield preprocess_images(_decoded(some, white, shape, steps), steps)
+    if shape and (preprocessing.input == "image" or array.dtype == np.uint8):
+        images = _as_images(array, shape, preprocessing.decoded_shape or shape)
+        white = _white_level(images, preprocessing, is_table)
+        note_assumed_scale(preprocessing)
+        for some in _chunks(images, preprocessing):
+            yield preprocess_images(_decoded(some, white, shape, preprocessing), preprocessing)
         return
-    array = _as_inputs(array, steps)
-    _ranges(array, steps)
-    for some in _chunks(array, steps):
-        if steps.dtype == "int64" and (some % 1).any():
+    array = _as_inputs(array, preprocessing)
+    _ranges(array, preprocessing)
+    for some in _chunks(array, preprocessing):
+        if preprocessing.dtype == "int64" and (some % 1).any():
             raise InputError("this model takes whole numbers, and the inputs have fractions")
-        yield np.array(some, np.int64 if steps.dtype == "int64" else np.float64)
+        yield np.array(some, np.int64 if preprocessing.dtype == "int64" else np.float64)
 
 
-def _chunks(array: np.ndarray, steps: Preprocessing) -> Iterator[np.ndarray]:
-    size = min(batch_size(array.shape[1:]), batch_size(steps.shape or ()))
+def _chunks(array: np.ndarray, preprocessing: Preprocessing) -> Iterator[np.ndarray]:
+    size = min(batch_size(array.shape[1:]), batch_size(preprocessing.shape or ()))
     return (array[start : start + size] for start in range(0, len(array), size))
 
 
-def _as_inputs(array: np.ndarray, steps: Preprocessing) -> np.ndarray:
-    """With one input a row, in the network's shape."""
-    shape = steps.shape
+def _as_inputs(array: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """Reshape `array` to a batch of inputs in the network's shape."""
+    shape = preprocessing.shape
     if shape is None:
         return np.atleast_2d(array)
     if len(shape) == 3 and array.ndim > 2:
         array = _as_images(array, shape, shape)
-        if array.shape[1:] == shape or (steps.any_size and array.shape[1] == shape[0]):
+        if array.shape[1:] == shape or (preprocessing.any_size and array.shape[1] == shape[0]):
             return array
     elif math.prod(array.shape[1:]) == math.prod(shape) or array.shape == shape:
         return array.reshape(-1, *shape)
@@ -199,7 +205,7 @@ def _as_inputs(array: np.ndarray, steps: Preprocessing) -> np.ndarray:
 
 
 def _as_images(array: np.ndarray, shape: tuple[int, ...], decoded: tuple[int, ...]) -> np.ndarray:
-    """With the axes image, channel, row and column, whichever of them it had."""
+    """Return `array` in NCHW layout, whichever of those axes it had and in whatever order."""
     for known in (decoded, shape):
         if array.ndim <= 2 and array.shape[-1] == math.prod(known):
             return array.reshape(-1, *known)
@@ -220,89 +226,89 @@ def _shape_error(array: np.ndarray, shape: tuple[int, ...]) -> InputError:
     return InputError(f"the inputs have shape {array.shape}, and the model takes (N, {wanted})")
 
 
-def _ranges(array: np.ndarray, steps: Preprocessing) -> tuple[np.ndarray, np.ndarray]:
-    """Each input's least and greatest value. Refuses NaN, before any row of a result is written."""
-    rows = (some.reshape(len(some), -1) for some in _chunks(array, steps))
+def _ranges(array: np.ndarray, preprocessing: Preprocessing) -> tuple[np.ndarray, np.ndarray]:
+    """Return each input's minimum and maximum. Refuse NaN before any result is written."""
+    rows = (some.reshape(len(some), -1) for some in _chunks(array, preprocessing))
     low, high = np.hstack([np.array([some.min(1), some.max(1)], float) for some in rows])
     if not (finite := np.isfinite(low) & np.isfinite(high)).all():
         raise InputError(f"input {finite.argmin() + 1} holds NaN or infinity")
     return low, high
 
 
-def _white_level(images: np.ndarray, steps: Preprocessing, is_table: bool) -> int:
-    """The value of a white pixel: 1 for floats, and for integers that of the training data.
+def _white_level(images: np.ndarray, preprocessing: Preprocessing, is_table: bool) -> int:
+    """Return the value of a white pixel: 1 for floats, and the training data's for integers.
 
     An image that is too bright for that has the next scale that holds it. Other images can get it
     refused, but never change its scale.
     """
-    low, high = _ranges(images, steps)
-    scales = np.array([steps.white, 255] if images.dtype.kind in "ui" else [1, steps.white, 255])
+    low, high = _ranges(images, preprocessing)
+    scales = np.array(
+        [preprocessing.white, 255] if images.dtype.kind in "ui" else [1, preprocessing.white, 255]
+    )
     holds = high[:, None] <= scales + ROUNDING
     if (is_outside := (low < -ROUNDING) | ~holds.any(1)).any():
-        at = is_outside.argmax()
+        index = is_outside.argmax()
         raise InputError(
-            f"the pixels of input {at + 1} run from {low[at]:g} to {high[at]:g}; "
+            f"the pixels of input {index + 1} run from {low[index]:g} to {high[index]:g}; "
             "give them in 0..1 or 0..255, not normalised"
         )
     if is_table or (images.dtype.kind in "ui" and images.dtype != np.uint8):
-        for at in np.flatnonzero(high == 1):
-            if not (images[at] % 1).any():
+        for index in np.flatnonzero(high == 1):
+            if not (images[index] % 1).any():
                 raise InputError(
-                    f"input {at + 1} has only the pixels 0 and 1, so 1 may be white or nearly "
+                    f"input {index + 1} has only the pixels 0 and 1, so 1 may be white or nearly "
                     "black; give an array of floats for white, or of uint8 for nearly black"
                 )
     whites, is_lit = scales[holds.argmax(1)], high > ROUNDING  # black is black on every scale
     white = int(whites.max())
     if (is_dimmer := is_lit & (whites < white)).any():
-        at = is_dimmer.argmax()
+        index = is_dimmer.argmax()
         raise InputError(
-            f"the pixels of input {at + 1} fit 0..{whites[at]}, and those of input "
+            f"the pixels of input {index + 1} fit 0..{whites[index]}, and those of input "
             f"{whites.argmax() + 1} need 0..{white}; give them all as floats in 0..1"
         )
     return white
 
 
 def _decoded(
-    images: np.ndarray, white: int, shape: tuple[int, ...], steps: Preprocessing
+    images: np.ndarray, white: int, shape: tuple[int, ...], preprocessing: Preprocessing
 ) -> np.ndarray:
-    """As they are if they fit, and else fitted as an image file would be."""
+    """Scale images to 0..1. If their size differs, fit them as an image file would be fitted."""
     floats = np.array(images, np.float32) / np.float32(white)
-    if steps.any_size:
+    if preprocessing.any_size:
         shape = (shape[0], *images.shape[2:])
-    if images.shape[1:] in (shape, steps.decoded_shape):
+    if images.shape[1:] in (shape, preprocessing.decoded_shape):
         return floats
     pixels = (floats * 255).round().clip(0, 255).astype(np.uint8).transpose(0, 2, 3, 1)
     pixels = pixels[..., 0] if pixels.shape[3] == 1 else pixels
-    fitted = [fit_image(Image.fromarray(one), steps.decoded_shape or shape) for one in pixels]
+    fitted = [
+        fit_image(Image.fromarray(one), preprocessing.decoded_shape or shape) for one in pixels
+    ]
     return np.stack(fitted)
 
 
-# JOINED: Whatever a user gives a network to predict from, as batches that are ready for it.
-
-Inputs = Iterator[tuple[np.ndarray, list[str] | None]]  # batches, each with the names of its files
-
-
-def input_batches(source: Any, steps: Preprocessing, dialect: Dialect) -> Inputs:
+def input_batches(source: Any, preprocessing: Preprocessing, dialect: Dialect) -> Inputs:
+    """Return the batches of anything that `predict` takes, each with the names of its files."""
     is_table = False
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source))
         if os.path.isdir(path):
-            return image_batches(_images_in(path), steps, folder=path)
+            return image_batches(_images_in(path), preprocessing, folder=path)
         if path.suffix.lower() in SUFFIXES:
-            return image_batches([path], steps)
+            return image_batches([path], preprocessing)
         is_table = not _is_numpy(path)
-        array = _read_table(path, steps, dialect) if is_table else _read_array(path)
+        array = _read_table(path, preprocessing, dialect) if is_table else _read_array(path)
     elif isinstance(source, SkippableFiles):
-        return image_batches(source.paths, steps, unreadable=source.unreadable)
+        return image_batches(source.paths, preprocessing, unreadable=source.unreadable)
     elif isinstance(source, Image.Image):
-        return image_batches([source], steps)
+        return image_batches([source], preprocessing)
     elif isinstance(source, list | tuple) and source and all(map(_is_image, source)):
-        return image_batches(source, steps)
+        return image_batches(source, preprocessing)
     elif hasattr(source, "columns"):  # a DataFrame
-        array, is_table = _read_table(source, steps, dialect), True
+        array, is_table = _read_table(source, preprocessing, dialect), True
     else:
         array = _as_array(source)
-    return ((batch, None) for batch in array_batches(array, steps, is_table))
+    return ((batch, None) for batch in array_batches(array, preprocessing, is_table))
 
 
 def _is_image(item: Any) -> bool:
@@ -310,7 +316,7 @@ def _is_image(item: Any) -> bool:
 
 
 def _images_in(root: Path) -> list[Path]:
-    """Those in subfolders too, in the order of their paths."""
+    """Return the image files in `root` and its subfolders, sorted by path."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot read {error.filename!r}: {error.strerror}")
@@ -331,7 +337,7 @@ def _is_numpy(path: Path) -> bool:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """By name. That of an .npy file has none, and stays on the disk."""
+    """Return a NumPy file's arrays by name. That of an .npy file is memory-mapped and named ""."""
     try:
         stored = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(stored, np.ndarray):
@@ -352,12 +358,11 @@ def _read_array(path: Path) -> np.ndarray:
     return arrays[0]
 
 
-def _read_table(source: Any, steps: Preprocessing, dialect: Dialect) -> np.ndarray:
-    from trialyard.models.bundles.networks.rows import (
-        numbers_in,  # with pandas, which images can spare
-    )
+def _read_table(source: Any, preprocessing: Preprocessing, dialect: Dialect) -> np.ndarray:
+    # Imported here because it loads pandas, which images do not need.
+    from trialyard.models.bundles.networks.rows import numbers_in
 
-    return numbers_in(source, steps, dialect)
+    return numbers_in(source, preprocessing, dialect)
 
 
 def _as_array(source: Any) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What is known about a model beside its weights: from the script, from training, or by trying."""
+"""What is known about a model beside its weights, and how to run it to find out more."""
 
 import contextlib
 import weakref
@@ -23,6 +23,8 @@ AS_PUBLISHED: dict[str, dict[str, Any]] = {
 
 @dataclass
 class ModelInfo:
+    """What a script or a training run says about a model, for its bundle."""
+
     data: Data | None = None
     example: Tensor | None = None  # a batch of inputs
     task: Task | None = None
@@ -49,7 +51,7 @@ def attached_info(model: nn.Module) -> ModelInfo | None:
 
 
 def unwrap_model(model: nn.Module) -> nn.Module:
-    """The module inside `torch.compile` and the parallel wrappers, which rename its weights."""
+    """Return the module inside `torch.compile` or a parallel wrapper, which rename weights."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap_model(model.module)
     inner = model._modules.get("_orig_mod")
@@ -58,7 +60,7 @@ def unwrap_model(model: nn.Module) -> nn.Module:
 
 @contextlib.contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Run a model to predict, eagerly, and leave it and torch's generator ready to train on."""
+    """Run `model` eagerly in eval mode and fp32. Restore its modes and torch's generator after."""
     modes = [(module, module.training) for module in model.modules()]
     compiled, model._compiled_call_impl = model._compiled_call_impl, None
     try:
@@ -72,13 +74,13 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 def as_input_of(model: nn.Module, inputs: Tensor) -> Tensor:
-    """On the model's device, and if they are floats, of its type."""
+    """Move `inputs` to the model's device, and convert floats to its dtype."""
     weight = next((one for one in model.parameters() if one.is_floating_point()), torch.empty(0))
     return inputs.to(weight) if inputs.is_floating_point() else inputs.to(weight.device)
 
 
 def find_inputs(model: nn.Module, info: ModelInfo) -> tuple[Preprocessing, Tensor | None]:
-    """What the model takes, and a batch of such inputs if one is known."""
+    """Return the model's preprocessing, and an example batch if one is known or can be guessed."""
     if info.data is not None:
         return _preprocessing_of(info.data), next(info.data.validation.batches(3))[0]
     example = info.example if info.example is not None else _guess_example(model)
@@ -132,12 +134,9 @@ def _accepts(model: nn.Module, batch: Tensor) -> bool:
     return isinstance(outputs, Tensor) and outputs.shape[:1] == batch.shape[:1]
 
 
-# JOINED: Turns off TF32, which keeps ten bits of a float32, while a network is scored.
-
-
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
-    """Multiply and convolve in true float32, as a bundle does when it predicts."""
+    """Turn off TF32, which keeps ten bits of a float32, so that scores equal a bundle's."""
     backends: Any = torch.backends
     switches = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
     before = [switch.fp32_precision for switch in switches]

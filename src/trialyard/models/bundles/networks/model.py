@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 
 class NetworkModel(Model):
-    """`module` is the torch module, in eval mode, or None if the ONNX file runs in its place."""
+    """A bundle's network, as `trialyard.load_model` returns it. See `Model` for its methods.
+
+    Attributes
+    ----------
+    module : torch.nn.Module or None
+        The network in eval mode, or None if the ONNX file runs in its place.
+    """
 
     def __init__(
         self, folder: Path, manifest: Manifest, model: "nn.Module | None", onnx: bool
@@ -37,7 +43,18 @@ class NetworkModel(Model):
             self.module = load_module(folder, manifest, model)
 
     def __call__(self, inputs: Any) -> Any:
-        """The network's own outputs, for a tensor or an array that is already as it takes it."""
+        """Return the network's raw outputs, without any preprocessing.
+
+        Parameters
+        ----------
+        inputs : Tensor or numpy.ndarray
+            A batch in the shape and scale that the network takes.
+
+        Returns
+        -------
+        Tensor or numpy.ndarray
+            The outputs, such as logits, of the same kind as `inputs`.
+        """
         is_array = isinstance(inputs, np.ndarray)
         if self.module is not None:
             from trialyard.models.bundles.networks.description import run_module

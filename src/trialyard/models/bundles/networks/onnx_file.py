@@ -1,4 +1,4 @@
-"""Writes a network as ONNX, and checks the file against it."""
+"""Exports a network to ONNX, and checks the file's outputs against the network's."""
 
 import contextlib
 import io
@@ -19,14 +19,27 @@ GPU_TOLERANCE = 1e-2  # TF32 keeps ten bits
 
 Samples = dict[str, Tensor]  # "input N" and "output N" of the model itself, and a "tolerance"
 
+_NAMES: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"]}
+_TO_PYTHON = {
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "__array__",
+    "item",
+    "tolist",
+    "numpy",
+}
+
 
 def require(*packages: str) -> None:
+    """Raise unless the `packages` of the `onnx` extra are installed."""
     if missing := [name for name in packages if not find_spec(name)]:
         raise TrialyardError(f"ONNX needs {' and '.join(missing)}; {EXTRA}")
 
 
 def samples_of(model: nn.Module, example: Tensor, any_size: bool) -> Samples:
-    """Batches of other sizes than the traced one, which an exporter may have fixed."""
+    """Return inputs and outputs to check a file by, at other batch sizes than the traced one."""
     batches = [_batch(model, example, 1), _batch(model, example, 3)]
     if any_size:
         batches.append(batches[0].repeat(1, 1, 2, 2))
@@ -38,12 +51,12 @@ def samples_of(model: nn.Module, example: Tensor, any_size: bool) -> Samples:
 
 
 def to_onnx(model: nn.Module, example: Tensor, any_size: bool, samples: Samples | None) -> bytes:
-    """A file for batches of any length, which gives the outputs of `samples` if there are any."""
+    """Export `model` for batches of any size. The file must reproduce `samples`, if given."""
     require("onnx", *(["onnxruntime"] if samples else []))
     axes = {0: "batch", 2: "height", 3: "width"} if any_size else {0: "batch"}
     problem = ""
     # The first takes a tenth of a second and the second several, but it knows more operators.
-    for export in (_by_tracing, _by_dynamo):
+    for export in (_export_by_tracing, _export_by_dynamo):
         try:
             with warnings.catch_warnings(action="ignore"):
                 content = export(model, _batch(model, example, 2), axes)
@@ -57,7 +70,7 @@ def to_onnx(model: nn.Module, example: Tensor, any_size: bool, samples: Samples 
 
 
 def onnx_mismatch(content: bytes, samples: Samples) -> str | None:
-    """How the file's outputs differ from the model's, if they do."""
+    """Describe how the file's outputs differ from those in `samples`, if they do."""
     require("onnxruntime")
     try:
         run = onnx_runner(content)
@@ -75,21 +88,8 @@ def onnx_mismatch(content: bytes, samples: Samples) -> str | None:
     return None
 
 
-_NAMES: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"]}
-_TO_PYTHON = {
-    "__bool__",
-    "__int__",
-    "__float__",
-    "__index__",
-    "__array__",
-    "item",
-    "tolist",
-    "numpy",
-}
-
-
 def _reads_values(model: nn.Module, example: Tensor) -> bool:
-    """Whether `forward` turns anything that it computed from its input into a Python value."""
+    """Return whether `forward` turns anything computed from its input into a Python value."""
     called = set()
 
     class Watched(Tensor):
@@ -105,7 +105,7 @@ def _reads_values(model: nn.Module, example: Tensor) -> bool:
     return bool(called & _TO_PYTHON)
 
 
-def _by_tracing(model: nn.Module, example: Tensor, axes: dict[int, str]) -> bytes:
+def _export_by_tracing(model: nn.Module, example: Tensor, axes: dict[int, str]) -> bytes:
     if _reads_values(model, example):  # a trace would give every input the example's
         raise OnnxExportError(
             "its forward branches on its input's values, or reads them into Python"
@@ -116,7 +116,7 @@ def _by_tracing(model: nn.Module, example: Tensor, axes: dict[int, str]) -> byte
     return file.getvalue()
 
 
-def _by_dynamo(model: nn.Module, example: Tensor, axes: dict[int, str]) -> bytes:
+def _export_by_dynamo(model: nn.Module, example: Tensor, axes: dict[int, str]) -> bytes:
     with contextlib.redirect_stderr(io.StringIO()):  # a failure prints the whole graph
         program = torch.onnx.export(
             model, (example,), dynamo=True, dynamic_shapes=(axes,), verbose=False, **_NAMES

@@ -1,4 +1,4 @@
-"""A table of numbers as a network's inputs, one input a row."""
+"""Reads a table of numbers as a network's inputs, one input a row."""
 
 import contextlib
 import itertools
@@ -29,17 +29,19 @@ NOT_INPUTS = (*TARGETS, "id", "index", "unnamed: 0", "column1")
 AS_WRITTEN = Notation(decimal="point", unit="")  # so that no cell settles how another is read
 
 
-def numbers_in(source: Path | pd.DataFrame, steps: Preprocessing, dialect: Dialect) -> np.ndarray:
-    """A long file's numbers lie on the disk."""
+def numbers_in(
+    source: Path | pd.DataFrame, preprocessing: Preprocessing, dialect: Dialect
+) -> np.ndarray:
+    """Return the inputs in a file or DataFrame. Those of a long file are memory-mapped."""
     if isinstance(source, pd.DataFrame):
         tables = iter([from_frame(source, "the DataFrame", dialect)])
-    elif dialect == Dialect() and (numbers := _streamed(source, steps)) is not None:
+    elif dialect == Dialect() and (numbers := _streamed(source, preprocessing)) is not None:
         return numbers
     else:
-        tables = read_chunks(source, dialect, steps.columns or (), headerless=True)
+        tables = read_chunks(source, dialect, preprocessing.columns or (), headerless=True)
     first = next(tables)
     try:
-        columns = _input_columns(first, steps)
+        columns = _input_columns(first, preprocessing)
         blocks = (_numbers(table, columns) for table in itertools.chain([first], tables))
         start = list(itertools.islice(blocks, 2))
         return start[0] if len(start) == 1 else _on_disk(itertools.chain(start, blocks), columns)
@@ -58,8 +60,9 @@ def _on_disk(blocks: Iterable[np.ndarray], columns: list[str]) -> np.ndarray:
         return np.memmap(file, np.float64, "r").reshape(-1, len(columns))
 
 
-def numbers_of(table: Table, steps: Preprocessing) -> np.ndarray:
-    return _numbers(table, _input_columns(table, steps))
+def numbers_of(table: Table, preprocessing: Preprocessing) -> np.ndarray:
+    """Return the inputs in a table that has already been read."""
+    return _numbers(table, _input_columns(table, preprocessing))
 
 
 def _numbers(table: Table, columns: list[str]) -> np.ndarray:
@@ -72,7 +75,7 @@ def _numbers(table: Table, columns: list[str]) -> np.ndarray:
 
 
 def _column(table: Table, name: str) -> np.ndarray:
-    """Training showed no decimal mark, so a cell that depends on one needs `--decimal`."""
+    """Read a column as numbers. A cell that depends on the decimal mark needs `--decimal`."""
     if (plain := table.plain_numbers(name, AS_WRITTEN)) is not None:
         return plain
     if not table.dialect.decimal:
@@ -83,18 +86,18 @@ def _column(table: Table, name: str) -> np.ndarray:
     return table.numbers(name, AS_WRITTEN)
 
 
-def _streamed(path: Path, steps: Preprocessing) -> np.ndarray | None:
-    """A large file of plain numbers, as an array on the disk. None for any other file.
+def _streamed(path: Path, preprocessing: Preprocessing) -> np.ndarray | None:
+    """Stream a large file of plain numbers into an array on disk. Return None for any other.
 
     The full reader settles the header and the columns from the file's start.
     """
     with contextlib.suppress(InputError, pa.ArrowException, OSError):
         if path.stat().st_size < STREAMED_BYTES:
             return None
-        start = _start_of(path, steps)
+        start = _start_of(path, preprocessing)
         if start.separator not in (",", "\t"):  # with any other, 1.234 may be a thousand
             return None
-        columns = _input_columns(start, steps)
+        columns = _input_columns(start, preprocessing)
         first = _numbers(start, columns)
         numbers = _on_disk(_blocks(path, start, columns), columns)
         if np.array_equal(numbers[: len(first)], first):
@@ -104,11 +107,11 @@ def _streamed(path: Path, steps: Preprocessing) -> np.ndarray | None:
     return None
 
 
-def _start_of(path: Path, steps: Preprocessing) -> Table:
+def _start_of(path: Path, preprocessing: Preprocessing) -> Table:
     with path.open("rb") as file, tempfile.TemporaryDirectory() as folder:
         start = Path(folder, path.name)
         start.write_bytes(file.read(START_BYTES).rpartition(b"\n")[0])
-        return read_table(start, None, steps.columns or (), headerless=True)
+        return read_table(start, None, preprocessing.columns or (), headerless=True)
 
 
 def _blocks(path: Path, start: Table, columns: list[str]) -> Iterator[np.ndarray]:
@@ -127,11 +130,11 @@ def _blocks(path: Path, start: Table, columns: list[str]) -> Iterator[np.ndarray
             yield numbers
 
 
-def _input_columns(table: Table, steps: Preprocessing) -> list[str]:
-    """By name if the model knows names and the table has any of them, and else as they stand."""
+def _input_columns(table: Table, preprocessing: Preprocessing) -> list[str]:
+    """Return the input columns: by name if the model knows any of them, and else in order."""
     if table.frame.empty:
         raise InputError(f"{table.name} has no rows")
-    found = {name: table.find(name) for name in steps.columns or ()}
+    found = {name: table.find(name) for name in preprocessing.columns or ()}
     if any(found.values()):
         if missing := [name for name, column in found.items() if not column]:
             raise InputError(f"{table.name} lacks the columns {', '.join(missing)}")
@@ -141,7 +144,9 @@ def _input_columns(table: Table, steps: Preprocessing) -> list[str]:
     if not has_header:  # a spare separator makes a column with nothing in it
         columns = [name for name in columns if (table.frame[name] != "").any()]
     inputs = [name for name in columns if not (has_header and name.lower() in NOT_INPUTS)]
-    widths = [math.prod(shape) for shape in (steps.decoded_shape, steps.shape) if shape]
+    widths = [
+        math.prod(shape) for shape in (preprocessing.decoded_shape, preprocessing.shape) if shape
+    ]
     if len(columns) in widths:
         return columns
     if widths and len(inputs) not in widths:

@@ -1,4 +1,4 @@
-"""What a network's outputs mean, and how many to ask for at once. It needs no torch."""
+"""What running a network needs without torch: batch sizes, decoding outputs, and ONNX Runtime."""
 
 import math
 import os
@@ -11,19 +11,24 @@ from trialyard.core.errors import TrialyardError
 from trialyard.core.process import compute_threads
 from trialyard.models.bundles.manifest import Manifest
 
+Runner = Callable[[np.ndarray], np.ndarray]
 
-def batch_size(shape: tuple[int, ...], least: int = 4) -> int:
-    """Small enough for the feature maps of large images to fit in memory."""
-    return max(least, min(512, 2**18 // math.prod(shape)))
+_TYPES = {"float": np.float32, "double": np.float64, "float16": np.float16, "int32": np.int32}
+
+
+def batch_size(shape: tuple[int, ...], minimum: int = 4) -> int:
+    """Return a batch size at which the feature maps of inputs of `shape` fit in memory."""
+    return max(minimum, min(512, 2**18 // math.prod(shape)))
 
 
 def as_numpy(tensor: Any) -> np.ndarray:
+    """Return a tensor as an array. NumPy has no bfloat16, so that becomes float32."""
     tensor = tensor.detach().cpu()
     return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
 
 
 def decode_outputs(outputs: np.ndarray, manifest: Manifest) -> np.ndarray:
-    """A row for each input: class probabilities, or numbers. One output serves two classes."""
+    """Return class probabilities or numbers, a row an input. One output can serve two classes."""
     values = outputs.reshape(len(outputs), -1)
     if not manifest.classes:
         return values if values.dtype == np.float64 else values.astype(np.float32)
@@ -38,19 +43,12 @@ def decode_outputs(outputs: np.ndarray, manifest: Manifest) -> np.ndarray:
         return powers / powers.sum(1, keepdims=True)
 
 
-# JOINED: Runs a network's ONNX file. It needs no torch.
-
-Runner = Callable[[np.ndarray], np.ndarray]
-
-_TYPES = {"float": np.float32, "double": np.float64, "float16": np.float16, "int32": np.int32}
-
-
 class OnnxExportError(TrialyardError):
     """No exporter gives a file with the network's outputs."""
 
 
 def onnx_runner(content: bytes) -> Runner:
-    """Given bytes and no path, the runtime has no folder to read a file's external data from."""
+    """Return a function that runs an ONNX file. Given only bytes, it cannot read other files."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # else it reports its use to its maker
     import onnxruntime
 

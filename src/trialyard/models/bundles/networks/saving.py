@@ -1,4 +1,4 @@
-"""`save_model`, and the saving that `fit` and the evaluators do by themselves in a search."""
+"""Saves a network as a bundle: through `save_model`, or by itself at the end of a trial."""
 
 import contextlib
 import dataclasses
@@ -39,6 +39,8 @@ from trialyard.results.retention import trial_model_folder
 _saved_by_script: set[Path] = set()  # the folders that this process has written
 _autosaved: set[Path] = set()
 
+NO_SHAPE = "its input's shape is unknown; pass save_model a batch of inputs as example="
+
 
 def save_model(
     model: nn.Module,
@@ -53,11 +55,56 @@ def save_model(
     parameters: Mapping[str, Any] | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Save `model` as a bundle, and return its folder. A later call replaces it.
+    """Save a network as a bundle, which `load_model`, `predict` and `export` take.
 
-    By default that is the trial's own, for `trialyard export`, or in a plain run one under `runs`.
-    The model is scored on `data`. Without it, `example` is a batch of inputs, `classes` names the
-    outputs, and `mean` and `std` say how the script normalises pixels from 0..1.
+    Call it before reporting the final result, or after each best epoch. A later call with the same
+    folder replaces the bundle.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        The network. It must take one tensor and return one.
+    folder : str or Path, optional
+        Where to save. By default this is the trial's own folder, or outside a search a new one
+        below ``runs/``.
+    data : Data, optional
+        The data set from `trialyard.data.load`, which describes the inputs and scores the model.
+        By default it is the one that `fit` trained the model on, if any.
+    example : Tensor or numpy.ndarray, optional
+        A batch of inputs, if there is no `data`. Without either, usual shapes are tried.
+    classes : sequence, optional
+        The label of each output. Two labels make a single output a binary classifier. By default
+        they are those of `data`, or else 0, 1, 2 and so on.
+    task : {"classification", "regression"}, optional
+        By default, several outputs are classes and a single one is a number.
+    mean, std : float or sequence of float, optional
+        How the script normalises pixels from 0..1, so that predictions do the same.
+    parameters : mapping, optional
+        The hyperparameters to record. An export fills in the trial's.
+    overwrite : bool, default False
+        Allow a `folder` that is not empty. Only the files of an earlier bundle are replaced.
+
+    Returns
+    -------
+    Path
+        The bundle's folder.
+
+    Raises
+    ------
+    InputError
+        If an argument is of the wrong kind, if the model does not fit `example` or `classes`, or
+        if `folder` is not empty or cannot be created. It is a ValueError.
+    TrialyardError
+        If writing fails. An earlier bundle in the folder stays intact.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import trialyard
+    >>> from torch import nn
+    >>> folder = trialyard.save_model(nn.Linear(4, 2), "iris-model", classes=["setosa", "other"])
+    >>> trialyard.load_model(folder).predict_proba(np.zeros((3, 4))).shape
+    (3, 2)
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"save_model takes a torch.nn.Module, got {type(model).__name__}")
@@ -84,7 +131,7 @@ def save_model(
     own_folder = None if folder else trial_model_folder()
     path = own_folder or Path(folder or _plain_run_folder(os.getpid())).expanduser()
     is_first = path.absolute() not in _saved_by_script
-    # The ranks of one training may all save it, so they take turns: `write_bundle` waits for the folder.
+    # The ranks of one training may all save it, so they take turns at the folder's lock.
     is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
     with contextlib.nullcontext() if is_rank or own_folder else output_folder(path):
         if is_first and not (own_folder or overwrite):
@@ -115,7 +162,7 @@ def autosave(
 def autosave_once(
     model: Any, predictions: dict[str, Predictions], scores: Scores | None = None
 ) -> None:
-    """For an evaluator that has a final result. A trial's first one counts, so its model stays."""
+    """Autosave unless the trial already has: its first final result is the one that counts."""
     if (
         isinstance(model, nn.Module)
         and attached_info(model)
@@ -141,11 +188,6 @@ def _say_saved(path: Path, manifest: Manifest, guessed: bool) -> None:
     print(*lines, sep="\n", file=sys.stderr)
 
 
-# JOINED: Turns a trained network, and what is known about it, into a bundle's files.
-
-NO_SHAPE = "its input's shape is unknown; pass save_model a batch of inputs as example="
-
-
 def write_bundle(
     model: nn.Module,
     folder: Path,
@@ -153,13 +195,16 @@ def write_bundle(
     predictions: dict[str, scoring.Predictions] | None = None,
     scores: Scores | None = None,
 ) -> Manifest:
-    """`predictions` has what these weights already gave, by split, which spares a second pass."""
+    """Score `model`, write it to `folder` as a bundle, and return the manifest.
+
+    `predictions` holds what these weights have already given, by split, which spares a second pass.
+    """
     model, predictions = unwrap_model(model), dict(predictions or {})
     with eval_mode(model):
         preprocessing, example = find_inputs(model, info)
         manifest = Manifest(
             kind="network",
-            **_meaning_of_outputs(model, example, info),
+            **_infer_task(model, example, info),
             network=describe(model),
             preprocessing=preprocessing,
             dataset=info.data.name if info.data else None,
@@ -213,7 +258,7 @@ def _write_onnx(
 
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:
-    """Copies, since safetensors takes neither tied weights nor the channels-last layout."""
+    """Return copies of the weights, since safetensors takes neither tied nor channels-last ones."""
     weights = {}
     for name, value in model.state_dict().items():
         if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
@@ -222,10 +267,8 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     return weights
 
 
-def _meaning_of_outputs(
-    model: nn.Module, example: Tensor | None, info: ModelInfo
-) -> dict[str, Any]:
-    """Unless `info` says otherwise, several outputs are classes and a single one is a number."""
+def _infer_task(model: nn.Module, example: Tensor | None, info: ModelInfo) -> dict[str, Any]:
+    """Return the manifest's task, classes and kind of outputs, from `info` or by guessing."""
     outputs = _outputs(model, example)
     width = outputs.shape[1] if outputs.dim() > 1 else 1
     names = info.classes if info.classes is not None else getattr(info.data, "classes", None)
