@@ -218,7 +218,7 @@ def test_architectures_are_the_parameters_of_a_nas_search(stored, tmp_path):
 
     (tmp_path / "checkpoint").mkdir()
     for name in ("history", "evaluator"):
-        source = HERE.parent / f"evaluators/{name}-v1.json"
+        source = HERE.parent / f"engine/nni_fixes/nas/{name}-v1.json"
         shutil.copy(source, tmp_path / f"checkpoint/{name}.json")
     models = json.loads((tmp_path / "checkpoint/history.json").read_text())["models"]
     found = open_experiment(tmp_path).trials
