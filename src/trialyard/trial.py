@@ -1,4 +1,4 @@
-"""A trial script's surroundings: its folders, its errors and its last line."""
+"""The context of a trial script: its folders, its errors and its last line of output."""
 
 import contextlib
 import json
@@ -23,11 +23,40 @@ DEADLINE_VARIABLE = "TRIALYARD_TUNE_DEADLINE"  # tells the trials of `tune` when
 
 
 def seconds_to_deadline() -> float:
+    """Return the time until a search of `tune` ends, or infinity outside one."""
     return float(os.environ.get(DEADLINE_VARIABLE, math.inf)) - time.time()
 
 
 class Trial:
-    """`with Trial() as trial:` turns an expected error into one line and an exit code."""
+    """The context of a trial script, which works the same in a search and in a plain run.
+
+    As a context manager, it turns an expected error into one line on stderr and an exit code:
+    an error of trialyard's, Ctrl-C, a lack of memory, batch norm on a single example, or a
+    missing C++ compiler. Any other exception passes through. It takes no arguments.
+
+    Attributes
+    ----------
+    checkpoints : pathlib.Path or None
+        The folder for checkpoints that a resumed trial finds again. None in a plain run.
+    tensorboard : pathlib.Path
+        The folder for TensorBoard's logs.
+
+    Raises
+    ------
+    SystemExit
+        On leaving the `with` block with an expected error. Its code is 2 for bad input, 130 for
+        Ctrl-C, and otherwise 1.
+
+    Examples
+    --------
+    >>> import nni
+    >>> from trialyard.trial import Trial
+    >>> with Trial() as trial:
+    ...     result = {"default": 0.91, "loss": 0.3}
+    ...     nni.report_final_result(result)
+    ...     trial.finish(result)
+    {"default": 0.91, "loss": 0.3}
+    """
 
     def __init__(self) -> None:
         folder = os.environ.get("NNI_OUTPUT_DIR")
@@ -36,7 +65,10 @@ class Trial:
 
     @property
     def checkpoints(self) -> Path | None:
-        """Where a trial that NNI resumes finds its last epoch. A plain run has no such place."""
+        """The folder in which a resumed trial finds its last epoch, or None in a plain run.
+
+        It is made on first use. Only the best trials of a search keep theirs.
+        """
         if not self._folder:
             return None
         folder = self._folder / CHECKPOINTS
@@ -47,11 +79,30 @@ class Trial:
 
     @property
     def tensorboard(self) -> Path:
-        """What NNI's TensorBoard button shows, or in a plain run a new folder under `runs`."""
+        """The folder that NNI's TensorBoard button shows, or in a plain run one under `runs`."""
         return self._folder / "tensorboard" if self._folder else Path("runs", self._run_name)
 
     def finish(self, result: Mapping[str, Any]) -> None:
-        """Print `result` as one line of strict JSON, and drop checkpoints that cannot win."""
+        """Print the result as one line of strict JSON, and delete checkpoints that cannot win.
+
+        It does not report to NNI, so call `nni.report_final_result` too.
+
+        Parameters
+        ----------
+        result : mapping
+            The final metrics, with the score under the key "default". A float that is not finite
+            is printed as null, and such a score adds `"diverged": true`.
+
+        Raises
+        ------
+        KeyError
+            If the result has no "default".
+
+        Examples
+        --------
+        >>> Trial().finish({"default": float("nan")})
+        {"default": null, "diverged": true}
+        """
         score = float(result["default"])
         line = {
             name: None if isinstance(value, float) and not math.isfinite(value) else value

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from trialyard.core.objective import Objective
-from trialyard.sweep.rerun import Rerun, comparison_lines, estimate
+from trialyard.sweep.rerun import Rerun, comparison_lines, confidence_interval
 
 
 def compared(*scores, direction="maximize"):
@@ -20,7 +20,7 @@ def compared(*scores, direction="maximize"):
 
 def test_the_interval_is_students():
     values = [0.91, 0.93, 0.9, 0.95]
-    mean, margin = estimate(values)
+    mean, margin = confidence_interval(values)
     expected = stats.ttest_1samp(values, 0).confidence_interval()
     assert (mean - margin, mean + margin) == pytest.approx(tuple(expected))
 

@@ -8,7 +8,7 @@ import pytest
 from sweep_output import read
 from trialyard.sweep import NoMetric, UnclearScore
 from trialyard.sweep.output.curve import Scorer
-from trialyard.sweep.output.series import Decision
+from trialyard.sweep.output.series import ScoreDecision
 
 SCORES = [0.5, 0.75, 0.625]
 
@@ -214,4 +214,4 @@ def test_version_1_of_a_decision_opens(tmp_path):
         '"is_loop": false, "dimension": "", "clock": ["epoch 1", 0, 0], "tells_progress": true, '
         '"line": "epoch 3/3 acc=0.625", "points": 3, "code": 0}'
     )
-    assert Decision.read(tmp_path) == read(epochs("epoch {e}/3 acc={x}"), "acc").decision
+    assert ScoreDecision.read(tmp_path) == read(epochs("epoch {e}/3 acc={x}"), "acc").decision

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from sweep_output import read
 from trialyard.sweep import NoMetric, UnclearScore
-from trialyard.sweep.output.curve import Curve
-from trialyard.sweep.output.text import Line, Lines
+from trialyard.sweep.output.curve import CurveBuilder
+from trialyard.sweep.output.text import Line, LineSplitter
 
 
 def metrics_in(line, wanted=("val_acc",), pattern=None):
@@ -120,19 +120,21 @@ def test_a_curve_has_each_point_once_however_the_bytes_arrive(cuts):
 
 
 def test_a_rate_marks_a_progress_bar_but_a_name_like_it_does_not():
-    lines = Lines().feed(b"3/9 [00:01, 9.1it/s, x=1]\n9/9 2.5s/it x: 1\nloss/iter=2 Mbit/s=3\n")
+    lines = LineSplitter().feed(
+        b"3/9 [00:01, 9.1it/s, x=1]\n9/9 2.5s/it x: 1\nloss/iter=2 Mbit/s=3\n"
+    )
     assert [line.is_progress_bar for line in lines] == [True, True, False]
 
 
 def test_a_bare_number_to_nni_is_the_score_only_if_nothing_bears_its_name():
-    curve = Curve(["loss"])
+    curve = CurveBuilder(["loss"])
     curve.add_from_nni(0.9, is_final=False)
-    assert curve.conclude()[0]["default"] == 0.9
+    assert curve.final_result()[0]["default"] == 0.9
     curve.add_line(Line("loss=0.3", is_progress_bar=False))
     curve.add_from_nni({"default": 0.95}, is_final=True)
-    assert curve.conclude()[0]["default"] == 0.3
+    assert curve.final_result()[0]["default"] == 0.3
     curve.add_from_nni({"default": 0.95, "loss": 0.3123}, is_final=True)
-    assert curve.conclude()[0]["default"] == 0.3123
+    assert curve.final_result()[0]["default"] == 0.3123
 
 
 @given(st.text("val_acc:=/[]() 0123456789.,%ehmsK-\n", max_size=60))

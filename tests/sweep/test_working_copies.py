@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from trialyard.sweep.command import Command
-from trialyard.sweep.workspace import Guard, Workspace
+from trialyard.sweep.workspace import Workspace, WriteGuard
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def make(*paths):
 @contextlib.contextmanager
 def trial(project, *words):
     """Yield the guard, in the trial's copy. Its files are then in `kept`, beside the user's."""
-    guard, named = Guard(), Command(["python", *words]).own_paths()
+    guard, named = WriteGuard(), Command(["python", *words]).own_paths()
     workspace = Workspace(project, project.parents[2] / "experiments/id/copies", guard, named)
     try:
         with contextlib.chdir(workspace.folder):
@@ -84,7 +84,7 @@ def test_a_second_run_finds_the_firsts_files_and_another_trial_does_not(project,
     make("model.pt")
     paths, kept, origins = ("model.pt", "new/last.ckpt", "../beside.txt"), tmp_path / "kept", {}
     for run in ("1", "2", "another"):
-        guard = Guard()
+        guard = WriteGuard()
         workspace = Workspace(project, tmp_path / "experiments/id/copies", guard)
         workspace.restore(kept, origins if run == "2" else {})
         with contextlib.chdir(workspace.folder):

@@ -149,7 +149,7 @@ def resume(
     from trialyard.engine.runner.detached import detachable
     from trialyard.engine.runner.search import raised_limits, resume_search
     from trialyard.results.experiment import open_experiment
-    from trialyard.sweep.search import Watch, record_code
+    from trialyard.sweep.search import SweepWatch, record_code
 
     seconds = None if budget is None else parse_duration("--budget", budget)
     deadline = seconds and time.time() + seconds
@@ -158,7 +158,7 @@ def resume(
         {"trialConcurrency": jobs} if jobs else {}
     )
     record_code(experiment)
-    watch = Watch() if "trialyard.sweep." in experiment.trial_command else None
+    watch = SweepWatch() if "trialyard.sweep." in experiment.trial_command else None
     with detachable(detach):
         run_and_summarize(
             lambda: resume_search(experiment, changes, port=port, deadline=deadline, watch=watch)

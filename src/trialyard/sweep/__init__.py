@@ -1,4 +1,8 @@
-"""Searches over a user's own command or function, each written as an ordinary NNI experiment."""
+"""Searches over a user's own command or function, each written as an ordinary NNI experiment.
+
+`search` starts them. A trial of a command runs in `command_trial` and reads its score with
+`output`. A trial of a function runs in `function_trial`. Both work in a `workspace` of their own.
+"""
 
 from trialyard.core.errors import TrialyardError
 
@@ -13,7 +17,7 @@ class NoMetric(TrialyardError):
 
 
 class SearchMustStop(TrialyardError):
-    """A trial has found that no result of this search could be trusted. Give a line or several."""
+    """A trial has found that no result of this search could be trusted. Each argument is a line."""
 
     exit_code = 66
 
@@ -22,4 +26,4 @@ class SearchMustStop(TrialyardError):
 
 
 class UnclearScore(SearchMustStop):
-    """What a program printed can be read in several ways."""
+    """The output of a program can be read in several ways that give different scores."""

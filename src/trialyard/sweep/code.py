@@ -1,4 +1,7 @@
-"""Finds the user's own files that a command runs, and the paths that they name."""
+"""Finds the user's own code that a search runs, so that an edit of it is noticed.
+
+For a command, that is its `SourceFiles`. For a function, it is a `Fingerprint` and its modules.
+"""
 
 import ast
 import contextlib
@@ -20,15 +23,16 @@ from trialyard.results.code import Revision, revision_of
 SCRIPTS = (".py", ".sh", ".bash", ".r", ".jl", ".js", ".lua", ".pl", ".rb")
 SETTINGS = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin")
 SETTINGS_FOLDERS = ("conf", "config", "configs")  # as Hydra's
-LARGEST_BYTES, MOST_FILES = 2**20, 2000  # anything beyond is data
+MAX_FILE_BYTES, MAX_FILES = 2**20, 2000  # anything beyond is data
+MAX_PATHS = 50  # that a function refers to; more are a list of data
 _LAUNCHER = re.compile(
     r"torchrun|torch\.distributed\.(run|launch)|accelerate launch|deepspeed |mpirun|mpiexec|srun "
 )
 _TOKEN = re.compile(r"[\w./~@+-]+")
 
 
-class Sources:
-    """Reads the files that `words` name, and what those import or name in turn. It runs none."""
+class SourceFiles:
+    """The files that a command names, and those that they import or name in turn. None is run."""
 
     def __init__(self, words: Iterable[str] = ()) -> None:
         words = list(words)
@@ -43,6 +47,7 @@ class Sources:
                 self._take(name, Path.cwd(), is_argument=True)
 
     def _take(self, name: str, beside: Path, is_argument: bool = False) -> None:
+        """Note a word that may be a path, and read the script or settings file that it names."""
         if "\0" in name or not 0 < len(name) < 256:
             return
         if re.match(r"(/|~/|\.\./)[\w.]", name):
@@ -58,10 +63,10 @@ class Sources:
 
     def _read(self, path: Path) -> None:
         path = Path(os.path.abspath(path))
-        if path in self.files or len(self.files) >= MOST_FILES or is_installed(str(path)):
+        if path in self.files or len(self.files) >= MAX_FILES or is_installed(str(path)):
             return
         with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
-            if not path.is_file() or path.stat().st_size > LARGEST_BYTES:
+            if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
                 return
             text = path.read_text(errors="replace")
             self.files.add(path)
@@ -75,7 +80,7 @@ class Sources:
                 self._take(name, path.parent)
 
     def _python_names(self, tree: ast.AST, path: Path) -> Iterator[str]:
-        """Follow the imports, and yield the texts."""
+        """Follow the imports of a Python file, and yield its string constants."""
         if path.parent not in self._roots and not path.with_name("__init__.py").exists():
             self._roots.append(path.parent)
         for node in ast.walk(tree):
@@ -99,15 +104,8 @@ class Sources:
                 self._read(Path(f"{place}.py"))
 
 
-# JOINED: A digest of a function and of all that it refers to, the same in every process.
-# JOINED:
-# JOINED: A pickle's bytes would not do: they hold line numbers, file names and the ids of classes.
-
-MOST_PATHS = 50  # more are a list of data
-
-
 def is_own(module: ModuleType | None) -> bool:
-    """Whether a module is the user's, and no installed library."""
+    """Return whether a module is the user's, and no installed library."""
     return module is not None and not is_installed(vars(module).get("__file__"))
 
 
@@ -121,7 +119,11 @@ def variables_of(holder: Any) -> dict[str, Any]:
 
 
 class Fingerprint:
-    """Notes the user's own modules that it meets, and with `is_deep` includes what they hold."""
+    """A digest of a value and of all that it refers to, which is the same in every process.
+
+    A pickle's bytes would not do, since they hold line numbers, file names and the ids of classes.
+    It notes the user's own modules that it meets, and with `is_deep` includes what they hold.
+    """
 
     def __init__(self, value: Any, is_deep: bool = False) -> None:
         self.modules: dict[str, ModuleType] = {}
@@ -139,7 +141,8 @@ class Fingerprint:
         self.digest = self._hash.hexdigest()
 
     def _add_plain(self, value: Any) -> bool:
-        if isinstance(value, str | PurePath) and len(self.paths) < MOST_PATHS:
+        """Hash a value that has no parts or was seen before, and return whether it is one."""
+        if isinstance(value, str | PurePath) and len(self.paths) < MAX_PATHS:
             self._note_path(str(value))
         if value is None or type(value) in (bool, int, float, complex, str):
             text = hex(value) if type(value) is int else ascii(value)
@@ -157,6 +160,7 @@ class Fingerprint:
             self.paths.add(os.path.abspath(os.path.expanduser(text)))
 
     def _parts(self, value: Any) -> Iterator[Any]:
+        """Yield the values that make up a value."""
         yield type(value).__qualname__
         if type(value) in (list, tuple):
             yield len(value)
@@ -192,9 +196,8 @@ class Fingerprint:
         if module and value.__module__ != "__main__":
             yield module
             if not is_own(module):
-                if (
-                    "<locals>" in value.__qualname__
-                ):  # a library's wrapper, around the user's values
+                # A library's wrapper may enclose the user's values.
+                if "<locals>" in value.__qualname__:
                     yield from _enclosed(value)
                 return
         if isinstance(value, type):
@@ -227,6 +230,7 @@ class Fingerprint:
 
 
 def _enclosed(definition: Any) -> Iterator[Any]:
+    """Yield the values in a function's closure."""
     for cell in getattr(definition, "__closure__", None) or ():
         with contextlib.suppress(ValueError):  # it is empty
             yield cell.cell_contents
@@ -243,13 +247,11 @@ def _imports(code: CodeType) -> Iterator[str]:
 
 
 def _names(code: CodeType) -> Iterator[str]:
+    """Yield the global and attribute names that the code and its inner functions use."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
-
-
-# JOINED: The code that the trials of `optimize` run: the function, its options and its modules.
 
 
 def code_of(
@@ -263,7 +265,7 @@ def code_of(
         for label, option in labelled.items()
     }
     modules: dict[str, ModuleType] = {}
-    imported, places = Sources(), {os.getcwd()}
+    imported, places = SourceFiles(), {os.getcwd()}
     roots = [
         Path(path).absolute() for path in sys.path if not is_installed(f"{Path(path).absolute()}/")
     ]

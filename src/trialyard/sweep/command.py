@@ -1,4 +1,4 @@
-"""A command with distributions where some of its values go."""
+"""The command of a sweep: its tuned arguments, its checks, and its words for one trial."""
 
 import os
 import re
@@ -32,18 +32,22 @@ _OUTPUT = re.compile(
 )
 
 
-class Slot(NamedTuple):
+class TunedArgument(NamedTuple):
+    """An argument of the command that holds a distribution."""
+
     name: str
     prefix: str  # such as `--lr=`, within the same argument
     parameter: Parameter
 
 
 class Command:
+    """A command line with distributions in place of some of its values."""
+
     def __init__(self, words: Sequence[str]) -> None:
         if not words:
             raise InputError(f"there is no command; put it after --, as in: -- {EXAMPLE}")
         self.words = list(words)
-        self.slots: dict[int, Slot] = {}  # by the place of their word
+        self.slots: dict[int, TunedArgument] = {}  # by the place of their word
         self._plain = list(map(without_escapes, words))
         for place, word in enumerate(words):
             prefix, value = _split(word)
@@ -53,11 +57,12 @@ class Command:
                 self.slots[place] = self._slot(place, prefix, value)
 
     def _is_code(self, place: int) -> bool:
+        """Return whether the word at this place is the program of `python -c`."""
         program, *flags = self.words[:place]
         is_python = os.path.basename(program).startswith("python")
         return is_python and flags[-1:] == ["-c"] and all(map(_FLAG.fullmatch, flags))
 
-    def _slot(self, place: int, prefix: str, value: str) -> Slot:
+    def _slot(self, place: int, prefix: str, value: str) -> TunedArgument:
         flag = prefix or self._flag_before(place)
         try:
             parameter = parse(value)
@@ -72,21 +77,22 @@ class Command:
         name = _name_of(flag) or f"arg{place}"
         if name in (slot.name for slot in self.slots.values()):
             name = f"{name}_{place}"
-        return Slot(name, prefix, parameter)
+        return TunedArgument(name, prefix, parameter)
 
     def _flag_before(self, place: int) -> str:
-        """A flag may take several values, as in `--sizes 64 32`."""
+        """Return the flag of a value, which may be one of several, as in `--sizes 64 32`."""
         while place - 1 in self.slots and not self.slots[place - 1].prefix:
             place -= 1
         return self.words[place - 1] if _FLAG.fullmatch(self.words[place - 1]) else ""
 
     @property
     def parameters(self) -> dict[str, Parameter]:
+        """The tuned parameters, by name."""
         return {slot.name: slot.parameter for slot in self.slots.values()}
 
     @property
     def python_arguments(self) -> int | None:
-        """Where they start, if this environment's Python runs the command."""
+        """The place of Python's first argument, if this environment's Python runs the command."""
         program = self.words[0]
         if re.fullmatch(r"python3?|trialyard-exec", program):
             return 1
@@ -98,12 +104,14 @@ class Command:
 
     @property
     def script(self) -> str | None:
+        """The script that Python runs, if there is one."""
         start = self.python_arguments
         rest = [] if start is None else [word for word in self.words[start:] if word != "-u"]
         return rest[0] if rest and not rest[0].startswith("-") else None
 
     @property
     def name(self) -> str:
+        """The default name of the experiment: that of the module, the script or the program."""
         if self.words[1:2] == ["-m"] and self.python_arguments and self.words[2:]:
             return self.words[2]
         scripts = (word for word in self.words[:4] if word.endswith((".py", ".sh")))
@@ -131,6 +139,7 @@ class Command:
                 )
 
     def why_it_cannot_run(self) -> str | None:
+        """Return the reason if the script or the program is missing."""
         if self.script and not os.path.exists(self.script):
             return f"there is no script {self.script} in {os.getcwd()}"
         if self.python_arguments is None and not shutil.which(self.words[0], path=activated_path()):
@@ -200,12 +209,12 @@ class Command:
 
 
 def _split(word: str) -> tuple[str, str]:
-    """`--lr=` and its value. A word that is no assignment is all value."""
+    """Split a word into a prefix such as `--lr=` and its value. The prefix may be empty."""
     found = _ASSIGNMENT.fullmatch(word)
     assert found
     return found[1], found[2]
 
 
 def _name_of(flag: str) -> str:
-    """`lr` for `--lr`, `+lr=` and `--set=lr=`."""
+    """Return the name of a parameter, as `lr` for `--lr`, `+lr=` and `--set=lr=`."""
     return flag.removesuffix("=").rpartition("=")[2].lstrip("-+")

@@ -1,4 +1,7 @@
-"""Runs a user's program, copies its output to the trial's logs, and collects its metrics."""
+"""One trial of `trialyard sweep`: runs the user's program, and reports what it prints or logs.
+
+Stored configs name this module and its flags.
+"""
 
 import argparse
 import collections
@@ -37,12 +40,12 @@ from trialyard.engine.nni_fixes.reporting import (
 from trialyard.sweep import SearchMustStop
 from trialyard.sweep.command import Command
 from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE, LOGGED
-from trialyard.sweep.output.curve import Curve, Report
-from trialyard.sweep.output.series import Decision, Source
-from trialyard.sweep.output.text import Lines
+from trialyard.sweep.output.curve import CurveBuilder, Report
+from trialyard.sweep.output.series import ScoreDecision, Source
+from trialyard.sweep.output.text import LineSplitter
 from trialyard.sweep.trial_setup import (
     UNBUFFERED,
-    Surroundings,
+    TrialContext,
     output_folder,
     parse_flags,
     scorer_of,
@@ -52,23 +55,27 @@ from trialyard.trial import Trial
 
 QUIET_SECONDS = 0.2  # after its exit; a process that it left behind may hold its output open
 BURST_SECONDS = 0.05  # lines within this time are reported together, as a history printed at once
-MOST_REPORTS = 200  # in one request
+MAX_REPORTS = 200  # in one request
 PIPE_BYTES = 1 << 20  # which it can print while we are busy; the most that Linux gives by default
 STOP_SECONDS = 4.5  # for it to end; the manager kills us after five, before we have kept its files
 
 
 class Program:
-    def __init__(self, curve: Curve, manager: str, around: Surroundings) -> None:
-        """`manager` is the address of the trial's channel."""
-        self._curve, self._manager, self._around = curve, manager, around
-        self._streams: dict[int, tuple[int, Lines]] = {}  # by what we read: where it is copied to
+    """Runs a user's program, copies its output to the trial's logs, and reports its curve."""
+
+    def __init__(self, curve: CurveBuilder, manager: str, context: TrialContext) -> None:
+        """Prepare to report to `manager`, the address of the trial's channel."""
+        self._curve, self._manager, self._context = curve, manager, context
+        self._streams: dict[
+            int, tuple[int, LineSplitter]
+        ] = {}  # by what we read: where it is copied to
         self._unsent: collections.deque[Report] = collections.deque()
         self._report_at = self._kill_at = math.inf
         self._has_exited = False
         self.was_stopped = False
 
     def run(self, words: list[str], parameters: Any, *, is_python: bool) -> int:
-        """Returns the exit code, or the number of the signal that ended it, negated.
+        """Run the program, and return its exit code, or the negated number of its fatal signal.
 
         If it `is_python`, `words` are only Python's arguments.
         """
@@ -76,7 +83,7 @@ class Program:
         with Channel({"type": "parameter", "parameter": record}, self._handle) as channel:
             self._port = channel.server_address[1]
             self._process = self._start(words, channel.url, is_python)
-            self._around.guard.on_write(self._kill)
+            self._context.guard.on_write(self._kill)
             try:
                 code = self._follow(channel)
             except BaseException:
@@ -86,6 +93,7 @@ class Program:
         return code
 
     def _follow(self, channel: Channel) -> int:
+        """Read its output and its messages until it has ended, and return its exit code."""
         while (code := self._process.poll()) is None or self._streams:
             self._has_exited = code is not None
             wait = QUIET_SECONDS if self._streams else 0.01  # it may close its output and go on
@@ -99,7 +107,7 @@ class Program:
                 channel.handle_request()
             if time.monotonic() >= self._report_at:
                 self._report_at = math.inf
-                self._unsent += self._curve.news()
+                self._unsent += self._curve.new_reports()
             if self._unsent:  # a few at a time, so that the program never waits for the manager
                 self._send_next()
             if time.monotonic() >= self._kill_at and not self._has_exited:
@@ -107,19 +115,19 @@ class Program:
         self._has_exited = True
         return code
 
-    def report_the_rest(self, has_ended: bool) -> None:
+    def report_remaining_points(self, has_ended: bool) -> None:
         """Send the curve's last points. The program `has_ended` if it ran to its end."""
-        self._unsent += self._curve.news(has_ended)
+        self._unsent += self._curve.new_reports(has_ended)
         while self._unsent:
             self._send_next()
 
     def _send_next(self) -> None:
-        """A report is late if the program has printed another point since, or has exited."""
-        reports = [self._unsent.popleft() for _ in range(min(MOST_REPORTS, len(self._unsent)))]
+        """Send some reports, marked as late if the program has gone on or exited since."""
+        reports = [self._unsent.popleft() for _ in range(min(MAX_REPORTS, len(self._unsent)))]
         is_late = reports[-1].is_late or bool(self._unsent)
         for stream in [] if is_late else select.select(self._streams, [], [], 0)[0]:
             self._read(stream, has_data=True)
-        is_late = is_late or self._curve.has_gone_on or self._process.poll() is not None
+        is_late = is_late or self._curve.has_unreported_point or self._process.poll() is not None
         encoded = [_encoded(report, is_late or report is not reports[-1]) for report in reports]
         supervisor = self._process.supervisor_pid if isinstance(self._process, Forked) else None
         send_reports(self._manager, encoded, supervisor=supervisor, port=self._port)
@@ -132,7 +140,10 @@ class Program:
                 child.kill()
 
     def _watch_signals(self, forked: Forked | None = None) -> None:
-        """They come to our whole group, which has any program in it but a forked one."""
+        """Note the signals that stop the trial, and pass them on to a forked program.
+
+        They come to our whole process group, which any other program is in.
+        """
 
         def note(number: int, _: Any) -> None:
             has_exited = self._has_exited or (forked and select.select([forked], [], [], 0)[0])
@@ -146,14 +157,14 @@ class Program:
             signal.signal(getattr(signal, name), note)
 
     def _start(self, words: list[str], channel: str, is_python: bool) -> subprocess.Popen | Forked:
-        """Each line must come as it is printed, and most programs do that only on a terminal."""
+        """Start the program unbuffered: Python by a variable, and any other on a terminal."""
         (stdout, its_stdout), (stderr, its_stderr) = (_pipe if is_python else _pty)(), _pipe()
-        self._streams = {stdout: (1, Lines()), stderr: (2, Lines())}
-        workspace = self._around.workspace
+        self._streams = {stdout: (1, LineSplitter()), stderr: (2, LineSplitter())}
+        workspace = self._context.workspace
         variables = {
             # torchrun then leads each line with its rank, and no two ranks' lines run together.
             "PET_TEE": "3",
-            "PET_LOG_DIR": str(self._around.folder / "ranks"),
+            "PET_LOG_DIR": str(self._context.folder / "ranks"),
             **os.environ,
             **UNBUFFERED,
             "PWD": workspace.folder,
@@ -182,6 +193,7 @@ class Program:
             os.close(its_stderr)
 
     def _read(self, stream: int, has_data: bool) -> None:
+        """Copy the waiting output of a stream to its log, and add its lines to the curve."""
         log, lines = self._streams[stream]
         data = b""
         with contextlib.suppress(OSError):  # which is how a terminal ends
@@ -191,12 +203,13 @@ class Program:
         for line in lines.feed(data):
             if not self.was_stopped:  # what it prints on its way out is no point of the curve
                 self._curve.add_line(line)
-        if self._curve.has_news:
+        if self._curve.has_new_points:
             self._report_at = min(self._report_at, time.monotonic() + BURST_SECONDS)
         if not data:
             del self._streams[stream]
 
     def _handle(self, command: dict[str, Any]) -> None:
+        """Take a message that the program has sent on its channel."""
         if self.was_stopped:
             return
         if command["type"] == LOST_RUN:
@@ -208,7 +221,7 @@ class Program:
             metric = json.loads(command["metric"])
             is_final = metric["type"] == "FINAL"
             self._curve.add_from_nni(json.loads(metric["value"]), is_final, metric.get("progress"))
-        if self._curve.has_news:
+        if self._curve.has_new_points:
             self._report_at = 0
 
 
@@ -232,8 +245,6 @@ def _pty() -> tuple[int, int]:
     return ours, theirs
 
 
-# JOINED: One trial of `trialyard sweep`. Stored configs name this module and its flags.
-
 __preload__ = "trialyard.sweep.trial_setup:warm_up"  # for the warm server
 
 
@@ -254,12 +265,12 @@ def main() -> None:
 def _run(flags: argparse.Namespace, command: Command, parameters: dict[str, Any]) -> None:
     if problem := command.why_it_cannot_run():
         raise SearchMustStop(f"{problem} any more. Put it back, and resume the search.")
-    around, seed = Surroundings(command.own_paths()), trial_seed(flags.seed)
-    print(f"$ {masked_command(command.filled(parameters, around.output, seed))}", flush=True)
-    words = command.filled(parameters, around.output, seed, around.workspace.inside)
-    first = Decision.read(around.shared)
-    first = first if first and first.code == around.revision else None
-    curve = Curve(
+    context, seed = TrialContext(command.own_paths()), trial_seed(flags.seed)
+    print(f"$ {masked_command(command.filled(parameters, context.output, seed))}", flush=True)
+    words = command.filled(parameters, context.output, seed, context.workspace.inside)
+    first = ScoreDecision.read(context.shared)
+    first = first if first and first.code == context.revision else None
+    curve = CurveBuilder(
         flags.metric,
         parameters,
         pattern=flags.pattern,
@@ -269,20 +280,20 @@ def _run(flags: argparse.Namespace, command: Command, parameters: dict[str, Any]
         is_distributed=flags.distributed,
     )
     manager, start = os.environ["NNI_TRIAL_COMMAND_CHANNEL"], command.python_arguments
-    program = Program(curve, manager, around)
+    program = Program(curve, manager, context)
     try:
         code = program.run(words[start:], parameters, is_python=start is not None)
-        around.refuse_shared_writes(command.remedy_for(around.guard.written()))
+        context.refuse_shared_writes(command.remedy_for(context.guard.written()))
     finally:
-        around.keep_files()
-    program.report_the_rest(has_ended=not (code or program.was_stopped))
+        context.keep_files()
+    program.report_remaining_points(has_ended=not (code or program.was_stopped))
     if code or program.was_stopped:
         exit_as(code or -signal.SIGINT)
-    result, decision = curve.conclude()
-    decision = decision._replace(code=around.revision)
-    decision.write(around.folder)
+    result, decision = curve.final_result()
+    decision = decision._replace(code=context.revision)
+    decision.write(context.folder)
     if not first:
-        decision.write(around.shared, is_durable=True)
+        decision.write(context.shared, is_durable=True)
     send_report(manager, "FINAL", 0, result, progress=1)
 
 

@@ -1,6 +1,6 @@
-"""Reads a distribution as people type it, such as `loguniform(1e-5, 1e-1, start=3e-4)`.
+"""Parses a distribution as people type it, such as `loguniform(1e-5, 1e-1, start=3e-4)`.
 
-The text is parsed, never evaluated.
+The text is never evaluated.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from trialyard.core.errors import InputError, suggest
 from trialyard.core.space import Choice, Distribution, RandInt, Uniform, to_nni
 
 KINDS = ("uniform", "loguniform", "int", "logint", "choice")
-MOST_LISTED_STEPS = 10_000
+MAX_LISTED_STEPS = 10_000
 
 _CALL = re.compile(r"\s*([A-Za-z_][\w-]*)\s*\((.*)\)\s*", re.DOTALL)
 _OPENING = re.compile(rf"\s*({'|'.join(KINDS)})\s*\(")
@@ -29,12 +29,14 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 @dataclass(frozen=True)
 class Parameter:
+    """A parsed distribution."""
+
     spec: dict[str, Any]  # in NNI's form
     start: list[Any] = field(default_factory=list)  # the value to try first, if there is one
     texts: dict[str, str] = field(default_factory=dict)  # options as they were typed, by their JSON
 
     def text_of(self, value: Any) -> str:
-        """As one argument of a command. `3.10` stays `3.10`."""
+        """Return a value as an argument of a command. An option such as `3.10` stays as typed."""
         key = json.dumps(value)
         if key not in self.texts and isinstance(value, float) and value < 0:
             return f"{Decimal(key):f}"  # argparse takes `-1e-05` for a flag
@@ -42,7 +44,7 @@ class Parameter:
 
 
 def is_distribution(text: str) -> bool:
-    """Whether the text is meant as one, even if it is misspelt. `ResNet (small)` is not."""
+    """Return whether the text is meant as one, even if misspelt. `ResNet (small)` is not."""
     call = _CALL.fullmatch(text)
     return bool((call and text[call.end(1)] == "(") or _OPENING.match(text))
 
@@ -64,6 +66,7 @@ def without_escapes(text: str) -> str:
 
 
 def parse(text: str) -> Parameter:
+    """Return the parameter that a text describes, or raise `InputError`."""
     parameter = _parse(text)
     for option in parameter.texts.values():
         if (inner := first_distribution(option)) and f"'{option}'" not in text.replace('"', "'"):
@@ -91,7 +94,7 @@ def _parse(text: str) -> Parameter:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside quotes and brackets."""
+    """Split the text at the commas outside quotes and brackets."""
     parts, depth = [""], 0
     for token in _TOKEN.findall(text):
         depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
@@ -126,7 +129,7 @@ def _choice(arguments: list[str], keywords: dict[str, str]) -> Parameter:
 
 
 def _option(text: str) -> tuple[Any, str]:
-    """Its value, and its text without quotes."""
+    """Return the value of an option, and its text without quotes."""
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         return text[1:-1], text[1:-1]
     if _NUMBER.fullmatch(text):
@@ -155,14 +158,17 @@ def _range(kind: str, arguments: list[str], keywords: dict[str, str]) -> Paramet
     if start is not None and step and (start - low) % step:
         raise InputError(f"start={keywords['start']} is not {low} plus a multiple of {step}")
     plain = int if is_whole else float
-    spec = to_nni(_in_nni_terms(kind, low, high, step, plain))
+    spec = to_nni(_as_distribution(kind, low, high, step, plain))
     return Parameter(spec, [] if start is None else [plain(start)])
 
 
-def _in_nni_terms(
+def _as_distribution(
     kind: str, low: Decimal, high: Decimal, step: Decimal | None, plain: type[float] | type[int]
 ) -> Distribution:
-    """Our bounds are both included, and our steps count from the lower. NNI's count from 0."""
+    """Return a range in NNI's terms.
+
+    Our bounds are both included, and our steps count from the lower bound. NNI's count from 0.
+    """
     log = kind.startswith("log")
     if low == high:
         return Choice([plain(low)])
@@ -173,7 +179,7 @@ def _in_nni_terms(
     steps = int((high - low) // step)
     if (low / step) == (low / step).to_integral_value():
         return Uniform(plain(low), plain(low + steps * step), step=plain(step), log=log)
-    if log or steps >= MOST_LISTED_STEPS:
+    if log or steps >= MAX_LISTED_STEPS:
         raise InputError(f"its lower bound must be a multiple of step={step}")
     return Choice([plain(low + count * step) for count in range(steps + 1)])
 

@@ -1,4 +1,4 @@
-"""What `optimize` returns."""
+"""`trialyard.optimize`, a search over the argument of a function, and its result."""
 
 import html
 import inspect
@@ -36,11 +36,30 @@ from trialyard.sweep.output.curve import LAST
 if TYPE_CHECKING:
     import pandas as pd
 
+MODULE = "trialyard.sweep.function_trial"
+JOB = "function.pickle"  # in the experiment's folder
+TRACEBACK_BYTES = 8000
 SHOWN_TRIALS = 5
 
 
 @dataclass(frozen=True)
-class Best:
+class BestTrial:
+    """The best trial of a search, as `Result.best` gives it.
+
+    Attributes
+    ----------
+    number : int
+        The trial's number, counted from 0.
+    parameters : dict
+        The parameters as the function got them, with nested dicts and objects in place.
+    score : float
+        The value of the first goal.
+    metrics : dict
+        All metrics of its result. The score is also under the key "default".
+    folder : pathlib.Path
+        The folder with the files that the trial saved.
+    """
+
     number: int
     parameters: dict[str, Any]  # as the function got them
     score: float
@@ -49,7 +68,28 @@ class Best:
 
 
 class Result:
-    """`best` is None if no trial has finished within the limits. `front` is a part of `trials`."""
+    """The outcome of `trialyard.optimize`. It prints as a summary, and in a notebook as a table.
+
+    Attributes
+    ----------
+    id : str
+        The experiment's id, which `trialyard.load_results` and the commands take.
+    best : BestTrial or None
+        The best trial, with its `number`, `parameters`, `score`, `metrics` and `folder`. It is
+        None if no trial has finished within the limits of `require`.
+    trials : pandas.DataFrame
+        One row for each trial, the best first, as `trialyard.load_results` returns them.
+    front : pandas.DataFrame
+        The rows of `trials` on the Pareto front of the goals.
+
+    Examples
+    --------
+    >>> result = trialyard.optimize(lambda p: p["x"] ** 2, {"x": [1, 2, 3]}, minimize="loss")
+    >>> result.best.parameters, result.best.score
+    ({'x': 1}, 1.0)
+    >>> len(result.trials)
+    3
+    """
 
     def __init__(self, experiment: Experiment, space: Space) -> None:
         from trialyard.results.formats import as_frame  # no trial should wait for pandas
@@ -58,7 +98,7 @@ class Result:
         self.trials: pd.DataFrame = as_frame(experiment)
         on_front = self.trials["id"].isin([trial.id for trial in experiment.front()])
         self.front: pd.DataFrame = self.trials[on_front].reset_index(drop=True)
-        self.best: Best | None = None
+        self.best: BestTrial | None = None
         self._lines = [experiment.headline()]
         self._shown = (
             self.front if len(experiment.objective.goals) > 1 else self.trials[:SHOWN_TRIALS]
@@ -70,7 +110,7 @@ class Result:
             assert best.score is not None
             folder = best.folder / OUTPUT
             parameters = space.values(best.parameters, folder)
-            self.best = Best(best.number, parameters, best.score, best.metrics, folder)
+            self.best = BestTrial(best.number, parameters, best.score, best.metrics, folder)
             values = assignments(best.parameters)
             self._lines.append(f"Best: trial {best.number}, score {brief(best.score)}, {values}")
 
@@ -81,13 +121,6 @@ class Result:
         shown = self._shown.drop(columns=["id", "curve", "error"])
         lines = "<br>".join(map(html.escape, self._lines))
         return f"<p>{lines}</p>{shown.to_html(index=False)}"
-
-
-# JOINED: `trialyard.optimize`: a search over the argument of a function.
-
-MODULE = "trialyard.sweep.function_trial"
-JOB = "function.pickle"  # in the experiment's folder
-TRACEBACK_BYTES = 8000
 
 
 def optimize(
@@ -112,20 +145,81 @@ def optimize(
 ) -> Result:
     """Search `space` for the parameters with which `function(parameters)` scores best.
 
-    The function returns a number or a dict of metrics, or yields one after each epoch. `maximize`
-    or `minimize` names the score, or a list of goals, and `require` a limit such as
-    "latency_ms <= 5". Each of the `trials` is a process of its own, `jobs` at once, for
-    a `budget` such as "10m". A `name` that was used before goes on with that search, unless the
-    function or its data have changed.
+    Each trial is a process of its own, which works in a copy of the working folder. The search is
+    an ordinary experiment, so the dashboard, `trialyard results` and `trialyard resume` work on it.
 
-    `score` says which yielded value is a trial's result: "last", "best" or "mean:K". `progress`
-    names a yielded share of the training, from 0 to 1, at which trials are compared. None is
-    stopped before the share `grace`, or at all without `early_stopping`, but for a trial that
-    runs longer than `timeout`. What a trial saves in its working folder is kept as its own, and
-    `result.best.folder` has the winner's.
+    Parameters
+    ----------
+    function : callable
+        Takes a dict of parameters, and returns a number or a dict of metrics. A generator yields
+        one of those after each epoch, which lets poor trials be stopped early. The function and
+        all that it refers to must be picklable by cloudpickle.
+    space : dict
+        For each parameter, a distribution such as "loguniform(1e-5, 1e-1)", "uniform(0, 1)",
+        "int(1, 8)", "logint(16, 1024)" or "choice(adam, sgd)"; a list of options; a dict of
+        further parameters; NNI's `{"_type": ..., "_value": ...}`; or a constant. "{trial_dir}" in
+        a text stands for the folder of the trial's files.
+    maximize, minimize : str or list of str, optional
+        The metrics to optimize, of which one at least must be given. The score is the first to
+        maximize, or else the first to minimize. A bare number from the function takes its name.
+    require : str or list of str, optional
+        Limits that the best trial must meet, such as "latency_ms <= 5".
+    trials : int, optional
+        The number of trials. The default is 30, or no limit if there is a `budget`.
+    budget : str or float, optional
+        The time for the search, such as "10m", or in seconds.
+    jobs : int, default=1
+        The number of trials that run at once.
+    name : str, optional
+        The experiment's name, by default the function's. A name that was given before goes on
+        with that search, unless the function or its data have changed. `trials` is then the total.
+    seed : int, optional
+        Seeds the tuner, from 0 to 2**31 - 1. Each trial starts with `random`, NumPy and torch
+        seeded by this, or 0, plus its number. Without it, the tuner's suggestions vary by call.
+    ray : str, optional
+        The address of a Ray cluster on which the trials run, as "HOST:PORT" or "ray://HOST:PORT".
+    score : {"last", "best", "mean:K"}, default="last"
+        Which of the yielded values is a trial's result. "mean:3" averages the last three.
+    progress : str, optional
+        The name of a yielded metric that is the share of the training done, from 0 to 1. Trials
+        of different lengths are compared at the same share.
+    grace : float, optional
+        The share of its length before which no trial is stopped early.
+    early_stopping : bool, default=True
+        Whether to stop trials that cannot win.
+    timeout : str or float, optional
+        The time after which a trial is stopped, such as "10m", or in seconds.
+    reuse_workers : bool, default=False
+        Whether a process goes on to the next trial once its own has succeeded. That is faster,
+        but the next trial finds what the function has changed in memory. Not with `ray`.
 
-    With `reuse_workers`, a process goes on to the next trial once its own has succeeded. That is
-    faster, but the next then finds what the function has changed in memory.
+    Returns
+    -------
+    Result
+        `best` has the best trial's `parameters`, `score`, `metrics` and `folder`, `trials` is a
+        DataFrame of all trials, `front` its Pareto front, and `id` the experiment's id. After
+        Ctrl-C it holds what has finished.
+
+    Raises
+    ------
+    InputError
+        A ValueError, if an argument is invalid or the function cannot be pickled. No trial has
+        then started.
+    TrialyardError
+        If the first trials all fail, with the traceback of one, or if the search has to stop.
+
+    Examples
+    --------
+    >>> import trialyard
+    >>> def objective(params):
+    ...     weight = 0.0
+    ...     for epoch in range(20):
+    ...         weight -= params["lr"] * (weight - 1)
+    ...         yield {"val_loss": (weight - 1) ** 2}
+    >>> space = {"lr": "loguniform(1e-3, 1)"}
+    >>> result = trialyard.optimize(objective, space, minimize="val_loss", trials=12, seed=0)
+    >>> result.best.score < 0.01
+    True
     """
     try:
         objective = search.objective_of(maximize, minimize, require, flag='{}="NAME"')
@@ -143,7 +237,7 @@ def optimize(
     _show_failures(experiment)
     if experiment.trials and (problem := experiment.why_no_best()):
         print(f"warning: {problem}", file=sys.stderr)
-    if note := search.other_winner(experiment, 'score="best"'):
+    if note := search.note_on_best_value(experiment, 'score="best"'):
         say(note)
     for doubt in experiment.caveats():
         say(f"Note: {doubt}")
@@ -151,6 +245,7 @@ def optimize(
 
 
 def _check(function: Any, name: Any, seed: Any) -> None:
+    """Raise `InputError` for a call from within a trial, or for a bad function, name or seed."""
     if os.environ.get(pickling.TRIAL_VARIABLE) or MODULE in sys.orig_argv:
         raise InputError("a trial calls optimize again; call it under `if __name__ == '__main__':`")
     try:
@@ -190,10 +285,11 @@ def _search(
     flags: list[str],
     cluster: Cluster | None,
 ) -> Experiment:
+    """Start the search, or go on with the one of this name, and return it when it has ended."""
     deadline = limits.deadline
     revision, modules = code_of(job.function, job.space.objects)
-    pickled = pickling.pickled(job, modules)
-    earlier = _earlier(name, objective, rules, revision) if name else None
+    pickled = pickling.pickle_job(job, modules)
+    earlier = _experiment_to_continue(name, objective, rules, revision) if name else None
     if cluster:
         check_capacity(cluster, limits.jobs)
 
@@ -210,7 +306,7 @@ def _search(
             if changes["assessor"]:
                 changes["assessor"]["classArgs"] |= search.tuner_arguments(objective)
                 changes["assessor"]["codeDirectory"] = os.getcwd()
-            return resume_search(earlier, changes, deadline=deadline, watch=search.Watch())
+            return resume_search(earlier, changes, deadline=deadline, watch=search.SweepWatch())
         title = name or getattr(job.inner_function, "__name__", "function").strip("<>")
         space = job.space
         config = search.new_config(title, objective, space.specs, space.start, limits, rules, seed)
@@ -229,9 +325,10 @@ def _search(
         raise TrialyardError(message + _traceback(trial.folder, trial.error)) from None
 
 
-def _earlier(
+def _experiment_to_continue(
     name: str, objective: Objective, rules: search.Rules, revision: Revision
 ) -> Experiment | None:
+    """Return the earlier search of this name, if its scores compare with the new ones."""
     if not (folders := folders_named(name)):
         return None
     earlier = open_experiment(folders[0])
@@ -255,6 +352,7 @@ def _earlier(
 
 
 def _show_failures(experiment: Experiment) -> None:
+    """Print a traceback for each of the three commonest causes of failure."""
     for group in by_cause(experiment.trials)[:3]:
         trial, others = group[0], f" and {len(group) - 1} more" * (len(group) > 1)
         print(f"Trial {trial.number}{others} ended with:", file=sys.stderr)
@@ -262,6 +360,7 @@ def _show_failures(experiment: Experiment) -> None:
 
 
 def _traceback(folder: Path, error: str | None) -> str:
+    """Return the traceback in a trial's log, or else its one line of `error`."""
     log = log_tail(folder / STDERR, TRACEBACK_BYTES)
     lines = log[log.find("Traceback (most") :].splitlines() if "Traceback (most" in log else []
     return "\n".join(map(printable, lines or [error or ""]))

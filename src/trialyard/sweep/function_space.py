@@ -23,6 +23,8 @@ _LIBRARIES = (
 
 @dataclass
 class Space:
+    """The parameters of a function, and the way from their sampled values to its argument."""
+
     specs: dict[str, Any] = field(default_factory=dict)  # in NNI's form
     start: dict[str, Any] = field(default_factory=dict)
     # Options that JSON cannot hold, such as classes and tuples: by parameter, and then by label.
@@ -89,11 +91,11 @@ class Space:
             raise InputError("it has no options")
         if all(map(is_nested, options)) and any(map(_distribution_in, options)):
             return _in_nni_form(to_nni(Choice(options)))
-        _refuse_within(options)
+        _refuse_hidden_distribution(options)
         return to_nni(Choice(self._labelled(name, options)))
 
     def _labelled(self, name: str, given: list[Any]) -> list[Any]:
-        """The options as JSON. An object's label is no other's, and none of the text options."""
+        """Return the options as JSON, with a unique label in place of each other object."""
         # A shape of () marks a number of NumPy's or torch's.
         options = [one.item() if getattr(one, "shape", None) == () else one for one in given]
         texts = {option for option in options if type(option) is str}
@@ -108,6 +110,7 @@ class Space:
 
 
 def read_space(given: Any) -> Space:
+    """Return the space that a user has given as a dict, or raise `InputError`."""
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise InputError(f"the space must be a dict by name, such as {EXAMPLE}")
     space = Space()
@@ -119,6 +122,7 @@ def read_space(given: Any) -> Space:
 
 
 def _is_group(given: Any) -> bool:
+    """Return whether a value is a dict of further parameters."""
     is_named = isinstance(given, dict) and all(isinstance(name, str) for name in given)
     return is_named and type(given) is dict and bool(given) and not is_meant_as_parameter(given)
 
@@ -133,10 +137,10 @@ def _in_nni_form(spec: dict[str, Any]) -> dict[str, Any]:
             return parse(value).spec
         if is_meant_as_parameter(value):
             return _in_nni_form(value)
-        _refuse_within(value)
+        _refuse_hidden_distribution(value)
         return value
 
-    _refuse_within([option for option in spec["_value"] if not is_nested(option)])
+    _refuse_hidden_distribution([option for option in spec["_value"] if not is_nested(option)])
     options = [
         {key: converted(x) for key, x in option.items()} if is_nested(option) else option
         for option in spec["_value"]
@@ -156,7 +160,8 @@ def _distribution_in(value: Any) -> Any:
     return next(filter(None, map(_distribution_in, parts)), None) if is_container else None
 
 
-def _refuse_within(value: Any) -> None:
+def _refuse_hidden_distribution(value: Any) -> None:
+    """Raise `InputError` for a distribution in a place where it would be a constant."""
     if found := _distribution_in(value):
         raise InputError(
             f"{found!s:.60} would not be searched there; give it a name of its own, as in "
@@ -166,6 +171,7 @@ def _refuse_within(value: Any) -> None:
 
 
 def _refuse_other_tools(given: Any) -> None:
+    """Raise `InputError` for another library's distribution, with the form to write."""
     if isinstance(given, dict) and given.keys() <= _RANGE_KEYS:
         if "values" in given and not is_meant_as_parameter(given):
             raise InputError(f"write the options as a list, {given['values']!r:.60}")

@@ -20,7 +20,7 @@ from trialyard.engine.nni_fixes.reporting import report_if_io_error
 from trialyard.sweep import NoMetric, SearchMustStop, pickling
 from trialyard.sweep.output.curve import Scorer
 from trialyard.sweep.trial_setup import (
-    Surroundings,
+    TrialContext,
     output_folder,
     parse_flags,
     scorer_of,
@@ -35,23 +35,25 @@ REMEDY = (
 
 
 def main() -> None:
+    """Run one trial, and with reused workers each further one that this process is given."""
     flags = parse_flags(*sys.argv[1:])
     del sys.argv[1:]  # the function may parse them
     pickling.mark_as_trial()
     job = pickling.load(flags.words[0])
-    pickling.adopt_definitions(job)
+    pickling.register_definitions(job)
     _run(job, flags)
     while take_next_trial():
         _run(job, flags)
 
 
 def _run(job: pickling.Job, flags: argparse.Namespace) -> None:
+    """Call the function with the next parameters, and report its result."""
     stops: list[int] = []
     set_progress(None)
-    with stopping_the_search(), _own_folder():
+    with stopping_the_search(), _in_working_copy():
         parameters = job.space.values(nni.get_next_parameter(), output_folder())
         _seed(trial_seed(flags.seed))
-        with _noting_interrupts(stops):
+        with _recording_interrupts(stops):
             result, scorer = job.function(parameters), scorer_of(flags)
             if isinstance(result, Generator):
                 result = _follow(result, flags, scorer)
@@ -61,36 +63,37 @@ def _run(job: pickling.Job, flags: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def _own_folder() -> Iterator[None]:
+def _in_working_copy() -> Iterator[None]:
+    """Work in the trial's copy of the working folder, and keep the files that it saves."""
     if not os.environ.get("NNI_OUTPUT_DIR"):  # it is repeated by hand
         output_folder().mkdir(parents=True, exist_ok=True)
         yield
         return
-    around, pid = Surroundings(), os.getpid()
-    around.output.mkdir(exist_ok=True)
-    os.chdir(around.workspace.folder)
+    context, pid = TrialContext(), os.getpid()
+    context.output.mkdir(exist_ok=True)
+    os.chdir(context.workspace.folder)
 
     def stop_writing() -> None:
-        """Only the end of the process ends every thread that may wait to write."""
+        """End the whole process, since any of its threads may be waiting to write."""
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 child.kill()
         with contextlib.suppress(SearchMustStop), stopping_the_search():
-            around.refuse_shared_writes(REMEDY)
+            context.refuse_shared_writes(REMEDY)
         os._exit(SearchMustStop.exit_code)
 
-    around.guard.on_write(stop_writing)
+    context.guard.on_write(stop_writing)
     try:
         yield
-        around.refuse_shared_writes(REMEDY)
+        context.refuse_shared_writes(REMEDY)
     finally:
         if os.getpid() == pid:
-            around.keep_files()
+            context.keep_files()
 
 
 @contextlib.contextmanager
-def _noting_interrupts(stops: list[int]) -> Iterator[None]:
-    """A function may catch the interrupt, and return the score of a half-trained model."""
+def _recording_interrupts(stops: list[int]) -> Iterator[None]:
+    """Add each SIGINT to `stops`, since a function may catch it and return an early score."""
 
     def interrupt(number: int, _: Any) -> None:
         stops.append(number)
@@ -111,7 +114,7 @@ def _seed(seed: int) -> None:
 
 
 def _follow(steps: Generator[Any, None, Any], flags: argparse.Namespace, scorer: Scorer) -> Any:
-    """Report each step. The result is its last step, with what the generator returns."""
+    """Report each step, and return the last one with what the generator returns."""
     last, metric = None, flags.metric[0]
     with contextlib.closing(steps):  # so that its `finally` runs, wherever a stop arrives
         while True:
@@ -132,6 +135,7 @@ def _follow(steps: Generator[Any, None, Any], flags: argparse.Namespace, scorer:
 
 
 def _metrics(result: Any, score: str, *others: str) -> dict[str, Any]:
+    """Return what the function gave as a dict, or raise `NoMetric` if it lacks a metric."""
     given = result if isinstance(result, Mapping) else {score: result}
     metrics = {str(name): x for name in given if (x := _plain(given[name])) is not None}
     for name in (score, *others):
@@ -144,7 +148,7 @@ def _metrics(result: Any, score: str, *others: str) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A number or a text. Anything else, such as a model, is no metric."""
+    """Return a value as a number or a text, or None for anything else, such as a model."""
     if hasattr(value, "item"):
         with contextlib.suppress(ValueError, RuntimeError):  # it holds several numbers
             value = value.item()

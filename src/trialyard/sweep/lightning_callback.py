@@ -14,10 +14,12 @@ LOGGED = "logged"  # the type of its commands on that channel
 
 
 def for_lightning() -> list[Any]:
+    """Return the callbacks for a Trainer of the package `lightning`."""
     return [_callback("lightning.pytorch")] if os.environ.get(CHANNEL_VARIABLE) else []
 
 
 def for_pytorch_lightning() -> list[Any]:
+    """Return the callbacks for a Trainer of the package `pytorch_lightning`."""
     return [_callback("pytorch_lightning")] if os.environ.get(CHANNEL_VARIABLE) else []
 
 
@@ -27,7 +29,7 @@ def _callback(package: str) -> Any:
 
 
 class _Hooks:
-    """Lightning keeps every metric's last value, so each is sent only after its own stage."""
+    """Sends each metric after its own stage only, since Lightning keeps every last value."""
 
     package: str
 
@@ -57,6 +59,7 @@ class _Hooks:
         self._send("test", trainer)
 
     def _logged_in(self, stage: str, logged: dict[str, Any]) -> dict[str, Any]:
+        """Return the metrics that first appeared in this stage."""
         return {
             name: x for name, x in logged.items() if self._stages.setdefault(name, stage) == stage
         }

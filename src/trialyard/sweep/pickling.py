@@ -1,6 +1,7 @@
-"""Carries to a trial what the caller has set in its own modules, such as `config.EPOCHS = 3`.
+"""Sends a function to its trials in a file. They map its arrays, and so share one copy of them.
 
-A trial imports those modules afresh, and then takes over each value that differs from the caller's.
+The file also carries what the caller has set in its own modules, such as `config.EPOCHS = 3`.
+A trial imports those modules afresh, and then takes over each value that differs.
 """
 
 import contextlib
@@ -30,51 +31,6 @@ from trialyard.results.code import read_revisions
 from trialyard.sweep.code import Fingerprint, variables_of
 from trialyard.sweep.function_space import Space
 
-
-class Variable(NamedTuple):
-    module: str
-    owner: str  # the name of its class in the module, if it is a class's
-    name: str
-    value: Any
-
-
-def variables_in(modules: Iterable[ModuleType], can_send: Callable[[Any], bool]) -> list[Variable]:
-    """Return the modules' and their classes' variables. A lock or a connection is left out."""
-    return [one for module in modules for one in _variables(module) if can_send(one.value)]
-
-
-def _variables(module: ModuleType) -> Iterator[Variable]:
-    for name, value in variables_of(module).items():
-        if not _is_defined_as(value, module, name):
-            yield Variable(module.__name__, "", name, value)
-        elif isinstance(value, type):
-            for member, held in variables_of(value).items():
-                is_method = hasattr(type(held), "__get__") and not isinstance(held, FunctionType)
-                if not is_method and not _is_defined_as(held, module, f"{name}.{member}"):
-                    yield Variable(module.__name__, name, member, held)
-
-
-def _is_defined_as(value: Any, module: ModuleType, name: str) -> bool:
-    """Whether importing the module makes the value, as far as its own name tells."""
-    if isinstance(value, ModuleType):
-        return True
-    is_definition = isinstance(value, FunctionType | type)
-    return is_definition and (value.__module__, value.__qualname__) == (module.__name__, name)
-
-
-def restore(variables: Iterable[Variable]) -> None:
-    """Equal values stay as they are, since other objects may know them by their identity."""
-    for module, owner, name, value in variables:
-        holder = importlib.import_module(module)
-        holder = getattr(holder, owner, holder) if owner else holder
-        fresh = vars(holder).get(name, restore)
-        if fresh is not value and Fingerprint(fresh).digest != Fingerprint(value).digest:
-            with contextlib.suppress(AttributeError, TypeError):  # as for an enum's members
-                setattr(holder, name, value)
-
-
-# JOINED: Sends a function to its trials in a file. They map its arrays, and so share one copy of th
-
 VERSION = 2  # version 1 had only the function and the space's objects
 TRIAL_VARIABLE = "TRIALYARD_FUNCTION_TRIAL"  # set in a trial, and in the processes that it starts
 ALIGNMENT = 64  # bytes, as NumPy and torch align their own memory
@@ -83,6 +39,8 @@ _SETUP = re.compile(rb"environ(?!ment)|putenv|load_dotenv|sched_setaffinity")
 
 
 class Job(NamedTuple):
+    """A function and its search space."""
+
     function: Callable[[dict[str, Any]], Any]
     space: Space
     definitions: Sequence[Any] = ()  # the functions and classes of the caller's script
@@ -90,19 +48,23 @@ class Job(NamedTuple):
 
     @property
     def inner_function(self) -> Callable[..., Any]:
-        """A partial has no name, module or code of its own."""
+        """The function within any partials, which have no name, module or code of their own."""
         function = self.function
         while isinstance(function, functools.partial):
             function = function.func
         return function
 
 
-class Pickled(NamedTuple):
+class PickledJob(NamedTuple):
+    """A pickle and its out-of-band buffers."""
+
     body: bytes
     buffers: list[memoryview]  # the caller's own arrays, not copies
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Keeps the file names of code, and sends tensors without a copy."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.definitions: list[Any] = []
@@ -120,13 +82,13 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _is_sent_by_value(definition: Any) -> bool:
-    """Whether the caller finds it under its name, in a module that a trial will not import."""
+    """Return whether it has its name in a module that a trial will not import."""
     module = definition.__module__
     is_named = getattr(sys.modules.get(module), definition.__qualname__, None) is definition
     return is_named and module in {"__main__", *cloudpickle.list_registry_pickle_by_value()}
 
 
-def pickled(job: Job, modules: Mapping[str, ModuleType]) -> Pickled:
+def pickle_job(job: Job, modules: Mapping[str, ModuleType]) -> PickledJob:
     """Pickle a job with the state of the user's `modules` that it reaches.
 
     Raises InputError, which names the variable at fault.
@@ -140,18 +102,18 @@ def pickled(job: Job, modules: Mapping[str, ModuleType]) -> Pickled:
             return _dumps((job.function, job.space.objects, job.space.places, variables, script))
         except Exception as error:  # any object's __reduce__ may raise anything
             raise InputError(
-                f"{_place_of(job.inner_function)} cannot be sent to a trial{_culprit(job)}: "
-                f"{error}; make that inside the function"
+                f"{_location_of(job.inner_function)} cannot be sent to a trial"
+                f"{_unpicklable_variable(job)}: {error}; make that inside the function"
             ) from None
 
 
-def _dumps(value: Any) -> Pickled:
+def _dumps(value: Any) -> PickledJob:
     body = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(body, protocol=5, buffer_callback=buffers.append)
     pickler.dump(value)
     pickler.dump(pickler.definitions)  # which refers to the objects above
-    return Pickled(body.getvalue(), [buffer.raw() for buffer in buffers])
+    return PickledJob(body.getvalue(), [buffer.raw() for buffer in buffers])
 
 
 def _can_send(value: Any) -> bool:
@@ -170,7 +132,10 @@ def _is_importable(module: ModuleType) -> bool:
 
 @contextlib.contextmanager
 def _by_value_unless_importable(function: Any) -> Iterator[None]:
-    """A module that calls `optimize` as it loads would do so again in each trial."""
+    """Pickle the function's module by value if a trial cannot import it.
+
+    That includes a module that calls `optimize` as it loads, and would do so again in each trial.
+    """
     module = inspect.getmodule(function)
     spec = getattr(module, "__spec__", None)
     is_loading = getattr(spec, "_initializing", False)
@@ -182,12 +147,13 @@ def _by_value_unless_importable(function: Any) -> Iterator[None]:
         yield
 
 
-def _place_of(function: Any) -> str:
+def _location_of(function: Any) -> str:
     code = getattr(function, "__code__", None)
     return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})" if code else repr(function)
 
 
-def _culprit(job: Job) -> str:
+def _unpicklable_variable(job: Job) -> str:
+    """Return a clause that names the variable which cannot be pickled, if one is found."""
     used = {f"space[{name!r}]": options for name, options in job.space.objects.items()}
     with contextlib.suppress(TypeError, ValueError):  # it is no plain function
         variables = inspect.getclosurevars(job.inner_function)
@@ -195,8 +161,8 @@ def _culprit(job: Job) -> str:
     return next((f", since it uses {name}" for name, x in used.items() if not _can_send(x)), "")
 
 
-def write(path: Path, job: Pickled) -> None:
-    """A header, the pickle, and then each array."""
+def write(path: Path, job: PickledJob) -> None:
+    """Write a job to a file: a header, the pickle, and then each array."""
     header = {
         "version": VERSION,
         "python": sys.version_info[:2],
@@ -219,6 +185,7 @@ def write(path: Path, job: Pickled) -> None:
 
 @functools.cache  # the warm server loads it, and its forks find it loaded
 def load(path: str) -> Job:
+    """Read a job from its file, and give this process the caller's import path and variables."""
     with open(path, "rb") as file:
         header, offset = pickle.load(file), file.tell()
         # A trial that changes an array changes only its own copy of the pages.
@@ -242,7 +209,7 @@ def load(path: str) -> Job:
 
 
 def may_change_imports(path: str) -> bool:
-    """Whether a job's code names the environment, which a library may read as it loads."""
+    """Return whether a job's code names the environment, which a library may read as it loads."""
     with open(path, "rb") as file:
         size = pickle.load(file)["sizes"][0]
         texts = [file.read(ALIGNMENT + size)]  # which has the names that its functions use
@@ -253,11 +220,14 @@ def may_change_imports(path: str) -> bool:
 
 
 def mark_as_trial() -> None:
-    """Not in the trial's script, where the warm server would take it for a library's setting."""
+    """Mark this process and its children as a trial, in which `optimize` is refused.
+
+    In the trial's script, the warm server would take this line for a library's setting.
+    """
     os.environ[TRIAL_VARIABLE] = "1"
 
 
-def adopt_definitions(job: Job) -> None:
+def register_definitions(job: Job) -> None:
     """Put the caller's own functions and classes where `pickle` looks them up by their names."""
     main = ModuleType("__main__")
     if job.script and os.path.isfile(job.script):
@@ -266,3 +236,47 @@ def adopt_definitions(job: Job) -> None:
     for definition in job.definitions:
         module = sys.modules.setdefault(definition.__module__, ModuleType(definition.__module__))
         setattr(module, definition.__qualname__, definition)
+
+
+class Variable(NamedTuple):
+    """A variable of one of the user's modules or classes. Stored pickles name this class."""
+
+    module: str
+    owner: str  # the name of its class in the module, if it is a class's
+    name: str
+    value: Any
+
+
+def variables_in(modules: Iterable[ModuleType], can_send: Callable[[Any], bool]) -> list[Variable]:
+    """Return the modules' and their classes' variables. A lock or a connection is left out."""
+    return [one for module in modules for one in _variables(module) if can_send(one.value)]
+
+
+def _variables(module: ModuleType) -> Iterator[Variable]:
+    for name, value in variables_of(module).items():
+        if not _is_defined_as(value, module, name):
+            yield Variable(module.__name__, "", name, value)
+        elif isinstance(value, type):
+            for member, held in variables_of(value).items():
+                is_method = hasattr(type(held), "__get__") and not isinstance(held, FunctionType)
+                if not is_method and not _is_defined_as(held, module, f"{name}.{member}"):
+                    yield Variable(module.__name__, name, member, held)
+
+
+def _is_defined_as(value: Any, module: ModuleType, name: str) -> bool:
+    """Return whether importing the module makes the value, as far as its own name tells."""
+    if isinstance(value, ModuleType):
+        return True
+    is_definition = isinstance(value, FunctionType | type)
+    return is_definition and (value.__module__, value.__qualname__) == (module.__name__, name)
+
+
+def restore(variables: Iterable[Variable]) -> None:
+    """Set each variable that differs. An equal one stays, since its identity may matter."""
+    for module, owner, name, value in variables:
+        holder = importlib.import_module(module)
+        holder = getattr(holder, owner, holder) if owner else holder
+        fresh = vars(holder).get(name, restore)
+        if fresh is not value and Fingerprint(fresh).digest != Fingerprint(value).digest:
+            with contextlib.suppress(AttributeError, TypeError):  # as for an enum's members
+                setattr(holder, name, value)

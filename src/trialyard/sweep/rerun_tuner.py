@@ -6,12 +6,12 @@ from nni.tuner import Tuner
 
 
 class RerunTuner(Tuner):
-    """Goes round `points`. Each round has the next seed, which `seed_parameters` get too."""
+    """Cycles through `points`. Each round has the next seed, which `seed_parameters` get too."""
 
     def __init__(
         self, points: list[Any], first_seed: int, seed_parameters: list[str], **goal: Any
     ) -> None:
-        """`goal` is there for the config's other readers, which rank the trials by it."""
+        """Store the points. `goal` is for the config's other readers, which rank the trials."""
         super().__init__()
         self.optimize_mode = goal["optimize_mode"]
         self._points, self._first_seed, self._seed_names = points, first_seed, seed_parameters
@@ -22,7 +22,7 @@ class RerunTuner(Tuner):
         return self._points[place] | dict.fromkeys(self._seed_names, self._first_seed + round_)
 
     def update_search_space(self, search_space: Any) -> None:
-        """Its points are fixed."""
+        """Do nothing, since the points are fixed."""
 
     def receive_trial_result(self, *_: Any, **__: Any) -> None:
-        """It learns nothing."""
+        """Do nothing, since no result changes the points."""

@@ -1,4 +1,7 @@
-"""What `sweep`, `optimize` and `rerun` share: their limits, their config, and how they start."""
+"""Starts and follows a search over the user's own code, and reads a stored sweep back.
+
+`sweep` is here. `optimize` and `rerun` share its limits, its config and its way to start.
+"""
 
 import contextlib
 import math
@@ -41,20 +44,23 @@ from trialyard.results.provenance import is_rerun, seed_given
 from trialyard.results.records import TrialRecord, cause_of, log_tail
 from trialyard.search.arguments import checked_objective
 from trialyard.sweep import STOPPED_THE_SEARCH, TRIAL_DIR, NoMetric
-from trialyard.sweep.code import Sources
+from trialyard.sweep.code import SourceFiles
 from trialyard.sweep.command import Command
 from trialyard.sweep.output.curve import LAST, check_rule
-from trialyard.sweep.output.printed import Reader
-from trialyard.sweep.output.series import Decision
-from trialyard.sweep.output.text import Lines
+from trialyard.sweep.output.printed import LineParser
+from trialyard.sweep.output.series import ScoreDecision
+from trialyard.sweep.output.text import LineSplitter
 
+MODULE = "trialyard.sweep.command_trial"
+REPEAT = "repeat"  # the folder that a repeated trial writes to, which spares the trial's own files
+SHOWN_LINES = 8  # of each stream
 DEFAULT_TRIALS = 30  # with no other limit
-FIRST_FEW = 3  # trials; if none of them gives a score, the rest would not either
+MAX_INITIAL_FAILURES = 3  # if none of these gives a score, the rest would not either
 FAILURES_IN_A_ROW = 10  # with one cause, after which that is taken to lie outside the parameters
 
 
 def objective_of(maximize: Any, minimize: Any, require: Any, flag: str = "--{} NAME") -> Objective:
-    """Each takes one text or a list. The score is the first metric to maximize, if there is one."""
+    """Return the objective for goals and limits that are each one text or a list."""
     if not (maximize or minimize):
         either = " or ".join(flag.format(direction) for direction in Direction)
         raise InputError(f"name the score with {either}")
@@ -62,12 +68,14 @@ def objective_of(maximize: Any, minimize: Any, require: Any, flag: str = "--{} N
 
 
 def tuner_arguments(objective: Objective) -> dict[str, Any]:
-    """A trial reports its score as NNI's `default`, so a single goal needs no name."""
+    """Return the tuner's arguments. A single goal needs no name, as it is NNI's `default`."""
     return (Objective.to(objective.direction) if objective.is_plain else objective).arguments
 
 
 @dataclass(frozen=True)
 class Limits:
+    """How many trials a search runs, for how long, and how many at once."""
+
     trials: int | None
     seconds: float | None
     jobs: int
@@ -79,10 +87,11 @@ class Limits:
 
     @property
     def deadline(self) -> float | None:
+        """The time at which a search that starts now must end."""
         return self.seconds and time.time() + self.seconds
 
     def settings(self, spent: float = 0) -> dict[str, Any]:
-        """As a config has them. `spent` is the time that the experiment has run before."""
+        """Return the keys of a config. `spent` is the time that the experiment has run before."""
         seconds = self.seconds and f"{math.ceil(spent + self.seconds)}s"
         return {
             "trialConcurrency": self.jobs,
@@ -108,18 +117,19 @@ class Rules:
             raise InputError(f"early_stopping must be True or False, got {self.early_stopping!r}")
 
     def flags(self, objective: Objective) -> list[str]:
-        """Return those that decide what a trial's score means. It must give each metric."""
+        """Return the flags that decide what a trial's score means."""
         flags = [f"--metric={name}" for name in objective.metrics]
         if self.score != LAST:
             flags += [f"--score={self.score}", f"--direction={objective.direction}"]
         return flags
 
     def trial_flags(self, objective: Objective, seed: int | None) -> list[str]:
+        """Return the flags that every trial of `sweep` and `optimize` gets."""
         progress = [f"--progress={self.progress}"] if self.progress else []
         return [*self.flags(objective), *progress, f"--seed={seed or 0}"]
 
     def settings(self) -> dict[str, Any]:
-        """As a config has them."""
+        """Return the keys of a config."""
         assessor = {"className": ASSESSOR, "classArgs": {"grace": self.grace} if self.grace else {}}
         return {
             "assessor": assessor if self.early_stopping else None,
@@ -136,7 +146,7 @@ def new_config(
     rules: Rules,
     seed: int | None,
 ) -> dict[str, Any]:
-    """All but the trial's command."""
+    """Return a search's config, but for the command of its trials."""
     arguments = tuner_arguments(objective) | {"seed": seed}
     arguments |= {"initial_points": [dict(start)]} if start else {}
     return {
@@ -152,7 +162,7 @@ def new_config(
 
 @contextmanager
 def new_folder() -> Iterator[Path]:
-    """An experiment's folder, which stays only if its search starts."""
+    """Make an experiment's folder, which stays only if its search starts."""
     from nni.experiment.management import generate_experiment_id
 
     folder = experiments_home() / generate_experiment_id()
@@ -170,24 +180,26 @@ def start(
     """Write the config into the experiment's folder, and run it."""
     given = {key: value for key, value in config.items() if value is not None}
     write_output(folder / CONFIG, [as_yaml(given).encode()])
-    return run_search(folder / CONFIG, port=port, deadline=deadline, id_=folder.name, watch=Watch())
+    return run_search(
+        folder / CONFIG, port=port, deadline=deadline, id_=folder.name, watch=SweepWatch()
+    )
 
 
-class Watch:
-    """Follows the trials of a search over the user's own code."""
+class SweepWatch:
+    """Shows how the score is read, and gives up on a search whose trials cannot succeed."""
 
     def __init__(self) -> None:
         self._has_explained = False
 
     def lines_on(self, trial: TrialRecord) -> list[str]:
-        """Say once how the score is read."""
-        if self._has_explained or not (decision := Decision.read(trial.folder)):
+        """Return how the score is read, for the first trial that has decided it."""
+        if self._has_explained or not (decision := ScoreDecision.read(trial.folder)):
             return []
         self._has_explained = True
         return decision.lines(trial.number)
 
     def why_give_up(self, progress: Progress) -> str | None:
-        """One failure may lie in its trial's parameters, but a missing metric is a typo."""
+        """Return why the search must stop. A crash may lie in the parameters, but no typo does."""
         ended = progress.ended
         if not ended:
             return None
@@ -198,19 +210,23 @@ class Watch:
         if any(trial.was_evaluated for trial in ended):
             return None
         lacks_metric = any(trial.ending.exit_code == NoMetric.exit_code for trial in ended)
-        only_fails = not progress.has_reports and len(ended) >= FIRST_FEW + progress.concurrency - 1
+        only_fails = (
+            not progress.has_reports
+            and len(ended) >= MAX_INITIAL_FAILURES + progress.concurrency - 1
+        )
         return f"No score so far. {last}" if lacks_metric or only_fails else None
 
 
 def has_only_failed(experiment: Experiment) -> bool:
+    """Return whether trials have failed and none has succeeded or stopped the search."""
     trials = experiment.trials
     if any(trial.ending.cause == STOPPED_THE_SEARCH or trial.succeeded for trial in trials):
         return False
     return any(trial.error for trial in trials)
 
 
-def other_winner(experiment: Experiment, option: str) -> str | None:
-    """Say which trial would win by its curve's best value, if that is another than by its last."""
+def note_on_best_value(experiment: Experiment, option: str) -> str | None:
+    """Return a note if another trial would win by its curve's best value than by its last."""
     if "--score=" in experiment.trial_command.partition(" -- ")[0] or experiment.why_no_best():
         return None
     objective, winner = experiment.objective, experiment.best()
@@ -233,21 +249,17 @@ def other_winner(experiment: Experiment, option: str) -> str | None:
     )
 
 
-# JOINED: The command of a sweep, as its experiment has stored it.
-
-MODULE = "trialyard.sweep.command_trial"
-REPEAT = "repeat"  # the folder that a repeated trial writes to, which spares the trial's own files
-
-
 @dataclass(frozen=True)
 class StoredSweep:
+    """The command of a sweep, as its experiment has stored it."""
+
     experiment: Experiment
     command: Command
     repeat_folder: Path | None  # if the command has a folder to write to
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self | None:
-        """None for an experiment that is no sweep."""
+        """Return an experiment's sweep, or None if it is another kind of search."""
         words = shlex.split(experiment.trial_command) if MODULE in experiment.trial_command else []
         if "--" not in words:
             return None
@@ -256,16 +268,11 @@ class StoredSweep:
         return cls(experiment, command, experiment.folder / REPEAT if writes else None)
 
     def line_of(self, trial: TrialRecord) -> str:
-        """Ready to paste, once `repeat_folder` exists."""
+        """Return a trial's command, which is ready to paste once `repeat_folder` exists."""
         seed = seed_given(self.experiment, trial) or 0
         words = self.command.filled(trial.parameters, self.repeat_folder or Path(), seed)
         line = shlex.join(["python", *words] if self.command.python_arguments == 0 else words)
         return f"{SEED_VARIABLE}={seed} {line}" if is_rerun(self.experiment) else line
-
-
-# JOINED: `trialyard sweep`: a search over the arguments of a command.
-
-SHOWN_LINES = 8  # of each stream
 
 
 def sweep(
@@ -280,9 +287,10 @@ def sweep(
     port: int | None,
     cluster: Cluster | None,
 ) -> Experiment:
+    """Search the arguments of a command, and return the finished experiment."""
     deadline = limits.deadline
     command.check()
-    Reader(objective.metrics, pattern)  # which checks the pattern
+    LineParser(objective.metrics, pattern)  # which checks the pattern
     if cluster:
         check_capacity(cluster, limits.jobs)
 
@@ -290,7 +298,7 @@ def sweep(
     space = {name: parameter.spec for name, parameter in parameters.items()}
     first = {name: value for name, parameter in parameters.items() for value in parameter.start}
     config = new_config(name or command.name, objective, space, first, limits, rules, seed)
-    sources = Sources(command.words)
+    sources = SourceFiles(command.words)
     flags = rules.trial_flags(objective, seed) + ["--distributed"] * sources.is_distributed
     flags += [] if pattern is None else [f"--pattern={pattern}"]
     config["trialCommand"] = trial_command(MODULE, [*flags, "--", *command.words], cluster)
@@ -301,7 +309,7 @@ def sweep(
             return start(config, folder, port, deadline)
     except SearchFailed as failure:
         if has_only_failed(failure.experiment):
-            raise _no_score(failure.experiment) from None
+            raise _no_score_error(failure.experiment) from None
         raise
 
 
@@ -313,12 +321,12 @@ def record_code(experiment: Experiment) -> None:
         with contextlib.chdir(folder):
             if problem := stored.command.why_it_cannot_run():
                 raise InputError(problem)
-            sources = Sources(stored.command.words)
+            sources = SourceFiles(stored.command.words)
         record_revision(experiment.folder, revision_of(sources.files, sources.places))
 
 
 def best_lines(experiment: Experiment) -> list[str]:
-    """The best trial's command, ready to paste. Nothing for an experiment that is no sweep."""
+    """Return the best trial's command and files, or nothing if the experiment is no sweep."""
     if not (stored := StoredSweep.of(experiment)) or experiment.why_no_best():
         return []
     best = experiment.best()
@@ -327,11 +335,12 @@ def best_lines(experiment: Experiment) -> list[str]:
         stored.repeat_folder.mkdir(exist_ok=True)
     if (best.folder / OUTPUT_MARKER).exists():
         lines.append(f"Its files: {best.folder / OUTPUT}")
-    note = other_winner(experiment, "--score best")
+    note = note_on_best_value(experiment, "--score best")
     return [*lines, f"Config: {experiment.folder / CONFIG}", *(["", note] if note else [])]
 
 
-def _no_score(experiment: Experiment) -> TrialyardError:
+def _no_score_error(experiment: Experiment) -> TrialyardError:
+    """Return the error for a sweep without a score, with the last lines of a failed trial."""
     trial = next(trial for trial in experiment.trials if trial.error)
     lines = [f"no trial has given a score. Trial {trial.number} ended with:"]
     lines += [f"  | {line}" for log in (STDOUT, STDERR) for line in _last_lines(trial.folder / log)]
@@ -341,5 +350,5 @@ def _no_score(experiment: Experiment) -> TrialyardError:
 
 
 def _last_lines(log: Path) -> list[str]:
-    lines = Lines().feed(f"{log_tail(log)}\n".encode())
+    lines = LineSplitter().feed(f"{log_tail(log)}\n".encode())
     return [line.text for line in lines][-SHOWN_LINES:]

@@ -1,4 +1,7 @@
-"""The flags of `command_trial` and `function_trial`, which stored configs hold."""
+"""What the trials of `sweep` and `optimize` share: their flags, and their working folder.
+
+Stored configs hold the flags.
+"""
 
 import argparse
 import contextlib
@@ -19,13 +22,14 @@ from trialyard.results.retention import clean_up_after
 from trialyard.sweep import STOPPED_THE_SEARCH, SearchMustStop
 from trialyard.sweep.command import Command
 from trialyard.sweep.output.curve import LAST, Scorer
-from trialyard.sweep.workspace import Guard, Workspace
+from trialyard.sweep.workspace import Workspace, WriteGuard
 
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 
 
 @functools.cache  # the warm server parses them, and its forks find them parsed
 def parse_flags(*arguments: str) -> argparse.Namespace:
+    """Parse the flags of `command_trial` or `function_trial`."""
     parser = argparse.ArgumentParser(description="One trial of `sweep` or `optimize`.")
     parser.add_argument("--metric", required=True, action="append", help="the score first")
     parser.add_argument("--direction", default=Direction.MAXIMIZE, help="of the score")
@@ -44,7 +48,7 @@ def scorer_of(flags: argparse.Namespace) -> Scorer:
 
 
 def load_function(arguments: list[str]) -> bool:
-    """Return whether the libraries that one trial imports may be loaded for the next."""
+    """Load a function in the warm server. Return whether a trial's imports may be loaded too."""
     from trialyard.sweep import pickling  # which a sweep has no use for
 
     pickling.load(path := parse_flags(*arguments).words[0])
@@ -58,27 +62,24 @@ def warm_up(arguments: list[str]) -> None:
         dial(words[start:], os.environ | UNBUFFERED)[0].close()
 
 
-# JOINED: What a trial of `sweep` or `optimize` does before and after the user's code.
-
-
 def output_folder() -> Path:
     """Return what `{trial_dir}` stands for. A trial that is repeated by hand gets a new folder."""
     trial = os.environ.get("NNI_OUTPUT_DIR") or Path("runs", time.strftime("%Y%m%d-%H%M%S"))
     return Path(trial, OUTPUT).absolute()
 
 
-class Surroundings:
-    """A trial's own working folder, once its code is known to be the search's."""
+class TrialContext:
+    """A trial's folders and its guarded working copy, once its code is known to be unchanged."""
 
     def __init__(self, named: Iterable[str] = ()) -> None:
-        """`named` are the absolute paths of the command's scripts and outputs."""
+        """Set them up. `named` are the absolute paths of the command's scripts and outputs."""
         self.output = output_folder()
         self.folder = self.output.parent
         # A Ray node has only a folder that its trials share.
         self.shared = experiment_of(self.folder) or self.folder.parent.parent
         revisions = read_revisions(self.shared)
         self.revision = len(revisions)
-        self.guard = Guard()
+        self.guard = WriteGuard()
         named = [*named, *(revisions[-1].files if revisions else ())]
         self.workspace = Workspace(Path.cwd(), self.shared / WORKSPACES, self.guard, named)
         if revisions and (change := revisions[-1].first_change()):
@@ -93,7 +94,7 @@ class Surroundings:
             self.workspace.restore(self.output, origins)
 
     def refuse_shared_writes(self, remedy: str) -> None:
-        """`remedy` says how to give the trial `{trial_dir}`."""
+        """Stop the search if the trial has written outside its own files, and show the `remedy`."""
         if path := self.guard.written():
             raise SearchMustStop(
                 f"a trial writes to {path}, which is not its own, so trials would overwrite your "

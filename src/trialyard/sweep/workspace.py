@@ -1,4 +1,8 @@
-"""Watches the user's files that a trial can reach outside its copy of the working folder."""
+"""A trial's own copy of the working folder. What the trial changes there becomes its files.
+
+Small files and models are copied, and large data is linked and guarded against writes. A copy
+serves one trial at a time, and is brought up to date for the next, which costs one `stat` a file.
+"""
 
 import collections
 import contextlib
@@ -21,29 +25,31 @@ MODEL_SUFFIXES = (
     *(".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".bin", ".h5", ".keras", ".onnx"),
     *(".pkl", ".pickle", ".joblib", ".model", ".msgpack"),
 )
-MOST_FILES = 300  # each takes a descriptor
-MOST_LISTED = 1000  # entries of one folder
-RESCUED = ".before-trialyard"  # ends the name of a model that a trial had replaced
+MAX_FILES = 300  # each takes a descriptor
+MAX_LISTED_ENTRIES = 1000  # entries of one folder
+BACKUP_SUFFIX = ".before-trialyard"  # ends the name of a model that a trial had replaced
 
 
 def is_model(name: str) -> bool:
+    """Return whether a file has the suffix of a saved model."""
     return name.lower().endswith(MODEL_SUFFIXES)
 
 
-class _Held(NamedTuple):
+class _WatchedFile(NamedTuple):
     descriptor: int
     state: os.stat_result
     is_leased: bool
 
 
-class Guard:
-    """A lease makes Linux hold up whoever opens a file for writing, and send us SIGIO first.
+class WriteGuard:
+    """Notices writes to the user's files that a trial can reach outside its working copy.
 
-    See "Leases" in fcntl(2). Where there are none, as on NFS, a change is noticed afterwards.
+    A lease makes Linux hold up whoever opens a file for writing, and send us SIGIO first; see
+    "Leases" in fcntl(2). Where there are none, as on NFS, a change is noticed afterwards.
     """
 
     def __init__(self) -> None:
-        self._files: dict[str, _Held] = {}
+        self._files: dict[str, _WatchedFile] = {}
         # With the time of its last change, and whether only a new model counts.
         self._folders: dict[str, tuple[int | None, bool]] = {}
         self._started = time.time_ns()
@@ -51,13 +57,14 @@ class Guard:
         self._handler = signal.signal(signal.SIGIO, lambda *_: self._on_write())
 
     def on_write(self, stop: Callable[[], object]) -> None:
-        """`stop` must end the writer, which waits until then."""
+        """Call `stop` when a watched file is opened for writing. It must end the writer."""
         self._on_write = stop
-        if self._awaited():
+        if self._broken_lease():
             stop()
 
     def watch_file(self, path: str) -> None:
-        if path in self._files or len(self._files) >= MOST_FILES:
+        """Watch an existing file, with a lease if one can be had."""
+        if path in self._files or len(self._files) >= MAX_FILES:
             return
         with contextlib.suppress(OSError):
             descriptor, is_leased = os.open(path, os.O_RDONLY | os.O_NONBLOCK), True
@@ -67,7 +74,7 @@ class Guard:
                 if error.errno == errno.EAGAIN and not is_model(path):
                     return os.close(descriptor)  # another program writes it, such as its log
                 is_leased = False
-            self._files[path] = _Held(descriptor, os.fstat(descriptor), is_leased)
+            self._files[path] = _WatchedFile(descriptor, os.fstat(descriptor), is_leased)
 
     def watch_folder(self, path: str, only_models: bool = False) -> None:
         """Watch for a new entry. The folder may be made later."""
@@ -80,12 +87,12 @@ class Guard:
             self.watch_file(model)
 
     def holds(self, path: str) -> bool:
-        """Whether the path is that of a watched file, which was there before the trial."""
+        """Return whether the path is that of a watched file, which was there before the trial."""
         return path in self._files
 
     def written(self) -> str | None:
         """Return a watched path that has been written to, or is about to be."""
-        if path := self._awaited():
+        if path := self._broken_lease():
             return path
         for path, held in self._files.items():
             with contextlib.suppress(FileNotFoundError):
@@ -97,7 +104,7 @@ class Guard:
                 return new
         return None
 
-    def _awaited(self) -> str | None:
+    def _broken_lease(self) -> str | None:
         """Return a file that someone waits to write."""
         for path, held in self._files.items():
             if held.is_leased and fcntl.fcntl(held.descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
@@ -105,6 +112,7 @@ class Guard:
         return None
 
     def _new_entry(self, folder: str, only_models: bool) -> str | None:
+        """Return an entry of the folder that is newer than the trial."""
         slack = 10**7  # a file's time comes from a coarse clock
         with contextlib.suppress(OSError):
             for path in _models_at(folder) if only_models else map(str, Path(folder).iterdir()):
@@ -114,12 +122,12 @@ class Guard:
         return None
 
     def close(self) -> None:
-        """A rename over a model breaks no lease, but we still hold the old one, and save it."""
+        """Stop watching, and back up each model that a rename, which breaks no lease, replaced."""
         for path, held in self._files.items():
             with open(held.descriptor, "rb") as old, contextlib.suppress(OSError):
                 is_replaced = os.stat(path).st_ino != held.state.st_ino
                 if is_replaced and is_model(path) and not os.fstat(held.descriptor).st_nlink:
-                    with open(path + RESCUED, "xb") as rescued:
+                    with open(path + BACKUP_SUFFIX, "xb") as rescued:
                         shutil.copyfileobj(old, rescued)
         self._files.clear()
         signal.signal(signal.SIGIO, self._handler)
@@ -135,21 +143,16 @@ def _models_at(place: str) -> Iterator[str]:
     if is_model(place) and Path(place).is_file():
         yield place
     with contextlib.suppress(OSError), os.scandir(place) as entries:
-        for entry in itertools.islice(entries, MOST_LISTED):
+        for entry in itertools.islice(entries, MAX_LISTED_ENTRIES):
             if is_model(entry.name) and entry.is_file():
                 yield entry.path
 
 
-# JOINED: Which of the user's files a trial's working folder gets as copies, and which as links.
-# JOINED:
-# JOINED: A folder of data is copied or linked as a whole, since `os.walk` and `Path.rglob` enter no
-# JOINED: below the folder that they start from, and would find only a part of the data.
-
 PARENTS = 2  # folders above the working folder, so that `../data` is found
-MOST_ENTRIES = 2000  # in all, after which folders are linked
-MOST_IN_A_TREE = 200  # entries in and below a folder that is copied as a whole
-LARGEST_BYTES, MOST_BYTES = 16 << 20, 256 << 20  # of the files that are copied
-MOST_MODEL_BYTES = 4 << 30  # of the models, which a script is likely to write again
+MAX_ENTRIES = 2000  # in all, after which folders are linked
+MAX_TREE_ENTRIES = 200  # entries in and below a folder that is copied as a whole
+MAX_FILE_BYTES, MAX_TOTAL_BYTES = 16 << 20, 256 << 20  # of the files that are copied
+MAX_MODEL_BYTES = 4 << 30  # of the models, which a script is likely to write again
 FOLDER, LINK = "folder", "link"
 
 _TOOL_FILES = ("pyvenv.cfg", "conda-meta")  # mark an environment
@@ -163,6 +166,8 @@ Entry = os.DirEntry[str]
 
 
 class Copy(NamedTuple):
+    """The size and the modification time of a file that is copied."""
+
     size: int
     changed: int
 
@@ -170,13 +175,17 @@ class Copy(NamedTuple):
 Plan = dict[str, str | Copy]  # by absolute path in the user's folders, each after its folder
 
 
-def entries_of(folder: str, most: int | None = None) -> list[Entry]:
+def entries_of(folder: str, max_entries: int | None = None) -> list[Entry]:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        return list(itertools.islice((one for one in entries if one.name != "__pycache__"), most))
+        return list(
+            itertools.islice((one for one in entries if one.name != "__pycache__"), max_entries)
+        )
     return []
 
 
-def plan_copy(source: Path, guard: Guard, named: Iterable[str], shared: Collection[str]) -> Plan:
+def plan_copy(
+    source: Path, guard: WriteGuard, named: Iterable[str], shared: Collection[str]
+) -> Plan:
     """Return the plan for the working folder `source`, and have `guard` watch what it links.
 
     `named` are the paths of the code and its outputs, and `shared` folders are trialyard's own.
@@ -185,11 +194,17 @@ def plan_copy(source: Path, guard: Guard, named: Iterable[str], shared: Collecti
 
 
 class _Planner:
+    """Decides which of the user's files are copied, and which are linked.
+
+    A folder of data is copied or linked as a whole, since `os.walk` and `Path.rglob` enter no link
+    below the folder that they start from, and would find only a part of the data.
+    """
+
     def __init__(
-        self, source: Path, guard: Guard, named: Iterable[str], shared: Collection[str]
+        self, source: Path, guard: WriteGuard, named: Iterable[str], shared: Collection[str]
     ) -> None:
         self.plan: Plan = {}
-        self._guard, self._shared, self._room = guard, shared, MOST_ENTRIES
+        self._guard, self._shared, self._entries_left = guard, shared, MAX_ENTRIES
         self._named = {str(one) for name in named for one in (Path(name), *Path(name).parents)}
         self._is_home = source == Path.home()  # where other programs write all the time
         self._files: list[tuple[os.stat_result, str]] = []
@@ -206,6 +221,7 @@ class _Planner:
             guard.watch_file(model)
 
     def _link_entries(self, parent: str) -> None:
+        """Plan a folder above the working folder, with a link for each of its entries."""
         self.plan[parent] = FOLDER
         for entry in entries_of(parent):
             self.plan[entry.path] = LINK
@@ -217,7 +233,7 @@ class _Planner:
     def _open(self, folder: str, entries: list[Entry], is_output: bool) -> None:
         """Make a folder of the trial's own, and plan each of its entries."""
         self.plan[folder] = FOLDER
-        self._room -= len(entries)
+        self._entries_left -= len(entries)
         for entry in sorted(entries, key=lambda one: one.name):
             self._add_link(entry)
             if self._is_folder(entry):
@@ -237,15 +253,17 @@ class _Planner:
             return
         if any(os.path.exists(f"{folder.path}/{name}") for name in _TOOL_FILES):
             return
-        most = max(0, min(MOST_IN_A_TREE, self._room))
+        max_entries = max(0, min(MAX_TREE_ENTRIES, self._entries_left))
         if is_written or is_among_outputs:
-            limit = most if is_among_outputs and folder.path not in self._named else MOST_ENTRIES
+            limit = (
+                max_entries if is_among_outputs and folder.path not in self._named else MAX_ENTRIES
+            )
             if len(entries := entries_of(folder.path, limit + 1)) <= limit:
                 return self._open(folder.path, entries, is_output or is_among_outputs)
-        tree = self._tree(folder.path, most + 1)
-        if len(tree) > most or folder.is_symlink():
+        tree = self._tree(folder.path, max_entries + 1)
+        if len(tree) > max_entries or folder.is_symlink():
             return self._watch(folder, tree)
-        self._room -= len(tree)
+        self._entries_left -= len(tree)
         self.plan[folder.path] = FOLDER
         for entry in tree:
             if self._is_folder(entry) and not entry.is_symlink():
@@ -262,42 +280,42 @@ class _Planner:
             self._guard.watch_folder(entry.path, only_models=self._is_home)
 
     def _copy_files(self) -> None:
-        room = {False: MOST_BYTES, True: MOST_MODEL_BYTES}
+        """Turn links to files into copies, the smallest first, while they fit the limits."""
+        bytes_left = {False: MAX_TOTAL_BYTES, True: MAX_MODEL_BYTES}
         for found, path in sorted(self._files, key=lambda file: file[0].st_size):
             model, size = is_model(path), found.st_size
-            is_copied = size <= room[model] and (model or size <= LARGEST_BYTES)
+            is_copied = size <= bytes_left[model] and (model or size <= MAX_FILE_BYTES)
             if is_copied:
-                room[model] -= size
+                bytes_left[model] -= size
                 self.plan[path] = Copy(size, found.st_mtime_ns)
             if model or not is_copied:  # a script may know the working folder's own path
                 self._guard.watch_file(path)
 
     def _is_folder(self, entry: Entry) -> bool:
-        """Whether it is a folder of the user's, or a link to one."""
+        """Return whether an entry is a folder of the user's, or a link to one."""
         with contextlib.suppress(OSError):  # such as a loop of links
             return entry.is_dir() and entry.path not in self._shared
         return False
 
-    def _tree(self, folder: str, most: int) -> list[Entry]:
+    def _tree(self, folder: str, max_entries: int) -> list[Entry]:
         """Return at most so many entries in and below a folder, the upper ones first."""
-        tree = entries_of(folder, most)
+        tree = entries_of(folder, max_entries)
         for entry in tree:  # which grows meanwhile
-            if len(tree) < most and self._is_folder(entry) and not entry.is_symlink():
-                tree += entries_of(entry.path, most - len(tree))
+            if len(tree) < max_entries and self._is_folder(entry) and not entry.is_symlink():
+                tree += entries_of(entry.path, max_entries - len(tree))
         return tree
 
-
-# JOINED: A trial's own copy of the working folder. What the trial changes there becomes its files.
-# JOINED:
-# JOINED: Small files and models are copied, and large data is linked. A copy serves one trial at a
-# JOINED: is brought up to date for the next, which costs only a look at each file.
 
 PARENT = "parent"  # stands for `..` among a trial's files
 
 
 class Workspace:
-    def __init__(self, source: Path, pool: Path, guard: Guard, named: Iterable[str] = ()) -> None:
-        """`named` are the paths of the code and its outputs, whose folders are never links."""
+    """A copy of the working folder, locked for one trial."""
+
+    def __init__(
+        self, source: Path, pool: Path, guard: WriteGuard, named: Iterable[str] = ()
+    ) -> None:
+        """Copy `source` into `pool`. The folders of the paths that are `named` are never links."""
         self._source = str(source)
         self._top = str([source, *source.parents][: PARENTS + 1][-1])
         self._root, self._lock = _take_slot(pool)
@@ -308,6 +326,7 @@ class Workspace:
 
     @property
     def folder(self) -> str:
+        """The working folder within the copy."""
         return self._root + self._source
 
     def inside(self, path: str) -> str:
@@ -316,9 +335,11 @@ class Workspace:
         return self._root + path if is_inside else path
 
     def close(self) -> None:
+        """Release the copy for the next trial."""
         os.close(self._lock)
 
     def _update(self) -> None:
+        """Make the copy match the plan, and keep what already does."""
         os.makedirs(self._root + self._top, exist_ok=True)
         present = {self._top}
         for path, entry in list(self._walk()):

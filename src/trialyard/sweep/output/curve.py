@@ -1,4 +1,4 @@
-"""Which value of a curve is a trial's result: its last, its best, or the mean of its last few."""
+"""Turns the numbers that a program gives into a learning curve and a final result."""
 
 import collections
 import itertools
@@ -11,39 +11,51 @@ from typing import Any, NamedTuple
 from trialyard.core.errors import InputError
 from trialyard.core.objective import SCORE, Direction, Goal, score_of
 from trialyard.sweep import NoMetric, UnclearScore
-from trialyard.sweep.output.printed import Kind, Printed, Reader, Reading, counters_of
+from trialyard.sweep.output.printed import (
+    LineKind,
+    LineParser,
+    ParsedLine,
+    PrintedValue,
+    counters_of,
+)
 from trialyard.sweep.output.series import (
-    Decision,
     Point,
+    ScoreDecision,
     Series,
     Source,
-    candidates,
-    chosen,
+    choose_series,
+    preferred_series,
     source_of,
 )
 from trialyard.sweep.output.text import (
     TRAIN,
-    Clock,
-    Counters,
+    CounterTracker,
+    DecimalMarks,
     Line,
-    Notation,
+    ProgressCounter,
     Quantity,
     heading_of,
-    key_of,
+    normalize_name,
 )
 
 LAST, BEST = "last", "best"
+MAX_SERIES = 50  # for one metric
+MAX_METRICS = 50  # that are kept beside those which the search needs
+MAX_TEMPLATES = 200  # of the lines that wait to be parsed; a template is a line without its digits
+LINES_PER_TEMPLATE = 20  # rather than one, since `top1=5` and `top5=9` have the same template
 
 
 def check_rule(rule: Any) -> None:
+    """Raise `InputError` unless the rule is `last`, `best` or `mean:K`."""
     if not (isinstance(rule, str) and re.fullmatch(r"last|best|mean:[1-9]\d{0,8}", rule)):
         raise InputError(f"score must be last, best or mean:K, such as mean:3; got {rule!r:.60}")
 
 
 class Scorer:
-    """Turns each point into the result that the trial would have if it ended there.
+    """Scores a curve by its last value, its best, or the mean of its last few.
 
-    The tuner and the assessor thus judge a trial by what will count in the end.
+    Each point becomes the result that the trial would have if it ended there, so that the tuner
+    and the assessor judge a trial by what will count in the end.
     """
 
     def __init__(self, metric: str, rule: str = LAST, direction: str = Direction.MAXIMIZE) -> None:
@@ -52,10 +64,11 @@ class Scorer:
         self._best: Mapping[str, Any] = {}
 
     def restart(self) -> None:
+        """Forget the points so far."""
         self._scores, self._best = [], {}
 
     def add(self, metrics: Mapping[str, Any], own: Sequence[str] | None = None) -> dict[str, Any]:
-        """Return the report for a point. Of its metrics, `own` came with the score."""
+        """Add a point, and return its report. Of its metrics, `own` came with the score."""
         self._scores.append(metrics[self._goal.metric])
         if not self._best or self._utility(metrics) > self._utility(self._best):
             self._best = {name: metrics[name] for name in (metrics if own is None else own)}
@@ -77,74 +90,65 @@ class Scorer:
         return -math.inf if utility is None else utility
 
 
-# JOINED: The named numbers of a program that its search does not need, but keeps as metrics.
-
-MOST_METRICS = 50
-MOST_SHAPES = 200  # of the lines that wait to be read
-LINES_OF_A_SHAPE = 20  # rather than one, since `top1=5` and `top5=9` have the same
-
-
 class OtherMetrics:
-    """Keeps the latest value of each.
+    """Keeps the latest value of each named number that the search does not need.
 
-    Most of a long log is overtaken before the next score, so its lines wait unread. Of those that
-    differ only in their digits, the last few are read when the metrics are next needed.
+    Most of a long log is overtaken before the next score, so its lines wait unparsed. Of those
+    that differ only in their digits, the last few are parsed when the metrics are next needed.
     """
 
-    def __init__(self, reader: Reader, notation: Notation, parameters: Iterable[str]) -> None:
-        self._reader, self._notation = reader, notation
-        self._parameters = set(map(key_of, parameters))  # which scripts often print
+    def __init__(self, parser: LineParser, marks: DecimalMarks, parameters: Iterable[str]) -> None:
+        self._parser, self._marks = parser, marks
+        self._parameters = set(map(normalize_name, parameters))  # which scripts often print
         self._latest: dict[str, tuple[Source, float]] = {}
         self.names: dict[str, None] = {}  # as they were given, to offer them as the score
         self._waiting: dict[bytes, collections.deque[tuple[int, Line]]] = collections.defaultdict(
-            lambda: collections.deque(maxlen=LINES_OF_A_SHAPE)
+            lambda: collections.deque(maxlen=LINES_PER_TEMPLATE)
         )
         self._order = itertools.count()
 
     def latest(self) -> dict[str, float]:
-        self._catch_up()
+        self._parse_waiting_lines()
         return {name: value for name, (_, value) in self._latest.items()}
 
     def read_later(self, line: Line) -> None:
-        """Take a line that gives no metric which the search needs."""
+        """Queue a line that gives no metric which the search needs."""
         text = line.text.encode()
-        shape = text.translate(None, b"0123456789")
-        if shape != text or "nan" in line.text or "inf" in line.text:
-            self._waiting[shape].append((next(self._order), line))
-            if len(self._waiting) > MOST_SHAPES:
-                self._catch_up()
+        template = text.translate(None, b"0123456789")
+        if template != text or "nan" in line.text or "inf" in line.text:
+            self._waiting[template].append((next(self._order), line))
+            if len(self._waiting) > MAX_TEMPLATES:
+                self._parse_waiting_lines()
 
-    def add_printed(self, printed: Printed, source: Source) -> None:
-        self._catch_up()
-        if len(self.names) < MOST_METRICS:
+    def add_printed(self, printed: ParsedLine, source: Source) -> None:
+        self._parse_waiting_lines()
+        if len(self.names) < MAX_METRICS:
             self.names |= dict.fromkeys(printed.words)
-        self._notation.learn([*printed.others.values(), *printed.words.values()])
-        self.add({name: self._notation.value(x) for name, x in printed.others.items()}, source)
+        self._marks.learn([*printed.others.values(), *printed.words.values()])
+        self.add({name: self._marks.value(x) for name, x in printed.others.items()}, source)
 
     def add(self, metrics: Mapping[str, float], source: Source) -> None:
-        self._catch_up()
+        """Keep each value, unless a higher source has given its name."""
+        self._parse_waiting_lines()
         for given, value in metrics.items():
             name = given.replace(" ", "_")
-            if key_of(name) in self._parameters or name == SCORE:
+            if normalize_name(name) in self._parameters or name == SCORE:
                 continue
-            if name in self._latest or len(self._latest) < MOST_METRICS:
+            if name in self._latest or len(self._latest) < MAX_METRICS:
                 self.names[given] = None
                 if source >= self._latest.get(name, (source, 0))[0]:
                     self._latest[name] = source, value
 
-    def _catch_up(self) -> None:
+    def _parse_waiting_lines(self) -> None:
         lines = sorted(itertools.chain.from_iterable(self._waiting.values()))
         self._waiting.clear()
         for _, line in lines:
-            self.add_printed(self._reader.read(line.text), source_of(line))
-
-
-# JOINED: Turns a program's numbers into a learning curve, though it may give each in several ways.
-
-MOST_KINDS = 50  # of line, for one metric
+            self.add_printed(self._parser.read(line.text), source_of(line))
 
 
 class Report(NamedTuple):
+    """An intermediate result for the manager."""
+
     sequence: int
     value: dict[str, float]
     progress: float | None
@@ -152,7 +156,9 @@ class Report(NamedTuple):
     restarts: bool  # it replaces the points so far, which came from another kind of line
 
 
-class Curve:
+class CurveBuilder:
+    """Collects a program's metrics from all sources, and yields the reports of its score."""
+
     def __init__(
         self,
         wanted: Sequence[str],
@@ -161,40 +167,41 @@ class Curve:
         pattern: str | None = None,
         scorer: Scorer | None = None,
         progress: str | None = None,
-        decision: Decision | None = None,
+        decision: ScoreDecision | None = None,
         is_distributed: bool = False,
     ) -> None:
-        """`wanted` names the metrics that the search needs, the score first.
+        """Prepare for the `wanted` metrics, of which the score is the first.
 
-        `progress` names a share of the training. `decision` is an earlier trial's.
+        `progress` names a share of the training. `decision` is that of an earlier trial.
         """
         self._metric, self._progress = wanted[0], progress
-        self._wanted = {key_of(name): name for name in [*wanted, *filter(None, [progress])]}
+        self._wanted = {normalize_name(name): name for name in [*wanted, *filter(None, [progress])]}
         values = [value for value in parameters.values() if isinstance(value, str)]
-        self._reader = Reader(list(self._wanted.values()), pattern, values)
+        self._parser = LineParser(list(self._wanted.values()), pattern, values)
         self._scorer, self._decision = scorer or Scorer(self._metric), decision
         self._is_distributed = is_distributed
-        self._notation = Notation()
-        self._others = OtherMetrics(self._reader, self._notation, parameters)
-        self._series: dict[str, dict[tuple[Source, Kind], Series]] = {
+        self._marks = DecimalMarks()
+        self._others = OtherMetrics(self._parser, self._marks, parameters)
+        self._series: dict[str, dict[tuple[Source, LineKind], Series]] = {
             name: {} for name in self._wanted.values()
         }
         self._finals: dict[str, tuple[Source, float]] = {}
         self._refused: dict[str, str] = {}
         self._heading = ""  # the split that a line of its own has announced
-        self._counters, self._order = Counters(), 0
+        self._counters, self._order = CounterTracker(), 0
         self._reported: list[Point] = []
         self._followed: Series | None = None  # whose points those are
         self._sent = 0
 
     def add_line(self, line: Line) -> None:
+        """Add the metrics and the loop counters of a printed line."""
         for counter in counters_of(line.text):
             self._counters.add(counter)
         self._heading = heading_of(line.text) or self._heading
-        if not self._reader.may_give_a_metric(line.text):
+        if not self._parser.may_give_a_metric(line.text):
             return self._others.read_later(line)
-        printed, source = self._reader.read(line.text), source_of(line)
-        self._notation.learn(reading.quantity for reading in printed.readings)
+        printed, source = self._parser.read(line.text), source_of(line)
+        self._marks.learn(reading.quantity for reading in printed.readings)
         self._others.add_printed(printed, source)
         own = [name.replace(" ", "_") for name in printed.others]
         own += [reading.metric for reading in printed.readings]
@@ -202,10 +209,13 @@ class Curve:
             kind = self._under_heading(reading) if source is Source.LINE else reading.kind
             self._add(reading.metric, source, kind, reading.quantity, own, reading=reading)
 
-    def _under_heading(self, reading: Reading) -> Kind:
-        """Training may print many scores under its heading, and validation prints one."""
+    def _under_heading(self, reading: PrintedValue) -> LineKind:
+        """Return the kind of a value, with the split that a heading above it has announced.
+
+        Training may print many scores under its heading, and validation prints one.
+        """
         kind, heading = reading.kind, self._heading
-        if reading.metric != self._metric or kind.split or kind == Kind("--pattern"):
+        if reading.metric != self._metric or kind.split or kind == LineKind("--pattern"):
             return kind
         self._heading = heading if heading == TRAIN else ""
         return kind._replace(split=heading)
@@ -217,13 +227,14 @@ class Curve:
         named = self._named(metrics, source)
         for name in sorted(named.keys() & self._series, key=lambda name: name == self._metric):
             quantity = Quantity(named[name], "", 0, "", is_whole=False)
-            self._add(name, source, Kind(""), quantity, list(named), share=share)
+            self._add(name, source, LineKind(""), quantity, list(named), share=share)
 
     def add_from_nni(self, report: Any, is_final: bool, share: float | None = None) -> None:
+        """Add a report that the program has made through NNI's trial API."""
         names = report if isinstance(report, dict) else [SCORE]
         metrics = {name: x for name in names if (x := score_of(report, name)) is not None}
         source = Source.NNI
-        if SCORE in metrics and key_of(self._metric) not in map(key_of, metrics):
+        if SCORE in metrics and normalize_name(self._metric) not in map(normalize_name, metrics):
             source, metrics[self._metric] = Source.UNNAMED, metrics.pop(SCORE)
         if not is_final:
             return self.add_logged(metrics, source, share)
@@ -232,11 +243,11 @@ class Curve:
 
     def refuse(self, reasons: Mapping[str, str]) -> None:
         """Note the metrics that Lightning cannot give truly."""
-        self._refused |= {key_of(name): reason for name, reason in reasons.items()}
+        self._refused |= {normalize_name(name): reason for name, reason in reasons.items()}
 
     def _named(self, metrics: Mapping[str, float], source: Source) -> dict[str, float]:
         """Return the metrics under the search's names, and keep those that it does not need."""
-        named = {self._wanted.get(key_of(name), name): x for name, x in metrics.items()}
+        named = {self._wanted.get(normalize_name(name), name): x for name, x in metrics.items()}
         self._others.add({name: x for name, x in named.items() if name not in self._series}, source)
         return named
 
@@ -244,11 +255,11 @@ class Curve:
         self,
         metric: str,
         source: Source,
-        kind: Kind,
+        kind: LineKind,
         quantity: Quantity,
         own: Collection[str],
         share: float | None = None,
-        reading: Reading | None = None,
+        reading: PrintedValue | None = None,
     ) -> None:
         self._order += 1
         metrics = self._latest() if metric == self._metric else {}
@@ -256,7 +267,7 @@ class Curve:
         every = self._series[metric]
         if series := every.get((source, kind)):
             series.add(point)
-        elif len(every) < MOST_KINDS:
+        elif len(every) < MAX_SERIES:
             decision = self._decision if metric == self._metric else None
             is_loop = bool(decision and decision.kind == kind and decision.is_loop)
             every[source, kind] = series = Series(source, kind, point, is_loop)
@@ -264,25 +275,25 @@ class Curve:
             series.is_before_training = bool(is_untimed)
 
     def _latest(self) -> dict[str, float]:
-        """Return each metric but the score."""
+        """Return the latest value of each metric but the score."""
         metrics = self._others.latest()
         for name, every in self._series.items():
             if every and name != self._metric:
-                points = (series.points()[-1] for series in candidates(list(every.values())))
+                points = (series.points()[-1] for series in preferred_series(list(every.values())))
                 newest = max(points, key=lambda point: point.order)
-                metrics[name] = self._notation.value(newest.quantity)
+                metrics[name] = self._marks.value(newest.quantity)
         return metrics
 
     @property
-    def has_news(self) -> bool:
+    def has_new_points(self) -> bool:
         return self._order > self._sent
 
     @property
-    def has_gone_on(self) -> bool:
-        """Whether the curve has a point beyond those of the latest `news`."""
+    def has_unreported_point(self) -> bool:
+        """Whether the curve has a point beyond those of the latest `new_reports`."""
         return bool(self._followed and len(self._followed.points(False)) > len(self._reported))
 
-    def news(self, has_ended: bool = False) -> Iterator[Report]:
+    def new_reports(self, has_ended: bool = False) -> Iterator[Report]:
         """Yield the reports that are due. Only the newest can get the trial stopped."""
         self._sent = self._order
         if not (every := self._series[self._metric]):
@@ -290,10 +301,10 @@ class Curve:
         decision = self._decision
         series = every.get((decision.source, decision.kind)) if decision else None
         if has_ended:
-            series = chosen(self._metric, list(every.values()))
+            series = choose_series(self._metric, list(every.values()))
         elif decision and not series:
             return  # so far there are only the lines that lost in the first trial
-        self._followed = series = series or candidates(list(every.values()))[0]
+        self._followed = series = series or preferred_series(list(every.values()))[0]
         points = series.points(has_ended)
         known = len(self._reported)
         restarts = known > 0 and (
@@ -302,10 +313,12 @@ class Curve:
         if restarts:
             self._reported = []
             self._scorer.restart()
-        clock = decision.clock if decision else self._clock(points) if has_ended else None
+        clock = (
+            decision.clock if decision else self._progress_counter(points) if has_ended else None
+        )
         is_settled = bool(decision or series.source >= Source.LIGHTNING) and not has_ended
         for point in points[len(self._reported) :]:
-            metrics = {**point.metrics, self._metric: self._notation.value(point.quantity)}
+            metrics = {**point.metrics, self._metric: self._marks.value(point.quantity)}
             value = self._scorer.add(metrics, [name for name in point.own if name in metrics])
             share = self._share(point, clock)
             is_late = not is_settled or point is not points[-1]
@@ -313,10 +326,11 @@ class Curve:
             self._reported.append(point)
             restarts = False
 
-    def _clock(self, points: Sequence[Point]) -> Clock | None:
-        return self._counters.clock([point.counters for point in points])
+    def _progress_counter(self, points: Sequence[Point]) -> ProgressCounter | None:
+        return self._counters.progress_counter([point.counters for point in points])
 
-    def _share(self, point: Point, clock: Clock | None) -> float | None:
+    def _share(self, point: Point, clock: ProgressCounter | None) -> float | None:
+        """Return the share of the training that was done at a point, if it is known."""
         if self._progress:
             share = point.metrics.get(self._progress)
             if share is not None and not 0 <= share <= 1:
@@ -326,38 +340,38 @@ class Curve:
             return share
         return point.share if point.share is not None or not clock else clock.share(point.counters)
 
-    def conclude(self) -> tuple[dict[str, float], Decision]:
-        """Return the result and how it was read, once the program has ended and `news` is sent."""
+    def final_result(self) -> tuple[dict[str, float], ScoreDecision]:
+        """Return the result and how it was read, once the last reports have been taken."""
         metrics, decision = self._latest(), None
         for name, every in self._series.items():
-            series = chosen(name, list(every.values())) if every else None
+            series = choose_series(name, list(every.values())) if every else None
             final_source, final = self._finals.get(name, (None, 0))
             source = max(
                 filter(None, [series.source if series else None, final_source]), default=None
             )
-            if source is not Source.NNI and (reason := self._refused.get(key_of(name))):
+            if source is not Source.NNI and (reason := self._refused.get(normalize_name(name))):
                 raise UnclearScore(f"{name} is not that of all rows. {reason}")
             if source is None:
                 names = ", ".join(self._others.names) or "no named number"
                 raise NoMetric(f"the command ended without giving {name}; it printed {names}")
             if series and source is not final_source:
                 series.check_ranks(name, self._is_distributed)
-                series.check_values(name, self._notation)
-                final = self._notation.value(series.points()[-1].quantity)
+                series.check_values(name, self._marks)
+                final = self._marks.value(series.points()[-1].quantity)
             metrics[name] = final
             decision = decision or self._decide(series, source)
         assert decision
         return self._scorer.result(metrics), decision
 
-    def _decide(self, series: Series | None, source: Source) -> Decision:
+    def _decide(self, series: Series | None, source: Source) -> ScoreDecision:
         """Return how the score was read, which must agree with the first trial's way."""
         points = series.points() if series else []
-        clock = self._clock(points)
+        clock = self._progress_counter(points)
         is_printed = series and source is series.source
-        decision = Decision(
+        decision = ScoreDecision(
             metric=self._metric,
             source=series.source if series else source,
-            kind=series.kind if series else Kind(""),
+            kind=series.kind if series else LineKind(""),
             is_loop=bool(series and series.is_loop),
             dimension=points[-1].quantity.dimension if points else "",
             clock=clock,
@@ -366,5 +380,5 @@ class Curve:
             points=max(1, len(points)),
         )
         if self._decision and points and points[-1].quantity.resolution:  # NaN has no unit
-            decision.check_beside(self._decision)
+            decision.check_consistent_with(self._decision)
         return decision

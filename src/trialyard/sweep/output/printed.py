@@ -1,4 +1,4 @@
-"""Finds named numbers in what a program prints."""
+"""Finds the named numbers in one line that a program has printed."""
 
 import contextlib
 import json
@@ -13,12 +13,12 @@ from trialyard.sweep.output.text import (
     LABEL,
     QUALIFIER,
     QUANTITY,
-    Counter,
+    LoopCounter,
     Quantity,
+    aliases,
     counters_in,
-    key_of,
-    quantity_of,
-    spellings,
+    normalize_name,
+    parse_quantity,
     split_of,
     split_word_for,
     without_split,
@@ -48,43 +48,48 @@ _DATE = re.compile(
 _WORD = re.compile(r"(?<![\w./-])(?!(?:nan|inf)\b)[^\W\d_][\w@/.-]*(?<![.-])")
 
 
-class Kind(NamedTuple):
-    """What lines have in common that give one metric in the same way."""
+class LineKind(NamedTuple):
+    """Identifies the lines that give one metric in the same way."""
 
     words: str  # those before the number
     split: str = ""  # the rows that it was measured on, if the line says so
     is_qualified: bool = False  # as `val loss` is for the name `loss`
 
 
-class Reading(NamedTuple):
+class PrintedValue(NamedTuple):
     """One printed value of a metric that the search needs."""
 
     metric: str
-    kind: Kind
+    kind: LineKind
     quantity: Quantity
     line: str
     start: int  # of its number in the line
     own_name: str  # with its split
-    batch: Counter | None = None  # the last counter before it, which may count batches
+    batch: LoopCounter | None = None  # the last counter before it, which may count batches
     is_running_mean: bool = False
     rank: int | None = None
     position: tuple[str, ...] = ()  # its epoch, step and so on
 
 
-class Printed(NamedTuple):
-    readings: list[Reading]
+class ParsedLine(NamedTuple):
+    """The named numbers of one line."""
+
+    readings: list[PrintedValue]
     others: dict[str, Quantity]  # the line's other named numbers
     words: dict[str, Quantity]  # those with only a space before a number, which may be names
 
 
-class Reader:
-    """`wanted` names the metrics that the search needs, the score first."""
+class LineParser:
+    """Parses lines for the metrics that a search needs, and for any other named number."""
 
     def __init__(
         self, wanted: Sequence[str], pattern: str | None = None, values: Collection[str] = ()
     ) -> None:
-        """`values` are those of the trial's parameters, which make no other kind of line."""
-        self._wanted = {key_of(name): name for name in wanted}
+        """Prepare for the `wanted` metrics, of which the score is the first.
+
+        `values` are those of the trial's parameters. A line that shows one is of no new kind.
+        """
+        self._wanted = {normalize_name(name): name for name in wanted}
         self._pattern = None if pattern is None else _compiled(pattern)
         self._values = {value.casefold() for value in values}
         groups = self._pattern.groupindex if self._pattern else {}
@@ -103,7 +108,7 @@ class Reader:
         )
 
     def may_give_a_metric(self, line: str) -> bool:
-        """Whether `read` might find a reading, at a hundredth of its cost."""
+        """Return whether `read` might find a wanted metric, at a hundredth of its cost."""
         folded = line.casefold()
         for words in self._name_words:
             for word in words:
@@ -113,9 +118,9 @@ class Reader:
                 return True
         return bool(self._pattern and self._pattern.search(line))
 
-    def read(self, line: str) -> Printed:
-        """Return what one line holds."""
-        printed = Printed([], {}, {})
+    def read(self, line: str) -> ParsedLine:
+        """Return the named numbers of a line."""
+        printed = ParsedLine([], {}, {})
         if line.startswith(NOTICE):
             return printed
         prefix, brace, rest = line.partition("{")  # a logger may write its own part first
@@ -123,24 +128,24 @@ class Reader:
         self._read_text(line if nested is None else prefix, line, printed)
         for name, quantity in (nested or {}).items():
             if not self._take(
-                "", name, quantity, line, (len(prefix), _place_of(name, line)), printed
+                "", name, quantity, line, (len(prefix), _location_of(name, line)), printed
             ):
                 printed.others[name] = quantity
         for match in self._pattern.finditer(line) if self._pattern else ():
             for name, group in self._groups.items():
                 if found := re.match(QUANTITY, (match[group] or "").strip(), re.I):
-                    quantity, start = quantity_of(found, name), match.start(group)
-                    reading = Reading(name, Kind("--pattern"), quantity, line, start, name)
-                    printed.readings.append(_placed(reading, line[:start]))
+                    quantity, start = parse_quantity(found, name), match.start(group)
+                    reading = PrintedValue(name, LineKind("--pattern"), quantity, line, start, name)
+                    printed.readings.append(_with_position(reading, line[:start]))
         return printed
 
-    def _read_text(self, text: str, line: str, printed: Printed) -> None:
+    def _read_text(self, text: str, line: str, printed: ParsedLine) -> None:
         if "(" in text and _batch_in(text):
             # timm and torchvision print `this batch (the mean so far)`. Columns keep their place.
             text = _RUNNING_MEAN.sub(lambda pair: f"{pair[1]} ".rjust(len(pair[0])), text)
         taken = set()
         for found in self._known.finditer(text):
-            quantity = quantity_of(found, found["name"])
+            quantity = parse_quantity(found, found["name"])
             if quantity.is_whole and _PROSE.match(text, found.end()):
                 continue
             place = found.start(), found.start("number")
@@ -151,7 +156,7 @@ class Reader:
                 name, before = found["qualifier"] + found["name"], text[: found.start()]
                 split = split_word_for(name, before, text[found.start("number") :])
                 named = printed.others if found["sign"] else printed.words
-                named[f"{split} {name}".lstrip()] = quantity_of(found, found["name"])
+                named[f"{split} {name}".lstrip()] = parse_quantity(found, found["name"])
 
     def _take(
         self,
@@ -160,34 +165,38 @@ class Reader:
         quantity: Quantity,
         line: str,
         place: tuple[int, int],
-        printed: Printed,
+        printed: ParsedLine,
     ) -> bool:
-        """Add a reading if the search needs this number. `place` is its name's, and its own."""
+        """Add a number if the search needs it. `place` has the columns of its name and value."""
         start, number = place
         before, whole = line[:start], qualifier + name
         if _BEFORE_TRAINING.search(before):
             return True
         split_word = split_word_for(whole, before, line[number:])
-        names = spellings(qualifier, name, split_word)
-        metric = next(filter(None, (self._wanted.get(key_of(one)) for one in names)), None)
+        names = aliases(qualifier, name, split_word)
+        metric = next(filter(None, (self._wanted.get(normalize_name(one)) for one in names)), None)
         if metric is None or metric in self._groups:
             return False
-        is_qualified = len(qualifier.split()) == 1 and key_of(metric) == key_of(name)
-        own_name = f"{split_word} {whole}".lstrip()
-        kind = Kind(
-            " ".join([*self._words_of(before), key_of(whole)]), split_of(own_name), is_qualified
+        is_qualified = len(qualifier.split()) == 1 and normalize_name(metric) == normalize_name(
+            name
         )
-        reading = Reading(metric, kind, quantity, line, number, own_name)
-        printed.readings.append(_placed(reading, before))
+        own_name = f"{split_word} {whole}".lstrip()
+        kind = LineKind(
+            " ".join([*self._words_of(before), normalize_name(whole)]),
+            split_of(own_name),
+            is_qualified,
+        )
+        reading = PrintedValue(metric, kind, quantity, line, number, own_name)
+        printed.readings.append(_with_position(reading, before))
         return True
 
     def _words_of(self, text: str) -> list[str]:
-        """Return those that stay from line to line and trial to trial: no date, path or value."""
+        """Return the words that stay from line to line, which no date, path or value does."""
         words = _WORD.findall(_DATE.sub("", _RANK.sub("", text)).casefold())
         return [word for word in words if word not in self._values and word.count("/") < 2]
 
 
-def _placed(reading: Reading, before: str) -> Reading:
+def _with_position(reading: PrintedValue, before: str) -> PrintedValue:
     """Return the reading with what its line tells of its place in the training."""
     line = reading.line
     rank = _RANK.search(line)
@@ -200,20 +209,20 @@ def _placed(reading: Reading, before: str) -> Reading:
     )
 
 
-def counters_of(line: str) -> list[Counter]:
+def counters_of(line: str) -> list[LoopCounter]:
     """Return a line's counters, which may follow its rank."""
     if not (("/" in line and _OVER.search(line)) or (" of " in line and _OF.search(line))):
         return []
     return counters_in(_RANK.sub("", line).lstrip())
 
 
-def _batch_in(text: str) -> Counter | None:
+def _batch_in(text: str) -> LoopCounter | None:
     """Return the last counter, unless it counts epochs."""
     counters = counters_of(text)
     return counters[-1] if counters and counters[-1].label not in ("epoch", "ep", "round") else None
 
 
-def _place_of(name: str, line: str) -> int:
+def _location_of(name: str, line: str) -> int:
     """Return where the value of a JSON key begins."""
     found = re.search(rf'{re.escape(name.rpartition(".")[2])}":\s*"?', line)
     return found.end() if found else 0
@@ -230,12 +239,12 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 
 
 def _in_json(text: str) -> dict[str, Quantity] | None:
-    """Nested names are dotted, which no pattern could tell."""
+    """Return the numbers of a JSON object by their dotted names, or None if it is no JSON."""
     with contextlib.suppress(ValueError, RecursionError):
         quantities = {}
         for name, value in flattened(json.loads(text)).items():
             is_text = is_number(value) or isinstance(value, str)
             if is_text and (found := re.fullmatch(QUANTITY, str(value), re.I)):
-                quantities[name] = quantity_of(found, name)
+                quantities[name] = parse_quantity(found, name)
         return quantities
     return None

@@ -1,4 +1,7 @@
-"""The values that one kind of line has given a metric, and the choice among several kinds."""
+"""The values that each kind of line gives a metric, and the choice of one kind as the score.
+
+The first trial to end stores its choice as a `ScoreDecision`, and later trials keep to it.
+"""
 
 import contextlib
 import enum
@@ -13,27 +16,27 @@ from typing import Any, NamedTuple, Self
 from trialyard.core.files import atomic_write
 from trialyard.core.text import counted
 from trialyard.sweep import UnclearScore
-from trialyard.sweep.output.printed import Kind, Reading
+from trialyard.sweep.output.printed import LineKind, PrintedValue
 from trialyard.sweep.output.text import (
     TEST,
     TRAIN,
     VALIDATION,
-    Clock,
-    Counter,
+    DecimalMarks,
     Line,
-    Notation,
+    LoopCounter,
+    ProgressCounter,
     Quantity,
-    key_of,
+    normalize_name,
 )
 
 SHOWN_KINDS, SHOWN_CHARACTERS = 6, 160
-TRACKER = "wandb: "  # begins the lines of a summary that has five decimals at most
-LEAST_TRACKED = 0.001  # below which that leaves fewer than three digits
+WANDB_PREFIX = "wandb: "  # begins the lines of a summary that has five decimals at most
+MIN_SUMMARY_VALUE = 0.001  # below which that leaves fewer than three digits
 AGGREGATES = {"mean", "average", "avg", "cv", "overall", "oof", "ensemble"}
 
 
 class Source(enum.IntEnum):
-    """Once one has given a metric, the lower ones do not count."""
+    """Where a value came from. Once a source has given a metric, the lower ones do not count."""
 
     UNNAMED = 1  # a bare number to NNI, which may be another metric
     PROGRESS_BAR = 2
@@ -47,19 +50,24 @@ def source_of(line: Line) -> Source:
 
 
 class Point(NamedTuple):
+    """One value of a metric, with what was known of the training when it came."""
+
     quantity: Quantity
     order: int  # among all that the program has given
     metrics: Mapping[str, float]  # the others, as they stood
     own: Collection[str]  # the names that came with it
-    counters: Mapping[str, Counter]
+    counters: Mapping[str, LoopCounter]
     share: float | None = None  # of the training, where its source knows it
-    reading: Reading | None = None  # if it was printed
+    reading: PrintedValue | None = None  # if it was printed
 
 
 class Series:
-    """Of a loop over batches only the last line counts, and of several ranks only the first."""
+    """The values that one source and kind of line has given a metric.
 
-    def __init__(self, source: Source, kind: Kind, first: Point, is_loop: bool) -> None:
+    Of a loop over batches only the last line counts, and of several ranks only the first rank.
+    """
+
+    def __init__(self, source: Source, kind: LineKind, first: Point, is_loop: bool) -> None:
         self.source, self.kind, self.first, self.is_loop = source, kind, first, is_loop
         self.is_before_training = False
         self._all: list[Point] = []
@@ -80,7 +88,7 @@ class Series:
             self._all.append(point)
         self._last = point
 
-    def _follow_batches(self, point: Point, batch: Counter, is_running_mean: bool) -> None:
+    def _follow_batches(self, point: Point, batch: LoopCounter, is_running_mean: bool) -> None:
         before = self._last.reading.batch if self._all and self._last.reading else None
         has_restarted = bool(before and batch.done < before.done)
         self.is_loop |= has_restarted or is_running_mean or batch.label == "batch"
@@ -93,7 +101,7 @@ class Series:
             self._open = None
 
     def points(self, has_ended: bool = True) -> list[Point]:
-        """Return its curve. Until the program `has_ended`, a loop may print more."""
+        """Return the points of the curve. Until the program `has_ended`, a loop may print more."""
         if not self.is_loop or not (self._loop_ends or self._open):
             return self._all
         return [*self._loop_ends, self._open] if has_ended and self._open else self._loop_ends
@@ -105,16 +113,18 @@ class Series:
 
     @property
     def example(self) -> str:
+        """The line that gave the last point, if it was printed."""
         reading = self.points()[-1].reading
         return reading.line[:SHOWN_CHARACTERS] if reading else ""
 
     def has_word(self, *words: str) -> bool:
+        """Return whether one of the words stands before the number in this kind of line."""
         return not set(words).isdisjoint(self.kind.words.split())
 
     def repeats(self, other: "Series") -> bool:
-        """Whether it only says again, perhaps rounded, what a longer or an earlier one says."""
+        """Return whether it only repeats, perhaps rounded, a longer or an earlier series."""
         ours, theirs = self.points(), other.points()
-        if self._standing() >= other._standing():
+        if self._precedence() >= other._precedence():
             return False
         if len(ours) == 1 and self.has_word(*AGGREGATES):  # which equals one of its parts by chance
             theirs = theirs[-1:]
@@ -126,24 +136,24 @@ class Series:
                     return False
         return True
 
-    def _standing(self) -> tuple[int, bool, int]:
-        """A summary goes before a loop, whose last batch another batch size may not print."""
+    def _precedence(self) -> tuple[int, bool, int]:
+        """Return a key to rank by. A summary beats a loop, which may not print its last batch."""
         return len(self.points()), not self.is_loop, -self.first.order
 
-    def check_values(self, metric: str, notation: Notation) -> None:
-        """Refuse numbers whose size is not known."""
+    def check_values(self, metric: str, marks: DecimalMarks) -> None:
+        """Raise `UnclearScore` if the size of a number is not known."""
         by_dimension = {}
         for point in self.points():
             quantity, line = point.quantity, point.reading.line if point.reading else ""
             if quantity.resolution:  # NaN has no unit
                 by_dimension[quantity.dimension] = line
-            if notation.is_unclear(quantity):
+            if marks.is_unclear(quantity):
                 raise UnclearScore(
                     f"the comma in this {metric} may be a decimal mark or may group thousands:",
                     f"  | {line}",
                     "Print the number without a comma.",
                 )
-            if line.startswith(TRACKER) and abs(quantity.value) < LEAST_TRACKED:
+            if line.startswith(WANDB_PREFIX) and abs(quantity.value) < MIN_SUMMARY_VALUE:
                 raise UnclearScore(
                     f"only a tracker's summary gives {metric}, and it has rounded the digits away:",
                     f"  | {line}",
@@ -153,7 +163,7 @@ class Series:
             raise mixed_units(metric, by_dimension.values())
 
     def check_ranks(self, metric: str, is_distributed: bool) -> None:
-        """Refuse values that each rank has for itself. Unmarked ranks print one epoch twice."""
+        """Raise `UnclearScore` if ranks give different values, by their marks or for one epoch."""
         ranks = self._other_ranks.values()
         pairs = [pair for points in ranks for pair in zip(self._all, points, strict=False)]
         if is_distributed and not ranks and not self.is_loop:
@@ -173,6 +183,7 @@ class Series:
 
 
 def mixed_units(metric: str, lines: Collection[str]) -> UnclearScore:
+    """Return the error for a metric whose lines have units of different dimensions."""
     return UnclearScore(
         f"{metric} comes in units that cannot be converted into each other:",
         *(f"  | {line}" for line in lines),
@@ -181,13 +192,14 @@ def mixed_units(metric: str, lines: Collection[str]) -> UnclearScore:
 
 
 def _agree(one: Quantity, other: Quantity) -> bool:
+    """Return whether two numbers are equal within the rounding of the coarser one."""
     if not (math.isfinite(one.value) and math.isfinite(other.value)):
         return repr(one.value) == repr(other.value)
     return abs(one.value - other.value) <= 0.51 * max(one.resolution, other.resolution)
 
 
-def candidates(every: Sequence[Series]) -> list[Series]:
-    """Return the kinds that no rule sets behind another."""
+def preferred_series(every: Sequence[Series]) -> list[Series]:
+    """Return the series that no rule puts behind another."""
     left = list(every)
 
     def drop(is_behind: Callable[[Series], bool]) -> None:
@@ -209,9 +221,9 @@ def candidates(every: Sequence[Series]) -> list[Series]:
     return left
 
 
-def chosen(metric: str, every: Sequence[Series]) -> Series:
-    """Return the kind that gives the metric, once the program has ended."""
-    left = candidates(every)
+def choose_series(metric: str, every: Sequence[Series]) -> Series:
+    """Return the one series that gives the metric, or raise `UnclearScore` with the rivals."""
+    left = preferred_series(every)
     left = [series for series in left if not any(series.repeats(other) for other in left)]
     if len(left) == 1:
         return left[0]
@@ -225,8 +237,10 @@ def _selector(metric: str, series: Series, rivals: Sequence[Series]) -> str:
     """Return what a user can give to select this kind of line."""
     reading = series.points()[-1].reading
     assert reading
-    names = [key_of(one.first.reading.own_name) for one in rivals if one.first.reading]
-    if names.count(key_of(reading.own_name)) == 1 and key_of(reading.own_name) != key_of(metric):
+    names = [normalize_name(one.first.reading.own_name) for one in rivals if one.first.reading]
+    if names.count(normalize_name(reading.own_name)) == 1 and normalize_name(
+        reading.own_name
+    ) != normalize_name(metric):
         return f"Select it with the name {reading.own_name!r}"
     return f"Select it with --pattern {shlex.quote(_pattern(series, rivals))}"
 
@@ -248,16 +262,14 @@ def _pattern(series: Series, rivals: Sequence[Series]) -> str:
 
 
 def _as_pattern(piece: str) -> str:
-    """Numbers and their padding vary from line to line, but the digit of `Acc@1` does not."""
+    """Return a pattern for a piece of a line, in which numbers and their padding may vary."""
     if piece[0] in "([":
         return rf"\{piece[0]}\s*"
     return r"[\d.]+" if piece[0].isdigit() else r"\s+" if piece.isspace() else re.escape(piece)
 
 
-# JOINED: How a sweep reads its score. The first trial to end decides it, and later ones keep to it.
-
-FILE = "score.json"  # in each trial's folder, and the first one's in the experiment's
-VERSION = 1
+DECISION_FILE = "score.json"  # in each trial's folder, and the first one's in the experiment's
+DECISION_VERSION = 1
 _SOURCES = {
     Source.UNNAMED: "the bare number that it reports to NNI",
     Source.LIGHTNING: "what it logs in Lightning",
@@ -265,13 +277,15 @@ _SOURCES = {
 }
 
 
-class Decision(NamedTuple):
+class ScoreDecision(NamedTuple):
+    """How a trial has read its score. It is stored as `score.json`."""
+
     metric: str
     source: Source
-    kind: Kind
+    kind: LineKind
     is_loop: bool
     dimension: str
-    clock: Clock | None
+    clock: ProgressCounter | None
     tells_progress: bool
     line: str  # the last that gave the score
     points: int
@@ -279,25 +293,31 @@ class Decision(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """Return None if the folder has none that this release can read."""
+        """Return the decision in a folder, or None if it has none that this release can read."""
         with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
-            stored: dict[str, Any] = json.loads((folder / FILE).read_bytes())
-            if stored.pop("version") == VERSION:
-                stored["source"], stored["kind"] = Source[stored["source"]], Kind(*stored["kind"])
-                stored["clock"] = stored["clock"] and Clock(*stored["clock"])
+            stored: dict[str, Any] = json.loads((folder / DECISION_FILE).read_bytes())
+            if stored.pop("version") == DECISION_VERSION:
+                stored["source"], stored["kind"] = (
+                    Source[stored["source"]],
+                    LineKind(*stored["kind"]),
+                )
+                stored["clock"] = stored["clock"] and ProgressCounter(*stored["clock"])
                 return cls(**stored)
         return None
 
     def write(self, folder: Path, is_durable: bool = False) -> None:
-        text = json.dumps({"version": VERSION, **self._asdict(), "source": self.source.name})
+        """Store the decision. One that `is_durable` is written atomically and synced."""
+        text = json.dumps(
+            {"version": DECISION_VERSION, **self._asdict(), "source": self.source.name}
+        )
         if not is_durable:
-            (folder / FILE).write_text(text)
+            (folder / DECISION_FILE).write_text(text)
             return
-        with atomic_write(folder / FILE) as file:
+        with atomic_write(folder / DECISION_FILE) as file:
             file.write(text.encode())
 
-    def check_beside(self, first: Self) -> None:
-        """Refuse a score that was printed in another way than the first trial's."""
+    def check_consistent_with(self, first: Self) -> None:
+        """Raise `UnclearScore` if the score came in another way than the first trial's."""
         if not (self.line and first.line):
             return
         if first.dimension != self.dimension:

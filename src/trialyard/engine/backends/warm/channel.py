@@ -1,7 +1,4 @@
-"""What a script takes for NNI's manager, on a node or in a sweep.
-
-It listens on loopback, at a secret path.
-"""
+"""A local stand-in for the manager's channel, for a script on a Ray node or in a sweep."""
 
 import json
 import secrets
@@ -15,6 +12,8 @@ Command = dict[str, Any]
 
 
 class Channel(socketserver.TCPServer):
+    """Gives a script its `parameters` and passes its commands to `handle`, at a secret URL."""
+
     request_queue_size = 128
 
     def __init__(self, parameters: Command | None, handle: Callable[[Command], None]) -> None:

@@ -25,6 +25,7 @@ WARM_PYTHON = [sys.executable, "-P", "-c", f"from {__name__} import main; main()
 
 
 def main() -> None:
+    """Run `trialyard-exec`: on Ray, warm, or else as plain Python."""
     arguments = sys.argv[1:]
     if arguments[:1] in ([], ["-h"], ["--help"]):
         print(USAGE)
@@ -43,19 +44,21 @@ def main() -> None:
 
 
 def is_remote(arguments: list[str]) -> bool:
+    """Return whether the arguments of `trialyard-exec` name a cluster."""
     return arguments[arguments[0] == "-u" and len(arguments) > 1].startswith(CLUSTER_FLAGS)
 
 
 def dial(
     arguments: list[str], environment: dict[str, str], folder: str = os.curdir
 ) -> tuple[socket.socket, dict]:
-    """A connection to the warm server for `python ARGUMENTS`, and the request that runs them."""
+    """Return a connection to the server for `python ARGUMENTS`, and the request that runs them."""
     target, rest, environment = _split(arguments, environment, folder)
     request = {"arguments": rest, "environment": environment}
     return connect(target, target + rest, environment, folder), request
 
 
 def has_server(arguments: list[str], environment: dict[str, str]) -> bool:
+    """Return whether the server for `python ARGUMENTS` has been started."""
     target, _, environment = _split(arguments, environment)
     return is_started(target, environment)
 
@@ -63,7 +66,7 @@ def has_server(arguments: list[str], environment: dict[str, str]) -> bool:
 def _split(
     arguments: list[str], environment: dict[str, str], folder: str = os.curdir
 ) -> tuple[list[str], list[str], dict[str, str]]:
-    """The script or `-m` and a module, its arguments, and its environment."""
+    """Return the script or `-m` and a module, its arguments, and its environment."""
     if arguments[0] == "-u" and len(arguments) > 1:
         arguments, environment = arguments[1:], environment | {"PYTHONUNBUFFERED": "1"}
     target = arguments[:2] if arguments[0] == "-m" and len(arguments) > 1 else arguments[:1]
@@ -94,7 +97,7 @@ def _request_fork(
 
 
 def _receive_exit(supervisor: socket.socket) -> int | None:
-    """The trial's exit code, or its signal's number negated. None if the other side is gone."""
+    """Return the trial's exit code or negated signal, or None if the other side is gone."""
     try:
         return int(protocol.receive(supervisor)[0]["exit"])
     except (OSError, EOFError):
@@ -102,7 +105,7 @@ def _receive_exit(supervisor: socket.socket) -> int | None:
 
 
 class Forked:
-    """A trial that the warm server forks, with a part of `Popen`'s methods. Closing kills it."""
+    """A trial that the warm server forks, with some of `Popen`'s methods. Closing kills it."""
 
     def __init__(
         self, arguments: list[str], environment: dict[str, str], streams: list[int]
@@ -139,7 +142,7 @@ def _run_warm(arguments: list[str]) -> int:
 
 
 def _forward_signals(supervisor: socket.socket) -> int | None:
-    """Lets the trial start, and returns as `_receive_exit` does."""
+    """Let the trial start, pass signals on to it, and return as `_receive_exit` does."""
     # Through a pipe, since a handler would not run for a signal that came just before the wait.
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
@@ -154,6 +157,7 @@ def _forward_signals(supervisor: socket.socket) -> int | None:
 
 
 def exit_as(code: int) -> None:
+    """End this process as the trial has ended: with its exit code, or by its signal."""
     if code < 0:
         import resource
 

@@ -25,6 +25,7 @@ _SETUP = re.compile(
 
 
 def is_installed(origin: str | None) -> bool:
+    """Return whether a module's file is that of a library, and none of the user's own."""
     if not isinstance(origin, str) or not os.path.isabs(origin):
         return True  # built into Python or a library
     return origin.startswith(_LIBRARY_FOLDERS) or bool(re.search("/(site|dist)-packages/", origin))
@@ -32,6 +33,8 @@ def is_installed(origin: str | None) -> bool:
 
 @dataclass
 class Plan:
+    """What the server loads ahead for one script."""
+
     imports: list[tuple[str, list[str]]] = field(default_factory=list)  # module, names from it
     own_modules: set[str] = field(default_factory=set)
     preload: str = ""  # `__preload__`: a `module:function` that loads the data of all trials
@@ -40,6 +43,7 @@ class Plan:
     stamps: dict[str, float] = field(default_factory=dict, compare=False)
 
     def is_current(self) -> bool:
+        """Return whether no file that the plan was made from has changed."""
         return all(_stamp(path) == stamp for path, stamp in self.stamps.items())
 
 
@@ -51,6 +55,7 @@ def _stamp(path: str) -> float:
 
 
 def plan_imports(target: list[str]) -> Plan:
+    """Return the plan for `target`: a script, or `-m` and a module."""
     reader = _Reader()
     reader.plan.stamps[sys.path[0]] = _stamp(sys.path[0])  # a new file there may hide a library
     if target[0] != "-m":
@@ -86,6 +91,8 @@ def _find(name: str) -> ModuleSpec | None:
 
 
 class _Reader:
+    """Builds a plan from the top-level statements of a script and of the user's modules."""
+
     def __init__(self) -> None:
         self.plan = Plan()
         self.uses_optimizer = False
@@ -113,6 +120,7 @@ class _Reader:
                 self._note_code(statement, path)
 
     def _note_code(self, statement: ast.stmt, path: str) -> None:
+        """Note whether a statement changes the environment in which later imports load."""
         code = ast.unparse(statement)
         if found := re.fullmatch(r"__preload__ = '([\w.:]+)'", code):
             self.plan.preload = found[1]
@@ -127,6 +135,7 @@ class _Reader:
             self.setup_at = self.setup_at or f"{os.path.basename(path)}:{statement.lineno}"
 
     def take(self, name: str, members: list[str]) -> None:
+        """Plan one import: load a library ahead, or read a module of the user's."""
         top = _find(name.split(".")[0]) if name else None
         if top is None:
             return
@@ -147,6 +156,7 @@ class _Reader:
 
 
 def _top_level(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yield the statements that run on import, with those in the body of a `try`."""
     for statement in statements:
         if isinstance(statement, ast.Try):
             yield from _top_level(statement.body)

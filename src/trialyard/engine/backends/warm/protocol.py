@@ -1,7 +1,7 @@
-"""Messages between a server and its clients: `trialyard-exec`, a sweep's trial, and the manager.
+"""How clients find a warm server or Ray's relay, start it if need be, and talk to it.
 
-A client sends a request and awaits the answer. It then sends READY and a byte for each signal,
-until it is told the exit.
+The clients are `trialyard-exec`, a sweep's trial, and the manager. A client sends a request and
+awaits the answer. It then sends READY and a byte for each signal, until it is told the exit.
 """
 
 import json
@@ -16,17 +16,20 @@ HEADER_BYTES = 4
 
 
 def encoded(message: dict) -> bytes:
+    """Return a message as JSON, behind its length."""
     body = json.dumps(message).encode()
     return len(body).to_bytes(HEADER_BYTES) + body
 
 
 def send(peer: socket.socket, message: dict, descriptors: list[int] | None = None) -> None:
+    """Send a message, and with it any open file descriptors."""
     data = encoded(message)
     if rest := data[socket.send_fds(peer, [data], descriptors or []) :]:
         peer.sendall(rest)
 
 
 def receive(peer: socket.socket) -> tuple[dict, list[int]]:
+    """Return the next message and its file descriptors. Raise EOFError if the peer has gone."""
     header, descriptors, _, _ = socket.recv_fds(peer, HEADER_BYTES, 3)
     if not header:
         raise EOFError
@@ -39,15 +42,13 @@ def receive(peer: socket.socket) -> tuple[dict, list[int]]:
 
 
 def receive_request(client: socket.socket) -> tuple[dict, list[int]]:
-    """With the trial's streams, which end with stdout and stderr.
+    """Return a request and the trial's streams, which end with stdout and stderr.
 
     The manager names the two logs instead, since asyncio's streams pass no descriptors.
     """
     request, streams = receive(client)
     return request, streams or [os.open(log, os.O_WRONLY | os.O_APPEND) for log in request["logs"]]
 
-
-# JOINED: Finds the warm server or the Ray relay that suits this process, and starts it if need be.
 
 WARM_SERVER = "trialyard.engine.backends.warm.server"
 MAX_SERVERS = 3  # per experiment; each holds its own copy of torch
@@ -61,7 +62,7 @@ READ_ON_IMPORT = (
 
 
 class ColdStart(Exception):
-    """Why this trial cannot be forked."""
+    """A trial cannot be forked. The message says why."""
 
 
 def connect(
@@ -76,6 +77,7 @@ def connect(
 
 
 def is_started(target: list[str], environment: dict[str, str]) -> bool:
+    """Return whether the server for `target` has a socket."""
     manager = environment["TRIALYARD_MANAGER_PID"]
     try:
         return os.path.exists(
@@ -107,6 +109,7 @@ def connect_shared(
 def server_command(
     module: str, listener: socket.socket, manager: str, arguments: list[str]
 ) -> list[str]:
+    """Return the command of a server that takes over the socket `listener`."""
     return [sys.executable, "-P", "-m", module, str(listener.fileno()), manager, *arguments]
 
 
@@ -125,7 +128,7 @@ def _private_folder() -> str:
 
 
 def _inherited(target: list[str], environment: dict[str, str], folder: str) -> list:
-    """What a forked process inherits from the server and cannot set for itself."""
+    """Return what a forked process inherits from the server and cannot set for itself."""
     with open("/proc/self/limits") as limits, open("/proc/self/status") as status:
         mask = [line for line in status if line.startswith("Umask")]  # os.umask would change it
         inherited = [limits.read(), mask, os.nice(0), sorted(os.sched_getaffinity(0))]

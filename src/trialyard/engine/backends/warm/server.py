@@ -1,8 +1,4 @@
-"""Reads the installed packages' entry points once, in the warm server.
-
-A library that looks for plugins reads a file of every package. scikit-learn does so at a process's
-first fit, which costs a trial as much as its fork.
-"""
+"""The warm server: imports a script's libraries once, and then forks a process for each trial."""
 
 import contextlib
 import ctypes
@@ -26,32 +22,6 @@ from trialyard.engine.backends.warm.imports import is_installed, plan_imports
 from trialyard.engine.backends.warm.protocol import WARM_SERVER, server_command
 from trialyard.engine.nni_fixes.reporting import has_acted_as_trial
 
-
-class _Remembered:
-    def __init__(self, read: Callable[..., Any]) -> None:
-        self.read, self._packages = read, sysconfig.get_path("purelib")
-        self._state, self._found = self._current_state(), read()
-
-    def _current_state(self) -> list[Any]:
-        changed = os.path.exists(self._packages) and os.stat(self._packages).st_mtime_ns
-        return [changed, *sys.path, *sys.meta_path]
-
-    def __call__(self, **selection: str) -> Any:
-        if selection and self._state == self._current_state():
-            return self._found.select(**selection)
-        return self.read(**selection)
-
-
-def remember_entry_points() -> None:
-    """They are read anew once a trial changes its import path or installs a package."""
-    if metadata := sys.modules.get("importlib.metadata"):
-        read = metadata.entry_points
-        read = read.read if isinstance(read, _Remembered) else read
-        vars(metadata)["entry_points"] = _Remembered(read)
-
-
-# JOINED: The warm server: imports a script's libraries once, then forks a process for each trial.
-
 # Arrow, which pandas loads, would start a thread that only returns memory to the system.
 QUIET_ALLOCATOR = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
 THREAD_EXIT_SECONDS = 0.5  # a thread stays listed for a moment after it is joined
@@ -59,6 +29,12 @@ REAP_SECONDS = 5  # how long an ended supervisor may stay a zombie
 
 
 class Server:
+    """Serves the trials of one script until the manager ends.
+
+    Its `mode` says what it loads. "lazy" adds what trials import as they run, "static" has only
+    the script's top-level imports and its `__preload__`, and "bare" only the imports.
+    """
+
     def __init__(self, descriptor: str, manager: str, mode: str, *command: str) -> None:
         is_module = command[0] == "-m"
         target = command[: 2 if is_module else 1]
@@ -80,38 +56,40 @@ class Server:
         may_preload_lazy = mode == "lazy" and self.plan.may_preload_lazy
         self.context = ForkContext(self.target, import_sender if may_preload_lazy else None)
         hidden = self.plan.own_modules & set(sys.modules)
-        self.hazard = f"the script's own {min(hidden)} hides a library" if hidden else ""
-        self.hazard = self.hazard or self.load(self.plan.imports)
-        if self.plan.preload and mode != "bare" and not self.hazard and self.preload_data():
+        self.cold_reason = f"the script's own {min(hidden)} hides a library" if hidden else ""
+        self.cold_reason = self.cold_reason or self.load(self.plan.imports)
+        if self.plan.preload and mode != "bare" and not self.cold_reason and self.preload_data():
             self.restart("bare")  # each trial then loads the data for itself
 
     def preload_data(self) -> str:
-        """The user's own modules may come with it, and are then not read anew by each trial.
+        """Call the script's `__preload__`, and return why a fork is then unsafe, if it is.
 
+        The user's own modules may come with its data, and are then not read anew by each trial.
         The function returns False if what it has loaded may change what a later import does.
         """
         with self.loading(), contextlib.suppress(Exception, SystemExit):  # the trial will show it
             if pkgutil.resolve_name(self.plan.preload)(sys.argv[1:]) is False:
                 self.context.import_sender = None
-        return _hazard(set())
+        return _why_fork_is_unsafe(set())
 
     def load(self, imports: list[tuple[str, list[str]]]) -> str:
-        """Import modules. Returns what now makes a fork unsafe, if anything."""
+        """Import modules, and return why a fork is then unsafe, if it is."""
         before = set(sys.modules)
         with self.loading():
             for name, members in imports:
                 with contextlib.suppress(Exception, SystemExit):  # the trial will show the error
                     __import__(name, fromlist=members)
-        return _hazard(set(sys.modules) - before)
+        return _why_fork_is_unsafe(set(sys.modules) - before)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
+        """Load something while watching for the manager's end, and then prepare it for forks."""
         gc.disable()
         signal.signal(signal.SIGALRM, lambda *_: self.end_with_experiment())
         signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
         yield
         with contextlib.suppress(Exception):  # a trial that asks will show a broken package
-            remember_entry_points()
+            cache_entry_points()
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
@@ -140,9 +118,10 @@ class Server:
             elif self.listener.fileno() in ready:
                 self.follow_edits()
                 with self.listener.accept()[0] as client, contextlib.suppress(OSError, EOFError):
-                    self.admit(client)
+                    self.fork_supervisor(client)
 
     def retire_supervisors(self) -> None:
+        """Tell the supervisors that the server has loaded more than they have."""
         self.current.close()
         self.outdated.close()
         self.current, self.outdated = socket.socketpair()
@@ -154,13 +133,15 @@ class Server:
             self.restart("static")
 
     def follow_edits(self) -> None:
+        """Restart if an edit has changed the script's imports."""
         if not self.plan.is_current():
             plan = plan_imports(self.target)
             if plan != self.plan:
                 self.restart("lazy")
             self.plan = plan
 
-    def admit(self, client: socket.socket) -> None:
+    def fork_supervisor(self, client: socket.socket) -> None:
+        """Fork a supervisor for a client of the same user."""
         credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         if struct.unpack("iII", credentials)[1] != os.getuid():
             return
@@ -179,11 +160,13 @@ class Server:
             os._exit(1)  # a trial that fails outside its script ends here too
 
     def run_next(self, client: socket.socket, supervisor: Supervisor) -> bool:
-        """In a supervisor. It serves many trials, since its fork costs as much as a trial's."""
+        """In a supervisor, run the client's next trial, and return whether more may follow."""
         try:
             request, streams = protocol.receive_request(client)
-            protocol.send(client, {"cold": self.hazard} if self.hazard else {"pid": os.getpid()})
-            if self.hazard or client.recv(1) != protocol.READY:
+            protocol.send(
+                client, {"cold": self.cold_reason} if self.cold_reason else {"pid": os.getpid()}
+            )
+            if self.cold_reason or client.recv(1) != protocol.READY:
                 return False
         except (OSError, EOFError):
             return False
@@ -193,7 +176,7 @@ class Server:
         return supervisor.run(request, streams)
 
     def is_still_current(self, client: socket.socket) -> bool:
-        """In a supervisor, once the next request comes: whether a new fork would be the same."""
+        """In a supervisor, await the next request, and return whether a new fork would be equal."""
         ready, _, _ = select.select([client, self.outdated, self.import_receiver], [], [])
         return ready == [client] and self.plan.is_current()
 
@@ -206,6 +189,7 @@ class Server:
         os.execve(sys.executable, command, self.initial_environment)
 
     def end_with_experiment(self) -> None:
+        """Clean up and exit if the manager has ended."""
         if select.select([self.manager], [], [], 0)[0]:
             with contextlib.suppress(OSError):
                 os.unlink(self.listener.getsockname())
@@ -215,7 +199,36 @@ class Server:
             os._exit(0)
 
 
-def _hazard(new_modules: set[str]) -> str:
+class _CachedEntryPoints:
+    """Stands for `importlib.metadata.entry_points`, which reads a file of every package.
+
+    scikit-learn calls it at a process's first fit, and so would in every trial.
+    """
+
+    def __init__(self, read: Callable[..., Any]) -> None:
+        self.read, self._packages = read, sysconfig.get_path("purelib")
+        self._state, self._found = self._current_state(), read()
+
+    def _current_state(self) -> list[Any]:
+        changed = os.path.exists(self._packages) and os.stat(self._packages).st_mtime_ns
+        return [changed, *sys.path, *sys.meta_path]
+
+    def __call__(self, **selection: str) -> Any:
+        if selection and self._state == self._current_state():
+            return self._found.select(**selection)
+        return self.read(**selection)
+
+
+def cache_entry_points() -> None:
+    """Read the entry points once. A trial that changes its path or packages reads them anew."""
+    if metadata := sys.modules.get("importlib.metadata"):
+        read = metadata.entry_points
+        read = read.read if isinstance(read, _CachedEntryPoints) else read
+        vars(metadata)["entry_points"] = _CachedEntryPoints(read)
+
+
+def _why_fork_is_unsafe(new_modules: set[str]) -> str:
+    """Return why a fork of this process would differ from a cold start, if it would."""
     if (child := os.fork()) == 0:  # a first fork makes OpenBLAS put its thread pool away
         os._exit(0)
     with contextlib.suppress(ChildProcessError):  # an import may have reaped it
@@ -236,7 +249,7 @@ def _hazard(new_modules: set[str]) -> str:
 
 
 def _has_started_cuda() -> bool:
-    """Ask the driver too: `torch.cuda.is_available()` starts it, which torch does not record."""
+    """Return whether CUDA has started, as it has after `torch.cuda.is_available()` too."""
     if "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized():
         return True
     try:
