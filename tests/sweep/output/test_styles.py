@@ -15,7 +15,7 @@ from nni.assessor import AssessResult
 from sweep_output import read
 from trialyard.search import Assessor
 
-SCRIPT = Path(__file__).with_name("scripts") / "in_four_styles.py"
+SCRIPT = Path(__file__).with_name("in_four_styles.py")
 OPTIONS = {"epochs": [4, 8, 16], "batch": [32, 64], "lr": [0.003, 0.03, 0.3]}
 SPACE = {name: {"_type": "choice", "_value": values} for name, values in OPTIONS.items()}
 
