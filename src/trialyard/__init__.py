@@ -1,6 +1,9 @@
 """Tune your own script, function or data on NNI."""
 
+import sys
+
 from trialyard.core.lazy import export_lazily
+from trialyard.core.moved import MovedNames
 
 TYPE_CHECKING = False  # every import of NNI loads this module, so it does not even import typing
 if TYPE_CHECKING:
@@ -30,3 +33,4 @@ export_lazily(
         "save_model": ".models.bundles.networks.saving",
     },
 )
+sys.meta_path.append(MovedNames)

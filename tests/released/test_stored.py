@@ -1,10 +1,14 @@
 """What the release stored opens, resumes and predicts as it did."""
 
 import contextlib
+import importlib
 import io
 import json
+import pickle
+import pkgutil
 import shutil
 import sqlite3
+import sys
 from pathlib import Path
 
 import nni
@@ -18,8 +22,9 @@ from torch import nn
 import trialyard
 from harness import BIN, Experiment, free_port
 from released.programs import run_script, run_trialyard
+from trialyard.core.moved import MOVED, MovedNames
 from trialyard.evaluators import Classification
-from trialyard.training import Settings
+from trialyard.training import Settings, fit
 
 STORED = Path(__file__).with_name("stored")
 EXPERIMENT = "q8aeb3ud"
@@ -224,13 +229,60 @@ def test_serialized_evaluators_load_and_train():
     assert evaluator.fit(network)["default"] > 0.5
 
 
-def test_an_installed_hook_still_repairs_nni(lab):
-    """An editable install keeps the release's `.pth` file while the source moves on."""
-    lab.env |= {"TRIALYARD_PATCHES": "0", "TRIALYARD_PARAMETERS": '{"lr": 3}'}
-    hook = (STORED / "trialyard_hook.pth").read_text()
-    script = f"import os\ndel os.environ['TRIALYARD_PATCHES']\n{hook}\nimport nni\n"
-    output = lab.run("python", "-c", f"{script}print(nni.get_next_parameter())").stdout
-    assert output == "{'lr': 3}\n"
+@pytest.mark.parametrize("old", MOVED)
+def test_each_moved_name_leads_to_its_new_module(old):
+    module = importlib.import_module(f"trialyard.{old}")
+    assert module.__spec__.loader is MovedNames  # a new file of that name would hide the table
+    for name, place in MOVED[old].items():
+        assert getattr(module, name).__module__ == f"trialyard{place.partition(':')[0]}"
+
+
+@pytest.mark.parametrize("name", ["trialyard.errors", "trialyard.patches.hook", "trialyard.estim"])
+def test_no_other_old_module_lives_on(name):
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module(name)
+
+
+@pytest.fixture(scope="module")
+def pickled():
+    """What a user of 9c6cae3 kept with `pickle.dump`."""
+    return pickle.loads((STORED / "objects.pickle").read_bytes())
+
+
+def test_pickled_public_names_are_todays(pickled):
+    assert pickled["names"] == {name: pkgutil.resolve_name(name) for name in pickled["names"]}
+
+
+def test_a_pickled_estimator_predicts_the_same(pickled):
+    regressor, rows, predictions = pickled["regressor"]
+    assert regressor.predict(pd.DataFrame(rows)).tolist() == pytest.approx(predictions)
+
+
+def test_a_pickled_residual_network_gives_the_same_outputs_and_trains(pickled):
+    network, inputs, outputs = pickled["network"]
+    torch.testing.assert_close(network(inputs), outputs)
+    network.train()(inputs.repeat(2, 1, 1, 1)).sum().backward()
+    assert all(weight.grad is not None for weight in network.parameters())
+
+
+def test_pickled_data_and_settings_train_a_pickled_network(pickled):
+    epochs = list(fit(pickled["trained"], pickled["data"], pickled["settings"]))
+    assert [epoch.number for epoch in epochs] == [1, 2, 3]
+
+
+def test_a_pickled_result_has_its_trials(pickled):
+    result = pickled["result"]
+    assert (result.best.parameters, result.best.score, len(result.trials)) == ({"x": 5}, 10, 2)
+    assert "Best: trial 1, score 10" in repr(result)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a pickled function needs its Python")
+def test_an_optimize_of_9c6cae3_resumes_with_the_names_that_its_function_uses(lab):
+    restore(lab, "optimize")
+    lab.run("trialyard", "resume", "stored", "--more", 3, "--port", free_port())
+    trials = trialyard.load_results(lab.home / "nni-experiments/mhp5wu4j").sort_values("x")
+    assert [curve[0] for curve in trials.curve] == [1, 2, 3, 4, 5]
+    assert set(trials.status) <= {"SUCCEEDED", "EARLY_STOPPED"}
 
 
 def test_a_sweep_of_9c6cae3_opens_resumes_and_keeps_every_trials_files(lab):

@@ -29,11 +29,6 @@ def test_public_names(name):
     assert offered >= set(RELEASED["names"][name])
 
 
-@pytest.mark.parametrize("path", RELEASED["stored_names"])
-def test_names_that_stored_files_hold(path):
-    assert callable(pkgutil.resolve_name(path))
-
-
 @pytest.mark.parametrize("path", RELEASED["signatures"])
 def test_signatures(path):
     today = parameters_of(pkgutil.resolve_name(path))
