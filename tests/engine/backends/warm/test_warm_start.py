@@ -90,29 +90,6 @@ def test_output_and_exit_equal_pythons(lab, manager, name):
     assert len(servers(lab)) == 1
 
 
-def test_entry_points_are_read_once_unless_the_path_changes(lab, manager):
-    lab.write("extra/plugin-1.dist-info/entry_points.txt", "[console_scripts]\nown = plugin:main")
-    script = """
-        import importlib.metadata, sys
-
-        def commands():
-            return sorted(importlib.metadata.entry_points(group="console_scripts").names)
-
-        opened = []
-        sys.addaudithook(lambda event, details: event == "open" and opened.append(details))
-        before = commands()
-        print(len(opened) > 0, file=sys.stderr)
-        sys.path.append("extra")
-        print(before, set(commands()) - set(before))
-    """
-    lab.write("script.py", script)
-    cold, forked = lab.run("python", "script.py"), warm(lab, "script.py")
-    assert forked.stdout == cold.stdout
-    assert "'trialyard'" in forked.stdout
-    assert forked.stdout.endswith(" {'own'}\n")
-    assert (cold.stderr, forked.stderr) == ("True\n", "False\n")
-
-
 def test_a_module_runs_as_with_python_m(lab, manager):
     lab.write("package/__init__.py", "")
     lab.write("package/tool.py", "import sys; print(sys.argv, __spec__.name, sys.path[0])")

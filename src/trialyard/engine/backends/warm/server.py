@@ -10,11 +10,10 @@ import signal
 import socket
 import struct
 import sys
-import sysconfig
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import NoReturn
 
 from trialyard.engine.backends.warm import protocol
 from trialyard.engine.backends.warm.forks import ForkContext, Supervisor, open_pidfd
@@ -88,8 +87,6 @@ class Server:
         signal.signal(signal.SIGALRM, lambda *_: self.end_with_experiment())
         signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
         yield
-        with contextlib.suppress(Exception):  # a trial that asks will show a broken package
-            cache_entry_points()
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
@@ -197,34 +194,6 @@ class Server:
                 with contextlib.suppress(Exception):
                     finalizer()
             os._exit(0)
-
-
-class _CachedEntryPoints:
-    """Stands for `importlib.metadata.entry_points`, which reads a file of every package.
-
-    scikit-learn calls it at a process's first fit, and so would in every trial.
-    """
-
-    def __init__(self, read: Callable[..., Any]) -> None:
-        self.read, self._packages = read, sysconfig.get_path("purelib")
-        self._state, self._found = self._current_state(), read()
-
-    def _current_state(self) -> list[Any]:
-        changed = os.path.exists(self._packages) and os.stat(self._packages).st_mtime_ns
-        return [changed, *sys.path, *sys.meta_path]
-
-    def __call__(self, **selection: str) -> Any:
-        if selection and self._state == self._current_state():
-            return self._found.select(**selection)
-        return self.read(**selection)
-
-
-def cache_entry_points() -> None:
-    """Read the entry points once. A trial that changes its path or packages reads them anew."""
-    if metadata := sys.modules.get("importlib.metadata"):
-        read = metadata.entry_points
-        read = read.read if isinstance(read, _CachedEntryPoints) else read
-        vars(metadata)["entry_points"] = _CachedEntryPoints(read)
 
 
 def _why_fork_is_unsafe(new_modules: set[str]) -> str:
