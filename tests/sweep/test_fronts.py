@@ -1,12 +1,14 @@
 """Several goals and limits, from each command to the front, the report and the export."""
 
+import contextlib
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
 
-from harness import choice, free_port
+from harness import Lab, choice, free_port
 from trialyard import load_model
 
 # By width: accuracy and latency. 3 is beaten by 2, and 9 is too slow.
@@ -21,18 +23,30 @@ SCRIPT = """
 TUNER = {"className": "trialyard.search.Tuner"}
 
 
-@pytest.mark.slow
-def test_a_config_with_goals_and_a_limit(lab, page):
-    widths = [9, 8, 7, 6, 2, 3]
-    arguments = {"maximize": "acc", "minimize": ["ms"], "require": "ms <= 5"}
-    arguments["initial_points"] = [{"width": width} for width in widths]
-    assessor = {"className": "trialyard.search.Assessor"}
-    space, tuner = {"width": choice(*widths)}, TUNER | {"classArgs": arguments}
-    experiment = lab.create(SCRIPT, space, tuner=tuner, assessor=assessor)
-    ids = [trial.id for trial in experiment.wait()]
+@pytest.fixture(scope="module")
+def search(tmp_path_factory):
+    """A finished search from a config with two goals and a limit."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("search"))) as lab:
+        widths = [9, 8, 7, 6, 2, 3]
+        arguments = {"maximize": "acc", "minimize": ["ms"], "require": "ms <= 5"}
+        arguments["initial_points"] = [{"width": width} for width in widths]
+        assessor = {"className": "trialyard.search.Assessor"}
+        space, tuner = {"width": choice(*widths)}, TUNER | {"classArgs": arguments}
+        experiment = lab.create(SCRIPT, space, tuner=tuner, assessor=assessor)
+        ids = [trial.id for trial in experiment.wait()]
+        yield SimpleNamespace(lab=lab, experiment=experiment, ids=ids)
 
+
+@pytest.mark.slow
+def test_nnis_page_leads_with_the_best_trial_within_the_limit(search, page):
+    experiment, ids = search.experiment, search.ids
     page.goto(experiment.url)
     expect(page.get_by_role("row").filter(has_text="SUCCEEDED").first).to_contain_text(ids[1])
+
+
+@pytest.mark.slow
+def test_results_lists_the_front_and_marks_a_broken_limit(search):
+    lab = search.lab
     front = json.loads(lab.run("trialyard", "results", "--front", "--format", "json").stdout)
     assert [(row["number"], row["score"]) for row in front] == [
         (1, 0.8),
@@ -44,6 +58,10 @@ def test_a_config_with_goals_and_a_limit(lab, page):
     assert table[0].endswith("maximize acc, minimize ms, with ms <= 5")
     assert re.match(r"0 .* 0.9 +9 +breaks a limit", table[-1])
 
+
+@pytest.mark.slow
+def test_any_trial_of_the_front_is_exported(search):
+    lab = search.lab
     lab.run("trialyard", "export", "-o", "best")
     lab.run(
         "trialyard", "export", "--trial", 4, "-o", "quickest"
@@ -51,6 +69,10 @@ def test_a_config_with_goals_and_a_limit(lab, page):
     for name, width in (("best", 8), ("quickest", 2)):
         assert load_model(lab.folder / name).module.in_features == width
 
+
+@pytest.mark.slow
+def test_the_report_draws_the_front(search, page):
+    lab = search.lab
     lab.run("trialyard", "report")
     page.goto((lab.folder / "report.html").as_uri())
     expect(page.locator("#best-score")).to_have_text("0.8")

@@ -1,16 +1,18 @@
 """`trialyard.optimize`, called from scripts and from a real Jupyter kernel."""
 
+import contextlib
 import functools
 import json
 import signal
 import threading
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from scipy import stats
 
 import trialyard
-from harness import BIN, wait_for
+from harness import BIN, Lab, wait_for
 from trialyard.core.errors import InputError
 from trialyard.search import Tuner
 from trialyard.sweep.function_space import read_space
@@ -20,50 +22,72 @@ def last_line(output):
     return json.loads(output.splitlines()[-1])
 
 
-def test_a_generator_over_torch_after_the_caller_has_trained(lab):
-    lab.write("helpers.py", "SCALE = None\ndef scaled(x): return SCALE * x")
-    script = """
-        import json, os, pathlib, signal, time, torch, trialyard
-        import helpers
+@pytest.fixture(scope="module")
+def generator(tmp_path_factory):
+    """A search over a generator that uses torch, after its caller has trained."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("generator"))) as lab:
+        lab.write("helpers.py", "SCALE = None\ndef scaled(x): return SCALE * x")
+        script = """
+            import json, os, pathlib, signal, time, torch, trialyard
+            import helpers
 
-        def make():
-            weights = torch.ones(300, 300, requires_grad=True)
-            torch.set_num_threads(2)
-            (weights @ weights).sum().backward()
-            data = torch.arange(5.0)
+            def make():
+                weights = torch.ones(300, 300, requires_grad=True)
+                torch.set_num_threads(2)
+                (weights @ weights).sum().backward()
+                data = torch.arange(5.0)
 
-            def objective(params):
-                x, helpers.SCALE = params["x"], 10
-                assert params["layer"] is torch.nn.ReLU and params["sizes"] == (1, 2, 3)
-                data.add_(1)  # which no other trial may see
-                if x == 7:
-                    os.kill(os.getpid(), signal.SIGSEGV)
-                try:
-                    for epoch in range(9):
-                        acc = helpers.scaled(x) + epoch + data[0]
-                        yield {"acc": acc, "pid": os.getpid(), "done": (epoch + 1) / 9}
-                        time.sleep(600 if x == 1 and epoch == 6 else 0)
-                finally:
-                    pathlib.Path(__file__).with_name(f"finally-{x}").touch()
+                def objective(params):
+                    x, helpers.SCALE = params["x"], 10
+                    assert params["layer"] is torch.nn.ReLU and params["sizes"] == (1, 2, 3)
+                    data.add_(1)  # which no other trial may see
+                    if x == 7:
+                        os.kill(os.getpid(), signal.SIGSEGV)
+                    try:
+                        for epoch in range(9):
+                            acc = helpers.scaled(x) + epoch + data[0]
+                            yield {"acc": acc, "pid": os.getpid(), "done": (epoch + 1) / 9}
+                            time.sleep(600 if x == 1 and epoch == 6 else 0)
+                    finally:
+                        pathlib.Path(__file__).with_name(f"finally-{x}").touch()
 
-            return objective
+                return objective
 
-        space = {"x": "choice(9,8,7,1,start=9)", "layer": [torch.nn.ReLU], "sizes": [(1, 2, 3)]}
-        result = trialyard.optimize(make(), space, maximize="acc", seed=0, progress="done")
-        assert result.trials.equals(trialyard.load_results(result.id))
-        assert result.best.parameters["layer"] is torch.nn.ReLU
-        rows = result.trials.set_index("x")
-        seen = [result.best.score, rows.status.to_dict(), rows.curve[9], rows.pid.nunique()]
-        print(json.dumps(seen))
-    """
-    output = lab.run("python", lab.write("search.py", script))
+            space = {"x": "choice(9,8,7,1,start=9)", "layer": [torch.nn.ReLU], "sizes": [(1, 2, 3)]}
+            result = trialyard.optimize(make(), space, maximize="acc", seed=0, progress="done")
+            assert result.trials.equals(trialyard.load_results(result.id))
+            assert result.best.parameters["layer"] is torch.nn.ReLU
+            rows = result.trials.set_index("x")
+            seen = [result.best.score, rows.status.to_dict(), rows.curve[9], rows.pid.nunique()]
+            print(json.dumps(seen))
+        """
+        output = lab.run("python", lab.write("search.py", script))
 
-    score, statuses, curve, processes = last_line(output.stdout)
+        score, statuses, curve, processes = last_line(output.stdout)
+        yield SimpleNamespace(
+            lab=lab, output=output, score=score, statuses=statuses, curve=curve, processes=processes
+        )
+
+
+def test_each_trial_is_a_process_with_its_own_copy_of_the_data(generator):
+    score, curve, processes = generator.score, generator.curve, generator.processes
     assert (score, curve, processes) == (99, list(range(91, 100)), 3)
+
+
+def test_a_crash_fails_its_trial_and_a_stopped_one_runs_its_finally(generator):
+    lab, statuses = generator.lab, generator.statuses
     assert (statuses["7"], statuses["1"]) == ("FAILED", "EARLY_STOPPED")
     assert (lab.folder / "finally-1").exists()
+
+
+def test_the_caller_sees_the_address_and_the_crash(generator):
+    output = generator.output
     assert "Web UI: http://127.0.0.1:" in output.stdout
     assert "SIGSEGV" in output.stderr
+
+
+def test_optimize_leaves_no_process(generator):
+    lab = generator.lab
     assert not lab.processes()
 
 

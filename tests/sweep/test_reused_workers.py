@@ -1,11 +1,14 @@
 """`optimize(reuse_workers=True)`: trials share a process, and each keeps what is its own."""
 
+import contextlib
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
 import trialyard
+from harness import Lab
 from trialyard.core.errors import InputError
 
 SEARCH = """
@@ -45,16 +48,28 @@ SEARCH = """
 """
 
 
-def test_a_worker_stays_until_its_trial_goes_wrong(lab):
-    lab.write("data.txt", "first")
-    *_, id_, rows = lab.run("python", lab.write("search.py", SEARCH)).stdout.splitlines()
-    trials = sorted(json.loads(rows), key=lambda trial: trial["curve"][0])
-    folders = lab.home / "nni-experiments" / id_ / "environments/local-env/trials"
+@pytest.fixture(scope="module")
+def search(tmp_path_factory):
+    """A search in which every second trial up to the tenth goes wrong in its own way."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("search"))) as lab:
+        lab.write("data.txt", "first")
+        *_, id_, rows = lab.run("python", lab.write("search.py", SEARCH)).stdout.splitlines()
+        trials = sorted(json.loads(rows), key=lambda trial: trial["curve"][0])
+        folders = lab.home / "nni-experiments" / id_ / "environments/local-env/trials"
 
-    unusual = {n: one["status"] for n, one in enumerate(trials) if one["status"] != "SUCCEEDED"}
+        unusual = {n: one["status"] for n, one in enumerate(trials) if one["status"] != "SUCCEEDED"}
+        pids = [(lab.folder / f"pid-{number}").read_text() for number in range(14)]
+        yield SimpleNamespace(lab=lab, trials=trials, folders=folders, unusual=unusual, pids=pids)
+
+
+def test_a_worker_stays_until_its_trial_goes_wrong(search):
+    trials, unusual, pids = search.trials, search.unusual, search.pids
     assert (len(trials), unusual) == (14, {2: "FAILED", 4: "FAILED", 6: "EARLY_STOPPED"})
-    pids = [(lab.folder / f"pid-{number}").read_text() for number in range(14)]
     assert [pids.index(pid) for pid in pids] == [0, 0, 0, 3, 3, 5, 5, 7, 7, 9, 9, 11, 11, 11]
+
+
+def test_each_trial_has_its_own_parameters_seed_logs_and_files(search):
+    trials, folders, unusual = search.trials, search.folders, search.unusual
     for number, trial in enumerate(trials):
         if number in unusual:
             continue
@@ -70,6 +85,10 @@ def test_a_worker_stays_until_its_trial_goes_wrong(lab):
         if number > 10:  # the others are beaten
             files = {path.name: path.read_text() for path in (folder / "output").iterdir()}
             assert files == {"data.txt": str(number), "made.txt": str(number)}
+
+
+def test_the_last_worker_exits_and_the_users_files_are_unchanged(search):
+    lab, pids = search.lab, search.pids
     assert (lab.folder / f"exited-{pids[-1]}").exists()
     assert (lab.folder / "data.txt").read_text() == "first"
     assert not lab.processes()

@@ -1,15 +1,17 @@
 """`trialyard sweep`, `resume` and `rerun` on real scripts."""
 
+import contextlib
 import csv
 import json
 import re
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from harness import BIN, free_port, wait_for
+from harness import BIN, Lab, free_port, wait_for
 from trialyard.results.experiment import open_experiment
 from trialyard.results.inventory import state_of
 
@@ -29,25 +31,49 @@ def started_warm(trial):
     return "cold" not in (trial.folder / "trial.stderr").read_text()
 
 
-def test_an_argparse_script_is_tuned_and_its_best_command_gives_its_score(lab):
-    shutil.copy(SCRIPTS / "with_argparse.py", lab.folder / "train.py")
-    command = (
-        "python train.py --lr 'loguniform(1e-4,1e-1,start=3e-4)' --opt='choice(adam,sgd)' "
-        "'choice(--bias,)' --seed {seed} --out {trial_dir}"
-    )
-    output = sweep(lab, "--maximize val_acc --trials 5 --jobs 2 --seed 1", command)
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """A finished sweep of a script with argparse."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("tuned"))) as lab:
+        shutil.copy(SCRIPTS / "with_argparse.py", lab.folder / "train.py")
+        command = (
+            "python train.py --lr 'loguniform(1e-4,1e-1,start=3e-4)' --opt='choice(adam,sgd)' "
+            "'choice(--bias,)' --seed {seed} --out {trial_dir}"
+        )
+        output = sweep(lab, "--maximize val_acc --trials 5 --jobs 2 --seed 1", command)
 
-    experiment = latest(lab)
+        experiment = latest(lab)
+        best, left = experiment.best(), lab.processes()
+        yield SimpleNamespace(lab=lab, output=output, experiment=experiment, best=best, left=left)
+
+
+def test_a_sweep_runs_its_trials_from_the_start_value(tuned):
+    output, experiment = tuned.output, tuned.experiment
     assert (experiment.name, len(experiment.trials), output.stderr) == ("train", 5, "")
     assert experiment.trials[0].parameters["lr"] == 3e-4
-    best = experiment.best()
+
+
+def test_a_trial_keeps_its_curve_its_metrics_and_its_model(tuned):
+    best = tuned.best
     assert (len(best.curve), set(best.metrics)) == (3, {"default", "val_acc", "loss"})
     assert (best.folder / "output/model.pt").exists()
+
+
+def test_trials_start_warm(tuned):
+    experiment = tuned.experiment
     assert all(map(started_warm, experiment.trials))
+
+
+def test_the_end_shows_the_config_and_a_command_that_gives_the_best_score(tuned):
+    lab, output, experiment, best = tuned.lab, tuned.output, tuned.experiment, tuned.best
     assert f"Config: {experiment.folder / 'config.yml'}" in output.stdout
     pasted = shlex.split(re.search("Best command:\n(.*)", output.stdout)[1])
     assert lab.run(*pasted).stdout.split("=")[-1] == f"{best.score:.4f}\n"
-    assert not lab.processes()
+
+
+def test_a_sweep_leaves_no_process(tuned):
+    left = tuned.left
+    assert not left
 
 
 NOISY = """

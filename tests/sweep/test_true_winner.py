@@ -1,5 +1,6 @@
 """A sweep names the true winner, keeps its files, and says when it cannot."""
 
+import contextlib
 import csv
 import json
 import os
@@ -7,10 +8,11 @@ import re
 import shlex
 import sqlite3
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
-from harness import BIN, free_port, wait_for
+from harness import BIN, Lab, free_port, wait_for
 from trialyard.report.page import seeds_of
 from trialyard.results.code import read_revisions
 from trialyard.results.experiment import open_experiment
@@ -121,24 +123,46 @@ SAVING = """
 """
 
 
-def test_each_trial_has_its_own_files_and_the_users_stay_as_they_were(lab):
-    import torch
+@pytest.fixture(scope="module")
+def saving(tmp_path_factory):
+    """A sweep whose trials save, load and delete files at the same paths, two at a time."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("saving"))) as lab:
+        import torch
 
-    project = lab.write("project/train.py", SAVING).parent
-    for name in ("project/notes.txt", "project/out/old.txt", "data/rows.txt", "arrived/.keep"):
-        lab.write(name, "rows")
-    (lab.folder / "arrived/.keep").unlink()
-    torch.save("mine", project / "model.pt")
-    before = {path: path.read_bytes() for path in project.rglob("*") if path.is_file()}
+        project = lab.write("project/train.py", SAVING).parent
+        for name in ("project/notes.txt", "project/out/old.txt", "data/rows.txt", "arrived/.keep"):
+            lab.write(name, "rows")
+        (lab.folder / "arrived/.keep").unlink()
+        torch.save("mine", project / "model.pt")
+        before = {path: path.read_bytes() for path in project.rglob("*") if path.is_file()}
 
-    command = f"python train.py 'choice(1,2,3,4,5)' {project}/out {lab.folder}/arrived"
-    sweep(lab, "--maximize acc --jobs 2", command, cwd=project)
+        command = f"python train.py 'choice(1,2,3,4,5)' {project}/out {lab.folder}/arrived"
+        sweep(lab, "--maximize acc --jobs 2", command, cwd=project)
 
+        trials = by(lab, "arg2")
+        yield SimpleNamespace(lab=lab, project=project, before=before, trials=trials)
+
+
+def test_the_users_files_stay_as_they_were(saving):
+    project, before = saving.project, saving.before
     assert {path: path.read_bytes() for path in project.rglob("*") if path.is_file()} == before
-    trials = by(lab, "arg2")
+
+
+def test_each_trial_loads_its_own_checkpoint(saving):
+    trials = saving.trials
     assert {x: trial.score for x, trial in trials.items()} == {x: x for x in range(1, 6)}
+
+
+def test_only_the_best_trials_keep_files(saving):
+    lab, trials = saving.lab, saving.trials
     assert {x for x, trial in trials.items() if (trial.folder / "output").exists()} == {3, 4, 5}
     assert not (latest(lab).folder / "working-copies").exists()
+
+
+def test_export_gives_the_winners_files(saving):
+    lab = saving.lab
+    import torch
+
     exported = lab.run("trialyard", "export", "-o", "best").stdout
     assert "to best: beside.txt, model.pt, out/best.ckpt" in exported
     assert torch.load(lab.folder / "best/model.pt") == 5
