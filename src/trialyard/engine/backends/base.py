@@ -25,11 +25,14 @@ class Exit(NamedTuple):
     problem: str = ""  # what prevented its start, or became of its machine
     cause: str | None = None  # outside the trial, such as an errno's name
     last_errors: str = ""  # the end of its stderr
-    threads: int | None = None
+    threads: str = ""  # its OMP_NUM_THREADS
 
     @property
     def signal(self) -> str | None:
-        """A shell reports a command that a signal ended as 128 plus the signal's number."""
+        """The name of the signal that ended the run, if one did.
+
+        A shell reports a command that a signal ended as 128 plus the signal's number.
+        """
         code = self.code or 0
         return _SIGNALS.get(-code if code < 0 else code - 128)
 
@@ -44,11 +47,14 @@ class Exit(NamedTuple):
     def stored(self) -> dict[str, Any]:
         """Return the fields that `results.ending` reads."""
         code = self.code if self.code is not None and self.code >= 0 else None
-        fields = {"cause": self.cause, "threads": self.threads, "exitCode": code}
+        threads = int(self.threads) if self.threads.isdecimal() else None
+        fields = {"cause": self.cause, "threads": threads, "exitCode": code}
         return {name: x for name, x in (fields | {"signal": self.signal}).items() if x is not None}
 
 
 class Launch(NamedTuple):
+    """What a back end needs to know to start one run of a trial."""
+
     trial_id: str
     number: int
     secret: str  # the path of this run on the trials' channel
@@ -110,6 +116,8 @@ class Run(abc.ABC):
 
 
 class Backend(abc.ABC):
+    """A place where trials run, such as this machine or a cluster."""
+
     @abc.abstractmethod
     async def open(self, channel_port: int) -> None:
         """Get ready to start trials. A TrialyardError says why none can run."""

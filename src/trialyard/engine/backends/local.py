@@ -104,8 +104,7 @@ class LocalRun(Run):
         self._stopped_by = 0
 
     async def wait(self) -> Exit:
-        threads = self._environment["OMP_NUM_THREADS"]
-        known = Exit(threads=int(threads) if threads.isdecimal() else None)
+        known = Exit(threads=self._environment["OMP_NUM_THREADS"])
         try:
             code = await self._run()
             return known._replace(code=code, last_errors=last_errors(self._folder))
@@ -177,7 +176,10 @@ class LocalRun(Run):
         return await self._group.wait()
 
     async def _offer(self, server: Server, logs: list[Path]) -> bool:
-        """An idle supervisor hangs up if its server has changed since. Nothing has run by then."""
+        """Offer the trial to a supervisor, and return whether one has taken it.
+
+        An idle supervisor hangs up if its server has changed since. Nothing has run by then.
+        """
         environment = server.request["environment"] | self._variables
         request = server.request | {"environment": environment, "logs": list(map(str, logs))}
         is_last_try = False

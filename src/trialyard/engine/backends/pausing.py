@@ -147,7 +147,10 @@ class Freezer:
         return list(found), groups
 
     def _why_files_are_at_risk(self, processes: list[psutil.Process], started: float) -> str | None:
-        """A script that runs one trial at a time may count on finding its files as it left them."""
+        """Return a file that the trial has written where the next one would write too.
+
+        A script that runs one trial at a time may count on finding its files as it left them.
+        """
         folders = {Path(process.cwd()) for process in processes}
         has_own_folder = any(folder.is_relative_to(self._experiment) for folder in folders)
         if has_own_folder or self._config["trialConcurrency"] > 1:
@@ -173,7 +176,7 @@ class Freezer:
 def _why_bound_to_others(
     processes: list[psutil.Process], groups: set[int], channels: set[int | None]
 ) -> str | None:
-    """`channels` are the ports on which the trial reports."""
+    """Return what ties a trial to other processes. It reports on the ports `channels`."""
     if any(_group_of(process.pid) not in groups for process in processes):
         return "it has processes in groups of their own, as the ranks of torchrun are"
     if any(process.name() in REMOTE_CONTROLS for process in processes):

@@ -42,6 +42,8 @@ async def leftovers_ended() -> None:
 
 
 class ProcessGroup:
+    """A command and all that it starts, in a session of its own."""
+
     def __init__(self, command: list[str], **options: Any) -> None:
         """`options` are those of `subprocess.Popen`."""
         if _watchdog().poll() is not None:

@@ -22,12 +22,16 @@ _PLAIN = re.compile(r"""\s*([\w./-]+)((?: (?:[\w@%+=:,./ -]|'[^']*'|"[^"$`\\]*")
 
 
 class Server(NamedTuple):
+    """A warm server or a relay, and the request that has it run a trial."""
+
     path: str  # of its socket
     request: dict[str, Any]
     if_lost: str | None  # what a trial's loss of its connection means, if not a kill
 
 
 class Servers:
+    """The servers of one search, one for each number of threads that it gives a trial."""
+
     def __init__(
         self, config: dict[str, Any], experiment: Path, environment: dict[str, str]
     ) -> None:
@@ -39,7 +43,10 @@ class Servers:
         self.folder: str = config["trainingService"]["trialCodeDirectory"]
 
     def environment(self) -> dict[str, str]:
-        """At torch's default every trial takes every core, and they spin against each other."""
+        """Return the variables of a trial, which gets its share of the cores.
+
+        At torch's default every trial takes every core, and they spin against each other.
+        """
         threads = max(1, self._cores // self._config["trialConcurrency"])
         ours = {"TRIALYARD_MANAGER_PID": str(os.getpid()), "PWD": self.folder}
         return {"OMP_NUM_THREADS": str(threads), **self._environment, **ours}

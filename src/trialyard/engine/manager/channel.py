@@ -24,6 +24,8 @@ Handler = Callable[[str, Any], Awaitable[tuple[HTTPStatus, str]]]
 
 
 class Channel:
+    """A small HTTP server that admits each run by its secret path."""
+
     def __init__(self, handle: Handler) -> None:
         self._handle = handle
         self._trials: dict[str, str] = {}  # by the secret of their run

@@ -55,6 +55,8 @@ class Decision(NamedTuple):
 
 
 class StoreEvent(NamedTuple):
+    """Add a row to NNI's table of events."""
+
     trial_id: str  # empty for an event of the whole search
     event: str
     data: str | None = None
@@ -64,6 +66,8 @@ class StoreEvent(NamedTuple):
 
 
 class StoreReport(NamedTuple):
+    """Add a row to NNI's table of metrics."""
+
     trial_id: str
     parameter_id: Any
     kind: str  # PERIODICAL or FINAL
@@ -74,15 +78,19 @@ class StoreReport(NamedTuple):
 
 
 class StoreProfile(NamedTuple):
-    """The search's settings and times have changed."""
+    """Store the search's settings and times, which have changed."""
 
 
 class TellTuner(NamedTuple):
+    """Send the tuner a message."""
+
     message: Message
     content: str
 
 
 class StartTrial(NamedTuple):
+    """Start a run of the trial, once the back end has room."""
+
     trial_id: str
     number: int
     parameters: str  # the tuner's record of them
@@ -91,6 +99,8 @@ class StartTrial(NamedTuple):
 
 
 class StopTrial(NamedTuple):
+    """Interrupt the trial's run, and kill it if it lingers."""
+
     trial_id: str
 
 
@@ -101,7 +111,7 @@ class ReleaseTrial(NamedTuple):
 
 
 class PauseTrial(NamedTuple):
-    """The event `trial_paused` or `trial_cannot_pause` must follow."""
+    """Freeze a held trial. The event `trial_paused` or `trial_cannot_pause` must follow."""
 
     trial_id: str
 
@@ -113,7 +123,7 @@ class ResumeTrial(NamedTuple):
 
 
 class DropCheckpoints(NamedTuple):
-    """The trial was stopped, and so never resumes."""
+    """Delete the checkpoints of a trial that was stopped, and so never resumes."""
 
     trial_id: str
 

@@ -19,7 +19,7 @@ from trialyard.core.files import CHECKPOINTS, CHECKPOINTS_MARKER, TRIALS, WORKSP
 from trialyard.core.status import SearchStatus
 from trialyard.engine.backends.base import Backend, Exit, Launch, Reporter, Run
 from trialyard.engine.backends.processes import leftovers_ended
-from trialyard.engine.manager import commands, listing
+from trialyard.engine.manager import commands
 from trialyard.engine.manager.channel import Channel
 from trialyard.engine.manager.machine import Search, State
 from trialyard.engine.manager.past import Past
@@ -141,7 +141,7 @@ class Manager:
             self._carry_out()
 
     async def status(self) -> dict[str, Any]:
-        """A search is said to have ended only once all its results are stored."""
+        """Return the search's state. It has ended only once all its results are stored."""
         if not self.search.state.is_searching:
             await self._commit_if_possible()
         return {"status": self.search.state, "errors": self.search.errors}
@@ -194,7 +194,7 @@ class Manager:
             self._has_changed.set()
 
     def _note_last_status(self, status: SearchStatus) -> None:
-        """Once a search is stopped, only this tells whether it was done or had failed."""
+        """Write the status that later tells whether a stopped search was done or had failed."""
         if status is not self._last_status:
             write_last_status(self.folder, status)
         self._last_status = status
@@ -234,7 +234,7 @@ class Manager:
             await self.store.commit()
 
     def _on_store_failure(self, error: sqlite3.Error) -> None:
-        """Trials end too, since nothing that they report could be kept."""
+        """Fail the search, and end its trials, since nothing that they report could be kept."""
         is_full = getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
         cause, remedy = ("the disk is full", "Free some space") if is_full else (error, "Mend that")
         self.search.fail(
@@ -261,7 +261,7 @@ class Manager:
             state, end_time = self.search.state, self.profile.get("endTime")
             if not state.is_searching:
                 await self._commit_if_possible()
-            await asyncio.to_thread(listing.publish, self.folder, state, end_time)
+            await asyncio.to_thread(_update_nnis_list, self.folder, state, end_time)
             if state is State.STOPPED:
                 return
 
@@ -363,6 +363,19 @@ class Manager:
             except sqlite3.Error:
                 return HTTPStatus.INSUFFICIENT_STORAGE, ""
         return HTTPStatus.OK, ""
+
+
+def _update_nnis_list(folder: Path, state: State, end_time: int | None) -> None:
+    """Update the entry in NNI's list of experiments. A failure to do so never stops a search."""
+    from nni.tools.nnictl.config_utils import Experiments
+
+    with contextlib.suppress(Exception):
+        listing = Experiments()
+        with listing.lock:
+            listing.experiments = listing.read_file()
+            entry = listing.experiments[folder.name]
+            entry.update(status=state.value, endTime=end_time or entry.get("endTime"))
+            listing.write_file()
 
 
 def _checked(report: dict[str, Any]) -> dict[str, Any]:

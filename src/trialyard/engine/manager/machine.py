@@ -66,7 +66,10 @@ class Search:
         past: Past | None = None,
         tuner_echoes: bool = True,
     ) -> None:
-        """A strategy of an architecture search echoes no ping, and is told nothing of the past."""
+        """Begin a search, or go on from its `past`.
+
+        A strategy of an architecture search echoes no ping, and is told nothing of the past.
+        """
         self.config, self.state = config, State.RUNNING
         self.errors: list[str] = []
         self.commands: list[commands.Command] = []
@@ -257,7 +260,7 @@ class Search:
     # Events from the manager itself.
 
     def tick(self, seconds: float) -> None:
-        """Time has passed in which the machine was awake."""
+        """Count time in which the machine was awake, and enforce the time limits."""
         limit = self._limit("maxTrialDuration")
         for trial in self.open.values():
             if trial.phase in (Phase.RUNNING, Phase.HELD):
@@ -274,10 +277,11 @@ class Search:
             self._advance()
 
     def memory_ran_short(self) -> None:
+        """Stop a paused trial, whose memory a running one may need."""
         self._schedule.free_memory()
 
     def fail(self, error: str) -> None:
-        """No new trial starts. Those in flight may still finish and be stored."""
+        """Start no new trial. Those in flight may still finish and be stored."""
         if self.state.is_live:
             self.state = State.ERROR
             self.errors.append(error)
@@ -338,7 +342,7 @@ class Search:
             self._finish()
 
     def _ask_scheduler(self, reserved: int) -> None:
-        """`reserved` slots await new trials, unless the tuner has none."""
+        """Put the next question to the scheduler, with `reserved` slots kept for new trials."""
         self._schedule.reserved = 0 if self._demand.is_refused else reserved
         room = Room(
             slots=self.config["trialConcurrency"],
@@ -371,7 +375,7 @@ class Search:
     # Starting and ending a trial.
 
     def _stop_early(self, trial_id: str, reason: str) -> None:
-        """A verdict on the last epoch must not cost a trial its result."""
+        """Stop a trial, unless a verdict on its last epoch would cost it its result."""
         trial = self.open.get(trial_id)
         if trial and (trial.phase is Phase.PAUSED or not trial.is_complete):
             self._stop(trial, Status.SUCCEEDED if trial.has_final else Status.EARLY_STOPPED, reason)
@@ -400,7 +404,7 @@ class Search:
             self._emit(commands.StopTrial(trial.id))
 
     def _retry(self, trial: Trial, exit_: Exit) -> None:
-        """The trial keeps its slot, and neither the budget nor the tuner hears of it."""
+        """Run a trial again in its slot. Neither the budget nor the tuner hears of it."""
         cause = exit_.cause or exit_.signal
         message = f"Attempt {trial.attempts} was lost ({cause}). It runs again."
         ending = trial.ending(**exit_.stored(), attempts=trial.attempts)
@@ -422,7 +426,7 @@ class Search:
         self._tell(Message.TRIAL_END, json.dumps(end))
 
     def _set_aside(self, trial: Trial) -> Status:
-        """A trial that was cut off runs again on resume, unless its result is already in."""
+        """Store that a trial was cut off. It runs again on resume, unless its result is in."""
         status, message = (
             Status.WAITING,
             "Interrupted. It runs again when the experiment is resumed.",

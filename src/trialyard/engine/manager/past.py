@@ -24,6 +24,8 @@ ADDED_TRIAL = {"parameter_id": None, "parameter_source": "customized", "paramete
 
 @dataclass
 class Past:
+    """What a search had done before it was stopped."""
+
     seconds: float = 0
     count: int = 0  # of its trials
     next_number: int = 0
@@ -35,7 +37,7 @@ class Past:
 
 
 def past_of(folder: Path, environments: dict[str, str]) -> Past:
-    """`environments` says where each trial ran."""
+    """Read the past of the experiment in `folder`. `environments` says where each trial ran."""
     history, rows = History(), Database(folder).read()
     history.add(rows)
     jobs, owners = [job for job in history.jobs.values() if job.issued], history.swaps()
@@ -70,7 +72,7 @@ def past_of(folder: Path, environments: dict[str, str]) -> Past:
 
 
 def _still_waiting(added: list[tuple[int | None, Any]], jobs: list[Job]) -> list[Trial]:
-    """The trials that a user added and that never started. NNI stored them without a number."""
+    """Return the trials that a user added and that never started. NNI gave them no number."""
     by_users = (job.issued for job in jobs if job.issued.get("parameter_id") is None)
     started = Counter(point_key(issued.get("parameters")) for issued in by_users)
     taken = [*(job.number for job in jobs), *(number or 0 for number, _ in added)]

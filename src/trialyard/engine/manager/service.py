@@ -30,7 +30,7 @@ OWNER_SECONDS = 0.5  # between looks at whether the command that owns the search
 def serve(
     flags: argparse.Namespace, handover: dict[str, Any], folder: Path, servers: Servers | None
 ) -> int:
-    """Return the exit code."""
+    """Run the manager until it is stopped, and return the exit code."""
     _start_logging(folder, flags)
     os.chdir(folder / "log")  # where NNI runs its tuners
     sys.setswitchinterval(0.001)  # so that a busy tuner keeps no report waiting
@@ -116,7 +116,10 @@ def _backend(config: dict[str, Any], folder: Path, servers: Servers | None) -> B
 
 
 def _dashboard(folder: Path) -> Dashboard | None:
-    """Its server ends by itself once we have, and any open page has the final result."""
+    """Return the search's dashboard, which starts when a browser first asks for it.
+
+    Its server ends by itself once we have, and any open page has the final result.
+    """
     try:
         return Dashboard(folder, dict(os.environ))
     except InputError:  # no port is free
@@ -143,7 +146,7 @@ def _start_logging(folder: Path, flags: argparse.Namespace) -> None:
 
 
 def _import_nni(folder: Path, flags: argparse.Namespace) -> None:
-    """Import it as NNI's tuner process would, before two threads can race to."""
+    """Import NNI as its tuner process would, before two threads can race to."""
     (folder / "checkpoint").mkdir(exist_ok=True)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.update(

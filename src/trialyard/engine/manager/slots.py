@@ -55,7 +55,7 @@ class Demand:
         self.requested, self.has_ended = max(0, self.requested - 1), False
 
     def on_echo(self) -> None:
-        """The echo of a ping shows that every request before it is answered."""
+        """Note the echo of a ping, which shows that every request before it is answered."""
         self.awaits_echo, self.requested, self.refused_at = False, 0, self.asked_at
 
 
@@ -149,6 +149,7 @@ class Schedule:
         self._emit(TellTuner(Message.DECIDE, json.dumps(self._question._asdict())))
 
     def hear(self, decision: Decision) -> None:
+        """Carry out a decision, or first order the pause that it needs."""
         question, is_late, self._waited = self._question, self._waited >= DECISION_SECONDS, 0
         if not question or is_late:
             self._question = None
@@ -164,7 +165,10 @@ class Schedule:
             self._follow(question, decision)
 
     def on_pause(self, trial_id: str, is_paused: bool) -> None:
-        """After a failure the scheduler is asked again, and may stop the trial or let it go on."""
+        """Carry out the decision that needed this pause.
+
+        After a failure the scheduler is asked again, and may stop the trial or let it go on.
+        """
         question, decision, self._question, self._pausing = (
             self._question,
             self._pausing,

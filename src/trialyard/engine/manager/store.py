@@ -54,7 +54,9 @@ def now() -> int:
 
 
 def connect(path: Path, *, is_new: bool, is_read_only: bool) -> sqlite3.Connection:
-    """A write-ahead log would need shared memory, which NFS and a read-only folder lack.
+    """Open an experiment's database, with a rollback journal.
+
+    A write-ahead log would need shared memory, which NFS and a read-only folder lack.
 
     The journal stays between transactions, which saves making and deleting a file for each.
     """
@@ -81,6 +83,8 @@ def read_environments(connection: sqlite3.Connection) -> dict[str, str]:
 
 
 class Store:
+    """Queues rows, and writes them in their order on a thread."""
+
     def __init__(
         self, connection: sqlite3.Connection, on_failure: Callable[[sqlite3.Error], None]
     ) -> None:

@@ -21,7 +21,7 @@ NEVER_ASKED = (
 
 @dataclass
 class Reports:
-    """Each is JSON text, as the trial sent it."""
+    """A trial's curve and final result, each as the JSON text that it sent."""
 
     curve: dict[int, str] = field(default_factory=dict)
     final: str | None = None
@@ -68,6 +68,8 @@ class Phase(enum.Enum):
 
 @dataclass
 class Trial:
+    """A trial that has been offered or queued, and has not ended."""
+
     number: int
     record: str  # the tuner's, with the parameters and their id
     id: str = ""  # given when it first starts
@@ -99,7 +101,10 @@ class Trial:
         return self.has_final or self.progress == 1
 
     def ending(self, **fields: Any) -> str:
-        """NNI takes an event's data for parameters, but ignores those whose index it has seen."""
+        """Return the data of an event that ends or pauses a run.
+
+        NNI takes an event's data for parameters, but ignores those whose index it has seen.
+        """
         return json.dumps(
             {"parameter_index": self.issued.get("parameter_index", 0), "ending": fields}
         )
@@ -143,7 +148,7 @@ class Tally:
 
 
 def was_lost(exit_: Exit) -> bool:
-    """Whether a run failed for a reason outside its parameters."""
+    """Return whether a run failed for a reason outside its parameters."""
     return exit_.code != 0 and bool(exit_.signal in OUTSIDE_SIGNALS or exit_.cause)
 
 

@@ -77,7 +77,7 @@ class SshRun(Run):
             with contextlib.suppress(*FAILURES):  # the last fetch will tell
                 await self.mirror.fetch_logs()
         self._has_exited = True
-        return Exit(exited.result(), threads=int(threads) if threads.isdecimal() else None)
+        return Exit(exited.result(), threads=threads)
 
     async def _failure(self, error: BaseException) -> Exit:
         """Return the exit of a run whose machine was lost or could not start it, for a retry."""

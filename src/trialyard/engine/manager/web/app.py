@@ -29,12 +29,16 @@ MODEL_VIEWER = "https://netron.app"
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that leaves signals alone."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # they are the manager's, whose port stays open while its trials end
 
 
 class WebServer:
+    """Serves one search behind the access rule."""
+
     def __init__(
         self,
         manager: Manager,
@@ -72,7 +76,10 @@ class WebServer:
         await self._tensorboards.stop_all()
 
     async def _link_to_dashboard(self, request: Request) -> Response:
-        """A command in the foreground has its own dashboard, and tells us where."""
+        """Redirect to the search's dashboard, or learn its address.
+
+        A command in the foreground has its own dashboard, and tells us where.
+        """
         if request.method == "PUT":
             self.dashboard = (await request.body()).decode()
             return Response()
@@ -81,7 +88,7 @@ class WebServer:
         return RedirectResponse(self.dashboard)
 
     async def _page(self, request: Request) -> Response:
-        """Any path that is no file is one of the page's own."""
+        """Serve a file of NNI's page. Any path that is no file gets its index."""
         path, folder = request.path_params["path"], page.static_folder()
         if path.startswith("static/js/") and (
             script := page.scripts().get(path.removeprefix("static/js/"))
@@ -94,7 +101,10 @@ class WebServer:
 
 
 def _model_viewer(request: Request) -> Response:
-    """The viewer is served from here, so that it may read a trial's model. It learns no token."""
+    """Pass a request on to Netron, NNI's model viewer.
+
+    The viewer is served from here, so that it may read a trial's model. It learns no token.
+    """
     import requests
 
     path = "/" + request.path_params["path"].lstrip("/")

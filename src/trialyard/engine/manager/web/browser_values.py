@@ -6,7 +6,10 @@ from trialyard.core.space import Numeric, as_in_space, distributions_of, is_alik
 
 
 def restored(value: Any, originals: list[Any], space: Any) -> Any:
-    """The web UI does not say which trial it reruns, so that is the last one most like it."""
+    """Return `value` with the types of the original that it was edited from.
+
+    The web UI does not say which trial it reruns, so that is the last one most like it.
+    """
     if not isinstance(value, dict):
         return value
 

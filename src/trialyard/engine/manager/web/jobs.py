@@ -24,7 +24,10 @@ def metrics(
 
 
 def _metric(row: tuple[Any, ...]) -> Record:
-    """The web UI ranks an infinite score first. It leaves NaN out, so a diverged score is NaN."""
+    """Return a row of the table of metrics as NNI's routes give it.
+
+    The web UI ranks an infinite score first. It leaves NaN out, so a diverged score is NaN.
+    """
     record = dict(zip(METRIC_FIELDS, row, strict=True))
     if "Infinity" in (text := record["data"] or "") and is_diverged(_decoded(_decoded(text))):
         record["data"] = text.replace("-Infinity", "NaN").replace("Infinity", "NaN")
@@ -45,7 +48,7 @@ def latest_metrics(connection: sqlite3.Connection) -> list[Record]:
 
 
 def jobs(connection: sqlite3.Connection, trial_id: str | None = None) -> list[Record]:
-    """Replay the events of all trials, or of one."""
+    """Return the records of all trials, or of one, from their events."""
     where = "trialJobId = ?" if trial_id else "trialJobId != ?"
     query = f"select * from TrialJobEvent where {where} order by rowid"
     found: dict[str, Record] = {}

@@ -95,7 +95,10 @@ def scripts() -> dict[str, str]:
 
 
 def index(objective: Objective) -> str:
-    """The icon font comes from a CDN, so offline the buttons are blank. Plain symbols stand in."""
+    """Return NNI's index page with our script and styles.
+
+    The icon font comes from a CDN, so offline the buttons are blank. Plain symbols stand in.
+    """
     icons, helpers = (
         Path(__file__).with_name(n).read_text("utf-8") for n in ("icons.css", "page.js")
     )

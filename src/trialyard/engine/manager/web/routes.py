@@ -14,7 +14,6 @@ from starlette.routing import Route
 from trialyard.core.errors import InputError
 from trialyard.core.files import STDERR, STDOUT
 from trialyard.core.masking import Mask, masked_config
-from trialyard.engine.manager import listing
 from trialyard.engine.manager.loop import Manager
 from trialyard.engine.manager.web import jobs
 from trialyard.engine.manager.web.browser_values import restored
@@ -33,6 +32,8 @@ Handler = Callable[[Request], Awaitable[Any]]
 
 
 class Api:
+    """The handlers of the routes under `/api/v1/nni`."""
+
     def __init__(
         self, manager: Manager, tensorboards: Tensorboards, stop: Callable[[], None]
     ) -> None:
@@ -50,7 +51,7 @@ class Api:
             "POST /experiment/import-data": self._import,
             "GET /experiment/imported-data": lambda _: read(jobs.imported),
             "GET /experiment-metadata": self._own_entry,
-            "GET /experiments-info": lambda _: asyncio.to_thread(listing.all_experiments),
+            "GET /experiments-info": lambda _: asyncio.to_thread(_all_experiments),
             "GET /job-statistics": lambda _: read(jobs.statistics),
             "GET /trial-jobs": self._jobs,
             "POST /trial-jobs": self._add,
@@ -80,7 +81,10 @@ class Api:
         ]
 
     def _profile(self, request: Request) -> dict[str, Any]:
-        """The page shows no secret. `nnictl` and scripts get all but the machines' logins."""
+        """Return the search's settings and times.
+
+        The page shows no secret. `nnictl` and scripts get all but the machines' logins.
+        """
         is_page = "sec-fetch-mode" in request.headers or "referer" in request.headers
         profile = self._manager.profile
         config, service = profile["params"], profile["params"].get("trainingService")
@@ -92,7 +96,7 @@ class Api:
         return profile | {"params": config}
 
     async def _own_entry(self, _: Request) -> Any:
-        entries = await asyncio.to_thread(listing.all_experiments)
+        entries = await asyncio.to_thread(_all_experiments)
         return next((one for one in entries if one.get("id") == self._manager.folder.name), None)
 
     async def _jobs(self, request: Request) -> Any:
@@ -175,6 +179,14 @@ class Api:
         return task
 
 
+def _all_experiments() -> list[dict[str, Any]]:
+    """Return NNI's list of experiments, in which those whose managers have died are stopped."""
+    from nni.tools.nnictl import nnictl_utils
+
+    nnictl_utils.update_experiment()
+    return list(nnictl_utils.Experiments().get_all_experiments().values())
+
+
 def _is_from_browser(request: Request) -> bool:
     return "origin" in request.headers
 
@@ -193,7 +205,10 @@ def _returning(function: Callable[[Request], Any]) -> Handler:
 
 
 def _answering(handler: Handler) -> Handler:
-    """NNI's clients expect any refusal as status 500, with its reason under `error`."""
+    """Wrap a handler so that it answers with JSON.
+
+    NNI's clients expect any refusal as status 500, with its reason under `error`.
+    """
 
     async def endpoint(request: Request) -> Response:
         try:

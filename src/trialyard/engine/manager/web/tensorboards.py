@@ -18,13 +18,15 @@ PORTS = range(6006, 6506)
 
 
 class Tensorboards:
+    """Starts and stops them, and lists them as NNI's routes do."""
+
     def __init__(self, experiment: Path, token: str) -> None:
         self._folder, self._token = experiment / "tensorboard", token
         self.tasks: dict[str, dict[str, Any]] = {}  # as NNI's routes give them
         self._servers: dict[str, tuple[ProcessGroup, asyncio.Task[None]]] = {}
 
     def start(self, trials: dict[str, tuple[int, Path]]) -> dict[str, Any]:
-        """`trials` has each one's number and folder by its id."""
+        """Start a server for some trials, each given by its id with its number and folder."""
         # One folder of links, since --logdir_spec breaks on commas and lacks the projector.
         links = self._folder / (id_ := secrets.token_hex(4))
         links.mkdir(parents=True)
