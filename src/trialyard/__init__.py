@@ -2,8 +2,7 @@
 
 import sys
 
-from trialyard.core.lazy import export_lazily
-from trialyard.core.moved import MovedNames
+from trialyard.core.imports import MovedNames, export_lazily
 
 TYPE_CHECKING = False  # every import of NNI loads this module, so it does not even import typing
 if TYPE_CHECKING:

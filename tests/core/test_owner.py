@@ -108,7 +108,7 @@ def test_tensorboard_is_held_to_the_same_rule(lab, page):
     with bind("127.0.0.1", port := free_port()) as listening:
         arguments = (
             "-m",
-            "trialyard.engine.manager.web.tensorboard_server",
+            "trialyard.engine.manager.web.tensorboards",
             "logs",
             listening.fileno(),
         )

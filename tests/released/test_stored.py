@@ -22,7 +22,7 @@ from torch import nn
 import trialyard
 from harness import BIN, Experiment, free_port
 from released.programs import run_script, run_trialyard
-from trialyard.core.moved import MOVED, MovedNames
+from trialyard.core.imports import MOVED, MovedNames
 from trialyard.evaluators import Classification
 from trialyard.training import Settings, fit
 

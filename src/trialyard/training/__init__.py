@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from trialyard.core.lazy import export_lazily
+from trialyard.core.imports import export_lazily
 
 if TYPE_CHECKING:
     from trialyard.training.fitting import Epoch, fit

@@ -14,7 +14,7 @@ from trialyard import load_results
 from trialyard.core.errors import InputError
 from trialyard.core.space import point_key
 from trialyard.engine.config.loading import load_config
-from trialyard.engine.manager.web.browser_values import restored
+from trialyard.engine.manager.web.routes import restored
 from trialyard.results.experiment import open_experiment
 from trialyard.results.formats import as_csv, as_json, as_table, spread
 from trialyard.results.provenance import repeat_command

@@ -6,12 +6,17 @@ import os
 import secrets
 import shutil
 import signal
+import socket
 import sys
 from pathlib import Path
 from typing import Any
 
+from tensorboard import program
+from uvicorn.middleware.wsgi import WSGIMiddleware
+
 from trialyard.core.errors import InputError
-from trialyard.core.listener import listen
+from trialyard.core.listener import Listener, listen
+from trialyard.core.server import serve
 from trialyard.engine.backends.processes import ProcessGroup
 
 PORTS = range(6006, 6506)
@@ -42,7 +47,7 @@ class Tensorboards:
                     sys.executable,
                     "-P",
                     "-m",
-                    "trialyard.engine.manager.web.tensorboard_server",
+                    "trialyard.engine.manager.web.tensorboards",
                     str(links),
                     str(descriptor),
                 ],
@@ -76,3 +81,27 @@ class Tensorboards:
 
     async def stop_all(self) -> None:
         await asyncio.gather(*map(self.stop, self.tasks))
+
+
+# JOINED: Serves TensorBoard behind the access rule. Run it as a module, with the arguments LOGDIR F
+# JOINED:
+# JOINED: FD is an inherited socket that listens, and TRIALYARD_TOKEN holds the token, if there is o
+
+
+def main(logdir: str, descriptor: str) -> None:
+    listener = Listener(
+        socket.socket(fileno=int(descriptor)), os.environ.get("TRIALYARD_TOKEN", "")
+    )
+
+    def serve_guarded(app: Any, _flags: object) -> None:
+        serve(WSGIMiddleware(app), listener)
+        sys.exit()
+
+    board = program.TensorBoard(server_class=serve_guarded)
+    # The fast loader would serve the same data to anyone, on a port of its own.
+    board.configure(logdir=logdir, load_fast="false")
+    board.main()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

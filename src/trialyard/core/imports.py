@@ -1,12 +1,27 @@
-"""Where the classes and functions now live that pickles and traced evaluators name by module.
-
-Users load their own pickles, of an estimator or a whole network, so we cannot give them an
-unpickler. Instead an import that finds no file falls back on this table.
-"""
+"""Public names that are imported on first use, so that a package's light modules need no torch."""
 
 import importlib
+import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+
+
+def export_lazily(package: str, homes: dict[str, str]) -> None:
+    """Give `package` an attribute for each name in `homes`, from the module that it maps to."""
+
+    def __getattr__(name: str) -> object:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(homes[name], package), name)
+
+    namespace = vars(sys.modules[package])
+    namespace.update(__getattr__=__getattr__, __dir__=lambda: sorted({*namespace, *homes}))
+
+
+# JOINED: Where the classes and functions now live that pickles and traced evaluators name by module
+# JOINED:
+# JOINED: Users load their own pickles, of an estimator or a whole network, so we cannot give them a
+# JOINED: unpickler. Instead an import that finds no file falls back on this table.
 
 # The old module, below trialyard -> each name in it -> its module now, and any new name.
 MOVED = {
