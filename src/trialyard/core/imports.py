@@ -1,4 +1,4 @@
-"""Public names that are imported on first use, so that a package's light modules need no torch."""
+"""How the package's names are found: public ones on first use, and moved ones by a table."""
 
 import importlib
 import sys
@@ -7,7 +7,10 @@ from types import ModuleType
 
 
 def export_lazily(package: str, homes: dict[str, str]) -> None:
-    """Give `package` an attribute for each name in `homes`, from the module that it maps to."""
+    """Give `package` an attribute for each name in `homes`, from the module that it maps to.
+
+    Each is imported on first use, so that the package's light modules need no torch.
+    """
 
     def __getattr__(name: str) -> object:
         if name not in homes:
@@ -18,11 +21,7 @@ def export_lazily(package: str, homes: dict[str, str]) -> None:
     namespace.update(__getattr__=__getattr__, __dir__=lambda: sorted({*namespace, *homes}))
 
 
-# JOINED: Where the classes and functions now live that pickles and traced evaluators name by module
-# JOINED:
-# JOINED: Users load their own pickles, of an estimator or a whole network, so we cannot give them a
-# JOINED: unpickler. Instead an import that finds no file falls back on this table.
-
+# The classes and functions that pickles and traced evaluators name by a module that is gone.
 # The old module, below trialyard -> each name in it -> its module now, and any new name.
 MOVED = {
     "estimators.tabular": dict.fromkeys(
@@ -50,7 +49,11 @@ MOVED = {
 
 
 class MovedNames:
-    """An import finder and loader for the old modules of `MOVED`, and for their packages."""
+    """An import finder and loader for the old modules of `MOVED`, and for their packages.
+
+    Users load their own pickles, of an estimator or a whole network, so we cannot give them an
+    unpickler. Instead an import that finds no file falls back on this.
+    """
 
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:

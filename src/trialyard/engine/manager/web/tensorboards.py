@@ -1,4 +1,7 @@
-"""The TensorBoard servers that NNI's web UI starts for chosen trials."""
+"""The TensorBoard servers that NNI's web UI starts for chosen trials.
+
+Each runs this module, with its log folder and the descriptor of a socket that listens.
+"""
 
 import asyncio
 import contextlib
@@ -10,9 +13,6 @@ import socket
 import sys
 from pathlib import Path
 from typing import Any
-
-from tensorboard import program
-from uvicorn.middleware.wsgi import WSGIMiddleware
 
 from trialyard.core.errors import InputError
 from trialyard.core.listener import Listener, listen
@@ -43,14 +43,7 @@ class Tensorboards:
         with listener.socket:  # a browser waits in its queue until the server is up
             descriptor, port = listener.socket.fileno(), listener.port
             group = ProcessGroup(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "trialyard.engine.manager.web.tensorboards",
-                    str(links),
-                    str(descriptor),
-                ],
+                [sys.executable, "-P", "-m", __name__, str(links), str(descriptor)],
                 pass_fds=[descriptor],
                 env=os.environ | {"TRIALYARD_TOKEN": self._token},
             )
@@ -83,12 +76,11 @@ class Tensorboards:
         await asyncio.gather(*map(self.stop, self.tasks))
 
 
-# JOINED: Serves TensorBoard behind the access rule. Run it as a module, with the arguments LOGDIR F
-# JOINED:
-# JOINED: FD is an inherited socket that listens, and TRIALYARD_TOKEN holds the token, if there is o
-
-
 def main(logdir: str, descriptor: str) -> None:
+    """Serve TensorBoard behind the access rule. TRIALYARD_TOKEN holds any token."""
+    from tensorboard import program
+    from uvicorn.middleware.wsgi import WSGIMiddleware
+
     listener = Listener(
         socket.socket(fileno=int(descriptor)), os.environ.get("TRIALYARD_TOKEN", "")
     )
