@@ -48,13 +48,14 @@ def kilobytes(field):
 
 def with_trialyard(path):
     table = read_table(path)
-    return [table.values(Column(name=name, kind=KINDS.get(name, "number"))) for name in table.frame]
+    kinds = {name: KINDS.get(name, "number") for name in table.frame}
+    return [table.values(Column(name=name, kind=kinds[name], order="day-first")) for name in kinds]
 
 
 def measure(read, path):
-    before, start = kilobytes("VmRSS"), time.perf_counter()
+    before, start, used = kilobytes("VmRSS"), time.perf_counter(), time.process_time()
     read(path)
-    return time.perf_counter() - start, (kilobytes("VmHWM") - before) / 1000
+    return time.perf_counter() - start, time.process_time() - used, (kilobytes("VmHWM") - before) / 1000
 
 
 def main():
@@ -77,9 +78,9 @@ def main():
         table.append(
             {
                 "Rows": f"{rows:,}",
-                "trialyard": "{:.2f} s, {:,.0f} MB".format(*ours),
-                "pandas": "{:.2f} s, {:,.0f} MB".format(*pandas),
-                "Ratios": "{:.1f}, {:.1f}".format(*ours / pandas),
+                "trialyard": "{:.2f} s, {:.2f} s of CPU, {:,.0f} MB".format(*ours),
+                "pandas": "{:.2f} s, {:.2f} s of CPU, {:,.0f} MB".format(*pandas),
+                "Ratios": "{:.1f}, {:.1f}, {:.1f}".format(*ours / pandas),
             }
         )
     print_table(table)

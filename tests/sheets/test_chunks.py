@@ -14,9 +14,8 @@ from tests.serving.bundles import ORDERS, RELEASED
 from tests.sheets.test_fast_reading import any_file, outcome
 from trialyard import load_model
 from trialyard.core.errors import InputError
+from trialyard.data.sheets import delimited, layout, reading
 from trialyard.data.sheets import dialect as limits
-from trialyard.data.sheets import layout
-from trialyard.data.sheets import reading as chunks
 from trialyard.data.sheets.dialect import Dialect
 from trialyard.data.sheets.reading import read_chunks, read_table
 from trialyard.models.bundles.model import collected_notes
@@ -26,9 +25,9 @@ from trialyard.serving.predictions import as_csv
 @pytest.fixture
 def small(monkeypatch):
     def small(block_bytes, tail=12):
-        monkeypatch.setattr(chunks, "BLOCK_BYTES", block_bytes)
-        monkeypatch.setattr(chunks, "PARQUET_CELLS", block_bytes)
-        monkeypatch.setattr(chunks, "TAIL", tail)
+        monkeypatch.setattr(delimited, "BLOCK_BYTES", block_bytes)
+        monkeypatch.setattr(reading, "PARQUET_CELLS", block_bytes)
+        monkeypatch.setattr(reading, "TAIL", tail)
         monkeypatch.setattr(layout, "TAIL", tail)
 
     return small
@@ -107,7 +106,7 @@ def test_a_pipe_and_a_parquet_file_come_in_chunks(tmp_path, small):
 def test_a_late_fault_is_named_by_its_row(tmp_path, monkeypatch, small, rest, message):
     (tmp_path / "t.csv").write_bytes(b"a,b\n" + b"1,2\n" * 300 + rest)
     small(200)
-    monkeypatch.setattr(chunks, "LONGEST_ROW", 2000)
+    monkeypatch.setattr(delimited, "MAX_ROW_BYTES", 2000)
     assert message in joined(tmp_path / "t.csv", Dialect(encoding="utf-8"))[0]
 
 

@@ -1,5 +1,7 @@
-"""Each fast way to read gives exactly what the careful way does."""
+"""What pyarrow makes of a text is what Python's own libraries make of it."""
 
+import csv
+import io
 import random
 
 import numpy as np
@@ -10,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trialyard.core.errors import InputError
-from trialyard.data.sheets import arrays, layout
-from trialyard.data.sheets import delimited as regular
-from trialyard.data.sheets import dialect as limits
+from trialyard.data.sheets import arrays, delimited
+from trialyard.data.sheets.arrays import TEXT
 from trialyard.data.sheets.cell_text import fold
 from trialyard.data.sheets.dates import DateParser, parse_iso_dates
+from trialyard.data.sheets.delimited import DelimitedFile
 from trialyard.data.sheets.dialect import Dialect
 from trialyard.data.sheets.reading import from_frame, read_table
 
@@ -49,42 +51,54 @@ def outcome(path, dialect, expected):
     return table.frame.to_dict("split"), list(table.frame.dtypes), table.notes, table.skipped
 
 
-def test_pyarrow_finds_the_same_cells_rows_notes_and_errors(tmp_path, monkeypatch):
-    path, columns, used = tmp_path / "table.csv", regular.columns, []
+def parsed(content, separator):
+    file = DelimitedFile("t.csv", content, io.BytesIO(), Dialect(separator), ())
+    return sorted(
+        (number, list(row.values()))
+        for block in file.blocks()
+        for numbers, cells in block
+        for number, row in zip(numbers.tolist(), cells.to_pylist(), strict=True)
+        if any(row.values())
+    )
 
-    def watched(*args):
-        used.append((result := columns(*args)) is not None)
-        return result
 
-    # Small files then have a head, several blocks and, now and then, too many rows.
-    monkeypatch.setattr(layout, "HEAD", 5)
-    monkeypatch.setattr(limits, "MAX_ROWS", 29)
-    for seed in range(500):
+def test_rows_of_any_width_have_the_cells_and_lines_that_the_csv_module_finds(monkeypatch):
+    cells = [*PLAIN, *QUOTED, " a", '" a"', ' "a{s}b"', '"a" ', '"a"b', "\x0c\x85"]
+    for seed in range(300):
         rng = random.Random(seed)
-        content, dialect, expected = any_file(rng)
-        path.write_bytes(content)
-        monkeypatch.setattr(regular, "BLOCK_BYTES", rng.randint(40, 90))
-        monkeypatch.setattr(regular, "regular_columns", watched)
-        fast = outcome(path, dialect, expected)
-        monkeypatch.setattr(regular, "regular_columns", lambda *_: None)
-        assert fast == outcome(path, dialect, expected), (seed, content)
-    assert 120 < sum(used) < len(used) - 120
+        separator, end = rng.choice(",;| \u00a6"), rng.choice(["\n", "\r\n", "\r"])
+        some = rng.sample(cells, 6)
+        rows = (rng.choices(some, k=rng.choice([0, 1, 2, 2, 2, 5])) for _ in range(20))
+        text = "".join(f"{separator.join([*row, 'z'])}{end}" for row in rows)
+        text = text.format(s=separator, n=end) + end * rng.randint(0, 2)
+        reader = csv.reader(io.StringIO(text, ""), delimiter=separator, skipinitialspace=True)
+        expected, line = [], 1
+        for row in reader:
+            expected += [(line, row)] * any(row)
+            line = reader.line_num + 1
+        monkeypatch.setattr(delimited, "BLOCK_BYTES", rng.choice([30, 90, 2**20]))
+        assert parsed(text.encode(), separator) == expected, (seed, text)
 
 
 @pytest.mark.parametrize("text", ["plain", "a, b", 'a "b"', "two\nlines", " padded"])
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
-def test_what_pandas_writes_is_regular(text, end):
+def test_what_pandas_writes_is_read_back(text, end):
     frame = pd.DataFrame({"n": [1.5, None], "text": text})
-    content = frame.to_csv(index=False, lineterminator=end).encode()
-    numbers, cells = regular.columns(content, ",", '"', first=2, width=2)
-    assert numbers.tolist() == [2, 3 + text.count("\n")]
-    assert cells.to_pydict() == {"0": ["1.5", ""], "1": [text.lstrip()] * 2}
+    assert parsed(frame.to_csv(index=False, lineterminator=end).encode(), ",")[1:] == [
+        (2, ["1.5", text.lstrip()]),
+        (3 + text.count("\n"), ["", text.lstrip()]),
+    ]
+
+
+def test_a_null_character_hides_no_separator():
+    content = b"name,size\n" + b"a long enough name,1\n" * 99 + b"a lo\0ng one,2\nthe last,3\n"
+    assert parsed(content, ",")[-2:] == [(101, ["a long one", "2"]), (102, ["the last", "3"])]
 
 
 @settings(max_examples=60, derandomize=True)
 @given(st.lists(st.text("aZ ~\t\n\x1c\x7f\u00a0ßİ\u2019") | st.text()))
 def test_texts_fold_alike(texts):
-    assert arrays.fold_all(pd.Series(texts, dtype="str"), set()).tolist() == [
+    assert arrays.fold_all(pd.Series(texts, dtype=TEXT), set()).to_pylist() == [
         fold(text) for text in texts
     ]
 
@@ -98,10 +112,10 @@ def test_plain_dates_are_the_same_days():
     seconds = np.random.default_rng(0).integers(-(10**10), 10**10, 200)
     stamps = pd.Series(seconds.astype("datetime64[s]"))
     forms = ["%Y-%m-%d", "%Y-%m-%d %H:%M", "%Y-%m-%dt%H:%M:%S", ""]
-    texts = pd.Series([one.strftime(forms[at % 4]) for at, one in enumerate(stamps)])
+    texts = pd.Series([one.strftime(forms[at % 4]) for at, one in enumerate(stamps)], dtype=TEXT)
     np.testing.assert_array_equal(parse_iso_dates(texts), DateParser(texts).days(True))
     for wrong in ("2023-02-29", "2024-13-01", "2024-01-01 24:00", "2024-01-01 23:59:60"):
-        assert parse_iso_dates(pd.Series([wrong])) is None
+        assert parse_iso_dates(pd.Series([wrong], dtype=TEXT)) is None
 
 
 def test_a_long_column_of_distinct_cells_keeps_its_order(monkeypatch):

@@ -117,10 +117,6 @@ def test_parquet_with_decimals_categories_and_an_index(read):
     [
         ("cp1252", ["Müller", "España", "Århus", "naïve", "Größe", "£5", "€5", "m²", "it\u2019s"]),
         ("cp1252", ["BLÉ ", "JOSÉ", "ZOË ", "MALMÖ", "PIÙ ", "Ø Preis"]),
-        ("cp1250", ["Białystok", "Łódź", "Dvořák", "Győr"]),
-        ("cp1257", ["Rīga Šiauliai Liepāja Klaipėda"]),
-        ("cp1251", ["Москва и область"]),
-        ("cp932", ["東京都の天気です"]),
         ("utf-16", ["Zoë", "東京"]),
     ],
 )
@@ -132,6 +128,28 @@ def test_an_encoding_is_detected_and_named(read, encoding, texts, plain_rows, re
         assert table.frame["city"].tolist()[plain_rows:] == [text] * repeats
         assert "is not UTF-8, and was read as" in table.notes[0]
     assert f"read as {encoding};" in table.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Białystok Łódź Dvořák Győr"),
+        ("cp1257", "Rīga Šiauliai Liepāja Klaipėda"),
+        ("cp1251", "Москва и область"),
+        ("cp932", "東京都の天気です"),
+    ],
+)
+def test_another_code_page_draws_the_note_and_is_read_with_the_flag(read, encoding, text):
+    content = f"city,n\n{text},2\n".encode(encoding)
+    assert read(content).notes == [
+        "table.csv is not UTF-8, and was read as cp1252; --encoding changes that."
+    ]
+    assert read(content, encoding=encoding).frame["city"].tolist() == [text]
+
+
+def test_a_byte_that_the_given_encoding_lacks_is_named_by_its_line(read):
+    with pytest.raises(InputError, match=r"line 602: this is not utf-8.*--encoding"):
+        read(("a,b\n" + "é,ß\n" * 600).encode() + b"x,\xff\n", encoding="utf-8")
 
 
 def test_utf8_and_a_given_encoding_draw_no_note(read):
@@ -187,14 +205,7 @@ def test_numbers_with_no_header_may_stand_below_a_title(tmp_path):
         (b"", "is empty"),
         (b"a,b\n1,2\n3,4,5\n6,7\n", "row 3: 3 cells, but the header has 2"),
         (b'a,b\n1,"x\n2,y\n3,z\n', "row 2: a quote opens"),
-        (
-            ("a,b\n" + "é,ß\n" * 600).encode() + b"x,\xff\n",
-            "line 602: this is not utf-8.*--encoding",
-        ),
-        (
-            "a,b\nZoë,Köln\nJosé,Århus\n".encode() + b"x,caf\xe9\n",
-            "line 4: this is not utf-8.*--encoding",
-        ),
+        (b"a,b\n1,2\nx,\x81\xe9\n", "line 3: this is not cp1252.*--encoding"),
         (bytes(range(256)) * 9, "not a table"),
         (b"PK\x03\x04 cut short", "not a readable xlsx"),
         (b"PAR1\x15 cut short", "not a readable Parquet"),

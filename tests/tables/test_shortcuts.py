@@ -7,7 +7,6 @@ import pytest
 from scipy import sparse, stats
 
 from trialyard.core.metrics import _students_t
-from trialyard.data.sheets.arrays import FEW_ROWS
 from trialyard.data.sheets.column import Column
 from trialyard.data.sheets.dialect import Dialect
 from trialyard.data.sheets.reading import from_frame
@@ -66,7 +65,7 @@ def test_a_few_rows_are_read_as_many_are(kind, cells, dtype):
         table = from_frame(frame, "rows", Dialect(missing=("-99", "Gone"), not_missing=("-",)))
         return table.frame.dtypes.tolist(), pd.Series(table.values(Column(name="x", kind=kind)))
 
-    (types, few), (usual_types, many) = read(cells), read(cells * (FEW_ROWS + 1))
+    (types, few), (usual_types, many) = read(cells), read(cells * 51)
     assert types == usual_types
     pd.testing.assert_series_equal(few, many[: len(cells)], check_exact=True)
 

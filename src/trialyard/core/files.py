@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO, Self
 
 from trialyard.core.errors import InputError
 from trialyard.core.masking import masked_command
@@ -76,16 +76,19 @@ def atomic_write(path: Path, permissions: int = 0o666) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def detect_encoding(content: bytes, **options: Any) -> str | None:
-    """Return the name of the codec that reads `content`, or None if it is not text.
-
-    `options` are those of `chardet.detect`.
-    """
+def detect_encoding(content: bytes) -> str | None:
+    """Return the name of the codec that reads `content`, or None if it is not text."""
     if content.isascii() and b"\0" not in content:  # which saves the 0.1 s that chardet loads for
         return "utf-8"
     import chardet
 
-    return chardet.detect(content, compat_names=False, **options)["encoding"]
+    # A few words do not tell one code page from another, and two files of one source must be read
+    # alike. So the only code page is the commonest.
+    known = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+    found = chardet.detect(
+        content, max_bytes=len(content), compat_names=False, include_encodings=known
+    )
+    return found["encoding"]
 
 
 def write_output(path: Path, pieces: Iterable[bytes]) -> None:

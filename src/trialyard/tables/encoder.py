@@ -20,6 +20,7 @@ from scipy import sparse
 from scipy.special import ndtri
 
 from trialyard.core.files import atomic_write
+from trialyard.data.sheets.arrays import TEXT
 from trialyard.data.sheets.cell_text import IDEOGRAPHS
 from trialyard.data.sheets.column import Column
 from trialyard.tables.explain.drift import COMMON, checksum, may_store_name
@@ -193,7 +194,7 @@ class Vocabulary:
 
 def text_measures(texts: Any) -> list[np.ndarray]:
     """Each text's length, and its numbers of words, digits and signs."""
-    cells = pa.array(pd.array(texts, "str"))
+    cells = pa.array(pd.array(texts, TEXT))
     counts = [pc.count_substring_regex(cells, kind) for kind in (" ", "[0-9]", "[!-/:-@]")]
     return [np.log1p(np.asarray(count, float)) for count in (pc.utf8_length(cells), *counts)]
 

@@ -12,6 +12,7 @@ import pandas as pd
 
 from trialyard.core.errors import InputError, suggest
 from trialyard.core.text import counted, printable, say
+from trialyard.data.sheets.arrays import as_texts
 from trialyard.data.sheets.cell_text import find_name, listed, quoted
 from trialyard.data.sheets.table import Table
 from trialyard.models.bundles.manifest import Manifest, damaged
@@ -262,4 +263,4 @@ def _column_to_keep(rows: InputRows, typed: str) -> tuple[str, pd.Series]:
 
 
 def _written(cells: pd.Series) -> list[str]:
-    return cells.astype("str").fillna("").tolist()
+    return as_texts(cells).tolist()

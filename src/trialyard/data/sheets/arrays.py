@@ -1,4 +1,4 @@
-"""Work on long columns of text, in pyarrow and on every core."""
+"""Operations on columns of text, in pyarrow and, for long ones, on every core."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,15 +12,37 @@ import pyarrow.compute as pc
 from trialyard.data.sheets.cell_text import fold
 
 CELLS_PER_THREAD = 100_000  # at least
-FEW_ROWS = 50  # so few take less time in plain Python than a call of pandas or pyarrow does
-SAMPLE_CELLS = 2_000  # cells that show whether a column's values repeat
+SAMPLE_CELLS = 2_000  # that show whether a column's values repeat
+
+try:  # pandas 3 calls this type "str"
+    TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
+except TypeError:  # pandas 2.2
+    TEXT = pd.StringDtype("pyarrow_numpy")
 
 
-def map_in_threads(
-    work: Callable[[pa.ChunkedArray], pa.ChunkedArray], cells: Any
-) -> pa.ChunkedArray:
-    """`work` gives a result for each cell, whatever the others are."""
-    array = _chunked(cells)
+def as_texts(cells: pd.Series) -> pd.Series:
+    """Return cells of any type as text, with "" for a missing one."""
+    texts = cells if cells.dtype == TEXT else cells.astype(TEXT)
+    return texts.fillna("") if to_arrow(texts).null_count else texts
+
+
+def to_arrow(cells: Any) -> pa.ChunkedArray:
+    array = cells if isinstance(cells, pa.ChunkedArray) else pa.array(cells)
+    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+
+
+def to_series(texts: pa.ChunkedArray) -> pd.Series:
+    return pd.Series(pd.array(texts, TEXT), copy=False)
+
+
+def fullmatch(texts: pd.Series, pattern: str) -> np.ndarray:
+    """Flag the texts that match as a whole. pandas 2 anchors only the ends of `a|b`."""
+    return np.array(pc.match_substring_regex(to_arrow(texts), f"^(?:{pattern})$"), bool)
+
+
+def map_in_threads(work: Callable[[pa.ChunkedArray], pa.ChunkedArray], cells: Any) -> Any:
+    """Apply `work`, which gives a result for each cell, to a part of the cells on each core."""
+    array = to_arrow(cells)
     threads = min(pa.cpu_count(), len(array) // CELLS_PER_THREAD)
     if threads < 2:
         return work(array)
@@ -30,27 +52,25 @@ def map_in_threads(
         return pa.chunked_array([chunk for part in parts for chunk in part.chunks])
 
 
-def factorize(cells: pd.Series) -> tuple[np.ndarray, pd.Series]:
-    """Each cell's place among some texts, which are distinct unless hardly any cells repeat."""
-    if len(cells) > SAMPLE_CELLS and cells.iloc[:SAMPLE_CELLS].nunique() > 0.99 * SAMPLE_CELLS:
-        return np.arange(len(cells)), cells.astype("str").fillna("")
-    if cells.dtype != "str" or not len(cells) or cells.hasnans:
+def factorize(cells: pd.Series) -> tuple[np.ndarray, pa.ChunkedArray]:
+    """Return each cell's place among some texts, which are distinct unless few cells repeat."""
+    if cells.dtype != TEXT:
         codes, distinct = pd.factorize(cells, use_na_sentinel=False)
-        return codes, pd.Series(distinct.astype("str").fillna(""))
+        return codes, to_arrow(as_texts(pd.Series(distinct)))
+    texts = to_arrow(as_texts(cells))
+    sample = texts[:SAMPLE_CELLS]
+    if len(sample.unique()) >= 0.99 * len(sample):
+        return np.arange(len(texts)), texts
 
     def work(some: pa.ChunkedArray) -> pa.ChunkedArray:
         return pa.chunked_array([some.dictionary_encode().combine_chunks()])
 
-    encoded = map_in_threads(work, cells).combine_chunks()
-    return encoded.indices.to_numpy(), pd.Series(encoded.dictionary, dtype="str")
+    encoded = map_in_threads(work, texts).combine_chunks()
+    return encoded.indices.to_numpy(), to_arrow(encoded.dictionary)
 
 
-def take(texts: pd.Series, places: np.ndarray) -> pd.Series:
-    return pd.Series(map_in_threads(_chunked(texts).take, places), dtype="str")
-
-
-def fold_all(texts: pd.Series, blanks: set[str]) -> pd.Series:
-    """Each text as `fold` gives it, with "" for the `blanks`. Most need no Python for that."""
+def fold_all(texts: Any, blanks: set[str]) -> pa.ChunkedArray:
+    """Return each text as `fold` gives it, with "" for the `blanks`. Most need no Python."""
 
     def work(cells: pa.ChunkedArray) -> pa.ChunkedArray:
         cells = pc.ascii_lower(cells)
@@ -60,13 +80,9 @@ def fold_all(texts: pd.Series, blanks: set[str]) -> pd.Series:
             cells = pc.replace_with_mask(cells, is_odd.combine_chunks(), tidy)
         return replace_texts(cells, blanks - {""}, "")
 
-    return pd.Series(map_in_threads(work, texts), dtype="str")
+    return map_in_threads(work, texts)
 
 
 def replace_texts(cells: pa.ChunkedArray, texts: set[str], by: str | None) -> pa.ChunkedArray:
     flags = pc.is_in(cells, pa.array(texts, cells.type))
     return pc.if_else(flags, pa.scalar(by, cells.type), cells) if pc.any(flags).as_py() else cells
-
-
-def _chunked(cells: Any) -> pa.ChunkedArray:
-    return pa.table({"cells": cells})["cells"]

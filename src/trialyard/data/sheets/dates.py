@@ -1,6 +1,5 @@
 """Times of day and durations, such as 14:30, 2:30 pm, 26:05:10 or 18.00.00, as hours."""
 
-import re
 import warnings
 from collections import Counter
 
@@ -9,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trialyard.data.sheets.arrays import FEW_ROWS, replace_texts
+from trialyard.data.sheets.arrays import TEXT, fullmatch, replace_texts, to_arrow
 
 _CLOCK = r"([0-9]{1,3}):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))?(?: ?([ap])\.?m\.?)?"
 DOTTED_CLOCK = r"([01]?[0-9]|2[0-4])\.([0-5][0-9])\.([0-5][0-9])"
@@ -23,9 +22,9 @@ def are_times(texts: pd.Series) -> bool:
     dates only with the month first, which hardly anyone writes with dots.
     """
     most = 0.8 * (texts != "").sum()
-    if texts.str.fullmatch(_CLOCK).sum() > most:
+    if fullmatch(texts, _CLOCK).sum() > most:
         return True
-    dotted = texts[texts.str.fullmatch(DOTTED_CLOCK)]
+    dotted = texts[fullmatch(texts, DOTTED_CLOCK)]
     if len(dotted) <= most:
         return False
     are_dates = dotted.str.match(rf"{_DAY_NUMBER}\.{_MONTH_NUMBER}\.")
@@ -39,7 +38,7 @@ def hours_of(texts: pd.Series, dotted: bool = False) -> np.ndarray:
     if dotted:
         texts = texts.str.replace(f"^{DOTTED_CLOCK}$", r"\1:\2:\3", regex=True)
     found = np.full(len(texts), np.nan)
-    if (is_time := texts.str.fullmatch(_CLOCK).to_numpy()).any():
+    if (is_time := fullmatch(texts, _CLOCK)).any():
         parts = texts[is_time].str.extract(f"^{_CLOCK}$")
         hours, minutes, seconds = (parts[at].astype(float) for at in range(3))
         hours = hours.mask(parts[3].notna(), hours % 12 + 12 * (parts[3] == "p"))
@@ -74,19 +73,17 @@ _EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")
 _SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
 
 
-def look_like_dates(texts: pd.Series) -> pd.Series:
+def look_like_dates(texts: pd.Series) -> np.ndarray:
     """1.2.10 is a version, unless the column's first numbers run as high as a month's days."""
-    dates = texts.str.fullmatch(f"{_ANY}|{_USUAL_PERIOD}")
-    return dates if texts.str.fullmatch(_LATE_DAY).any() else dates & ~texts.str.fullmatch(_VERSION)
+    dates = fullmatch(texts, f"{_ANY}|{_USUAL_PERIOD}")
+    return dates if fullmatch(texts, _LATE_DAY).any() else dates & ~fullmatch(texts, _VERSION)
 
 
 def parse_iso_dates(texts: pd.Series) -> np.ndarray | None:
     """The fast way: the days, if each folded text is blank or like 2024-02-01 13:30:00."""
-    cells = pa.array(texts)
-    if not all(re.fullmatch(_PLAIN, cell) for cell in cells[:FEW_ROWS].to_pylist()):
+    if not fullmatch(texts, _PLAIN).all():
         return None
-    if len(cells) > FEW_ROWS and not texts.str.fullmatch(_PLAIN).all():
-        return None
+    cells = to_arrow(texts)
     try:
         stamps = pc.cast(pc.ascii_upper(replace_texts(cells, {""}, None)), pa.timestamp("us"))
     except pa.ArrowInvalid:
@@ -96,7 +93,7 @@ def parse_iso_dates(texts: pd.Series) -> np.ndarray | None:
 
 def periods_as_dates(texts: pd.Series) -> pd.Series:
     """Write each period like 2024-Q2 as the date on which it starts, counted from New Year."""
-    is_period = texts.str.fullmatch(PERIOD) & ~texts.str.fullmatch(f".*{_MONTH}.*")
+    is_period = fullmatch(texts, PERIOD) & ~fullmatch(texts, f".*{_MONTH}.*")
     if not is_period.any():
         return texts
 
@@ -108,7 +105,7 @@ def periods_as_dates(texts: pd.Series) -> pd.Series:
 
     parts = texts[is_period].str.extract(PERIOD)
     starts = [start(*one) for one in parts.itertuples(index=False)]
-    return texts.mask(is_period, pd.Series(starts, parts.index, "str"))
+    return texts.mask(is_period, pd.Series(starts, parts.index, TEXT))
 
 
 class DateParser:
@@ -119,8 +116,8 @@ class DateParser:
     """
 
     def __init__(self, texts: pd.Series) -> None:
-        self._texts = texts.where(texts.str.fullmatch(_ANY), "")
-        year_last = self._texts.str.fullmatch(_YEAR_LAST + _TIME)
+        self._texts = texts.where(fullmatch(texts, _ANY), "")
+        year_last = fullmatch(self._texts, _YEAR_LAST + _TIME)
         first, second = (
             self._texts.where(year_last).str.replace(f"^{_YEAR_LAST}.*", part, regex=True)
             for part in (r"\1", r"\2")
@@ -172,7 +169,7 @@ def to_days(stamps: pd.Series) -> np.ndarray:
 def days_from_numbers(numbers: np.ndarray) -> np.ndarray:
     """Where dates are expected: a spreadsheet's serial number, 20240201, or a Unix time."""
     packed = (numbers >= 1000_01_01) & (numbers <= 2999_12_31)
-    digits = pd.Series(np.where(packed, numbers, 0).astype(np.int64)).astype("str")
+    digits = pd.Series(np.where(packed, numbers, 0).astype(np.int64)).astype(TEXT)
     return np.select(
         [(numbers >= 3_000) & (numbers < 100_000), packed, numbers >= 1e11, numbers >= 1e8],
         [numbers - _SERIAL_OF_1970, _parse(digits, "%Y%m%d"), numbers / 864e5, numbers / 864e2],

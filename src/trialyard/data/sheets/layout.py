@@ -1,10 +1,11 @@
-"""The rows below a header, gathered into columns of text."""
+"""Find the table among a file's rows: below its title, and above its totals and footnotes."""
 
 import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,17 +14,33 @@ import pyarrow.compute as pc
 
 from trialyard.core.errors import InputError
 from trialyard.core.text import counted
+from trialyard.data.sheets.arrays import TEXT
 from trialyard.data.sheets.cell_text import NO_NUMBER, fold, listed, normalize_name, quoted
 from trialyard.data.sheets.dialect import MAX_ROWS, check_shape
 
+HEAD = 100  # rows in which the header is looked for
+TAIL = 5_000  # rows that show whether the last ones are totals
+
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totaal|totale)\b[ :]*", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e[+-]?[0-9]+)?", re.IGNORECASE)
+
+
+class Rows(NamedTuple):
+    """Rows that have equally many cells, and their numbers in the file."""
+
+    numbers: np.ndarray
+    cells: pa.Table  # of text, with columns named "0", "1" and so on
+
+    def filter(self, mask: np.ndarray) -> "Rows":
+        return self if mask.all() else Rows(self.numbers[mask], self.cells.filter(mask))
+
+    def map_columns(self, function: Callable[[pa.ChunkedArray], pa.ChunkedArray]) -> "Rows":
+        columns = [function(column) for column in self.cells.columns]
+        return Rows(self.numbers, pa.table(columns, self.cells.column_names))
+
+
+Block = list[Rows]  # a stretch of a file, with its rows grouped by their width
 Row = tuple[int, list[str]]  # its number in the file, and its cells
-Columns = tuple[np.ndarray, pa.Table]  # the numbers of some rows, and their cells
-
-_CELLS_AT_ONCE = 50_000
-
-
-def count_filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
 
 
 @dataclass
@@ -33,82 +50,251 @@ class IrregularRows:
     empty: list[int] = field(default_factory=list)
     repeated: list[int] = field(default_factory=list)  # the header again, as in joined files
     short: set[int] = field(default_factory=set)  # with fewer cells than there are names
-    end: int = 0  # the last row that is more than a line break
 
 
-def skip_empty(rows: Iterator[Row], odd: IrregularRows) -> Iterator[Row]:
-    for number, cells in rows:
-        if cells:
-            odd.end = number
-        if "".join(cells).strip():
-            yield number, cells
-        elif len(odd.empty) < MAX_ROWS:
-            odd.empty.append(number)
+class Layout:
+    """Finds a file's header, and leaves out the rows below it that are no data.
+
+    Empty rows, units, repeated headers and footers each get a note.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        blocks: Iterator[Block],
+        header_row: int | None,
+        expected: Sequence[str],
+        headerless: bool,
+        notes: list[str],
+    ) -> None:
+        self.skipped = 0  # rows between the header and the last row of data; known at the end
+        self._name, self._notes, self._irregular = name, notes, IrregularRows()
+        self._units = self._last_row = 0
+        self._names: dict[int, str] | None = None  # of the columns that are used, by their places
+        blocks = ([self._drop_empty(rows, header_row or 0) for rows in one] for one in blocks)
+        head, self._blocks = _peek(blocks)
+        if not head or (header_row and head[0][0] != header_row):
+            raise InputError(
+                f"{name} has no row {header_row}" if header_row else f"{name} is empty"
+            )
+        number, header = head[0] if header_row is not None else find_header(head, expected)
+        if header_row is None and not count_names(header, expected) and _is_data(header, head):
+            if not headerless:
+                raise InputError(
+                    f"{name}, row {number}: these are values, not column names; give the names' "
+                    "row with --header-row, or --header-row 0 if there is none"
+                )
+            header_row = 0
+        made_up = [f"column{at + 1}" for at in range(len(header))]
+        if header_row == 0 and header == made_up:
+            header_row = number
+        above = sum(row[0] < number for row in head)
+        if header_row == 0:
+            if above:
+                notes.append(f"The table starts in row {number}; skipped {counted(above, 'row')}.")
+            number, header = number - 1, made_up
+        elif above:
+            notes.append(f"The header is row {number}; skipped {counted(above, 'row')} above it.")
+        self.header, self.has_header, self._number = header, header_row != 0, number
+        self.width = max(at for at, cell in enumerate(header) if cell.strip()) + 1  # named columns
+        check_shape(name, 0, self.width)
+
+    def body(self) -> Iterator[Rows]:
+        """Yield the rows below the header in their order, each with a cell for every name."""
+        for block in self._blocks:
+            block = [rows.filter(rows.numbers > self._number) for rows in block]
+            check_shape(self._name, sum(len(rows.numbers) for rows in block), self.width)
+            self._refuse_long_rows(block)
+            rows = concatenate([self._fit_to_header(rows) for rows in block])
+            if (np.diff(rows.numbers) < 0).any():
+                order = np.argsort(rows.numbers)
+                rows = Rows(rows.numbers[order], rows.cells.take(order))
+            if len(self.header) > 1:
+                repeated = _all_cells(rows.cells, lambda at, some: pc.equal(some, self.header[at]))
+                self._irregular.repeated += rows.numbers[repeated].tolist()
+                rows = rows.filter(~repeated)
+            yield rows
+
+    def to_frame(self, rows: Rows, is_last: bool = True) -> pd.DataFrame:
+        """Return the data among these rows of the body, indexed by their numbers in the file."""
+        texts = {at: pd.array(cells, TEXT) for at, cells in enumerate(rows.cells.columns)}
+        frame = pd.DataFrame(texts, pd.Index(rows.numbers), copy=False)
+        if self._names is None and self.has_header:
+            frame = without_units(frame, self._notes)
+            self._units = len(rows.numbers) - len(frame)
+        if is_last:
+            frame = self._finish(frame)
+        if self._names is None:
+            header = self.header
+            used = [at for at in frame if header[at].strip() or (frame[at].str.strip() != "").any()]
+            names = unique_names([header[at] for at in used], self._notes)
+            self._names = dict(zip(used, names, strict=True))
+        return frame[list(self._names)].set_axis(list(self._names.values()), axis="columns")
+
+    def _drop_empty(self, rows: Rows, first_row: int) -> Rows:
+        rows = rows.filter(rows.numbers >= first_row)
+        self._last_row = int(rows.numbers.max(initial=self._last_row))
+        is_empty = _are_empty(rows.cells)
+        if len(self._irregular.empty) < MAX_ROWS:
+            self._irregular.empty += rows.numbers[is_empty].tolist()
+        return rows.filter(~is_empty)
+
+    def _refuse_long_rows(self, block: Block) -> None:
+        width, long = len(self.header), []
+        for numbers, cells in block:
+            if cells.num_columns > width:
+                has_more = ~_are_empty(cells.select(range(width, cells.num_columns)))
+                long += [(number, cells.num_columns) for number in numbers[has_more][:1]]
+        if long:
+            number, count = min(long)
+            raise InputError(
+                f"{self._name}, row {number}: {count} cells, but the header has {width}; "
+                "put quotes around a cell that holds the separator, or give --separator "
+                "or --header-row"
+            )
+
+    def _fit_to_header(self, rows: Rows) -> Rows:
+        """Pad short rows with blank cells, and cut the blank cells off long ones."""
+        width, (numbers, cells) = len(self.header), rows
+        if cells.num_columns == width:
+            return rows
+        if cells.num_columns < self.width:
+            self._irregular.short.update(numbers.tolist())
+        blank = pa.repeat(pa.scalar("", pa.large_string()), len(numbers))
+        columns = [*cells.columns, *[blank] * width][:width]
+        return Rows(numbers, pa.table(columns, [str(at) for at in range(width)]))
+
+    def _finish(self, whole: pd.DataFrame) -> pd.DataFrame:
+        """Take off the footer, and note the irregular rows above it."""
+        irregular, header, notes = self._irregular, self._number, self._notes
+        frame = _without_footer(whole, irregular.short, notes)
+        last = frame.index[-1] if len(frame) else 0
+        end = self._last_row if len(frame) == len(whole) else last
+        for what, rows in (("empty row", irregular.empty), ("repeated header", irregular.repeated)):
+            if among := [row for row in rows if header < row <= end]:
+                notes.append(f"Skipped {counted(len(among), what)}, first row {min(among)}.")
+        if short := {row for row in irregular.short if row <= end}:
+            notes.append(
+                f"Too few cells in {counted(len(short), 'row')}, first in row {min(short)}; "
+                "the last columns are taken as blank there."
+            )
+        skipped = (*irregular.empty, *irregular.repeated)
+        self.skipped = self._units + sum(header < row < last for row in skipped)
+        return frame
 
 
-def from_rows(name: str, rows: Iterator[Row], header: list[str], odd: IrregularRows) -> Columns:
-    width = len(header)
-    named = max(at for at, cell in enumerate(header) if cell.strip()) + 1
-    check_shape(name, 0, named)
-    chunks: list[list[pa.Array]] = [[] for _ in header]
-    numbers: list[int] = []
-    while batch := list(itertools.islice(rows, 100 + _CELLS_AT_ONCE // width)):
-        kept = []
-        for number, cells in batch:
-            if len(cells) != width:
-                if count_filled(cells[width:]):
-                    raise InputError(
-                        f"{name}, row {number}: {len(cells)} cells, but the header has {width}; "
-                        "put quotes around a cell that holds the separator, or give --separator "
-                        "or --header-row"
-                    )
-                if len(cells) < named:
-                    odd.short.add(number)
-                cells = (cells + [""] * width)[:width]
-            if cells != header or width == 1:
-                numbers.append(number)
-                kept.append(cells)
-            else:
-                odd.repeated.append(number)
-        check_shape(name, len(numbers), named)
-        for chunk, column in zip(chunks, zip(*kept, strict=True), strict=False):
-            chunk.append(pa.array(column, pa.large_string()))
-    arrays = [pa.chunked_array(chunk, pa.large_string()).combine_chunks() for chunk in chunks]
-    return np.array(numbers, np.int64), pa.table(arrays, [str(at) for at in range(width)])
+def concatenate(parts: list[Rows]) -> Rows:
+    numbers = np.concatenate([rows.numbers for rows in parts])
+    return Rows(numbers, pa.concat_tables(rows.cells for rows in parts))
 
 
-def from_columns(columns: Columns, header: list[str], odd: IrregularRows) -> Columns:
-    """What `skip_empty` and `from_rows` do, for rows that have one cell for each name."""
-    numbers, cells = columns
-    empty = _where_all(cells, lambda _, some: pc.or_(pc.equal(some, ""), pc.utf8_is_space(some)))
-    repeated = _where_all(cells, lambda at, some: pc.equal(some, header[at])) & (len(header) > 1)
-    odd.empty += numbers[empty].tolist()
-    odd.repeated += numbers[repeated].tolist()
-    odd.end = int(numbers[-1])
-    kept = ~(empty | repeated)
-    return columns if kept.all() else (numbers[kept], cells.filter(kept))
+def count_filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
-def as_frame(parts: list[Columns]) -> pd.DataFrame:
-    """Indexed by row number, with columns numbered from 0."""
-    arrays = pa.concat_tables(cells for _, cells in parts).columns
-    index = pd.Index(np.concatenate([numbers for numbers, _ in parts]))
-    texts = {at: pd.array(array, dtype="str") for at, array in enumerate(arrays)}
-    return pd.DataFrame(texts, index, copy=False)
+def _peek(blocks: Iterator[Block]) -> tuple[list[Row], Iterator[Block]]:
+    """Return the first rows, and all of the blocks."""
+    head: list[Row] = []
+    seen = []
+    for block in blocks:
+        seen.append(block)
+        for numbers, cells in block:
+            columns = [column[:HEAD].to_pylist() for column in cells.columns]
+            head += zip(numbers[:HEAD].tolist(), map(list, zip(*columns, strict=True)), strict=True)
+        if len(head) >= HEAD:
+            break
+    return sorted(head)[:HEAD], itertools.chain(seen, blocks)
 
 
-def _where_all(
+def _are_empty(cells: pa.Table) -> np.ndarray:
+    return _all_cells(cells, lambda _, some: pc.equal(pc.utf8_ltrim_whitespace(some), ""))
+
+
+def _all_cells(
     cells: pa.Table, test: Callable[[int, pa.ChunkedArray], pa.ChunkedArray]
 ) -> np.ndarray:
-    """Flags the rows whose every cell passes. Each column is tested only in the rows left."""
-    flags = test(0, cells[0]).to_numpy()
+    """Flag the rows whose every cell passes. Each column is tested only in the rows left."""
+    mask = np.array(test(0, cells[0]), bool)
     for at in range(1, cells.num_columns):
-        if flags.any():
-            flags[flags] = test(at, cells[at].filter(flags)).to_numpy()
-    return flags
+        if not mask.any():
+            break
+        mask[mask] = test(at, cells[at].filter(mask)).to_numpy()
+    return mask
 
 
-# JOINED: Rows that describe the columns and are no data: units, and names where none were expected.
+def count_names(cells: list[str], expected: Sequence[str]) -> int:
+    """How many of the expected column names this row has."""
+    return len({*map(normalize_name, cells)} & {*map(normalize_name, expected)}) if expected else 0
+
+
+def find_header(head: list[Row], expected: Sequence[str]) -> Row:
+    """The first row that has the most expected names, and then the most distinct words."""
+    widths = sorted(count_filled(cells) for _, cells in head)
+    usual = widths[len(widths) * 3 // 4]
+    wide = [row for row in head if 2 * count_filled(row[1]) > usual]
+    uncommented = [row for row in wide if not row[1][0].startswith("# ")] or wide
+
+    def word_count(row: Row) -> int:
+        texts = {cell.strip().lower() for cell in row[1]} - NO_NUMBER
+        return sum(bool(re.match(r"[\W_]*[^\W\d_]", text)) for text in texts)
+
+    named = max(
+        wide, key=lambda row: (count_names(row[1], expected), count_filled(row[1]) >= usual)
+    )
+    if count_names(named[1], expected):
+        return named
+    best = max(uncommented, key=word_count)
+    # One more word does not make a row of data the header, if a full row stands above it.
+    return next(row for row in uncommented if row is best or count_filled(row[1]) >= usual > 2)
+
+
+def unique_names(names: Sequence[object], notes: list[str]) -> list[str]:
+    unique: dict[str, None] = {}
+    for at, given in enumerate(names):
+        name = first = " ".join(str(given).split()) or f"column{at + 1}"
+        count = itertools.count(2)
+        while name in unique:
+            name = f"{first} ({next(count)})"
+        if name != first:
+            notes.append(f"The name {quoted(first)} repeats; column {at + 1} is {quoted(name)}.")
+        unique[name] = None
+    return list(unique)
+
+
+def _is_data(cells: list[str], head: list[Row]) -> bool:
+    """Whether a would-be header is mostly numbers, or words that other rows have there too.
+
+    Numbers that count up like 0, 1, 2 are names.
+    """
+    numbers = [cell.strip() for cell in cells if _NUMBER.fullmatch(cell.strip())]
+    whole = [int(number) for number in numbers if number.isdigit() and len(number) < 10]
+    steps = {second - first for first, second in itertools.pairwise(whole)}
+    counts_up = len(whole) == len(numbers) and steps == {1}
+    others = {pair for _, row in head if row != cells for pair in enumerate(row)}
+    recurring = [cell.strip() for at, cell in enumerate(cells) if (at, cell) in others]
+    values = sum(bool(cell) and not _NUMBER.fullmatch(cell) for cell in recurring)
+    return 2 * (values + (0 if counts_up else len(numbers))) >= count_filled(cells)
+
+
+def _without_footer(frame: pd.DataFrame, short: set[int], notes: list[str]) -> pd.DataFrame:
+    end = len(frame)
+    for at in range(len(frame) - 1, max(0, len(frame) - 10), -1):
+        cells = [cell.strip() for cell in frame.iloc[at]]
+        column, first = next((column, cell) for column, cell in enumerate(cells) if cell)
+        alone = count_filled(cells) == 1 and len(cells) > 2 and not _NUMBER.fullmatch(first)
+        apart = frame.index[at] > frame.index[at - 1] + 1 or frame.index[at] in short
+        if _TOTAL.fullmatch(first) and Counter(frame[column].str.strip().iloc[-TAIL:])[first] == 1:
+            end = at
+        elif not alone:
+            break
+        elif apart:
+            end = at
+    if end < len(frame):
+        notes.append(f"Skipped the totals or footnotes from row {frame.index[end]} on.")
+    return frame.iloc[:end]
+
+
+# Rows that describe the columns: units, and names where none were expected.
 
 _BELOW = 100  # rows that show what a column holds
 _AMOUNT = re.compile(r"[^\w]{0,3}[0-9]")  # a number or a date starts so
@@ -165,182 +351,3 @@ def _is_number(cell: str) -> bool:
 def _are_amounts(column: tuple[str, ...]) -> bool:
     cells = [cell for cell in column if cell not in NO_NUMBER]
     return sum(bool(_AMOUNT.match(cell)) for cell in cells) > 0.9 * len(cells)
-
-
-# JOINED: Finds the table among a file's rows: below its title, above its totals and footnotes.
-
-# From a row's number and the count of columns: all rows from there on, if they are regular.
-ReadRest = Callable[[int, int], Columns | None]
-
-HEAD = 100  # rows in which the header is looked for
-TAIL = 5_000  # rows that show whether the last ones are totals
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totaal|totale)\b[ :]*", re.IGNORECASE)
-_NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e[+-]?[0-9]+)?", re.IGNORECASE)
-
-
-def count_names(cells: list[str], expected: Sequence[str]) -> int:
-    """How many of the expected column names this row has."""
-    return len({*map(normalize_name, cells)} & {*map(normalize_name, expected)}) if expected else 0
-
-
-def find_header(head: list[Row], expected: Sequence[str]) -> Row:
-    """The first row that has the most expected names, and then the most distinct words."""
-    widths = sorted(count_filled(cells) for _, cells in head)
-    usual = widths[len(widths) * 3 // 4]
-    wide = [row for row in head if 2 * count_filled(row[1]) > usual]
-    uncommented = [row for row in wide if not row[1][0].startswith("# ")] or wide
-
-    def word_count(row: Row) -> int:
-        texts = {cell.strip().lower() for cell in row[1]} - NO_NUMBER
-        return sum(bool(re.match(r"[\W_]*[^\W\d_]", text)) for text in texts)
-
-    named = max(
-        wide, key=lambda row: (count_names(row[1], expected), count_filled(row[1]) >= usual)
-    )
-    if count_names(named[1], expected):
-        return named
-    best = max(uncommented, key=word_count)
-    # One more word does not make a row of data the header, if a full row stands above it.
-    return next(row for row in uncommented if row is best or count_filled(row[1]) >= usual > 2)
-
-
-class Layout:
-    """Where a file's table starts, and what is no data in it.
-
-    Empty rows, units, repeated headers and footers are left out, each with a note.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        rows: Iterator[Row],
-        header_row: int | None,
-        expected: Sequence[str],
-        headerless: bool,
-        notes: list[str],
-    ) -> None:
-        self.odd = odd = IrregularRows()
-        self.skipped = 0  # rows between the header and the last row of data; known at the end
-        self._name, self._notes, self._units = name, notes, 0
-        self._names: dict[int, str] | None = None  # of the columns that are used, by their places
-        rows = itertools.dropwhile(lambda row: row[0] < (header_row or 0), rows)
-        self._rows = skip_empty(rows, odd)
-        head = list(itertools.islice(self._rows, HEAD))
-        if not head or (header_row and head[0][0] != header_row):
-            raise InputError(
-                f"{name} has no row {header_row}" if header_row else f"{name} is empty"
-            )
-        number, header = head[0] if header_row is not None else find_header(head, expected)
-        if header_row is None and not count_names(header, expected) and _is_data(header, head):
-            if not headerless:
-                raise InputError(
-                    f"{name}, row {number}: these are values, not column names; give the names' "
-                    "row with --header-row, or --header-row 0 if there is none"
-                )
-            header_row = 0
-        made_up = [f"column{at + 1}" for at in range(len(header))]
-        if header_row == 0 and header == made_up:
-            header_row = number
-        above = sum(row[0] < number for row in head)
-        if header_row == 0:
-            if above:
-                notes.append(f"The table starts in row {number}; skipped {counted(above, 'row')}.")
-            number, header = number - 1, made_up
-        elif above:
-            notes.append(f"The header is row {number}; skipped {counted(above, 'row')} above it.")
-        self.header, self.has_header, self._number = header, header_row != 0, number
-        self._below, self._is_long = [row for row in head if row[0] > number], len(head) == HEAD
-
-    def cells(self, read_rest: ReadRest | None = None) -> pd.DataFrame:
-        """Read the rows below the header, into columns that are numbered from 0."""
-        name, header, odd, below = self._name, self.header, self.odd, self._below
-        rest = (
-            read_rest(below[-1][0], len(header)) if read_rest and self._is_long and below else None
-        )
-        if rest is None:
-            rows = itertools.chain(below, self._rows)
-            return as_frame([from_rows(name, rows, header, odd)])
-        start = from_rows(name, iter(below[:-1]), header, odd)
-        return as_frame([start, from_columns(rest, header, odd)])
-
-    def tidied(self, cells: pd.DataFrame, is_last: bool = True) -> pd.DataFrame:
-        """The data among `cells`, with the columns' names. The cells may come in parts."""
-        frame = cells
-        if self._names is None and self.has_header:
-            frame = without_units(cells, self._notes)
-            self._units = len(cells) - len(frame)
-        if is_last:
-            frame = self._ended(frame)
-        if self._names is None:
-            header = self.header
-            used = [at for at in frame if header[at].strip() or (frame[at].str.strip() != "").any()]
-            names = unique_names([header[at] for at in used], self._notes)
-            self._names = dict(zip(used, names, strict=True))
-        return frame[list(self._names)].set_axis(list(self._names.values()), axis="columns")
-
-    def _ended(self, whole: pd.DataFrame) -> pd.DataFrame:
-        odd, number = self.odd, self._number
-        frame = _without_footer(whole, odd.short, self._notes)
-        last = frame.index[-1] if len(frame) else 0
-        _note_irregular_rows(
-            odd, number, odd.end if len(frame) == len(whole) else last, self._notes
-        )
-        self.skipped = self._units + sum(number < row < last for row in (*odd.empty, *odd.repeated))
-        return frame
-
-
-def unique_names(names: Sequence[object], notes: list[str]) -> list[str]:
-    unique: dict[str, None] = {}
-    for at, given in enumerate(names):
-        name = first = " ".join(str(given).split()) or f"column{at + 1}"
-        count = itertools.count(2)
-        while name in unique:
-            name = f"{first} ({next(count)})"
-        if name != first:
-            notes.append(f"The name {quoted(first)} repeats; column {at + 1} is {quoted(name)}.")
-        unique[name] = None
-    return list(unique)
-
-
-def _note_irregular_rows(odd: IrregularRows, header: int, last: int, notes: list[str]) -> None:
-    for what, numbers in (("empty row", odd.empty), ("repeated header", odd.repeated)):
-        if among := [row for row in numbers if header < row <= last]:
-            notes.append(f"Skipped {counted(len(among), what)}, first row {among[0]}.")
-    if short := {row for row in odd.short if row <= last}:
-        notes.append(
-            f"Too few cells in {counted(len(short), 'row')}, first in row {min(short)}; "
-            "the last columns are taken as blank there."
-        )
-
-
-def _is_data(cells: list[str], head: list[Row]) -> bool:
-    """Whether a would-be header is mostly numbers, or words that other rows have there too.
-
-    Numbers that count up like 0, 1, 2 are names.
-    """
-    numbers = [cell.strip() for cell in cells if _NUMBER.fullmatch(cell.strip())]
-    whole = [int(number) for number in numbers if number.isdigit() and len(number) < 10]
-    steps = {second - first for first, second in itertools.pairwise(whole)}
-    counts_up = len(whole) == len(numbers) and steps == {1}
-    others = {pair for _, row in head if row != cells for pair in enumerate(row)}
-    recurring = [cell.strip() for at, cell in enumerate(cells) if (at, cell) in others]
-    values = sum(bool(cell) and not _NUMBER.fullmatch(cell) for cell in recurring)
-    return 2 * (values + (0 if counts_up else len(numbers))) >= count_filled(cells)
-
-
-def _without_footer(frame: pd.DataFrame, short: set[int], notes: list[str]) -> pd.DataFrame:
-    end = len(frame)
-    for at in range(len(frame) - 1, max(0, len(frame) - 10), -1):
-        cells = [cell.strip() for cell in frame.iloc[at]]
-        column, first = next((column, cell) for column, cell in enumerate(cells) if cell)
-        alone = count_filled(cells) == 1 and len(cells) > 2 and not _NUMBER.fullmatch(first)
-        apart = frame.index[at] > frame.index[at - 1] + 1 or frame.index[at] in short
-        if _TOTAL.fullmatch(first) and Counter(frame[column].str.strip().iloc[-TAIL:])[first] == 1:
-            end = at
-        elif not alone:
-            break
-        elif apart:
-            end = at
-    if end < len(frame):
-        notes.append(f"Skipped the totals or footnotes from row {frame.index[end]} on.")
-    return frame.iloc[:end]

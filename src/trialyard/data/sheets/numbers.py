@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trialyard.data.sheets.arrays import map_in_threads, replace_texts
+from trialyard.data.sheets.arrays import fullmatch, map_in_threads, replace_texts
 from trialyard.data.sheets.cell_text import ANSWERS, LETTERS, listed, quoted
 from trialyard.data.sheets.column import Notation
 from trialyard.data.sheets.dates import are_times, hours_of
@@ -79,7 +79,7 @@ class NumberParts:
 
     def __init__(self, texts: pd.Series) -> None:
         def flags(pattern: str) -> np.ndarray:
-            return digits.str.fullmatch(pattern).to_numpy()
+            return fullmatch(digits, pattern)
 
         digits = texts
         self.suffixes = self.currencies = np.full(len(texts), "", object)
@@ -99,7 +99,7 @@ class NumberParts:
         self.proofs = {"point": point & ~comma, "comma": comma & ~point}
         self.is_money = np.zeros(len(texts), bool)  # like $1,234, whose comma is for thousands
         if self.ambiguous.any():
-            self.is_money = self.ambiguous & texts.str.fullmatch(_THOUSANDS_OF_MONEY).to_numpy()
+            self.is_money = self.ambiguous & fullmatch(texts, _THOUSANDS_OF_MONEY)
 
     @property
     def marks(self) -> set[str]:
@@ -121,7 +121,7 @@ class NumberParts:
 def _part(texts: pd.Series, pattern: str, group: str) -> np.ndarray:
     """A group of each text that matches, and "" for the others."""
     parts = np.full(len(texts), "", object)
-    if (has := texts.str.fullmatch(pattern).to_numpy()).any():
+    if (has := fullmatch(texts, pattern)).any():
         parts[has] = texts[has].str.replace(pattern, group, regex=True).to_numpy(object)
     return parts
 

@@ -9,11 +9,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype, is_timedelta64_dtype
 
 from trialyard.core.errors import InputError
 from trialyard.data.sheets import cell_text
-from trialyard.data.sheets.arrays import FEW_ROWS, factorize, fold_all, take
+from trialyard.data.sheets.arrays import (
+    TEXT,
+    as_texts,
+    factorize,
+    fold_all,
+    fullmatch,
+    map_in_threads,
+    to_arrow,
+    to_series,
+)
 from trialyard.data.sheets.cell_text import quoted
 from trialyard.data.sheets.column import Column, Notation
 from trialyard.data.sheets.dates import (
@@ -78,7 +88,7 @@ class Table:
 
     def row_names(self, flagged: np.ndarray) -> list[str]:
         """Of a table with a `subject`."""
-        cells = self.frame[self.subject][flagged].astype("str").fillna("").str.strip()
+        cells = as_texts(self.frame[self.subject][flagged]).str.strip()
         return [f"row {row} ({cell})" if cell else f"row {row}" for row, cell in cells.items()]
 
     def values(self, column: Column, name: str | None = None) -> Any:
@@ -102,7 +112,9 @@ class Table:
     ) -> pd.Series:
         """The folded cells, with "" for every spelling of a missing value."""
         codes, texts = self._distinct(self.frame[column], blank, then)
-        return texts if len(texts) == len(codes) else take(texts, codes)
+        if len(texts) == len(codes):
+            return texts
+        return to_series(map_in_threads(to_arrow(texts).take, codes))
 
     def sample(self, column: str) -> pd.Series:
         """Some folded cells from all over the column, without the blank ones."""
@@ -126,7 +138,7 @@ class Table:
         codes, texts = self._distinct(written, _NO_NUMBER)
         places = np.zeros(len(texts), int)
         places[codes] = np.arange(len(codes))
-        cells = NumberCells(texts, written.iloc[places].astype("str"))
+        cells = NumberCells(texts, written.iloc[places].astype(TEXT))
         if like:
             reading = parse_new(cells, like, self.dialect.decimal, self.separator)
         else:
@@ -159,13 +171,13 @@ class Table:
             cells = cells.dt.total_seconds() / (3600 if like and like.clock else 1)
         if is_numeric_dtype(cells):
             return self._without_blanks(cells.to_numpy(float, na_value=np.nan))
-        if cells.dtype != "str" or self.dialect.decimal == "comma":
+        if cells.dtype != TEXT or self.dialect.decimal == "comma":
             return None
         values = plain_floats(cells, {""} if self.dialect.not_missing else {"", "NA", "N/A", "?"})
         if values is None or (not like and may_group_thousands(cells)):
             return None
         has_doubts = like and (like.decimal != "point" or self.separator == ";")
-        if has_doubts and cells.str.fullmatch(AMBIGUOUS).any():
+        if has_doubts and fullmatch(cells, AMBIGUOUS).any():
             return None
         return self._without_blanks(values)
 
@@ -209,20 +221,12 @@ class Table:
     def _distinct(
         self, cells: pd.Series, blank: frozenset[str], then: Callable[[str], str] = str
     ) -> tuple[np.ndarray, pd.Series]:
-        """Each cell's place among the distinct cells, and those folded. Each is read only once."""
-        blanks = cell_text.missing_texts(blank, self.dialect)
-        if 0 < len(cells) <= FEW_ROWS and cells.dtype == "str":
-            places: dict[Any, int] = {}
-            codes = np.array([places.setdefault(cell, len(places)) for cell in cells.tolist()])
-            few = (cell_text.fold(cell) if isinstance(cell, str) else "" for cell in places)
-            return codes, pd.Series(
-                [then(x) if x and x not in blanks else "" for x in few], dtype="str"
-            )
+        """Return each cell's place among the distinct cells, and those folded."""
         codes, distinct = factorize(cells)
-        texts = fold_all(distinct, blanks)
+        texts = fold_all(distinct, cell_text.missing_texts(blank, self.dialect))
         if then is not str:
-            texts = pd.Series([text and then(text) for text in texts.tolist()], dtype="str")
-        return codes, texts
+            texts = pa.array([text and then(text) for text in texts.to_pylist()], texts.type)
+        return codes, to_series(texts)
 
     def _without_blanks(self, values: np.ndarray) -> np.ndarray:
         is_blank = np.isinf(values)
@@ -282,12 +286,12 @@ class Table:
         return sum((DateParser(texts.drop_duplicates()).votes() for texts in columns), Counter())
 
     def _text_samples(self) -> Iterator[pd.Series]:
-        return (self.sample(name) for name in self.frame if self.frame[name].dtype == "str")
+        return (self.sample(name) for name in self.frame if self.frame[name].dtype == TEXT)
 
 
 @lru_cache
 def _numbers_among(texts: tuple[str, ...]) -> np.ndarray:
-    return _bare_numbers(pd.Series(map(cell_text.fold, texts), dtype="str"))
+    return _bare_numbers(pd.Series(map(cell_text.fold, texts), dtype=TEXT))
 
 
 def _bare_numbers(texts: pd.Series) -> np.ndarray:

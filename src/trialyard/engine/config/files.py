@@ -17,8 +17,6 @@ from trialyard.engine.config.findings import Findings
 
 MAX_BYTES = 4 * 2**20  # of a file, and of its content with every alias written out
 MAX_DEPTH = 64
-# A config has too few words to tell one code page from another.
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 TOO_LARGE = f"is over the limit of {MAX_BYTES // 2**20} MiB"
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
@@ -78,7 +76,7 @@ def _read_text(path: Path, findings: Findings) -> str:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(TOO_LARGE)
-    if not (encoding := detect_encoding(data, include_encodings=ENCODINGS)):
+    if not (encoding := detect_encoding(data)):
         raise InputError("is not a text file")
     if not encoding.startswith("utf-8"):
         findings.warn("encoding", f"the file is not UTF-8, and was read as {encoding}")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from trialyard.data.sheets.arrays import TEXT
 from trialyard.data.sheets.column import Column
 from trialyard.models.bundles.diagnostics import ColumnImportance, Importance, Loss
 from trialyard.tables.explain.drift import BACKGROUND
@@ -319,7 +320,7 @@ class ShapleyExplainer:
 
 def _background(column: Column, known: ColumnProfile | None, rng: np.random.Generator) -> pd.Series:
     """In pairs of a low and a high value, or a common and a rare one, and shuffled."""
-    blank, dtype = (np.nan, float) if column.has_numbers else ("", "str")
+    blank, dtype = (np.nan, float) if column.has_numbers else ("", TEXT)
     given = known.background if known else []
     ordered = [*given, *[blank] * BACKGROUND][:BACKGROUND]
     lows = rng.permutation(BACKGROUND // 2)

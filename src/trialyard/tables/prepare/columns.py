@@ -14,6 +14,7 @@ from pandas.api.types import is_datetime64_any_dtype
 
 from trialyard.core.errors import InputError, suggest
 from trialyard.data.sheets import cell_text
+from trialyard.data.sheets.arrays import TEXT, fullmatch
 from trialyard.data.sheets.cell_text import IDEOGRAPHS, are_answers, category, quoted
 from trialyard.data.sheets.column import Column
 from trialyard.data.sheets.dates import PERIOD, are_coded_dates, are_times, look_like_dates
@@ -105,7 +106,7 @@ def _are_codes(table: Table, name: str, numbers: ParsedNumbers) -> bool:
     if numbers.notation.largest < MIN_CODE or not numbers.notation.whole:
         return False
     texts = table.texts(name, then=category)[~np.isnan(numbers.values)].drop_duplicates()
-    if not texts.str.fullmatch("[0-9]+").all():
+    if not fullmatch(texts, "[0-9]+").all():
         return False
     present = numbers.values[~np.isnan(numbers.values)]
     is_round = texts.str.endswith("000").all()  # as amounts and timestamps are
@@ -266,10 +267,10 @@ def _time_column(table: Table, name: str, kind: str | None) -> Column | None:
     if column.has_numbers:
         return column
     sample = table.sample(name)
-    if not sample.str.fullmatch(PERIOD).all():
+    if not fullmatch(sample, PERIOD).all():
         raise InputError(
             f"--time needs dates, numbers or periods like 2024-Q1, and {quoted(name)} holds "
-            f"{quoted(sample[~sample.str.fullmatch(PERIOD)].iloc[0])}"
+            f"{quoted(sample[~fullmatch(sample, PERIOD)].iloc[0])}"
         )
     return _time_column(table, name, "date")
 
@@ -288,7 +289,7 @@ def find_images(table: Table, typed: str, source: str | Path, warnings: list[str
     if table.frame.empty:
         raise InputError(f"{table.name} has no row with a file in {quoted(column)}")
     folder = os.path.realpath(Path(source).expanduser().parent)
-    names = table.frame[column].astype("str").str.strip()
+    names = table.frame[column].astype(TEXT).str.strip()
     # Objects, since the folder's name need not be Unicode.
     paths = pd.Series([_find(folder, name) for name in names], names.index, object)
     if (is_missing := paths.isna().to_numpy()).all():

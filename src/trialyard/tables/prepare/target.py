@@ -11,6 +11,7 @@ import pandas as pd
 from trialyard.core.errors import InputError
 from trialyard.core.text import counted
 from trialyard.data.sheets import cell_text
+from trialyard.data.sheets.arrays import TEXT, as_texts
 from trialyard.data.sheets.cell_text import listed, quoted
 from trialyard.data.sheets.column import Notation
 from trialyard.data.sheets.dates import are_times, look_like_dates
@@ -112,7 +113,7 @@ def drop_rows(
 
 
 def _drop_blank(table: Table, name: str, blank: np.ndarray, warnings: list[str]) -> None:
-    spelt = sorted(set(table.frame[name][blank].dropna().astype("str").str.strip()) - {""})
+    spelt = sorted(set(table.frame[name][blank].dropna().astype(TEXT).str.strip()) - {""})
     hint = f" If {listed(spelt)} is a label, name it with --not-missing." if spelt else ""
     drop_rows(table, blank, f"no {quoted(name)}", warnings, hint)
 
@@ -229,7 +230,7 @@ def as_labels(classes: list[str]) -> list[Label]:
 
 def _spellings(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     codes, distinct = pd.factorize(cells, use_na_sentinel=False)
-    texts = distinct.astype("str").fillna("").str.strip().tolist()
+    texts = as_texts(pd.Series(distinct)).str.strip().tolist()
     return codes, list(map(_whole, texts)) if cells.dtype.kind == "f" else texts
 
 
