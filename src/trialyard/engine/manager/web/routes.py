@@ -143,7 +143,7 @@ class Api:
             check_update(key, value)
         else:
             if _is_from_browser(request):
-                value = _restored(Mask(config).revealed(value), [config.get(key)], None)
+                value = restored(Mask(config).revealed(value), [config.get(key)], None)
             await asyncio.to_thread(check_edited_space, value, config, Findings("the new space"))
         await self._change(self._search.update, key, value)
 
@@ -153,7 +153,7 @@ class Api:
     async def _add(self, request: Request) -> Any:
         trials = await self._read(jobs.jobs) if _is_from_browser(request) else []
         originals = [json.loads(job["hyperParameters"][0]).get("parameters") for job in trials]
-        parameters = _restored(
+        parameters = restored(
             await request.json(), originals, self._search.config.get("searchSpace")
         )
         make_room = bool(request.query_params.get("make_room"))
@@ -220,7 +220,7 @@ def _answering(handler: Handler) -> Handler:
     return endpoint
 
 
-def _restored(value: Any, originals: list[Any], space: Any) -> Any:
+def restored(value: Any, originals: list[Any], space: Any) -> Any:
     """Return `value` with the types and digits that a browser has lost.
 
     The web UI does not say which trial it reruns, so that is the last one most like it.
