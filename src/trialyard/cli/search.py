@@ -11,7 +11,8 @@ from trialyard.cli.options import Budget, Cpus, Detach, ExperimentArgument, Gpus
 
 COMMAND_HELP = (
     "After --, with a distribution in quotes for each value to tune: uniform(LOW,HIGH), "
-    "loguniform, int, logint or choice(A,B), with step= and start=. {trial_dir} and {seed} are "
+    "loguniform, int, logint or choice(A,B), with step= and start=, and after it a condition "
+    "such as `if optimizer=sgd`. {NAME} follows a tuned value. {trial_dir} and {seed} are "
     "filled in."
 )
 Names = Annotated[

@@ -5,13 +5,16 @@ import copy
 import json
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from trialyard.core.errors import suggest
 
 EXAMPLE = '{"_type": "choice", "_value": [16, 32]}'
+# A key of our own beside `_type`. With `{"optimizer": ["sgd"]}`, only those trials have the
+# parameter whose `optimizer` is one of the listed values.
+CONDITION = "_if"
 # What each `_type` expects as its `_value`.
 SHAPES = {
     "choice": ("option", "..."),
@@ -202,6 +205,31 @@ def syntax_problems(spec: dict[str, Any]) -> Iterator[str]:
 Keys = tuple[str, ...]  # those that lead to a value in nested dictionaries
 
 
+def condition_of(spec: Any) -> tuple[str, list[Any]] | None:
+    """Return the parameter on which this one depends, and its values that switch this one on."""
+    condition = spec.get(CONDITION) if has_type(spec) else None
+    if isinstance(condition, dict) and len(condition) == 1:
+        [(name, values)] = condition.items()
+        return (name, values) if isinstance(values, list) and values else None
+    return None
+
+
+def is_active(space: Mapping[str, Any], name: str, point: Mapping[str, Any]) -> bool:
+    """Return whether the point meets the parameter's condition, and those that it rests on."""
+    for _ in space:  # which ends a circle of conditions
+        if not (condition := condition_of(space.get(name))):
+            break
+        name, values = condition
+        if name not in point or not any(is_alike(point[name], value) for value in values):
+            return False
+    return True
+
+
+def without_inactive(space: Mapping[str, Any], point: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the point without the parameters whose conditions it does not meet."""
+    return {name: value for name, value in point.items() if is_active(space, name, point)}
+
+
 def contains(space: Any, point: Any) -> bool:
     """Return whether the point lies in the space. Keys that the space lacks are ignored."""
     distribution = parse(space)
@@ -210,7 +238,8 @@ def contains(space: Any, point: Any) -> bool:
     if distribution:
         return distribution.contains(point)
     if isinstance(space, dict) and isinstance(point, dict):
-        return all(key in point and contains(spec, point[key]) for key, spec in space.items())
+        active = (key for key in space if is_active(space, key, point))
+        return all(key in point and contains(space[key], point[key]) for key in active)
     if isinstance(space, list) and isinstance(point, list):
         return len(space) == len(point) and all(map(contains, space, point))
     return bool(space == point)

@@ -14,6 +14,7 @@ from trialyard.core.space import (
     Normal,
     Numeric,
     RandInt,
+    condition_of,
     is_number,
     parse,
 )
@@ -70,6 +71,8 @@ def ranges_in(
     """Yield each parameter's place and distribution, and the nested option that has it."""
     groups = [space]
     if distribution := parse(space):
+        if condition := condition_of(space):
+            option = f"if {condition[0]} is {describe_range(Choice(condition[1]))}"
         yield keys, distribution, option
         groups = distribution.options if isinstance(distribution, Choice) else []
     for group in (group for group in groups if isinstance(group, dict)):

@@ -19,6 +19,7 @@ from trialyard.sweep.distributions import (
     parse,
     without_escapes,
 )
+from trialyard.sweep.relations import Follower
 from trialyard.sweep.workspace import is_model
 
 SEED = "{seed}"
@@ -48,13 +49,16 @@ class Command:
             raise InputError(f"there is no command; put it after --, as in: -- {EXAMPLE}")
         self.words = list(words)
         self.slots: dict[int, TunedArgument] = {}  # by the place of their word
+        self._followers: dict[int, Follower] = {}
         self._plain = list(map(without_escapes, words))
         for place, word in enumerate(words):
             prefix, value = _split(word)
-            if value.startswith("\\") and is_distribution(value[1:]):
+            if value.startswith("\\") and (is_distribution(value[1:]) or Follower.read(value[1:])):
                 self._plain[place] = prefix + value[1:]
             elif place and is_distribution(value) and not self._is_code(place):
                 self.slots[place] = self._slot(place, prefix, value)
+            elif place and (follower := Follower.read(value)) and not self._is_code(place):
+                self._followers[place] = follower
 
     def _is_code(self, place: int) -> bool:
         """Return whether the word at this place is the program of `python -c`."""
@@ -71,8 +75,7 @@ class Command:
             is_known = value.partition("(")[0].strip() in KINDS
             hint = "" if is_known else " (a \\ before it makes it plain text)"
             raise InputError(f"{where}: {error}{hint}") from None
-        switches = [text for text in parameter.texts.values() if text]
-        if not prefix and switches and all(map(_FLAG.fullmatch, switches)):
+        if not prefix and (switches := _switches(parameter)):
             flag = switches[0]
         name = _name_of(flag) or f"arg{place}"
         if name in (slot.name for slot in self.slots.values()):
@@ -81,9 +84,17 @@ class Command:
 
     def _flag_before(self, place: int) -> str:
         """Return the flag of a value, which may be one of several, as in `--sizes 64 32`."""
-        while place - 1 in self.slots and not self.slots[place - 1].prefix:
+        word = self.words[self._first_of_values(place) - 1]
+        return word if _FLAG.fullmatch(word) else ""
+
+    def _first_of_values(self, place: int) -> int:
+        """Return the place of the first of the varying values that stand in a row with this one."""
+        while self._varies(place - 1) and not _split(self.words[place - 1])[0]:
             place -= 1
-        return self.words[place - 1] if _FLAG.fullmatch(self.words[place - 1]) else ""
+        return place
+
+    def _varies(self, place: int) -> bool:
+        return place in self.slots or place in self._followers
 
     @property
     def parameters(self) -> dict[str, Parameter]:
@@ -130,6 +141,13 @@ class Command:
                 )
         if not self.slots:
             raise InputError(f"the command has no distribution; write one in quotes: {EXAMPLE}")
+        specs = {name: parameter.spec for name, parameter in self.parameters.items()}
+        for place, follower in self._followers.items():
+            try:
+                follower.check(specs)
+            except InputError as error:
+                hint = "(a \\ before it makes it plain text)"
+                raise InputError(f"{self.words[place]}: {error} {hint}") from None
         for place, path in self.paths().items():
             is_outside = not Path(path).is_relative_to(os.getcwd())
             if self._is_output(place) and is_outside and not path.startswith("/dev/"):
@@ -170,7 +188,7 @@ class Command:
         return {
             place: os.path.abspath(os.path.expanduser(value))
             for place, word in enumerate(self.words[1:], 1)
-            if place not in self.slots and TRIAL_DIR not in word and SEED not in word
+            if not self._varies(place) and TRIAL_DIR not in word and SEED not in word
             if (value := _split(word)[1]) and not value.startswith("-")
         }
 
@@ -192,20 +210,63 @@ class Command:
     ) -> list[str]:
         """Return one trial's arguments. An empty option leaves its argument out.
 
+        A parameter whose condition does not hold is left out with its flag, as are its followers.
         `moved` gives the place of a path in the trial's copy of the working folder.
         """
-        words = []
+        words, texts = [], self._texts(values)
+        absent = {place for place, text in texts.items() if text is None}
+        absent |= {flag for place in absent if (flag := self._lone_flag(place, absent))}
         for place, word in enumerate(self._plain):
-            if slot := self.slots.get(place):
-                if slot.name not in values:
-                    raise InputError(f"the search space has no parameter {slot.name!r}")
-                if not (word := slot.prefix + slot.parameter.text_of(values[slot.name])):
-                    continue
+            if place in texts and place not in absent:
+                word = f"{_split(word)[0]}{texts[place]}"
+            if place in absent or (place in texts and not word):
+                continue
             if word != self.script and (place or word.endswith(SCRIPTS)):
                 prefix, value = _split(word)
                 word = prefix + moved(value)
             words.append(word.replace(SEED, str(seed)).replace(TRIAL_DIR, str(trial_dir)))
         return words
+
+    def _texts(self, values: Mapping[str, Any]) -> dict[int, str | None]:
+        """Return each varying value by its word's place, with None for one that is inactive."""
+        parameters = self.parameters
+        if missing := self.missing_in(values):
+            raise InputError(f"the search space has no parameter {missing[0]!r}")
+        followers = {place: Follower(slot.name, None, None) for place, slot in self.slots.items()}
+        followers |= {at: one for at, one in self._followers.items() if one.name in parameters}
+        texts: dict[int, str | None] = dict.fromkeys(followers)
+        for place, follower in followers.items():
+            if follower.name in values:
+                parameter = Parameter({}) if follower.operation else parameters[follower.name]
+                texts[place] = parameter.text_of(follower.value(values[follower.name]))
+        return texts
+
+    def missing_in(self, values: Mapping[str, Any]) -> list[str]:
+        """Return the parameters that every trial needs, and that these values lack."""
+        needed = (name for name, parameter in self.parameters.items() if not parameter.condition)
+        return [name for name in needed if name not in values]
+
+    def _lone_flag(self, place: int, absent: set[int]) -> int | None:
+        """Return the place of the flag that has no value left once the `absent` ones are gone."""
+        first = self._first_of_values(place)
+        if _split(self.words[place])[0] or not _FLAG.fullmatch(self.words[first - 1]):
+            return None
+        if first in self.slots and _switches(self.slots[first].parameter):
+            return None  # it is a flag itself, and no value of the one before it
+        for later, word in enumerate(self.words[first:], first):
+            if not self._varies(later) or _split(word)[0]:
+                break
+            if later in self.slots and _switches(self.slots[later].parameter):
+                break
+            if later not in absent:
+                return None
+        return first - 1
+
+
+def _switches(parameter: Parameter) -> list[str]:
+    """Return the options of a choice between flags, such as `choice(--amp,)`, or else nothing."""
+    options = [text for text in parameter.texts.values() if text]
+    return options if all(map(_FLAG.fullmatch, options)) else []
 
 
 def _split(word: str) -> tuple[str, str]:

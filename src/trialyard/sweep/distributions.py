@@ -1,21 +1,23 @@
 """Parses a distribution as people type it, such as `loguniform(1e-5, 1e-1, start=3e-4)`.
 
-The text is never evaluated.
+A condition may follow it, as in `uniform(0, 1) if optimizer=sgd`. The text is never evaluated.
 """
 
 import contextlib
 import itertools
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from trialyard.core.errors import InputError, suggest
 from trialyard.core.space import Choice, Distribution, RandInt, Uniform, to_nni
 
 KINDS = ("uniform", "loguniform", "int", "logint", "choice")
 MAX_LISTED_STEPS = 10_000
+NUMBER = r"[-+]?(?:\d[\d_]{0,40}\.?\d{0,40}|\.\d{1,40})(?:[eE][-+]?\d{1,2})?"
 
 _CALL = re.compile(r"\s*([A-Za-z_][\w-]*)\s*\((.*)\)\s*", re.DOTALL)
 _OPENING = re.compile(rf"\s*({'|'.join(KINDS)})\s*\(")
@@ -23,8 +25,21 @@ _INNER = re.compile(rf"(?<![\w.\\])({'|'.join(KINDS)})\(")
 _ESCAPED = re.compile(rf"\\(?=({'|'.join(KINDS)})\()")
 _TOKEN = re.compile(r"""(?<!\w)(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
 _KEYWORD = re.compile(r"(start|step)\s*=(.*)", re.DOTALL)
-_NUMBER = re.compile(r"[-+]?(\d[\d_]{0,40}\.?\d{0,40}|\.\d{1,40})([eE][-+]?\d{1,2})?", re.ASCII)
+_NUMBER = re.compile(NUMBER, re.ASCII)
+_CONDITIONAL = re.compile(r"(.*\))\s*if\s+(.*)", re.DOTALL)
+_COMPARISON = re.compile(r"([\w.@/-]+)\s*(==|!=|<=|>=|=|<|>)\s*(.*)", re.DOTALL)
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+
+class Condition(NamedTuple):
+    """What follows the `if` of a distribution, as it was typed."""
+
+    name: str
+    comparison: str
+    values: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.name}{self.comparison}{','.join(self.values)}"
 
 
 @dataclass(frozen=True)
@@ -32,8 +47,9 @@ class Parameter:
     """A parsed distribution."""
 
     spec: dict[str, Any]  # in NNI's form
-    start: list[Any] = field(default_factory=list)  # the value to try first, if there is one
+    start: list[Any] = field(default_factory=list)  # the values to try first
     texts: dict[str, str] = field(default_factory=dict)  # options as they were typed, by their JSON
+    condition: Condition | None = None
 
     def text_of(self, value: Any) -> str:
         """Return a value as an argument of a command. An option such as `3.10` stays as typed."""
@@ -67,6 +83,12 @@ def without_escapes(text: str) -> str:
 
 def parse(text: str) -> Parameter:
     """Return the parameter that a text describes, or raise `InputError`."""
+    if (conditional := _CONDITIONAL.fullmatch(text)) and _is_one_call(conditional[1]):
+        if not (found := _COMPARISON.fullmatch(conditional[2].strip())):
+            raise InputError("write its condition as in `if optimizer=sgd,rmsprop` or `if depth>2`")
+        if (parameter := parse(conditional[1])).condition:
+            raise InputError("it takes one condition, whose parameter may have one of its own")
+        return replace(parameter, condition=Condition(found[1], found[2], _split(found[3])))
     parameter = _parse(text)
     for option in parameter.texts.values():
         if (inner := first_distribution(option)) and f"'{option}'" not in text.replace('"', "'"):
@@ -75,6 +97,13 @@ def parse(text: str) -> Parameter:
                 "or put the option in quotes if it is text"
             )
     return parameter
+
+
+def _is_one_call(text: str) -> bool:
+    """Return whether the text's brackets and quotes are closed, so that an `if` is outside them."""
+    with contextlib.suppress(InputError):
+        return len(_split(text)) == 1
+    return False
 
 
 def _parse(text: str) -> Parameter:
@@ -115,20 +144,27 @@ def _choice(arguments: list[str], keywords: dict[str, str]) -> Parameter:
     if not any(arguments):
         raise InputError("a choice needs options, as in choice(adam,sgd)")
     texts: dict[str, str] = {}
-    for value, text in map(_option, arguments):
+    for value, text in map(read_option, arguments):
         is_taken = texts.get(json.dumps(value), text) != text  # as 3.1 is, for 3.10
         texts[json.dumps(text if is_taken else value)] = text
-    start = []
-    if "start" in keywords:
-        value, text = _option(keywords["start"])
+    start, typed = [], keywords.get("start")
+    for value, text in map(read_option, _starts(typed, options=texts.values())):
         matches = [key for key in texts if texts[key] == text] or [json.dumps(value)]
         if matches[0] not in texts:
             raise InputError(f"start={text} is none of its options")
-        start = [json.loads(matches[0])]
+        start.append(json.loads(matches[0]))
     return Parameter(to_nni(Choice(list(map(json.loads, texts)))), start, texts)
 
 
-def _option(text: str) -> tuple[Any, str]:
+def _starts(typed: str | None, options: Collection[str] = ()) -> list[str]:
+    """Split `start=[A,B]` into its values, unless that text is itself one of the options."""
+    if typed is None:
+        return []
+    is_list = typed[:1] + typed[-1:] == "[]" and typed not in options
+    return _split(typed[1:-1]) if is_list else [typed]
+
+
+def read_option(text: str) -> tuple[Any, str]:
     """Return the value of an option, and its text without quotes."""
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         return text[1:-1], text[1:-1]
@@ -143,8 +179,9 @@ def _range(kind: str, arguments: list[str], keywords: dict[str, str]) -> Paramet
         raise InputError(f"{kind} takes two bounds, and then step= or start= if you wish")
     is_whole = kind.endswith("int")
     low, high = (_number(text, is_whole) for text in arguments)
-    given = {name: _number(text, is_whole) for name, text in keywords.items()}
-    step, start = given.get("step", Decimal(1) if is_whole else None), given.get("start")
+    step = Decimal(1) if is_whole else None
+    step = _number(keywords["step"], is_whole) if "step" in keywords else step
+    starts = [(_number(text, is_whole), text) for text in _starts(keywords.get("start"))]
     if low > high:
         raise InputError(f"the bounds are reversed; write {kind}({arguments[1]},{arguments[0]})")
     if kind.startswith("log") and low <= 0:
@@ -153,16 +190,17 @@ def _range(kind: str, arguments: list[str], keywords: dict[str, str]) -> Paramet
         raise InputError(f"step= must be above 0, got {keywords['step']}")
     if step and not 1 <= (high - low) / step < 10**15 and low != high:
         raise InputError(f"step={step} does not suit a range of {high - low}")
-    if start is not None and not low <= start <= high:
-        raise InputError(f"start={keywords['start']} is outside the bounds")
-    if start is not None and step and (start - low) % step:
-        raise InputError(f"start={keywords['start']} is not {low} plus a multiple of {step}")
+    for start, text in starts:
+        if not low <= start <= high:
+            raise InputError(f"start={text} is outside the bounds")
+        if step and (start - low) % step:
+            raise InputError(f"start={text} is not {low} plus a multiple of {step}")
     plain = int if is_whole else float
-    spec = to_nni(_as_distribution(kind, low, high, step, plain))
-    return Parameter(spec, [] if start is None else [plain(start)])
+    spec = to_nni(as_distribution(kind, low, high, step, plain))
+    return Parameter(spec, [plain(start) for start, _ in starts])
 
 
-def _as_distribution(
+def as_distribution(
     kind: str, low: Decimal, high: Decimal, step: Decimal | None, plain: type[float] | type[int]
 ) -> Distribution:
     """Return a range in NNI's terms.

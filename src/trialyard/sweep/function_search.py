@@ -309,7 +309,7 @@ def _search(
             return resume_search(earlier, changes, deadline=deadline, watch=search.SweepWatch())
         title = name or getattr(job.inner_function, "__name__", "function").strip("<>")
         space = job.space
-        config = search.new_config(title, objective, space.specs, space.start, limits, rules, seed)
+        config = search.new_config(title, objective, space.specs, space.starts, limits, rules, seed)
         with search.new_folder() as folder:
             return search.start(config | prepare(folder), folder, None, deadline)
     except SearchInterrupted as stop:

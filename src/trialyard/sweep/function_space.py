@@ -1,15 +1,16 @@
 """The search space of `optimize`: distributions as text, lists of options, or NNI's own form."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trialyard.core.errors import InputError
-from trialyard.core.space import Choice, Keys, is_meant_as_parameter, is_nested, to_nni
+from trialyard.core.errors import InputError, suggest
+from trialyard.core.space import Choice, Keys, contains, is_meant_as_parameter, is_nested, to_nni
 from trialyard.sweep import TRIAL_DIR
-from trialyard.sweep.distributions import first_distribution, is_distribution, parse
+from trialyard.sweep.distributions import Parameter, first_distribution, is_distribution, parse
+from trialyard.sweep.relations import Follower, in_context, space_of, starting_points
 
 EXAMPLE = '{"lr": "loguniform(1e-5, 1e-1)", "opt": ["adam", "sgd"]}'
 # Keys with which other tools describe a range or a set of options.
@@ -25,9 +26,10 @@ _LIBRARIES = (
 class Space:
     """The parameters of a function, and the way from their sampled values to its argument."""
 
+    parameters: dict[str, Parameter] = field(default_factory=dict)
     specs: dict[str, Any] = field(default_factory=dict)  # in NNI's form
-    start: dict[str, Any] = field(default_factory=dict)
-    # Options that JSON cannot hold, such as classes and tuples: by parameter, and then by label.
+    starts: list[dict[str, Any]] = field(default_factory=list)  # the points to try first
+    # What JSON cannot hold, such as classes, tuples and followers: by parameter, and then by label.
     objects: dict[str, dict[str, Any]] = field(default_factory=dict)
     places: dict[str, Keys] = field(default_factory=dict)  # of nested parameters, by dotted name
     is_searched: bool = False
@@ -36,17 +38,21 @@ class Space:
         self, parameters: Mapping[str, Any], trial_dir: Path | None = None
     ) -> dict[str, Any]:
         """Return the parameters as the function gets them."""
-        nested: dict[str, Any] = {}
+        flat = dict(parameters)
         for name, value in parameters.items():
             if isinstance(value, str) and value in self.objects.get(name, ()):
-                value = self.objects[name][value]
+                flat[name] = self.objects[name][value]
             elif isinstance(value, str) and trial_dir:
-                value = value.replace(TRIAL_DIR, str(trial_dir))
+                flat[name] = value.replace(TRIAL_DIR, str(trial_dir))
+        nested: dict[str, Any] = {}
+        for *groups, _ in self.places.values():  # a group stays, though none of it is active
+            _group_at(nested, groups)
+        for name, value in flat.items():
             *groups, key = self.places.get(name, (name,))
-            holder = nested
-            for group in groups:
-                holder = holder.setdefault(group, {})
-            holder[key] = value
+            if not isinstance(value, Follower):
+                _group_at(nested, groups)[key] = value
+            elif value.name in flat:
+                _group_at(nested, groups)[key] = value.value(flat[value.name])
         return nested
 
     def add(self, keys: Keys, given: Any) -> None:
@@ -62,18 +68,19 @@ class Space:
             self.add((*keys, key), value)
 
     def _add_parameter(self, keys: Keys, given: Any) -> None:
-        if (name := ".".join(keys)) in self.specs:
+        if (name := ".".join(keys)) in self.parameters:
             raise InputError(f"another parameter is named {name} too")
         if len(keys) > 1:
             self.places[name] = keys
         is_several = isinstance(given, Iterable) and not isinstance(given, str | Mapping | type)
         if is_meant_as_parameter(given):
-            self.specs[name] = _in_nni_form(dict(given))
+            self.parameters[name] = Parameter(_in_nni_form(dict(given)))
+        elif follower := Follower.read(given):
+            self.parameters[name] = Parameter(to_nni(Choice([given])))
+            self.objects[name] = {given: follower}
+            return
         elif isinstance(given, str) and is_distribution(given):
-            parameter = parse(given)
-            self.specs[name] = parameter.spec
-            if parameter.start:
-                [self.start[name]] = parameter.start
+            self.parameters[name] = parse(given)
         elif (
             isinstance(given, tuple) and [type(one) in (int, float) for one in given] == [True] * 2
         ):
@@ -81,10 +88,58 @@ class Space:
                 f'write "uniform{given}" for a range, or {list(given)} for two options'
             )
         else:
-            self.specs[name] = self._choice(name, list(given) if is_several else [given])
+            options = list(given) if is_several else [given]
+            self.parameters[name] = Parameter(self._choice(name, options))
             self.is_searched |= is_several
             return
         self.is_searched = True
+
+    def connect(self) -> None:
+        """Once every parameter is added, settle and check what refers to another."""
+        self.specs = space_of(self.parameters)
+        followers = {
+            name: (text, one)
+            for name, labels in self.objects.items()
+            for text, one in labels.items()
+            if isinstance(one, Follower)
+        }
+        others = {name: spec for name, spec in self.specs.items() if name not in followers}
+        for name, (text, follower) in followers.items():
+            try:
+                follower.check(others)
+            except InputError as error:
+                hint = f"(write [{text!r}] for plain text)"
+                raise InputError(f"space[{name!r}] = {text!r}: {error} {hint}") from None
+        self.starts = starting_points(self.parameters, self.specs)
+
+    def add_start(self, given: Mapping[str, Any], where: str) -> None:
+        """Add a point to try first, which is written as the function would get it."""
+        point = dict(self._stored(given, "", where))
+        whole = in_context(point, self.specs)
+        if inactive := [name for name in point if name not in whole]:
+            raise InputError(f"{where} has {inactive[0]}, but does not meet its condition")
+        self.starts.append(whole)
+
+    def _stored(
+        self, given: Mapping[str, Any], prefix: str, where: str
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield the dotted name and the stored form of each value of a point."""
+        for key, value in given.items():
+            name = f"{prefix}{key}"
+            if name not in self.specs and isinstance(value, Mapping):
+                yield from self._stored(value, f"{name}.", where)
+                continue
+            if name not in self.specs:
+                raise InputError(f"{where}: the space has no {name}; {suggest(name, self.specs)}")
+            labels = self.objects.get(name, {})
+            if any(isinstance(one, Follower) for one in labels.values()):
+                continue
+            value = plain_number(value)
+            same = (label for label, one in labels.items() if _is_same(one, value))
+            value = next(same, value)
+            if not is_nested(value) and not contains(self.specs[name], value):
+                raise InputError(f"{where}: {name}={value!r:.60} is outside the space")
+            yield name, value
 
     def _choice(self, name: str, options: list[Any]) -> dict[str, Any]:
         if not options:
@@ -92,21 +147,28 @@ class Space:
         if all(map(is_nested, options)) and any(map(_distribution_in, options)):
             return _in_nni_form(to_nni(Choice(options)))
         _refuse_hidden_distribution(options)
-        return to_nni(Choice(self._labelled(name, options)))
+        stored, objects = labelled(options)
+        if objects:
+            self.objects[name] = objects
+        return to_nni(Choice(stored))
 
-    def _labelled(self, name: str, given: list[Any]) -> list[Any]:
-        """Return the options as JSON, with a unique label in place of each other object."""
-        # A shape of () marks a number of NumPy's or torch's.
-        options = [one.item() if getattr(one, "shape", None) == () else one for one in given]
-        texts = {option for option in options if type(option) is str}
-        for place, option in enumerate(options):
-            if not _is_json(option):
-                labels = self.objects.setdefault(name, {})
-                label = _name_of(option)
-                while label in labels or label in texts:
-                    label += f" #{len(labels) + 1}"
-                options[place], labels[label] = label, option
-        return options
+
+def labelled(given: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Return the options as JSON, with a unique label for each other object, and those by label."""
+    options, objects = list(map(plain_number, given)), dict[str, Any]()
+    texts = {option for option in options if type(option) is str}
+    for place, option in enumerate(options):
+        if not _is_json(option):
+            label = _name_of(option)
+            while label in objects or label in texts:
+                label += f" #{len(objects) + 1}"
+            options[place], objects[label] = label, option
+    return options, objects
+
+
+def plain_number(value: Any) -> Any:
+    """Return a number of NumPy's or torch's as Python's, and any other value as it is."""
+    return value.item() if getattr(value, "shape", None) == () else value
 
 
 def read_space(given: Any) -> Space:
@@ -118,7 +180,18 @@ def read_space(given: Any) -> Space:
         space.add((name,), value)
     if not space.is_searched:
         raise InputError(f"the space has no distribution and no list of options, as in {EXAMPLE}")
+    space.connect()
     return space
+
+
+def _group_at(nested: dict[str, Any], groups: list[str]) -> dict[str, Any]:
+    for group in groups:
+        nested = nested.setdefault(group, {})
+    return nested
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and (one == other) is True)
 
 
 def _is_group(given: Any) -> bool:
@@ -134,7 +207,11 @@ def _in_nni_form(spec: dict[str, Any]) -> dict[str, Any]:
 
     def converted(value: Any) -> Any:
         if isinstance(value, str) and is_distribution(value):
-            return parse(value).spec
+            if (parameter := parse(value)).condition:
+                raise InputError("a parameter of a named option takes no `if`")
+            return parameter.spec
+        if Follower.read(value):
+            raise InputError(f"{value} cannot follow a parameter from within a named option")
         if is_meant_as_parameter(value):
             return _in_nni_form(value)
         _refuse_hidden_distribution(value)

@@ -50,6 +50,7 @@ from trialyard.sweep.output.curve import LAST, check_rule
 from trialyard.sweep.output.printed import LineParser
 from trialyard.sweep.output.series import ScoreDecision
 from trialyard.sweep.output.text import LineSplitter
+from trialyard.sweep.relations import space_of, starting_points
 
 MODULE = "trialyard.sweep.command_trial"
 REPEAT = "repeat"  # the folder that a repeated trial writes to, which spares the trial's own files
@@ -141,14 +142,14 @@ def new_config(
     name: str,
     objective: Objective,
     space: Mapping[str, Any],
-    start: Mapping[str, Any],
+    starts: list[dict[str, Any]],
     limits: Limits,
     rules: Rules,
     seed: int | None,
 ) -> dict[str, Any]:
     """Return a search's config, but for the command of its trials."""
     arguments = tuner_arguments(objective) | {"seed": seed}
-    arguments |= {"initial_points": [dict(start)]} if start else {}
+    arguments |= {"initial_points": starts} if starts else {}
     return {
         "experimentName": name,
         "searchSpace": dict(space),
@@ -294,9 +295,8 @@ def sweep(
     if cluster:
         check_capacity(cluster, limits.jobs)
 
-    parameters = command.parameters
-    space = {name: parameter.spec for name, parameter in parameters.items()}
-    first = {name: value for name, parameter in parameters.items() for value in parameter.start}
+    space = space_of(command.parameters)
+    first = starting_points(command.parameters, space)
     config = new_config(name or command.name, objective, space, first, limits, rules, seed)
     sources = SourceFiles(command.words)
     flags = rules.trial_flags(objective, seed) + ["--distributed"] * sources.is_distributed

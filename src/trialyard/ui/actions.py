@@ -206,7 +206,7 @@ def _seconds(name: str, text: str) -> int | None:
 def plain_command(experiment: Experiment, trial: TrialRecord) -> str | None:
     """Return a sweep's own command with the trial's values, as `sweep` prints the best's."""
     sweep = StoredSweep.of(experiment)
-    if not sweep or trial.sent is None or set(sweep.command.parameters) - set(trial.parameters):
+    if not sweep or trial.sent is None or sweep.command.missing_in(trial.parameters):
         return None
     steps = [f"cd {shlex.quote(experiment.trial_setting('trialCodeDirectory') or '.')}"]
     if sweep.repeat_folder:

@@ -13,8 +13,10 @@ from trialyard.core.space import (
     Numeric,
     as_in_space,
     contains,
+    is_active,
     is_nested,
     parse,
+    without_inactive,
 )
 from trialyard.core.text import literal
 from trialyard.report.charts import describe_range, ranges_in
@@ -47,6 +49,7 @@ def parameters_from(texts: dict[str, str], space: dict[str, Any]) -> dict[str, A
             point[name] = json.loads(text)
         except (ValueError, RecursionError):
             point[name] = _as_number(text)
+    point = without_inactive(space, point)
     if problems := list(_problems(space, point, "")):
         raise InputError("\n".join(problems))
     return dict(as_in_space(space, point))
@@ -102,7 +105,7 @@ def _problems(spec: Any, value: Any, name: str) -> Iterator[str]:
         for key, inner in spec.items():
             if key in value:
                 yield from _problems(inner, value[key], f"{prefix}{key}")
-            else:
+            elif is_active(spec, key, value):
                 yield f"{prefix}{key} is missing."
     elif not contains(spec, value):
         allowed = describe_range(distribution) if distribution else _text(spec)

@@ -138,7 +138,8 @@ def check_space(space: Any, tuner: Settings, findings: Findings) -> None:
     name = builtin_name(tuner)
     if is_custom(tuner) or "config_space" in tuner.get("classArgs", {}):
         return
-    SpaceCheck(str(name), SPACE_RULES.get(str(name), SpaceRules()), findings).check(space)
+    rules = SPACE_RULES.get(str(name), SpaceRules(conditions=not name))
+    SpaceCheck(str(name), rules, findings).check(space)
     if name and not findings.errors:
         _dry_run(tuner, "tuner", findings, space)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from trialyard.core import space as distributions
 from trialyard.core.space import (
+    CONDITION,
     EXAMPLE,
     SHAPES,
     Choice,
@@ -25,6 +26,7 @@ class SpaceRules:
     nested: bool = True  # options of a choice with parameters of their own
     free_form: bool = False  # constants and plain groups beside the parameters
     text: bool = True  # options other than numbers
+    conditions: bool = False  # parameters with an `_if`
 
 
 @dataclass
@@ -49,6 +51,8 @@ class SpaceCheck:
                 continue
             if distributions.is_meant_as_parameter(spec):
                 self._parameter(spec, where)
+                if CONDITION in spec:
+                    self._condition(spec, where, group if not prefix else {})
             elif not self.rules.free_form:
                 self.findings.error(where, f"must be a parameter such as {EXAMPLE}")
             elif isinstance(spec, dict):
@@ -68,6 +72,19 @@ class SpaceCheck:
             self._options(found.options, where)
         else:
             self._range(found, where)
+
+    def _condition(self, spec: dict[str, Any], where: str, space: dict[Any, Any]) -> None:
+        """Check a parameter's `_if`. `space` is empty for one within a nested choice."""
+        name, values = distributions.condition_of(spec) or (None, [])
+        earlier = list(space)[: list(space).index(where)] if where in space else []
+        if not self.rules.conditions:
+            self.findings.error(where, f"{self.tuner} ignores {CONDITION}; use a nested choice")
+        elif name not in earlier:
+            example = '{"optimizer": ["sgd"]}'
+            problem = f"must name one top-level parameter that comes before it, as in {example}"
+            self.findings.error(where, f"{CONDITION} {problem}")
+        elif outside := [one for one in values if not distributions.contains(space[name], one)]:
+            self.findings.error(where, f"{CONDITION}: {name} is never {outside[0]!r}")
 
     def _options(self, options: list[Any], where: str) -> None:
         if not self.rules.text and not all(map(is_number, options)):
