@@ -6,6 +6,11 @@ from trialyard.models import build
 from trialyard.training import Settings, fit
 
 
+@pytest.fixture
+def cuda_graphs(monkeypatch):
+    monkeypatch.setenv("TRIALYARD_CUDA_GRAPHS", "1")
+
+
 @pytest.fixture(scope="session")
 def digits():
     return load("digits")

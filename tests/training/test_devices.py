@@ -119,6 +119,7 @@ def test_a_model_that_runs_python_of_its_own_is_not_replayed(change):
 @pytest.mark.gpu
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 @pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.usefixtures("cuda_graphs")
 def test_replay_equals_eager_steps_while_a_script_changes_the_model(digits, optimizer, dropout):
     settings = Settings(lr=0.01, momentum=0.9, optimizer=optimizer, epochs=5, device="cuda")
     torch.manual_seed(0)
@@ -147,6 +148,7 @@ def test_replay_equals_eager_steps_while_a_script_changes_the_model(digits, opti
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("cuda_graphs")
 def test_replay_keeps_the_statistics_of_batch_norm(digits):
     settings = Settings(lr=0.01, epochs=2, device="cuda")
     start = network(nn.BatchNorm1d(32))

@@ -202,14 +202,6 @@ def test_max_steps_and_the_step_log(train, capsys):
     assert {"loss", "top-1", "top-5", "steps/s"} <= set(lines[0])
 
 
-def test_bf16_learns_and_keeps_float32_weights(train):
-    model, history = train(precision="bf16", lr=0.1, epochs=4)
-    exact = train(lr=0.1, epochs=4)[1]
-    assert history != exact
-    assert history[-1]["val_loss"] == pytest.approx(exact[-1]["val_loss"], abs=0.1)
-    assert model[1].weight.dtype == torch.float32
-
-
 def test_the_callers_arithmetic_keeps_its_denormals(train):
     train()
     assert torch.tensor(1e-30) * 1e-10 > 0
@@ -297,6 +289,7 @@ def test_eager_and_compiled_training_agree():
 @pytest.mark.gpu
 @pytest.mark.parametrize("changes", [{"momentum": 0.9}, {"optimizer": "adam"}])
 @pytest.mark.parametrize("network", [MLP, "cnn"])
+@pytest.mark.usefixtures("cuda_graphs")
 def test_a_cuda_graph_gives_the_losses_of_a_plain_loop(digits, network, changes):
     settings = Settings(lr=0.003, epochs=3, schedule="cosine", device="cuda", **changes)
     torch.manual_seed(0)

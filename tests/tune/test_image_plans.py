@@ -14,7 +14,7 @@ from trialyard.tune.task import Budget
 def plan_at(monkeypatch, dataset, seconds, slowness=1):
     """The plan on a machine whose speed is given, since a measured one would vary."""
 
-    def pace(model, batch):
+    def pace(model, batch, precision):
         return slowness * (sum(one.numel() for one in model.parameters()) + 5e4) * 1.5e-9
 
     monkeypatch.setattr(image_workload, "seconds_to_train", pace)

@@ -119,6 +119,7 @@ def interruptible(outcome: Callable[[], str]) -> Iterator[None]:
 
 
 SEED_VARIABLE = "TRIALYARD_SEED"  # set for each trial of `trialyard rerun`
+PRECISION_VARIABLE = "TRIALYARD_PRECISION"  # overrides what the precision `auto` chooses
 
 
 def trial_seed(first: int) -> int:

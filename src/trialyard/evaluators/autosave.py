@@ -31,7 +31,9 @@ def autosave_task_model(
         info.outputs = "probabilities" if task.threshold else "logits"
     if isinstance(loaders, Batches):
         info.data = loaders.data
-        if trainer.precision != "32-true":  # a bundle predicts in full precision
+        if not trainer.precision.endswith(
+            ("32-true", "mixed")
+        ):  # a bundle predicts in full precision
             predictions = {}
     else:
         info.example = task.example.detach().cpu() if isinstance(task.example, Tensor) else None

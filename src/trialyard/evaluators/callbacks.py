@@ -99,14 +99,18 @@ class Progress(KeepsBest):
 
 
 class DeviceLine(pl.Callback):
-    """Prints the device when training starts."""
+    """Prints the device and the precision, which the first batch settles."""
 
     def __init__(self, asked: str) -> None:
         self.asked = asked
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.is_global_zero:
-            say_device(trainer.strategy.root_device, self.asked)
+        self.is_due = trainer.is_global_zero
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        if self.is_due:
+            self.is_due = False
+            say_device(trainer.strategy.root_device, self.asked, _precision(trainer))
 
 
 class StepLines(pl.Callback):
@@ -183,6 +187,7 @@ class LastEpoch(pl.callbacks.Checkpoint):
             return
         if difference := self._difference(saved, trainer):
             raise cannot_resume(self.path, difference)
+        cast(Any, task).settle_precision(resumed=saved.get("precision", "fp32"))
         say_resuming(self.path, saved["settings"], _settings(trainer))
         self.losses = saved["losses"]
         self.monitored = list(saved.get("monitored") or self.losses)  # the first files have none
@@ -214,6 +219,7 @@ class LastEpoch(pl.callbacks.Checkpoint):
             "data": self.data,
             "optimizer": type(trainer.optimizers[0]).__name__,
             "settings": _settings(trainer),
+            "precision": _precision(trainer),
             "losses": self.losses,
             "monitored": self.monitored,
             "curve": self.progress.curve,
@@ -261,6 +267,13 @@ class _Writer(TorchCheckpointIO):
         self, checkpoint: Checkpoint, path: Any, storage_options: Any = None
     ) -> None:
         write_checkpoint(Path(path), checkpoint | self.extras)
+
+
+def _precision(trainer: pl.Trainer) -> str:
+    """Return the precision of training, be it the evaluator's choice or the Trainer's."""
+    module = trainer.lightning_module
+    own = getattr(getattr(module, "training_module", module), "precision", "fp32")
+    return "bf16" if own == "bf16" or trainer.precision.startswith("bf16") else "fp32"
 
 
 def _settings(trainer: pl.Trainer) -> dict[str, float]:

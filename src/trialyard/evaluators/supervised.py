@@ -35,6 +35,8 @@ from trialyard.evaluators.workers import results_relayed
 from trialyard.training.device import pick_device, why_unusable
 from trialyard.training.settings import Settings
 
+PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed"}  # as Lightning names them
+
 
 class Supervised(Lightning):
     """The base of Classification and Regression. Its first six arguments are in NNI's order."""
@@ -83,6 +85,8 @@ class Supervised(Lightning):
             lr_scheduler=lr_scheduler,
             compile=compile,
             export_onnx=export_onnx,
+            # Lightning's own precisions, which a plugin may also bring, are left to it.
+            precision="fp32" if trainer_options.keys() & {"precision", "plugins"} else "auto",
         )
         progress = Progress()
         callbacks: list[pl.Callback] = [progress]
@@ -294,7 +298,8 @@ class Classification(Supervised):
     export_onnx : bool, default False
         Write ``model.onnx`` for NNI's web UI.
     **options
-        Arguments of Lightning's Trainer, such as `max_epochs` and `callbacks`.
+        Arguments of Lightning's Trainer, such as `max_epochs` and `callbacks`. Without a
+        `precision`, images train in bf16 where that is faster. Scores are always in float32.
 
     Raises
     ------
@@ -444,7 +449,7 @@ def arguments_for(settings: Settings, classifies: bool, shuffle: bool) -> dict[s
         # A NAS trial gets its own GPUs, so "auto" is settled there and not here.
         "accelerator": "auto" if settings.device == "auto" else device.type,
         "devices": [device.index] if device.index else 1,
-        "precision": "bf16-mixed" if settings.precision == "bf16" else "32-true",
+        **({} if settings.precision == "auto" else {"precision": PRECISIONS[settings.precision]}),
         "callbacks": [StepLines(settings.log_every)] if settings.log_every else [],
     }
 

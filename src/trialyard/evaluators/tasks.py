@@ -1,5 +1,6 @@
 """The Lightning modules of Classification and Regression: their steps, scores and checks."""
 
+import contextlib
 import inspect
 import os
 import warnings
@@ -20,8 +21,10 @@ from trialyard.core.errors import InputError, one_of
 from trialyard.core.objective import Direction
 from trialyard.evaluators.loaders import is_sharded, row_weight, shard_loaders, unpack
 from trialyard.evaluators.ranks import gather
+from trialyard.evaluators.report import is_one_shot
 from trialyard.evaluators.schedules import schedule_for
 from trialyard.models.bundles.networks.metadata import full_precision, unwrap_model
+from trialyard.training.device import autocast, choose_precision
 
 MAX_KEPT_OUTPUTS = 1000  # whole images, as in segmentation, would fill the memory
 
@@ -34,7 +37,12 @@ class Task(LightningModule):
     usual: ClassVar[dict[str, str]]  # a result's keys -> what they are logged as
     of_all_rows: ClassVar[tuple[str, ...]]  # the other metrics, which are no mean over batches
     rising: ClassVar[str]  # the usual one that is to be maximised
-    kept_from_workers: ClassVar[tuple[str, ...]] = ("example", "predictions", "export_onnx")
+    kept_from_workers: ClassVar[tuple[str, ...]] = (
+        "example",
+        "predictions",
+        "export_onnx",
+        "precision",
+    )
 
     def __init__(
         self,
@@ -47,6 +55,7 @@ class Task(LightningModule):
         export_onnx: bool,
         metric: str | None = None,
         target: str | None = None,
+        precision: str = "fp32",
     ) -> None:
         super().__init__()
         known = [*self.usual, *self.of_all_rows]
@@ -58,6 +67,7 @@ class Task(LightningModule):
         )
         self.optimize_mode: str | None = "maximize" if self.rises else "minimize"
         self.target = target
+        self.precision = precision  # of the model's forward pass in training, perhaps still `auto`
         self.rows: dict[str, list[Rows]] = {}  # for a metric of all rows, by its logged name
         self.criterion = criterion() if isinstance(criterion, type) else criterion
         self.make_optimizer, self.make_scheduler = optimizer, lr_scheduler
@@ -100,10 +110,20 @@ class Task(LightningModule):
         return self.model(*args, **kwargs)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        if self.precision == "auto":
+            self.settle_precision(batch)
         return self.step(batch, "train_{}")[0]
 
+    def settle_precision(self, batch: Any = None, resumed: str | None = None) -> None:
+        """Replace the precision `auto`, by the first batch or by the checkpoint of a resume."""
+        if is_one_shot(self.trainer.lightning_module):  # its batches do not all go one way
+            resumed = "fp32"
+        inputs = None if resumed else next(iter(unpack(batch, self.model, self.target).args), None)
+        classifies = isinstance(self, ClassificationTask)
+        self.precision = choose_precision(self.precision, self.model, inputs, classifies, resumed)
+
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        with full_precision():
+        with full_precision(), autocast(self.device, "fp32"):
             self.score_batch(batch, _pattern("val", dataloader_idx))
         if batch_idx == dataloader_idx == 0:
             self.example = next(iter(unpack(batch, self.model, self.target).args), None)
@@ -112,7 +132,7 @@ class Task(LightningModule):
             self._write_onnx(self.example)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        with full_precision():
+        with full_precision(), autocast(self.device, "fp32"):
             self.score_batch(batch, _pattern("test", dataloader_idx))
 
     def score_batch(self, batch: Any, pattern: str) -> tuple[Tensor, Tensor]:
@@ -124,7 +144,9 @@ class Task(LightningModule):
 
     def step(self, batch: Any, pattern: str) -> tuple[Tensor, Tensor, Tensor]:
         args, kwargs, targets = unpack(batch, self.model, self.target)
-        outputs = self(*args, **kwargs)
+        in_bf16 = self.precision == "bf16" and pattern.startswith("train")
+        with autocast(self.device, "bf16") if in_bf16 else contextlib.nullcontext():
+            outputs = self(*args, **kwargs)
         if isinstance(outputs, Mapping):  # as the models of `transformers` return
             outputs = outputs.get("logits", outputs)
         if not isinstance(outputs, Tensor):

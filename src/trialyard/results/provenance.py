@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.core.files import atomic_write
+from trialyard.core.files import MODEL_FOLDER, atomic_write
 from trialyard.core.masking import is_secret, masked_line
+from trialyard.core.process import PRECISION_VARIABLE
 from trialyard.core.text import printable, say
 from trialyard.results.code import read_revisions
 from trialyard.results.experiment import Experiment, open_experiment
@@ -37,7 +38,7 @@ PACKAGES = (
 )
 
 
-def record_start(folder: Path, cores: int) -> None:
+def record_start(folder: Path, cores: int, precision: str = "auto") -> None:
     """Store the software that a search runs on, each time that it starts or resumes.
 
     A failure never stops the search. A report then says that the versions are unknown.
@@ -49,9 +50,22 @@ def record_start(folder: Path, cores: int) -> None:
     system = f"{platform.system()} {platform.machine()}"
     start = {"time": time.time(), "system": system, "cores": cores, "versions": versions}
     with contextlib.suppress(OSError, InputError):
-        stored = {"version": VERSIONS_VERSION, "starts": [*read_starts(folder), start]}
+        starts = [*read_starts(folder), start]
+        stored = {"version": VERSIONS_VERSION, "precision": precision, "starts": starts}
         with atomic_write(folder / VERSIONS_FILE) as file:
             file.write(json.dumps(stored, indent=1).encode())
+
+
+def search_precision(folder: Path, is_new: bool = False) -> str:
+    """Return the TRIALYARD_PRECISION of a search's trials: as it is set here, else as it was.
+
+    A search that has recorded none began before `auto` could mean bf16, so it stays in fp32.
+    """
+    if given := os.environ.get(PRECISION_VARIABLE) or (is_new and "auto"):
+        return given
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return str(json.loads((folder / VERSIONS_FILE).read_bytes())["precision"])
+    return "fp32"
 
 
 def read_starts(folder: Path) -> list[dict[str, Any]]:
@@ -221,6 +235,11 @@ def repeat_command(experiment: Experiment, trial: TrialRecord, cores: int | None
     concurrency = experiment.config.get("trialConcurrency") or 1
     if threads := trial.ending.threads or (cores and max(1, cores // concurrency)):
         variables["OMP_NUM_THREADS"] = str(threads)
+    has_trained_a_network = (
+        trial.folder / MODEL_FOLDER
+    ).exists() and "-m trialyard." not in command
+    if has_trained_a_network and (precision := search_precision(experiment.folder)) != "auto":
+        variables[PRECISION_VARIABLE] = precision
     variables["TRIALYARD_PARAMETERS"] = json.dumps(trial.sent)
     command = _LAUNCHER.sub("python", command).strip()
     if not _ONE_PLAIN_COMMAND.fullmatch(command):

@@ -1,6 +1,7 @@
 """`trialyard rerun`: runs the best trials again on fresh seeds, and tests the winner's lead."""
 
 import math
+import os
 import secrets
 import statistics
 from collections.abc import Sequence
@@ -10,12 +11,12 @@ from scipy.special import stdtrit
 
 from trialyard.core.errors import InputError
 from trialyard.core.objective import Objective
-from trialyard.core.process import SEED_VARIABLE
+from trialyard.core.process import PRECISION_VARIABLE, SEED_VARIABLE
 from trialyard.core.text import assignments, brief, printable
 from trialyard.results.code import read_revisions, record_revision
 from trialyard.results.experiment import Experiment
 from trialyard.results.formats import aligned
-from trialyard.results.provenance import RERUN_TUNER, is_rerun, is_seed
+from trialyard.results.provenance import RERUN_TUNER, is_rerun, is_seed, search_precision
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.sweep import search
 
@@ -60,6 +61,7 @@ def rerun(
     config = _config(experiment, trials, first_seed=2**20 + secrets.randbelow(2**30))
     config["maxTrialNumber"] = len(trials) * seeds
     config["trialConcurrency"] = jobs or config["trialConcurrency"]
+    os.environ[PRECISION_VARIABLE] = search_precision(experiment.folder)
     with search.new_folder() as folder:
         for last in read_revisions(experiment.folder)[-1:]:
             record_revision(folder, last.renewed())

@@ -1,19 +1,30 @@
-"""Chooses the device, and sets it and the model up for speed."""
+"""Chooses the device and the precision, and sets the device and the model up for speed."""
 
 import ctypes
+import multiprocessing
+import os
 import platform
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from statistics import fmean
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from trialyard.core.errors import InputError
 from trialyard.core.gpus import visible_gpus
+from trialyard.core.process import PRECISION_VARIABLE
 from trialyard.core.text import say
+from trialyard.models.bundles.networks.metadata import eval_mode
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+# The multiply-adds of a batch in the average layer, below which casts cost more than bf16 saves.
+MIN_WORK_FOR_BF16 = {"cpu": 2e6, "cuda": 2e9}
+
+Result = TypeVar("Result")
 
 
 def pick_device(name: str) -> torch.device:
@@ -77,8 +88,84 @@ def describe_device(device: torch.device, asked: str) -> str:
     return line
 
 
-def say_device(device: torch.device, asked: str) -> None:
-    say(f"training on {describe_device(device, asked)}")
+def say_device(device: torch.device, asked: str, precision: str = "fp32") -> None:
+    say(f"training{' in bf16' * (precision == 'bf16')} on {describe_device(device, asked)}")
+
+
+def call_on_device(name: str, function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a function that uses the device `name`, in a process of its own if that is a GPU.
+
+    A CUDA context lasts as long as its process. In a search's own process it would hold memory, and
+    lock the trials out of a card in exclusive mode.
+    """
+    if pick_device(name).type != "cuda":
+        return function(*arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Return whether `device` has bf16 instructions. Without them, torch emulates bf16 slowly."""
+    if device.type == "cuda":
+        return bool(torch.version.cuda) and torch.cuda.get_device_capability(device) >= (8, 0)
+    has_instructions = torch.cpu._is_avx512_bf16_supported()  # as every processor with AMX has
+    return device.type == "cpu" and has_instructions and _onednn_may_use_bf16()
+
+
+def _onednn_may_use_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def choose_precision(
+    asked: str, model: nn.Module, batch: object, classifies: bool, resumed: str | None = None
+) -> str:
+    """Return "bf16" or "fp32" for training `model` on batches like `batch`.
+
+    `auto` keeps the precision that a run is `resumed` from. Otherwise it takes bf16 for a
+    classifier of images that gains by it. With 8 significant bits, a table's cells and a numeric
+    target would lose digits that matter. No clock decides, so that a seed repeats a run.
+    """
+    if asked != "auto":
+        return asked
+    weights = list(model.parameters())
+    if resumed and weights:
+        return resumed if has_native_bf16(weights[0].device) else "fp32"
+    if (forced := os.environ.get(PRECISION_VARIABLE) or "auto") != "auto":
+        if forced not in ("fp32", "bf16"):
+            raise InputError(f"{PRECISION_VARIABLE} must be auto, fp32 or bf16, got {forced!r}")
+        return forced
+    is_suitable = (
+        classifies
+        and isinstance(batch, Tensor)
+        and batch.dim() == 4
+        and weights
+        and all(one.dtype == torch.float32 and not nn.parameter.is_lazy(one) for one in weights)
+        and has_native_bf16(weights[0].device)
+    )
+    return "bf16" if is_suitable and _gains_by_bf16(model, cast(Tensor, batch)) else "fp32"
+
+
+def _gains_by_bf16(model: nn.Module, batch: Tensor) -> bool:
+    """Run two examples in bf16, which shows whether the model can, and how much work it does."""
+    device = next(model.parameters()).device
+    layers = [one for one in model.modules() if isinstance(one, nn.Linear | nn.Conv2d)]
+    convolutions = (one for one in layers if isinstance(one, nn.Conv2d))
+    if device.type == "cpu" and any(one.groups == one.in_channels > 1 for one in convolutions):
+        return False  # oneDNN trains depthwise convolutions at half the speed in bf16
+    work: list[float] = []
+
+    def count(layer: Any, inputs: object, outputs: Tensor) -> None:
+        work.append(outputs.numel() * layer.weight[0].numel())
+
+    with ExitStack() as context:
+        for layer in layers:
+            context.enter_context(layer.register_forward_hook(count))
+        try:
+            with eval_mode(model), autocast(device, "bf16"):
+                model(examples := batch[:2].to(device))
+        except Exception:  # an operator has no bf16 kernel, or the model's own code refuses it
+            return False
+    return bool(work) and fmean(work) * len(batch) / len(examples) >= MIN_WORK_FOR_BF16[device.type]
 
 
 def prepare_model(model: nn.Module, device: torch.device, example: Tensor) -> None:

@@ -61,10 +61,8 @@ class Epoch:
             return dict(self.metrics)
         scores, predictions = {}, {}
         if run.data.test is not None:
-            pair = run.predict(run.data.test)
-            scores = epoch_scores(*pair)
-            if run.settings.precision == "fp32":  # as a bundle predicts
-                predictions["test"] = pair
+            predictions["test"] = run.predict(run.data.test)
+            scores = epoch_scores(*predictions["test"])
         autosave(run.model, predictions)
         return self.metrics | {f"test_{name}": value for name, value in scores.items()}
 
@@ -122,13 +120,13 @@ def fit(
     True
     """
     run = Run(model, data, settings)
-    used = settings.model_dump(mode="json") | {"dataset": data.name}
-    attach_info(model, ModelInfo(data=data, settings=used))
     store = None
     if folder := settings.output or checkpoints:
         store = Checkpoints(Path(folder).expanduser(), keep_all=settings.output is not None)
         _resume(run, store)
-    say_device(run.device, settings.device)
+    used = run.settings.model_dump(mode="json") | {"dataset": data.name}
+    attach_info(model, ModelInfo(data=data, settings=used))
+    say_device(run.device, settings.device, run.settings.precision)
     for number, metrics in enumerate(run.history, start=1):
         set_progress(run.progress_after(number))
         yield Epoch(number, dict(metrics), run)

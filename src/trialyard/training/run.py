@@ -16,7 +16,7 @@ from trialyard.models.bundles.networks import scoring
 from trialyard.models.bundles.networks.description import architecture_change
 from trialyard.training.checkpoints import Checkpoint, cannot_resume
 from trialyard.training.device import (
-    autocast,
+    choose_precision,
     flush_denormals,
     pick_device,
     prepare_model,
@@ -47,16 +47,24 @@ class Run(Loop):
     def __init__(self, model: nn.Module, data: Data, settings: Settings) -> None:
         if settings.augment != "none" and len(data.shape) != 3:
             raise InputError(f"augment needs images, and {data.name} is a table")
-        self.model, self.data, self.settings = model, data, settings
+        self.model, self.data, self.asked = model, data, settings
         self.device = pick_device(settings.device)
         prepare_model(model, self.device, example=next(data.train.batches(2))[0])
         self.train, self.validation = data.train.to(self.device), data.validation.to(self.device)
-        stepper = choose_stepper(model, data, settings)
+        self.settings = self._settled()
+        stepper = choose_stepper(model, data, self.settings)
         super().__init__(stepper, AUGMENTATIONS[settings.augment], settings.seed)
         self.weights = list(model.parameters())  # those that the stepper has
         self.optimizer_state: OptimizerState = {}
         self.history: list[dict[str, float]] = []  # the metrics of each finished epoch
         self.cut_short = False  # the latest epoch ended before its last batch
+
+    def _settled(self, resumed: str | None = None) -> Settings:
+        """Return the settings that were asked for, with the precision that `auto` stands for."""
+        batch, _ = next(self.train.batches(self.asked.batch_size))
+        classifies = bool(self.data.classes)
+        precision = choose_precision(self.asked.precision, self.model, batch, classifies, resumed)
+        return self.asked.model_copy(update={"precision": precision})
 
     @property
     def finished(self) -> bool:
@@ -96,12 +104,7 @@ class Run(Loop):
 
     def predict(self, split: Split) -> scoring.Predictions:
         # Larger batches are faster, but of large images only the training size is known to fit.
-        weight = next(self.model.parameters())  # a script may have moved the model since
-        with autocast(weight.device, self.settings.precision):
-            outputs, targets = scoring.predict_split(
-                self.model.eval(), split, self.settings.batch_size
-            )
-        return outputs.to(weight.dtype), targets
+        return scoring.predict_split(self.model.eval(), split, self.settings.batch_size)
 
     def _sync_stepper(self) -> None:
         """Follow what a script has done between epochs, such as freezing or replacing a layer."""
@@ -162,6 +165,8 @@ class Run(Loop):
         if difference := self._difference(checkpoint):
             raise cannot_resume(path, difference)
         self.model.load_state_dict(checkpoint["model"])
+        self.settings = self._settled(resumed=checkpoint["settings"]["precision"])
+        self.stepper = choose_stepper(self.model, self.data, self.settings)
         self.stepper.restore(checkpoint["optimizer"])
         self.history, self.step = checkpoint["history"], checkpoint["step"]
         self.generator.set_state(checkpoint["random"]["batches"])

@@ -51,8 +51,9 @@ class Settings(BaseModel):
         Seeds the order and the augmentation of the batches. The script seeds the weights.
     device : str, default "auto"
         ``"auto"``, ``"cpu"``, ``"cuda"``, ``"cuda:N"`` or ``"mps"``.
-    precision : {"fp32", "bf16"}, default "fp32"
-        The arithmetic of training. The weights stay in float32.
+    precision : {"auto", "fp32", "bf16"}, default "auto"
+        The arithmetic of training; weights and scores stay in float32. ``"auto"`` is bf16 for a
+        classifier of images that gains by it on this device, and on a resume what it was before.
     compile : bool, default False
         Train through `torch.compile`.
     log_every : int, default 0
@@ -93,7 +94,7 @@ class Settings(BaseModel):
     schedule: Literal["constant", "cosine"] = Field(default="constant", description="by epoch")
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mps")
-    precision: Literal["fp32", "bf16"] = "fp32"
+    precision: Literal["auto", "fp32", "bf16"] = Field(default="auto", description="of training")
     compile: bool = Field(default=False, description="train through torch.compile")
     log_every: NonNegativeInt = Field(default=0, description="steps between lines of progress")
     output: Path | None = Field(default=None, description="keep checkpoints here, and resume")

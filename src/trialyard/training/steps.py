@@ -4,6 +4,7 @@
 for small networks on CUDA, and `DenseStepper` for multilayer perceptrons on a CPU.
 """
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
@@ -19,6 +20,7 @@ from trialyard.training.settings import Settings
 
 OptimizerState = dict[int, dict[str, Any]]  # by parameter number, as torch.optim has it
 
+GRAPHS_VARIABLE = "TRIALYARD_CUDA_GRAPHS"
 MAX_GRAPH_PARAMETERS = 5_000_000
 WARM_UP_STEPS = 3  # the optimiser and the libraries allocate their state in these
 
@@ -31,6 +33,7 @@ REPLAYABLE = (
 )
 
 MIN_SCALE = 1e-6  # keeps the stored velocities far from overflow
+_relu_backward = torch.ops.aten.threshold_backward.default
 
 
 class Stepper(Protocol):
@@ -124,7 +127,8 @@ class GraphStepper(AutogradStepper):
     @staticmethod
     def supports(model: nn.Module, settings: Settings) -> bool:
         return (
-            next(model.parameters()).is_cuda
+            os.environ.get(GRAPHS_VARIABLE) == "1"
+            and next(model.parameters()).is_cuda
             and not settings.compile
             and sum(parameter.numel() for parameter in model.parameters()) <= MAX_GRAPH_PARAMETERS
             and can_replay(model)
@@ -187,9 +191,9 @@ class DenseStepper:
     """SGD under cross-entropy for a stack of linear layers, with a hand-coded backward pass.
 
     Autograd writes each weight's gradient to memory, and the optimiser reads it back to add it to
-    the momentum. Here the product that makes the gradient adds it to the momentum directly. The
-    updates are those of `torch.optim.SGD`, up to rounding. `benchmarks/throughput.py --kernels`
-    measures the gain.
+    the momentum. Here the product that makes the gradient adds it to the momentum directly, or in
+    bf16 through a buffer that is used again. The updates are those of `torch.optim.SGD`, up to
+    rounding. `benchmarks/throughput.py --kernels` measures the gain.
     """
 
     device = torch.device("cpu")
@@ -202,7 +206,7 @@ class DenseStepper:
         stack = [nn.Flatten, *[nn.Linear, nn.ReLU] * hidden_layers, nn.Linear]
         parameters = list(model.parameters())
         return (
-            (settings.optimizer, settings.precision, settings.compile) == ("sgd", "fp32", False)
+            (settings.optimizer, settings.compile) == ("sgd", False)
             and [type(module) for module in model] == stack
             and len(parameters) == len(model)  # each layer has a weight and a bias of its own
             and all(p.is_cpu and p.requires_grad for p in parameters)
@@ -217,32 +221,43 @@ class DenseStepper:
         self.scale = 1.0
         self.layers = list(zip(self.parameters[::2], self.parameters[1::2], strict=True))
         self.one_hot = torch.eye(len(self.parameters[-1]), dtype=self.parameters[-1].dtype)
+        self.in_bf16 = settings.precision == "bf16"
+        self.dtype = torch.bfloat16 if self.in_bf16 else self.one_hot.dtype
+        # The weights as the products take them: in bf16 copies, and otherwise the same tensors.
+        self.operands = [weight.to(self.dtype) for weight, _ in self.layers]
 
     def __call__(self, inputs: Tensor, targets: Tensor, lr: float) -> tuple[Tensor, Tensor]:
-        activations = [inputs.flatten(1).to(self.one_hot.dtype)]
-        for weight, bias in self.layers[:-1]:
-            activations.append(functional.linear(activations[-1], weight, bias).relu_())
-        outputs = functional.linear(activations[-1], *self.layers[-1])
+        activations = [inputs.flatten(1).to(self.dtype)]
+        for operand, (_, bias) in zip(self.operands[:-1], self.layers, strict=False):
+            hidden = functional.linear(activations[-1], operand, bias.to(self.dtype))
+            activations.append(hidden.relu_())
+        outputs = functional.linear(activations[-1].to(self.one_hot.dtype), *self.layers[-1])
         log_probabilities = outputs.log_softmax(1)
         loss = functional.nll_loss(log_probabilities, targets)
 
         keep = self._decay()
         share = 1 / (inputs.shape[0] * self.scale)
         gradient = log_probabilities.exp_().sub_(self.one_hot.index_select(0, targets))
+        gradient = gradient.to(self.dtype)
         for layer in reversed(range(len(self.layers))):
-            weight, bias = self.layers[layer]
+            (weight, bias), operand = self.layers[layer], self.operands[layer]
+            weight_velocity, bias_velocity = self.velocities[2 * layer : 2 * layer + 2]
             output_gradient, layer_input = gradient, activations[layer]
             if layer:  # before the weight changes
-                gradient = torch.ops.aten.threshold_backward.default(
-                    output_gradient.mm(weight), layer_input, 0
-                )
-            weight_velocity, bias_velocity = self.velocities[2 * layer : 2 * layer + 2]
-            weight_velocity.addmm_(output_gradient.t(), layer_input, beta=keep, alpha=share)
+                gradient = _relu_backward(output_gradient.mm(operand), layer_input, 0)
             if keep != 1:
+                weight_velocity.mul_(keep)
                 bias_velocity.mul_(keep)
+            if self.in_bf16:  # the copy has served, so its memory can hold the gradient
+                torch.mm(output_gradient.t(), layer_input, out=operand)
+                weight_velocity.add_(operand, alpha=share)
+            else:
+                weight_velocity.addmm_(output_gradient.t(), layer_input, alpha=share)
             bias_velocity.add_(output_gradient.sum(0), alpha=share)
             self._update(weight, weight_velocity, lr)
             self._update(bias, bias_velocity, lr)
+            if self.in_bf16:
+                operand.copy_(weight)
         return loss, outputs
 
     def _decay(self) -> float:

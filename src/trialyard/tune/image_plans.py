@@ -5,6 +5,8 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image
 
 from trialyard.core.space import choice, log_range
@@ -14,6 +16,7 @@ from trialyard.data.cache import RESIDENT_BYTES
 from trialyard.data.folder import DEFAULT_SIDE
 from trialyard.data.image_files import UNREADABLE
 from trialyard.engine.config import TUNER
+from trialyard.training.device import call_on_device, choose_precision
 from trialyard.training.images.recipe import Recipe
 from trialyard.training.images.training import build_network, seconds_to_train
 from trialyard.tune.task import Budget
@@ -70,14 +73,29 @@ def measure_workload(data: Data, recipe: Recipe, budget: Budget) -> Workload:
     widths = [width for width in WIDTHS if width <= max(32, count // IMAGES_PER_CHANNEL)]
     batch_size = min(128, max(16, 2 ** (count // 32).bit_length()))
     work = Workload(count, scored, batch_size, widths[-1], {})
-    images = next(data.train.batches(batch_size))[0]
+    images = next(data.train.batches(batch_size))[0].numpy()
+    arguments = work, widths, images, data.outputs, bool(data.classes), recipe, budget
+    return call_on_device(recipe.device, _time_widths, *arguments)
+
+
+def _time_widths(
+    work: Workload,
+    widths: list[int],
+    images: np.ndarray,
+    outputs: int,
+    classifies: bool,
+    recipe: Recipe,
+    budget: Budget,
+) -> Workload:
+    batch = torch.from_numpy(images)
     for width in widths:
         sized = recipe.model_copy(update={"width": width, "side": side_for(width)})
-        model = build_network(sized, data.shape, data.outputs)
-        work.latencies[width] = seconds_to_train(model, images)
+        model = build_network(sized, images.shape[1:], outputs)
+        precision = choose_precision(recipe.precision, model, batch, classifies)
+        work.latencies[width] = seconds_to_train(model, batch, precision)
         scoring = work.scoring(width, views=1)
         if width == widths[0] and 1.5 * scoring > max(1, budget.left):
-            cause = f"scoring {scored:,} images would take {duration(scoring)}"
+            cause = f"scoring {work.scored:,} images would take {duration(scoring)}"
             raise budget.too_small(cause, needed=12 * scoring)
         if 1.3 * work.seconds(width) > budget.left:
             break

@@ -32,7 +32,7 @@ from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.serving.export import export
 from trialyard.tables.options import NAMED
-from trialyard.training.device import describe_device, pick_device
+from trialyard.training.device import call_on_device, describe_device, pick_device
 from trialyard.training.images.recipe import Metric, Recipe
 from trialyard.training.images.training import build_network, seconds_to_predict
 from trialyard.tune.image_plans import (
@@ -50,7 +50,10 @@ SIDES = (32, 64, 96, 128, 160, 224, 288, 384)
 PASSES = 6  # through all images, that a pretrained network must have the time for
 SHARED_OPTIONS = ("metric", "seed", "task", "dialect")
 OPTIONS_OF_LABELS = ("target", "group", "split", "test", "test_share", "merge_labels")
-TRIAL_FLAGS = {"recipe", "dataset", "labels", "size", "pretrained", "metric", "seed", "device"}
+TRIAL_FLAGS = {
+    *("recipe", "dataset", "labels", "size", "pretrained", "metric", "seed"),
+    *("device", "precision"),
+}
 
 
 class ImageTask:
@@ -77,7 +80,9 @@ class ImageTask:
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(usable_cores())  # as the trials will have it
         if recipe.pretrained:
-            recipe, latency = _fit_pretrained(recipe, _count(recipe.dataset, listing), budget)
+            count = _count(recipe.dataset, listing)
+            recipe, latency = call_on_device(recipe.device, _fit_pretrained, recipe, count, budget)
+            os.environ["HF_HUB_OFFLINE"] = "1"  # so that no trial spends its time on asking the hub
         elif recipe.dataset == FLOWERS and recipe.size is None:
             recipe = recipe.model_copy(update={"size": FLOWERS_SIDE})
         try:
@@ -142,6 +147,7 @@ def _recipe_of(request: Request) -> Recipe:
         network="residual_convnet",
         size=images.size,
         device=images.device or "auto",
+        precision="auto",
     )
 
 
@@ -200,7 +206,6 @@ def _fit_pretrained(recipe: Recipe, count: int, budget: Budget) -> tuple[Recipe,
     model = build_network(recipe, (3, native, native), outputs=2)
     assert isinstance(model, Pretrained)
     model.fetch_weights()
-    os.environ["HF_HUB_OFFLINE"] = "1"  # so that no trial spends its time on asking the hub again
 
     if recipe.size or settings.fixed_input_size:
         sides = [recipe.size or native]

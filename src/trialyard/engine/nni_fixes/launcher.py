@@ -20,14 +20,19 @@ from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import DATABASE, LATEST
 from trialyard.core.listener import LOOPBACK, PortInUse, bind, chosen_host, to_print
 from trialyard.core.objective import DIRECTION_VARIABLE, SCORE, SCORE_VARIABLE, Objective
-from trialyard.core.process import activated_path, usable_cores
+from trialyard.core.process import PRECISION_VARIABLE, activated_path, usable_cores
 from trialyard.engine.config.trials import settle_retries
 from trialyard.engine.nni_fixes.access import issue_token, ui_address
 from trialyard.engine.nni_fixes.registries import MANAGER
 from trialyard.engine.nni_fixes.tools import replace
 from trialyard.results.code import accept_edits
 from trialyard.results.folders import lock_experiment, refuse_in_use
-from trialyard.results.provenance import record_environment, record_start, restore_environment
+from trialyard.results.provenance import (
+    record_environment,
+    record_start,
+    restore_environment,
+    search_precision,
+)
 
 _logger = logging.getLogger("nni.experiment")
 
@@ -68,6 +73,7 @@ def _spawn(
         record_environment(folder)
     own = restore_environment(folder) if args.action == "resume" else os.environ
     env = {**own, **_tuner_variables(config), "PATH": activated_path()}
+    env[PRECISION_VARIABLE] = search_precision(folder, args.action == "create")
     with contextlib.ExitStack() as files:
         stdout, stderr = (
             files.enter_context((log / f"nnictl_{name}.log").open("ab")) if log else None
@@ -176,7 +182,7 @@ def start_patched_manager(launcher: ModuleType) -> None:
                 manager.wait()  # for its lock
                 raise
         if action != "view":
-            record_start(folder, usable_cores())
+            record_start(folder, usable_cores(), search_precision(folder, action == "create"))
         if dashboard:
             print(f"Dashboard: {to_print(dashboard)}", flush=True)
         return manager

@@ -34,6 +34,8 @@ class Recipe(BaseModel):
     metric: Metric = "accuracy"
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mps")
+    # `tune` asks for auto. The configs that it wrote before there was a choice trained in fp32.
+    precision: Literal["auto", "fp32", "bf16"] = Field(default="fp32", description="of training")
 
     seconds: float = Field(default=60, gt=0, le=1e8, description="at most, scoring included")
     epochs: NonNegativeInt | None = Field(default=None, description="by default, as many as fit")

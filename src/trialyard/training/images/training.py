@@ -37,7 +37,14 @@ from trialyard.models.bundles.networks.saving import write_bundle
 from trialyard.models.bundles.networks.scoring import Predictions
 from trialyard.models.pretrained import Pretrained
 from trialyard.results.retention import trial_model_folder
-from trialyard.training.device import flush_denormals, pick_device, prepare_model, say_device
+from trialyard.training.device import (
+    autocast,
+    choose_precision,
+    flush_denormals,
+    pick_device,
+    prepare_model,
+    say_device,
+)
 from trialyard.training.images.optimizers import Muon, fit_head, unfreeze
 from trialyard.training.images.recipe import Recipe
 from trialyard.training.steps import AutogradStepper, Loop, Stepper
@@ -63,7 +70,10 @@ def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metric
     scaler = TargetScaler(data.train)
     examples = scaler.transform(data.train)
     model = build_network(recipe, data.shape, data.outputs)
-    say_device(next(model.parameters()).device, recipe.device)
+    batch, _ = next(examples.batches(recipe.batch_size))
+    precision = choose_precision(recipe.precision, model, batch, bool(data.classes))
+    recipe = recipe.model_copy(update={"precision": precision})  # the bundle records it
+    say_device(next(model.parameters()).device, recipe.device, precision)
     if isinstance(model, Pretrained):
         model.fetch_weights()
 
@@ -78,7 +88,7 @@ def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metric
 
     with flush_denormals():
         optimizer = _start_training(model, examples, recipe, until)
-        stepper = AutogradStepper(model, optimizer, smoothing=recipe.smoothing)
+        stepper = AutogradStepper(model, optimizer, precision, recipe.smoothing)
         for epochs in train_one_cycle(
             stepper, examples, recipe, until=until, validations=validations
         ):
@@ -211,17 +221,20 @@ def seconds_to_predict(model: nn.Module, batch: Tensor) -> float:
         return _seconds(model, batch, backward=False, repeats=3)
 
 
-def seconds_to_train(model: nn.Module, batch: Tensor) -> float:
+def seconds_to_train(model: nn.Module, batch: Tensor, precision: str) -> float:
     """Time a training step, in seconds an image. It changes gradients and batch statistics."""
     # More repeats, since a moment's hiccup would narrow the network for the whole search.
-    return _seconds(model.train(), batch, backward=True, repeats=8)
+    return _seconds(model.train(), batch, backward=True, repeats=8, precision=precision)
 
 
-def _seconds(model: nn.Module, batch: Tensor, backward: bool, repeats: int) -> float:
+def _seconds(
+    model: nn.Module, batch: Tensor, backward: bool, repeats: int, precision: str = "fp32"
+) -> float:
     batch, times = batch.to(next(model.parameters())), []
     for repeat in range(repeats):  # the first builds the kernels
         started = time.perf_counter()
-        total = model(batch).sum()
+        with autocast(batch.device, precision):
+            total = model(batch).sum()
         if backward:
             total.backward()
         if batch.device.type != "cpu":

@@ -15,6 +15,7 @@ from typing import Any
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import TRIALS
 from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
+from trialyard.core.process import PRECISION_VARIABLE
 from trialyard.engine.backends.base import Backend, Launch, Place, Run
 from trialyard.engine.backends.gpus import GpuScheduler
 from trialyard.engine.backends.ssh.files import Code, Mirror
@@ -174,7 +175,8 @@ class SshBackend(Backend):
     def _run_on(self, machine: Machine, launch: Launch, gpus: dict[str, str]) -> SshRun:
         trial_id, link = launch.trial_id, machine.link
         here, there = self._experiment / TRIALS / trial_id, f"{machine.folder}/trials/{trial_id}"
-        variables = {name: os.environ[name] for name in TUNER_VARIABLES if name in os.environ}
+        names = (*TUNER_VARIABLES, PRECISION_VARIABLE)
+        variables = {name: os.environ[name] for name in names if name in os.environ}
         variables |= gpus | launch.variables(
             self._experiment.name, "remote", machine.code_folder, there, link.port
         )

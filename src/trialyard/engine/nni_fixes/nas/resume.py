@@ -7,6 +7,7 @@ The models that it has tried are in NNI's database, or under the sequential engi
 import collections
 import contextlib
 import json
+import os
 import re
 import sys
 import weakref
@@ -18,7 +19,7 @@ import nni
 
 from trialyard.core.errors import InputError
 from trialyard.core.files import NAS_HISTORY, NAS_IDENTITY, atomic_write
-from trialyard.core.process import usable_cores
+from trialyard.core.process import PRECISION_VARIABLE, usable_cores
 from trialyard.core.status import SearchStatus, Status
 from trialyard.engine.nni_fixes.nas.engines import manager_get, unwrap_engine
 from trialyard.engine.nni_fixes.nas.strategies import main_strategy, objective_for
@@ -27,7 +28,7 @@ from trialyard.engine.nni_fixes.registries import is_manager
 from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 from trialyard.results.database import Database
 from trialyard.results.history import NAS_VERSION, History, read_identity, read_models
-from trialyard.results.provenance import record_start
+from trialyard.results.provenance import record_start, search_precision
 
 Record = dict[str, Any]  # sample, status, final, intermediates; from the manager also its id
 
@@ -275,7 +276,10 @@ def refuse_another_evaluator(module: ModuleType) -> None:
             identity = {**_describe(self), "settings": _settings_of(self), **for_reports}
             file.write(json.dumps({"version": NAS_VERSION, **identity}).encode())
         if not self._nni_manager_required():  # else its launcher has done so
-            record_start(folder, usable_cores())
+            precision = search_precision(folder, is_new=self._action != "resume")
+            record_start(folder, usable_cores(), precision)
+            if precision != "auto":
+                os.environ[PRECISION_VARIABLE] = precision
         original(self)
 
     @wrap(module.NasExperiment)
@@ -293,6 +297,8 @@ def _require_the_same(experiment: Any) -> None:
     pairs = [(name, stored.get(name, now), now) for name, now in _describe(experiment).items()]
     settings = _settings_of(experiment)
     before = stored.get("settings", settings)  # the first files have none
+    if search_precision(experiment._checkpoint_directory.parent) == "fp32":  # also if not given
+        before, settings = ({"precision": "32-true"} | one for one in (before, settings))
     for name in {**before, **settings}:
         pairs.append((name, before.get(name, "not given"), settings.get(name, "not given")))
     for name, then, now in pairs:
