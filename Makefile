@@ -7,7 +7,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 apt_install = command -v apt-get >/dev/null && $(SUDO) apt-get update -qq && \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(1)
 
-.PHONY: run test test-lowest lint benchmarks setup
+.PHONY: run test test-lowest gpu-check lint benchmarks setup
 .NOTPARALLEL: # pip has no lock
 .PRECIOUS: .venv/installed-%
 
@@ -33,6 +33,10 @@ test-lowest:
 	install --resolution lowest-direct -r pyproject.toml --extra bohb --extra onnx --extra pretrained; \
 	install --no-deps --editable .; install hypothesis openpyxl "pytest>=8.2"; \
 	"$$folder/bin/pytest" @tests/lowest.txt $(PYTEST_FLAGS)
+
+# Needs an NVIDIA GPU. STEPS chooses some of those in benchmarks/gpu_check.py.
+gpu-check: setup .venv/installed-gpu-check
+	$(BIN)/python -m benchmarks.gpu_check $(STEPS)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check

@@ -1,12 +1,14 @@
 """The reference trial on two training loops. Each yields the validation accuracy per epoch."""
 
 import json
+import os
 import time
 
 import torch
 from torch import nn
 
 BATCH_SIZE = 64
+DEVICE = os.environ.get("TUTORIAL_DEVICE", "cpu")
 
 
 def tutorial(features, lr, momentum=0.9, epochs=3):
@@ -19,15 +21,16 @@ def tutorial(features, lr, momentum=0.9, epochs=3):
     train = DataLoader(Subset(images, range(55_000)), BATCH_SIZE, shuffle=True)
     validation = DataLoader(Subset(images, range(55_000, 60_000)), BATCH_SIZE)
     hidden = [nn.Linear(784, features), nn.ReLU(), nn.Linear(features, features), nn.ReLU()]
-    model = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(features, 10))
+    model = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(features, 10)).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), lr, momentum)
     for _ in range(epochs):
         for inputs, labels in train:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(inputs), labels).backward()
+            nn.functional.cross_entropy(model(inputs.to(DEVICE)), labels.to(DEVICE)).backward()
             optimizer.step()
         with torch.no_grad():
-            yield sum((model(x).argmax(1) == y).sum().item() for x, y in validation) / 5000
+            right = (model(x.to(DEVICE)).argmax(1).cpu() == y for x, y in validation)
+            yield sum(one.sum().item() for one in right) / 5000
 
 
 def trialyard(features, lr, momentum=0.9, epochs=3):
