@@ -1,4 +1,5 @@
 import sys
+from types import ModuleType
 
 import pytest
 
@@ -27,3 +28,11 @@ def test_version_2_opens_with_its_nested_space_and_the_callers_definitions(reque
     job = pickling.load.__wrapped__(str(request.path.with_name("function-v2.pickle")))
     assert job.space.values({"opt.steps": "(1, 2)"}) == {"opt": {"steps": (1, 2)}}
     assert [one.__name__ for one in job.definitions] == ["Model"]
+
+
+def test_version_2_restores_the_variables_of_the_callers_modules(request, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "version_info", (3, 11))
+    monkeypatch.setitem(sys.modules, "stored_settings", module := ModuleType("stored_settings"))
+    pickling.load.__wrapped__(str(request.path.with_name("function-v2-variables.pickle")))
+    assert module.EPOCHS == 3

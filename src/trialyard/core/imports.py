@@ -40,6 +40,7 @@ MOVED = {
     "patches.retiarii.evaluator": {"FunctionalEvaluator": ".engine.nni_fixes.retiarii.classes"},
     "patches.retiarii.space": {"_Space": ".engine.nni_fixes.retiarii.classes"},
     "results.frame": {"load_results": ".results.formats"},
+    "sweep.module_state": {"Variable": ".sweep.pickling"},
     "sweep.result": {
         "Best": ".sweep.function_search:BestTrial",
         "Result": ".sweep.function_search",
