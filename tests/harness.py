@@ -19,6 +19,7 @@ import yaml
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+ACTIVATION = ("VIRTUAL_ENV", "CONDA_PREFIX")  # a sweep would run its trials in that environment
 
 # Each of pytest's workers has its own ports, below those that Linux hands out by itself.
 _worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
@@ -60,7 +61,7 @@ class Lab:
         self.home = self.folder / "home"
         self.home.mkdir(parents=True, exist_ok=True)
         self.env = {
-            **os.environ,
+            **{name: x for name, x in os.environ.items() if name not in ACTIVATION},
             "HOME": str(self.home),
             "PATH": os.defpath,
             "LAB_ID": uuid.uuid4().hex,

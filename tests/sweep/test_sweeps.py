@@ -12,23 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 from harness import BIN, Lab, free_port, wait_for
-from trialyard.results.experiment import open_experiment
+from sweeping import latest, started_warm, sweep
 from trialyard.results.inventory import state_of
 
 SCRIPTS = Path(__file__).with_name("scripts")
-
-
-def sweep(lab, flags, command, **options):
-    words = [*flags.split(), "--port", free_port(), "--", *shlex.split(command)]
-    return lab.run("trialyard", "sweep", *words, **options)
-
-
-def latest(lab):
-    return open_experiment(lab.home / "nni-experiments/_latest")
-
-
-def started_warm(trial):
-    return "cold" not in (trial.folder / "trial.stderr").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +107,7 @@ def test_any_program_is_stopped_early_and_its_values_pass_no_shell(lab):
         }
     }"""
     command = f"awk -v 'x=choice(9,8,7,1,start=9)' -v 'note=choice($(touch hacked); *)' '{program}'"
-    sweep(lab, r"--maximize top --seed 0 --pattern is\s(\d+)", command)
+    sweep(lab, r"--maximize top --seed 0 --pattern 'is\s(\d+)'", command)
 
     trials = {trial.parameters["x"]: trial for trial in latest(lab).trials}
     assert (trials[9].score, trials[9].curve) == (99, list(range(91, 100)))

@@ -5,7 +5,6 @@ import csv
 import json
 import os
 import re
-import shlex
 import sqlite3
 import zipfile
 from types import SimpleNamespace
@@ -13,22 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 from harness import BIN, Lab, free_port, wait_for
+from sweeping import latest, sweep, words
 from trialyard.report.page import seeds_of
 from trialyard.results.code import read_revisions
-from trialyard.results.experiment import open_experiment
 from trialyard.sweep.search import StoredSweep
-
-
-def words(flags, command):
-    return ["sweep", *flags.split(), "--port", free_port(), "--", *shlex.split(command)]
-
-
-def sweep(lab, flags, command, **options):
-    return lab.run("trialyard", *words(flags, command), **options)
-
-
-def latest(lab):
-    return open_experiment(lab.home / "nni-experiments/_latest")
 
 
 def by(lab, name):

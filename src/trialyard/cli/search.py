@@ -12,8 +12,8 @@ from trialyard.cli.options import Budget, Cpus, Detach, ExperimentArgument, Gpus
 COMMAND_HELP = (
     "After --, with a distribution in quotes for each value to tune: uniform(LOW,HIGH), "
     "loguniform, int, logint or choice(A,B), with step= and start=, and after it a condition "
-    "such as `if optimizer=sgd`. {NAME} follows a tuned value. {trial_dir} and {seed} are "
-    "filled in."
+    "such as `if optimizer=sgd`. {NAME} follows a tuned value. {trial_dir}, {seed} and "
+    "{config} are filled in."
 )
 Names = Annotated[
     list[str] | None,
@@ -39,6 +39,18 @@ def sweep(
     ] = None,
     seed: Annotated[
         int | None, typer.Option(min=0, max=2**31 - 1, metavar="N", help="Of the tuner and {seed}.")
+    ] = None,
+    config: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="The script's YAML, JSON or TOML settings, for --set."),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=DISTRIBUTION",
+            help="Tunes a key of --config, such as optim.lr. Repeatable.",
+        ),
     ] = None,
     pattern: Annotated[
         str | None, typer.Option(metavar="REGEX", help="Finds the score, in its first group.")
@@ -68,6 +80,7 @@ def sweep(
     detach: Detach = False,
 ) -> None:
     """Tune the arguments of any script, unedited."""
+    from trialyard.core.process import active_environment
     from trialyard.core.text import parse_duration
     from trialyard.engine.config.cluster import chosen_cluster
     from trialyard.engine.runner.detached import detachable
@@ -76,9 +89,10 @@ def sweep(
 
     seconds = None if budget is None else parse_duration("--budget", budget)
     longest = None if timeout is None else parse_duration("--timeout", timeout)
+    environment = None if ray else active_environment()  # a Ray node has its own
     search = functools.partial(
         sweep,
-        Command(command or []),
+        Command(command or [], config, assignments or [], environment),
         objective_of(maximize, minimize, require),
         Limits(trials, seconds, jobs or 1),
         Rules(score, progress, grace, not no_early_stopping, longest),

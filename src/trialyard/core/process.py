@@ -9,6 +9,7 @@ import contextlib
 import gc
 import math
 import os
+import shutil
 import signal
 import sys
 import sysconfig
@@ -73,10 +74,27 @@ def cache_folder() -> Path:
     return Path(folder).expanduser().absolute()
 
 
-def activated_path() -> str:
-    """Return PATH with this environment's programs first, so that `python` is this one."""
-    programs = dict.fromkeys([os.path.dirname(sys.executable), sysconfig.get_path("scripts")])
-    return os.pathsep.join([*programs, os.environ.get("PATH", os.defpath)])
+def active_environment() -> str | None:
+    """Return the folder of the user's active virtual or conda environment, unless that is ours."""
+    found = shutil.which("python")
+    prefixes = [Path(found).absolute().parent.parent] if found else []
+    prefixes += map(Path, filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))))
+    for prefix in prefixes:
+        is_marked = (prefix / "pyvenv.cfg").exists() or (prefix / "conda-meta").exists()
+        if is_marked and (prefix / "bin/python").exists():
+            return None if prefix.samefile(sys.prefix) else str(prefix.absolute())
+    return None
+
+
+def activated_path(environment: str | None = None) -> str:
+    """Return PATH with the programs of an environment first, by default those of ours."""
+    ours = list(dict.fromkeys([os.path.dirname(sys.executable), sysconfig.get_path("scripts")]))
+    folders = os.environ.get("PATH", os.defpath).split(os.pathsep)
+    if not environment:
+        return os.pathsep.join([*ours, *folders])
+    if folders[: len(ours)] == ours:  # as in a trial, whose manager has put them there
+        del folders[: len(ours)]
+    return os.pathsep.join([os.path.join(environment, "bin"), *folders])
 
 
 @contextlib.contextmanager

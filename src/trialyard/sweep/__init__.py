@@ -7,6 +7,8 @@
 from trialyard.core.errors import TrialyardError
 
 TRIAL_DIR = "{trial_dir}"  # stands for the folder of a trial's own files
+REPEAT = "repeat"  # the folder that a repeated trial writes to, which spares the trial's own files
+SETTINGS = "settings"  # in a trial's folder; it holds the settings file with the trial's values
 STOPPED_THE_SEARCH = "it had to stop the search"  # stored as the cause of a trial's end
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from trialyard.core.errors import InputError
 from trialyard.core.process import activated_path
 from trialyard.sweep import TRIAL_DIR
-from trialyard.sweep.code import SCRIPTS
+from trialyard.sweep.code import SCRIPTS, SourceFiles
 from trialyard.sweep.distributions import (
     KINDS,
     Parameter,
@@ -22,7 +23,7 @@ from trialyard.sweep.distributions import (
 from trialyard.sweep.relations import Follower
 from trialyard.sweep.workspace import is_model
 
-SEED = "{seed}"
+SEED, CONFIG_FILE = "{seed}", "{config}"
 EXAMPLE = "python train.py --lr 'loguniform(1e-5,1e-1)'"
 
 _ASSIGNMENT = re.compile(r"((?:\+*[\w.@/\[\]-]+=)*)(.*)", re.DOTALL)
@@ -42,12 +43,24 @@ class TunedArgument(NamedTuple):
 
 
 class Command:
-    """A command line with distributions in place of some of its values."""
+    """A command line with distributions in place of some of its values.
 
-    def __init__(self, words: Sequence[str]) -> None:
+    The `KEY=VALUE` assignments for its settings file are treated as further words at its end.
+    """
+
+    def __init__(
+        self,
+        words: Sequence[str],
+        config: str | None = None,
+        assignments: Sequence[str] = (),
+        environment: str | None = None,
+    ) -> None:
+        """Parse the words. `environment` is the folder of the user's own Python, if any."""
         if not words:
             raise InputError(f"there is no command; put it after --, as in: -- {EXAMPLE}")
-        self.words = list(words)
+        _check_assignments(config, assignments)
+        self.config, self.environment, self._length = config, environment, len(words)
+        self.words = words = [*words, *assignments]
         self.slots: dict[int, TunedArgument] = {}  # by the place of their word
         self._followers: dict[int, Follower] = {}
         self._plain = list(map(without_escapes, words))
@@ -101,15 +114,54 @@ class Command:
         """The tuned parameters, by name."""
         return {slot.name: slot.parameter for slot in self.slots.values()}
 
+    @classmethod
+    def from_stored(cls, arguments: Sequence[str]) -> "Command":
+        """Return the command among the arguments of a trial."""
+        flags = [flag.partition("=") for flag in arguments[: arguments.index("--")]]
+        given = {name: value for name, _, value in flags}
+        assignments = [value for name, _, value in flags if name == "--set"]
+        words = arguments[len(flags) + 1 :]
+        return cls(words, given.get("--config"), assignments, given.get("--environment"))
+
+    def stored(self) -> list[str]:
+        """Return the last arguments of a trial, which `from_stored` reads back."""
+        flags = [f"--environment={self.environment}"] if self.environment else []
+        words = self.words[: self._length]
+        if self.config:
+            path = os.path.abspath(self.config)
+            for place, named in self.paths().items():
+                if named == path and place < self._length:
+                    words[place] = _split(words[place])[0] + CONFIG_FILE
+            is_inside = Path(path).is_relative_to(os.getcwd())  # a Ray node has that elsewhere
+            flags += [f"--config={os.path.relpath(path) if is_inside else path}"]
+            flags += [f"--set={assignment}" for assignment in self.words[self._length :]]
+        return [*flags, "--", *words]
+
+    @property
+    def takes_config(self) -> bool:
+        """Whether the command is given the path of its settings file."""
+        return any(CONFIG_FILE in word for word in self.words[: self._length])
+
+    @property
+    def other_python(self) -> str | None:
+        """The interpreter that runs the command, if that is a Python other than ours."""
+        program = "python" if self.python_arguments == 0 else self.words[0]
+        if self.python_arguments is None or program == "trialyard-exec":
+            return None
+        if re.fullmatch("python3?", program):
+            return self.environment and os.path.join(self.environment, "bin/python")
+        found = os.path.abspath(self._find(program) or program)
+        return None if os.path.dirname(found) == os.path.dirname(sys.executable) else found
+
+    def _find(self, program: str) -> str | None:
+        return shutil.which(program, path=activated_path(self.environment))
+
     @property
     def python_arguments(self) -> int | None:
-        """The place of Python's first argument, if this environment's Python runs the command."""
+        """The place of Python's first argument, if Python runs the command."""
         program = self.words[0]
-        if re.fullmatch(r"python3?|trialyard-exec", program):
+        if program == "trialyard-exec" or re.fullmatch(r"python[\d.]*", os.path.basename(program)):
             return 1
-        if re.fullmatch(r"python[\d.]*", os.path.basename(program)):
-            found = shutil.which(program, path=activated_path()) or ""
-            return 1 if os.path.dirname(found) == activated_path().split(os.pathsep)[0] else None
         is_program = os.sep in program and os.access(program, os.X_OK)
         return 0 if program.endswith(".py") and not is_program else None
 
@@ -117,7 +169,8 @@ class Command:
     def script(self) -> str | None:
         """The script that Python runs, if there is one."""
         start = self.python_arguments
-        rest = [] if start is None else [word for word in self.words[start:] if word != "-u"]
+        words = [] if start is None else self.words[start : self._length]
+        rest = [word for word in words if word != "-u"]
         return rest[0] if rest and not rest[0].startswith("-") else None
 
     @property
@@ -139,6 +192,8 @@ class Command:
                     f"{found} in {word} is not tuned: a distribution is a whole argument, or "
                     f"follows its =. Give it an argument of its own, or write \\{found} for text"
                 )
+        if self.takes_config and not self.config:
+            raise InputError(f"the command has {CONFIG_FILE}; name that file with --config")
         if not self.slots:
             raise InputError(f"the command has no distribution; write one in quotes: {EXAMPLE}")
         specs = {name: parameter.spec for name, parameter in self.parameters.items()}
@@ -160,7 +215,12 @@ class Command:
         """Return the reason if the script or the program is missing."""
         if self.script and not os.path.exists(self.script):
             return f"there is no script {self.script} in {os.getcwd()}"
-        if self.python_arguments is None and not shutil.which(self.words[0], path=activated_path()):
+        if self.config and not os.path.exists(self.config):
+            return f"there is no settings file {self.config} in {os.getcwd()}"
+        if self.environment and not os.path.exists(f"{self.environment}/bin/python"):
+            return f"there is no environment {self.environment}"
+        program = self.words[0] if self.python_arguments is None else self.other_python
+        if program and not self._find(program):
             hint = "; write the command without quotes around it" * (" " in self.words[0])
             hint = hint or "; set a variable before `trialyard`" * ("=" in self.words[0])
             return f"there is no program {self.words[0]!r} that can be run{hint}"
@@ -172,9 +232,14 @@ class Command:
     def _is_output(self, place: int) -> bool:
         return bool(_OUTPUT.fullmatch(_name_of(self._flag_of(place)).lower()))
 
+    def source_files(self) -> SourceFiles:
+        """Return the user's own files that the command runs, with its settings file."""
+        return SourceFiles([*self.words, *filter(None, [self.config])])
+
     def own_paths(self) -> list[str]:
-        """Return the paths of its scripts, and those that it may write to."""
-        return [
+        """Return the paths of its scripts and its settings, and those that it may write to."""
+        config = [os.path.abspath(self.config)] if self.config else []
+        return config + [
             path
             for place, path in self.paths().items()
             if self._is_output(place)
@@ -188,7 +253,7 @@ class Command:
         return {
             place: os.path.abspath(os.path.expanduser(value))
             for place, word in enumerate(self.words[1:], 1)
-            if not self._varies(place) and TRIAL_DIR not in word and SEED not in word
+            if not (self._varies(place) or any(map(word.count, (TRIAL_DIR, SEED, CONFIG_FILE))))
             if (value := _split(word)[1]) and not value.startswith("-")
         }
 
@@ -207,16 +272,35 @@ class Command:
         trial_dir: Path,
         seed: int,
         moved: Callable[[str], str] = str,
+        config: Path | None = None,
     ) -> list[str]:
         """Return one trial's arguments. An empty option leaves its argument out.
 
         A parameter whose condition does not hold is left out with its flag, as are its followers.
-        `moved` gives the place of a path in the trial's copy of the working folder.
+        `moved` gives the place of a path in the trial's copy of the working folder, and `config`
+        is the trial's settings file.
         """
+        words = self._filled(range(self._length), values, trial_dir, seed, moved)
+        return [word.replace(CONFIG_FILE, str(config)) for word in words] if config else words
+
+    def settings(self, values: Mapping[str, Any], trial_dir: Path, seed: int) -> dict[str, str]:
+        """Return one trial's values for the keys of the settings file, as text."""
+        words = self._filled(range(self._length, len(self.words)), values, trial_dir, seed, str)
+        return dict(word.split("=", 1) for word in words)
+
+    def _filled(
+        self,
+        places: range,
+        values: Mapping[str, Any],
+        trial_dir: Path,
+        seed: int,
+        moved: Callable[[str], str],
+    ) -> list[str]:
         words, texts = [], self._texts(values)
         absent = {place for place, text in texts.items() if text is None}
         absent |= {flag for place in absent if (flag := self._lone_flag(place, absent))}
-        for place, word in enumerate(self._plain):
+        for place in places:
+            word = self._plain[place]
             if place in texts and place not in absent:
                 word = f"{_split(word)[0]}{texts[place]}"
             if place in absent or (place in texts and not word):
@@ -267,6 +351,18 @@ def _switches(parameter: Parameter) -> list[str]:
     """Return the options of a choice between flags, such as `choice(--amp,)`, or else nothing."""
     options = [text for text in parameter.texts.values() if text]
     return options if all(map(_FLAG.fullmatch, options)) else []
+
+
+def _check_assignments(config: str | None, assignments: Sequence[str]) -> None:
+    example = "--config train.yaml --set 'optim.lr=loguniform(1e-5,1e-1)'"
+    if bool(config) != bool(assignments):
+        raise InputError(f"--config and --set need each other, as in {example}")
+    keys = [_split(assignment)[0].partition("=")[0] for assignment in assignments]
+    for key, assignment in zip(keys, assignments, strict=True):
+        if not key:
+            raise InputError(f"--set {assignment}: write KEY=VALUE, as in {example}")
+        if keys.count(key) > 1:
+            raise InputError(f"--set {key}: it is given twice")
 
 
 def _split(word: str) -> tuple[str, str]:

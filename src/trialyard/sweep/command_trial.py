@@ -17,17 +17,19 @@ import subprocess
 import sys
 import time
 import tty
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import nni
 import psutil
 
-from trialyard.core.errors import TrialyardError
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.masking import masked_command
 from trialyard.core.objective import SCORE_VARIABLE
 from trialyard.core.process import trial_seed
 from trialyard.engine.backends.warm.channel import Channel
-from trialyard.engine.backends.warm.client import FORWARDED, WARM_PYTHON, Forked, exit_as
+from trialyard.engine.backends.warm.client import FORWARDED, Forked, exit_as
 from trialyard.engine.backends.warm.forks import FOLDER_VARIABLE
 from trialyard.engine.backends.warm.protocol import ColdStart
 from trialyard.engine.nni_fixes.reporting import (
@@ -37,17 +39,18 @@ from trialyard.engine.nni_fixes.reporting import (
     send_report,
     send_reports,
 )
-from trialyard.sweep import SearchMustStop
-from trialyard.sweep.command import Command
+from trialyard.sweep import REPEAT, SETTINGS, SearchMustStop
+from trialyard.sweep.command import CONFIG_FILE, Command
 from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE, LOGGED
 from trialyard.sweep.output.curve import CurveBuilder, Report
+from trialyard.sweep.output.printed import NOTICE
 from trialyard.sweep.output.series import ScoreDecision, Source
 from trialyard.sweep.output.text import LineSplitter
 from trialyard.sweep.trial_setup import (
-    UNBUFFERED,
     TrialContext,
     output_folder,
     parse_flags,
+    program_variables,
     scorer_of,
     stopping_the_search,
 )
@@ -66,23 +69,19 @@ class Program:
     def __init__(self, curve: CurveBuilder, manager: str, context: TrialContext) -> None:
         """Prepare to report to `manager`, the address of the trial's channel."""
         self._curve, self._manager, self._context = curve, manager, context
-        self._streams: dict[
-            int, tuple[int, LineSplitter]
-        ] = {}  # by what we read: where it is copied to
+        # For each descriptor that we read, the one that it is copied to, and its lines.
+        self._streams: dict[int, tuple[int, LineSplitter]] = {}
         self._unsent: collections.deque[Report] = collections.deque()
         self._report_at = self._kill_at = math.inf
         self._has_exited = False
         self.was_stopped = False
 
-    def run(self, words: list[str], parameters: Any, *, is_python: bool) -> int:
-        """Run the program, and return its exit code, or the negated number of its fatal signal.
-
-        If it `is_python`, `words` are only Python's arguments.
-        """
+    def run(self, command: Command, words: list[str], parameters: Any) -> int:
+        """Run the command with a trial's `words`, and return its exit code or negated signal."""
         record = nni.dump({"parameter_id": 0, "parameters": parameters})
         with Channel({"type": "parameter", "parameter": record}, self._handle) as channel:
             self._port = channel.server_address[1]
-            self._process = self._start(words, channel.url, is_python)
+            self._process = self._start(command, words, channel.url)
             self._context.guard.on_write(self._kill)
             try:
                 code = self._follow(channel)
@@ -156,8 +155,9 @@ class Program:
         for name in FORWARDED:
             signal.signal(getattr(signal, name), note)
 
-    def _start(self, words: list[str], channel: str, is_python: bool) -> subprocess.Popen | Forked:
+    def _start(self, command: Command, words: list[str], channel: str) -> subprocess.Popen | Forked:
         """Start the program unbuffered: Python by a variable, and any other on a terminal."""
+        is_python = command.python_arguments is not None
         (stdout, its_stdout), (stderr, its_stderr) = (_pipe if is_python else _pty)(), _pipe()
         self._streams = {stdout: (1, LineSplitter()), stderr: (2, LineSplitter())}
         workspace = self._context.workspace
@@ -165,8 +165,7 @@ class Program:
             # torchrun then leads each line with its rank, and no two ranks' lines run together.
             "PET_TEE": "3",
             "PET_LOG_DIR": str(self._context.folder / "ranks"),
-            **os.environ,
-            **UNBUFFERED,
+            **program_variables(command),
             "PWD": workspace.folder,
             "NNI_TRIAL_COMMAND_CHANNEL": channel,
             CHANNEL_VARIABLE: channel,
@@ -175,13 +174,16 @@ class Program:
         }
         try:
             if is_python:
-                with contextlib.suppress(ColdStart):  # WARM_PYTHON will say why
+                python, words = command.other_python, words[command.python_arguments :]
+                try:
                     moved = variables | {FOLDER_VARIABLE: workspace.folder}
-                    forked = Forked(words, moved, [0, its_stdout, its_stderr])
+                    forked = Forked(words, moved, [0, its_stdout, its_stderr], python)
                     self._watch_signals(forked)
                     forked.start()
                     return forked
-                words = [*WARM_PYTHON, *map(workspace.inside, words[:2]), *words[2:]]
+                except ColdStart as reason:
+                    print(f"{NOTICE}starting cold, since {reason}", file=sys.stderr, flush=True)
+                words = [python or sys.executable, *map(workspace.inside, words[:2]), *words[2:]]
             self._watch_signals()
             return subprocess.Popen(
                 words, stdout=its_stdout, stderr=its_stderr, env=variables, cwd=workspace.folder
@@ -250,24 +252,65 @@ __preload__ = "trialyard.sweep.trial_setup:warm_up"  # for the warm server
 
 def main() -> None:
     flags = parse_flags(*sys.argv[1:])
-    command, parameters = Command(flags.words), nni.get_next_parameter()
+    command, parameters = Command.from_stored(sys.argv[1:]), nni.get_next_parameter()
     output_folder().mkdir(parents=True, exist_ok=True)
     if os.environ.get("NNI_OUTPUT_DIR"):
         with stopping_the_search():
             return _run(flags, command, parameters)
     # A trial that is repeated by hand has nobody to report to.
-    words = command.filled(parameters, output_folder(), trial_seed(flags.seed))
-    start = command.python_arguments
-    words = words if start is None else [sys.executable, *words[start:]]
-    os.execvp(words[0], words)
+    output, seed, config = output_folder(), trial_seed(flags.seed), None
+    if command.config:
+        if not command.takes_config:
+            raise InputError(f"the command has no {CONFIG_FILE}, so it runs only in its sweep")
+        config = output / Path(command.config).name
+        _write_settings(command.config, command.settings(parameters, output, seed), config)
+    words = command.filled(parameters, output, seed, config=config)
+    if (start := command.python_arguments) is not None:
+        words = [command.other_python or sys.executable, *words[start:]]
+    os.execvpe(words[0], words, program_variables(command))
+
+
+def _write_settings(original: str, values: Mapping[str, str], target: Path) -> None:
+    from trialyard.sweep.settings_file import SettingsFile  # which most sweeps do without
+
+    text = SettingsFile(Path(original)).edited(values)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)  # it may be a link to the original
+    target.write_bytes(text.encode())
+
+
+def _place_settings(
+    command: Command, parameters: dict[str, Any], context: TrialContext, seed: int
+) -> Path | None:
+    """Write the trial's settings file, if it has one, and return its path.
+
+    It takes the original's place in the working copy, where it finds the files that it includes.
+    A second one is kept for repeating the trial.
+    """
+    if not (original := command.config):
+        return None
+    target = Path(context.workspace.inside(os.path.abspath(original)))
+    if not context.workspace.owns(target):
+        target = context.output / target.name
+    _write_settings(original, command.settings(parameters, context.output, seed), target)
+    repeated = command.settings(parameters, context.shared / REPEAT, seed)
+    _write_settings(original, repeated, context.folder / SETTINGS / target.name)
+    return target
 
 
 def _run(flags: argparse.Namespace, command: Command, parameters: dict[str, Any]) -> None:
     if problem := command.why_it_cannot_run():
         raise SearchMustStop(f"{problem} any more. Put it back, and resume the search.")
     context, seed = TrialContext(command.own_paths()), trial_seed(flags.seed)
-    print(f"$ {masked_command(command.filled(parameters, context.output, seed))}", flush=True)
-    words = command.filled(parameters, context.output, seed, context.workspace.inside)
+    config = _place_settings(command, parameters, context, seed)
+    shown = command.filled(parameters, context.output, seed, config=config)
+    print(f"$ {masked_command(shown)}", flush=True)
+    words = command.filled(parameters, context.output, seed, context.workspace.inside, config)
+    watch = None
+    if config and not command.takes_config:  # so it might find the original instead
+        from trialyard.engine.backends.ray.node_files import ReadWatch
+
+        watch = ReadWatch([config])
     first = ScoreDecision.read(context.shared)
     first = first if first and first.code == context.revision else None
     curve = CurveBuilder(
@@ -279,16 +322,21 @@ def _run(flags: argparse.Namespace, command: Command, parameters: dict[str, Any]
         decision=first,
         is_distributed=flags.distributed,
     )
-    manager, start = os.environ["NNI_TRIAL_COMMAND_CHANNEL"], command.python_arguments
+    manager = os.environ["NNI_TRIAL_COMMAND_CHANNEL"]
     program = Program(curve, manager, context)
     try:
-        code = program.run(words[start:], parameters, is_python=start is not None)
+        code = program.run(command, words, parameters)
         context.refuse_shared_writes(command.remedy_for(context.guard.written()))
     finally:
         context.keep_files()
     program.report_remaining_points(has_ended=not (code or program.was_stopped))
     if code or program.was_stopped:
         exit_as(code or -signal.SIGINT)
+    if watch and not watch.was_read():
+        raise SearchMustStop(
+            f"the command never read the trial's copy of {command.config}, so --set had no effect.",
+            f"Give it the path of that copy, which is '{CONFIG_FILE}'.",
+        )
     result, decision = curve.final_result()
     decision = decision._replace(code=context.revision)
     decision.write(context.folder)

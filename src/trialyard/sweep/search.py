@@ -30,7 +30,7 @@ from trialyard.core.files import (
 from trialyard.core.objective import Direction, Objective
 from trialyard.core.process import SEED_VARIABLE
 from trialyard.core.status import Status
-from trialyard.core.text import brief, printable
+from trialyard.core.text import brief, printable, say
 from trialyard.engine.backends.ray.connection import check_capacity
 from trialyard.engine.config import ASSESSOR, TUNER
 from trialyard.engine.config.cluster import Cluster
@@ -43,9 +43,8 @@ from trialyard.results.folders import refuse_in_use
 from trialyard.results.provenance import is_rerun, seed_given
 from trialyard.results.records import TrialRecord, cause_of, log_tail
 from trialyard.search.arguments import checked_objective
-from trialyard.sweep import STOPPED_THE_SEARCH, TRIAL_DIR, NoMetric
-from trialyard.sweep.code import SourceFiles
-from trialyard.sweep.command import Command
+from trialyard.sweep import REPEAT, SETTINGS, STOPPED_THE_SEARCH, TRIAL_DIR, NoMetric
+from trialyard.sweep.command import CONFIG_FILE, Command
 from trialyard.sweep.output.curve import LAST, check_rule
 from trialyard.sweep.output.printed import LineParser
 from trialyard.sweep.output.series import ScoreDecision
@@ -53,7 +52,6 @@ from trialyard.sweep.output.text import LineSplitter
 from trialyard.sweep.relations import space_of, starting_points
 
 MODULE = "trialyard.sweep.command_trial"
-REPEAT = "repeat"  # the folder that a repeated trial writes to, which spares the trial's own files
 SHOWN_LINES = 8  # of each stream
 DEFAULT_TRIALS = 30  # with no other limit
 MAX_INITIAL_FAILURES = 3  # if none of these gives a score, the rest would not either
@@ -264,16 +262,27 @@ class StoredSweep:
         words = shlex.split(experiment.trial_command) if MODULE in experiment.trial_command else []
         if "--" not in words:
             return None
-        command = Command(words[words.index("--") + 1 :])
+        command = Command.from_stored(words)
         writes = any(TRIAL_DIR in word for word in command.words)
         return cls(experiment, command, experiment.folder / REPEAT if writes else None)
 
     def line_of(self, trial: TrialRecord) -> str:
         """Return a trial's command, which is ready to paste once `repeat_folder` exists."""
         seed = seed_given(self.experiment, trial) or 0
-        words = self.command.filled(trial.parameters, self.repeat_folder or Path(), seed)
+        config = self.settings_of(trial)
+        words = self.command.filled(
+            trial.parameters, self.repeat_folder or Path(), seed, str, config
+        )
         line = shlex.join(["python", *words] if self.command.python_arguments == 0 else words)
-        return f"{SEED_VARIABLE}={seed} {line}" if is_rerun(self.experiment) else line
+        line = f"{SEED_VARIABLE}={seed} {line}" if is_rerun(self.experiment) else line
+        if (original := self.command.config) and not self.command.takes_config:
+            return f"{shlex.join(['cp', '-b', str(config), original])} && {line}"
+        return line
+
+    def settings_of(self, trial: TrialRecord) -> Path | None:
+        """Return the settings file with a trial's values, if the sweep has one."""
+        original = self.command.config
+        return trial.folder / SETTINGS / Path(original).name if original else None
 
 
 def sweep(
@@ -291,6 +300,8 @@ def sweep(
     """Search the arguments of a command, and return the finished experiment."""
     deadline = limits.deadline
     command.check()
+    if command.config:
+        _check_settings(command, Path(command.config))
     LineParser(objective.metrics, pattern)  # which checks the pattern
     if cluster:
         check_capacity(cluster, limits.jobs)
@@ -298,10 +309,12 @@ def sweep(
     space = space_of(command.parameters)
     first = starting_points(command.parameters, space)
     config = new_config(name or command.name, objective, space, first, limits, rules, seed)
-    sources = SourceFiles(command.words)
+    sources = command.source_files()
     flags = rules.trial_flags(objective, seed) + ["--distributed"] * sources.is_distributed
     flags += [] if pattern is None else [f"--pattern={pattern}"]
-    config["trialCommand"] = trial_command(MODULE, [*flags, "--", *command.words], cluster)
+    config["trialCommand"] = trial_command(MODULE, [*flags, *command.stored()], cluster)
+    if command.environment:
+        say(f"Trials run in the active environment, {command.environment}")
 
     try:
         with new_folder() as folder:
@@ -313,6 +326,23 @@ def sweep(
         raise
 
 
+def _check_settings(command: Command, path: Path) -> None:
+    """Refuse a settings file that no trial would get, or that cannot take a value of `--set`."""
+    from trialyard.sweep.settings_file import SettingsFile  # which most sweeps do without
+
+    file, stored = SettingsFile(path), Command.from_stored(command.stored())
+    if not stored.takes_config and os.path.isabs(stored.config or ""):
+        raise InputError(
+            f"--config {path} is outside the working folder, so the command needs the path of each "
+            f"trial's copy. Give it '{CONFIG_FILE}'"
+        )
+    # Each option of a choice, and the bounds of a range.
+    samples = {name: one.spec["_value"] for name, one in command.parameters.items()}
+    for index in range(max(map(len, samples.values()))):
+        values = {name: some[index % len(some)] for name, some in samples.items()}
+        file.edited(command.settings(values, Path(TRIAL_DIR), 0))
+
+
 def record_code(experiment: Experiment) -> None:
     """Before a resume, find a sweep's files anew, since an edit may have added an import."""
     folder = experiment.trial_setting("trialCodeDirectory") or os.curdir
@@ -321,7 +351,7 @@ def record_code(experiment: Experiment) -> None:
         with contextlib.chdir(folder):
             if problem := stored.command.why_it_cannot_run():
                 raise InputError(problem)
-            sources = SourceFiles(stored.command.words)
+            sources = stored.command.source_files()
         record_revision(experiment.folder, revision_of(sources.files, sources.places))
 
 
@@ -333,6 +363,8 @@ def best_lines(experiment: Experiment) -> list[str]:
     lines = ["", "Best command:", f"  {stored.line_of(best)}"]
     if stored.repeat_folder:
         stored.repeat_folder.mkdir(exist_ok=True)
+    if settings := stored.settings_of(best):
+        lines.append(f"Best settings: {settings}")
     if (best.folder / OUTPUT_MARKER).exists():
         lines.append(f"Its files: {best.folder / OUTPUT}")
     note = note_on_best_value(experiment, "--score best")
@@ -346,6 +378,10 @@ def _no_score_error(experiment: Experiment) -> TrialyardError:
     lines += [f"  | {line}" for log in (STDOUT, STDERR) for line in _last_lines(trial.folder / log)]
     if trial.ending.exit_code == NoMetric.exit_code:
         lines.append("Give one of its names as the score, or find the number with --pattern.")
+    stored = StoredSweep.of(experiment)
+    is_ours = stored and not (stored.command.environment or stored.command.other_python)
+    if is_ours and "ModuleNotFoundError" in lines[-1]:
+        lines.append("Trials ran in trialyard's own environment. Activate yours, and try again.")
     return TrialyardError("\n".join(map(printable, [*lines, f"Its logs are in {trial.folder}"])))
 
 

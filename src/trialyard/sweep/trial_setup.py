@@ -14,6 +14,7 @@ from pathlib import Path
 
 from trialyard.core.files import OUTPUT, OUTPUT_MARKER, WORKSPACES, experiment_of
 from trialyard.core.objective import Direction
+from trialyard.core.process import activated_path
 from trialyard.engine.backends.warm import forks
 from trialyard.engine.backends.warm.client import dial
 from trialyard.engine.nni_fixes.reporting import report_lost_run
@@ -23,8 +24,6 @@ from trialyard.sweep import STOPPED_THE_SEARCH, SearchMustStop
 from trialyard.sweep.command import Command
 from trialyard.sweep.output.curve import LAST, Scorer
 from trialyard.sweep.workspace import Workspace, WriteGuard
-
-UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 
 
 @functools.cache  # the warm server parses them, and its forks find them parsed
@@ -37,6 +36,9 @@ def parse_flags(*arguments: str) -> argparse.Namespace:
     parser.add_argument("--progress", help="the metric that is a share of the training")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
     parser.add_argument("--pattern")
+    parser.add_argument("--config", help="the settings file, of which each trial gets a copy")
+    parser.add_argument("--set", action="append", help="KEY=VALUE for that copy")
+    parser.add_argument("--environment", help="the folder of the user's own Python")
     parser.add_argument("--distributed", action="store_true", help="it starts several ranks")
     parser.add_argument(forks.FLAG, action="store_true", help="it stays for further trials")
     parser.add_argument("words", nargs="+", help="the command, or the function's file")
@@ -57,9 +59,24 @@ def load_function(arguments: list[str]) -> bool:
 
 def warm_up(arguments: list[str]) -> None:
     """Have the script's own server load its libraries while the tuner is still starting."""
-    words = parse_flags(*arguments).words
-    if (start := Command(words).python_arguments) is not None:
-        dial(words[start:], os.environ | UNBUFFERED)[0].close()
+    parse_flags(*arguments)
+    command = Command.from_stored(arguments)
+    if (start := command.python_arguments) is not None:
+        variables = program_variables(command)
+        dial(command.words[start:], variables, python=command.other_python)[0].close()
+
+
+def program_variables(command: Command) -> dict[str, str]:
+    """Return the variables that a command has in every trial, with its environment activated."""
+    variables = os.environ | {"PYTHONUNBUFFERED": "1"}
+    if prefix := command.environment:
+        variables["PATH"] = activated_path(prefix)
+        if os.path.exists(f"{prefix}/conda-meta"):
+            variables.pop("VIRTUAL_ENV", None)
+            variables["CONDA_PREFIX"] = prefix
+        else:
+            variables["VIRTUAL_ENV"] = prefix
+    return variables
 
 
 def output_folder() -> Path:

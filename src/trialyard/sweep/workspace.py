@@ -334,6 +334,10 @@ class Workspace:
         is_inside = path == self._source or path.startswith(f"{self._source}/")
         return self._root + path if is_inside else path
 
+    def owns(self, path: Path) -> bool:
+        """Return whether a path lies in the copy itself, and not in a folder that it links to."""
+        return path.parent.resolve().is_relative_to(os.path.realpath(self._root))
+
     def close(self) -> None:
         """Release the copy for the next trial."""
         os.close(self._lock)
@@ -389,7 +393,7 @@ class Workspace:
         """Copy an earlier run's files back, so that a script finds its checkpoint."""
         for name, origin in origins.items():
             target = Path(os.path.normpath(Path(self.folder, origin)))
-            if target.parent.resolve().is_relative_to(os.path.realpath(self._root)):  # not linked
+            if self.owns(target):
                 with contextlib.suppress(OSError):
                     target.parent.mkdir(parents=True, exist_ok=True)
                     target.unlink(missing_ok=True)

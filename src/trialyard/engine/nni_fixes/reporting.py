@@ -276,12 +276,6 @@ _HOLDERS = (
 )
 
 
-def has_acted_as_trial() -> bool:
-    """Return whether this process has asked NNI for parameters, or reported to it."""
-    channels = sys.modules.get("nni.runtime.trial_command_channel")
-    return channels is not None and channels._channel is not None
-
-
 def adopt_trial() -> None:
     """Make NNI know the trial that this forked process has just become.
 

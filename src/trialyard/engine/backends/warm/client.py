@@ -19,6 +19,7 @@ USAGE = """usage: trialyard-exec [--ray ADDRESS [--cpus N] [--gpus N]] [-u] SCRI
 As `python`, but started warm. -m MODULE may stand for SCRIPT.
 With --ray it runs on the Ray cluster at HOST:PORT or ray://HOST:PORT."""
 ATTEMPTS = 3
+OLD_PYTHONS = [f"python3.{minor}" for minor in range(9)]
 CLUSTER_FLAGS = ("--ray", "--cpus", "--gpus")  # importing them would slow each local trial
 FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 WARM_PYTHON = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]  # needs no PATH
@@ -49,12 +50,21 @@ def is_remote(arguments: list[str]) -> bool:
 
 
 def dial(
-    arguments: list[str], environment: dict[str, str], folder: str = os.curdir
+    arguments: list[str],
+    environment: dict[str, str],
+    folder: str = os.curdir,
+    python: str | None = None,
 ) -> tuple[socket.socket, dict]:
-    """Return a connection to the server for `python ARGUMENTS`, and the request that runs them."""
+    """Return a connection to the server for `python ARGUMENTS`, and the request that runs them.
+
+    `python` is the path of the interpreter, if that is not ours.
+    """
+    version = os.path.basename(os.path.realpath(python)) if python else ""
+    if version.startswith("python2") or version in OLD_PYTHONS:
+        raise ColdStart(f"{version} is older than 3.9")
     target, rest, environment = _split(arguments, environment, folder)
     request = {"arguments": rest, "environment": environment}
-    return connect(target, target + rest, environment, folder), request
+    return connect(target, target + rest, environment, folder, python), request
 
 
 def has_server(arguments: list[str], environment: dict[str, str]) -> bool:
@@ -78,11 +88,11 @@ def _split(
 
 
 def _request_fork(
-    arguments: list[str], environment: dict[str, str], streams: list[int]
+    arguments: list[str], environment: dict[str, str], streams: list[int], python: str | None = None
 ) -> tuple[socket.socket, int]:
     """Return a supervisor's connection and id. It starts the trial on `protocol.READY`."""
     for _ in range(ATTEMPTS):
-        supervisor, request = dial(arguments, environment)
+        supervisor, request = dial(arguments, environment, python=python)
         try:
             protocol.send(supervisor, request, streams)
             answer, _ = protocol.receive(supervisor)
@@ -108,9 +118,15 @@ class Forked:
     """A trial that the warm server forks, with some of `Popen`'s methods. Closing kills it."""
 
     def __init__(
-        self, arguments: list[str], environment: dict[str, str], streams: list[int]
+        self,
+        arguments: list[str],
+        environment: dict[str, str],
+        streams: list[int],
+        python: str | None = None,
     ) -> None:
-        self.supervisor, self.supervisor_pid = _request_fork(arguments, environment, streams)
+        self.supervisor, self.supervisor_pid = _request_fork(
+            arguments, environment, streams, python
+        )
         self.fileno, self.close = self.supervisor.fileno, self.supervisor.close
         self.returncode: int | None = None
 

@@ -6,6 +6,8 @@ its own, so trials lose nothing when the server dies. A trial runs its script as
 or is interrupted simply ends, and the supervisor forks a new one.
 """
 
+from __future__ import annotations
+
 import atexit
 import builtins
 import contextlib
@@ -26,9 +28,15 @@ from itertools import islice
 from types import ModuleType
 from typing import NoReturn
 
-from trialyard.engine.backends.warm import protocol
-from trialyard.engine.backends.warm.imports import is_installed
-from trialyard.engine.nni_fixes.reporting import adopt_trial, report_if_io_error
+from . import protocol
+from .imports import is_installed
+
+if protocol.IS_OTHER_PYTHON:  # which has none of our repairs, so its server never loads NNI
+
+    def adopt_trial() -> None: ...
+    def report_if_io_error(error: BaseException | None) -> None: ...
+else:
+    from trialyard.engine.nni_fixes.reporting import adopt_trial, report_if_io_error
 
 FOLDER_VARIABLE = "TRIALYARD_WORKING_COPY"  # a copy of the server's folder, for one trial to run in
 GRACE_SECONDS = 5
@@ -186,7 +194,7 @@ def run_trial(
     if folder := os.environ.pop(FOLDER_VARIABLE, None):
         target = _enter_working_copy(folder, target)
     sys.argv[:] = [target[-1], *arguments]
-    sys.orig_argv[:] = [sys.executable, *context.target, *arguments]
+    sys.orig_argv = [sys.executable, *context.target, *arguments]
     preloaded, pid = len(sys.modules), os.getpid()
     main = sys.modules["__main__"] = ModuleType("__main__")
 

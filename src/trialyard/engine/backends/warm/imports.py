@@ -4,6 +4,8 @@ Only installed libraries may be loaded ahead. The user's own modules are read fo
 and loaded anew by each trial so that edits count.
 """
 
+from __future__ import annotations
+
 import ast
 import os
 import re
@@ -14,8 +16,9 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 
-_OWN_FOLDER = os.path.dirname(sys.modules["trialyard"].__file__ or "")
+_OWN_FOLDER = os.path.abspath(f"{__file__}/../../../..")  # the package trialyard
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, _OWN_FOLDER + os.sep)
+_STANDARD_MODULES = getattr(sys, "stdlib_module_names", ())  # from Python 3.10 on
 # Code that may change what a later import does. The choice of GPUs is read only on first use.
 _SETUP = re.compile(
     r"environ(\[(?!'CUDA_VISIBLE_DEVICES')[^\n]*?\] \+?= |\.(update|setdefault|pop)\(| \|= )"
@@ -128,7 +131,7 @@ class _Reader:
         called = set(re.findall(r"(\w+)\(", code))
         sets_up = bool(_SETUP.search(code) or called & self.setup_functions)
         self.plan.may_preload_lazy &= not sets_up
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
             if sets_up:
                 self.setup_functions.add(statement.name)
         elif sets_up or "basicConfig" in called:  # which does nothing once NNI has set up logging
@@ -148,7 +151,7 @@ class _Reader:
                     self.read(spec.origin, spec.parent or "")
         elif not self.setup_at:
             self.plan.imports.append((name, members))
-        elif top.name not in sys.stdlib_module_names and not self.plan.note:
+        elif top.name not in _STANDARD_MODULES and not self.plan.note:
             self.plan.may_preload_lazy = False
             self.plan.note = (
                 f"importing {top.name} cold, since {self.setup_at} first changes the environment"

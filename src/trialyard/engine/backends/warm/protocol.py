@@ -4,6 +4,8 @@ The clients are `trialyard-exec`, a sweep's trial, and the manager. A client sen
 awaits the answer. It then sends READY and a byte for each signal, until it is told the exit.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import socket
@@ -18,7 +20,7 @@ HEADER_BYTES = 4
 def encoded(message: dict) -> bytes:
     """Return a message as JSON, behind its length."""
     body = json.dumps(message).encode()
-    return len(body).to_bytes(HEADER_BYTES) + body
+    return len(body).to_bytes(HEADER_BYTES, "big") + body
 
 
 def send(peer: socket.socket, message: dict, descriptors: list[int] | None = None) -> None:
@@ -33,7 +35,7 @@ def receive(peer: socket.socket) -> tuple[dict, list[int]]:
     header, descriptors, _, _ = socket.recv_fds(peer, HEADER_BYTES, 3)
     if not header:
         raise EOFError
-    body, size = b"", int.from_bytes(header)
+    body, size = b"", int.from_bytes(header, "big")
     while len(body) < size:
         if not (part := peer.recv(size - len(body))):
             raise EOFError
@@ -51,6 +53,14 @@ def receive_request(client: socket.socket) -> tuple[dict, list[int]]:
 
 
 WARM_SERVER = "trialyard.engine.backends.warm.server"
+IS_OTHER_PYTHON = not __name__.startswith("trialyard.")  # whether this process is in one
+# Loads this package alone, under a private name: the libraries beside it are for our Python.
+_OTHER_PYTHONS_MAIN = f"""import sys
+sys.path[:] = filter(None, sys.path)
+package = sys.modules["_trialyard_warm"] = type(sys)("_trialyard_warm")
+package.__path__ = [{os.path.dirname(__file__)!r}]
+from _trialyard_warm.server import Server
+Server(*sys.argv[2:]).serve()"""
 MAX_SERVERS = 3  # per experiment; each holds its own copy of torch
 
 # Libraries read these as they load, so trials that differ in one cannot share a server.
@@ -66,14 +76,23 @@ class ColdStart(Exception):
 
 
 def connect(
-    target: list[str], command: list[str], environment: dict[str, str], folder: str
+    target: list[str],
+    command: list[str],
+    environment: dict[str, str],
+    folder: str,
+    python: str | None = None,
 ) -> socket.socket:
-    """Connect to the server for `target`: the script, or `-m` and module, that `command` runs."""
+    """Connect to the server for `target`: the script, or `-m` and module, that `command` runs.
+
+    `python` is the server's interpreter, if that is not ours.
+    """
     manager = environment.get("TRIALYARD_MANAGER_PID")
     if not manager:
         raise ColdStart("it runs outside a local experiment")
-    key = _inherited(target, environment, folder)
-    return connect_shared(manager, key, WARM_SERVER, ["lazy", *command], environment, folder)
+    key = _inherited([python, *target] if python else target, environment, folder)
+    return connect_shared(
+        manager, key, WARM_SERVER, ["lazy", *command], environment, folder, python
+    )
 
 
 def is_started(target: list[str], environment: dict[str, str]) -> bool:
@@ -94,6 +113,7 @@ def connect_shared(
     arguments: list[str],
     environment: dict[str, str],
     cwd: str,
+    python: str | None = None,
 ) -> socket.socket:
     """Connect to the server that `manager`'s trials share if they have the same `key`."""
     try:
@@ -101,16 +121,17 @@ def connect_shared(
         try:
             return _dial(path)
         except (FileNotFoundError, ConnectionRefusedError):
-            return _start_and_dial(path, manager, module, arguments, environment, cwd)
+            return _start_and_dial(path, manager, module, arguments, environment, cwd, python)
     except OSError as error:
         raise ColdStart(f"its server cannot be reached ({error})") from None
 
 
 def server_command(
-    module: str, listener: socket.socket, manager: str, arguments: list[str]
+    module: str, listener: socket.socket, manager: str, arguments: list[str], python: str | None
 ) -> list[str]:
     """Return the command of a server that takes over the socket `listener`."""
-    return [sys.executable, "-P", "-m", module, str(listener.fileno()), manager, *arguments]
+    program = [python, "-c", _OTHER_PYTHONS_MAIN] if python else [sys.executable, "-P", "-m"]
+    return [*program, module, str(listener.fileno()), manager, *arguments]
 
 
 def _socket_path(manager: str, key: list, module: str) -> str:
@@ -153,6 +174,7 @@ def _start_and_dial(
     arguments: list[str],
     environment: dict[str, str],
     cwd: str,
+    python: str | None,
 ) -> socket.socket:
     import contextlib
     import fcntl
@@ -175,7 +197,7 @@ def _start_and_dial(
             os.chmod(path, 0o600)
             listener.listen(1024)
             subprocess.Popen(
-                server_command(module, listener, manager, arguments),
+                server_command(module, listener, manager, arguments, python),
                 env={name: text for name, text in environment.items() if not _is_trials_own(name)},
                 cwd=cwd,
                 pass_fds=[listener.fileno()],

@@ -1,5 +1,7 @@
 """The warm server: imports a script's libraries once, and then forks a process for each trial."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import gc
@@ -15,11 +17,10 @@ import weakref
 from collections.abc import Iterator
 from typing import NoReturn
 
-from trialyard.engine.backends.warm import protocol
-from trialyard.engine.backends.warm.forks import ForkContext, Supervisor, open_pidfd
-from trialyard.engine.backends.warm.imports import is_installed, plan_imports
-from trialyard.engine.backends.warm.protocol import WARM_SERVER, server_command
-from trialyard.engine.nni_fixes.reporting import has_acted_as_trial
+from . import protocol
+from .forks import ForkContext, Supervisor, open_pidfd
+from .imports import is_installed, plan_imports
+from .protocol import IS_OTHER_PYTHON, WARM_SERVER, server_command
 
 # Arrow, which pandas loads, would start a thread that only returns memory to the system.
 QUIET_ALLOCATOR = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
@@ -76,6 +77,8 @@ class Server:
         before = set(sys.modules)
         with self.loading():
             for name, members in imports:
+                if IS_OTHER_PYTHON and name.partition(".")[0] in ("nni", "trialyard"):
+                    continue
                 with contextlib.suppress(Exception, SystemExit):  # the trial will show the error
                     __import__(name, fromlist=members)
         return _why_fork_is_unsafe(set(sys.modules) - before)
@@ -180,8 +183,9 @@ class Server:
     def restart(self, mode: str) -> NoReturn:
         """Start afresh on the same socket; waiting clients stay queued."""
         self.listener.set_inheritable(True)
+        python = sys.executable if IS_OTHER_PYTHON else None
         command = server_command(
-            WARM_SERVER, self.listener, self.manager_pid, [mode, *self.command]
+            WARM_SERVER, self.listener, self.manager_pid, [mode, *self.command], python
         )
         os.execve(sys.executable, command, self.initial_environment)
 
@@ -209,12 +213,20 @@ def _why_fork_is_unsafe(new_modules: set[str]) -> str:
         time.sleep(0.005)
     if _has_started_cuda():
         return "one of its imports starts CUDA, which does not survive a fork"
-    if has_acted_as_trial():
+    if IS_OTHER_PYTHON and "nni" in sys.modules:
+        return "one of its installed imports loads NNI, which would keep the first trial's id"
+    if _has_acted_as_trial():
         return "one of its installed imports calls NNI as it loads"
     for name in new_modules:
         if not is_installed(getattr(sys.modules.get(name), "__dict__", {}).get("__file__")):
             return f"a library imports {name}, which is not installed and may be edited"
     return ""
+
+
+def _has_acted_as_trial() -> bool:
+    """Return whether this process has asked NNI for parameters, or reported to it."""
+    channels = sys.modules.get("nni.runtime.trial_command_channel")
+    return channels is not None and channels._channel is not None
 
 
 def _has_started_cuda() -> bool:
