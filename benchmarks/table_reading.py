@@ -55,7 +55,8 @@ def with_trialyard(path):
 def measure(read, path):
     before, start, used = kilobytes("VmRSS"), time.perf_counter(), time.process_time()
     read(path)
-    return time.perf_counter() - start, time.process_time() - used, (kilobytes("VmHWM") - before) / 1000
+    seconds = time.perf_counter() - start, time.process_time() - used
+    return *seconds, (kilobytes("VmHWM") - before) / 1000
 
 
 def main():

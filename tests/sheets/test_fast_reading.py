@@ -90,7 +90,7 @@ def test_what_pandas_writes_is_read_back(text, end):
     ]
 
 
-def test_a_null_character_hides_no_separator():
+def test_a_null_character_is_dropped():
     content = b"name,size\n" + b"a long enough name,1\n" * 99 + b"a lo\0ng one,2\nthe last,3\n"
     assert parsed(content, ",")[-2:] == [(101, ["a long one", "2"]), (102, ["the last", "3"])]
 

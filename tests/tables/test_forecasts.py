@@ -111,7 +111,7 @@ def test_every_family_takes_features_that_differ_from_fold_to_fold(plan_of, tmp_
     assert len({fold.train.features.dense("plain").shape[1] for fold in table.folds()}) > 3
     for family in FAMILIES:
         outputs = fit(tmp_path / "prepared", family)[1].outputs
-        assert rmse(table.sample("validation").actual, outputs) < 4, family
+        assert rmse(table.truth("validation").y_true, outputs) < 4, family
 
 
 def test_the_last_value_and_the_same_season_are_compared_with(plan_of, tmp_path):

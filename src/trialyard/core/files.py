@@ -86,7 +86,7 @@ def detect_encoding(content: bytes) -> str | None:
     # alike. So the only code page is the commonest.
     known = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
     found = chardet.detect(
-        content, max_bytes=len(content), compat_names=False, include_encodings=known
+        content, max_bytes=len(content), compat_names=False, include_encodings=("ascii", *known)
     )
     return found["encoding"]
 

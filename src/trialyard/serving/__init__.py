@@ -1,1 +1,1 @@
-"""Exports a search's best model, loads a bundle, and writes or serves its predictions."""
+"""Export a search's best model, load a bundle, and write, score or serve its predictions."""

@@ -1,4 +1,4 @@
-"""The web application of `trialyard serve`."""
+"""The web application of `trialyard serve`: its routes, its queue and its OpenAPI description."""
 
 import asyncio
 import contextlib
@@ -162,11 +162,11 @@ def _as_json(
     return Response(json.dumps(content), status, headers, "application/json")
 
 
-# JOINED: Receives requests' bodies, within limits on their time and on the memory that they all tak
+# Receives requests' bodies, within limits on their time and on the memory that they all tak
 
 
 class Uploads:
-    """For one event loop."""
+    """Receives the bodies of one event loop's requests, within limits on time and memory."""
 
     def __init__(self) -> None:
         self._buffered = 0
@@ -219,13 +219,16 @@ async def _in_time(request: Request) -> AsyncIterator[bytes]:
         yield piece
 
 
-# JOINED: Works on one request at a time, and on none whose client has gone.
+# Works on one request at a time, and on none whose client has gone.
 
 T = TypeVar("T")
 
 
 class Worker:
-    """With one thread the requests share nothing of the model, and /health still answers."""
+    """Works on one request at a time, and on none whose client has gone.
+
+    With one thread, requests share nothing of the model, and /health still answers.
+    """
 
     def __init__(self) -> None:
         self._thread, self._turn = ThreadPoolExecutor(1), asyncio.Lock()
@@ -257,7 +260,7 @@ class Worker:
         return await result
 
 
-# JOINED: The OpenAPI description of `POST /predict`, from what a bundle's model takes.
+# The OpenAPI description of `POST /predict`, from what a bundle's model takes.
 
 Json = dict[str, Any]
 

@@ -1,4 +1,7 @@
-"""What `serve` allows its clients. docs/production.md states each of these."""
+"""Turn a request's body into a model's outputs, within the limits that docs/production.md states.
+
+No text in a request is ever taken for a path.
+"""
 
 import io
 import json
@@ -35,7 +38,7 @@ MAX_REQUEST_PIXELS = 16 * MAX_PIXELS
 JPEG_FACTOR = 4  # a JPEG is decoded at a fraction of its size, so so many pixels count as one
 
 
-# JOINED: From a request's body to a model's outputs. No text in a request is ever taken for a path.
+# From a request's body to a model's outputs. No text in a request is ever taken for a path.
 
 Check = Callable[[], None]  # raises once the client has gone; work calls it between its steps
 Upload = tuple[str, bytes]  # the name that its sender knows it by, and its content
@@ -44,7 +47,7 @@ _PACKED = (b"\x1f\x8b", b"PK\x03\x04")  # these would unpack to far more than a 
 
 
 class BodyReader:
-    """For one request to either kind of model."""
+    """Reads one request's body and predicts from it, with either kind of model."""
 
     def __init__(self, model: Any, is_table: bool, check: Check) -> None:
         self._model, self._is_table, self._check = model, is_table, check
@@ -75,7 +78,7 @@ class BodyReader:
             return self._outputs([path])
 
     def of_images(self, uploads: list[Upload]) -> np.ndarray:
-        """Through files, so that they are decoded exactly as `trialyard predict` does."""
+        """Predict through files, so that images are decoded exactly as `trialyard predict` does."""
         if self._is_table:
             raise InputError("this model takes rows of a table, as JSON or CSV, and no images")
         # with Pillow
@@ -152,7 +155,7 @@ def _check_keys(rows: list[dict[str, Any]], needed: set[str]) -> None:
 
 
 def _as_frame(rows: list[Any], width: int) -> pd.DataFrame:
-    """Rows that each have keys of their own make far more cells than their body has bytes."""
+    """Build a frame, unless rows with keys of their own would make too many cells of it."""
     check_shape("the request", 0, width)
     if len(rows) * width > MAX_CELLS:
         raise InputError(f"the request has over {MAX_CELLS:,} cells; send it in parts")
@@ -169,7 +172,7 @@ def _as_array(rows: list[Any]) -> np.ndarray:
     return array
 
 
-# JOINED: Checks a request's images by their headers, before any pixel is decoded.
+# Checks a request's images by their headers, before any pixel is decoded.
 
 
 def decoding_groups(uploads: Sequence[tuple[str, bytes]], is_resized: bool) -> list[list[int]]:
@@ -189,7 +192,7 @@ def decoding_groups(uploads: Sequence[tuple[str, bytes]], is_resized: bool) -> l
 
 
 def _cost(name: str, content: bytes, is_resized: bool) -> int:
-    """The pixels that an image counts as. It is refused if they are too many."""
+    """Return the pixels that an image counts as. It is refused if they are too many."""
     from PIL import Image  # a table's small install lacks Pillow
 
     from trialyard.data.image_files import SUFFIXES, UNREADABLE

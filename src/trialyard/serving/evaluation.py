@@ -1,4 +1,4 @@
-"""The scores that a bundle recorded at training, as far as new ones may be set against them."""
+"""Score a model on new labelled data, and compare that with the scores of its training."""
 
 import math
 from collections.abc import Sequence
@@ -24,36 +24,40 @@ Interval = tuple[float, float]
 
 @dataclass
 class RecordedScores:
+    """The scores that a bundle recorded at training, as far as they are comparable."""
+
     manifest: Manifest
     splits: Sequence[str]  # those that were scored as the new data is
     threshold: float | None  # the user's, which training's decisions did not have
 
     def scores(self, metric: str) -> dict[str, float]:
-        """By split."""
+        """Return the recorded score of each comparable split."""
         if self.threshold is not None and metric in metrics.OF_DECISIONS:
             return {}
         found = {split: self._score(split, metric) for split in self.splits}
         return {split: value for split, value in found.items() if value is not None}
 
     def intervals(self, metric: str) -> dict[str, Interval]:
-        """By split."""
+        """Return the recorded interval of each comparable split."""
         stored = self.manifest.intervals
         found = {x: stored.get(x, {}).get(self._name(x, metric)) for x in self.scores(metric)}
         return {split: interval for split, interval in found.items() if interval}
 
     def interval(self, metric: str) -> Interval | None:
-        """That of the test score, or if there is none, of validation's."""
+        """Return the test score's interval, or without a test score that of validation."""
         return self.intervals(metric).get("test" if "test" in self.scores(metric) else "validation")
 
     def is_worse(self, metric: str, interval: Interval | None) -> bool:
-        """Whether the whole interval is worse than the whole recorded one, so never without one."""
+        """Tell whether the whole interval is worse than the whole recorded one, so never without
+        one.
+        """
         if not interval or not (before := self.interval(metric)):
             return False
         losses = Objective.to(metrics.direction_of(metric)).losses
         return min(map(losses, interval)) > max(map(losses, before))
 
     def _name(self, split: str, metric: str) -> str:
-        """A network's scores have other names. What a script calls its loss may be anything."""
+        """Return a metric's name in the manifest. What a script calls its loss may be anything."""
         is_own = self.manifest.scored_by == "trialyard"
         is_renamed = metric == "log-loss" and is_own and metric not in self.manifest.scores[split]
         return "loss" if is_renamed else metric
@@ -72,7 +76,7 @@ def comparable_splits(manifest: Manifest, data: Labelled) -> tuple[list[str], li
     weighted = manifest.weighted
     if weighted is None:
         weighted = [*manifest.scores] if column else []
-    is_even = not np.ptp(data.sample.weights)
+    is_even = not np.ptp(data.truth.weights)
     alike = [
         split
         for split in manifest.scores
@@ -90,13 +94,15 @@ def comparable_splits(manifest: Manifest, data: Labelled) -> tuple[list[str], li
     ]
 
 
-# JOINED: From a model and labelled data to what `evaluate` shows.
+# From a model and labelled data to what `evaluate` shows.
 
 MIN_NEW = 20  # examples, to be scored apart from those of training
 
 
 @dataclass
 class Score:
+    """One metric on the new data, beside a constant guess and the scores of training."""
+
     value: float | None  # None where the data leaves it undefined
     interval: tuple[float, float] | None  # at 95%
     constant: float | None  # the best constant guess's, on the same examples
@@ -107,7 +113,7 @@ class Score:
 
 @dataclass
 class Overlap:
-    """Of data that holds examples which the model was trained on."""
+    """The examples that the model was trained on, and the scores without them."""
 
     trained: int  # about how many
     examples: int  # that are surely new: a random three quarters of the others
@@ -116,6 +122,8 @@ class Overlap:
 
 @dataclass
 class ClassScore:
+    """The precision, recall and F1 of one class."""
+
     label: Label
     examples: int
     precision: float | None
@@ -125,6 +133,8 @@ class ClassScore:
 
 @dataclass
 class Evaluation:
+    """Everything that `trialyard evaluate` shows."""
+
     examples: int
     target: str | None
     weight: str | None  # the column that the scores are weighted by
@@ -158,8 +168,8 @@ def evaluate_model(
     metric = metrics.metric_for(manifest.task, manifest.tuned_metric)
     is_macro = manifest.kind == "network" and metric == "f1"  # as its search scored it
     problem = _Problem([*map(str, classes)], None if is_macro else decision.positive_index, metric)
-    chosen = decision(data.outputs) if classes else None
-    scored = Predictions(problem, data.sample, data.outputs, chosen)
+    y_pred = decision(data.outputs) if classes else None
+    scored = Predictions(problem, data.truth, data.outputs, y_pred)
     splits, unlike = comparable_splits(manifest, data)
     recorded = RecordedScores(manifest, splits, threshold)
     scores, overlap = _scores(scored, recorded), _overlap(scored, recorded, data)
@@ -168,7 +178,7 @@ def evaluate_model(
             score.is_worse = name in overlap.scores and overlap.scores[name].is_worse
             score.recorded, score.recorded_intervals = {}, {}
     places = np.asarray(data.places).tolist()
-    mistakes = worst_mistakes(data.sample.actual, data.outputs, chosen, classes, places)
+    mistakes = worst_mistakes(data.truth.y_true, data.outputs, y_pred, classes, places)
     result = Evaluation(
         examples=len(data.outputs),
         target=manifest.target or columns.target,
@@ -184,9 +194,9 @@ def evaluate_model(
         training_warnings=manifest.warnings,
         files=data.files,
     )
-    if chosen is not None:
-        result.classes = _by_class(data, chosen, classes)
-        result.confusion = confusion_counts(data.sample.actual, chosen, len(classes)).tolist()
+    if y_pred is not None:
+        result.classes = _by_class(data, y_pred, classes)
+        result.confusion = confusion_counts(data.truth.y_true, y_pred, len(classes)).tolist()
     return result
 
 
@@ -199,11 +209,11 @@ def _labelled(model: Any, source: Path, columns: ColumnFlags) -> Labelled:
 
 
 def _scores(scored: Predictions, recorded: RecordedScores) -> dict[str, Score]:
-    (actual, weights, _), problem = scored.sample, scored.problem
+    (y_true, weights, _), problem = scored.truth, scored.problem
     intervals, scores = scored.intervals(), {}
     for name, value in scored.scores().items():
         guess = metrics.constant_score(
-            name, actual, len(problem.classes), problem.positive, weights
+            name, y_true, len(problem.classes), problem.positive, weights
         )
         interval = intervals.get(name)
         is_worse = recorded.is_worse(name, interval)
@@ -225,9 +235,9 @@ def _overlap(scored: Predictions, recorded: RecordedScores, data: Labelled) -> O
     share, is_new = found
     overlap = Overlap(round(share * len(is_new)), int(is_new.sum()), {})
     if overlap.examples >= MIN_NEW:
-        chosen = None if scored.chosen is None else scored.chosen[is_new]
-        sample, outputs = scored.sample.part(is_new), scored.outputs[is_new]
-        new = replace(scored, sample=sample, outputs=outputs, chosen=chosen)
+        y_pred = None if scored.y_pred is None else scored.y_pred[is_new]
+        truth, outputs = scored.truth.part(is_new), scored.outputs[is_new]
+        new = replace(scored, truth=truth, outputs=outputs, y_pred=y_pred)
         overlap.scores = _scores(new, recorded)
     return overlap
 
@@ -246,7 +256,7 @@ def _overlap_warning(overlap: Overlap | None, data: Labelled) -> list[str]:
 
 
 def _not_checked(data: Labelled, recorded: RecordedScores, metric: str) -> list[str]:
-    """What a reader might otherwise take the lack of a finding to rule out."""
+    """List what a reader might otherwise take the lack of a finding to rule out."""
     manifest = recorded.manifest
     gaps = [f"Drift in {one}." for one in data.drift.unchecked()] if data.drift else []
     if not data.drift:
@@ -259,15 +269,15 @@ def _not_checked(data: Labelled, recorded: RecordedScores, metric: str) -> list[
     return gaps
 
 
-def _by_class(data: Labelled, chosen: np.ndarray, classes: list[Label]) -> list[ClassScore]:
-    actual, weights, _ = data.sample
+def _by_class(data: Labelled, y_pred: np.ndarray, classes: list[Label]) -> list[ClassScore]:
+    y_true, weights, _ = data.truth
     right, given, wanted = (
         np.bincount(numbers, weights * counts, len(classes))
-        for numbers, counts in ((actual, actual == chosen), (chosen, 1), (actual, 1))
+        for numbers, counts in ((y_true, y_true == y_pred), (y_pred, 1), (y_true, 1))
     )
     with np.errstate(invalid="ignore"):
         ratios = np.column_stack([right / given, right / wanted, 2 * right / (given + wanted)])
-    examples = np.bincount(actual, minlength=len(classes)).tolist()
+    examples = np.bincount(y_true, minlength=len(classes)).tolist()
     return [
         ClassScore(label, count, *map(_defined, some))
         for label, count, some in zip(classes, examples, ratios, strict=True)

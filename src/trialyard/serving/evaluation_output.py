@@ -1,4 +1,4 @@
-"""An evaluation as tables or as JSON."""
+"""Write an evaluation as tables, as JSON, or as a page that stands alone."""
 
 import contextlib
 import json
@@ -52,7 +52,7 @@ def as_tables(evaluation: Evaluation) -> str:
 
 
 def score_sets(evaluation: Evaluation) -> dict[str, dict[str, Score]]:
-    """By their titles, with the one that says most about new data first."""
+    """Return the sets of scores by title, with the one that says most about new data first."""
     if not (overlap := evaluation.overlap):
         return {"Scores": evaluation.scores}
     whole = {name: replace(one, is_worse=False) for name, one in evaluation.scores.items()}
@@ -61,7 +61,7 @@ def score_sets(evaluation: Evaluation) -> dict[str, dict[str, Score]]:
 
 
 def tables_of(evaluation: Evaluation) -> dict[str, Rows]:
-    """By their titles."""
+    """Return the tables of classes and of mistakes, by title."""
     classes = [
         [short(one.label), f"{one.examples:,}", *map(_figure, (one.precision, one.recall, one.f1))]
         for one in evaluation.classes
@@ -109,14 +109,14 @@ def _figure(value: Any) -> str:
     return "-" if value is None else rounded(value, 4)
 
 
-# JOINED: An evaluation as a page that stands alone.
+# An evaluation as a page that stands alone.
 
 _SIGNATURE = b'<p class="kicker">Evaluation</p>'  # near the top of every such page
 _TOP_BYTES = 2**16
 
 
 def refuse_other_files(path: Path) -> None:
-    """The page may replace only an earlier one of its kind."""
+    """Refuse to replace any file but an earlier evaluation's page."""
     with contextlib.suppress(OSError):  # writing says what is wrong
         if not path.is_file():
             return

@@ -1,4 +1,4 @@
-"""`export`: the best trial's model, as a bundle that needs its experiment no more."""
+"""Export a trial's model as a bundle that stands alone, or else the files that it saved."""
 
 import contextlib
 import shutil
@@ -50,7 +50,9 @@ def export(
     trial: str | None = None,
     facts: Mapping[str, Any] | None = None,
 ) -> Manifest:
-    """With `overwrite`, `folder` may hold files: only an earlier bundle's are replaced.
+    """Write a trial's bundle to `folder`, and return its manifest.
+
+    With `overwrite`, `folder` may hold files, of which only an earlier bundle's are replaced.
 
     `trial` is a number or an id, by default the best trial's. `facts` are further fields of its
     manifest.
@@ -188,7 +190,7 @@ def _as_onnx(source: Path, manifest: Manifest) -> bytes:
         return to_onnx(network, example, steps.any_size, samples)
 
 
-# JOINED: `export` of a trial that has no bundle: the files that it saved, as they are.
+# `export` of a trial that has no bundle: the files that it saved, as they are.
 
 
 def own_files(trial: TrialRecord) -> list[str]:

@@ -1,4 +1,4 @@
-"""A model's outputs for some data, beside that data's true values."""
+"""Pair a model's outputs for some rows with those rows' true values."""
 
 import contextlib
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ BLOCKS = 10  # stretches of time
 
 
 class ColumnFlags(NamedTuple):
-    """As the user typed them."""
+    """The flags of `evaluate` that name columns, as the user typed them."""
 
     target: str | None = None
     group: str | None = None
@@ -48,8 +48,10 @@ class ColumnFlags(NamedTuple):
 
 @dataclass
 class Labelled:
+    """A model's outputs for some examples, beside their true values."""
+
     outputs: np.ndarray
-    sample: GroundTruth
+    truth: GroundTruth
     places: Any  # each one's row number, or its file's name
     warnings: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)  # each one's path, by its name
@@ -59,9 +61,9 @@ class Labelled:
     is_weighted_as_trained: bool = False  # whether that is training's, perhaps by another name
 
 
-def unweighted(actual: np.ndarray) -> GroundTruth:
-    """Of independent examples that count the same."""
-    return GroundTruth(actual, np.ones(len(actual)), np.arange(len(actual)))
+def unweighted(y_true: np.ndarray) -> GroundTruth:
+    """Return the ground truth of independent examples that count the same."""
+    return GroundTruth(y_true, np.ones(len(y_true)), np.arange(len(y_true)))
 
 
 def label_rows(
@@ -72,7 +74,7 @@ def label_rows(
     classes: list[str],
     time: Sequence[Column] = (),
 ) -> Labelled:
-    """`outputs` are for all of the table's rows. Those that cannot be scored are taken out.
+    """Pair the `outputs` for all of a table's rows with their targets, leaving out the unscorable.
 
     Rows of one group, or else of one stretch of `time`, are not taken to be independent.
     """
@@ -82,11 +84,11 @@ def label_rows(
     )
     rows, warnings = table.frame.index, list[str]()
     drop_unscorable(table, target, classes, None, warnings)
-    facts = read_row_metadata(table, Roles(target, group, weight, []), warnings)
-    if facts.empty:
+    metadata = read_row_metadata(table, Roles(target, group, weight, []), warnings)
+    if metadata.empty:
         raise InputError(" ".join([f"{table.name} has no row to score.", *warnings]))
-    actual = known_targets(table, target, classes, None)
-    clusters = group_numbers(facts)
+    y_true = known_targets(table, target, classes, None)
+    clusters = group_numbers(metadata)
     if time and not group:
         with contextlib.suppress(InputError):  # a time that the model does not read may be amiss
             times = read_row_metadata(
@@ -94,12 +96,12 @@ def label_rows(
             )
             places = pd.Series(time_numbers(times)).rank(method="first").to_numpy(int) - 1
             clusters = places * BLOCKS // len(places)
-    sample, kept = GroundTruth(actual, facts[WEIGHT].to_numpy(), clusters), table.frame.index
+    truth, kept = GroundTruth(y_true, metadata[WEIGHT].to_numpy(), clusters), table.frame.index
     said = [*table.notes, *warnings]
-    return Labelled(outputs[rows.get_indexer(kept)], sample, kept, said, weight=weight)
+    return Labelled(outputs[rows.get_indexer(kept)], truth, kept, said, weight=weight)
 
 
-# JOINED: Labelled rows for a table's model.
+# Labelled rows for a table's model.
 
 
 def labelled_for_table(model: "TableModel", source: Path, columns: ColumnFlags) -> Labelled:
@@ -132,7 +134,7 @@ def labelled_for_table(model: "TableModel", source: Path, columns: ColumnFlags) 
 
 
 def _in(rows: "InputRows", name: str | None) -> str | None:
-    """What the table calls one of training's columns, if it has it."""
+    """Return what the table calls one of training's columns, if it has it."""
     return name and (rows.names.get(name) or rows.table.find(name))
 
 

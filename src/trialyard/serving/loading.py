@@ -1,4 +1,4 @@
-"""`load_model`: from a bundle's folder to something that predicts."""
+"""Load a bundle's folder as a model that predicts."""
 
 import contextlib
 import gc
@@ -33,10 +33,37 @@ _FROM_TUNE = ("report.html", "config.yml", "search_space.json")
 def load_model(
     folder: str | Path, model: "nn.Module | None" = None, *, onnx: bool = False
 ) -> Model:
-    """Load a bundle, running no code from it.
+    """Load a trained model from its bundle, running no code from it.
 
-    A built-in network is rebuilt. For a class of your own, `model` is a module to load the weights
-    into, or with `onnx`, the bundle's ONNX file runs in its place, as it does without torch.
+    Parameters
+    ----------
+    folder : str or pathlib.Path
+        A bundle, as `trialyard tune`, `trialyard export` or `save_model` wrote it.
+    model : torch.nn.Module, optional
+        A module to load the weights into, which a network of your own class needs. A built-in
+        network is rebuilt without it.
+    onnx : bool, default=False
+        Whether to run the bundle's ONNX file in the network's place. That also happens if torch
+        is not installed and `model` is not given.
+
+    Returns
+    -------
+    Model
+        It has `predict`, `predict_proba`, `classes` and `manifest`, and for a table `explain`.
+
+    Raises
+    ------
+    InputError
+        If `folder` is no bundle, is damaged or is from a newer release, if `model` does not fit
+        the weights, or if `model` or `onnx` is given for a table's bundle. It is a ValueError.
+    TrialyardError
+        If the bundle needs a library that is not installed.
+
+    Examples
+    --------
+    >>> model = trialyard.load_model("churn-model")  # doctest: +SKIP
+    >>> model.predict("new.csv")  # doctest: +SKIP
+    array(['no', 'yes', 'no'], dtype='<U3')
     """
     folder = current_bundle(Path(folder).expanduser())
     manifest = read_manifest(folder)
@@ -75,7 +102,7 @@ def _missing_library(module: str, folder: Path, manifest: Manifest) -> Trialyard
 
 
 def load_standalone(folder: Path) -> Model:
-    """For a command, which has no class of the user's to load weights into.
+    """Load a bundle for a command, which has no class of the user's to load weights into.
 
     An ONNX file starts seconds sooner than torch, and gives the same values in every install.
     """
@@ -88,7 +115,7 @@ def load_standalone(folder: Path) -> Model:
 
 @contextlib.contextmanager
 def _quick_imports(needs_sklearn: bool) -> Iterator[None]:
-    """LightGBM imports scikit-learn if it can, which would take half of a command's time."""
+    """Hide scikit-learn from LightGBM, whose import of it would take half of a command's time."""
     hides = not needs_sklearn and "sklearn" not in sys.modules
     if hides:
         sys.modules["sklearn"] = None  # type: ignore[assignment]
@@ -103,7 +130,7 @@ def _quick_imports(needs_sklearn: bool) -> Iterator[None]:
 
 
 def image_column(model: Model, source: Path, typed: str | None) -> str | None:
-    """The column of image files in `source`: the one that `--image` names, or that of training."""
+    """Return the column of image files: the one that `--image` names, or training's."""
     manifest = model.manifest
     if manifest["kind"] == "table":
         if typed is not None:

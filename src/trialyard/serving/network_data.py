@@ -32,7 +32,10 @@ from trialyard.tables.prepare.target import class_numbers, drop_rows
 
 
 class ImageRows:
-    """`table` loses each row that gets no result, and `warnings` say why."""
+    """A table that lists image files.
+
+    It loses each row without a result, and `warnings` say why.
+    """
 
     def __init__(self, model: Model, source: Path, column: str) -> None:
         self.table = read_table(source, model.dialect, [column])
@@ -41,7 +44,7 @@ class ImageRows:
         self._model = model
 
     def batches(self) -> Iterator[tuple[Batch, list[int]]]:
-        """Each with the numbers of its rows."""
+        """Yield each batch of results with the numbers of its rows."""
         paths = SkippableFiles(self.images["path"].tolist())
         waiting = iter(self.images["path"].items())
         for batch in self._model.batches(paths):
@@ -118,7 +121,7 @@ def _target(table: Table, typed: str | None) -> str:
 
 
 def _as_written(labels: pd.Series, model: NetworkModel, notes: list[str]) -> list[str]:
-    """The model's classes, or their numbers if that is how the data has them."""
+    """Return the model's classes, or their numbers if that is how the data has them."""
     names = [*map(str, model.classes)]
     numbers = [*map(str, range(len(names)))]
     if (class_numbers(labels, names) >= 0).any() or (class_numbers(labels, numbers) < 0).all():
@@ -134,11 +137,11 @@ def _of_arrays(source: Path, typed: str | None) -> tuple[np.ndarray, Table, str]
             f"{source} must hold inputs and true values; save them with numpy.savez(FILE, x=, y=)"
         )
     names = Table(source.name, pd.DataFrame(columns=list(arrays)))
-    actual = arrays.pop(target := _target(names, typed))
+    y_true = arrays.pop(target := _target(names, typed))
     [inputs] = arrays.values()
-    if not inputs.ndim or actual.shape not in ((len(inputs),), (len(inputs), 1)):
-        raise InputError(f"{source} has inputs of {inputs.shape} and true values of {actual.shape}")
-    return inputs, from_frame(pd.DataFrame({target: actual.ravel()}), source.name), target
+    if not inputs.ndim or y_true.shape not in ((len(inputs),), (len(inputs), 1)):
+        raise InputError(f"{source} has inputs of {inputs.shape} and true values of {y_true.shape}")
+    return inputs, from_frame(pd.DataFrame({target: y_true.ravel()}), source.name), target
 
 
 def _of_images(model: NetworkModel, folder: Path) -> Labelled:
@@ -157,8 +160,8 @@ def _of_images(model: NetworkModel, folder: Path) -> Labelled:
         count = counted(len(broken), "file")
         warnings.append(f"Left out {count} with no readable image: {listed(broken)}.")
     labels = pd.Series([name.split(os.sep)[0] if os.sep in name else "" for name in files])
-    actual = class_numbers(labels, _as_written(labels, model, warnings))
-    if not (is_known := actual >= 0).any():
+    y_true = class_numbers(labels, _as_written(labels, model, warnings))
+    if not (is_known := y_true >= 0).any():
         raise InputError(
             f"{folder} needs a subfolder of images for some of {listed(model.classes)}"
         )
@@ -169,4 +172,4 @@ def _of_images(model: NetworkModel, folder: Path) -> Labelled:
     paths = {name: str(folder / name) for name in files.tolist()}
     names = files[is_known]
     hashes = file_hashes(paths[name] for name in names.tolist())
-    return Labelled(outputs, unweighted(actual[is_known]), names, warnings, paths, hashes)
+    return Labelled(outputs, unweighted(y_true[is_known]), names, warnings, paths, hashes)

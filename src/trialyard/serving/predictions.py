@@ -1,4 +1,4 @@
-"""A model's predictions as CSV."""
+"""Write a model's predictions as CSV."""
 
 import csv
 import re
@@ -24,7 +24,7 @@ def as_csv(
     explain: bool = False,
     image: str | None = None,
 ) -> Iterator[bytes]:
-    """A piece for each batch, so that the whole is never in memory.
+    """Yield the CSV in a piece for each batch, so that the whole is never in memory.
 
     With `image`, the inputs are the files in that column of a table.
     """
@@ -61,7 +61,7 @@ def as_csv(
 def _columns(
     model: Model, batch: Batch, decision: Decision, text: Callable[[Any], Any]
 ) -> list[tuple[str, Any]]:
-    """`text` makes a user's text harmless. Numbers are spared it, since they are most cells."""
+    """Return a batch's columns. `text` escapes a user's text; numbers, the most cells, skip it."""
     values = batch.values.reshape(len(batch.values), -1).T
     columns: list[tuple[str, Any]]
     if model.classes:

@@ -1,5 +1,6 @@
-"""Machine learning on a table that `sheets` has read. Only training a network imports torch.
+"""Machine learning on a table that `data.sheets` has read.
 
-`prepare` encodes the rows, `trial` cross-validates one model of `families`, `selection` exports an
-ensemble of the trials, and `model` predicts with it.
+`prepare` splits and encodes the rows into a folder, which `prepared` reads. Each `trial`
+cross-validates one model of `families`. `selection` exports an `ensemble` of the trials, `model`
+predicts with it, and `explain` tells why. Only the training of a network imports torch.
 """

@@ -1,4 +1,7 @@
-"""Encoded rows, and the matrices that the families make of them."""
+"""Encode a table's columns as features: scaled numbers, category codes and TF-IDF.
+
+Nothing here sees the target.
+"""
 
 import json
 import re
@@ -38,6 +41,8 @@ SQUASHED_TO = 3  # deviations
 
 @dataclass(frozen=True)
 class Features:
+    """Encoded rows, from which each family makes the matrix that it needs."""
+
     numbers: np.ndarray  # centred and scaled, and NaN where blank
     ranks: np.ndarray  # the same by their quantiles, and 0 where blank
     codes: np.ndarray  # of categories: from 1 by falling frequency, and 0 for a rare or new one
@@ -57,15 +62,15 @@ class Features:
         return Features(*parts, self.sizes, self.words[rows])
 
     def vary(self) -> bool:
-        """Whether the rows differ in any number or category."""
+        """Tell whether the rows differ in any number or category."""
         return any(np.ptp(column) for column in (*self.ranks.T, *self.codes.T))
 
     def with_codes(self) -> np.ndarray:
-        """For trees that know blanks and categories. The codes come last."""
+        """Return the numbers and then the codes, for trees that know blanks and categories."""
         return np.hstack([self.numbers, self.codes], dtype=np.float32)
 
     def with_words(self) -> np.ndarray | sparse.csr_matrix:
-        """`with_codes`, and then the most common terms, if there are any."""
+        """Return `with_codes`, followed by the most common terms if there are any."""
         if not self.words.shape[1]:
             return self.with_codes()
         # Matrices of one format are joined far faster.
@@ -74,7 +79,7 @@ class Features:
         )
 
     def dense(self, scaling: Scaling) -> np.ndarray:
-        """The numbers with 0 for a blank, and then the most common categories, one-hot."""
+        """Return the numbers with 0 for a blank, and then the most common categories, one-hot."""
         numbers = self.ranks if scaling == "ranks" else np.nan_to_num(self.numbers)
         if scaling == "squashed":
             numbers = numbers / np.sqrt(1 + (numbers / SQUASHED_TO) ** 2)
@@ -87,7 +92,7 @@ class Features:
 
 @dataclass(frozen=True)
 class CachedFeatures(Features):
-    """Makes each matrix once for all the members and folds, which must not change it."""
+    """Features that make each matrix once for all members and folds, which must not change it."""
 
     _made: dict[str, Any] = field(default_factory=dict)
 
@@ -110,15 +115,15 @@ def _one_hot_widths(sizes: Sequence[int]) -> np.ndarray:
 
 
 def estimate_width(columns: Sequence[Column], outputs: int) -> int:
-    """About how many numbers a row becomes for boosted trees, which grow a tree for each class."""
+    """Estimate a row's features for boosted trees, which grow a tree for each class."""
     widths = {"number": 1, "category": 2, "date": 6, "text": MAX_TOPICS}
     return sum(widths[column.kind] for column in columns) * (outputs if outputs > 2 else 1)
 
 
-# JOINED: A text column as TF-IDF of its words, word pairs and pieces of words, and as a few topics.
-# JOINED:
-# JOINED: A rare term is not spelt out. It counts in one of some thousand buckets, by its checksum,
-# JOINED: that with every other string that falls there.
+# A text column as TF-IDF of its words, word pairs and pieces of words, and as a few topics.
+#
+# A rare term is not spelt out. It counts in one of some thousand buckets, by its checksum,
+# that with every other string that falls there.
 
 MAX_TERMS = 40_000
 BUCKETS = 2**14  # fewer cost accuracy, and more would each point to fewer words
@@ -132,6 +137,8 @@ _WORD = re.compile(rf"[^\W{IDEOGRAPHS}]+|\S")
 
 @dataclass
 class Vocabulary:
+    """The terms of a text column, their inverse document frequencies, and their SVD topics."""
+
     terms: list[str]
     idf: np.ndarray
     topics: np.ndarray  # a row for each term
@@ -166,7 +173,7 @@ class Vocabulary:
         }
 
     def weigh(self, texts: Any) -> sparse.csr_matrix:
-        """A row of length 1 for each text that has a known term."""
+        """Return the TF-IDF of each text, with a norm of 1 if it has a known term."""
         codes, distinct = pd.factorize(np.asarray(texts, object))
         places, starts, known, buckets = [], [0], self._places, self._buckets
 
@@ -193,7 +200,7 @@ class Vocabulary:
 
 
 def text_measures(texts: Any) -> list[np.ndarray]:
-    """Each text's length, and its numbers of words, digits and signs."""
+    """Return each text's length, and its numbers of words, digits and signs."""
     cells = pa.array(pd.array(texts, TEXT))
     counts = [pc.count_substring_regex(cells, kind) for kind in (" ", "[0-9]", "[!-/:-@]")]
     return [np.log1p(np.asarray(count, float)) for count in (pc.utf8_length(cells), *counts)]
@@ -221,7 +228,7 @@ def _character_ngrams(word: str) -> list[str]:
     return [f"#{marked[start : start + NGRAM]}" for start in range(len(marked) - NGRAM + 1)]
 
 
-# JOINED: From the values of a table's columns to features. Nothing here sees the target.
+# From the values of a table's columns to features. Nothing here sees the target.
 
 ENCODER_FILE = "encoder.safetensors"
 MAX_CATEGORIES = 10_000
@@ -234,6 +241,8 @@ MAX_DEVIATIONS = 1e6  # deviations, which keeps squares finite
 
 @dataclass
 class Encoder:
+    """What was learnt from the training rows to turn any rows into `Features`."""
+
     columns: Sequence[Column]
     categories: dict[str, dict[str, int]]  # by column, the rows of each value that has a code
     periods: dict[str, tuple[float, float]]  # by column, the first and the last date
@@ -301,7 +310,7 @@ class Encoder:
 
     @cached_property
     def _codes(self) -> dict[str, tuple[dict[str, int], np.ndarray]]:
-        """By column, each category's code, and for each code the logarithm of its rows."""
+        """By column, each category's code, and the logarithm of each code's count."""
         return {
             name: ({one: code for code, one in enumerate(counts, 1)}, np.log([1, *counts.values()]))
             for name, counts in self.categories.items()
@@ -355,7 +364,7 @@ class Encoder:
 def fit_encoder(
     columns: Sequence[Column], values: Sequence[pd.Series], rows: np.ndarray, seed: int
 ) -> tuple[Encoder, Features]:
-    """An encoder that has learnt from `rows` alone, and all rows encoded."""
+    """Fit an encoder on `rows` alone, and return it with the features of all rows."""
     encoder = Encoder(columns, {}, {}, {}, {})
     for column, cells in zip(columns, values, strict=True):
         if column.kind == "category":
@@ -399,12 +408,12 @@ def _categories(column: Column, cells: pd.Series) -> dict[str, int]:
 
 
 def _hashed_name(category: str) -> str:
-    """The name under which a rare category is stored. No folded text has capitals."""
+    """Return the name under which a rare category is stored. No folded text has capitals."""
     return f"RARE {checksum(category)}"
 
 
 def _statistics(cells: np.ndarray, sample: np.ndarray) -> list[float]:
-    """The lowest and highest value, the centre and deviation, and the quantiles."""
+    """Return the lowest and highest value, the centre and deviation, and the quantiles."""
     cells, sample = cells[~np.isnan(cells)], sample[~np.isnan(sample)]
     cells = cells if len(cells) else np.zeros(1)
     quantiles = np.quantile(sample if len(sample) else cells, LEVELS)
@@ -414,6 +423,6 @@ def _statistics(cells: np.ndarray, sample: np.ndarray) -> list[float]:
 
 
 def _normal_quantile_map(quantiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct quantiles, and those of a normal distribution at the same levels."""
+    """Return the distinct quantiles, and those of a normal distribution at the same levels."""
     knots, first, repeats = np.unique(quantiles, return_index=True, return_counts=True)
     return knots, ndtri((LEVELS[first] + LEVELS[first + repeats - 1]) / 2)

@@ -1,4 +1,4 @@
-"""Whatever a user gives a table's model, as the values of its columns."""
+"""Read whatever a user gives a table's model as the values of its columns."""
 
 import itertools
 import os
@@ -27,6 +27,8 @@ _Reader = Callable[[Any, Dialect, Sequence[str]], Iterator[Table]]
 
 @dataclass
 class InputRows:
+    """A user's rows, matched to the columns of training."""
+
     table: Table  # with the input's own column names
     names: dict[str, str]  # what `table` calls each training column that it has, the target too
     values: list[Any]  # of each of the schema's columns
@@ -35,7 +37,7 @@ class InputRows:
 def read_rows(
     inputs: Any, schema: Schema, classes: Sequence[object], dialect: Dialect
 ) -> InputRows:
-    """`inputs` is a path, a DataFrame, a Series, an array, or a list of rows or of values."""
+    """Read a path, a DataFrame, a Series, an array, or a list of rows or of values."""
     [rows] = _read(inputs, schema, classes, dialect, lambda *how: iter([read_table(*how)]))
     return rows
 
@@ -43,7 +45,10 @@ def read_rows(
 def read_row_chunks(
     inputs: Any, schema: Schema, classes: Sequence[object], dialect: Dialect
 ) -> Iterator[InputRows]:
-    """As `read_rows`, but a long file comes in parts. The first settles what its columns are."""
+    """Read as `read_rows` does, but a long file in parts.
+
+    The first settles what its columns are.
+    """
     return _read(inputs, schema, classes, dialect, read_chunks)
 
 
@@ -76,7 +81,7 @@ def _read(
 
 
 def _path_in(inputs: Any, schema: Schema) -> Any:
-    """A list of one text is a path too, unless the text can be the model's whole input."""
+    """Return the path that `inputs` is. A list of one text is one, unless it can be a whole row."""
     if isinstance(inputs, list | tuple) and len(inputs) == 1:
         [inputs], [first, *others] = inputs, schema.columns
         is_value = isinstance(inputs, str) and not others
@@ -88,7 +93,7 @@ def _path_in(inputs: Any, schema: Schema) -> Any:
 def _from_file(
     path: Any, schema: Schema, dialect: Dialect, read: _Reader
 ) -> tuple[Table, bool, Iterator[Table]]:
-    """The first table, whether its columns go by name, and any later tables."""
+    """Return the first table, whether its columns go by name, and any later tables."""
     given = dialect.header_row
     if are_generated_names(schema.header) and given is None:
         dialect = replace(dialect, header_row=0)
@@ -97,7 +102,7 @@ def _from_file(
 
 
 def _with_names(table: Table, schema: Schema, given: int | None) -> tuple[Table, bool]:
-    """`given` is the user's `--header-row`."""
+    """Find the header, and tell whether it has names. `given` is the user's `--header-row`."""
     needed = [column.name for column in schema.columns]
     had_no_header = are_generated_names(schema.header)
     if table.frame.empty:
@@ -157,13 +162,13 @@ def _as_given(cells: Any) -> Any:
 
 
 def _are_names(names: list[str], schema: Schema) -> bool:
-    """Column numbers are no names, unless training had the same."""
+    """Tell whether a header has names. Column numbers are none, unless training had the same."""
     numbers = numbers_in(names)
     return numbers is None or {*map(str, numbers)} <= {*schema.header}
 
 
 def _by_name(table: Table, schema: Schema) -> dict[str, str]:
-    """A name that training knew keeps its own meaning, and no column stands for two."""
+    """Match columns by name. A name of training keeps its meaning, and no column stands for two."""
     given, known = dict.fromkeys(table.frame.columns.tolist()), set(schema.header)
     others = [name for name in given if name not in known]
     wanted = [*(column.name for column in schema.columns), schema.target]
@@ -172,7 +177,7 @@ def _by_name(table: Table, schema: Schema) -> dict[str, str]:
     return {one: at for one, at in found.items() if at is not None and uses[at] == 1}
 
 
-# JOINED: Matches columns that have no names, or only numbers, to those of the training file.
+# Matches columns that have no names, or only numbers, to those of the training file.
 
 INDEX_NAMES = ("", "column1", "index", "unnamed: 0")  # over the index that pandas writes
 SAMPLE = 500  # rows that show which way the columns fit
@@ -187,14 +192,14 @@ def are_generated_names(names: Sequence[str]) -> bool:
 
 
 def numbers_in(names: Sequence[str]) -> list[int] | None:
-    """The numbers of a header like 0, 1, 2, which may follow the name of an index."""
+    """Return the numbers of a header like 0, 1, 2, which may follow the name of an index."""
     names = names[1:] if names and names[0].lower() in INDEX_NAMES else names
     is_numbered = names and all(name.isdecimal() and len(name) < 5 for name in names)
     return [int(name) for name in names] if is_numbered else None
 
 
 def with_header(table: Table, schema: Schema, is_denied: bool) -> Table:
-    """Of a table that was read as data alone: takes a first row of names or numbers for a header.
+    """Take a first row of names or numbers for the header of a table that was read without one.
 
     With `is_denied`, the user has said that there is none.
     """
@@ -224,7 +229,7 @@ def with_header(table: Table, schema: Schema, is_denied: bool) -> Table:
 
 
 def match_by_position(table: Table, schema: Schema, classes: Sequence[object]) -> Names:
-    """The training file's columns in order, with or without the target, perhaps after an index.
+    """Match columns by their order in training, with or without the target, perhaps after an index.
 
     Where the count of columns allows more than one reading, their values must rule out the rest.
     """
@@ -266,7 +271,10 @@ def _layouts(schema: Schema) -> list[list[str]]:
 
 
 def _possible_mappings(given: list[str], schema: Schema, are_labelled: bool = True) -> list[Names]:
-    """The likeliest first. A frame that lost some of its numbered columns goes by their numbers."""
+    """List the ways in which the columns can match, the likeliest first.
+
+    A frame that lost some of its numbered columns goes by their numbers.
+    """
     fitting = [names for names in _layouts(schema) if len(names) == len(given)]
     readings = [dict(zip(names, given, strict=True)) for names in fitting[:1]]
     numbers = numbers_in(given) if are_labelled else None
@@ -296,7 +304,7 @@ def _number_the_columns(cells: list[str], schema: Schema) -> bool:
 
 
 def _may_be_data(frame: pd.DataFrame) -> bool:
-    """Whether the first row's whole numbers stand over whole numbers of about their size."""
+    """Tell whether the first row's whole numbers stand over whole numbers of about their size."""
     numbers = frame.replace("", "0").apply(pd.to_numeric, errors="coerce").to_numpy(float)
     first, below = numbers[0], numbers[1:]
     is_near = (first >= below.min(0) - 1) & (first <= below.max(0) + 1)
@@ -304,7 +312,7 @@ def _may_be_data(frame: pd.DataFrame) -> bool:
 
 
 def _may_be_index(table: Table) -> bool:
-    """Whether the first column has distinct row numbers, which a shuffle may have mixed."""
+    """Tell whether the first column has distinct row numbers, which a shuffle may have mixed."""
     first = table.plain_numbers(table.frame.columns[0])
     if first is None or table.frame.shape[1] < 2:
         return False
@@ -312,7 +320,7 @@ def _may_be_index(table: Table) -> bool:
 
 
 def _mismatch(table: Table, names: Names, schema: Schema, classes: Sequence[object]) -> float:
-    """About how many columns are unlike those of training, if the table is read in this way."""
+    """Estimate how many columns are unlike those of training, under this mapping."""
     total = sum(
         _column_mismatch(table, names[column.name], column, schema) for column in schema.columns
     )

@@ -1,4 +1,4 @@
-"""Models that are only a few arrays, stored as safetensors."""
+"""Fitted models, as they are stored and as they predict. None needs scikit-learn or torch."""
 
 import json
 import zipfile
@@ -21,6 +21,8 @@ CHUNK_CELLS = 500_000  # of a matrix with a row for each input
 
 @dataclass
 class Arrays:
+    """A dataclass of arrays, which is stored as safetensors."""
+
     suffix: ClassVar[str]
 
     def dump(self) -> bytes:
@@ -35,6 +37,8 @@ class Arrays:
 
 @dataclass
 class ArrayLearner(Arrays):
+    """A model that reads the dense matrix of the features."""
+
     scaling: int  # a place in SCALINGS
 
     def inputs(self, features: Features) -> np.ndarray:
@@ -42,7 +46,7 @@ class ArrayLearner(Arrays):
 
 
 def inverse_link(scores: np.ndarray) -> np.ndarray:
-    """Probabilities from a score for each class. One column is a regression's, and stays."""
+    """Turn a score for each class into probabilities. One column is a regression's, and stays."""
     return softmax(scores.astype(float), 1) if scores.shape[1] > 1 else scores.astype(float)
 
 
@@ -53,6 +57,8 @@ def _chunks(inputs: np.ndarray, width: int) -> list[np.ndarray]:
 
 @dataclass
 class LinearModel(ArrayLearner):
+    """A linear model of the dense features, and perhaps of the words."""
+
     suffix = "linear.safetensors"
     weights: np.ndarray  # a row for each dense feature, and then for each word if it reads them
     bias: np.ndarray
@@ -68,7 +74,7 @@ class LinearModel(ArrayLearner):
 
 @dataclass
 class ForestModel(ArrayLearner):
-    """A node's number is its place among all splits, or for a leaf, ~ its place in `leaves`."""
+    """A forest. A node's number is its place among all splits, or for a leaf ~ that in `leaves`."""
 
     suffix = "forest.safetensors"
     roots: np.ndarray
@@ -98,6 +104,8 @@ class ForestModel(ArrayLearner):
 
 @dataclass
 class KernelModel(ArrayLearner):
+    """A weighted sum of kernels around some centres."""
+
     suffix = "kernel.safetensors"
     projection: np.ndarray  # into the space where distances count, in units of the bandwidth
     centres: np.ndarray  # in that space; up to version 3 of a table, they were training rows
@@ -127,7 +135,7 @@ def _squared_lengths(rows: np.ndarray) -> np.ndarray:
 def squared_distances(
     rows: np.ndarray, others: np.ndarray, lengths: np.ndarray | None = None
 ) -> np.ndarray:
-    """`lengths` are the squared ones of `others`, if they are known."""
+    """Return the squared distances of all pairs. `lengths` are the squared norms of `others`."""
     # For one row, BLAS's threads wait for each other far longer than they work on a busy machine.
     squared = np.einsum("ik,jk->ij", -2 * rows, others) if len(rows) == 1 else -2 * rows @ others.T
     squared += _squared_lengths(rows)[:, None]
@@ -136,7 +144,7 @@ def squared_distances(
 
 
 def kernel(squared: np.ndarray, power: float) -> np.ndarray:
-    """exp(-distance ** power), in place: Laplace's kernel for 1, and the Gaussian for 2."""
+    """Compute exp(-distance ** power) in place: Laplace's kernel for 1, and the Gaussian for 2."""
     if power == 1:
         np.sqrt(squared, out=squared)
     elif power != 2:
@@ -171,14 +179,14 @@ class NetworkModel(ArrayLearner):
         return state @ self.last[:-1] + self.last[-1]
 
 
-# JOINED: CatBoost's trees as arrays. Its library alone is larger than all else that a prediction ne
+# CatBoost's trees as arrays. Its library alone is larger than all else that a prediction ne
 
 SYMMETRIC_CHUNK_CELLS = 200_000  # rows times trees, which then stay in the processor's cache
 
 
 @dataclass
 class SymmetricTrees(Arrays):
-    """Each level of a tree asks all rows one question, and the answers spell the leaf's number.
+    """CatBoost's trees. Each level asks all rows one question, and the answers spell the leaf.
 
     The questions about numbers come first, and then those about categories.
     """
@@ -216,11 +224,13 @@ class SymmetricTrees(Arrays):
         return np.stack([one.take(places).sum(1) for one in self.leaves], 1) + self.bias
 
 
-# JOINED: Boosted trees, in their libraries' own formats. Each library loads only if it is needed.
+# Boosted trees, in their libraries' own formats. Each library loads only if it is needed.
 
 
 @dataclass
 class LightGBMModel:
+    """A LightGBM booster, stored as its own text."""
+
     suffix = "lightgbm.txt"
     booster: Any
     is_binary: bool  # LightGBM 4.6 does not tell this of a model that it read from a text
@@ -243,7 +253,7 @@ class LightGBMModel:
 
 @dataclass
 class CatBoostModel:
-    """As a table of version 2 has it. Later ones have `SymmetricTrees`."""
+    """A CatBoost model as a table of version 2 stores it. Later ones have `SymmetricTrees`."""
 
     suffix = "catboost.cbm"
     model: Any
@@ -274,32 +284,35 @@ class CatBoostModel:
         return cls(catboost.CatBoost().load_model(blob=content))
 
 
-# JOINED: Predicts a row with an unknown category as the mean over the categories that a model knows
-# JOINED:
-# JOINED: A model says nothing true about a code that it never trained on: a tree sends it down whic
-# JOINED: side is left. So a few known categories stand in for it, each with its share of the traini
+# Predicts a row with an unknown category as the mean over the categories that a model knows
+#
+# A model says nothing true about a code that it never trained on: a tree sends it down whic
+# side is left. So a few known categories stand in for it, each with its share of the traini
 
-MAX_SUBSTITUTES = 8  # stand-ins for one column
+MAX_SUBSTITUTES = 8  # substitutes for one column
 GOLDEN = (5**0.5 - 1) / 2
 ROWS_AT_ONCE = 5_000
 
 
 @dataclass
 class CategoryImputer(Arrays):
-    """Of one fold. Each array but `is_known` has a row for each category column."""
+    """One fold's substitutes for unknown categories.
+
+    Each array but the first has a row a column.
+    """
 
     suffix = "stand-ins.safetensors"
     is_known: np.ndarray  # for each code of each column in turn
     codes: np.ndarray
-    ends: np.ndarray  # the shares of the stand-ins, summed up to 1
+    ends: np.ndarray  # the shares of the substitutes, summed up to 1
     places: np.ndarray  # of the number that tells how common the category is, or -1
-    numbers: np.ndarray  # that number of each stand-in, and then its rank
+    numbers: np.ndarray  # that number of each substitute, and then its rank
 
     @classmethod
     def fit(
         cls, features: Features, targets: np.ndarray, weights: np.ndarray, places: Sequence[int]
     ) -> "CategoryImputer":
-        """`targets` has a row for each training row, with a number or a flag for each class."""
+        """Choose the substitutes. `targets` has a number, or a flag for each class, in each row."""
         known, count = [], len(features.sizes)
         codes, ends = (
             np.zeros((count, MAX_SUBSTITUTES + 1), np.int32),
@@ -336,7 +349,7 @@ class CategoryImputer(Arrays):
     def _mean(
         self, predict: Callable[[Features], np.ndarray], features: Features, is_unknown: np.ndarray
     ) -> np.ndarray:
-        """Cut 0..1 at the ends of a row's unknown columns. Each piece picks their stand-ins."""
+        """Cut 0..1 at the ends of a row's unknown columns. Each piece picks their substitutes."""
         ends = np.where(is_unknown[:, :, None], self.ends, 1).reshape(len(features), -1)
         ends.sort()
         shares = np.diff(ends, prepend=0)
@@ -356,7 +369,7 @@ class CategoryImputer(Arrays):
 def _choose_substitutes(
     column: np.ndarray, targets: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Choose a column's stand-ins and their shares.
+    """Choose a column's substitutes and their shares.
 
     Of many categories, each stands for those with about its mean target.
     """
@@ -380,7 +393,7 @@ def _choose_substitutes(
     return codes, shares
 
 
-# JOINED: One trial's models, one for each fold, and the zip file that holds them.
+# One trial's models, one for each fold, and the zip file that holds them.
 
 KINDS: dict[str, Any] = {
     kind.suffix: kind
@@ -394,16 +407,18 @@ _TARGET = "target.json"
 
 @dataclass
 class BaggedModel:
+    """One trial's models, one for each fold."""
+
     learners: Sequence[Any]
     centre: float = 0  # a regression learns its target less this, and over `deviation`
     deviation: float = 1
-    stand_ins: Sequence[CategoryImputer] = ()  # for each fold; bundles before version 4 have none
+    imputers: Sequence[CategoryImputer] = ()  # for each fold; bundles before version 4 have none
 
     def outputs(self, fold: int, features: Features) -> np.ndarray:
-        """A row for each input: class probabilities, or one number."""
+        """Predict with one fold's model: class probabilities, or one column of numbers."""
         predict = self.learners[fold].outputs
-        if self.stand_ins:
-            predict = partial(self.stand_ins[fold].outputs, predict)
+        if self.imputers:
+            predict = partial(self.imputers[fold].outputs, predict)
         return predict(features) * self.deviation + self.centre
 
     def save(self, path: Path) -> None:
@@ -411,12 +426,12 @@ class BaggedModel:
             archive.writestr(_TARGET, json.dumps([self.centre, self.deviation]))
             for fold, learner in enumerate(self.learners):
                 archive.writestr(f"{fold}.{learner.suffix}", learner.dump())
-            for fold, stand_ins in enumerate(self.stand_ins):
-                archive.writestr(f"{fold}.{CategoryImputer.suffix}", stand_ins.dump())
+            for fold, imputers in enumerate(self.imputers):
+                archive.writestr(f"{fold}.{CategoryImputer.suffix}", imputers.dump())
 
 
 def load_bagged_model(path: Path, folds: Sequence[int], classes: int) -> BaggedModel:
-    """Only `folds` can then predict."""
+    """Load a trial's models. Only those of `folds` can then predict."""
     if path.suffix == ".skops":
         from trialyard.tables.version_1 import load_learners
 
@@ -429,5 +444,5 @@ def load_bagged_model(path: Path, folds: Sequence[int], classes: int) -> BaggedM
             for fold, name in enumerate(names)
         ]
         centre, deviation = json.loads(archive.read(_TARGET))
-        stand_ins = [CategoryImputer.parse(archive.read(name)) for name in others]
-        return BaggedModel(learners, centre, deviation, stand_ins)
+        imputers = [CategoryImputer.parse(archive.read(name)) for name in others]
+        return BaggedModel(learners, centre, deviation, imputers)

@@ -1,4 +1,4 @@
-"""The numbers of a table's bundle: from the values of its columns to its outputs."""
+"""A table's bundle, loaded: it predicts from files, DataFrames and arrays, and gives reasons."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -57,7 +57,7 @@ class Members:
         self._blend = schema.blend or Blend(shares=[one.weight for one in schema.members])
 
     def outputs(self, values: Sequence[Any]) -> np.ndarray:
-        """From the mean of each member's folds."""
+        """Blend the members, each of which is the mean of its folds."""
         outputs, last = [], None
         for fold, one in self._encoders.items():
             if one is not last:
@@ -66,7 +66,7 @@ class Members:
         return apply_blend(self._blend, np.mean(outputs, 0))
 
     def outputs_by_fold(self, values: Sequence[Any], folds: np.ndarray) -> np.ndarray:
-        """Each row's from the models of its own fold."""
+        """Predict each row with the models of its own fold."""
         parts = []
         for fold in np.unique(folds):
             own = [cells[folds == fold] for cells in values]
@@ -82,6 +82,8 @@ class Members:
 
 
 class Predictor:
+    """Loads and checks a bundle, and computes its outputs from the values of its columns."""
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         version = (manifest.table or {}).get("version")
         if isinstance(version, int) and version > VERSION:
@@ -103,7 +105,10 @@ class Predictor:
             say(f"{folder} was saved with scikit-learn {saved_with}; predictions may differ here.")
 
     def outputs(self, values: Sequence[Any]) -> np.ndarray:
-        """Probabilities, or a column of numbers. `values` are as `Table.values` gives them."""
+        """Return probabilities or a column of numbers.
+
+        `values` are as `Table.values` gives them.
+        """
         return self._members.outputs(values)
 
     def _try_out(self, classes: int) -> None:
@@ -115,7 +120,7 @@ class Predictor:
 
 
 def _other_scikit_learn(manifest: Manifest) -> str | None:
-    """The version that saved the bundle, if that is another one, and if it matters."""
+    """Return the version that saved the bundle, if that is another one, and if it matters."""
     saved = manifest.versions.get("scikit-learn", "")
     if ENCODERS_1 not in manifest.files or not re.fullmatch(r"[\w.+]{1,30}", saved):
         return None
@@ -132,8 +137,6 @@ def _unusable(folder: Path, error: Exception, saved_with: str | None) -> InputEr
     )
 
 
-# JOINED: A table's bundle, loaded: it predicts from files, DataFrames and arrays, and gives reasons
-
 BATCH_CELLS, MIN_BATCH_ROWS = 500_000, 100
 EXPLAINED_AT_ONCE = 1_000  # rows
 REASONS = 3
@@ -141,6 +144,8 @@ MAX_DRIFT_NOTES = 8
 
 
 class TableModel(Model):
+    """The model of a table's bundle. `Model` documents its public methods."""
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
         self.batch_cells = BATCH_CELLS
@@ -152,7 +157,7 @@ class TableModel(Model):
         return read_rows(inputs, self.schema, self.classes, self.dialect)
 
     def outputs(self, rows: InputRows) -> np.ndarray:
-        """As `batches` gives them, but with no notes on stderr."""
+        """Return the values that `batches` gives, with no notes on stderr."""
         parts = _parts(rows, self._batch_rows)
         return np.concatenate([self._predictor.outputs(values) for _, values in parts])
 
@@ -190,7 +195,6 @@ class TableModel(Model):
             note(text)
 
     def explain(self, inputs: Any, *, threshold: float | None = None) -> pd.DataFrame:
-        """Each row's prediction and main reasons, as `predict --explain` writes them."""
         decision, parts = self.decision(threshold), []
         for batch in self.detailed_batches(inputs, decision, explain=True):
             reasons = dict(column for one in batch.reasons for column in one.columns())
@@ -233,7 +237,7 @@ class TableModel(Model):
 
 
 def _last_notes(table: Table, drift: DriftDetector, keeps_ids: bool) -> Iterator[str]:
-    """What only the whole input shows."""
+    """Yield the notes that only the whole input can show."""
     if table.skipped and not keeps_ids:
         yield (
             f"With {counted(table.skipped, 'row')} skipped, the predictions do not line up "
@@ -254,7 +258,7 @@ def _parts(rows: InputRows, size: int) -> Iterator[tuple[slice, list[Any]]]:
 
 
 def _column_to_keep(rows: InputRows, typed: str) -> tuple[str, pd.Series]:
-    """By the input's own name, or else by that of training."""
+    """Find a column of `--keep`, by the input's own name or else by that of training."""
     names = rows.names | {name: name for name in rows.table.frame.columns}
     if (name := find_name(typed, list(rows.table.frame)) or find_name(typed, list(names))) is None:
         hint = suggest(typed, map(printable, names))[:600]

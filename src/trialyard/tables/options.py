@@ -46,7 +46,7 @@ class Options:
         self.kinds()
 
     def kinds(self) -> dict[str, str]:
-        """The columns that `types` names, each with its kind."""
+        """Return the columns that `types` names, each with its kind."""
         kinds = {}
         for given in self.types:
             column, equals, kind = given.rpartition("=")
@@ -57,7 +57,7 @@ class Options:
 
 
 def table_name(data: str) -> str | None:
-    """The named table that `data` means, unless a file or a folder of data has that name."""
+    """Return the named table that `data` means, unless a file or a folder of data has that name."""
     name = next((name for name in NAMED if plain_name(name) == plain_name(data)), None)
     if not name or (path := Path(data)).is_file():
         return None

@@ -1,4 +1,4 @@
-"""The folder of a prepared table: its encoded rows, which every trial maps into memory."""
+"""Read the encoded rows of a prepared table, and cross-validate a model on them."""
 
 import json
 import time
@@ -26,12 +26,17 @@ _DENSE, _SPARSE = ("numbers", "ranks", "codes"), ("data", "indices", "indptr", "
 
 
 class PreparedTable:
+    """The folder of a prepared table, whose arrays every trial maps into memory."""
+
     def __init__(self, folder: Path, plan: Plan) -> None:
         self.folder, self.plan = folder, plan
         self._encoders: dict[int, Encoder] = {}
 
     def rows(self, fold: int, split: str) -> Rows:
-        """A fold's `train`, `validation` or `test` rows. Their targets are less any trend."""
+        """Return a fold's `train`, `validation` or `test` rows.
+
+        Their targets are less any trend.
+        """
         places = self._array("test" if split == "test" else f"fold{fold}-{split}")
         targets, weights = self._array("targets")[places], self._array("weights")[places]
         if not self.plan.encodes_by_fold:
@@ -46,16 +51,16 @@ class PreparedTable:
         return outputs + np.reshape(self._trend(fold, split), (-1, 1))
 
     def frequencies(self, fold: int) -> list[int]:
-        """`Encoder.frequencies` of the fold's encoder."""
+        """Return `Encoder.frequencies` of the fold's encoder."""
         is_own = self.plan.encodes_by_fold
         return self._encoder(fold).frequencies if is_own else self.plan.frequencies
 
     def encoding(self, fold: int) -> Path:
-        """The folder with the fold's encoder, and with its trend if it has one."""
+        """Return the folder with the fold's encoder, and with its trend if it has one."""
         return fold_folder(self.folder, fold) if self.plan.encodes_by_fold else self.folder
 
-    def sample(self, split: str) -> GroundTruth:
-        """The test rows, or each fold's validation rows in turn."""
+    def truth(self, split: str) -> GroundTruth:
+        """Return the ground truth of the test rows, or of each fold's validation rows in turn."""
         names = [f"fold{fold}-validation" for fold in range(self.plan.folds)]
         rows = np.concatenate([self._array(one) for one in ([split] if split == "test" else names)])
         return GroundTruth(*map(self._array, ("targets", "weights", "clusters"))).part(rows)
@@ -67,12 +72,12 @@ class PreparedTable:
         return found + [Fold(self.rows(fold, "train"), None) for fold in unvalidated]
 
     def periods(self) -> np.ndarray:
-        """Each validation row's fold."""
+        """Return each validation row's fold."""
         sizes = [len(self._array(f"fold{fold}-validation")) for fold in range(self.plan.folds)]
         return np.repeat(np.arange(len(sizes)), sizes)
 
     def stretches(self) -> np.ndarray | None:
-        """In time, number the validation rows by their stretch of time."""
+        """Number the validation rows by their period, if the splits go forward in time."""
         return self._array("stretches") if self.plan.encodes_by_fold else None
 
     def examples(self) -> dict[str, Any] | None:
@@ -85,7 +90,7 @@ class PreparedTable:
         return self._encoders[fold]
 
     def _part(self, fold: int, split: str) -> slice:
-        """A fold's own arrays have its training rows, and then those that it scores."""
+        """Locate a split in a fold's own arrays, which have its training rows first."""
         trained = len(self._array(f"fold{fold}-train"))
         return slice(trained) if split == "train" else slice(trained, None)
 
@@ -132,26 +137,27 @@ def open_table(folder: Path) -> PreparedTable:
     return PreparedTable(folder, plan)
 
 
-# JOINED: A prepared table in which each fold has matrices of its own.
-
-
 class PreparedTable1(PreparedTable):
+    """A prepared table of version 1, in which each fold has matrices of its own."""
+
     def rows(self, fold: int, split: str) -> Rows:
         targets = self._array(f"fold{fold}-{split}-targets")
         features = Features.of_matrix(self._array(f"fold{fold}-{split}-inputs"))
         return Rows(features, targets, np.ones(len(targets)))
 
-    def sample(self, split: str) -> GroundTruth:
+    def truth(self, split: str) -> GroundTruth:
         folds = range(1 if split == "test" else self.plan.folds)
-        actual = np.concatenate([self._array(f"fold{fold}-{split}-targets") for fold in folds])
-        return GroundTruth(actual, np.ones(len(actual)), np.arange(len(actual)))
+        y_true = np.concatenate([self._array(f"fold{fold}-{split}-targets") for fold in folds])
+        return GroundTruth(y_true, np.ones(len(y_true)), np.arange(len(y_true)))
 
 
-# JOINED: Cross-validates a family's model, within a trial's time.
+# Cross-validates a family's model, within a trial's time.
 
 
 @dataclass
 class CrossValidated:
+    """A trial's models, and their out-of-fold predictions."""
+
     bag: BaggedModel
     outputs: np.ndarray  # for each fold's validation rows, by the model that never saw them
     rows: int
@@ -159,6 +165,7 @@ class CrossValidated:
 
 
 def cross_validate(family: Family, table: PreparedTable, seconds: float) -> CrossValidated:
+    """Fit a family's model on each fold within `seconds`, and predict the validation rows."""
     end, plan = time.monotonic() + seconds, table.plan
     folds, centre, deviation = table.folds(), 0.0, 1.0
     if not plan.classes:
@@ -172,12 +179,14 @@ def cross_validate(family: Family, table: PreparedTable, seconds: float) -> Cros
         folds = [Fold(scaled(train), held and scaled(held)) for train, held in folds]
     seed = zlib.crc32(repr(family).encode(), plan.seed) % 2**30  # so that members differ more
     job = FitJob(folds, len(plan.classes), plan.metric == "mae", seed, end)
-    stand_ins = [
-        CategoryImputer.fit(train.features, job.wanted(train), train.weights, table.frequencies(at))
+    imputers = [
+        CategoryImputer.fit(
+            train.features, job.target_matrix(train), train.weights, table.frequencies(at)
+        )
         for at, (train, _) in enumerate(folds)
         if plan.frequencies
     ]
     learners, rows, steps = family.fit(job)
-    bag = BaggedModel(learners, centre, deviation, stand_ins)
+    bag = BaggedModel(learners, centre, deviation, imputers)
     outputs = [table.outputs(bag, fold, "validation") for fold in range(plan.folds)]
     return CrossValidated(bag, np.concatenate(outputs), rows, steps)

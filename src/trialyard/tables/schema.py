@@ -88,7 +88,7 @@ class Schema(BaseModel):
 
 
 def _with_notation(column: Any, profiles: dict[str, Any]) -> Any:
-    """Up to version 3, a number had only its `unit` and `typical` size, and perhaps a profile."""
+    """Migrate a column. Up to version 3, a number had only its `unit` and its `typical` size."""
     if not isinstance(column, dict) or not isinstance(
         typical := column.get("typical"), int | float
     ):

@@ -1,4 +1,4 @@
-"""Scores predictions on a split's rows, with their weights, and gives intervals."""
+"""Score predictions on a split's rows, with their weights, and give confidence intervals."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ MAX_RANKED = 12  # classes; with more, an interval of a ranking metric takes sec
 class GroundTruth(NamedTuple):
     """What the rows of a split are scored against."""
 
-    actual: np.ndarray
+    y_true: np.ndarray
     weights: np.ndarray
     clusters: np.ndarray
 
@@ -26,6 +26,8 @@ class GroundTruth(NamedTuple):
 
 
 class Problem(Protocol):
+    """What scoring needs to know of a task."""
+
     classes: list[str]  # empty for a regression
 
     @property
@@ -37,16 +39,18 @@ class Problem(Protocol):
 
 @dataclass
 class Predictions:
+    """A model's outputs for some rows, beside their ground truth."""
+
     problem: Problem
-    sample: GroundTruth
+    truth: GroundTruth
     outputs: np.ndarray
-    chosen: np.ndarray | None = None  # by default the likeliest class
+    y_pred: np.ndarray | None = None  # by default the likeliest class
 
     def score(self, metric: str = "", kept: np.ndarray | slice = slice(None)) -> float:
-        actual, weights, _ = self.sample.part(kept)
-        chosen = None if self.chosen is None else self.chosen[kept]
+        y_true, weights, _ = self.truth.part(kept)
+        y_pred = None if self.y_pred is None else self.y_pred[kept]
         metric, positive = metric or self.problem.metric, self.problem.positive
-        return metrics.score(metric, actual, self.outputs[kept], positive, weights, chosen)
+        return metrics.score(metric, y_true, self.outputs[kept], positive, weights, y_pred)
 
     def scores(self) -> dict[str, float]:
         return {name: self.score(name) for name in self._metrics}
@@ -57,14 +61,14 @@ class Predictions:
 
     def interval(self, metric: str = "", spread: float = 0) -> tuple[float, float] | None:
         metric = metric or self.problem.metric
-        return metrics.interval(metric, partial(self.score, metric), self.sample.clusters, spread)
+        return metrics.interval(metric, partial(self.score, metric), self.truth.clusters, spread)
 
     def intervals(self, spreads: Mapping[str, float] = {}) -> dict[str, tuple[float, float]]:
         found = {name: self.interval(name, spreads.get(name, 0)) for name in self._quick_metrics}
         return {name: bounds for name, bounds in found.items() if bounds}
 
     def spreads(self, stretches: np.ndarray | None) -> dict[str, float]:
-        """For each metric, how far another period's score may lie from these rows' stretches'."""
+        """Estimate for each metric how much its score varies from period to period."""
         if stretches is None:
             return {}
         return {
@@ -79,8 +83,8 @@ class Predictions:
         return self._metrics
 
     def report(self) -> dict[str, float]:
-        """What the plan's objective ranks by."""
-        loss = metrics.loss(self.sample.actual, self.outputs, self.sample.weights)
+        """Return what the plan's objective ranks by."""
+        loss = metrics.loss(self.truth.y_true, self.outputs, self.truth.weights)
         return {SCORE: self.score(), LOSS: loss}
 
 

@@ -1,4 +1,4 @@
-"""Fitted models that may be exported. Only the best few trials of each family keep theirs."""
+"""Keep each family's best trials, select an ensemble of them, and write its bundle."""
 
 import contextlib
 import json
@@ -50,6 +50,8 @@ _OUTPUTS = "outputs.npz"
 
 @dataclass
 class Candidate:
+    """A fitted model that may be exported. Only the best few trials of each family keep theirs."""
+
     models: Path
     parameters: Any
     outputs: Outputs
@@ -61,14 +63,14 @@ class Candidate:
 
 
 class TrialRank(NamedTuple):
-    """Lower is better."""
+    """What trials are ranked by. Lower is better."""
 
     by_score: float
     by_loss: float
     number: int
 
     def place(self, others: Iterable["TrialRank"]) -> int:
-        """By the score alone, and the earlier of a tie first, as `trialyard export` ranks."""
+        """Count the better trials, by score and then by number, as `trialyard export` ranks."""
         return sum((one.by_score, one.number) < (self.by_score, self.number) for one in others)
 
     def is_kept(self, family: list["TrialRank"]) -> bool:
@@ -81,7 +83,7 @@ class TrialRank(NamedTuple):
 def save_candidate(
     folder: Path, table: PreparedTable, parameters: Any, fitted: CrossValidated
 ) -> Candidate:
-    """Each fold's model, with their outputs for the validation and the test rows."""
+    """Save each fold's model, with their outputs for the validation and the test rows."""
     outputs: dict[str, Any] = {"validation": fitted.outputs}
     if table.plan.has_test:
         tests = [table.outputs(fitted.bag, fold, "test") for fold in table.plan.testing_folds]
@@ -104,7 +106,7 @@ def load_candidates(trials: list[TrialRecord]) -> list[Candidate]:
 
 
 def other_ranks(trial: Path, family: str = "*") -> dict[Path, TrialRank]:
-    """The other trials that have finished with a model, by the folder of that."""
+    """Return the other trials that have finished with a model, by the folder of that."""
     found = {}
     for path in trial.parent.glob(f"*/{CANDIDATE_FOLDER}/{family}.json"):
         with contextlib.suppress(OSError, ValueError):
@@ -113,17 +115,20 @@ def other_ranks(trial: Path, family: str = "*") -> dict[Path, TrialRank]:
     return found
 
 
-def mark_finished(trial: Path, family: str, standing: TrialRank) -> None:
-    """Once the trial has reported its result, so that one that was stopped holds off no other."""
+def mark_finished(trial: Path, family: str, rank: TrialRank) -> None:
+    """Record a trial's rank, and delete the models that are no longer among the best.
+
+    A trial calls this once it has reported its result, so that a stopped one displaces no other.
+    """
     with atomic_write(trial / CANDIDATE_FOLDER / f"{family}.json") as file:
-        file.write(json.dumps(standing).encode())
+        file.write(json.dumps(rank).encode())
     others = other_ranks(trial, family)
     for folder, other in others.items():
-        if not other.is_kept([standing, *others.values()]):
+        if not other.is_kept([rank, *others.values()]):
             (folder / _MODELS[0]).unlink(missing_ok=True)
 
 
-# JOINED: Writes an ensemble's bundle.
+# Writes an ensemble's bundle.
 
 AVERAGE = "average"  # a bundle's name for an ensemble of several
 LIBRARIES = ("scikit-learn", "numpy", "lightgbm", "catboost")
@@ -131,6 +136,8 @@ LIBRARIES = ("scikit-learn", "numpy", "lightgbm", "catboost")
 
 @dataclass
 class Selection:
+    """An ensemble of some candidates, with its validation predictions."""
+
     candidates: list[Candidate]
     ensemble: Ensemble
     validation: Predictions
@@ -143,24 +150,24 @@ class Selection:
         found = {"validation": self.validation}
         if table.plan.has_test:
             outputs = np.stack([one.outputs["test"] for one in self.candidates])
-            found["test"] = self.ensemble.scored(table.plan, table.sample("test"), outputs)
+            found["test"] = self.ensemble.scored(table.plan, table.truth("test"), outputs)
         return found
 
 
 def write_bundle(
     folder: Path,
     table: PreparedTable,
-    choice: Selection,
+    selection: Selection,
     experiment: Experiment | None = None,
     warnings: tuple[str, ...] = (),
     seconds: float = 0,
 ) -> Manifest:
-    """`seconds` are for measuring how the columns act."""
-    plan, scored, members = table.plan, choice.scored(table), choice.members
-    schema, is_alone = _bundle_schema(table, choice, experiment), len(members) == 1
+    """Write an ensemble's bundle. `seconds` are for measuring how the columns act."""
+    plan, scored, members = table.plan, selection.scored(table), selection.members
+    schema, is_alone = _bundle_schema(table, selection, experiment), len(members) == 1
     names = (member.file.partition(".")[0] for member in schema.members)
     parameters = dict(zip(names, (one.parameters for one in members), strict=True))
-    spreads = choice.validation.spreads(table.stretches())
+    spreads = selection.validation.spreads(table.stretches())
     manifest = Manifest(
         kind="table",
         task="classification" if plan.classes else "regression",
@@ -172,7 +179,7 @@ def write_bundle(
         scores={split: dict(some.scores()) for split, some in scored.items()},
         intervals={split: some.intervals(spreads) for split, some in scored.items()},
         examples={split: len(some.outputs) for split, some in scored.items()},
-        weighted=[split for split, some in scored.items() if np.ptp(some.sample.weights)],
+        weighted=[split for split, some in scored.items() if np.ptp(some.truth.weights)],
         fingerprint=plan.fingerprint,
         baselines={
             name: {split: dict(some) for split, some in scores.items()}
@@ -185,7 +192,7 @@ def write_bundle(
         manifest.trial = Origin(
             experiment=experiment.id, id=trial.id, number=trial.number, score=trial.score
         )
-    (actual, weights, _), outputs = choice.validation.sample, choice.validation.outputs
+    (y_true, weights, _), outputs = selection.validation.truth, selection.validation.outputs
     with new_bundle(folder, manifest) as draft:
         encoding = ENCODERS_1 if plan.version == 1 else ENCODER_FILE
         for name in [encoding, *[TREND_FILE] * plan.has_trend]:
@@ -194,27 +201,29 @@ def write_bundle(
             shutil.copyfile(one.models, draft / member.file)
         if plan.classes:
             write_diagnostics(
-                draft, actual, np.asarray(choice.validation.chosen), len(plan.classes)
+                draft, y_true, np.asarray(selection.validation.y_pred), len(plan.classes)
             )
         else:
-            write_diagnostics(draft, *_round_for_chart(actual, outputs), 0)
+            write_diagnostics(draft, *_round_for_chart(y_true, outputs), 0)
         held_out = _held_out(draft, table, schema) if seconds > 0 else None
-        write_insights(draft, schema, plan.classes, held_out, actual, outputs, weights, seconds)
+        write_insights(draft, schema, plan.classes, held_out, y_true, outputs, weights, seconds)
     return manifest
 
 
-def _round_for_chart(actual: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _round_for_chart(y_true: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Round to what a chart of the residuals can show, which is less than the rows' own digits."""
-    error = np.median(abs(outputs[:, 0] - actual))
-    step = min(actual.std() / 30, error / 5) or actual.std() / 30 or 1
-    return (actual / step).round() * step, (outputs / step).round() * step
+    error = np.median(abs(outputs[:, 0] - y_true))
+    step = min(y_true.std() / 30, error / 5) or y_true.std() / 30 or 1
+    return (y_true / step).round() * step, (outputs / step).round() * step
 
 
 def _bundle_schema(
-    table: PreparedTable, choice: Selection, experiment: Experiment | None
+    table: PreparedTable, selection: Selection, experiment: Experiment | None
 ) -> Schema:
-    members, seen, decision = [], Counter[str](), choice.ensemble.decision
-    for one, weight in zip(choice.members, member_weights(choice.ensemble.blend), strict=True):
+    members, seen, decision = [], Counter[str](), selection.ensemble.decision
+    for one, weight in zip(
+        selection.members, member_weights(selection.ensemble.blend), strict=True
+    ):
         seen[one.family] += 1
         stem = one.family + f"-{seen[one.family]}" * (seen[one.family] > 1)
         number = one.trial.number if one.trial else None
@@ -224,7 +233,7 @@ def _bundle_schema(
         "version": VERSION,
         "members": members,
         "folds": table.plan.predicting_folds,
-        "blend": choice.ensemble.blend,
+        "blend": selection.ensemble.blend,
         "experiment": experiment.id if experiment else None,
     }
     return table.plan.table.model_copy(update=fields | vars(decision))
@@ -244,11 +253,11 @@ def _held_out(draft: Path, table: PreparedTable, schema: Schema) -> HeldOut | No
         np.array(cells, float if column.has_numbers else object)
         for column, cells in zip(schema.columns, examples["values"], strict=True)
     ]
-    actual, weights = np.array(examples["actual"]), np.array(examples["weights"])
-    return HeldOut(values, actual, weights, predict, examples.get("clusters"))
+    y_true, weights = np.array(examples["actual"]), np.array(examples["weights"])
+    return HeldOut(values, y_true, weights, predict, examples.get("clusters"))
 
 
-# JOINED: After a table's search: select an ensemble of its trials, export it, and compare it.
+# After a table's search: select an ensemble of its trials, export it, and compare it.
 
 QUICK = ("linear", "words", "boosted", "kernel", "forest")  # these need no further library
 SELECTION_BIAS_NOTE = (
@@ -264,7 +273,7 @@ def export_best(
 
     `spare` seconds go to measuring how the columns act, or if few trials have finished, to fits.
     """
-    plan, sample, end = table.plan, table.sample("validation"), time.monotonic() + spare
+    plan, truth, end = table.plan, table.truth("validation"), time.monotonic() + spare
     found = load_candidates(experiment.trials)
     with tempfile.TemporaryDirectory() as temporary, threadpool_limits(1):
         if len(found) < 2:
@@ -272,18 +281,21 @@ def export_best(
         if not found:
             raise TrialyardError("no model gives finite predictions for this table")
         best = _best_of_families(table, found)
-        outputs, favoured = np.stack([one.outputs["validation"] for one in found]), [*best.values()]
-        ensemble = fit_ensemble(plan, sample, outputs, favoured)
-        choice = Selection(found, ensemble, cross_validate_ensemble(table, outputs, favoured))
-        score = choice.validation.score()
+        outputs, family_best = (
+            np.stack([one.outputs["validation"] for one in found]),
+            [*best.values()],
+        )
+        ensemble = fit_ensemble(plan, truth, outputs, family_best)
+        selection = Selection(found, ensemble, cross_validate_ensemble(table, outputs, family_best))
+        score = selection.validation.score()
         warnings = _baseline_warnings(plan, score)
         seconds = max(end - time.monotonic(), spare / 4)
-        manifest = write_bundle(folder, table, choice, experiment, warnings, seconds)
-    singles = [_single_model(table, found[at]) for at in favoured]
-    lines = _comparison(table, singles, choice, manifest)
+        manifest = write_bundle(folder, table, selection, experiment, warnings, seconds)
+    singles = [_single_model(table, found[at]) for at in family_best]
+    lines = _comparison(table, singles, selection, manifest)
     if any(_is_visibly_better(plan, one.validation.score(), score) for one in singles):
         lines.append(SELECTION_BIAS_NOTE)
-    return lines + _threshold_note(plan, choice) + [f"warning: {one}" for one in warnings]
+    return lines + _threshold_note(plan, selection) + [f"warning: {one}" for one in warnings]
 
 
 def _baseline_warnings(plan: Plan, score: float) -> tuple[str, ...]:
@@ -327,7 +339,7 @@ def _is_visibly_better(plan: Plan, score: float, other: float) -> bool:
 
 
 def _comparison(
-    table: PreparedTable, singles: list[Selection], choice: Selection, manifest: Manifest
+    table: PreparedTable, singles: list[Selection], selection: Selection, manifest: Manifest
 ) -> list[str]:
     metric, splits = table.plan.metric, list(table.plan.constant)
     shown = partial(format_score, metric)
@@ -339,8 +351,8 @@ def _comparison(
         scores = (shown(some.score()) for some in single.scored(table).values())
         source = f"trial {one.trial.number}" if one.trial else "a quick fit, for lack of trials"
         rows.append([one.family, *scores, source])
-    families = dict.fromkeys(one.family for one in choice.members)
-    mix = f"{counted(len(choice.members), 'model')}: {', '.join(families)}  <- exported"
+    families = dict.fromkeys(one.family for one in selection.members)
+    mix = f"{counted(len(selection.members), 'model')}: {', '.join(families)}  <- exported"
     rows.append(["ensemble", *(shown(manifest.scores[s][metric]) for s in splits), mix])
     ranges = (" to ".join(map(shown, manifest.intervals[s].get(metric, ()))) for s in splits)
     rows.append(["  its 95% interval", *(one or "-" for one in ranges), ""])
@@ -351,8 +363,8 @@ def _comparison(
     ]
 
 
-def _threshold_note(plan: Plan, choice: Selection) -> list[str]:
-    if (threshold := choice.ensemble.decision.threshold) in (None, 0.5):
+def _threshold_note(plan: Plan, selection: Selection) -> list[str]:
+    if (threshold := selection.ensemble.decision.threshold) in (None, 0.5):
         return []
     return [
         f"For {plan.metric}, it predicts {plan.classes[plan.positive]!r} from a probability of "

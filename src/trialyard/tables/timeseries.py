@@ -1,4 +1,4 @@
-"""The dates of a table, in days since 1970, and the features that each becomes."""
+"""Derive features from a table's dates, which are days since 1970, and fit a target's trend."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -29,7 +29,7 @@ def dates_in(columns: Sequence[Column], values: Sequence[Any]) -> dict[str, np.n
 
 
 def calendar_features(days: np.ndarray, first: float, last: float) -> Iterator[np.ndarray]:
-    """The time itself, held within the training period, and each cycle that the period covers.
+    """Yield the time itself, held within the training period, and each cycle that it covers.
 
     A cycle seen only in part would be taken for a trend, and then run on or start again.
     """
@@ -47,7 +47,7 @@ def calendar_features(days: np.ndarray, first: float, last: float) -> Iterator[n
         yield from (np.sin(season), np.cos(season))
 
 
-# JOINED: A target's trend in time. Models learn what it leaves, and it goes on past the training ro
+# A target's trend in time. Models learn what it leaves, and it goes on past the training ro
 
 TREND_FILE = "trend.json"  # beside the encoder of the same rows
 KNOTS = np.r_[np.linspace(0, 0.8, 13), 1]  # in the training period; the last fifth goes on
@@ -66,7 +66,7 @@ class TimeAxis(BaseModel):
 
     @classmethod
     def fit(cls, columns: Sequence[Column], values: Sequence[Any]) -> "TimeAxis":
-        """`columns` are those of the time, the coarsest first."""
+        """Fit the axis to the columns of a time, the coarsest first."""
         finer = (part[np.isfinite(part)] for part in _parts(columns, values)[1:])
         units = 1 / np.cumprod([1, *(np.ptp(part) + 1 for part in finer)])
         return cls(columns=[column.name for column in columns], units=units.tolist())
@@ -92,7 +92,7 @@ class Trend(BaseModel):
     levels: list[float]
 
     def at(self, times: np.ndarray) -> np.ndarray:
-        """A row with no time gets the latest level that training saw."""
+        """Evaluate the trend. A row with no time gets the latest level that training saw."""
         times = np.nan_to_num(times, nan=self.knots[-1])
         slope = (self.levels[-1] - self.levels[-2]) / (self.knots[-1] - self.knots[-2])
         return np.interp(times, self.knots, self.levels) + slope * (times - self.knots[-1]).clip(0)
@@ -114,6 +114,8 @@ class TimedRows(NamedTuple):
 
 
 class Penalty(NamedTuple):
+    """The regularization of a trend."""
+
     stiffness: float
     ridge: float
 
@@ -127,10 +129,10 @@ def choose_penalty(clock: TimeAxis, folds: Sequence[tuple[TimedRows, TimedRows]]
         return None
     penalties = [Penalty(*one) for one in product(STIFFNESSES, RIDGES)]
     errors = np.array([[_errors(clock, *fold, one) for fold in folds] for one in penalties])
-    going_on, held = errors[..., 0], errors[..., 1]
+    extrapolated, held = errors[..., 0], errors[..., 1]
     handicaps = SIMPLER ** np.arange(len(STIFFNESSES)).repeat(len(RIDGES))
-    best = int((going_on.mean(1) / handicaps).argmin())
-    trended, flat = going_on[best], held[held.mean(1).argmin()]
+    best = int((extrapolated.mean(1) / handicaps).argmin())
+    trended, flat = extrapolated[best], held[held.mean(1).argmin()]
     wins = trended < flat
     helps = trended.mean() < CLEAR_GAIN * flat.mean() and wins.mean() > 0.5 and wins[-1]
     return penalties[best] if helps else None
@@ -159,12 +161,12 @@ def fit_trend(clock: TimeAxis, rows: TimedRows, penalty: Penalty) -> Trend:
 
 
 def _hinges(times: np.ndarray) -> np.ndarray:
-    """A constant, the time itself, and the time since each inner knot."""
+    """Return a constant, the time itself, and the time since each inner knot."""
     return np.column_stack([np.ones(len(times)), (times[:, None] - KNOTS[:-1]).clip(0)])
 
 
 def _errors(clock: TimeAxis, train: TimedRows, later: TimedRows, penalty: Penalty) -> list[float]:
-    """The squared error of the later rows if the trend goes on, and if it is held.
+    """Return the squared error of the later rows if the trend goes on, and if it is held.
 
     A ridge regression stands for the models that learn what the trend leaves.
     """

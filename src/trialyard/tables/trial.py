@@ -50,21 +50,17 @@ def run(table: PreparedTable, parameters: dict[str, Any], seconds: float) -> dic
 
     result = {**scored.report(), "rows": fitted.rows, "steps": fitted.steps}
     by_score, by_loss = table.plan.objective.losses(result)
-    standing = TrialRank(by_score, by_loss, number)
+    rank = TrialRank(by_score, by_loss, number)
     trial = Path(folder) if (folder := os.environ.get("NNI_OUTPUT_DIR")) else None
-    if (
-        not trial
-        or is_diverged(result)
-        or not standing.is_kept([*other_ranks(trial, name).values()])
-    ):
+    if not trial or is_diverged(result) or not rank.is_kept([*other_ranks(trial, name).values()]):
         nni.report_final_result(result)
         return result
 
     candidate = save_candidate(trial / CANDIDATE_FOLDER, table, parameters, fitted)
-    if standing.place(other_ranks(trial).values()) < KEPT and (bundle := trial_model_folder()):
+    if rank.place(other_ranks(trial).values()) < KEPT and (bundle := trial_model_folder()):
         write_bundle(bundle, table, Selection([candidate], ensemble, scored))
     nni.report_final_result(result)
-    mark_finished(trial, name, standing)
+    mark_finished(trial, name, rank)
     return result
 
 

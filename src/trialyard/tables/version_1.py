@@ -1,4 +1,4 @@
-"""Each fold's encoders: from columns to a matrix of numbers."""
+"""Read the encoders and models of version 1, which are scikit-learn's own objects."""
 
 import copy
 import importlib
@@ -28,6 +28,8 @@ Block = tuple[str, Any]  # what it holds, and an array or sparse matrix with a r
 
 @dataclass
 class FoldEncoder:
+    """One fold's encoders, which turn columns into a matrix of numbers."""
+
     columns: Sequence[Column]
     encoders: list[Any]  # one for each block
 
@@ -42,7 +44,7 @@ def load_encoders(folder: Path, columns: Sequence[Column]) -> list[FoldEncoder]:
 
 
 def _blocks(columns: Sequence[Column], values: Sequence[Any]) -> list[Block]:
-    """`values` has each column's values, as `Table.values` gives them."""
+    """Group the columns' values, as `Table.values` gives them, by the encoder that takes them."""
     dense: dict[str, list[np.ndarray]] = {"numbers": [], "categories": [], "many": []}
     texts: list[Block] = []
     for column, cells in zip(columns, values, strict=True):
@@ -62,7 +64,7 @@ def _blocks(columns: Sequence[Column], values: Sequence[Any]) -> list[Block]:
 
 
 def _calendar(days: np.ndarray) -> list[np.ndarray]:
-    """The time itself, the season as a circle, the days of the month and week, and the hour."""
+    """Return the time, the season as a circle, the days of month and week, and the hour."""
     season = 2 * np.pi * days / 365.2425
     dates = np.floor(np.nan_to_num(days)).astype(np.int64).astype("datetime64[D]")
     of_month = np.where(np.isnan(days), np.nan, (dates - dates.astype("datetime64[M]")).astype(int))
@@ -79,7 +81,7 @@ def _word_counts(texts: Any) -> Any:
     return counter.transform(distinct.tolist())[codes]
 
 
-# JOINED: Fitted estimators on disk, without pickle: skops builds only the types that it is told.
+# Fitted estimators on disk, without pickle: skops builds only the types that it is told.
 
 # Beyond scikit-learn's estimators and numpy's arrays, which skops trusts by itself.
 TRUSTED = [
@@ -94,7 +96,7 @@ _PRIVATE_MODULE = re.compile(r"^((?:numpy|scipy)(?:\.\w+)*?)\.(?:_\w+|core|mtran
 
 
 def _import_skops() -> ModuleType:
-    """skops walks through all of scikit-learn, where one adapter takes seconds to import torch."""
+    """Import skops without one adapter of scikit-learn, which takes seconds to import torch."""
     adapter = "sklearn.externals.array_api_compat.torch"
     sys.modules.setdefault(adapter, None)  # type: ignore[arg-type]
     try:
@@ -109,12 +111,14 @@ _skops = _import_skops()
 
 @dataclass
 class Estimator:
+    """A fitted estimator of scikit-learn, as a learner."""
+
     fitted: Any
     classes: int
     is_checked: bool = False
 
     def outputs(self, features: Features) -> np.ndarray:
-        """A column for each class, also one that its training rows lacked, or one of numbers."""
+        """Predict a column for each class, also one that training lacked, or one of numbers."""
         inputs = features.numbers
         if not self.is_checked:
             _check_trees(self.fitted, inputs.shape[1])
@@ -138,7 +142,7 @@ def load_objects(path: Path) -> list[Any]:
 
 
 def _copy_with_public_names(source: Path, target: BinaryIO) -> None:
-    """skops names an object by the module that defines it, and NumPy's private modules move."""
+    """Copy a file with public names for NumPy's modules, since its private ones move."""
 
     def with_public_name(node: dict[str, Any]) -> dict[str, Any]:
         if isinstance(module := node.get("__module__"), str):
@@ -157,7 +161,7 @@ def _copy_with_public_names(source: Path, target: BinaryIO) -> None:
 
 
 def _unpacked(estimator: Any) -> Any:
-    """Boosted trees are stored as one array."""
+    """Restore boosted trees, which are stored as one array."""
     if hasattr(estimator, "_predictors"):
         first, nodes, sizes = estimator._predictors
         trees = [copy.copy(first) for _ in sizes.flat]
@@ -169,7 +173,7 @@ def _unpacked(estimator: Any) -> Any:
 
 
 def _check_trees(estimator: Any, features: int) -> None:
-    """scikit-learn follows a tree's indices unchecked, so a wrong one would read stray memory."""
+    """Check each tree's indices, since scikit-learn would follow a wrong one into stray memory."""
     for member in getattr(estimator, "estimators_", ()):
         tree = member.tree_
         is_leaf = tree.children_left == -1

@@ -93,7 +93,10 @@ def tune_model(
 
 @contextlib.contextmanager
 def _working_in(work: Path, outcome: Callable[[], str]) -> Iterator[None]:
-    """After a failure `work` stays only if it has finished trials, and the error then says so."""
+    """Make the folder `work`.
+
+    After a failure, keep it only if it has finished trials, and say so.
+    """
     try:
         try:
             work.mkdir(exist_ok=True)
@@ -125,7 +128,7 @@ def _new_experiment() -> Iterator[Path]:
 
 
 def _outcome(folder: Path, stamp_before: bytes | None) -> str:
-    """What a failure has left."""
+    """Say what a failure has left."""
     if bundle_stamp(folder) != stamp_before:
         return f"{folder} holds the new model."
     state = f"{folder} keeps its earlier model." if stamp_before else "no model was written."
@@ -135,7 +138,7 @@ def _outcome(folder: Path, stamp_before: bytes | None) -> str:
 
 
 def _task_for(request: Request) -> Task:
-    """Each is imported late, to spare it the other's libraries."""
+    """Choose the task. Each is imported late, to spare it the other's libraries."""
     if is_table(request.data) and request.images.image is None:
         from trialyard.tune.tables import TableTask
 
@@ -223,7 +226,7 @@ def _say_what_next(folder: Path, budget: Budget) -> None:
 
 
 def _refuse_failure(experiment: Experiment, ended: SearchEnded | None) -> None:
-    """Of a search with no result. It passes if only its time was short."""
+    """Raise the cause of a search without a result, unless only its time was short."""
     if any(trial.status in (Status.FAILED, Status.DIVERGED) for trial in experiment.trials):
         raise TrialyardError(f"{experiment.why_no_best()}\nThe logs are in {experiment.folder}")
     if isinstance(ended, SearchFailed):
@@ -236,13 +239,13 @@ def _say(*lines: str) -> None:
     print(*map(printable, lines), sep="\n", flush=True)
 
 
-# JOINED: Suits a search to a Ray cluster.
+# Suits a search to a Ray cluster.
 
 MAX_AT_ONCE = 64
 
 
 def fit_cluster(cluster: Cluster, task: Task) -> tuple[Cluster, int]:
-    """What each trial asks for, and how many of them run at once."""
+    """Return what each trial asks for, and how many of them run at once."""
     sizes = query_node_sizes(cluster)
     if task.uses_all_cores and not cluster.has_chosen_cpus:  # the plan rests on this machine
         most = max(cpus for cpus, gpus in sizes if gpus >= cluster.gpus)

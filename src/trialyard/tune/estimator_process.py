@@ -43,6 +43,8 @@ _ARGUMENTS = {
 
 @dataclass
 class Tuned:
+    """The result of a search."""
+
     files: dict[str, bytes]  # of the bundle, and its report
     warnings: list[str]
 
@@ -60,7 +62,7 @@ def run_tune(frame: pd.DataFrame, flags: list[str], verbose: bool) -> Tuned:
 
 
 def _run(folder: Path, flags: list[str], verbose: bool) -> list[str]:
-    """The command's output."""
+    """Run the command, and return the lines of its output."""
     own = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), "PYTHONIOENCODING": "utf-8"}
     lines = []
     with subprocess.Popen(

@@ -1,4 +1,4 @@
-"""`TabularClassifier` and `TabularRegressor`."""
+"""`trialyard tune` on a table, as the scikit-learn estimators for classes and for numbers."""
 
 import tempfile
 import warnings
@@ -53,9 +53,39 @@ class _TabularEstimator(BaseEstimator):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Search for a model within the budget.
+        """Search for a model within the budget, in a process of its own.
 
-        `groups` has a value for each row, or names a column of X. No split divides a group.
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            A DataFrame may hold numbers, categories, dates, texts and blanks. Its ids are dropped.
+        y : array-like of shape (n_samples,)
+            The labels or numbers to predict, matched to the rows of `X` by position.
+        sample_weight : array-like of shape (n_samples,), optional
+            Each row's weight, in training and in scores.
+        groups : array-like of shape (n_samples,) or str, optional
+            Each row's group, or the name of a column of `X`. No split divides a group.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+
+        Raises
+        ------
+        InputError
+            If a parameter or the data cannot be used. It is a ValueError.
+        TrialyardError
+            If the search fails.
+
+        Warns
+        -----
+        UserWarning
+            For each finding about the data, such as a likely leak. `warnings_` keeps them.
+
+        Examples
+        --------
+        >>> model.fit(X, y, groups="customer")  # doctest: +SKIP
         """
         started = monotonic()
         seconds, flags = self._settings()
@@ -89,7 +119,33 @@ class _TabularEstimator(BaseEstimator):
         return self
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
-        """Write the bundle and its report, for `load_model` and `trialyard predict`."""
+        """Write the bundle and its report, for `load_model` and `trialyard predict`.
+
+        Parameters
+        ----------
+        folder : str or pathlib.Path
+            Where to write. It is made if it is missing.
+        overwrite : bool, default=False
+            Whether `folder` may hold files. Only those of an earlier model are replaced.
+
+        Returns
+        -------
+        pathlib.Path
+            The folder.
+
+        Raises
+        ------
+        sklearn.exceptions.NotFittedError
+            If `fit` has not been called.
+        InputError
+            If `folder` holds files and `overwrite` is false.
+        TrialyardError
+            If `folder` cannot be written.
+
+        Examples
+        --------
+        >>> trialyard.load_model(model.save("model")).predict(X)  # doctest: +SKIP
+        """
         check_is_fitted(self)
         folder = Path(folder).expanduser()
         with output_folder(folder):
@@ -104,7 +160,7 @@ class _TabularEstimator(BaseEstimator):
         return folder
 
     def __getstate__(self) -> dict[str, Any]:
-        """The bundle's files stand for the model, so a pickle lasts as long as a bundle does."""
+        """Pickle the bundle's files in the model's place, since they stay readable."""
         return {name: value for name, value in vars(self).items() if name != "_model"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -120,11 +176,13 @@ class _TabularEstimator(BaseEstimator):
         return tags
 
     def _target(self, y: Any, rows: int) -> tuple[np.ndarray, dict[str, Any], list[str]]:
-        """The target's column, the attributes that it gives a fitted estimator, and its flags."""
+        """Return the target's column, the attributes that it gives a fitted estimator, and its
+        flags.
+        """
         raise NotImplementedError
 
     def _settings(self) -> tuple[float, list[str]]:
-        """The budget's seconds, and the flags for the other parameters."""
+        """Return the budget's seconds, and the flags for the other parameters."""
         if not isinstance(self.metric, str | None):
             raise InputError(f"metric must be a name, such as 'roc-auc'; got {self.metric!r:.60}")
         try:
@@ -162,7 +220,7 @@ class _TabularEstimator(BaseEstimator):
         return outputs
 
     def _rows(self, X: Any) -> pd.DataFrame:
-        """Columns go by name if both `fit` and X have names, and else by position."""
+        """Return X with training's columns: by name if both have names, and else by position."""
         check_is_fitted(self)
         frame = as_frame(X)
         if has_names(frame) and hasattr(self, "feature_names_in_"):
@@ -176,31 +234,116 @@ class _TabularEstimator(BaseEstimator):
 
 
 class TabularClassifier(ClassifierMixin, _TabularEstimator):
-    """Searches for a classifier of a table, as `trialyard tune` does.
+    """Search for a classifier of a table within a budget, as `trialyard tune` does.
 
-    `budget` is the wall time of `fit`, in seconds or as in "5m". `metric` is accuracy (the
-    default), balanced-accuracy, f1, mcc, roc-auc, average-precision or log-loss. `time` names a
-    column by which validation goes forward. With `split="random"`, validation ignores any groups
-    and time that X turns out to have. With `verbose`, the search shows its progress.
+    Parameters
+    ----------
+    budget : str or float, default="2m"
+        The wall time of each `fit`, in seconds or as in ``"5m"``. It is at least 10 seconds.
+    metric : str, optional
+        The score to tune for: ``"accuracy"`` (the default), ``"balanced-accuracy"``, ``"f1"``,
+        ``"mcc"``, ``"roc-auc"``, ``"average-precision"`` or ``"log-loss"``.
+        `score` is scikit-learn's own, whatever this is.
+    time : str, optional
+        A column of `X` by which validation goes forward.
+    split : {"auto", "random"}, default="auto"
+        With ``"auto"``, validation respects any groups and time that `X` turns out to have.
+    random_state : int, RandomState or None, default=0
+        The seed. The result also depends on how many trials fit the budget.
+    verbose : bool, default=False
+        Whether to print the search's output.
+
+    Attributes
+    ----------
+    classes_ : numpy.ndarray
+        The sorted labels, with the type that they have in `y`.
+    n_features_in_ : int
+        The number of columns that `fit` saw.
+    feature_names_in_ : numpy.ndarray
+        Their names, if all of them are strings.
+    warnings_ : list of str
+        What `fit` warned of, such as a column that looks like a leak.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from trialyard import TabularClassifier
+    >>> X, y = load_iris(return_X_y=True, as_frame=True)
+    >>> TabularClassifier(budget="20s").fit(X, y).predict(X[:2])  # doctest: +SKIP
+    array([0, 0])
     """
 
     _task = "classification"
     classes_: np.ndarray
 
     def predict(self, X: Any) -> np.ndarray:
-        """The class that serves the metric best, which need not be the likeliest."""
+        """Predict the class that serves the metric best, which need not be the likeliest.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            Columns go by name if they have names here and had them in `fit`, and else by position.
+
+        Returns
+        -------
+        numpy.ndarray of shape (n_samples,)
+            One of `classes_` for each row.
+
+        Raises
+        ------
+        sklearn.exceptions.NotFittedError
+            If `fit` has not been called.
+        InputError
+            If a column is missing, or a cell cannot be read as training's were. It is a ValueError.
+
+        Warns
+        -----
+        UserWarning
+            If the rows have drifted from those of training.
+
+        Examples
+        --------
+        >>> model.predict(X)  # doctest: +SKIP
+        """
         labels = self._outputs("predict", X)
         return self.classes_[self._places(labels)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """A column for each of `classes_`."""
+        """Predict the probability of each class.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            Columns go by name if they have names here and had them in `fit`, and else by position.
+
+        Returns
+        -------
+        numpy.ndarray of shape (n_samples, n_classes)
+            A column for each of `classes_`.
+
+        Raises
+        ------
+        sklearn.exceptions.NotFittedError
+            If `fit` has not been called.
+        InputError
+            If a column is missing, or a cell cannot be read as training's were. It is a ValueError.
+
+        Warns
+        -----
+        UserWarning
+            If the rows have drifted from those of training.
+
+        Examples
+        --------
+        >>> model.predict_proba(X)[:, 1]  # doctest: +SKIP
+        """
         outputs = self._outputs("predict_proba", X)
         probabilities = np.zeros((len(outputs), len(self.classes_)))  # of a class of no weight too
         probabilities[:, self._places(self._model.classes)] = outputs
         return probabilities
 
     def _places(self, labels: Any) -> np.ndarray:
-        """In `classes_`, of the bundle's labels, which are texts or whole numbers."""
+        """Find the bundle's labels, which are texts or whole numbers, in `classes_`."""
         places = pd.Series(range(len(self.classes_)), _as_texts(self.classes_))
         return places.loc[pd.Index(labels).astype(str)].to_numpy()
 
@@ -222,17 +365,73 @@ class TabularClassifier(ClassifierMixin, _TabularEstimator):
 
 
 class TabularRegressor(RegressorMixin, _TabularEstimator):
-    """Searches for a regressor of a table, as `trialyard tune` does.
+    """Search for a regressor of a table within a budget, as `trialyard tune` does.
 
-    `budget` is the wall time of `fit`, in seconds or as in "5m". `metric` is rmse (the default),
-    mae or r2. `time` names a column by which validation goes forward. With `split="random"`,
-    validation ignores any groups and time that X turns out to have. With `verbose`, the search
-    shows its progress.
+    Parameters
+    ----------
+    budget : str or float, default="2m"
+        The wall time of each `fit`, in seconds or as in ``"5m"``. It is at least 10 seconds.
+    metric : str, optional
+        The score to tune for: ``"rmse"`` (the default), ``"mae"`` or ``"r2"``.
+        `score` is scikit-learn's own, whatever this is.
+    time : str, optional
+        A column of `X` by which validation goes forward.
+    split : {"auto", "random"}, default="auto"
+        With ``"auto"``, validation respects any groups and time that `X` turns out to have.
+    random_state : int, RandomState or None, default=0
+        The seed. The result also depends on how many trials fit the budget.
+    verbose : bool, default=False
+        Whether to print the search's output.
+
+    Attributes
+    ----------
+    n_features_in_ : int
+        The number of columns that `fit` saw.
+    feature_names_in_ : numpy.ndarray
+        Their names, if all of them are strings.
+    warnings_ : list of str
+        What `fit` warned of, such as a column that looks like a leak.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from trialyard import TabularRegressor
+    >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+    >>> TabularRegressor(budget="20s", metric="mae").fit(X, y).predict(X).shape  # doctest: +SKIP
+    (442,)
     """
 
     _task = "regression"
 
     def predict(self, X: Any) -> np.ndarray:
+        """Predict a number for each row.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            Columns go by name if they have names here and had them in `fit`, and else by position.
+
+        Returns
+        -------
+        numpy.ndarray of shape (n_samples,)
+            The predictions, in the unit of `y`.
+
+        Raises
+        ------
+        sklearn.exceptions.NotFittedError
+            If `fit` has not been called.
+        InputError
+            If a column is missing, or a cell cannot be read as training's were. It is a ValueError.
+
+        Warns
+        -----
+        UserWarning
+            If the rows have drifted from those of training.
+
+        Examples
+        --------
+        >>> model.predict(X)  # doctest: +SKIP
+        """
         return self._outputs("predict", X)
 
     def _target(self, y: Any, rows: int) -> tuple[np.ndarray, dict[str, Any], list[str]]:
@@ -244,7 +443,10 @@ def _as_texts(classes: np.ndarray) -> pd.Index:
 
 
 def _group_column(frame: pd.DataFrame, given: pd.DataFrame, groups: Any) -> str:
-    """The name of the groups' column in `frame`. `X["id"]` is that column, and not one more."""
+    """Return the name of the groups' column in `frame`.
+
+    `X["id"]` is that column, and not one more.
+    """
     if isinstance(groups, str):
         return groups
     values = as_column("groups", groups, len(frame))
@@ -254,7 +456,7 @@ def _group_column(frame: pd.DataFrame, given: pd.DataFrame, groups: Any) -> str:
     return add_column(frame, pd.factorize(values)[0], "group")
 
 
-# JOINED: What scikit-learn hands an estimator, as a table with named columns.
+# What scikit-learn hands an estimator, as a table with named columns.
 
 
 def as_frame(X: Any) -> pd.DataFrame:
@@ -280,12 +482,12 @@ def has_names(frame: pd.DataFrame) -> bool:
 
 
 def numbered(frame: pd.DataFrame) -> pd.DataFrame:
-    """With the names that the columns of a file without a header get."""
+    """Give the columns the names that those of a file without a header get."""
     return frame.set_axis([f"column{at + 1}" for at in range(frame.shape[1])], axis="columns")
 
 
 def as_column(argument: str, given: Any, rows: int) -> np.ndarray:
-    """By position, whatever the index."""
+    """Check that an argument has a value for each row, and take them by position."""
     values = np.asarray(given)
     if values.shape not in ((rows,), (rows, 1)):
         found = "None" if given is None else f"the shape {values.shape}"
@@ -308,7 +510,7 @@ def as_numbers(argument: str, given: Any, rows: int) -> np.ndarray:
 
 
 def add_column(frame: pd.DataFrame, values: np.ndarray, name: str) -> str:
-    """Returns its name, which is `name` unless that could be taken for another column's."""
+    """Add a column, and return its name: `name`, unless that could be taken for another's."""
     taken = set(map(normalize_name, frame.columns))
     name = " ".join(name.split()) or "column"
     while normalize_name(name) in taken:

@@ -1,4 +1,4 @@
-"""What a network of each width needs to train well on some images, and how long that takes here."""
+"""Time networks of several widths on some images, and divide the budget among trials."""
 
 import contextlib
 import statistics
@@ -27,12 +27,12 @@ VIEWS = 4  # of each scored image; a prediction costs a third of a training step
 
 
 def side_for(width: int) -> int:
-    """Finer images pay only in a network that is wide enough to use them."""
+    """Choose the images' side. Finer ones pay only in a network that is wide enough."""
     return 32 if width < 32 else 64 if width < 80 else 128
 
 
 def can_be_finer(data: Data, side: int) -> bool:
-    """Whether most files have `side` pixels that the default size lost, and memory holds them."""
+    """Tell whether most files have `side` pixels, and memory holds them at that size."""
     if data.shape[1:] != (DEFAULT_SIDE, DEFAULT_SIDE) or side <= DEFAULT_SIDE:
         return False
     count = len(data.train) + len(data.validation) + len(data.test or ())
@@ -46,6 +46,8 @@ def can_be_finer(data: Data, side: int) -> bool:
 
 @dataclass(frozen=True)
 class Workload:
+    """What a network of each width needs to train well on some images, and how long that takes."""
+
     count: int  # of training images
     scored: int  # validation and test images
     batch_size: int
@@ -53,7 +55,7 @@ class Workload:
     latencies: dict[int, float]  # the seconds to train on one image, by the network's width
 
     def epochs(self, width: int) -> int:
-        """With fewer, a narrower network does better in the same time. Few images need many."""
+        """Return the epochs below which a narrower network does better in the same time."""
         return round(min(100, max(3, width / 3.5 * (55_000 / self.count) ** 0.5)))
 
     def scoring(self, width: int, views: int = VIEWS) -> float:
@@ -102,7 +104,7 @@ def _time_widths(
     return work
 
 
-# JOINED: Divides a budget among trials on images, by the measured speed of each size of network.
+# Divides a budget among trials on images, by the measured speed of each size of network.
 
 STAGED_TUNER = "trialyard.tune.tuner.StagedTuner"
 START_SECONDS = 5  # NNI's manager and the warm server take about so long to start
@@ -115,6 +117,8 @@ MIN_IMAGES, MIN_STEPS = 2000, 100  # that a short trial trains on
 
 @dataclass(frozen=True)
 class ImagePlan:
+    """The space, the first points and the tuner of a search on images."""
+
     summary: str
     space: dict[str, Any]
     starts: list[dict[str, Any]]
@@ -145,7 +149,7 @@ def _full_trials(work: Workload, seconds: float) -> ImagePlan:
 
 
 def _staged(work: Workload, seconds: float) -> ImagePlan:
-    """Short trials find out which augmentation the labels bear, and a long one does the rest.
+    """Plan short trials that find which augmentation the labels bear, and then a long one.
 
     A short trial is a scale model: a narrower network, and fewer images for as many epochs. It is
     too rough to choose more, and the other settings change little over a wide range.
@@ -193,7 +197,7 @@ def _ensemble(members: int, bound: str = "") -> str:
 
 
 def _settings(work: Workload, epochs: float) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The space and its usual point. Longer training bears more augmentation."""
+    """Return the space and its usual point. Longer training bears more augmentation."""
     # Short trials favour high rates, so the range is what suits the full length.
     steps = epochs * work.count / work.batch_size
     lr = round(min(0.12, max(0.01, 1.8 / steps**0.5)), 3)
@@ -211,7 +215,7 @@ def _settings(work: Workload, epochs: float) -> tuple[dict[str, Any], dict[str, 
 
 
 def plan_pretrained(data: Data, latency: float, budget: Budget) -> ImagePlan:
-    """`latency` is the network's seconds to predict one image."""
+    """Plan fine-tuning. `latency` is the network's seconds to predict one image."""
     count, scored = len(data.train), len(data.validation) + len(data.test or ())
     seconds = max(2, budget.left - START_SECONDS)
     if 1.5 * latency * scored > seconds:

@@ -55,6 +55,8 @@ class _Rows:
 
 @dataclass
 class ImageTable:
+    """A table of images, read and split."""
+
     root: str  # the folder that holds all of the images
     listing: Listing
     lines: list[str]  # what was understood
@@ -127,7 +129,7 @@ def _find_group(table: Table, roles: Roles, target: Target, seed: int) -> str | 
 
 
 def _completed(rows: _Rows, roles: Roles, targets: np.ndarray) -> pd.DataFrame:
-    """Of the rows that are still in the table."""
+    """Add the file, the group and the target to the rows that are still in the table."""
     images = rows.images = rows.images.loc[rows.table.frame.index]
     images["file"] = pd.Series(_originals(images["path"]), images.index, object)
     images[GROUP] = read_row_metadata(rows.table, roles, rows.warnings)[GROUP]
@@ -168,7 +170,7 @@ def _warn_of_repeats(images: pd.DataFrame, warnings: list[str]) -> None:
 
 
 def _units(images: pd.DataFrame) -> np.ndarray:
-    """A number for each row, which it shares with all that its group or its file ties it to."""
+    """Number the rows so that those which a group or a file ties together share a number."""
     return connected_groups(group_numbers(images), pd.factorize(images["file"])[0])
 
 

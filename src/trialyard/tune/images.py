@@ -57,6 +57,8 @@ TRIAL_FLAGS = {
 
 
 class ImageTask:
+    """The `Task` for images."""
+
     uses_all_cores = True
     needs_trial = True
     spare = 0.0
@@ -101,8 +103,8 @@ class ImageTask:
                     work = measure_workload(data, recipe, budget)
             plan = plan_from_scratch(work, budget)
         if plan.stages:
-            actual = data.validation.targets.numpy().ravel()
-            plan.stages["chance"] = round(chance_score(recipe.metric, actual), 6)
+            y_true = data.validation.targets.numpy().ravel()
+            plan.stages["chance"] = round(chance_score(recipe.metric, y_true), 6)
 
         if not data.classes:  # numbers are not smoothed
             for settings in (plan.space, *plan.starts):
@@ -186,7 +188,7 @@ def _with_listing(
 
 
 def _refuse_unshipped(root: Path, work: Path) -> None:
-    """Nodes get the folder that the trial's command names, unless it is one like these."""
+    """Refuse a folder of images that is too general to be sent to a cluster's nodes."""
     for place in (work.resolve().parent, Path.home(), Path(tempfile.gettempdir())):
         if place.is_relative_to(root):
             raise InputError(
@@ -239,7 +241,7 @@ def _count(dataset: str, listing: Listing | None) -> int:
     return len(data.train) + len(data.validation) + len(data.test or ())
 
 
-# JOINED: What `tune` says of the images that it has read, and of those that it has not.
+# What `tune` says of the images that it has read, and of those that it has not.
 
 if TYPE_CHECKING:
     from trialyard.tune.image_table import ImageTable
@@ -266,7 +268,7 @@ def describe(data: Data, table: "ImageTable | None") -> list[str]:
 
 
 def left_out_warnings(data: Data, table: "ImageTable | None", folder: Path) -> list[str]:
-    """They name the first few of each cause, and a file in `folder` gets them all."""
+    """Name the first few images that were left out, and list them all in a file in `folder`."""
     warnings, broken = list(table.warnings if table else ()), unreadable_images(data)
     if broken:
         warnings += [f"Left out {counted(len(broken), 'broken image')}:"]
@@ -294,7 +296,7 @@ def _listed(names: Iterable[str]) -> str:
     return listed(names, MAX_NAMED, show=str)
 
 
-# JOINED: After a search on images, exports the best network.
+# After a search on images, exports the best network.
 
 _FACTS = ".facts.json"  # in the work folder, until the export
 
@@ -307,7 +309,7 @@ class _Facts(BaseModel):
 
 
 def keep_for_export(data: Data, warnings: list[str], folder: Path) -> None:
-    """An indented warning lists a file under the one before it, and stays out of the bundle."""
+    """Store the warnings and the fingerprint for the bundle. Indented warnings only list files."""
     hashes = file_hashes(file.path for file in data.train.files)
     facts = _Facts(
         warnings=[printable(one).removesuffix(":") for one in warnings if one[0] != " "],
@@ -354,7 +356,7 @@ def _interval_lines(manifest: Manifest) -> Iterator[str]:
 
 
 def _export_with_onnx(experiment: Experiment, folder: Path, facts: dict[str, Any]) -> Manifest:
-    """The file lets the model run without torch, but is not worth losing the model for."""
+    """Export with an ONNX file if that works, since it lets the model run without torch."""
     if find_spec("onnx") and find_spec("onnxruntime"):
         try:
             return export(experiment, folder, onnx=True, overwrite=True, facts=facts)

@@ -1,4 +1,7 @@
-"""A search works in a hidden folder, whose files replace the output's only once they are whole."""
+"""Manage the output folder: publish a finished search, or go on with an unfinished one.
+
+A search works in a hidden folder, whose files replace the output's only once they are whole.
+"""
 
 import contextlib
 import json
@@ -45,7 +48,7 @@ def publish(folder: Path, experiment: Experiment | None) -> None:
 
 
 def relocated(experiment: Experiment, folder: Path) -> Experiment:
-    """With `folder` in every path of its config that lay where its trials ran."""
+    """Put `folder` into every path of an experiment's config that lay where its trials ran."""
     old = experiment.config["trialCodeDirectory"]
 
     def moved(value: Any) -> Any:
@@ -59,7 +62,7 @@ def relocated(experiment: Experiment, folder: Path) -> Experiment:
 
 
 def store_config(experiment: Experiment) -> None:
-    """NNI resumes with the config in its database."""
+    """Write an experiment's config to its database, from where a resume reads it."""
     update = """update ExperimentProfile set params = ?
                 where revision = (select max(revision) from ExperimentProfile)"""
     try:
@@ -70,7 +73,7 @@ def store_config(experiment: Experiment) -> None:
         say(f"warning: {experiment.id} cannot be resumed; writing its database failed: {error}")
 
 
-# JOINED: A search that was cut off before its model was written, and whether to go on with it.
+# A search that was cut off before its model was written, and whether to go on with it.
 
 RECORD = ".search.json"  # in the search's working folder
 VERSION = 1
@@ -78,6 +81,8 @@ STOP_SECONDS = 15  # for the manager of a killed command to notice, and to stop 
 
 
 class Record(BaseModel):
+    """What a search stores in its working folder, so that it can be resumed."""
+
     version: int = VERSION
     experiment: Path
     request: dict[str, Any]  # what must be the same to go on
@@ -88,12 +93,14 @@ class Record(BaseModel):
 
 @dataclass(frozen=True)
 class Unfinished:
+    """A search that was cut off before its model was written."""
+
     record: Record
     experiment: Experiment
 
     @property
     def command(self) -> str:
-        """The one that goes on with it."""
+        """The command that goes on with it."""
         directory = self.record.directory
         go_there = "" if directory == os.getcwd() else f"cd {shlex.quote(directory)} && "
         return printable(go_there + shlex.join(["trialyard", *self.record.arguments, "--resume"]))
@@ -104,7 +111,7 @@ class Unfinished:
 
 
 def write_record(request: Request, cluster: Cluster | None, experiment: Path) -> None:
-    """`request.folder` is the working folder."""
+    """Record a search in `request.folder`, which is the working folder."""
     record = Record(
         experiment=experiment,
         request=_request_identity(request, cluster),
@@ -118,7 +125,10 @@ def write_record(request: Request, cluster: Cluster | None, experiment: Path) ->
 
 
 def read_unfinished(work: Path) -> Unfinished | None:
-    """None if there is nothing to go on with: no search began, or its experiment is gone."""
+    """Read the unfinished search in `work`.
+
+    Return None if none began, or its experiment is gone.
+    """
     try:
         fields = json.loads((work / RECORD).read_bytes())
     except (OSError, ValueError):
@@ -176,7 +186,7 @@ def _request_identity(request: Request, cluster: Cluster | None) -> dict[str, An
 
 
 def _given(fields: Any) -> Any:
-    """Without the flags that were not given, which an earlier release may not have had."""
+    """Leave out the flags that were not given, which an earlier release may not have had."""
     if not isinstance(fields, dict):
         return fields
     return {name: _given(value) for name, value in fields.items() if value not in (None, [])}

@@ -18,6 +18,8 @@ SPARE_SECONDS, SPARE_SHARE, MAX_SPARE_SECONDS = 1, 0.015, 30
 
 
 class TableTask:
+    """The `Task` for a table."""
+
     uses_all_cores = False
     needs_trial = False
     overtime = 0.0

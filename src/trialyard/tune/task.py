@@ -1,4 +1,4 @@
-"""The wall time that the whole command may take."""
+"""What a user asks of `trialyard tune`, and the search that a kind of data plans for it."""
 
 import json
 import math
@@ -31,6 +31,8 @@ def parse_budget(typed: str) -> float:
 
 @dataclass(frozen=True)
 class Budget:
+    """The wall time that the whole command may take."""
+
     seconds: float
     started: float = field(default_factory=time.time)
 
@@ -49,7 +51,7 @@ class Budget:
         return InputError(f"the budget is too small: {cause}; try --budget {advice}")
 
 
-# JOINED: The search that was planned for some data, and its config and space as files.
+# The search that was planned for some data, and its config and space as files.
 
 CONFIG, SPACE = "config.yml", "search_space.json"
 PREPARED = "prepared_table"  # in the experiment: the user's rows, which a table's trials read
@@ -59,6 +61,8 @@ LEFT_OUT = "left_out.txt"
 
 @dataclass(frozen=True)
 class Search:
+    """The search that was planned for some data."""
+
     name: str
     lines: list[str]  # what was understood and planned
     warnings: list[str]
@@ -94,13 +98,15 @@ def write_search(search: Search, folder: Path) -> Path:
     return folder / CONFIG
 
 
-# JOINED: What a user asked of `trialyard tune`, and what its driver needs from a kind of data.
+# What a user asked of `trialyard tune`, and what its driver needs from a kind of data.
 
 LARGEST_CONVNET_SIDE = 512
 
 
 @dataclass(frozen=True)
 class ImageOptions:
+    """The flags that are only for images."""
+
     pretrained: str | None = None
     size: int | None = None
     device: str | None = None
@@ -114,6 +120,8 @@ class ImageOptions:
 
 @dataclass(frozen=True)
 class Request:
+    """The data, the output folder, the budget and the flags."""
+
     data: str
     folder: Path
     budget: Budget

@@ -11,11 +11,11 @@ from trialyard.search.tuner import Tuner
 
 
 class StagedTuner(Tuner):
-    """`short_trials` points with the values in `short`, then the best again with those in `long`.
+    """Tries `short_trials` points with the values in `short`, then the best with those in `long`.
 
-    A later point is better than an earlier one only if its error is lower by the share `margin`,
-    or if it gains over twice as much on `chance`, the score of a constant guess.
-    Generated configs name this class and its arguments, so they must keep working.
+    A later point is better than an earlier one only if its error is lower by the share `margin`, or
+    if it gains over twice as much on `chance`, the score of a constant guess. Generated configs
+    name this class and its arguments, so they must keep working.
     """
 
     def __init__(

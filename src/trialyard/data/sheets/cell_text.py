@@ -1,4 +1,4 @@
-"""Names and texts: when two spellings mean the same, and how to show them safely."""
+"""Normalize names and cells, so that two spellings of one thing are equal, and quote them."""
 
 import re
 import unicodedata
@@ -26,14 +26,14 @@ _NUMBER = re.compile(r"\+?(-?)0*([0-9]+)(?:\.([0-9]*)|,([0-9]{1,2}))?")
 
 
 def fold(text: str) -> str:
-    """A text without differences of case, spacing and Unicode form."""
+    """Normalize a text's case, spacing and Unicode form."""
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
     return " ".join(text.casefold().split())
 
 
 def category(folded: str) -> str:
-    """One spelling for each number: 1, 1.0 and 01 are the same."""
+    """Normalize a folded category, so that 1, 1.0 and 01 are the same."""
     if not (number := _NUMBER.fullmatch(folded)):
         return folded
     sign, whole, after_point, after_comma = number.groups("")
@@ -41,18 +41,18 @@ def category(folded: str) -> str:
 
 
 def answer(folded: str) -> str:
-    """A category, with yes, true and 1 as one."""
+    """Normalize a folded category, so that yes, true and 1 are the same too."""
     return ANSWERS.get(folded) or category(folded)
 
 
 def yes_or_no(folded: str) -> str:
-    """A category in a column of answers, where Y and T are yes too."""
+    """Normalize a category in a column of answers, where Y and T also mean yes."""
     found = LETTERS.get(folded) or answer(folded)
     return {"1": "yes", "0": "no"}.get(found, found)
 
 
 def are_answers(categories: Iterable[str]) -> bool:
-    """Whether distinct results of `answer` are yes and no, with at most two words like maybe.
+    """Tell whether distinct results of `answer` are yes and no, with at most two words like maybe.
 
     The N of four directions and the Y of the chromosomes are no answers.
     """
@@ -66,18 +66,18 @@ def are_answers(categories: Iterable[str]) -> bool:
 
 
 def missing_texts(usual: Iterable[str], dialect: Dialect) -> set[str]:
-    """The folded texts that stand for a missing value in this file."""
+    """Return the folded texts that stand for a missing value in this file."""
     return {*usual, *map(fold, dialect.missing)} - {*map(fold, dialect.not_missing)}
 
 
 def normalize_name(name: str) -> str:
-    """A column's name as letters and digits alone: `Body Mass (g)` is `body_mass_g`."""
+    """Reduce a column's name to its letters and digits: `Body Mass (g)` equals `body_mass_g`."""
     folded = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\W_]+", "", folded) or folded.strip()
 
 
 def find_name(name: str, among: Sequence[str]) -> str | None:
-    """The one of `among` that is `name`, by the strictest comparison that has a single answer."""
+    """Find `name` in `among`, by the strictest comparison that has a single answer."""
     if name in among:
         return name
     for simplify in (lambda text: " ".join(text.casefold().split()), normalize_name):
@@ -88,12 +88,13 @@ def find_name(name: str, among: Sequence[str]) -> str | None:
 
 
 def quoted(text: object) -> str:
-    """A user's text for a message: short, in quotes, with control characters escaped."""
+    """Quote a user's text for a message, shortened and with its control characters escaped."""
     text = str(text)
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 def listed(texts: Iterable[object], most: int = 12, show: Callable[[Any], str] = quoted) -> str:
+    """Join the first `most` texts for a message, and count the rest."""
     texts = list(texts)
     more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return ", ".join(map(show, texts[:most])) + more

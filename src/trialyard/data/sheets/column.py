@@ -1,4 +1,4 @@
-"""How to read one column. Bundles store it, so that new files are read like the first."""
+"""How a column is read. Bundles store this, so that new files are read like the first one."""
 
 from typing import Literal
 
@@ -21,6 +21,8 @@ class Notation(BaseModel):
 
 
 class Column(BaseModel):
+    """A column's name and kind, and what training learnt about how it is written."""
+
     name: str
     kind: Literal["number", "category", "date", "text"]
     notation: Notation | None = None  # of a number

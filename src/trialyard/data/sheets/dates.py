@@ -1,4 +1,4 @@
-"""Times of day and durations, such as 14:30, 2:30 pm, 26:05:10 or 18.00.00, as hours."""
+"""Parse dates and times as people write them, such as 1/2/24, 1 Feb 2024, 14:30 or 2:30 pm."""
 
 import warnings
 from collections import Counter
@@ -16,7 +16,7 @@ _DAY_NUMBER, _MONTH_NUMBER = "(0?[1-9]|[12][0-9]|3[01])", "(0?[1-9]|1[0-2])"
 
 
 def are_times(texts: pd.Series) -> bool:
-    """Whether most folded texts that are not blank are times.
+    """Tell whether most folded texts that are not blank are times.
 
     10.03.04 may be a date too, so some such cells must be none. Or they are on the minute, and
     dates only with the month first, which hardly anyone writes with dots.
@@ -34,7 +34,7 @@ def are_times(texts: pd.Series) -> bool:
 
 
 def hours_of(texts: pd.Series, dotted: bool = False) -> np.ndarray:
-    """With NaN for what is no time. With `dotted`, 18.00.00 is one."""
+    """Parse times as hours, with NaN for what is no time. With `dotted`, 18.00.00 is a time."""
     if dotted:
         texts = texts.str.replace(f"^{DOTTED_CLOCK}$", r"\1:\2:\3", regex=True)
     found = np.full(len(texts), np.nan)
@@ -46,7 +46,7 @@ def hours_of(texts: pd.Series, dotted: bool = False) -> np.ndarray:
     return found
 
 
-# JOINED: Dates as people write them: 2024-02-01, 1/2/24, 01.02.2024 or 1 Feb 2024, and their times.
+# Dates as people write them: 2024-02-01, 1/2/24, 01.02.2024 or 1 Feb 2024, and their times.
 
 DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
 
@@ -74,13 +74,16 @@ _SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
 
 
 def look_like_dates(texts: pd.Series) -> np.ndarray:
-    """1.2.10 is a version, unless the column's first numbers run as high as a month's days."""
+    """Flag the texts that look like dates.
+
+    1.2.10 is a version, unless the column's first numbers run as high as a month's days.
+    """
     dates = fullmatch(texts, f"{_ANY}|{_USUAL_PERIOD}")
     return dates if fullmatch(texts, _LATE_DAY).any() else dates & ~fullmatch(texts, _VERSION)
 
 
 def parse_iso_dates(texts: pd.Series) -> np.ndarray | None:
-    """The fast way: the days, if each folded text is blank or like 2024-02-01 13:30:00."""
+    """Return days since 1970 if each folded text is blank or like 2024-02-01 13:30:00."""
     if not fullmatch(texts, _PLAIN).all():
         return None
     cells = to_arrow(texts)
@@ -131,12 +134,12 @@ class DateParser:
         self.ambiguous = (first <= 12) & (second <= 12) & (first != second)
 
     def votes(self) -> Counter[str]:
-        """How many cells show each order. Hardly anyone puts the month first with dots."""
+        """Count the cells that show each order. Hardly anyone puts the month first with dots."""
         day_first = self.proofs[DAY_FIRST] | (self.dotted & ~self.proofs[MONTH_FIRST])
         return +Counter({DAY_FIRST: day_first.sum(), MONTH_FIRST: self.proofs[MONTH_FIRST].sum()})
 
     def days(self, is_day_first: np.ndarray | bool) -> np.ndarray:
-        """Days since 1970 in UTC, with NaN for what is no date."""
+        """Return days since 1970 in UTC, with NaN for what is no date."""
         flags, start = np.broadcast_to(is_day_first, len(self._texts)), rf"^{_YEAR_LAST}\b"
         texts = self._texts.where(flags, "").str.replace(start, r"\3-\2-\1", regex=True)
         texts += self._texts.mask(flags, "").str.replace(start, r"\3-\1-\2", regex=True)
@@ -167,7 +170,7 @@ def to_days(stamps: pd.Series) -> np.ndarray:
 
 
 def days_from_numbers(numbers: np.ndarray) -> np.ndarray:
-    """Where dates are expected: a spreadsheet's serial number, 20240201, or a Unix time."""
+    """Convert a spreadsheet's serial numbers, numbers like 20240201, and Unix times to days."""
     packed = (numbers >= 1000_01_01) & (numbers <= 2999_12_31)
     digits = pd.Series(np.where(packed, numbers, 0).astype(np.int64)).astype(TEXT)
     return np.select(
@@ -178,6 +181,6 @@ def days_from_numbers(numbers: np.ndarray) -> np.ndarray:
 
 
 def are_coded_dates(numbers: np.ndarray) -> bool:
-    """Whether all, as `days_from_numbers` reads them, are blank or from 1930 to 2070."""
+    """Tell whether all, as `days_from_numbers` reads them, are blank or from 1930 to 2070."""
     days = days_from_numbers(numbers[~np.isnan(numbers)])
     return bool(len(days) and ((days > -40 * 365) & (days < 100 * 365)).all())

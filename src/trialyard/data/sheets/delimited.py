@@ -99,7 +99,7 @@ class DelimitedFile:
                 raise self._unclosed_quote(line)
             elif len(rest) > MAX_ROW_BYTES:
                 raise InputError(f"{self._name}, row {line}: over {MAX_ROW_BYTES:,} characters")
-            piece = piece.replace(b"\0", b"")  # pyarrow overlooks separators that follow one
+            piece = piece.replace(b"\0", b"")  # with which fixed-width exports pad their texts
             rest, line = rest[len(text.content) :] + piece, line + text.lines
             if self._delimiter != self.separator:
                 rest = rest.replace(self.separator.encode(), self._delimiter.encode())
@@ -249,7 +249,7 @@ class _Decoder:
             raise InputError(
                 f"{self._name} is not a table; CSV, TSV, Parquet and xlsx files can be read"
             )
-        if not encoding.startswith("utf-8"):
+        if encoding not in ("ascii", "utf-8", "utf-8-sig"):
             self._notes.append(
                 f"{self._name} is not UTF-8, and was read as {encoding}; --encoding changes that."
             )

@@ -1,4 +1,4 @@
-"""What a user can settle about how a file is written. Cheap to import."""
+"""The options for reading a table's file, and the limits on its size. This is cheap to import."""
 
 import codecs
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Dialect:
         self.missing, self.not_missing = tuple(self.missing or ()), tuple(self.not_missing or ())
 
 
-# JOINED: The largest table that is read.
+# The largest table that is read.
 
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 4_000

@@ -223,12 +223,12 @@ def _all_cells(
 
 
 def count_names(cells: list[str], expected: Sequence[str]) -> int:
-    """How many of the expected column names this row has."""
+    """Count the expected column names that this row has."""
     return len({*map(normalize_name, cells)} & {*map(normalize_name, expected)}) if expected else 0
 
 
 def find_header(head: list[Row], expected: Sequence[str]) -> Row:
-    """The first row that has the most expected names, and then the most distinct words."""
+    """Return the first row that has the most expected names, and then the most distinct words."""
     widths = sorted(count_filled(cells) for _, cells in head)
     usual = widths[len(widths) * 3 // 4]
     wide = [row for row in head if 2 * count_filled(row[1]) > usual]
@@ -262,7 +262,7 @@ def unique_names(names: Sequence[object], notes: list[str]) -> list[str]:
 
 
 def _is_data(cells: list[str], head: list[Row]) -> bool:
-    """Whether a would-be header is mostly numbers, or words that other rows have there too.
+    """Tell whether a would-be header is mostly numbers, or words that other rows have there too.
 
     Numbers that count up like 0, 1, 2 are names.
     """
@@ -309,7 +309,7 @@ _NO_UNIT = re.compile(r"units?:?|einheit(en)?|text|string|id|name|category|label
 
 
 def without_units(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    """Without a first row like `mm, mm, g`, which has words wherever the others have numbers."""
+    """Drop a first row like `mm, mm, g`, which has words wherever the others have numbers."""
     if len(frame) < 2 or any(map(_is_number, frame.iloc[0])):
         return frame
     first, *below = ([*map(fold, row)] for row in frame.iloc[:_BELOW].to_numpy().tolist())
@@ -333,7 +333,7 @@ def without_units(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
 
 
 def starts_with_names(frame: pd.DataFrame) -> bool:
-    """Whether the first row has words over most columns of numbers, or is column1, column2..."""
+    """Tell whether the first row has words over most columns of numbers, or generic names."""
     first, *below = ([*map(fold, row)] for row in frame.iloc[:_BELOW].to_numpy().tolist())
     if all(re.fullmatch(r"(column|v|x|unnamed: )[0-9]+", cell) for cell in first[1:] or first):
         return not any(cell in row for row in below for cell in first if cell)
@@ -344,7 +344,7 @@ def starts_with_names(frame: pd.DataFrame) -> bool:
 
 
 def _is_number(cell: str) -> bool:
-    """Apart from 1, which is the unit of a ratio."""
+    """Tell whether a cell is a plain number other than 1, which is the unit of a ratio."""
     return cell != "1" and cell.replace(".", "", 1).isdigit()
 
 

@@ -1,6 +1,9 @@
-"""Numbers as people write them: 1.234,5 or $1,234.50 or (12) or 12 kg or 900K.
+"""Parse numbers as people write them, such as 1.234,5 or $1,234.50 or (12) or 12 kg or 900K.
 
-Each cell is taken apart on its own. `notation` says what the parts mean in a column.
+`NumberParts` takes each cell apart. `infer_notation` decides once, from the training column, what
+the parts mean: the decimal mark, the scale and the unit. `parse_new` then gives each cell a value
+that depends on that cell and the stored notation alone. Other cells can get it refused, but never
+changed.
 """
 
 import re
@@ -36,7 +39,7 @@ MULTIPLES = {
 
 
 def plain_floats(cells: pd.Series, blanks: set[str]) -> np.ndarray | None:
-    """The fast way: the numbers, if all are written as a program would."""
+    """Return the numbers if all are written as a program would write them, and else None."""
 
     def as_floats(texts: pa.ChunkedArray) -> pa.ChunkedArray:
         try:
@@ -54,7 +57,7 @@ def plain_floats(cells: pd.Series, blanks: set[str]) -> np.ndarray | None:
 
 
 def may_group_thousands(cells: pd.Series) -> bool:
-    """Whether the first cells that have a point are all like 1.234."""
+    """Tell whether the first cells that have a point are all like 1.234."""
     texts = pa.array(cells)
     for some in (texts[:1000], texts):
         if len(pointed := pc.filter(some, pc.match_substring(some, "."))[:200]) == 200:
@@ -65,7 +68,7 @@ def may_group_thousands(cells: pd.Series) -> bool:
 
 
 def unambiguous(number: str) -> str:
-    """A float's text, with a zero added if its point could be taken for a thousands mark."""
+    """Add a zero to a float's text if its point could be taken for a thousands mark."""
     return number + "0" if re.fullmatch(AMBIGUOUS, number) else number
 
 
@@ -108,7 +111,10 @@ class NumberParts:
         return proved | {"point"} if self.is_money.any() else proved
 
     def values(self, mark: str) -> np.ndarray:
-        """The digits as floats, with NaN for what is no number. `mark` settles ambiguous cells."""
+        """Return the digits as floats, with NaN for what is no number.
+
+        `mark` settles ambiguous cells.
+        """
         texts = self._digits.where(self.valid)
         with_comma = self.proofs["comma"] | (self.ambiguous & (mark == "comma"))
         if with_comma.any():
@@ -119,7 +125,7 @@ class NumberParts:
 
 
 def _part(texts: pd.Series, pattern: str, group: str) -> np.ndarray:
-    """A group of each text that matches, and "" for the others."""
+    """Extract a group from each text that matches, with "" for the others."""
     parts = np.full(len(texts), "", object)
     if (has := fullmatch(texts, pattern)).any():
         parts[has] = texts[has].str.replace(pattern, group, regex=True).to_numpy(object)
@@ -140,10 +146,7 @@ def _stripped(texts: pd.Series) -> pd.Series:
     return texts
 
 
-# JOINED: What a column's numbers mean: their decimal mark, scale and unit.
-# JOINED:
-# JOINED: `settle` decides these once, from the training column. `read` then gives each cell a value
-# JOINED: depends on that cell and the stored notation alone. Other cells can get it refused, never
+# What the parts mean in a column: its decimal mark, scale and unit.
 
 NEAR = 3  # times beyond the sizes of training, a value is still likely
 FAR, TINY = 30, 300  # times above or below them, it is hardly possible
@@ -196,7 +199,7 @@ class NumberCells:
 
 
 def infer_notation(cells: NumberCells, mark: str) -> Notation:
-    """The notation of a column that is seen for the first time, without its sizes."""
+    """Return the notation of a column that is seen for the first time, without its sizes."""
     numbers = cells.numbers
     sizes = abs(numbers.values(mark))
     counts = sizes > 0  # a zero often goes without its unit
@@ -287,7 +290,7 @@ def _refuse_mixed_currencies(reading: ParsedNumbers, numbers: NumberParts) -> No
 
 
 def _are_multiples(cells: NumberCells, sizes: np.ndarray) -> bool:
-    """Whether the letters of 900K, 1.2M and 2B count thousands, and are no codes like 12B."""
+    """Tell whether the letters of 900K, 1.2M and 2B count thousands, and are no codes like 12B."""
     if not (is_multiple := cells.is_multiple).any():
         return False
     is_spelt = np.array([len(one) > 1 for one in cells.numbers.suffixes[is_multiple]])
@@ -304,7 +307,7 @@ def _unit_note(unit: str | None) -> str:
 
 
 def _is_unit(cells: NumberCells, unit: str | None) -> np.ndarray:
-    """Flags the cells that have this unit. `lbs` is `lb`, but `ms` is not `m`."""
+    """Flag the cells that have this unit. `lbs` is `lb`, but `ms` is not `m`."""
     unit = unit or ""
     stem = unit.removesuffix("s") if len(unit) > 2 else unit
     spellings = [unit, stem, f"{stem}s"] if len(stem) > 1 else [unit]
@@ -358,7 +361,7 @@ def _marks_of_training(
     comma: np.ndarray,
     hint: str | None,
 ) -> np.ndarray:
-    """Flags the cells that have a decimal comma, from their values with either mark."""
+    """Flag the cells that have a decimal comma, from their values with either mark."""
     notation = reading.notation
     usual = np.full(len(point), notation.decimal == "comma")
     # Any program writes a float with a point.
@@ -387,7 +390,7 @@ def _marks_by_size(
     comma: np.ndarray,
     hint: str | None,
 ) -> np.ndarray:
-    """As `_marks_of_training`, for a bundle that records no mark."""
+    """Flag the cells that have a decimal comma, for a bundle that records no mark."""
     has_comma = _is_nearer(comma, point, reading.notation)
     if hint:
         fits = _fits(comma if hint == "comma" else point, reading.notation, NEAR)
@@ -397,7 +400,7 @@ def _marks_by_size(
 
 
 def _scale_percentages(reading: ParsedNumbers, has_sign: np.ndarray) -> None:
-    """12% is 0.12, or 12 where training counted in points. Refuses what only the other fits."""
+    """Read 12% as 0.12, or as 12 if training counted in points. Refuse what fits only the other."""
     notation, written = reading.notation, reading.values
     divisor = _percent_divisor(notation)
     reading.values = np.where(has_sign, written / divisor, written)
@@ -426,7 +429,7 @@ def _fits(values: np.ndarray, notation: Notation, slack: float) -> np.ndarray:
 
 
 def _is_nearer(values: np.ndarray, others: np.ndarray, notation: Notation) -> np.ndarray:
-    """Flags the values whose ratio to the typical size is nearer to 1 than the other's is."""
+    """Flag the values whose ratio to the typical size is nearer to 1 than the other's is."""
     with np.errstate(all="ignore"):
         distances = abs(np.log(abs(np.array([values, others])) / notation.typical))
     return distances[0] < distances[1]

@@ -1,4 +1,4 @@
-"""`read_table`: from a CSV, TSV, Parquet or xlsx file, or a DataFrame, to a Table."""
+"""Read a CSV, TSV, Parquet or xlsx file, or a DataFrame, as a `Table`."""
 
 import contextlib
 import gzip
@@ -150,7 +150,7 @@ def _plain(cells: pd.Series) -> Any:
 
 
 def _as_text(cell: Any) -> str:
-    """Of lists and bytes too."""
+    """Write any cell as text, a list or bytes too."""
     return unambiguous(str(cell)) if isinstance(cell, Number) else str(cell)
 
 
@@ -213,7 +213,7 @@ def _parquet_chunks(path: Path, name: str, dialect: Dialect) -> Iterator[Table]:
             done += len(cells)
 
 
-# JOINED: The rows of an xlsx workbook's sheet.
+# The rows of an xlsx workbook's sheet.
 
 _DIMENSION = re.compile(rb'<dimension ref="[A-Z0-9]+:([A-Z]{1,3})([0-9]+)"')
 _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})([0-9]+)"[^>]*(?<!/)>')
@@ -238,7 +238,7 @@ def _workbook_blocks(
 
 
 def _cell_text(cell: object) -> str:
-    """A float has a spreadsheet's precision."""
+    """Write a cell as text, with a spreadsheet's precision for a float."""
     return unambiguous(f"{cell:.15g}") if isinstance(cell, float) else str(cell)
 
 
@@ -272,7 +272,7 @@ def _pick_sheet(
 
 
 def _check_size(name: str, content: bytes) -> None:
-    """The reader makes room for every cell up to the farthest, so look at that first."""
+    """Refuse a workbook that is too large, since its reader allocates up to the farthest cell."""
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         check_bytes(name, sum(member.file_size for member in archive.infolist()))
         for member in archive.namelist():

@@ -63,7 +63,7 @@ _EITHER_ORDER = (
 
 @dataclass
 class Table:
-    """`frame` is indexed by the file's row numbers. Its texts are as the file has them."""
+    """A table as it was read. `frame` has the file's texts, indexed by the file's row numbers."""
 
     name: str
     frame: pd.DataFrame
@@ -87,12 +87,12 @@ class Table:
         return f"{self.name}, row {self.frame.index[at]}, column {quoted(column)}: {value}"
 
     def row_names(self, flagged: np.ndarray) -> list[str]:
-        """Of a table with a `subject`."""
+        """Name the flagged rows by their number and their `subject`."""
         cells = as_texts(self.frame[self.subject][flagged]).str.strip()
         return [f"row {row} ({cell})" if cell else f"row {row}" for row, cell in cells.items()]
 
     def values(self, column: Column, name: str | None = None) -> Any:
-        """An array of the column read as its kind. `name` is what this table calls it."""
+        """Read a column as its kind, into an array. `name` is what this table calls the column."""
         name = name or column.name
         if column.kind == "number":
             return self.numbers(name, column.notation)
@@ -110,14 +110,14 @@ class Table:
         blank: frozenset[str] = cell_text.MISSING,
         then: Callable[[str], str] = str,
     ) -> pd.Series:
-        """The folded cells, with "" for every spelling of a missing value."""
+        """Return the folded cells, with "" for every spelling of a missing value."""
         codes, texts = self._distinct(self.frame[column], blank, then)
         if len(texts) == len(codes):
             return texts
         return to_series(map_in_threads(to_arrow(texts).take, codes))
 
     def sample(self, column: str) -> pd.Series:
-        """Some folded cells from all over the column, without the blank ones."""
+        """Return some folded cells from all over the column, without the blank ones."""
         cells = self.frame[column]
         for some in (cells.iloc[:: 1 + len(cells) // SAMPLE], cells):
             codes, texts = self._distinct(some, _NO_NUMBER)
@@ -127,7 +127,7 @@ class Table:
         return texts.take(codes)
 
     def numbers(self, column: str, like: Notation | None = None) -> np.ndarray:
-        """Floats, with NaN for blanks. `like` is the notation of training."""
+        """Read a column as floats, with NaN for blanks. `like` is the notation of training."""
         return self.accept(column, self.read_numbers(column, like))
 
     def read_numbers(self, column: str, like: Notation | None = None) -> ParsedNumbers:
@@ -150,12 +150,12 @@ class Table:
         return reading.taken(codes)
 
     def as_reading(self, values: np.ndarray) -> ParsedNumbers:
-        """Of `plain_numbers` that are seen for the first time."""
+        """Infer the notation of `plain_numbers` that are seen for the first time."""
         own = Notation(decimal=self.dialect.decimal or "point", unit="", clock=False)
         return ParsedNumbers(values, np.zeros(len(values), bool), with_sizes(own, values))
 
     def accept(self, column: str, reading: ParsedNumbers) -> np.ndarray:
-        """The reading's values, with its notes added to the table's. Raises its first refusal."""
+        """Return the parsed values and keep their notes, or raise their first refusal."""
         for flags, why in [*reading.refusals, (reading.invalid, _is_not("a number"))]:
             self._refuse(column, flags, why)
         for flags, template in reading.notes:
@@ -163,7 +163,7 @@ class Table:
         return reading.values
 
     def plain_numbers(self, column: str, like: Notation | None = None) -> np.ndarray | None:
-        """The column's floats, if they need no interpreting."""
+        """Return the column's floats, if they need no interpreting."""
         cells = self.frame[column]
         if cells.dtype == float:
             return self._without_blanks(cells.to_numpy())
@@ -182,11 +182,11 @@ class Table:
         return self._without_blanks(values)
 
     def dates(self, column: str, like: Column | None = None) -> np.ndarray:
-        """Days since 1970, with NaN for blanks. `like` is the column as training had it."""
+        """Read a column as days since 1970, with NaN for blanks. `like` is training's column."""
         return self.read_dates(column, like)[0]
 
     def read_dates(self, column: str, like: Column | None = None) -> tuple[np.ndarray, Column]:
-        """The days, and how they were read: as `like` says, or else as the file shows."""
+        """Return the days, and how they were read: as `like` says, or else as the file shows."""
         found = like or Column(name=column, kind="date", order=self.dialect.date_order)
         if is_datetime64_any_dtype(self.frame[column]):
             return to_days(self.frame[column]), found
@@ -235,7 +235,10 @@ class Table:
         return np.where(is_blank, np.nan, values) if is_blank.any() else values.copy()
 
     def _decimal_mark(self, cells: NumberCells) -> str | None:
-        """Of a column that is seen for the first time. None if it matters and nothing shows it."""
+        """Infer a training column's decimal mark.
+
+        Return None if it matters and nothing shows it.
+        """
         marks = cells.numbers.marks
         if self.dialect.decimal or len(marks) == 1:
             return self.dialect.decimal or min(marks)
@@ -249,7 +252,7 @@ class Table:
         return None
 
     def _order_shown(self, column: str, dates: DateParser, codes: np.ndarray) -> str | None:
-        """The order that a training column's dates, or else those of its file, show."""
+        """Return the order that a training column's dates, or else those of its file, show."""
         votes = dates.votes()
         if not votes and dates.ambiguous.any():
             votes = self._votes_of_file
@@ -261,7 +264,7 @@ class Table:
     def _are_day_first(
         self, column: str, dates: DateParser, codes: np.ndarray, like: Column
     ) -> np.ndarray:
-        """Flags for new dates. One that cannot have the order of training is refused."""
+        """Flag the new dates that are day-first. Refuse one that cannot have training's order."""
         is_dotted = dates.dotted & (not like.dotted)  # so it is day-first, as nearly all such are
         ambiguous = dates.ambiguous & ~is_dotted
         if (usual := like.order) is None:
@@ -304,5 +307,5 @@ def _is_not(expected: str) -> str:
 
 
 def _text(folded: str) -> str:
-    """A text. One that is a number is the same as 5 and as 5.0, which pandas makes of it."""
+    """Normalize a text that is a number, so that 5 equals the 5.0 that pandas makes of it."""
     return cell_text.category(folded) if _FRACTION.fullmatch(folded) else folded

@@ -1,1 +1,1 @@
-"""JOINED: say what this package is for."""
+"""Explain a table's model: which columns matter, how they act, and how new rows have drifted."""

@@ -1,4 +1,7 @@
-"""A small profile of each column's training rows, which holds none of those rows."""
+"""Profile each column's training rows, and find how new rows differ from that profile.
+
+A profile holds none of the rows that it was made from.
+"""
 
 import math
 import random
@@ -26,7 +29,7 @@ MAX_WORDS = 40  # in a text of the background
 
 
 def profile_columns(columns: Sequence[Column], values: Sequence[Any]) -> dict[str, ColumnProfile]:
-    """`values` has each column's training rows, as `Table.values` gives them."""
+    """Profile the columns. `values` has their training rows, as `Table.values` gives them."""
     return {
         column.name: _profile(column, pd.Series(cells))
         for column, cells in zip(columns, values, strict=True)
@@ -34,7 +37,7 @@ def profile_columns(columns: Sequence[Column], values: Sequence[Any]) -> dict[st
 
 
 def unseen_mask(column: Column, values: Any, known: ColumnProfile) -> np.ndarray:
-    """Flags the unseen categories, and the numbers or dates outside the range of training."""
+    """Flag the unseen categories, and the numbers or dates outside the range of training."""
     if column.kind == "category":
         codes, distinct = pd.factorize(values)
         seen = {*known.categories.split(), checksum("")}
@@ -45,7 +48,7 @@ def unseen_mask(column: Column, values: Any, known: ColumnProfile) -> np.ndarray
 
 
 def may_store_name(column: Column, rows: Any) -> Any:
-    """Whether a bundle may spell out a category that has so many rows."""
+    """Tell whether a bundle may spell out a category that has so many rows."""
     return (rows >= COMMON) & (not column.names_groups)
 
 
@@ -88,7 +91,7 @@ def _profile(column: Column, cells: pd.Series) -> ColumnProfile:
 
 
 def _synthetic_texts(texts: pd.Series, count: int) -> list[str]:
-    """Common words drawn at random, since a blank is no typical text and a real one is private."""
+    """Draw common words at random, since a blank is no typical text and a real one is private."""
     some = [text.split() for text in texts.iloc[:: 1 + len(texts) // 2000]]
     rows = Counter(word for words in some for word in dict.fromkeys(words))
     common = {word: n for word, n in rows.items() if n >= COMMON and len(word) <= 20}
@@ -107,7 +110,7 @@ def checksum(category: str) -> str:
     return f"{zlib.crc32(category.encode()):08x}"
 
 
-# JOINED: The ways in which new rows differ from the profile of the training rows.
+# The ways in which new rows differ from the profile of the training rows.
 
 MIN_TO_SHIFT = 20  # rows
 MIN_SHIFT = 0.1  # of a column's rows
@@ -116,6 +119,8 @@ MAX_TALLIED = 5_000  # categories
 
 
 class DriftKind(StrEnum):
+    """A way in which a column can drift."""
+
     BLANKS = "blanks"  # far more than in training
     UNSEEN = "unseen"  # categories
     RANGE = "range"  # numbers or dates outside that of training
@@ -124,6 +129,8 @@ class DriftKind(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One column's drift of one kind."""
+
     column: str
     kind: DriftKind
     count: int  # of the rows that it is about
@@ -144,14 +151,17 @@ class DriftDetector:
         }
 
     def add(self, values: Sequence[Any], numbers: np.ndarray) -> "DriftDetector":
-        """`values` are as `Table.values` gives them, and `numbers` are those of their rows."""
+        """Count more rows.
+
+        `values` are as `Table.values` gives them, and `numbers` are the rows'.
+        """
         self._rows += len(numbers)
         for at, tally in self._tallies.items():
             tally.add(values[at], numbers)
         return self
 
     def findings(self) -> list[Finding]:
-        """What more rows from the training data's source would not show, the most rows first."""
+        """Return the differences that chance does not explain, those of the most rows first."""
         found = []
         for tally in self._tallies.values():
             name = tally.column.name
@@ -263,7 +273,7 @@ class _Share(NamedTuple):
 
 
 def _shift(tally: _ColumnCounts) -> Iterator[Difference]:
-    """The largest change in a share of the rows that unfamiliar values do not account for."""
+    """Yield the largest change in a share of the rows that unseen values do not account for."""
     known, rows = tally.known, tally.present
     trained = known.rows - known.blanks
     # A profile without counts has only its background to go by, in steps of so many rows.
@@ -290,7 +300,7 @@ def _shift(tally: _ColumnCounts) -> Iterator[Difference]:
 
 
 def _number_shares(tally: _ColumnCounts, step: float) -> Iterator[_Share]:
-    """The rows on either side of each cut, as in a Kolmogorov-Smirnov test."""
+    """Yield the rows on either side of each cut, as in a Kolmogorov-Smirnov test."""
     known, cuts, new = tally.known, tally.cuts, tally.counts
     old = np.array(known.counts or step * histogram(np.array(known.background), cuts))
     for at, cut in enumerate(cuts.tolist()):
@@ -304,7 +314,7 @@ def _number_shares(tally: _ColumnCounts, step: float) -> Iterator[_Share]:
 
 
 def _category_shares(tally: _ColumnCounts, step: float) -> Iterator[_Share]:
-    """Training's common categories, and the new rows' commonest."""
+    """Yield the shares of training's common categories, and of the new rows' commonest."""
     known, of_others = tally.known, 0
     if known.counts is None:
         old = {str(name): n * step for name, n in Counter(known.background).items()}
@@ -317,14 +327,14 @@ def _category_shares(tally: _ColumnCounts, step: float) -> Iterator[_Share]:
 
 
 def _is_significantly_more(count: int, new: int, before: int, rows: int, by: float) -> bool:
-    """Whether `count` in `new` exceeds `before` in `rows` by this share, and beyond chance."""
+    """Tell whether `count` in `new` exceeds `before` in `rows` by this share, and beyond chance."""
     if count / new < before / max(rows, 1) + by:
         return False
     return _fisher_p_value(count, new, before, rows) < SIGNIFICANCE
 
 
 def _fisher_p_value(count: int, new: int, before: int, rows: int) -> float:
-    """That `count` or more of all flagged rows are new. scipy.stats takes too long to import."""
+    """Return the p-value of Fisher's one-sided exact test. scipy.stats is too slow to import."""
     from scipy.special import gammaln  # which a network's small install lacks
 
     def log_choices(n: Any, k: Any) -> Any:
@@ -337,7 +347,7 @@ def _fisher_p_value(count: int, new: int, before: int, rows: int) -> float:
 
 
 def _is_far(tally: _ColumnCounts) -> bool:
-    """Whether any value is too far out to be a new record. A long tail allows for more."""
+    """Tell whether any value is too far out to be a new record. A long tail allows for more."""
     column, known = tally.column, tally.known
     least, low, median, high, most = known.quantiles
     slack = 100 / (known.rows - known.blanks) + (0.1 if column.kind == "date" else 1)

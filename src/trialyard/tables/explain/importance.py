@@ -1,4 +1,7 @@
-"""Asks a model about altered copies of rows that it never saw, within a time limit."""
+"""Measure how much each column matters, by predicting altered copies of rows.
+
+Permutation importance tells it for the model's loss, and Shapley values for one row's prediction.
+"""
 
 import math
 import time
@@ -22,13 +25,14 @@ UNALTERED_SHARE = 0.25  # of the time, at most
 
 @dataclass
 class HeldOut:
-    """`predict` takes the values of altered rows, and the held-out row that each came from.
+    """Rows that a model never saw, and a function that predicts altered copies of them.
 
-    It returns calibrated probabilities, or one column of numbers.
+    `predict` takes the values of altered rows, and the held-out row that each came from. It returns
+    calibrated probabilities, or one column of numbers.
     """
 
     values: list[np.ndarray]  # of each of the schema's columns, as `Table.values` gives them
-    actual: np.ndarray
+    y_true: np.ndarray
     weights: np.ndarray
     predict: Callable[[list[np.ndarray], np.ndarray], np.ndarray]
     clusters: Sequence[int] | None = None  # rows that share a number are not independent
@@ -36,12 +40,17 @@ class HeldOut:
 
 @dataclass
 class Alteration:
+    """Some held-out rows, with other values in some of their columns."""
+
     rows: np.ndarray
     values: dict[int, np.ndarray]  # by a column's place, what the rows get in it
 
 
 class Probe:
-    """Its rows are those that there was time to predict unaltered, in a random order."""
+    """Predicts altered rows within a time limit.
+
+    Its rows are those that there was time to predict unaltered, in a random order.
+    """
 
     def __init__(self, held_out: HeldOut, seconds: float) -> None:
         self._started, self._seconds = time.monotonic(), seconds
@@ -56,18 +65,18 @@ class Probe:
             parts += self.outputs([Alteration(rows, {})])
             done, more = done + len(rows), self.affordable(UNALTERED_SHARE)
         self.unaltered = np.concatenate(parts)
-        self.actual = np.asarray(held_out.actual)[self._order[:done]]
+        self.y_true = np.asarray(held_out.y_true)[self._order[:done]]
         self.weights = np.asarray(held_out.weights, float)[self._order[:done]]
-        clusters = range(len(held_out.actual)) if held_out.clusters is None else held_out.clusters
+        clusters = range(len(held_out.y_true)) if held_out.clusters is None else held_out.clusters
         self.clusters = np.asarray(clusters)[self._order[:done]]
 
     def affordable(self, share: float) -> int:
-        """How many rows can be predicted before this share of the time is over."""
+        """Return how many rows can be predicted before this share of the time is over."""
         left = share * self._seconds - (time.monotonic() - self._started)
         return int(np.clip(left / self._seconds_a_row, 0, 1e9))
 
     def outputs(self, alterations: Sequence[Alteration]) -> list[np.ndarray]:
-        """Those of each alteration, from as few calls as memory allows."""
+        """Predict each alteration, in as few calls as memory allows."""
         started, sizes = time.monotonic(), [len(one.rows) for one in alterations]
         places = np.cumsum(sizes) * len(self.values) // BATCH_CELLS
         batches = (np.flatnonzero(places == place).tolist() for place in np.unique(places))
@@ -87,9 +96,9 @@ class Probe:
         return np.asarray(self._predict(values, self._order[rows]), float).reshape(len(rows), -1)
 
 
-# JOINED: Permutation importance: how much a model's loss rises when a column is shuffled.
-# JOINED:
-# JOINED: The loss is one that each row has its own share of, which gives a standard error from few
+# Permutation importance: how much a model's loss rises when a column is shuffled.
+#
+# The loss is one that each row has its own share of, which gives a standard error from few
 
 Z = 1.96  # standard errors in half of a 95% interval
 MIN_ROWS, MAX_SHUFFLES = 40, 5  # for each column
@@ -99,7 +108,7 @@ FIRST_TURN, LAST_TURN = 0.45, 0.68  # each ends at this share of the time
 
 @dataclass
 class _Permuted:
-    """Of the columns that are shuffled together: by row, the summed rise and the shuffles."""
+    """Columns that are shuffled together, with each row's summed rise in loss and its shuffles."""
 
     places: list[int]
     rises: np.ndarray
@@ -107,9 +116,9 @@ class _Permuted:
 
 
 def permutation_importance(probe: Probe, columns: list[Column], loss: Loss) -> Importance | None:
-    """None if the time allows too few rows to tell anything."""
-    count = len(probe.actual)
-    before = _row_losses(loss, probe.actual, probe.unaltered)
+    """Measure each column's importance. Return None if the time allows too few rows."""
+    count = len(probe.y_true)
+    before = _row_losses(loss, probe.y_true, probe.unaltered)
 
     def rise(tally: _Permuted, name: str | None = None) -> ColumnImportance:
         return _loss_increase(name, tally, before, probe, loss)
@@ -130,7 +139,7 @@ def permutation_importance(probe: Probe, columns: list[Column], loss: Loss) -> I
         _shuffle(probe, leaders, each, loss, before)
 
     rises = [rise(tally, columns[tally.places[0]].name) for tally in singles]
-    constant = _row_losses(loss, probe.actual, _constant_guess(probe, loss))
+    constant = _row_losses(loss, probe.y_true, _constant_guess(probe, loss))
     return Importance(
         loss=loss,
         unshuffled=_total(loss, np.average(before, weights=probe.weights)),
@@ -155,7 +164,7 @@ def _shuffle(
         for tally in tallies
     ]
     for tally, outputs in zip(tallies, probe.outputs(alterations), strict=True):
-        rises = _row_losses(loss, probe.actual[rows], outputs) - before[rows]
+        rises = _row_losses(loss, probe.y_true[rows], outputs) - before[rows]
         tally.rises += np.bincount(rows, rises, count)
         tally.shuffles += np.bincount(rows, minlength=count)
 
@@ -181,10 +190,10 @@ def _loss_increase(
     )
 
 
-def _row_losses(loss: Loss, actual: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+def _row_losses(loss: Loss, y_true: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     if loss == "log-loss":  # clipped, so that one row that was given no chance does not decide
-        return -np.log(outputs[np.arange(len(actual)), actual].clip(1e-6))
-    return np.abs(outputs[:, 0] - actual) ** (2 if loss == "rmse" else 1)
+        return -np.log(outputs[np.arange(len(y_true)), y_true].clip(1e-6))
+    return np.abs(outputs[:, 0] - y_true) ** (2 if loss == "rmse" else 1)
 
 
 def _total(loss: Loss, mean: float) -> float:
@@ -192,19 +201,19 @@ def _total(loss: Loss, mean: float) -> float:
 
 
 def _constant_guess(probe: Probe, loss: Loss) -> np.ndarray:
-    actual, shares = probe.actual, probe.weights / probe.weights.sum()
+    y_true, shares = probe.y_true, probe.weights / probe.weights.sum()
     if loss == "log-loss":
-        guess = np.bincount(actual, shares, probe.unaltered.shape[1])
+        guess = np.bincount(y_true, shares, probe.unaltered.shape[1])
     elif loss == "rmse":
-        guess = shares @ actual
+        guess = shares @ y_true
     else:
-        order = np.argsort(actual)
-        guess = actual[order[np.searchsorted(shares[order].cumsum(), 0.5)]]
+        order = np.argsort(y_true)
+        guess = y_true[order[np.searchsorted(shares[order].cumsum(), 0.5)]]
     return np.broadcast_to(guess, probe.unaltered.shape)
 
 
 def _choose(probe: Probe, columns: list[Column]) -> tuple[list[int], list[int]]:
-    """The columns that there is time to shuffle singly, and the others."""
+    """Return the columns that there is time to shuffle singly, and the others."""
     most = max(LEADERS, probe.affordable(FIRST_TURN) // MIN_ROWS)
     if len(columns) <= most + 1:
         return list(range(len(columns))), []
@@ -213,8 +222,8 @@ def _choose(probe: Probe, columns: list[Column]) -> tuple[list[int], list[int]]:
 
 
 def _associations(probe: Probe, columns: list[Column]) -> np.ndarray:
-    """Roughly, the share of the predictions' variance that each column explains beyond chance."""
-    count = len(probe.actual)
+    """Estimate the share of the predictions' variance that each column explains beyond chance."""
+    count = len(probe.y_true)
     signal = probe.unaltered - probe.unaltered.mean(0)
     signal = signal[:, np.argsort(-signal.var(0))[:10]]
     signal /= np.linalg.norm(signal) or 1
@@ -244,10 +253,10 @@ def _explained_variance(terms: np.ndarray, signal: np.ndarray) -> np.ndarray:
     return ((terms @ signal) ** 2).sum(1) / np.where(spread > 0, spread, np.inf)
 
 
-# JOINED: How much each column adds to a row's prediction: Shapley values, sampled from a black box.
-# JOINED:
-# JOINED: A walk starts at a made-up background row and takes over the row's own cells one at a time
-# JOINED: is credited with the change in the output at its step, and its effect is the mean over the
+# How much each column adds to a row's prediction: Shapley values, sampled from a black box.
+#
+# A walk starts at a made-up background row and takes over the row's own cells one at a time
+# is credited with the change in the output at its step, and its effect is the mean over the
 
 CANDIDATES = 10  # of more columns than this, two walks pick those that the other walks measure
 CELLS_AT_ONCE = 1_000_000
@@ -256,10 +265,11 @@ Outputs = Callable[[Sequence[Any]], np.ndarray]
 
 
 class ShapleyExplainer:
+    """Samples Shapley values. A column without a profile has a background of blanks."""
+
     def __init__(
         self, outputs: Outputs, columns: Sequence[Column], profiles: Mapping[str, ColumnProfile]
     ) -> None:
-        """A column without a profile has a background of blanks."""
         self._outputs = outputs
         rng = np.random.default_rng(0)  # so that a row's reasons never depend on the other rows
         self._background = [_background(one, profiles.get(one.name), rng) for one in columns]
@@ -268,7 +278,7 @@ class ShapleyExplainer:
         self._turns = np.concatenate([turns, -turns], 1).reshape(BACKGROUND, -1)
 
     def effects(self, values: Sequence[Any], explained: np.ndarray) -> np.ndarray:
-        """A row for each row and a column for each column. `explained` is each row's output."""
+        """Return a Shapley value for each row and column. `explained` picks each row's output."""
         width = len(values)
         steps = 2 * width + BACKGROUND * (min(width, CANDIDATES) + 1)
         size = max(1, CELLS_AT_ONCE // (steps * (width + 10)))
@@ -292,7 +302,9 @@ class ShapleyExplainer:
     def _walk(
         self, cells: list[pd.Series], explained: np.ndarray, chosen: np.ndarray, walks: int
     ) -> np.ndarray:
-        """The credits by row, walk and column. A column that is not `chosen` keeps the row's cell.
+        """Return the credits by row, walk and column.
+
+        A column that is not `chosen` keeps the row's cell.
 
         `cells` has each column's background, and then its rows.
         """
@@ -319,7 +331,7 @@ class ShapleyExplainer:
 
 
 def _background(column: Column, known: ColumnProfile | None, rng: np.random.Generator) -> pd.Series:
-    """In pairs of a low and a high value, or a common and a rare one, and shuffled."""
+    """Return a column's background values, in shuffled pairs of a low and a high one."""
     blank, dtype = (np.nan, float) if column.has_numbers else ("", TEXT)
     given = known.background if known else []
     ordered = [*given, *[blank] * BACKGROUND][:BACKGROUND]

@@ -1,4 +1,4 @@
-"""Measures what the report tells of a table's model, and stores it in the bundle."""
+"""Measure what the report shows of a table's model, and store it in the bundle."""
 
 import contextlib
 from collections import Counter
@@ -43,31 +43,33 @@ def write_insights(
     schema: Schema,
     classes: list[str],
     held_out: HeldOut | None,
-    actual: np.ndarray,
+    y_true: np.ndarray,
     outputs: np.ndarray,
     weights: np.ndarray,
     seconds: float,
 ) -> None:
-    """`actual`, `outputs` and `weights` are of all validation rows.
+    """Write the calibration, the precision-recall curve, and the columns' effects.
+
+    `y_true`, `outputs` and `weights` are those of all validation rows.
 
     The fewer the `seconds`, the fewer held-out rows and shuffles are used.
     """
     counts = weights > 0
-    actual, outputs, weights = actual[counts], outputs[counts], weights[counts]
-    insights = Insights(rows=len(actual), weighted=len(np.unique(weights)) > 1)
+    y_true, outputs, weights = y_true[counts], outputs[counts], weights[counts]
+    insights = Insights(rows=len(y_true), weighted=len(np.unique(weights)) > 1)
     labels: dict[int, str | None] = dict(enumerate(classes)) or {0: None}
     # A number that is not finite ends the measuring: the model is still worth its bundle.
     with np.errstate(all="ignore"), contextlib.suppress(ValidationError):
         if len(classes) == 2:
             positive = Decision(schema.class_weights, schema.positive).positive_index
             labels, label = {positive: classes[positive]}, classes[positive]
-            chances, hits = outputs[:, positive].astype(float), actual == positive
-            insights.calibration = _calibration(label, chances, hits, weights)
+            y_score, is_positive = outputs[:, positive].astype(float), y_true == positive
+            insights.calibration = _calibration(label, y_score, is_positive, weights)
             threshold = 0.5 if schema.threshold is None else schema.threshold
-            insights.trade_off = _trade_off(label, chances, hits, weights, threshold)
+            insights.trade_off = _trade_off(label, y_score, is_positive, weights, threshold)
         elif classes:
-            hits = outputs.argmax(1) == actual
-            insights.calibration = _calibration(None, outputs.max(1), hits, weights)
+            is_positive = outputs.argmax(1) == y_true
+            insights.calibration = _calibration(None, outputs.max(1), is_positive, weights)
         if held_out and seconds > 0 and np.count_nonzero(held_out.weights) >= MIN_ROWS:
             probe = Probe(held_out, seconds)
             loss: Loss = "log-loss" if classes else "mae" if schema.metric == "mae" else "rmse"
@@ -78,21 +80,21 @@ def write_insights(
 
 
 def _calibration(
-    label: str | None, chances: np.ndarray, hits: np.ndarray, weights: np.ndarray
+    label: str | None, y_score: np.ndarray, is_positive: np.ndarray, weights: np.ndarray
 ) -> Calibration | None:
-    if len(chances) < MIN_ROWS:
+    if len(y_score) < MIN_ROWS:
         return None
     # Bins of equally many rows would put all the likely rows of a rare class into one.
-    ordered = np.sort(chances)
+    ordered = np.sort(y_score)
     mass = np.cumsum(1 + ordered / (ordered.mean() or 1))
-    count = min(max(len(chances) // ROWS_PER_BIN, 2), MAX_BINS)
+    count = min(max(len(y_score) // ROWS_PER_BIN, 2), MAX_BINS)
     edges = ordered[np.searchsorted(mass, mass[-1] * np.arange(1, count) / count)]
-    places = np.searchsorted(edges, chances, side="right")
+    places = np.searchsorted(edges, y_score, side="right")
     bins, error = [], 0.0
     for place in np.unique(places):
         inside = places == place
         shares = weights[inside] / weights[inside].sum()
-        predicted, observed = shares @ chances[inside], min(shares @ hits[inside], 1)
+        predicted, observed = shares @ y_score[inside], min(shares @ is_positive[inside], 1)
         low, high = _wilson_interval(observed, rows=1 / (shares @ shares))
         bins.append(
             Bin(predicted=predicted, observed=observed, low=low, high=high, rows=len(shares))
@@ -108,15 +110,17 @@ def _wilson_interval(share: float, rows: float) -> tuple[float, float]:
 
 
 def _trade_off(
-    label: str, chances: np.ndarray, hits: np.ndarray, weights: np.ndarray, chosen: float
+    label: str, y_score: np.ndarray, is_positive: np.ndarray, weights: np.ndarray, chosen: float
 ) -> PrecisionRecallCurve | None:
-    if not hits.any():
+    if not is_positive.any():
         return None
-    usual = np.quantile(chances[hits], np.linspace(0, 1, 41)).round(4)  # a rare class's are small
+    usual = np.quantile(y_score[is_positive], np.linspace(0, 1, 41)).round(
+        4
+    )  # a rare class's are small
     thresholds = np.unique([*np.arange(101) / 100, *usual, chosen])
-    order = np.argsort(-chances)
-    reached = np.searchsorted(-chances[order], -thresholds, side="right")
-    flagged, found = (np.r_[0, some[order].cumsum()] for some in (weights, weights * hits))
+    order = np.argsort(-y_score)
+    reached = np.searchsorted(-y_score[order], -thresholds, side="right")
+    flagged, found = (np.r_[0, some[order].cumsum()] for some in (weights, weights * is_positive))
     return PrecisionRecallCurve(
         label=label,
         chosen=chosen,
@@ -127,7 +131,7 @@ def _trade_off(
     )
 
 
-# JOINED: Partial dependence: the mean prediction when every row gets the same value in one column.
+# Partial dependence: the mean prediction when every row gets the same value in one column.
 
 MAX_COLUMNS, MAX_CURVES = 6, 5
 POINTS, MAX_CATEGORIES = 11, 8
@@ -145,6 +149,8 @@ def _fill(cells: np.ndarray, point: Any) -> np.ndarray:
 
 @dataclass
 class _Grid:
+    """The values that one column is set to, for one curve of partial dependence."""
+
     place: int
     axis: Axis
     points: list[Any]
@@ -163,7 +169,7 @@ class _Grid:
 def partial_dependence(
     probe: Probe, schema: Schema, importance: Importance, labels: dict[int, str | None]
 ) -> list[PartialDependence]:
-    """Of the columns that matter most. `labels` names the outputs that may be drawn."""
+    """Measure the curves of the most important columns. `labels` names the outputs to draw."""
     grids: list[_Grid] = []
     columns, affordable = schema.columns, probe.affordable(END)
     for place in _important_columns(columns, importance):
@@ -200,7 +206,7 @@ def _size(grids: list[_Grid]) -> int:
 
 
 def _sample(probe: Probe, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows from all over the range of predictions, so that few give a true mean; their shares."""
+    """Pick rows from all over the range of predictions, and return them with their shares."""
     outputs, shares = probe.unaltered, probe.weights / probe.weights.sum()
     if count >= len(outputs):
         return np.arange(len(outputs)), shares
@@ -225,7 +231,7 @@ def _grids(
 
 
 def _category_grids(place: int, known: ColumnProfile) -> list[_Grid]:
-    """The commonest values of all training rows; the held-out sample's may be others."""
+    """Use the commonest values of all training rows, since the held-out rows' may be others."""
     counts = Counter(dict(zip(known.common, known.counts or (), strict=True)))
     counts += Counter({"": known.blanks})
     shown = [name for name, _ in counts.most_common(MAX_CATEGORIES)]
@@ -234,7 +240,7 @@ def _category_grids(place: int, known: ColumnProfile) -> list[_Grid]:
 
 
 def _points(present: np.ndarray) -> list[float]:
-    """Values that occur, evenly by rank. Where one value fills most rows, the others count more."""
+    """Pick values that occur, evenly by rank. If one fills most rows, the others count more."""
     if len(distinct := np.unique(present)) <= POINTS + 1:
         return distinct.tolist()
     shares = np.linspace(0.025, 0.975, POINTS)
@@ -245,7 +251,7 @@ def _points(present: np.ndarray) -> list[float]:
 
 
 def _date_grids(plain: _Grid, days: np.ndarray) -> list[_Grid]:
-    """A date acts through its trend, month, weekday and hour, so each is varied on its own."""
+    """Vary a date's trend, month, weekday and hour, each on its own."""
     span, typical = np.ptp(days), np.median(days)
     step = next((step for step in (364, 7, 1) if span >= 8 * step), 0)
 
@@ -281,7 +287,7 @@ def _date_grids(plain: _Grid, days: np.ndarray) -> list[_Grid]:
 def _effect(
     name: str, grid: _Grid, means: np.ndarray, labels: dict[int, str | None], rows: int
 ) -> PartialDependence:
-    """Of many classes, those whose probability moves most."""
+    """Build one column's curves. Of many classes, keep those whose probability moves most."""
     swings, count = np.ptp(means, axis=0), len(grid.points)
     drawn = sorted(sorted(labels, key=lambda output: -swings[output])[:MAX_CURVES])
     curves = [

@@ -1,4 +1,4 @@
-"""A multilayer perceptron in the manner of RealMLP."""
+"""The families of models that a table's search tries, and the space of their parameters."""
 
 from typing import Annotated, Any
 
@@ -16,6 +16,11 @@ from trialyard.tables.schema import Plan
 
 
 class Network(Family):
+    """A multilayer perceptron in the manner of RealMLP.
+
+    It is defined here because the module that trains it imports torch.
+    """
+
     library = "trialyard.tables.families.network"
 
     width: Count = 128
@@ -33,8 +38,6 @@ class Network(Family):
         return train(Hyperparameters(**self.model_dump()), job)
 
 
-# JOINED: The kinds of model that a table's search tries, each built from a trial's parameters.
-
 FAMILIES: dict[str, type[Family]] = {
     "linear": Linear,
     "words": Words,
@@ -47,11 +50,12 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def family_name(given: object) -> str:
-    """Of a nested choice of the search space: `{"_name": "boosted", "trees": 200}`."""
+    """Return the name in a nested choice, such as `{"_name": "boosted", "trees": 200}`."""
     return str(given.get("_name") if isinstance(given, dict) else given)
 
 
 def family_of(given: object) -> Family:
+    """Build the family that a trial's parameters describe."""
     name, settings = family_name(given), dict(given) if isinstance(given, dict) else {}
     settings.pop("_name", None)
     if name not in FAMILIES:
@@ -65,7 +69,7 @@ def family_of(given: object) -> Family:
         raise InputError(f"parameter {key!r} of the {name} model: {problem}") from None
 
 
-# JOINED: A table's search space, and the portfolio of points that are tried first.
+# A table's search space, and the portfolio of points that are tried first.
 
 LARGE = 12_000  # rows, from which trees grow deeper, and a kernel has time for only some rows
 
@@ -76,7 +80,7 @@ def search_space(plan: Plan) -> dict[str, Any]:
 
 
 def starting_points(plan: Plan) -> list[dict[str, Any]]:
-    """One of each family, and then those that add most to an ensemble of the ones before."""
+    """Return the points to try first: each family, and then what an ensemble gains from."""
     is_large = plan.rows > LARGE
     deep = {"leaves": 127, "min_leaf": 5, "feature_share": 0.9, "learning_rate": 0.1}
     random = {"random_splits": True, "min_leaf": 4, "feature_share": 0.45, "l2": 0.01}

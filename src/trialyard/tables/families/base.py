@@ -23,6 +23,8 @@ RATE_TIMES_TREES = 20  # that boosting needs, so short time means longer steps
 
 @dataclass(frozen=True)
 class Rows:
+    """Encoded rows with their targets and weights."""
+
     features: Features
     targets: np.ndarray
     weights: np.ndarray  # 1 on average
@@ -35,12 +37,16 @@ class Rows:
 
 
 class Fold(NamedTuple):
+    """The rows that one model trains on, and those that validate it."""
+
     train: Rows  # any start of them is a fair sample
     validation: Rows | None  # a last model, of all rows, has none
 
 
 @dataclass(frozen=True)
 class FitJob:
+    """The folds to fit a model on, and the time by which to end."""
+
     folds: Sequence[Fold]
     classes: int  # 0 for a regression
     is_absolute: bool  # whether a regression's errors count as they are, not squared
@@ -53,36 +59,40 @@ class FitJob:
 
     @property
     def validated(self) -> list[Rows]:
-        """Of the first folds."""
+        """The validation rows of the first folds, which are those that have any."""
         return [fold.validation for fold in self.folds if fold.validation is not None]
 
     def mean(self, losses: Sequence[Any]) -> Any:
-        """Over all validation rows, from each fold's. One stopping point for all flatters least."""
+        """Average the folds' losses. One stopping point for all folds overfits least."""
         return np.average(losses, 0, [rows.weights.sum() for rows in self.validated])
 
-    def wanted(self, rows: Rows) -> np.ndarray:
-        """What a perfect model would put out."""
+    def target_matrix(self, rows: Rows) -> np.ndarray:
+        """Return the targets as a matrix: one-hot classes, or one column of numbers."""
         return np.eye(self.classes)[rows.targets] if self.classes else rows.targets[:, None]
 
 
 class Fitted(NamedTuple):
+    """The result of a family's `fit`."""
+
     learners: list[Any]  # one for each fold
     rows: int  # that the first of them learnt from
     steps: int  # trees, epochs or iterations
 
 
 class Family(BaseModel):
+    """A kind of model. Its fields are its hyperparameters."""
+
     model_config = ConfigDict(extra="forbid")
     time_share: ClassVar[float] = 0.65  # of the most seconds that a trial may take
     library: ClassVar[str] = ""  # a module that is slow to import, and that only `fit` needs
 
     def fit(self, job: FitJob) -> Fitted:
-        """Ends by `job.end` if it can, with a smaller model if it must."""
+        """Fit a model for each fold by `job.end`, a smaller one if the time is short."""
         raise NotImplementedError
 
 
 def affordable_rows(job: FitJob, fit: Callable[[Rows], Any], first: int, power: float = 1) -> int:
-    """How many rows each fold has time for, if the time of `fit` grows with this power of them."""
+    """Estimate the rows that each fold has time for, if `fit` takes rows ** `power`."""
     train, most = job.folds[0].train, max(len(fold.train) for fold in job.folds)
     rows = max(first, 2 * job.classes)
     while most > 1.5 * rows:
@@ -97,7 +107,7 @@ def affordable_rows(job: FitJob, fit: Callable[[Rows], Any], first: int, power: 
 
 
 def rate_for_trees(rate: float, trees: float) -> float:
-    """The learning rate for a booster that has time for only so many trees."""
+    """Return the learning rate for a booster that has time for only so many trees."""
     return max(rate, min(RATE_TIMES_TREES / max(trees, 1), MAX_RATE))
 
 

@@ -33,11 +33,15 @@ RIDGE = 1e-4  # on the centres' own kernel matrix, for rounding's sake
 
 
 class Setting(NamedTuple):
+    """The hyperparameters that each round tunes."""
+
     bandwidth: float
     penalty: float
 
 
 class Kernel(Family):
+    """Kernel ridge regression with a learnt distance."""
+
     time_share = 0.5
 
     power: Annotated[float, Field(gt=0, le=2)] = 1.0  # 1 is Laplace's kernel, and 2 the Gaussian
@@ -59,29 +63,31 @@ class Kernel(Family):
         return Fitted(learners, rows, len(settings) - 1)
 
     def _projection(self, train: Rows, job: FitJob, settings: list[Setting]) -> np.ndarray:
-        """One under which the typical distance is 1."""
+        """Learn a projection of the features, under which the typical distance is 1."""
         rows, is_first = train[: max(ROUND_ROWS, 2 * job.classes)], not settings
         inputs, room = rows.features.dense(self.scaling), job.left
         projection = np.eye(inputs.shape[1], dtype=np.float32)
         for round_ in range(self.rounds + 1):
             projection /= np.sqrt(2 * (inputs @ projection).var(0).sum()) or 1
             if is_first:
-                settings.append(self._tune(inputs @ projection, job.wanted(rows), rows.weights))
+                settings.append(
+                    self._tune(inputs @ projection, job.target_matrix(rows), rows.weights)
+                )
             is_late = (room - job.left) * len(job.folds) > room / 2
             if round_ == self.rounds or (is_late if is_first else round_ == len(settings) - 1):
                 break
             projection = self._stretched(self._solve(rows, job, projection, settings[round_]))
         return projection
 
-    def _tune(self, points: np.ndarray, wanted: np.ndarray, weights: np.ndarray) -> Setting:
-        """By the leave-one-out error on a few rows, which has a closed form."""
+    def _tune(self, points: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Setting:
+        """Choose a setting by the leave-one-out error on a few rows, which has a closed form."""
         roots = np.sqrt(weights[:TUNING_ROWS, None], dtype=np.float32)
-        wanted = (wanted - np.average(wanted, 0, weights))[:TUNING_ROWS] * roots
+        y = (y - np.average(y, 0, weights))[:TUNING_ROWS] * roots
         squared, errors = squared_distances(points[:TUNING_ROWS], points[:TUNING_ROWS]), {}
         for bandwidth in BANDWIDTHS:
             matrix = kernel(squared / bandwidth**2, self.power) * roots * roots.T
             values, vectors = linalg.eigh(matrix, driver="evd")
-            along, squares = vectors.T @ wanted, vectors**2
+            along, squares = vectors.T @ y, vectors**2
             for penalty in PENALTIES:
                 inverse = 1 / (values.clip(0) + penalty)
                 missed = vectors @ (along * inverse[:, None]) / (squares @ inverse)[:, None]
@@ -93,10 +99,10 @@ class Kernel(Family):
     ) -> KernelModel:
         """Fit exactly, with the rows as centres. Such a model is for a round, and never stored."""
         projection = projection / np.float32(setting.bandwidth)
-        centres, wanted = rows.features.dense(self.scaling) @ projection, job.wanted(rows)
-        bias = np.average(wanted, 0, rows.weights).astype(np.float32)
+        centres, y = rows.features.dense(self.scaling) @ projection, job.target_matrix(rows)
+        bias = np.average(y, 0, rows.weights).astype(np.float32)
         factor = _cholesky(self._gram(centres), setting.penalty / rows.weights.clip(1e-6))
-        weights, _ = linalg.lapack.spotrs(factor, wanted - bias, lower=1)
+        weights, _ = linalg.lapack.spotrs(factor, y - bias, lower=1)
         scaling = SCALINGS.index(self.scaling)
         return KernelModel(scaling, projection, centres, self.power, weights, bias)
 
@@ -105,14 +111,14 @@ class Kernel(Family):
     ) -> KernelModel:
         """Fit a ridge regression on the Nystrom features of drawn centres."""
         projection = projection / np.float32(setting.bandwidth)
-        points, wanted = rows.features.dense(self.scaling) @ projection, job.wanted(rows)
-        bias = np.average(wanted, 0, rows.weights).astype(np.float32)
+        points, y = rows.features.dense(self.scaling) @ projection, job.target_matrix(rows)
+        bias = np.average(y, 0, rows.weights).astype(np.float32)
         centres, roots = draw_centres(points), np.sqrt(rows.weights[:, None], dtype=np.float32)
         whitening = _cholesky(self._gram(centres), RIDGE)
         features = kernel(squared_distances(points, centres), self.power) * roots
         features = linalg.blas.strsm(1, whitening, features.T, lower=1, overwrite_b=1)
         factor = _cholesky(features @ features.T, setting.penalty)
-        along = features @ ((wanted - bias) * roots).astype(np.float32)
+        along = features @ ((y - bias) * roots).astype(np.float32)
         whitened, _ = linalg.lapack.spotrs(factor, along, lower=1)
         weights = linalg.blas.strsm(1, whitening, whitened, lower=1, trans_a=1)
         scaling = SCALINGS.index(self.scaling)
@@ -124,16 +130,19 @@ class Kernel(Family):
         return kernel(squared, self.power)
 
     def _stretched(self, model: KernelModel) -> np.ndarray:
-        """The root of the mean outer product of the model's gradients."""
+        """Return the root of the mean outer product of the model's gradients."""
         centres, points = model.centres, model.centres[:SLOPE_ROWS]
         squared = squared_distances(points, centres)
-        pull = np.where(squared > 1e-5, squared.clip(1e-5) ** (self.power / 2 - 1), 0)
-        pull *= kernel(squared, self.power)
+        coefficients = np.where(squared > 1e-5, squared.clip(1e-5) ** (self.power / 2 - 1), 0)
+        coefficients *= kernel(squared, self.power)
         products = np.zeros((centres.shape[1],) * 2, np.float32)
         for weights in model.weights.T[: 1 if model.weights.shape[1] == 2 else 30]:
-            slopes = pull @ (centres * weights[:, None]) - (pull @ weights)[:, None] * points
-            slopes = slopes @ model.projection.T
-            products += slopes.T @ slopes
+            gradients = (
+                coefficients @ (centres * weights[:, None])
+                - (coefficients @ weights)[:, None] * points
+            )
+            gradients = gradients @ model.projection.T
+            products += gradients.T @ gradients
         if not products.any():
             return model.projection.copy()
         products /= products.max()
@@ -154,7 +163,7 @@ def _cholesky(matrix: np.ndarray, ridge: np.ndarray | float) -> np.ndarray:
     return factor
 
 
-# JOINED: The centres of a kernel model. A bundle stores them, so they lie among the rows but are no
+# The centres of a kernel model. A bundle stores them, so they lie among the rows but are no
 
 NEIGHBOURS = 5  # distinct rows that each centre is drawn from
 JITTER = 0.3  # of their deviation in each feature

@@ -1,4 +1,4 @@
-"""Trains the networks of all folds at once, as one batch of matrices.
+"""Train the networks of all folds at once, as one batch of matrices.
 
 A small network's step is mostly overhead, which they then share.
 """
@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim.adamw import adamw  # an Optimizer would spend seconds on importing the compiler
 
+from trialyard.tables.encoder import Scaling
 from trialyard.tables.families.base import FitJob, Fitted, Rows
 from trialyard.tables.learners import SCALINGS, NetworkModel
 
@@ -37,11 +38,11 @@ class Hyperparameters(NamedTuple):
     l2: float
     dropout: float
     frequency: float
-    scaling: str
+    scaling: Scaling
 
 
 class Weights(NamedTuple):
-    """As a NetworkModel's, with a first axis for the folds."""
+    """The weights of a `NetworkModel`, with a first axis for the folds."""
 
     gains: Tensor
     frequencies: Tensor
@@ -87,8 +88,8 @@ def train(network: Hyperparameters, job: FitJob) -> Fitted:
     counts = [len(fold.train) for fold in job.folds]
     size = int(np.clip(2 ** round(math.log2(max(counts) / 16)), 16, 256))
     steps = math.ceil(network.epochs * max(counts) / size)
-    waved = min(fold.train.features.numbers.shape[1] for fold in job.folds)
-    weights = _initial(network, stack, job, min(waved, MAX_EMBEDDED) * (network.frequency > 0))
+    embedded = min(fold.train.features.numbers.shape[1] for fold in job.folds)
+    weights = _initial(network, stack, job, min(embedded, MAX_EMBEDDED) * (network.frequency > 0))
     average, best = weights.copy(), weights.copy()
     optimizers = [
         _AdamW(
@@ -101,7 +102,7 @@ def train(network: Hyperparameters, job: FitJob) -> Fitted:
     masks = _dropout_masks(network, len(counts), size) if network.dropout else None
 
     started, seconds = time.monotonic(), max(TRAINING_SHARE * job.left, 1e-3)
-    looks, best_look, best_step, least, progress = 0, 0, 0, math.inf, 0.0
+    validations, best_validation, best_step, least, progress = 0, 0, 0, math.inf, 0.0
     for step, batch in enumerate(_batches(stack, counts, size), 1):
         rate = min((progress + 1 / steps) / WARM_UP, 1, 1.5 * (1 - progress))
         _loss(weights.forward(batch.inputs, masks), batch, job).div(size).backward()
@@ -112,12 +113,12 @@ def train(network: Hyperparameters, job: FitJob) -> Fitted:
             if step % 4 == 0 or progress >= 1:  # the weights' recent mean is less noisy
                 for mean, now in zip(average.tensors(), weights.tensors(), strict=True):
                     mean.lerp_(now, min(1, 50 / step))
-            if progress * VALIDATIONS < looks + 1:
+            if progress * VALIDATIONS < validations + 1:
                 continue
-            looks = int(progress * VALIDATIONS)
+            validations = int(progress * VALIDATIONS)
             if (loss := float(_loss(average.forward(validation.inputs), validation, job))) < least:
-                best, best_look, best_step, least = average.copy(), looks, step, loss
-        if progress >= 1 or (looks - best_look > PATIENCE and loss > 1.02 * least):
+                best, best_validation, best_step, least = average.copy(), validations, step, loss
+        if progress >= 1 or (validations - best_validation > PATIENCE and loss > 1.02 * least):
             break
     torch.set_flush_denormal(False)
     learners = [_as_arrays(best, fold, width, network) for fold, width in enumerate(widths)]
@@ -125,7 +126,7 @@ def train(network: Hyperparameters, job: FitJob) -> Fitted:
 
 
 def _stacked(folds: list[Rows], network: Hyperparameters) -> tuple[Stack, list[int]]:
-    """Also each fold's number of features, which differ in a table of version 1."""
+    """Stack the folds' rows. Also return their numbers of features, which differ in version 1."""
     inputs = [torch.from_numpy(rows.features.dense(network.scaling)) for rows in folds]
     widths = [one.shape[1] for one in inputs]
     parts = (
@@ -136,14 +137,14 @@ def _stacked(folds: list[Rows], network: Hyperparameters) -> tuple[Stack, list[i
     return Stack(*(pad_sequence(part, batch_first=True) for part in parts)), widths
 
 
-def _initial(network: Hyperparameters, stack: Stack, job: FitJob, waved: int) -> Weights:
+def _initial(network: Hyperparameters, stack: Stack, job: FitJob, embedded: int) -> Weights:
     folds, _, width = stack.inputs.shape
-    sizes = [width + FREQUENCIES * waved, *[network.width] * network.layers, job.classes or 1]
+    sizes = [width + FREQUENCIES * embedded, *[network.width] * network.layers, job.classes or 1]
     pairs = list(pairwise(sizes))
     weights = Weights(
         gains=torch.where(torch.arange(sizes[0]) < width, 1, 0.3).repeat(folds, 1, 1),
-        frequencies=torch.randn(folds, 1, FREQUENCIES, waved) * network.frequency,
-        phases=torch.rand(folds, 1, FREQUENCIES, waved) * 2 * math.pi,
+        frequencies=torch.randn(folds, 1, FREQUENCIES, embedded) * network.frequency,
+        phases=torch.rand(folds, 1, FREQUENCIES, embedded) * 2 * math.pi,
         layers=[torch.randn(folds, a, b) / math.sqrt(a) for a, b in pairs],
         biases=[torch.zeros(folds, 1, b) for _, b in pairs],
     )
@@ -157,7 +158,7 @@ def _initial(network: Hyperparameters, stack: Stack, job: FitJob, waved: int) ->
 
 
 def _batches(stack: Stack, counts: list[int], size: int) -> Iterator[Stack]:
-    """Without end. A fold with fewer rows than the others repeats some."""
+    """Yield batches without end. A fold with fewer rows than the others repeats some."""
     length, folds = size * math.ceil(max(counts) / size), torch.arange(len(counts))[:, None]
     while True:
         order = torch.stack([torch.randperm(n)[torch.arange(length) % n] for n in counts])
@@ -166,7 +167,7 @@ def _batches(stack: Stack, counts: list[int], size: int) -> Iterator[Stack]:
 
 
 def _dropout_masks(network: Hyperparameters, folds: int, size: int) -> Iterator[Tensor]:
-    """Windows on one random array, since drawing each anew takes as long as the layer itself."""
+    """Yield windows on one random array, since drawing each mask takes as long as its layer."""
     count, kept = folds * size * network.width, 1 - network.dropout
     pool = (torch.rand(2 * count) < kept) / kept
     while True:
@@ -196,7 +197,7 @@ class _AdamW:
 
     @torch.no_grad()
     def step(self, share: float) -> None:
-        """At this share of the learning rate."""
+        """Take a step, at this share of the learning rate."""
         state: Any = [one.grad for one in self._tensors], *self._moments, [], self._steps
         settings: Any = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": self._decay}
         settings |= {"lr": share * self._rate, "fused": True, "amsgrad": False, "maximize": False}

@@ -31,6 +31,8 @@ PATIENCE = 4.0  # over the learning rate, in trees
 
 
 class CatBoost(Family):
+    """CatBoost's gradient boosting."""
+
     library = "catboost"
 
     trees: Count = 3000  # at most
@@ -40,7 +42,7 @@ class CatBoost(Family):
     l2: Penalty = 3.0
 
     def fit(self, job: FitJob) -> Fitted:
-        """CatBoost cannot pause, so the first fold settles how many trees the others grow."""
+        """Let the first fold settle how many trees the others grow, since CatBoost cannot pause."""
         if not all(fold.train.features.vary() for fold in job.folds):
             return Linear().fit(job)  # CatBoost refuses such rows, and any model is a constant
         first, *others = job.folds
@@ -114,10 +116,10 @@ class _Deadline:
         return float(np.median(np.diff(self._times)))
 
 
-# JOINED: Turns a CatBoost model into arrays, by watching which leaves some made-up rows reach.
-# JOINED:
-# JOINED: Each split looks at one column, as long as `max_ctr_complexity` is 1. So rows that differ
-# JOINED: blank row in a single column show every split, without CatBoost's hashes and target statis
+# Turns a CatBoost model into arrays, by watching which leaves some made-up rows reach.
+#
+# Each split looks at one column, as long as `max_ctr_complexity` is 1. So rows that differ
+# blank row in a single column show every split, without CatBoost's hashes and target statis
 
 PROBED_AT_ONCE = 2_000  # rows
 
@@ -168,7 +170,7 @@ def as_arrays(model: Any, like: Features, is_binary: bool) -> SymmetricTrees:
 
 
 def _splits(changes: np.ndarray, depth: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """For each level: the trees that these rows move at it, and which rows do so in each."""
+    """Yield for each level the trees that these rows move at it, and which rows do so in each."""
     moved = np.bitwise_or.reduce(changes, 0)
     for level in range(depth):
         if len(trees := np.flatnonzero(moved >> level & 1)):
@@ -176,7 +178,7 @@ def _splits(changes: np.ndarray, depth: int) -> Iterator[tuple[int, np.ndarray, 
 
 
 def _leaves(model: Any, like: Features, columns: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """For each cell, the leaf in each tree of a row that is otherwise blank."""
+    """Return for each cell the leaf in each tree of a row that is otherwise blank."""
     width, sizes = like.numbers.shape[1], like.sizes
     leaves = np.empty((len(cells), model.tree_count_), np.uint16)
     for start in range(0, len(cells), PROBED_AT_ONCE):

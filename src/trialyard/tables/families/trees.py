@@ -1,4 +1,4 @@
-"""LightGBM. The folds grow side by side, and so stop together when they overfit or time is up."""
+"""Families of ordinary trees: LightGBM's boosting, extra trees and random forests."""
 
 import time
 from typing import Annotated, Any, Literal
@@ -34,6 +34,8 @@ WIDE = 20  # numbers; with more, each tree sees only some, in fewer bins, which 
 
 
 class Boosted(Family):
+    """LightGBM. The folds grow side by side, and stop together when they overfit or time is up."""
+
     time_share = 1.0  # it makes the most of more
 
     trees: Count = 3000  # at most
@@ -110,11 +112,9 @@ class Boosted(Family):
 
 
 def _grow(booster: lightgbm.Booster, trees: int) -> bool:
-    """Whether any of the new trees has a split."""
+    """Add trees, and tell whether any of them has a split."""
     return sum(booster.update() for _ in range(trees)) < trees
 
-
-# JOINED: Extra trees and random forests, grown by scikit-learn and kept as arrays.
 
 MAX_LEAVES = 2_000_000  # of all folds together, which bounds the model's size
 MAX_ROWS = 100_000  # for one tree
@@ -123,6 +123,8 @@ FOREST_SHARE = 0.7  # of the time
 
 
 class Forest(Family):
+    """Extra trees or a random forest, grown by scikit-learn and kept as arrays."""
+
     time_share = 0.4
 
     splits: Literal["random", "best"] = "random"  # extra trees, or a random forest

@@ -1,1 +1,4 @@
-"""JOINED: say what this package is for."""
+"""Turn a user's table into the folder that trials read.
+
+`dataset` finds the target, the columns and the splits, and `writing` encodes and stores the rows.
+"""

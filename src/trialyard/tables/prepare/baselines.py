@@ -29,9 +29,9 @@ def baseline_scores(plan: Plan, dataset: Dataset) -> dict[str, Scores]:
 
     def scored(split: str, cycle: float | None) -> Predictions:
         rows = np.concatenate([held for _, held in pairs[split]])
-        sample = GroundTruth(dataset.target.values, dataset.weights, dataset.clusters).part(rows)
+        truth = GroundTruth(dataset.target.values, dataset.weights, dataset.clusters).part(rows)
         outputs = [rules.outputs(pair, cycle) for pair in pairs[split]]
-        return Predictions(plan, sample, np.concatenate(outputs))
+        return Predictions(plan, truth, np.concatenate(outputs))
 
     chosen: dict[str, float | None] = {CONSTANT: None}
     if splits.final is not None:
@@ -77,7 +77,7 @@ class _Baselines:
     def _recall(
         self, train: np.ndarray, held: np.ndarray, wanted: np.ndarray, series: np.ndarray
     ) -> np.ndarray:
-        """The mean target of each held row's series at the time nearest to the wanted one."""
+        """Return the mean target of each held row's series, nearest to the wanted time."""
         known = pd.DataFrame({"time": self._times[train], "series": series[train]})
         known["moment"] = known.groupby(["time", "series"]).ngroup()
         asked = pd.DataFrame({"time": wanted, "series": series[held]}).sort_values("time")
@@ -89,7 +89,7 @@ class _Baselines:
         return np.vstack([means, np.full(means.shape[1], np.nan)])[places]
 
     def _means(self, rows: np.ndarray, cells: np.ndarray, count: int) -> np.ndarray:
-        """For each cell of the rows, their mean target, or the share of each class."""
+        """Return the mean target, or the share of each class, for each cell of the rows."""
         targets, weights, classes = self._targets[rows], self._weights[rows], self._plan.classes
         if classes:
             sums = np.bincount(cells * len(classes) + targets, weights, count * len(classes))
@@ -98,7 +98,7 @@ class _Baselines:
         return sums.reshape(count, len(classes) or 1) / np.bincount(cells, weights, count)[:, None]
 
     def _cycles(self, dataset: Dataset, clock: TimeAxis) -> list[float]:
-        """Those that the earliest training rows cover, with several times in each."""
+        """Return the cycles that the earliest training rows cover, with several times in each."""
         columns, times = dataset.roles.time, self._times[dataset.splits.folds[0][0]]
         if len(times := np.unique(times[np.isfinite(times)])) < 2:
             return []

@@ -1,4 +1,4 @@
-"""What each column holds, and which columns are of no use."""
+"""Infer what each column holds, and read those that flags give a role, such as `--group`."""
 
 import os
 import re
@@ -38,7 +38,7 @@ _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|fecha)($|[\W_]))|[a-z]Date$")
 
 
 class UnusableColumn(Exception):
-    """Says why a column is dropped."""
+    """Raised for a column that is dropped. Its message is the reason."""
 
     def __init__(self, reason: str, ids: pd.Series | None = None) -> None:
         super().__init__(reason)
@@ -48,7 +48,7 @@ class UnusableColumn(Exception):
 def infer_column(
     table: Table, name: str, kind: str | None, is_time: bool = False
 ) -> tuple[Column, pd.Series]:
-    """A column's description and values. A time, or a column of a given `kind`, is never an id."""
+    """Return a column's description and values. A time, or one of a given `kind`, is no id."""
     keep_id, noted = is_time or kind is not None, len(table.notes)
     kind, numbers = (kind, None) if kind else _kind_of(table, name, is_time)
     column = Column.model_validate({"name": name, "kind": kind})
@@ -77,12 +77,12 @@ def infer_column(
 
 
 def blank_mask(values: pd.Series) -> np.ndarray:
-    """Flags for the blank ones of a column's values."""
+    """Flag the blank ones among a column's values."""
     return (values.isna() if values.dtype.kind == "f" else values == "").to_numpy()
 
 
 def _kind_of(table: Table, name: str, is_time: bool) -> tuple[str, ParsedNumbers | None]:
-    """A column's kind, and its numbers if it has any."""
+    """Return a column's kind, and its numbers if it has any."""
     if is_datetime64_any_dtype(table.frame[name]):
         return "date", None
     if (plain := table.plain_numbers(name)) is not None:
@@ -102,7 +102,7 @@ def _kind_of(table: Table, name: str, is_time: bool) -> tuple[str, ParsedNumbers
 
 
 def _are_codes(table: Table, name: str, numbers: ParsedNumbers) -> bool:
-    """Whether long whole numbers name things: they repeat, or floats cannot tell them apart."""
+    """Tell whether long whole numbers are codes: they repeat, or floats confuse them."""
     if numbers.notation.largest < MIN_CODE or not numbers.notation.whole:
         return False
     texts = table.texts(name, then=category)[~np.isnan(numbers.values)].drop_duplicates()
@@ -161,13 +161,15 @@ def _is_id(column: Column, present: pd.Series, distinct: int) -> bool:
     return share == 1 and dense and (distinct >= 100 or (counts_up == 1 and present.min() <= 1))
 
 
-# JOINED: The columns that `--group`, `--time` and `--weight` name, and what they say of each row.
+# The columns that `--group`, `--time` and `--weight` name, and what they say of each row.
 
-GROUP, WEIGHT = "group", "weight"  # in a frame of facts; its other columns are the time's parts
+GROUP, WEIGHT = "group", "weight"  # in a frame of metadata; its other columns are the time's parts
 
 
 @dataclass
 class Roles:
+    """The columns that are the target, the group, the weight and the time."""
+
     target: str
     group: str | None
     weight: str | None
@@ -226,40 +228,45 @@ def with_detected(table: Table, roles: Roles, group: str | None, times: Sequence
 
 
 def read_row_metadata(table: Table, roles: Roles, warnings: list[str]) -> pd.DataFrame:
-    """Each row's group, weight and time. Rows of no weight or time are taken out of the table."""
-    facts = pd.DataFrame({GROUP: "", WEIGHT: 1.0}, table.frame.index)
+    """Return each row's group, weight and time.
+
+    Rows of no weight or time are taken out of the table.
+    """
+    metadata = pd.DataFrame({GROUP: "", WEIGHT: 1.0}, table.frame.index)
     if roles.group and roles.group in table.frame:
-        facts[GROUP] = table.texts(roles.group, cell_text.NEVER_A_LABEL, cell_text.category).array
+        metadata[GROUP] = table.texts(
+            roles.group, cell_text.NEVER_A_LABEL, cell_text.category
+        ).array
     if roles.weight and roles.weight in table.frame:
-        facts[WEIGHT] = weights = table.numbers(roles.weight)
+        metadata[WEIGHT] = weights = table.numbers(roles.weight)
         if (invalid := ~(weights >= 0)).any():
             where = table.where(roles.weight, invalid)
             raise InputError(f"{where} is no weight; --weight needs a number of 0 or more")
     for at, column in enumerate(roles.time):
-        facts[f"time{at}"] = table.values(column)
+        metadata[f"time{at}"] = table.values(column)
     if roles.found_time:  # nobody asked for a time, so a row without one counts as the earliest
-        facts = facts.fillna(-np.inf)
-    is_untimed = facts.isna().any(axis="columns").to_numpy()
+        metadata = metadata.fillna(-np.inf)
+    is_untimed = metadata.isna().any(axis="columns").to_numpy()
     drop_rows(table, is_untimed, f"no {quoted(roles.time_name)}", warnings)
-    is_weightless = facts[WEIGHT].to_numpy()[~is_untimed] == 0
+    is_weightless = metadata[WEIGHT].to_numpy()[~is_untimed] == 0
     drop_rows(table, is_weightless, f"a {quoted(roles.weight)} of 0", warnings)
-    return facts.loc[table.frame.index]
+    return metadata.loc[table.frame.index]
 
 
-def group_numbers(facts: pd.DataFrame) -> np.ndarray:
-    """A row with no group is a group of its own."""
-    numbers = pd.factorize(facts[GROUP].mask(facts[GROUP] == ""))[0]
+def group_numbers(metadata: pd.DataFrame) -> np.ndarray:
+    """Number each row's group. A row with no group is a group of its own."""
+    numbers = pd.factorize(metadata[GROUP].mask(metadata[GROUP] == ""))[0]
     return np.where(numbers < 0, numbers.max() + np.cumsum(numbers < 0), numbers)
 
 
-def time_numbers(facts: pd.DataFrame) -> np.ndarray:
-    """Each row's place among the distinct times."""
-    parts = [name for name in facts if name not in (GROUP, WEIGHT)]
-    return facts.groupby(parts).ngroup().to_numpy()
+def time_numbers(metadata: pd.DataFrame) -> np.ndarray:
+    """Return each row's place among the distinct times."""
+    parts = [name for name in metadata if name not in (GROUP, WEIGHT)]
+    return metadata.groupby(parts).ngroup().to_numpy()
 
 
 def _time_column(table: Table, name: str, kind: str | None) -> Column | None:
-    """None for a constant part of a time, such as the year of one year's rows."""
+    """Describe a part of the time. Return None if it is constant, as the year of one year is."""
     try:
         column, _ = infer_column(table, name, kind if kind == "date" else None, is_time=True)
     except UnusableColumn:
@@ -275,11 +282,11 @@ def _time_column(table: Table, name: str, kind: str | None) -> Column | None:
     return _time_column(table, name, "date")
 
 
-# JOINED: The column that `--image` names: from each row's cell to its file.
+# The column that `--image` names: from each row's cell to its file.
 
 
 def find_images(table: Table, typed: str, source: str | Path, warnings: list[str]) -> pd.DataFrame:
-    """Each row's `name`, as written, and its `path`. Rows without a file leave the table.
+    """Return each row's `name`, as written, and its `path`. Rows without a file leave the table.
 
     `source` is the table's own file.
     """
@@ -302,7 +309,10 @@ def find_images(table: Table, typed: str, source: str | Path, warnings: list[str
 
 
 def _find(folder: str, name: str) -> str | None:
-    """The table may be from Windows, and the files from a Mac, which takes accents apart."""
+    """Find a file.
+
+    The table may be from Windows, and the files from a Mac, which splits accents.
+    """
     slashed = name.replace("\\", "/")
     forms = (unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
     for spelling in dict.fromkeys([name, slashed, *forms]):

@@ -1,4 +1,4 @@
-"""How much work a table gets for its budget."""
+"""Turn a user's table and flags into the rows to learn from, and their splits."""
 
 import math
 import os
@@ -64,7 +64,7 @@ MIN_VALIDATED = 1500  # rows, to choose an ensemble on
 
 
 def fold_count(rows: int, width: int, budget: float) -> tuple[int, int]:
-    """Into how many parts the rows are cut, and how many of these take a turn as validation rows.
+    """Return into how many folds to cut the rows, and how many of these to validate on.
 
     One part stands for a held-out tenth. `width` is about how many features a row has.
     """
@@ -75,14 +75,17 @@ def fold_count(rows: int, width: int, budget: float) -> tuple[int, int]:
     return (5, 5) if tenths >= 5 else (10, tenths) if tenths > 1 else (1, 1)
 
 
-# JOINED: Settles what a table's splits go by: its copies, and the groups and time that it has.
+# Settles what a table's splits go by: its copies, and the groups and time that it has.
 
 MAX_TIED = 10  # groups, by the copies of one row
 
 
 @dataclass
 class SplitPlanner:
-    """Of the rows that are no test file's. `budget` is in seconds."""
+    """Settles what the splits go by: the copies, groups and time of the rows outside a test file.
+
+    `budget` is in seconds.
+    """
 
     columns: list[Column]
     values: list[pd.Series]
@@ -103,15 +106,15 @@ class SplitPlanner:
         self,
         table: Table,
         roles: Roles,
-        facts: pd.DataFrame,
+        metadata: pd.DataFrame,
         ids: dict[str, pd.Series],
         warnings: list[str],
     ) -> tuple[Roles, pd.DataFrame]:
         """Add the group and the time that the table has, as far as they leave rows to score."""
         if roles.time or self.options.split:
-            return roles, facts
+            return roles, metadata
         ids = {name: cells.iloc[self.originals] for name, cells in ids.items()}
-        groups = group_numbers(facts)[self.originals] if roles.group else None
+        groups = group_numbers(metadata)[self.originals] if roles.group else None
         values, target = self._sample()
         group, time = find_dependence(self.columns, values, ids, target, groups, self.options.seed)
         for some in dict.fromkeys([(group, time), (group, ()), (None, time)]):
@@ -121,36 +124,36 @@ class SplitPlanner:
                 if self.split(found, found_facts)[1]:
                     return found, found_facts
                 warnings.append(summary.unsplittable_warning(found))
-        return roles, facts
+        return roles, metadata
 
-    def split(self, roles: Roles, facts: pd.DataFrame) -> tuple[Splits, bool]:
+    def split(self, roles: Roles, metadata: pd.DataFrame) -> tuple[Splits, bool]:
         """Split the rows, and say whether the validation rows can tell models apart."""
-        times = time_numbers(facts) if roles.time else None
+        times = time_numbers(metadata) if roles.time else None
         # Copies have one time, so a split in time needs to know only of groups.
-        units = None if roles.time and not roles.group else self._units(roles, facts)
+        units = None if roles.time and not roles.group else self._units(roles, metadata)
         splitter = Splitter(self.target, self.options.seed, units, times)
         tested = 0 if self.options.test else splitter.test_size(self.options.test_share)
         width = estimate_width(self.columns, len(self.target.classes))
-        count, used = fold_count(len(facts) - tested, width, self.budget)
+        count, used = fold_count(len(metadata) - tested, width, self.budget)
         if roles.time:  # one period alone hardly shows how scores vary from period to period
-            count = used = FORWARD_FOLDS if len(facts) * FORWARD_FOLDS <= MAX_ROWS else 1
+            count = used = FORWARD_FOLDS if len(metadata) * FORWARD_FOLDS <= MAX_ROWS else 1
         splits = splitter.split(count, tested)
         if splitter.can_score(fewer := replace(splits, folds=splits.folds[:used])) and count > used:
             splits = fewer
         return splits, splitter.can_score(splits)
 
-    def clusters(self, roles: Roles, facts: pd.DataFrame, splits: Splits) -> np.ndarray:
-        """Number the rows that are not independent. `facts` may end with a test file's rows."""
+    def clusters(self, roles: Roles, metadata: pd.DataFrame, splits: Splits) -> np.ndarray:
+        """Number the rows that are not independent. `metadata` may end with a test file's rows."""
         if roles.time and not roles.group:
-            return time_blocks(time_numbers(facts), splits)
-        return self._units(roles, facts)
+            return time_blocks(time_numbers(metadata), splits)
+        return self._units(roles, metadata)
 
-    def leaks(self, roles: Roles, facts: pd.DataFrame) -> dict[str, str]:
+    def leaks(self, roles: Roles, metadata: pd.DataFrame) -> dict[str, str]:
         """Find the leaks. The split takes care of what the group and the time give away."""
         found = find_leaks(self.columns, *self._sample(), roles.target, self.options.seed)
         honest = {roles.group, *(part.name for part in roles.time)}
         if found and roles.time:
-            times, pairs = time_numbers(facts), zip(self.columns, self.values, strict=True)
+            times, pairs = time_numbers(metadata), zip(self.columns, self.values, strict=True)
             honest |= {one.name for one, x in pairs if one.name in found and follows_time(x, times)}
         return {name: how for name, how in found.items() if name not in honest}
 
@@ -158,29 +161,33 @@ class SplitPlanner:
         target = replace(self.target, values=self.target.values[self.originals])
         return [cells.iloc[self.originals] for cells in self.values], target
 
-    def _units(self, roles: Roles, facts: pd.DataFrame) -> np.ndarray:
+    def _units(self, roles: Roles, metadata: pd.DataFrame) -> np.ndarray:
         """Number the sets of rows that no split divides."""
-        copies = np.r_[self.copies, len(self.originals) + np.arange(len(facts) - len(self.copies))]
+        copies = np.r_[
+            self.copies, len(self.originals) + np.arange(len(metadata) - len(self.copies))
+        ]
         if not roles.group:
             return copies
-        groups = group_numbers(facts)
+        groups = group_numbers(metadata)
         # A row that many groups have is just a common one, and would tie them all together.
         is_common = pd.Series(groups).groupby(copies).transform("nunique").to_numpy() > MAX_TIED
         own = np.where(is_common, len(copies) + np.arange(len(copies)), copies)
         return connected_groups(groups, pd.factorize(own)[0])
 
 
-# JOINED: The rows of `--test FILE`, read as the training file's were.
+# The rows of `--test FILE`, read as the training file's were.
 
 MIN_TESTED = 2
 
 
 @dataclass
 class HoldoutFile:
+    """The rows of `--test FILE`."""
+
     name: str
     values: list[pd.Series]
     targets: np.ndarray
-    facts: pd.DataFrame
+    metadata: pd.DataFrame
     notes: list[str]
     warnings: list[str]
 
@@ -208,7 +215,7 @@ def read_holdout_file(
     table.target_notation = schema.target_notation
     name, warnings = roles.target, list[str]()
     drop_unscorable(table, name, target.classes, options.merge_labels, warnings)
-    facts = read_row_metadata(table, roles, warnings)
+    metadata = read_row_metadata(table, roles, warnings)
     require_tested(table, warnings)
     targets = known_targets(table, name, target.classes, options.merge_labels)
     for column, meaning in ((roles.group, "are independent"), (roles.weight, "weigh the same")):
@@ -216,7 +223,7 @@ def read_holdout_file(
             warnings.append(f"There is no {quoted(column)}, so it is taken that rows {meaning}.")
     values = [pd.Series(table.values(column)) for column in schema.columns]
     notes, warnings = ([f"{table.name}: {one}" for one in said] for said in (table.notes, warnings))
-    return HoldoutFile(table.name, values, targets, facts, notes, warnings)
+    return HoldoutFile(table.name, values, targets, metadata, notes, warnings)
 
 
 def leave_out_copies(
@@ -235,18 +242,20 @@ def leave_out_copies(
         )
     test.warnings.append(f"{test.name}: Left out {copies}, which are copies of training rows.")
     test.values = [cells[is_new] for cells in test.values]
-    test.targets, test.facts = test.targets[is_new], test.facts[is_new]
+    test.targets, test.metadata = test.targets[is_new], test.metadata[is_new]
 
 
-def overlap_warnings(test: HoldoutFile, facts: pd.DataFrame, roles: Roles) -> list[str]:
-    """Warnings of what the test rows share with training's `facts`."""
+def overlap_warnings(test: HoldoutFile, metadata: pd.DataFrame, roles: Roles) -> list[str]:
+    """Warn of the groups and times that the test rows share with training."""
     shared = {}
     if roles.group:
-        groups = test.facts[GROUP]
-        is_known = groups.isin(facts[GROUP].unique()) & (groups != "")
+        groups = test.metadata[GROUP]
+        is_known = groups.isin(metadata[GROUP].unique()) & (groups != "")
         shared[f"share their {quoted(roles.group)} with training rows"] = is_known.sum()
     if roles.time:
-        trained, tested = np.split(time_numbers(pd.concat([facts, test.facts])), [len(facts)])
+        trained, tested = np.split(
+            time_numbers(pd.concat([metadata, test.metadata])), [len(metadata)]
+        )
         shared["are no later than the last training row"] = (tested <= trained.max()).sum()
     return [
         f"{count:,} of the {len(test.targets):,} rows of {test.name} {what}, so the test score "
@@ -257,7 +266,7 @@ def overlap_warnings(test: HoldoutFile, facts: pd.DataFrame, roles: Roles) -> li
 
 
 def _read_test_table(path: str, schema: Schema, roles: Roles, options: Options) -> Table:
-    """With the training file's names for its columns."""
+    """Read the test file, with the training file's names for its columns."""
     columns = [*schema.columns, *roles.time]
     needed = list(dict.fromkeys([roles.target, *(column.name for column in columns)]))
     table = read_table(path, options.dialect, needed)
@@ -279,7 +288,7 @@ def _read_test_table(path: str, schema: Schema, roles: Roles, options: Options) 
     return table
 
 
-# JOINED: From a user's table and flags to the rows to learn from, and how they are split.
+# From a user's table and flags to the rows to learn from, and how they are split.
 
 MIN_KEPT, MIN_OF_CLASS = 5_000, 20  # rows, of a table that is too large for its budget
 ENCODERS_IN_TIME = 4  # how many times over the rows are encoded, by all models together
@@ -287,7 +296,7 @@ ENCODERS_IN_TIME = 4  # how many times over the rows are encoded, by all models 
 
 @dataclass
 class Dataset:
-    """Each array has an entry for every row, the test rows too."""
+    """A table that is ready to encode. Each array has an entry for every row, the test rows too."""
 
     name: str
     schema: Schema
@@ -307,29 +316,29 @@ class Dataset:
 def read_dataset(
     data: str | Path, options: Options, budget: float = math.inf, encoders: int = 1
 ) -> Dataset:
-    """`budget` is the seconds that are left, in which the rows are encoded `encoders` times."""
+    """Read, check and split a table. In `budget` seconds, its rows are encoded `encoders` times."""
     metric = metrics.known_metric(options.metric)
     check_test_file(str(data), options.test)
     table = _read_training_table(str(data), options)
     warnings: list[str] = []
     roles = find_roles(table, options)
     drop_unlabelled(table, roles.target, warnings)
-    facts = read_row_metadata(table, roles, warnings)
+    metadata = read_row_metadata(table, roles, warnings)
     task = options.task or metrics.task_of(metric)
     target = read_target(table, roles.target, task, options.merge_labels, warnings)
     metric = metrics.metric_for(target.task, metric)
     _fit_to_budget(table, target, encoders * _seconds_for(table), budget, options.seed, warnings)
-    facts = facts.loc[table.frame.index]
+    metadata = metadata.loc[table.frame.index]
     columns, values, dropped, ids = _infer_columns(table, roles, options)
-    divider = SplitPlanner(columns, values, target, options, budget)
-    roles, facts = divider.find_roles(table, roles, facts, ids, warnings)
+    planner = SplitPlanner(columns, values, target, options, budget)
+    roles, metadata = planner.find_roles(table, roles, metadata, ids, warnings)
     # In time, each model weighs the words anew, so there may be time for fewer rows after all.
     is_slower = encoders == 1 and roles.time and any(one.kind == "text" for one in columns)
-    if is_slower and len(facts) > MIN_KEPT and _seconds_for(table) * ENCODERS_IN_TIME > budget:
+    if is_slower and len(metadata) > MIN_KEPT and _seconds_for(table) * ENCODERS_IN_TIME > budget:
         return read_dataset(data, options, budget, ENCODERS_IN_TIME)
     if ids.keys() & {part.name for part in roles.time}:  # a time is no id, and stays a feature
         columns, values, dropped, _ = _infer_columns(table, roles, options)
-    splits, can_score = divider.split(roles, facts)
+    splits, can_score = planner.split(roles, metadata)
     if not can_score:
         raise InputError(summary.unscorable_error(splits, target, roles))
 
@@ -347,31 +356,31 @@ def read_dataset(
         measured="",
     )
     test = read_holdout_file(options.test, schema, roles, target, options) if options.test else None
-    leaks = divider.leaks(roles, facts)
+    leaks = planner.leaks(roles, metadata)
     warnings += summary.detected_split_warnings(roles) + leak_warnings(leaks)
     warnings += summary.pinned_class_warnings(splits, target, roles) + summary.imbalance_warnings(
         target, metric
     )
-    warnings += summary.weight_warnings(target, roles, facts[WEIGHT].to_numpy())
+    warnings += summary.weight_warnings(target, roles, metadata[WEIGHT].to_numpy())
     if test:
         leave_out_copies(test, columns, values, target.values)
-        splits.test = len(facts) + np.arange(len(test.facts))
+        splits.test = len(metadata) + np.arange(len(test.metadata))
         table.notes += test.notes
-        warnings += test.warnings + overlap_warnings(test, facts, roles)
-    copied = len(divider.copies) - len(divider.originals)
+        warnings += test.warnings + overlap_warnings(test, metadata, roles)
+    copied = len(planner.copies) - len(planner.originals)
     schema.measured = summary.describe_validation(
         splits, roles, copied, test.name if test else None
     )
     lines = summary.describe(table, target, schema)
 
-    weights = _weights(facts, test)
+    weights = _weights(metadata, test)
     if test:
         values = [
             pd.concat(pair, ignore_index=True) for pair in zip(values, test.values, strict=True)
         ]
         target = replace(target, values=np.r_[target.values, test.targets])
-        facts = pd.concat([facts, test.facts])
-    clusters = divider.clusters(roles, facts, splits)
+        metadata = pd.concat([metadata, test.metadata])
+    clusters = planner.clusters(roles, metadata, splits)
     return Dataset(
         name=table.name,
         schema=schema,
@@ -383,17 +392,17 @@ def read_dataset(
         lines=lines,
         warnings=warnings,
         roles=roles,
-        times=[facts[f"time{at}"].to_numpy() for at in range(len(roles.time))],
-        stretches=validation_periods(time_numbers(facts), splits)
+        times=[metadata[f"time{at}"].to_numpy() for at in range(len(roles.time))],
+        stretches=validation_periods(time_numbers(metadata), splits)
         if roles.time
         else np.zeros(0, int),
         leaks=list(leaks),
     )
 
 
-def _weights(facts: pd.DataFrame, test: HoldoutFile | None) -> np.ndarray:
-    """Each file's are scaled apart, so that their unit does not change how models regularize."""
-    files = [facts[WEIGHT], *([test.facts[WEIGHT]] if test else [])]
+def _weights(metadata: pd.DataFrame, test: HoldoutFile | None) -> np.ndarray:
+    """Scale each file's weights to a mean of 1, so that their unit does not change any penalty."""
+    files = [metadata[WEIGHT], *([test.metadata[WEIGHT]] if test else [])]
     return np.concatenate([weights / weights.mean() for weights in files])
 
 
@@ -411,7 +420,7 @@ def _read_training_table(data: str, options: Options) -> Table:
 
 
 def _seconds_for(table: Table) -> float:
-    """The budget that all rows of the table need."""
+    """Return the budget that all rows of the table need."""
     cells = max(table.frame.size, table.frame.memory_usage().sum() / 16)  # long texts count more
     return cells / CELLS_PER_SECOND
 
@@ -434,7 +443,7 @@ def _fit_to_budget(
 def _infer_columns(
     table: Table, roles: Roles, options: Options
 ) -> tuple[list[Column], list[pd.Series], dict[str, str], dict[str, pd.Series]]:
-    """The columns to learn from, their values, why each other one is dropped, and dropped ids."""
+    """Return the features, their values, why each other column is dropped, and the ids."""
     dropped = {find_column(table, "--drop", typed): "as asked" for typed in options.drop}
     kinds = {find_column(table, "--type", typed): kind for typed, kind in options.kinds().items()}
     if roles.target in dropped or roles.target in kinds:
@@ -452,9 +461,9 @@ def _infer_columns(
     for name in table.frame.columns.drop([roles.target, *dropped]):
         try:
             column, cells = infer_column(table, name, kinds.get(name), is_time=name in times)
-        except UnusableColumn as useless:
-            dropped[name] = str(useless)
-            ids |= {} if useless.ids is None else {name: useless.ids}
+        except UnusableColumn as unusable:
+            dropped[name] = str(unusable)
+            ids |= {} if unusable.ids is None else {name: unusable.ids}
         else:
             columns.append(column)
             values.append(cells)

@@ -1,4 +1,4 @@
-"""Finds columns that alone, or by their blanks alone, nearly decide the target."""
+"""Find what would make a validation score too high: a leaking column, groups, or a time."""
 
 import math
 import re
@@ -29,9 +29,9 @@ def find_leaks(
 ) -> dict[str, str]:
     """Say for each such column how it gives away the target, whose name is `name`."""
     samples, labels = _samples(target, seed), _labels(target)
-    actual = [target.values[rows] for rows in samples]
+    y_true = [target.values[rows] for rows in samples]
     if not target.classes:
-        actual = [pd.Series(actual[0]).rank().to_numpy()]  # so that no outlier decides
+        y_true = [pd.Series(y_true[0]).rank().to_numpy()]  # so that no outlier decides
     found = {}
     for column, cells in zip(columns, values, strict=True):
         some = [_sortable(cells, rows) for rows in samples]
@@ -41,14 +41,14 @@ def find_leaks(
             found[column.name] = f"is nearly a copy of {quoted(name)}"
         elif any(
             _determines_target(x, y, bool(target.classes))
-            for x, y in zip(some, actual, strict=True)
+            for x, y in zip(some, y_true, strict=True)
         ):
             found[column.name] = f"alone all but gives {quoted(name)} away"
     return found
 
 
 def follows_time(cells: pd.Series | np.ndarray, times: np.ndarray) -> bool:
-    """Whether a column is the time in another form, and so gives a trend away honestly."""
+    """Tell whether a column is the time in another form, which predicts a trend and is no leak."""
     if cells.dtype.kind != "f":
         return False
     numbers = np.asarray(cells)
@@ -68,12 +68,12 @@ def leak_warnings(found: dict[str, str]) -> list[str]:
 
 
 def as_argument(name: str) -> str:
-    """A column's name in quotes, as a shell takes it."""
+    """Quote a column's name as a shell takes it."""
     return printable(shlex.quote(name) if "'" in name else f"'{name}'")
 
 
 def _samples(target: Target, seed: int) -> list[np.ndarray]:
-    """Shuffled rows, and if a class is rare also rows with as many of each class."""
+    """Draw shuffled rows, and if a class is rare also rows with as many of each class."""
     rng = np.random.default_rng(seed)
     rows = len(target.values)
     samples = [rng.choice(rows, min(rows, LEAK_ROWS), replace=False)]
@@ -85,19 +85,19 @@ def _samples(target: Target, seed: int) -> list[np.ndarray]:
 
 
 def _sortable(cells: pd.Series, rows: np.ndarray) -> np.ndarray:
-    """Floats for numbers and dates, and whole numbers for texts."""
+    """Return floats for numbers and dates, and whole numbers for texts."""
     if cells.dtype.kind == "f":
         return cells.to_numpy()[rows]
     return pd.factorize(cells.iloc[rows], sort=True)[0]
 
 
 def _labels(target: Target) -> np.ndarray:
-    """The classes, or for amounts whether each is the smallest, as no claim or no sale is."""
+    """Return the classes, or for amounts whether each is the smallest, such as no claim."""
     return target.values if target.classes else (target.values == target.values.min()).astype(int)
 
 
 def _blanks_determine_target(is_blank: np.ndarray, labels: np.ndarray, target: Target) -> str:
-    """Says how, if most of one class's rows are filled in, or blank, and hardly any others."""
+    """Say how, if most rows of one class are filled in, or blank, and hardly any others are."""
     if not is_blank.any():
         return ""
     counts = np.bincount(labels)
@@ -123,17 +123,17 @@ def _is_copy(values: np.ndarray, amounts: np.ndarray) -> bool:
     return bool(abs(values - amounts).mean() < 0.35 * abs(amounts - np.median(amounts)).mean())
 
 
-def _determines_target(values: np.ndarray, actual: np.ndarray, is_class: bool) -> bool:
-    """Whether rows that are neighbours in this column nearly always agree on the target."""
+def _determines_target(values: np.ndarray, y_true: np.ndarray, is_class: bool) -> bool:
+    """Tell whether rows that are neighbours in this column nearly always agree on the target."""
     order = np.argsort(values, kind="stable")
-    codes, actual = pd.factorize(values[order], use_na_sentinel=False)[0], actual[order]
+    codes, y_true = pd.factorize(values[order], use_na_sentinel=False)[0], y_true[order]
     # Two values that are both common are no neighbours, since categories have no order.
     differs, is_common = np.diff(codes) != 0, np.bincount(codes)[codes] >= 5
     pairs = ~(differs & is_common[1:] & is_common[:-1])
-    steps = np.diff(actual)[pairs]
+    steps = np.diff(y_true)[pairs]
     if not is_class:
-        return bool(np.mean(steps**2) < LEFT_OF_AMOUNTS * 2 * actual.var())
-    shares = np.bincount(actual) / len(actual)
+        return bool(np.mean(steps**2) < LEFT_OF_AMOUNTS * 2 * y_true.var())
+    shares = np.bincount(y_true) / len(y_true)
     by_chance = (1 - (shares**2).sum()) * pairs.sum()
     borders = min(int(np.count_nonzero(shares)) - 1, int((differs & pairs).sum()))
     changes = max(int(np.count_nonzero(steps)) - borders, 0)
@@ -143,10 +143,10 @@ def _determines_target(values: np.ndarray, actual: np.ndarray, is_class: bool) -
     return bool(by_chance >= 4 and changes + 2 * math.sqrt(2 * changes) < left * by_chance)
 
 
-# JOINED: Finds a repeating id or a time, by which a random split would give too high a score.
-# JOINED:
-# JOINED: Names and counts only find the candidates. Each is then measured on a sample: is a small f
-# JOINED: clearly better on some rows if it has seen others of their group, or of their period?
+# Finds a repeating id or a time, by which a random split would give too high a score.
+#
+# Names and counts only find the candidates. Each is then measured on a sample: is a small f
+# clearly better on some rows if it has seen others of their group, or of their period?
 
 MIN_ROWS, PROBE_ROWS = 100, 1_500
 MIN_GROUPS = 8  # in a column that is no id by its name
@@ -211,6 +211,8 @@ def is_named_as_id(name: str) -> bool:
 
 @dataclass
 class _Probe:
+    """Fits small forests on samples, to measure what a random split gains."""
+
     features: dict[str, pd.Series]
     target: Target
     rng: np.random.Generator
@@ -223,7 +225,7 @@ class _Probe:
         return (values[:, None] == common).astype(float)
 
     def inputs(self, rows: np.ndarray, without: str = "") -> np.ndarray:
-        """The ranks of columns from all over the table."""
+        """Return the ranks of columns from all over the table."""
         names = [name for name in self.features if name != without]
         names = names[:: 1 + (len(names) - 1) // MAX_FEATURES or 1]
         ranks = [pd.factorize(self.features[name].iloc[rows], sort=True)[0] for name in names]
@@ -236,9 +238,12 @@ class _Probe:
         *parts: np.ndarray,
         units: np.ndarray | None = None,
     ) -> float:
-        """How many times larger the error on the `scored` rows is if none of the `near` ones take
-        the place of `far` ones in training. It is 1 where chance may explain the difference; rows
-        that share one of the `units` count as one piece of evidence."""
+        """Return how many times larger the error on the `scored` rows is if none of the `near` ones
+        take the place of `far` ones in training.
+
+        It is 1 where chance may explain the difference; rows that share one of the `units` count as
+        one piece of evidence.
+        """
         far, near, scored = map(np.flatnonzero, parts)
         if min(len(far), len(near), len(scored)) < 10:
             return 1
@@ -259,7 +264,7 @@ class _Probe:
 
 
 def _find_group(columns: dict[str, pd.Series], probe: _Probe) -> tuple[str, np.ndarray] | None:
-    """The column, and each row's group."""
+    """Return the column, and each row's group."""
     named = {name for name in columns if is_named_as_id(name)}
     names = [name for name in columns if name in named or _may_be_code(name, columns[name])]
     names.sort(key=lambda name: (name not in named, columns[name].dtype.kind == "f"))
@@ -284,9 +289,9 @@ def _find_group(columns: dict[str, pd.Series], probe: _Probe) -> tuple[str, np.n
             0.1, 4 / np.sqrt(is_pair.sum())
         ):
             return name, groups
-        likeness = _intraclass_correlation(inputs / (inputs.std(0) + 1e-9), is_pair)
-        if likeness > 0.1:  # or no model could know a group again
-            suspects.append((is_id, likeness, name, groups, rows, inputs, outputs))
+        correlation = _intraclass_correlation(inputs / (inputs.std(0) + 1e-9), is_pair)
+        if correlation > 0.1:  # or no model could know a group again
+            suspects.append((is_id, correlation, name, groups, rows, inputs, outputs))
     suspects.sort(key=lambda suspect: suspect[:2], reverse=True)
     for is_id, _, name, groups, rows, inputs, outputs in suspects[:MAX_MEASURED]:
         third, is_near = pd.factorize(groups[rows])[0] % 3, np.arange(len(rows)) % 2 == 0
@@ -300,8 +305,11 @@ def _find_group(columns: dict[str, pd.Series], probe: _Probe) -> tuple[str, np.n
 
 
 def _may_be_code(name: str, cells: pd.Series) -> bool:
-    """Texts may be. An id's whole numbers come in runs or are about equally common, and a
-    measure's are not."""
+    """Tell whether a column may hold ids.
+
+    Texts may. An id's whole numbers come in runs or are about equally common, and a measure's are
+    not.
+    """
     if any(re.fullmatch(part, normalize_name(name)) for part in _CALENDAR):
         return False
     if cells.dtype.kind != "f":
@@ -321,7 +329,7 @@ def _may_be_code(name: str, cells: pd.Series) -> bool:
 
 
 def _sample_groups(groups: np.ndarray, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Rows of random groups that have several, a group at a time, each in a random order."""
+    """Draw rows of random groups that have several, a group at a time, each in a random order."""
     chosen = rng.permutation(np.flatnonzero(sizes > 1))
     each = max(PROBE_ROWS // len(chosen), 12)
     chosen = chosen[np.cumsum(sizes[chosen].clip(max=each)) <= PROBE_ROWS]
@@ -334,7 +342,7 @@ def _sample_groups(groups: np.ndarray, sizes: np.ndarray, rng: np.random.Generat
 
 
 def _intraclass_correlation(values: np.ndarray, is_pair: np.ndarray) -> float:
-    """The correlation of successive rows of one group: 0 by chance, and 1 if they are equal."""
+    """Correlate successive rows of one group: 0 is chance, and 1 means equal."""
     by_chance = 2 * values.var(0).sum()
     return 1 - (np.diff(values, axis=0)[is_pair] ** 2).sum(1).mean() / by_chance if by_chance else 0
 
@@ -342,7 +350,7 @@ def _intraclass_correlation(values: np.ndarray, is_pair: np.ndarray) -> float:
 def _time_candidates(
     columns: dict[str, pd.Series], dates: dict[str, pd.Series]
 ) -> list[tuple[tuple[str, ...], np.ndarray]]:
-    """What --time could be, those first by which the file is sorted."""
+    """List what --time could be, first those by which the file is sorted."""
     numbers = {name: cells for name, cells in columns.items() if cells.dtype.kind == "f"}
     found: dict[tuple[str, ...], np.ndarray] = {
         (name,): cells.to_numpy() for name, cells in dates.items() if not _BIRTH_NAME.search(name)
@@ -369,7 +377,7 @@ def _time_candidates(
 
 
 def _is_sorted(times: np.ndarray) -> bool:
-    """Either way, or nearly, or within each of several series."""
+    """Tell whether times are sorted either way, or nearly, or within each of several series."""
     steps = np.diff(times)
     rises, falls = (steps > 0).sum(), (steps < 0).sum()
     return bool(min(rises, falls) <= 0.15 * (rises + falls))
@@ -378,6 +386,7 @@ def _is_sorted(times: np.ndarray) -> bool:
 def _random_split_is_optimistic(
     times: np.ndarray, groups: np.ndarray | None, probe: _Probe
 ) -> bool:
+    """Tell whether a model is clearly better on late rows if it has seen others of their period."""
     if len(times) < UNSORTED_FROM and not _is_sorted(times):
         return False
     rows = probe.rng.permutation(np.flatnonzero(~np.isnan(times)))

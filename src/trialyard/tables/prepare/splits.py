@@ -1,4 +1,7 @@
-"""Which rows train, validate and test: stratified, in whole groups, or forward in time."""
+"""Choose the rows that train, validate and test: stratified, by groups, or forward in time.
+
+No split divides a row from its copies.
+"""
 
 import heapq
 import math
@@ -28,6 +31,8 @@ Pair = tuple[np.ndarray, np.ndarray]  # training rows, and the rows held out fro
 
 @dataclass
 class Splits:
+    """The rows of each fold, and the test rows."""
+
     folds: list[Pair]  # training rows, and validation rows
     test: np.ndarray
     final: np.ndarray | None = None  # if set, a model of these rows predicts, not the folds' mean
@@ -56,7 +61,7 @@ class Splits:
 
 
 def stratified_order(target: Target, rows: np.ndarray, seed: int) -> np.ndarray:
-    """`rows` in a random order, in which any run of them has each class in its share.
+    """Shuffle `rows` so that any run of them has each class in its share.
 
     It starts with one row of each class, so that even a short start has them all.
     """
@@ -72,7 +77,7 @@ def stratified_order(target: Target, rows: np.ndarray, seed: int) -> np.ndarray:
 
 
 def subsample(target: Target, size: int, least: int, seed: int) -> np.ndarray:
-    """`size` rows, in order and stratified, but with `least` of each class that has so many."""
+    """Draw `size` rows, sorted and stratified, but with `least` of each class that has so many."""
     rows = stratified_order(target, np.arange(len(target.values)), seed)
     if target.classes:
         labels = target.values[rows]
@@ -83,7 +88,7 @@ def subsample(target: Target, size: int, least: int, seed: int) -> np.ndarray:
 
 @dataclass
 class Splitter:
-    """`groups` and `times` have a number for each row, from 0 and with none left out."""
+    """Splits rows. `groups` and `times` have a number for each, from 0 and with none left out."""
 
     target: Target
     seed: int
@@ -103,7 +108,10 @@ class Splitter:
         return _tenth(rows) if rows >= TEST_FROM and has_times and has_groups else 0
 
     def split(self, count: int, tested: int) -> Splits:
-        """Up to `count` folds, and about `tested` test rows. Too few groups or times give none."""
+        """Make up to `count` folds and about `tested` test rows.
+
+        Too few groups or times give none.
+        """
         if self.times is not None:
             splits = self._forward(self.times, count, tested)
         else:
@@ -123,14 +131,14 @@ class Splitter:
         return splits
 
     def can_score(self, splits: Splits) -> bool:
-        actual = self.target.values[splits.validation]
-        return len(np.unique(actual) if self.target.classes else actual) > 1
+        y_true = self.target.values[splits.validation]
+        return len(np.unique(y_true) if self.target.classes else y_true) > 1
 
     def _order(self, rows: np.ndarray) -> np.ndarray:
         return stratified_order(self.target, rows, self.seed)
 
     def _units_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Target]:
-        """Each row's unit, and each unit's size and target: its mean, or its rarest class."""
+        """Return each row's unit, and each unit's size and its mean target or rarest class."""
         _, unit_of, sizes = np.unique(self._units[rows], return_inverse=True, return_counts=True)
         values = self.target.values[rows]
         if not self.target.classes:
@@ -141,7 +149,7 @@ class Splitter:
         return unit_of, sizes, Target(by_rarity[rarest], self.target.classes)
 
     def _hold_out(self, rows: np.ndarray, size: int) -> Pair:
-        """Whole units with about `size` rows, but never all of them."""
+        """Hold out whole units with about `size` rows, but never all of them."""
         if not size:
             return rows, rows[:0]
         unit_of, sizes, target = self._units_of(rows)
@@ -152,7 +160,7 @@ class Splitter:
         return rows[~is_held], rows[is_held]
 
     def _deal(self, rows: np.ndarray, count: int) -> list[Pair]:
-        """Each unit goes to the smallest fold: large ones first, then in the target's order."""
+        """Give each unit to the smallest fold: large ones first, then in the target's order."""
         unit_of, sizes, target = self._units_of(rows)
         large = np.where(sizes > max(len(rows) / count / 10, 1), -sizes, 0)
         ties = np.random.default_rng(self.seed).permutation(len(sizes))
@@ -177,8 +185,11 @@ class Splitter:
         return Splits(folds, test, final)
 
     def _new_groups(self, earlier: np.ndarray, later: np.ndarray, share: float) -> Pair:
-        """Of the later rows, those of new groups. If they are under `share` of them, some other
-        groups lose their earlier rows, and so become new."""
+        """Keep the later rows that are of new groups.
+
+        If they are under `share` of them, some other groups lose their earlier rows, and so become
+        new.
+        """
         if self.groups is None or not len(later):
             return earlier, later
         is_new = ~np.isin(self.groups[later], self.groups[earlier])
@@ -187,8 +198,11 @@ class Splitter:
         return earlier[~np.isin(self.groups[earlier], self.groups[held])], held
 
     def _pin_missing_classes(self, splits: Splits) -> None:
-        """A class that a fold would not train on gives its first row, or else its smallest group,
-        to all training. That row or group is then never scored."""
+        """Make sure that every fold trains on every class.
+
+        A class that one lacks gives its first row, or else its smallest group, to all training.
+        That row or group is then never scored.
+        """
         if not self.target.classes:
             return
         labels, units = self.target.values, self._units
@@ -209,7 +223,7 @@ class Splitter:
 
 
 def time_blocks(times: np.ndarray, splits: Splits) -> np.ndarray:
-    """A number for each row, which it shares with its split's rows that are near it in time."""
+    """Number the rows so that those of one split that are near in time share a number."""
     split_of = np.zeros(len(times), int)
     split_of[splits.validation], split_of[splits.test] = 1, 2
     place = pd.Series(times).groupby(split_of).rank(method="first").to_numpy(int) - 1
@@ -217,7 +231,7 @@ def time_blocks(times: np.ndarray, splits: Splits) -> np.ndarray:
 
 
 def validation_periods(times: np.ndarray, splits: Splits) -> np.ndarray:
-    """For each validation row, the number of its stretch of time."""
+    """Number each validation row's period of time."""
     return time_blocks(times, splits)[splits.validation] % BLOCKS * PERIODS // BLOCKS
 
 
@@ -226,7 +240,7 @@ def _tenth(rows: int) -> int:
 
 
 def _latest(rows: np.ndarray, times: np.ndarray, size: int) -> Pair:
-    """The rows before and from the time that leaves nearest to `size` of them."""
+    """Return the rows before and from the time that leaves nearest to `size` of them."""
     distinct, counts = np.unique(times[rows], return_counts=True)
     if not size or len(distinct) < 2:
         return rows, rows[:0]
@@ -235,10 +249,10 @@ def _latest(rows: np.ndarray, times: np.ndarray, size: int) -> Pair:
     return rows[~is_late], rows[is_late]
 
 
-# JOINED: Finds rows that are copies of each other, which no split may divide.
-# JOINED:
-# JOINED: Rows with a few coarse columns are often equal by chance. New rows will be too, so these a
-# JOINED: copies, and a model may learn from one what it predicts for another.
+# Finds rows that are copies of each other, which no split may divide.
+#
+# Rows with a few coarse columns are often equal by chance. New rows will be too, so these a
+# copies, and a model may learn from one what it predicts for another.
 
 MAX_DIFFERING = 10  # equal rows; more with several targets are a kind of row that keeps coming
 MAX_SHARE = 0.1  # of all rows; so is one that makes up more, as a row of zeros may
@@ -286,20 +300,20 @@ def _equal_rows(values: Sequence[pd.Series]) -> np.ndarray:
 
 
 def _match_probabilities(column: Column, cells: pd.Series) -> np.ndarray:
-    """For each of the distinct rows, the chance that another row has its value in this column."""
+    """Return each distinct row's chance that another row has its value in this column."""
     codes = pd.factorize(cells, use_na_sentinel=False)[0]
     is_fine = column.kind == "text" or (column.has_numbers and (cells % 1 > 0).any())
     return (np.bincount(codes)[codes] - int(is_fine and codes.max() >= MIN_CONTINUOUS)) / len(codes)
 
 
-# JOINED: Hashes of a table's rows, for the fingerprint by which `evaluate` knows training rows.
+# Hashes of a table's rows, for the fingerprint by which `evaluate` knows training rows.
 
 MAX_REPEATS = 0.2  # of new rows, that would equal a training row by chance
 MAX_COUNTED = 5  # equal rows; one very common row says little about the others
 
 
 def row_hashes(columns: Sequence[Column], values: Sequence[Any]) -> np.ndarray:
-    """The target is no part of a hash, or a guess at it could be tested."""
+    """Hash each row. The target is no part of a hash, or a guess at it could be tested."""
     hashes = np.zeros(len(values[0]), np.uint64)
     for column, cells in zip(columns, values, strict=True):
         hashes = splitmix64(hashes + _cell_hashes(column, cells) + np.uint64(1))
@@ -309,7 +323,7 @@ def row_hashes(columns: Sequence[Column], values: Sequence[Any]) -> np.ndarray:
 def fingerprint_of(
     columns: Sequence[Column], values: Sequence[pd.Series], targets: np.ndarray
 ) -> Fingerprint | None:
-    """There is none if rows are often equal by chance: so few kinds of row could all be tried."""
+    """Fingerprint the rows, unless they are often equal by chance: so few could all be tried."""
     hashes = row_hashes(columns, values)
     if _repeat_their_targets(hashes, targets):  # then some may be copies, which new rows lack
         hashes = hashes[np.unique(copy_numbers(columns, values, targets), return_index=True)[1]]
@@ -321,7 +335,7 @@ def fingerprint_of(
 
 
 def _repeat_their_targets(hashes: np.ndarray, targets: np.ndarray) -> bool:
-    """Whether equal rows differ in their targets far less often than any two rows do."""
+    """Tell whether equal rows differ in their targets far less often than any two rows do."""
     _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
     differing = np.count_nonzero(targets != targets[firsts][kinds])
     by_chance = np.mean(targets != np.random.default_rng(0).permutation(targets))

@@ -72,7 +72,7 @@ def detected_split_warnings(roles: Roles) -> list[str]:
 
 
 def unsplittable_warning(found: Roles) -> str:
-    """The warning for groups or a time that were found, but leave nothing to validate on."""
+    """Return the warning for groups or a time that were found, but leave nothing to validate on."""
     names = [found.group] * found.found_group + [found.time_name] * found.found_time
     return (
         f"Rows that agree in {listed(names)} are alike, but a split by that leaves nothing to "
@@ -117,7 +117,7 @@ def describe_validation(splits: Splits, roles: Roles, copies: int, test_file: st
 
 
 def pinned_class_warnings(splits: Splits, target: Target, roles: Roles) -> list[str]:
-    """Without groups or times only a class of a row or two is pinned, which has its own warning."""
+    """Warn of classes that always train. Without groups or times, those have another warning."""
     if not splits.pinned or not (roles.group or roles.time):
         return []
     labels = listed(target.classes[at] for at in splits.pinned)
@@ -129,7 +129,7 @@ def pinned_class_warnings(splits: Splits, target: Target, roles: Roles) -> list[
 
 
 def unscorable_error(splits: Splits, target: Target, roles: Roles) -> str:
-    """Why these splits cannot tell models apart."""
+    """Say why these splits cannot tell models apart."""
     flags = [f"--group {quoted(roles.group)}"] if roles.group else []
     flags += [f"--time {quoted(roles.time_name)}"] if roles.time else []
     left = "too few rows"
@@ -151,7 +151,7 @@ def imbalance_warnings(target: Target, metric: str) -> list[str]:
 
 
 def weight_warnings(target: Target, roles: Roles, weights: np.ndarray) -> list[str]:
-    """Weights that go with the class change what a probability means."""
+    """Warn of weights that go with the class, since they change what a probability means."""
     if not roles.weight or not target.classes:
         return []
     plain = np.bincount(target.values) / len(weights)

@@ -1,4 +1,4 @@
-"""The column to predict: its task, and its classes as the user wrote them."""
+"""Read the column to predict: its task, and its classes as the user wrote them."""
 
 import contextlib
 import re
@@ -24,6 +24,8 @@ FEW = 10  # so many distinct whole numbers, or fewer, are taken for classes
 
 @dataclass
 class Target:
+    """The values of the column to predict."""
+
     values: np.ndarray  # class numbers, or the numbers to predict
     classes: list[str]
     note: str = ""  # why the task is what it is, where that may surprise
@@ -48,7 +50,7 @@ def read_target(
     warnings: list[str],
     most_classes: int = MAX_CLASSES,
 ) -> Target:
-    """Of a table after `drop_unlabelled`. Rows whose number is a blank are taken out too."""
+    """Read the target after `drop_unlabelled`. Rows whose number is blank leave the table too."""
     _require_rows(table, name, warnings)
     reading = table.read_numbers(name)
     values, invalid, note = reading.values, reading.invalid, ""
@@ -76,7 +78,7 @@ def read_target(
 def drop_unscorable(
     table: Table, name: str, classes: list[str], merge: bool | None, warnings: list[str]
 ) -> None:
-    """Of new rows for a trained model: those without a target, or with a label that it lacks."""
+    """Drop the new rows that have no target, or a label that the trained model lacks."""
     drop_unlabelled(table, name, warnings)
     values = known_targets(table, name, classes, merge)
     if classes:
@@ -166,7 +168,7 @@ def _classes(
     return codes, classes
 
 
-# JOINED: A target's labels: which spellings are one class, and in what order the classes come.
+# A target's labels: which spellings are one class, and in what order the classes come.
 
 FAR_MORE = 10  # times as common as its misspelling, a label is
 TOO_FEW = 5  # rows of a class, to learn or to score it
@@ -176,7 +178,7 @@ _WHOLE = re.compile(r"(-?[0-9]+)\.0")  # whole numbers become floats in a column
 def read_labels(
     cells: pd.Series, merge: bool | None, warnings: list[str]
 ) -> tuple[np.ndarray, list[str]]:
-    """Each cell's class number, and the classes. With `merge` None, only misspellings merge."""
+    """Return each cell's class number, and the classes. If `merge` is None, misspellings merge."""
     codes, texts = _spellings(cells)
     if merge is not False:  # 1.0 is 1 wherever both occur
         known = set(texts)
@@ -211,7 +213,7 @@ def read_labels(
 
 
 def class_numbers(cells: pd.Series, classes: list[str], merge: bool | None = None) -> np.ndarray:
-    """Each cell's place in `classes`, or -1. Another spelling counts if it fits only one."""
+    """Return each cell's place in `classes`, or -1. Another spelling counts if it fits only one."""
     codes, texts = _spellings(cells)
     loosely = _whole if merge is False else _answer if _are_answers(classes) else _key
     keys = [loosely(label) for label in classes]
@@ -221,7 +223,7 @@ def class_numbers(cells: pd.Series, classes: list[str], merge: bool | None = Non
 
 
 def as_labels(classes: list[str]) -> list[Label]:
-    """Whole numbers, if that is how every label is written."""
+    """Return the classes as whole numbers, if that is how every label is written."""
     with contextlib.suppress(ValueError):
         if all(str(int(label)) == label and len(label) < 16 for label in classes):
             return [int(label) for label in classes]
@@ -247,7 +249,7 @@ def _answer(text: str) -> str:
 
 
 def _are_answers(labels: Iterable[str]) -> bool:
-    """Whether Y, yes, true and 1 can only mean the same among these labels."""
+    """Tell whether Y, yes, true and 1 can only mean the same among these labels."""
     is_lettered = len(set(map(_key, labels)) & cell_text.LETTERS.keys()) > 2
     return set(map(_answer, labels)) == {"no", "yes"} and not is_lettered
 

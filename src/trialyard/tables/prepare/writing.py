@@ -1,4 +1,4 @@
-"""`prepare`: from a table to encoded rows in a folder, and a summary of what it holds."""
+"""Encode a table's rows, and write them to the folder that `PreparedTable` reads."""
 
 import json
 import math
@@ -43,7 +43,7 @@ TREND = "The trend of {} goes on past the last row, since validation shows that 
 
 
 def prepare(data: str | Path, folder: Path, options: Options, budget: float = math.inf) -> Plan:
-    """Nothing is written to `folder` until the table has passed every check."""
+    """Prepare a table in `folder`, which is left alone until the table has passed every check."""
     dataset = read_dataset(data, options, budget)
     schema, splits = dataset.schema, dataset.splits
     trained = splits.before_test if splits.final is None else splits.final
@@ -127,7 +127,7 @@ def _without_leaks(dataset: Dataset, folder: Path, seed: int, seconds: float) ->
 
 
 def _write_examples(folder: Path, dataset: Dataset, seed: int) -> None:
-    """From the last folds, which with --time are the latest."""
+    """Write some validation rows of the last folds, which with --time are the latest."""
     fold_of = np.full(len(dataset.weights), -1)
     for fold, (_, validation) in reversed(list(enumerate(dataset.splits.folds))):
         if np.count_nonzero(fold_of >= 0) < EXAMPLE_ROWS_PER_FOLD:
@@ -145,10 +145,10 @@ def _write_examples(folder: Path, dataset: Dataset, seed: int) -> None:
         file.write(json.dumps(examples).encode())
 
 
-# JOINED: Encodes a table whose splits go forward in time.
-# JOINED:
-# JOINED: Each model gets an encoder and a trend of its own training rows. Its later rows then pass
-# JOINED: just what new rows will pass through in the model that is exported.
+# Encodes a table whose splits go forward in time.
+#
+# Each model gets an encoder and a trend of its own training rows. Its later rows then pass
+# just what new rows will pass through in the model that is exported.
 
 MAX_TREND_ROWS, MAX_TREND_INPUTS = 5_000, 300  # that a trend is fitted on
 
@@ -181,7 +181,7 @@ def write_periods(folder: Path, dataset: Dataset, seed: int) -> tuple[Encoder, b
 
 
 def _time_axis(dataset: Dataset) -> TimeAxis | None:
-    """None unless the target is an amount, and new rows will have their time among the features."""
+    """Return a trend's axis, if the target is an amount and the time is among the features."""
     numeric = {column.name for column in dataset.schema.columns if column.has_numbers}
     if dataset.target.classes or not numeric >= {part.name for part in dataset.roles.time}:
         return None
@@ -209,7 +209,7 @@ def _trend_samples(
     return train, later
 
 
-# JOINED: Scores quick models without the columns that look like leaks.
+# Scores quick models without the columns that look like leaks.
 
 QUICK = ("linear", "words", {"_name": "boosted", "trees": 300, "learning_rate": 0.1})
 
