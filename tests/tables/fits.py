@@ -3,7 +3,7 @@
 import numpy as np
 
 from trialyard import load_model
-from trialyard.tables import selection as candidates
+from trialyard.tables import selection
 from trialyard.tables.ensemble import calibrate_single
 from trialyard.tables.families import family_of
 from trialyard.tables.prepared import cross_validate, open_table
@@ -29,7 +29,7 @@ def validation_score(folder, name):
 
 def model_of(folder, name):
     table, fitted = fit(folder / "prepared", name)
-    candidate = candidates.save_candidate(folder / name, table, {"model": name}, fitted)
+    candidate = selection.save_candidate(folder / name, table, {"model": name}, fitted)
     write_bundle(
         folder / "model", table, Selection([candidate], *calibrate_single(table, fitted.outputs))
     )

@@ -11,8 +11,9 @@ from sklearn.metrics import root_mean_squared_error as rmse
 from tables.fits import fit, model_of, validation_score
 from trialyard import load_model
 from trialyard.results.experiment import Experiment
-from trialyard.tables import timeseries as trends
+from trialyard.tables import timeseries
 from trialyard.tables.families import FAMILIES
+from trialyard.tables.prepare import writing
 from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import export_best
 
@@ -69,7 +70,7 @@ def test_a_trend_goes_on_only_where_that_helps(plan_of, tmp_path, y, more, has_t
 
 @pytest.mark.parametrize("is_class", [True, False])
 def test_nothing_is_fitted_on_the_rows_that_are_scored(plan_of, tmp_path, monkeypatch, is_class):
-    monkeypatch.setattr(trends, "choose_penalty", lambda *_: trends.Penalty(1, 0.05))
+    monkeypatch.setattr(writing, "choose_penalty", lambda *_: timeseries.Penalty(1, 0.05))
     shops = [f"shop {at}" for at in (STEPS**0.5).astype(int)]
     frame = series(STEPS / 50 + 3 * NOISE[1], x=NOISE[1], shop=shops)
     frame["y"] = frame["y"] > STEPS / 50 if is_class else frame["y"]

@@ -9,7 +9,7 @@ from sklearn.metrics import precision_score, recall_score
 
 from trialyard.data.sheets.column import Column
 from trialyard.models.bundles.diagnostics import read_insights
-from trialyard.tables.explain import importance as held_out
+from trialyard.tables.explain import importance
 from trialyard.tables.explain.drift import profile_columns
 from trialyard.tables.explain.importance import HeldOut
 from trialyard.tables.explain.insights import write_insights
@@ -27,7 +27,7 @@ def draw():
 def measure(tmp_path, monkeypatch):
     """On a clock that only predictions advance, so that the machine's speed changes nothing."""
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(held_out, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(importance, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def measure(
         columns, model, actual, classes=(), seconds=5, weights=None, clusters=None, **fields

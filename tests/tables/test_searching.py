@@ -25,9 +25,7 @@ from trialyard.core.errors import InputError
 from trialyard.data.sheets.dialect import Dialect
 from trialyard.models.bundles.manifest import read_manifest, write_manifest
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.tables import selection as candidates
-from trialyard.tables import trial
-from trialyard.tables import version_1 as storage
+from trialyard.tables import selection, trial, version_1
 from trialyard.tables.families import FAMILIES, search_space, starting_points
 from trialyard.tables.learners import load_bagged_model
 from trialyard.tables.options import Options
@@ -130,7 +128,7 @@ def test_the_best_by_score_and_the_best_few_by_loss_keep_their_models(tmp_path):
         (tmp_path / f"{number}/contender").mkdir(parents=True)
         (tmp_path / f"{number}/contender/models.zip").touch()
         standing = TrialRank(-0.9, 0.5 - number / 100, number)
-        candidates.mark_finished(tmp_path / str(number), "linear", standing)
+        selection.mark_finished(tmp_path / str(number), "linear", standing)
     kept = sorted(path.parts[-3] for path in tmp_path.glob("*/contender/models.zip"))
     assert kept == list("045678")
 
@@ -295,7 +293,9 @@ def altered(tmp_path):
         manifest = read_manifest(folder)
         manifest.versions["scikit-learn"] = saved
         manifest.table.update(table)
-        skops.io.dump(list(map(packed, change(storage.load_objects(folder / file)))), folder / file)
+        skops.io.dump(
+            list(map(packed, change(version_1.load_objects(folder / file)))), folder / file
+        )
         write_manifest(folder, manifest)
         return load_model(folder)
 

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 from tables.fits import model_of, validation_score
 from trialyard.tables.encoder import Encoder
-from trialyard.tables.families import trees as forest
+from trialyard.tables.families import trees
 from trialyard.tables.learners import load_bagged_model
 
 
@@ -45,7 +45,7 @@ def test_no_leaf_of_a_forest_marks_one_row(plan_of, tmp_path, rows, monkeypatch)
     plan_of(rows, 1, metric="r2")
     model, bag, _ = stored(tmp_path, "forest")
     assert all(len(learner.leaves) <= len(rows) / 20 for learner in bag.learners)
-    monkeypatch.setattr(forest, "_round_leaves", lambda *_: None)
+    monkeypatch.setattr(trees, "_round_leaves", lambda *_: None)
     exact = validation_score(tmp_path / "prepared", "forest")
     assert model.manifest["scores"]["validation"]["r2"] == pytest.approx(exact, abs=0.02)
 

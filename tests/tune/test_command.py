@@ -6,7 +6,6 @@ import json
 import re
 import shutil
 import signal
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -131,66 +130,109 @@ def test_a_second_run_does_not_overwrite_the_first(tuned, photos):
     assert {path: path.read_bytes() for path in tuned.folder.iterdir()} == before
 
 
-def test_a_killed_search_goes_on_replaces_a_model_and_searches_again_elsewhere(lab, monkeypatch):
-    shutil.copytree(ROOT / "tests/tables/stored/bundle", lab.folder / "model")
-    lab.write("model/mine.txt", "kept")
-    inputs, actual = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
-    text = inputs.assign(Outcome=actual).to_csv(sep=";", decimal=",", index=False)
-    (lab.folder / "train.csv").write_text(f"Patients\n\n{text}", encoding="utf-16")
-    flags = ["--target", "outcome", "--budget", "1h", "-o", "model", "--force"]
-    earlier = contents(lab.folder / "model")
-    killed = lab.spawn("trialyard", "tune", "train.csv", *flags)
-    said = until_the_first_trial(killed)
-    monkeypatch.chdir(lab.folder)
-    second = partial(tune, "train.csv", target="outcome", output=Path("model"))
-    with pytest.raises(InputError, match=f"model is in use by process {killed.pid}"):
-        second(force=True)
-    killed.kill()
-    killed.communicate()
-    assert contents(lab.folder / "model").items() >= earlier.items()
+PATIENTS, OUTCOMES = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
 
-    again = ["trialyard", "tune", "train.csv", *flags[:-1]]
-    with pytest.raises(InputError, match=f"go on with:\n  {' '.join(again)} --resume$"):
-        second()
-    [id_] = lab.listed()
-    place = lab.home / "nni-experiments" / id_
-    finished = {one.id: one.score for one in open_experiment(place).trials if one.succeeded}
-    process = lab.spawn(*again, "--resume")
 
-    def has_gone_on():
-        """Trials end in any order, and the checks below need a boosted one."""
-        done = [one.parameters["model"] for one in open_experiment(place).trials if one.succeeded]
-        return len(done) > len(finished) and "boosted" in {model["_name"] for model in done}
+def refusal(lab, **flags):
+    """Return the error of a second `tune` into the same folder."""
+    with contextlib.chdir(lab.folder), pytest.raises(InputError) as caught:
+        tune("train.csv", target="outcome", output=Path("model"), **flags)
+    return str(caught.value)
 
-    wait_for(has_gone_on)
-    process.send_signal(signal.SIGHUP)
-    out, err = process.communicate(timeout=240)
-    assert (process.returncode, list(lab.listed())) == (128 + signal.SIGHUP, [id_]), err
-    experiment = open_experiment(place)
-    assert {one.id: one.score for one in experiment.trials}.items() >= finished.items()
-    assert experiment.config["trialCodeDirectory"] == str(lab.folder / "model")
-    assert WORK not in json.dumps(experiment.config)
-    assert WORK not in (lab.folder / "model/report.html").read_text()
-    lab.run("trialyard", "resume", id_, "--more", 1)
-    assert "failed" not in open_experiment(place).status_counts()
-    assert "Target 'Outcome': regression" in said
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    """A table's search that is killed, resumed, and then ended by a hang-up."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("resumed"))) as lab:
+        folder = shutil.copytree(ROOT / "tests/tables/stored/bundle", lab.folder / "model")
+        lab.write("model/mine.txt", "kept")
+        text = PATIENTS.assign(Outcome=OUTCOMES).to_csv(sep=";", decimal=",", index=False)
+        (lab.folder / "train.csv").write_text(f"Patients\n\n{text}", encoding="utf-16")
+        command = ["trialyard", "tune", "train.csv", "--target", "outcome", "--budget", "1h"]
+        command += ["-o", "model"]
+        run = SimpleNamespace(lab=lab, folder=folder, command=command, earlier=contents(folder))
+        run.killed = lab.spawn(*command, "--force")
+        run.said = until_the_first_trial(run.killed)
+        run.while_running = refusal(lab, force=True)
+        run.killed.kill()
+        run.killed.communicate()
+        run.after_the_kill, run.while_unfinished = contents(folder), refusal(lab)
+        [run.id] = lab.listed()
+        run.place = place = lab.home / "nni-experiments" / run.id
+        run.finished = {x.id: x.score for x in open_experiment(place).trials if x.succeeded}
+        process = lab.spawn(*command, "--resume")
+
+        def has_gone_on():
+            """Trials end in any order, and the tests need a boosted one."""
+            done = [x.parameters["model"] for x in open_experiment(place).trials if x.succeeded]
+            return len(done) > len(run.finished) and "boosted" in {one["_name"] for one in done}
+
+        wait_for(has_gone_on)
+        process.send_signal(signal.SIGHUP)
+        run.out, run.err = process.communicate(timeout=240)
+        run.code, run.listed = process.returncode, list(lab.listed())
+        yield run
+
+
+def test_a_running_search_keeps_a_second_one_out_of_its_folder(resumed):
+    assert f"model is in use by process {resumed.killed.pid}" in resumed.while_running
+
+
+def test_a_killed_search_leaves_the_earlier_model_and_says_how_to_go_on(resumed):
+    assert resumed.after_the_kill.items() >= resumed.earlier.items()
+    advice = f"go on with:\n  {' '.join(resumed.command)} --resume"
+    assert resumed.while_unfinished.endswith(advice)
+
+
+def test_a_resumed_search_keeps_its_experiment_and_its_finished_trials(resumed):
+    assert (resumed.code, resumed.listed) == (128 + signal.SIGHUP, [resumed.id]), resumed.err
+    scores = {one.id: one.score for one in open_experiment(resumed.place).trials}
+    assert scores.items() >= resumed.finished.items()
+
+
+def test_a_finished_search_can_be_resumed_from_its_output_folder(resumed):
+    config = open_experiment(resumed.place).config
+    assert config["trialCodeDirectory"] == str(resumed.folder)
+    assert WORK not in json.dumps(config)
+    assert WORK not in (resumed.folder / "report.html").read_text()
+    resumed.lab.run("trialyard", "resume", resumed.id, "--more", 1)
+    assert "failed" not in open_experiment(resumed.place).status_counts()
+
+
+def test_a_tables_search_names_its_target_and_compares_its_models(resumed):
+    assert "Target 'Outcome': regression" in resumed.said
     for name in ("constant guess", "linear", "boosted", "ensemble"):
-        assert f"\n{name} " in out, err
-    folder = (lab.folder / "model").rename(lab.folder / "moved")
-    bundle = json.loads((folder / "manifest.json").read_text())["files"]
+        assert f"\n{name} " in resumed.out, resumed.err
+
+
+def test_the_new_model_replaces_only_the_earlier_one_and_has_no_rows_beside_it(resumed):
+    bundle = json.loads((resumed.folder / "manifest.json").read_text())["files"]
     beside = {*OWN_NAMES, *GUIDE, "manifest.json", "mine.txt"} - {"prepared_table"}
-    assert (place / "prepared_table/plan.json").exists()
-    assert {path.name for path in folder.iterdir()} == {*bundle, *beside}
+    assert (resumed.place / "prepared_table/plan.json").exists()
+    assert {path.name for path in resumed.folder.iterdir()} == {*bundle, *beside}
 
-    inputs.iloc[:, ::-1].rename(columns=str.upper).to_excel(lab.folder / "new.xlsx", index=False)
-    out = lab.run("trialyard", "predict", folder, "new.xlsx").stdout
-    assert r2_score(actual, [float(cell) for cell in out.split()[1:]]) > 0.4
 
-    with (folder / "config.yml").open("a") as config:
+@pytest.fixture
+def moved(resumed):
+    folder = resumed.folder.rename(resumed.lab.folder / "moved")
+    yield folder
+    folder.rename(resumed.folder)
+
+
+def test_a_moved_model_predicts_from_a_workbook_with_other_names(resumed, moved):
+    new = PATIENTS.iloc[:, ::-1].rename(columns=str.upper)
+    new.to_excel(resumed.lab.folder / "new.xlsx", index=False)
+    out = resumed.lab.run("trialyard", "predict", moved, "new.xlsx").stdout
+    assert r2_score(OUTCOMES, [float(cell) for cell in out.split()[1:]]) > 0.4
+
+
+def test_a_moved_models_config_searches_again(resumed, moved):
+    with (moved / "config.yml").open("a") as config:
         config.write("maxTrialNumber: 1\n")
-    lab.run("trialyard", "run", folder / "config.yml")
-    lab.run("trialyard", "export", "-o", "again")
-    assert r2_score(actual, trialyard.load_model(lab.folder / "again").predict(inputs)) > 0.4
+    resumed.lab.run("trialyard", "run", moved / "config.yml")
+    resumed.lab.run("trialyard", "export", "-o", "again")
+    again = trialyard.load_model(resumed.lab.folder / "again")
+    assert r2_score(OUTCOMES, again.predict(PATIENTS)) > 0.4
 
 
 def test_a_table_gives_a_model_though_no_trial_finishes(lab):
@@ -199,10 +241,9 @@ def test_a_table_gives_a_model_though_no_trial_finishes(lab):
         from pathlib import Path
         from sys import modules
 
-        from trialyard.tune.task import Budget
         from trialyard.tune.command import tune_model
         from trialyard.tune.tables import TableTask
-        from trialyard.tune.task import Request
+        from trialyard.tune.task import Budget, Request
 
         prepare = TableTask.prepare
         TableTask.prepare = lambda *given: replace(prepare(*given), command=["endless"])

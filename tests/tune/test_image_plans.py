@@ -6,7 +6,7 @@ from PIL import Image
 from trialyard.core.errors import InputError
 from trialyard.data import load
 from trialyard.training.images.recipe import Recipe
-from trialyard.tune import image_plans as image_workload
+from trialyard.tune import image_plans
 from trialyard.tune.image_plans import plan_from_scratch, plan_pretrained
 from trialyard.tune.task import Budget
 
@@ -17,9 +17,9 @@ def plan_at(monkeypatch, dataset, seconds, slowness=1):
     def pace(model, batch, precision):
         return slowness * (sum(one.numel() for one in model.parameters()) + 5e4) * 1.5e-9
 
-    monkeypatch.setattr(image_workload, "seconds_to_train", pace)
+    monkeypatch.setattr(image_plans, "seconds_to_train", pace)
     data, budget = load(dataset), Budget(seconds)
-    work = image_workload.measure_workload(data, Recipe(network="residual_convnet"), budget)
+    work = image_plans.measure_workload(data, Recipe(network="residual_convnet"), budget)
     return plan_from_scratch(work, budget)
 
 
@@ -64,4 +64,4 @@ def test_images_are_read_larger_only_if_their_files_have_the_pixels(tmp_path, si
     for number in range(20):
         (folder := tmp_path / "set" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (side + number, side)).save(folder / f"{number}.png")
-    assert image_workload.can_be_finer(load(tmp_path / "set"), 128) == expected
+    assert image_plans.can_be_finer(load(tmp_path / "set"), 128) == expected

@@ -48,9 +48,7 @@ class RecordedScores:
         return self.intervals(metric).get("test" if "test" in self.scores(metric) else "validation")
 
     def is_worse(self, metric: str, interval: Interval | None) -> bool:
-        """Tell whether the whole interval is worse than the whole recorded one, so never without
-        one.
-        """
+        """Tell whether the whole interval is worse than the whole recorded one."""
         if not interval or not (before := self.interval(metric)):
             return False
         losses = Objective.to(metrics.direction_of(metric)).losses

@@ -176,9 +176,7 @@ class _TabularEstimator(BaseEstimator):
         return tags
 
     def _target(self, y: Any, rows: int) -> tuple[np.ndarray, dict[str, Any], list[str]]:
-        """Return the target's column, the attributes that it gives a fitted estimator, and its
-        flags.
-        """
+        """Return the target's column, the fitted attributes that it gives, and its flags."""
         raise NotImplementedError
 
     def _settings(self) -> tuple[float, list[str]]:

@@ -55,8 +55,10 @@ class _Baselines:
             self.cycles = self._cycles(dataset, clock)
 
     def outputs(self, pair: Pair, cycle: float | None) -> np.ndarray:
-        """Predict the held rows as a constant, or from the latest time a whole number of `cycle`s
-        before each. A cycle of 0 gives the last value."""
+        """Predict the held rows as a constant, or from a whole number of `cycle`s before each.
+
+        A cycle of 0 gives the last value.
+        """
         train, held = pair
         guess = self._means(train, np.zeros(len(train), int), 1)
         if self._plan.metric == "mae":

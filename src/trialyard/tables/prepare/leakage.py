@@ -238,11 +238,10 @@ class _Probe:
         *parts: np.ndarray,
         units: np.ndarray | None = None,
     ) -> float:
-        """Return how many times larger the error on the `scored` rows is if none of the `near` ones
-        take the place of `far` ones in training.
+        """Return how many times larger the error is without the `near` rows in training.
 
-        It is 1 where chance may explain the difference; rows that share one of the `units` count as
-        one piece of evidence.
+        `parts` flag the far, the near and the scored rows. The result is 1 where chance may explain
+        the difference. Rows that share one of the `units` count as one piece of evidence.
         """
         far, near, scored = map(np.flatnonzero, parts)
         if min(len(far), len(near), len(scored)) < 10:
