@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from tables.samples import orders
+from tests.data.sheets.test_delimited import any_file, outcome
 from tests.serving.bundles import ORDERS, RELEASED
-from tests.sheets.test_fast_reading import any_file, outcome
 from trialyard import load_model
 from trialyard.core.errors import InputError
 from trialyard.data.sheets import delimited, layout, reading
