@@ -18,6 +18,7 @@ from tests.serving.bundles import INPUTS, RELEASED
 from trialyard import load_model
 from trialyard.core.listener import bind
 from trialyard.core.server import _dropping_idle
+from trialyard.serving import app as application
 from trialyard.serving import bodies as limits
 from trialyard.serving.app import build_app
 
@@ -67,9 +68,9 @@ def table():
 
 @pytest.mark.parametrize("limit", ["STALL_SECONDS", "UPLOAD_SECONDS"])
 def test_a_body_that_does_not_arrive_is_dropped(serve, table, monkeypatch, limit):
-    monkeypatch.setattr(limits, "STALL_SECONDS", 600)
-    monkeypatch.setattr(limits, "UPLOAD_SECONDS", 600)
-    monkeypatch.setattr(limits, limit, 0.1)
+    monkeypatch.setattr(application, "STALL_SECONDS", 600)
+    monkeypatch.setattr(application, "UPLOAD_SECONDS", 600)
+    monkeypatch.setattr(application, limit, 0.1)
     response = serve(table).begin(PARCELS, 10**6).getresponse()
     assert (response.status, response.will_close) == (408, True)
     assert "must arrive within" in json.load(response)["error"]
@@ -83,8 +84,8 @@ def test_a_client_that_stalls_in_its_headers_is_dropped(serve, table):
 
 
 def test_stalled_uploads_fill_only_their_share_and_give_it_back(serve, table, monkeypatch):
-    monkeypatch.setattr(limits, "STALL_SECONDS", 600)
-    monkeypatch.setattr(limits, "MAX_BUFFERED_BYTES", limits.RESERVED_BYTES + 2**20)
+    monkeypatch.setattr(application, "STALL_SECONDS", 600)
+    monkeypatch.setattr(application, "MAX_BUFFERED_BYTES", application.RESERVED_BYTES + 2**20)
     client, large = serve(table), PARCELS + b" " * 400_000
     stalled = [client.begin(large, 10**7) for _ in range(2)]
     client.wait_for_requests(2)

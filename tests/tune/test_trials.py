@@ -18,7 +18,7 @@ from trialyard.data import load
 from trialyard.models.bundles.manifest import WEIGHTS, read_manifest
 from trialyard.models.bundles.networks.scoring import search_scores
 from trialyard.results.experiment import Experiment
-from trialyard.results.records import TrialRecord, outcome
+from trialyard.results.records import TrialRecord, result_fields
 from trialyard.training import resolve
 from trialyard.training.images.recipe import Recipe
 from trialyard.training.images.training import build_network, one_cycle, train_and_score
@@ -148,7 +148,7 @@ def test_a_tie_goes_to_the_long_trial_and_then_to_the_lower_loss(tmp_path, trial
     for number, (score, seconds, loss) in enumerate(trials):
         folder = tmp_path / str(number)
         shutil.copytree(ROOT / "tests/released/stored/bundles/image", folder / "trialyard-model")
-        result = outcome(Status.SUCCEEDED, {"default": score, "val_loss": loss})
+        result = result_fields(Status.SUCCEEDED, {"default": score, "val_loss": loss})
         rest = {"parameters": {"seconds": seconds}, "curve": [], "seconds": seconds}
         records.append(TrialRecord(str(number), number, folder=folder, **result, **rest))
     export_network(Experiment("tied", tmp_path, {}, records), tmp_path / "model")

@@ -249,8 +249,7 @@ def serve(
     from trialyard.core import server
     from trialyard.core.listener import listen, to_print
     from trialyard.core.text import say
-    from trialyard.serving.app import build_app
-    from trialyard.serving.bodies import IDLE_SECONDS, LAST_REQUEST_SECONDS
+    from trialyard.serving.app import IDLE_SECONDS, LAST_REQUEST_SECONDS, build_app
     from trialyard.serving.loading import load_standalone
 
     app = build_app(load_standalone(bundle), bundle.expanduser().resolve().name)

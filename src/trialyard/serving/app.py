@@ -27,19 +27,22 @@ from trialyard.models.bundles.manifest import Manifest, Preprocessing
 from trialyard.models.bundles.model import Batch, Decision, Model, collected_notes
 from trialyard.serving.bodies import (
     BATCH_CELLS,
-    MAX_BUFFERED_BYTES,
     MAX_BYTES,
     MAX_IMAGES,
-    RESERVED_BYTES,
-    SMALL_BYTES,
-    STALL_SECONDS,
-    UPLOAD_SECONDS,
     BodyReader,
     Check,
     Upload,
 )
 from trialyard.tables.explain.drift import RARE
 from trialyard.tables.schema import Schema
+
+MAX_BUFFERED_BYTES = 256 * 2**20  # of all bodies that are being received, waiting or in work
+SMALL_BYTES, RESERVED_BYTES = 2**18, 16 * 2**20  # that last part is only for bodies this small
+
+UPLOAD_SECONDS = 60
+STALL_SECONDS = 10  # without a byte of the body
+IDLE_SECONDS = 30  # to send the headers, or to read an answer
+LAST_REQUEST_SECONDS = 60  # after a stop signal
 
 STATIC = Path(__file__).with_name("static")
 PARAMETERS = ("threshold",)

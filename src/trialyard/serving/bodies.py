@@ -18,14 +18,6 @@ from trialyard.data.sheets.cell_text import quoted
 from trialyard.data.sheets.dialect import check_shape
 
 MAX_BYTES = 32 * 2**20  # of one body
-MAX_BUFFERED_BYTES = 256 * 2**20  # of all bodies that are being received, waiting or in work
-SMALL_BYTES, RESERVED_BYTES = 2**18, 16 * 2**20  # that last part is only for bodies this small
-
-UPLOAD_SECONDS = 60
-STALL_SECONDS = 10  # without a byte of the body
-IDLE_SECONDS = 30  # to send the headers, or to read an answer
-LAST_REQUEST_SECONDS = 60  # after a stop signal
-
 MAX_ROWS = 100_000
 MAX_CELLS = MAX_BYTES // 2
 MAX_OUTPUTS = 5_000_000  # probabilities or numbers in one answer
