@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from trialyard.core.errors import InputError
 from trialyard.engine.backends.warm.channel import Channel
 from trialyard.evaluators import Report
-from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE
+from trialyard.sweep.hooks.trackers import CHANNEL_VARIABLE
 
 common = runpy.run_path(str(Path(__file__).with_name("on_two_processes.py")))
 pl = importlib.import_module(sys.argv[1])

@@ -17,7 +17,9 @@ COMMAND_HELP = (
 )
 Names = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME", help="The score, as it is printed. Repeat for several goals."),
+    typer.Option(
+        metavar="NAME", help="The score, as it is printed or logged. Repeat for several goals."
+    ),
 ]
 
 
@@ -54,6 +56,10 @@ def sweep(
     ] = None,
     pattern: Annotated[
         str | None, typer.Option(metavar="REGEX", help="Finds the score, in its first group.")
+    ] = None,
+    metrics_file: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="A CSV or JSON Lines file of metrics that it writes."),
     ] = None,
     score: Annotated[
         str,
@@ -99,6 +105,7 @@ def sweep(
         name=name,
         seed=seed,
         pattern=pattern,
+        metrics_file=metrics_file,
         port=port,
         cluster=chosen_cluster(ray, cpus, gpus),
     )

@@ -7,14 +7,15 @@ process scores all rows: shards of unequal length would hang a module that gathe
 
 import enum
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
 import torch
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
-from trialyard.evaluators.trainer_state import by_name, numbers_logged
+# Relative, since a sweep also loads this module in a Python that lacks trialyard.
+from .trainer_state import by_name, numbers_logged
 
 
 class Sharding(enum.Enum):
@@ -49,7 +50,7 @@ class AllRows(pl.Callback):
         self._watch(trainer)
 
     @classmethod
-    def of(cls, trainer: Any) -> Self:
+    def of(cls, trainer: Any) -> "AllRows":
         """Return the Trainer's own instance. The first call must come from a `setup` hook."""
         if not any(isinstance(callback, cls) for callback in trainer.callbacks):
             trainer.callbacks = [cls(trainer), *trainer.callbacks]

@@ -41,8 +41,10 @@ from trialyard.engine.nni_fixes.reporting import (
 )
 from trialyard.sweep import REPEAT, SETTINGS, SearchMustStop
 from trialyard.sweep.command import CONFIG_FILE, Command
-from trialyard.sweep.lightning_callback import CHANNEL_VARIABLE, LOGGED
+from trialyard.sweep.hooks.trackers import CHANNEL_VARIABLE, TRACKED
+from trialyard.sweep.lightning_callback import LOGGED
 from trialyard.sweep.output.curve import CurveBuilder, Report
+from trialyard.sweep.output.logged import Record
 from trialyard.sweep.output.printed import NOTICE
 from trialyard.sweep.output.series import ScoreDecision, Source
 from trialyard.sweep.output.text import LineSplitter
@@ -66,8 +68,11 @@ STOP_SECONDS = 4.5  # for it to end; the manager kills us after five, before we 
 class Program:
     """Runs a user's program, copies its output to the trial's logs, and reports its curve."""
 
-    def __init__(self, curve: CurveBuilder, manager: str, context: TrialContext) -> None:
+    def __init__(
+        self, curve: CurveBuilder, manager: str, context: TrialContext, variables: dict[str, str]
+    ) -> None:
         """Prepare to report to `manager`, the address of the trial's channel."""
+        self._variables = variables
         self._curve, self._manager, self._context = curve, manager, context
         # For each descriptor that we read, the one that it is copied to, and its lines.
         self._streams: dict[int, tuple[int, LineSplitter]] = {}
@@ -104,6 +109,9 @@ class Program:
                     self._read(stream, has_data=stream in ready)
             if channel.fileno() in ready:
                 channel.handle_request()
+            self._read_metrics_files()
+            if self._curve.has_new_points:
+                self._report_at = min(self._report_at, time.monotonic() + BURST_SECONDS)
             if time.monotonic() >= self._report_at:
                 self._report_at = math.inf
                 self._unsent += self._curve.new_reports()
@@ -112,6 +120,7 @@ class Program:
             if time.monotonic() >= self._kill_at and not self._has_exited:
                 self._kill()
         self._has_exited = True
+        self._read_metrics_files(has_ended=not code)
         return code
 
     def report_remaining_points(self, has_ended: bool) -> None:
@@ -127,6 +136,8 @@ class Program:
         for stream in [] if is_late else select.select(self._streams, [], [], 0)[0]:
             self._read(stream, has_data=True)
         is_late = is_late or self._curve.has_unreported_point or self._process.poll() is not None
+        if self._curve.has_new_points:
+            self._report_at = min(self._report_at, time.monotonic() + BURST_SECONDS)
         encoded = [_encoded(report, is_late or report is not reports[-1]) for report in reports]
         supervisor = self._process.supervisor_pid if isinstance(self._process, Forked) else None
         send_reports(self._manager, encoded, supervisor=supervisor, port=self._port)
@@ -165,7 +176,7 @@ class Program:
             # torchrun then leads each line with its rank, and no two ranks' lines run together.
             "PET_TEE": "3",
             "PET_LOG_DIR": str(self._context.folder / "ranks"),
-            **program_variables(command),
+            **self._variables,
             "PWD": workspace.folder,
             "NNI_TRIAL_COMMAND_CHANNEL": channel,
             CHANNEL_VARIABLE: channel,
@@ -205,10 +216,16 @@ class Program:
         for line in lines.feed(data):
             if not self.was_stopped:  # what it prints on its way out is no point of the curve
                 self._curve.add_line(line)
-        if self._curve.has_new_points:
-            self._report_at = min(self._report_at, time.monotonic() + BURST_SECONDS)
         if not data:
             del self._streams[stream]
+
+    def _read_metrics_files(self, has_ended: bool = False) -> None:
+        if (files := self._context.metrics_files) and not self.was_stopped:
+            for path, is_rewritten, records in files.read(has_ended):
+                if is_rewritten:
+                    self._curve.forget_file(path)
+                for record in records:
+                    self._curve.add_record(record)
 
     def _handle(self, command: dict[str, Any]) -> None:
         """Take a message that the program has sent on its channel."""
@@ -216,6 +233,10 @@ class Program:
             return
         if command["type"] == LOST_RUN:
             return report_lost_run(command["cause"])
+        if command["type"] == TRACKED:
+            for record in command["records"]:
+                self._curve.add_record(Record.from_tracker(record))
+            return
         if command["type"] == LOGGED:
             self._curve.refuse(command.get("refused", {}))
             self._curve.add_logged(command["metrics"], Source.LIGHTNING, command.get("progress"))
@@ -267,7 +288,7 @@ def main() -> None:
     words = command.filled(parameters, output, seed, config=config)
     if (start := command.python_arguments) is not None:
         words = [command.other_python or sys.executable, *words[start:]]
-    os.execvpe(words[0], words, program_variables(command))
+    os.execvpe(words[0], words, program_variables(command, flags))
 
 
 def _write_settings(original: str, values: Mapping[str, str], target: Path) -> None:
@@ -301,7 +322,7 @@ def _place_settings(
 def _run(flags: argparse.Namespace, command: Command, parameters: dict[str, Any]) -> None:
     if problem := command.why_it_cannot_run():
         raise SearchMustStop(f"{problem} any more. Put it back, and resume the search.")
-    context, seed = TrialContext(command.own_paths()), trial_seed(flags.seed)
+    context, seed = TrialContext(command.own_paths(), flags.metrics_file), trial_seed(flags.seed)
     config = _place_settings(command, parameters, context, seed)
     shown = command.filled(parameters, context.output, seed, config=config)
     print(f"$ {masked_command(shown)}", flush=True)
@@ -323,7 +344,7 @@ def _run(flags: argparse.Namespace, command: Command, parameters: dict[str, Any]
         is_distributed=flags.distributed,
     )
     manager = os.environ["NNI_TRIAL_COMMAND_CHANNEL"]
-    program = Program(curve, manager, context)
+    program = Program(curve, manager, context, program_variables(command, flags))
     try:
         code = program.run(command, words, parameters)
         context.refuse_shared_writes(command.remedy_for(context.guard.written()))

@@ -1,31 +1,38 @@
 """Passes what a Lightning module logs to the sweep that runs it.
 
-Every Trainer asks the entry points below for callbacks. Outside a sweep they return none.
+Every Trainer asks the entry points below for callbacks. Outside a sweep they return none. In a
+Python without trialyard, `hooks` loads this module, so it imports ours by relative names.
 """
 
 import importlib
 import os
 from typing import Any
 
-from trialyard.evaluators.trainer_state import numbers_logged, share_done
+from ..evaluators.trainer_state import numbers_logged, share_done
+from .hooks.trackers import CHANNEL_VARIABLE, send
 
-CHANNEL_VARIABLE = "TRIALYARD_SWEEP_CHANNEL"
-LOGGED = "logged"  # the type of its commands on that channel
+CLASS_NAME = "SweepMetrics"
+LOGGED = "logged"  # the type of its messages
 
 
 def for_lightning() -> list[Any]:
     """Return the callbacks for a Trainer of the package `lightning`."""
-    return [_callback("lightning.pytorch")] if os.environ.get(CHANNEL_VARIABLE) else []
+    return callbacks_for("lightning.pytorch")
 
 
 def for_pytorch_lightning() -> list[Any]:
     """Return the callbacks for a Trainer of the package `pytorch_lightning`."""
-    return [_callback("pytorch_lightning")] if os.environ.get(CHANNEL_VARIABLE) else []
+    return callbacks_for("pytorch_lightning")
+
+
+def callbacks_for(package: str) -> list[Any]:
+    """Return the callbacks for a Trainer of either package."""
+    return [_callback(package)] if os.environ.get(CHANNEL_VARIABLE) else []
 
 
 def _callback(package: str) -> Any:
     base = importlib.import_module(package).Callback
-    return type("SweepMetrics", (_Hooks, base), {"package": package})()
+    return type(CLASS_NAME, (_Hooks, base), {"package": package})()
 
 
 class _Hooks:
@@ -65,8 +72,6 @@ class _Hooks:
         }
 
     def _send(self, stage: str, trainer: Any) -> None:
-        from trialyard.engine.nni_fixes.reporting import exchange
-
         refused: dict[str, str]
         logged, refused = numbers_logged(trainer), {}
         if trainer.world_size > 1:
@@ -81,10 +86,10 @@ class _Hooks:
             }
             if refused:
                 message["refused"] = refused
-            exchange(os.environ[CHANNEL_VARIABLE], "PUT", message)
+            send(message)
 
 
 def _all_rows(trainer: Any) -> Any:
-    from trialyard.evaluators.ranks import AllRows  # which imports `pytorch_lightning`
+    from ..evaluators.ranks import AllRows  # which imports `pytorch_lightning`
 
     return AllRows.of(trainer)

@@ -294,6 +294,7 @@ def sweep(
     name: str | None,
     seed: int | None,
     pattern: str | None,
+    metrics_file: str | None,
     port: int | None,
     cluster: Cluster | None,
 ) -> Experiment:
@@ -312,6 +313,8 @@ def sweep(
     sources = command.source_files()
     flags = rules.trial_flags(objective, seed) + ["--distributed"] * sources.is_distributed
     flags += [] if pattern is None else [f"--pattern={pattern}"]
+    flags += [] if metrics_file is None else [f"--metrics-file={_own_path(metrics_file)}"]
+    flags += ["--trackers"]  # a search from before they were read keeps to its printed scores
     config["trialCommand"] = trial_command(MODULE, [*flags, *command.stored()], cluster)
     if command.environment:
         say(f"Trials run in the active environment, {command.environment}")
@@ -324,6 +327,23 @@ def sweep(
         if has_only_failed(failure.experiment):
             raise _no_score_error(failure.experiment) from None
         raise
+
+
+def _own_path(metrics_file: str) -> str:
+    """Return the path of `--metrics-file` within a trial's own folders, or refuse it."""
+    if metrics_file.startswith(f"{TRIAL_DIR}/"):
+        return metrics_file
+    path = os.path.relpath(metrics_file or os.curdir)
+    if os.path.isdir(path):
+        raise InputError(
+            f"--metrics-file {metrics_file} is a folder; name a file, as '{path}/*.csv'"
+        )
+    if Path(path).parts[0] == os.pardir or TRIAL_DIR in path:
+        raise InputError(
+            f"--metrics-file {metrics_file} would be the same file for all trials; it must lie in "
+            f"the working folder, or begin with '{TRIAL_DIR}/'"
+        )
+    return path
 
 
 def _check_settings(command: Command, path: Path) -> None:

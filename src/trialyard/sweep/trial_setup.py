@@ -6,6 +6,7 @@ Stored configs hold the flags.
 import argparse
 import contextlib
 import functools
+import glob
 import json
 import os
 import time
@@ -20,9 +21,11 @@ from trialyard.engine.backends.warm.client import dial
 from trialyard.engine.nni_fixes.reporting import report_lost_run
 from trialyard.results.code import read_revisions
 from trialyard.results.retention import clean_up_after
-from trialyard.sweep import STOPPED_THE_SEARCH, SearchMustStop
+from trialyard.sweep import STOPPED_THE_SEARCH, TRIAL_DIR, SearchMustStop
 from trialyard.sweep.command import Command
+from trialyard.sweep.hooks import trackers
 from trialyard.sweep.output.curve import LAST, Scorer
+from trialyard.sweep.output.logged import MetricsFiles, wanted_pattern
 from trialyard.sweep.workspace import Workspace, WriteGuard
 
 
@@ -36,6 +39,8 @@ def parse_flags(*arguments: str) -> argparse.Namespace:
     parser.add_argument("--progress", help="the metric that is a share of the training")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
     parser.add_argument("--pattern")
+    parser.add_argument("--trackers", action="store_true", help="read what it logs to trackers")
+    parser.add_argument("--metrics-file", help="a CSV or JSON Lines file that it writes")
     parser.add_argument("--config", help="the settings file, of which each trial gets a copy")
     parser.add_argument("--set", action="append", help="KEY=VALUE for that copy")
     parser.add_argument("--environment", help="the folder of the user's own Python")
@@ -59,16 +64,20 @@ def load_function(arguments: list[str]) -> bool:
 
 def warm_up(arguments: list[str]) -> None:
     """Have the script's own server load its libraries while the tuner is still starting."""
-    parse_flags(*arguments)
-    command = Command.from_stored(arguments)
+    flags, command = parse_flags(*arguments), Command.from_stored(arguments)
     if (start := command.python_arguments) is not None:
-        variables = program_variables(command)
+        variables = program_variables(command, flags)
         dial(command.words[start:], variables, python=command.other_python)[0].close()
 
 
-def program_variables(command: Command) -> dict[str, str]:
-    """Return the variables that a command has in every trial, with its environment activated."""
+def program_variables(command: Command, flags: argparse.Namespace) -> dict[str, str]:
+    """Return the variables that a command has in every trial, for its environment and our hooks."""
     variables = os.environ | {"PYTHONUNBUFFERED": "1"}
+    if flags.trackers:
+        folders = [os.path.dirname(trackers.__file__), variables.get("PYTHONPATH")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        names = [*flags.metric, *filter(None, [flags.progress])]
+        variables[trackers.NAMES_VARIABLE] = wanted_pattern(names)
     if prefix := command.environment:
         variables["PATH"] = activated_path(prefix)
         if os.path.exists(f"{prefix}/conda-meta"):
@@ -88,7 +97,7 @@ def output_folder() -> Path:
 class TrialContext:
     """A trial's folders and its guarded working copy, once its code is known to be unchanged."""
 
-    def __init__(self, named: Iterable[str] = ()) -> None:
+    def __init__(self, named: Iterable[str] = (), metrics_file: str | None = None) -> None:
         """Set them up. `named` are the absolute paths of the command's scripts and outputs."""
         self.output = output_folder()
         self.folder = self.output.parent
@@ -98,6 +107,8 @@ class TrialContext:
         self.revision = len(revisions)
         self.guard = WriteGuard()
         named = [*named, *(revisions[-1].files if revisions else ())]
+        if metrics_file and TRIAL_DIR not in metrics_file:
+            named += [os.path.abspath(metrics_file), *map(os.path.abspath, glob.glob(metrics_file))]
         self.workspace = Workspace(Path.cwd(), self.shared / WORKSPACES, self.guard, named)
         if revisions and (change := revisions[-1].first_change()):
             raise SearchMustStop(
@@ -106,9 +117,20 @@ class TrialContext:
             )
         for place in revisions[-1].places if revisions else ():
             self.guard.watch_place(place)
+        self.metrics_files = self._follow(metrics_file) if metrics_file else None
         with contextlib.suppress(OSError, ValueError):  # there is none before a retry or a resume
             origins = json.loads((self.folder / OUTPUT_MARKER).read_bytes())
             self.workspace.restore(self.output, origins)
+
+    def _follow(self, pattern: str) -> MetricsFiles:
+        """Follow the trial's metrics, without those of the user's own runs that were copied."""
+        if TRIAL_DIR in pattern:
+            return MetricsFiles(pattern.replace(TRIAL_DIR, glob.escape(str(self.output))), bool)
+        pattern = os.path.join(glob.escape(self.workspace.folder), pattern)
+        files = MetricsFiles(pattern, self.workspace.owns)
+        for path in filter(os.path.isfile, files.paths()):
+            os.unlink(path)
+        return files
 
     def refuse_shared_writes(self, remedy: str) -> None:
         """Stop the search if the trial has written outside its own files, and show the `remedy`."""

@@ -5,12 +5,14 @@ import itertools
 import math
 import re
 import statistics
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trialyard.core.errors import InputError
 from trialyard.core.objective import SCORE, Direction, Goal, score_of
 from trialyard.sweep import NoMetric, UnclearScore
+from trialyard.sweep.output.logged import Record, Runs, Steps, may_be_history
 from trialyard.sweep.output.printed import (
     LineKind,
     LineParser,
@@ -191,12 +193,15 @@ class CurveBuilder:
         self._counters, self._order = CounterTracker(), 0
         self._reported: list[Point] = []
         self._followed: Series | None = None  # whose points those are
-        self._sent = 0
+        self._sent, self._awaits_counter = 0, False
+        self._started = time.monotonic()
+        self._runs, self._steps = Runs(), Steps()
 
     def add_line(self, line: Line) -> None:
         """Add the metrics and the loop counters of a printed line."""
         for counter in counters_of(line.text):
             self._counters.add(counter)
+            self._order += self._awaits_counter
         self._heading = heading_of(line.text) or self._heading
         if not self._parser.may_give_a_metric(line.text):
             return self._others.read_later(line)
@@ -229,6 +234,26 @@ class CurveBuilder:
             quantity = Quantity(named[name], "", 0, "", is_whole=False)
             self._add(name, source, LineKind(""), quantity, list(named), share=share)
 
+    def add_record(self, record: Record) -> None:
+        """Add what a tracker or a file has logged. A metric of `--pattern` is printed instead."""
+        named, score = self._named(record.by_name(self._wanted), record.source), None
+        own = {name if name in self._series else name.replace(" ", "_") for name in named}
+        for name in sorted(named.keys() & self._series, key=lambda name: name == self._metric):
+            if not self._parser.has_pattern_for(name):
+                quantity = Quantity(named[name], "", 0, "", is_whole=False)
+                kind = self._runs.kind_of(record, name)
+                point = self._add(name, record.source, kind, quantity, own)
+                score = point if name == self._metric and kind.split != TRAIN else None
+        if score:
+            self._steps.add_score(record, score)
+        else:
+            self._steps.add_others(record, {n: x for n, x in self._latest().items() if n in own})
+
+    def forget_file(self, path: str) -> None:
+        """Drop the points of a file that has been written anew."""
+        for metric, kind in self._runs.kinds_in(path):
+            self._series[metric].pop((Source.FILE, kind), None)
+
     def add_from_nni(self, report: Any, is_final: bool, share: float | None = None) -> None:
         """Add a report that the program has made through NNI's trial API."""
         names = report if isinstance(report, dict) else [SCORE]
@@ -260,10 +285,14 @@ class CurveBuilder:
         own: Collection[str],
         share: float | None = None,
         reading: PrintedValue | None = None,
-    ) -> None:
+    ) -> Point:
         self._order += 1
-        metrics = self._latest() if metric == self._metric else {}
-        point = Point(quantity, self._order, metrics, own, self._counters.latest, share, reading)
+        is_score, seconds = metric == self._metric, time.monotonic() - self._started
+        metrics, following = (self._latest(), self._counters.following()) if is_score else ({}, {})
+        counters = self._counters.latest
+        point = Point(
+            quantity, self._order, seconds, metrics, set(own), counters, following, share, reading
+        )
         every = self._series[metric]
         if series := every.get((source, kind)):
             series.add(point)
@@ -273,6 +302,7 @@ class CurveBuilder:
             every[source, kind] = series = Series(source, kind, point, is_loop)
             is_untimed = reading and not reading.position and not self._counters.has_begun
             series.is_before_training = bool(is_untimed)
+        return point
 
     def _latest(self) -> dict[str, float]:
         """Return the latest value of each metric but the score."""
@@ -295,7 +325,7 @@ class CurveBuilder:
 
     def new_reports(self, has_ended: bool = False) -> Iterator[Report]:
         """Yield the reports that are due. Only the newest can get the trial stopped."""
-        self._sent = self._order
+        self._sent, self._awaits_counter = self._order, False
         if not (every := self._series[self._metric]):
             return
         decision = self._decision
@@ -313,23 +343,34 @@ class CurveBuilder:
         if restarts:
             self._reported = []
             self._scorer.restart()
-        clock = (
-            decision.clock if decision else self._progress_counter(points) if has_ended else None
-        )
-        is_settled = bool(decision or series.source >= Source.LIGHTNING) and not has_ended
+        clock = decision.clock if decision else None
+        clock = self._progress_counter(points) if has_ended and not decision else clock
+        is_certain = series.source in (Source.LIGHTNING, Source.NNI)
+        is_settled = bool(decision or is_certain) and not has_ended
         for point in points[len(self._reported) :]:
-            metrics = {**point.metrics, self._metric: self._marks.value(point.quantity)}
-            value = self._scorer.add(metrics, [name for name in point.own if name in metrics])
-            share = self._share(point, clock)
-            is_late = not is_settled or point is not points[-1]
-            yield Report(len(self._reported), value, share, is_late, restarts)
+            share = self._share(point, points[0], clock)
+            if share is None and clock and point is points[-1] and not (has_ended or restarts):
+                self._awaits_counter = len(points) == 1 or clock.name in points[0].next_counters
+                if self._awaits_counter:
+                    return
+            is_history = series.source.has_records and may_be_history(points, share)
+            is_late = not is_settled or point is not points[-1] or is_history
+            yield Report(len(self._reported), self._scored(point), share, is_late, restarts)
             self._reported.append(point)
             restarts = False
 
-    def _progress_counter(self, points: Sequence[Point]) -> ProgressCounter | None:
-        return self._counters.progress_counter([point.counters for point in points])
+    def _scored(self, point: Point) -> dict[str, float]:
+        """Add the next point to the scorer, and return its report."""
+        metrics = {**point.metrics, self._metric: self._marks.value(point.quantity)}
+        return self._scorer.add(metrics, [name for name in metrics if name in point.own])
 
-    def _share(self, point: Point, clock: ProgressCounter | None) -> float | None:
+    def _progress_counter(self, points: Sequence[Point]) -> ProgressCounter | None:
+        """Return the counter that is printed before each point, or else after each."""
+        before = self._counters.progress_counter([point.counters for point in points])
+        after = self._counters.progress_counter([point.next_counters for point in points])
+        return before or (after if after and after.name not in points[0].counters else None)
+
+    def _share(self, point: Point, first: Point, clock: ProgressCounter | None) -> float | None:
         """Return the share of the training that was done at a point, if it is known."""
         if self._progress:
             share = point.metrics.get(self._progress)
@@ -338,7 +379,9 @@ class CurveBuilder:
                     f"--progress {self._progress} must be a share from 0 to 1, and was {share:g}"
                 )
             return share
-        return point.share if point.share is not None or not clock else clock.share(point.counters)
+        if point.share is not None or not clock:
+            return point.share
+        return clock.share(point.counters if clock.name in first.counters else point.next_counters)
 
     def final_result(self) -> tuple[dict[str, float], ScoreDecision]:
         """Return the result and how it was read, once the last reports have been taken."""
@@ -349,7 +392,9 @@ class CurveBuilder:
             source = max(
                 filter(None, [series.source if series else None, final_source]), default=None
             )
-            if source is not Source.NNI and (reason := self._refused.get(normalize_name(name))):
+            if source not in (Source.NNI, Source.FILE) and (
+                reason := self._refused.get(normalize_name(name))
+            ):
                 raise UnclearScore(f"{name} is not that of all rows. {reason}")
             if source is None:
                 names = ", ".join(self._others.names) or "no named number"
@@ -361,6 +406,10 @@ class CurveBuilder:
             metrics[name] = final
             decision = decision or self._decide(series, source)
         assert decision
+        if decision.source.has_records:  # more of a step's metrics may have come since its report
+            self._scorer.restart()
+            for point in self._reported:
+                self._scored(point)
         return self._scorer.result(metrics), decision
 
     def _decide(self, series: Series | None, source: Source) -> ScoreDecision:
@@ -375,10 +424,12 @@ class CurveBuilder:
             is_loop=bool(series and series.is_loop),
             dimension=points[-1].quantity.dimension if points else "",
             clock=clock,
-            tells_progress=bool(points) and self._share(points[-1], clock) is not None,
+            tells_progress=bool(points) and self._share(points[-1], points[0], clock) is not None,
             line=series.example if series and is_printed else "",
             points=max(1, len(points)),
         )
-        if self._decision and points and points[-1].quantity.resolution:  # NaN has no unit
+        if (
+            self._decision and points and math.isfinite(points[-1].quantity.value)
+        ):  # NaN has no unit
             decision.check_consistent_with(self._decision)
         return decision

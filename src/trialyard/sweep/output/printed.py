@@ -17,6 +17,7 @@ from trialyard.sweep.output.text import (
     Quantity,
     aliases,
     counters_in,
+    name_pattern,
     normalize_name,
     parse_quantity,
     split_of,
@@ -99,13 +100,17 @@ class LineParser:
         # A line that gives a metric has each word of its name. JSON escapes all but ASCII.
         self._name_words = [re.findall("[a-z0-9]+", key) for key in self._wanted]
         keys = {*self._wanted, *map(without_split, self._wanted)}
-        names = (r"[\s_/.-]+".join(map(re.escape, key.split("_"))) for key in keys)
+        names = map(name_pattern, keys)
         # These names are known, so they need no `=`, and may stand in a table.
         self._known = re.compile(
             rf"{QUALIFIER}(?P<name>{'|'.join(sorted(names, key=len, reverse=True))})"
             rf"""["']?[\s=:|│┃]+{QUANTITY}""",
             re.I,
         )
+
+    def has_pattern_for(self, metric: str) -> bool:
+        """Return whether `--pattern` gives the metric."""
+        return metric in self._groups
 
     def may_give_a_metric(self, line: str) -> bool:
         """Return whether `read` might find a wanted metric, at a hundredth of its cost."""

@@ -29,6 +29,8 @@ from trialyard.sweep.output.text import (
     normalize_name,
 )
 
+DECISION_FILE = "score.json"  # in each trial's folder, and the first one's in the experiment's
+DECISION_VERSION = 1
 SHOWN_KINDS, SHOWN_CHARACTERS = 6, 160
 WANDB_PREFIX = "wandb: "  # begins the lines of a summary that has five decimals at most
 MIN_SUMMARY_VALUE = 0.001  # below which that leaves fewer than three digits
@@ -41,8 +43,28 @@ class Source(enum.IntEnum):
     UNNAMED = 1  # a bare number to NNI, which may be another metric
     PROGRESS_BAR = 2
     LINE = 3
-    LIGHTNING = 4
-    NNI = 5
+    TENSORBOARD = 4
+    MLFLOW = 5
+    WANDB = 6
+    LIGHTNING = 7
+    FILE = 8
+    NNI = 9
+
+    @property
+    def has_records(self) -> bool:
+        """Whether it is a tracker or a file, which logs in runs and steps."""
+        return Source.TENSORBOARD <= self <= Source.WANDB or self is Source.FILE
+
+
+_SOURCES = {
+    Source.UNNAMED: "the bare number that it reports to NNI",
+    Source.TENSORBOARD: "what it logs to TensorBoard",
+    Source.MLFLOW: "what it logs to MLflow",
+    Source.WANDB: "what it logs to wandb",
+    Source.FILE: "its --metrics-file",
+    Source.LIGHTNING: "what it logs in Lightning",
+    Source.NNI: "its reports to NNI",
+}
 
 
 def source_of(line: Line) -> Source:
@@ -54,9 +76,11 @@ class Point(NamedTuple):
 
     quantity: Quantity
     order: int  # among all that the program has given
-    metrics: Mapping[str, float]  # the others, as they stood
-    own: Collection[str]  # the names that came with it
+    seconds: float  # since the program started
+    metrics: dict[str, float]  # the others, as they stood
+    own: set[str]  # the names that came with it, or were logged for its step
     counters: Mapping[str, LoopCounter]
+    next_counters: Mapping[str, LoopCounter]  # which a script may print after it has logged
     share: float | None = None  # of the training, where its source knows it
     reading: PrintedValue | None = None  # if it was printed
 
@@ -205,6 +229,7 @@ def preferred_series(every: Sequence[Series]) -> list[Series]:
     def drop(is_behind: Callable[[Series], bool]) -> None:
         left[:] = [series for series in left if not is_behind(series)] or left
 
+    drop(lambda one: one.source.has_records and one.kind.split == TRAIN)
     newest = max(series.first.order for series in left)
     drop(lambda one: one.is_before_training and len(one.points()) == 1 and one.first.order < newest)
     source = max(series.source for series in left)
@@ -227,6 +252,13 @@ def choose_series(metric: str, every: Sequence[Series]) -> Series:
     left = [series for series in left if not any(series.repeats(other) for other in left)]
     if len(left) == 1:
         return left[0]
+    if left[0].source.has_records:
+        last = ", ".join(f"{one.points()[-1].quantity.value:g}" for one in left[:SHOWN_KINDS])
+        raise UnclearScore(
+            f"{len(left)} runs, folds or ranks each give their own {metric} in "
+            f"{_SOURCES[left[0].source]}, and a score must come from one. They end with {last}.",
+            "Log the score once under a name of its own, or take a printed line with --pattern.",
+        )
     lines = [f"{len(left)} kinds of line give {metric}, and a score must come from one:"]
     for series in left[:SHOWN_KINDS]:
         lines += [f"  | {series.example}", f"    {_selector(metric, series, left)}"]
@@ -268,15 +300,6 @@ def _as_pattern(piece: str) -> str:
     return r"[\d.]+" if piece[0].isdigit() else r"\s+" if piece.isspace() else re.escape(piece)
 
 
-DECISION_FILE = "score.json"  # in each trial's folder, and the first one's in the experiment's
-DECISION_VERSION = 1
-_SOURCES = {
-    Source.UNNAMED: "the bare number that it reports to NNI",
-    Source.LIGHTNING: "what it logs in Lightning",
-    Source.NNI: "its reports to NNI",
-}
-
-
 class ScoreDecision(NamedTuple):
     """How a trial has read its score. It is stored as `score.json`."""
 
@@ -297,10 +320,8 @@ class ScoreDecision(NamedTuple):
         with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
             stored: dict[str, Any] = json.loads((folder / DECISION_FILE).read_bytes())
             if stored.pop("version") == DECISION_VERSION:
-                stored["source"], stored["kind"] = (
-                    Source[stored["source"]],
-                    LineKind(*stored["kind"]),
-                )
+                stored["source"] = Source[stored["source"]]
+                stored["kind"] = LineKind(*stored["kind"])
                 stored["clock"] = stored["clock"] and ProgressCounter(*stored["clock"])
                 return cls(**stored)
         return None
@@ -318,6 +339,13 @@ class ScoreDecision(NamedTuple):
 
     def check_consistent_with(self, first: Self) -> None:
         """Raise `UnclearScore` if the score came in another way than the first trial's."""
+        sources = (first.source, self.source)
+        if first.source is not self.source and any(one.has_records for one in sources):
+            places = " and in ".join(_SOURCES.get(one, "printed lines") for one in sources)
+            raise UnclearScore(
+                f"trials give {self.metric} in {places}, which may not compare.",
+                "Log it in every trial, or take a printed line with --pattern.",
+            )
         if not (self.line and first.line):
             return
         if first.dimension != self.dimension:

@@ -63,11 +63,12 @@ _DIGITS = (
     rf"[-+]?(?:[1-9]\d{{0,2}}(?:,\d{{3}})+(?!\d)(?:\.\d*)?|\d+,\d+(?![\d.]|,\d)|\d+(?:\.\d*)?|\.\d+)"
     rf"{_EXPONENT}|[-+]?(?:nan|inf(?:inity)?)\b"
 )
+_ARRAY = r"\[{1,2} *(?=[-+]?(?:\d*\.\d*(?:e[-+]?\d+)?|nan|inf) *\])"  # of one number, as `[60.]`
 _KNOWN_UNIT = "|".join(sorted(map(re.escape, UNITS), key=len, reverse=True))
 # As in `tensor(0.91)`, `'0.91'`, `91%` and `91/100`, but no time of day, version or file name.
 # After a space, a unit might be the name of the next number.
 QUANTITY = (
-    rf"""(?:[\w.]{{1,20}}\(\[?|["'])?(?P<number>(?>{_DIGITS}))(?![.:-]\d)"""
+    rf"""(?:[\w.]{{1,20}}\(\[?|["']|{_ARRAY})?(?P<number>(?>{_DIGITS}))(?![.:-]\d)"""
     r"(?![\w=.-]{0,80}\.(?:ckpt|pth?|h5|hdf5|keras|safetensors)\b)"
     r"(?:(?P<duration>(?-i:h ?\d+m(?:in)?(?: ?[\d.]+s)?|m(?:in)? ?[\d.]+s))\b"
     r"|/(?P<total>\d+)\b(?!\.\d)|\s?(?P<percent>%)|(?P<attached>[^\W\d_]{1,12})\b"
@@ -169,6 +170,11 @@ def normalize_name(name: str) -> str:
     return re.sub(r"[\s_/.-]+", "_", name.strip().casefold())
 
 
+def name_pattern(normalized: str) -> str:
+    """Return a pattern for the names with this normalized form, in lower case."""
+    return r"[\s_/.-]+".join(map(re.escape, normalized.split("_")))
+
+
 def split_of(name: str) -> str:
     """Return the split with which a name begins, if any."""
     return SPLITS.get(normalize_name(name).partition("_")[0], "")
@@ -252,9 +258,9 @@ class CounterTracker:
     """Follows every loop counter of one program, and drops those of inner loops, which restart."""
 
     def __init__(self) -> None:
-        self.latest: dict[
-            str, LoopCounter
-        ] = {}  # of those that never went back; replaced, not changed
+        # Those that never went back. Points keep this dict, so it is replaced and never changed.
+        self.latest: dict[str, LoopCounter] = {}
+        self._following: dict[str, LoopCounter] = {}
         self._names: dict[tuple[str, int], str] = {}
         self._labels: Counter[str] = Counter()
         self._went_back: set[str] = set()
@@ -276,6 +282,12 @@ class CounterTracker:
             self.latest = {other: one for other, one in self.latest.items() if other != name}
         elif name not in self._went_back:
             self.latest = self.latest | {name: counter}
+            self._following.setdefault(name, counter)
+
+    def following(self) -> Mapping[str, LoopCounter]:
+        """Return a mapping that gets the next value of each counter, until this is called again."""
+        self._following = {}
+        return self._following
 
     def progress_counter(self, seen: Sequence[Mapping[str, LoopCounter]]) -> ProgressCounter | None:
         """Return the counter that kept pace with a curve. `seen` has `latest` for each point."""
