@@ -1,16 +1,20 @@
 """A stand-in for NVIDIA's libraries, to be imported as `pynvml`. Files beside it hold its state.
 
 `cards` has a model's name a line, by PCI address. `active-N` says that a program runs on card N,
-and `starts` gains a line each time that NVML is started.
+and `starts` gains a line each time that NVML is started. We may not open a card named `forbidden`,
+and one named `sliced` has two MIG slices.
 """
 
 import ctypes
+import os
 import shutil
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
 FOLDER = Path(__file__).parent
 NVMLError = OSError
+NVML_DEVICE_MIG_ENABLE = 1
 
 
 def install(lab, *cards):
@@ -37,15 +41,39 @@ def nvmlDeviceGetCount():
 
 
 def nvmlDeviceGetHandleByIndex(index):
+    if _cards()[index] == "forbidden":
+        raise NVMLError("Insufficient Permissions")
     return index
+
+
+def nvmlDeviceGetHandleByUUID(name):
+    return name
+
+
+def nvmlDeviceGetMigMode(index):
+    if _cards()[index] != "sliced":
+        raise NVMLError("Not Supported")
+    return [NVML_DEVICE_MIG_ENABLE] * 2
+
+
+def nvmlDeviceGetMaxMigDeviceCount(index):
+    return 7
+
+
+def nvmlDeviceGetMigDeviceHandleByIndex(index, place):
+    if place not in (0, 2):
+        raise NVMLError("Not Found")
+    return f"MIG-{index}-{place}"
 
 
 def nvmlDeviceGetName(index):
     return _cards()[index]
 
 
-def nvmlDeviceGetUUID(index):
-    return f"GPU-{index}0000000-0000-0000-0000-000000000000"
+def nvmlDeviceGetUUID(handle, env=os.environ):
+    """Each lab has cards of its own, or parallel tests would claim each other's."""
+    is_slice, lab = isinstance(handle, str), env.get("LAB_ID", "0" * 12)[:12]
+    return handle if is_slice else f"GPU-{handle}0000000-0000-0000-0000-{lab}"
 
 
 def nvmlDeviceGetComputeRunningProcesses(index):
@@ -75,7 +103,7 @@ class _Cuda:
         device[0] = self.order[number]
 
     def cuDeviceGetUuid(self, raw, device):
-        raw.raw = bytes([device.value << 4]) + bytes(15)
+        raw.raw = uuid.UUID(nvmlDeviceGetUUID(device.value).removeprefix("GPU-")).bytes
 
 
 if __name__ == "pynvml":

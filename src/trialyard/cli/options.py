@@ -32,9 +32,8 @@ RAY_HELP = "Run the trials on the Ray cluster at ray://HOST:PORT, or from a node
 
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help=RAY_HELP)]
 Cpus = Annotated[float | None, typer.Option(metavar="N", help="With --ray: CPUs for each trial.")]
-Gpus = Annotated[
-    float | None, typer.Option(metavar="N", help="With --ray: GPUs for each trial, or a share.")
-]
+GPUS_HELP = "GPUs for each trial, or a share of one. Default: one each here, with several jobs."
+Gpus = Annotated[float | None, typer.Option(metavar="N", help=GPUS_HELP)]
 
 
 # For commands that read a table, to say how its file is written.

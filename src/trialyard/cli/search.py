@@ -100,7 +100,7 @@ def sweep(
         sweep,
         Command(command or [], config, assignments or [], environment),
         objective_of(maximize, minimize, require),
-        Limits(trials, seconds, jobs or 1),
+        Limits(trials, seconds, jobs or 1, None if ray else gpus),
         Rules(score, progress, grace, not no_early_stopping, longest),
         name=name,
         seed=seed,
@@ -128,7 +128,9 @@ def run(
 
     with detachable(detach):
         run_and_summarize(
-            lambda: run_search(config, port=port, cluster=chosen_cluster(ray, cpus, gpus))
+            lambda: run_search(
+                config, port=port, cluster=chosen_cluster(ray, cpus, gpus), gpus=gpus
+            )
         )
 
 

@@ -130,5 +130,5 @@ def tune(
         from trialyard.tune.command import tune_model
 
         images = ImageOptions(pretrained, size, device, image)
-        request = Request(data, output.expanduser(), clock, options, images)
+        request = Request(data, output.expanduser(), clock, options, images, None if ray else gpus)
         tune_model(request, port=port, force=force, resume=resume, cluster=cluster)

@@ -142,6 +142,7 @@ def optimize(
     early_stopping: bool = True,
     timeout: str | float | None = None,
     reuse_workers: bool = False,
+    gpus: float | None = None,
 ) -> Result:
     """Search `space` for the parameters with which `function(parameters)` scores best.
 
@@ -178,6 +179,9 @@ def optimize(
         seeded by this, or 0, plus its number. Without it, the tuner's suggestions vary by call.
     ray : str, optional
         The address of a Ray cluster on which the trials run, as "HOST:PORT" or "ray://HOST:PORT".
+    gpus : float, optional
+        The GPUs that each trial reserves, or a share of one, such as 0.5. With 0, trials see none.
+        By default, several jobs on this machine get one card each, and a single job sees all.
     score : {"last", "best", "mean:K"}, default="last"
         Which of the yielded values is a trial's result. "mean:3" averages the last three.
     progress : str, optional
@@ -224,7 +228,10 @@ def optimize(
     try:
         objective = search.objective_of(maximize, minimize, require, flag='{}="NAME"')
         seconds = None if budget is None else parse_duration("budget", str(budget))
-        limits, cluster = search.Limits(trials, seconds, jobs), ray and Cluster(ray)
+        limits, cluster = (
+            search.Limits(trials, seconds, jobs, None if ray else gpus),
+            ray and Cluster(ray, gpus=gpus),
+        )
         longest = None if timeout is None else parse_duration("timeout", str(timeout))
         rules = search.Rules(score, progress, grace, early_stopping, longest)
         _check(function, name, seed)

@@ -35,6 +35,7 @@ from trialyard.engine.backends.ray.connection import check_capacity
 from trialyard.engine.config import ASSESSOR, TUNER
 from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.config.files import as_yaml, trial_command
+from trialyard.engine.config.gpus import gpu_settings
 from trialyard.engine.runner.progress import Progress
 from trialyard.engine.runner.search import SearchFailed, run_search
 from trialyard.results.code import record_revision, revision_of
@@ -78,11 +79,13 @@ class Limits:
     trials: int | None
     seconds: float | None
     jobs: int
+    gpus: float | None = None  # of this machine, for each trial
 
     def __post_init__(self) -> None:
         for name, count in (("trials", self.trials), ("jobs", self.jobs)):
             if count is not None and (type(count) is not int or count < 1):
                 raise InputError(f"{name} must be a whole number from 1 up, got {count!r}")
+        gpu_settings(self.gpus)  # which checks them
 
     @property
     def deadline(self) -> float | None:
@@ -96,6 +99,7 @@ class Limits:
             "trialConcurrency": self.jobs,
             "maxTrialNumber": self.trials or (None if self.seconds else DEFAULT_TRIALS),
             "maxExperimentDuration": seconds,
+            **gpu_settings(self.gpus),
         }
 
 
@@ -155,7 +159,6 @@ def new_config(
         **limits.settings(),
         "tuner": {"className": TUNER, "classArgs": arguments},
         **rules.settings(),
-        "trainingService": {"platform": "local"},
     }
 
 

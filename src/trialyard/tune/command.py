@@ -142,6 +142,8 @@ def _task_for(request: Request) -> Task:
     if is_table(request.data) and request.images.image is None:
         from trialyard.tune.tables import TableTask
 
+        if request.gpus:
+            raise InputError("--gpus is for images; the models of a table train on the CPU")
         return TableTask(request)
     shorten_spins()  # before torch loads
     from trialyard.tune.images import ImageTask

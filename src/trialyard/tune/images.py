@@ -131,6 +131,8 @@ class ImageTask:
             tuner_arguments={"seed": recipe.seed, "initial_points": plan.starts}
             | (plan.stages or {}),
             seconds=plan.seconds,
+            gpus=request.gpus,
+            spreads=capacity is None and recipe.device == "auto" and device.startswith("cuda"),
         )
 
     def export(self, experiment: Experiment) -> list[str]:
@@ -141,6 +143,8 @@ def _recipe_of(request: Request) -> Recipe:
     options, images = request.options, request.images
     metric = one_of("--metric", options.metric, get_args(Metric))
     dataset = _dataset_of(request, metric) if images.image is None else _table_of(request)
+    if request.gpus is not None and images.device not in (None, "auto"):
+        raise InputError("give --gpus or --device, not both")
     return Recipe(
         dataset=dataset,
         metric=cast(Metric, metric or "accuracy"),
@@ -148,7 +152,7 @@ def _recipe_of(request: Request) -> Recipe:
         pretrained=images.pretrained,
         network="residual_convnet",
         size=images.size,
-        device=images.device or "auto",
+        device=images.device or ("cpu" if request.gpus == 0 else "auto"),
         precision="auto",
     )
 

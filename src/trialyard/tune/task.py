@@ -14,6 +14,7 @@ from trialyard.core.text import parse_duration
 from trialyard.engine.config import TUNER
 from trialyard.engine.config.cluster import Cluster
 from trialyard.engine.config.files import as_yaml, trial_command
+from trialyard.engine.config.gpus import gpu_settings
 from trialyard.results.experiment import Experiment
 from trialyard.tables.options import Options
 from trialyard.training.images.recipe import LARGEST_SIDE
@@ -74,6 +75,8 @@ class Search:
     tuner: str = TUNER
     concurrency: int = 1
     cluster: Cluster | None = None
+    gpus: float | None = None
+    spreads: bool = False  # without `gpus`, its trials take a card that no other search has
 
 
 def write_search(search: Search, folder: Path) -> Path:
@@ -89,7 +92,9 @@ def write_search(search: Search, folder: Path) -> Path:
         config["maxExperimentDuration"] = f"{max(1, math.floor(search.seconds))}s"
     direction = {"optimize_mode": search.direction.value}
     config["tuner"] = {"className": search.tuner, "classArgs": direction | search.tuner_arguments}
-    config["trainingService"] = {"platform": "local"}
+    config |= {key: x for key, x in gpu_settings(search.gpus).items() if x is not None}
+    if search.spreads and search.gpus is None:
+        config["trainingService"]["maxTrialNumberPerGpu"] = 2
     text = as_yaml(config)
     with atomic_write(folder / SPACE) as file:
         file.write(json.dumps(search.space, indent=2).encode() + b"\n")
@@ -127,6 +132,10 @@ class Request:
     budget: Budget
     options: Options = field(default_factory=Options)
     images: ImageOptions = ImageOptions()
+    gpus: float | None = None  # of this machine, for each trial
+
+    def __post_init__(self) -> None:
+        gpu_settings(self.gpus)  # which checks them
 
 
 class Task(Protocol):

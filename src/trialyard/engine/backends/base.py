@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 GRACE_SECONDS = 5  # for a trial to end by itself, once it is told to
+CROWDED_GPU = "GPU memory"  # the cause of a run that found its card full beside other trials
 _SIGNALS = {number.value: number.name for number in signal.Signals}
 
 
@@ -59,6 +60,7 @@ class Launch(NamedTuple):
     number: int
     secret: str  # the path of this run on the trials' channel
     environment: str | None  # where an earlier run left its files
+    alone: bool = False  # it must share its GPUs with no other trial
 
     def variables(
         self, experiment: str, platform: str, code: str, folder: str, port: int
@@ -128,6 +130,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     async def start(self, launch: Launch) -> Run | None:
         """Start a trial, or return None if it must wait for a GPU or a machine."""
+
+    def cancel_start(self, trial_id: str) -> None:  # noqa: B027
+        """Forget a trial that was stopped while it waited to start."""
 
     def is_short_of_memory(self) -> bool:
         """Return whether paused trials hold memory that a running one may soon need."""

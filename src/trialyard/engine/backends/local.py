@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.files import STDERR, STDOUT, TRIALS
-from trialyard.engine.backends.base import Backend, Exit, Launch, Place, Reporter, Run
-from trialyard.engine.backends.gpus import GpuScheduler
+from trialyard.engine.backends.base import CROWDED_GPU, Backend, Exit, Launch, Place, Reporter, Run
+from trialyard.engine.backends.gpus import Claims, GpuScheduler
 from trialyard.engine.backends.pausing import Freezer, Frozen, reads_the_clock
 from trialyard.engine.backends.processes import ProcessGroup, leftovers_ended
 from trialyard.engine.backends.servers import Server, Servers
 from trialyard.engine.backends.warm import protocol
 from trialyard.engine.nni_fixes.reporting import IO_ERRORS
-from trialyard.results.records import last_errors
+from trialyard.results.records import last_errors, log_tail
 
 ENVIRONMENT = "local-env"
 
@@ -37,7 +37,7 @@ class LocalBackend(Backend):
         )
         self._config = config
         self._freezer: Freezer | None = None  # if its trials may be paused
-        self._gpus = GpuScheduler(self._service, self._look_at_gpus)
+        self._gpus = GpuScheduler(self._service, self._look_at_gpus, Claims(self._uuid_of))
         self._idle: dict[str, list[Link]] = {}  # to supervisors that await a trial, by their server
 
     async def open(self, channel_port: int) -> None:
@@ -55,7 +55,15 @@ class LocalBackend(Backend):
     async def _look_at_gpus(self) -> dict[str, bool]:
         return await asyncio.to_thread(lambda: self._monitor.activity())
 
+    def _uuid_of(self, selector: str) -> str:
+        return next(str(gpu.uuid) for gpu in self._monitor.gpus if gpu.selector == selector)
+
+    def cancel_start(self, trial_id: str) -> None:
+        self._gpus.release(trial_id)
+
     async def start(self, launch: Launch) -> Run | None:
+        if launch.alone:
+            self._gpus.run_alone(launch.trial_id)
         if (gpus := await self._gpus.take(launch.trial_id)) is None:
             return None
         folder, code = await self.files_of(launch.trial_id), self._servers.folder
@@ -67,7 +75,8 @@ class LocalBackend(Backend):
         )
 
     def is_short_of_memory(self) -> bool:
-        return bool(self._freezer and self._freezer.is_short_of_memory())
+        lacks_memory = bool(self._freezer and self._freezer.is_short_of_memory())
+        return lacks_memory or self._gpus.is_blocked_by_paused()
 
     async def files_of(self, trial_id: str) -> Path:
         return self._experiment / TRIALS / trial_id
@@ -107,7 +116,9 @@ class LocalRun(Run):
         known = Exit(threads=self._environment["OMP_NUM_THREADS"])
         try:
             code = await self._run()
-            return known._replace(code=code, last_errors=last_errors(self._folder))
+            lacked_room = code and self._gpus.lacked_room(self._id, log_tail(self._folder / STDERR))
+            cause = CROWDED_GPU if lacked_room else None
+            return known._replace(code=code, cause=cause, last_errors=last_errors(self._folder))
         except OSError as error:
             name = errno.errorcode.get(error.errno or 0)
             cause = name if name in IO_ERRORS else None
@@ -118,6 +129,8 @@ class LocalRun(Run):
 
     def pause(self, reporter: Reporter) -> bool:
         assert self._freezer
+        if self._gpus.is_alone(self._id):  # nobody else could use its cards meanwhile
+            return False
         shell = self._group.pid if self._group else None
         gpus = self._variables.get("CUDA_VISIBLE_DEVICES")
         outcome = self._freezer.freeze(reporter, shell, self._started, gpus)

@@ -21,8 +21,7 @@ class Cluster:
         self.cpus, self.gpus = 1.0 if cpus is None else cpus, gpus or 0.0
         if not SMALLEST_SHARE <= self.cpus < 1e6:
             raise InputError(f"--cpus must be a number above 0, got {self.cpus:g}")
-        if not (self.gpus == 0 or SMALLEST_SHARE <= self.gpus < 1 or self.gpus in range(10**4)):
-            raise InputError(f"--gpus must be a whole number or a share of one, got {self.gpus:g}")
+        check_gpu_amount(self.gpus)
 
     @property
     def is_client(self) -> bool:
@@ -51,6 +50,11 @@ class Cluster:
         return ["--ray", self.address, *cpus, *gpus]
 
 
+def check_gpu_amount(gpus: float) -> None:
+    if not (gpus == 0 or SMALLEST_SHARE <= gpus < 1 or gpus in range(10**4)):
+        raise InputError(f"--gpus must be a whole number or a share of one, got {gpus:g}")
+
+
 def amounts(cpus: float, gpus: float) -> str:
     return f"{cpus:g} CPU{'s' * (cpus != 1)} and {gpus:g} GPU{'s' * (gpus != 1)}"
 
@@ -58,8 +62,8 @@ def amounts(cpus: float, gpus: float) -> str:
 def chosen_cluster(address: str | None, cpus: float | None, gpus: float | None) -> Cluster | None:
     if address is not None:
         return Cluster(address, cpus, gpus)
-    if cpus is not None or gpus is not None:
-        raise InputError("--cpus and --gpus are a trial's needs on a cluster; add --ray ADDRESS")
+    if cpus is not None:
+        raise InputError("--cpus is a trial's need on a cluster; add --ray ADDRESS")
     return None
 
 

@@ -96,6 +96,7 @@ class StartTrial(NamedTuple):
     parameters: str  # the tuner's record of them
     is_retry: bool
     environment: str | None  # where an earlier run left its files
+    alone: bool = False  # it must share its GPUs with no other trial
 
 
 class StopTrial(NamedTuple):

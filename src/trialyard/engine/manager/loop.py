@@ -274,7 +274,8 @@ class Manager:
         """Run a trial once, from its wait for room to its exit."""
         trial_id, flight = start.trial_id, self._flights[start.trial_id]
         stop = flight.stop
-        launch = Launch(trial_id, start.number, self._channel.admit(trial_id), start.environment)
+        secret = self._channel.admit(trial_id)
+        launch = Launch(trial_id, start.number, secret, start.environment, start.alone)
         exit_ = Exit(problem="Stopped before it started")
         try:
             if start.is_retry:  # the trouble may pass, and what is left of the lost run ends
@@ -314,6 +315,7 @@ class Manager:
                 self.apply(self.search.trial_waits, launch.trial_id, NO_ROOM)
             has_waited = True
             await asyncio.wait([stop], timeout=RETRY_SECONDS)
+        self.backend.cancel_start(launch.trial_id)
         return None
 
     async def _pause(self, trial_id: str) -> None:

@@ -14,7 +14,7 @@ from trialyard.core.errors import InputError
 from trialyard.core.space import has_one_point
 from trialyard.core.status import Status
 from trialyard.core.text import stored_seconds
-from trialyard.engine.backends.base import Exit, Place
+from trialyard.engine.backends.base import CROWDED_GPU, Exit, Place
 from trialyard.engine.manager import commands
 from trialyard.engine.manager.commands import Decision, Message
 from trialyard.engine.manager.past import ADDED_TRIAL, Past
@@ -203,7 +203,8 @@ class Search:
             trial.stop_reason = f"It ended while it was paused. {exit_}"
         if trial.cause and exit_.code != 0 and not trial.stopped_as:
             exit_ = exit_._replace(cause=trial.cause)
-        is_over = trial.stopped_as or trial.has_final or trial.attempts > self._retries
+        has_attempts = trial.attempts <= self._retries + trial.alone or exit_.cause == CROWDED_GPU
+        is_over = trial.stopped_as or trial.has_final or not has_attempts
         if self._is_interrupting and not trial.stopped_as:
             self._set_aside(self.open.pop(trial_id))
         elif was_lost(exit_) and not is_over and self.state.is_live:
@@ -394,7 +395,7 @@ class Search:
         trial.phase, trial.seconds, trial.cause, trial.progress = Phase.WAITING, 0, None, None
         trial.reports.restart()
         start = commands.StartTrial(
-            trial.id, trial.number, trial.record, is_retry, trial.environment
+            trial.id, trial.number, trial.record, is_retry, trial.environment, trial.alone
         )
         self._emit(start)
 
@@ -407,6 +408,9 @@ class Search:
         """Run a trial again in its slot. Neither the budget nor the tuner hears of it."""
         cause = exit_.cause or exit_.signal
         message = f"Attempt {trial.attempts} was lost ({cause}). It runs again."
+        if cause == CROWDED_GPU:
+            trial.alone = True
+            message = "It ran out of GPU memory beside other trials. It runs again alone."
         ending = trial.ending(**exit_.stored(), attempts=trial.attempts)
         self._store(trial, Status.WAITING, ending, message)
         trial.attempts += 1

@@ -87,6 +87,7 @@ class Trial:
     stopped_as: Status | None = None
     stop_reason: str | None = None
     timed_out: bool = False
+    alone: bool = False  # it has run out of GPU memory beside other trials
 
     def __post_init__(self) -> None:
         self.issued: dict[str, Any] = json.loads(self.record)

@@ -43,6 +43,7 @@ PATCHES: dict[str, list[str]] = {
         "python_api.read_spaces_as_meant",
         "python_api.need_no_manager_address",
     ],
+    "nni.experiment.config.training_services.local": ["python_api.allow_spreading_over_gpus"],
     "nni.experiment.config.training_services.remote": ["python_api.drop_password_warning"],
     "nni.experiment.data": ["python_api.describe_every_trial"],
     "nni.experiment.experiment": [

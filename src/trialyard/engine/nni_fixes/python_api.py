@@ -332,6 +332,23 @@ def drop_password_warning(_: ModuleType) -> None:
     warnings.filterwarnings("ignore", "SSH password will be exposed", module=r"nni\.")
 
 
+def allow_spreading_over_gpus(local: ModuleType) -> None:
+    """Accept `maxTrialNumberPerGpu` without `trialGpuNumber`, which NNI has no meaning for.
+
+    Our scheduler then gives each trial the least used card, and lets none wait.
+    """
+
+    @wrap(local.LocalConfig)
+    def _validate_canonical(original: Function, self: Any) -> None:
+        given = self.max_trial_number_per_gpu
+        if self.trial_gpu_number is None and type(given) is int and given > 1:
+            self.max_trial_number_per_gpu = 1
+        try:
+            original(self)
+        finally:
+            self.max_trial_number_per_gpu = given
+
+
 def need_no_manager_address(config: ModuleType) -> None:
     """Let a remote config do without this machine's address.
 

@@ -29,6 +29,7 @@ from trialyard.core.text import printable, say
 from trialyard.engine.backends.ray.connection import move_to_cluster
 from trialyard.engine.config import TIME, TRIALS
 from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.gpus import assign_gpus
 from trialyard.engine.config.loading import load_config
 from trialyard.engine.nni_fixes.access import (
     SLOW_MACHINE_SECONDS,
@@ -191,6 +192,7 @@ def run_search(
     cluster: Cluster | None = None,
     id_: str | None = None,
     watch: Watch | None = None,
+    gpus: float | None = None,
 ) -> Experiment:
     """Run a config's search until it is done, or until `time.time()` reaches `deadline`.
 
@@ -201,6 +203,7 @@ def run_search(
         print(f"warning: {warning}", file=sys.stderr)
     if cluster:
         move_to_cluster(settings, cluster)
+    assign_gpus(settings, None if cluster else gpus)
     manager = ManagerProcess(settings, id_)
     return _run(manager, port, Progress(manager.folder, deadline), overtime, watch)
 
@@ -225,6 +228,8 @@ def resume_search(
         settings = ExperimentConfig(**stored | dict(changes)).canonical_copy()
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"cannot resume {experiment.id}: {error}") from None
+    if "trainingService" in changes:
+        assign_gpus(settings, None)
     manager = ManagerProcess(settings, experiment.folder.name, resumes=True)
     return _run(manager, port, Progress(manager.folder, deadline, experiment), overtime, watch)
 
