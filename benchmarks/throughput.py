@@ -1,19 +1,26 @@
 """Images per second of each network: our loop beside a plain DataLoader loop.
 
     python -m benchmarks.throughput [--repeats 3] [--threads 1] [--device cpu] [NETWORK ...]
+    python -m benchmarks.throughput --kernels
 
 Both loops train the same network on Fashion-MNIST, with the optimiser and batch size of its recipe.
 The plain loop is that of PyTorch's tutorial: a transform for each image, and default settings.
+
+`--kernels` instead takes the CPU time of a step in fp32 and bf16, with and without our own kernels:
+the dense stepper and Winograd's convolution. With ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2
+it shows a processor that has neither AVX-512 nor bf16.
 """
 
 import argparse
 import contextlib
 import dataclasses
 import io
+import itertools
 import multiprocessing
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import torch
 from PIL import Image
@@ -21,10 +28,19 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
+from benchmarks.common import print_table
 from trialyard.data import load
-from trialyard.models import build
+from trialyard.models import build, winograd
 from trialyard.training import Settings, fit
-from trialyard.training.device import pick_device
+from trialyard.training.device import (
+    choose_precision,
+    flush_denormals,
+    has_native_bf16,
+    pick_device,
+    prepare_model,
+)
+from trialyard.training.run import choose_stepper
+from trialyard.training.steps import AutogradStepper, make_optimizer
 
 # network: image side, optimiser, batch size, steps in one timing
 CASES = {
@@ -35,6 +51,15 @@ CASES = {
     "se_resnext101": (64, "sgd", 8, 2),
     "se_resnext152": (64, "sgd", 8, 2),
 }
+# network, options, image side, optimiser, batch size, steps in one timing
+KERNEL_CASES = [
+    ("mlp", {"features": 128}, 28, "sgd", 64, 100),
+    ("mlp", {"features": 1024}, 28, "sgd", 64, 20),
+    ("cnn", {}, 28, "adam", 256, 5),
+    ("small_cnn", {}, 32, "adam", 64, 10),
+    ("residual_convnet", {"width": 32}, 28, "adam", 128, 1),
+    ("se_resnext50", {}, 64, "sgd", 8, 1),
+]
 
 
 class Images(Dataset):
@@ -106,13 +131,50 @@ def time_epoch():
     return time.perf_counter() - started
 
 
+def compare_kernels(repeats):
+    cpu, rows = torch.device("cpu"), []
+    precisions = ["fp32", "bf16"] if has_native_bf16(cpu) else ["fp32"]
+    for network, options, side, optimizer, batch_size, steps in KERNEL_CASES:
+        data = load("fashion-mnist", size=side)
+        batch = next(data.train.batches(batch_size))
+        model = build(network, in_shape=data.shape, outputs=data.outputs, **options)
+        prepare_model(model, cpu, batch[0][:2])
+        steppers, times = {}, {}
+        for precision in precisions:
+            settings = Settings(optimizer=optimizer, momentum=0.9, precision=precision)
+            plain = AutogradStepper(model.train(), make_optimizer(model, settings), precision)
+            steppers[precision, "torch"] = plain
+            if network == "mlp" or (network, precision) == ("residual_convnet", "fp32"):
+                steppers[precision, "ours"] = choose_stepper(model, data, settings)
+        for _ in range(repeats + 1):  # they take turns, and the first builds the kernels
+            for key, stepper in steppers.items():
+                side_limit = winograd.MAX_SIDE if key[1] == "ours" else 0
+                with mock.patch.object(winograd, "MAX_SIDE", side_limit), flush_denormals():
+                    started = time.process_time()
+                    for _ in range(steps):
+                        stepper(*batch, 1e-4)
+                    times.setdefault(key, []).append((time.process_time() - started) / steps)
+        row = {
+            "Network, batch": f"{' '.join(map(str, [network, *options.values()]))}, {batch_size}"
+        }
+        for key in itertools.product(precisions, ("torch", "ours")):
+            taken = times.get(key)
+            row[", ".join(key)] = f"{1000 * statistics.median(taken[1:]):.3g}" if taken else ""
+        rows.append(row | {"auto": choose_precision("auto", model, batch[0], classifies=True)})
+    print_table(rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("networks", nargs="*", metavar="NETWORK", help=", ".join(CASES))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--kernels", action="store_true")
     options = parser.parse_args()
+    if options.kernels:
+        torch.set_num_threads(options.threads)
+        return compare_kernels(options.repeats)
     if unknown := set(options.networks) - set(CASES):
         parser.error(f"unknown network {unknown.pop()!r}; use one of {', '.join(CASES)}")
 

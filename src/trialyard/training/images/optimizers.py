@@ -26,7 +26,8 @@ class Muon:
     costs seconds of imports.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, precision: str = "fp32") -> None:
+        self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32  # of Newton-Schulz
         self.parameters = list(model.parameters())
         self.means = [torch.zeros_like(one) for one in self.parameters]
         self.squares = [torch.zeros_like(one) for one in self.parameters]
@@ -44,7 +45,7 @@ class Muon:
             if weight.dim() == 4:
                 # Batch norm ignores a filter's scale. Fixing it stands in for weight decay.
                 weight.mul_(len(weight) ** 0.5 / weight.norm())
-                nesterov = weight.grad.lerp(mean, MOMENTUM).flatten(1)
+                nesterov = weight.grad.lerp(mean, MOMENTUM).flatten(1).to(self.dtype)
                 weight.sub_(_orthogonalised(nesterov).view(weight.shape), alpha=lr)
             else:
                 square.lerp_(weight.grad.square(), 0.01)

@@ -122,7 +122,7 @@ def _start_training(
     model: nn.Module, examples: Split, recipe: Recipe, until: float
 ) -> Muon | torch.optim.Optimizer:
     if not isinstance(model, Pretrained):
-        return Muon(model.train())
+        return Muon(model.train(), recipe.precision)
     now = time.time()
     head_until = now + (0.8 if recipe.epochs == 0 else 0.4) * (until - now)
     fit_head(model, examples, recipe.smoothing, recipe.seed, head_until)
