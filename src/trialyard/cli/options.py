@@ -29,7 +29,9 @@ class Format(enum.StrEnum):
 
 # For commands that can run their trials on a cluster.
 RAY_HELP = "Run the trials on the Ray cluster at ray://HOST:PORT, or from a node, HOST:PORT."
+SLURM_HELP = "Run each trial as a Slurm job with these options of sbatch, as in '--gpus 1 -t 60'."
 
+Slurm = Annotated[str | None, typer.Option(metavar="OPTIONS", help=SLURM_HELP)]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help=RAY_HELP)]
 Cpus = Annotated[float | None, typer.Option(metavar="N", help="With --ray: CPUs for each trial.")]
 GPUS_HELP = "GPUs for each trial, or a share of one. Default: one each here, with several jobs."

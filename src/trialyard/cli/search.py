@@ -7,7 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from trialyard.cli.options import Budget, Cpus, Detach, ExperimentArgument, Gpus, Jobs, Port, Ray
+from trialyard.cli.options import (
+    Budget,
+    Cpus,
+    Detach,
+    ExperimentArgument,
+    Gpus,
+    Jobs,
+    Port,
+    Ray,
+    Slurm,
+)
 
 COMMAND_HELP = (
     "After --, with a distribution in quotes for each value to tune: uniform(LOW,HIGH), "
@@ -80,6 +90,7 @@ def sweep(
         str | None, typer.Option(metavar="TIME", help="Stops a trial that runs longer.")
     ] = None,
     port: Port = None,
+    slurm: Slurm = None,
     ray: Ray = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
@@ -88,7 +99,7 @@ def sweep(
     """Tune the arguments of any script, unedited."""
     from trialyard.core.process import active_environment
     from trialyard.core.text import parse_duration
-    from trialyard.engine.config.cluster import chosen_cluster
+    from trialyard.engine.config.cluster import chosen_place
     from trialyard.engine.runner.detached import detachable
     from trialyard.sweep.command import Command
     from trialyard.sweep.search import Limits, Rules, objective_of, sweep
@@ -107,7 +118,7 @@ def sweep(
         pattern=pattern,
         metrics_file=metrics_file,
         port=port,
-        cluster=chosen_cluster(ray, cpus, gpus),
+        cluster=chosen_place(slurm, ray, cpus, gpus),
     )
     with detachable(detach):
         run_and_summarize(search)
@@ -116,20 +127,21 @@ def sweep(
 def run(
     config: Annotated[Path, typer.Argument(help="An NNI experiment config.")],
     port: Port = None,
+    slurm: Slurm = None,
     ray: Ray = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
     detach: Detach = False,
 ) -> None:
     """Run a search in the foreground, and print its best trial."""
-    from trialyard.engine.config.cluster import chosen_cluster
+    from trialyard.engine.config.cluster import chosen_place
     from trialyard.engine.runner.detached import detachable
     from trialyard.engine.runner.search import run_search
 
     with detachable(detach):
         run_and_summarize(
             lambda: run_search(
-                config, port=port, cluster=chosen_cluster(ray, cpus, gpus), gpus=gpus
+                config, port=port, cluster=chosen_place(slurm, ray, cpus, gpus), gpus=gpus
             )
         )
 

@@ -217,7 +217,8 @@ RERUN_TUNER = "trialyard.sweep.rerun_tuner.RerunTuner"
 SWEEP_COMMAND = re.compile(r"-m trialyard\.sweep\.\w+_trial .*? --seed=(\d+)")
 # Outside an experiment the warm launcher is only a slower `python`.
 _LAUNCHER = re.compile(
-    r"(?:\A\s*|(?<=\)\); ))(?:'[^']*/trialyard-exec'|(?:\S*/)?trialyard-exec)(?=\s+(?!--ray))"
+    r"(?:\A\s*|(?<=\)\); ))(?:'[^']*/trialyard-exec'|(?:\S*/)?trialyard-exec)"
+    r"(?=\s+(?!--ray|--slurm))"
 )
 _ONE_PLAIN_COMMAND = re.compile(r"""(?:'[^']*'|"[^"$`\\]*"|[^;&|()$`\n'"\\])*""")
 

@@ -15,14 +15,18 @@ from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import OUTPUT, STDERR
 from trialyard.core.objective import Objective
 from trialyard.core.text import assignments, brief, parse_duration, printable, say
-from trialyard.engine.backends.ray.connection import check_capacity
 from trialyard.engine.backends.warm import forks
 from trialyard.engine.config.algorithms import check_space
-from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.cluster import Cluster, Slurm, chosen_place
 from trialyard.engine.config.files import trial_command
 from trialyard.engine.config.findings import Findings
 from trialyard.engine.nni_fixes.python_api import hide_traceback
-from trialyard.engine.runner.search import SearchEnded, SearchInterrupted, resume_search
+from trialyard.engine.runner.search import (
+    SearchEnded,
+    SearchInterrupted,
+    check_cluster,
+    resume_search,
+)
 from trialyard.results.code import Revision, read_revisions, record_revision
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.folders import folders_named, refuse_in_use
@@ -136,6 +140,7 @@ def optimize(
     name: str | None = None,
     seed: int | None = None,
     ray: str | None = None,
+    slurm: str | None = None,
     score: str = LAST,
     progress: str | None = None,
     grace: float | None = None,
@@ -228,16 +233,14 @@ def optimize(
     try:
         objective = search.objective_of(maximize, minimize, require, flag='{}="NAME"')
         seconds = None if budget is None else parse_duration("budget", str(budget))
-        limits, cluster = (
-            search.Limits(trials, seconds, jobs, None if ray else gpus),
-            ray and Cluster(ray, gpus=gpus),
-        )
+        cluster = chosen_place(slurm, ray or None, gpus=gpus)
+        limits = search.Limits(trials, seconds, jobs, None if cluster else gpus)
         longest = None if timeout is None else parse_duration("timeout", str(timeout))
         rules = search.Rules(score, progress, grace, early_stopping, longest)
         _check(function, name, seed)
-        flags = rules.trial_flags(objective, seed) + _worker_flags(reuse_workers, ray)
+        flags = rules.trial_flags(objective, seed) + _worker_flags(reuse_workers, cluster)
         job = pickling.Job(function, _checked_space(space))
-        experiment = _search(job, objective, limits, rules, name, seed, flags, cluster or None)
+        experiment = _search(job, objective, limits, rules, name, seed, flags, cluster)
     except InputError:
         hide_traceback()
         raise
@@ -267,11 +270,12 @@ def _check(function: Any, name: Any, seed: Any) -> None:
         raise InputError(f"seed must be a whole number from 0 to 2^31 - 1, got {seed!r}")
 
 
-def _worker_flags(reuse_workers: Any, ray: str | None) -> list[str]:
+def _worker_flags(reuse_workers: Any, cluster: Cluster | Slurm | None) -> list[str]:
     if not isinstance(reuse_workers, bool):
         raise InputError(f"reuse_workers must be True or False, got {reuse_workers!r}")
-    if reuse_workers and ray:
-        raise InputError("reuse_workers is for trials on this machine; leave it out, or `ray`")
+    if reuse_workers and cluster:
+        where = cluster.flags()[0].lstrip("-")
+        raise InputError(f"reuse_workers is for trials on this machine; leave it out, or `{where}`")
     return [forks.FLAG] * reuse_workers
 
 
@@ -290,7 +294,7 @@ def _search(
     name: str | None,
     seed: int | None,
     flags: list[str],
-    cluster: Cluster | None,
+    cluster: Cluster | Slurm | None,
 ) -> Experiment:
     """Start the search, or go on with the one of this name, and return it when it has ended."""
     deadline = limits.deadline
@@ -298,7 +302,7 @@ def _search(
     pickled = pickling.pickle_job(job, modules)
     earlier = _experiment_to_continue(name, objective, rules, revision) if name else None
     if cluster:
-        check_capacity(cluster, limits.jobs)
+        check_cluster(cluster, limits.jobs)
 
     def prepare(folder: Path) -> dict[str, Any]:
         pickling.write(folder / JOB, pickled)

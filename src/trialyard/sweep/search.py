@@ -31,13 +31,12 @@ from trialyard.core.objective import Direction, Objective
 from trialyard.core.process import SEED_VARIABLE
 from trialyard.core.status import Status
 from trialyard.core.text import brief, printable, say
-from trialyard.engine.backends.ray.connection import check_capacity
 from trialyard.engine.config import ASSESSOR, TUNER
-from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.cluster import Cluster, Slurm
 from trialyard.engine.config.files import as_yaml, trial_command
 from trialyard.engine.config.gpus import gpu_settings
 from trialyard.engine.runner.progress import Progress
-from trialyard.engine.runner.search import SearchFailed, run_search
+from trialyard.engine.runner.search import SearchFailed, check_cluster, run_search
 from trialyard.results.code import record_revision, revision_of
 from trialyard.results.experiment import Experiment
 from trialyard.results.folders import refuse_in_use
@@ -299,7 +298,7 @@ def sweep(
     pattern: str | None,
     metrics_file: str | None,
     port: int | None,
-    cluster: Cluster | None,
+    cluster: Cluster | Slurm | None,
 ) -> Experiment:
     """Search the arguments of a command, and return the finished experiment."""
     deadline = limits.deadline
@@ -308,7 +307,7 @@ def sweep(
         _check_settings(command, Path(command.config))
     LineParser(objective.metrics, pattern)  # which checks the pattern
     if cluster:
-        check_capacity(cluster, limits.jobs)
+        check_cluster(cluster, limits.jobs)
 
     space = space_of(command.parameters)
     first = starting_points(command.parameters, space)

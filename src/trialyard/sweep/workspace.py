@@ -431,9 +431,11 @@ class Workspace:
 def _take_slot(pool: Path) -> tuple[str, int]:
     """Return a copy that no other trial uses, and its lock."""
     pool.mkdir(mode=0o700, parents=True, exist_ok=True)
+    node = os.environ.get("SLURMD_NODENAME", "")  # a cluster's disk may lock only within a node
     for number in itertools.count():
-        lock = os.open(pool / f"{number}.lock", os.O_WRONLY | os.O_CREAT, 0o600)
+        name = f"{node}-{number}" if node else str(number)
+        lock = os.open(pool / f"{name}.lock", os.O_WRONLY | os.O_CREAT, 0o600)
         if try_lock(lock, pool):
             break
         os.close(lock)
-    return str(pool / str(number)), lock
+    return str(pool / name), lock

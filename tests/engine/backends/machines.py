@@ -96,8 +96,9 @@ class Machine:
         for place, script in ((switch, plug), (_enter(self.init.pid, "--net"), address)):
             subprocess.run([*place, "sh", "-c", script], env={"PATH": PATH}, check=True)
 
-    def lab(self):
-        return MachineLab(self)
+    def lab(self, disk=None):
+        """Its folder is on the machine's own disk, unless another is given."""
+        return MachineLab(self, disk or self.disk)
 
     def start_ray(self, *flags, **variables):
         self.ray = self.lab()
@@ -130,8 +131,8 @@ class Machine:
 class MachineLab(Lab):
     """A lab whose programs run on a machine. Its ports cannot be reached from outside."""
 
-    def __init__(self, machine):
-        super().__init__(tempfile.mkdtemp(dir=machine.disk))
+    def __init__(self, machine, disk):
+        super().__init__(tempfile.mkdtemp(dir=disk))
         self.machine = machine
         for name in list(self.env):
             if name.startswith(("RAY_", "XDG_", "TMPDIR", "OMP_")) or name.lower().endswith(

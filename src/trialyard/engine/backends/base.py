@@ -3,9 +3,14 @@
 import abc
 import asyncio
 import contextlib
+import os
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
+from trialyard.core.process import PRECISION_VARIABLE
 
 GRACE_SECONDS = 5  # for a trial to end by itself, once it is told to
 CROWDED_GPU = "GPU memory"  # the cause of a run that found its card full beside other trials
@@ -27,6 +32,8 @@ class Exit(NamedTuple):
     cause: str | None = None  # outside the trial, such as an errno's name
     last_errors: str = ""  # the end of its stderr
     threads: str = ""  # its OMP_NUM_THREADS
+    timed_out: bool = False  # at a limit of its cluster's, which `problem` names
+    was_preempted: bool = False  # it lost its place to others, which uses up no retry
 
     @property
     def signal(self) -> str | None:
@@ -78,6 +85,12 @@ class Launch(NamedTuple):
         }
 
 
+def search_variables() -> dict[str, str]:
+    """Return the search's own variables, for a trial that does not inherit the manager's."""
+    names = DIRECTION_VARIABLE, SCORE_VARIABLE, "TRIALYARD_CUSTOM_TUNER", PRECISION_VARIABLE
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
 class Reporter(NamedTuple):
     """The processes behind a report, by its own word."""
 
@@ -91,6 +104,13 @@ class Run(abc.ABC):
 
     place: Place
     can_pause = False  # whether `pause` may ever succeed
+
+    async def wait_in_queue(self, waits: Callable[[str], None]) -> bool:
+        """Return whether it has begun, once it has left its cluster's queue.
+
+        It calls `waits` with each new reason for waiting. The manager calls `wait` afterwards.
+        """
+        return True
 
     @abc.abstractmethod
     async def wait(self) -> Exit:

@@ -1,12 +1,26 @@
-"""Parses `--ray`, `--cpus` and `--gpus`. Each trial's proxy loads this, so it imports little."""
+"""Parses `--ray` and `--slurm`, which send trials to a cluster, and writes them into commands.
 
+Each trial's `trialyard-exec` may load this, so it imports little.
+"""
+
+import contextlib
+import os
 import re
+import shlex
 
 from trialyard.core.errors import InputError
 
 FLAGS = ("--ray", "--cpus", "--gpus")
+SLURM_FLAG = "--slurm"
+JOB_VARIABLE = "TRIALYARD_SLURM_JOB"  # is set within a trial's batch job
 SMALLEST_SHARE = 0.0001  # Ray's precision
 _ADDRESS = re.compile(r"(?:ray://)?([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", re.ASCII)
+_PYTHON = re.compile(r"(?<![^\s;&|(])(?:[\w./~-]*/)?(?:trialyard-exec|python[\d.]*)(?=\s)")
+# The options of sbatch that would keep us from following a job, with their short forms.
+_RESERVED = {
+    **{"--array": "-a", "--output": "-o", "--error": "-e", "--chdir": "-D", "--wait": "-W"},
+    **{"--clusters": "-M", "--quiet": "-Q", "--wrap": "", "--test-only": ""},
+}
 
 
 class Cluster:
@@ -55,6 +69,34 @@ def check_gpu_amount(gpus: float) -> None:
         raise InputError(f"--gpus must be a whole number or a share of one, got {gpus:g}")
 
 
+class Slurm:
+    """The options of `sbatch` for each trial's job."""
+
+    def __init__(self, options: str) -> None:
+        try:
+            self.options, self.arguments = options.strip(), shlex.split(options)
+        except (ValueError, AttributeError):
+            raise InputError(
+                f"--slurm takes the options of sbatch as one text, such as '--time 60'; "
+                f"got {options!r}"
+            ) from None
+        if self.arguments and not self.arguments[0].startswith("-"):
+            raise InputError(
+                f"--slurm takes the options of sbatch, such as '--partition gpu'; got {options!r}"
+            )
+        for word in self.arguments:
+            name = word.partition("=")[0]  # which sbatch also takes shortened
+            for long, short in _RESERVED.items():
+                if word[:2] == short or (name.startswith("--") and long.startswith(name)):
+                    why = (
+                        "set SLURM_CLUSTERS" if short == "-M" else "trialyard runs each job itself"
+                    )
+                    raise InputError(f"--slurm cannot have {long}; {why}")
+
+    def flags(self) -> list[str]:
+        return [SLURM_FLAG, self.options]
+
+
 def amounts(cpus: float, gpus: float) -> str:
     return f"{cpus:g} CPU{'s' * (cpus != 1)} and {gpus:g} GPU{'s' * (gpus != 1)}"
 
@@ -94,3 +136,67 @@ def _number(given: dict[str, str], flag: str) -> float | None:
         return float(given[flag]) if flag in given else None
     except ValueError:
         raise InputError(f"{flag} must be a number, got {given[flag]!r}") from None
+
+
+def chosen_place(
+    slurm: str | None, ray: str | None, cpus: float | None = None, gpus: float | None = None
+) -> Cluster | Slurm | None:
+    """Return the one cluster that `--slurm` or `--ray` names, or None for this machine."""
+    if slurm is None:
+        return chosen_cluster(ray, cpus, gpus)
+    if ray is not None:
+        raise InputError("give --slurm or --ray, not both")
+    if cpus is not None or gpus is not None:
+        raise InputError("put a trial's needs into --slurm, as in '--cpus-per-task 4 --gpus 1'")
+    return Slurm(slurm)
+
+
+def split_slurm_flag(arguments: list[str]) -> tuple[Slurm | None, list[str]]:
+    """Return the options that the first arguments give `--slurm`, if any, and the rest."""
+    start = int(arguments[:1] == ["-u"])
+    flag, equals, value = "".join(arguments[start : start + 1]).partition("=")
+    if flag != SLURM_FLAG:
+        return None, arguments
+    rest = arguments[start + 1 :]
+    value = value if equals or not rest else rest.pop(0)
+    if rest in ([], ["--"]) or rest[0].startswith((*FLAGS, SLURM_FLAG)):
+        raise InputError("usage: trialyard-exec --slurm 'OPTIONS OF SBATCH' SCRIPT [ARGS]")
+    return Slurm(value), rest if rest[0] == "--" else arguments[:start] + rest
+
+
+def slurm_of(command: str) -> Slurm | None:
+    """Return the options of a trial command's `trialyard-exec --slurm`, if it has one."""
+    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters, words = True, "", []
+    with contextlib.suppress(ValueError):  # the shell will name an open quote
+        words += lexer
+    for place, word in enumerate(words):
+        is_launcher = os.path.basename(word) == "trialyard-exec"
+        if is_launcher and (slurm := split_slurm_flag(words[place + 1 :])[0]):
+            return slurm
+    return None
+
+
+def _is_plain(python: re.Match[str]) -> bool:
+    """Return whether this Python is the search's own, and the first word of the command."""
+    return python.start() == 0 and python[0] in ("trialyard-exec", "python", "python3")
+
+
+def on_cluster(command: str, cluster: Cluster | Slurm) -> str:
+    """Return a trial command with `trialyard-exec` and the cluster's flags for its Python."""
+    launcher, flag = shlex.join(["trialyard-exec", *cluster.flags()]), cluster.flags()[0]
+    found = list(_PYTHON.finditer(command))
+    for one in found:
+        if own := re.match(r"(?:\s+-u)?\s+--(ray|slurm|cpus|gpus)\b", command[one.end() :]):
+            raise InputError(
+                f"the trialCommand has its own --{own[1]}; change it there, or remove it"
+            )
+    # A job can run any command, and on a shared disk a Python's path means that very Python.
+    if isinstance(cluster, Slurm) and not (len(found) == 1 and _is_plain(found[0])):
+        return f"{launcher} -- bash -c {shlex.quote(command)}"
+    if len(found) != 1:
+        raise InputError(
+            f"{flag} needs a trialCommand that runs python or trialyard-exec once; in this one, "
+            f"write `{launcher}` where it belongs"
+        )
+    return command[: found[0].start()] + launcher + command[found[0].end() :]

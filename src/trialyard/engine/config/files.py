@@ -12,7 +12,7 @@ import yaml
 
 from trialyard.core.errors import InputError
 from trialyard.core.files import detect_encoding
-from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.cluster import Cluster, Slurm
 from trialyard.engine.config.findings import Findings
 
 MAX_BYTES = 4 * 2**20  # of a file, and of its content with every alias written out
@@ -218,7 +218,7 @@ def as_yaml(config: dict[str, Any]) -> str:
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
 
 
-def trial_command(module: str, arguments: Sequence[str], cluster: Cluster | None) -> str:
+def trial_command(module: str, arguments: Sequence[str], cluster: Cluster | Slurm | None) -> str:
     """Return the `trialCommand` that runs a module, here or on a cluster."""
     flags = cluster.flags() if cluster else []
     return shlex.join(["trialyard-exec", *flags, "-m", module, *arguments])

@@ -13,8 +13,10 @@ from typing import Any
 from trialyard.core.errors import InputError
 from trialyard.core.files import write_output
 from trialyard.core.text import counted
-from trialyard.engine.config.cluster import FLAGS, split_flags
+from trialyard.engine.config.cluster import FLAGS, slurm_of, split_flags, split_slurm_flag
 from trialyard.engine.config.findings import Findings
+
+NOT_FOR_SLURM = "is for this machine's GPUs; remove it, and ask Slurm, as in --slurm '--gpus 1'"
 
 
 def check_machine(settings: dict[str, Any], findings: Findings) -> None:
@@ -24,8 +26,25 @@ def check_machine(settings: dict[str, Any], findings: Findings) -> None:
         given_retries()
     except InputError as error:
         findings.errors.append(str(error))
+    try:
+        is_on_slurm = check_slurm(settings.get("trialCommand", ""))
+    except InputError as error:
+        return findings.error("trialCommand", str(error))
     if settings.get("trialGpuNumber", 0) > 0 or "gpuIndices" in settings:
+        if is_on_slurm:
+            key = "gpuIndices" if "gpuIndices" in settings else "trialGpuNumber"
+            return findings.error(key, NOT_FOR_SLURM)
         _check_gpus(settings, findings)
+    return None
+
+
+def check_slurm(command: str) -> bool:
+    """Return whether a trial command runs on Slurm, and raise InputError if Slurm refuses it."""
+    if slurm := slurm_of(command):
+        from trialyard.engine.backends.slurm.commands import check_options  # it imports asyncio
+
+        check_options(slurm)
+    return bool(slurm)
 
 
 def _check_script(settings: dict[str, Any], findings: Findings) -> None:
@@ -38,6 +57,8 @@ def _check_script(settings: dict[str, Any], findings: Findings) -> None:
                 script = split_flags([script, *rest])[1][0]
             except InputError as error:
                 findings.error("trialCommand", str(error))
+        elif Path(program).name == "trialyard-exec":
+            script = split_slurm_flag([script, *rest])[1][0]
         runs_python = re.fullmatch(r"python[\d.]*|trialyard-exec", Path(program).name)
         is_plain_path = re.fullmatch(r"\w[\w ./-]*\.py", script)
         if runs_python and is_plain_path and folder.is_dir() and not (folder / script).exists():

@@ -283,8 +283,7 @@ class Manager:
                 await leftovers_ended()
             if run := await self._start_when_there_is_room(launch, stop):
                 flight.run = run
-                self.apply(self.search.trial_started, trial_id, run.place, run.can_pause)
-                ended = asyncio.ensure_future(run.wait())
+                ended = asyncio.ensure_future(self._follow(trial_id, run))
                 either: list[asyncio.Future[Any]] = [ended, stop]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if not ended.done():
@@ -299,6 +298,11 @@ class Manager:
             flight.released.set()
             flight.over.set_result(None)
             self.apply(self.search.trial_exited, trial_id, exit_)
+
+    async def _follow(self, trial_id: str, run: Run) -> Exit:
+        if await run.wait_in_queue(lambda why: self.apply(self.search.trial_waits, trial_id, why)):
+            self.apply(self.search.trial_started, trial_id, run.place, run.can_pause)
+        return await run.wait()
 
     async def _start_when_there_is_room(
         self, launch: Launch, stop: asyncio.Future[None]

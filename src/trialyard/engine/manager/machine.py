@@ -201,9 +201,14 @@ class Search:
         if trial.phase is Phase.PAUSED and not trial.stopped_as:
             trial.stopped_as = Status.SUCCEEDED if trial.has_final else Status.EARLY_STOPPED
             trial.stop_reason = f"It ended while it was paused. {exit_}"
+        if exit_.timed_out and not trial.stopped_as:
+            trial.stopped_as = Status.SUCCEEDED if trial.has_final else Status.EARLY_STOPPED
+            trial.stop_reason, trial.timed_out = f"{exit_.problem}.", not trial.has_final
         if trial.cause and exit_.code != 0 and not trial.stopped_as:
             exit_ = exit_._replace(cause=trial.cause)
-        has_attempts = trial.attempts <= self._retries + trial.alone or exit_.cause == CROWDED_GPU
+        trial.preemptions += exit_.was_preempted
+        has_attempts = trial.attempts <= self._retries + trial.alone + trial.preemptions
+        has_attempts |= exit_.was_preempted or exit_.cause == CROWDED_GPU
         is_over = trial.stopped_as or trial.has_final or not has_attempts
         if self._is_interrupting and not trial.stopped_as:
             self._set_aside(self.open.pop(trial_id))

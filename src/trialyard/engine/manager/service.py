@@ -19,6 +19,7 @@ from trialyard.core.files import DATABASE
 from trialyard.engine.backends.base import Backend
 from trialyard.engine.backends.local import LocalBackend
 from trialyard.engine.backends.servers import Servers
+from trialyard.engine.config.cluster import slurm_of
 from trialyard.engine.manager.loop import Manager
 from trialyard.engine.manager.past import CHANGEABLE, Past, past_of
 from trialyard.engine.manager.store import connect, now, read_environments, read_profile
@@ -108,6 +109,10 @@ def _manager(
 
 
 def _backend(config: dict[str, Any], folder: Path, servers: Servers | None) -> Backend:
+    if servers and (slurm := slurm_of(config["trainingService"]["trialCommand"])):
+        from trialyard.engine.backends.slurm.backend import SlurmBackend
+
+        return SlurmBackend(config, folder, slurm)
     if servers:
         return LocalBackend(config, folder, servers)
     from trialyard.engine.backends.ssh import SshBackend

@@ -75,6 +75,7 @@ class Trial:
     id: str = ""  # given when it first starts
     reports: Reports = field(default_factory=Reports)
     attempts: int = 1
+    preemptions: int = 0  # of those attempts, which use up no retry
     environment: str | None = None
     place: Place | None = None
     phase: Phase = Phase.WAITING

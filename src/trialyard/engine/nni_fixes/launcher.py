@@ -21,7 +21,7 @@ from trialyard.core.files import DATABASE, LATEST
 from trialyard.core.listener import LOOPBACK, PortInUse, bind, chosen_host, to_print
 from trialyard.core.objective import DIRECTION_VARIABLE, SCORE, SCORE_VARIABLE, Objective
 from trialyard.core.process import PRECISION_VARIABLE, activated_path, usable_cores
-from trialyard.engine.config.trials import settle_retries
+from trialyard.engine.config.trials import check_slurm, settle_retries
 from trialyard.engine.nni_fixes.access import issue_token, ui_address
 from trialyard.engine.nni_fixes.registries import MANAGER
 from trialyard.engine.nni_fixes.tools import replace
@@ -137,6 +137,8 @@ def start_patched_manager(launcher: ModuleType) -> None:
 
             raise InputError(left_to_stock_nni(args.mode))
         log, settings = folder / "log", config.json()
+        if action == "resume" and args.mode == "local":  # a new config has been checked
+            check_slurm(settings["trainingService"]["trialCommand"])
         with contextlib.ExitStack() as closing:
             sockets = [one.fileno() for one in _listen(port, closing)]
             lock = closing.enter_context(lock_experiment(folder))

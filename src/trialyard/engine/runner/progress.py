@@ -45,6 +45,7 @@ class Progress:
         self._reports_before = 0
         self._seen: set[str] = set()
         self._running: set[str] = set()
+        self._waiting: set[str] = set()  # for a place to run, such as in a cluster's queue
         self._longest_silence = 0.0  # between two reports of a trial that has ended
         self.best: TrialRecord | None = None
         self.ended: list[TrialRecord] = []  # since the search started or resumed
@@ -64,6 +65,8 @@ class Progress:
             job = self._history.jobs.get(id_)
             is_running = job and job.events[-1].status is Status.RUNNING
             (self._running.add if is_running else self._running.discard)(id_)
+            is_waiting = job and job.events[-1].message.startswith("Waiting")
+            (self._waiting.add if is_waiting else self._waiting.discard)(id_)
             if job and not job.has_ended:
                 self._seen.discard(id_)  # it was killed, and runs again
             elif job and id_ not in self._seen:
@@ -138,6 +141,8 @@ class Progress:
         done = self.done
         count = f"{done}/{self.total} trials" if self.total else counted(done, "trial")
         parts = [f"{count} done"]
+        if self._waiting:
+            parts.append(f"{len(self._waiting)} waiting")
         if self.best:
             parts.append(f"best {brief(self.best.score)} (trial {self.best.number})")
         if silence := self.silence():

@@ -26,11 +26,12 @@ from trialyard.core.listener import LOOPBACK, PortInUse, to_print
 from trialyard.core.process import on_stop_signal
 from trialyard.core.status import SearchStatus
 from trialyard.core.text import printable, say
-from trialyard.engine.backends.ray.connection import move_to_cluster
+from trialyard.engine.backends.ray.connection import check_capacity
 from trialyard.engine.config import TIME, TRIALS
-from trialyard.engine.config.cluster import Cluster
+from trialyard.engine.config.cluster import Cluster, Slurm, on_cluster
 from trialyard.engine.config.gpus import assign_gpus
 from trialyard.engine.config.loading import load_config
+from trialyard.engine.config.trials import NOT_FOR_SLURM
 from trialyard.engine.nni_fixes.access import (
     SLOW_MACHINE_SECONDS,
     credentials,
@@ -189,7 +190,7 @@ def run_search(
     port: int | None = None,
     deadline: float | None = None,
     overtime: float = 0,
-    cluster: Cluster | None = None,
+    cluster: Cluster | Slurm | None = None,
     id_: str | None = None,
     watch: Watch | None = None,
     gpus: float | None = None,
@@ -202,10 +203,31 @@ def run_search(
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if cluster:
-        move_to_cluster(settings, cluster)
+        _move_to_cluster(settings, cluster)
     assign_gpus(settings, None if cluster else gpus)
     manager = ManagerProcess(settings, id_)
     return _run(manager, port, Progress(manager.folder, deadline), overtime, watch)
+
+
+def check_cluster(cluster: Cluster | Slurm, concurrency: int) -> None:
+    """Raise InputError unless the cluster can run a trial."""
+    if isinstance(cluster, Cluster):
+        return check_capacity(cluster, concurrency)
+    from trialyard.engine.backends.slurm.commands import check_options  # it imports asyncio
+
+    return check_options(cluster)
+
+
+def _move_to_cluster(config: ExperimentConfig, cluster: Cluster | Slurm) -> None:
+    """Rewrite an NNI config's command, which the experiment stores, so that a resume has it too."""
+    service, flag = config.training_service, cluster.flags()[0]
+    if getattr(service, "platform", None) != "local":
+        raise InputError(f"{flag} needs `trainingService: {{platform: local}}`")
+    if isinstance(cluster, Slurm) and (config.trial_gpu_number or service.gpu_indices):
+        raise InputError(f"trialGpuNumber or gpuIndices {NOT_FOR_SLURM}")
+    holder = config if config.trial_command else service
+    holder.trial_command = on_cluster(holder.trial_command, cluster)
+    check_cluster(cluster, config.trial_concurrency)
 
 
 def resume_search(

@@ -12,12 +12,11 @@ import pytest
 
 from trialyard.core.errors import InputError
 from trialyard.engine.backends.ray import node_files, uploads
-from trialyard.engine.backends.ray.connection import on_cluster
 from trialyard.engine.backends.ray.node_files import Outputs
 from trialyard.engine.backends.ray.receiver import Curve, Receiver
 from trialyard.engine.backends.ray.transfer import BATCH_BYTES, batches, walk, write_batch
 from trialyard.engine.backends.ray.uploads import Input, Uploads
-from trialyard.engine.config.cluster import Cluster, split_flags
+from trialyard.engine.config.cluster import Cluster, on_cluster, split_flags
 from trialyard.engine.config.loading import load_config
 
 

@@ -5,13 +5,11 @@ import json
 import logging
 import os
 import re
-import shlex
 import socket
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -126,7 +124,6 @@ def no_suitable_node(cluster: Cluster) -> InputError:
 
 
 TIMEOUT_SECONDS = 120
-_PYTHON = re.compile(r"(?<![^\s;&|(])(?:[\w./~-]*/)?(?:trialyard-exec|python[\d.]*)(?=\s)")
 
 
 def query_node_sizes(cluster: Cluster) -> list[tuple[float, float]]:
@@ -144,16 +141,6 @@ def query_node_sizes(cluster: Cluster) -> list[tuple[float, float]]:
     return [(cpus, gpus) for cpus, gpus in answer["sizes"]]
 
 
-def move_to_cluster(config: Any, cluster: Cluster) -> None:
-    """Rewrite an NNI config's command, which the experiment stores, so that a resume has it too."""
-    service = config.training_service
-    if getattr(service, "platform", None) != "local":
-        raise InputError("--ray needs `trainingService: {platform: local}`")
-    holder = config if config.trial_command else service
-    holder.trial_command = on_cluster(holder.trial_command, cluster)
-    check_capacity(cluster, config.trial_concurrency)
-
-
 def check_capacity(cluster: Cluster, concurrency: int) -> None:
     capacity = cluster.capacity(query_node_sizes(cluster))
     if capacity != concurrency:
@@ -162,20 +149,6 @@ def check_capacity(cluster: Cluster, concurrency: int) -> None:
             f"and the search runs {concurrency}",
             file=sys.stderr,
         )
-
-
-def on_cluster(command: str, cluster: Cluster) -> str:
-    """Return a trial command with `trialyard-exec --ray ...` in place of its Python."""
-    found = list(_PYTHON.finditer(command))
-    if len(found) != 1:
-        raise InputError(
-            "--ray needs a trialCommand that runs python or trialyard-exec once; in this one, "
-            f"write `trialyard-exec {shlex.join(cluster.flags())}` where it belongs"
-        )
-    before, after = command[: found[0].start()], command[found[0].end() :]
-    if re.match(r"(\s+-u)?\s+--(ray|cpus|gpus)\b", after):
-        raise InputError("the trialCommand has its own --ray; change it there, or remove it")
-    return f"{before}trialyard-exec {shlex.join(cluster.flags())}{after}"
 
 
 def _answer(cluster: Cluster) -> tuple[dict[str, object], int]:

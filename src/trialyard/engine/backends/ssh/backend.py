@@ -5,7 +5,6 @@ import contextlib
 import inspect
 import logging
 import math
-import os
 import secrets
 import time
 from collections.abc import Awaitable, Coroutine, Mapping
@@ -14,9 +13,7 @@ from typing import Any
 
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import TRIALS
-from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
-from trialyard.core.process import PRECISION_VARIABLE
-from trialyard.engine.backends.base import Backend, Launch, Place, Run
+from trialyard.engine.backends.base import Backend, Launch, Place, Run, search_variables
 from trialyard.engine.backends.gpus import GpuScheduler
 from trialyard.engine.backends.ssh.files import Code, Mirror
 from trialyard.engine.backends.ssh.link import KEEPALIVE_SECONDS, Link, reason
@@ -99,7 +96,6 @@ class Machine:
 OUTAGE_TIMEOUTS = 4  # how long trials wait with no machine, in multiples of a link's timeout
 STRAGGLER_SECONDS = 3  # that a resume waits for the other machines, which may be dead
 FETCH_SECONDS = 10  # that a page waits for a running trial's files
-TUNER_VARIABLES = (DIRECTION_VARIABLE, SCORE_VARIABLE, "TRIALYARD_CUSTOM_TUNER")
 
 
 class SshBackend(Backend):
@@ -175,8 +171,7 @@ class SshBackend(Backend):
     def _run_on(self, machine: Machine, launch: Launch, gpus: dict[str, str]) -> SshRun:
         trial_id, link = launch.trial_id, machine.link
         here, there = self._experiment / TRIALS / trial_id, f"{machine.folder}/trials/{trial_id}"
-        names = (*TUNER_VARIABLES, PRECISION_VARIABLE)
-        variables = {name: os.environ[name] for name in names if name in os.environ}
+        variables = search_variables()
         variables |= gpus | launch.variables(
             self._experiment.name, "remote", machine.code_folder, there, link.port
         )

@@ -15,9 +15,11 @@ from trialyard.engine.backends.warm import protocol
 from trialyard.engine.backends.warm.protocol import ColdStart, connect, is_started
 
 USAGE = """usage: trialyard-exec [--ray ADDRESS [--cpus N] [--gpus N]] [-u] SCRIPT [ARGS...]
+       trialyard-exec --slurm OPTIONS ([-u] SCRIPT | -- PROGRAM) [ARGS...]
 
 As `python`, but started warm. -m MODULE may stand for SCRIPT.
-With --ray it runs on the Ray cluster at HOST:PORT or ray://HOST:PORT."""
+With --ray it runs on the Ray cluster at HOST:PORT or ray://HOST:PORT.
+With --slurm it runs as a job of Slurm, with these options of sbatch."""
 ATTEMPTS = 3
 OLD_PYTHONS = [f"python3.{minor}" for minor in range(9)]
 CLUSTER_FLAGS = ("--ray", "--cpus", "--gpus")  # importing them would slow each local trial
@@ -31,6 +33,10 @@ def main() -> None:
     if arguments[:1] in ([], ["-h"], ["--help"]):
         print(USAGE)
         sys.exit(0 if arguments else 2)
+    if "TRIALYARD_SLURM_JOB" in os.environ or _first_flag(arguments).startswith("--slurm"):
+        from trialyard.engine.backends.slurm import program_for
+
+        _execute(program_for(arguments))
     if is_remote(arguments):
         from trialyard.engine.backends.ray.proxy import run_remotely
 
@@ -39,14 +45,22 @@ def main() -> None:
         exit_as(_run_warm(arguments))
     except ColdStart as reason:
         print(f"trialyard-exec: starting cold, since {reason}", file=sys.stderr, flush=True)
-        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(ignored_by_python, signal.SIG_DFL)
-        os.execv(sys.executable, [sys.executable, *arguments])
+        _execute([sys.executable, *arguments])
+
+
+def _execute(command: list[str]) -> None:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def _first_flag(arguments: list[str]) -> str:
+    return arguments[arguments[0] == "-u" and len(arguments) > 1]
 
 
 def is_remote(arguments: list[str]) -> bool:
-    """Return whether the arguments of `trialyard-exec` name a cluster."""
-    return arguments[arguments[0] == "-u" and len(arguments) > 1].startswith(CLUSTER_FLAGS)
+    """Return whether the arguments of `trialyard-exec` name a Ray cluster."""
+    return _first_flag(arguments).startswith(CLUSTER_FLAGS)
 
 
 def dial(
