@@ -398,6 +398,8 @@ def _no_score_error(experiment: Experiment) -> TrialyardError:
     trial = next(trial for trial in experiment.trials if trial.error)
     lines = [f"no trial has given a score. Trial {trial.number} ended with:"]
     lines += [f"  | {line}" for log in (STDOUT, STDERR) for line in _last_lines(trial.folder / log)]
+    if trial.ending.exit_code is None:  # it was killed or never ran, which its logs do not tell
+        lines.append(str(trial.error))
     if trial.ending.exit_code == NoMetric.exit_code:
         lines.append("Give one of its names as the score, or find the number with --pattern.")
     stored = StoredSweep.of(experiment)
