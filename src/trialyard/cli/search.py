@@ -106,19 +106,20 @@ def sweep(
 
     seconds = None if budget is None else parse_duration("--budget", budget)
     longest = None if timeout is None else parse_duration("--timeout", timeout)
+    cluster = chosen_place(slurm, ray, cpus, gpus)
     environment = None if ray else active_environment()  # a Ray node has its own
     search = functools.partial(
         sweep,
         Command(command or [], config, assignments or [], environment),
         objective_of(maximize, minimize, require),
-        Limits(trials, seconds, jobs or 1, None if ray else gpus),
+        Limits(trials, seconds, jobs or 1, None if cluster else gpus),
         Rules(score, progress, grace, not no_early_stopping, longest),
         name=name,
         seed=seed,
         pattern=pattern,
         metrics_file=metrics_file,
         port=port,
-        cluster=chosen_place(slurm, ray, cpus, gpus),
+        cluster=cluster,
     )
     with detachable(detach):
         run_and_summarize(search)

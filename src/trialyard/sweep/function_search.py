@@ -184,6 +184,9 @@ def optimize(
         seeded by this, or 0, plus its number. Without it, the tuner's suggestions vary by call.
     ray : str, optional
         The address of a Ray cluster on which the trials run, as "HOST:PORT" or "ray://HOST:PORT".
+    slurm : str, optional
+        The options of `sbatch`, such as "--partition gpu --gpus 1 --time 60", with which each trial
+        runs as a Slurm job. The nodes must share this machine's folders. Not with `ray` or `gpus`.
     gpus : float, optional
         The GPUs that each trial reserves, or a share of one, such as 0.5. With 0, trials see none.
         By default, several jobs on this machine get one card each, and a single job sees all.
@@ -200,7 +203,7 @@ def optimize(
         The time after which a trial is stopped, such as "10m", or in seconds.
     reuse_workers : bool, default=False
         Whether a process goes on to the next trial once its own has succeeded. That is faster,
-        but the next trial finds what the function has changed in memory. Not with `ray`.
+        but the next trial finds what the function has changed in memory. Not on a cluster.
 
     Returns
     -------
