@@ -41,6 +41,7 @@ def test_a_tracker_goes_before_a_printed_line_but_not_before_a_pattern():
         [logged(run="logs/val", loss=2), logged(run="logs/Jan02_train", loss=1)],
         [logged(phase="val", loss=2), logged(phase="train", loss=1)],
         ["val loss 2.0", logged(run="logs/train", loss=1)],
+        [*[logged(loss=1)] * 9, "epoch 1/1 val loss 2.0"],
     ],
 )
 def test_a_training_writer_or_row_loses_to_validation(events, name):

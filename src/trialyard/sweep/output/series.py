@@ -230,6 +230,9 @@ def preferred_series(every: Sequence[Series]) -> list[Series]:
         left[:] = [series for series in left if not is_behind(series)] or left
 
     drop(lambda one: one.source.has_records and one.kind.split == TRAIN)
+    # A `loss` that is logged far more often than `val loss` is printed is that of training batches.
+    most = 2 * max((len(one.points()) for one in left if one.kind.split == VALIDATION), default=0)
+    drop(lambda one: one.source.has_records and not one.kind.split and 0 < most < len(one.points()))
     newest = max(series.first.order for series in left)
     drop(lambda one: one.is_before_training and len(one.points()) == 1 and one.first.order < newest)
     source = max(series.source for series in left)
