@@ -10,7 +10,7 @@ from nni.algorithms.hpo.random_tuner import RandomTuner
 from harness import choice
 from simulation import Search
 from trialyard.search import Assessor, Tuner
-from trialyard.search.lengths import Lengths
+from trialyard.search.history import Lengths
 
 SPACE = {"x": {"_type": "uniform", "_value": [0, 1]}}
 
@@ -88,7 +88,7 @@ def test_equal_curves_are_not_stopped():
     assert not search(lambda _: honest(10)({"x": 0.1}), trials=10).killed
 
 
-def test_curves_that_stay_at_chance_are_stopped_though_they_lead_by_a_hair():
+def test_a_trial_that_learns_wins_though_those_at_chance_start_ahead_by_a_hair():
     def train(point):
         rate = 0.02 * (point["x"] < 0.05)
         return [0.69 - 0.003 * point["x"] - rate * epoch**0.5 for epoch in range(50)]
@@ -96,12 +96,7 @@ def test_curves_that_stay_at_chance_are_stopped_though_they_lead_by_a_hair():
     played = search(train, trials=60, mode="minimize")
     learners = [trial for trial in played.trials if trial.point["x"] < 0.05]
     assert min(learners, key=lambda trial: trial.script[-1]) in played.finished
-    assert all(len(trial.curve) <= 2 for trial in played.trials[1:] if trial not in learners)
-
-
-def test_workers_do_not_wait_for_the_first_result_to_leave_chance():
-    played = search(lambda point: [0.1 + 0.001 * point["x"]] * 50, trials=12, workers=4)
-    assert [len(trial.curve) for trial in played.trials] == [50] + [3] * 11
+    assert played.epochs < 0.3 * 60 * 50
 
 
 @pytest.mark.parametrize("epochs", [3, 4, 5, 6, 8, 10, 16, 20, 32])

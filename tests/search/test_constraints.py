@@ -10,7 +10,7 @@ from harness import choice
 from simulation import Search
 from trialyard.core.errors import InputError
 from trialyard.search import Tuner
-from trialyard.search.constraints import COMPARISONS, read_rule
+from trialyard.search.arguments import COMPARISONS, read_rule
 from trialyard.search.encoding import UnitCube
 
 NETS = [{"_name": "plain"}, {"_name": "deep", "depth": 1}, {"_name": "deep", "depth": 2}]

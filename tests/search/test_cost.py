@@ -5,44 +5,19 @@ import statistics
 import pytest
 
 from harness import choice
-from simulation import Search
-from trialyard.search import Tuner, history
+from simulation import ManagedSearch
+from trialyard.search import Tuner
 
 SPACE = {"width": choice(1, 2, 4, 8, 16), "x": {"_type": "uniform", "_value": [0, 1]}}
 EPOCHS = 3
 
 
-class TimedSearch(Search):
-    """Trials take turns by the clock, not by the epoch."""
+def points(score, seconds, seed=0, workers=2):
+    def train(point):
+        return [score(point)] * EPOCHS
 
-    def __init__(self, score, seconds, seed, workers):
-        super().__init__(
-            SPACE, lambda point: [score(point)] * EPOCHS, Tuner(seed=seed), None, workers
-        )
-        self.seconds, self.now, self.due = seconds, 1, {}
-
-    def run(self, trials):
-        while len(self.trials) < trials:
-            self.dispatcher.handle_request_trial_jobs(self.workers - len(self.running))
-            for trial in self.running:
-                self.due.setdefault(trial, self.now + EPOCHS * self.seconds(trial.point))
-            trial = min(self.running, key=self.due.get)
-            self.running.remove(trial)
-            self.now = self.due[trial]
-            while not (event := self._run_epoch(trial)):
-                pass
-            self._end(trial, event)
-        return self
-
-
-@pytest.fixture
-def points(monkeypatch):
-    def search(score, seconds, seed=0, workers=2):
-        timed = TimedSearch(score, seconds, seed, workers)
-        monkeypatch.setattr(history, "monotonic", lambda: timed.now)
-        return timed.run(24).points
-
-    return search
+    settings = {"workers": workers, "trials": 24, "pace": seconds}
+    return ManagedSearch(SPACE, train, Tuner(seed=seed), **settings).run().points
 
 
 def by_x(point):
@@ -57,7 +32,7 @@ def wide_is_quick(point):
     return 16 / point["width"]
 
 
-def test_of_equally_good_points_it_runs_the_quicker(points):
+def test_of_equally_good_points_it_runs_the_quicker():
     def usual_width(seconds):
         late = [point for seed in range(4) for point in points(by_x, seconds, seed)[8:]]
         return statistics.median(point["width"] for point in late)
@@ -66,7 +41,7 @@ def test_of_equally_good_points_it_runs_the_quicker(points):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_slow_point_that_is_clearly_better_still_wins(points, seed):
+def test_a_slow_point_that_is_clearly_better_still_wins(seed):
     def score(point):
         return by_x(point) + point["width"] / 40
 
@@ -75,5 +50,5 @@ def test_a_slow_point_that_is_clearly_better_still_wins(points, seed):
     assert best["x"] == pytest.approx(0.3, abs=0.1)
 
 
-def test_one_trial_at_a_time_repeats_whatever_the_clock_says(points):
+def test_one_trial_at_a_time_repeats_whatever_the_clock_says():
     assert points(by_x, wide_is_slow, workers=1) == points(by_x, wide_is_quick, workers=1)

@@ -2,17 +2,17 @@
 
 import json
 import math
+import random
 import statistics
 from unittest.mock import Mock
 
-import numpy as np
 import pytest
 from nni.algorithms.hpo.medianstop_assessor import MedianstopAssessor
 
 from harness import ROOT, choice
-from simulation import Search
+from simulation import ManagedSearch, Search
 from trialyard.search import Assessor, Tuner
-from trialyard.search.gaussian_process import GaussianProcess
+from trialyard.search.history import best_first
 
 LINE = {"_type": "uniform", "_value": [0, 1]}
 SPACE = dict.fromkeys("xyz", LINE)
@@ -74,14 +74,15 @@ def test_it_gets_the_curves_of_stopped_trials_from_unrepaired_nni_too(lab):
             miss = math.dist([point[name] for name in "xyz"], [0.2, 0.9, 0.7])
             return [1 - miss - 1 / epoch for epoch in range(1, 13)]
 
-        search = Search({SPACE}, rising, Tuner(seed=0), Assessor()).run(trials=20)
-        print(type(search.dispatcher).__name__, json.dumps(search.points))
+        search = Search({SPACE}, rising, tuner := Tuner(seed=0), Assessor()).run(trials=20)
+        played = [[trial.event, trial.curve] for trial in search.trials]
+        known = [[trial.status, trial.curves[0]] for trial in tuner._history.trials]
+        print(json.dumps([type(search.dispatcher).__name__, played, known]))
     """
     last_line = lab.run("python", lab.write("bare.py", script)).stdout.splitlines()[-1]
-    dispatcher, points = last_line.split(" ", 1)
-    repaired = Search(SPACE, rising, Tuner(seed=0), Assessor()).run(trials=20)
-    assert len(repaired.finished) < 20
-    assert (dispatcher, json.loads(points)) == ("MsgDispatcher", repaired.points)
+    dispatcher, played, known = json.loads(last_line)
+    assert {event for event, _ in played} == {"SUCCEEDED", "EARLY_STOPPED"}
+    assert (dispatcher, known) == ("MsgDispatcher", played)
 
 
 def test_a_plain_loop_drives_it_and_another_search_does_not_disturb_it():
@@ -179,36 +180,26 @@ def test_a_wrong_argument_is_refused(arguments, message):
         Tuner(**arguments).update_search_space(SPACE)
 
 
-def test_most_warm_starts_keep_away_from_what_the_earlier_search_found_bad(monkeypatch):
-    space = {"x": choice(*range(12)), "kind": choice("a", "b")}
+@pytest.mark.parametrize("seed", range(12))
+def test_a_warm_start_keeps_away_from_what_the_earlier_search_found_bad(monkeypatch, seed):
+    """However the trials of the earlier search overlapped, which timing decides in a real one."""
+    space, rng = {"x": choice(*range(12)), "kind": choice("a", "b")}, random.Random(seed)
 
     def train(point):
         return [-abs(point["x"] - 9) - (point["kind"] == "a") / 2 - 1 / n for n in range(1, 9)]
 
-    far = 0
-    for seed in range(30):
-        tuner = Tuner(seed=seed)
-        Search(space, train, tuner, Assessor(), workers=2).run()
-        earlier = sorted(tuner._history.trials, key=lambda trial: -trial.final)
-        monkeypatch.setattr("trialyard.search.tuner._earlier_trials", Mock(return_value=earlier))
-        warm = Search(space, train, Tuner(seed=seed, warm_start="earlier"), Assessor()).run(4)
-        far += any(abs(point["x"] - 9) > 2 for point in warm.points[2:])
-    assert far < 30 / 2
+    tuner, pace = Tuner(seed=seed), lambda _: rng.uniform(0.01, 0.1)
+    ManagedSearch(space, train, tuner, Assessor(), workers=2, tells=False, pace=pace).run()
+    earlier = best_first(tuner._history.trials)
+    monkeypatch.setattr("trialyard.search.tuner._earlier_trials", Mock(return_value=earlier))
+    tuner = Tuner(seed=seed, warm_start="earlier")
+    warm = ManagedSearch(space, train, tuner, Assessor(), trials=4, tells=False).run()
+    assert warm.points[0] == {"x": 9, "kind": "b"}
+    assert all(abs(point["x"] - 9) <= 2 for point in warm.points)
 
 
-def test_the_models_gradient_is_that_of_its_posterior():
-    rng = np.random.default_rng(0)
-    features, targets = rng.random((20, 4)), rng.normal(size=20)
-    model = GaussianProcess(np.array([0, 1, 1, 2]))
-    model.fit(features, targets, steps=3)
-    gradient, logs = model._gradient(), model._logs
-
-    def log_posterior(at):
-        model._logs = at
-        model.fit(features, targets, steps=0)
-        prior = ((at - model._prior_mean) / model._prior_deviation) ** 2
-        return (np.linalg.slogdet(model._inverse)[1] - targets @ model._weights - prior.sum()) / 2
-
-    nudges = 1e-5 * np.eye(len(logs))
-    measured = [(log_posterior(logs + d) - log_posterior(logs - d)) / 2e-5 for d in nudges]
-    assert gradient == pytest.approx(measured, abs=1e-4)
+def test_an_empty_space_has_one_point_and_may_grow():
+    search = Search({}, lambda point: [point.get("x", 0)], Tuner(seed=0)).run()
+    assert search.points == [{}]
+    search.dispatcher.handle_update_search_space({"x": LINE})
+    assert max(point["x"] for point in search.run(trials=10).points[1:]) > 0.95

@@ -13,9 +13,8 @@ from trialyard.engine.config.loading import load_config
 pytestmark = pytest.mark.slow
 
 SPACE = {"x": choice(*range(12)), "kind": choice("a", "b")}
-# Each epoch waits for the assessor, which is far quicker than a real epoch.
+# The manager holds a trial at each report until the scheduler has decided, so none needs to sleep.
 TRIAL = """
-    import time
     import nni
 
     point = nni.get_next_parameter()
@@ -24,7 +23,6 @@ TRIAL = """
     loss = abs(point["x"] - 9) + (point["kind"] == "a") / 2
     for epoch in range(1, 9):
         nni.report_intermediate_result(loss + 1 / epoch)
-        time.sleep(0.02)
     nni.report_final_result(loss + 1 / epoch)
 """
 

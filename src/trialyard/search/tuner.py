@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import os
 import secrets
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import nni
-import numpy as np
 from nni.tuner import Tuner as NniTuner
 
 from trialyard.core.errors import InputError, TrialyardError
@@ -18,19 +18,54 @@ from trialyard.core.space import as_in_space, overlaid, point_key
 from trialyard.core.status import Status
 from trialyard.search.arguments import Names, checked_objective, read_rules, why_outside
 from trialyard.search.assessor import Assessor
+from trialyard.search.constants import WARM_START_BEST
 from trialyard.search.encoding import Point, UnitCube
-from trialyard.search.history import History, Outcome, Trial
-from trialyard.search.sampler import Sampler
+from trialyard.search.history import History, Outcome, Progress, Trial, earlier_trials
+from trialyard.search.scheduler import Question, Scheduler
+from trialyard.search.surrogate import Design
 
 _logger = logging.getLogger("nni.tuner")
 
 
 class Tuner(NniTuner):
-    """Bayesian optimisation that also learns from the trials that were stopped early.
+    """Choose parameters by Bayesian optimisation, learning from unfinished trials too.
 
-    `initial_points` run first. `warm_start` is an earlier experiment's id or folder.
-    `constraints` are rules such as `["min_lr", "<", "lr"]`. `maximize` and `minimize` name
-    several metrics, and `require` limits such as `"latency_ms <= 5"`. See docs/search.md.
+    One Gaussian process models the score over the parameters and the progress of a trial. Beside
+    `Assessor`, the tuner also decides which trials pause, go on or stop, within the search's
+    limits. It works beside NNI's assessors, or none, as well. No point runs twice.
+
+    Parameters
+    ----------
+    optimize_mode : {"maximize", "minimize"}, default="maximize"
+        Whether higher or lower scores are better.
+    seed : int, optional
+        Repeats a search that runs one trial at a time and has no time limit.
+    initial_points : list of dict, optional
+        Points that run first, and to their end. An omitted parameter takes the middle of its range.
+    warm_start : str or path, optional
+        An earlier experiment's id or folder. Its two best points run again, and the ranks of its
+        scores inform the model.
+    constraints : list, optional
+        Rules that every point keeps, such as ``["min_lr", "<", "lr"]`` or
+        ``{"if": ["optimizer", "==", "adam"], "then": ["lr", "<=", 0.01]}``.
+    maximize, minimize : str or list of str, optional
+        The metrics that are goals, if the trials report a dictionary of several.
+    require : str or list of str, optional
+        Limits that the best trial must meet, such as ``"latency_ms <= 5"``.
+
+    Raises
+    ------
+    ValueError
+        If an argument is wrong, or `warm_start` names no experiment with a result.
+
+    Examples
+    --------
+    >>> tuner = Tuner("minimize", seed=0)
+    >>> tuner.update_search_space({"x": {"_type": "uniform", "_value": [-1, 3]}})
+    >>> point = tuner.generate_parameters(0)
+    >>> point
+    {'x': 1.0}
+    >>> tuner.receive_trial_result(0, point, point["x"] ** 2)
     """
 
     def __init__(
@@ -61,15 +96,32 @@ class Tuner(NniTuner):
         self._constraints = list(constraints or ())
         self._earlier = _earlier_trials(warm_start, self._objective) if warm_start else []
         self._history = History(self._objective)
-        self._sampler: Sampler | None = None
+        self._scheduler: Scheduler | None = None
         self._starts: list[Point] = []  # the initial points that fit, and a warm start's best
         self._waiting: list[Point] = []  # those of them that may not have run yet
-        self._assessor: Assessor | None = None
+        self._grace: float | None = None  # the assessor's, if this tuner does its work
+        self._assessor: Assessor | None = None  # under NNI's own dispatcher
 
     def update_search_space(self, search_space: dict[str, Any]) -> None:
-        cube = UnitCube(copy.deepcopy(search_space))
-        # The space may be edited while the search runs, but the tuner's arguments cannot be.
-        strict = self._sampler is None and not _is_resuming()
+        """Set the space, or replace it while the search runs.
+
+        Earlier trials inside or near the new space still count. One that lacks a new parameter
+        is taken to have had its middle value.
+
+        Parameters
+        ----------
+        search_space : dict
+            A search space in NNI's format.
+
+        Raises
+        ------
+        ValueError
+            If the space is malformed, or if the initial points or constraints misfit the first
+            space. After an edit, those that no longer fit are skipped with a warning.
+        """
+        self._history.space = space = copy.deepcopy(search_space)
+        cube = UnitCube(space)
+        strict = self._scheduler is None and not _is_resuming()
         rules, problems = read_rules(self._constraints, cube, strict)
         starts = []
         for number, point in enumerate(self._initial_points):
@@ -81,11 +133,15 @@ class Tuner(NniTuner):
             if strict:
                 raise InputError(f"{argument}: {problem}")
             _logger.warning("Ignoring %s: %s", argument, problem)
-        self._sampler = Sampler(cube, rules, self._earlier, self._objective)
-        self._starts = starts + self._sampler.earlier_best()
+        design = Design(self._history, cube, self._earlier)
+        self._scheduler = Scheduler(design, rules, self._seed, self._is_start)
+        self._scheduler.judges, self._scheduler.grace = self._grace is not None, self._grace or 0
+        best = [one for one in design.earlier[:WARM_START_BEST] if math.isfinite(one.score)]
+        self._starts = starts + cube.points(design.rows_of(best))
         self._waiting = list(self._starts)
 
     def generate_multiple_parameters(self, parameter_id_list: list[int], **kwargs: Any) -> Any:
+        """Return a point for each id, or fewer if the space runs out. See `generate_parameters`."""
         # Stock NNI never calls `observe_trial`, so `trial_end` asks the same dispatcher's assessor.
         dispatcher = getattr(kwargs.get("st_callback"), "__self__", None)
         if isinstance(assessor := getattr(dispatcher, "assessor", None), Assessor):
@@ -93,51 +149,125 @@ class Tuner(NniTuner):
         return super().generate_multiple_parameters(parameter_id_list, **kwargs)
 
     def generate_parameters(self, parameter_id: int, **_: Any) -> Point:
-        if self._sampler is None:
+        """Choose the next point to try.
+
+        Parameters
+        ----------
+        parameter_id : int
+            A new id, by which the point's result is reported later.
+
+        Returns
+        -------
+        dict
+            A value for each parameter.
+
+        Raises
+        ------
+        nni.NoMoreTrialError
+            If every point of the space has been tried.
+        """
+        if (scheduler := self._scheduler) is None:
             raise TrialyardError("the tuner has no search space yet; call update_search_space")
-        # A stream for each suggestion, so that a resumed search does not draw the old numbers.
-        rng = np.random.default_rng([self._seed, len(self._history.trials)])
-        point = self._initial_point(self._sampler, rng)
-        point = point or self._sampler.suggest(self._history.trials, rng)
-        if point is None:
-            raise nni.NoMoreTrialError("every point of the search space has been tried")
-        self._history.issue(parameter_id, point)
+        scheduler.is_concurrent |= bool(self._history.open)
+        if (point := self._initial_point(scheduler)) is None:
+            if (row := scheduler.next_row()) is None:
+                raise nni.NoMoreTrialError("every point of the search space has been tried")
+            point = scheduler.design.cube.points(row[None])[0]
+        self._history.trial(parameter_id, point)
         return copy.deepcopy(point)
 
-    def _initial_point(self, sampler: Sampler, rng: np.random.Generator) -> Point | None:
-        trials = self._history.trials
+    def _initial_point(self, scheduler: Scheduler) -> Point | None:
         while self._waiting:
             given = self._waiting.pop(0)
-            has_run = any(_matches(trial, given) for trial in trials)
-            if not has_run and (point := sampler.complete(given, trials, rng)):
-                return overlaid(point, given)  # its numbers exactly as they were typed
+            has_run = any(_matches(trial, given) for trial in self._history.trials)
+            if not has_run and len(rows := scheduler.candidates().completing(given)):
+                point: Point = overlaid(scheduler.design.cube.points(rows[:1])[0], given)
+                return point  # with its numbers exactly as they were typed
         return None
 
     def receive_trial_result(
         self, parameter_id: int, parameters: Point, value: Any, **_: Any
     ) -> None:
+        """Learn a trial's final result.
+
+        Parameters
+        ----------
+        parameter_id : int
+            The id that its point was generated with.
+        parameters : dict
+            Its point.
+        value : float or dict
+            Its score, or its metrics with the score under ``"default"``. NaN counts as the worst.
+        """
         if parameter_id in self._history.by_key:
             self._history.record(parameter_id, parameters, Outcome(Status.RUNNING, final=value))
         else:
             self._history.add_result(parameters, value)
 
     def trial_end(self, parameter_id: int, success: bool, **_: Any) -> None:
+        """Learn that a trial has ended.
+
+        Parameters
+        ----------
+        parameter_id : int
+            The id that its point was generated with.
+        success : bool
+            Whether it ran to its end. A trial that failed without a result counts as the worst.
+        """
         # NNI tells the assessor of a trial's end right before the tuner, if it reported at all.
-        outcome = self._assessor.pop_last_outcome() if self._assessor else None
+        outcome = self._assessor._pop_last_outcome() if self._assessor else None
         outcome = outcome or Outcome(Status.SUCCEEDED if success else Status.FAILED)
         if trial := self._history.by_key.get(parameter_id):
             self._history.record(parameter_id, trial.point, outcome)
 
+    def import_data(self, data: list[Any]) -> None:
+        """Learn results from elsewhere. Their points do not run again.
+
+        Parameters
+        ----------
+        data : list of dict
+            Each has a point under ``"parameter"``, and its score or metrics under ``"value"``.
+        """
+        for result in data:
+            self._history.add_result(result.get("parameter"), result.get("value"))
+
+    # What our dispatcher tells and asks, and NNI's own does not.
+
+    def take_over(self, assessor: Any) -> bool:
+        """Agree to do an assessor's work, if it is ours and no subclass changes its verdicts."""
+        if getattr(type(assessor), "assess_trial", None) is Assessor.assess_trial:
+            self._grace, self._history.progress_metric = assessor._grace, assessor._progress_metric
+        return self._grace is not None
+
+    def observe_curve(
+        self, key: Hashable, point: Any, curve: Sequence[Any], progress: Progress
+    ) -> None:
+        """Learn all of a trial's intermediate results so far."""
+        self._history.add_reports(self._history.trial(key, point), curve, progress)
+
     def observe_trial(self, key: Hashable, point: Any, outcome: Outcome) -> None:
+        """Learn a trial's result, or how it ended."""
         self._history.record(key, point, outcome)
 
     def may_stop_early(self, key: Hashable) -> bool:
+        """Return whether an assessor may stop the trial, which it may not at an initial point."""
         trial = self._history.by_key.get(key)
-        return not (trial and any(_matches(trial, given) for given in self._starts))
+        return not (trial and self._is_start(trial))
 
-    def import_data(self, data: list[Any]) -> None:
-        for result in data:
-            self._history.add_result(result.get("parameter"), result.get("value"))
+    def decide(self, question: dict[str, Any]) -> tuple[Hashable, list[Hashable]]:
+        """Return who gets a slot, as a trial's key, "new" or None, and the trials to stop."""
+        assert self._scheduler
+        trials = self._history.by_key
+        given = {name: question[name] for name in Question._fields}
+        given |= {
+            "trial": trials.get(given["trial"]),
+            "paused": [*map(trials.get, given["paused"])],
+        }
+        run, stop = self._scheduler.decide(Question(**given))
+        return run.key if isinstance(run, Trial) else run, [trial.key for trial in stop]
+
+    def _is_start(self, trial: Trial) -> bool:
+        return any(_matches(trial, given) for given in self._starts)
 
 
 def _matches(trial: Trial, given: Point) -> bool:
@@ -149,8 +279,6 @@ def _is_resuming() -> bool:
 
 
 def _earlier_trials(exp: str | Path, objective: Objective) -> list[Trial]:
-    from trialyard.search.warm_start import earlier_trials
-
     try:
         return earlier_trials(exp, objective)
     except TrialyardError as error:

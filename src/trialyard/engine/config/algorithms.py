@@ -311,12 +311,11 @@ def _problems_in_space(arguments: dict[str, Any], cube: "UnitCube") -> Iterator[
     import numpy as np
 
     from trialyard.search.arguments import read_rules, why_outside
-    from trialyard.search.candidates import Candidates
+    from trialyard.search.sampler import Candidates
 
     rules, problems = read_rules(arguments.get("constraints") or [], cube, strict=True)
     yield from problems
-    nothing = np.empty((0, len(cube.columns)))
-    candidates = Candidates(cube, rules, nothing, np.random.default_rng(0))
+    candidates = Candidates(cube, rules, set(), np.random.default_rng(0))
     if not (has_room := len(candidates.anywhere()) > 0):
         yield "constraints", "no point of the space keeps them all, or too few to find"
     for number, point in enumerate(arguments.get("initial_points") or []):
@@ -331,8 +330,7 @@ def _resolve_warm_start(
 ) -> Iterator["Problem"]:
     """Replace `warm_start` by the earlier experiment's folder, and yield its problems."""
     from trialyard.results.folders import find_folder, is_experiment
-    from trialyard.search.sampler import Sampler
-    from trialyard.search.warm_start import earlier_trials
+    from trialyard.search.history import earlier_trials
 
     given = arguments["warm_start"]
     beside_config = folder / os.path.expanduser(given)
@@ -340,7 +338,8 @@ def _resolve_warm_start(
     try:
         found = find_folder(beside_config if is_path else given)
         arguments["warm_start"] = str(found)  # the tuner runs in another folder
-        if not Sampler(cube, [], earlier_trials(found, ASSUMED)).earlier_best():
+        finished = (one for one in earlier_trials(found, ASSUMED) if one.result)
+        if all(cube.row(trial.point) is None for trial in finished):
             yield "warm_start", "none of its finished trials lies in this search space"
     except TrialyardError as error:
         yield "warm_start", str(error)

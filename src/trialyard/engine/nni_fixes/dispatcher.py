@@ -2,8 +2,11 @@
 
 NNI's hands NaN to both, keeps a stopped trial's score from the tuner, and on resume restarts its
 ids, repeats points, forgets the assessor's history and imports points that have left the space.
+Ours also answers the manager's questions about slots, where the tuner and the assessor are ours.
 """
 
+import enum
+import json
 import logging
 import os
 from collections import Counter
@@ -18,7 +21,7 @@ from nni.runtime.tuner_command_channel import CommandType
 from trialyard.core.objective import DIRECTION_VARIABLE, Objective, is_diverged, score_of
 from trialyard.core.space import as_in_space, contains, point_key
 from trialyard.core.status import Status
-from trialyard.search.history import MultiFidelityTuner, Outcome, TrialObserver
+from trialyard.search.history import MultiFidelityTuner, Outcome, Progress, TrialObserver
 
 _logger = logging.getLogger("nni.dispatcher")
 
@@ -28,12 +31,21 @@ _REPLAYING = ("TpeTuner", "RandomTuner", "GridSearchTuner", "BatchTuner")
 _RELEARNING = ("TpeTuner", "GPTuner", "HyperoptTuner", "MetisTuner", "DNGOTuner")
 
 
+class Scheduling(enum.Enum):
+    """The two commands of a scheduler, which NNI's `CommandType` lacks."""
+
+    Decide = "DE"
+    Decision = "DN"
+
+
 def _objective(algorithm: Any) -> Objective | None:
     mode = getattr(algorithm, "optimize_mode", getattr(algorithm, "_optimize_mode", None))
     return Objective.if_stated(mode)
 
 
 class Dispatcher(msg_dispatcher.MsgDispatcher):
+    """Passes the manager's commands on to a tuner and an assessor, and their answers back."""
+
     def __init__(self, command_channel_url: str, tuner: Any, assessor: Any = None) -> None:
         super().__init__(command_channel_url, tuner, assessor)
         lineage = (c for c in type(tuner).__mro__ if c.__module__.startswith("nni.algorithms."))
@@ -42,7 +54,12 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         configured = Objective.if_stated(os.environ.get(DIRECTION_VARIABLE))
         self._objective = _objective(tuner) or configured or _objective(assessor)
         self._multi_fidelity = tuner if isinstance(tuner, MultiFidelityTuner) else None
-        self._observer = assessor if isinstance(assessor, TrialObserver) else None
+        self._schedules = bool(self._multi_fidelity and self._multi_fidelity.take_over(assessor))
+        self.assessor: Any = None if self._schedules else assessor  # the tuner then does its work
+        if self._schedules:
+            self._channel._receive = self._receive
+        self._observer = self.assessor if isinstance(self.assessor, TrialObserver) else None
+        self._keys: dict[str, Any] = {}  # by which the tuner knows each trial that has reported
         self._space: Any = None
         self._next_id = 0
         self._issued: dict[Any, Any] = {}  # id -> parameters, of trials that the tuner awaits
@@ -57,9 +74,34 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         self._tried_before: Counter[str] = Counter()  # those that the tuner may offer again
         self._results: list[dict[str, Any]] = []
 
+    def _receive(self) -> tuple[Any, Any]:
+        """Return the next command and its content. NNI's channel would refuse a question."""
+        if (command := self._channel._channel.receive()) is None:
+            return None, None
+        kinds = Scheduling if command["type"] == Scheduling.Decide.value else CommandType
+        return kinds(command["type"]), command.get("content", "")
+
+    def process_command(self, command: Any, data: Any) -> None:
+        if command is Scheduling.Decide:
+            self.handle_decide(data)
+        else:
+            super().process_command(command, data)
+
     def handle_initialize(self, data: Any) -> None:
         self._space = data
-        super().handle_initialize(data)
+        _logger.info("Initial search space: %s", data)
+        self.tuner.update_search_space(data)
+        self.send(CommandType.Initialized, '{"schedules": true}' if self._schedules else "")
+
+    def handle_decide(self, data: dict[str, Any]) -> None:
+        """Ask the tuner who gets a slot. It knows trials by other keys than the manager."""
+        assert self._multi_fidelity
+        ids = {self._keys[id_]: id_ for id_ in [data["trial"], *data["paused"]] if id_ is not None}
+        keys = {"trial": self._keys.get(data["trial"])}
+        keys["paused"] = [self._keys[id_] for id_ in data["paused"]]
+        run, stop = self._multi_fidelity.decide(data | keys)
+        decision = {"run": ids.get(run, run), "stop": [ids[key] for key in stop]}
+        self.send(Scheduling.Decision, json.dumps(decision))
 
     def handle_update_search_space(self, data: Any) -> None:
         self._space = data
@@ -118,25 +160,37 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         if data["type"] == "PERIODICAL":
             if data.get("replaces_rest"):
                 self._forget_lost_run(trial_id, data["sequence"])
-            if self._observer:
-                id_ = data["parameter_id"]
-                if trial_id not in self._curves:
-                    point = self._issued.get(id_, self._inherited.get(id_, data.get("parameters")))
-                    self._observer.observe_start(trial_id, self._space, point)
-                self._observer.observe_progress(
-                    trial_id, data.get("progress"), bool(data.get("is_late"))
-                )
-            self._add_point(trial_id, data["sequence"], metric)
+            id_, is_late = data["parameter_id"], bool(data.get("is_late"))
+            point = self._issued.get(id_, self._inherited.get(id_, data.get("parameters")))
+            progress = Progress(data.get("progress"), is_late, data.get("seconds"))
+            self._add_reports(trial_id, id_, point, [(data["sequence"], metric)], progress)
             is_losing = trial_id not in self._stopped and self._should_stop(trial_id)
             if is_losing and self._may_stop(data):
                 self._stopped.add(trial_id)
                 self.send(CommandType.KillTrialJob, nni.dump(trial_id))
         elif data["type"] == "FINAL" and trial_id not in self._finals:
             self._finals[trial_id] = metric
+            if self._multi_fidelity and (id_ := data["parameter_id"]) in self._issued:
+                outcome = Outcome(Status.RUNNING, final=metric, seconds=data.get("seconds"))
+                self._multi_fidelity.observe_trial(id_, self._issued[id_], outcome)
             self._tell_score(data["parameter_id"], trial_id, metric)
 
+    def _add_reports(
+        self, trial_id: str, parameter_id: Any, point: Any, reports: list[Any], progress: Progress
+    ) -> None:
+        """Add pairs of a step and a metric to a curve, and show it to those who follow curves."""
+        if self._observer:
+            if trial_id not in self._curves:
+                self._observer.observe_start(trial_id, self._space, point)
+            self._observer.observe_progress(trial_id, progress.share, progress.is_late)
+        for step, metric in reports:
+            self._add_point(trial_id, step, metric)
+        if self._multi_fidelity:
+            key = self._keys[trial_id] = _key_for_tuner(parameter_id, trial_id)
+            self._multi_fidelity.observe_curve(key, point, self._histories[trial_id][0], progress)
+
     def _may_stop(self, report: dict[str, Any]) -> bool:
-        """A trial that a user has queued has no parameter id, and runs to its end."""
+        """Return whether a report allows a stop. A trial that a user has queued runs to its end."""
         id_, tuner = report["parameter_id"], self._multi_fidelity
         if id_ is None or report.get("is_late") or report.get("progress") == 1:
             return False
@@ -183,13 +237,12 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
 
     def _observe(self, record: Any, trial_id: str, status: Status, final: Any) -> None:
         if self._multi_fidelity:
-            # A trial that was added in the web UI has no parameter id.
-            key = trial_id if record["parameter_id"] is None else record["parameter_id"]
-            outcome = Outcome(status, self._curve(trial_id), final)
+            key = _key_for_tuner(record["parameter_id"], trial_id)
+            outcome = Outcome(status, final=final)
             self._multi_fidelity.observe_trial(key, record.get("parameters"), outcome)
 
     def _usable(self, metric: Any) -> Any:
-        """The metric as an algorithm may see it, or None."""
+        """Return the metric as an algorithm may see it, or None."""
         if is_diverged(metric):
             return self._objective.worst_if_diverged(metric) if self._objective else None
         return metric if self._takes_any_metric or score_of(metric) is not None else None
@@ -224,6 +277,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
 
     def _end_assessment(self, trial_id: str, status: Status, final: Any) -> None:
         self._stopped.discard(trial_id)
+        self._keys.pop(trial_id, None)
         self._histories.pop(trial_id, None)
         curve = self._curves.pop(trial_id, None)
         if curve and self.assessor is not None:
@@ -253,7 +307,7 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
             self.tuner.import_data(usable)
 
     def handle_add_customized_trial(self, data: list[dict[str, Any]]) -> None:
-        """The manager sends this on resume, with every trial so far."""
+        """Learn every trial so far, which the manager sends on resume."""
         for trial in data:
             parameter_id, trial_id = trial["parameter_id"], trial.get("trial_job_id", "")
             if isinstance(parameter_id, int):
@@ -263,11 +317,9 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
                 Status(trial.get("event") or Status.RUNNING),
                 _decoded(trial.get("final")),
             )
-            if self._observer and trial.get("curve"):
-                self._observer.observe_start(trial_id, self._space, trial["parameters"])
-                self._observer.observe_progress(trial_id, trial.get("progress"), is_late=True)
-            for step, text in trial.get("curve") or ():
-                self._add_point(trial_id, step, _decoded(text))
+            if reports := [(step, _decoded(text)) for step, text in trial.get("curve") or ()]:
+                progress = Progress(trial.get("progress"), is_late=True)
+                self._add_reports(trial_id, parameter_id, trial["parameters"], reports, progress)
             self._observe(trial, trial_id, status, final)
             if status is not Status.RUNNING and trial.get("curve"):
                 self._should_stop(trial_id)
@@ -275,6 +327,11 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
             if status is Status.RUNNING and parameter_id is not None:
                 self._inherited[parameter_id] = trial["parameters"]
         self._tried_before = self._tried.copy()
+
+
+def _key_for_tuner(parameter_id: Any, trial_id: str) -> Any:
+    """Return a trial's parameter id, or its own id if a user has queued it and it has none."""
+    return trial_id if parameter_id is None else parameter_id
 
 
 def _decoded(value: Any) -> Any:
@@ -285,4 +342,5 @@ def _decoded(value: Any) -> Any:
 
 
 def install(module: ModuleType) -> None:
+    """Put our dispatcher in the place of NNI's."""
     module.MsgDispatcher = Dispatcher  # type: ignore[attr-defined]
