@@ -1,7 +1,8 @@
-"""Each search behind one interface, and the simulator that plays a task's curves to it.
+"""Each search as a function from a task to the best loss that it finishes within each budget.
 
-`start(number)` gives a point, `goes_on(number, losses)` judges a trial after a step, and
-`end(number, losses, status)` says how it ended.
+Ours runs through the manager's state machine and the dispatcher, once for each budget, since it
+plans for its time limit. A peer runs once, behind one interface: `start(number)` gives a point,
+`goes_on(number, losses)` judges a trial after a step, and `end(number, losses, status)` ends it.
 """
 
 import datetime
@@ -9,9 +10,36 @@ import functools
 import math
 
 from benchmarks.curves.tasks import bounds, is_log, is_whole
+from tests.simulation import ManagedSearch
 from trialyard.core.status import Status
 from trialyard.search import Assessor, Tuner
-from trialyard.search.history import Outcome
+
+
+def trialyard(task, seed, workers, budgets, knows_budget=True, **options):
+    """A budget counts the steps of all workers, so a step takes as many seconds as there are."""
+
+    def train(point):
+        return [loss if math.isfinite(loss) else None for loss in task.curve(point)]
+
+    def search(seconds):
+        algorithms = Tuner("minimize", seed), Assessor("minimize")
+        settings = {"workers": workers, "seconds": seconds, "pace": lambda _: workers}
+        return ManagedSearch(task.space, train, *algorithms, **settings, **options)
+
+    best, played = [], search(None)
+    for budget in budgets:
+        played = (search(budget) if knows_budget else played).run(until=budget)
+        best.append(min((trial.final for trial in played.finished), default=math.inf))
+    return best
+
+
+def peer(make, *arguments):
+    def search(task, seed, workers, budgets):
+        finished = simulate(task, make(*arguments, task, seed), max(budgets), workers)
+        found = ([loss for step, loss in finished if step <= budget] for budget in budgets)
+        return [min(losses, default=math.inf) for losses in found]
+
+    return search
 
 
 def simulate(task, search, steps, workers):
@@ -27,7 +55,7 @@ def simulate(task, search, steps, workers):
             continue
         losses.append(loss)
         goes_on = search.goes_on(number, losses)
-        if len(losses) == task.steps:
+        if len(losses) == len(curve):
             finished.append((step, loss))
             search.end(number, losses, Status.SUCCEEDED)
         elif goes_on:
@@ -37,33 +65,10 @@ def simulate(task, search, steps, workers):
     return finished
 
 
-class Trialyard:
-    """With the calls that the dispatcher makes. A trial `tells` its progress, or does not."""
-
-    def __init__(self, task, seed, tells=True):
-        self.task, self.tells = task, tells
-        self.tuner, self.assessor = Tuner("minimize", seed), Assessor("minimize")
-        self.tuner.update_search_space(task.space)
-        self.points = {}
-
-    def start(self, number):
-        self.points[number] = self.tuner.generate_parameters(number)
-        self.assessor.observe_start(str(number), self.task.space, self.points[number])
-        return self.points[number]
-
-    def goes_on(self, number, losses):
-        share = len(losses) / self.task.steps if self.tells else None
-        self.assessor.observe_progress(str(number), share, is_late=False)
-        return self.assessor.assess_trial(str(number), losses).value
-
-    def end(self, number, losses, status):
-        final = losses[-1] if status is Status.SUCCEEDED else None
-        self.tuner.observe_trial(number, self.points[number], Outcome(status, losses, final))
-        self.assessor.trial_end(str(number), status is Status.SUCCEEDED)
-
-
 def optuna_point(trial, space):
     def suggest(name, spec):
+        if spec["_type"] == "choice":
+            return trial.suggest_categorical(name, spec["_value"])
         draw = trial.suggest_int if is_whole(spec) else trial.suggest_float
         return draw(name, *bounds(spec), log=is_log(spec))
 
@@ -139,11 +144,13 @@ class SyneTune:
 
 
 SEARCHES = {
-    "trialyard": Trialyard,
-    "trialyard-without-progress": functools.partial(Trialyard, tells=False),
-    "optuna-tpe-hyperband": functools.partial(Optuna, "TPESampler", "hyperband"),
-    "optuna-random-halving": functools.partial(Optuna, "RandomSampler", "halving"),
-    "syne-tune-asha": functools.partial(SyneTune, "ASHA"),
-    "syne-tune-cqr": functools.partial(SyneTune, "ASHACQR"),
-    "random": functools.partial(Optuna, "RandomSampler", "none"),
+    "trialyard": trialyard,
+    "trialyard-without-limit": functools.partial(trialyard, knows_budget=False),
+    "trialyard-without-pauses": functools.partial(trialyard, room=0),
+    "trialyard-without-progress": functools.partial(trialyard, tells=False),
+    "optuna-tpe-hyperband": peer(Optuna, "TPESampler", "hyperband"),
+    "optuna-random-halving": peer(Optuna, "RandomSampler", "halving"),
+    "syne-tune-asha": peer(SyneTune, "ASHA"),
+    "syne-tune-cqr": peer(SyneTune, "ASHACQR"),
+    "random": peer(Optuna, "RandomSampler", "none"),
 }

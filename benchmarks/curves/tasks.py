@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-FAMILIES = ("taskset", "boosting", "lcbench")
+FAMILIES = ("taskset", "boosting", "lcbench", "lengths")
+SHORTEST, LONGEST = 5, 50  # steps, where a parameter sets a run's length
 LCBENCH_RUNS, LCBENCH_STEPS = 1000, 52
 LCBENCH_SPACE = {  # in the order of the surrogate's inputs
     "batch_size": {"_type": "qloguniform", "_value": [16, 512, 1]},
@@ -62,7 +63,28 @@ class Task:
         return float(min(1, (loss - self.best) / (self.median - self.best)))
 
 
+class TaskWithLengths:
+    """A task with one more parameter, `steps`, after which a run ends with its loss there."""
+
+    def __init__(self, task):
+        self.name, self.steps, self._task = task.name, LONGEST, task
+        lengths = {"_type": "qloguniform", "_value": [SHORTEST, LONGEST, 1]}
+        self.space = task.space | {"steps": lengths}
+        drawn = _draws(lengths, np.random.default_rng(0)).astype(int)
+        self.best = task.losses[:, SHORTEST - 1 : LONGEST].min()
+        self.median = np.median(task.losses[np.arange(len(drawn)), drawn - 1])
+
+    def curve(self, point):
+        return self._task.curve(point)[: point["steps"]]
+
+    regret = Task.regret
+
+
 def load(folder, family):
+    """Return a family's tasks."""
+    if family == "lengths":
+        tasks = load(folder, "boosting")
+        return list(map(TaskWithLengths, tasks + load(folder, "lcbench")[: len(tasks)]))
     if family == "lcbench":
         return list(_snapped_lcbench(folder / "lcbench"))
     space, tasks = json.loads((folder / "curves" / family / "space.json").read_text()), []
