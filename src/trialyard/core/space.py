@@ -205,6 +205,17 @@ def syntax_problems(spec: dict[str, Any]) -> Iterator[str]:
 Keys = tuple[str, ...]  # those that lead to a value in nested dictionaries
 
 
+def values_of(distribution: Distribution | None, most: int) -> list[Any]:
+    """List a plain choice's options or a range's whole numbers, or nothing if there are more."""
+    if isinstance(distribution, Choice):
+        is_plain = not any(map(is_nested, distribution.options))
+        return distribution.options if is_plain and len(distribution.options) <= most else []
+    if not (distribution and distribution.is_whole and distribution.step):
+        return []
+    (low, high), step = distribution.bounds, int(distribution.step)
+    return list(range(int(low), int(high) + 1, step)) if (high - low) / step < most else []
+
+
 def condition_of(spec: Any) -> tuple[str, list[Any]] | None:
     """Return the parameter on which this one depends, and its values that switch this one on."""
     condition = spec.get(CONDITION) if has_type(spec) else None

@@ -106,7 +106,8 @@ class History:
             if id_ and id_ not in self.jobs:
                 self.jobs[id_] = Job(id_, len(self.jobs) if number is None else number, {})
             if job := self.jobs.get(id_):
-                if not job.issued and isinstance(data, dict):
+                # An Optuna objective's values take the place of those that the tuner proposed.
+                if isinstance(data, dict) and (not job.issued or data.get("asked")):
                     job.issued = data
                 if event != "ADD_HYPERPARAMETER" or not job.events:
                     job.events.append(Event.of_row(when, event, data, message))

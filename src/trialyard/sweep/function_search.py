@@ -1,19 +1,21 @@
 """`trialyard.optimize`, a search over the argument of a function, and its result."""
 
+import functools
 import html
 import inspect
 import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import OUTPUT, STDERR
-from trialyard.core.objective import Objective
+from trialyard.core.objective import DIRECTIONS, Direction, Objective, listed
+from trialyard.core.space import is_alike
 from trialyard.core.text import assignments, brief, parse_duration, printable, say
 from trialyard.engine.backends.warm import forks
 from trialyard.engine.config.algorithms import check_space
@@ -32,9 +34,9 @@ from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.folders import folders_named, refuse_in_use
 from trialyard.results.records import by_cause, log_tail
 from trialyard.search.arguments import Names
-from trialyard.sweep import pickling, search
+from trialyard.sweep import optuna_trial, pickling, search
 from trialyard.sweep.code import code_of
-from trialyard.sweep.function_space import Space, read_space
+from trialyard.sweep.function_space import Space, labelled, read_space
 from trialyard.sweep.output.curve import LAST
 
 if TYPE_CHECKING:
@@ -44,6 +46,8 @@ MODULE = "trialyard.sweep.function_trial"
 JOB = "function.pickle"  # in the experiment's folder
 TRACEBACK_BYTES = 8000
 SHOWN_TRIALS = 5
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,8 @@ class Result:
             best = experiment.best()
             assert best.score is not None
             folder = best.folder / OUTPUT
-            parameters = space.values(best.parameters, folder)
+            parameters = space.values(best.parameters, folder if space.specs else None)
+            parameters |= optuna_trial.chosen_objects(best.folder)
             self.best = BestTrial(best.number, parameters, best.score, best.metrics, folder)
             values = assignments(best.parameters)
             self._lines.append(f"Best: trial {best.number}, score {brief(best.score)}, {values}")
@@ -127,9 +132,26 @@ class Result:
         return f"<p>{lines}</p>{shown.to_html(index=False)}"
 
 
+class _WrittenFirst(list[str]):
+    """The metrics to minimize, in a call that names them before those to maximize."""
+
+
+def _noting_the_order_of_goals(function: Function) -> Function:
+    """Let `optimize` know the order of its keywords, which is that of an objective's tuple."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if [name for name in keywords if name in DIRECTIONS] == ["minimize", "maximize"]:
+            keywords["minimize"] = _WrittenFirst(listed(keywords["minimize"]))
+        return function(*arguments, **keywords)
+
+    return cast(Function, call)
+
+
+@_noting_the_order_of_goals
 def optimize(
-    function: Callable[[dict[str, Any]], Any],
-    space: Mapping[str, Any],
+    function: Callable[[Any], Any],
+    space: Mapping[str, Any] | None = None,
     *,
     maximize: Names = None,
     minimize: Names = None,
@@ -139,6 +161,7 @@ def optimize(
     jobs: int = 1,
     name: str | None = None,
     seed: int | None = None,
+    start: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     ray: str | None = None,
     slurm: str | None = None,
     score: str = LAST,
@@ -160,11 +183,17 @@ def optimize(
         Takes a dict of parameters, and returns a number or a dict of metrics. A generator yields
         one of those after each epoch, which lets poor trials be stopped early. The function and
         all that it refers to must be picklable by cloudpickle.
-    space : dict
+
+        With no `space`, it is an Optuna objective: it takes a trial, asks that for its parameters
+        with `suggest_float`, `suggest_int` and `suggest_categorical`, and may `report` scores and
+        raise `optuna.TrialPruned`. For several goals it returns a tuple, in the order in which
+        this call names them.
+    space : dict, optional
         For each parameter, a distribution such as "loguniform(1e-5, 1e-1)", "uniform(0, 1)",
         "int(1, 8)", "logint(16, 1024)" or "choice(adam, sgd)"; a list of options; a dict of
         further parameters; NNI's `{"_type": ..., "_value": ...}`; or a constant. "{trial_dir}" in
-        a text stands for the folder of the trial's files.
+        a text stands for the folder of the trial's files. "uniform(0, 1) if optimizer=sgd" exists
+        only under that option, and "{lr}" or "{lr}/10" follows another parameter.
     maximize, minimize : str or list of str, optional
         The metrics to optimize, of which one at least must be given. The score is the first to
         maximize, or else the first to minimize. A bare number from the function takes its name.
@@ -182,6 +211,8 @@ def optimize(
     seed : int, optional
         Seeds the tuner, from 0 to 2**31 - 1. Each trial starts with `random`, NumPy and torch
         seeded by this, or 0, plus its number. Without it, the tuner's suggestions vary by call.
+    start : dict or list of dict, optional
+        Points to try first, written as the function gets them. They may leave parameters out.
     ray : str, optional
         The address of a Ray cluster on which the trials run, as "HOST:PORT" or "ray://HOST:PORT".
     slurm : str, optional
@@ -242,12 +273,16 @@ def optimize(
         rules = search.Rules(score, progress, grace, early_stopping, longest)
         _check(function, name, seed)
         flags = rules.trial_flags(objective, seed) + _worker_flags(reuse_workers, cluster)
-        job = pickling.Job(function, _checked_space(space))
+        job = pickling.Job(function, _checked_space(space, start))
+        if space is None:
+            flags += _returned_goals(function, objective, isinstance(minimize, _WrittenFirst))
         experiment = _search(job, objective, limits, rules, name, seed, flags, cluster)
     except InputError:
         hide_traceback()
         raise
     _show_failures(experiment)
+    if space is None:
+        _warn_of_changed_starts(experiment, job.space.starts)
     if experiment.trials and (problem := experiment.why_no_best()):
         print(f"warning: {problem}", file=sys.stderr)
     if note := search.note_on_best_value(experiment, 'score="best"'):
@@ -265,7 +300,8 @@ def _check(function: Any, name: Any, seed: Any) -> None:
         inspect.signature(function).bind({})
     except (TypeError, ValueError):
         raise InputError(
-            f"the function must take one argument, the dict of parameters; got {function!r:.80}"
+            f"the function must take one argument, its parameters or its trial; "
+            f"got {function!r:.80}"
         ) from None
     if name is not None and not (isinstance(name, str) and name):
         raise InputError(f"name must be text, got {name!r}")
@@ -282,11 +318,45 @@ def _worker_flags(reuse_workers: Any, cluster: Cluster | Slurm | None) -> list[s
     return [forks.FLAG] * reuse_workers
 
 
-def _checked_space(given: Mapping[str, Any]) -> Space:
+def _checked_space(given: Mapping[str, Any] | None, start: Any) -> Space:
+    """Return the space with its first points. That of an Optuna objective is still empty."""
+    points = listed(start)
+    if not all(isinstance(point, Mapping) and point for point in points):
+        raise InputError(
+            f'start must be a list of points, as in [{{"lr": 0.1}}]; got {start!r:.80}'
+        )
+    if given is None:
+        stored = [{name: labelled([x])[0][0] for name, x in point.items()} for point in points]
+        return Space(starts=stored)
     space, findings = read_space(given), Findings("space")
     check_space(space.specs, {}, findings)
     findings.raise_errors()
+    for place, point in enumerate(points):
+        space.add_start(point, f"start[{place}]")
     return space
+
+
+def _returned_goals(function: Any, objective: Objective, minimizes_first: bool) -> list[str]:
+    """Return the flags that name the values of an Optuna objective, in their order."""
+    if inspect.isgeneratorfunction(function):
+        raise InputError("a generator needs a space; an Optuna objective calls trial.report")
+    first = Direction.MINIMIZE if minimizes_first else Direction.MAXIMIZE
+    goals = sorted(objective.goals, key=lambda goal: goal.direction is not first)
+    if len(goals) > 1:
+        say(f"The objective's values are read as ({', '.join(goal.metric for goal in goals)}).")
+    return list(map(optuna_trial.goal_flag, goals))
+
+
+def _warn_of_changed_starts(experiment: Experiment, starts: list[dict[str, Any]]) -> None:
+    """Name the values of `start` that an objective did not ask for, or not with such a range."""
+    for place, (given, trial) in enumerate(zip(starts, experiment.trials, strict=False)):
+        got = trial.parameters
+        lost = {n: x for n, x in given.items() if n not in got or not is_alike(got[n], x)}
+        if lost and trial.was_evaluated:
+            say(
+                f"warning: trial {trial.number} did not get {assignments(lost)} of start[{place}], "
+                "since the objective asked for no such name or value."
+            )
 
 
 def _search(
@@ -303,7 +373,7 @@ def _search(
     deadline = limits.deadline
     revision, modules = code_of(job.function, job.space.objects)
     pickled = pickling.pickle_job(job, modules)
-    earlier = _experiment_to_continue(name, objective, rules, revision) if name else None
+    earlier = _experiment_to_continue(name, objective, flags, revision) if name else None
     if cluster:
         check_cluster(cluster, limits.jobs)
 
@@ -316,7 +386,10 @@ def _search(
     try:
         if earlier:
             changes = prepare(earlier.folder) | limits.settings(spent=earlier.seconds)
-            changes |= rules.settings() | {"searchSpace": job.space.specs}
+            changes |= rules.settings() | {"searchSpace": job.space.specs or earlier.space}
+            if job.space.starts not in ([], _first_points(earlier)):
+                say(f"note: {earlier.id} has begun, so its first points stay as they were.")
+                job.space.starts.clear()
             if changes["assessor"]:
                 changes["assessor"]["classArgs"] |= search.tuner_arguments(objective)
                 changes["assessor"]["codeDirectory"] = os.getcwd()
@@ -340,7 +413,7 @@ def _search(
 
 
 def _experiment_to_continue(
-    name: str, objective: Objective, rules: search.Rules, revision: Revision
+    name: str, objective: Objective, flags: list[str], revision: Revision
 ) -> Experiment | None:
     """Return the earlier search of this name, if its scores compare with the new ones."""
     if not (folders := folders_named(name)):
@@ -349,8 +422,7 @@ def _experiment_to_continue(
     refuse_in_use(earlier.folder)
     is_ours = MODULE in earlier.trial_command and (earlier.folder / JOB).exists()
     words = shlex.split(earlier.trial_command) if is_ours else []
-    flags = [word for word in words if word.startswith(("--metric=", "--score=", "--direction="))]
-    has_metrics = flags == rules.flags(objective)
+    has_metrics = _flags_of_the_score(words) == _flags_of_the_score(flags)
     if not has_metrics or earlier.objective.arguments != search.tuner_arguments(objective):
         raise InputError(
             f"name={name!r} is that of {earlier.id}, which is no call of optimize with these "
@@ -363,6 +435,15 @@ def _experiment_to_continue(
         )
         return None
     return earlier
+
+
+def _flags_of_the_score(words: list[str]) -> list[str]:
+    meaningful = ("--metric=", "--score=", "--direction=", "--returns=")
+    return [word for word in words if word.startswith(meaningful)]
+
+
+def _first_points(experiment: Experiment) -> list[dict[str, Any]]:
+    return list(experiment.config["tuner"]["classArgs"].get("initial_points") or [])
 
 
 def _show_failures(experiment: Experiment) -> None:

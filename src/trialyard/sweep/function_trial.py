@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
@@ -16,8 +17,8 @@ import psutil
 
 from trialyard.core.process import set_progress, trial_seed
 from trialyard.engine.backends.warm.forks import take_next_trial
-from trialyard.engine.nni_fixes.reporting import report_if_io_error
-from trialyard.sweep import NoMetric, SearchMustStop, pickling
+from trialyard.engine.nni_fixes.reporting import PRUNED, report_if_io_error, send_command
+from trialyard.sweep import NoMetric, SearchMustStop, optuna_trial, pickling
 from trialyard.sweep.output.curve import Scorer
 from trialyard.sweep.trial_setup import (
     TrialContext,
@@ -29,6 +30,7 @@ from trialyard.sweep.trial_setup import (
 
 __preload__ = "trialyard.sweep.trial_setup:load_function"  # for the warm server
 
+PRUNING_SECONDS = 2  # of the five that a stopped trial has, so that it can still keep its files
 REMEDY = (
     'Save under a relative path, or in the folder that "out": "{trial_dir}" in the space gives.'
 )
@@ -48,18 +50,48 @@ def main() -> None:
 
 def _run(job: pickling.Job, flags: argparse.Namespace) -> None:
     """Call the function with the next parameters, and report its result."""
-    stops: list[int] = []
+    interrupts, scorer = _Interrupts(), scorer_of(flags)
     set_progress(None)
-    with stopping_the_search(), _in_working_copy():
-        parameters = job.space.values(nni.get_next_parameter(), output_folder())
-        _seed(trial_seed(flags.seed))
-        with _recording_interrupts(stops):
-            result, scorer = job.function(parameters), scorer_of(flags)
-            if isinstance(result, Generator):
-                result = _follow(result, flags, scorer)
-        report = scorer.result(_metrics(result, *flags.metric))
-    set_progress(None if stops else 1)  # so a stop that comes from now on costs it nothing
-    nni.report_final_result(report)
+    try:
+        with stopping_the_search(), _in_working_copy():
+            proposal = nni.get_next_parameter()
+            _seed(trial_seed(flags.seed))
+            with interrupts:
+                if flags.returns:
+                    result = _call_objective(job, proposal, flags, scorer, interrupts)
+                else:
+                    result = job.function(job.space.values(proposal, output_folder()))
+                    if isinstance(result, Generator):
+                        result = _follow(result, flags, scorer)
+                    result = _metrics(result, *flags.metric)
+    except Exception as error:
+        if not optuna_trial.is_pruning(error):
+            raise
+        send_command({"type": PRUNED, "reason": str(error)})
+        raise KeyboardInterrupt from None
+    set_progress(None if interrupts.has_come else 1)  # so a stop from now on costs it nothing
+    nni.report_final_result(scorer.result(result))
+
+
+def _call_objective(
+    job: pickling.Job,
+    proposal: Mapping[str, Any],
+    flags: argparse.Namespace,
+    scorer: Scorer,
+    interrupts: "_Interrupts",
+) -> dict[str, Any]:
+    """Call an Optuna objective with its trial, and return its metrics."""
+
+    def send_report(metrics: dict[str, Any]) -> bool:
+        with interrupts.deferred():
+            _report(metrics, flags, scorer)
+        return interrupts.has_come
+
+    number = int(os.environ.get("NNI_TRIAL_SEQ_ID") or 0)
+    goals = list(map(optuna_trial.read_goal, flags.returns))
+    trial = optuna_trial.Trial(number, proposal, trial_seed(flags.seed), goals, send_report)
+    result = optuna_trial.result_of(trial, job.function(trial))
+    return result | _metrics(result, *flags.metric)
 
 
 @contextlib.contextmanager
@@ -91,19 +123,37 @@ def _in_working_copy() -> Iterator[None]:
             context.keep_files()
 
 
-@contextlib.contextmanager
-def _recording_interrupts(stops: list[int]) -> Iterator[None]:
-    """Add each SIGINT to `stops`, since a function may catch it and return an early score."""
+class _Interrupts:
+    """Notes a SIGINT, since a function may catch it and return an early score."""
 
-    def interrupt(number: int, _: Any) -> None:
-        stops.append(number)
-        raise KeyboardInterrupt
+    def __init__(self) -> None:
+        self.has_come = self._is_deferred = False
 
-    signal.signal(signal.SIGINT, interrupt)
-    try:
-        yield
-    finally:
+    def __enter__(self) -> None:
+        signal.signal(signal.SIGINT, self._interrupt)
+
+    def __exit__(self, *_: object) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def _interrupt(self, *_: object) -> None:
+        self.has_come = True
+        if not self._is_deferred:
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Hold back a stop that comes within, so that an objective can prune itself."""
+        if self.has_come:  # and it has not done so
+            raise KeyboardInterrupt
+        self._is_deferred = True
+        try:
+            yield
+        finally:
+            self._is_deferred = False
+        if self.has_come:
+            timer = threading.Timer(PRUNING_SECONDS, os.kill, [os.getpid(), signal.SIGINT])
+            timer.daemon = True
+            timer.start()
 
 
 def _seed(seed: int) -> None:
@@ -124,14 +174,20 @@ def _follow(steps: Generator[Any, None, Any], flags: argparse.Namespace, scorer:
                 if isinstance(end.value, Mapping):
                     return {**(last or {}), **end.value}
                 return last if end.value is None else {**(last or {}), metric: end.value}
-            last = _metrics(step, metric, *filter(None, [flags.progress]))
-            if flags.progress and not 0 <= last[flags.progress] <= 1:
-                raise SearchMustStop(
-                    f"progress={flags.progress!r} must be a share from 0 to 1, and was "
-                    f"{last[flags.progress]}"
-                )
-            set_progress(last[flags.progress] if flags.progress else None)
-            nni.report_intermediate_result(scorer.add(last))
+            last = _report(step, flags, scorer)
+
+
+def _report(step: Any, flags: argparse.Namespace, scorer: Scorer) -> dict[str, Any]:
+    """Send one point of the curve, and return its metrics."""
+    metrics = _metrics(step, flags.metric[0], *filter(None, [flags.progress]))
+    if flags.progress and not 0 <= metrics[flags.progress] <= 1:
+        raise SearchMustStop(
+            f"progress={flags.progress!r} must be a share from 0 to 1, and was "
+            f"{metrics[flags.progress]}"
+        )
+    set_progress(metrics[flags.progress] if flags.progress else None)
+    nni.report_intermediate_result(scorer.add(metrics))
+    return metrics
 
 
 def _metrics(result: Any, score: str, *others: str) -> dict[str, Any]:

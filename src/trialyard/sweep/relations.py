@@ -13,10 +13,10 @@ from trialyard.core.space import (
     CONDITION,
     Choice,
     condition_of,
-    is_nested,
     is_number,
     parse,
     point_key,
+    values_of,
     without_inactive,
 )
 from trialyard.sweep.distributions import NUMBER, Condition, Parameter, read_option
@@ -45,9 +45,7 @@ class Follower(NamedTuple):
     def check(self, specs: Mapping[str, Any]) -> None:
         """Raise InputError unless every trial of this space can compute the value."""
         if self.name not in specs:
-            raise InputError(
-                f"no tuned parameter is named {self.name}; {suggest(self.name, specs)}"
-            )
+            raise _unknown(self.name, specs)
         if not self.operation:
             return
         followed = parse(specs[self.name])
@@ -111,13 +109,8 @@ def _values_meeting(condition: Condition, parameters: Mapping[str, Parameter]) -
 
 
 def _all_values(name: str, parameter: Parameter) -> list[Any]:
-    found = parse(parameter.spec)
-    if isinstance(found, Choice) and not any(map(is_nested, found.options)):
-        return found.options
-    if found and not isinstance(found, Choice) and found.is_whole and found.step:
-        low, high = found.bounds
-        if (high - low) / found.step < MOST_VALUES:
-            return list(range(int(low), int(high) + 1, int(found.step)))
+    if values := values_of(parse(parameter.spec), MOST_VALUES):
+        return values
     raise InputError(f"{name} must be a plain choice, or up to {MOST_VALUES:,} whole numbers")
 
 

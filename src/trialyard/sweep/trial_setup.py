@@ -38,6 +38,7 @@ def parse_flags(*arguments: str) -> argparse.Namespace:
     parser.add_argument("--score", default=LAST, help="the value of the curve that counts")
     parser.add_argument("--progress", help="the metric that is a share of the training")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
+    parser.add_argument("--returns", action="append", help="a goal of an Optuna objective")
     parser.add_argument("--pattern")
     parser.add_argument("--trackers", action="store_true", help="read what it logs to trackers")
     parser.add_argument("--metrics-file", help="a CSV or JSON Lines file that it writes")

@@ -219,6 +219,8 @@ def refuse_other_names(experiment: Experiment, space: dict[str, Any]) -> None:
 
     Every trial would fail for a missing one, and ignore a new one.
     """
+    if " --returns=" in experiment.trial_command.partition(" -- ")[0]:
+        raise InputError("This space is the one that the objective asks for; change it there.")
     if (sweep := StoredSweep.of(experiment)) and set(space) != set(sweep.command.parameters):
         names = ", ".join(sweep.command.parameters)
         raise InputError(f"A sweep's space needs exactly the parameters of its command: {names}.")

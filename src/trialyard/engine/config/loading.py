@@ -82,12 +82,19 @@ def checked_config(
             _resolve_folder(config[role], "codeDirectory", folder, findings)
     check_algorithms(config, findings)
     earlier_errors = len(findings.errors)
+    # The space of an Optuna objective is learnt as its trials ask for it.
+    is_learnt = config.get("searchSpace") == {} and " --returns=" in str(config.get("trialCommand"))
     if config.keys() & {"searchSpace", "searchSpaceFile"}:
-        _read_space(config, folder, findings)
+        if not is_learnt:
+            _read_space(config, folder, findings)
     else:
         findings.error("searchSpace", f"is missing; add `{examples['searchSpace']}`")
     if config.get("tuner", {}).get("className") == OWN["tuner"]:
-        space = config["searchSpace"] if len(findings.errors) == earlier_errors else None
+        space = (
+            config["searchSpace"]
+            if len(findings.errors) == earlier_errors and not is_learnt
+            else None
+        )
         check_own_tuner(config["tuner"].setdefault("classArgs", {}), space, folder, findings)
     check_placeholders(config, findings)
     findings.raise_errors()

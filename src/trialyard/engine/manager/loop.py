@@ -26,7 +26,7 @@ from trialyard.engine.manager.past import Past
 from trialyard.engine.manager.store import Store, now
 from trialyard.engine.manager.trials import FINAL, PERIODICAL
 from trialyard.engine.manager.tuners import SocketTuner, ThreadTuner
-from trialyard.engine.nni_fixes.reporting import LOST_RUN, reports_in
+from trialyard.engine.nni_fixes.reporting import ASKED, LOST_RUN, PRUNED, reports_in
 from trialyard.results.folders import write_last_status
 
 TICK_SECONDS = 0.25
@@ -359,6 +359,10 @@ class Manager:
             return HTTPStatus.OK, json.dumps({"type": "parameter", "parameter": record})
         if command["type"] == "request_parameter" and not command.get("isPrefetch"):
             self.apply(search.trial_asked, trial_id)
+        elif command["type"] == ASKED:
+            self.apply(search.trial_chose, trial_id, command["parameters"], command["space"])
+        elif command["type"] == PRUNED:
+            self.apply(search.trial_pruned, trial_id, str(command["reason"]))
         elif command["type"] == LOST_RUN:
             if reason := command.get("endsSearch"):
                 self.apply(search.fail, reason)

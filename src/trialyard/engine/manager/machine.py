@@ -17,6 +17,7 @@ from trialyard.core.text import stored_seconds
 from trialyard.engine.backends.base import CROWDED_GPU, Exit, Place
 from trialyard.engine.manager import commands
 from trialyard.engine.manager.commands import Decision, Message
+from trialyard.engine.manager.learning import Asked, SpaceLearner
 from trialyard.engine.manager.past import ADDED_TRIAL, Past
 from trialyard.engine.manager.slots import AT_THE_END, BY_ASSESSOR, Demand, Room, Schedule
 from trialyard.engine.manager.trials import (
@@ -84,7 +85,7 @@ class Search:
         self._offered: deque[Trial] = deque()  # by the tuner
         self._demand, self._is_tuner_ready, self._is_interrupting = Demand(), False, False
         self._needs_parameters = not has_one_point(config.get("searchSpace"))
-        self._tally = Tally()
+        self._tally, self._learner = Tally(), SpaceLearner(past.asked)
         for trial in past.cut_off:
             if self._set_aside(trial) is Status.WAITING:
                 self._interrupted.append(trial)
@@ -139,6 +140,16 @@ class Search:
     def trial_asked(self, trial_id: str) -> None:
         self.open[trial_id].has_asked = True
 
+    def trial_chose(self, trial_id: str, parameters: dict[str, Any], specs: dict[str, Any]) -> None:
+        """Take what an objective has asked for so far as its parameters, and not the tuner's."""
+        trial = self.open[trial_id]
+        trial.issued = trial.issued | {"parameters": dict(parameters), "asked": True}
+        trial.asked, trial.has_new_values = dict(specs), True
+
+    def trial_pruned(self, trial_id: str, reason: str) -> None:
+        message = f"Pruned by its objective{f': {reason}' if reason else '.'}"
+        self._stop(self.open[trial_id], Status.EARLY_STOPPED, message)
+
     def trial_lost_run(self, trial_id: str, cause: str) -> None:
         self.open[trial_id].cause = cause
 
@@ -146,6 +157,7 @@ class Search:
         trial = self.open[trial_id]
         kind, sequence, value = report["type"], report["sequence"], report["value"]
         trial.progress = report.get("progress")
+        self._store_choices(trial, is_reporting=True)
         if kind == FINAL and self._is_interrupting and trial.progress != 1:
             return  # it would be the result of a half-trained model
         if kind == FINAL and trial.progress == 1 and trial.stopped_as is Status.EARLY_STOPPED:
@@ -163,6 +175,7 @@ class Search:
         if self._tuner_echoes:
             told = report | told | {"replaces_rest": replaces_rest, "seconds": trial.seconds}
             told |= {"parameters": trial.issued.get("parameters")} if id_ is None else {}
+            told |= {} if trial.asked is None else {"asked": trial.issued["parameters"]}
         else:  # a strategy refuses any field that NNI does not know
             told |= {"type": kind, "sequence": sequence, "value": value}
         self._tell(Message.REPORT, json.dumps(told))
@@ -198,6 +211,7 @@ class Search:
 
     def trial_exited(self, trial_id: str, exit_: Exit) -> None:
         trial = self.open[trial_id]
+        self._store_choices(trial)
         if trial.phase is Phase.PAUSED and not trial.stopped_as:
             trial.stopped_as = Status.SUCCEEDED if trial.has_final else Status.EARLY_STOPPED
             trial.stop_reason = f"It ended while it was paused. {exit_}"
@@ -222,6 +236,10 @@ class Search:
 
     def update(self, key: str, value: Any) -> None:
         """Change a limit or the space. None lifts a limit."""
+        self._change(key, value)
+        self._advance()
+
+    def _change(self, key: str, value: Any) -> None:
         if value is None:
             self.config.pop(key, None)
         else:
@@ -231,7 +249,6 @@ class Search:
             self._tell(Message.UPDATE_SPACE, json.dumps(value))
         self._demand.news += 1
         self._emit(commands.StoreProfile())
-        self._advance()
 
     def add_trial(self, parameters: Any, make_room: bool = False) -> int:
         """Queue a trial, and return its number.
@@ -268,7 +285,8 @@ class Search:
     def tick(self, seconds: float) -> None:
         """Count time in which the machine was awake, and enforce the time limits."""
         limit = self._limit("maxTrialDuration")
-        for trial in self.open.values():
+        for trial in list(self.open.values()):
+            self._store_choices(trial)
             if trial.phase in (Phase.RUNNING, Phase.HELD):
                 trial.seconds += seconds
                 if trial.seconds >= limit and not trial.stopped_as and not self._is_interrupting:
@@ -398,6 +416,7 @@ class Search:
 
     def _start(self, trial: Trial, is_retry: bool) -> None:
         trial.phase, trial.seconds, trial.cause, trial.progress = Phase.WAITING, 0, None, None
+        trial.has_reported = False
         trial.reports.restart()
         start = commands.StartTrial(
             trial.id, trial.number, trial.record, is_retry, trial.environment, trial.alone
@@ -431,8 +450,24 @@ class Search:
         self._tally.any_asked |= trial.has_asked
         self._tally.never_asked += message == NEVER_ASKED
         self._demand.news += 1
-        end = {"trial_job_id": trial.id, "event": status, "hyper_params": trial.record}
+        record = trial.record if trial.asked is None else json.dumps(trial.issued)
+        end = {"trial_job_id": trial.id, "event": status, "hyper_params": record}
         self._tell(Message.TRIAL_END, json.dumps(end))
+
+    def _store_choices(self, trial: Trial, is_reporting: bool = False) -> None:
+        """Store what an objective has asked for, and learn the space from it."""
+        is_first_report = is_reporting and not trial.has_reported
+        trial.has_reported |= is_reporting
+        if trial.asked is None or not (trial.has_new_values or is_first_report):
+            return
+        if trial.has_new_values:
+            record, trial.has_new_values = json.dumps(trial.issued), False
+            event = commands.StoreEvent(trial.id, "ADD_HYPERPARAMETER", record, trial.number)
+            self._emit(event)
+        asked = Asked(trial.issued["parameters"], is_complete=trial.has_reported)
+        space = self.config.get("searchSpace") or {}
+        if (learnt := self._learner.learn(space, trial.id, asked, trial.asked)) != space:
+            self._change("searchSpace", learnt)
 
     def _set_aside(self, trial: Trial) -> Status:
         """Store that a trial was cut off. It runs again on resume, unless its result is in."""

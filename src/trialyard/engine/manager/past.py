@@ -10,6 +10,7 @@ from typing import Any
 from trialyard.core.space import point_key
 from trialyard.core.status import Status
 from trialyard.engine.manager.commands import Message
+from trialyard.engine.manager.learning import Asked
 from trialyard.engine.manager.trials import Reports, Trial
 from trialyard.results.database import Database
 from trialyard.results.history import History, Job
@@ -33,6 +34,7 @@ class Past:
     cut_off: list[Trial] = field(default_factory=list)
     paused: list[Trial] = field(default_factory=list)  # when their manager was killed
     added: list[Trial] = field(default_factory=list)  # by a user, and never started
+    asked: dict[str, Asked] = field(default_factory=dict)  # by the trials of an Optuna objective
     catch_up: list[tuple[Message, str]] = field(default_factory=list)  # for the tuner
 
 
@@ -67,6 +69,11 @@ def past_of(folder: Path, environments: dict[str, str]) -> Past:
         cut_off=[_as_trial(job, environments.get(job.id)) for job in jobs if _was_cut_off(job)],
         paused=[_as_trial(job, None) for job in jobs if job.is_paused],
         added=added,
+        asked={
+            job.id: Asked(job.issued["parameters"], is_complete=bool(job.curve or job.finals))
+            for job in jobs
+            if job.issued.get("asked")
+        },
         catch_up=[(message, json.dumps(content)) for message, content in catch_up if content],
     )
 
@@ -75,11 +82,12 @@ def _still_waiting(added: list[tuple[int | None, Any]], jobs: list[Job]) -> list
     """Return the trials that a user added and that never started. NNI gave them no number."""
     by_users = (job.issued for job in jobs if job.issued.get("parameter_id") is None)
     started = Counter(point_key(issued.get("parameters")) for issued in by_users)
+    changed = {job.number for job in jobs if job.issued.get("asked")}  # by their objective
     taken = [*(job.number for job in jobs), *(number or 0 for number, _ in added)]
     free, trials = itertools.count(max(taken, default=0) + 1), []
     for number, parameters in added:
         started[key := point_key(parameters)] -= 1
-        if started[key] < 0:
+        if started[key] < 0 and number not in changed:
             number = next(free) if number is None else number
             trials.append(Trial(number, json.dumps(ADDED_TRIAL | {"parameters": parameters})))
     return trials

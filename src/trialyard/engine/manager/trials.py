@@ -89,6 +89,9 @@ class Trial:
     stop_reason: str | None = None
     timed_out: bool = False
     alone: bool = False  # it has run out of GPU memory beside other trials
+    asked: dict[str, Any] | None = None  # the ranges of what its objective has asked for, by name
+    has_reported: bool = False  # in its present run
+    has_new_values: bool = False  # in `issued`, which are not stored yet
 
     def __post_init__(self) -> None:
         self.issued: dict[str, Any] = json.loads(self.record)

@@ -118,6 +118,12 @@ def exchange(url: str, method: str, command: Any = None) -> tuple[int, bytes]:
     return answer
 
 
+def send_command(command: dict[str, Any]) -> None:
+    """Send a command on this trial's channel. Outside an experiment there is nobody to tell."""
+    if channel := os.environ.get("NNI_TRIAL_COMMAND_CHANNEL"):
+        exchange(channel, "PUT", command)
+
+
 def send_report(url: str, kind: str, sequence: int, value: Any, **marks: Any) -> None:
     """Send one report, as `encoded_report` takes it."""
     exchange(
@@ -225,6 +231,8 @@ IO_ERRORS = (
     *("ENETDOWN", "ENETRESET", "ENETUNREACH", "EHOSTDOWN", "EHOSTUNREACH"),
 )
 LOST_RUN = "lost_run"  # the type of the command
+# Two more types, from an Optuna objective: all that it has asked for, and that it gives up.
+ASKED, PRUNED = "asked", "pruned"
 
 
 def report_lost_run(cause: str, channel: str | None = None, ends_search: str = "") -> None:

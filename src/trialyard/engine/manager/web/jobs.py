@@ -65,6 +65,8 @@ def jobs(connection: sqlite3.Connection, trial_id: str | None = None) -> list[Re
         elif Status(event).has_ended:
             job["endTime"] = when
         record = record if isinstance(record := _decoded(data), dict) else {}
+        if record.get("asked"):  # by an Optuna objective, in place of the tuner's proposal
+            job["hyperParameters"].clear()
         if record:  # older experiments stored a trial that a user had added without an index
             job["hyperParameters"].setdefault(record.setdefault("parameter_index", 0), record)
         events.setdefault(id_, []).append(Event.of_row(when, event, record, message or ""))
