@@ -41,7 +41,7 @@ _SETUP = re.compile(rb"environ(?!ment)|putenv|load_dotenv|sched_setaffinity")
 class Job(NamedTuple):
     """A function and its search space."""
 
-    function: Callable[[dict[str, Any]], Any]
+    function: Callable[[Any], Any]
     space: Space
     definitions: Sequence[Any] = ()  # the functions and classes of the caller's script
     script: str | None = None

@@ -201,7 +201,7 @@ function failuresOf(search) {
 function spaceOf(search) {
     const { ranges, takesChanges, isNas } = search.summary;
     const row = ([name, range, option]) =>
-        h('tr', h('th', { scope: 'row' }, name, option && h('span.hint', ` of ${option}`)), h('td', range));
+        h('tr', h('th', { scope: 'row' }, name, option && h('span.hint', option.startsWith('if ') ? ` ${option}` : ` of ${option}`)), h('td', range));
     return [
         ranges.length ? h('div.tall', h('table.pairs', ranges.map(row))) : h('p.hint', 'The experiment stores no space.'),
         takesChanges && !isNas && h('p', button('Edit the space', () => editSpace(search))),
