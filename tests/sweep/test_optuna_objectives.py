@@ -17,7 +17,7 @@ from trialyard.core.objective import Direction, Goal
 from trialyard.core.status import Status
 from trialyard.results.experiment import open_experiment
 from trialyard.sweep import NoMetric
-from trialyard.sweep.optuna_trial import Trial, is_pruning, result_of
+from trialyard.sweep.optuna_trial import OBJECTS, Trial, chosen_objects, is_pruning, result_of
 
 GOALS = [Goal(Direction.MINIMIZE, "loss"), Goal(Direction.MAXIMIZE, "speed")]
 SEARCH = """
@@ -139,6 +139,11 @@ def test_a_tuple_is_read_in_the_order_of_the_call_and_a_finite_space_ends(lab):
     output = lab.run("python", lab.write("search.py", script))
     assert json.loads(output.stdout.splitlines()[-1]) == [[10, 1], [30, 3], [50, 5]]
     assert "read as (cost, gain)" in output.stderr
+
+
+def test_version_1_of_a_trials_chosen_objects_is_read(request, tmp_path):
+    (tmp_path / OBJECTS).write_bytes(request.path.with_name("options-v1.pickle").read_bytes())
+    assert chosen_objects(tmp_path) == {"act": (1, 2)}
 
 
 def trial(proposal=None, seed=0, goals=1, reports=None):

@@ -1,9 +1,11 @@
 """Values that follow another, parameters under one option, and several points to try first."""
 
+import contextlib
 import json
 import shlex
 from pathlib import Path
 
+import nni
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +14,8 @@ from trialyard.core.errors import InputError
 from trialyard.core.space import contains
 from trialyard.engine.config.algorithms import check_space
 from trialyard.engine.config.findings import Findings
+from trialyard.results.experiment import open_experiment
+from trialyard.search import Tuner
 from trialyard.sweep.command import Command
 from trialyard.sweep.function_space import read_space
 from trialyard.sweep.relations import space_of, starting_points
@@ -183,3 +187,40 @@ def test_a_condition_in_a_config_is_checked(tuner, condition, message):
     check_space({"a": spec, "b": spec | {"_if": condition}, "c": spec}, tuner, findings)
     with pytest.raises(InputError, match=message):
         findings.raise_errors()
+
+
+def test_the_tuner_tries_each_active_point_once():
+    line = "--c 'int(1,2) if b>=3' --b 'int(2,3) if a=x' --a 'choice(x,y)'"
+    tuner, points = Tuner(seed=0), []
+    tuner.update_search_space(checked(line)[1])
+    with contextlib.suppress(nni.NoMoreTrialError):
+        for number in range(9):
+            points.append(tuner.generate_parameters(number))
+            tuner.receive_trial_result(number, points[-1], number)
+    assert sorted(tuple(point.values()) for point in points) == [
+        *(("x", 2), ("x", 3, 1), ("x", 3, 2), ("y",))
+    ]
+
+
+def test_a_sweep_runs_and_stores_what_its_relations_say(lab):
+    script = """
+        import argparse
+
+        parser = argparse.ArgumentParser()
+        for name in ("iters", "decay", "momentum"):
+            parser.add_argument(f"--{name}", type=int, default=0)
+        parser.add_argument("--opt")
+        given = parser.parse_args()
+        print(f"score={given.decay + given.momentum}")
+    """
+    words = [
+        *("--opt", "choice(adam,sgd,start=[sgd,adam])", "--iters", "choice(100,200,start=200)"),
+        *("--momentum", "int(1,2,start=2) if opt=sgd", "--decay", "{iters}//10"),
+    ]
+    command = ["python", lab.write("train.py", script), *words]
+    output = lab.run("trialyard", "sweep", "--maximize", "score", "--", *command).stdout
+    trials = open_experiment(lab.home / "nni-experiments/_latest").trials
+    assert [trial.score for trial in trials[:2]] == [22, 20]
+    assert sorted(trial.score for trial in trials) == [10, 11, 12, 20, 21, 22]
+    assert all(("momentum" in one.parameters) == (one.parameters["opt"] == "sgd") for one in trials)
+    assert "--opt sgd --iters 200 --momentum 2 --decay 20" in output

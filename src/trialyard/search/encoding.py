@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from trialyard.core.space import (
     Numeric,
     RandInt,
     as_in_space,
+    condition_of,
     contains,
     is_nested,
     is_number,
@@ -149,6 +150,8 @@ class Column:
     dimension: Range | Categories
     parent: int | None  # the nested choice that it belongs to
     option: int  # and the option of that choice
+    switch: int | None = None  # the parameter that its condition names
+    on: tuple[float, ...] = ()  # and the positions of that parameter's values that meet it
 
     @property
     def name(self) -> str:
@@ -181,6 +184,22 @@ class UnitCube:
                         self._add_group(option, (*path, name), index, number)
             elif distribution:
                 self.columns.append(Column((*path, name), Range(distribution), parent, at))
+            if distribution and not path and (condition := condition_of(spec)):
+                self._add_condition(index, *condition)
+
+    def _add_condition(self, index: int, name: str, values: list[Any]) -> None:
+        paths = [column.path for column in self.columns[:index]]
+        if (name,) not in paths:
+            raise InputError(f"the condition of {self.columns[index].name} needs {name} before it")
+        switch = paths.index((name,))
+        positions = map(self.columns[switch].dimension.position, values)
+        on = tuple(position for position in positions if position is not None)
+        self.columns[index] = replace(self.columns[index], switch=switch, on=on)
+
+    def _is_on(self, column: Column, switch: int, rows: Array) -> Array:
+        """Return which rows meet a column's condition."""
+        positions = self.columns[switch].dimension.snap(rows[:, switch])
+        return np.asarray((abs(positions[:, None] - np.array(column.on)) < 1e-9).any(1))
 
     def _in_use(self, rows: Array) -> Array:
         used = np.ones(rows.shape, bool)
@@ -190,6 +209,8 @@ class UnitCube:
                 assert isinstance(choice, Categories)
                 chosen = choice.indices(rows[:, column.parent]) == column.option
                 used[:, index] = used[:, column.parent] & chosen
+            if (switch := column.switch) is not None:
+                used[:, index] = used[:, switch] & self._is_on(column, switch, rows)
         return used
 
     def snap(self, rows: Array) -> Array:
@@ -222,15 +243,22 @@ class UnitCube:
                 for key in column.path[:-1]:
                     group = group[key]
                 group[column.path[-1]] = copy.copy(value)
+            for index in np.flatnonzero(~used) if column.switch is not None else ():
+                del points[index][column.path[0]]
         return points
 
     def row(self, point: Any, defaults: Array | None = None, margin: float = 0) -> Array | None:
         """Return a point's row, or None if it is outside. `defaults` fill in what it omits."""
         row = (self.middle if defaults is None else defaults).copy()
         chosen: dict[int, int] = {}
+        unused: set[int] = set()
         for index, column in enumerate(self.columns):
-            if column.parent is not None and chosen.get(column.parent) != column.option:
+            is_unused = column.parent is not None and chosen.get(column.parent) != column.option
+            if (switch := column.switch) is not None:
+                is_unused = switch in unused or not self._is_on(column, switch, row[None])[0]
+            if is_unused:
                 row[index] = 0.5
+                unused.add(index)
                 continue
             try:
                 position = column.dimension.position(value_at(point, column.path), margin)

@@ -86,16 +86,20 @@ class Design:
 
     def update(self) -> None:
         """Locate the trials that are new. One from before a parameter was added gets its middle."""
-        names = {column.path[0] for column in self.cube.columns}
         for trial in self.history.trials[self._located :]:
-            row = self.cube.middle if self._is_blind else self.cube.row(trial.point)
-            if row is not None:
-                self.tried.add(int(self.cube.keys(row[None])[0]))
-            elif isinstance(trial.point, dict) and not names.isdisjoint(trial.point):
-                row = self.cube.row(trial.point, self.cube.middle, MARGIN)
-            if self._add(trial, row):
-                self.trials.append(trial)
+            self.locate(trial)
         self._located = len(self.history.trials)
+
+    def locate(self, trial: Trial) -> None:
+        """Give a trial the row of its point, in place of any earlier one."""
+        names, is_new = {column.path[0] for column in self.cube.columns}, trial not in self.rows
+        row = self.cube.middle if self._is_blind else self.cube.row(trial.point)
+        if row is not None:
+            self.tried.add(int(self.cube.keys(row[None])[0]))
+        elif isinstance(trial.point, dict) and not names.isdisjoint(trial.point):
+            row = self.cube.row(trial.point, self.cube.middle, MARGIN)
+        if self._add(trial, row) and is_new:
+            self.trials.append(trial)
 
     def _add(self, trial: Trial, row: Array | None) -> bool:
         if row is not None:

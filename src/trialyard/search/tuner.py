@@ -97,6 +97,7 @@ class Tuner(NniTuner):
         self._earlier = _earlier_trials(warm_start, self._objective) if warm_start else []
         self._history = History(self._objective)
         self._scheduler: Scheduler | None = None
+        self._is_learning = False  # its first space was empty, as for an Optuna objective
         self._starts: list[Point] = []  # the initial points that fit, and a warm start's best
         self._waiting: list[Point] = []  # those of them that may not have run yet
         self._grace: float | None = None  # the assessor's, if this tuner does its work
@@ -120,12 +121,15 @@ class Tuner(NniTuner):
             space. After an edit, those that no longer fit are skipped with a warning.
         """
         self._history.space = space = copy.deepcopy(search_space)
+        self._is_learning |= not space
         cube = UnitCube(space)
         strict = self._scheduler is None and not _is_resuming()
         rules, problems = read_rules(self._constraints, cube, strict)
         starts = []
         for number, point in enumerate(self._initial_points):
-            if problem := why_outside(point, cube):
+            if self._is_learning:
+                starts.append(point)
+            elif problem := why_outside(point, cube):
                 problems.append((f"initial_points[{number}]", problem))
             else:
                 starts.append(as_in_space(search_space, point))
@@ -177,6 +181,9 @@ class Tuner(NniTuner):
         return copy.deepcopy(point)
 
     def _initial_point(self, scheduler: Scheduler) -> Point | None:
+        if self._is_learning:  # the trial itself draws what its point lacks
+            left = self._initial_points[len(self._history.trials) :]
+            return left[0] if left else None if self._history.space else {}
         while self._waiting:
             given = self._waiting.pop(0)
             has_run = any(_matches(trial, given) for trial in self._history.trials)
@@ -244,6 +251,13 @@ class Tuner(NniTuner):
     ) -> None:
         """Learn all of a trial's intermediate results so far."""
         self._history.add_reports(self._history.trial(key, point), curve, progress)
+
+    def observe_point(self, key: Hashable, point: Any) -> None:
+        """Learn the values that a trial has taken in place of those that it was given."""
+        if self._scheduler and (trial := self._history.by_key.get(key)) and trial.point != point:
+            self._scheduler.design.update()  # so that the point that it was given counts as tried
+            trial.point = point
+            self._scheduler.design.locate(trial)
 
     def observe_trial(self, key: Hashable, point: Any, outcome: Outcome) -> None:
         """Learn a trial's result, or how it ended."""

@@ -360,7 +360,9 @@ def chosen_objects(folder: Path) -> dict[str, Any]:
     """Return the options of a trial that its stored parameters have only a label for."""
     if not (folder / OBJECTS).exists():
         return {}
-    _, pickles = pickle.loads((folder / OBJECTS).read_bytes())
+    version, pickles = pickle.loads((folder / OBJECTS).read_bytes())
+    if version > OBJECTS_VERSION:
+        raise InputError(f"{folder / OBJECTS} has version {version}; upgrade trialyard")
     return {name: pickle.loads(data) for name, data in pickles.items()}
 
 

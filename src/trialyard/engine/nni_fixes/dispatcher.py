@@ -157,6 +157,8 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
 
     def handle_report_metric_data(self, data: dict[str, Any]) -> None:
         trial_id, metric = data.get("trial_job_id", ""), nni.load(data["value"])
+        if "asked" in data:
+            self._take_point(data["parameter_id"], trial_id, data["asked"])
         if data["type"] == "PERIODICAL":
             if data.get("replaces_rest"):
                 self._forget_lost_run(trial_id, data["sequence"])
@@ -174,6 +176,14 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
                 outcome = Outcome(Status.RUNNING, final=metric, seconds=data.get("seconds"))
                 self._multi_fidelity.observe_trial(id_, self._issued[id_], outcome)
             self._tell_score(data["parameter_id"], trial_id, metric)
+
+    def _take_point(self, parameter_id: Any, trial_id: str, point: Any) -> None:
+        """Put the values that an Optuna objective has asked for in place of the tuner's."""
+        for points in (self._issued, self._inherited):
+            if parameter_id in points:
+                points[parameter_id] = point
+        if self._multi_fidelity:
+            self._multi_fidelity.observe_point(_key_for_tuner(parameter_id, trial_id), point)
 
     def _add_reports(
         self, trial_id: str, parameter_id: Any, point: Any, reports: list[Any], progress: Progress
@@ -236,6 +246,10 @@ class Dispatcher(msg_dispatcher.MsgDispatcher):
         return [metric for _, metric in sorted(self._curves.get(trial_id, {}).items())]
 
     def _observe(self, record: Any, trial_id: str, status: Status, final: Any) -> None:
+        if record.get("asked"):
+            self._take_point(record["parameter_id"], trial_id, record["parameters"])
+            if status is Status.EARLY_STOPPED and trial_id not in self._curves:
+                status = Status.FAILED  # the objective has refused its point
         if self._multi_fidelity:
             key = _key_for_tuner(record["parameter_id"], trial_id)
             outcome = Outcome(status, final=final)
