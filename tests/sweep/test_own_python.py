@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
 
-from harness import BIN, free_port
+from harness import BIN, ROOT, free_port
 from sweeping import activate_environment, latest, started_warm, sweep
 from trialyard.core.process import active_environment
+from trialyard.results.provenance import read_starts
 
 DESCRIBING = """
     import importlib.util, json, os, shutil, sys
@@ -51,6 +53,14 @@ def test_a_resume_from_another_shell_keeps_the_environment(lab):
     assert [(one.succeeded, started_warm(one)) for one in latest(lab).trials] == [(True, True)] * 2
 
 
+def test_the_recorded_versions_are_those_that_the_trials_ran_with(lab):
+    _, packages = activate_environment(lab)
+    lab.write(packages / "torch-1.2.dist-info/METADATA", "Name: torch\nVersion: 1.2\n")
+    sweep(lab, "--maximize acc", "echo acc 'choice(1)'")
+    [start] = read_starts(latest(lab).folder)
+    assert (start["versions"]["torch"], "numpy" in start["versions"]) == ("1.2", False)
+
+
 def test_a_missing_library_in_our_environment_says_to_activate_ones_own(lab):
     lab.write("train.py", DESCRIBING)
     output = sweep(lab, "--maximize acc", "python train.py 'int(1,9)'", check=False)
@@ -88,3 +98,9 @@ def test_the_first_python_on_the_path_decides_among_environments(tmp_path, monke
     assert active("conda", "venv", VIRTUAL_ENV="venv", CONDA_PREFIX="conda") == "conda"
     assert active("system", VIRTUAL_ENV="venv") == "venv"
     assert active(BIN.parent, "conda", VIRTUAL_ENV=BIN.parent, CONDA_PREFIX="conda") == "ours"
+
+
+@pytest.mark.parametrize("name", ["evaluators/ranks", "evaluators/trainer_state"])
+def test_what_combines_lightnings_ranks_loads_without_trialyard(name):
+    source = (ROOT / f"src/trialyard/{name}.py").read_text()
+    assert not re.search(r"(from|import) trialyard", source)

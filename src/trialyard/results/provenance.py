@@ -5,6 +5,7 @@ No secret is stored: of a variable that may be one, only the name and perhaps a 
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import platform
@@ -38,7 +39,7 @@ PACKAGES = (
 )
 
 
-def record_start(folder: Path, cores: int, precision: str = "auto") -> None:
+def record_start(folder: Path, cores: int, precision: str = "auto", command: str = "") -> None:
     """Store the software that a search runs on, each time that it starts or resumes.
 
     A failure never stops the search. A report then says that the versions are unknown.
@@ -47,6 +48,11 @@ def record_start(folder: Path, cores: int, precision: str = "auto") -> None:
     for package in PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
+    flags = shlex.split(command) if SWEEP_COMMAND.search(command) else []
+    for flag in itertools.takewhile("--".__ne__, flags):
+        if flag.startswith("--environment="):
+            ours = {name: versions[name] for name in ("trialyard", "nni") if name in versions}
+            versions = _versions_in(Path(flag.partition("=")[2])) | ours
     system = f"{platform.system()} {platform.machine()}"
     start = {"time": time.time(), "system": system, "cores": cores, "versions": versions}
     with contextlib.suppress(OSError, InputError):
@@ -54,6 +60,17 @@ def record_start(folder: Path, cores: int, precision: str = "auto") -> None:
         stored = {"version": VERSIONS_VERSION, "precision": precision, "starts": starts}
         with atomic_write(folder / VERSIONS_FILE) as file:
             file.write(json.dumps(stored, indent=1).encode())
+
+
+def _versions_in(environment: Path) -> dict[str, str]:
+    """Return the versions in the user's own environment, in which a sweep's trials run."""
+    versions = {}
+    for packages in {path.resolve() for path in environment.glob("lib/python*/site-packages")}:
+        versions["Python"] = packages.parent.name.removeprefix("python")
+        for name in PACKAGES:
+            for found in metadata.distributions(name=name, path=[str(packages)]):
+                versions[name] = found.version
+    return versions
 
 
 def search_precision(folder: Path, is_new: bool = False) -> str:

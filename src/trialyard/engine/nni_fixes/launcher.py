@@ -184,7 +184,10 @@ def start_patched_manager(launcher: ModuleType) -> None:
                 manager.wait()  # for its lock
                 raise
         if action != "view":
-            record_start(folder, usable_cores(), search_precision(folder, action == "create"))
+            precision = search_precision(folder, action == "create")
+            record_start(
+                folder, usable_cores(), precision, getattr(config, "trial_command", "") or ""
+            )
         if dashboard:
             print(f"Dashboard: {to_print(dashboard)}", flush=True)
         return manager
