@@ -6,10 +6,11 @@ Python without trialyard, `hooks` loads this module, so it imports ours by relat
 
 import importlib
 import os
+import re
 from typing import Any
 
 from ..evaluators.trainer_state import numbers_logged, share_done
-from .hooks.trackers import CHANNEL_VARIABLE, send
+from .hooks.trackers import CHANNEL_VARIABLE, follow, send
 
 CLASS_NAME = "SweepMetrics"
 LOGGED = "logged"  # the type of its messages
@@ -17,17 +18,29 @@ LOGGED = "logged"  # the type of its messages
 
 def for_lightning() -> list[Any]:
     """Return the callbacks for a Trainer of the package `lightning`."""
-    return callbacks_for("lightning.pytorch")
+    return _callbacks_for("lightning.pytorch")
 
 
 def for_pytorch_lightning() -> list[Any]:
     """Return the callbacks for a Trainer of the package `pytorch_lightning`."""
-    return callbacks_for("pytorch_lightning")
+    return _callbacks_for("pytorch_lightning")
 
 
-def callbacks_for(package: str) -> list[Any]:
+def _callbacks_for(package: str) -> list[Any]:
     """Return the callbacks for a Trainer of either package."""
     return [_callback(package)] if os.environ.get(CHANNEL_VARIABLE) else []
+
+
+def wrap_lightning(module: Any) -> None:
+    """Give each Trainer our callback, unless the entry point of an installed trialyard has."""
+
+    def __init__(self: Any, *_: Any, **__: Any) -> None:
+        if CLASS_NAME not in (type(callback).__name__ for callback in self.callbacks):
+            self.callbacks += _callbacks_for(module.__name__)
+
+    version = re.match(r"2\.(\d+)", str(getattr(module, "__version__", "")))
+    if version and int(version[1]) >= 5:  # the callback reads a Trainer's private state
+        follow(module, "Trainer", __init__)
 
 
 def _callback(package: str) -> Any:

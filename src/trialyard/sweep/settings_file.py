@@ -123,7 +123,8 @@ class _YamlWalk:
     def __init__(self, text: str) -> None:
         yaml.compose(text, yaml.SafeLoader)  # which refuses several documents, and unknown aliases
         self.settings: list[Setting] = []
-        self._text, self._events = text, yaml.parse(text, yaml.SafeLoader)
+        self._text = text
+        self._events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader)
         self._anchors: dict[str, Setting] = {}
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):

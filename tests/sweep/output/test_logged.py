@@ -136,6 +136,7 @@ def follow(path, versions):
 FILES = [
     b"epoch,acc,note\r\n1,0.25,a\r\n2,,b\r\n3,0.125,c\r\n",
     b"\xef\xbb\xbf  acc\t epoch\n  25%\t1\ntensor(0.125)\t2",
+    b'# Made by a logger\n\nacc,top1\n0.25,1\nacc,top1\n"tensor(0.125, device=0)",2\n',
     b"epoch;acc\n1;0,25\n2;0,125\n",
     b"split,acc\ntrain,0.9\nval,0.25\ntrain,0.9\nval,0.125\n",
     b'{"acc": 0.25}\n\n{"loss": 1}\n{"acc": 0.125, "tags": [1]}',
@@ -159,3 +160,8 @@ def test_a_file_gives_its_rows_once_however_it_is_written(tmp_path_factory, cont
 )
 def test_a_file_that_is_written_anew_replaces_its_rows(tmp_path, versions, curve):
     assert follow(tmp_path / "m.txt", versions) == curve
+
+
+def test_a_cell_that_is_no_plain_number_is_refused(tmp_path):
+    with pytest.raises(UnclearScore, match="acc was logged as '1,234'"):
+        follow(tmp_path / "m.csv", [b'acc,day\n0.5,2020-01-02\n"1,234",2020-01-03\n'])

@@ -1,4 +1,4 @@
-"""Has `trackers` wrap each tracking library as the user's program imports it.
+"""Has an adapter wrap each tracking library as the user's program imports it.
 
 Python runs this file at its start, which must stay quick. It leaves the import path as it would
 be without us, and then runs the user's own `sitecustomize`.
@@ -9,15 +9,16 @@ import sys
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _PRIVATE_NAME = "_trialyard"  # of our package here; the libraries beside it are for our Python
-# A library's module -> the function in `trackers` that wraps it.
+# A library's module -> the module of `sweep` and the function that wraps it.
 _ADAPTERS = {
-    "torch.utils.tensorboard.writer": "wrap_tensorboard",
-    "tensorboardX.writer": "wrap_tensorboard",
-    "wandb": "wrap_wandb",
-    "mlflow.tracking.client": "wrap_mlflow",
-    "lightning.pytorch": "wrap_lightning",
-    "pytorch_lightning": "wrap_lightning",
+    "torch.utils.tensorboard.writer": "hooks.trackers:wrap_tensorboard",
+    "tensorboardX.writer": "hooks.trackers:wrap_tensorboard",
+    "wandb": "hooks.trackers:wrap_wandb",
+    "mlflow.tracking.client": "hooks.trackers:wrap_mlflow",
 }
+if sys.version_info >= (3, 10):
+    for _name in ("lightning.pytorch", "pytorch_lightning"):
+        _ADAPTERS[_name] = "lightning_callback:wrap_lightning"
 
 TYPE_CHECKING = False  # importing typing would slow every start
 if TYPE_CHECKING:
@@ -45,14 +46,15 @@ class _Finder:
             def execute_and_wrap(module: "Any") -> None:
                 execute(module)
                 if module.__name__ == name:  # one loader may serve a whole archive
-                    getattr(_trackers(), _ADAPTERS[name])(module)
+                    _adapter_for(name)(module)
 
             loader.exec_module = execute_and_wrap
         return spec
 
 
-def _trackers() -> "Any":
-    return __import__(_PRIVATE_NAME + ".sweep.hooks.trackers", fromlist=["_"])
+def _adapter_for(library: str) -> "Any":
+    module, _, function = _ADAPTERS[library].partition(":")
+    return getattr(__import__(f"{_PRIVATE_NAME}.sweep.{module}", fromlist=[function]), function)
 
 
 def _install() -> None:

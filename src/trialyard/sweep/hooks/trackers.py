@@ -42,7 +42,7 @@ def wrap_tensorboard(module: ModuleType) -> None:
     ) -> None:
         log(self, {f"{main_tag}/{tag}": x for tag, x in tag_scalar_dict.items()}, global_step)
 
-    _follow(module, "SummaryWriter", add_scalar, add_scalars)
+    follow(module, "SummaryWriter", add_scalar, add_scalars)
 
 
 def wrap_wandb(wandb: Any) -> None:
@@ -57,10 +57,10 @@ def wrap_wandb(wandb: Any) -> None:
     def __setitem__(self: Any, key: str, value: Any) -> None:
         log(wandb.run, {key: value})
 
-    _follow(sys.modules.get("wandb.sdk.wandb_run"), "Run", log)
-    _follow(sys.modules.get("wandb.sdk.wandb_summary"), "Summary", update)
+    follow(sys.modules.get("wandb.sdk.wandb_run"), "Run", log)
+    follow(sys.modules.get("wandb.sdk.wandb_summary"), "Summary", update)
     # A disabled run logs only to this dict.
-    _follow(sys.modules.get("wandb.sdk.lib.disabled"), "SummaryDisabled", update, __setitem__)
+    follow(sys.modules.get("wandb.sdk.lib.disabled"), "SummaryDisabled", update, __setitem__)
 
 
 def wrap_mlflow(module: ModuleType) -> None:
@@ -83,25 +83,10 @@ def wrap_mlflow(module: ModuleType) -> None:
             values = {metric.key: metric.value for metric in metrics if metric.step == step}
             _outbox.add("MLFLOW", run_id, values, step)
 
-    _follow(module, "MlflowClient", log_metric, log_batch)
+    follow(module, "MlflowClient", log_metric, log_batch)
 
 
-def wrap_lightning(module: Any) -> None:
-    """Give each Trainer our callback, unless an installed trialyard has done so."""
-    version = re.match(r"2\.(\d+)", str(getattr(module, "__version__", "")))
-    if not (version and int(version[1]) >= 5 and sys.version_info >= (3, 10)):
-        return  # the callback reads a Trainer's private state
-
-    def __init__(self: Any, *_: Any, **__: Any) -> None:
-        from ..lightning_callback import CLASS_NAME, callbacks_for
-
-        if CLASS_NAME not in (type(callback).__name__ for callback in self.callbacks):
-            self.callbacks += callbacks_for(module.__name__)
-
-    _follow(module, "Trainer", __init__)
-
-
-def _follow(module: ModuleType | None, class_name: str, *observers: Callable[..., None]) -> None:
+def follow(module: ModuleType | None, class_name: str, *observers: Callable[..., None]) -> None:
     """Call each observer after the method of its name, if this version of the library has it."""
     owner = getattr(module, class_name, None)
     for observer in observers:

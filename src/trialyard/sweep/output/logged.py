@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from trialyard.results.records import flattened
+from trialyard.sweep import UnclearScore
 from trialyard.sweep.output.printed import LineKind
 from trialyard.sweep.output.series import Point, Source
 from trialyard.sweep.output.text import (
@@ -24,6 +25,10 @@ from trialyard.sweep.output.text import (
 )
 
 HISTORY_SECONDS = 0.25  # between two points; a loop over a finished history takes less
+_CELL = re.compile(
+    rf"{QUANTITY} *\]*(?:, \w+=.*)?\)?", re.I
+)  # as `tensor(0.9, device='cuda:0')` too
+_COMMENTS = re.compile(rb"(?:\xef\xbb\xbf)?(?:#.*\n|\r?\n)*")  # before a file's first row
 _PARTS = ("fold", "rank")  # values that make their record one of another run
 
 
@@ -33,7 +38,7 @@ class Record(NamedTuple):
     source: Source
     run: tuple[Any, ...]  # its tracker's run, writer or file, and its fold and rank
     step: Any
-    numbers: dict[str, float]
+    numbers: dict[str, float | str]  # a text has digits, but cannot be read as one number
     split_word: str = ""  # such as `val`, if its folder or one of its values is that
 
     @classmethod
@@ -62,7 +67,11 @@ class Record(NamedTuple):
         for name, number in self.numbers.items():
             qualified = f"{self.split_word}/{name}"
             is_bare = normalize_name(name) in wanted and normalize_name(qualified) not in wanted
-            named[name if is_bare or split_of(name) or not self.split_word else qualified] = number
+            name = name if is_bare or split_of(name) or not self.split_word else qualified
+            if not isinstance(number, str):
+                named[name] = number
+            elif normalize_name(name) in wanted:  # else an earlier value would pass for the last
+                raise UnclearScore(f"{name} was logged as {number!r:.60}, which is no plain number")
         return named
 
 
@@ -124,11 +133,12 @@ def wanted_pattern(names: Iterable[str]) -> str:
     return rf"\s*(?:{'|'.join(map(name_pattern, sorted(keys)))})\s*"
 
 
-def _number(value: Any, name: str) -> float | None:
+def _number(value: Any, name: str) -> float | str | None:
     if isinstance(value, str):
-        found = re.fullmatch(rf"{QUANTITY}[\])]*", value.strip(), re.IGNORECASE)
-        quantity = found and parse_quantity(found, name)
-        return quantity.value if quantity and quantity.decimal_mark != "?" else None
+        found = _CELL.fullmatch(value.strip())
+        if found and (quantity := parse_quantity(found, name)).decimal_mark != "?":
+            return quantity.value
+        return value if value != name and re.search(r"\d", value) else None  # a header may recur
     with contextlib.suppress(TypeError, OverflowError):
         return float(value)
     return None
@@ -182,15 +192,17 @@ def _json_document(content: bytes) -> list[dict[str, Any]] | None:
 
 def _rows(content: bytes, start: int) -> Iterator[dict[str, Any]]:
     """Yield the rows of a CSV or JSON Lines file from the byte `start` on."""
-    header = content.partition(b"\n")[0].decode("utf-8-sig", "replace")
-    lines = content[start:].decode("utf-8-sig", "replace").splitlines()
-    if header.lstrip().startswith(("{", "[")):
+    first = len(content) - len(_COMMENTS.sub(b"", content, count=1))
+    header = content[first:].partition(b"\n")[0].decode(errors="replace")
+    lines = content[max(first, start) :].decode(errors="replace").split("\n")
+    if header.startswith(("{", "[")):
         for line in lines:
             # The line of an indented document is no row, even if it holds an object.
-            yield from (_json_document(line.encode()) or ()) if line.startswith("{") else ()
+            if line.startswith("{"):
+                yield from _json_document(line.rstrip(", \r").encode()) or ()
         return
     with contextlib.suppress(csv.Error):
         delimiter = max(",\t;", key=header.count)
-        names, *rows = csv.reader([header, *lines[not start :]], delimiter=delimiter)
-        for cells in rows:
+        names, *rows = csv.reader([header, *lines[start <= first :]], delimiter=delimiter)
+        for cells in filter(None, rows):
             yield {name.strip(): cell.strip() for name, cell in zip(names, cells, strict=False)}
