@@ -75,7 +75,6 @@ class Trial:
     id: str = ""  # given when it first starts
     reports: Reports = field(default_factory=Reports)
     attempts: int = 1
-    preemptions: int = 0  # of those attempts, which use up no retry
     environment: str | None = None
     place: Place | None = None
     phase: Phase = Phase.WAITING
@@ -88,6 +87,7 @@ class Trial:
     stopped_as: Status | None = None
     stop_reason: str | None = None
     timed_out: bool = False
+    preemptions: int = 0  # among its attempts, which use up no retry
     alone: bool = False  # it has run out of GPU memory beside other trials
     asked: dict[str, Any] | None = None  # the ranges of what its objective has asked for, by name
     has_reported: bool = False  # in its present run
