@@ -116,4 +116,6 @@ def _as_trial(job: Job, environment: str | None) -> Trial:
     texts = _reports(job)
     reports = Reports(dict(texts["curve"]), texts["final"])
     attempts = max(event.ending.attempts for event in job.events) + 1
-    return Trial(job.number, json.dumps(job.issued), job.id, reports, attempts, environment)
+    return Trial(
+        job.number, json.dumps(job.issued), job.id, reports, attempts, environment=environment
+    )
