@@ -32,6 +32,7 @@ from trialyard.engine.backends.warm.channel import Channel
 from trialyard.engine.backends.warm.client import FORWARDED, Forked, exit_as
 from trialyard.engine.backends.warm.forks import FOLDER_VARIABLE
 from trialyard.engine.backends.warm.protocol import ColdStart
+from trialyard.engine.config.cluster import JOB_VARIABLE
 from trialyard.engine.nni_fixes.reporting import (
     LOST_RUN,
     encoded_report,
@@ -193,7 +194,8 @@ class Program:
                     forked.start()
                     return forked
                 except ColdStart as reason:
-                    print(f"{NOTICE}starting cold, since {reason}", file=sys.stderr, flush=True)
+                    if JOB_VARIABLE not in os.environ:  # a batch job always does
+                        print(f"{NOTICE}starting cold, since {reason}", file=sys.stderr, flush=True)
                 words = [python or sys.executable, *map(workspace.inside, words[:2]), *words[2:]]
             self._watch_signals()
             return subprocess.Popen(

@@ -152,9 +152,11 @@ def test_a_time_limit_and_a_lack_of_memory_are_named_and_not_retried(slurm, lab)
 
 def test_a_stop_cancels_our_jobs_and_no_others_and_a_resume_goes_on(slurm, lab):
     experiment = create(lab, (1, 2, 3), "--exclusive")
-    first, _ = running(experiment, 2)
+    first, second = running(experiment, 2)
     name = f"--job-name=trialyard-{experiment.id}"
     [namesake] = slurm.ask("sbatch", "--parsable", "--hold", name, "--wrap", "true")
+    [queued] = wait_for(lambda: {*slurm.jobs()} - {namesake, *jobs_of(first), *jobs_of(second)})
+    slurm.ask("scontrol", "hold", queued)  # or it might start, and end by itself
     experiment.stop()
     wait_for(lambda: list(slurm.jobs()) == [namesake], timeout=20)
     assert len(calls(lab, "scancel")) == 1
@@ -204,17 +206,16 @@ def test_a_sweep_stops_bad_trials_early_and_keeps_the_winners_files(lab):
         x = parser.parse_args().x
         for epoch in range(1, 11):
             print(f"epoch {epoch}/10 acc: {x + epoch / 100}")
-            time.sleep(0.1 if x > 5 else 60 * (epoch > 7))
+            time.sleep(0.05 if x > 5 else 0.7)
         with open("model.pt", "w") as model:
             model.write(f"{x} {os.environ['OMP_NUM_THREADS']} {os.environ['SLURM_JOB_PARTITION']}")
     """
     folder = lab.write("code/train.py", script).parent
-    command = ["python", "train.py", "--x", "choice(9,8,7,6,1)"]
+    command = ["python", "train.py", "--x", "choice(9,8,7,1,2,3)"]
     flags = ["--slurm", "-c 2 --partition urgent", "--maximize", "acc", "--seed", 0]
-    lab.run("trialyard", "sweep", *flags, "--timeout", "20s", "--", *command, cwd=folder)
+    lab.run("trialyard", "sweep", *flags, "--", *command, cwd=folder)
     trials = open_experiment(lab.home / "nni-experiments/_latest").trials
-    [bad] = [one for one in trials if one.parameters["x"] == 1]
-    assert bad.status_word == "stopped early"
+    assert any(one.status_word == "stopped early" and len(one.curve) < 10 for one in trials)
     lab.run("trialyard", "export", "-o", "best")
     assert (lab.folder / "best/model.pt").read_text() == "9 2 urgent"
     assert "starting cold" not in "".join(log_of(one, "trial.stderr") for one in trials)

@@ -154,11 +154,11 @@ class SlurmBackend(Backend):
             "version": batch.VERSION,
             "command": self._service["trialCommand"],
             "variables": variables | search_variables(),
-            "parameters": json.loads(await _request(self.port, launch.secret)),
         }
         if self._submission_problem:
             waits(self._submission_problem)
-        async with self._submitting:  # so that only one trial at a time tries again
+        async with self._submitting:  # trials queue in their order, and only one tries again
+            trial["parameters"] = json.loads(await _request(self.port, launch.secret))
             while True:
                 try:
                     job, self._submission_problem = await self._submit(launch.trial_id, trial), ""
