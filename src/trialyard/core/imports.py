@@ -30,6 +30,7 @@ MOVED = {
     "evaluators.checkpoints": {"LastEpoch": ".evaluators.callbacks"},
     "evaluators.device": {"DeviceLine": ".evaluators.callbacks"},
     "evaluators.progress": dict.fromkeys(["Progress", "StepLines"], ".evaluators.callbacks"),
+    "evaluators.settings": {"_cosine": ".evaluators.supervised"},
     "models.convnet": {"ConvNet": ".models.architectures"},
     "models.residual": dict.fromkeys(["ResidualConvNet", "_Residual"], ".models.architectures"),
     "models.se_resnext": dict.fromkeys(["Block", "SEResNeXt"], ".models.architectures"),

@@ -225,6 +225,23 @@ def test_optimize_goes_on_with_other_gpus(lab):
     assert seen_by_trials(lab, "python", lab.write("search.py", script))[0] == ["0", "0,1", "1"]
 
 
+def test_a_reused_worker_keeps_its_card(lab):
+    nvidia.install(lab, "card", "card")
+    script = """
+        import os, sys, time, trialyard
+
+        def objective(params):
+            print(f"seen= {os.getpid()} {os.environ['CUDA_VISIBLE_DEVICES']}", file=sys.stderr)
+            time.sleep(-time.time() % 0.2)  # so that both workers are often idle at once
+            return params["x"]
+
+        options = {"trials": 16, "jobs": 2, "reuse_workers": True}
+        trialyard.optimize(objective, {"x": "uniform(0,1)"}, minimize="x", **options)
+    """
+    pairs = set(seen_by_trials(lab, "python", lab.write("search.py", script))[0])
+    assert len({pair.split()[0] for pair in pairs}) == len(pairs) < 16
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [

@@ -155,7 +155,8 @@ class GpuScheduler:
 
         def cost(gpu: str) -> tuple[int, ...]:
             is_new = not (claims and gpu in claims)
-            return others[gpu], is_alone * paused[gpu], running[gpu], is_foreign(gpu), is_new
+            is_busy = is_new and is_foreign(gpu)  # on a claimed card it may be an idle worker
+            return others[gpu], is_alone * paused[gpu], running[gpu], is_busy, is_new
 
         gpus = sorted(filter(is_allowed, is_active), key=cost)
         if self._spreads:  # it shares its own cards before it takes another search's

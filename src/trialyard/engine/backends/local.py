@@ -38,7 +38,8 @@ class LocalBackend(Backend):
         self._config = config
         self._freezer: Freezer | None = None  # if its trials may be paused
         self._gpus = GpuScheduler(self._service, self._look_at_gpus, Claims(self._uuid_of))
-        self._idle: dict[str, list[Link]] = {}  # to supervisors that await a trial, by their server
+        # The links to supervisors that await a trial, by their server and their GPUs.
+        self._idle: dict[tuple[str, str | None], list[Link]] = {}
 
     async def open(self, channel_port: int) -> None:
         self._port = channel_port
@@ -69,7 +70,11 @@ class LocalBackend(Backend):
         folder, code = await self.files_of(launch.trial_id), self._servers.folder
         own = gpus | launch.variables(self._experiment.name, "local", code, str(folder), self._port)
         server = self._servers.find()
-        idle = self._idle.setdefault(server.path, []) if server else []
+        cards = gpus.get("CUDA_VISIBLE_DEVICES")  # a reused worker stays on those it has opened
+        idle = self._idle.setdefault((server.path, cards), []) if server else []
+        for links in self._idle.values() if launch.alone else ():  # they hold GPU memory too
+            while links:
+                links.pop()[1].close()
         return LocalRun(
             launch.trial_id, self._servers, server, idle, folder, own, self._gpus, self._freezer
         )

@@ -1,6 +1,7 @@
 """Architecture search on the sequential engine, which needs no manager."""
 
 import itertools
+import json
 import math
 import os
 import shutil
@@ -378,6 +379,23 @@ def test_a_resume_refuses_scores_of_another_kind(search, digits, home):
         (home / "function/checkpoint/evaluator.json").write_text(content)
         with pytest.raises(InputError, match=message):
             start("function", functional())
+
+
+def test_a_search_that_records_no_precision_resumes_in_fp32(search, digits, home, monkeypatch):
+    def start(trials, **options):
+        evaluator = Classification(val_dataloaders=digits[1], max_epochs=1, **options)
+        space, sampler = Gate(64, 10), strategy.Random(seed=0)
+        return search(space, evaluator, sampler, trials=trials, id="old").run_or_resume()
+
+    monkeypatch.setenv("TRIALYARD_PRECISION", "")
+    assert start(1, precision="32-true")  # which `from_settings` once passed by default
+    with pytest.raises(InputError, match="precision was 32-true and is not given"):
+        start(2)
+    stored = json.loads((path := home / "old/versions.json").read_text())
+    del stored["precision"]
+    path.write_text(json.dumps(stored))
+    assert start(2)
+    assert os.environ["TRIALYARD_PRECISION"] == "fp32"
 
 
 def test_a_search_that_only_fails_gives_up(search):
