@@ -119,9 +119,7 @@ function runningOf(search) {
         return h('div', link, score, h('span', duration(Math.round(search.secondsOf(trial) ?? 0))));
     };
     const more = trials.length > MOST_RUNNING && h('span.hint', `and ${trials.length - MOST_RUNNING} more`);
-    const count = search.trials.filter(trial => trial.status === 'paused').length;
-    const paused = count > 0 && h('span.hint', `${count} paused`);
-    return [trials.length ? trials.slice(0, MOST_RUNNING).map(chip) : h('div', h('span', 'no trial')), more, paused];
+    return trials.length ? [trials.slice(0, MOST_RUNNING).map(chip), more] : h('div', h('span', 'no trial'));
 }
 
 async function learningCurves(search) {
