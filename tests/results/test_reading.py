@@ -267,3 +267,14 @@ def test_recorded_versions_stay_readable(tmp_path):
     provenance.record_start(tmp_path, 2)
     with pytest.raises(InputError, match="version 2; upgrade"):
         provenance.read_starts(tmp_path)
+
+
+def test_version_4_of_an_ending_marks_a_pause_which_is_no_part_of_a_trials_time(tmp_path):
+    stored, pause = Stored(tmp_path), {"parameter_index": 0, "ending": {"paused": True}}
+    stored.start(0, "a", 0, {"x": 1})
+    for start, score in ((0, 0.5), (10, 0.75)):
+        stored.event(start, "a", "RUNNING")
+        stored.metric(start + 1, "a", 0, "PERIODICAL", start, score)
+        stored.event(start + 2, "a", "WAITING", pause, message="Paused.")
+    [trial] = open_experiment(stored.save()).trials  # whose manager was killed
+    assert (trial.status, trial.score, trial.seconds) == ("EARLY_STOPPED", 0.75, 4)
