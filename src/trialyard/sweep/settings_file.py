@@ -157,7 +157,7 @@ class _YamlWalk:
         end = opening.end_mark.index
         for index, event in enumerate(self._events):
             if isinstance(event, yaml.CollectionEndEvent):
-                return event.end_mark.index if opening.flow_style else end
+                return event.end_mark.index if opening.flow_style and event.end_mark else end
             if isinstance(opening, yaml.SequenceStartEvent):
                 end = self._add(event, (*keys, index))
             else:
