@@ -90,7 +90,7 @@ def test_regression_scores_equal_scikit_learns(diabetes, flat_outputs, target_sh
     model = nn.Sequential(nn.Linear(10, 1), nn.Flatten(0) if flat_outputs else nn.Identity())
     result = regressor(data, learning_rate=5.0).fit(model)
     inputs, targets = diabetes[1].tensors
-    pair = targets, model(inputs).detach().flatten()
+    pair = targets.numpy(), model(inputs).detach().flatten().numpy()
     mse = metrics.mean_squared_error(*pair)
     expected = {"mae": metrics.mean_absolute_error(*pair), "r2": metrics.r2_score(*pair)}
     assert result == pytest.approx({"default": mse, "mse": mse, "loss": mse, **expected}, rel=1e-4)

@@ -306,6 +306,16 @@ def test_an_ambiguous_date_is_settled_or_refused(read):
             column(wrong, date_order="day-first").dates("x")
 
 
+def test_dates_in_far_years():
+    days = column("31/12/9999", "1500-03-01", "13/02/2024").dates("x")
+    assert (
+        days.tolist()
+        == np.array(["9999-12-31", "1500-03-01", "2024-02-13"], "M8[D]").astype(int).tolist()
+    )
+    with pytest.raises(InputError, match="is not a date"):
+        column("9999-02-30").dates("x")
+
+
 def test_times_and_offsets():
     noon = ["2024-03-01T12:00:00Z", "2024-03-01 17:30+05:30", "2024/3/1 12:00 PM", "45352.5"]
     assert column(*noon).dates("x").tolist() == [DAYS[1] + 0.5] * 4

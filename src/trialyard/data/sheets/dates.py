@@ -1,5 +1,6 @@
 """Parse dates and times as people write them, such as 1/2/24, 1 Feb 2024, 14:30 or 2:30 pm."""
 
+import contextlib
 import warnings
 from collections import Counter
 
@@ -67,6 +68,7 @@ _ANY = rf"({_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}){_TIME}|{_WHOLE_MONTH}|{_UNIX}"
 _PLAIN = r"([12][0-9]{3}-[0-9]{2}-[0-9]{2}([ t][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.0{1,6})?)?)?)?"
 PERIOD = r"([12][0-9]{3})[-_/ ]?([a-z]{1,4}) ?([0-9]{1,2})"  # 2024-Q1, 2024W05
 _USUAL_PERIOD = r"(19|20)[0-9]{2}[-_/ ]?(q[1-4]|h[12]|m(0?[1-9]|1[0-2])|k?w([0-4]?[0-9]|5[0-3]))"
+_FAR_YEAR = r"(0[0-9]|1[0-6]|2[2-9]|[3-9][0-9])[0-9]{2}-.*"
 _MONTHS_OF = {"m": 1, "q": 3, "qtr": 3, "h": 6}
 _DAYS_OF, _OTHER_DAYS = {"w": 7, "wk": 7, "kw": 7, "week": 7}, 3  # 99 others fit a year
 _EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")
@@ -156,6 +158,10 @@ class DateParser:
         rest = np.isnan(days) & (texts != "") & ~texts.str.match(r"[0-9]{4}-(1[3-9]|[2-9][0-9])-")
         if rest.any():
             days[rest] = _parse(texts[rest], "mixed")
+        # pandas 2 parses a column only from 1677 to 2262, but a single date like 9999-12-31 too.
+        for at in np.flatnonzero(np.isnan(days) & rest & fullmatch(texts, _FAR_YEAR)):
+            with contextlib.suppress(ValueError):
+                days[at] = pd.Timestamp(texts.iloc[at]).timestamp() / 864e2
         return days
 
 
@@ -165,7 +171,7 @@ def _parse(texts: pd.Series, form: str) -> np.ndarray:
 
 
 def to_days(stamps: pd.Series) -> np.ndarray:
-    since = pd.to_datetime(stamps, utc=True, cache=False) - _EPOCH
+    since = pd.to_datetime(stamps, utc=True, cache=False).dt.as_unit("us") - _EPOCH
     return (since / pd.Timedelta(days=1).as_unit("s")).to_numpy(float, copy=True, na_value=np.nan)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
+from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
 from trialyard.data.sheets.column import Column
@@ -282,7 +282,8 @@ def copy_numbers(
 def connected_groups(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Number the rows so that those which share a number in either array share one."""
     count = len(first)
-    ties = coo_array((np.ones(count), (first, count + second)), (2 * count, 2 * count))
+    # A matrix gets the 32-bit indices without which SciPy 1.11 silently finds one component.
+    ties = coo_matrix((np.ones(count), (first, count + second)), (2 * count, 2 * count))
     return pd.factorize(connected_components(ties, directed=False)[1][first])[0]
 
 

@@ -138,7 +138,10 @@ def _accepts(model: nn.Module, batch: Tensor) -> bool:
 def full_precision() -> Iterator[None]:
     """Turn off TF32, which keeps ten bits of a float32, so that scores equal a bundle's."""
     backends: Any = torch.backends
-    switches = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    switches = []
+    if hasattr(backends.mkldnn, "matmul"):  # the newer switches, from torch 2.9 on
+        switches += [backends.cuda.matmul, backends.mkldnn.matmul]
+        switches += [backends.cudnn.conv, backends.cudnn.rnn]
     before = [switch.fp32_precision for switch in switches]
     # torch has two older switches as well. It raises on reading one that disagrees with the newer
     # ones, as when a script has set only those; so both kinds are set.
