@@ -1,13 +1,18 @@
 """The package works away from its checkout."""
 
+import shlex
 import sys
 import sysconfig
+import tomllib
 import venv
 from contextlib import closing
 
+import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from harness import BIN, ROOT, Lab
+from trialyard.core.errors import install_command
 
 
 def test_a_wheel_runs_a_search_outside_the_checkout(lab):
@@ -55,3 +60,24 @@ def test_help_loads_neither_torch_nor_nni(lab):
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "nni", "numpy"}
+
+
+@pytest.mark.parametrize("extra", ["bohb", "onnx", "pretrained", "ray", "tuners"])
+def test_a_hint_installs_an_extras_libraries_and_not_a_package_of_our_name(extra):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    words = shlex.split(install_command(extra))
+    named = {Requirement(word) for word in words[words.index("install") + 1 :]}
+    assert words[:3] == [sys.executable, "-m", "pip"]
+    assert named == set(map(Requirement, project["optional-dependencies"][extra]))
+
+
+def test_the_hubs_locks_print_no_traceback_with_the_filelock_that_nni_pins(lab):
+    script = f"""
+        import site
+        site.addsitedir({str(ROOT / "src")!r})  # with the hook as it is now
+        from huggingface_hub.utils import WeakFileLock
+        with WeakFileLock("download.lock"):
+            print("locked")
+    """
+    result = lab.run("python", lab.write("download.py", script))
+    assert (result.stdout, result.stderr) == ("locked\n", "")

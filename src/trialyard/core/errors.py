@@ -3,6 +3,7 @@
 import difflib
 import errno
 import re
+import sys
 from collections.abc import Collection, Iterable
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a full disk, a quota, or a limit on files
@@ -42,3 +43,20 @@ def one_of(flag: str, typed: str | None, known: Collection[str]) -> str | None:
         if plain_name(name) == plain_name(typed):
             return name
     raise InputError(f"{flag} {typed!r} is not known; {suggest(typed, known)}")
+
+
+def install_command(extra: str) -> str:
+    """Return the command that installs one of our extras into the running Python.
+
+    It names the extra's libraries, since trialyard is not on PyPI and its clone may be gone.
+    """
+    import shlex
+    from importlib import metadata, util
+
+    declared = (line.partition(";") for line in metadata.requires("trialyard") or ())
+    wanted = [
+        name.strip() for name, _, marker in declared if re.search(f"['\"]{extra}['\"]", marker)
+    ]
+    if util.find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *wanted])  # as uv tool

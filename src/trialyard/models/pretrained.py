@@ -1,14 +1,13 @@
 """A network from timm with a new last layer. Building one downloads nothing."""
 
 import re
-import sys
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trialyard.core.errors import InputError, TrialyardError, suggest
+from trialyard.core.errors import InputError, TrialyardError, install_command, suggest
 from trialyard.core.process import cache_folder
 from trialyard.data.download import ask_relay
 from trialyard.models.architectures import image_shape
@@ -40,9 +39,6 @@ class Pretrained(nn.Module):
 
     def fetch_weights(self) -> None:
         """Fill the body with its published weights, from Hugging Face's hub or its cache."""
-        # The hub's client first tries an argument that NNI's old filelock lacks, and the half-made
-        # lock prints a traceback as it is dropped.
-        hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
         try:
             published = _timm().create_model(
                 self.architecture,
@@ -55,8 +51,6 @@ class Pretrained(nn.Module):
             raise TrialyardError(
                 f"cannot get the weights of {self.architecture}: {reason}"
             ) from None
-        finally:
-            sys.unraisablehook = hook
         self.body.load_state_dict(published.state_dict())
 
 
@@ -93,6 +87,6 @@ def _timm() -> ModuleType:
         import timm
     except ImportError:
         raise TrialyardError(
-            "a pretrained network needs timm: pip install 'trialyard[pretrained]'"
+            f"a pretrained network needs timm; run: {install_command('pretrained')}"
         ) from None
     return timm

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from nni.tools.package_utils import get_algo_meta, get_all_algo_meta
 
 from trialyard import search
-from trialyard.core.errors import TrialyardError, suggest
+from trialyard.core.errors import TrialyardError, install_command, suggest
 from trialyard.core.objective import ASSUMED, DIRECTIONS, Direction, Objective
 from trialyard.core.space import SHAPES, is_number
 from trialyard.engine.config import ASSESSOR, TUNER
@@ -48,12 +48,14 @@ UNSUPPORTED = {
     "PPO": _OLD_NAS,
     "RegularizedEvolutionTuner": _OLD_NAS,
 }
-_HYPEROPT = "install trialyard's tuners extra, or use TPE"
+# For an algorithm whose library is missing: our extra that has it, and one to use instead.
+EXTRAS = {
+    "Anneal": ("tuners", "TPE"),
+    "TPE_legacy": ("tuners", "TPE"),
+    "BOHB": ("bohb", "Hyperband"),
+    "DNGO": ("tuners", "GP"),
+}
 REMEDIES = {
-    "Anneal": _HYPEROPT,
-    "TPE_legacy": _HYPEROPT,
-    "BOHB": "install trialyard's bohb extra, or use Hyperband",
-    "DNGO": "install trialyard's tuners extra, or use GP",
     "SMAC": "NNI's smac extra has it but seldom builds now, so use GP, or TPE for text choices",
 }
 # Arguments that take one of a few words.
@@ -167,6 +169,9 @@ def _check_algorithm(algorithm: Settings, role: str, findings: Findings) -> type
             found = _class_of(meta.name)
         except ImportError as error:
             remedy = REMEDIES.get(meta.name, "install it, or use TPE")
+            if meta.name in EXTRAS:
+                extra, other = EXTRAS[meta.name]
+                remedy = f"use {other}, or run: {install_command(extra)}"
             findings.error(f"{role}.name", f"{meta.name} needs {error.name or error}; {remedy}")
             return None
         if _check_arguments(algorithm.get("classArgs", {}), found, f"{role}.classArgs", findings):

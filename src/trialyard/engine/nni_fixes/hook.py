@@ -1,6 +1,7 @@
 """Patches each NNI module right after its first import.
 
-`trialyard_hook.pth` sends imports of `nni` here and loads nothing in other programs.
+`trialyard_hook.pth` sends imports of `nni` and of `huggingface_hub` here, and loads nothing in
+other programs.
 """
 
 import importlib
@@ -17,6 +18,7 @@ _METIS = "nni.algorithms.hpo.metis_tuner"
 
 # NNI's module -> the functions in this package that repair it, as "module.function".
 PATCHES: dict[str, list[str]] = {
+    "huggingface_hub": ["runtime.drop_half_made_locks"],  # which suffers from one of NNI's pins
     "nni": ["runtime.shorten_spins"],
     "nni.algorithms.hpo.batch_tuner": ["tuners.restart_batch"],
     "nni.algorithms.hpo.bohb_advisor.bohb_advisor": [*_BRACKETS, "tuners.finish_bohb_brackets"],

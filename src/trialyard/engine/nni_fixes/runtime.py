@@ -26,6 +26,21 @@ def shorten_spins(_: object = None) -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
 
 
+def drop_half_made_locks(_: object) -> None:
+    """Keep the old filelock that NNI pins from printing a traceback at each download of the hub.
+
+    huggingface_hub first tries an argument that only a newer filelock has. The old one then fails
+    to release the half-made lock as it is dropped.
+    """
+    with contextlib.suppress(ImportError):  # other programs import the hub, and must never fail
+        from filelock import BaseFileLock
+
+        @wrap(BaseFileLock, "__del__")
+        def release_if_made(original: Function, lock: Any) -> None:
+            with contextlib.suppress(AttributeError):
+                original(lock)
+
+
 def only_on_terminals(log: ModuleType) -> None:
     """Write colour codes only to a terminal. NNI writes them into files and pipes too."""
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from trialyard.core.errors import InputError, TrialyardError
+from trialyard.core.errors import InputError, TrialyardError, install_command
 from trialyard.core.text import counted
 from trialyard.engine.config.cluster import Cluster, amounts, split_flags
 
@@ -24,7 +24,7 @@ TOKEN_ADVICE = "copy ~/.ray/auth_token from the head, or set RAY_AUTH_TOKEN"
 
 def require_ray() -> None:
     if not (find_spec("ray") and find_spec("grpc") and find_spec("pathspec")):
-        raise InputError("--ray needs Ray: pip install 'trialyard[ray]'")
+        raise InputError(f"--ray needs Ray; run: {install_command('ray')}")
 
 
 def connect(cluster: Cluster, code: Path | None = None) -> None:
@@ -100,7 +100,7 @@ def translate_error(error: BaseException, cluster: Cluster) -> TrialyardError:
     if missing := re.search(r"No module named '([\w.]+)'", text):
         return InputError(
             f"a node of {where} lacks {missing[1]}; install this machine's version of "
-            "'trialyard[ray]' on every node"
+            "trialyard on every node, with `pip install '.[ray]'` in its clone"
         )
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
     return TrialyardError(f"{where} failed: {lines[-1 if 'Traceback' in str(error) else 0]:.500}")

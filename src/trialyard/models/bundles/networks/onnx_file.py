@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trialyard.core.errors import TrialyardError
+from trialyard.core.errors import TrialyardError, install_command
 from trialyard.models.bundles.networks.metadata import as_input_of, eval_mode
 from trialyard.models.bundles.networks.runtime import OnnxExportError, as_numpy, onnx_runner
 
-EXTRA = "in trialyard's clone, run: pip install '.[onnx]'"
 TOLERANCE = 1e-4  # as a share of the largest output
 GPU_TOLERANCE = 1e-2  # TF32 keeps ten bits
 
@@ -35,7 +34,7 @@ _TO_PYTHON = {
 def require(*packages: str) -> None:
     """Raise unless the `packages` of the `onnx` extra are installed."""
     if missing := [name for name in packages if not find_spec(name)]:
-        raise TrialyardError(f"ONNX needs {' and '.join(missing)}; {EXTRA}")
+        raise TrialyardError(f"ONNX needs {' and '.join(missing)}; run: {install_command('onnx')}")
 
 
 def samples_of(model: nn.Module, example: Tensor, any_size: bool) -> Samples:
