@@ -31,16 +31,43 @@ def export(
         ),
     ] = None,
     *,
-    output: Annotated[Path, typer.Option("-o", "--output", help="The bundle's folder.")],
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="The bundle's folder.")
+    ] = None,
+    mlflow: Annotated[
+        str | None,
+        typer.Option(metavar="URI", help="Write the search and its model to this MLflow store."),
+    ] = None,
     trial: Annotated[
         str | None, typer.Option(metavar="N", help="A trial's number or id. Default: the best.")
     ] = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Add an ONNX file.")] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Write into a folder that is not empty.")
+        bool,
+        typer.Option(
+            "--force", help="Write into a folder that is not empty, or replace MLflow's runs."
+        ),
     ] = False,
 ) -> None:
     """Write the best trial's model as a bundle, or else the files that it saved."""
+    if output is None and mlflow is None:
+        raise InputError("give -o DIR for the model, or --mlflow URI for the whole search")
+    if output is not None:
+        _export_to_folder(exp, output, trial, onnx, force)
+    if mlflow is not None:
+        from trialyard.core.process import interruptible
+        from trialyard.core.text import printable
+        from trialyard.results.experiment import open_experiment
+        from trialyard.serving.mlflow_export import export_to_mlflow
+
+        with interruptible(lambda: "nothing is lost: run the command again"):
+            lines = export_to_mlflow(open_experiment(exp), mlflow, trial, onnx, force)
+        print(*map(printable, lines), sep="\n")
+
+
+def _export_to_folder(
+    exp: str | None, output: Path, trial: str | None, onnx: bool, force: bool
+) -> None:
     import os
     import shlex
 
