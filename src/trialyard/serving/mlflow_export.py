@@ -136,7 +136,7 @@ class _Store:
 
     def write_runs(self, result: Result) -> str:
         """Write the parent run, which describes `result`, and its children. Return its id."""
-        search, parameters, metrics = self._search, {}, {}
+        search, parameters, metrics = self._search, dict[str, Any](), dict[str, Any]()
         tags = {"trialyard.objective": str(search.objective)}
         if notes := search.notes():
             tags["mlflow.note.content"] = "\n\n".join(notes)
