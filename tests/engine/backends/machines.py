@@ -76,7 +76,7 @@ def _hold(command, **variables):
 class Machine:
     def __init__(self, cluster, number, has_data):
         """Only a machine that `has_data` sees the data cache and Debian's data sets."""
-        self.cluster, self.ip = cluster, f"10.77.0.{number}"
+        self.cluster, self.ip, self.cable = cluster, f"10.77.0.{number}", f"v{number}"
         self.disk = cluster.folder / str(number)
         self.disk.mkdir()
         self.data = Path(os.environ["TRIALYARD_DATA"]) if has_data else self.disk / "cache"
@@ -120,6 +120,12 @@ class Machine:
                 if os.readlink(f"/proc/{process.pid}/ns/pid") == inside:
                     found.append(" ".join(process.cmdline()))
         return found
+
+    def plug(self, is_in):
+        """Pull its cable, so that nothing tells either end, or put it back."""
+        change = ["ip", "link", "set", self.cable, "up" if is_in else "down"]
+        switch = _enter(self.cluster.switch.pid, "--net")
+        subprocess.run([*switch, *change], env={"PATH": PATH}, check=True)
 
     def kill(self):
         """As a power cut: the kernel kills all of a namespace's processes with its first."""

@@ -26,7 +26,7 @@ from trialyard.engine.manager.past import Past
 from trialyard.engine.manager.store import Store, now
 from trialyard.engine.manager.trials import FINAL, PERIODICAL
 from trialyard.engine.manager.tuners import SocketTuner, ThreadTuner
-from trialyard.engine.nni_fixes.reporting import ASKED, LOST_RUN, PRUNED, reports_in
+from trialyard.engine.nni_fixes.reporting import ASKED, LOST_RUN, PRUNED, WAITS, reports_in
 from trialyard.results.folders import write_last_status
 
 TICK_SECONDS = 0.25
@@ -367,6 +367,10 @@ class Manager:
             if reason := command.get("endsSearch"):
                 self.apply(search.fail, reason)
             self.apply(search.trial_lost_run, trial_id, str(command["cause"]))
+        elif command["type"] == WAITS and command["reason"]:
+            self.apply(search.trial_waits, trial_id, str(command["reason"]))
+        elif command["type"] == WAITS:
+            self.apply(search.trial_resumed, trial_id)
         elif command["type"] == "metric":
             try:
                 await self._take_reports(trial_id, command)

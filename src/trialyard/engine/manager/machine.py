@@ -125,6 +125,7 @@ class Search:
     # Events from a trial's run.
 
     def trial_waits(self, trial_id: str, reason: str) -> None:
+        self.open[trial_id].phase = Phase.WAITING
         self._store(self.open[trial_id], Status.WAITING, message=reason)
 
     def trial_started(self, trial_id: str, place: Place, can_pause: bool = False) -> None:

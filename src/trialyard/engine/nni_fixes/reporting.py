@@ -233,6 +233,7 @@ IO_ERRORS = (
 LOST_RUN = "lost_run"  # the type of the command
 # Two more types, from an Optuna objective: all that it has asked for, and that it gives up.
 ASKED, PRUNED = "asked", "pruned"
+WAITS = "waits"  # the command that says why a run is queued, or that it no longer is
 
 
 def report_lost_run(cause: str, channel: str | None = None, ends_search: str = "") -> None:

@@ -27,14 +27,14 @@ from tests.engine.backends.ray.fashion import search_through_a_death
 from tests.harness import choice, wait_for
 from tests.tune.swatches import saved, write_swatches
 from trialyard.results.experiment import open_experiment
+from trialyard.results.records import search_error
 
 pytestmark = pytest.mark.slow
 
 EXPERIMENTS_OWN = (
     "trialyard.engine.backends.warm",
-    "ray::NodeActor",
-    "ray::Mailbox",
-    "ray::run_trial",
+    "ray::NodeAgent",
+    "ray::Reserver",
 )
 
 
@@ -343,6 +343,41 @@ def test_trials_whose_nodes_die_go_on_elsewhere_and_store_no_metric_twice(cluste
     assert len(nodes_of(finished)) == 1
 
 
+def test_a_trial_behind_a_cut_link_goes_on_elsewhere_and_a_queued_one_shows_as_waiting(
+    cluster, laptop
+):
+    script = """
+        import os, time, nni
+
+        nni.report_intermediate_result(x := nni.get_next_parameter()["x"])
+        while not os.path.exists("/tmp/go"):
+            time.sleep(0.1)
+        nni.report_final_result(x)
+    """
+    command = f"trialyard-exec --ray {CLIENT_ADDRESS} --cpus 2 trial.py"
+    space = {"x": choice(1, 2, 3)}
+    experiment = laptop.create(script, space, trialCommand=command, trialConcurrency=3)
+
+    def states():
+        return sorted((one.status, len(one.curve), one.message) for one in experiment.trials())
+
+    queued = ("WAITING", 0, "Waiting for 2 CPUs and 0 GPUs on the Ray cluster.")
+    wait_for(lambda: states() == [("RUNNING", 1, "")] * 2 + [queued])
+    cut, other = cluster.workers
+    [moved] = [one for one in experiment.trials() if nodes_of(one) == [cut.ip]]
+    try:
+        cut.plug(False)
+        (other.disk / "tmp/go").touch()
+        trials = experiment.wait()
+    finally:
+        (other.disk / "tmp/go").unlink()
+        cluster.kill_worker(cut.ip)
+        cluster.wait_until_deaths_are_known()
+        cluster.add_workers(1)
+    assert [(one.curve, one.finals) for one in trials] == [([x], [x]) for x in (1, 2, 3)]
+    assert nodes_of(moved) == [cut.ip, other.ip]
+
+
 def test_the_fashion_search_loses_nothing_with_a_worker_and_exports(cluster, head):
     space = {"features": choice(16), "lr": choice(0.01, 0.1), "epochs": choice(10)}
     settings = {"searchSpace": space, "searchSpaceFile": None, "assessor": None}
@@ -548,3 +583,32 @@ def test_another_version_of_trialyard_gets_one_message(head):
     head.write("site/trialyard-0.0.1.dist-info/METADATA", "Name: trialyard\nVersion: 0.0.1\n")
     head.env["PYTHONPATH"] = str(head.folder / "site")
     assert "and this machine 0.0.1; they must match" in refusal(head, "--ray", ADDRESS)
+
+
+@pytest.mark.parametrize("loss", ["a cut link", "a dead head"])
+def test_a_lost_cluster_ends_the_search_and_costs_no_trial(cluster, loss):
+    """This comes last, since the cluster does not outlive its head."""
+    script = """
+        import os, time, nni
+
+        nni.report_intermediate_result(x := nni.get_next_parameter()["x"])
+        time.sleep(0 if os.path.exists("back") else 600)
+        nni.report_final_result(x)
+    """
+    is_cut = loss == "a cut link"
+    machine, address = (cluster.laptop, CLIENT_ADDRESS) if is_cut else (cluster.workers[0], ADDRESS)
+    with contextlib.closing(machine.lab()) as lab:
+        command = f"trialyard-exec --ray {address} trial.py"
+        experiment = lab.create(script, {"x": choice(1, 2)}, trialCommand=command)
+        wait_for(lambda: any(trial.curve for trial in experiment.trials()))
+        machine.plug(False) if is_cut else cluster.head.kill()
+        try:
+            assert len(experiment.wait("ERROR")) == 1
+        finally:
+            machine.plug(True)
+        assert f"lost the Ray cluster at {address}" in search_error(experiment.folder)
+        if is_cut:
+            experiment.stop()
+            lab.write("back", "")
+            experiment.resume()
+            assert [trial.finals for trial in experiment.wait()] == [[1], [2]]

@@ -64,7 +64,7 @@ class Host(Machine):
     def __init__(self, network, number, settings, cards):
         """`settings` are lines for its sshd's config, and `cards` the names of its GPUs."""
         super().__init__(network, number, has_data=False)
-        self.cable, self.password = f"v{number}", secrets.token_hex(8)
+        self.password = secrets.token_hex(8)
         self.home, self.programs, driver = (self.disk / one for one in ("home", "bin", "driver"))
         for folder in (self.home, self.programs, driver):
             folder.mkdir()
@@ -104,12 +104,6 @@ class Host(Machine):
                 authorized.write(new_key(key, *format_))
             login = {"sshKeyFile": str(key)}
         return {"host": self.ip, "user": USER, "pythonPath": str(self.programs), **login, **more}
-
-    def plug(self, is_in):
-        """Pull its cable, so that nothing tells either end, or put it back."""
-        change = ["ip", "link", "set", self.cable, "up" if is_in else "down"]
-        switch = _enter(self.cluster.switch.pid, "--net")
-        subprocess.run([*switch, *change], env={"PATH": PATH}, check=True)
 
     def visitors(self):
         """The command lines of all that has been started through its sshd."""

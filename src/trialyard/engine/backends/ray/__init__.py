@@ -1,6 +1,7 @@
 """Runs trials on a Ray cluster.
 
-    manager or proxy -> relay (one per experiment) -> mailbox (on the head) <- node (a Ray task)
+    manager or proxy -> relay (one per experiment) -> agent (one per node) -> warm server -> trial
 
-Nodes cannot connect to the manager's machine, so they leave their requests in the mailbox.
+The relay reserves a slot for each trial. Nodes cannot connect to the manager's machine, so it also
+fetches their requests from their agents.
 """

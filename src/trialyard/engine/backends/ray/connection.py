@@ -114,8 +114,8 @@ def node_sizes() -> list[tuple[float, float]]:
     return [(some.get("CPU", 0), some.get("GPU", 0)) for some in owned]
 
 
-def no_suitable_node(cluster: Cluster) -> InputError:
-    kinds = sorted(set(node_sizes()), reverse=True)
+def no_suitable_node(cluster: Cluster, sizes: list[tuple[float, float]]) -> InputError:
+    kinds = sorted(set(sizes), reverse=True)
     return InputError(
         f"each trial needs {cluster.needs}, and no node of the Ray cluster at {cluster.address} "
         f"has that (they have {'; '.join(amounts(*kind) for kind in kinds[:5])}); "
@@ -155,7 +155,7 @@ def _answer(cluster: Cluster) -> tuple[dict[str, object], int]:
     try:
         connect(cluster)
         if not cluster.capacity(sizes := node_sizes()):
-            raise no_suitable_node(cluster)
+            raise no_suitable_node(cluster, sizes)
     except TrialyardError as error:
         return {"error": str(error)}, error.exit_code
     import ray

@@ -1,16 +1,24 @@
-"""Stores what a remote trial sends: its files, its logs and its reports."""
+"""Stores the files, logs and reports that a remote trial sends, and offers it its inputs."""
 
 import contextlib
 import json
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from trialyard.core.errors import TrialyardError
 from trialyard.core.files import STDERR, STDOUT
 from trialyard.engine.backends.ray.node_files import Delivery, is_log
-from trialyard.engine.backends.ray.transfer import Piece, inside, walk, write_batch
-from trialyard.engine.nni_fixes.reporting import exchange, next_command, report_lost_run, reports_in
+from trialyard.engine.backends.ray.transfer import Piece, batches, inside, walk, write_batch
+from trialyard.engine.backends.ray.uploads import Uploads
+from trialyard.engine.nni_fixes.reporting import (
+    WAITS,
+    exchange,
+    next_command,
+    report_lost_run,
+    reports_in,
+)
 from trialyard.results.retention import clean_up_after
 
 STAGE = ".arriving"  # files wait there until all of a delivery has come
@@ -26,6 +34,7 @@ class Receiver:
         self.folder, self.channel = folder, channel
         self.streams = {STDOUT: stdout, STDERR: stderr}
         self.curve = Curve()
+        self._has_written = False
 
     def say(self, line: str) -> None:
         """Write a line to the trial's stderr."""
@@ -41,15 +50,19 @@ class Receiver:
         """Return the manager's answer to a trial that asks for its parameters."""
         if not self.channel:
             return None
-        exchange(self.channel, "PUT", {"type": "request_parameter", "isPrefetch": True})
         if (command := next_command(self.channel)) is None:
             raise TrialyardError("the experiment has ended")
         return command
 
-    def report_loss(self, cause: str) -> None:
+    def report_loss(self, cause: str, ends_search: str = "") -> None:
         """Tell the manager that the run was lost, so that it may run the trial again."""
         if self.channel:
-            report_lost_run(cause, self.channel)
+            report_lost_run(cause, self.channel, ends_search)
+
+    def report_wait(self, reason: str | None) -> None:
+        """Tell the manager why the trial waits, or with None that it runs now."""
+        if self.channel:
+            exchange(self.channel, "PUT", {"type": WAITS, "reason": reason})
 
     def kept_files(self) -> list[str]:
         """Return the files that an earlier run of the trial wrote, which the next one needs."""
@@ -65,6 +78,7 @@ class Receiver:
         self.stage(delivery.last_batch)
         if self.folder and (delivery.last_batch or delivery.written or delivery.deleted):
             self._replace_files(self.folder, delivery)
+            self._has_written = True
         for name, data in delivery.appended.items():
             self._append(name, data)
         if (command := delivery.command) and self.channel:
@@ -105,8 +119,34 @@ class Receiver:
 
     def clean_up_after(self) -> None:
         """Delete the beaten trials' models, which a node cannot see."""
-        if self.folder:
+        if self.folder and self._has_written:
             clean_up_after(self.folder)
+
+
+class Downloads:
+    """Offers a run's node the files that it asks for, batch by batch."""
+
+    def __init__(self, uploads: Uploads, receiver: Receiver, node: str) -> None:
+        self._uploads, self._receiver, self._node = uploads, receiver, node
+        self._batches: Iterator[list[Piece]] = iter(())
+
+    def offer_kept_files(self) -> None:
+        assert self._receiver.folder
+        self._batches = batches(self._receiver.folder, self._receiver.kept_files())
+
+    def offer_input(self, digest: str) -> None:
+        folder, names = self._uploads.files[digest]
+        self._receiver.note(f"sending {len(names):,} files from {folder} to {self._node}")
+        self._batches = batches(folder, names)
+
+    def offer_original(self, source: str, file: str) -> None:
+        self._batches = iter(())
+        if path := self._uploads.original(source, file):
+            self._receiver.note(f"sending {path} to {self._node}")
+            self._batches = batches(path.parent, [path.name])
+
+    def next_batch(self) -> list[Piece] | None:
+        return next(self._batches, None)
 
 
 class Curve:

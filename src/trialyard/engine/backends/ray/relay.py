@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import math
 import os
+import queue
 import shutil
 import signal
 import socket
@@ -12,23 +14,28 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 import psutil
 
-from trialyard.core.errors import TrialyardError
+from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.objective import DIRECTION_VARIABLE, SCORE_VARIABLE
 from trialyard.engine.backends.ray.connection import no_suitable_node, translate_error
-from trialyard.engine.backends.ray.node import TrialSpec, trialyard_version
-from trialyard.engine.backends.ray.receiver import Receiver
-from trialyard.engine.backends.ray.session import Attempt, Session
+from trialyard.engine.backends.ray.node import TrialSpec
+from trialyard.engine.backends.ray.receiver import Downloads, Receiver
+from trialyard.engine.backends.ray.session import Inbox, NodeLink, Session, in_background
+from trialyard.engine.backends.ray.slots import Slot
 from trialyard.engine.backends.warm import protocol
 from trialyard.engine.config.cluster import Cluster, split_flags
 
 NODE_TIMEOUT_SECONDS = 600  # for a new node, once the last that suits the trial has died
-CAPACITY_POLL_SECONDS = 2
+QUIET_WAIT_SECONDS = 0.5  # after which a trial shows as waiting
+PLACEMENT_TRIES = 3
+POLL_SECONDS = 0.1
+RETRY_AFTER_SECONDS = 30  # for so long a failure to connect stands, and then a new relay may try
+SHUTDOWN_SECONDS = 3
 
 _SEARCH_VARIABLES = (
     *("NNI_EXP_ID", "NNI_PLATFORM", "NNI_TRIAL_JOB_ID", "NNI_TRIAL_SEQ_ID"),
@@ -41,12 +48,20 @@ _MACHINE_VARIABLES = (
 )
 
 
-class _NodeLost(Exception):
-    pass
+class _Lost(Exception):
+    """A run was lost with its node or its cluster."""
+
+    def __init__(self, message: str, cause: str, ends_search: bool = False) -> None:
+        super().__init__(message)
+        self.cause, self.ends_search = cause, ends_search
+
+
+class _NeverArrived(_Lost):
+    """A run's node was lost before it had got the run."""
 
 
 class RemoteTrial:
-    """Gives one trial to Ray, and tells the manager if its node dies."""
+    """Runs one trial in a slot of the cluster, and tells the manager if its node dies."""
 
     def __init__(
         self,
@@ -66,29 +81,32 @@ class RemoteTrial:
         output = environment.get("NNI_OUTPUT_DIR")
         channel = environment.get("NNI_TRIAL_COMMAND_CHANNEL")
         self.receiver = Receiver(Path(output) if output else None, channel, stdout, stderr)
-        self.attempt: Attempt | None = None
-        self.ended_by = 0  # a signal that came when no process could take it, or SIGKILL
-        self.wakeup = threading.Event()
+        self._inbox: Inbox = queue.SimpleQueue()
+        self._signal = 0  # the latest that has come
+        self._was_told_to_stop = self._is_waiting = False
+        self._running: tuple[NodeLink, str] | None = None  # with the key of its run
+        self._lock = threading.Lock()
 
     def forward_signals(self, proxy: socket.socket) -> None:
         """Pass on the proxy's signals, and end the trial if the proxy dies."""
-        number = 0
-        while number != signal.SIGKILL:
+        while self._signal != signal.SIGKILL:
             try:
                 number = proxy.recv(1)[0]
             except (OSError, IndexError):
                 number = signal.SIGKILL
-            is_passed_on = (attempt := self.attempt) and attempt.pass_signal(number)
-            if not is_passed_on or number == signal.SIGKILL:
-                self.ended_by = number
-                self.wakeup.set()
+            with self._lock:
+                self._signal = number
+                self._was_told_to_stop |= number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
+                if self._running:
+                    self._running[0].send(self._running[1], "signal", number)
+            self._inbox.put(("wake", None))
 
     def run(self) -> int:
         """Run the trial, and return its exit code, or its signal's number negated."""
+        self.session.inboxes.add(self._inbox)
         try:
-            while not self.session.is_ready.wait(0.1):
-                if self.ended_by:
-                    return -self.ended_by
+            if not self._wait(self.session.is_ready.is_set, "Waiting for the Ray cluster."):
+                return -self._signal
             if self.session.failure:
                 raise self.session.failure
             code = self._run_once()
@@ -102,13 +120,17 @@ class RemoteTrial:
             failure = (
                 TrialyardError(error) if is_local else translate_error(error, self.session.cluster)
             )
+        finally:
+            self.session.inboxes.discard(self._inbox)
         self.receiver.say(f"error: {failure}")
         return failure.exit_code
 
     def _run_once(self) -> int:
         cluster, command = split_flags(self.arguments)
-        if not self.session.capacity(cluster) and cluster.needs not in self.session.needs_once_met:
-            raise no_suitable_node(cluster)
+        if cluster.capacity(sizes := self.session.slots.sizes):
+            self.session.needs_once_met.add(cluster.needs)
+        elif cluster.needs not in self.session.needs_once_met:
+            raise no_suitable_node(cluster, sizes)
         if left := self.session.uploads.left_behind:
             names = ", ".join(left[:10]) + ", ..." * (len(left) > 10)
             self.receiver.say(
@@ -119,83 +141,152 @@ class RemoteTrial:
             command=self.session.uploads.for_node(command),
             variables=self.variables,
             has_folder=self.receiver.folder is not None,
+            has_files=bool(self.receiver.kept_files()),
             parameters=self.receiver.fetch_parameters(),
-            gpus=cluster.gpus,
+            threads=max(1, int(cluster.cpus)),
         )
         curves, id_ = self.session.curves, self.variables.get("NNI_TRIAL_JOB_ID", "")
         curve = curves[id_] = self.receiver.curve = curves.get(id_, self.receiver.curve)
         curve.restart()
         try:
-            code = self._attempt(cluster, spec)
-        except _NodeLost as node:
-            lost = f"lost the trial's worker on {node}"
+            code = self._run_in_a_slot(cluster, spec)
+        except _Lost as lost:
+            if self._was_told_to_stop:
+                return -signal.SIGKILL
             if not curve.has_final:
-                self.receiver.report_loss("a lost node")
+                resume = f"Once it is back: trialyard resume {self.variables.get('NNI_EXP_ID')}"
+                self.receiver.report_loss(
+                    lost.cause, f"Stopped: {lost}. {resume}" * lost.ends_search
+                )
                 raise TrialyardError(lost) from None
             self.receiver.say(f"trialyard-exec: {lost}, after its final result")
             code = 0
-        if code == 0 or (self.attempt and self.attempt.was_told_to_stop):
+        if code == 0 or self._was_told_to_stop:
             curves.pop(id_, None)
         return code
 
-    def _attempt(self, cluster: Cluster, spec: TrialSpec) -> int:
-        import ray
-        from ray import exceptions
+    def _run_in_a_slot(self, cluster: Cluster, spec: TrialSpec) -> int:
+        """Reserve a slot and run in it. A node that turns out to be dead costs no retry."""
+        for tries_left in reversed(range(PLACEMENT_TRIES)):
+            if not (slot := self._reserve(cluster)):
+                break
+            try:
+                return self._run_in(slot, replace(spec, gpus=slot.variables))
+            except _NeverArrived:
+                if not tries_left:
+                    raise
+        return -self._signal
 
-        key = uuid.uuid4().hex
-        attempt = Attempt(self.session, self.receiver, key)
-        self.attempt = self.session.attempts[key] = attempt
-        task = self.session.task.options(num_cpus=cluster.cpus, num_gpus=cluster.gpus)
-        reference = task.remote(trialyard_version(), self.session.mailbox, key, spec)
-        ended = reference.future()
-        ended.add_done_callback(lambda _: self.wakeup.set())
-        try:
-            self._wait(ended, cluster, attempt)
-            outcome: Any = ended.result() if ended.done() else -self.ended_by
-        except exceptions.OutOfMemoryError:
-            self.receiver.report_loss("a node out of memory")
-            raise TrialyardError(f"Ray ended the trial: {attempt.node} ran out of memory") from None
-        except (
-            exceptions.WorkerCrashedError,
-            exceptions.NodeDiedError,
-            exceptions.LocalRayletDiedError,
-            exceptions.ObjectLostError,
-        ):
-            outcome = None
-        finally:
-            del self.session.attempts[key]
-            attempt.close()
-            if not ended.done() and not attempt.has_launched:
-                with contextlib.suppress(Exception):
-                    ray.cancel(reference)
-        if outcome is None or attempt.has_lost_node:
-            if attempt.was_told_to_stop or self.ended_by:
-                return -signal.SIGKILL
-            raise _NodeLost(attempt.node)
-        if isinstance(outcome, TrialyardError):
-            raise outcome
-        return outcome
+    def _reserve(self, cluster: Cluster) -> Slot | None:
+        """Wait for a slot, or return None if a signal comes first."""
+        slots, unsuited_since = self.session.slots, None
+        future = slots.request((cluster.cpus, cluster.gpus))
+        future.add_done_callback(lambda _: self._inbox.put(("wake", None)))
 
-    def _wait(self, ended: Future, cluster: Cluster, attempt: Attempt) -> None:
-        """Wait until the task ends, or the trial is given up."""
-        unschedulable_since = None
-        while True:
-            self.wakeup.clear()
-            if ended.done() or self.ended_by:
-                return
-            if attempt.has_begun or self.session.capacity(cluster):
-                unschedulable_since = None
-            elif unschedulable_since is None:
-                unschedulable_since = time.monotonic()
+        def has_slot() -> bool:
+            nonlocal unsuited_since
+            if future.done() or cluster.capacity(slots.sizes):
+                unsuited_since = None
+            elif unsuited_since is None:
+                unsuited_since = time.monotonic()
                 self.receiver.say(f"trialyard-exec: waiting for a node with {cluster.needs}")
-            elif time.monotonic() - unschedulable_since > NODE_TIMEOUT_SECONDS:
-                raise no_suitable_node(cluster)
-            self.wakeup.wait(CAPACITY_POLL_SECONDS)
+            elif time.monotonic() - unsuited_since > NODE_TIMEOUT_SECONDS:
+                raise no_suitable_node(cluster, slots.sizes)
+            return future.done()
+
+        slot = None
+        try:
+            if self._wait(has_slot, f"Waiting for {cluster.needs} on the Ray cluster."):
+                if self._is_waiting:
+                    self.receiver.report_wait(None)
+                slot, self._is_waiting = future.result(), False
+            return slot
+        finally:
+            if not slot and not future.cancel():
+                slots.give_back(future.result())
+
+    def _wait(self, is_over: Callable[[], bool], reason: str) -> bool:
+        """Return True once the wait `is_over`, or False at a signal. A long wait is reported."""
+        report_at = time.monotonic() + QUIET_WAIT_SECONDS
+        while not self._signal:
+            self._check_cluster()
+            if is_over():
+                return True
+            if time.monotonic() > report_at:
+                report_at, self._is_waiting = math.inf, True
+                self.receiver.report_wait(reason)
+            with contextlib.suppress(queue.Empty):
+                self._inbox.get(timeout=QUIET_WAIT_SECONDS)
+        return False
+
+    def _check_cluster(self) -> None:
+        if self.session.is_lost.is_set():
+            message = f"lost the Ray cluster at {self.session.cluster.address}"
+            raise _Lost(message, "a lost cluster", ends_search=True)
+
+    def _run_in(self, slot: Slot, spec: TrialSpec) -> int:
+        link, key = self.session.link_to(slot), uuid.uuid4().hex
+        self.receiver.note(f"running on {link.name}")
+        try:
+            with self._lock:
+                if self._signal:
+                    return -self._signal
+                self._running = link, key
+                link.start(key, spec, self._inbox)
+            return self._answer_node(link, key)
+        except BaseException:
+            link.send(key, "signal", signal.SIGKILL)
+            raise
+        finally:
+            self._running = None
+            link.forget(key)
+            self.receiver.discard_staged()
+            (self.session.slots.discard if link.error else self.session.slots.give_back)(slot)
+
+    def _answer_node(self, link: NodeLink, key: str) -> int:
+        """Answer the run's requests until it exits."""
+        downloads = Downloads(self.session.uploads, self.receiver, link.name)
+        while self._signal != signal.SIGKILL:
+            self._check_cluster()
+            kind, value = self._inbox.get()
+            if kind == "exit" and isinstance(value, TrialyardError):
+                raise value
+            if kind == "exit":
+                return int(value)
+            if kind == "lost":
+                raise self._loss(value, link, has_arrived=key in link.delivered)
+            if kind == "tell":
+                self.receiver.deliver(value)
+            elif kind == "ask":
+                method, arguments = value
+                owner = self.receiver if method in ("stage", "deliver") else downloads
+                link.send(key, "answer", _answer(getattr(owner, method), arguments))
+        return -signal.SIGKILL
+
+    def _loss(self, error: Exception, link: NodeLink, has_arrived: bool) -> Exception:
+        """Return what to raise for a lost agent: an error of the node's setup, or else a loss."""
+        from ray.exceptions import OutOfMemoryError
+
+        is_ours = isinstance(error, TrialyardError)
+        problem = error if is_ours else translate_error(error, self.session.cluster)
+        if isinstance(problem, InputError):
+            return problem
+        if isinstance(error, OutOfMemoryError):
+            message = f"Ray ended the trial: {link.name} ran out of memory"
+            return _Lost(message, "a node out of memory")
+        kind = _Lost if has_arrived else _NeverArrived
+        return kind(f"lost the trial's worker on {link.name}", "a lost node")
 
 
-POLL_SECONDS = 0.1
-RETRY_AFTER_SECONDS = 30  # for so long a failure to connect stands, and then a new relay may try
-SHUTDOWN_SECONDS = 3
+def _answer(method: Callable, arguments: tuple) -> Any:
+    """Return a method's result, or the error that the node is to raise."""
+    try:
+        return method(*arguments)
+    except TrialyardError as error:
+        return error
+    except Exception as error:
+        logging.exception("cannot answer %s", method.__name__)
+        return TrialyardError(f"on the manager's machine: {error}")
 
 
 class Relay:
@@ -208,22 +299,23 @@ class Relay:
         self.manager = psutil.Process(int(manager))
         self.manager_environment = self.manager.environ()
         self.scratch = Path(tempfile.mkdtemp(prefix="trialyard-relay-"))
-        self.session = Session(*split_flags(list(arguments)), on_loss=self.shut_down)
+        self.session = Session(*split_flags(list(arguments)))
         self.shutting_down = threading.Lock()
         with open(log, "ab") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
 
     def run(self) -> NoReturn:
-        _in_background(self.accept_trials)
-        _in_background(self.end_with_experiment)
+        in_background(self.accept_trials)
+        in_background(self.end_with_experiment)
         self.session.open(self.scratch)  # Ray wants the main thread
         shutil.rmtree(self.scratch, ignore_errors=True)
         if self.session.failure:
             time.sleep(RETRY_AFTER_SECONDS)
-            self.shut_down()
-        while True:
-            time.sleep(3600)
+        else:
+            self.session.watch()
+            time.sleep(SHUTDOWN_SECONDS)  # for each trial to tell the manager
+        self.shut_down()
 
     def accept_trials(self) -> None:
         while True:
@@ -232,7 +324,7 @@ class Relay:
             except OSError:  # too many open files, until a trial ends
                 time.sleep(POLL_SECONDS)
             else:
-                _in_background(self.serve, proxy)
+                in_background(self.serve, proxy)
 
     def serve(self, proxy: socket.socket) -> None:
         with proxy, contextlib.suppress(OSError, EOFError):
@@ -242,7 +334,7 @@ class Relay:
                 if proxy.recv(1) != protocol.READY:
                     return
                 trial = RemoteTrial(self.session, request, self.manager_environment, stdout, stderr)
-                _in_background(trial.forward_signals, proxy)
+                in_background(trial.forward_signals, proxy)
                 protocol.send(proxy, {"exit": trial.run()})
 
     def end_with_experiment(self) -> None:
@@ -257,14 +349,8 @@ class Relay:
         with contextlib.suppress(OSError):
             os.unlink(self.path)
         shutil.rmtree(self.scratch, ignore_errors=True)
-        _in_background(self.session.close).join(SHUTDOWN_SECONDS)
+        in_background(self.session.close).join(SHUTDOWN_SECONDS)
         os._exit(0)
-
-
-def _in_background(function: Callable, *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=function, args=arguments, daemon=True)
-    thread.start()
-    return thread
 
 
 def _allow_many_files() -> None:

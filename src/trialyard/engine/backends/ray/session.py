@@ -1,89 +1,121 @@
-"""Holds an experiment's Ray job, and answers the requests that its trials make from their nodes."""
+"""Holds an experiment's Ray job: its code, its slots, and a link to an agent on each node."""
 
-import asyncio
 import contextlib
-import itertools
 import logging
-import signal
+import queue
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.engine.backends.ray.connection import (
-    connect,
-    node_sizes,
-    require_ray,
-    translate_error,
-)
-from trialyard.engine.backends.ray.node import NodeActor, run_trial, trialyard_version
-from trialyard.engine.backends.ray.receiver import Curve, Receiver
-from trialyard.engine.backends.ray.transfer import Piece, batches
+from trialyard.engine.backends.ray.connection import connect, require_ray, translate_error
+from trialyard.engine.backends.ray.node import Message, NodeAgent, TrialSpec, trialyard_version
+from trialyard.engine.backends.ray.receiver import Curve
+from trialyard.engine.backends.ray.slots import Reserver, Slot, Slots
 from trialyard.engine.backends.ray.uploads import Uploads
 from trialyard.engine.config.cluster import Cluster
 
-Request = tuple[int, str, str, tuple]  # a ticket, the attempt's key, a method and its arguments
+SILENCE_SECONDS = 45  # after which the head counts as lost; at 60, Ray would end this process
+NODE_SILENCE_SECONDS = 300  # for a node that hangs, though Ray's health checks pass
+
+Inbox = queue.SimpleQueue[tuple[str, Any]]  # a trial's: what has happened, and the details
 
 
-class Mailbox:
-    """The actor on the head through which trials and the relay talk."""
-
-    def __init__(self) -> None:
-        self._requests: asyncio.Queue[Request] = asyncio.Queue()
-        self._answers: dict[int, asyncio.Future] = {}
-        self._signals: dict[str, asyncio.Queue[int | None]] = defaultdict(asyncio.Queue)
-        self._tickets = itertools.count()
-
-    async def version(self) -> str:
-        return trialyard_version()
-
-    async def ask(self, key: str, method: str, arguments: tuple) -> Any:
-        ticket = next(self._tickets)
-        answer = self._answers[ticket] = asyncio.get_running_loop().create_future()
-        self._requests.put_nowait((ticket, key, method, arguments))
-        return await answer
-
-    async def collect(self) -> list[Request]:
-        """Wait for a request, and return all that there are."""
-        requests = [await self._requests.get()]
-        while not self._requests.empty():
-            requests.append(self._requests.get_nowait())
-        return requests
-
-    async def answer(self, ticket: int, answer: Any) -> None:
-        self._answers.pop(ticket).set_result(answer)
-
-    async def send_signal(self, key: str, number: int | None) -> None:
-        """Queue a signal for an attempt. None says that the attempt is over."""
-        self._signals[key].put_nowait(number)
-
-    async def next_signal(self, key: str) -> int | None:
-        if (number := await self._signals[key].get()) is None:
-            del self._signals[key]
-        return number
+def in_background(function: Callable, *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread
 
 
-MAX_REQUESTS = 10_000  # at once; each running trial makes two
-CAPACITY_TTL_SECONDS = 2
+class NodeLink:
+    """Carries the messages of all trials on one node. Those that wait together share a call."""
+
+    def __init__(self, agent: Any, address: str) -> None:
+        self.name, self._agent = f"node {address}", agent
+        self.error: Exception | None = None  # with which it was lost
+        self._inboxes: dict[str, Inbox] = {}  # by the key of a run
+        self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self.delivered: set[str] = set()  # the runs that the agent is known to have got
+        in_background(self._until_lost, self._send_all)
+        in_background(self._until_lost, self._receive_all)
+
+    def start(self, key: str, spec: TrialSpec, inbox: Inbox) -> None:
+        """Start a run. Its requests go to `inbox`, and so does `lost` if the node is."""
+        with self._lock:
+            if self.error:
+                return inbox.put(("lost", self.error))
+            self._inboxes[key] = inbox
+        return self.send(key, "start", spec)
+
+    def send(self, key: str, kind: str, value: Any) -> None:
+        self._outbox.put((key, kind, value))
+
+    def forget(self, key: str) -> None:
+        with self._lock:
+            self._inboxes.pop(key, None)
+            self.delivered.discard(key)
+
+    def _call(self, method: Any, *arguments: Any) -> Any:
+        import ray
+
+        return ray.get(method.remote(*arguments), timeout=NODE_SILENCE_SECONDS)
+
+    def _send_all(self) -> None:
+        if (there := self._call(self._agent.version)) != trialyard_version():
+            raise InputError(
+                f"{self.name} has trialyard {there}, and the manager's machine "
+                f"{trialyard_version()}; they must match"
+            )
+        while first := self._outbox.get():
+            waiting = (self._outbox.get() for _ in range(self._outbox.qsize()))
+            if self.error:
+                return
+            self._call(self._agent.send, messages := [first, *filter(None, waiting)])
+            with self._lock:
+                self.delivered.update(key for key, _, _ in messages if key in self._inboxes)
+
+    def _receive_all(self) -> None:
+        while not self.error:
+            messages = self._call(self._agent.receive)
+            with self._lock:
+                for key, kind, value in messages:
+                    if inbox := self._inboxes.get(key):
+                        inbox.put((kind, value))
+
+    def _until_lost(self, work: Callable[[], None]) -> None:
+        import ray
+
+        try:
+            work()
+        except Exception as error:
+            with self._lock:
+                if self.error:
+                    return
+                self.error, inboxes, self._inboxes = error, self._inboxes, {}
+            logging.warning("lost %s: %s", self.name, error)
+            self._outbox.put(None)
+            for inbox in inboxes.values():
+                inbox.put(("lost", error))
+            with contextlib.suppress(Exception):
+                ray.kill(self._agent)  # if it is alive after all, its trials end with it
 
 
 class Session:
-    """An experiment's Ray job, with its code and its actors."""
+    """An experiment's Ray job."""
 
-    def __init__(self, cluster: Cluster, command: list[str], on_loss: Callable[[], Any]) -> None:
-        self.cluster, self._command, self._on_loss = cluster, command, on_loss
+    def __init__(self, cluster: Cluster, command: list[str]) -> None:
+        self.cluster, self._command = cluster, command
         self.uploads = Uploads(Path.cwd())
         self.is_ready = threading.Event()  # it is open, or `failure` says why not
         self.failure: TrialyardError | None = None
-        self.attempts: dict[str, Any] = {}  # whatever answers each key's requests
+        self.is_lost = threading.Event()
+        self.inboxes: set[Inbox] = set()  # of the trials in flight
         self.curves: dict[str, Curve] = {}  # by id, of the trials that may run again
-        self._actors: dict[str, Any] = {}
-        self._capacities: dict[str, tuple[float, int]] = {}  # by needs: when counted, and trials
         self.needs_once_met: set[str] = set()
+        self._links: dict[str, NodeLink] = {}
         self._lock = threading.Lock()
 
     def open(self, scratch: Path) -> None:
@@ -98,75 +130,29 @@ class Session:
             self.failure = problem if is_local else translate_error(error, self.cluster)
         self.is_ready.set()
 
-    def _open(self, archive: Path) -> None:
-        require_ray()
-        self.uploads.pack(self._command, archive)
-        connect(self.cluster, archive)
-        import ray
+    def watch(self) -> None:
+        """Return once the head is lost, and tell every trial.
 
-        # On the head, because the cluster outlives any other node.
-        on_the_head = {"node:__internal_head__": 0.001}
-        mailbox_class: Any = ray.remote(Mailbox)
-        self.mailbox = mailbox_class.options(
-            num_cpus=0, resources=on_the_head, max_concurrency=MAX_REQUESTS
-        ).remote()
-        if (there := ray.get(self.mailbox.version.remote())) != trialyard_version():
-            raise InputError(
-                f"the head of the Ray cluster at {self.cluster.address} has trialyard {there}, "
-                f"and this machine {trialyard_version()}; they must match"
-            )
-        # Ray would end a worker after each task with a GPU, and retry one that ran out of memory.
-        self.task: Any = ray.remote(max_calls=0, max_retries=0)(run_trial)
-        self._actor_class: Any = ray.remote(NodeActor)
-        threading.Thread(target=self._answer_requests, daemon=True).start()
+        This keeps its own time, since Ray's calls may wait for ever on a link that was cut.
+        """
+        in_background(self._adjust_slots)
+        while not self.is_lost.wait(1):
+            if time.monotonic() - self.slots.heard_at > SILENCE_SECONDS:
+                logging.error("the cluster's head has not answered for %s s", SILENCE_SECONDS)
+                self.is_lost.set()
+        for inbox in list(self.inboxes):
+            inbox.put(("wake", None))
 
-    def _answer_requests(self) -> None:
-        pool = ThreadPoolExecutor(MAX_REQUESTS)
-        try:
-            while True:
-                for request in self.mailbox.collect.remote().future().result():
-                    pool.submit(self._answer, request)
-        except Exception:
-            if not self.failure:
-                logging.exception("lost the cluster's head")
-                self._on_loss()
-
-    def _answer(self, request: Request) -> None:
-        ticket, key, method, arguments = request
-        try:
-            if (attempt := self.attempts.get(key)) is None:
-                raise TrialyardError("the trial was given up")
-            answer = attempt.answer(method, arguments)
-        except TrialyardError as error:
-            answer = error
-        except Exception as error:
-            logging.exception("cannot answer %s", method)
-            answer = TrialyardError(f"on the manager's machine: {error}")
-        self.mailbox.answer.remote(ticket, answer)
-
-    def actor_on(self, node: str) -> tuple[int, str]:
-        """Return the process id and the folder of a node's actor."""
+    def link_to(self, slot: Slot) -> NodeLink:
+        """Return the link to the agent on a slot's node, and start one if there is none."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         with self._lock:
-            if node not in self._actors:
-                self._actors[node] = self._actor_class.options(
-                    num_cpus=0,
-                    scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
-                    max_restarts=-1,
-                    max_task_retries=1,
-                ).remote()
-        return self._actors[node].describe.remote().future().result()
-
-    def capacity(self, cluster: Cluster) -> int:
-        with self._lock:
-            counted, capacity = self._capacities.get(cluster.needs, (-CAPACITY_TTL_SECONDS, 0))
-            if time.monotonic() - counted >= CAPACITY_TTL_SECONDS:
-                capacity = cluster.capacity(node_sizes())
-                self._capacities[cluster.needs] = time.monotonic(), capacity
-            if capacity:
-                self.needs_once_met.add(cluster.needs)
-            return capacity
+            if slot.node not in self._links or self._links[slot.node].error:
+                there = NodeAffinitySchedulingStrategy(slot.node, soft=False)
+                agent = self._agent_class.options(scheduling_strategy=there).remote()
+                self._links[slot.node] = NodeLink(agent, slot.address)
+            return self._links[slot.node]
 
     def close(self) -> None:
         if self.is_ready.is_set() and not self.failure:
@@ -176,74 +162,30 @@ class Session:
             with contextlib.suppress(Exception):
                 ray.shutdown()
 
+    def _open(self, archive: Path) -> None:
+        require_ray()
+        self.uploads.pack(self._command, archive)
+        connect(self.cluster, archive)
+        import ray
 
-class Attempt:
-    """Answers what one run of a trial asks from its node."""
+        # On the head, because the cluster outlives any other node.
+        reserver_class: Any = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})
+        reserver = reserver_class(Reserver).remote()
+        there = ray.get(reserver.version.remote(), timeout=NODE_SILENCE_SECONDS)
+        if there != trialyard_version():
+            raise InputError(
+                f"the head of the Ray cluster at {self.cluster.address} has trialyard {there}, "
+                f"and this machine {trialyard_version()}; they must match"
+            )
+        self._agent_class: Any = ray.remote(num_cpus=0, max_concurrency=2)(NodeAgent)
+        self.slots = Slots(reserver)
+        self.slots.adjust()
 
-    def __init__(self, session: Session, receiver: Receiver, key: str) -> None:
-        self.session, self.receiver, self.key = session, receiver, key
-        self.node = "a node"
-        self.has_begun = self.has_launched = self.has_lost_node = self.was_told_to_stop = False
-        self._is_over = False
-        self._download: Iterator[list[Piece]] = iter(())
-        self._lock = threading.Lock()  # so that nothing is stored once the attempt is over
-
-    def answer(self, method: str, arguments: tuple) -> Any:
-        if method in ("launch", "stage", "deliver"):
-            with self._lock:
-                if self._is_over:
-                    raise TrialyardError("the trial was given up")
-                return getattr(self if method == "launch" else self.receiver, method)(*arguments)
-        return getattr(self, method)(*arguments)
-
-    def begin(self, node_id: str, address: str) -> tuple[int, str, bool]:
-        """Return the node actor's process id and folder, and whether an earlier run left files."""
-        from ray.exceptions import RayError
-
-        self.node, self.has_begun = f"node {address}", True
-        self.receiver.note(f"running on {self.node}")
+    def _adjust_slots(self) -> None:
         try:
-            return (*self.session.actor_on(node_id), bool(self.receiver.kept_files()))
-        except RayError:
-            self.has_lost_node = True
-            raise
-
-    def offer_kept_files(self) -> None:
-        assert self.receiver.folder
-        self._download = batches(self.receiver.folder, self.receiver.kept_files())
-
-    def offer_input(self, digest: str) -> None:
-        folder, names = self.session.uploads.files[digest]
-        self.receiver.note(f"sending {len(names):,} files from {folder} to {self.node}")
-        self._download = batches(folder, names)
-
-    def offer_original(self, source: str, file: str) -> None:
-        self._download = iter(())
-        if path := self.session.uploads.original(source, file):
-            self.receiver.note(f"sending {path} to {self.node}")
-            self._download = batches(path.parent, [path.name])
-
-    def next_batch(self) -> list[Piece] | None:
-        return next(self._download, None)
-
-    def launch(self) -> None:
-        self.has_launched = True
-
-    def pass_signal(self, number: int) -> bool:
-        """Send a signal to the trial, and return whether there is a process to take it."""
-        if not self.has_launched or self._is_over:
-            return False
-        self.was_told_to_stop |= number in (signal.SIGINT, signal.SIGTERM)
-        self._send(number)
-        return True
-
-    def close(self) -> None:
-        with self._lock:
-            self._is_over = True
-            self.receiver.discard_staged()
-        if self.has_launched:
-            self._send(None)
-
-    def _send(self, number: int | None) -> None:
-        with contextlib.suppress(Exception):  # without a connection, Ray ends the task itself
-            self.session.mailbox.send_signal.remote(self.key, number)
+            while True:
+                self.slots.adjust()
+        except Exception:
+            if not self.failure:
+                logging.exception("lost the cluster's head")
+                self.is_lost.set()

@@ -120,12 +120,12 @@ def _request_fork(
     raise ColdStart("the warm server keeps dying")
 
 
-def _receive_exit(supervisor: socket.socket) -> int | None:
-    """Return the trial's exit code or negated signal, or None if the other side is gone."""
+def _receive_end(supervisor: socket.socket) -> dict:
+    """Return the message with the trial's exit, or an empty one if the other side is gone."""
     try:
-        return int(protocol.receive(supervisor)[0]["exit"])
+        return protocol.receive(supervisor)[0]
     except (OSError, EOFError):
-        return None
+        return {}
 
 
 class Forked:
@@ -143,6 +143,16 @@ class Forked:
         )
         self.fileno, self.close = self.supervisor.fileno, self.supervisor.close
         self.returncode: int | None = None
+        self.is_reusable = False  # its trial has ended, and the supervisor awaits another
+
+    def reuse(self, arguments: list[str], environment: dict[str, str], streams: list[int]) -> bool:
+        """Offer the supervisor another trial of its server, and return whether it has taken it."""
+        _, rest, environment = _split(arguments, environment)
+        self.returncode, self.is_reusable = None, False
+        with contextlib.suppress(OSError, EOFError):  # it hangs up if its server has changed
+            protocol.send(self.supervisor, {"arguments": rest, "environment": environment}, streams)
+            return "cold" not in protocol.receive(self.supervisor)[0]
+        return False
 
     def start(self) -> None:
         self.send_signal(protocol.READY[0])
@@ -153,7 +163,9 @@ class Forked:
 
     def wait(self) -> int:
         if self.returncode is None:
-            self.returncode = _exit_of_fork(_receive_exit(self.supervisor))
+            end = _receive_end(self.supervisor)
+            self.returncode = _exit_of_fork(end.get("exit"))
+            self.is_reusable = bool(end.get("reusable"))
         return self.returncode
 
     def poll(self) -> int | None:
@@ -172,7 +184,7 @@ def _run_warm(arguments: list[str]) -> int:
 
 
 def _forward_signals(supervisor: socket.socket) -> int | None:
-    """Let the trial start, pass signals on to it, and return as `_receive_exit` does."""
+    """Let the trial start, pass signals on to it, and return its exit code, if that comes."""
     # Through a pipe, since a handler would not run for a signal that came just before the wait.
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
@@ -183,7 +195,7 @@ def _forward_signals(supervisor: socket.socket) -> int | None:
         supervisor.send(protocol.READY)
         while signals in select.select([supervisor.fileno(), signals], [], [])[0]:
             supervisor.send(os.read(signals, 1))
-    return _receive_exit(supervisor)
+    return _receive_end(supervisor).get("exit")
 
 
 def exit_as(code: int) -> None:
