@@ -78,3 +78,9 @@ def test_a_category_that_a_fold_lacks_is_validated_as_a_new_one(plan_of, tmp_pat
     is_plain = held.features.codes[:, 0] == 1  # no smoker
     expected = train.targets[train.features.codes[:, 0] == 1].mean()
     np.testing.assert_allclose(outputs[is_plain], expected, atol=2)
+
+
+def test_a_boosted_model_of_categories_lists_lightgbm_among_its_requirements(plan_of, tmp_path):
+    plan_of(patients(), 1, split="random")
+    model_of(tmp_path, "boosted")
+    assert "\nlightgbm" in (tmp_path / "model/requirements.txt").read_text()

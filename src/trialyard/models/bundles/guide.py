@@ -124,7 +124,7 @@ def _table_packages(folder: Path, manifest: Manifest) -> list[str]:
         elif file.endswith(".zip"):
             with zipfile.ZipFile(folder / file) as archive:
                 models = archive.namelist()
-            names += [name for end, name in _READERS.items() if models[-1].endswith(end)]
+            names += [_READERS[end] for end in _READERS for one in models if one.endswith(end)]
     return names
 
 
