@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from trialyard.models.bundles.networks.saving import save_model
     from trialyard.results.formats import load_results
     from trialyard.serving.loading import load_model
-    from trialyard.sweep.function_search import optimize
+    from trialyard.sweep.functions.search import optimize
     from trialyard.tune.estimators import TabularClassifier, TabularRegressor
 
 __all__ = [
@@ -28,7 +28,7 @@ export_lazily(
         "TabularRegressor": ".tune.estimators",
         "load_model": ".serving.loading",
         "load_results": ".results.formats",
-        "optimize": ".sweep.function_search",
+        "optimize": ".sweep.functions.search",
         "save_model": ".models.bundles.networks.saving",
     },
 )

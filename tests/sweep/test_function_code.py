@@ -11,7 +11,7 @@ SCRIPT = """
     import numpy as np, pandas as pd
     from sklearn.linear_model import Ridge
     from trialyard.sweep.code import code_of
-    from trialyard.sweep.function_space import read_space
+    from trialyard.sweep.functions.space import read_space
 
     class Mode(enum.Enum):
         FAST = 1

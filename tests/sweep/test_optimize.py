@@ -15,7 +15,7 @@ import trialyard
 from harness import BIN, Lab, wait_for
 from trialyard.core.errors import InputError
 from trialyard.search import Tuner
-from trialyard.sweep.function_space import read_space
+from trialyard.sweep.functions.space import read_space
 
 
 def last_line(output):

@@ -17,7 +17,13 @@ from trialyard.core.objective import Direction, Goal
 from trialyard.core.status import Status
 from trialyard.results.experiment import open_experiment
 from trialyard.sweep import NoMetric
-from trialyard.sweep.optuna_trial import OBJECTS, Trial, chosen_objects, is_pruning, result_of
+from trialyard.sweep.functions.optuna_trial import (
+    OBJECTS,
+    Trial,
+    chosen_objects,
+    is_pruning,
+    result_of,
+)
 
 GOALS = [Goal(Direction.MINIMIZE, "loss"), Goal(Direction.MAXIMIZE, "speed")]
 SEARCH = """

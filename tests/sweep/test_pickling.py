@@ -4,7 +4,7 @@ from types import ModuleType
 import pytest
 
 from trialyard.core.errors import InputError
-from trialyard.sweep import pickling
+from trialyard.sweep.functions import pickling
 
 
 def test_version_1_opens_in_the_python_that_wrote_it_and_no_other(request, monkeypatch):

@@ -17,8 +17,8 @@ from trialyard.engine.config.findings import Findings
 from trialyard.results.experiment import open_experiment
 from trialyard.search import Tuner
 from trialyard.sweep.command import Command
-from trialyard.sweep.function_space import read_space
-from trialyard.sweep.relations import space_of, starting_points
+from trialyard.sweep.distributions import space_of, starting_points
+from trialyard.sweep.functions.space import read_space
 from trialyard.ui.forms import parameters_from
 
 

@@ -41,10 +41,14 @@ MOVED = {
     "patches.retiarii.evaluator": {"FunctionalEvaluator": ".engine.nni_fixes.retiarii.classes"},
     "patches.retiarii.space": {"_Space": ".engine.nni_fixes.retiarii.classes"},
     "results.frame": {"load_results": ".results.formats"},
-    "sweep.module_state": {"Variable": ".sweep.pickling"},
+    "sweep.function_search": dict.fromkeys(
+        ["optimize", "Result", "BestTrial"], ".sweep.functions.search"
+    ),
+    "sweep.module_state": {"Variable": ".sweep.functions.pickling"},
+    "sweep.pickling": {"Variable": ".sweep.functions.pickling"},
     "sweep.result": {
-        "Best": ".sweep.function_search:BestTrial",
-        "Result": ".sweep.function_search",
+        "Best": ".sweep.functions.search:BestTrial",
+        "Result": ".sweep.functions.search",
     },
     "training.parameters": {"resolve": ".training.settings"},
 }

@@ -14,13 +14,13 @@ from trialyard.sweep import TRIAL_DIR
 from trialyard.sweep.code import SCRIPTS, SourceFiles
 from trialyard.sweep.distributions import (
     KINDS,
+    Follower,
     Parameter,
     first_distribution,
     is_distribution,
     parse,
     without_escapes,
 )
-from trialyard.sweep.relations import Follower
 from trialyard.sweep.workspace import is_model
 
 SEED, CONFIG_FILE = "{seed}", "{config}"

@@ -18,7 +18,8 @@ import psutil
 from trialyard.core.process import set_progress, trial_seed
 from trialyard.engine.backends.warm.forks import take_next_trial
 from trialyard.engine.nni_fixes.reporting import PRUNED, report_if_io_error, send_command
-from trialyard.sweep import NoMetric, SearchMustStop, optuna_trial, pickling
+from trialyard.sweep import NoMetric, SearchMustStop
+from trialyard.sweep.functions import optuna_trial, pickling
 from trialyard.sweep.output.curve import Scorer
 from trialyard.sweep.trial_setup import (
     TrialContext,

@@ -45,11 +45,11 @@ from trialyard.results.records import TrialRecord, cause_of, log_tail
 from trialyard.search.arguments import checked_objective
 from trialyard.sweep import REPEAT, SETTINGS, STOPPED_THE_SEARCH, TRIAL_DIR, NoMetric
 from trialyard.sweep.command import CONFIG_FILE, Command
+from trialyard.sweep.distributions import space_of, starting_points
 from trialyard.sweep.output.curve import LAST, check_rule
 from trialyard.sweep.output.printed import LineParser
 from trialyard.sweep.output.series import ScoreDecision
 from trialyard.sweep.output.text import LineSplitter
-from trialyard.sweep.relations import space_of, starting_points
 
 MODULE = "trialyard.sweep.command_trial"
 SHOWN_LINES = 8  # of each stream

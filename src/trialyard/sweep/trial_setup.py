@@ -57,7 +57,7 @@ def scorer_of(flags: argparse.Namespace) -> Scorer:
 
 def load_function(arguments: list[str]) -> bool:
     """Load a function in the warm server. Return whether a trial's imports may be loaded too."""
-    from trialyard.sweep import pickling  # which a sweep has no use for
+    from trialyard.sweep.functions import pickling  # which a sweep has no use for
 
     pickling.load(path := parse_flags(*arguments).words[0])
     return not pickling.may_change_imports(path)

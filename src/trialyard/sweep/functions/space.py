@@ -9,8 +9,16 @@ from typing import Any
 from trialyard.core.errors import InputError, suggest
 from trialyard.core.space import Choice, Keys, contains, is_meant_as_parameter, is_nested, to_nni
 from trialyard.sweep import TRIAL_DIR
-from trialyard.sweep.distributions import Parameter, first_distribution, is_distribution, parse
-from trialyard.sweep.relations import Follower, in_context, space_of, starting_points
+from trialyard.sweep.distributions import (
+    Follower,
+    Parameter,
+    first_distribution,
+    in_context,
+    is_distribution,
+    parse,
+    space_of,
+    starting_points,
+)
 
 EXAMPLE = '{"lr": "loguniform(1e-5, 1e-1)", "opt": ["adam", "sgd"]}'
 # Keys with which other tools describe a range or a set of options.

@@ -29,7 +29,7 @@ from trialyard.core.files import atomic_write
 from trialyard.engine.backends.warm.imports import is_installed
 from trialyard.results.code import read_revisions
 from trialyard.sweep.code import Fingerprint, variables_of
-from trialyard.sweep.function_space import Space
+from trialyard.sweep.functions.space import Space
 
 VERSION = 2  # version 1 had only the function and the space's objects
 TRIAL_VARIABLE = "TRIALYARD_FUNCTION_TRIAL"  # set in a trial, and in the processes that it starts

@@ -23,7 +23,7 @@ from trialyard.core.space import Choice, Distribution, Uniform, is_number, point
 from trialyard.engine.nni_fixes.reporting import ASKED, send_command
 from trialyard.sweep import NoMetric
 from trialyard.sweep.distributions import as_distribution
-from trialyard.sweep.function_space import labelled, plain_number
+from trialyard.sweep.functions.space import labelled, plain_number
 
 OBJECTS = "options.pickle"  # in a trial's folder: its chosen options that JSON cannot hold
 OBJECTS_VERSION = 1

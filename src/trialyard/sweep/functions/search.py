@@ -34,9 +34,10 @@ from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.folders import folders_named, refuse_in_use
 from trialyard.results.records import by_cause, log_tail
 from trialyard.search.arguments import Names
-from trialyard.sweep import optuna_trial, pickling, search
+from trialyard.sweep import search
 from trialyard.sweep.code import code_of
-from trialyard.sweep.function_space import Space, labelled, read_space
+from trialyard.sweep.functions import optuna_trial, pickling
+from trialyard.sweep.functions.space import Space, labelled, read_space
 from trialyard.sweep.output.curve import LAST
 
 if TYPE_CHECKING:
