@@ -14,7 +14,7 @@ import pandas as pd
 from trialyard.core.errors import InputError
 from trialyard.core.text import counted, say
 from trialyard.data.image_files import SPLIT_FOLDERS, SUFFIXES, visible_files
-from trialyard.data.sheets.arrays import as_texts
+from trialyard.data.sheets.arrays import TEXT
 from trialyard.data.sheets.cell_text import listed
 from trialyard.data.sheets.reading import from_frame, read_table
 from trialyard.data.sheets.table import Table
@@ -57,7 +57,7 @@ class ImageRows:
 def predicted_rows(model: Model, source: Path, column: str, keep: Sequence[str]) -> Iterator[Batch]:
     listed = ImageRows(model, source, column)
     names = [find_column(listed.table, "--keep", typed) for typed in keep]
-    cells = as_texts(listed.table.frame[names])
+    cells = listed.table.frame[names].astype(TEXT).fillna("")
     for batch, rows in listed.batches():
         yield replace(batch, kept=cells.loc[rows].to_dict("list"))
     for note in (*listed.table.notes, *listed.warnings):

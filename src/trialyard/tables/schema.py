@@ -27,7 +27,7 @@ class Member(BaseModel):
 
 
 class ColumnProfile(BaseModel):
-    """What one column held in the training rows. profile.py makes it."""
+    """What one column held in the training rows. `profile_columns` makes it."""
 
     rows: int
     blanks: int
@@ -42,7 +42,7 @@ class ColumnProfile(BaseModel):
 
 
 class Blend(BaseModel):
-    """How the members' outputs become the ensemble's; blend.py has the formula."""
+    """How the members' outputs become the ensemble's; ensemble.py has the formula."""
 
     shares: list[float]  # of each member in their mean
     scale: float = 1  # of that mean
