@@ -11,6 +11,7 @@ from harness import BIN, ROOT, free_port
 from sweeping import activate_environment, latest, started_warm, sweep
 from trialyard.core.process import active_environment
 from trialyard.results.provenance import read_starts
+from trialyard.sweep.command import Command
 
 DESCRIBING = """
     import importlib.util, json, os, shutil, sys
@@ -98,6 +99,15 @@ def test_the_first_python_on_the_path_decides_among_environments(tmp_path, monke
     assert active("conda", "venv", VIRTUAL_ENV="venv", CONDA_PREFIX="conda") == "conda"
     assert active("system", VIRTUAL_ENV="venv") == "venv"
     assert active(BIN.parent, "conda", VIRTUAL_ENV=BIN.parent, CONDA_PREFIX="conda") == "ours"
+
+
+def test_another_version_in_the_folder_of_our_python_is_not_ours(tmp_path, monkeypatch):
+    for name in ("python3.9", "python3.12"):
+        (tmp_path / name).touch(0o700)
+    (tmp_path / "python3").symlink_to("python3.12")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python3"))
+    assert Command(["python3.12", "train.py"]).other_python is None
+    assert Command(["python3.9", "train.py"]).other_python == str(tmp_path / "python3.9")
 
 
 @pytest.mark.parametrize("name", ["evaluators/ranks", "evaluators/trainer_state"])

@@ -114,6 +114,22 @@ def test_a_bad_file_is_refused(tmp_path, name, text, problem):
         edited(tmp_path, name, text, a="null")
 
 
+@pytest.mark.parametrize("key", ["merged.lr", "listed.lr", "same.lr", "lr"])
+def test_a_key_that_comes_through_an_alias_is_refused_with_its_place(tmp_path, key):
+    text = "base: &b {lr: 0.1}\nmerged: {<<: *b}\nlisted: {<<: [*b]}\nsame: *b\n"
+    with pytest.raises(InputError, match=r"through an alias from base\.lr"):
+        edited(tmp_path, "a.yaml", text + "<<: *b" * (key == "lr"), **{key: "1"})
+
+
+def test_a_key_that_a_later_twin_hides_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no such key"):
+        edited(tmp_path, "a.yaml", "a: {lr: 0.1}\na: {decay: 0}\n", **{"a.lr": "1"})
+
+
+def test_an_empty_item_of_a_list_takes_a_value(tmp_path):
+    assert edited(tmp_path, "a.yaml", "a:\n-\n", **{"a.0": "1"}) == "a:\n- 1\n"
+
+
 def test_toml_keeps_its_comments_dates_and_types(tmp_path):
     text = 'day = 2020-01-02 # kept\n[optim]\nlr = 0.1 # too\nname = "1"\n[[net]]\nwidth = 8\n'
     changes = {"optim.lr": "1", "optim.name": "2", "net.0.width": "16"}
@@ -175,6 +191,15 @@ def test_a_sweep_ends_with_the_best_file_and_a_command_that_repeats_it(lab, argu
     variables = lab.env | {"PATH": f"{BIN}:{lab.env['PATH']}"}
     repeated = subprocess.check_output(pasted, shell=True, cwd=lab.folder, env=variables)
     assert repeated == b"loss 3.0\n"
+
+
+def test_a_whole_path_into_the_working_folder_leads_into_the_trials_copy(lab):
+    lab.write("train.py", SCRIPT)
+    lab.write("conf/train.yaml", CONFIG)
+    flags = f"--config conf/train.yaml --set 'lr=choice(2)' --set out={lab.folder}/conf"
+    sweep(lab, f"--minimize loss {flags}", "python train.py")
+    assert (latest(lab).best().folder / "output/conf/model.pt").read_text() == "2.0"
+    assert not (lab.folder / "conf/model.pt").exists()
 
 
 def test_a_script_that_reads_the_original_by_its_whole_path_stops_the_search(lab):

@@ -86,7 +86,7 @@ def test_a_python_that_a_shell_starts_is_followed_and_keeps_its_sitecustomize(la
         import os, sys, wandb
 
         wandb.init(mode="disabled")
-        wandb.log({"Acc/val": int(sys.argv[1]) * int(os.environ["SCALE"])})
+        wandb.log({"Acc/val": f'{int(sys.argv[1]) * int(os.environ["SCALE"]):.15f}'})
         wandb.log({"lr": 0.1})
     """
     lab.write("train.py", script)
@@ -94,6 +94,27 @@ def test_a_python_that_a_shell_starts_is_followed_and_keeps_its_sitecustomize(la
     assert "from what it logs to wandb" in sweep(lab, "--maximize acc/val", command).stdout
     assert latest(lab).best().score == 20
     assert "it printed Acc/val, lr" in sweep(lab, "--maximize acc", command, check=False).stderr
+
+
+SPAWNING = """
+    import sys, torch.distributed, torch.multiprocessing
+    from tensorboardX import SummaryWriter
+
+    def train(rank):
+        store = f"file://{sys.argv[1]}"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+        SummaryWriter("logs").add_scalar("acc", rank + 1, 1)
+        torch.distributed.destroy_process_group()
+
+    torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+"""
+
+
+def test_spawned_ranks_that_log_their_own_scores_to_one_folder_are_refused(lab):
+    lab.env["GLOO_SOCKET_IFNAME"] = "lo"
+    lab.write("train.py", SPAWNING)
+    output = sweep(lab, "--maximize acc", "python train.py {trial_dir}/s 'choice(1)'", check=False)
+    assert "2 runs, folds or ranks each give their own acc" in output.stderr
 
 
 @pytest.mark.slow

@@ -151,7 +151,10 @@ class Command:
         if re.fullmatch("python3?", program):
             return self.environment and os.path.join(self.environment, "bin/python")
         found = os.path.abspath(self._find(program) or program)
-        return None if os.path.dirname(found) == os.path.dirname(sys.executable) else found
+        # Two virtual environments link to one program, and one folder may hold several versions.
+        is_beside = os.path.dirname(found) == os.path.dirname(sys.executable)
+        is_ours = is_beside and os.path.realpath(found) == os.path.realpath(sys.executable)
+        return None if is_ours else found
 
     def _find(self, program: str) -> str | None:
         return shutil.which(program, path=activated_path(self.environment))
@@ -283,9 +286,15 @@ class Command:
         words = self._filled(range(self._length), values, trial_dir, seed, moved)
         return [word.replace(CONFIG_FILE, str(config)) for word in words] if config else words
 
-    def settings(self, values: Mapping[str, Any], trial_dir: Path, seed: int) -> dict[str, str]:
+    def settings(
+        self,
+        values: Mapping[str, Any],
+        trial_dir: Path,
+        seed: int,
+        moved: Callable[[str], str] = str,
+    ) -> dict[str, str]:
         """Return one trial's values for the keys of the settings file, as text."""
-        words = self._filled(range(self._length, len(self.words)), values, trial_dir, seed, str)
+        words = self._filled(range(self._length, len(self.words)), values, trial_dir, seed, moved)
         return dict(word.split("=", 1) for word in words)
 
     def _filled(

@@ -85,6 +85,9 @@ class Program:
     def run(self, command: Command, words: list[str], parameters: Any) -> int:
         """Run the command with a trial's `words`, and return its exit code or negated signal."""
         record = nni.dump({"parameter_id": 0, "parameters": parameters})
+        if files := self._context.metrics_files:
+            for earlier in files.read_earlier():
+                self._curve.add_record(earlier)
         with Channel({"type": "parameter", "parameter": record}, self._handle) as channel:
             self._port = channel.server_address[1]
             self._process = self._start(command, words, channel.url)
@@ -223,8 +226,8 @@ class Program:
 
     def _read_metrics_files(self, has_ended: bool = False) -> None:
         if (files := self._context.metrics_files) and not self.was_stopped:
-            for path, is_rewritten, records in files.read(has_ended):
-                if is_rewritten:
+            for path, is_void, records in files.read(has_ended):
+                if is_void:
                     self._curve.forget_file(path)
                 for record in records:
                     self._curve.add_record(record)
@@ -315,7 +318,8 @@ def _place_settings(
     target = Path(context.workspace.inside(os.path.abspath(original)))
     if not context.workspace.owns(target):
         target = context.output / target.name
-    _write_settings(original, command.settings(parameters, context.output, seed), target)
+    values = command.settings(parameters, context.output, seed, context.workspace.inside)
+    _write_settings(original, values, target)
     repeated = command.settings(parameters, context.shared / REPEAT, seed)
     _write_settings(original, repeated, context.folder / SETTINGS / target.name)
     return target
@@ -324,7 +328,8 @@ def _place_settings(
 def _run(flags: argparse.Namespace, command: Command, parameters: dict[str, Any]) -> None:
     if problem := command.why_it_cannot_run():
         raise SearchMustStop(f"{problem} any more. Put it back, and resume the search.")
-    context, seed = TrialContext(command.own_paths(), flags.metrics_file), trial_seed(flags.seed)
+    context = TrialContext(command.own_paths(), flags.metrics_file, flags.metric)
+    seed = trial_seed(flags.seed)
     config = _place_settings(command, parameters, context, seed)
     shown = command.filled(parameters, context.output, seed, config=config)
     print(f"$ {masked_command(shown)}", flush=True)

@@ -278,7 +278,8 @@ class StoredSweep:
         line = shlex.join(["python", *words] if self.command.python_arguments == 0 else words)
         line = f"{SEED_VARIABLE}={seed} {line}" if is_rerun(self.experiment) else line
         if (original := self.command.config) and not self.command.takes_config:
-            return f"{shlex.join(['cp', '-b', str(config), original])} && {line}"
+            # Numbered, or pasting it twice would overwrite the backup of the original.
+            return f"{shlex.join(['cp', '--backup=numbered', str(config), original])} && {line}"
         return line
 
     def settings_of(self, trial: TrialRecord) -> Path | None:

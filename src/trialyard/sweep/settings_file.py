@@ -35,6 +35,7 @@ class Setting(NamedTuple):
     span: tuple[int, int] = (0, 0)  # in a YAML file
     prefix: str = ""  # what must stay before the new value there: its colon and its anchor
     tag: str | None = None  # of the script's own, which we cannot give a value
+    anchored: Keys | None = None  # the place of the value, if this is an alias in YAML
 
 
 class SettingsFile:
@@ -74,16 +75,32 @@ class SettingsFile:
             raise InputError(f"{self._path} cannot hold a value of --set: {problem}") from None
 
     def _find(self, name: str) -> Setting:
-        names = {keys: ".".join(map(str, keys)) for keys in self._settings}
+        names = {keys: _dotted(keys) for keys in self._settings}
         found = [keys for keys in names if names[keys] == name]
         if len(found) > 1:
             raise InputError(f"--set {name}: {self._path} has two keys that this name fits")
         if not found:
+            if origin := self._origin_of(name):
+                raise InputError(
+                    f"--set {name}: in {self._path} it comes through an alias from {origin}. Set "
+                    "that, which changes all its aliases, or write the key in its own place"
+                )
             inner = [known for known in names.values() if known.endswith(f".{name}")]
             hint = f"did you mean {inner[0]!r}?" if inner else suggest(name, names.values())
             hint = hint if names else "it is empty"
             raise InputError(f"--set {name}: {self._path} has no such key; {hint:.300}")
         return self._settings[found[0]]
+
+    def _origin_of(self, name: str) -> str | None:
+        """Return the key whose value a name has through an alias, or through YAML's `<<`."""
+        names = set(map(_dotted, self._settings))
+        for keys, alias in self._settings.items():
+            holder = _dotted(keys).partition("<<")[0].rstrip(".")
+            if alias.anchored and (not holder or name.startswith(f"{holder}.")):
+                origin = _dotted((*alias.anchored, name.removeprefix(holder).lstrip(".")))
+                if origin in names:
+                    return origin
+        return None
 
     def _load(self) -> Any:
         return json.loads(self._text) if self._format == ".json" else tomlkit.parse(self._text)
@@ -106,6 +123,10 @@ class SettingsFile:
             text = text[:start] + setting.prefix + _as_yaml(value) + text[end:]
         yaml.compose(text, yaml.SafeLoader)  # which fails if an anchor has gone with a value
         return text
+
+
+def _dotted(keys: Keys) -> str:
+    return ".".join(map(str, keys))
 
 
 def _walk(value: Any, keys: Keys) -> Iterator[Setting]:
@@ -133,9 +154,10 @@ class _YamlWalk:
     def _add(self, event: Any, keys: Keys, key_end: int | None = None) -> int:
         """Add the node that begins with `event`, and all within it. Return where its text ends."""
         start, end, written = event.start_mark.index, event.end_mark.index, ""
+        origin = None
         if isinstance(event, yaml.AliasEvent):
             anchored = self._anchors.get(event.anchor or "", Setting(keys, None))
-            kind, written = anchored.kind, anchored.text
+            kind, written, origin = anchored.kind, anchored.text, anchored.keys
         elif isinstance(event, yaml.ScalarEvent):
             kind, written = _scalar_kind(event), event.value
             end = start + len(self._text[start:end].rstrip())  # a block's last newline stays
@@ -147,14 +169,15 @@ class _YamlWalk:
             kind, tag = standard, None
         anchor = None if isinstance(event, yaml.AliasEvent) else event.anchor
         prefix = ": " * (key_end is not None) + f"&{anchor} " * bool(anchor)
+        prefix = " " + prefix if start == end and key_end is None else prefix  # after a bare `-`
         span = (start if key_end is None else key_end, end)
-        self.settings.append(Setting(keys, kind, written, span, prefix, tag))
+        self.settings.append(Setting(keys, kind, written, span, prefix, tag, origin))
         if anchor:
             self._anchors[anchor] = self.settings[-1]
         return end
 
     def _add_items(self, opening: Any, keys: Keys) -> int:
-        end = opening.end_mark.index
+        end, seen = opening.end_mark.index, set()
         for index, event in enumerate(self._events):
             if isinstance(event, yaml.CollectionEndEvent):
                 return event.end_mark.index if opening.flow_style and event.end_mark else end
@@ -164,7 +187,11 @@ class _YamlWalk:
                 count = len(self.settings)
                 key_end = self._add(event, ())
                 del self.settings[count:]  # a key is no setting
-                end = self._add(next(self._events), (*keys, getattr(event, "value", "?")), key_end)
+                inner = (*keys, getattr(event, "value", "?"))
+                if inner in seen:  # a script sees only the last of a key that is there twice
+                    self.settings = [x for x in self.settings if x.keys[: len(inner)] != inner]
+                seen.add(inner)
+                end = self._add(next(self._events), inner, key_end)
         return end
 
 

@@ -10,7 +10,7 @@ import glob
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from trialyard.core.files import OUTPUT, OUTPUT_MARKER, WORKSPACES, experiment_of
@@ -98,8 +98,13 @@ def output_folder() -> Path:
 class TrialContext:
     """A trial's folders and its guarded working copy, once its code is known to be unchanged."""
 
-    def __init__(self, named: Iterable[str] = (), metrics_file: str | None = None) -> None:
-        """Set them up. `named` are the absolute paths of the command's scripts and outputs."""
+    def __init__(
+        self, named: Iterable[str] = (), metrics_file: str | None = None, wanted: Sequence[str] = ()
+    ) -> None:
+        """Set them up. `named` are the absolute paths of the command's scripts and outputs.
+
+        `wanted` are the metrics to read from the `metrics_file`.
+        """
         self.output = output_folder()
         self.folder = self.output.parent
         # A Ray node has only a folder that its trials share.
@@ -118,17 +123,18 @@ class TrialContext:
             )
         for place in revisions[-1].places if revisions else ():
             self.guard.watch_place(place)
-        self.metrics_files = self._follow(metrics_file) if metrics_file else None
+        self.metrics_files = self._follow(metrics_file, wanted) if metrics_file else None
         with contextlib.suppress(OSError, ValueError):  # there is none before a retry or a resume
             origins = json.loads((self.folder / OUTPUT_MARKER).read_bytes())
             self.workspace.restore(self.output, origins)
 
-    def _follow(self, pattern: str) -> MetricsFiles:
+    def _follow(self, pattern: str, wanted: Sequence[str]) -> MetricsFiles:
         """Follow the trial's metrics, without those of the user's own runs that were copied."""
         if TRIAL_DIR in pattern:
-            return MetricsFiles(pattern.replace(TRIAL_DIR, glob.escape(str(self.output))), bool)
+            pattern = pattern.replace(TRIAL_DIR, glob.escape(str(self.output)))
+            return MetricsFiles(pattern, bool, wanted)
         pattern = os.path.join(glob.escape(self.workspace.folder), pattern)
-        files = MetricsFiles(pattern, self.workspace.owns)
+        files = MetricsFiles(pattern, self.workspace.owns, wanted)
         for path in filter(os.path.isfile, files.paths()):
             os.unlink(path)
         return files

@@ -1,5 +1,6 @@
 """The records of trackers and the rows of files, as a sweep's reader takes them."""
 
+import math
 import re
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweep_output import read
-from trialyard.sweep import UnclearScore
+from trialyard.sweep import NoMetric, UnclearScore
 from trialyard.sweep.output.curve import CurveBuilder, Scorer
 from trialyard.sweep.output.logged import MetricsFiles, Record, wanted_pattern
 from trialyard.sweep.output.series import Source
@@ -58,6 +59,45 @@ def test_a_training_writer_or_row_loses_to_validation(events, name):
 def test_runs_with_their_own_values_are_refused(events):
     with pytest.raises(UnclearScore, match=r"2 runs, .* They end with 0.5, 0.7"):
         play(events, "acc")
+
+
+def curve_of(steps, name="acc"):
+    """Return records with these steps and the values 0, 1, 2 and so on."""
+    return [logged(step, **{name: value}) for value, step in enumerate(steps)]
+
+
+@pytest.mark.parametrize(
+    ("events", "name"),
+    [
+        (curve_of([1, 1, 2, 2, 3, 3]), "acc"),  # training and validation
+        (curve_of([1, 2, 1, 2]), "acc"),  # folds
+        ([logged(epoch=n % 3, acc=n) for n in range(6)], "acc"),
+        (curve_of(sorted([1, 2, 3] * 5), "val_acc"), "val_acc"),  # batches
+    ],
+)
+def test_several_curves_under_one_name_are_refused(events, name):
+    with pytest.raises(UnclearScore, match=r"several values for one step .* Step \d has \d"):
+        play(events, name)
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        curve_of([0, 0, 1, 2, 2]),  # before training, and with the best checkpoint
+        curve_of([0] * 5),  # as MLflow has it without a step
+        curve_of(sorted([1, 2, 3] * 5)),  # the batches of training
+        [logged(epoch=n // 2, iter=n % 2, acc=n) for n in range(6)],
+    ],
+)
+def test_a_step_may_come_again_within_one_curve(events):
+    assert play(events, "acc")[0]["acc"] == len(events) - 1
+
+
+@pytest.mark.parametrize(("printed", "score"), [((0.25, 0.55), 0.55), ((0.31, 0.61), 0.612)])
+def test_a_printed_mean_goes_before_the_logged_values_of_its_batches(printed, score):
+    events = [logged(val_acc=n / 10 + 0.012) for n in range(1, 7)]
+    events.insert(3, f"val_acc {printed[0]:.2f}")
+    assert play([*events, f"val_acc {printed[1]:.2f}"], "val_acc")[0]["val_acc"] == score
 
 
 def test_a_run_that_only_repeats_another_is_left_out():
@@ -116,20 +156,24 @@ def test_an_array_of_one_number_is_that_number(line, scores):
     assert read(f"{line}\nacc: [1. 2.]\nacc=7.0", "acc").scores == [*scores, 7]
 
 
-def follow(path, versions):
+def follow(path, versions, earlier=None):
     """Return the curve of `acc`, once the file has been each of these in turn."""
-    files, curve, stored = MetricsFiles(str(path), bool), CurveBuilder(["acc"]), []
+    files, curve, stored = MetricsFiles(str(path), bool, ["acc"]), CurveBuilder(["acc"]), []
+    if earlier:
+        path.write_bytes(earlier)
+        for record in files.read_earlier():
+            curve.add_record(record)
     for version in [*versions, None]:
         if version is not None:
             path.write_bytes(version)
-        for name, is_rewritten, records in files.read(has_ended=version is None):
-            if is_rewritten:
+        for name, is_void, records in files.read(has_ended=version is None):
+            if is_void:
                 curve.forget_file(name)
             for record in records:
                 curve.add_record(record)
         for report in curve.new_reports(has_ended=version is None):
             stored[report.sequence :] = [report.value["acc"]]
-    assert curve.final_result()[0]["acc"] == stored[-1]
+    assert repr(curve.final_result()[0]["acc"]) == repr(stored[-1])
     return stored
 
 
@@ -137,6 +181,9 @@ FILES = [
     b"epoch,acc,note\r\n1,0.25,a\r\n2,,b\r\n3,0.125,c\r\n",
     b"\xef\xbb\xbf  acc\t epoch\n  25%\t1\ntensor(0.125)\t2",
     b'# Made by a logger\n\nacc,top1\n0.25,1\nacc,top1\n"tensor(0.125, device=0)",2\n',
+    b"epoch,acc\n1,0.25\nepoch,loss,acc\n2,9,0.125\n",
+    b"Run 3, today\n\nacc;note\n0.25;a\n;\n0.125;b\n",
+    b'Run 3\n{"acc": 0.25}\n{"acc": 0.125}\n',
     b"epoch;acc\n1;0,25\n2;0,125\n",
     b"split,acc\ntrain,0.9\nval,0.25\ntrain,0.9\nval,0.125\n",
     b'{"acc": 0.25}\n\n{"loss": 1}\n{"acc": 0.125, "tags": [1]}',
@@ -160,6 +207,46 @@ def test_a_file_gives_its_rows_once_however_it_is_written(tmp_path_factory, cont
 )
 def test_a_file_that_is_written_anew_replaces_its_rows(tmp_path, versions, curve):
     assert follow(tmp_path / "m.txt", versions) == curve
+
+
+@pytest.mark.parametrize(
+    ("content", "curve"),
+    [
+        (b"epoch,acc,lr\n0,1,9\n1,2,9\n2,,9\n3,,9\n", [1, 2, math.nan]),
+        (b"epoch,acc\n0,\n1,\n", [math.nan]),
+        (b'{"epoch": 0, "acc": 1}\n{"epoch": 1, "acc": null}\n', [1, math.nan]),
+        (b"epoch,acc\n0,1\n1,\n2,2\n3,\n", [1, 2]),  # it validates every other epoch
+        (b"epoch,acc,top1\n0,1,\n1,2,\n2,,5\n", [1, 2]),  # a test follows
+        (b"epoch,acc,seconds\n0,1,9\ntotal,,9\n", [1]),
+    ],
+)
+def test_a_score_that_turns_blank_has_diverged(tmp_path, content, curve):
+    assert follow(tmp_path / "m.txt", [content]) == pytest.approx(curve, nan_ok=True)
+
+
+@pytest.mark.parametrize(("added", "curve"), [(b"3,7\n", [5, 6, 7]), (b"1,2\n2,3\n", [2, 3])])
+def test_a_retry_keeps_its_earlier_rows_unless_it_starts_over(tmp_path, added, curve):
+    earlier = b"epoch,acc\n1,5\n2,6\n"
+    assert follow(tmp_path / "m.csv", [earlier + added], earlier) == curve
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"epoch,acc\n1,0.5\n2,9,0.75\n",
+        b"acc,epoch\n0.25,1\n0.7",
+        b'{"acc": 0.5}\n{"acc": nan}\n',
+        b'{"acc": 0.5}\n{"acc": 0.7',
+    ],
+)
+def test_a_broken_line_is_refused_so_that_no_other_value_passes_for_it(tmp_path, content):
+    with pytest.raises(UnclearScore, match="this line of m"):
+        follow(tmp_path / "m.txt", [content])
+
+
+def test_a_file_that_is_never_written_gives_no_score(tmp_path):
+    with pytest.raises(NoMetric, match="without writing the file"):
+        follow(tmp_path / "m.csv", [])
 
 
 def test_a_cell_that_is_no_plain_number_is_refused(tmp_path):

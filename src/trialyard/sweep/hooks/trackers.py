@@ -22,7 +22,7 @@ CHANNEL_VARIABLE = "TRIALYARD_SWEEP_CHANNEL"  # the URL that takes the messages
 NAMES_VARIABLE = "TRIALYARD_SWEEP_NAMES"  # a pattern that the names of the search's metrics match
 TRACKED = "tracked"  # the type of a message with records
 MAX_WAITING = 200  # records
-MAX_LABEL_LENGTH = 12  # of a text that may name a split, as in {"phase": "val"}
+MAX_TEXT_LENGTH = 60  # enough for a split, as in {"phase": "val"}, and a number with its unit
 
 
 def wrap_tensorboard(module: ModuleType) -> None:
@@ -133,7 +133,7 @@ class _Outbox:
         if not (pattern and (plain := dict(_plain_values(values)))):
             return
         is_wanted = any(re.fullmatch(pattern, name, re.IGNORECASE) for name in plain)
-        record = {"tracker": tracker, "run": run, "rank": os.environ.get("RANK", "")}
+        record = {"tracker": tracker, "run": run, "rank": _rank()}
         key = (tracker, run, *plain)
         with self._lock:
             self._waiting.pop(key, None)  # so that the records stay in their order
@@ -149,6 +149,13 @@ class _Outbox:
                 send({"type": TRACKED, "records": records})
 
 
+def _rank() -> str:
+    """Return this process's rank. One that `torch.multiprocessing` has spawned has no variable."""
+    with contextlib.suppress(Exception):  # as without torch, or before and after its process group
+        return str(sys.modules["torch.distributed"].get_rank())
+    return os.environ.get("RANK", "0")
+
+
 def _plain_values(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the numbers and the short texts, with nested ones under dotted names."""
     for name, value in values.items():
@@ -159,11 +166,9 @@ def _plain_values(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple
 
 
 def _plain(value: Any) -> float | str | None:
-    if isinstance(value, str):
-        return value if len(value) <= MAX_LABEL_LENGTH else None
     with contextlib.suppress(Exception):  # as for an image, or a tensor with several numbers
         return float(value.item() if hasattr(value, "item") else value)
-    return None
+    return value if isinstance(value, str) and len(value) <= MAX_TEXT_LENGTH else None
 
 
 _outbox = _Outbox()

@@ -242,7 +242,7 @@ class CurveBuilder:
             if not self._parser.has_pattern_for(name):
                 quantity = Quantity(named[name], "", 0, "", is_whole=False)
                 kind = self._runs.kind_of(record, name)
-                point = self._add(name, record.source, kind, quantity, own)
+                point = self._add(name, record.source, kind, quantity, own, step=record.position)
                 score = point if name == self._metric and kind.split != TRAIN else None
         if score:
             self._steps.add_score(record, score)
@@ -250,7 +250,7 @@ class CurveBuilder:
             self._steps.add_others(record, {n: x for n, x in self._latest().items() if n in own})
 
     def forget_file(self, path: str) -> None:
-        """Drop the points of a file that has been written anew."""
+        """Drop the points of a file that has been written anew, or whose script starts over."""
         for metric, kind in self._runs.kinds_in(path):
             self._series[metric].pop((Source.FILE, kind), None)
 
@@ -285,13 +285,14 @@ class CurveBuilder:
         own: Collection[str],
         share: float | None = None,
         reading: PrintedValue | None = None,
+        step: tuple[Any, ...] = (),
     ) -> Point:
         self._order += 1
         is_score, seconds = metric == self._metric, time.monotonic() - self._started
         metrics, following = (self._latest(), self._counters.following()) if is_score else ({}, {})
-        counters = self._counters.latest
+        counters = self._counters.latest, following
         point = Point(
-            quantity, self._order, seconds, metrics, set(own), counters, following, share, reading
+            quantity, self._order, seconds, metrics, set(own), *counters, share, reading, step
         )
         every = self._series[metric]
         if series := every.get((source, kind)):
@@ -402,6 +403,8 @@ class CurveBuilder:
             if series and source is not final_source:
                 series.check_ranks(name, self._is_distributed)
                 series.check_values(name, self._marks)
+                if name != self._progress:
+                    series.check_steps(name)
                 final = self._marks.value(series.points()[-1].quantity)
             metrics[name] = final
             decision = decision or self._decide(series, source)

@@ -3,7 +3,10 @@
 import contextlib
 import csv
 import glob
+import io
+import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -11,10 +14,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from trialyard.results.records import flattened
-from trialyard.sweep import UnclearScore
+from trialyard.sweep import NoMetric, UnclearScore
 from trialyard.sweep.output.printed import LineKind
 from trialyard.sweep.output.series import Point, Source
 from trialyard.sweep.output.text import (
+    LABEL,
     QUANTITY,
     SPLITS,
     name_pattern,
@@ -25,10 +29,9 @@ from trialyard.sweep.output.text import (
 )
 
 HISTORY_SECONDS = 0.25  # between two points; a loop over a finished history takes less
-_CELL = re.compile(
-    rf"{QUANTITY} *\]*(?:, \w+=.*)?\)?", re.I
-)  # as `tensor(0.9, device='cuda:0')` too
-_COMMENTS = re.compile(rb"(?:\xef\xbb\xbf)?(?:#.*\n|\r?\n)*")  # before a file's first row
+# Such as `0.9`, `90%` and `tensor(0.9, device='cuda:0')`.
+_CELL = re.compile(rf"{QUANTITY} *\]*(?:, \w+=.*)?\)?", re.I)
+_COUNTER = re.compile(rf"(?:.*[_/.])?{LABEL}", re.I)  # a name such as `epoch` or `global_step`
 _PARTS = ("fold", "rank")  # values that make their record one of another run
 
 
@@ -38,6 +41,7 @@ class Record(NamedTuple):
     source: Source
     run: tuple[Any, ...]  # its tracker's run, writer or file, and its fold and rank
     step: Any
+    position: tuple[Any, ...]  # in the training: its step, and its values such as `epoch`
     numbers: dict[str, float | str]  # a text has digits, but cannot be read as one number
     split_word: str = ""  # such as `val`, if its folder or one of its values is that
 
@@ -46,14 +50,13 @@ class Record(NamedTuple):
         """Return the record of some values, which may be numbers in the form of text."""
         # Scripts often log one name to two writers or files, as `logs/train` and `logs/val`.
         words = [value for value in values.values() if isinstance(value, str)]
-        words += re.split(r"[_.-]", Path(run).stem if source is Source.FILE else Path(run).name)[
-            -1:
-        ]
+        place = Path(run).stem if source is Source.FILE else Path(run).name
+        words.append(re.split(r"[_.-]", place)[-1])
         split_word = next((word for word in words if word.lower() in SPLITS), "")
         numbers = {name: x for name in values if (x := _number(values[name], name)) is not None}
-        return cls(
-            source, (run, *(str(values.get(name)) for name in _PARTS)), step, numbers, split_word
-        )
+        position = tuple(str(x) for x in (step, *_counters(numbers)) if x is not None)
+        parts = (str(values.get(name)) for name in _PARTS)
+        return cls(source, (run, *parts), step, position, numbers, split_word)
 
     @classmethod
     def from_tracker(cls, sent: Mapping[str, Any]) -> Self:
@@ -147,62 +150,139 @@ def _number(value: Any, name: str) -> float | str | None:
 class MetricsFiles:
     """Follows the CSV or JSON Lines files of `--metrics-file` as a trial writes them."""
 
-    def __init__(self, pattern: str, is_own: Callable[[Path], bool]) -> None:
-        """Follow the paths that match a glob. `is_own` says whether one is the trial's alone."""
+    def __init__(self, pattern: str, is_own: Callable[[Path], bool], wanted: Sequence[str]) -> None:
+        """Follow the paths that match a glob. `is_own` says whether one is the trial's alone.
+
+        `wanted` are the search's metrics, of which the score is the first.
+        """
         self._pattern, self._is_own = pattern, is_own
+        self._wanted = re.compile(wanted_pattern(wanted), re.I)
+        self._score = re.compile(wanted_pattern(wanted[:1]), re.I)
         self._stamps: dict[str, tuple[int, int]] = {}
-        self._taken: dict[str, bytes] = {}  # the beginning of each file, whose rows we have
+        self._tables: dict[str, _Table] = {}
+        self._earlier: dict[str, set[tuple[Any, ...]]] = {}  # the positions before a retry
 
     def paths(self) -> list[str]:
         return [path for path in sorted(glob.glob(self._pattern)) if self._is_own(Path(path))]
 
+    def read_earlier(self) -> Iterator[Record]:
+        """Yield the records from before a retry. They are dropped if the script starts over."""
+        for path, _, records in self.read():
+            self._earlier[path] = {record.position for record in records if record.position}
+            yield from (record._replace(position=()) for record in records)
+
     def read(self, has_ended: bool = False) -> Iterator[tuple[str, bool, list[Record]]]:
-        """Yield each changed file, whether its earlier rows are gone, and its new records."""
+        """Yield each changed file, whether its earlier rows are void, and its new records."""
         for path in self.paths():
             with contextlib.suppress(OSError):
                 found = os.stat(path)
                 if has_ended or self._stamps.get(path) != (found.st_size, found.st_mtime_ns):
                     self._stamps[path] = found.st_size, found.st_mtime_ns
                     yield from self._changes(path, Path(path).read_bytes(), has_ended)
+        if has_ended and not self._stamps:
+            raise NoMetric("the command ended without writing the file of --metrics-file")
 
     def _changes(
         self, path: str, content: bytes, has_ended: bool
     ) -> Iterator[tuple[str, bool, list[Record]]]:
-        taken, rows = self._taken.get(path, b""), _json_document(content) if has_ended else None
-        content = content if has_ended else content[: content.rfind(b"\n") + 1]
-        if rows is None and (content == taken or (taken.startswith(content) and not has_ended)):
-            return  # a script that writes the whole file anew may be in the middle of that
-        is_rewritten = rows is not None or not content.startswith(taken)
-        self._taken[path] = content
-        rows = rows or list(_rows(content, 0 if is_rewritten else len(taken)))
+        table = self._tables.get(path)
+        if not has_ended:
+            content = content[: content.rfind(b"\n") + 1]
+            if table and table.content.startswith(content):
+                return  # a script that writes the whole file anew may be in the middle of that
+        document = _json_rows(content) if has_ended else None
+        is_void = document is not None or not (table and content.startswith(table.content))
+        if is_void or not table:
+            table = self._tables[path] = _Table(Path(path).name, self._wanted)
+        known = len(table.rows)
+        table.rows += table.parse(content) if document is None else document
+        rows = table.rows[known:] + (table.diverged(self._score) if has_ended else [])
         records = [
             Record.of(Source.FILE, path, row, row.get("step", row.get("epoch"))) for row in rows
         ]
-        yield path, is_rewritten, records
+        if records:
+            is_void |= records[0].position in self._earlier.pop(path, ())
+        yield path, is_void, records
 
 
-def _json_document(content: bytes) -> list[dict[str, Any]] | None:
-    """Return the rows of a file that is one JSON object, or one list of them."""
+class _Table:
+    """The rows of a CSV or JSON Lines file, which is parsed a piece at a time."""
+
+    def __init__(self, name: str, wanted: re.Pattern[str]) -> None:
+        self._name, self._wanted = name, wanted
+        self.content = b""  # as far as it has been parsed
+        self.rows: list[dict[str, Any]] = []
+        self._header: list[str] = []
+        self._delimiter, self._has_wanted_column, self._is_json = ",", False, False
+
+    def parse(self, content: bytes) -> Iterator[dict[str, Any]]:
+        """Yield the rows that have been added to the file, which now has this content."""
+        text = content[len(self.content) :].decode("utf-8-sig", errors="replace")
+        self.content, lines = content, io.StringIO(text, newline=None)
+        for line in lines:
+            self._is_json |= not self._has_wanted_column and line.startswith(("{", "["))
+            if self._is_json:
+                yield from self._json_line(line)
+            elif line.strip() and not line.startswith("#"):
+                yield from self._csv_line(line, lines)
+
+    def _json_line(self, line: str) -> list[dict[str, Any]]:
+        if not line.startswith("{"):  # the line of an indented document is no row
+            return []
+        rows = _json_rows(line.rstrip(", \n"))
+        is_whole = line.count("{") == line.count("}") or not line.endswith("\n")
+        names = re.findall(r"""["']([^"']*)["'] *:""", line) if rows is None and is_whole else []
+        if any(map(self._wanted.fullmatch, names)):
+            raise self._refusal("is not JSON", line)
+        return rows or []
+
+    def _csv_line(self, line: str, lines: Iterator[str]) -> Iterator[dict[str, Any]]:
+        """Yield the row that begins with a line, unless it is a header, which may change."""
+        delimiter = self._delimiter if self._has_wanted_column else max(",\t;", key=line.count)
+        try:
+            row = next(csv.reader(itertools.chain([line], lines), delimiter=delimiter))
+        except csv.Error as error:
+            raise self._refusal(f"is not CSV ({error})", line) from None
+        cells = [cell.strip() for cell in row]
+        is_header = any(map(self._wanted.fullmatch, cells)) and not (
+            self._has_wanted_column and any(map(_CELL.fullmatch, cells))
+        )
+        if is_header or not self._header:
+            self._header, self._delimiter, self._has_wanted_column = cells, delimiter, is_header
+            return
+        is_cut = len(cells) < len(self._header) and not line.endswith("\n")
+        if self._has_wanted_column and (is_cut or any(cells[len(self._header) :])):
+            raise self._refusal(f"does not fit its header of {len(self._header)} names", line)
+        if any(cells):
+            yield dict(zip(self._header, cells, strict=False))
+
+    def _refusal(self, problem: str, line: str) -> UnclearScore:
+        return UnclearScore(f"this line of {self._name} {problem}:", f"  | {line.strip():.160}")
+
+    def diverged(self, score: re.Pattern[str]) -> list[dict[str, Any]]:
+        """Return a last row with NaN if each row has had the score until it turned blank.
+
+        pandas writes NaN as a blank or null. Other blanks are in rows that log something else.
+        """
+        if not self.rows or any(_number(x, "") is None for x in _counters(self.rows[-1])):
+            return []  # a row such as `total` is no step
+        filled = [{name for name in row if row[name] not in ("", None)} for row in self.rows]
+        blanks = {}
+        for name in filter(score.fullmatch, self.rows[-1].keys() - filled[-1]):
+            has_score = [name in names for names in filled]
+            if has_score == sorted(has_score, reverse=True) and filled[-1] <= filled[0]:
+                blanks[name] = math.nan
+        return [self.rows[-1] | blanks] if blanks else []
+
+
+def _counters(values: Mapping[str, Any]) -> list[Any]:
+    return [value for name, value in values.items() if _COUNTER.fullmatch(name)]
+
+
+def _json_rows(text: str | bytes) -> list[dict[str, Any]] | None:
+    """Return the rows of a text that is one JSON object, or one list of them."""
     with contextlib.suppress(ValueError, RecursionError):
-        document = json.loads(content)
+        document = json.loads(text)
         rows = document if isinstance(document, list) else [document]
         return [flattened(row) for row in rows if isinstance(row, dict)]
     return None
-
-
-def _rows(content: bytes, start: int) -> Iterator[dict[str, Any]]:
-    """Yield the rows of a CSV or JSON Lines file from the byte `start` on."""
-    first = len(content) - len(_COMMENTS.sub(b"", content, count=1))
-    header = content[first:].partition(b"\n")[0].decode(errors="replace")
-    lines = content[max(first, start) :].decode(errors="replace").split("\n")
-    if header.startswith(("{", "[")):
-        for line in lines:
-            # The line of an indented document is no row, even if it holds an object.
-            if line.startswith("{"):
-                yield from _json_document(line.rstrip(", \r").encode()) or ()
-        return
-    with contextlib.suppress(csv.Error):
-        delimiter = max(",\t;", key=header.count)
-        names, *rows = csv.reader([header, *lines[start <= first :]], delimiter=delimiter)
-        for cells in filter(None, rows):
-            yield {name.strip(): cell.strip() for name, cell in zip(names, cells, strict=False)}

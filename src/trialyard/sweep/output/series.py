@@ -5,6 +5,7 @@ The first trial to end stores its choice as a `ScoreDecision`, and later trials 
 
 import contextlib
 import enum
+import itertools
 import json
 import math
 import re
@@ -34,6 +35,8 @@ DECISION_VERSION = 1
 SHOWN_KINDS, SHOWN_CHARACTERS = 6, 160
 WANDB_PREFIX = "wandb: "  # begins the lines of a summary that has five decimals at most
 MIN_SUMMARY_VALUE = 0.001  # below which that leaves fewer than three digits
+ONE_NAME = "Log the score once under a name of its own, or take a printed line with --pattern."
+MAX_SPLITS = 3  # values in one step; more are those of its batches
 AGGREGATES = {"mean", "average", "avg", "cv", "overall", "oof", "ensemble"}
 
 
@@ -83,6 +86,7 @@ class Point(NamedTuple):
     next_counters: Mapping[str, LoopCounter]  # which a script may print after it has logged
     share: float | None = None  # of the training, where its source knows it
     reading: PrintedValue | None = None  # if it was printed
+    position: tuple[Any, ...] = ()  # in the training, if it was logged with one
 
 
 class Series:
@@ -160,6 +164,16 @@ class Series:
                     return False
         return True
 
+    def has_batches_of(self, printed: "Series") -> bool:
+        """Return whether it logs each batch of a split whose means are the `printed` series."""
+        return (
+            self.source.has_records
+            and printed.source is Source.LINE
+            and self.kind.split == printed.kind.split != ""
+            and 2 <= len(printed.points()) <= len(self.points()) / 2
+            and not printed.repeats(self)
+        )
+
     def _precedence(self) -> tuple[int, bool, int]:
         """Return a key to rank by. A summary beats a loop, which may not print its last batch."""
         return len(self.points()), not self.is_loop, -self.first.order
@@ -185,6 +199,30 @@ class Series:
                 )
         if len(by_dimension) > 1:
             raise mixed_units(metric, by_dimension.values())
+
+    def check_steps(self, metric: str) -> None:
+        """Raise `UnclearScore` if one run logs several curves under a name, as of folds or splits.
+
+        The first and the last step may come again, as when the best checkpoint is evaluated.
+        """
+        points = [point for point in self._all if point.position]
+        by_step: dict[tuple[Any, ...], list[str]] = {}
+        for point in points:
+            by_step.setdefault(point.position, []).append(repr(point.quantity.value))
+        repeated = [step for step, values in by_step.items() if len(set(values)) > 1]
+        if len(repeated) < 2:
+            return
+        if len(list(itertools.groupby(point.position for point in points))) == len(by_step):
+            are_batches = max(map(len, by_step.values())) > MAX_SPLITS
+            is_training = self.kind.split == TRAIN or (are_batches and not self.kind.split)
+            if is_training or repeated == [points[0].position, points[-1].position]:
+                return
+        raise UnclearScore(
+            f"{metric} has several values for one step in {_SOURCES[self.source]}, as if splits, "
+            f"folds or batches shared that name. Step {repeated[-1][0].removesuffix('.0')} has "
+            f"{', '.join(by_step[repeated[-1]][:SHOWN_KINDS])}.",
+            ONE_NAME,
+        )
 
     def check_ranks(self, metric: str, is_distributed: bool) -> None:
         """Raise `UnclearScore` if ranks give different values, by their marks or for one epoch."""
@@ -251,7 +289,7 @@ def preferred_series(every: Sequence[Series]) -> list[Series]:
 
 def choose_series(metric: str, every: Sequence[Series]) -> Series:
     """Return the one series that gives the metric, or raise `UnclearScore` with the rivals."""
-    left = preferred_series(every)
+    left = preferred_series([one for one in every if not any(map(one.has_batches_of, every))])
     left = [series for series in left if not any(series.repeats(other) for other in left)]
     if len(left) == 1:
         return left[0]
@@ -260,7 +298,7 @@ def choose_series(metric: str, every: Sequence[Series]) -> Series:
         raise UnclearScore(
             f"{len(left)} runs, folds or ranks each give their own {metric} in "
             f"{_SOURCES[left[0].source]}, and a score must come from one. They end with {last}.",
-            "Log the score once under a name of its own, or take a printed line with --pattern.",
+            ONE_NAME,
         )
     lines = [f"{len(left)} kinds of line give {metric}, and a score must come from one:"]
     for series in left[:SHOWN_KINDS]:
