@@ -245,7 +245,7 @@ def quick_score(table: PreparedTable, seconds: float) -> Predictions:
         return cross_validate_ensemble(table, np.stack(outputs), [])
 
 
-# JOINED: Simple rules that a model should beat: a constant, and in time the last value and the seas
+# Simple rules that a model should beat: a constant, and in time the last value and the seas
 
 LAST, SEASON = "last value", "same season"
 DAYS = (1, 7, 364, 365.25)  # of a date's cycles; 364 keeps the weekday
