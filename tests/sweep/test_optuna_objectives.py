@@ -1,6 +1,8 @@
 """`trialyard.optimize` with no space, on objectives that were written for Optuna."""
 
+import collections
 import contextlib
+import copy
 import json
 import math
 from types import SimpleNamespace
@@ -20,9 +22,10 @@ from trialyard.sweep import NoMetric
 from trialyard.sweep.functions.optuna_trial import (
     OBJECTS,
     Trial,
+    call,
+    check_order,
     chosen_objects,
     is_pruning,
-    result_of,
 )
 
 GOALS = [Goal(Direction.MINIMIZE, "loss"), Goal(Direction.MAXIMIZE, "speed")]
@@ -153,9 +156,8 @@ def test_version_1_of_a_trials_chosen_objects_is_read(request, tmp_path):
 
 
 def trial(proposal=None, seed=0, goals=1, reports=None):
-    return Trial(
-        1, proposal or {}, seed, GOALS[:goals], [].append if reports is None else reports.append
-    )
+    sent = [] if reports is None else reports
+    return Trial(1, proposal or {}, seed, GOALS[:goals], lambda *report: sent.append(report))
 
 
 @given(
@@ -176,7 +178,9 @@ def test_any_value_is_one_that_optuna_could_give(low, width, step, proposed, see
     assert low / 10 <= number <= (low + width) / 10
     assert not step or number == (low + round((10 * number - low) / step) * step) / 10
     assert 1 <= ours.suggest_int("l", 1, 1 + width, log=True) <= 1 + width
-    assert ours.suggest_int("i", 0, 1) == whole
+    assert ours.suggest_int("i", low, low + width, step=step or 1) == whole
+    with pytest.warns(RuntimeWarning, match=f"i keeps its value {whole}"):
+        assert ours.suggest_int("i", -99, -98) == whole
 
 
 def test_a_proposal_is_taken_and_other_values_are_drawn_evenly():
@@ -192,7 +196,7 @@ def test_a_proposal_is_taken_and_other_values_are_drawn_evenly():
 
 
 @pytest.mark.parametrize(
-    ("call", "error", "message"),
+    ("use", "error", "message"),
     [
         (lambda t: t.suggest_float("x", 2, 1), ValueError, "low=2.0 is above high=1.0"),
         (lambda t: t.suggest_float("x", 0, 1, log=True), ValueError, "above 0"),
@@ -204,23 +208,77 @@ def test_a_proposal_is_taken_and_other_values_are_drawn_evenly():
         (lambda t: t.study.best_value, AttributeError, "Optuna's trial.study.best_value"),
         (lambda t: t["lr"], TypeError, "was given no space"),
         (lambda t: t.report(1, 0), NotImplementedError, "several goals"),
-        (lambda t: result_of(t, 0.5), NoMetric, "each of loss, speed"),
+        (lambda t: call(lambda _: 0.5, t), NoMetric, "each of loss, speed"),
+        (lambda t: [t.suggest_categorical("x", [x]) for x in (1, True)], ValueError, "other choi"),
     ],
 )
-def test_what_cannot_work_is_refused_by_name(call, error, message):
+def test_what_cannot_work_is_refused_by_name(use, error, message):
     with pytest.raises(error, match=message):
-        call(trial(goals=2))
+        use(trial(goals=2))
 
 
 def test_a_step_counts_once_and_optunas_own_types_are_understood():
     ours = trial(reports=(reports := []))
-    for value, step in [(np.float32(3), 0), (9, 0), (2, 1)]:
-        ours.report(value, step)
-    assert reports == [{"loss": 3}, {"loss": 2}]
+    call(lambda t: [t.report(*one) for one in [(np.float32(3), 0), (9, 0), (2, 1)]] and 0, ours)
+    assert [metrics for metrics, _ in reports] == [{"loss": 3}, {"loss": 2}]
     assert ours.study.direction == 1  # Optuna's StudyDirection.MINIMIZE
     pruned = type("TrialPruned", (Exception,), {})
     assert is_pruning(type("Subclass", (pruned,), {})())
     assert not is_pruning(ValueError())
+
+
+def test_a_trial_may_stop_only_where_it_asks_and_while_its_steps_rise():
+    def objective(trial):
+        for step, asks in [(0, False), (10, True), (30, False), (31, True), (5, True), (40, True)]:
+            copy.deepcopy(trial).report(step, step)
+            if asks:
+                trial.should_prune()
+        trial.report(50, 50)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        call(objective, trial(reports=(reports := [])))
+    assert [metrics["loss"] for metrics, _ in reports] == [0, 10, 30, 31, 5, 40, 50]
+    assert [metrics["loss"] for metrics, may_stop in reports if may_stop] == [10, 31]
+
+
+def test_an_objective_that_never_asks_whether_to_prune_keeps_every_result(lab):
+    script = """
+        import json, trialyard
+
+        def objective(trial):
+            loss = trial.suggest_float("x", -1, 3) ** 2
+            for epoch in range(20):
+                trial.report(loss + 1 / (epoch + 1), epoch)
+            return loss
+
+        trials = trialyard.optimize(objective, minimize="loss", trials=14, seed=0).trials
+        print(json.dumps([[x, s, len(c)] for x, s, c in trials[["x", "score", "curve"]].values]))
+    """
+    rows = json.loads(lab.run("python", lab.write("search.py", script)).stdout.splitlines()[-1])
+    assert [row[1:] for row in rows] == [[x**2, 20] for x, *_ in rows]
+    assert len(rows) == 14
+
+
+def test_a_tuple_whose_names_contradict_the_order_of_the_goals_is_refused():
+    def objective(trial):
+        flops, acc = trial.suggest_int("n", 1, 9), 0.5
+        return flops, acc
+
+    with pytest.raises(InputError, match=r"returns \(flops, acc\).* read as \(accuracy, flops\)"):
+        trialyard.optimize(objective, maximize="accuracy", minimize="flops")
+    for names in (["flops", "accuracy"], ["cost", "gain"]):
+        check_order(objective, [Goal(Direction.MINIMIZE, name) for name in names])
+    named = collections.namedtuple("Scores", "speed loss")(speed=1, loss=2)
+    assert call(lambda _: named, trial(goals=2)) == {"speed": 1, "loss": 2}
+
+
+def test_a_chosen_object_is_kept_as_it_was_handed_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(tmp_path))
+    ours = trial()
+    ours.suggest_categorical("options", [{"depth": 1}])["fitted"] = True
+    ours.suggest_categorical("function", [lambda: 0])
+    assert chosen_objects(tmp_path) == {"options": {"depth": 1}}
 
 
 def test_a_generator_is_told_that_it_needs_a_space():

@@ -46,6 +46,9 @@ def filled(line, **values):
         ("{v}", "3.10"),
         ("\\{n}", "'{n}'"),
         ("run-{n}", "'run-{n}'"),
+        ("\\{n}+1", "'{n}+1'"),
+        ("{n}-{lr}", "'{n}-{lr}'"),
+        ("{epoch}+1", "'{epoch}+1'"),
     ],
 )
 def test_a_value_follows_another(follower, text):
@@ -85,6 +88,22 @@ def test_a_condition_lists_its_values_and_comes_after_its_parameter():
     assert contains(space, {"a": "x", "b": 2})
     assert not contains(space, {"a": "x", "b": 3})
     assert parameters_from({"a": "3.9", "b": "4", "c": "1"}, space) == {"a": 3.9}
+
+
+def test_a_condition_tells_options_of_different_types_apart():
+    typed = {"1": 1, "'1'": "1", "1.0": 1.0, "true": True, "'true'": "true", "None": None}
+    for text, value in typed.items():
+        space = read_space({"a": list(typed.values()), "b": f"int(1,2) if a={text}"})
+        assert json.dumps(space.specs["b"]["_if"]) == json.dumps({"a": [value]})
+
+
+@pytest.mark.parametrize("text", ["{n}+1", "{n}-1", "2*{n}", "{n}*{n}", "{n}**2", "{n}/2 if n>1"])
+def test_a_formula_that_is_no_follower_is_not_passed_on_as_text(text):
+    with pytest.raises(InputError, match="a follower is"):
+        checked(f"--n 'int(1,9)' --d '{text}'")
+    with pytest.raises(InputError, match="a follower is"):
+        read_space({"n": "int(1,9)", "d": text})
+    assert read_space({"n": "int(1,9)", "d": [text]}).values({"d": text}) == {"d": text}
 
 
 def test_an_if_within_an_option_is_text():

@@ -58,6 +58,7 @@ class Job:
     progress: float | None = None  # the share of its length at its latest report, if it told
     finals: list[Any] = field(default_factory=list)
     report_times: list[int] = field(default_factory=list)
+    proposal: dict[str, Any] = field(default_factory=dict)  # `issued`, as it was at the start
     reported_as: str | None = None  # the parameter id that its reports carry
 
     @property
@@ -108,7 +109,7 @@ class History:
             if job := self.jobs.get(id_):
                 # An Optuna objective's values take the place of those that the tuner proposed.
                 if isinstance(data, dict) and (not job.issued or data.get("asked")):
-                    job.issued = data
+                    job.issued, job.proposal = data, job.proposal or data
                 if event != "ADD_HYPERPARAMETER" or not job.events:
                     job.events.append(Event.of_row(when, event, data, message))
         self._add_metrics(self._early_metrics + rows.metrics)

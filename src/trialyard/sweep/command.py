@@ -18,7 +18,9 @@ from trialyard.sweep.distributions import (
     Parameter,
     first_distribution,
     is_distribution,
+    is_formula,
     parse,
+    refuse_formula,
     without_escapes,
 )
 from trialyard.sweep.workspace import is_model
@@ -66,8 +68,9 @@ class Command:
         self._plain = list(map(without_escapes, words))
         for place, word in enumerate(words):
             prefix, value = _split(word)
-            if value.startswith("\\") and (is_distribution(value[1:]) or Follower.read(value[1:])):
-                self._plain[place] = prefix + value[1:]
+            text = value[1:] if value.startswith("\\") else ""
+            if is_distribution(text) or Follower.read(text) or is_formula(text):
+                self._plain[place] = prefix + text
             elif place and is_distribution(value) and not self._is_code(place):
                 self.slots[place] = self._slot(place, prefix, value)
             elif place and (follower := Follower.read(value)) and not self._is_code(place):
@@ -200,12 +203,14 @@ class Command:
         if not self.slots:
             raise InputError(f"the command has no distribution; write one in quotes: {EXAMPLE}")
         specs = {name: parameter.spec for name, parameter in self.parameters.items()}
-        for place, follower in self._followers.items():
+        for place, word in enumerate(self.words):
             try:
-                follower.check(specs)
+                refuse_formula(_split(word)[1], specs)
+                if follower := self._followers.get(place):
+                    follower.check(specs)
             except InputError as error:
                 hint = "(a \\ before it makes it plain text)"
-                raise InputError(f"{self.words[place]}: {error} {hint}") from None
+                raise InputError(f"{word}: {error} {hint}") from None
         for place, path in self.paths().items():
             is_outside = not Path(path).is_relative_to(os.getcwd())
             if self._is_output(place) and is_outside and not path.startswith("/dev/"):

@@ -49,6 +49,8 @@ _CONDITIONAL = re.compile(r"(.*\))\s*if\s+(.*)", re.DOTALL)
 _COMPARISON = re.compile(r"([\w.@/-]+)\s*(==|!=|<=|>=|=|<|>)\s*(.*)", re.DOTALL)
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _FOLLOWER = re.compile(rf"\{{([A-Za-z_][\w.@/-]*)\}}(?: *(\*|//|/) *({NUMBER}))?", re.ASCII)
+_REFERENCE = re.compile(r"\{([\w.@/-]+)\}")
+_FORMULA = re.compile(r"[-+*/%^()\d.e ]*(?:if .*)?")  # what is left of one without its references
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _ARITHMETIC = {"*": operator.mul, "/": operator.truediv, "//": operator.floordiv}
 
@@ -291,6 +293,20 @@ class Follower(NamedTuple):
         return (int if is_whole else float)(_ARITHMETIC[self.operation](one, other))
 
 
+def is_formula(text: object) -> bool:
+    """Return whether a text looks like a follower that we cannot compute, such as `{n}+1`."""
+    if not isinstance(text, str) or Follower.read(text) or not _REFERENCE.search(text):
+        return False
+    rest = _REFERENCE.sub("", text)  # `{lr}-{batch}` is a name, which a script may fill in
+    return bool(_FORMULA.fullmatch(rest) and rest.strip("-/.e"))
+
+
+def refuse_formula(text: object, names: Collection[str]) -> None:
+    """Raise `InputError` for such a formula of a parameter, which would be passed on as text."""
+    if is_formula(text) and any(name in names for name in _REFERENCE.findall(str(text))):
+        raise InputError("a follower is {NAME}, alone or with *, / or // and a number, and no `if`")
+
+
 def _unknown(name: str, known: Iterable[str]) -> InputError:
     return InputError(f"no tuned parameter is named {name}; {suggest(name, known)}")
 
@@ -344,7 +360,7 @@ def _value_named(text: str, name: str, parameter: Parameter) -> Any:
     values = _all_values(name, parameter)
     typed = [one for one in values if parameter.text_of(one) == bare]
     if found := typed or [one for one in values if one == value]:
-        return found[0]
+        return next((one for one in found if type(one) is type(value)), found[0])  # 1 or "1"
     raise InputError(f"{name} is never {bare}; {suggest(bare, map(parameter.text_of, values))}")
 
 

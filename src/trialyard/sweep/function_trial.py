@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -15,9 +16,14 @@ import nni
 import numpy as np
 import psutil
 
-from trialyard.core.process import set_progress, trial_seed
+from trialyard.core.process import current_progress, set_progress, trial_seed
 from trialyard.engine.backends.warm.forks import take_next_trial
-from trialyard.engine.nni_fixes.reporting import PRUNED, report_if_io_error, send_command
+from trialyard.engine.nni_fixes.reporting import (
+    PRUNED,
+    encoded_report,
+    report_if_io_error,
+    send_command,
+)
 from trialyard.sweep import NoMetric, SearchMustStop
 from trialyard.sweep.functions import optuna_trial, pickling
 from trialyard.sweep.output.curve import Scorer
@@ -82,16 +88,20 @@ def _call_objective(
     interrupts: "_Interrupts",
 ) -> dict[str, Any]:
     """Call an Optuna objective with its trial, and return its metrics."""
+    sequence = itertools.count()
 
-    def send_report(metrics: dict[str, Any]) -> bool:
-        with interrupts.deferred():
-            _report(metrics, flags, scorer)
+    def send_report(metrics: dict[str, Any], may_stop: bool) -> bool:
+        point = scorer.add(_checked_point(metrics, flags))
+        marks = {"progress": current_progress(), "is_late": not may_stop or None}
+        report = encoded_report("PERIODICAL", next(sequence), point, **marks)
+        with interrupts.deferred() if may_stop else contextlib.nullcontext():
+            send_command({"type": "metric", "metric": report})
         return interrupts.has_come
 
     number = int(os.environ.get("NNI_TRIAL_SEQ_ID") or 0)
     goals = list(map(optuna_trial.read_goal, flags.returns))
     trial = optuna_trial.Trial(number, proposal, trial_seed(flags.seed), goals, send_report)
-    result = optuna_trial.result_of(trial, job.function(trial))
+    result = optuna_trial.call(job.function, trial)
     return result | _metrics(result, *flags.metric)
 
 
@@ -175,11 +185,12 @@ def _follow(steps: Generator[Any, None, Any], flags: argparse.Namespace, scorer:
                 if isinstance(end.value, Mapping):
                     return {**(last or {}), **end.value}
                 return last if end.value is None else {**(last or {}), metric: end.value}
-            last = _report(step, flags, scorer)
+            last = _checked_point(step, flags)
+            nni.report_intermediate_result(scorer.add(last))
 
 
-def _report(step: Any, flags: argparse.Namespace, scorer: Scorer) -> dict[str, Any]:
-    """Send one point of the curve, and return its metrics."""
+def _checked_point(step: Any, flags: argparse.Namespace) -> dict[str, Any]:
+    """Return the metrics of one point of the curve, and set the trial's progress to its own."""
     metrics = _metrics(step, flags.metric[0], *filter(None, [flags.progress]))
     if flags.progress and not 0 <= metrics[flags.progress] <= 1:
         raise SearchMustStop(
@@ -187,7 +198,6 @@ def _report(step: Any, flags: argparse.Namespace, scorer: Scorer) -> dict[str, A
             f"{metrics[flags.progress]}"
         )
     set_progress(metrics[flags.progress] if flags.progress else None)
-    nni.report_intermediate_result(scorer.add(metrics))
     return metrics
 
 

@@ -117,5 +117,5 @@ def _as_trial(job: Job, environment: str | None) -> Trial:
     reports = Reports(dict(texts["curve"]), texts["final"])
     attempts = max(event.ending.attempts for event in job.events) + 1
     return Trial(
-        job.number, json.dumps(job.issued), job.id, reports, attempts, environment=environment
+        job.number, json.dumps(job.proposal), job.id, reports, attempts, environment=environment
     )

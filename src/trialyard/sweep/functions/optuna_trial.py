@@ -3,15 +3,22 @@
 The tuner proposes a point of the space that has been learnt so far. The objective gets each value
 that fits what it asks for, and else a random one. The manager is told of every value as it is
 handed out, and stores those in place of the proposal.
+
+As in Optuna, only `should_prune` ends a trial early. So a report waits in the trial until that is
+called, or until the next report or the objective's end shows that it will not be.
 """
 
+import ast
 import contextlib
 import enum
+import inspect
 import json
 import math
 import os
 import pickle
 import random
+import textwrap
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -23,7 +30,7 @@ from trialyard.core.space import Choice, Distribution, Uniform, is_number, point
 from trialyard.engine.nni_fixes.reporting import ASKED, send_command
 from trialyard.sweep import NoMetric
 from trialyard.sweep.distributions import as_distribution
-from trialyard.sweep.functions.space import labelled, plain_number
+from trialyard.sweep.functions.space import labelled
 
 OBJECTS = "options.pickle"  # in a trial's folder: its chosen options that JSON cannot hold
 OBJECTS_VERSION = 1
@@ -114,18 +121,24 @@ class Trial:
         proposal: Mapping[str, Any],
         seed: int,
         goals: Sequence[Goal],
-        send_report: Callable[[dict[str, Any]], bool],
+        send_report: Callable[[dict[str, Any], bool], bool],
     ) -> None:
-        """`send_report` stores a point of the curve, and returns whether the trial is to stop."""
+        """Begin a trial that has asked for nothing yet.
+
+        `send_report(metrics, may_stop)` stores a point, and returns whether the trial is to stop.
+        """
         self.number, self.study = number, Study(goals)
         self._proposal, self._seed, self._goals = proposal, seed, goals
         self._send_report, self._is_stopped = send_report, False
         self._params: dict[str, Any] = {}  # as the objective got them
         self._stored: dict[str, Any] = {}  # the same, with a label for what JSON cannot hold
         self._specs: dict[str, Any] = {}
+        self._pickles: dict[str, bytes] = {}  # of the objects behind those labels
         self._kinds: dict[str, str] = {}
         self._attrs: dict[str, Any] = {}
         self._steps: set[int] = set()
+        self._last_step, self._is_curve = -math.inf, True  # which it is while its steps rise
+        self._unsent: dict[str, Any] | None = None
         self._tell_manager()
 
     @property
@@ -210,12 +223,12 @@ class Trial:
         Raises
         ------
         ValueError
-            If there are no choices.
+            If there are no choices, or if the name was asked for with other choices.
         """
         if not (choices := list(choices)):
             raise ValueError(f"{name}: there are no choices")
+        options, objects = labelled(choices)
         if self._is_new(name, "suggest_categorical"):
-            options, objects = labelled(choices)
             places = {point_key(option): place for place, option in enumerate(options)}
             place = int(self._random(name).random() * len(options)) if self.number else 0
             if name in self._proposal:
@@ -224,7 +237,9 @@ class Trial:
                 place = places.get(point_key(proposed), place)  # 1, 1.0 and True are equal
             self._hand_out(name, choices[place], options[place], Choice(options))
             if objects:
-                self._save_objects()
+                self._save_object(name)
+        elif point_key(options) != point_key(self._specs[name]["_value"]):
+            raise ValueError(f"{name} was asked for with other choices earlier in this trial")
         return self._params[name]
 
     def suggest_uniform(self, name: str, low: float, high: float) -> float:
@@ -240,14 +255,15 @@ class Trial:
         return self.suggest_float(name, low, high, step=q)
 
     def report(self, value: float, step: int) -> None:
-        """Add a point to the trial's curve. The search may pause or stop the trial here.
+        """Add a point to the trial's curve.
 
         Parameters
         ----------
         value : float
             The score so far, which is better in the direction of the search.
         step : int
-            Such as the epoch. A second value for the same step is ignored.
+            Such as the epoch. A second value for the same step is ignored. If the steps do not
+            rise, the values are no learning curve, and the trial is not pruned from then on.
 
         Raises
         ------
@@ -256,19 +272,23 @@ class Trial:
         """
         if len(self._goals) > 1:
             raise NotImplementedError("trial.report is not supported with several goals")
-        if (step := int(step)) not in self._steps:
-            self._steps.add(step)
-            scalars = {name: x for name, x in self._metrics().items() if is_number(x)}
-            self._is_stopped = self._send_report(scalars | {self._goals[0].metric: float(value)})
+        if (step := int(step)) in self._steps:
+            return
+        self._send(may_stop=False)
+        self._steps.add(step)
+        self._last_step, self._is_curve = step, self._is_curve and step > self._last_step
+        numbers = {str(key): x for key, one in self._attrs.items() if is_number(x := _scalar(one))}
+        self._unsent = numbers | {self._goals[0].metric: float(value)}
 
     def should_prune(self) -> bool:
-        """Return whether the search has stopped this trial at its last report.
+        """Let the search judge the last report. It may pause the trial here, or stop it.
 
         Returns
         -------
         bool
             If it is true, raise `optuna.TrialPruned` within two seconds, or be interrupted.
         """
+        self._send(may_stop=self._is_curve)
         return self._is_stopped
 
     def set_user_attr(self, key: str, value: Any) -> None:
@@ -286,11 +306,20 @@ class Trial:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(_unsupported(f"trial.{name}"))
 
+    def __deepcopy__(self, memo: object) -> "Trial":
+        """Return the trial itself, since `sklearn.clone` copies a callback that holds it."""
+        return self
+
     def __getitem__(self, name: object) -> NoReturn:
         raise TypeError(
             f"the function asks for [{name!r}], but optimize was given no space, and so calls it "
             "with an Optuna trial; give a space, or call trial.suggest_float and the like"
         )
+
+    def _send(self, may_stop: bool) -> None:
+        if metrics := self._unsent:
+            self._unsent = None
+            self._is_stopped = self._send_report(metrics, may_stop)
 
     def _suggest_number(
         self, name: str, low: Any, high: Any, step: Any, log: bool, plain: type[int] | type[float]
@@ -303,6 +332,9 @@ class Trial:
             else:  # the first trial takes the middle, as the tuner would
                 value = asked.at(self._random(name).random() if self.number else 0.5)
             self._hand_out(name, value, value, asked.distribution())
+        elif asked.nearest(first := self._params[name]) != first:  # Optuna warns too
+            message = f"{name} keeps its value {first}, which the range asked for now lacks"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         return self._params[name]
 
     def _is_new(self, name: str, kind: str) -> bool:
@@ -323,23 +355,23 @@ class Trial:
     def _tell_manager(self) -> None:
         send_command({"type": ASKED, "parameters": self._stored, "space": self._specs})
 
-    def _save_objects(self) -> None:
-        if not (folder := os.environ.get("NNI_OUTPUT_DIR")):
-            return
-        pickles = {}
-        for name, value in self._params.items():
-            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):  # a lambda
-                if isinstance(self._stored[name], str) and type(value) is not str:
-                    pickles[name] = pickle.dumps(value)
-        Path(folder, OBJECTS).write_bytes(pickle.dumps((OBJECTS_VERSION, pickles)))
-
-    def _metrics(self) -> dict[str, Any]:
-        return {str(key): _as_json(value) for key, value in self._attrs.items()}
+    def _save_object(self, name: str) -> None:
+        """Keep a chosen option as it is now, before the objective fits or changes it."""
+        with contextlib.suppress(Exception):  # as for a lambda, which keeps only its label
+            self._pickles[name] = pickle.dumps(self._params[name])
+        if folder := os.environ.get("NNI_OUTPUT_DIR"):
+            Path(folder, OBJECTS).write_bytes(pickle.dumps((OBJECTS_VERSION, self._pickles)))
 
 
-def result_of(trial: Trial, returned: Any) -> dict[str, Any]:
-    """Return a trial's metrics: its attributes, and by the goals' names what it returned."""
+def call(objective: Callable[[Trial], Any], trial: Trial) -> dict[str, Any]:
+    """Call an objective, and return its attributes and, by the goals' names, what it returned."""
+    try:
+        returned = objective(trial)
+    finally:
+        trial._send(may_stop=False)
     names = [goal.metric for goal in trial._goals]
+    if set(names) <= set(getattr(returned, "_fields", ())):  # a named tuple
+        returned = returned._asdict()
     if not isinstance(returned, Mapping):
         values = returned if isinstance(returned, tuple | list) else [returned]
         if len(values) != len(names):
@@ -348,7 +380,35 @@ def result_of(trial: Trial, returned: Any) -> dict[str, Any]:
                 f"it gave {returned!r:.200}"
             )
         returned = dict(zip(names, values, strict=True))
-    return trial._metrics() | {str(name): _as_json(x) for name, x in returned.items()}
+    return {str(name): _as_json(x) for name, x in {**trial._attrs, **returned}.items()}
+
+
+def check_order(objective: Any, goals: Sequence[Goal]) -> None:
+    """Raise `InputError` if the last `return` of the objective names the goals in another order."""
+    function = objective if inspect.isroutine(objective) else type(objective).__call__
+    try:
+        [definition] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    except (OSError, TypeError, SyntaxError, ValueError):  # it has no source of its own
+        return
+    last = definition.body[-1] if isinstance(definition, ast.FunctionDef) else None
+    if not (isinstance(last, ast.Return) and isinstance(last.value, ast.Tuple)):
+        return
+    metrics = [goal.metric for goal in goals]
+    for element, metric in zip(last.value.elts, metrics, strict=False):
+        name = element.id if isinstance(element, ast.Name) else ""
+        named = [one for one in metrics if _is_same_quantity(name, one)]
+        if named and metric not in ([name] if name in metrics else named):
+            raise InputError(
+                f"the objective returns {ast.unparse(last.value)}, which would be read as "
+                f"({', '.join(metrics)}); give maximize= and minimize= in the order of its "
+                "values, or have it return a dict"
+            )
+
+
+def _is_same_quantity(variable: str, metric: str) -> bool:
+    """Return whether one name holds the other, as do `acc` and `accuracy`."""
+    shorter, longer = sorted([variable.lower(), metric.lower()], key=len)
+    return shorter in longer if len(shorter) > 2 else shorter == longer
 
 
 def is_pruning(error: BaseException) -> bool:
@@ -392,16 +452,20 @@ def _checked_range(
     return _Range(low, low + (high - low) // step * step if step else high, step, log, plain)
 
 
+def _scalar(value: Any) -> Any:
+    """Return the number in an array or a tensor that holds just one, or else the value."""
+    is_single = hasattr(value, "tolist") and math.prod(getattr(value, "shape", [0])) == 1
+    return value.item() if is_single else value
+
+
 def _as_json(value: Any) -> Any:
     """Return a value as plain JSON, with a short text for each object that it cannot hold."""
 
     def plain(one: Any) -> Any:
-        if not hasattr(one, "tolist"):
-            return f"{one!r:.200}"
-        return one.item() if math.prod(one.shape) == 1 else one.tolist()
+        return one.tolist() if hasattr(one, "tolist") else f"{one!r:.200}"
 
     try:
-        return json.loads(json.dumps(plain_number(value), default=plain))
+        return json.loads(json.dumps(_scalar(value), default=plain))
     except (TypeError, ValueError):  # for keys that are no text, or a circle
         return f"{value!r:.200}"
 

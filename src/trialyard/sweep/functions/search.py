@@ -188,7 +188,7 @@ def optimize(
         With no `space`, it is an Optuna objective: it takes a trial, asks that for its parameters
         with `suggest_float`, `suggest_int` and `suggest_categorical`, and may `report` scores and
         raise `optuna.TrialPruned`. For several goals it returns a tuple, in the order in which
-        this call names them.
+        this call names them, or a dict.
     space : dict, optional
         For each parameter, a distribution such as "loguniform(1e-5, 1e-1)", "uniform(0, 1)",
         "int(1, 8)", "logint(16, 1024)" or "choice(adam, sgd)"; a list of options; a dict of
@@ -276,7 +276,9 @@ def optimize(
         flags = rules.trial_flags(objective, seed) + _worker_flags(reuse_workers, cluster)
         job = pickling.Job(function, _checked_space(space, start))
         if space is None:
-            flags += _returned_goals(function, objective, isinstance(minimize, _WrittenFirst))
+            flags += _returned_goals(
+                job.inner_function, objective, isinstance(minimize, _WrittenFirst)
+            )
         experiment = _search(job, objective, limits, rules, name, seed, flags, cluster)
     except InputError:
         hide_traceback()
@@ -344,6 +346,7 @@ def _returned_goals(function: Any, objective: Objective, minimizes_first: bool) 
     first = Direction.MINIMIZE if minimizes_first else Direction.MAXIMIZE
     goals = sorted(objective.goals, key=lambda goal: goal.direction is not first)
     if len(goals) > 1:
+        optuna_trial.check_order(function, goals)
         say(f"The objective's values are read as ({', '.join(goal.metric for goal in goals)}).")
     return list(map(optuna_trial.goal_flag, goals))
 

@@ -16,6 +16,7 @@ from trialyard.sweep.distributions import (
     in_context,
     is_distribution,
     parse,
+    refuse_formula,
     space_of,
     starting_points,
 )
@@ -40,6 +41,7 @@ class Space:
     # What JSON cannot hold, such as classes, tuples and followers: by parameter, and then by label.
     objects: dict[str, dict[str, Any]] = field(default_factory=dict)
     places: dict[str, Keys] = field(default_factory=dict)  # of nested parameters, by dotted name
+    texts: dict[str, str] = field(default_factory=dict)  # constants and followers, by name
     is_searched: bool = False
 
     def values(
@@ -80,6 +82,8 @@ class Space:
             raise InputError(f"another parameter is named {name} too")
         if len(keys) > 1:
             self.places[name] = keys
+        if isinstance(given, str) and not is_distribution(given):
+            self.texts[name] = given
         is_several = isinstance(given, Iterable) and not isinstance(given, str | Mapping | type)
         if is_meant_as_parameter(given):
             self.parameters[name] = Parameter(_in_nni_form(dict(given)))
@@ -105,16 +109,13 @@ class Space:
     def connect(self) -> None:
         """Once every parameter is added, settle and check what refers to another."""
         self.specs = space_of(self.parameters)
-        followers = {
-            name: (text, one)
-            for name, labels in self.objects.items()
-            for text, one in labels.items()
-            if isinstance(one, Follower)
-        }
+        followers = [name for name, text in self.texts.items() if Follower.read(text)]
         others = {name: spec for name, spec in self.specs.items() if name not in followers}
-        for name, (text, follower) in followers.items():
+        for name, text in self.texts.items():
             try:
-                follower.check(others)
+                refuse_formula(text, self.specs)
+                if follower := Follower.read(text):
+                    follower.check(others)
             except InputError as error:
                 hint = f"(write [{text!r}] for plain text)"
                 raise InputError(f"space[{name!r}] = {text!r}: {error} {hint}") from None
@@ -139,10 +140,9 @@ class Space:
                 continue
             if name not in self.specs:
                 raise InputError(f"{where}: the space has no {name}; {suggest(name, self.specs)}")
-            labels = self.objects.get(name, {})
-            if any(isinstance(one, Follower) for one in labels.values()):
+            if Follower.read(self.texts.get(name)):
                 continue
-            value = plain_number(value)
+            labels, value = self.objects.get(name, {}), plain_number(value)
             same = (label for label, one in labels.items() if _is_same(one, value))
             value = next(same, value)
             if not is_nested(value) and not contains(self.specs[name], value):
