@@ -116,7 +116,7 @@ class DelimitedFile:
             if unpadded < len(lines):
                 end = _matched_length(lines, _rows_pattern(self._delimiter))
             lines, is_padded = lines[:end], end > unpadded
-        count = lines.count(b"\n")
+        count = _count_line_feeds(lines)
         count += lines.count(b"\r") - lines.count(b"\r\n") if b"\r" in lines else 0
         if count * self._width > MAX_CELLS:
             check_shape(self._name, count, self._width)
@@ -240,7 +240,7 @@ class _Decoder:
                     f"{self._name}, line {line}: this is not {self._encoding} text; "
                     "name the encoding with --encoding"
                 ) from None
-        self._lines += piece.count(b"\n")
+        self._lines += _count_line_feeds(piece)
         return piece
 
     def _detect(self, piece: bytes) -> str:
@@ -273,6 +273,13 @@ def _matched_length(content: bytes, pattern: str) -> int:
     """Return the length of the match at the start. RE2 is ten times as fast as Python's `re`."""
     rest = pc.replace_substring_regex(pa.array([content], pa.large_binary()), f"^{pattern}", "")
     return len(content) - pc.binary_length(rest)[0].as_py()
+
+
+def _count_line_feeds(content: bytes) -> int:
+    """Count as `bytes.count` does, several times as fast."""
+    codes, size = np.frombuffer(content, np.uint8), 2**18  # a part that stays in the cache
+    parts = (codes[at : at + size] for at in range(0, len(codes), size))
+    return sum(int(np.count_nonzero(part == ord("\n"))) for part in parts)
 
 
 def _strip_padding(cells: pa.ChunkedArray) -> pa.ChunkedArray:

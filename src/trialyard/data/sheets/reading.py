@@ -86,7 +86,10 @@ def _read(
             return
         if is_parquet or start.startswith(WORKBOOK) or not in_chunks:
             check_bytes(name, path.stat().st_size)
-            start += file.read() if file is raw and path.is_file() else file.read(MAX_BYTES)
+            if file is raw and path.is_file():
+                start, file = path.read_bytes(), io.BytesIO()  # which copies it only once
+            else:
+                start += file.read(MAX_BYTES)
             check_bytes(name, len(start))
         if is_parquet:
             yield from_frame(_parquet(name, start), name, dialect)
