@@ -167,7 +167,8 @@ def split_slurm_flag(arguments: list[str]) -> tuple[Slurm | None, list[str]]:
 def slurm_of(command: str) -> Slurm | None:
     """Return the options of a trial command's `trialyard-exec --slurm`, if it has one."""
     lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
-    lexer.whitespace_split, lexer.commenters, words = True, "", []
+    lexer.whitespace_split, lexer.commenters = True, ""
+    words: list[str] = []
     with contextlib.suppress(ValueError):  # the shell will name an open quote
         words += lexer
     for place, word in enumerate(words):

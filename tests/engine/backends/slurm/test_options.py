@@ -87,3 +87,11 @@ def test_events_are_read_once_and_whole_even_after_a_crash(tmp_path):
             events.write(piece)
         read.append(job.read())
     assert read == [[], [{"a": 1}], [], [{"b": 2}]]
+
+
+def test_an_event_that_has_not_arrived_yet_is_not_skipped(tmp_path):
+    job, first, second = Job(tmp_path), b'\n{"a": 1}\n', b'\n{"b": 2}\n'
+    (tmp_path / "events").write_bytes(bytes(len(first)) + second)
+    assert job.read() == []
+    (tmp_path / "events").write_bytes(first + second)
+    assert job.read() == [{"a": 1}, {"b": 2}]

@@ -150,7 +150,11 @@ class Session:
         with self._lock:
             if slot.node not in self._links or self._links[slot.node].error:
                 there = NodeAffinitySchedulingStrategy(slot.node, soft=False)
-                agent = self._agent_class.options(scheduling_strategy=there).remote()
+                agent = self._agent_class.options(
+                    num_cpus=0,
+                    max_concurrency=2,
+                    scheduling_strategy=there,  # `send` and `receive`
+                ).remote()
                 self._links[slot.node] = NodeLink(agent, slot.address)
             return self._links[slot.node]
 
@@ -177,7 +181,7 @@ class Session:
                 f"the head of the Ray cluster at {self.cluster.address} has trialyard {there}, "
                 f"and this machine {trialyard_version()}; they must match"
             )
-        self._agent_class: Any = ray.remote(num_cpus=0, max_concurrency=2)(NodeAgent)
+        self._agent_class: Any = ray.remote(NodeAgent)
         self.slots = Slots(reserver)
         self.slots.adjust()
 

@@ -40,6 +40,7 @@ SQUEUE_SECONDS = 30  # between two calls of `squeue`, or two tries of a submissi
 MIN_SQUEUE_SECONDS = 5  # while the end of a failed job is awaited
 READ_SECONDS, MAX_READS_PER_SECOND = 0.1, 200  # of the jobs' files
 ADOPTION_SECONDS = 60  # after which a job is cancelled if no trial has claimed it
+HOLE_SECONDS = 60  # the longest that NFS caches a file's attributes, by default
 MAX_REPORTS = 200  # in one request to the manager
 # What Slurm writes to a job's output, for a job that `squeue` has forgotten.
 LAST_WORDS = {
@@ -64,18 +65,28 @@ class Job:
         self.unclaimed_since: float | None = None
         self.has_changed = asyncio.Event()
         self._offset = 0
+        self._hole_since: float | None = None
 
     def read(self) -> list[dict[str, Any]]:
         """Return the events that are new in its file. This may block, as NFS does."""
         events = []
         with contextlib.suppress(OSError), (self.folder / EVENTS).open("rb") as file:
             file.seek(self._offset)
-            whole, newline, _ = file.read().rpartition(b"\n")
+            whole, newline, _ = self._without_hole(file.read()).rpartition(b"\n")
             self._offset += len(whole + newline)
             for line in filter(None, whole.split(b"\n")):
                 with contextlib.suppress(ValueError):  # a node crashed as it wrote this
                     events.append(json.loads(line))
         return events
+
+    def _without_hole(self, data: bytes) -> bytes:
+        """Return what precedes any zeros, which NFS shows for bytes that are still on their way."""
+        if b"\0" not in data:
+            self._hole_since = None
+            return data
+        self._hole_since = self._hole_since or time.monotonic()
+        is_lasting = time.monotonic() - self._hole_since > HOLE_SECONDS  # as after a crash
+        return data if is_lasting else data.partition(b"\0")[0]
 
     async def next_change(self) -> None:
         await self.has_changed.wait()

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.engine.config.cluster import JOB_VARIABLE, Slurm
@@ -121,7 +121,7 @@ class Commands:
         await self._run("scancel", "--quiet", *ids)
 
     async def _run(self, *command: str) -> str:
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         try:
             process = await asyncio.create_subprocess_exec(
                 *command, env=self._environment, stdin=subprocess.DEVNULL, **pipes
