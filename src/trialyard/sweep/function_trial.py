@@ -230,8 +230,8 @@ if __name__ == "__main__":
         sys.exit(error.exit_code)
     except Exception as error:
         report_if_io_error(error)
-        trace = error.__traceback__
-        while trace and trace.tb_next and trace.tb_frame.f_globals is globals():
+        trace, ours = error.__traceback__, (__file__, optuna_trial.__file__)
+        while trace and trace.tb_next and trace.tb_frame.f_code.co_filename in ours:
             trace = trace.tb_next  # the user's own frames come first
         traceback.print_exception(type(error), error, trace)
         sys.exit(1)

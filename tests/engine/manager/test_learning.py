@@ -1,13 +1,17 @@
 """The space that is learnt from what objectives ask for."""
 
+import json
 import random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.results.stored import Stored
 from trialyard.core.space import choice, contains, is_active
 from trialyard.engine.manager.learning import Asked, SpaceLearner
+from trialyard.engine.manager.past import past_of
+from trialyard.results.experiment import open_experiment
 from trialyard.sweep.distributions import parse
 
 UNIT = parse("uniform(0,1)").spec
@@ -75,3 +79,30 @@ def test_a_range_that_varies_by_trial_is_covered(texts):
         assert contains(space["x"], spec["_value"][0])
         assert contains(space["x"], spec["_value"][:2][-1] - (spec["_type"] == "randint"))
         assert learner.learn(space, text, Asked({"x": 0}, True), {"x": spec}) == space
+
+
+@pytest.fixture
+def version_1(request, tmp_path):
+    """The rows of a real search, stopped when its last trial had asked for one of three values."""
+    rows = json.loads(request.path.with_name("asked-v1.json").read_text())
+    stored = Stored(tmp_path, "minimize")
+    stored.events, stored.metrics = rows["TrialJobEvent"], rows["MetricData"]
+    return stored.save()
+
+
+def test_version_1_of_the_values_that_trials_asked_for_is_read(version_1):
+    trials = open_experiment(version_1).trials
+    assert [(trial.parameters, trial.score) for trial in trials] == [
+        ({"x": 0.25, "opt": "sgd", "n": 2}, 2.25),
+        ({"x": 0.5, "opt": "adam"}, 0.5),
+        ({"x": 1.0, "opt": "adam"}, None),
+        ({"x": 0.75}, None),
+    ]
+    assert trials[2].message == "Pruned by its objective: no good"
+    asked = past_of(version_1, {}).asked.values()
+    assert [one.is_complete for one in asked] == [True, True, False, False]
+
+
+def test_an_interrupted_trial_resumes_with_the_values_that_it_had_yet_to_ask_for(version_1):
+    [trial] = past_of(version_1, {}).cut_off
+    assert trial.issued["parameters"] == {"x": 0.75, "opt": "sgd", "n": 700}
