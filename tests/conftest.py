@@ -1,12 +1,11 @@
 import os
-import shutil
 import signal
 
 import platformdirs
 import pytest
 from hypothesis import settings
 
-from harness import Lab
+from harness import Lab, chromium
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -57,17 +56,14 @@ def lab(tmp_path):
 
 
 @pytest.fixture
-def page():
-    """A Chromium page that reaches loopback only."""
-    from playwright.sync_api import sync_playwright
+def browser():
+    with chromium() as browser:
+        yield browser
 
-    offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium") or shutil.which("google-chrome"),
-            args=[offline, "--disable-quic"],
-        )
-        page = browser.new_page(viewport={"width": 1440, "height": 1000})
-        page.set_default_timeout(90_000)
-        yield page
-        browser.close()
+
+@pytest.fixture
+def page(browser):
+    page = browser.new_page(viewport={"width": 1440, "height": 1000})
+    page.set_default_timeout(90_000)
+    yield page
+    page.close()

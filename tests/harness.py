@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import socket
 import sqlite3
 import subprocess
@@ -50,6 +51,21 @@ def wait_for(condition, timeout=120):
 
 def choice(*values):
     return {"_type": "choice", "_value": list(values)}
+
+
+@contextlib.contextmanager
+def chromium():
+    """A browser that reaches loopback only."""
+    from playwright.sync_api import sync_playwright
+
+    offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium") or shutil.which("google-chrome"),
+            args=[offline, "--disable-quic"],
+        )
+        yield browser
+        browser.close()
 
 
 class Lab:

@@ -1,7 +1,16 @@
 import pytest
 from playwright.sync_api import expect
 
+from harness import chromium
+
 expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """One browser for a file's tests. Each page has its own cookies and storage."""
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

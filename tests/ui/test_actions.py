@@ -1,17 +1,19 @@
 """Each action, from a real browser on a real search."""
 
+import contextlib
 import json
 import re
 import signal
 import subprocess
 import zipfile
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 import requests
 from playwright.sync_api import expect
 
-from harness import choice, free_port, wait_for
+from harness import Lab, choice, free_port, wait_for
 from tests.results.stored import Stored
 from tests.ui.pages import (
     column,
@@ -70,40 +72,71 @@ def only_experiment(lab):
     return open_experiment(lab.home / "nni-experiments" / id_)
 
 
-@pytest.mark.slow
-def test_a_foreground_search_is_steered_from_the_address_that_it_prints(lab, page):
+def start_gated_search(lab):
+    """Returns a foreground search and its address, once its only trial has reported."""
     config = lab.config(GATED, {"x": uniform(0, 1), "net": NET}, tuner=TUNER, maxTrialNumber=1)
     run = lab.spawn("trialyard", "run", config, "--port", free_port())
     address = printed_address(run)
     wait_for(lambda: any(trial.curve for trial in only_experiment(lab).trials))
     assert lab.processes("trialyard.ui") == []
+    return run, address
 
-    page.goto(f"{address}/trials/0")
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("running"))) as lab:
+        run, address = start_gated_search(lab)
+        yield SimpleNamespace(lab=lab, run=run, address=address)
+
+
+def test_a_running_trials_page_follows_its_log_and_its_curves(running, page):
+    page.goto(f"{running.address}/trials/0")
     expect(page.locator(".log")).to_contain_text("<b>first</b> line")
     expect(page.locator("figcaption")).to_have_text(["score", "loss"])
-    lab.write("report-0", "")
+    running.lab.write("report-0", "")
     expect(page.locator(".log")).to_contain_text(re.compile("first.*second line", re.DOTALL))
     wait_for(lambda: drawn(page, "figure:has-text('loss')")[0]["y"] == [3, 2])
     expect(page.locator("#files")).to_contain_text("trial.log")
 
+
+def test_a_trial_outside_the_space_is_not_queued(running, page):
+    page.goto(f"{running.address}/trials/0")
     press(page, "Queue an edited copy")
     submit(page, "Queue it", x="7", net='{"_name": "mlp"}')
     expect_refused(page, "x = 7 is outside the space, which has 0 to 1.\nnet.rate is missing.")
+
+
+def test_a_space_with_reversed_bounds_is_refused(running, page):
+    page.goto(running.address)
+    press(page, "Space")
+    submit(page, "Use this space", Search_space=json.dumps({"x": uniform(3, 2)}))
+    expect_refused(page, "low is above high")
+
+
+def test_one_bad_limit_changes_none(running, page):
+    page.goto(running.address)
+    press(page, "Limits")
+    submit(page, "Change them", Trial_limit="3", Time_limit="soon", Trials_at_once="3")
+    expect_refused(page, "The time limit 'soon' is no duration")
+    assert only_experiment(running.lab).config["trialConcurrency"] == 1
+    expect(page.get_by_label("Trial limit", exact=True)).to_have_value("3")  # to be corrected
+
+
+@pytest.mark.slow
+def test_a_foreground_search_is_steered_from_the_address_that_it_prints(lab, page):
+    run, address = start_gated_search(lab)
+    page.goto(f"{address}/trials/0")
+    press(page, "Queue an edited copy")
     submit(page, "Queue it", x="1", net='{"_name": "mlp", "rate": 2}')
     expect_said(page, "Queued trial 1, and raised the trial limit to 2")
     page.get_by_role("link", name="Overview").click()
     expect(page.locator("#count")).to_contain_text("1 running, 1 queued")
 
     press(page, "Space")
-    submit(page, "Use this space", Search_space=json.dumps({"x": uniform(3, 2)}))
-    expect_refused(page, "low is above high")
     submit(page, "Use this space", Search_space=json.dumps({"x": uniform(2, 3), "y": choice(1.0)}))
     expect_said(page, "New trials come from the new space.")
     press(page, "Limits")
-    submit(page, "Change them", Trial_limit="3", Time_limit="soon", Trials_at_once="3")
-    expect_refused(page, "The time limit 'soon' is no duration")
-    assert only_experiment(lab).config["trialConcurrency"] == 1
-    submit(page, "Change them", Time_limit="2h")
+    submit(page, "Change them", Trial_limit="3", Time_limit="2h", Trials_at_once="3")
     expect_said(page, "3 trials at once. The time limit is 2 h 0 min. The trial limit is 3.")
     expect(column(page, "status")).to_have_text(["running"] * 3)
     expect(page.locator("#time")).to_contain_text(re.compile("Time left.*about (1 h 5|2 h)"))

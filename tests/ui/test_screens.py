@@ -1,14 +1,17 @@
 """Each screen in a real browser, on stored experiments whose every value is known."""
 
+import contextlib
 import json
 import math
 import re
 import signal
+from types import SimpleNamespace
 
+import pytest
 import requests
 from playwright.sync_api import expect
 
-from harness import choice, free_port, wait_for
+from harness import Lab, choice, free_port, wait_for
 from tests.results.stored import Stored, simulated_search
 from tests.ui.pages import column, downloaded, drawn, expect_said, press, start_ui, submit
 from trialyard.results.experiment import open_experiment
@@ -25,11 +28,8 @@ def numbers(trials):
     return [str(trial.number) for trial in trials]
 
 
-def test_the_list_follows_the_disk(lab, page):
-    _, address = start_ui(lab)
-    page.goto(address)
-    expect(page.locator(".welcome")).to_contain_text("trialyard sweep --maximize")
-
+def store_five_experiments(lab):
+    """One that is done, one that has failed, an empty one, and two that are damaged."""
     done = Stored(home(lab, "a"), experimentName="digits", maxTrialNumber=2)
     done.trial({"x": 1}, 0.25)
     done.trial({"x": 2}, 0.75)
@@ -39,11 +39,33 @@ def test_the_list_follows_the_disk(lab, page):
         stored.save()
     lab.write("home/nni-experiments/d/db/nni.sqlite", "not a database" * 100)
     lab.write("home/nni-experiments/e/log/nnimanager.log", "")
+
+
+def test_the_list_follows_the_disk(lab, page):
+    _, address = start_ui(lab)
+    page.goto(address)
+    expect(page.locator(".welcome")).to_contain_text("trialyard sweep --maximize")
+
+    store_five_experiments(lab)
     press(page, "Name")
     expect(page.locator("a.name")).to_have_text([MARKUP, "c", "d", "digits", "e"])
     expect(column(page, "status")).to_have_text(["failed", "stopped", "damaged", "done", "damaged"])
     expect(page.locator("tr", has_text="digits")).to_contain_text(re.compile(r"2 of 20.75.* kB"))
+    assert page.locator("#injected").count() == 0
 
+
+@pytest.fixture(scope="module")
+def five(tmp_path_factory):
+    """A dashboard over those experiments."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("five"))) as lab:
+        store_five_experiments(lab)
+        yield SimpleNamespace(lab=lab, address=start_ui(lab)[1])
+
+
+def test_a_damaged_experiment_is_found_explained_and_deleted_once_confirmed(five, page):
+    lab, address = five.lab, five.address
+    page.goto(address)
+    press(page, "Name")
     page.keyboard.press("/")
     page.keyboard.type("damaged")
     page.reload()
@@ -62,15 +84,19 @@ def test_the_list_follows_the_disk(lab, page):
 
     page.goto(f"{address}experiments/d")
     expect(page.locator(".notice.bad")).to_contain_text("There is no experiment 'd'")
+    page.goto(address)
+    expect(page.locator("a.name")).to_have_count(4)
+    assert page.locator("#injected").count() == 0
+
+
+def test_an_experiment_without_a_score_says_why(five, page):
+    address = five.address
     page.goto(f"{address}experiments/b")
     expect(page.locator("#failures")).to_contain_text("1 trialno data")
     expect(page.locator("#failures")).to_be_in_viewport()
     expect(page.locator("#best")).to_contain_text("No trial has finished with a score")
     page.goto(f"{address}experiments/c")
     expect(page.locator("#progress")).to_contain_text("No trial has a score")
-    page.goto(address)
-    expect(page.locator("a.name")).to_have_count(4)
-    assert page.locator("#injected").count() == 0
 
 
 def test_a_page_outlives_its_server(lab, page):
@@ -90,11 +116,18 @@ def test_a_page_outlives_its_server(lab, page):
     expect(page.locator("#connection")).to_be_hidden()
 
 
-def test_an_experiment_agrees_with_results_and_its_charts_filter_its_table(lab, page):
-    stored = simulated_search(lab.folder / "elsewhere", trials=150, epochs=3)
-    experiment = open_experiment(stored.save())
-    ranked = experiment.ranked()
-    page.goto(start_ui(lab, "elsewhere")[1])
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """A dashboard that opens at a search of 150 trials, which lies outside NNI's folder."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("large"))) as lab:
+        stored = simulated_search(lab.folder / "elsewhere", trials=150, epochs=3)
+        experiment = open_experiment(stored.save())
+        yield SimpleNamespace(experiment=experiment, address=start_ui(lab, "elsewhere")[1])
+
+
+def test_an_overview_agrees_with_results(large, page):
+    ranked = large.experiment.ranked()
+    page.goto(large.address)
 
     expect(page.locator("#best .value")).to_have_text(f"{ranked[0].score:.6g}")
     expect(page.locator("#count")).to_contain_text("147 succeeded, 3 failed")
@@ -111,6 +144,8 @@ def test_an_experiment_agrees_with_results_and_its_charts_filter_its_table(lab, 
     expect(page.locator(".shares span").first).to_have_text("lr")
     assert page.evaluate("document.documentElement.scrollWidth") == 1024
 
+
+def test_a_brush_on_a_chart_filters_the_table(large, page):
     def brush(upper, lower):
         """From just above one of an axis's labels to just below another."""
         label = page.locator("#parallel .annotation").get_by_text
@@ -120,6 +155,9 @@ def test_an_experiment_agrees_with_results_and_its_charts_filter_its_table(lab, 
         page.mouse.move(x, end["y"] + end["height"], steps=3)
         page.mouse.up()
 
+    ranked = large.experiment.ranked()
+    page.goto(large.address)
+    expect(column(page, "trial")).to_have_text(numbers(ranked[:10]))
     drawn(page, "#parallel")
     brush("256", "128")
     expect(page.locator(".filter")).to_have_value("width=128,256")
@@ -129,8 +167,19 @@ def test_an_experiment_agrees_with_results_and_its_charts_filter_its_table(lab, 
     kept = [t for t in ranked if t.parameters["width"] > 64 and low <= t.parameters["lr"] <= high]
     expect(column(page, "trial")).to_have_text(numbers(kept[:10]))
     expect(page.locator(".brushes i")).to_have_count(2)
-
     page.get_by_role("link", name="Trials", exact=True).click()
+    expect(column(page, "trial")).to_have_text(numbers(kept))
+
+
+def test_a_tables_filter_order_and_columns_outlast_a_reload_and_shape_its_csv(large, page):
+    page.goto(f"{large.address}/trials")
+    page.fill(".filter", "width=128,256 lr=0.01..0.1")
+    kept = [
+        trial
+        for trial in large.experiment.ranked()
+        if trial.parameters["width"] > 64 and 0.01 <= trial.parameters["lr"] <= 0.1
+    ]
+    expect(column(page, "trial")).to_have_text(numbers(kept))
     page.dblclick("th:has-text('momentum') button")
     page.click("summary:has-text('Columns')")
     page.get_by_label("optimizer").uncheck()
@@ -141,11 +190,21 @@ def test_an_experiment_agrees_with_results_and_its_charts_filter_its_table(lab, 
     assert column(page, "optimizer").count() == 0
     assert downloaded(page, "CSV").read_bytes().decode() == as_csv(kept)
 
+
+def test_a_filter_names_an_unknown_column_and_applies_the_rest(large, page):
+    ranked = large.experiment.ranked()
+    page.goto(f"{large.address}/trials")
     page.fill(".filter", "nope>1 trial >= 140 optimizer!=sgd")
     expect(page.locator("#trials")).to_contain_text("No column is named nope")
     expect(column(page, "trial")).to_have_count(
         sum(t.number >= 140 and t.parameters["optimizer"] == "adam" for t in ranked)
     )
+
+
+def test_a_cause_of_failure_leads_to_its_trials(large, page):
+    experiment = large.experiment
+    page.goto(f"{large.address}/trials")
+    page.fill(".filter", "trial >= 140")
     page.get_by_role("link", name="Overview").click()
     page.get_by_role("link", name="Show them in the table").click()
     expect(column(page, "trial")).to_have_text(["49", "99", "149"])
@@ -154,6 +213,9 @@ def test_an_experiment_agrees_with_results_and_its_charts_filter_its_table(lab, 
     expect(page.locator("figcaption")).to_have_text(["score", "val_loss", "train_loss"])
     expect(page.locator("#repeat")).to_contain_text(json.dumps(experiment.trials[99].parameters))
 
+
+def test_the_dark_theme_redraws_the_charts_and_is_remembered(large, page):
+    page.goto(f"{large.address}/trials/99")
     light = drawn(page, "#curves")[0]["line"]["color"]
     press(page, "Dark")
     wait_for(lambda: drawn(page, "#curves")[0]["line"]["color"] != light)
@@ -161,7 +223,10 @@ def test_an_experiment_agrees_with_results_and_its_charts_filter_its_table(lab, 
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
 
 
-def test_any_value_shows_as_it_is_and_trials_compare_across_experiments(lab, page):
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    """That of a dashboard over a search with values of every kind, and a plain one."""
+    lab = Lab(tmp_path_factory.mktemp("odd"))
     goals = {"maximize": "acc", "minimize": "ms", "require": "ms <= 8"}
     tuner = {"className": "trialyard.search.Tuner", "classArgs": goals}
     odd = Stored(home(lab, "odd"), tuner=tuner, searchSpace={"gone": choice(1)})
@@ -175,23 +240,34 @@ def test_any_value_shows_as_it_is_and_trials_compare_across_experiments(lab, pag
     other.event(2, "", "IMPORT_DATA", [{"parameter": {"x": 2}, "value": 0.9}])
     odd.save()
     other.save()
-    _, address = start_ui(lab)
+    with contextlib.closing(lab):
+        yield start_ui(lab)[1]
 
+
+def test_any_value_shows_as_it_is(address, page):
     page.goto(f"{address}experiments/odd?sort=trial")
     shown = ["null", "[1, 2.0]", '"1"', "1", "1.0", str(10**30), MARKUP]
     expect(column(page, "x")).to_have_text(shown)
     expect(column(page, "net.kernel")).to_have_text(["0", "–", "2", "–", "4", "–", "6"])  # noqa: RUF001
     expect(column(page, "parameters.score")).to_have_count(7)
+    for text, passing in {"x=null": "0", "net.width=absent net.kernel<3": "02", "img": "6"}.items():
+        page.fill(".filter", text)
+        expect(column(page, "trial")).to_have_text(list(passing))
+    assert page.locator("#injected").count() == 0
+
+
+def test_the_charts_show_a_front_its_limits_and_absent_values(address, page):
+    page.goto(f"{address}experiments/odd")
     expect(page.locator("#best .value")).to_have_text("5")
     front = {one["name"]: one["x"] for one in drawn(page, "#front")}
     assert front == {"breaks a limit": [9], "finished": [5], "front": [1, 2, 4, 6, 7]}
     drawn(page, "#parallel")
     expect(page.locator("#parallel .chart")).to_contain_text(re.compile("kernel.*absent.*ms"))
-    for text, passing in {"x=null": "0", "net.width=absent net.kernel<3": "02", "img": "6"}.items():
-        page.fill(".filter", text)
-        expect(column(page, "trial")).to_have_text(list(passing))
+    assert page.locator("#injected").count() == 0
 
-    page.fill(".filter", "")
+
+def test_trials_compare_across_experiments(address, page):
+    page.goto(f"{address}experiments/odd")
     page.get_by_label("Compare trial 3").check()
     page.goto(f"{address}experiments/other/trials")
     expect(column(page, "status")).to_have_text(["succeeded", "imported"])
@@ -210,6 +286,10 @@ def test_any_value_shows_as_it_is_and_trials_compare_across_experiments(lab, pag
     press(page, "Add trial")
     press(page, "Remove odd, trial 3")
     expect(page.locator(".compared thead a")).to_have_text(["other, trial 0", "odd, trial 5"])
+    assert page.locator("#injected").count() == 0
+
+
+def test_experiments_compare_from_the_list(address, page):
     page.goto(address)
     for name in ("odd", "other"):
         page.get_by_label(f"Compare {name}").check()
