@@ -135,8 +135,6 @@ def test_an_encoding_is_detected_and_named(read, encoding, texts, plain_rows, re
     [
         ("cp1250", "Białystok Łódź Dvořák Győr"),
         ("cp1257", "Rīga Šiauliai Liepāja Klaipėda"),
-        ("cp1251", "Москва и область"),
-        ("cp932", "東京都の天気です"),
     ],
 )
 def test_another_code_page_draws_the_note_and_is_read_with_the_flag(read, encoding, text):
@@ -145,6 +143,27 @@ def test_another_code_page_draws_the_note_and_is_read_with_the_flag(read, encodi
         "table.csv is not UTF-8, and was read as cp1252; --encoding changes that."
     ]
     assert read(content, encoding=encoding).frame["city"].tolist() == [text]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Москва"),
+        ("cp932", "東京都の天気です"),
+        ("cp949", "서울특별시"),
+        ("gb18030", "北京市"),
+    ],
+)
+def test_another_script_is_refused_without_the_flag_and_never_garbled(read, encoding, text):
+    content = f"city,n\n{text},2\n".encode(encoding)
+    with pytest.raises(InputError, match=r"line 2: this is not cp1252.*--encoding"):
+        read(content)
+    assert read(content, encoding=encoding).frame["city"].tolist() == [text]
+
+
+def test_utf_8_with_a_broken_byte_is_refused_and_never_garbled(read):
+    with pytest.raises(InputError, match="nor is the file sound UTF-8"):
+        read("a,b\nZoë,Köln\nJosé,Århus\n".encode() + b"x,caf\xe9\n")
 
 
 def test_a_byte_that_the_given_encoding_lacks_is_named_by_its_line(read):

@@ -35,6 +35,8 @@ _HINT = re.compile(rb'"?sep=([ -~\t])"?[\t;, ]*(?=[\r\n])', re.IGNORECASE)  # Ex
 _SAMPLE_BYTES = 2**20
 
 csv.field_size_limit(MAX_BYTES)
+# What cp1252 would garble: a word of another script, or an accented letter of damaged UTF-8.
+_NOT_WESTERN = re.compile(rb"[\xb0-\xff]{4}|([\x80-\xff])(?!\1)[\x80-\xff]{5}|\xc3[\x80-\xbf]")
 
 
 def read_lines(file: IO[bytes], size: int) -> bytes:
@@ -248,6 +250,12 @@ class _Decoder:
         if not encoding:
             raise InputError(
                 f"{self._name} is not a table; CSV, TSV, Parquet and xlsx files can be read"
+            )
+        if encoding == "cp1252" and (garbled := _NOT_WESTERN.search(piece)):
+            line = self._lines + piece.count(b"\n", 0, garbled.start()) + 1
+            raise InputError(
+                f"{self._name}, line {line}: this is not cp1252 text, nor is the file sound UTF-8; "
+                "name the encoding with --encoding, such as cp1251, cp932, gb18030 or utf-8"
             )
         if encoding not in ("ascii", "utf-8", "utf-8-sig"):
             self._notes.append(
