@@ -36,7 +36,7 @@ _SAMPLE_BYTES = 2**20
 
 csv.field_size_limit(MAX_BYTES)
 # What cp1252 would garble: a word of another script, or an accented letter of damaged UTF-8.
-_NOT_WESTERN = re.compile(rb"[\xb0-\xff]{4}|([\x80-\xff])(?!\1)[\x80-\xff]{5}|\xc3[\x80-\xbf]")
+_NOT_WESTERN = re.compile(rb"[\xb0-\xff]{4}|([\x80-\xff])(?!\1{4})[\x80-\xff]{4}|\xc3[\x80-\xbf]")
 
 
 def read_lines(file: IO[bytes], size: int) -> bytes:
