@@ -10,7 +10,7 @@ from sklearn.datasets import load_diabetes, load_digits
 
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.data import download, load
-from trialyard.data.augment import AUGMENTATIONS, Augmentation
+from trialyard.data.splits import AUGMENTATIONS, Augmentation
 
 
 def test_fashion_validates_on_the_last_5000_training_images():

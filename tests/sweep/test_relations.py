@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from trialyard.core.errors import InputError
 from trialyard.core.space import contains
 from trialyard.engine.config.algorithms import check_space
-from trialyard.engine.config.findings import Findings
+from trialyard.engine.config.files import Findings
 from trialyard.results.experiment import open_experiment
 from trialyard.search import Tuner
 from trialyard.sweep.command import Command

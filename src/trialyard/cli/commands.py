@@ -9,9 +9,8 @@ from typer.core import TyperGroup
 
 from trialyard.cli.experiments import ls, report, results, rm, ui
 from trialyard.cli.model import evaluate, export, predict, serve
-from trialyard.cli.search import attach, rerun, resume, run, sweep
+from trialyard.cli.search import attach, check, data, init, rerun, resume, run, sweep
 from trialyard.cli.tune import tune
-from trialyard.cli.workspace import check, data, init
 
 TASKS: dict[str, tuple[Callable[..., None], ...]] = {
     "Start a search": (sweep, tune, run),

@@ -73,8 +73,7 @@ def _export_to_folder(
 
     from trialyard.core.process import interruptible
     from trialyard.core.text import assignments, printable
-    from trialyard.models.bundles.folder import bundle_stamp, current_bundle
-    from trialyard.models.bundles.guide import is_foreign
+    from trialyard.models.bundles.folder import bundle_stamp, current_bundle, is_foreign
     from trialyard.models.bundles.manifest import GUIDE, NAME
     from trialyard.results.experiment import open_experiment
     from trialyard.results.folders import folders_named

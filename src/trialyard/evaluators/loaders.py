@@ -17,8 +17,7 @@ from torch.utils.data import DistributedSampler
 
 from trialyard.core.errors import InputError, suggest
 from trialyard.data import load
-from trialyard.data.augment import AUGMENTATIONS
-from trialyard.data.splits import Batch, data_identity
+from trialyard.data.splits import AUGMENTATIONS, Batch, data_identity
 from trialyard.evaluators.ranks import is_plain, remove_padding, sampler_of, unshard
 from trialyard.models.bundles.networks.metadata import unwrap_model
 

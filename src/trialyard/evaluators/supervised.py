@@ -18,20 +18,19 @@ from torch import nn, optim
 from trialyard.core.errors import InputError, suggest
 from trialyard.core.text import say
 from trialyard.data import load
-from trialyard.evaluators.autosave import autosave_task_model
 from trialyard.evaluators.callbacks import (
     DeviceLine,
     LastEpoch,
     Progress,
     StepLines,
+    autosave_task_model,
     lightning_silenced,
     validation_result,
 )
 from trialyard.evaluators.loaders import Batches, as_loaders, count_classes, identity_of
 from trialyard.evaluators.packages import adopt
-from trialyard.evaluators.report import Report
+from trialyard.evaluators.report import Report, results_relayed
 from trialyard.evaluators.tasks import ClassificationTask, RegressionTask, Task
-from trialyard.evaluators.workers import results_relayed
 from trialyard.training.device import pick_device, why_unusable
 from trialyard.training.settings import Settings
 

@@ -12,6 +12,7 @@ from torch import nn
 from trialyard.core.errors import InputError, suggest
 from trialyard.models.architectures import (
     ConvNet,
+    Pretrained,
     ResidualConvNet,
     cnn,
     mlp,
@@ -20,7 +21,6 @@ from trialyard.models.architectures import (
     se_resnext152,
     small_cnn,
 )
-from trialyard.models.pretrained import Pretrained
 
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 

@@ -11,8 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trialyard.core.errors import InputError, TrialyardError
-from trialyard.models.bundles.folder import current_bundle
-from trialyard.models.bundles.guide import is_foreign, not_installed, requirements_of
+from trialyard.models.bundles.folder import (
+    current_bundle,
+    is_foreign,
+    not_installed,
+    requirements_of,
+)
 from trialyard.models.bundles.manifest import (
     GUIDE,
     NAME,

@@ -25,8 +25,7 @@ from trialyard.core.files import OUTPUT
 from trialyard.core.objective import SCORE
 from trialyard.core.status import Status
 from trialyard.core.text import counted
-from trialyard.models.bundles.folder import find_exported
-from trialyard.models.bundles.guide import requirements_of
+from trialyard.models.bundles.folder import find_exported, requirements_of
 from trialyard.models.bundles.manifest import ONNX, Manifest, read_manifest
 from trialyard.models.bundles.model import Batch
 from trialyard.results.experiment import Experiment, masked_experiment

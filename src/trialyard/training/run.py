@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from trialyard.core.errors import InputError
 from trialyard.core.objective import SCORE
-from trialyard.data.augment import AUGMENTATIONS
-from trialyard.data.splits import Data, Split, data_identity
+from trialyard.data.splits import AUGMENTATIONS, Data, Split, data_identity
 from trialyard.models.bundles.networks import scoring
 from trialyard.models.bundles.networks.description import architecture_change
 from trialyard.training.checkpoints import Checkpoint, cannot_resume

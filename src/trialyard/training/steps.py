@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trialyard.data.augment import Augmentation
-from trialyard.data.splits import Batch
+from trialyard.data.splits import Augmentation, Batch
 from trialyard.models.bundles.networks.scoring import loss_of
 from trialyard.training.device import autocast
 from trialyard.training.settings import Settings

@@ -25,9 +25,9 @@ from trialyard.data.folder import scan, stray_files
 from trialyard.data.image_files import Listing, write_listing
 from trialyard.data.sheets.cell_text import listed
 from trialyard.data.splits import unreadable_images
+from trialyard.models.architectures import Pretrained, published_settings, timm_name
 from trialyard.models.bundles.manifest import CONSTANT, Fingerprint, Manifest, file_hashes
 from trialyard.models.bundles.networks.runtime import OnnxExportError
-from trialyard.models.pretrained import Pretrained, published_settings, timm_name
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.serving.export import export

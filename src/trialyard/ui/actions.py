@@ -28,7 +28,7 @@ from trialyard.core.masking import Mask
 from trialyard.core.status import SearchStatus
 from trialyard.core.text import counted, duration, parse_duration, stored_seconds
 from trialyard.engine.config import TIME, TRIALS
-from trialyard.engine.config.findings import Findings
+from trialyard.engine.config.files import Findings
 from trialyard.models.bundles.folder import find_exported
 from trialyard.results.experiment import Experiment
 from trialyard.results.folders import (

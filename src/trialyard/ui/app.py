@@ -3,11 +3,15 @@
 The API's routes are private, and may change with any release.
 """
 
+import codecs
+import contextlib
+import itertools
 import json
+import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,13 +26,14 @@ from trialyard import report
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.listener import Listener
 from trialyard.core.server import serve
+from trialyard.core.status import Status
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.formats import as_csv, finite_or_none, mark_columns
 from trialyard.results.provenance import cores_of, read_starts, repeat_command
-from trialyard.ui import actions, trial_files
+from trialyard.results.records import TrialRecord
+from trialyard.ui import actions
 from trialyard.ui.catalog import Catalog, UnknownExperiment
 from trialyard.ui.forms import fields_of
-from trialyard.ui.trial_files import NoSuchFile
 from trialyard.ui.view import ExperimentView
 
 STATIC = Path(__file__).with_name("static")
@@ -174,7 +179,7 @@ def trial_details(view: ViewOfPath, trial: str) -> Response:
     record, experiment = view.trial(trial), view.experiment()
     cores = cores_of(record, read_starts(view.folder))
     command = actions.plain_command(experiment, record) or repeat_command(experiment, record, cores)
-    files = trial_files.files_of(record)
+    files = files_of(record)
     return as_json(
         {
             "message": view.mask.output(record.message),
@@ -192,13 +197,13 @@ def trial_curves(view: ViewOfPath, trial: str, skipped: Offset = 0) -> Response:
 
 @router.get("/{id_}/trials/{trial}/log")
 def trial_log(view: ViewOfPath, trial: str, name: str, offset: Offset = 0) -> Response:
-    log = trial_files.log_of(view.trial(trial), name, offset)
+    log = log_of(view.trial(trial), name, offset)
     return as_json(log | {"text": view.mask.output(log["text"])})
 
 
 @router.get("/{id_}/trials/{trial}/file")
 def trial_file(view: ViewOfPath, trial: str, name: str) -> Response:
-    path = trial_files.file_of(view.trial(trial), name)
+    path = file_of(view.trial(trial), name)
     return FileResponse(
         path,
         headers={"Content-Security-Policy": "sandbox", "Cache-Control": "no-store"},
@@ -278,3 +283,64 @@ def resume(catalog: Experiments, view: ViewOfPath, more: Text, time: Text, jobs:
 @router.delete("/{id_}")
 def delete(id_: str, catalog: Experiments) -> Response:
     return _message(actions.delete(catalog.find(id_)))
+
+
+# JOINED: Gives a page a trial's own files, and no others.
+
+MOST_FILES = 500
+MOST_LOG_BYTES = 200_000
+
+
+class NoSuchFile(InputError):
+    """A page asked for a file that the trial does not have."""
+
+    pass
+
+
+def _own_folder(trial: TrialRecord) -> Path | None:
+    """Return the trial's folder, if it is safe to read from.
+
+    An imported result has none, and a database may give a path for a trial's id.
+    """
+    is_plain = "/" not in trial.id and trial.id not in (".", "..")
+    return trial.folder.resolve() if is_plain and trial.status is not Status.IMPORTED else None
+
+
+def file_of(trial: TrialRecord, name: str) -> Path:
+    """Return a file of the trial. A link counts only if it stays within the trial's folder."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        if folder := _own_folder(trial):
+            path = (folder / name).resolve()
+            if path.is_relative_to(folder) and path.is_file():
+                return path
+    raise NoSuchFile(f"Trial {trial.number} has no file {name!r}.")
+
+
+def files_of(trial: TrialRecord) -> list[tuple[str, int]]:
+    """Return the names and sizes of the trial's files, without hidden ones."""
+    return list(itertools.islice(_files(trial), MOST_FILES))
+
+
+def _files(trial: TrialRecord) -> Iterator[tuple[str, int]]:
+    folder = _own_folder(trial)
+    for place, folders, names in os.walk(folder) if folder else ():
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(name for name in names if not name.startswith(".")):
+            with contextlib.suppress(OSError, NoSuchFile):  # a running trial deletes checkpoints
+                relative = os.path.relpath(os.path.join(place, name), folder)
+                yield relative, file_of(trial, relative).stat().st_size
+
+
+def log_of(trial: TrialRecord, name: str, offset: int) -> dict[str, Any]:
+    """Return a log's `text` from `start` to `end`. It starts at `offset`, or near its end."""
+    try:
+        with file_of(trial, name).open("rb") as log:
+            size = os.fstat(log.fileno()).st_size
+            start = log.seek(max(offset if offset <= size else 0, size - MOST_LOG_BYTES))
+            content = log.read(MOST_LOG_BYTES)
+    except (NoSuchFile, OSError):
+        start, content = 0, b""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    text = decoder.decode(content)
+    unfinished, _ = decoder.getstate()  # a character that is half written
+    return {"text": text, "start": start, "end": start + len(content) - len(unfinished)}

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trialyard.core.errors import InputError
-from trialyard.engine.config.files import MAX_BYTES, MAX_DEPTH, read_document
-from trialyard.engine.config.findings import Findings
+from trialyard.engine.config.files import MAX_BYTES, MAX_DEPTH, Findings, read_document
 
 
 @pytest.fixture(scope="module")

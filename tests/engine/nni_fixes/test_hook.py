@@ -4,7 +4,7 @@ from types import ModuleType
 
 import pytest
 
-from trialyard.engine.nni_fixes.tools import replace, wrap
+from trialyard.engine.nni_fixes.hook import replace, wrap
 
 LOADED = "import sys; {}; print(sorted({{n.split('.')[0] for n in sys.modules}} & {{{}}}))"
 

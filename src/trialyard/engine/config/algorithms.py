@@ -21,7 +21,7 @@ from trialyard.core.errors import TrialyardError, install_command, suggest
 from trialyard.core.objective import ASSUMED, DIRECTIONS, Direction, Objective
 from trialyard.core.space import SHAPES, is_number
 from trialyard.engine.config import ASSESSOR, TUNER
-from trialyard.engine.config.findings import Findings
+from trialyard.engine.config.files import Findings
 from trialyard.engine.config.space import SpaceCheck, SpaceRules
 
 Settings = dict[str, Any]

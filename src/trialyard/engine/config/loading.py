@@ -21,8 +21,7 @@ from trialyard.engine.config.algorithms import (
     check_own_tuner,
     check_space,
 )
-from trialyard.engine.config.files import read_document
-from trialyard.engine.config.findings import Findings
+from trialyard.engine.config.files import Findings, read_document
 from trialyard.engine.config.trials import check_machine, check_placeholders
 
 REQUIRED = ("trialConcurrency", "trainingService", "tuner")

@@ -15,7 +15,7 @@ from trialyard.core.space import (
     RandInt,
     is_number,
 )
-from trialyard.engine.config.findings import Findings
+from trialyard.engine.config.files import Findings
 
 
 @dataclass(frozen=True)

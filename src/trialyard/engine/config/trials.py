@@ -14,7 +14,7 @@ from trialyard.core.errors import InputError
 from trialyard.core.files import write_output
 from trialyard.core.text import counted
 from trialyard.engine.config.cluster import FLAGS, slurm_of, split_flags, split_slurm_flag
-from trialyard.engine.config.findings import Findings
+from trialyard.engine.config.files import Findings
 
 NOT_FOR_SLURM = "is for this machine's GPUs; remove it, and ask Slurm, as in --slurm '--gpus 1'"
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from trialyard.core.files import atomic_write, experiments_home
 from trialyard.core.listener import new_token, origin
-from trialyard.engine.nni_fixes.tools import Function, wrap
+from trialyard.engine.nni_fixes.hook import Function, wrap
 
 SLOW_MACHINE_SECONDS = 120
 

@@ -23,8 +23,8 @@ from trialyard.core.objective import DIRECTION_VARIABLE, SCORE, SCORE_VARIABLE, 
 from trialyard.core.process import PRECISION_VARIABLE, activated_path, usable_cores
 from trialyard.engine.config.trials import check_slurm, settle_retries
 from trialyard.engine.nni_fixes.access import issue_token, ui_address
+from trialyard.engine.nni_fixes.hook import replace
 from trialyard.engine.nni_fixes.registries import MANAGER
-from trialyard.engine.nni_fixes.tools import replace
 from trialyard.results.code import accept_edits
 from trialyard.results.folders import lock_experiment, refuse_in_use
 from trialyard.results.provenance import (

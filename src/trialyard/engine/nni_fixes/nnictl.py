@@ -16,7 +16,7 @@ from trialyard.core.files import write_output
 from trialyard.core.status import SearchStatus, Status
 from trialyard.core.text import counted, parse_duration, spreadsheet_text
 from trialyard.engine.nni_fixes.access import with_token
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 from trialyard.results.experiment import open_experiment
 
 _printed_errors: list[Any] = []
@@ -139,8 +139,7 @@ def check_new_space(updater: ModuleType) -> None:
     @replace(updater)
     def update_searchspace(args: Namespace) -> None:
         from trialyard.engine.config.algorithms import check_edited_space
-        from trialyard.engine.config.files import read_document
-        from trialyard.engine.config.findings import Findings
+        from trialyard.engine.config.files import Findings, read_document
 
         findings = Findings(args.filename)
         space = read_document(Path(args.filename), findings)
@@ -296,8 +295,7 @@ def clean_any_config(utils: ModuleType) -> None:
 
     @wrap(utils)
     def platform_clean(original: Function, args: Namespace) -> None:
-        from trialyard.engine.config.files import read_document
-        from trialyard.engine.config.findings import Findings
+        from trialyard.engine.config.files import Findings, read_document
 
         config = read_document(Path(args.config), Findings(args.config), is_config=True)
         if isinstance(config, dict) and "trainingServicePlatform" in config:

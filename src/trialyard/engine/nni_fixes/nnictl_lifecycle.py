@@ -25,8 +25,8 @@ from trialyard.core.files import (
     make_experiment_folder,
 )
 from trialyard.core.status import SearchStatus
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 from trialyard.engine.nni_fixes.python_api import stored_config
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 from trialyard.results.folders import refuse_in_use
 
 _logger = logging.getLogger("nni.nnictl")
@@ -54,8 +54,7 @@ def create_checked(launcher: ModuleType) -> None:
 
     @wrap(launcher)
     def create_experiment(original: Function, args: Namespace) -> None:
-        from trialyard.engine.config.files import read_document
-        from trialyard.engine.config.findings import Findings
+        from trialyard.engine.config.files import Findings, read_document
         from trialyard.engine.config.loading import config_from
 
         findings = Findings(str(Path(args.config)))

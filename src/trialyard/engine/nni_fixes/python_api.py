@@ -18,8 +18,8 @@ from trialyard.core.files import DATABASE
 from trialyard.core.listener import to_print
 from trialyard.core.status import SearchStatus
 from trialyard.engine.nni_fixes.access import ui_address, with_token
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 from trialyard.engine.nni_fixes.registries import is_manager
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 from trialyard.results.folders import refuse_in_use
 
 _logger = logging.getLogger("nni.experiment")
@@ -74,7 +74,7 @@ def check_before_start(module: ModuleType) -> None:
 
     @wrap(module.Experiment)
     def start(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
-        from trialyard.engine.config.findings import Findings
+        from trialyard.engine.config.files import Findings
         from trialyard.engine.config.loading import checked_config
 
         try:
@@ -95,7 +95,7 @@ def check_before_start(module: ModuleType) -> None:
     @wrap(module.Experiment)
     def update_search_space(original: Function, self: Any, value: Any) -> None:
         from trialyard.engine.config.algorithms import check_edited_space
-        from trialyard.engine.config.findings import Findings
+        from trialyard.engine.config.files import Findings
 
         with shown_plainly():
             config = self.get_experiment_profile()["params"]
@@ -223,14 +223,12 @@ def read_spaces_as_meant(config: ModuleType) -> None:
 
     @replace(config)
     def _load_search_space_file(path: str) -> Any:
-        from trialyard.engine.config.files import read_document
-        from trialyard.engine.config.findings import Findings
+        from trialyard.engine.config.files import Findings, read_document
 
         return read_document(config.Path(path), Findings(path))
 
     def load(cls: Any, path: Any) -> Any:
-        from trialyard.engine.config.files import read_document
-        from trialyard.engine.config.findings import Findings
+        from trialyard.engine.config.files import Findings, read_document
 
         document = read_document(config.Path(path), Findings(str(path)), is_config=True)
         config.utils.set_base_path(config.Path(path).parent)
@@ -288,8 +286,7 @@ def _complete(config: Any, stored: Any) -> None:
     from nni.experiment.config.utils import camel_case
 
     from trialyard.engine.config.algorithms import check_edited_space
-    from trialyard.engine.config.files import read_document
-    from trialyard.engine.config.findings import Findings
+    from trialyard.engine.config.files import Findings, read_document
     from trialyard.engine.config.loading import check_values
 
     findings, given = Findings("experiment.config"), as_document(config)

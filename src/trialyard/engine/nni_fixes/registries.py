@@ -21,7 +21,7 @@ from filelock import FileLock
 
 from trialyard.core.files import atomic_write, holder
 from trialyard.core.status import SearchStatus
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 from trialyard.results.folders import listed_folder, read_last_status
 
 MANAGER = "trialyard.engine"

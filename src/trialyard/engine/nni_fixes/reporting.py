@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from trialyard.core.objective import SCORE, SCORE_VARIABLE, score_of
 from trialyard.core.process import current_progress
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 
 
 def _plain(value: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 
 SPINS = "3000"  # a hundredth of libgomp's default
 

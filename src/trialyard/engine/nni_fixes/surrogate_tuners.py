@@ -8,7 +8,7 @@ import numpy as np
 
 from trialyard.core.objective import score_of
 from trialyard.core.space import Choice, RandInt, contains, parse
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 
 RESTARTS = 5  # the best few do the work of NNI's hundreds of random starts
 

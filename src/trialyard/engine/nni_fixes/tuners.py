@@ -13,7 +13,7 @@ import numpy as np
 
 from trialyard.core.objective import Objective, is_diverged, score_of
 from trialyard.core.space import as_in_space, contains
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 
 
 def restart_grid(grid: ModuleType) -> None:

@@ -20,8 +20,7 @@ from trialyard.core.text import assignments, brief, parse_duration, printable, s
 from trialyard.engine.backends.warm import forks
 from trialyard.engine.config.algorithms import check_space
 from trialyard.engine.config.cluster import Cluster, Slurm, chosen_place
-from trialyard.engine.config.files import trial_command
-from trialyard.engine.config.findings import Findings
+from trialyard.engine.config.files import Findings, trial_command
 from trialyard.engine.nni_fixes.python_api import hide_traceback
 from trialyard.engine.runner.search import (
     SearchEnded,

@@ -133,7 +133,7 @@ class Api:
 
     async def _update(self, request: Request) -> None:
         from trialyard.engine.config.algorithms import check_edited_space
-        from trialyard.engine.config.findings import Findings
+        from trialyard.engine.config.files import Findings
         from trialyard.engine.config.loading import check_update
 
         if not (key := UPDATES.get(request.query_params.get("update_type", ""))):

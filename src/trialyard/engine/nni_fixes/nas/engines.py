@@ -11,7 +11,7 @@ from typing import Any
 
 from trialyard.core.errors import TrialyardError
 from trialyard.core.status import SearchStatus, Status
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 
 _RECHECK_SECONDS = 0.5  # only for what the manager sends no word of, such as its own death
 

@@ -16,9 +16,9 @@ from typing import Any
 from trialyard.core.errors import InputError
 from trialyard.core.files import FolderInUse
 from trialyard.core.status import SearchStatus
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 from trialyard.engine.nni_fixes.nas.engines import manager_get, manager_status, unwrap_engine
 from trialyard.engine.nni_fixes.python_api import hide_traceback
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 from trialyard.results.folders import lock_experiment, write_last_status
 
 

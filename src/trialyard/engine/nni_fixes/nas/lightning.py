@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from trialyard.core.errors import InputError
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 from trialyard.evaluators.packages import add_bases, adopt, missing_counterparts
 
 

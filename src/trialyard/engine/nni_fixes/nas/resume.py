@@ -21,11 +21,11 @@ from trialyard.core.errors import InputError
 from trialyard.core.files import NAS_HISTORY, NAS_IDENTITY, atomic_write
 from trialyard.core.process import PRECISION_VARIABLE, usable_cores
 from trialyard.core.status import SearchStatus, Status
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 from trialyard.engine.nni_fixes.nas.engines import manager_get, unwrap_engine
 from trialyard.engine.nni_fixes.nas.strategies import main_strategy, objective_for
 from trialyard.engine.nni_fixes.python_api import hide_traceback
 from trialyard.engine.nni_fixes.registries import is_manager
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 from trialyard.results.database import Database
 from trialyard.results.history import NAS_VERSION, History, read_identity, read_models
 from trialyard.results.provenance import record_start, search_precision

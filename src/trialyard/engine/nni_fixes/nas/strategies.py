@@ -8,8 +8,8 @@ from typing import Any
 
 from trialyard.core.errors import InputError, suggest
 from trialyard.core.objective import ASSUMED, DIRECTIONS, Direction, Objective, is_diverged
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 from trialyard.engine.nni_fixes.nas.engines import wait_for_event
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 
 
 def main_strategy(strategy: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 from trialyard.core.errors import InputError
 from trialyard.core.process import set_progress
+from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 from trialyard.engine.nni_fixes.nas.lightning import evaluators_module
-from trialyard.engine.nni_fixes.tools import Function, replace, wrap
 from trialyard.evaluators.trainer_state import share_done
 from trialyard.results.retention import is_in_a_trial, trial_in_process
 

@@ -6,7 +6,7 @@ from typing import Any
 import nni
 from nni.runtime.trial_command_channel.standalone import StandaloneTrialCommandChannel
 
-from trialyard.engine.nni_fixes.tools import Function, wrap
+from trialyard.engine.nni_fixes.hook import Function, wrap
 
 _params: Any = None
 _last_metric: str | None = None  # JSON, and its "value" is JSON again
