@@ -1,4 +1,4 @@
-"""The commands that start a search of a user's own code, follow one, or go on with one."""
+"""The commands that prepare a search of a user's own code, start, follow or go on with one."""
 
 import functools
 import shutil
@@ -245,8 +245,6 @@ def attach(exp: ExperimentArgument = None) -> None:
         raise typer.Exit(exit_code)
     run_and_summarize(lambda: outcome_of(experiment.folder))
 
-
-# JOINED: The commands that prepare a search: its files, its config and its data.
 
 FOLDERS = ("trials", "evaluators", "search_spaces", "experiments")
 

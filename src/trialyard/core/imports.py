@@ -24,6 +24,7 @@ def export_lazily(package: str, homes: dict[str, str]) -> None:
 # The classes and functions that pickles and traced evaluators name by a module that is gone.
 # The old module, below trialyard -> each name in it -> its module now, and any new name.
 MOVED = {
+    "data.augment": {"Augmentation": ".data.splits"},
     "estimators.tabular": dict.fromkeys(
         ["TabularClassifier", "TabularRegressor"], ".tune.estimators"
     ),
@@ -32,6 +33,7 @@ MOVED = {
     "evaluators.progress": dict.fromkeys(["Progress", "StepLines"], ".evaluators.callbacks"),
     "evaluators.settings": {"_cosine": ".evaluators.supervised"},
     "models.convnet": {"ConvNet": ".models.architectures"},
+    "models.pretrained": {"Pretrained": ".models.architectures"},
     "models.residual": dict.fromkeys(["ResidualConvNet", "_Residual"], ".models.architectures"),
     "models.se_resnext": dict.fromkeys(["Block", "SEResNeXt"], ".models.architectures"),
     "networks.saving": {"save_model": ".models.bundles.networks.saving"},

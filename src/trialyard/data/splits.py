@@ -1,4 +1,4 @@
-"""Data augmentation, applied to a whole batch at once on its device."""
+"""The data sets that `load` returns, and the batches that are cut from them and augmented."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -60,8 +60,6 @@ AUGMENTATIONS = {
     "shift_flip": Augmentation(1 / 8, flip=True),
 }
 
-
-# JOINED: The data sets that `load` returns, and the batches that are cut from them.
 
 Batch = tuple[Tensor, Tensor]
 

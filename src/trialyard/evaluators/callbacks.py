@@ -1,4 +1,4 @@
-"""The callbacks of Classification and Regression: for reports, progress lines and checkpoints."""
+"""The callbacks of Classification and Regression: reports, progress, checkpoints and bundles."""
 
 import contextlib
 import logging
@@ -297,9 +297,6 @@ def _advance_schedule(trainer: pl.Trainer, monitored: list[float], steps: int) -
             points: list[Any] = [None] * steps if config.interval == "step" else monitored
             for value in points[config.frequency - 1 :: config.frequency]:
                 scheduler.step(*([value] if config.reduce_on_plateau else []))
-
-
-# JOINED: Saves an evaluator's trained model as a bundle, with what the loaders tell about it.
 
 
 def autosave_task_model(

@@ -227,10 +227,9 @@ class Report(KeepsBest):
             nni.report_final_result(result)
 
 
-# JOINED: Relays results from the worker processes of `ddp_fork` and `ddp_spawn` to their parent.
-# JOINED:
-# JOINED: Under those strategies copies of the evaluator train, and the original only waits. It alon
-# JOINED: An object's `kept_from_workers` names the attributes that come back as well.
+# Relays results from the worker processes of `ddp_fork` and `ddp_spawn` to their parent. Under
+# those strategies copies of the evaluator train, and the original only waits. It alone reports. An
+# object's `kept_from_workers` names the attributes that come back as well.
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The built-in networks that are trained from scratch. `registry` lists them by name."""
+"""The built-in networks, which `registry` lists by name. Building one downloads nothing."""
 
 import itertools
 import math
@@ -280,9 +280,6 @@ def _conv(
     convolution = nn.Conv2d(channels, width, kernel, stride, kernel // 2, groups=groups, bias=False)
     activation = [nn.ReLU(inplace=True)] if relu else []
     return nn.Sequential(convolution, nn.BatchNorm2d(width), *activation)
-
-
-# JOINED: A network from timm with a new last layer. Building one downloads nothing.
 
 
 class Pretrained(nn.Module):

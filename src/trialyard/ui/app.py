@@ -285,7 +285,7 @@ def delete(id_: str, catalog: Experiments) -> Response:
     return _message(actions.delete(catalog.find(id_)))
 
 
-# JOINED: Gives a page a trial's own files, and no others.
+# A page gets a trial's own files, and no others.
 
 MOST_FILES = 500
 MOST_LOG_BYTES = 200_000

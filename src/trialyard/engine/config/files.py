@@ -1,4 +1,4 @@
-"""Collects problems, so that a user sees all of them at once."""
+"""Reads YAML and JSON files within limits, collects their problems, and writes configs."""
 
 import json
 import math
@@ -45,8 +45,6 @@ class Findings:
         if self.errors:
             raise InputError(self.errors[0])
 
-
-# JOINED: Reads YAML and JSON files within limits on size and nesting, and writes configs as YAML.
 
 MAX_BYTES = 4 * 2**20  # of a file, and of its content with every alias written out
 MAX_DEPTH = 64

@@ -175,7 +175,7 @@ def deferring(module: str) -> Iterator[None]:
         vars(stand_in)["__getattr__"] = partial(_attribute, library)
 
 
-# JOINED: Decorators that swap one of NNI's functions, and fail loudly if it is missing.
+# The decorators with which a repair swaps one of NNI's functions. They fail if it is missing.
 
 Function = Callable[..., Any]
 

@@ -219,7 +219,7 @@ def find_exported(experiment_id: str, config: Mapping[str, Any]) -> Exported | N
     return Exported(Path(place), files, manifest) if made_by == experiment_id else None
 
 
-# JOINED: Writes a bundle's `README.md` and `requirements.txt`, the two files that users may edit.
+# A bundle's `README.md` and `requirements.txt`, the two files that users may edit.
 
 _SIGNATURE = "Written by trialyard, and replaced along with the model."
 

@@ -1,4 +1,8 @@
-"""How an image network learns: by Muon from scratch, or by a linear probe and then fine-tuning."""
+"""Trains, scores and saves one network on images, within its trial's time.
+
+It learns by Muon from scratch, or by a linear probe and then fine-tuning. The learning rate runs
+through one cycle, which the clock paces so that it ends on time.
+"""
 
 import contextlib
 import math
@@ -167,10 +171,6 @@ def unfreeze(model: Pretrained, share: float) -> torch.optim.Optimizer:
         frozen.requires_grad_(False)
     return torch.optim.AdamW([one for one in model.parameters() if one.requires_grad])
 
-
-# JOINED: Trains, scores and saves one network on images, within its trial's time.
-# JOINED:
-# JOINED: The learning rate runs through one cycle, which the clock paces so that it ends on time.
 
 CURVE_SHARE = 0.02  # of a trial's time, for the points of its learning curve
 MAX_VALIDATIONS = 9  # before the last one

@@ -1,4 +1,4 @@
-"""Runs one trial once on another machine."""
+"""Runs trials on the machines of `machineList`, and fails the search when none is left."""
 
 import asyncio
 import contextlib
@@ -115,8 +115,6 @@ class SshRun(Run):
             with contextlib.suppress(*FAILURES):
                 await self.mirror.close(is_complete=True)
 
-
-# JOINED: Spreads trials over the machines of `machineList`, and fails the search when none is left.
 
 RECONNECT_SECONDS = 2  # at first; then twice as long each time, up to the time between keepalives
 

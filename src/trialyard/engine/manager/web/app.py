@@ -120,10 +120,8 @@ def _model_viewer(request: Request) -> Response:
     )
 
 
-# JOINED: NNI's web UI, with repairs of its minified scripts that are made in memory.
-# JOINED:
-# JOINED: The source maps beside those scripts have the original code. `trialyard` in a replacement
-# JOINED: object of page.js.
+# NNI's page, whose minified scripts are repaired in memory. The source maps beside them have the
+# original code. `trialyard` in a replacement is the object of page.js.
 
 MAIN, OVERVIEW, DETAIL = "main.0876431c.js", "81.c3f571a1.chunk.js", "616.8c67a119.chunk.js"
 

@@ -1,4 +1,4 @@
-// Runs in the browser, for the replacements of page.py.
+// Runs in the browser, for the replacements of app.py.
 'use strict';
 
 window.trialyard = {
