@@ -215,10 +215,11 @@ def search(options):
     from benchmarks import time_to_accuracy as race
 
     os.environ["TUTORIAL_DEVICE"] = options.device
-    found = {name: race.CONTESTANTS[name](0, options.limit) for name in ("trialyard", "Optuna")}
+    names = ("trialyard", "Optuna, tutorial")
+    found = {name: race.run_search(name, "fashion", 0, options.limit) for name in names}
     print_table(
         [
-            race.row(name, [{"limit": options.limit, "results": results}])
+            race.row(name, [{"limit": options.limit, "results": results}], race.TARGETS["fashion"])
             | {"Finished": len(results), "Best": max((x for _, x in results), default=None)}
             for name, results in found.items()
         ]

@@ -1,4 +1,4 @@
-"""The time of one suggestion, through NNI's dispatcher, after 1,000 trials."""
+"""The CPU that the tuner and the assessor take for 300 and for 3,000 trials."""
 
 import os
 
@@ -6,49 +6,50 @@ os.environ["OMP_NUM_THREADS"] = "1"  # as the manager runs a tuner
 
 import logging
 import math
-import statistics
 import time
 
-from nni.algorithms.hpo.tpe_tuner import TpeTuner
-
 from benchmarks.common import print_table
-from tests.simulation import Search
+from tests.simulation import ManagedSearch
 from trialyard.search import Assessor, Tuner
 
-
-def train(point):
-    miss = sum(
-        (value - 0.3) ** 2 if isinstance(value, float) else value != "c" for value in point.values()
-    )
-    return [-miss - math.exp(-epoch / 5) for epoch in range(20)]
+KINDS = [("uniform", [0, 1]), ("loguniform", [0.001, 1]), ("choice", list("abcde"))]
+SPECS = [{"_type": kind, "_value": values} for kind, values in KINDS]
+SPACE = {f"x{number}": SPECS[number % 3] for number in range(7)}
 
 
-def measure(name, tuner, parameters):
-    kinds = [("uniform", [0, 1]), ("loguniform", [0.001, 1]), ("choice", list("abcde"))]
-    specs = [{"_type": kind, "_value": values} for kind, values in kinds]
-    space = {f"x{number}": specs[number % 3] for number in range(parameters)}
-    search = Search(space, train, tuner, Assessor("maximize"), workers=4).run(trials=1000)
-    milliseconds = []
-    for _ in range(50):
-        started = time.perf_counter()
-        search.dispatcher.handle_request_trial_jobs(1)
-        milliseconds.append(1000 * (time.perf_counter() - started))
-        search.run(trials=len(search.trials))
-    return {
-        "Tuner": name,
-        "Parameters": parameters,
-        "Median, ms": f"{statistics.median(milliseconds):.0f}",
-        "Slowest of 50, ms": f"{max(milliseconds):.0f}",
-    }
+def measure(epochs, trials):
+    """Return the seconds spent in the dispatcher, which calls the tuner and the assessor."""
+
+    def train(point):
+        miss = sum((x - 0.3) ** 2 if isinstance(x, float) else x != "c" for x in point.values())
+        return [-miss - math.exp(-epoch / 5) for epoch in range(epochs)]
+
+    search = ManagedSearch(SPACE, train, Tuner(seed=0), Assessor(), workers=4, trials=trials)
+    spent = []
+
+    def timed(method):
+        def call(*arguments):
+            started = time.process_time()
+            method(*arguments)
+            spent.append(time.process_time() - started)
+
+        return call
+
+    for name in ("process_command", "handle_decide"):
+        setattr(search.dispatcher, name, timed(getattr(search.dispatcher, name)))
+    search.run()
+    return sum(spent)
 
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    tuners = {"trialyard": Tuner, "NNI's TPE": TpeTuner}
-    print_table(
-        [
-            measure(name, tuner(optimize_mode="maximize", seed=0), parameters)
-            for parameters in (7, 30)
-            for name, tuner in tuners.items()
-        ]
-    )
+    measure(20, 10)  # loads SciPy
+    rows = []
+    for epochs in (1, 20):
+        rows.append({"Reports of a whole trial": epochs})
+        for trials in (300, 3000):
+            seconds = measure(epochs, trials)
+            rows[-1][f"{trials:,} trials"] = (
+                f"{seconds:.1f} s, {1000 * seconds / trials:.1f} ms each"
+            )
+    print_table(rows)

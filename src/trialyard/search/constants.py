@@ -86,8 +86,8 @@ STEP_SIZES = ((0.04, 0.15, 0.3), (0.01, 0.04, 0.15), (0.002, 0.01, 0.04))  # in 
 SHORTLIST = 16  # of the best by expected improvement, at most, are weighed by their first steps
 CHEAP = 0.2  # below this cost of trying a point, the search spreads out and refines less
 # With curves, a point keeps its distance from tried ones, as a share of a random point's distance.
-CHEAP_SPACING, DEAR_SPACING = 0.8, 0.55
-REFINING_PERIOD = 4  # of dear points, one in this many keeps no distance
+CHEAP_SPACING, DEAR_SPACING = 0.8, 0.7
+REFINING_START, REFINING_PERIOD = 20, 3  # from then on, every third dear point keeps none
 SPACED_RESULTS = 8  # beyond this many finished trials the distance shrinks, so the best is refined
 COST_EXPONENT = 0.5  # expected improvement is divided by this power of a point's cost
 COST_RIDGE = 0.2  # the penalty in the regression of costs

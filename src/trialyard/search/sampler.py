@@ -20,6 +20,7 @@ from trialyard.search.constants import (
     DEAR_SPACING,
     NEIGHBOURS,
     REFINING_PERIOD,
+    REFINING_START,
     SHORTLIST,
     SPACED_RESULTS,
     STARTUP_TRIALS,
@@ -118,7 +119,8 @@ def propose(
         return np.asarray(worth(X) - COST_EXPONENT * np.log(cost))
 
     cheapness, spacing = max(0, 1 - price / CHEAP), 0.0
-    refines = not cheapness and len(design.trials) % REFINING_PERIOD == 0
+    count = len(design.trials)
+    refines = not cheapness and count >= REFINING_START and count % REFINING_PERIOD == 0
     if models[0].has_curves and design.history.objective.is_plain and not refines:
         spacing = DEAR_SPACING + (CHEAP_SPACING - DEAR_SPACING) * cheapness
         spacing *= SPACED_RESULTS / max(SPACED_RESULTS, len(design.history.finished))

@@ -282,7 +282,6 @@ class Scheduler:
         reports, levels = np.array(steps).transpose(1, 0, 2)
         is_new = numbers == NEW
         cost = reports * costs.rates(X, trials)[:, None] + costs.startup * is_new[:, None]
-        price = cost + self._trial_price(costs) * costs.training * is_new[:, None]
 
         predictions = [model.look_ahead(X, numbers, levels) for model in models]
         means = np.array([mean for mean, _ in predictions]).T
@@ -304,7 +303,7 @@ class Scheduler:
         is_out = ~is_sound | (bool(front) & (safety < -CONTENDER))
         gap = np.where(is_out, 1e3, z) * deviations[:, 0]
         gains = knowledge_gradient(gap[:, None], predictions[0][1])
-        value = (gains / price).max(1) * scipy.special.ndtr(safety)
+        value = (gains / cost).max(1) * scipy.special.ndtr(safety)
         rivals = [*itertools.compress(trials, is_rival), *front]
         for index, trial in enumerate(trials):
             is_last_chance = trial is self._budget.trial and not self._budget.may_pause
