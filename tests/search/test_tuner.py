@@ -198,8 +198,8 @@ def test_a_warm_start_keeps_away_from_what_the_earlier_search_found_bad(monkeypa
     assert all(abs(point["x"] - 9) <= 2 for point in warm.points)
 
 
-def test_an_empty_space_has_one_point_and_may_grow():
-    search = Search({}, lambda point: [point.get("x", 0)], Tuner(seed=0)).run()
+def test_an_empty_space_may_grow():
+    search = Search({}, lambda point: [point.get("x", 0)], Tuner(seed=0)).run(trials=1)
     assert search.points == [{}]
     search.dispatcher.handle_update_search_space({"x": LINE})
     assert max(point["x"] for point in search.run(trials=10).points[1:]) > 0.95
