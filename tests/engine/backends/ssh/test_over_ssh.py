@@ -242,10 +242,10 @@ def test_trials_get_the_gpus_that_each_machine_allows(network, lab):
     assert given == [(first.ip, "2")] * 2 + [(second.ip, "0")] * 2
 
 
-def test_a_pause_holds_the_whole_trial_and_even_then_it_dies_with_its_keeper(network, lab):
+def test_a_signal_reaches_the_whole_trial_and_even_a_frozen_one_dies_with_its_keeper(network, lab):
     host = network.add_host()
     script = """
-        import asyncio, json, pathlib, sys
+        import asyncio, json, pathlib, signal, sys
         from trialyard.engine.backends.base import Launch
         from trialyard.engine.backends.ssh import SshBackend
 
@@ -256,7 +256,7 @@ def test_a_pause_holds_the_whole_trial_and_even_then_it_dies_with_its_keeper(net
             run = await backend.start(Launch("trial", 0, "secret", None))
             ended = asyncio.create_task(run.wait())
             while order := (await asyncio.to_thread(sys.stdin.readline)).strip():
-                getattr(run, order)()
+                run.send_signal(signal.Signals[order])
             print((await ended).cause)
 
         asyncio.run(main())
@@ -277,7 +277,7 @@ def test_a_pause_holds_the_whole_trial_and_even_then_it_dies_with_its_keeper(net
     wait_for(lambda: {"sleep 601", "sleep 602"} <= set(host.visitors()))
     group = processes(("sleep 601", "sleep 602"))
     assert len(group) == 3  # with their shell
-    for order, state in (("pause", "stopped"), ("resume", "sleeping"), ("pause", "stopped")):
+    for order, state in (("SIGSTOP", "stopped"), ("SIGCONT", "sleeping"), ("SIGSTOP", "stopped")):
         print(order, file=driver.stdin, flush=True)
         wait_for(lambda state=state: {one.status() for one in group} == {state})
     [keeper] = processes("trialyard-keeper")

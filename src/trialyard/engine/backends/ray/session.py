@@ -133,7 +133,7 @@ class Session:
     def watch(self) -> None:
         """Return once the head is lost, and tell every trial.
 
-        This keeps its own time, since Ray's calls may wait for ever on a link that was cut.
+        This keeps its own time, since Ray takes minutes to notice a link that was cut.
         """
         in_background(self._adjust_slots)
         while not self.is_lost.wait(1):
