@@ -48,7 +48,7 @@ def watch(read_results, started, limit, target):
 def stored_results(lab):
     """Return when each trial of the lab's experiment finished, and its score."""
     query, rows = "select timestamp, data from MetricData where type = 'FINAL'", []
-    for path in lab.home.glob("nni-experiments/*/db/nni.sqlite"):
+    for path in {path.resolve() for path in lab.home.glob("nni-experiments/*/db/nni.sqlite")}:
         # A database that is still being made lacks the table.
         with closing(sqlite3.connect(path)) as database, suppress(sqlite3.OperationalError):
             rows += database.execute(query)

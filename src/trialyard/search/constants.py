@@ -16,7 +16,7 @@ class Prior(NamedTuple):
 
 
 class ModelSettings(NamedTuple):
-    """The priors, the warping of scores and the pace of fitting. See `gaussian_process`."""
+    """The priors, the warping, the weight of costs and the pace of fits. See `gaussian_process`."""
 
     relevance: Prior  # of each parameter: one over its squared length scale
     signal: Prior  # the variance of the Matérn term
@@ -26,6 +26,7 @@ class ModelSettings(NamedTuple):
     rank_weight: float  # in the better half of the scores: of the rank, against the distance
     worse_scale: float  # of the worse half, whose differences matter less
     scale: float  # of all targets
+    cost_exponent: float  # a point's expected improvement is divided by this power of its cost
     refit_growth: float  # the share of new observations after which the hyperparameters move
     steps: int  # of Rprop in each fit
     most_observations: int  # a fit's time grows with their cube
@@ -40,6 +41,7 @@ WITH_CURVES = ModelSettings(
     rank_weight=0.5,
     worse_scale=0.4,
     scale=1.3,
+    cost_exponent=0.25,
     refit_growth=0.15,
     steps=2,
     most_observations=160,
@@ -53,6 +55,7 @@ WITHOUT_CURVES = ModelSettings(
     rank_weight=0,
     worse_scale=1,
     scale=1,
+    cost_exponent=0.5,
     refit_growth=0.04,
     steps=2,
     most_observations=128,
@@ -89,7 +92,6 @@ CHEAP = 0.2  # below this cost of trying a point, the search spreads out and ref
 CHEAP_SPACING, DEAR_SPACING = 0.8, 0.7
 REFINING_START, REFINING_PERIOD = 20, 3  # from then on, every third dear point keeps none
 SPACED_RESULTS = 8  # beyond this many finished trials the distance shrinks, so the best is refined
-COST_EXPONENT = 0.5  # expected improvement is divided by this power of a point's cost
 COST_RIDGE = 0.2  # the penalty in the regression of costs
 SHORTEST_SECONDS = 1  # the times of quicker trials are mostly noise
 MARGIN = 2  # after a range is narrowed, trials up to this many widths beyond it still count

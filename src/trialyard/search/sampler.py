@@ -16,7 +16,6 @@ from trialyard.search.arguments import Rule
 from trialyard.search.constants import (
     CHEAP,
     CHEAP_SPACING,
-    COST_EXPONENT,
     DEAR_SPACING,
     NEIGHBOURS,
     REFINING_PERIOD,
@@ -116,7 +115,7 @@ def propose(
     def acquisition(rows: Array) -> Array:
         X = features(rows)
         cost = costs.startup + costs.rates(X) * costs.lengths(X)
-        return np.asarray(worth(X) - COST_EXPONENT * np.log(cost))
+        return np.asarray(worth(X) - models[0].settings.cost_exponent * np.log(cost))
 
     cheapness, spacing = max(0, 1 - price / CHEAP), 0.0
     count = len(design.trials)

@@ -267,7 +267,9 @@ class Scheduler:
                 trials = self._underway()
                 forecast = self._forecast(trials, rows, models, costs)
                 in_time = forecast.remaining <= self._time_left(costs)
-                rows = rows[[(forecast.value * in_time)[len(trials) :].argmax()]]
+                # By the share of its own cost, or the smallest models would take every turn.
+                value = forecast.value * forecast.remaining * in_time
+                rows = rows[[value[len(trials) :].argmax()]]
             self._next, self._next_made_at = rows[:1], now
         return self._next
 

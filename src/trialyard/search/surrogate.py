@@ -127,11 +127,11 @@ class Surrogate:
 
     def __init__(self, design: Design, metric: int, has_curves: bool) -> None:
         self.design, self.metric, self.has_curves = design, metric, has_curves
-        self._settings = WITH_CURVES if has_curves else WITHOUT_CURVES
+        self.settings = WITH_CURVES if has_curves else WITHOUT_CURVES
         self._earlier = design.earlier if metric == 0 and design.history.objective.is_plain else []
         groups = design.cube.feature_groups
         groups = np.append(groups, groups.max(initial=-1) + 1) if self._earlier else groups
-        self.gp = GaussianProcess(groups, self._settings)
+        self.gp = GaussianProcess(groups, self.settings)
         self.trials: list[Trial] = []  # those that the fit has sampled
         self.fits = 0
         self._observed: dict[Trial, list[Observation]] = {}
@@ -153,7 +153,7 @@ class Surrogate:
             added += ((trial, observation) for observation in now[len(before) :])
             self._observed[trial] = now
         growth = len(self._scores) + len(added) - self._fitted
-        if must_fit or growth > self._settings.refit_growth * self._fitted:
+        if must_fit or growth > self.settings.refit_growth * self._fitted:
             self._fit(np.random.default_rng([seed, self._read]))
         elif added:
             self.gp.extend(self._inputs(added))
@@ -164,7 +164,7 @@ class Surrogate:
 
     def _fit(self, rng: np.random.Generator) -> None:
         self._learn_what_results_are()
-        most, trials = self._settings.most_observations, self.design.trials
+        most, trials = self.settings.most_observations, self.design.trials
         history = self.design.history
         own: list[tuple[Trial, Observation]] = []
         running = [trial for trial in history.open if trial in self.design.rows]
@@ -183,14 +183,14 @@ class Surrogate:
         if not (own or earlier):
             return
         self._scores = [score for _, (_, score) in own]
-        self._earlier_targets = warp(np.array([x for _, (_, x) in earlier]), self._settings)
+        self._earlier_targets = warp(np.array([x for _, (_, x) in earlier]), self.settings)
         self.trials = list(dict.fromkeys(trial for trial, _ in earlier + own))
         inputs = self._inputs(earlier + own)
         if earlier:
             inputs.X[: len(earlier), -1] += 0.5
             inputs.trials[: len(earlier)] = -2 - inputs.trials[: len(earlier)]
         # A model that starts among many trials, as after a resume, has some catching up to do.
-        steps = self._settings.steps if self.fits else min(len(self.trials), 20)
+        steps = self.settings.steps if self.fits else min(len(self.trials), 20)
         self.gp.fit(inputs, self._targets(inputs), steps)
         self.fits, self._fitted = self.fits + 1, len(own)
 
@@ -249,7 +249,7 @@ class Surrogate:
         A warm-started search tries good points first, so their ranks among themselves would make
         them look ordinary. They are moved to the level of their nearest earlier neighbours.
         """
-        targets, count = warp(np.array(self._scores), self._settings), len(self._earlier_targets)
+        targets, count = warp(np.array(self._scores), self.settings), len(self._earlier_targets)
         if count and len(targets):
             X = np.column_stack([inputs.X, inputs.levels / END])
             nearest = self._earlier_targets[squared_distances(X[count:], X[:count]).argmin(1)]
