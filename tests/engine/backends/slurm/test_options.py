@@ -1,11 +1,14 @@
 """What needs no Slurm: its options in commands and configs."""
 
+import json
 import shlex
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spies import ECHO
 from trialyard.core.errors import InputError
 from trialyard.engine.backends.slurm.backend import Job
 from trialyard.engine.config.cluster import Slurm, on_cluster, slurm_of
@@ -95,3 +98,14 @@ def test_an_event_that_has_not_arrived_yet_is_not_skipped(tmp_path):
     assert job.read() == []
     (tmp_path / "events").write_bytes(first + second)
     assert job.read() == [{"a": 1}, {"b": 2}]
+
+
+def test_a_job_that_was_queued_with_version_1_of_its_file_runs(lab):
+    stored = Path(__file__).with_name("trial-v1.json").read_text()
+    job = lab.write("job/trial.json", stored.replace("@LAB@", str(lab.folder))).parent
+    lab.write("job/stop", "")
+    lab.write("trial.py", ECHO)
+    lab.run("python", "-m", "trialyard.engine.backends.slurm.job", job)
+    *_, final, end = map(json.loads, filter(None, (job / "events").read_text().splitlines()))
+    assert json.loads(final["metric"]).items() >= {"type": "FINAL", "value": "7"}.items()
+    assert end == {"type": "job_exited", "code": 0}
