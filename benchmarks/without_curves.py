@@ -89,7 +89,7 @@ def show(runs):
             peer = means[count].drop("trialyard").idxmin()
             excess = means[count]["trialyard"] - means[count][peer]
             ahead[index] += excess <= 0
-            level[index] += excess <= np.hypot(*errors[count][["trialyard", peer]])
+            level[index] += excess <= np.hypot(*errors[count][["trialyard", peer]].fillna(0))
     print_table(rows)
     print(f"\nNo worse than the better peer on {ahead}, or within a standard error on {level}.")
     print("Median CPU seconds:", runs.groupby("search").seconds.median().round(2).to_dict())
