@@ -16,7 +16,7 @@ from trialyard.core.space import point_key
 from trialyard.engine.config.loading import load_config
 from trialyard.engine.manager.web.routes import restored
 from trialyard.results.experiment import open_experiment
-from trialyard.results.formats import as_csv, as_json, as_table, spread
+from trialyard.results.formats import as_columns, as_csv, as_json, as_table
 from trialyard.results.provenance import repeat_command
 from trialyard.results.records import flattened, leaves
 from trialyard.search import Tuner
@@ -128,7 +128,7 @@ def test_no_two_parameters_share_a_name(point):
 
 def test_a_dotted_name_is_quoted_only_beside_its_nested_twin():
     rows = [{"a.b": 1, "model.lr": 3}, {"a": {"b": 2}}]
-    assert spread(rows) == {'"a.b"': [1, None], "model.lr": [3, None], "a.b": [None, 2]}
+    assert as_columns(rows) == {'"a.b"': [1, None], "model.lr": [3, None], "a.b": [None, 2]}
 
 
 @pytest.mark.parametrize("script", ["", "import nni; nni.report_final_result(1)"])
