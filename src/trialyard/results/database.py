@@ -32,7 +32,7 @@ WITHOUT_CURVES = {
     "MetricProgress": "and rowid in (select max(rowid) from MetricProgress group by trialJobId)",
 }
 Row = tuple[Any, ...]
-Found = TypeVar("Found")
+T = TypeVar("T")
 
 
 class Rows(NamedTuple):
@@ -66,8 +66,8 @@ class Database:
         query = "select distinct trialJobId from MetricData where type = 'PERIODICAL'"
         return self._connected(lambda connection: {id_ for (id_,) in connection.execute(query)})
 
-    def _connected(self, read: Callable[[sqlite3.Connection], Found]) -> Found:
-        def attempt(uri: str) -> Found:
+    def _connected(self, read: Callable[[sqlite3.Connection], T]) -> T:
+        def attempt(uri: str) -> T:
             connection = sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS)
             with contextlib.closing(connection):
                 return read(connection)

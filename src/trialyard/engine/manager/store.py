@@ -44,7 +44,7 @@ DROP_REPLACED = """delete from MetricData where trialJobId = ?1 and type = 'PERI
 READER_SECONDS = 600  # that a write waits for another program's read
 LINGER_SECONDS = 0.05  # that a row which can wait does so, to share a later one's commit
 
-Found = TypeVar("Found")
+T = TypeVar("T")
 Statement = tuple[str, tuple[Any, ...]]
 Read = Callable[[sqlite3.Connection], Any]
 
@@ -142,10 +142,10 @@ class Store:
         self._hand_over(None, answer := self._loop.create_future())
         await answer
 
-    async def read(self, read: Callable[[sqlite3.Connection], Found]) -> Found:
+    async def read(self, read: Callable[[sqlite3.Connection], T]) -> T:
         """Read in turn with the writes, so that no row is seen that a crash would take back."""
         self._hand_over(read, answer := self._loop.create_future())
-        found: Found = await answer
+        found: T = await answer
         return found
 
     async def close(self) -> None:
