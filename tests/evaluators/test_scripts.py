@@ -51,7 +51,9 @@ def test_tuning_beats_the_diabetes_recipe(script, lab):
 def test_classification_under_a_tuner(lab):
     space = json.loads((ROOT / "search_spaces/classification.json").read_text())
     space["dataset"] = choice("digits")
-    experiment = lab.start_shipped("classification", searchSpace=space, maxTrialNumber=2)
+    experiment = lab.start_shipped(
+        "classification", searchSpace=space, maxTrialNumber=2, assessor=None
+    )
     trials = experiment.wait()
     assert [trial.status for trial in trials] == 2 * ["SUCCEEDED"]
     for trial in trials:

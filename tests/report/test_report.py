@@ -48,7 +48,8 @@ def whole_search(show, tmp_path):
 
 def test_a_report_tells_the_whole_search(page, whole_search):
     assert page.inner_text("#best-score") == "0.95"
-    assert 'OMP_NUM_THREADS=6 TRIALYARD_PARAMETERS=\'{"lr": 0.01,' in page.inner_text("#command")
+    variables = 'OMP_NUM_THREADS=6 TRIALYARD_PRECISION=fp32 TRIALYARD_PARAMETERS=\'{"lr": 0.01,'
+    assert variables in page.inner_text("#command")
     [edge] = page.locator(".edge").all_inner_texts()
     assert edge.startswith("momentum = 0.99 lies on the upper edge")
     assert page.locator(".bars span").all_inner_texts()[:2] == ["lr", "width"]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from harness import wait_for
 from sweeping import activate_environment, latest, started_warm, sweep
 from trialyard.sweep.output.series import ScoreDecision, Source
 
@@ -76,7 +77,7 @@ def test_the_exact_score_comes_from_the_tracker_in_a_python_without_trialyard(la
         assert not own_file or list((trial.folder / "output").glob(own_file))
     decision = ScoreDecision.read(experiment.folder)
     assert (decision.source, decision.tells_progress) == (source, True)
-    assert not lab.processes()
+    wait_for(lambda: not lab.processes())  # wandb's own monitor ends a moment after its script
 
 
 def test_a_python_that_a_shell_starts_is_followed_and_keeps_its_sitecustomize(lab):

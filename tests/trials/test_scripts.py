@@ -107,7 +107,7 @@ def test_batch_norm_on_one_value_is_one_line(script):
 @pytest.mark.slow
 def test_compiling_without_a_compiler_is_one_line(lab, tmp_path):
     env = {**lab.env, "CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    flags = ["--dataset", "digits", "--device", "cpu", "--compile"]
+    flags = ["--dataset", "digits", "--device", "cpu", "--precision", "fp32", "--compile"]
     output = lab.run("python", ROOT / "trials/fashion.py", *flags, check=False, env=env)
     device, line = output.stderr.splitlines()
     assert (output.returncode, device) == (1, "training on cpu")

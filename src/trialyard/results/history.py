@@ -162,7 +162,7 @@ def record_of(job: Job, owner: Job, trials: Path, is_live: bool, curve: bool = T
     """Return the record of the trial `job`, which ran with the parameters issued to `owner`."""
     _, status, message, ending = job.events[-1]
     if not job.has_ended and not is_live:
-        # As a resume would count it.
+        # As if the search had been stopped.
         status = Status.SUCCEEDED if job.finals else Status.INTERRUPTED
         status = Status.EARLY_STOPPED if job.is_paused else status
     result = result_fields(status, job.result)

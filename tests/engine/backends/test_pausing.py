@@ -175,6 +175,8 @@ def test_a_trial_is_paused_only_on_a_card_that_is_shared_and_half_empty(
         "nvmlDeviceGetCount": lambda: 2,
         "nvmlDeviceGetHandleByIndex": int,
         "nvmlDeviceGetUUID": "GPU-{}".format,
+        "nvmlDeviceGetName": str,
+        "nvmlDeviceGetMigMode": lambda _: (0, 0),
         "nvmlDeviceGetComputeMode": lambda _: mode,
         "nvmlDeviceGetMemoryInfo": lambda index: SimpleNamespace(free=free * index, total=100),
     }.items():

@@ -20,7 +20,8 @@ LEARNER = """
     class Learner(Tuner):
         def observe_trial(self, key, point, outcome):
             with pathlib.Path(__file__).with_name("learnt").open("a") as file:
-                print(point["x"], outcome.final, file=file)
+                if outcome.status.has_ended:
+                    print(point["x"], outcome.final, file=file)
 """
 
 

@@ -19,7 +19,7 @@ TRAINING = """
     trial, folder = os.environ["NNI_TRIAL_JOB_ID"], os.environ["NNI_OUTPUT_DIR"]
     database = sqlite3.connect(folder.split("/environments/")[0] + "/db/nni.sqlite", timeout=60)
     paused = '''select count(*) from TrialJobEvent where message = 'Paused.' and rowid in
-        (select max(rowid) from TrialJobEvent group by trialJobId)'''
+        (select max(rowid) from TrialJobEvent where trialJobId != ? group by trialJobId)'''
 
     def log(text):
         with open(os.path.expanduser(f"~/.log-{{trial}}"), "a") as file:
@@ -28,7 +28,7 @@ TRAINING = """
     try:
         for epoch in range(1, {epochs} + 1):
             while not os.path.exists(os.path.expanduser("~/.go")):
-                if database.execute(paused).fetchall()[0][0] < 2:
+                if database.execute(paused, [trial]).fetchall()[0][0] < 2:
                     break
                 log("waits")
                 time.sleep(0.05)
@@ -119,16 +119,17 @@ def test_the_end_of_a_manager_leaves_nothing_frozen_and_keeps_each_curve(lab, ho
     wait_for(lambda: not set(frozen) & set(lab.processes()))
     assert {logs(lab)[id_][-1] == "finally" for id_ in paused} == {how == "stop"}
 
-    def check():
-        stopped = with_status(results(lab), "EARLY_STOPPED")
-        for id_, trial in paused.items():
-            assert all(stopped[id_][key] == trial[key] for key in ("curve", "score", "seconds"))
+    stopped = with_status(results(lab), "EARLY_STOPPED")
+    for id_, trial in paused.items():
+        assert all(stopped[id_][key] == trial[key] for key in ("curve", "score", "seconds"))
 
-    check()
     (lab.home / ".go").touch()
     experiment.resume()
-    assert len(experiment.wait()) == TRIALS
-    check()
+    trials = {trial.id: trial for trial in experiment.wait()}
+    assert len(trials) == TRIALS
+    for id_, before in paused.items():  # each has run again, and further
+        assert trials[id_].curve[: len(before["curve"])] == before["curve"]
+        assert len(trials[id_].curve) > len(before["curve"])
 
 
 def test_a_paused_trial_that_is_killed_keeps_its_score_and_does_not_run_again(lab):

@@ -14,7 +14,7 @@ expect.set_options(timeout=60_000)
 
 def test_a_live_search_shows_its_trials_parameters_and_curves(lab, page):
     space = {"features": choice(24, 48), "lr": choice(0.05), "epochs": choice(3)}
-    experiment = lab.start_shipped("digits", searchSpace=space, maxTrialNumber=2)
+    experiment = lab.start_shipped("digits", searchSpace=space, maxTrialNumber=2, assessor=None)
     trials = experiment.wait()
     page.goto(f"{experiment.url}/detail")
 

@@ -34,7 +34,7 @@ def test_of_several_resumes_at_once_one_runs_and_only_its_manager_has_the_lock(l
     errors = [racer.communicate()[1] for racer in racers]
     assert sorted(racer.returncode for racer in racers) == [0, 2]
     assert "in use by" in "".join(errors)
-    assert len(lab.processes("trialyard.engine")) == 1
+    assert len(lab.processes("-m trialyard.engine ")) == 1
 
     experiment.stop()
     script = lab.spawn(*doors[3], port := free_port())
@@ -70,7 +70,7 @@ def test_a_launcher_that_is_killed_as_it_starts_leaves_no_manager(lab, command):
     (lab.home / "nni-experiments").mkdir()
     os.mkfifo(lab.home / "nni-experiments/.experiment")
     launcher = lab.spawn(*command, lab.config(ECHO), "--port", free_port())
-    wait_for(lambda: lab.processes("trialyard.engine"))
+    wait_for(lambda: lab.processes("-m trialyard.engine "))
     launcher.kill()
     launcher.wait()
     wait_for(lambda: not lab.processes(), timeout=60)

@@ -89,8 +89,6 @@ class Search:
         for trial in past.cut_off:
             if self._set_aside(trial) is Status.WAITING:
                 self._interrupted.append(trial)
-        for trial in past.paused:
-            self._store(trial, Status.EARLY_STOPPED, trial.ending(), AT_THE_END)
         for outcome in past.outcomes:
             self._tally.add(*outcome)
         self._tally.earlier_failures = self._tally.failures
@@ -315,7 +313,7 @@ class Search:
             self._emit(commands.StoreProfile())
 
     def interrupt(self) -> None:
-        """End every run. Its trial runs again on resume, unless it was paused."""
+        """End every run. Its trial runs again on resume."""
         if not self._is_interrupting:
             self._schedule.stop_paused()
             self._is_interrupting = True
@@ -443,9 +441,16 @@ class Search:
 
     def _close(self, trial: Trial, exit_: Exit) -> None:
         status, message = verdict(trial, exit_, self._needs_parameters)
-        ending = trial.ending(**exit_.stored(), attempts=trial.attempts, timedOut=trial.timed_out)
+        fields = exit_.stored() | {"attempts": trial.attempts, "timedOut": trial.timed_out}
+        # A paused trial may have been the best, so a resume of a search that is cut off runs it.
+        is_cut_off = trial.stop_reason == AT_THE_END and not self.state.is_live
+        ending = trial.ending(**fields, **{"interrupted": True} if is_cut_off else {})
         self._store(trial, status, ending, message)
-        if trial.stopped_as and status is not Status.SUCCEEDED and not trial.timed_out:
+        if (
+            trial.stopped_as
+            and status is not Status.SUCCEEDED
+            and not (trial.timed_out or is_cut_off)
+        ):
             self._emit(commands.DropCheckpoints(trial.id))
         self._tally.add(trial.id, status, message)
         self._tally.any_asked |= trial.has_asked

@@ -32,7 +32,6 @@ class Past:
     next_number: int = 0
     outcomes: list[tuple[str, Status, str | None]] = field(default_factory=list)
     cut_off: list[Trial] = field(default_factory=list)
-    paused: list[Trial] = field(default_factory=list)  # when their manager was killed
     added: list[Trial] = field(default_factory=list)  # by a user, and never started
     asked: dict[str, Asked] = field(default_factory=dict)  # by the trials of an Optuna objective
     catch_up: list[tuple[Message, str]] = field(default_factory=list)  # for the tuner
@@ -67,7 +66,6 @@ def past_of(folder: Path, environments: dict[str, str]) -> Past:
         + 1,
         outcomes=[(job.id, _status(job), job.events[-1].message or None) for job in jobs],
         cut_off=[_as_trial(job, environments.get(job.id)) for job in jobs if _was_cut_off(job)],
-        paused=[_as_trial(job, None) for job in jobs if job.is_paused],
         added=added,
         asked={
             job.id: Asked(job.issued["parameters"], is_complete=bool(job.curve or job.finals))
@@ -96,13 +94,17 @@ def _still_waiting(added: list[tuple[int | None, Any]], jobs: list[Job]) -> list
 def _was_cut_off(job: Job) -> bool:
     last = job.events[-1]
     was_lost = last.ending.was_killed_from_outside or bool(last.ending.cause and not job.finals)
-    return (last.status is Status.FAILED and was_lost) or not (job.has_ended or job.is_paused)
+    return (
+        (last.status is Status.FAILED and was_lost)
+        or (last.ending.interrupted and last.status is Status.EARLY_STOPPED)
+        or not job.has_ended
+    )
 
 
 def _status(job: Job) -> Status:
     if _was_cut_off(job):
         return Status.SUCCEEDED if job.finals else Status.WAITING
-    return Status.EARLY_STOPPED if job.is_paused else job.events[-1].status
+    return job.events[-1].status
 
 
 def _reports(job: Job) -> dict[str, Any]:

@@ -171,7 +171,7 @@ def test_no_process_outlives_a_stop_or_a_kill_and_a_resume_finds_its_files(netwo
     first.kill()
     experiment.resume()
     running(experiment, 2)
-    [manager] = lab.processes("-m trialyard.engine")
+    [manager] = lab.processes("-m trialyard.engine ")
     manager.kill()
     wait_for(lambda: not second.visitors())
 

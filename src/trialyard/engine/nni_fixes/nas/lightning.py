@@ -149,7 +149,7 @@ def report_from_one_process(module: ModuleType) -> None:
     def evaluate(original: Function, self: Any, model: Any) -> Any:
         if self.trainer.strategy.launcher is None:
             return original(self, model)
-        with evaluators_module("workers").results_relayed(self.trainer, self.module):
+        with evaluators_module("report").results_relayed(self.trainer, self.module):
             return original(self, model)
 
 

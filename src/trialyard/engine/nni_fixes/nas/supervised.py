@@ -65,7 +65,7 @@ def report_every_run(module: ModuleType) -> None:
         result = original(self, model)
         if getattr(self.module, "_owes_validation", False):
             loaders = None if self.datamodule else self.val_dataloaders
-            with evaluators_module("workers").results_relayed(self.trainer, self.module):
+            with evaluators_module("report").results_relayed(self.trainer, self.module):
                 self.trainer.validate(
                     self.module, loaders, verbose=False, datamodule=self.datamodule
                 )
@@ -168,7 +168,7 @@ def keep_the_scored_model(module: ModuleType) -> None:
         finally:
             channel.send_metric = send
         if "FINAL" in sent:  # else this training is only a step towards the trial's result
-            evaluators_module("autosave").autosave_foreign_model(self)
+            evaluators_module("callbacks").autosave_foreign_model(self)
         return result
 
 
