@@ -86,9 +86,8 @@ class Schedule:
         self._question: Question | None = None
         self._waited = 0.0  # seconds, for its answer
         self._pausing: Decision | None = None  # that answer, until the pause that it needs is done
-        self._asked_at = (
-            self._idle_at
-        ) = -1  # the news at that question, and when a slot stayed free
+        self._asked_at = -1  # the news at that question
+        self._idle_at = -1  # the news at which the scheduler left a slot free
         self._successors: deque[str] = deque()  # awaiting a slot: ids of paused trials, or NEW
         self.reserved = 0  # free slots that await a new trial
 
@@ -169,12 +168,8 @@ class Schedule:
 
         After a failure the scheduler is asked again, and may stop the trial or let it go on.
         """
-        question, decision, self._question, self._pausing = (
-            self._question,
-            self._pausing,
-            None,
-            None,
-        )
+        question, decision = self._question, self._pausing
+        self._question = self._pausing = None
         if is_paused and question and decision:
             self._follow(question, decision)
         else:
