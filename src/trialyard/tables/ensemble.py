@@ -42,10 +42,12 @@ def fit_ensemble(
     most = max(MAX_CELLS // max(outputs.shape[2], 4), 2000)
     rows = np.random.default_rng(plan.seed).permutation(len(truth.y_true))[:most]
     y_true, weights, _ = truth.part(rows)
+    y_true = plan.table.transform_targets(y_true)
     # An amount that is rescaled to suit some periods is wrong in the next.
     blend = fit_blend(
         outputs[:, rows], y_true, weights, family_best, plan.metric == "mae", plan.has_final
     )
+    blend.in_logs = plan.table.learns_logs
     members = np.flatnonzero(member_weights(blend) + blend.shares).tolist()
     blend.shares = [blend.shares[at] for at in members]
     blend.extras = [blend.extras[at] for at in members] if blend.extras else []
@@ -99,15 +101,16 @@ SELECTION_ROUNDS = 20  # of ensemble selection
 SHRINKAGE = 10  # pulls the second step toward the plain mean, as about this many rows would
 MIN_EXTRA = 0.02  # less is not worth a member's time in every prediction
 FLOOR, MEMBER_FLOOR = 1e-6, 1e-3  # under a log; a forest gives some classes no chance at all
+MAX_LOG = 300  # of an amount, whose square is then finite
 
 
 def apply_blend(blend: Blend, outputs: np.ndarray) -> np.ndarray:
     """Combine the members' outputs into the ensemble's."""
-    mean = np.tensordot(blend.shares, outputs, 1)
-    if not blend.bias:
-        return mean
-    total = np.tensordot([blend.scale, *blend.extras], _terms(mean, outputs), 1) + blend.bias
-    return softmax(total, 1) if mean.shape[1] > 1 else total
+    total = np.tensordot(blend.shares, outputs, 1)
+    if blend.bias:
+        total = np.tensordot([blend.scale, *blend.extras], _terms(total, outputs), 1) + blend.bias
+        total = softmax(total, 1) if total.shape[1] > 1 else total
+    return np.expm1(total.clip(0, MAX_LOG)) if blend.in_logs else total
 
 
 def member_weights(blend: Blend) -> np.ndarray:

@@ -35,10 +35,11 @@ class PreparedTable:
     def rows(self, fold: int, split: str) -> Rows:
         """Return a fold's `train`, `validation` or `test` rows.
 
-        Their targets are less any trend.
+        Their targets are transformed, and less any trend.
         """
         places = self._array("test" if split == "test" else f"fold{fold}-{split}")
         targets, weights = self._array("targets")[places], self._array("weights")[places]
+        targets = self.plan.table.transform_targets(targets)
         if not self.plan.encodes_by_fold:
             return Rows(self._shared[places], targets, weights)
         features = self._features(self.encoding(fold), self._encoder(fold).sizes)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from trialyard.core.errors import InputError
@@ -48,6 +49,7 @@ class Blend(BaseModel):
     scale: float = 1  # of that mean
     extras: list[float] = []  # each member's own weight, beside the mean
     bias: list[float] = []  # with none, the mean is all
+    in_logs: bool = False  # whether the members predict log(1 + target), from version 5 on
 
 
 class Schema(BaseModel):
@@ -74,6 +76,15 @@ class Schema(BaseModel):
     profile: dict[str, ColumnProfile] = {}  # by column; older bundles have none
     folds: list[int] = []  # whose models predict; in version 1, all
     blend: Blend | None = None  # in version 1, the mean by the members' weights
+
+    @property
+    def learns_logs(self) -> bool:
+        """Whether the trend, the members and their blend are all of log(1 + target)."""
+        return self.metric == "rmsle"
+
+    def transform_targets(self, targets: np.ndarray) -> np.ndarray:
+        """Put targets on the scale that the models learn. `apply_blend` undoes it."""
+        return np.log1p(targets) if self.learns_logs else targets
 
     @model_validator(mode="before")
     @classmethod

@@ -210,8 +210,9 @@ def _trend_samples(
         features[some].dense("plain")[:, :MAX_TREND_INPUTS].astype(float) for some in (early, late)
     ]
     is_clock = np.array([follows_time(one, times[rows[early]]) for one in inputs[0].T])
+    targets = dataset.schema.transform_targets(dataset.target.values)
     train, later = (
-        TimedRows(times[some], matrix, dataset.target.values[some], dataset.weights[some], is_clock)
+        TimedRows(times[some], matrix, targets[some], dataset.weights[some], is_clock)
         for some, matrix in zip((rows[early], rows[late]), inputs, strict=True)
     )
     return train, later
