@@ -22,74 +22,54 @@ from trialyard.cli.options import (
 from trialyard.core.errors import InputError
 
 COMMAND_HELP = (
-    "After --, with a distribution in quotes for each value to tune: uniform(LOW,HIGH), "
-    "loguniform, int, logint or choice(A,B), with step= and start=, and after it a condition "
-    "such as `if optimizer=sgd`. {NAME} follows a tuned value. {trial_dir}, {seed} and "
-    "{config} are filled in."
+    "The command to run, after --. In place of each value to tune, write a distribution in quotes: "
+    "`uniform(LOW,HIGH)`, `loguniform(LOW,HIGH)`, `int(LOW,HIGH)`, `logint(LOW,HIGH)` or "
+    "`choice(A,B)`. `{trial_dir}` becomes the folder for the trial's files, `{seed}` its seed, "
+    "`{config}` its copy of --config, and `{NAME}` the value of the parameter NAME."
 )
-Names = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME", help="The score, as it is printed or logged. Repeat for several goals."
-    ),
-]
+GOAL_HELP = "A metric to {}, named as the script prints or logs it. Repeat for several goals."
+REQUIRE_HELP = "A limit that the best trial must meet, such as 'latency_ms <= 5'. Repeatable."
+TRIALS_HELP = "The number of trials. Default: 30, or no limit with --budget."
+SEED_HELP = "Seeds the tuner. A trial's `{seed}` is this, or 0, plus the trial's number."
+CONFIG_HELP = "The script's YAML, JSON or TOML settings. Each trial gets a copy, changed by --set."
+SET_HELP = "Tune a key of --config, as in 'optim.lr=uniform(0,1)', or fix its value. Repeatable."
+PATTERN_HELP = "Take the score from the first group of this pattern, or metrics from named groups."
+METRICS_HELP = "Read metrics from this CSV or JSON Lines file of the script's. It may have a `*`."
+SCORE_HELP = "Which of a trial's scores counts: the last, the best, or the mean of the last K."
+PROGRESS_HELP = "The metric that tells how much of a trial is done, from 0 to 1."
+GRACE_HELP = "Stop no trial early before this share of its length, such as 0.2."
+Texts = list[str] | None
 
 
 def sweep(
     command: Annotated[list[str] | None, typer.Argument(help=COMMAND_HELP)] = None,
-    maximize: Names = None,
-    minimize: Names = None,
-    require: Annotated[
-        list[str] | None,
-        typer.Option(metavar="LIMIT", help="Such as 'latency_ms <= 5'. Repeatable."),
-    ] = None,
-    trials: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Default: 30, unless there is a budget.")
-    ] = None,
+    maximize: Annotated[Texts, typer.Option(metavar="NAME", help=GOAL_HELP.format("raise"))] = None,
+    minimize: Annotated[Texts, typer.Option(metavar="NAME", help=GOAL_HELP.format("lower"))] = None,
+    require: Annotated[Texts, typer.Option(metavar="LIMIT", help=REQUIRE_HELP)] = None,
+    trials: Annotated[int | None, typer.Option(min=1, metavar="N", help=TRIALS_HELP)] = None,
     budget: Budget = None,
     jobs: Jobs = None,
     name: Annotated[
-        str | None, typer.Option(help="Of the experiment. Default: the script's.")
+        str | None,
+        typer.Option(metavar="TEXT", help="The experiment's name. Default: the script's."),
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(min=0, max=2**31 - 1, metavar="N", help="Of the tuner and {seed}.")
+        int | None, typer.Option(min=0, max=2**31 - 1, metavar="N", help=SEED_HELP)
     ] = None,
-    config: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="The script's YAML, JSON or TOML settings, for --set."),
-    ] = None,
+    config: Annotated[str | None, typer.Option(metavar="FILE", help=CONFIG_HELP)] = None,
     assignments: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=DISTRIBUTION",
-            help="Tunes a key of --config, such as optim.lr. Repeatable.",
-        ),
+        Texts, typer.Option("--set", metavar="KEY=DISTRIBUTION", help=SET_HELP)
     ] = None,
-    pattern: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="Finds the score, in its first group.")
-    ] = None,
-    metrics_file: Annotated[
-        str | None,
-        typer.Option(metavar="PATH", help="A CSV or JSON Lines file of metrics that it writes."),
-    ] = None,
-    score: Annotated[
-        str,
-        typer.Option(metavar="last|best|mean:K", help="The value of a trial's curve that counts."),
-    ] = "last",
-    progress: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="A printed share of the training, from 0 to 1."),
-    ] = None,
-    grace: Annotated[
-        float | None,
-        typer.Option(metavar="SHARE", help="Of its length, before which no trial is stopped."),
-    ] = None,
+    pattern: Annotated[str | None, typer.Option(metavar="REGEX", help=PATTERN_HELP)] = None,
+    metrics_file: Annotated[str | None, typer.Option(metavar="PATH", help=METRICS_HELP)] = None,
+    score: Annotated[str, typer.Option(metavar="last|best|mean:K", help=SCORE_HELP)] = "last",
+    progress: Annotated[str | None, typer.Option(metavar="NAME", help=PROGRESS_HELP)] = None,
+    grace: Annotated[float | None, typer.Option(metavar="SHARE", help=GRACE_HELP)] = None,
     no_early_stopping: Annotated[
         bool, typer.Option("--no-early-stopping", help="Run every trial to its end.")
     ] = False,
     timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Stops a trial that runs longer.")
+        str | None, typer.Option(metavar="TIME", help="Stop a trial that runs longer than this.")
     ] = None,
     port: Port = None,
     slurm: Slurm = None,
@@ -136,7 +116,7 @@ def run(
     gpus: Gpus = None,
     detach: Detach = False,
 ) -> None:
-    """Run a search in the foreground, and print its best trial."""
+    """Run an NNI config in the foreground, and print its best trial."""
     from trialyard.engine.config.cluster import chosen_place
     from trialyard.engine.runner.detached import detachable
     from trialyard.engine.runner.search import run_search
@@ -174,14 +154,16 @@ def run_and_summarize(search: Callable[[], Any]) -> None:
 def resume(
     exp: ExperimentArgument = None,
     more: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Trials beyond those that it has.")
+        int | None, typer.Option(min=1, metavar="N", help="Allow this many more trials.")
     ] = None,
-    budget: Budget = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Allow this much more time, such as 10m.")
+    ] = None,
     jobs: Jobs = None,
     port: Port = None,
     detach: Detach = False,
 ) -> None:
-    """Go on with a search, in the foreground."""
+    """Go on with a search that has stopped or ended."""
     import time
 
     from trialyard.core.text import parse_duration
@@ -206,8 +188,8 @@ def resume(
 
 def rerun(
     exp: ExperimentArgument = None,
-    top: Annotated[int, typer.Option(min=1, metavar="K", help="How many of the best trials.")] = 3,
-    seeds: Annotated[int, typer.Option(min=2, metavar="N", help="Runs of each.")] = 5,
+    top: Annotated[int, typer.Option(min=1, metavar="K", help="Rerun the best K trials.")] = 3,
+    seeds: Annotated[int, typer.Option(min=2, metavar="N", help="Run each on N new seeds.")] = 5,
     jobs: Jobs = None,
     port: Port = None,
 ) -> None:
@@ -249,8 +231,8 @@ def attach(exp: ExperimentArgument = None) -> None:
 FOLDERS = ("trials", "evaluators", "search_spaces", "experiments")
 
 
-def init(directory: Annotated[Path, typer.Argument(help="Made if it is missing.")]) -> None:
-    """Write the workspace: trials, evaluators, search spaces and experiments."""
+def init(directory: Annotated[Path, typer.Argument(help="The folder to write to.")]) -> None:
+    """Copy the shipped scripts, search spaces and configs into a folder, to edit."""
     package = Path(__file__).parents[1]
     # A wheel carries the folders; an editable install finds them in the checkout.
     source = package / "workspace" if (package / "workspace").is_dir() else package.parents[1]
