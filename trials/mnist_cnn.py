@@ -1,4 +1,4 @@
-"""A two-layer CNN on MNIST that writes to TensorBoard.
+"""A two-layer CNN on MNIST that writes its graph, steps and weights to TensorBoard.
 
 python trials/mnist_cnn.py && tensorboard --logdir runs
 """

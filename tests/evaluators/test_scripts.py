@@ -6,6 +6,7 @@ import runpy
 import sys
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from harness import ROOT, choice, free_port
 from models.bundles.checks import check_export, check_export_from_checkpoint, check_scores
@@ -29,6 +30,20 @@ def test_classification_reaches_its_threshold(script, reports, tmp_path):
     assert result["test_accuracy"] > 0.7
     assert (len(reports.curve), reports.finals) == (2, [result])
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "dataset", "metric"),
+    [("diabetes.py", "diabetes", "mse"), ("functional.py", "digits", "val_accuracy")],
+)
+def test_a_trial_writes_its_curve_to_tensorboard(
+    script, reports, tmp_path, monkeypatch, name, dataset, metric
+):
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(tmp_path))
+    script(name, "--dataset", dataset, "--epochs", 2)
+    points = EventAccumulator(str(tmp_path / "tensorboard/curves")).Reload().Scalars(metric)
+    assert [point.step for point in points] == [1, 2]
+    assert [point.value for point in points] == pytest.approx([x[metric] for x in reports.curve])
 
 
 def test_diabetes_reaches_its_threshold(script):

@@ -65,3 +65,14 @@ def test_a_resumed_run_shows_each_step_once(train, tmp_path):
     assert [scalar.step for scalar in read(tmp_path / "events").Scalars("step/loss")] == list(
         range(1, 39)
     )
+
+
+def test_a_trial_writes_its_curves_unasked_and_goes_on_after_a_resume(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("NNI_OUTPUT_DIR", str(tmp_path))
+    train(checkpoints=tmp_path / "checkpoints", epochs=2)
+    _, history = train(checkpoints=tmp_path / "checkpoints", epochs=3)
+    events = read(tmp_path / "tensorboard/curves")
+    assert set(events.Tags()["scalars"]) == history[0].keys() - {"default"}
+    points = events.Scalars("val_loss")
+    assert [point.step for point in points] == [1, 2, 3]
+    assert [point.value for point in points] == pytest.approx([one["val_loss"] for one in history])

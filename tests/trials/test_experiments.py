@@ -113,4 +113,5 @@ def test_a_search_space_fits_its_script(lab, name):
     [trial] = experiment.wait()
     assert trial.status == "SUCCEEDED"
     assert trial.final["default"] == trial.curve[0]["default"]
+    assert (trial.folder / "tensorboard/curves/events.out.tfevents").stat().st_size
     check_export(experiment.folder, lab.folder / "bundle", "digits", size=16)

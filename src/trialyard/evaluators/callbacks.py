@@ -39,6 +39,7 @@ from trialyard.training.checkpoints import (
     say_resuming,
     write_checkpoint,
 )
+from trialyard.training.curves import add_to_curves
 from trialyard.training.device import random_state, say_device, set_random_state
 from trialyard.training.fitting import say_epoch
 
@@ -91,6 +92,7 @@ class Progress(KeepsBest):
         self.consider(trainer, numbers_logged(trainer), result)
         if trainer.is_global_zero and result:
             self.curve.append((trainer.global_step, result))
+            add_to_curves(len(self.curve), result)
             set_progress(share_done(trainer))
             nni.report_intermediate_result(result)
             self._say(trainer, result)

@@ -139,8 +139,9 @@ class Supervised(Lightning):
     def evaluate(self, model: Any) -> dict[str, float]:
         """Train a model, and report and return its scores.
 
-        Each validation is an intermediate result. In a search, the model is saved for
-        `trialyard export`. The evaluator can be used again for another model.
+        Each validation is an intermediate result. In a search, it is also written to TensorBoard,
+        and the model is saved for `trialyard export`. The evaluator can be used again for another
+        model.
 
         Parameters
         ----------

@@ -16,6 +16,7 @@ from trialyard.models.bundles.networks.metadata import ModelInfo, attach_info
 from trialyard.models.bundles.networks.saving import autosave
 from trialyard.models.bundles.networks.scoring import epoch_scores, top_k
 from trialyard.training.checkpoints import Checkpoints, say_resuming
+from trialyard.training.curves import add_to_curves
 from trialyard.training.device import say_device
 from trialyard.training.run import Run, StepCallback
 from trialyard.training.settings import Settings
@@ -92,7 +93,8 @@ def fit(
     checkpoints : str or Path, optional
         A folder that keeps the latest epoch's checkpoint.
     tensorboard : str or Path, optional
-        A folder for TensorBoard's event files.
+        A folder for TensorBoard's full record: the graph, each step's loss, the weights and an
+        embedding. Without it, a trial of a search writes only each epoch's metrics to TensorBoard.
 
     Yields
     ------
@@ -154,6 +156,8 @@ def fit(
                 say_epoch(len(run.history), settings.epochs, metrics, time.perf_counter() - started)
             if logger:
                 logger.add_epoch()
+            else:
+                add_to_curves(len(run.history), metrics)
             if store and not run.diverged:
                 if run.cut_short:
                     say("max_steps ended this epoch early, so it has no checkpoint")
