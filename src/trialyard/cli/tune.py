@@ -15,6 +15,7 @@ from trialyard.cli.options import (
     Gpus,
     HeaderRow,
     Missing,
+    Port,
     Ray,
     Separator,
     Sheet,
@@ -29,39 +30,43 @@ METRIC_HELP = (
     "classes; rmse (default), mae or r2 for numbers. "
     "Classes of images take accuracy, balanced-accuracy, f1 or log-loss."
 )
-TARGET_HELP = "The column to predict. By default the last one."
+TARGET_HELP = "The column to predict. Default: the last one."
 IMAGE_HELP = "A table's column of image files to learn from, absolute or relative to the table."
-TASK_HELP = "classification or regression. By default judged from the target."
-TYPES_HELP = "COL=number, category, date or text. Also keeps an id-like column. Repeatable."
-TEST_SHARE_HELP = "The share of rows kept for a test score. By default 0.1 from 5,000 rows on."
-TEST_HELP = "A table with the same columns, for the test score. It steers nothing."
-GROUP_HELP = "A column, such as a customer's id, whose rows no split divides. Scores new groups."
-TIME_HELP = "A column of dates or numbers, or several as in year,month,day. Scores later rows."
+TASK_HELP = "classification or regression. Default: judged from the target's values."
+TYPES_HELP = "Read a column as a number, category, date or text, even one like an id. Repeatable."
+TEST_SHARE_HELP = "The share of rows to hold out for a test score. Default: 0.1 from 5,000 rows on."
+TEST_HELP = "A table with the same columns that gives the test score. No model trains on it."
+GROUP_HELP = "Keep rows with the same value here, such as a customer's id, in the same split."
+TIME_HELP = "Validate and test on later rows by this column, or by several, as in year,month,day."
 SPLIT_HELP = (
     "auto splits by the groups and the time that a table turns out to have. Give random if new "
     "rows will come from the same groups and period."
 )
 WEIGHT_HELP = "A column that says how much each row counts, in training and in scores."
-MERGE_HELP = "Whether labels that differ by case are one class. By default only rare slips are."
+MERGE_HELP = (
+    "Whether labels that differ only by case are one class. Default: if one is a rare slip."
+)
 NOT_MISSING_HELP = "A text, such as NA, that is a real value here. Repeatable."
+OUTPUT_HELP = "The folder for the model, its report and its config. It must be new or empty."
+BUDGET_HELP = "The time for the whole command, such as 90s or 1h30m, and at least 10s."
+FORCE_HELP = "Write into a folder that is not empty. Only an earlier model's files are replaced."
 Texts = list[str] | None
 
 
 def tune(
     data: Annotated[str, typer.Argument(help=DATA_HELP)],
     *,
-    output: Annotated[
-        Path, typer.Option("-o", "--output", help="For the model, its report and its config.")
-    ],
-    budget: Annotated[str, typer.Option(help="Wall time of the whole command.")] = "2m",
-    target: Annotated[str | None, typer.Option(help=TARGET_HELP)] = None,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help=OUTPUT_HELP)],
+    budget: Annotated[str, typer.Option(metavar="TIME", help=BUDGET_HELP)] = "2m",
+    target: Annotated[str | None, typer.Option(metavar="COL", help=TARGET_HELP)] = None,
     task: Annotated[str | None, typer.Option(help=TASK_HELP)] = None,
     metric: Annotated[str | None, typer.Option(help=METRIC_HELP)] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Of all random choices.")] = 0,
-    port: Annotated[int | None, typer.Option(help="Of NNI's web UI. Default: a free one.")] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Write into a folder that is not empty.")
-    ] = False,
+    seed: Annotated[
+        int,
+        typer.Option(min=0, max=2**31 - 1, metavar="N", help="Seeds the splits and the search."),
+    ] = 0,
+    port: Port = None,
+    force: Annotated[bool, typer.Option("--force", help=FORCE_HELP)] = False,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the folder's unfinished search, if any.")
     ] = False,
@@ -70,16 +75,20 @@ def tune(
     pretrained: Annotated[
         str | None, typer.Option(help="Start from a network of timm's, such as resnet18.a1_in1k.")
     ] = None,
-    size: Annotated[int | None, typer.Option(help="Fit images to this side, in pixels.")] = None,
+    size: Annotated[
+        int | None, typer.Option(metavar="N", help="Scale and crop images to N by N pixels.")
+    ] = None,
     device: Annotated[
         str | None, typer.Option(help="For images: auto, cpu, cuda, cuda:N or mps.")
     ] = None,
     ray: Ray = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
-    drop: Annotated[Texts, typer.Option(help="A column to leave out. Repeatable.")] = None,
-    types: Annotated[Texts, typer.Option("--type", help=TYPES_HELP)] = None,
-    test_share: Annotated[float | None, typer.Option(help=TEST_SHARE_HELP)] = None,
+    drop: Annotated[
+        Texts, typer.Option(metavar="COL", help="A column to leave out. Repeatable.")
+    ] = None,
+    types: Annotated[Texts, typer.Option("--type", metavar="COL=KIND", help=TYPES_HELP)] = None,
+    test_share: Annotated[float | None, typer.Option(metavar="SHARE", help=TEST_SHARE_HELP)] = None,
     test: Annotated[str | None, typer.Option(metavar="FILE", help=TEST_HELP)] = None,
     group: Annotated[str | None, typer.Option(metavar="COL", help=GROUP_HELP)] = None,
     time: Annotated[str | None, typer.Option(metavar="COL", help=TIME_HELP)] = None,
@@ -95,7 +104,7 @@ def tune(
     sheet: Sheet = None,
     header_row: HeaderRow = None,
     missing: Missing = None,
-    not_missing: Annotated[Texts, typer.Option(help=NOT_MISSING_HELP)] = None,
+    not_missing: Annotated[Texts, typer.Option(metavar="TEXT", help=NOT_MISSING_HELP)] = None,
 ) -> None:
     """Search for a model of your data within a budget, and export the best."""
     started = now()  # the imports count against the budget
