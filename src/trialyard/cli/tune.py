@@ -27,8 +27,13 @@ DATA_HELP = (
 )
 METRIC_HELP = (
     "accuracy (default), balanced-accuracy, f1, mcc, roc-auc, average-precision or log-loss for "
-    "classes; rmse (default), mae or r2 for numbers. "
-    "Classes of images take accuracy, balanced-accuracy, f1 or log-loss."
+    "classes; rmse (default), mae, r2, rmsle or mape for a table's numbers. "
+    "Images take accuracy, balanced-accuracy, f1, log-loss, rmse, mae or r2."
+)
+COST_HELP = (
+    "The price of a mistake in a table's classes: ACTUAL=PRICE for missing that class, or "
+    "ACTUAL:PREDICTED=PRICE. Other mistakes cost 1. The model then predicts the class with the "
+    "lowest expected cost, which is also the default metric. Repeatable."
 )
 TARGET_HELP = "The column to predict. Default: the last one."
 IMAGE_HELP = "A table's column of image files to learn from, absolute or relative to the table."
@@ -61,6 +66,8 @@ def tune(
     target: Annotated[str | None, typer.Option(metavar="COL", help=TARGET_HELP)] = None,
     task: Annotated[str | None, typer.Option(help=TASK_HELP)] = None,
     metric: Annotated[str | None, typer.Option(help=METRIC_HELP)] = None,
+    cost: Annotated[Texts, typer.Option(metavar="CLASS=PRICE", help=COST_HELP)] = None,
+    scorer: Annotated[str | None, typer.Option(hidden=True)] = None,  # from an estimator
     seed: Annotated[
         int,
         typer.Option(min=0, max=2**31 - 1, metavar="N", help="Seeds the splits and the search."),
@@ -133,6 +140,8 @@ def tune(
         test=test,
         merge_labels=merge_labels,
         split=split,
+        cost=tuple(cost or ()),
+        scorer=scorer,
     )
 
     with detachable(detach):  # which forks, and so comes before libraries start their threads

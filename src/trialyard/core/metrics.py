@@ -5,7 +5,7 @@ class probabilities, or one number. Only NumPy is imported, so that no trial sta
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,9 @@ from trialyard.core.objective import Direction
 OF_DECISIONS = ("accuracy", "balanced-accuracy", "f1", "mcc")
 FOR_CLASSES = (*OF_DECISIONS, "roc-auc", "average-precision", "log-loss")
 FOR_NUMBERS = ("rmse", "mae", "r2")
+# These suit only some targets, or need more than the target, so they are computed on request.
+RELATIVE = ("rmsle", "mape")
+COST, SCORER = "cost", "scorer"
 
 MEANINGS = {
     "accuracy": "The share of predictions that are right.",
@@ -33,11 +36,17 @@ MEANINGS = {
     "mae": "The mean size of an error, in the target's unit.",
     "r2": "The share of the target's variance that is explained; 0 is as good as its mean, and 1 "
     "is perfect.",
+    "rmsle": "The root of the mean squared error of log(1 + value), so an error counts by its "
+    "ratio to the value; 0 is perfect.",
+    "mape": "The mean size of an error as a share of the actual value; 0.1 is 10%.",
+    COST: "The expected cost of a prediction, at the prices that the mistakes were given.",
+    SCORER: "The scikit-learn scorer that the model was tuned for; higher is better.",
 }
 
-_LOWER_IS_BETTER = ("log-loss", "mse", "rmse", "mae")
+_LOWER_IS_BETTER = ("log-loss", "mse", "rmse", "mae", *RELATIVE, COST)
 _ALIASES = {"auc": "roc-auc", "pr-auc": "average-precision", "f1-macro": "f1", "macro-f1": "f1"}
-_BOUNDS = {"mcc": (-1, 1), "r2": (-np.inf, 1)} | dict.fromkeys(_LOWER_IS_BETTER, (0, np.inf))
+_BOUNDS = {"mcc": (-1, 1), "r2": (-np.inf, 1), SCORER: (-np.inf, np.inf)}
+_BOUNDS |= dict.fromkeys(_LOWER_IS_BETTER, (0, np.inf))
 _BLOCKS = 20  # of the jackknife
 _SHUFFLES = 4  # of the rows among the periods
 # `scipy.stats.t.ppf(0.975, degrees)` from 1 degree of freedom up to the jackknife's 19. A network's
@@ -51,6 +60,7 @@ _STUDENTS_T = (
 
 Array = Any  # NumPy's or torch's. Tensors give a tensor on their device, so nothing waits for it.
 Weights = np.ndarray | None  # of the rows
+Costs = Sequence[Sequence[float]]  # a row for each true class, and a column for each predicted one
 
 
 def direction_of(metric: str) -> Direction:
@@ -60,18 +70,18 @@ def direction_of(metric: str) -> Direction:
 
 def known_metric(typed: str | None) -> str | None:
     """Return the standard name of the metric that a user typed, or raise InputError."""
-    name = one_of("--metric", typed, (*FOR_CLASSES, *FOR_NUMBERS, *_ALIASES))
+    name = one_of("--metric", typed, (*FOR_CLASSES, COST, *FOR_NUMBERS, *RELATIVE, *_ALIASES))
     return _ALIASES.get(name or "", name)
 
 
 def task_of(metric: str | None) -> str | None:
     """Return whether the metric is for a classification or a regression."""
-    return metric and ("classification" if metric in FOR_CLASSES else "regression")
+    return metric and ("classification" if metric in (*FOR_CLASSES, COST) else "regression")
 
 
 def metric_for(task: str, metric: str | None) -> str:
     """Return the metric, or the task's default. Raise InputError if it does not fit the task."""
-    fitting = FOR_CLASSES if task == "classification" else FOR_NUMBERS
+    fitting = (*FOR_CLASSES, COST) if task == "classification" else (*FOR_NUMBERS, *RELATIVE)
     if metric and metric not in fitting:
         raise InputError(f"--metric {metric} does not fit a {task}; use {', '.join(fitting)}")
     return metric or fitting[0]
@@ -153,23 +163,26 @@ def score(
     positive: int | None,
     weights: Weights = None,
     y_pred: np.ndarray | None = None,
+    costs: Costs = (),
 ) -> float:
-    """Compute one of FOR_CLASSES or FOR_NUMBERS, or NaN if the model diverged.
+    """Compute a metric, or NaN if the model diverged or the true values leave it undefined.
 
     Of two classes, `positive` is the one to find. With None, or with more classes, all count
-    equally. By default `y_pred` is the likeliest class.
+    equally. By default `y_pred` is the likeliest class, or with `costs` the cheapest.
     """
     weights = np.ones(len(y_true)) if weights is None else weights
     if not np.isfinite(y_score).all() or not weights.any():
         return np.nan
-    if metric in FOR_NUMBERS:
+    if metric in (*FOR_NUMBERS, *RELATIVE):
         return _regression_score(metric, y_true, y_score[:, 0], weights)
     if metric == "log-loss":
         return log_loss(y_true, np.log(y_score.clip(1e-15)), weights)
     present = np.flatnonzero(np.bincount(y_true, weights))
     sought = [positive] if y_score.shape[1] == 2 and positive is not None else present
-    if metric in OF_DECISIONS:
-        y_pred = y_score.argmax(1) if y_pred is None else y_pred
+    if metric in (*OF_DECISIONS, COST):
+        y_pred = decide(y_score, costs=costs) if y_pred is None else y_pred
+        if metric == COST:
+            return float(np.average(np.asarray(costs)[y_true, y_pred], 0, weights))
         return score_from_confusion(metric, confusion(y_true, y_pred, weights), sought)
     if len(present) < 2:
         return np.nan
@@ -192,22 +205,34 @@ def constant_score(
     positive: int | None,
     weights: Weights = None,
     learnt_from: np.ndarray | None = None,
+    costs: Costs = (),
 ) -> float:
-    """Score one guess for all rows: each class's share, the mean, or for mae the median.
-
-    The guess is made from the values in `learnt_from`, by default those that are scored.
-    """
+    """Score the best constant guess, made from `learnt_from` or else from the scored values."""
     known, counts = (y_true, weights) if learnt_from is None else (learnt_from, None)
-    if classes:
-        guess = (totals := np.bincount(known, counts, classes)) / totals.sum()
-    elif metric == "mae":
-        order = np.argsort(known)
-        mass = np.cumsum(np.ones(len(known)) if counts is None else counts[order])
-        guess = known[order[np.searchsorted(mass, mass[-1] / 2)]]
-    else:
-        guess = np.average(known, 0, counts)
+    guess = constant_guess(metric, known, classes, counts)
     y_score = np.broadcast_to(guess, (len(y_true), classes or 1))
-    return score(metric, y_true, y_score, positive, weights)
+    return score(metric, y_true, y_score, positive, weights, costs=costs)
+
+
+def constant_guess(metric: str, y_true: np.ndarray, classes: int, weights: Weights) -> np.ndarray:
+    """Return the one row of `y_score` that serves a metric best, such as the median for mae."""
+    weights = np.ones(len(y_true)) if weights is None else weights
+    if classes:
+        return np.bincount(y_true, weights, classes) / weights.sum()
+    if metric == "rmsle":
+        return np.expm1([np.average(np.log1p(y_true.clip(0)), 0, weights)])
+    if metric in ("mae", "mape"):
+        order = np.argsort(y_true)
+        mass = np.cumsum(error_weights(metric, y_true, weights)[order])
+        return y_true[order[[np.searchsorted(mass, mass[-1] / 2)]]]
+    return np.array([np.average(y_true, 0, weights)])
+
+
+def error_weights(metric: str, y_true: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return what each row's error counts in a fit: mape is mae, weighted by 1 / |y_true|."""
+    if metric != "mape" or not y_true.all():
+        return weights
+    return (relative := weights / abs(y_true)) / relative.mean()
 
 
 def _ranking_score(
@@ -227,6 +252,12 @@ def _regression_score(
 ) -> float:
     if metric == "mae":
         return float(np.average(abs(y_pred - y_true), 0, weights))
+    if metric == "mape":
+        return float(np.average(abs(y_pred / y_true - 1), 0, weights)) if y_true.all() else np.nan
+    if metric == "rmsle":
+        if y_true.min() < 0:
+            return np.nan
+        return _regression_score("rmse", np.log1p(y_true), np.log1p(y_pred.clip(0)), weights)
     squared = float(np.average((y_pred - y_true) ** 2, 0, weights))
     if metric == "rmse":
         return squared**0.5
@@ -254,7 +285,7 @@ def interval(
     if not np.isfinite(partial_scores).all():
         return None
     margin = _students_t(count - 1) * np.sqrt((count - 1) * partial_scores.var())
-    if metric not in FOR_NUMBERS:  # the rule of three: though no row was wrong, 3 in n may be
+    if metric in FOR_CLASSES:  # the rule of three: though no row was wrong, 3 in n may be
         cost = np.log(len(clusters)) if metric == "log-loss" else 1
         margin = max(margin, 3 * cost / len(clusters))
     margin, (low, high) = math.hypot(margin, spread), _BOUNDS.get(metric, (0, 1))
@@ -300,13 +331,20 @@ def _mean(values: Iterable[float]) -> float:
 
 
 def decide(
-    y_score: np.ndarray, class_weights: list[float], positive: int | None, threshold: float | None
+    y_score: np.ndarray,
+    class_weights: Sequence[float] = (),
+    positive: int | None = None,
+    threshold: float | None = None,
+    costs: Costs = (),
 ) -> np.ndarray:
     """Return the predicted class number for each row of probabilities.
 
     Of two classes, `positive` is predicted from a probability of `threshold` on. Without one,
-    the largest probability wins, times its class's weight if there are any.
+    the class with the lowest expected cost wins, or without `costs` that with the largest
+    probability, times its weight if there are any.
     """
     if threshold is not None and positive is not None:
         return np.where(y_score[:, positive] >= threshold, positive, 1 - positive)
+    if costs:
+        return (y_score @ np.asarray(costs)).argmin(1)
     return (y_score * class_weights if class_weights else y_score).argmax(1)

@@ -32,7 +32,7 @@ class RecordedScores:
 
     def scores(self, metric: str) -> dict[str, float]:
         """Return the recorded score of each comparable split."""
-        if self.threshold is not None and metric in metrics.OF_DECISIONS:
+        if self.threshold is not None and metric in (*metrics.OF_DECISIONS, metrics.COST):
             return {}
         found = {split: self._score(split, metric) for split in self.splits}
         return {split: value for split, value in found.items() if value is not None}
@@ -155,6 +155,8 @@ class _Problem:
     classes: list[str]
     positive: int | None
     metric: str
+    costs: metrics.Costs
+    scorer: None = None  # a bundle holds no code
 
 
 def evaluate_model(
@@ -163,9 +165,13 @@ def evaluate_model(
     manifest, decision = Manifest.model_validate(model.manifest), model.decision(threshold)
     with collected_notes() as notes:
         data, classes = _labelled(model, source, columns), model.classes
-    metric = metrics.metric_for(manifest.task, manifest.tuned_metric)
+    metric = metrics.metric_for(
+        manifest.task, None if manifest.tuned_metric == metrics.SCORER else manifest.tuned_metric
+    )
     is_macro = manifest.kind == "network" and metric == "f1"  # as its search scored it
-    problem = _Problem([*map(str, classes)], None if is_macro else decision.positive_index, metric)
+    problem = _Problem(
+        [*map(str, classes)], None if is_macro else decision.positive_index, metric, decision.costs
+    )
     y_pred = decision(data.outputs) if classes else None
     scored = Predictions(problem, data.truth, data.outputs, y_pred)
     splits, unlike = comparable_splits(manifest, data)
@@ -211,7 +217,7 @@ def _scores(scored: Predictions, recorded: RecordedScores) -> dict[str, Score]:
     intervals, scores = scored.intervals(), {}
     for name, value in scored.scores().items():
         guess = metrics.constant_score(
-            name, y_true, len(problem.classes), problem.positive, weights
+            name, y_true, len(problem.classes), problem.positive, weights, costs=problem.costs
         )
         interval = intervals.get(name)
         is_worse = recorded.is_worse(name, interval)

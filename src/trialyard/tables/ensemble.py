@@ -42,20 +42,23 @@ def fit_ensemble(
     most = max(MAX_CELLS // max(outputs.shape[2], 4), 2000)
     rows = np.random.default_rng(plan.seed).permutation(len(truth.y_true))[:most]
     y_true, weights, _ = truth.part(rows)
+    weights = metrics.error_weights(plan.metric, y_true, weights)
     y_true = plan.table.transform_targets(y_true)
     # An amount that is rescaled to suit some periods is wrong in the next.
     blend = fit_blend(
-        outputs[:, rows], y_true, weights, family_best, plan.metric == "mae", plan.has_final
+        outputs[:, rows], y_true, weights, family_best, plan.is_absolute, plan.has_final
     )
     blend.in_logs = plan.table.learns_logs
     members = np.flatnonzero(member_weights(blend) + blend.shares).tolist()
     blend.shares = [blend.shares[at] for at in members]
     blend.extras = [blend.extras[at] for at in members] if blend.extras else []
-    decision = Decision()
     if plan.classes:
-        result = apply_blend(blend, outputs[members])
-        decision = tune_decision(plan.metric, result, truth.y_true, truth.weights, plan.positive)
-    return Ensemble(members, blend, decision)
+        return Ensemble(
+            members, blend, tune_decision(plan, truth, apply_blend(blend, outputs[members]))
+        )
+    if plan.metric in ("mape", metrics.SCORER):
+        blend = shifted_for_metric(plan, truth, blend, outputs[members])
+    return Ensemble(members, blend, Decision())
 
 
 def calibrate_single(table: "PreparedTable", outputs: np.ndarray) -> tuple[Ensemble, Predictions]:
@@ -221,22 +224,28 @@ THRESHOLDS = 60
 POWERS = (0, 0.2, 0.4, 0.6, 0.8, 1)  # of each class's share, which its probability is divided by
 
 
-def tune_decision(
-    metric: str, outputs: np.ndarray, y_true: np.ndarray, weights: np.ndarray, positive: int
-) -> Decision:
+def tune_decision(plan: Plan, truth: GroundTruth, outputs: np.ndarray) -> Decision:
     """Choose the threshold or the class weights that serve a metric best.
 
     Each row counts half as its label and half as its probabilities, which are less noisy.
     """
-    classes = outputs.shape[1]
+    metric, positive, classes = plan.metric, plan.positive, outputs.shape[1]
+    y_true, weights, _ = truth
+    if costs := plan.costs:  # the probabilities are calibrated, so Bayes' rule needs no tuning
+        if classes > 2:
+            return Decision(costs=costs)
+        miss, false_alarm = costs[positive][1 - positive], costs[1 - positive][positive]
+        return Decision([], positive, false_alarm / (false_alarm + miss), costs)
     plain = Decision(positive=positive, threshold=0.5) if classes == 2 else Decision()
-    if metric not in ("balanced-accuracy", "f1", "mcc"):
+    if metric not in ("balanced-accuracy", "f1", "mcc", metrics.SCORER):
         return plain  # the likeliest class is the best choice for accuracy
     soft_truth = (outputs + metrics.as_outputs(y_true, classes)) * weights[:, None] / 2
     positives = [positive] if classes == 2 else np.unique(y_true)
 
     def score(decision: Decision) -> float:
         y_pred = decision(outputs)
+        if metric == metrics.SCORER:
+            return np.nan_to_num(Predictions(plan, truth, outputs, y_pred).score(), nan=-np.inf)
         counts = np.array([np.bincount(y_pred, column, classes) for column in soft_truth.T])
         return metrics.score_from_confusion(metric, counts, positives)
 
@@ -250,3 +259,30 @@ def tune_decision(
         ordered = sorted(thresholds, key=lambda one: abs(one - 0.5))
         others = [Decision(positive=positive, threshold=float(f"{one:.3g}")) for one in ordered]
     return max([plain, *others], key=score)
+
+
+SHIFTS = np.r_[0.01, 0.025, np.arange(1, 20) / 20, 0.975, 0.99]  # quantiles of the errors
+
+
+def shifted_for_metric(plan: Plan, truth: GroundTruth, blend: Blend, outputs: np.ndarray) -> Blend:
+    """Add to the predictions, or multiply them, as serves a metric best.
+
+    The members learn the middle of the target, and a metric may prefer too little to too much.
+    """
+    y_pred = apply_blend(blend, outputs)[:, 0]
+    changes = [(1.0, 0.0), *((1.0, one) for one in np.quantile(truth.y_true - y_pred, SHIFTS))]
+    if (usable := y_pred > 0).any():
+        ratios = np.quantile(truth.y_true[usable] / y_pred[usable], SHIFTS)
+        changes += [(one, 0.0) for one in ratios if one > 0]
+
+    def losses(change: tuple[float, float]) -> tuple[float, ...]:
+        changed = change[0] * y_pred[:, None] + change[1]
+        return plan.objective.losses(Predictions(plan, truth, changed).score())
+
+    factor, shift = map(float, min(changes, key=losses))
+    return Blend(
+        shares=blend.shares,
+        scale=factor * blend.scale,
+        extras=[factor * one for one in blend.extras or [0] * len(blend.shares)],
+        bias=[factor * sum(blend.bias) + shift],
+    )

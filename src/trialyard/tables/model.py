@@ -151,7 +151,9 @@ class TableModel(Model):
         self.batch_cells = BATCH_CELLS
         self._predictor = Predictor(folder, manifest)
         self.schema = schema = self._predictor.schema
-        self._decision = Decision(schema.class_weights, schema.positive, schema.threshold)
+        self._decision = Decision(
+            schema.class_weights, schema.positive, schema.threshold, schema.costs
+        )
 
     def read(self, inputs: Any) -> InputRows:
         return read_rows(inputs, self.schema, self.classes, self.dialect)

@@ -31,6 +31,8 @@ class Options:
     test: str | None = None  # a file
     merge_labels: bool | None = None  # those that differ by case; None merges only misspellings
     split: str | None = None  # "random" looks for no groups and no time
+    cost: tuple[str, ...] = ()  # each as ACTUAL=PRICE or ACTUAL:PREDICTED=PRICE
+    scorer: str | None = None  # a file with a pickled `Scorer`, in place of the metric
 
     def __post_init__(self) -> None:
         self.task = one_of("--task", self.task, TASKS)

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from trialyard.core.errors import InputError
 from trialyard.core.files import atomic_write
+from trialyard.core.metrics import error_weights
 from trialyard.tables.encoder import Encoder, Features
 from trialyard.tables.families.base import Family, FitJob, Fold, Rows
 from trialyard.tables.learners import BaggedModel, CategoryImputer
@@ -38,7 +39,8 @@ class PreparedTable:
         Their targets are transformed, and less any trend.
         """
         places = self._array("test" if split == "test" else f"fold{fold}-{split}")
-        targets, weights = self._array("targets")[places], self._array("weights")[places]
+        targets = self._array("targets")[places]
+        weights = error_weights(self.plan.metric, targets, self._array("weights")[places])
         targets = self.plan.table.transform_targets(targets)
         if not self.plan.encodes_by_fold:
             return Rows(self._shared[places], targets, weights)
@@ -51,6 +53,17 @@ class PreparedTable:
         outputs = bag.outputs(fold, self.rows(fold, split).features)
         return outputs + np.reshape(self._trend(fold, split), (-1, 1))
 
+    def features_as_exported(self, split: str, chosen: np.ndarray) -> Features:
+        """Return `chosen` rows of `truth(split)`, as the exported model's encoder gives them."""
+        rows = self._rows_of(split)[chosen]
+        if not self.plan.encodes_by_fold:
+            return self._shared[rows]
+        fold = self.plan.predicting_folds[-1]
+        encoded = np.r_[self._array(f"fold{fold}-train"), self._array("test")]
+        features = self._features(self.encoding(fold), self._encoder(fold).sizes)
+        order = np.argsort(encoded, kind="stable")
+        return features[order[np.searchsorted(encoded, rows, sorter=order)]]
+
     def frequencies(self, fold: int) -> list[int]:
         """Return `Encoder.frequencies` of the fold's encoder."""
         is_own = self.plan.encodes_by_fold
@@ -62,9 +75,8 @@ class PreparedTable:
 
     def truth(self, split: str) -> GroundTruth:
         """Return the ground truth of the test rows, or of each fold's validation rows in turn."""
-        names = [f"fold{fold}-validation" for fold in range(self.plan.folds)]
-        rows = np.concatenate([self._array(one) for one in ([split] if split == "test" else names)])
-        return GroundTruth(*map(self._array, ("targets", "weights", "clusters"))).part(rows)
+        arrays = map(self._array, ("targets", "weights", "clusters"))
+        return GroundTruth(*arrays).part(self._rows_of(split))
 
     def folds(self) -> list[Fold]:
         folds = range(self.plan.folds)
@@ -84,6 +96,10 @@ class PreparedTable:
     def examples(self) -> dict[str, Any] | None:
         path = self.folder / EXAMPLES
         return json.loads(path.read_bytes()) if path.exists() else None
+
+    def _rows_of(self, split: str) -> np.ndarray:
+        names = [f"fold{fold}-validation" for fold in range(self.plan.folds)]
+        return np.concatenate([self._array(one) for one in ([split] if split == "test" else names)])
 
     def _encoder(self, fold: int) -> Encoder:
         if fold not in self._encoders:
@@ -179,7 +195,7 @@ def cross_validate(family: Family, table: PreparedTable, seconds: float) -> Cros
 
         folds = [Fold(scaled(train), held and scaled(held)) for train, held in folds]
     seed = zlib.crc32(repr(family).encode(), plan.seed) % 2**30  # so that members differ more
-    job = FitJob(folds, len(plan.classes), plan.metric == "mae", seed, end)
+    job = FitJob(folds, len(plan.classes), plan.is_absolute, seed, end)
     imputers = [
         CategoryImputer.fit(
             train.features, job.target_matrix(train), train.weights, table.frequencies(at)

@@ -11,8 +11,8 @@ from trialyard.core.objective import Direction, Objective
 from trialyard.data.sheets.column import Column, Notation
 from trialyard.models.bundles.manifest import CONSTANT, Fingerprint
 
-VERSION = 4  # of the manifest's `table` and its files
-PLAN_VERSION = 3  # of a prepared table
+VERSION = 5  # of the manifest's `table` and its files
+PLAN_VERSION = 4  # of a prepared table
 PLAN = "plan.json"
 ENCODERS_1 = "encoders.skops"  # what a table of version 1 has in place of the encoder
 LOSS = "val_loss"  # in a trial's result
@@ -52,6 +52,16 @@ class Blend(BaseModel):
     in_logs: bool = False  # whether the members predict log(1 + target), from version 5 on
 
 
+class Coverage(BaseModel):
+    """How often prediction intervals held the true value."""
+
+    level: float  # the share that was asked for
+    share: float
+    width: float  # the median
+    fifths: list[float]  # the share in each fifth of the rows, from the lowest predictions up
+    widths: list[float]  # the median in each
+
+
 class Schema(BaseModel):
     """The `table` of a bundle's manifest."""
 
@@ -67,6 +77,8 @@ class Schema(BaseModel):
     class_weights: list[float] = []  # the class with the largest probability times this is chosen
     positive: int | None = None  # of two classes, the one that `threshold` is for
     threshold: float | None = None  # it is chosen from this probability on
+    costs: list[list[float]] = []  # a row for each actual class, and a column for each predicted
+    coverage: dict[str, Coverage] = {}  # by split, of a regression from version 5 on
     measured: str  # how the scores were
     group: str | None = None  # the columns that the split and the scores went by
     weight: str | None = None
@@ -130,6 +142,7 @@ class Plan(BaseModel):
     sizes: list[int] = []  # of the categories
     frequencies: list[int] = []  # for each, the number that tells how common it is, or -1
     has_words: bool = False
+    scorer: str | None = None  # the file of an estimator's own scorer, if that is the metric
     seed: int
     direction: Direction
     constant: dict[str, dict[str, float]] = {}  # a constant guess's scores, by split
@@ -141,6 +154,15 @@ class Plan(BaseModel):
     @property
     def metric(self) -> str:
         return self.table.metric
+
+    @property
+    def is_absolute(self) -> bool:
+        """Whether a regression's errors count as they are, and not squared."""
+        return self.metric in ("mae", "mape")
+
+    @property
+    def costs(self) -> list[list[float]]:
+        return self.table.costs
 
     @property
     def testing_folds(self) -> list[int]:

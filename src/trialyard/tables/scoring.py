@@ -9,6 +9,7 @@ import numpy as np
 
 from trialyard.core import metrics
 from trialyard.core.objective import SCORE
+from trialyard.tables.measures import load_scorer
 from trialyard.tables.schema import LOSS
 
 MAX_RANKED = 12  # classes; with more, an interval of a ranking metric takes seconds
@@ -36,6 +37,12 @@ class Problem(Protocol):
     @property
     def metric(self) -> str: ...
 
+    @property
+    def costs(self) -> metrics.Costs: ...
+
+    @property
+    def scorer(self) -> str | None: ...
+
 
 @dataclass
 class Predictions:
@@ -44,20 +51,34 @@ class Predictions:
     problem: Problem
     truth: GroundTruth
     outputs: np.ndarray
-    y_pred: np.ndarray | None = None  # by default the likeliest class
+    y_pred: np.ndarray | None = None  # by default the likeliest class, or the cheapest
 
     def score(self, metric: str = "", kept: np.ndarray | slice = slice(None)) -> float:
         y_true, weights, _ = self.truth.part(kept)
         y_pred = None if self.y_pred is None else self.y_pred[kept]
-        metric, positive = metric or self.problem.metric, self.problem.positive
-        return metrics.score(metric, y_true, self.outputs[kept], positive, weights, y_pred)
+        problem, outputs = self.problem, self.outputs[kept]
+        if (metric := metric or problem.metric) == metrics.SCORER and problem.scorer:
+            try:
+                return load_scorer(problem.scorer)(
+                    problem.classes, y_true, weights, outputs, y_pred
+                )
+            except ValueError:  # as scikit-learn says that these rows leave a score undefined
+                return np.nan
+        return metrics.score(
+            metric, y_true, outputs, problem.positive, weights, y_pred, problem.costs
+        )
 
     def scores(self) -> dict[str, float]:
         return {name: self.score(name) for name in self._metrics}
 
     @property
     def _metrics(self) -> tuple[str, ...]:
-        return metrics.FOR_CLASSES if self.problem.classes else metrics.FOR_NUMBERS
+        usual = metrics.FOR_CLASSES if self.problem.classes else metrics.FOR_NUMBERS
+        return tuple(dict.fromkeys([*usual, *self._asked_for]))
+
+    @property
+    def _asked_for(self) -> list[str]:
+        return [self.problem.metric, *[metrics.COST] * bool(self.problem.costs)]
 
     def interval(self, metric: str = "", spread: float = 0) -> tuple[float, float] | None:
         metric = metric or self.problem.metric
@@ -79,7 +100,7 @@ class Predictions:
     @property
     def _quick_metrics(self) -> tuple[str, ...]:
         if len(self.problem.classes) > MAX_RANKED:
-            return (*metrics.OF_DECISIONS, "log-loss", self.problem.metric)
+            return (*metrics.OF_DECISIONS, "log-loss", *self._asked_for)
         return self._metrics
 
     def report(self) -> dict[str, float]:
@@ -91,5 +112,5 @@ class Predictions:
 def format_score(metric: str, score: float | None) -> str:
     if score is None or np.isnan(score):
         return "-"
-    is_tiny = metric in ("rmse", "mae") and 0 < score < 0.01  # in the target's unit
+    is_tiny = metric in ("rmse", "mae", metrics.COST) and 0 < score < 0.01  # in the user's unit
     return f"{score:.5g}" if is_tiny or abs(score) >= 1000 else f"{score:z.4f}"

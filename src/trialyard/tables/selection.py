@@ -24,7 +24,7 @@ from trialyard.models.bundles.folder import new_bundle
 from trialyard.models.bundles.manifest import CONSTANT, Manifest, Origin
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord
-from trialyard.tables.encoder import ENCODER_FILE
+from trialyard.tables.encoder import ENCODER_FILE, Features
 from trialyard.tables.ensemble import (
     Ensemble,
     calibrate_single,
@@ -35,11 +35,18 @@ from trialyard.tables.ensemble import (
 from trialyard.tables.explain.importance import HeldOut
 from trialyard.tables.explain.insights import write_insights
 from trialyard.tables.families import FAMILIES, family_name, family_of, starting_points
+from trialyard.tables.intervals import (
+    INTERVALS_FILE,
+    MAX_CALIBRATED,
+    Intervals,
+    fit_intervals,
+    measure_coverage,
+)
 from trialyard.tables.model import Members
 from trialyard.tables.prepare.target import as_labels
 from trialyard.tables.prepared import CrossValidated, Outputs, PreparedTable, cross_validate
 from trialyard.tables.schema import ENCODERS_1, VERSION, Member, Plan, Schema
-from trialyard.tables.scoring import Predictions, format_score
+from trialyard.tables.scoring import GroundTruth, Predictions, format_score
 from trialyard.tables.timeseries import TREND_FILE
 
 CANDIDATE_FOLDER = "contender"  # in a trial's folder
@@ -165,6 +172,7 @@ def write_bundle(
     """Write an ensemble's bundle. `seconds` are for measuring how the columns act."""
     plan, scored, members = table.plan, selection.scored(table), selection.members
     schema, is_alone = _bundle_schema(table, selection, experiment), len(members) == 1
+    intervals = _calibrated_intervals(table, scored, schema)
     names = (member.file.partition(".")[0] for member in schema.members)
     parameters = dict(zip(names, (one.parameters for one in members), strict=True))
     spreads = selection.validation.spreads(table.stretches())
@@ -199,6 +207,8 @@ def write_bundle(
             shutil.copyfile(table.encoding(schema.folds[0]) / name, draft / name)
         for one, member in zip(members, schema.members, strict=True):
             shutil.copyfile(one.models, draft / member.file)
+        if intervals:
+            (draft / INTERVALS_FILE).write_bytes(intervals.dump())
         if plan.classes:
             write_diagnostics(
                 draft, y_true, np.asarray(selection.validation.y_pred), len(plan.classes)
@@ -208,6 +218,27 @@ def write_bundle(
         held_out = _held_out(draft, table, schema) if seconds > 0 else None
         write_insights(draft, schema, plan.classes, held_out, y_true, outputs, weights, seconds)
     return manifest
+
+
+def _calibrated_intervals(
+    table: PreparedTable, scored: dict[str, Predictions], schema: Schema
+) -> Intervals | None:
+    """Calibrate a regression's prediction intervals, and record their coverage in `schema`."""
+    if table.plan.classes or table.plan.version == 1:
+        return None
+
+    def sample(split: str) -> tuple[GroundTruth, np.ndarray, Features]:
+        truth, outputs = scored[split].truth, scored[split].outputs
+        rows = np.random.default_rng(0).permutation(len(outputs))[:MAX_CALIBRATED]
+        return truth.part(rows), outputs[rows, 0], table.features_as_exported(split, rows)
+
+    intervals, coverage = fit_intervals(*sample("validation"))
+    schema.coverage = {"validation": coverage} if coverage else {}
+    if coverage and "test" in scored:
+        truth, y_pred, features = sample("test")
+        bounds = intervals.bounds(y_pred, features, coverage.level)
+        schema.coverage["test"] = measure_coverage(truth, y_pred, bounds, coverage.level)
+    return intervals
 
 
 def _round_for_chart(y_true: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -295,7 +326,8 @@ def export_best(
     lines = _comparison(table, singles, selection, manifest)
     if any(_is_visibly_better(plan, one.validation.score(), score) for one in singles):
         lines.append(SELECTION_BIAS_NOTE)
-    return lines + _threshold_note(plan, selection) + [f"warning: {one}" for one in warnings]
+    lines += _threshold_note(plan, selection) + _coverage_note(manifest)
+    return lines + [f"warning: {one}" for one in warnings]
 
 
 def _baseline_warnings(plan: Plan, score: float) -> tuple[str, ...]:
@@ -366,7 +398,15 @@ def _comparison(
 def _threshold_note(plan: Plan, selection: Selection) -> list[str]:
     if (threshold := selection.ensemble.decision.threshold) in (None, 0.5):
         return []
+    purpose = "these costs" if plan.costs else plan.metric
     return [
-        f"For {plan.metric}, it predicts {plan.classes[plan.positive]!r} from a probability of "
-        f"{threshold} on; predict --threshold sets another."
+        f"For {purpose}, it predicts {plan.classes[plan.positive]!r} from a probability of "
+        f"{threshold:.3g} on; predict --threshold sets another."
     ]
+
+
+def _coverage_note(manifest: Manifest) -> list[str]:
+    if not (coverage := Schema.model_validate(manifest.table).coverage):
+        return []
+    shares = " and ".join(f"{one.share:.1%} of the {split} rows" for split, one in coverage.items())
+    return [f"The intervals of predict --interval {coverage['validation'].level} hold {shares}."]

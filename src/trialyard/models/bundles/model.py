@@ -21,16 +21,17 @@ _collected: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
 @dataclass(frozen=True)
 class Decision:
-    """The rule that turns class probabilities into a class: a threshold, or a weighted argmax."""
+    """The rule that turns class probabilities into a class. `metrics.decide` applies it."""
 
     class_weights: list[float] = field(default_factory=list)
     positive: int | None = None  # of two classes, the one that a threshold is for
     threshold: float | None = None
+    costs: list[list[float]] = field(default_factory=list)  # of each kind of mistake
 
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
         """Return a class index for each row."""
         return metrics.decide(
-            probabilities, self.class_weights, self.positive_index, self.threshold
+            probabilities, self.class_weights, self.positive_index, self.threshold, self.costs
         )
 
     @property

@@ -17,6 +17,7 @@ from trialyard.data.sheets.column import Column
 from trialyard.data.sheets.reading import from_frame, read_table
 from trialyard.data.sheets.table import Table
 from trialyard.tables.encoder import estimate_width
+from trialyard.tables.measures import check_scorer, cost_matrix, metric_with_costs
 from trialyard.tables.options import Options, table_name
 from trialyard.tables.prepare import summary
 from trialyard.tables.prepare.columns import (
@@ -54,6 +55,7 @@ from trialyard.tables.prepare.target import (
     drop_unscorable,
     known_targets,
     read_target,
+    refuse_undefined,
 )
 from trialyard.tables.schema import Schema
 
@@ -218,6 +220,7 @@ def read_holdout_file(
     metadata = read_row_metadata(table, roles, warnings)
     require_tested(table, warnings)
     targets = known_targets(table, name, target.classes, options.merge_labels)
+    refuse_undefined(table, name, targets, schema.metric)
     for column, meaning in ((roles.group, "are independent"), (roles.weight, "weigh the same")):
         if column and column not in table.frame:
             warnings.append(f"There is no {quoted(column)}, so it is taken that rows {meaning}.")
@@ -311,6 +314,7 @@ class Dataset:
     times: list[np.ndarray]  # of each of the time's columns
     stretches: np.ndarray  # in time, of the validation rows
     leaks: list[str]  # columns that nearly decide the target
+    scorer: str | None = None  # as in the options
 
 
 def read_dataset(
@@ -318,6 +322,8 @@ def read_dataset(
 ) -> Dataset:
     """Read, check and split a table. In `budget` seconds, its rows are encoded `encoders` times."""
     metric = metrics.known_metric(options.metric)
+    if metric == metrics.COST and not options.cost:
+        raise InputError("--metric cost needs the prices of the mistakes; give them with --cost")
     check_test_file(str(data), options.test)
     table = _read_training_table(str(data), options)
     warnings: list[str] = []
@@ -326,7 +332,10 @@ def read_dataset(
     metadata = read_row_metadata(table, roles, warnings)
     task = options.task or metrics.task_of(metric)
     target = read_target(table, roles.target, task, options.merge_labels, warnings)
-    metric = metrics.metric_for(target.task, metric)
+    costs = cost_matrix(options.cost, target.classes) if options.cost else []
+    metric = metrics.metric_for(target.task, metric_with_costs(metric) if costs else metric)
+    metric = metrics.SCORER if options.scorer else metric
+    refuse_undefined(table, roles.target, target.values, metric)
     _fit_to_budget(table, target, encoders * _seconds_for(table), budget, options.seed, warnings)
     metadata = metadata.loc[table.frame.index]
     columns, values, dropped, ids = _infer_columns(table, roles, options)
@@ -353,6 +362,7 @@ def read_dataset(
         missing=list(options.dialect.missing),
         not_missing=list(options.dialect.not_missing),
         metric=metric,
+        costs=costs,
         measured="",
     )
     test = read_holdout_file(options.test, schema, roles, target, options) if options.test else None
@@ -362,6 +372,8 @@ def read_dataset(
         target, metric
     )
     warnings += summary.weight_warnings(target, roles, metadata[WEIGHT].to_numpy())
+    if options.scorer:
+        check_scorer(options.scorer, target.classes, target.values, metadata[WEIGHT].to_numpy())
     if test:
         leave_out_copies(test, columns, values, target.values)
         splits.test = len(metadata) + np.arange(len(test.metadata))
@@ -397,6 +409,7 @@ def read_dataset(
         if roles.time
         else np.zeros(0, int),
         leaks=list(leaks),
+        scorer=options.scorer,
     )
 
 

@@ -7,6 +7,7 @@ from trialyard.core.objective import Objective
 from trialyard.core.text import counted
 from trialyard.data.sheets.cell_text import listed, quoted
 from trialyard.data.sheets.table import Table
+from trialyard.tables.measures import describe_costs
 from trialyard.tables.options import KINDS
 from trialyard.tables.prepare.columns import Roles
 from trialyard.tables.prepare.leakage import as_argument
@@ -29,6 +30,8 @@ def describe(table: Table, target: Target, schema: Schema) -> list[str]:
         lines.append(f"Dropped: {describe_dropped(schema.dropped)}.")
     finds = len(target.classes) == 2 and schema.metric in ("f1", "average-precision")
     of = f" of the class {quoted(target.classes[target.positive])}" if finds else ""
+    if schema.costs:
+        lines.append(describe_costs(schema.costs, target.classes))
     better = Objective.to(metrics.direction_of(schema.metric)).better
     return [*lines, f"Metric: {schema.metric}{of}; {better} is better.", schema.measured]
 
@@ -162,5 +165,5 @@ def weight_warnings(target: Target, roles: Roles, weights: np.ndarray) -> list[s
     return [
         f"The class {quoted(target.classes[at])} has {plain[at]:.0%} of the rows and "
         f"{weighted[at]:.0%} of {quoted(roles.weight)}, and the probabilities follow the latter. "
-        "If that column holds the cost of a mistake, --drop it instead and set predict --threshold."
+        "If that column holds the cost of a mistake, --drop it and give --cost instead."
     ]

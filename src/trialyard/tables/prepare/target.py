@@ -75,6 +75,16 @@ def read_target(
     return Target(values, [], note, notation=reading.notation)
 
 
+def refuse_undefined(table: Table, name: str, values: np.ndarray, metric: str) -> None:
+    """Refuse a target that has a value for which a relative error is not defined."""
+    if metric == "rmsle" and (values < 0).any():
+        where = table.where(name, values < 0)
+        raise InputError(f"{where} is negative, and rmsle takes its logarithm; use rmse or mae")
+    if metric == "mape" and not values.all():
+        where = table.where(name, values == 0)
+        raise InputError(f"{where} is zero, and mape divides by it; use rmsle or mae")
+
+
 def drop_unscorable(
     table: Table, name: str, classes: list[str], merge: bool | None, warnings: list[str]
 ) -> None:

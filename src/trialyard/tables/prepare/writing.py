@@ -112,6 +112,7 @@ def _write_rows(folder: Path, dataset: Dataset, seed: int) -> Plan:
         sizes=encoder.sizes,
         frequencies=encoder.frequencies,
         has_words=any(one.terms for one in encoder.vocabularies.values()),
+        scorer=dataset.scorer,
         seed=seed,
         direction=metrics.direction_of(schema.metric),
         lines=[*dataset.lines, *said],
@@ -296,10 +297,8 @@ class _Baselines:
         A cycle of 0 gives the last value.
         """
         train, held = pair
-        guess = self._means(train, np.zeros(len(train), int), 1)
-        if self._plan.metric == "mae":
-            guess = np.median(self._targets[train], keepdims=True)[None]
-        guess = guess.repeat(len(held), 0)
+        known = self._targets[train], len(self._plan.classes), self._weights[train]
+        guess = metrics.constant_guess(self._plan.metric, *known)[None].repeat(len(held), 0)
         if cycle is None or not len(train := train[np.isfinite(self._times[train])]):
             return guess
         last = self._times[train].max()
