@@ -24,7 +24,8 @@ MAX_CALIBRATED = 20_000  # rows
 FOLDS = 5
 KNOTS = 7  # of the error's size, as a function of the prediction
 MAX_INPUTS, ROWS_PER_INPUT = 16, 100  # the features that the size also depends on
-PENALTY = 30  # pulls the size toward one band for all, as about this many rows would
+INPUT_KNOTS = np.array([-2, -0.8, -0.2, 0.2, 0.8, 2])  # their ranks are normal scores
+PENALTY = 5  # on each ramp, which pulls the size toward one band for all
 ROWS_PER_BIN = 200  # the coverage of a 90% interval then has a standard error of 2 points
 # Where the errors' quantiles are stored: at every half percent, and more finely in the tails.
 _TAIL = np.array([0.0005, 0.001, 0.0025])
@@ -142,10 +143,13 @@ def _matrix(features: Features) -> np.ndarray:
 
 
 def _design(knots: np.ndarray, y_pred: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-    """Return a constant, a ramp from each knot to the next, the inputs and their magnitudes."""
-    ramps = ((y_pred[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
-    inputs = inputs.clip(-3, 3)
-    return np.column_stack([np.ones(len(y_pred)), 3 * ramps, inputs, abs(inputs)])
+    """Return a constant, and for the prediction and each input a ramp from knot to knot."""
+
+    def ramps(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        return ((values[:, None] - ends[:-1]) / np.diff(ends)).clip(0, 1)
+
+    others = (ramps(one, INPUT_KNOTS) for one in inputs.T)
+    return np.column_stack([np.ones(len(y_pred)), ramps(y_pred, knots), *others])
 
 
 def _size(

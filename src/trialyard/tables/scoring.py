@@ -105,8 +105,11 @@ class Predictions:
 
     def report(self) -> dict[str, float]:
         """Return what the plan's objective ranks by."""
+        score = self.score()
+        if self.problem.metric in metrics.RELATIVE:  # the squared error would favour other models
+            return {SCORE: score, LOSS: score}
         loss = metrics.loss(self.truth.y_true, self.outputs, self.truth.weights)
-        return {SCORE: self.score(), LOSS: loss}
+        return {SCORE: score, LOSS: loss}
 
 
 def format_score(metric: str, score: float | None) -> str:
