@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from trialyard.cli.options import (
+    FORMAT_HELP,
     DateOrder,
     Decimal,
     Encoding,
@@ -32,7 +33,8 @@ def export(
     ] = None,
     *,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", help="The bundle's folder.")
+        Path | None,
+        typer.Option("-o", "--output", metavar="DIR", help="The folder to write the model to."),
     ] = None,
     mlflow: Annotated[
         str | None,
@@ -119,12 +121,12 @@ def _export_to_folder(
 Threshold = Annotated[
     float | None,
     typer.Option(
-        metavar="P", help="Of two classes, choose the positive one from this probability on."
+        metavar="P", help="Predict the positive class of two if its probability is at least P."
     ),
 ]
 ImageColumn = Annotated[
     str | None,
-    typer.Option(metavar="COL", help="A table's column of image files. By default training's."),
+    typer.Option(metavar="COL", help="A table's column of image files. Default: as in training."),
 ]
 
 
@@ -135,7 +137,8 @@ def predict(
         typer.Argument(metavar="INPUT", help="An image, a folder of them, a table or a .npy file."),
     ],
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", help="The CSV file. By default stdout.")
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="The CSV file. Default: stdout."),
     ] = None,
     keep: Annotated[
         list[str] | None,
@@ -207,23 +210,25 @@ def evaluate(
     ],
     target: Annotated[
         str | None,
-        typer.Option(metavar="COL", help="The true values. By default the column of training."),
+        typer.Option(metavar="COL", help="The column of true values. Default: as in training."),
     ] = None,
     group: Annotated[
         str | None,
         typer.Option(
-            metavar="COL", help="Rows that share this are not independent. By default training's."
+            metavar="COL", help="The column of groups, for the intervals. Default: as in training."
         ),
     ] = None,
     weight: Annotated[
         str | None,
-        typer.Option(metavar="COL", help="How much each row counts. By default training's."),
+        typer.Option(metavar="COL", help="The column of row weights. Default: as in training."),
     ] = None,
     image: ImageColumn = None,
     threshold: Threshold = None,
-    format_: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.table,
+    format_: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help=FORMAT_HELP)
+    ] = Format.table,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", help="Also write an HTML page to this file.")
+        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Also write an HTML page.")
     ] = None,
     separator: Separator = None,
     encoding: Encoding = None,
@@ -268,7 +273,8 @@ DEFAULT_PORTS = range(8000, 8080)
 def serve(
     bundle: Annotated[Path, typer.Argument(help="A folder from export or tune.")],
     port: Annotated[
-        int | None, typer.Option(metavar="N", help="Default: 8000, or the next that is free.")
+        int | None,
+        typer.Option(metavar="N", help="The port. Default: 8000, or the next that is free."),
     ] = None,
 ) -> None:
     """Answer requests for predictions over HTTP, until Ctrl-C."""
