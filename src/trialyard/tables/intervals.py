@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from trialyard.core.errors import InputError
 from trialyard.tables.encoder import Features
@@ -24,6 +25,7 @@ MAX_CALIBRATED = 20_000  # rows
 FOLDS = 5
 KNOTS = 7  # of the error's size, as a function of the prediction
 MAX_INPUTS, ROWS_PER_INPUT = 16, 100  # the features that the size also depends on
+MIN_EVIDENCE = 3  # standard errors, that a feature needs to be one of them
 INPUT_KNOTS = np.array([-2, -0.8, -0.2, 0.2, 0.8, 2])  # their ranks are normal scores
 PENALTY = 5  # on each ramp, which pulls the size toward one band for all
 ROWS_PER_BIN = 200  # the coverage of a 90% interval then has a standard error of 2 points
@@ -92,7 +94,7 @@ def fit_intervals(
     knots = np.unique(np.quantile(y_pred, np.linspace(0.01, 0.99, KNOTS)))
 
     def fit_size(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return _fit_size(knots, y_pred[rows], matrix[rows], errors[rows], truth.weights[rows])
+        return _fit_size(knots, y_pred[rows], matrix[rows], errors[rows], truth.part(rows))
 
     size = np.empty(len(errors))
     for held in folds:
@@ -170,21 +172,29 @@ def _fit_size(
     y_pred: np.ndarray,
     matrix: np.ndarray,
     errors: np.ndarray,
-    weights: np.ndarray,
+    truth: GroundTruth,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Fit the errors' size to the prediction, and then also to the features that explain more."""
-    sizes, weights = abs(errors), weights / weights.mean()
+    sizes, weights = abs(errors), truth.weights / truth.weights.mean()
     sizes = sizes + (0.01 * sizes.mean() or 1e-12)  # an exact prediction has no logarithm
     plain = _design(knots, y_pred, matrix[:, :0])
     left = np.minimum(sizes / np.exp(plain @ _gamma_regression(plain, sizes, weights)), 5)
-    left = ((left - left.mean()) / (left.std() or 1)).astype(matrix.dtype)
-    # Each feature's correlation with what is left, in standard errors.
-    evidence = np.maximum(
-        *(abs(left @ one) / one.std(0).clip(1e-6) for one in (matrix, abs(matrix)))
-    ) / np.sqrt(len(left))
+    residuals = (left - left.mean()).astype(matrix.dtype)[:, None]
+    evidence = np.maximum(*(_t_values(one, residuals, truth) for one in (matrix, abs(matrix))))
     best = np.argsort(-evidence)[: min(MAX_INPUTS, len(left) // ROWS_PER_INPUT)]
-    inputs = best[(evidence[best] > 3) & (np.ptp(matrix[:, best], 0) > 0)]
+    inputs = best[evidence[best] > MIN_EVIDENCE]
     return inputs, _gamma_regression(_design(knots, y_pred, matrix[:, inputs]), sizes, weights)
+
+
+def _t_values(matrix: np.ndarray, residuals: np.ndarray, truth: GroundTruth) -> np.ndarray:
+    """Return each column's covariance with the residuals, in cluster-robust standard errors."""
+    sums = _cluster_sums(truth.clusters, (matrix - matrix.mean(0)) * residuals)
+    return abs(sums.sum(0)) / np.linalg.norm(sums, axis=0).clip(1e-6)
+
+
+def _cluster_sums(clusters: np.ndarray, values: np.ndarray) -> np.ndarray:
+    places, rows = np.unique(clusters, return_inverse=True)[1], np.arange(len(clusters))
+    return sparse.csr_matrix((np.ones(len(rows), values.dtype), (places, rows))) @ values
 
 
 def _gamma_regression(design: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -231,6 +241,6 @@ def _effective_rows(scaled: np.ndarray, truth: GroundTruth) -> float:
     shares = truth.weights / truth.weights.sum()
     ranks = scaled.argsort().argsort() / len(scaled)
     ranks -= shares @ ranks
-    totals = np.bincount(np.unique(truth.clusters, return_inverse=True)[1], shares * ranks)
+    totals = _cluster_sums(truth.clusters, shares * ranks)
     variance = max(totals @ totals, (shares * ranks) @ (shares * ranks))
     return float(shares @ ranks**2 / variance) if variance else 1.0

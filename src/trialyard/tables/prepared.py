@@ -53,16 +53,14 @@ class PreparedTable:
         outputs = bag.outputs(fold, self.rows(fold, split).features)
         return outputs + np.reshape(self._trend(fold, split), (-1, 1))
 
-    def features_as_exported(self, split: str, chosen: np.ndarray) -> Features:
-        """Return `chosen` rows of `truth(split)`, as the exported model's encoder gives them."""
-        rows = self._rows_of(split)[chosen]
-        if not self.plan.encodes_by_fold:
-            return self._shared[rows]
-        fold = self.plan.predicting_folds[-1]
-        encoded = np.r_[self._array(f"fold{fold}-train"), self._array("test")]
-        features = self._features(self.encoding(fold), self._encoder(fold).sizes)
-        order = np.argsort(encoded, kind="stable")
-        return features[order[np.searchsorted(encoded, rows, sorter=order)]]
+    def lasting_features(self, split: str, chosen: np.ndarray) -> Features:
+        """Return the features of some rows of `truth(split)`, or none if the splits are in time.
+
+        What a feature says of the errors in one period need not hold in the next.
+        """
+        if self.plan.has_final:
+            return Features.of_matrix(np.zeros((len(chosen), 0), np.float32))
+        return self._shared[self._rows_of(split)[chosen]]
 
     def frequencies(self, fold: int) -> list[int]:
         """Return `Encoder.frequencies` of the fold's encoder."""

@@ -230,7 +230,7 @@ def _calibrated_intervals(
     def sample(split: str) -> tuple[GroundTruth, np.ndarray, Features]:
         truth, outputs = scored[split].truth, scored[split].outputs
         rows = np.random.default_rng(0).permutation(len(outputs))[:MAX_CALIBRATED]
-        return truth.part(rows), outputs[rows, 0], table.features_as_exported(split, rows)
+        return truth.part(rows), outputs[rows, 0], table.lasting_features(split, rows)
 
     intervals, coverage = fit_intervals(*sample("validation"))
     schema.coverage = {"validation": coverage} if coverage else {}
