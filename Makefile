@@ -7,7 +7,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 apt_install = command -v apt-get >/dev/null && $(SUDO) apt-get update -qq && \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(1)
 
-.PHONY: run test test-lowest gpu-check lint benchmarks setup
+.PHONY: run test test-lowest gpu-check lint docs benchmarks setup
 .NOTPARALLEL: # pip has no lock
 .PRECIOUS: .venv/installed-%
 
@@ -43,6 +43,10 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the reference of the commands and of the Python API from the code.
+docs: .venv/installed
+	$(BIN)/python docs/generate.py
 
 benchmarks: setup .venv/installed-benchmarks
 

@@ -1,4 +1,4 @@
-"""Turn a request's body into a model's outputs, within the limits that docs/production.md states.
+"""Turn a request's body into a model's outputs, within the limits of docs/reference/models.md.
 
 No text in a request is ever taken for a path.
 """

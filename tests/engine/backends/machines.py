@@ -194,7 +194,7 @@ class Cluster:
             *("--head", "--num-cpus=0", "--num-gpus=0", "--include-dashboard=false"),
             *("--disable-usage-stats", "--ray-client-server-port=10001"),
             f"--system-config={json.dumps(health)}",
-            GRPC_ENABLE_FORK_SUPPORT="0",  # as docs/ray.md advises
+            GRPC_ENABLE_FORK_SUPPORT="0",  # as docs/guides/clusters.md advises
         )
         self.head.wait_for_ray()
         self.worker_flags = worker_flags

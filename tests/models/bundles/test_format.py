@@ -2,15 +2,15 @@
 
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
-from harness import ROOT
-from trialyard import load_model
+from trialyard import load_model, save_model
 from trialyard.core.errors import InputError
 from trialyard.data import load
 from trialyard.models.bundles.diagnostics import read_diagnostics
@@ -86,11 +86,15 @@ def test_an_existing_folder_is_written_to_only_when_asked(bundle, diabetes_bundl
     assert len(load_model("out").classes) == 10
 
 
-@pytest.mark.filterwarnings("ignore:.*Running trial code without runtime")
-def test_the_examples_in_the_docs_run(digits_bundle):
-    shutil.copytree(digits_bundle, "digits-model")
-    page = (ROOT / "docs/models.md").read_text()
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["chances"].shape == (5, 10)
-    assert names["model"].predict(np.ones((1, 4)))[0] in ("setosa", "versicolor", "virginica")
+def test_a_class_of_ones_own_is_saved_outside_a_search_and_loaded_into_a_module():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.head = nn.Linear(4, 32), nn.Linear(32, 3)
+
+        def forward(self, inputs):
+            return self.head(self.hidden(inputs).relu())
+
+    net, classes = Net(), ["setosa", "versicolor", "virginica"]
+    model = load_model(save_model(net, classes=classes), model=Net())
+    assert model.predict(np.ones((1, 4)))[0] == classes[net(torch.ones(1, 4)).argmax()]

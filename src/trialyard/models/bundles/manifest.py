@@ -116,7 +116,7 @@ def _chernoff_bound(share: float, expected: float, count: int) -> float:
 
 
 class Preprocessing(BaseModel):
-    """How an input becomes what a network takes. docs/models.md explains each field."""
+    """How an input becomes what a network takes. See docs/reference/models.md."""
 
     input: Literal["image", "numbers", "unknown"]
     shape: Shape | None  # of one input; None if the script gave no hint of it
@@ -139,7 +139,7 @@ class Origin(BaseModel):
 
 
 class Manifest(BaseModel):
-    """The contents of `manifest.json`. docs/models.md explains each field."""
+    """The contents of `manifest.json`. docs/reference/models.md explains each field."""
 
     format: str = FORMAT
     version: int = VERSION

@@ -129,7 +129,7 @@ def test_a_space_has_nni_2s_labels_and_builds_a_fixed_architecture(tmp_path):
 
 
 def test_what_is_not_offered_says_so():
-    with pytest.raises(ImportError, match=r"nni\.retiarii\.Mutator is not .* docs/nas\.md"):
+    with pytest.raises(ImportError, match=r"nni\.retiarii\.Mutator is not .*/training\.md"):
         from nni.retiarii import Mutator  # noqa: F401
     with pytest.raises(ImportError, match=r"nni\.retiarii\.oneshot is not"):
         import nni.retiarii.oneshot.pytorch  # noqa: F401

@@ -44,7 +44,7 @@ def find_spec(name: str) -> ModuleSpec | None:
 def _missing(name: str) -> str:
     return (
         f"{name} is not among the names of NNI 2 that trialyard offers; "
-        'see "From NNI 2" in its docs/nas.md for what to use'
+        'see "From NNI 2" in its docs/reference/training.md for what to use'
     )
 
 
