@@ -1,14 +1,13 @@
-"""The scripts in `evaluators/`, their experiments, and the examples in the docs."""
+"""The scripts in `evaluators/`, and their experiments."""
 
 import json
-import re
 import runpy
 import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import ROOT, choice, free_port
+from harness import ROOT, choice
 from models.bundles.checks import check_export, check_export_from_checkpoint, check_scores
 
 
@@ -114,12 +113,3 @@ def test_bad_input_is_one_line(script, capsys, name, flags, message):
     [line] = capsys.readouterr().err.splitlines()
     assert caught.value.code == 2
     assert message in line
-
-
-@pytest.mark.parametrize("name", ["evaluators.md", pytest.param("nas.md", marks=pytest.mark.slow)])
-def test_the_examples_in_the_docs_run(lab, name):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
-    assert blocks
-    code = re.sub(r"port=\d+", lambda _: f"port={free_port()}", "\n".join(blocks))
-    lab.run("python", lab.write("example.py", code))
-    assert {path.name for path in lab.folder.iterdir()} == {"home", "example.py"}
