@@ -37,9 +37,10 @@ def scorer_file(tmp_path, scorer, labels=()):
 
 def test_costs_set_the_threshold_and_leave_the_probabilities(plan_of, tmp_path):
     plan = plan_of(churn(3000, 0)[0], 5, cost=("left=10",))
-    assert "Costs: taking 'left' for 'stayed' costs 10; taking 'stayed' for 'left' costs 1." in (
-        plan.lines
-    )
+    assert (
+        "Costs: an actual 'left' predicted as 'stayed' costs 10; "
+        "an actual 'stayed' predicted as 'left' costs 1."
+    ) in plan.lines
     model, (new, chance) = model_of(tmp_path, "linear"), churn(5000, 1)
     assert model.schema.threshold == pytest.approx(1 / 11)
     assert abs(model.predict_proba(new)[:, 0] - chance).mean() < 0.02
@@ -80,7 +81,8 @@ def test_any_prices_are_read_back_whatever_the_labels():
 
 def test_costs_are_said_in_words():
     assert describe_costs(cost_matrix(["A=5", "b:c=2"], [*"abc"]), [*"abc"]) == (
-        "Costs: missing 'a' costs 5; taking 'b' for 'c' costs 2; any other mistake costs 1."
+        "Costs: missing 'a' costs 5; an actual 'b' predicted as 'c' costs 2; "
+        "any other mistake costs 1."
     )
 
 

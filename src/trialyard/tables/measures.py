@@ -72,7 +72,7 @@ def describe_costs(costs: metrics.Costs, classes: list[str]) -> str:
     for actual, row in enumerate(costs):
         prices = {at: price for at, price in enumerate(row) if at != actual}
         if len({*prices.values()}) > 1 or len(classes) == 2:
-            pair = f"taking {quoted(classes[actual])} for"
+            pair = f"an actual {quoted(classes[actual])} predicted as"
             shown = {at: x for at, x in prices.items() if x != 1 or len(classes) == 2}
             parts += [f"{pair} {quoted(classes[at])} costs {x:g}" for at, x in shown.items()]
         elif (price := max(prices.values())) != 1:
