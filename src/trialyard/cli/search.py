@@ -256,7 +256,7 @@ def init(directory: Annotated[Path, typer.Argument(help="The folder to write to.
     except OSError as error:
         raise InputError(f"cannot write to {directory}: {error.strerror}") from None
     print(f"Wrote the workspace to {directory}. From there, run:")
-    print("  trialyard run experiments/fashion.yml")
+    print("  trialyard run experiments/digits.yml")
 
 
 def check(config: Annotated[Path, typer.Argument(help="An NNI experiment config.")]) -> None:
