@@ -8,12 +8,14 @@ from typing import Annotated
 
 import typer
 
-from trialyard.cli.options import ExperimentArgument, Format
+from trialyard.cli.options import FORMAT_HELP, ExperimentArgument, Format
 from trialyard.core.errors import InputError, TrialyardError
 
 
 def ls(
-    format_: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.table,
+    format_: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help=FORMAT_HELP)
+    ] = Format.table,
 ) -> None:
     """List the experiments, latest first."""
     from trialyard.results import inventory
@@ -35,11 +37,13 @@ class ResultsFormat(enum.StrEnum):
 def results(
     exp: ExperimentArgument = None,
     format_: Annotated[
-        ResultsFormat, typer.Option("--format", case_sensitive=False)
+        ResultsFormat, typer.Option("--format", case_sensitive=False, help=FORMAT_HELP)
     ] = ResultsFormat.table,
-    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the best N.")] = None,
+    top: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="List only the best N.")
+    ] = None,
     front: Annotated[
-        bool, typer.Option("--front", help="Only the Pareto front of several goals.")
+        bool, typer.Option("--front", help="List only the Pareto front of several goals.")
     ] = False,
 ) -> None:
     """List an experiment's trials, best first."""
@@ -114,7 +118,8 @@ def ui(
         ),
     ] = None,
     port: Annotated[
-        int | None, typer.Option(metavar="N", help="Default: 8400, or the next that is free.")
+        int | None,
+        typer.Option(metavar="N", help="The port. Default: 8400, or the next that is free."),
     ] = None,
 ) -> None:
     """Serve the dashboard of all experiments, running or not, until Ctrl-C."""
