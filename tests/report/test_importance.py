@@ -39,3 +39,48 @@ def test_two_parameters_that_matter_only_together_are_found():
 def test_noise_is_not_explained(count):
     noise = np.random.default_rng(1)
     assert importance(count, lambda **_: noise.random()).explained < 0.1
+
+
+def branches(layout, count, score):
+    """The importance in trials with a `kind`, where `layout` gives each its parameters."""
+    random = np.random.default_rng(count)
+    trials = []
+    for number in range(count):
+        kind, (lr, u, v) = "xyz"[random.integers(3)], random.random(3).tolist()
+        result = {"status": Status.SUCCEEDED, "metrics": {"default": score(kind, lr, u)}}
+        point = {"lr": lr} | layout(kind, u, int(3 * v))
+        trials.append(
+            SimpleNamespace(number=number, parameters=point, was_evaluated=True, **result)
+        )
+    return importance_of(trials, ASSUMED)
+
+
+def nested(kind, u, v):
+    return {"kind": {"_name": kind} | ({"u": u, "v": v} if kind == "y" else {})}
+
+
+def conditional(kind, u, v):
+    return {"kind": kind} | ({"kind.u": u, "kind.v": v} if kind == "y" else {})
+
+
+def with_other_ranges(kind, u, v):
+    return {"kind": {"_name": kind, "u": u + (kind == "y"), "v": v * (1 + (kind == "y"))}}
+
+
+def without_names(kind, u, v):
+    return {"kind": {"x": None, "y": {"u": u, "v": v}, "z": {"w": 1}}[kind]}
+
+
+@pytest.mark.parametrize("layout", [nested, conditional, with_other_ranges, without_names])
+def test_a_parameter_that_is_never_read_gets_nothing_of_its_parents_effect(layout):
+    found = branches(layout, 40, lambda kind, lr, u: lr / 2 + (kind == "y"))
+    assert found.shares["kind"] > 0.5
+    assert found.shares["kind.u"] + found.shares["kind.v"] < 0.05
+
+
+@pytest.mark.parametrize("layout", [nested, conditional])
+def test_a_nested_parameter_that_matters_is_found_among_the_trials_that_have_it(layout):
+    found = branches(layout, 150, lambda kind, lr, u: u if kind == "y" else 0.5)
+    assert found.shares["kind.u"] > 0.3 > 0.03 > found.shares["kind.v"] + found.shares["lr"]
+    assert set(found.among) == {"kind.u", "kind.v"}
+    assert 35 < found.among["kind.u"] < 65

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import choice
-from tests.results.stored import Stored, simulated_search
+from tests.results.stored import Stored, simulated_search, stored_rerun
 from trialyard.core.errors import InputError
 from trialyard.core.files import MODEL_FOLDER
 from trialyard.core.space import Choice, distributions_of, parse
@@ -110,6 +110,15 @@ def test_text_stays_text_and_every_kind_of_search_has_a_page(page, show, tmp_pat
 
     show(Stored(tmp_path / "empty"))
     assert page.inner_text("#position") == "No trials"
+
+
+def test_a_rerun_is_reported_by_its_candidates(page, show, tmp_path):
+    show(stored_rerun(tmp_path / "again", {17: [0.5, 0.99, 0.4], 2: [0.8, 0.86, 0.82]}))
+
+    assert page.inner_text("#best-score") == "0.826667"
+    assert "trial 17\t0.63\t-0.1544 to 1.414\tmay be as good" in page.inner_text("#candidates")
+    assert column(page, 1) == ["trial 2"] * 3 + ["trial 17"] * 3
+    assert not re.search("best (trial|so far|score)", page.inner_text("main"), re.IGNORECASE)
 
 
 def test_many_long_axis_names_stay_apart_and_in_view(page, show, tmp_path):

@@ -70,6 +70,21 @@ class Stored:
         return self.folder
 
 
+def stored_rerun(folder, scores, search="search", name="digits"):
+    """`scores` has a list for each candidate, by its number, which is also its parameter `x`."""
+    origin = {"experiment": search, "trials": list(scores), "scores": [x / 20 for x in scores]}
+    arguments = {"points": [{"x": x} for x in scores], "first_seed": 1000, "seed_parameters": []}
+    tuner = {
+        "className": "trialyard.sweep.rerun_tuner.RerunTuner",
+        "classArgs": arguments | {"origin": origin, "optimize_mode": "maximize"},
+    }
+    stored = Stored(folder, experimentName=f"{name} rerun", tuner=tuner)
+    for on_one_seed in zip(*scores.values(), strict=True):
+        for x, score in zip(scores, on_one_seed, strict=True):
+            stored.trial({"x": x}, score, [score / 2, score])
+    return stored
+
+
 def simulated_search(folder, trials, epochs=20):
     """Made-up scores that depend mostly on `lr`, less on `width`, and not on `momentum`."""
     space = {

@@ -1,10 +1,12 @@
 """Each screen in a real browser, on stored experiments whose every value is known."""
 
 import contextlib
+import html
 import json
 import math
 import re
 import signal
+import sqlite3
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +14,12 @@ import requests
 from playwright.sync_api import expect
 
 from harness import Lab, choice, free_port, wait_for
-from tests.results.stored import Stored, simulated_search
+from sweeping import sweep
+from tests.results.stored import Stored, simulated_search, stored_rerun
 from tests.ui.pages import column, downloaded, drawn, expect_said, press, start_ui, submit
+from trialyard.engine.manager.store import PROGRESS_TABLE
 from trialyard.results.experiment import open_experiment
+from trialyard.results.folders import lock_experiment
 from trialyard.results.formats import as_csv
 
 MARKUP = "<img id=injected src=x>"
@@ -296,6 +301,167 @@ def test_experiments_compare_from_the_list(address, page):
     page.locator("main").get_by_role("link", name="Compare 2").click()
     expect(page.locator("#race tr")).to_have_count(2)
     assert page.locator("#injected").count() == 0
+
+
+PREFIX = "sentence-transformers/all-MiniLM-"
+
+
+def store_a_loss(lab):
+    """Its loss is a straight line in `depth`, and diverges at the largest."""
+    command = "python -m trialyard.sweep.command_trial --metric=loss --seed=0 -- sh train.sh"
+    stored = Stored(home(lab, "loss"), "minimize", trialCommand=command)
+    for number, depth in enumerate([1, 2, 10, 1, 2, 10, 20]):
+        point = {"depth": depth, "model": PREFIX + ["L6-v2", "L12-v2"][number % 2]}
+        loss = math.nan if depth == 20 else depth
+        stored.trial(point, loss, [2 * loss, loss])
+    stored.trial({"depth": 3}, status="FAILED", message="Exit code 1.\nValueError: no data")
+    stored.save()
+
+
+def store_trials_in_flight(lab):
+    """Returns the folder of a search that has a trial in every state."""
+    service = {"platform": "local", "trialGpuNumber": 1, "maxTrialNumberPerGpu": 4}
+    stored = Stored(home(lab, "live"), trainingService=service)
+    stored.trial({"x": 0}, 0.5, [0.5])
+    for number in range(1, 5):
+        stored.trial({"x": number}, curve=[0.1, 0.25], status="RUNNING")
+    stored.event(6, "t1", "RUNNING", message="GPU 3")
+    stored.event(6, "t2", "WAITING", {"ending": {"paused": True}}, message="Paused.")
+    stored.event(6, "t3", "EARLY_STOPPED", {"ending": {"timedOut": True}})
+    stored.event(6, "t4", "WAITING", message="Waiting in Slurm's queue as job 12 (Priority).")
+    stored.event(6, "", "ADD_CUSTOMIZED", {"x": 7, "hf_token": "hunter2hunter2"}, 5)
+    stored.save()
+    with contextlib.closing(sqlite3.connect(stored.database)) as database, database:
+        database.execute(PROGRESS_TABLE)
+        database.execute("insert into MetricProgress values ('t1', 1, 0.4), ('t3', 1, 0.2)")
+    return stored.folder
+
+
+@pytest.fixture(scope="module")
+def kinds(tmp_path_factory):
+    """The address of a dashboard over searches of several kinds, and a rerun of one."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("kinds"))) as lab:
+        store_a_loss(lab)
+        goals = {"maximize": "acc", "require": "ms <= 8"}
+        tuner = {"className": "trialyard.search.Tuner", "classArgs": goals}
+        search = Stored(home(lab, "search"), experimentName="digits", tuner=tuner)
+        for number in range(18):
+            result = {"default": number / 20, "acc": number / 20, "ms": 9 if number == 3 else 1}
+            search.trial({"x": number}, result, [result])
+        search.save()
+        scores = {17: [0.5, 0.99, 0.4], 2: [0.8, 0.86, 0.82]}
+        stored_rerun(home(lab, "again"), scores).save()
+        with lock_experiment(store_trials_in_flight(lab)):
+            yield start_ui(lab)[1]
+
+
+def test_a_rerun_shows_its_candidates_and_its_search_links_to_it(kinds, page):
+    page.goto(f"{kinds}experiments/search")
+    expect(page.locator(".related")).to_contain_text("trial 2 leads, with a mean of 0.826667")
+    page.get_by_role("link", name="Open the rerun").click()
+
+    expect(page.locator("#best")).to_contain_text("0.826667trial 2, 95% interval 0.7508 to 0.9026")
+    expect(page.locator("#verdict .value")).to_have_text("Unclear")
+    expect(page.locator("#candidates tbody tr")).to_contain_text(
+        ["trial 20.8266670.7508 to 0.9026leads3 of 3", "trial 170.63-0.1544 to 1.414may be as good"]
+    )
+    assert [one["y"] for one in drawn(page, "#means")[2:]] == [[0.5, 0.4, 0.99], [0.63]]
+    page.get_by_role("link", name="Runs", exact=True).click()
+    expect(column(page, "score")).to_have_text(["0.82", "0.8", "0.86", "0.5", "0.4", "0.99"])
+    page.go_back()
+    page.locator("#candidates").get_by_role("link", name="trial 17").click()
+    expect(page).to_have_url(f"{kinds}experiments/search/trials/17")
+
+
+def test_axes_keep_distances_and_labels_apart_and_put_divergence_at_the_bad_end(kinds, page):
+    page.goto(f"{kinds}experiments/loss")
+    expect(page.locator("#best dt")).to_have_text("Best loss")
+    drawn(page, "#parallel")
+    marks = page.locator("#parallel .chart").evaluate("chart => chart.layout.annotations")
+    depth, model, score = (
+        {one["text"]: one["y"] for one in marks if one["x"] == x and "<b>" not in one["text"]}
+        for x in range(3)
+    )
+    assert depth == pytest.approx({"1": 0, "10": 9 / 19, "20": 1})  # 2 is too near for a label
+    assert list(model) == ["…L6-v2", "…L12-v2"]
+    assert score["diverged"] > score["10"] > score["2"] == pytest.approx(1 / 9)
+
+    diverged, _, finished, _ = drawn(page, "#slices")
+    assert [19 * x + 1 for x in finished["x"]] == pytest.approx(finished["y"], abs=0.13)
+    assert diverged["customdata"] == [6]
+    points = page.locator("#slices figure").first.locator(".point")
+    *dots, cross = points.evaluate_all("all => all.map(one => one.getBoundingClientRect().y)")
+    assert cross < min(dots)
+
+
+def test_compare_shows_flaws_and_keeps_a_loss_and_an_accuracy_apart(kinds, page):
+    keys = ["loss/7", "search/3", "loss/0", *(f"search/{number}" for number in range(9, 18))]
+    page.goto(f"{kinds}compare?{'&'.join(f'trial={key}' for key in keys)}&experiment=again")
+
+    rows = page.locator(".compared tbody tr")
+    expect(rows.nth(0)).to_contain_text("failed succeeded breaks a limit")
+    expect(rows.nth(1).locator("td").nth(1)).to_have_text("ms <= 8")
+    expect(rows.nth(2).locator("td").first).to_have_text("ValueError: no data")
+    expect(page.locator("#curves figcaption:visible")).to_have_text(["loss", "acc", "ms"])
+    assert [one["y"] for one in drawn(page, "#curves")] == [[2, 1]]
+    expect(page.locator("#race figure:visible")).to_have_count(2)
+    assert [one["y"][-1] for one in drawn(page, "#race")] == [1]
+    expect(page.locator("#race")).to_contain_text("a rerun, with a best mean of 0.826667")
+    swatches = page.locator(":is(.compared, #race) .swatch")
+    colors = swatches.evaluate_all("all => all.map(one => getComputedStyle(one).backgroundColor)")
+    assert len(set(colors)) == len(keys) + 3
+
+
+def test_trials_in_flight_show_their_progress_place_and_wait(kinds, page):
+    page.goto(f"{kinds}experiments/live")
+    expect(page.locator(".heading")).to_contain_text("each trial has 1 GPU, which up to 4 trials")
+    expect(page.locator("#running")).to_contain_text(re.compile(r"trial 10.25at 40%, .*, GPU 3"))
+    expect(page.locator("#paused")).to_contain_text("trial 20.25at report 2")
+    expect(page.locator("#waiting")).to_contain_text("trial 4Waiting in Slurm's queue as job 12")
+    expect(page.locator("#queued")).to_contain_text("trial 5x=7  hf_token=***")
+    expect(page.locator("#count")).to_contain_text("1\xa0timed out")
+    page.goto(f"{kinds}experiments/live/trials/3")
+    expect(page.locator("#share .value")).to_have_text("20%")
+
+
+def test_every_screen_fits_a_phone(kinds, page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    screens = {
+        "": "a.name",
+        "experiments/live": "#queued .values",
+        "experiments/again": "#candidates td",
+        "experiments/loss/trials": 'td[data-column="score"]',
+        "experiments/loss/trials/7": "#error",
+        "compare?trial=loss/0&trial=search/3": ".compared td .badge",
+    }
+    for screen, selector in screens.items():
+        page.goto(kinds + screen)
+        box = page.locator(selector).first.bounding_box()
+        assert box["x"] + box["width"] <= 360, screen
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, screen
+
+
+def test_a_sweep_shows_its_score_line_and_files_or_else_the_terminals_advice(lab, page):
+    lab.write("train.sh", 'echo "weights $1" > model.txt; echo "epoch 1/1 val_acc: 0.$1"')
+    sweep(lab, "--maximize val_acc --name good", "sh train.sh 'choice(4,7)'")
+    failed = sweep(lab, "--maximize accuracy --name bad", "sh train.sh 'choice(4,7)'", check=False)
+    page.goto(address := start_ui(lab)[1])
+
+    page.get_by_role("link", name="good").click()
+    expect(page.locator("#score-reading code")).to_have_text("epoch 1/1 val_acc: 0.7")
+    link = page.locator("#best-files").get_by_role("link", name="model.txt").get_attribute("href")
+    assert requests.get(address + link[1:]).text == "weights 7\n"
+    page.go_back()
+    page.get_by_role("link", name="bad").click()
+    advice = failed.stderr.partition("error: ")[2].strip()
+    assert "Give one of its names as the score" in advice
+    assert page.locator("#failure pre").text_content() == advice
+
+    shown = {"good": ["| epoch 1/1 val_acc: 0.7", "It saved output/model.txt"], "bad": [advice]}
+    for name, texts in shown.items():
+        lab.run("trialyard", "report", name)
+        report = html.unescape((lab.folder / "report.html").read_text().partition("<script")[0])
+        assert [text for text in texts if text not in report] == []
 
 
 def test_an_update_holds_only_what_has_changed(lab):

@@ -4,7 +4,7 @@ import enum
 import gc
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -47,7 +47,6 @@ def results(
     ] = False,
 ) -> None:
     """List an experiment's trials, best first."""
-    from trialyard.core.text import printable
     from trialyard.results import formats
     from trialyard.results.experiment import open_experiment
 
@@ -55,9 +54,7 @@ def results(
     experiment = open_experiment(exp)
     trials = (experiment.front() if front else experiment.listed())[:top]
     if format_ is ResultsFormat.table:
-        added = formats.objective_columns(experiment, trials)
-        table = formats.as_table(trials, added | formats.code_column(experiment, trials))
-        text = f"{printable(experiment.headline())}\n\n{table}"
+        text = formats.results_text(experiment, trials)
     else:
         marks = formats.mark_columns(experiment, trials)
         text = (formats.as_csv if format_ is ResultsFormat.csv else formats.as_json)(trials, marks)
@@ -65,7 +62,14 @@ def results(
     while rest:  # an unbuffered stdout takes only what still fits on the disk, without an error
         rest = rest[sys.stdout.buffer.write(rest) :]
     sys.stdout.flush()
-    for note in filter(None, [*experiment.notes(), experiment.why_no_best()]):
+    _print_notes(experiment)
+
+
+def _print_notes(experiment: Any) -> None:
+    from trialyard.results.reruns import finding_of, reruns_of
+
+    findings = (finding_of(rerun, experiment) for rerun in reruns_of(experiment))
+    for note in filter(None, [*experiment.notes(), *findings, experiment.why_no_best()]):
         print(f"note: {note}", file=sys.stderr)
 
 
@@ -78,12 +82,20 @@ def report(
     """Write an experiment's report as one HTML page that works offline."""
     from trialyard.report.page import write_report
     from trialyard.results.experiment import open_experiment
+    from trialyard.results.folders import is_searching
+    from trialyard.results.inventory import State, state_of
+    from trialyard.sweep.search import score_reading, why_it_failed
 
     gc.disable()  # as in `results`
     experiment = open_experiment(exp, curves=False)  # the page reads the few that it draws
-    write_report(experiment, output)
-    for note in filter(None, [*experiment.notes(), experiment.why_no_best()]):
-        print(f"note: {note}", file=sys.stderr)
+    has_failed = state_of(experiment, is_searching(experiment.folder)) is State.FAILED
+    write_report(
+        experiment,
+        output,
+        score_reading=[] if experiment.why_no_best() else score_reading(experiment.best()),
+        failure=why_it_failed(experiment) if has_failed else None,
+    )
+    _print_notes(experiment)
     print(f"Wrote the report on {experiment.id} to {output}", file=sys.stderr)
 
 

@@ -196,7 +196,8 @@ def rerun(
     """Run the best trials again on fresh seeds, and tell a true lead from luck."""
     from trialyard.engine.runner.search import SearchInterrupted
     from trialyard.results.experiment import open_experiment
-    from trialyard.sweep.rerun import best_trials, comparison_lines, rerun, reruns_of
+    from trialyard.results.formats import comparison_lines
+    from trialyard.sweep.rerun import best_trials, rerun
 
     experiment = open_experiment(exp)
     trials, stop = best_trials(experiment, top), None
@@ -204,7 +205,8 @@ def rerun(
         again = rerun(experiment, trials, seeds, jobs, port)
     except SearchInterrupted as error:
         again, stop = error.experiment, error
-    print("", *comparison_lines(reruns_of(trials, again), experiment.objective), sep="\n")
+    assert again.comparison
+    print("", *comparison_lines(again.comparison), sep="\n")
     if stop:
         raise typer.Exit(stop.exit_code)
     again.best()  # with no score at all it has failed, and this says why

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from trialyard.core.objective import SCORE, Objective
+from trialyard.core.objective import SCORE, Direction, Objective, score_of
 from trialyard.core.space import (
     Choice,
     Distribution,
@@ -18,9 +18,18 @@ from trialyard.core.space import (
     is_number,
     parse,
 )
-from trialyard.core.text import brief, literal, printable
+from trialyard.core.status import Status
+from trialyard.core.text import assignments, brief, literal, printable
 from trialyard.results.experiment import Experiment
-from trialyard.results.records import TrialRecord, cause_of, dotted_names, leaves, score_or_nan
+from trialyard.results.provenance import score_name
+from trialyard.results.records import (
+    TrialRecord,
+    cause_of,
+    dotted_names,
+    flattened,
+    leaves,
+    score_or_nan,
+)
 
 PAUSE_SECONDS = 60  # a shorter time with no trial running counts as search
 
@@ -118,7 +127,10 @@ def edge_of(distribution: Distribution, value: Any) -> str | None:
 MOST_CURVES = 300
 MOST_POINTS_IN_A_CURVE = 200
 LONGEST_METRIC = 200  # characters
-OWN_COLUMNS = ("rank", "trial", "id", "status", "score", "seconds", "error", "cause")
+OWN_COLUMNS = (
+    *("rank", "trial", "id", "status", "score", "seconds", "error"),
+    *("cause", "standing", "candidate"),
+)
 Item = TypeVar("Item")
 
 
@@ -184,13 +196,26 @@ class Columns:
         return [described[place] for place in self._places]
 
 
-def row_of(
-    trial: TrialRecord, objective: Objective, columns: Columns, clock: SearchClock
-) -> dict[str, Any]:
-    """Return what a page knows of a trial, without what is unset.
+def rows_of(
+    experiment: Experiment, trials: list[TrialRecord], columns: Columns, clock: SearchClock
+) -> list[dict[str, Any]]:
+    """Return what a page knows of each of the trials, without what is unset.
 
     A page ranks rows by their `rankKey`, and then by number.
     """
+    rows = [_row(trial, experiment.objective, columns, clock) for trial in trials]
+    if comparison := experiment.comparison:
+        places = {trial.id: place for place, trial in enumerate(experiment.ranked())}
+        for row in rows:
+            row["rankKey"] = [places.get(row["id"], len(places))]
+            if candidate := comparison.by_run.get(row["id"]):
+                row["candidate"] = candidate.number
+    return rows
+
+
+def _row(
+    trial: TrialRecord, objective: Objective, columns: Columns, clock: SearchClock
+) -> dict[str, Any]:
     row = {
         "id": trial.id,
         "number": trial.number,
@@ -202,22 +227,63 @@ def row_of(
         "seconds": trial.seconds,
         "succeeded": trial.succeeded,
         "feasible": objective.is_feasible(trial),
+        "broken": _broken_limits(trial, objective) or None,
         "evaluated": trial.was_evaluated,
+        "progress": None if trial.succeeded else trial.progress,
+        "place": printable(trial.place) or None,
+        "waitsFor": printable(trial.message) or None if trial.status is Status.WAITING else None,
         "error": trial.error and printable(trial.error),
         "cause": cause_of(trial),
     }
     return {key: value for key, value in row.items() if value is not None and value is not False}
 
 
-def objective_data(objective: Objective, front: list[TrialRecord]) -> dict[str, Any]:
-    """Return the search's goals and limits, and the ids of its front, the best first."""
+def _broken_limits(trial: TrialRecord, objective: Objective) -> list[str]:
+    limits = objective.requirements if trial.succeeded else ()
+    broken = (one for one in limits if one.violation(score_of(trial.metrics, one.metric)))
+    return [printable(str(limit)) for limit in broken]
+
+
+def objective_data(experiment: Experiment, front: list[TrialRecord]) -> dict[str, Any]:
+    """Return the search's goals and limits, and the ids of its front, the best first.
+
+    A rerun has no front, since none of its runs is the best.
+    """
+    objective, name = experiment.objective, score_name(experiment)
+    lower = {one.metric: "<" in one.comparison for one in objective.requirements}
+    lower |= {one.metric: one.direction is Direction.MINIMIZE for one in objective.goals}
     return {
         "direction": objective.direction,
         "goals": len(objective.goals),
+        "scoreName": name and printable(name),
         "metrics": list(map(printable, objective.metrics)),
+        "lowerIsBetter": [lower[metric] for metric in objective.metrics],
         "limits": [[printable(limit.metric), limit.bound] for limit in objective.requirements],
-        "front": [trial.id for trial in front],
+        "front": [] if experiment.comparison else [trial.id for trial in front],
     }
+
+
+def comparison_data(experiment: Experiment) -> dict[str, Any] | None:
+    """Return a rerun's candidates, the leader first, or None for any other experiment."""
+    if not (comparison := experiment.comparison):
+        return None
+    candidates = [
+        {
+            "name": one.name,
+            "number": one.number,
+            "searchScore": one.search_score,
+            "mean": one.mean,
+            "bounds": one.interval.bounds,
+            "interval": str(one.interval),
+            "seeds": one.seeds,
+            "verdict": verdict.words,
+            "parameters": printable(assignments(flattened(one.parameters))),
+            "typical": one.ranked_runs()[0].number if one.scores else None,
+        }
+        for one, verdict in comparison.verdicts.items()
+    ]
+    sentences = comparison.sentences()
+    return {"search": comparison.search, "candidates": candidates, "sentences": sentences}
 
 
 def points_of(reports: list[Any], skipped: int = 0) -> list[tuple[int, float]]:
@@ -228,14 +294,15 @@ def points_of(reports: list[Any], skipped: int = 0) -> list[tuple[int, float]]:
 
 def search_data(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
     """Return the whole search at once. The dashboard sends the same parts as they change."""
-    objective, columns, clock = experiment.objective, Columns(), SearchClock.of(experiment)
+    columns, clock = Columns(), SearchClock.of(experiment)
     ids = experiment.ids_with_curves()
     having = [trial for trial in ranked if trial.id in ids]
     curves = experiment.curves_of(evenly_spaced(having, MOST_CURVES))
     return {
-        "trials": [row_of(trial, objective, columns, clock) for trial in ranked],
+        "trials": rows_of(experiment, ranked, columns, clock),
         "columns": columns.described(experiment.space),
-        "objectiveData": objective_data(objective, experiment.front()),
+        "objectiveData": objective_data(experiment, experiment.front()),
+        "comparison": comparison_data(experiment),
         "curves": {id_: points_of(ys) for id_, ys in curves.items() if any(map(math.isfinite, ys))},
         "withCurves": len(having),
     }

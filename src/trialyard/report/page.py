@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from markupsafe import Markup
 from trialyard.core import metrics
 from trialyard.core.errors import InputError
 from trialyard.core.files import DATABASE, write_output
+from trialyard.core.masking import Mask
 from trialyard.core.space import distributions_of
 from trialyard.core.status import Status
 from trialyard.core.text import brief, counted, duration, literal, printable
@@ -33,26 +35,45 @@ from trialyard.results.provenance import (
     seed_given,
 )
 from trialyard.results.records import TrialRecord, by_cause, dotted_names, flattened, leaves
+from trialyard.results.reruns import finding_of, reruns_of
+from trialyard.results.retention import saved_files
 
 ASSETS = Path(__file__).with_name("assets")
-CHART_MODULES = ("cells.js", "axes.js", "plot.js", "charts.js", "parallel.js", "report.js")
+CHART_MODULES = (
+    *("cells.js", "axes.js", "plot.js", "charts.js"),
+    *("parallel.js", "candidates.js", "report.js"),
+)
 
 
-def write_report(experiment: Experiment, path: str | Path, bundle: Exported | None = None) -> None:
+def write_report(
+    experiment: Experiment,
+    path: str | Path,
+    bundle: Exported | None = None,
+    *,
+    score_reading: Sequence[str] = (),
+    failure: str | None = None,
+) -> None:
     """Write the page to `path`, in one step. Missing folders are made.
 
     It leads with the model in `bundle`, by default the one that was exported of the experiment.
+    `score_reading` says how the best trial's score was read, and `failure` why the search failed.
     """
     bundle = bundle or find_exported(experiment.id, experiment.config)
     path = Path(path).expanduser()
     with contextlib.suppress(OSError):
         if path.samefile(experiment.folder / DATABASE):
             raise InputError(f"{path} is the experiment's database; choose another file")
-    page = _render(masked_experiment(experiment), bundle)
+    mask = Mask(experiment.config)
+    told = {
+        "score_reading": list(map(mask.output, score_reading)),
+        "failure": failure and mask.output(failure),
+        "findings": [finding_of(rerun, experiment) for rerun in reruns_of(experiment)],
+    }
+    page = _render(masked_experiment(experiment), bundle, told)
     write_output(path, [page.encode(errors="backslashreplace")])
 
 
-def _render(experiment: Experiment, bundle: Exported | None) -> str:
+def _render(experiment: Experiment, bundle: Exported | None, told: dict[str, Any]) -> str:
     from plotly.offline import get_plotlyjs  # an evaluation's page needs no Plotly
 
     assets = {
@@ -64,6 +85,7 @@ def _render(experiment: Experiment, bundle: Exported | None) -> str:
     }
     return template("page.html").render(
         **_content(experiment, bundle),
+        **told,
         assets=assets | {"plotly.js": get_plotlyjs()},
         written=time.time(),
         version=metadata.version("trialyard"),
@@ -73,8 +95,9 @@ def _render(experiment: Experiment, bundle: Exported | None) -> str:
 def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:
     ranked = experiment.ranked()
     best = None if experiment.why_no_best() else ranked[0]
-    importance = importance_of(experiment.trials, experiment.objective)
-    shares = importance and importance.printable_shares
+    comparison = experiment.comparison
+    importance = None if comparison else importance_of(experiment.trials, experiment.objective)
+    shares = importance and importance.shares
     clock = search_clock(experiment)
     starts = read_starts(experiment.folder)
     manifest = model.manifest_of(best) if best else None
@@ -86,6 +109,7 @@ def _content(experiment: Experiment, bundle: Exported | None) -> dict[str, Any]:
     }
     return {
         "experiment": experiment,
+        "comparison": comparison,
         "best": best and _best(experiment, best, starts),
         "manifest": manifest,
         "exported": bundle and model.describe_bundle(bundle, experiment, best),
@@ -112,15 +136,17 @@ def _best(experiment: Experiment, best: TrialRecord, starts: list[Any]) -> dict[
     return {
         "trial": best,
         "parameters": parameters,
+        "files": saved_files(best),
         "metrics": {name: x for name, x in flattened(best.metrics).items() if name != "default"},
         "command": repeat_command(experiment, best, cores_of(best, starts)),
     }
 
 
 def _table(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
+    comparison = experiment.comparison
     columns: list[tuple[str, list[Any]]] = [
         ("Rank", list(range(1, len(ranked) + 1))),
-        ("Trial", [trial.number for trial in ranked]),
+        ("Run" if comparison else "Trial", [trial.number for trial in ranked]),
         ("Id", [trial.id for trial in ranked]),
         ("Status", [trial.status_word for trial in ranked]),
         ("Score", [trial.score for trial in ranked]),
@@ -128,6 +154,13 @@ def _table(experiment: Experiment, ranked: list[TrialRecord]) -> dict[str, Any]:
         *((name.title(), marks) for name, marks in code_column(experiment, ranked).items()),
         ("Seconds", [trial.seconds and round(trial.seconds, 1) for trial in ranked]),
     ]
+    if comparison:
+        candidates = (comparison.by_run.get(trial.id) for trial in ranked)
+        columns[0] = ("Candidate", [one and one.name for one in candidates])
+    if any(shares := [None if trial.succeeded else trial.progress for trial in ranked]):
+        columns.append(("Progress", [None if x is None else [x, f"{x:.0%}"] for x in shares]))
+    if any(trial.place for trial in ranked):
+        columns.append(("Ran on", [trial.place or None for trial in ranked]))
     for name, values in as_columns([trial.parameters for trial in ranked]).items():
         columns.append((name, [x if x is None else charts.parameter_cell(x) for x in values]))
     if any(trial.error for trial in ranked):
@@ -150,6 +183,7 @@ def seeds_of(
     given = [value for name, value in arguments.items() if is_seed(name) and value is not None]
     tuner_seeds = [brief(seed) for seed in given] or _drawn_seeds(experiment)
     seeds = {"Tuner's seed": ", then ".join(tuner_seeds) or "none recorded"}
+    whose = "Typical run's" if is_rerun(experiment) else "Best trial's"
     if best:
         command, seed = experiment.trial_command, seed_given(experiment, best)
         is_used = is_rerun(experiment) or "{seed}" in command or ".function_trial" in command
@@ -157,10 +191,10 @@ def seeds_of(
         known = dict(re.findall(r"--([\w-]+)[= ]+(\d+)", command))
         known |= {"seed": str(seed)} if is_used and seed is not None else {}
         known |= flattened(saved.settings if saved else {}) | flattened(best.parameters)
-        found = {f"Best trial's {name}": brief(v) for name, v in known.items() if is_seed(name)}
+        found = {f"{whose} {name}": brief(v) for name, v in known.items() if is_seed(name)}
         if not found and saved and saved.torch_seed is not None:
-            found = {"Best trial's torch seed": str(saved.torch_seed)}
-        seeds |= found or {"Best trial's seed": "none recorded; whatever its script sets"}
+            found = {f"{whose} torch seed": str(saved.torch_seed)}
+        seeds |= found or {f"{whose} seed": "none recorded; whatever its script sets"}
     return seeds
 
 

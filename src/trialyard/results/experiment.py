@@ -14,6 +14,7 @@ from trialyard.core.masking import Mask
 from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.text import assignments, brief, counted, printable, stored_seconds
 from trialyard.results.code import is_older, read_revisions
+from trialyard.results.comparison import Comparison
 from trialyard.results.database import Database, Rows
 from trialyard.results.folders import find_folder, is_searching
 from trialyard.results.history import (
@@ -73,11 +74,23 @@ class Experiment:
         return bool(limit) and self.seconds + WRAP_UP_SECONDS >= stored_seconds(limit or 0)
 
     @cached_property
+    def comparison(self) -> Comparison | None:
+        """The candidates of a rerun. Any other experiment has none."""
+        return Comparison.of(self.config, self.trials, self.objective)
+
+    @cached_property
     def _ranking(self) -> list[TrialRecord]:
-        return self.objective.ranked(self.trials)
+        if not (comparison := self.comparison):
+            return self.objective.ranked(self.trials)
+        others = (one for one in self.trials if one.id not in comparison.by_run)
+        runs = [run for candidate in comparison.candidates for run in candidate.ranked_runs()]
+        return runs + self.objective.ranked(others)
 
     def ranked(self) -> list[TrialRecord]:
-        """Return the trials, the best first."""
+        """Return the trials, the best first.
+
+        A rerun's go by their candidates' means, so that a lucky seed gains nothing.
+        """
         return list(self._ranking)
 
     def listed(self) -> list[TrialRecord]:
@@ -89,6 +102,8 @@ class Experiment:
 
     def front(self) -> list[TrialRecord]:
         """Return the Pareto front, the best trial first."""
+        if self.comparison:
+            return self._ranking[:1] if self.comparison.leader else []
         return self.objective.front(self.trials)
 
     def ids_with_curves(self) -> set[str]:
@@ -104,21 +119,50 @@ class Experiment:
         return {id_: curves[id_] for id_ in ids}
 
     def trial(self, number_or_id: str) -> TrialRecord:
-        """Return the trial with this number or id, or raise InputError."""
-        for trial in self.trials:
-            if number_or_id in (str(trial.number), trial.id):
-                return trial
+        """Return the trial with this number or id, or raise InputError.
+
+        In a rerun, a candidate's number stands for its typical run.
+        """
+        found = [one for one in self.trials if number_or_id in (str(one.number), one.id)][:1]
+        for candidate in self.comparison.candidates if self.comparison else ():
+            if candidate.name == f"trial {number_or_id}" and candidate.runs:
+                typical = candidate.ranked_runs()[0]
+                if found and found[0] not in candidate.runs.values():
+                    raise InputError(
+                        f"{number_or_id} has two meanings in the rerun {self.id}. Give "
+                        f"{typical.id} for the search's {candidate.name}, or {found[0].id} for "
+                        f"run {number_or_id}"
+                    )
+                found = found or [typical]
+        if found:
+            return found[0]
         raise InputError(f"{self.id} has no trial {number_or_id!r}; trialyard results lists them")
 
+    def name_of(self, trial: TrialRecord) -> str:
+        """Return `trial 3`, or in a rerun `run 3 (trial 17)`, with the candidate that it ran."""
+        if not self.comparison:
+            return f"trial {trial.number}"
+        candidate = self.comparison.by_run.get(trial.id)
+        return f"run {trial.number}" + (f" ({candidate.name})" if candidate else "")
+
     def best(self) -> TrialRecord:
-        """Return the best trial, or raise a TrialyardError that says why there is none."""
+        """Return the best trial, or raise a TrialyardError that says why there is none.
+
+        Of a rerun it is the typical run of the leading candidate.
+        """
         if problem := self.why_no_best():
             raise TrialyardError(problem)
         return self._ranking[0]
 
+    def best_score(self) -> float | None:
+        """Return the best trial's score, or of a rerun the leading candidate's mean."""
+        if self.comparison:
+            return self.comparison.candidates[0].mean
+        return None if self.why_no_best() else self.best().score
+
     def why_no_best(self) -> str | None:
         """Return the reason why there is no best trial, or None if there is one."""
-        if any(trial.succeeded for trial in self.trials):
+        if self.comparison.leader if self.comparison else any(t.succeeded for t in self.trials):
             limits = self.objective.requirements
             if not limits or any(map(self.objective.is_feasible, self.trials)):
                 return None
@@ -179,7 +223,7 @@ class Experiment:
                 "trialyard results marks them."
             )
         timed_out = [one for one in self._ranking if one.ending.timed_out and one.score is not None]
-        for trial in timed_out[:1]:
+        for trial in [] if self.comparison else timed_out[:1]:
             losses = self.objective.losses
             if best and losses(trial.metrics) < losses(best.metrics):
                 caveats.append(

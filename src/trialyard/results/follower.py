@@ -30,10 +30,11 @@ class Follower:
         self._was_live: bool | None = None
 
     @property
-    def queued(self) -> list[int]:
-        """The numbers of the trials that a user has added, and that have not started."""
-        added = {number for number, _ in self._history.added if number is not None}
-        return sorted(added - {trial.number for trial in self.trials.values()}) if added else []
+    def queued(self) -> dict[int, Any]:
+        """The parameters of the trials that a user has added and that wait, by their numbers."""
+        added = {number: point for number, point in self._history.added if number is not None}
+        started = {trial.number for trial in self.trials.values()} if added else ()
+        return {number: added[number] for number in sorted(added) if number not in started}
 
     def refresh(self, is_live: bool) -> list[TrialRecord]:
         """Read what is new, and return the trials that changed by more than their running time."""

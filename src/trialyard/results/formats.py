@@ -6,17 +6,27 @@ import json
 import math
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len
 
-from trialyard.core.text import brief, duration, literal, printable, spreadsheet_text
+from trialyard.core.text import (
+    assignments,
+    brief,
+    duration,
+    literal,
+    printable,
+    spreadsheet_text,
+)
+from trialyard.results.comparison import CONFIDENCE, Comparison
 from trialyard.results.experiment import Experiment, open_experiment
-from trialyard.results.records import TrialRecord, dotted_names, leaves
+from trialyard.results.records import TrialRecord, dotted_names, flattened, leaves
 
 FIELDS = ("id", "number", "status", "parameters", "score", "metrics", "curve", "seconds", "error")
+RERUN_COLUMNS = ("candidate", "candidate_mean", "candidate_lower", "candidate_upper", "verdict")
 WIDEST_VALUE = 40
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # but for tabs and line ends
 
@@ -64,14 +74,45 @@ def code_column(experiment: Experiment, trials: list[TrialRecord]) -> dict[str, 
 
 
 def mark_columns(experiment: Experiment, trials: list[TrialRecord]) -> dict[str, list[Any]]:
-    """Return the columns that mark trials with older code, and those that timed out.
+    """Return the columns that mark older code and time-outs, and those of a rerun.
 
     To a program, a trial that timed out has the status of one that stopped early.
     """
     marks = code_column(experiment, trials)
     if any(trial.ending.timed_out for trial in experiment.trials):
         marks["timed_out"] = [trial.ending.timed_out for trial in trials]
+    if comparison := experiment.comparison:
+        facts = {
+            one: (one.number, one.mean, *(one.interval.bounds or (None, None)), verdict.words)
+            for one, verdict in comparison.verdicts.items()
+        }
+        candidates = [comparison.by_run.get(trial.id) for trial in trials]
+        for at, name in enumerate(RERUN_COLUMNS):
+            marks[name] = [facts[one][at] if one else None for one in candidates]
     return marks
+
+
+def comparison_lines(comparison: Comparison) -> list[str]:
+    """Return a table of a rerun's candidates, and the verdict on each of the leader's leads."""
+    first, interval = "trial" if comparison.search else "candidate", f"{CONFIDENCE:.0%} interval"
+    rows = [[first, "in the search", "mean", interval, "seeds", "verdict", "parameters"]]
+    for one, verdict in comparison.verdicts.items():
+        scores = short(one.search_score), short(one.mean), str(one.interval)
+        values = printable(assignments(flattened(one.parameters)))
+        rows.append([str(one.number), *scores, one.seeds, verdict.words, values])
+    table, sentences = aligned(list(map(list, zip(*rows, strict=True)))), comparison.sentences()
+    return [*table, "", *sentences] if sentences else table
+
+
+def results_text(experiment: Experiment, trials: list[TrialRecord]) -> str:
+    """Return what `results` shows in a terminal. A rerun's candidates come before its runs."""
+    lines = [printable(experiment.headline()), ""]
+    added = objective_columns(experiment, trials) | code_column(experiment, trials)
+    if not (comparison := experiment.comparison):
+        return "\n".join([*lines, as_table(trials, added)])
+    names = [(one := comparison.by_run.get(trial.id)) and one.name for trial in trials]
+    runs = as_table(trials, {"of": names} | added, "run")
+    return "\n".join([*lines, *comparison_lines(comparison), "", runs])
 
 
 def as_columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -130,18 +171,21 @@ def as_csv(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> st
     return text.getvalue()
 
 
-def as_table(trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}) -> str:
+def as_table(
+    trials: list[TrialRecord], added: Mapping[str, list[Any]] = {}, noun: str = "trial"
+) -> str:
     """Format the trials for a terminal. Rich would take seconds over thousands of rows."""
     columns = [
-        ["trial", *(str(trial.number) for trial in trials)],
+        [noun, *(str(trial.number) for trial in trials)],
         ["id", *(short(trial.id) for trial in trials)],
         ["status", *(trial.status_word for trial in trials)],
         ["score", *(short(trial.score) for trial in trials)],
         *([short(name), *map(short, values)] for name, values in added.items()),
         ["time", *("-" if t.seconds is None else duration(t.seconds) for t in trials)],
     ]
-    for name, values in as_columns([trial.parameters for trial in trials]).items():
-        columns.append([short(name), *(short(value, literal) for value in values)])
+    parameters = as_columns([trial.parameters for trial in trials])
+    for name, values in zip(_short_apart(list(parameters)), parameters.values(), strict=True):
+        columns.append([name, *_short_apart(values, literal)])
     if any(trial.error for trial in trials):
         columns.append(["error", *(printable(trial.error or "") for trial in trials)])
     return "".join(f"{line}\n" for line in aligned(columns))
@@ -157,6 +201,14 @@ def short(value: Any, spelled: Callable[[Any], str] = brief) -> str:
     """Format a value for a cell of a terminal's table, and cut it if it is long."""
     text = "-" if value is None else printable(spelled(value))
     return text if len(text) <= WIDEST_VALUE else f"{text[: WIDEST_VALUE - 3]}..."
+
+
+def _short_apart(values: list[Any], spelled: Callable[[Any], str] = brief) -> list[str]:
+    """Format values as `short` does, but leave those whole that would then look alike."""
+    texts = ["-" if value is None else printable(spelled(value)) for value in values]
+    cut = {text: short(text) for text in set(texts) if len(text) > WIDEST_VALUE}
+    counts = Counter(cut.values())
+    return [cut[text] if text in cut and counts[cut[text]] == 1 else text for text in texts]
 
 
 def _padded(cells: list[str]) -> list[str]:
@@ -191,6 +243,9 @@ def load_results(exp: str | Path | None = None) -> "pd.DataFrame":
           NaN if there is no finite one.
         - ``code`` (``"older"`` or ``"latest"``) if the code was edited during the search, and
           ``timed_out`` if any trial reached its time limit.
+        - In a rerun, ``candidate``, the number that the trial's parameters had in the search, with
+          ``candidate_mean``, its 95% interval from ``candidate_lower`` to ``candidate_upper``, and
+          the ``verdict``. The rows then go by candidate, and each one's typical run comes first.
         - One for each parameter and each further metric. Nested names are joined by dots, and a
           name that is taken gets the prefix ``parameters.`` or ``metrics.``.
         - ``seconds`` that the trial ran, its ``error`` in one line, and its ``curve``, the list of

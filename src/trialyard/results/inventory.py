@@ -87,7 +87,7 @@ def summary_of(known: KnownExperiment, managers: Managers | None = None) -> Summ
     with contextlib.suppress(*DAMAGE):  # whatever is in one folder, the others are listed
         if is_experiment(folder):
             experiment = open_experiment(folder, curves=False)
-            summary.best = None if experiment.why_no_best() else experiment.best().score
+            summary.best = experiment.best_score()
             summary.trials = len(experiment.trials)
             summary.started = experiment.started or summary.started
             summary.status = state_of(experiment, is_live)

@@ -20,9 +20,11 @@ from typing import Any
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.files import MODEL_FOLDER, atomic_write
 from trialyard.core.masking import is_secret, masked_line
+from trialyard.core.objective import SCORE
 from trialyard.core.process import PRECISION_VARIABLE
 from trialyard.core.text import printable, say
 from trialyard.results.code import read_revisions
+from trialyard.results.comparison import rerun_arguments
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.records import TrialRecord
 
@@ -48,8 +50,7 @@ def record_start(folder: Path, cores: int, precision: str = "auto", command: str
     for package in PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    flags = shlex.split(command) if SWEEP_COMMAND.search(command) else []
-    for flag in itertools.takewhile("--".__ne__, flags):
+    for flag in _sweep_flags(command):
         if flag.startswith("--environment="):
             ours = {name: versions[name] for name in ("trialyard", "nni") if name in versions}
             versions = _versions_in(Path(flag.partition("=")[2])) | ours
@@ -229,8 +230,6 @@ def _code(folder: Path) -> Iterator[str]:
             yield script.read(LONGEST_SCRIPT)
 
 
-RERUN_TUNER = "trialyard.sweep.rerun_tuner.RerunTuner"
-
 SWEEP_COMMAND = re.compile(r"-m trialyard\.sweep\.\w+_trial .*? --seed=(\d+)")
 # Outside an experiment the warm launcher is only a slower `python`.
 _LAUNCHER = re.compile(
@@ -274,16 +273,29 @@ def cores_of(trial: TrialRecord, starts: list[dict[str, Any]]) -> int | None:
 
 def is_rerun(experiment: Experiment) -> bool:
     """Return whether `trialyard rerun` made the experiment."""
-    return (experiment.config.get("tuner") or {}).get("className") == RERUN_TUNER
+    return bool(rerun_arguments(experiment.config))
 
 
 def seed_given(experiment: Experiment, trial: TrialRecord) -> int | None:
     """Return the seed that `sweep`, `optimize` or `rerun` gave the trial."""
-    if is_rerun(experiment):
-        arguments = experiment.config["tuner"]["classArgs"]
+    if arguments := rerun_arguments(experiment.config):
         return int(arguments["first_seed"] + trial.number // len(arguments["points"]))
     first = SWEEP_COMMAND.search(experiment.trial_command)
     return int(first[1]) + trial.number if first else None
+
+
+def score_name(experiment: Experiment) -> str | None:
+    """Return the name of the metric that is the score, if the goals or the command tell it."""
+    if (named := experiment.objective.metrics[0]) != SCORE:
+        return named
+    flags = (flag.partition("=") for flag in _sweep_flags(experiment.trial_command))
+    return next((value for flag, _, value in flags if flag == "--metric"), None)
+
+
+def _sweep_flags(command: str) -> list[str]:
+    """Return the words of a sweep's trial command that precede the user's own."""
+    words = shlex.split(command) if SWEEP_COMMAND.search(command) else []
+    return list(itertools.takewhile("--".__ne__, words))
 
 
 def is_seed(name: str) -> bool:

@@ -80,6 +80,8 @@ class TrialRecord:
     ending: Ending = field(default_factory=Ending)
     ended: float | None = None  # as time.time()
     progress: float | None = None  # the share of its length at its latest report, if it told
+    place: str = ""  # where it last ran, such as `GPU 0`, if its back end told
+    parameter_id: int | None = None  # the tuner's count of its points; a queued trial has none
     sent: Any = field(default=None, repr=False)  # as the trial got them; in NAS, the whole model
     spans: list[tuple[float, float]] = field(default_factory=list, repr=False)  # when it ran
 
@@ -215,7 +217,7 @@ def _last_error(lines: list[str]) -> str:
         ends_traceback = lines[index - 1].startswith("  ") and _EXCEPTION.match(lines[index])
         if ends_traceback:  # and the exception's text may go on for some lines
             return " ".join(line.strip() for line in lines[index:])
-    return lines[-1].strip()
+    return lines[-1].strip().removeprefix("error: ")  # which whatever shows it says already
 
 
 def by_cause(trials: list[TrialRecord]) -> list[list[TrialRecord]]:

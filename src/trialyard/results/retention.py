@@ -1,6 +1,7 @@
 """Where each trial keeps its model, and the bound on disk use: only the best trials keep theirs."""
 
 import contextlib
+import itertools
 import os
 import secrets
 import shutil
@@ -13,10 +14,12 @@ from trialyard.core import files as layout
 from trialyard.core.errors import TrialyardError
 from trialyard.core.objective import Direction, Objective
 from trialyard.core.status import Status
+from trialyard.results.comparison import rerun_arguments
 from trialyard.results.experiment import open_experiment, read_trials
 from trialyard.results.records import TrialRecord
 
 KEPT = 3
+MOST_LISTED = 100  # of the files in a folder
 
 _running_in_process: list[Path] = []  # trials' folders; a retry runs within the trial that failed
 
@@ -34,6 +37,17 @@ def trial_model_folder() -> Path | None:
         return None
     clean_up_after(Path(output))
     return Path(output, layout.MODEL_FOLDER)
+
+
+def saved_files(trial: TrialRecord) -> list[tuple[str, int]]:
+    """Return the first of the files that a trial has saved, by name in its folder and size."""
+    found = []
+    for kept in (layout.OUTPUT, layout.MODEL_FOLDER):
+        with contextlib.suppress(OSError):  # a trial that is beaten meanwhile loses them
+            paths = (path for path in (trial.folder / kept).rglob("*") if path.is_file())
+            for path in sorted(itertools.islice(paths, MOST_LISTED)):
+                found.append((str(path.relative_to(trial.folder)), path.stat().st_size))
+    return found
 
 
 def clean_up_after(trial: Path, result: Mapping[str, Any] | None = None) -> None:
@@ -63,6 +77,8 @@ def clean_up_trials(
         if not (folders := [*folders, *outputs]):
             return
         found, config = read_trials(experiment, {folder.parent.name for folder in folders})
+        if rerun_arguments(config):  # any of its runs may turn out to be the leader's typical one
+            return
         trials, objectives = {one.id: one for one in found}, _objectives(config)
         winners = [one for one in found if one.succeeded]
         for id_ in results.keys() & trials:

@@ -9,9 +9,14 @@ class RerunTuner(Tuner):
     """Cycles through `points`. Each round has the next seed, which `seed_parameters` get too."""
 
     def __init__(
-        self, points: list[Any], first_seed: int, seed_parameters: list[str], **goal: Any
+        self,
+        points: list[Any],
+        first_seed: int,
+        seed_parameters: list[str],
+        origin: dict[str, Any] | None = None,
+        **goal: Any,
     ) -> None:
-        """Store the points. `goal` is for the config's other readers, which rank the trials."""
+        """Store the points. Their `origin` and the `goal` are for the config's readers."""
         super().__init__()
         self.optimize_mode = goal["optimize_mode"]
         self._points, self._first_seed, self._seed_names = points, first_seed, seed_parameters

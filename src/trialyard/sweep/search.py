@@ -41,7 +41,7 @@ from trialyard.results.code import record_revision, revision_of
 from trialyard.results.experiment import Experiment
 from trialyard.results.folders import refuse_in_use
 from trialyard.results.provenance import is_rerun, seed_given
-from trialyard.results.records import TrialRecord, cause_of, log_tail
+from trialyard.results.records import TrialRecord, cause_of, log_tail, search_error
 from trialyard.search.arguments import checked_objective
 from trialyard.sweep import REPEAT, SETTINGS, STOPPED_THE_SEARCH, TRIAL_DIR, NoMetric
 from trialyard.sweep.command import CONFIG_FILE, Command
@@ -204,10 +204,8 @@ class SweepWatch:
         ended = progress.ended
         if not ended:
             return None
-        last, latest = f"Trial {ended[-1].number}: {ended[-1].error}", ended[-FAILURES_IN_A_ROW:]
-        causes = [cause_of(trial) for trial in latest if trial.status is Status.FAILED]
-        if len(causes) == FAILURES_IN_A_ROW and len(set(causes)) == 1:
-            return f"{FAILURES_IN_A_ROW} trials in a row have failed alike. {last}"
+        if reason := _failing_alike(ended):
+            return reason
         if any(trial.was_evaluated for trial in ended):
             return None
         lacks_metric = any(trial.ending.exit_code == NoMetric.exit_code for trial in ended)
@@ -215,7 +213,31 @@ class SweepWatch:
             not progress.has_reports
             and len(ended) >= MAX_INITIAL_FAILURES + progress.concurrency - 1
         )
-        return f"No score so far. {last}" if lacks_metric or only_fails else None
+        return f"No score so far. {_error_of(ended[-1])}" if lacks_metric or only_fails else None
+
+
+def _failing_alike(ended: list[TrialRecord]) -> str | None:
+    """Return that the last of the trials have all failed for one cause, if they have."""
+    causes = [cause_of(one) for one in ended[-FAILURES_IN_A_ROW:] if one.status is Status.FAILED]
+    if len(causes) == FAILURES_IN_A_ROW and len(set(causes)) == 1:
+        return f"{FAILURES_IN_A_ROW} trials in a row have failed alike. {_error_of(ended[-1])}"
+    return None
+
+
+def _error_of(trial: TrialRecord) -> str:
+    return f"Trial {trial.number}: {trial.error}"
+
+
+def why_it_failed(experiment: Experiment) -> str | None:
+    """Return the cause and the advice that a failed search of any kind gives in its terminal."""
+    if StoredSweep.of(experiment) and has_only_failed(experiment):
+        return str(_no_score_error(experiment))
+    ended = sorted((one for one in experiment.trials if one.error or one.was_evaluated), key=_end)
+    return _failing_alike(ended) or search_error(experiment.folder) or experiment.why_no_best()
+
+
+def _end(trial: TrialRecord) -> float:
+    return trial.ended or 0
 
 
 def has_only_failed(experiment: Experiment) -> bool:
@@ -228,7 +250,8 @@ def has_only_failed(experiment: Experiment) -> bool:
 
 def note_on_best_value(experiment: Experiment, option: str) -> str | None:
     """Return a note if another trial would win by its curve's best value than by its last."""
-    if "--score=" in experiment.trial_command.partition(" -- ")[0] or experiment.why_no_best():
+    has_a_rule = "--score=" in experiment.trial_command.partition(" -- ")[0]
+    if has_a_rule or experiment.comparison or experiment.why_no_best():
         return None
     objective, winner = experiment.objective, experiment.best()
     sign = 1 if objective.direction is Direction.MAXIMIZE else -1
@@ -392,6 +415,12 @@ def best_lines(experiment: Experiment) -> list[str]:
         lines.append(f"Its files: {best.folder / OUTPUT}")
     note = note_on_best_value(experiment, "--score best")
     return [*lines, f"Config: {experiment.folder / CONFIG}", *(["", note] if note else [])]
+
+
+def score_reading(trial: TrialRecord) -> list[str]:
+    """Return where a sweep's trial gave its score, with the line that held it."""
+    decision = ScoreDecision.read(trial.folder)
+    return list(map(printable, decision.lines(trial.number))) if decision else []
 
 
 def _no_score_error(experiment: Experiment) -> TrialyardError:

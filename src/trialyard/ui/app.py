@@ -186,6 +186,7 @@ def trial_details(view: ViewOfPath, trial: str) -> Response:
             "command": command and view.mask.command(command),
             "files": files,
             "folder": str(record.folder),
+            **view.details(record),
         }
     )
 

@@ -14,20 +14,22 @@ import psutil
 from trialyard.core.errors import InputError
 from trialyard.core.files import Holder, holder
 from trialyard.core.masking import Mask
-from trialyard.core.objective import SCORE, Objective
-from trialyard.core.text import printable, stored_seconds
+from trialyard.core.objective import SCORE
+from trialyard.core.text import assignments, printable, stored_seconds
 from trialyard.engine.config import TIME, TRIALS
+from trialyard.engine.config.resources import describe_resources
 from trialyard.report.charts import (
     Columns,
     SearchClock,
+    comparison_data,
     describe_range,
     evenly_spaced,
     objective_data,
     points_of,
     ranges_in,
-    row_of,
+    rows_of,
 )
-from trialyard.results.experiment import Experiment, masked_trial
+from trialyard.results.experiment import Experiment, masked_experiment, masked_trial
 from trialyard.results.folders import (
     Activity,
     LiveManager,
@@ -40,7 +42,10 @@ from trialyard.results.folders import (
 from trialyard.results.follower import Follower, estimate_end_time, planned_trials
 from trialyard.results.inventory import DAMAGE, State, state_of
 from trialyard.results.provenance import read_starts
-from trialyard.results.records import TrialRecord, flattened, score_or_nan, search_error
+from trialyard.results.records import TrialRecord, flattened, score_or_nan
+from trialyard.results.reruns import finding_of, reruns_of
+from trialyard.results.retention import saved_files
+from trialyard.sweep.search import score_reading, why_it_failed
 from trialyard.ui.forms import as_lines
 
 
@@ -149,6 +154,7 @@ class ExperimentView:
         self.mask = Mask({})
         self._expected_end: float | None = None  # when its last trial will end
         self._stored = 0.0, 0.0  # the seconds that the search has stored, and since when
+        self._reruns = ThrottledCache(self._find_reruns)
 
     def summary(self) -> dict[str, Any]:
         with self._lock:
@@ -161,16 +167,20 @@ class ExperimentView:
             self._refresh()
             experiment = self._follower.experiment
             if self._unsent:
-                if (clock := SearchClock.of(experiment)) != self._clock:
+                clock = SearchClock.of(experiment)
+                if clock != self._clock or experiment.comparison:  # whose ranks go by the means
                     self._clock, self._unsent = clock, self._unsent | set(self._follower.trials)
                 records = self._follower.trials | {one.id: one for one in experiment.imported}
                 changed = sorted(map(records.__getitem__, self._unsent), key=lambda t: t.number)
-                objective, self._unsent = experiment.objective, set()
-                self._changes.put("trials", {one.id: self._row(one, objective) for one in changed})
+                self._unsent = set()
+                self._changes.put("trials", self._rows(experiment, changed))
             is_running = self._summary["status"] is State.RUNNING
             now = math.ceil(self._clock.at(time.time())) if is_running else None
             columns = self._columns.described(experiment.space)
-            self._changes.put("summary", self._summary | {"columns": columns, "now": now})
+            period = time.monotonic() // RESCAN_SECONDS
+            reruns = [] if self._summary.get("problem") else self._reruns.get(period)[0]
+            added = {"columns": columns, "now": now, "reruns": reruns}
+            self._changes.put("summary", self._summary | added)
             return self._changes.since(cursor)
 
     def experiment(self) -> Experiment:
@@ -189,6 +199,11 @@ class ExperimentView:
             if found := self._follower.trials.get(id_) or imported.get(id_):
                 return found
         raise InputError(f"{self.folder.name} has no trial {id_!r}")
+
+    def details(self, trial: TrialRecord) -> dict[str, Any]:
+        """Return how a trial's score was read, and the files that it saved."""
+        reading = list(map(self.mask.output, score_reading(trial)))
+        return {"scoreReading": reading, "saved": saved_files(trial)}
 
     def curves(self, skipped: dict[str, int]) -> dict[str, Any]:
         """Return each trial's scores after the reports that the page already has."""
@@ -222,17 +237,21 @@ class ExperimentView:
         from trialyard.report.importance import importance_of  # NumPy would delay the first page
 
         experiment = self._follower.experiment
-        if not (found := importance_of(experiment.trials, experiment.objective)):
-            return {}
-        return vars(found) | {"shares": found.printable_shares}
+        found = importance_of(experiment.trials, experiment.objective)
+        return vars(found) if found else {}
 
-    def _row(self, trial: TrialRecord, objective: Objective) -> dict[str, Any]:
-        row = row_of(masked_trial(trial, self.mask), objective, self._columns, self._clock)
-        if trial.id in self._follower.unfinished:
-            count, report = self._follower.latest_report(trial.id)
+    def _find_reruns(self) -> list[dict[str, str]]:
+        search = self._follower.experiment
+        return [{"id": one.id, "finding": finding_of(one, search)} for one in reruns_of(search)]
+
+    def _rows(self, experiment: Experiment, trials: list[TrialRecord]) -> dict[str, Any]:
+        masked = [masked_trial(trial, self.mask) for trial in trials]
+        rows = {row["id"]: row for row in rows_of(experiment, masked, self._columns, self._clock)}
+        for id_ in self._follower.unfinished & rows.keys():
+            count, report = self._follower.latest_report(id_)
             latest = score_or_nan(report)
-            row |= {"reports": count, "latest": latest if math.isfinite(latest) else None}
-        return row
+            rows[id_] |= {"reports": count, "latest": latest if math.isfinite(latest) else None}
+        return rows
 
     def _refresh(self) -> None:
         usage = usage_of(self.folder)
@@ -258,15 +277,24 @@ class ExperimentView:
         if changed or situation != self._summarized:
             self._summarized = situation
             self._summary = self._summarize(state_of(experiment, is_live), usage)
-            self._summary["queued"] = queued
+            self._summary["queued"] = [
+                {"number": number, "parameters": self._described(parameters)}
+                for number, parameters in queued.items()
+            ]
         self._summary = self._summary | self._times()
+
+    def _described(self, parameters: Any) -> str:
+        named = parameters if isinstance(parameters, dict) else {"value": parameters}
+        return printable(assignments(flattened(self.mask.value(named))))
 
     def _summarize(self, state: State, usage: Usage) -> dict[str, Any]:
         experiment, front = self._follower.experiment, self._follower.front
         config, limit = experiment.config, experiment.config.get(TIME)
         self.mask = Mask(config)
         space = self.mask.value(experiment.space)
-        error = search_error(self.folder) if state is State.FAILED else None
+        error = why_it_failed(experiment) if state is State.FAILED else None
+        comparison = experiment.comparison and comparison_data(masked_experiment(experiment))
+        resources = describe_resources(config, experiment.trial_command)
         ended = len(experiment.trials) - len(self._follower.unfinished)
         planned = planned_trials(config)
         self._expected_end = self._estimate_end(planned, ended) if state is State.RUNNING else None
@@ -275,8 +303,10 @@ class ExperimentView:
             "started": experiment.started,
             "isNas": config.get("experimentType") == "nas",
             "objective": printable(str(experiment.objective)),
-            "objectiveData": objective_data(experiment.objective, front),
-            "best": front[0].score if front else None,
+            "objectiveData": objective_data(experiment, front),
+            "comparison": comparison,
+            "resources": resources and printable(self.mask.command(resources)),
+            "best": experiment.best_score() if comparison else front[0].score if front else None,
             "ended": ended,
             "planned": planned,
             "trialLimit": config.get(TRIALS),

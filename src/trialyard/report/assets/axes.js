@@ -1,7 +1,8 @@
 // A column's cells as positions from 0 to 1.
 import { compareCells, textOf, valueOf } from './cells.js';
 
-const MOST_TICKS = 9;
+const MOST_OPTIONS = 9; // more numbers than these are a range
+const TICK_GAP = 0.06; // that two labels need between them
 export const ABSENT = -0.12; // where a trial lies that lacks the parameter, as under a nested choice
 
 export const isMeasurable = value => typeof value === 'number' && Math.abs(value) < 1e300;
@@ -21,8 +22,8 @@ export function spansMagnitudes(numbers) {
 }
 
 // Returns `position(cell)` and the `ticks`, with the `options` of a choice or the `valueAt(position)`
-// of a range. With no word on `log`, the values decide.
-export function axisOf(name, cells, log = null) {
+// of a range. With no word on `log`, the values decide. `absence` is the tick of a missing cell.
+export function axisOf(name, cells, log = null, absence = [ABSENT, 'absent']) {
     const distinct = new Map();
     let present = 0;
     for (const cell of cells) {
@@ -32,34 +33,52 @@ export function axisOf(name, cells, log = null) {
         }
     }
     const values = [...distinct.values()].map(valueOf);
-    const areNumbers = values.every(isMeasurable) && new Set(values).size === values.length; // 1, 1.0
-    const isChoice = values.length < 2 || (values.length <= MOST_TICKS && values.length < present);
-    const axis = areNumbers && !isChoice ? rangeAxis(values, log) : choiceAxis([...distinct.values()]);
+    const isChoice = values.length < 2 || (values.length <= MOST_OPTIONS && values.length < present);
+    const axis = areDistinctNumbers(values) && !isChoice ? rangeAxis(values, log) : choiceAxis([...distinct.values()], log);
     const hasAbsent = present < cells.length;
     return {
         ...axis,
         name,
-        hasAbsent,
+        absentAt: hasAbsent ? absence[0] : null,
         varies: values.length + hasAbsent > 1,
-        ticks: hasAbsent ? [...axis.ticks, [ABSENT, 'absent']] : axis.ticks,
-        position: cell => (cell == null ? ABSENT : axis.position(cell)),
+        ticks: hasAbsent ? [...axis.ticks, absence] : axis.ticks,
+        position: cell => (cell == null ? absence[0] : axis.position(cell)),
     };
 }
 
 const keyOf = cell => (Array.isArray(cell) ? cell[1] : cell);
+const areDistinctNumbers = values => values.every(isMeasurable) && new Set(values).size === values.length; // 1, 1.0
 
-function choiceAxis(cells) {
-    const options = cells
-        .sort((a, b) => compareCells(a, b))
-        .map((cell, index) => [cells.length > 1 ? index / (cells.length - 1) : 0.5, cell]);
+// Numbers lie by their values, and any other options evenly beyond them.
+function choiceAxis(cells, log) {
+    cells.sort((a, b) => compareCells(a, b));
+    const positions = cells.map((_, index) => (cells.length > 1 ? index / (cells.length - 1) : 0.5));
+    const numbers = cells.map(valueOf).filter(value => typeof value === 'number');
+    if (numbers.length > 2 && areDistinctNumbers(numbers)) {
+        const others = cells.length - numbers.length;
+        const share = others ? Math.min(positions[numbers.length - 1], 1 + ABSENT) : 1;
+        optionPositions(numbers, log).forEach((position, index) => (positions[index] = share * position));
+        for (let index = 1; index <= others; index++) {
+            positions[numbers.length - 1 + index] = share + ((1 - share) * index) / others;
+        }
+    }
+    const options = cells.map((cell, index) => [positions[index], cell]);
     const places = new Map(options.map(([place, cell]) => [keyOf(cell), place]));
-    const every = Math.ceil(options.length / MOST_TICKS);
-    const ticks = options.filter((_, index) => index % every === 0);
-    return {
-        options,
-        ticks: ticks.map(([place, cell]) => [place, tickText(cell)]),
-        position: cell => places.get(keyOf(cell)),
-    };
+    const ticks = [];
+    for (const [place, cell] of options) {
+        if (!ticks.length || place - ticks.at(-1)[0] >= TICK_GAP) {
+            ticks.push([place, tickText(cell)]);
+        }
+    }
+    return { options, ticks, position: cell => places.get(keyOf(cell)) };
+}
+
+// Of sorted numbers. A zero among magnitudes, as of a weight decay, lies a power of ten below them.
+function optionPositions(numbers, log) {
+    const rest = numbers.slice(1);
+    const hasLoneZero = numbers[0] === 0 && log !== false && rest.length > 2 && spansMagnitudes(rest);
+    const values = hasLoneZero ? [rest[0] / 10, ...rest] : numbers;
+    return values.map(rangeAxis(values, log).position);
 }
 
 function rangeAxis(values, log) {

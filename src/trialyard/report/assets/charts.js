@@ -2,7 +2,7 @@
 // `trials` in the order of their rank, their `columns`, and the search's `objectiveData`.
 import { axisOf, extent, isMeasurable, spansMagnitudes } from './axes.js';
 import { textOf } from './cells.js';
-import { axis, color, joined, label, logScale, sample, sampleNote, trace } from './plot.js';
+import { axis, color, distinctLabels, joined, label, logScale, sample, sampleNote, trace } from './plot.js';
 
 // More would make a page slow, and no clearer.
 const MOST_DOTS = 2000; // of each kind
@@ -14,8 +14,41 @@ const dots = (name, size, opacity = 0.65) => ({
     marker: { color: color(name), size, opacity },
 });
 const endOf = trial => trial.spans.at(-1)?.[1];
-const scoreTitle = search => label(search.scoreName ?? 'score', 40);
+export const scoreTitle = search => label(search.scoreName ?? search.objectiveData.scoreName ?? 'score', 40);
 const scoredOf = trials => trials.filter(trial => trial.score !== undefined);
+
+const divergedOf = trials => trials.filter(trial => trial.status === 'diverged');
+
+// 'best', 'front' or 'breaks a limit', if one of them is true of the trial.
+export function standingOf({ front }, trial) {
+    const place = front.indexOf(trial.id);
+    return place < 0 ? (trial.succeeded && !trial.feasible ? 'breaks a limit' : undefined) : place ? 'front' : 'best';
+}
+
+// Adds a band for the diverged trials beyond the bad end of the scores. `xOf` places one in it.
+function withDiverged(figure, search, xOf) {
+    const diverged = sample(divergedOf(search.trials), MOST_DOTS_IN_A_SLICE);
+    if (!diverged.length) {
+        return figure;
+    }
+    const isAbove = search.objectiveData.direction === 'minimize';
+    const crosses = trace('diverged', diverged.map(trial => [xOf(trial), 0, trial.number]), {
+        mode: 'markers',
+        marker: { color: color('amber'), symbol: 'x', size: 7 },
+        hovertemplate: 'trial %{customdata}: diverged<extra></extra>',
+        showlegend: false,
+        yaxis: 'y2',
+    });
+    const band = { range: [-1, 1], tickvals: [0], ticktext: ['diverged'], fixedrange: true, showgrid: false };
+    const { xaxis, yaxis } = figure.layout;
+    const layout = {
+        ...figure.layout,
+        xaxis: { ...xaxis, anchor: isAbove ? 'y' : 'y2' },
+        yaxis: { ...yaxis, domain: isAbove ? [0, 0.88] : [0.12, 1] },
+        yaxis2: axis('', { ...band, domain: isAbove ? [0.9, 1] : [0, 0.1] }),
+    };
+    return { ...figure, traces: [crosses, ...figure.traces], layout };
+}
 
 // It spreads the low scores and squeezes the high ones, so it suits only a loss.
 export const needsLogScale = ({ trials, objectiveData }) =>
@@ -56,14 +89,14 @@ export function progress(search) {
     if (!scored.length) {
         return { empty: 'No trial has a score.' };
     }
-    const { when, title } = timeAxis(scored);
+    const { when, title } = timeAxis([...scored, ...divergedOf(search.trials)]);
     const [finished, others] = [true, undefined].map(feasible =>
         sample(scored.filter(trial => trial.feasible === feasible), MOST_DOTS)
     );
     const points = trials => trials.map(trial => [when(trial), trial.score, trial.number]);
     const size = scored.length > 500 ? 3 : 7;
     const otherName = search.objectiveData.limits.length ? 'unfinished, or breaks a limit' : 'unfinished';
-    return {
+    const figure = {
         traces: [
             trace(otherName, points(others), dots('grey', size)),
             trace('finished', points(finished), dots('blue', size)),
@@ -75,17 +108,19 @@ export function progress(search) {
         },
         note: sampleNote(finished.length + others.length, scored.length),
     };
+    return withDiverged(figure, search, when);
 }
 
-// Several searches by their best score so far. Each has a `name` and a `color` too.
-export function race(searches) {
+// Searches with one kind of score, by their best so far. Each has a `name`, a `color` and a `dash` too.
+export function race(searches, scoreName) {
     const scored = searches.map(search => scoredOf(search.trials));
     if (!scored.flat().some(trial => trial.feasible)) {
         return { empty: 'No trial has a score.' };
     }
     const { when, title } = timeAxis(scored.flat());
-    const traces = searches.map(({ name, color }, index) => ({
-        ...bestSoFar(label(name, 40), scored[index], when, { color }),
+    const names = distinctLabels(searches.map(search => search.name), 40);
+    const traces = searches.map(({ color, dash }, index) => ({
+        ...bestSoFar(names[index], scored[index], when, { color, dash }),
         mode: 'lines+markers',
         marker: { size: 5 },
     }));
@@ -95,7 +130,7 @@ export function race(searches) {
         layout: {
             showlegend: true,
             xaxis: axis(title, { rangemode: 'tozero' }),
-            yaxis: axis('best score', logScale(isLog && spansMagnitudes(traces.flatMap(t => t.y)))),
+            yaxis: axis(`best ${label(scoreName, 40)}`, logScale(isLog && spansMagnitudes(traces.flatMap(t => t.y)))),
         },
     };
 }
@@ -138,15 +173,15 @@ export function front({ trials, columns, objectiveData }, other = objectiveData.
     };
 }
 
-const reportAxis = traces =>
+export const reportAxis = traces =>
     axis('report', traces.every(({ x }) => x.every(step => step <= 10)) ? { dtick: 1 } : {});
 
 // `curves` has the [report, score] pairs of some of the trials, by id. `withCurves` counts all.
 export function curves(search) {
-    const lines = { unfinished: [], finished: [], running: [], best: [] };
+    const lines = { unfinished: [], finished: [], paused: [], running: [], best: [] };
     for (const { id, number, status, succeeded } of search.trials) {
         if (search.curves[id]?.some(([, score]) => score !== null)) {
-            const others = status === 'running' ? status : succeeded ? 'finished' : 'unfinished';
+            const others = status === 'running' || status === 'paused' ? status : succeeded ? 'finished' : 'unfinished';
             const line = search.curves[id].map(point => [...point, number]);
             lines[id === search.objectiveData.front[0] ? 'best' : others].push(line);
         }
@@ -165,6 +200,7 @@ export function curves(search) {
     const traces = [
         draws('unfinished', lines.unfinished, 'grey', 1, 0.7),
         draws('finished', lines.finished, 'blue', 1, shown > 60 ? 0.3 : 0.5),
+        draws('paused', lines.paused, 'amber', 1.5, 1),
         draws('running', lines.running, 'green', 2, 1),
         draws('best trial', lines.best, 'orange', 2.5, 1),
     ];
@@ -180,12 +216,14 @@ export function curves(search) {
     };
 }
 
-// One metric of a few trials. Each line has a `name`, a `color` and [report, value] `points`.
+// One metric of a few trials. Each line has a `name`, a `color`, perhaps a `dash`, and [report, value] `points`.
 export function overlay(lines) {
-    const traces = lines.map(({ name, color, points }) =>
-        trace(label(name, 40), points, {
+    const names = distinctLabels(lines.map(line => line.name), 40);
+    const traces = lines.map(({ color, dash, points }, index) =>
+        trace(names[index], points, {
             mode: points.length > 60 ? 'lines' : 'lines+markers',
-            line: { color, width: 2 },
+            line: { color, dash, width: 2 },
+            hoverlabel: { namelength: -1 },
             marker: { size: 4 },
             hovertemplate: '%{y:.6~g}',
         })
@@ -206,26 +244,21 @@ export function overlay(lines) {
 // The score against the parameter at `place`, which some scored trial has.
 export function slice(search, place) {
     const { name, log } = search.columns[place];
-    const scored = scoredOf(search.trials).filter(trial => trial.cells[place] != null);
-    const { position, ticks, options } = axisOf(name, scored.map(trial => trial.cells[place]), log);
+    const having = search.trials.filter(trial => trial.cells[place] != null);
+    const scored = scoredOf(having);
+    const { position, ticks, options } = axisOf(name, [...scored, ...divergedOf(having)].map(trial => trial.cells[place]), log);
     const shown = sample(scored, MOST_DOTS_IN_A_SLICE);
-    const spread = options ? 0.3 / Math.max(2, options.length) : 0; // so that equal values all show
+    const gaps = options?.slice(1).map(([at], index) => at - options[index][0]);
+    const spread = gaps ? 0.25 * extent([0.5, ...gaps])[0] : 0; // so that equal values all show
+    const xOf = ({ cells, number }) => position(cells[place]) + spread * (((number * 0.754878) % 1) - 0.5);
     const draws = (trials, style) =>
-        trace(
-            '',
-            trials.map(({ cells, score, number }) => [
-                position(cells[place]) + spread * (((number * 0.754878) % 1) - 0.5),
-                score,
-                number,
-            ]),
-            {
-                ...style,
-                text: trials.map(trial => label(textOf(trial.cells[place]), 40)),
-                hovertemplate: 'trial %{customdata}: %{y:.6~g} at %{text}<extra></extra>',
-            }
-        );
+        trace('', trials.map(trial => [xOf(trial), trial.score, trial.number]), {
+            ...style,
+            text: distinctLabels(trials.map(trial => textOf(trial.cells[place])), 40),
+            hovertemplate: 'trial %{customdata}: %{y:.6~g} at %{text}<extra></extra>',
+        });
     const size = shown.length > 200 ? 4 : 6;
-    return {
+    const figure = {
         traces: [
             draws(shown.filter(trial => !trial.feasible), dots('grey', size)),
             draws(shown.filter(trial => trial.feasible), dots('blue', size)),
@@ -235,29 +268,32 @@ export function slice(search, place) {
             showlegend: false,
             margin: { l: 10, r: 10, t: 6, b: 10 },
             xaxis: axis('', {
-                range: options ? [-0.2, 1.2] : [-0.08, 1.08],
+                range: [-0.08 - spread, 1.08 + spread],
                 tickvals: ticks.map(([at]) => at),
-                ticktext: ticks.map(([, text]) => label(text, 12)),
+                ticktext: distinctLabels(ticks.map(([, text]) => text), 12),
             }),
             yaxis: axis('', logScale(needsLogScale(search))),
         },
     };
+    return withDiverged(figure, { ...search, trials: having }, xOf);
 }
 
 const RUN_COLORS = {
     succeeded: 'blue',
     'stopped early': 'grey',
     running: 'green',
+    paused: 'shade-2',
+    'timed out': 'orange',
     failed: 'red',
     diverged: 'amber',
 };
 
 // Each run of a trial lies in the first lane that was free. A running one lasts until `now`.
-export function timeline({ trials, now }) {
-    const runs = trials.flatMap(({ spans, status, number }) =>
+export function timeline({ trials, now, comparison }) {
+    const runs = trials.flatMap(({ spans, status, number, place }) =>
         spans.map(([start, end], index) => {
             const goesOn = status === 'running' && index === spans.length - 1;
-            return { start, end: goesOn ? Math.max(end, now) : end, status, number };
+            return { start, end: goesOn ? Math.max(end, now) : end, status, number, place };
         })
     );
     if (!runs.length) {
@@ -284,7 +320,8 @@ export function timeline({ trials, now }) {
             color: color(RUN_COLORS[status] ?? 'soft'),
             line: { color: color('card'), width: shown.length > 100 * lanes.length ? 0.3 : 1 },
         },
-        hovertemplate: `trial %{customdata}: ${status}<extra></extra>`,
+        hovertext: some.map(run => (run.place ? `, ${label(run.place, 60)}` : '')),
+        hovertemplate: `${comparison ? 'run' : 'trial'} %{customdata}: ${status}%{hovertext}<extra></extra>`,
     }));
     const steps = { dtick: Math.ceil(lanes.length / 8), showgrid: false };
     return {

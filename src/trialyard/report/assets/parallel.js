@@ -1,28 +1,38 @@
 // Parallel coordinates. Plotly's own need WebGL.
-import { ABSENT, axisOf } from './axes.js';
+import { ABSENT, axisOf, extent, isMeasurable } from './axes.js';
 import { MOST_LINES, needsLogScale, placeOfMetric } from './charts.js';
-import { color, joined, label, sample, sampleNote, trace } from './plot.js';
+import { color, distinctLabels, joined, sample, sampleNote, trace } from './plot.js';
 
 const MOST_AXES = 10;
+const LONGEST_LABEL = 13;
 const SHADES = 5;
 
 // A nested name's parent stands above it, since the end is what tells axes apart.
-function axisTitle(name) {
-    const [parent, own] = name.match(/^(?:(.+)\.)?(.*)$/s).slice(1);
-    return `${parent ? `${label(parent, 13)}<br>` : ''}<b>${label(own, 13)}</b>`;
+function axisTitles(names) {
+    const parts = names.map(name => name.match(/^(?:(.+)\.)?(.*)$/s).slice(1));
+    const [parents, owns] = [0, 1].map(at => distinctLabels(parts.map(part => part[at] ?? ''), LONGEST_LABEL));
+    return owns.map((own, x) => `${parents[x] && `${parents[x]}<br>`}<b>${own}</b>`);
 }
 
 // Each parameter that varied, or by their `shares` the most important ones, then the objective's metrics.
 function parallelAxes(search, evaluated) {
-    const axisFor = (name, cell, log) => ({ ...axisOf(name, evaluated.map(cell), log), cell });
+    const { metrics, lowerIsBetter } = search.objectiveData;
+    const axisFor = (name, cell, log, absence) => ({ ...axisOf(name, evaluated.map(cell), log, absence), cell });
     const varied = search.columns.flatMap(({ kind, name, own, log }, place) => {
         const found = kind === 'parameters' && axisFor(name, trial => trial.cells[place], log);
         return found.varies ? [{ ...found, share: search.shares?.[own] ?? 0 }] : [];
     });
     const kept = varied.toSorted((a, b) => b.share - a.share).slice(0, MOST_AXES);
-    const score = axisFor('score', trial => trial.score, needsLogScale(search));
-    const places = search.objectiveData.metrics.slice(1).map(name => placeOfMetric(search.columns, name));
-    const others = places.filter(at => at >= 0).map(at => axisFor(search.columns[at].name, trial => trial.cells[at]));
+
+    // A trial without a goal's value lies beyond the worst of those that have one.
+    const badEnd = index => (lowerIsBetter[index] ? 1 - ABSENT : ABSENT);
+    const allDiverged = evaluated.every(trial => trial.score !== undefined || trial.status === 'diverged');
+    const score = axisFor('score', trial => trial.score, needsLogScale(search), [badEnd(0), allDiverged ? 'diverged' : 'no score']);
+    const others = metrics.flatMap((name, index) => {
+        const at = index ? placeOfMetric(search.columns, name) : -1;
+        const cell = trial => (isMeasurable(trial.cells[at]) ? trial.cells[at] : null);
+        return at < 0 ? [] : [axisFor(search.columns[at].name, cell, null, [badEnd(index), 'none'])];
+    });
     return { axes: [...varied.filter(one => kept.includes(one)), ...others, score], varied: varied.length };
 }
 
@@ -54,12 +64,14 @@ export function parallel(search, chosen = null) {
 
     const font = { size: 11, color: color('ink') };
     const text = (x, y, text, options) => ({ x, y, text, font, showarrow: false, ...options });
-    const annotations = axes.flatMap(({ name, ticks }, x) => [
-        text(x, 1.05, axisTitle(name), { yanchor: 'bottom' }),
-        ...ticks.map(([y, tick]) => text(x, y, label(tick, 13), { bgcolor: color('veil') })),
-    ]);
+    const [lowest, highest] = extent([0, 1, ...axes.map(one => one.absentAt ?? 0)]);
+    const titles = axisTitles(axes.map(one => one.name));
+    const annotations = axes.flatMap(({ ticks }, x) => {
+        const labels = distinctLabels(ticks.map(([, tick]) => tick), LONGEST_LABEL);
+        const marks = ticks.map(([y], index) => text(x, y, labels[index], { bgcolor: color('veil') }));
+        return [text(x, highest + 0.05, titles[x], { yanchor: 'bottom' }), ...marks];
+    });
     const line = { color: color('grey'), width: 1 };
-    const lowest = axes.some(one => one.hasAbsent) ? ABSENT : 0;
     const leftOut = varied > MOST_AXES ? `It has ${MOST_AXES} of ${varied} parameters.` : '';
     return {
         axes,
@@ -70,7 +82,7 @@ export function parallel(search, chosen = null) {
             showlegend: false,
             margin: { l: 50, r: 50, t: 0, b: 0 },
             xaxis: { visible: false, fixedrange: true, range: [-0.02, axes.length - 0.98] },
-            yaxis: { visible: false, fixedrange: true, range: [lowest - 0.06, 1.21] },
+            yaxis: { visible: false, fixedrange: true, range: [lowest - 0.06, highest + 0.21] },
         },
         note: `${sampleNote(shown.length, wanted.length)} ${leftOut}`.trim(),
     };

@@ -7,10 +7,50 @@ import { counted, count } from './cells.js';
 export const color = name =>
     getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
+// They can be told apart in both themes.
+const SERIES_COLORS = ['#3b7be8', '#ee7220', '#1fa774', '#d6508e', '#9368e0', '#c29a12', '#18a5c0', '#8a94a3'];
+const SERIES_DASHES = ['solid', 'dash', 'dot', 'dashdot'];
+const GOLDEN_ANGLE = 137.508; // by which no two hues coincide
+
+// The `color` and `dash` of one of several lines. Further colors are less distinct, so they get dashes.
+export function seriesStyle(index) {
+    const round = Math.floor(index / SERIES_COLORS.length);
+    const further = `hsl(${Math.round(index * GOLDEN_ANGLE) % 360}, 70%, ${index % 2 ? 38 : 58}%)`;
+    return { color: SERIES_COLORS[index] ?? further, dash: SERIES_DASHES[round % SERIES_DASHES.length] };
+}
+
+const cutEnd = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
+const cutMiddle = (text, most) =>
+    text.length > most ? `${text.slice(0, (most - 1) >> 1)}…${text.slice(-(most >> 1))}` : text;
+
 // Plotly reads tags in a label.
-export function label(text, most) {
-    const short = text.length > most ? `${text.slice(0, most - 1)}…` : text;
-    return short.replaceAll('&', '&amp;').replaceAll('<', '&lt;').replaceAll('>', '&gt;');
+export const label = (text, most) =>
+    cutEnd(text, most).replaceAll('&', '&amp;').replaceAll('<', '&lt;').replaceAll('>', '&gt;');
+
+// A label for each text, and different ones for different texts. They grow beyond `most` only for that.
+export function distinctLabels(texts, most) {
+    const distinct = [...new Set(texts)];
+    const prefix = sharedPrefix(distinct.filter(text => text.length > most));
+    const rest = text => (prefix && text.length > most ? `…${text.slice(prefix.length)}` : text);
+    const cuts = [cutEnd, (text, room) => cutEnd(rest(text), room), cutMiddle, (text, room) => cutMiddle(rest(text), room)];
+    for (let room = most; ; room = Math.ceil(1.3 * room)) {
+        const cut = cuts.find(cut => new Set(distinct.map(text => cut(text, room))).size === distinct.length);
+        if (cut) {
+            return texts.map(text => label(cut(text, room), Infinity));
+        }
+    }
+}
+
+// It ends with a whole word, if it has several.
+function sharedPrefix(texts) {
+    const sorted = texts.toSorted();
+    const [first = '', last = ''] = [sorted[0], sorted.at(-1)];
+    let length = 0;
+    while (length < first.length && first[length] === last[length]) {
+        length += 1;
+    }
+    const shared = first.slice(0, length);
+    return shared.match(/^.*[\s_./:,-]/s)?.[0] ?? shared;
 }
 
 export function axis(text, options) {

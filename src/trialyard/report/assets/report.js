@@ -1,11 +1,13 @@
 // Draws the report's charts.
+import { candidateCurves, means } from './candidates.js';
 import { curves, front, progress } from './charts.js';
 import { parallel } from './parallel.js';
 import { axis, color, plot } from './plot.js';
 
 const data = JSON.parse(document.getElementById('data').textContent);
 
-for (const [name, chart] of Object.entries({ progress, front, curves, parallel })) {
+const charts = data.search.comparison ? { means, curves: candidateCurves } : { progress, front, curves, parallel };
+for (const [name, chart] of Object.entries(charts)) {
     const [element, hint] = ['chart', 'hint'].map(id => document.getElementById(`${name}-${id}`));
     const figure = element && chart(data.search);
     if (figure?.empty) {

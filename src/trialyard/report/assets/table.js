@@ -22,7 +22,10 @@ function cellOf(value, column) {
     return element('td', { title: valueOf(value) ?? '' }, label);
 }
 
-const compare = (left, right) => compareCells(left[view.column], right[view.column], view.sign);
+// The rows come in the order of their rank, which is that of the first column.
+const ranks = new Map(rows.map((row, rank) => [row, rank]));
+const keyOf = row => (view.column ? row[view.column] : ranks.get(row));
+const compare = (left, right) => compareCells(keyOf(left), keyOf(right), view.sign);
 
 function select() {
     const wanted = byId('filter').value.trim().toLowerCase();

@@ -1,5 +1,5 @@
 // Dragging along an axis of the parallel coordinates writes a term of the table's filter.
-import { ABSENT, extent } from '/report/axes.js';
+import { extent } from '/report/axes.js';
 import { textOf } from '/report/cells.js';
 import { setting } from './address.js';
 import { h, update } from './dom.js';
@@ -72,8 +72,8 @@ export class Brushes {
     }
 }
 
-function valuesWithin({ options, valueAt, hasAbsent }, low, high) {
-    const values = hasAbsent && low <= ABSENT && ABSENT <= high ? ['absent'] : [];
+function valuesWithin({ options, valueAt, absentAt }, low, high) {
+    const values = absentAt !== null && low <= absentAt && absentAt <= high ? ['absent'] : [];
     if (options) {
         const held = options.filter(([place]) => low <= place && place <= high);
         return [...values, ...held.map(([, cell]) => textOf(cell))];

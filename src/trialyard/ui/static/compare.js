@@ -1,22 +1,22 @@
 // Trials side by side, from any experiments, and experiments by their best score over time.
-import { textOf } from '/report/cells.js';
+import { counted, textOf } from '/report/cells.js';
 import { overlay, race } from '/report/charts.js';
+import { seriesStyle } from '/report/plot.js';
 import { changeSettings, experimentPath, go, setting, settings, trialPath, withSettings } from './address.js';
 import { setSelected } from './selection.js';
 import { columnsOf } from './columns.js';
-import { badge, button, card, checkbox, h, toast, update } from './dom.js';
+import { badge, button, card, checkbox, h, swatch, toast, update } from './dom.js';
 import { duration } from './format.js';
 import { Experiments } from './list.js';
-import { ChartGrid, LiveChart } from './live_chart.js';
+import { ChartGrid } from './live_chart.js';
 import { searchOf } from './search.js';
 import { ask, onFinalResult, follow, ignoreRequestError } from './server.js';
-import { absent } from './table.js';
-import { chartNames, exactly, metricTitle } from './trial.js';
+import { statusOf } from './status.js';
+import { absent, rankBadge } from './table.js';
+import { candidateOf, exactly } from './trial.js';
 
-// They can be told apart in both themes.
-const COLORS = ['#3b7be8', '#ee7220', '#1fa774', '#d6508e', '#9368e0', '#c29a12', '#18a5c0', '#8a94a3'];
-const colorAt = index => COLORS[index % COLORS.length];
-const swatch = color => h('i.swatch', { style: `background: ${color}` });
+const LONGEST_ERROR = 300; // characters
+
 const removeButton = (name, remove) => button('×', remove, { class: 'small', 'aria-label': `Remove ${name}` });
 const split = key => [key.slice(0, key.lastIndexOf('/')), key.slice(key.lastIndexOf('/') + 1)];
 
@@ -35,17 +35,19 @@ export function compareScreen(main, signal) {
     }
 
     let lines = [];
-    const racers = () => [...searches.values()].map((search, at) => ({ search, color: colorAt(at) }));
-    const raceChart = new LiveChart({
-        label: "Each experiment's best score so far",
-        figure: () =>
-            race(racers().filter(({ search }) => isUsable(search))
-                .map(({ search, color }) => ({ ...search.data, color, name: titleOf(search, searches) }))),
-        signal,
-    });
+    // The experiments' colors follow the trials', so that none on the page means two things.
+    const racers = [...searches.values()].map((search, at) => ({ search, ...seriesStyle(keys.length + at) }));
+    // A rerun has no best score so far, since that would be its luckiest seed's.
+    const racing = () => racers.filter(({ search }) => isUsable(search) && !search.summary.comparison);
+    const raceTitles = () => scoreTitlesOf(racing().map(({ search }) => search));
+    const raceOf = title => {
+        const alike = racing().filter(({ search }) => raceTitles().get(search) === title);
+        return race(alike.map(({ search, ...style }) => ({ ...search.data, ...style, name: titleOf(search, searches) })), title);
+    };
+    const races = new ChartGrid({ figure: raceOf, signal });
     const having = name => lines.filter(line => line.curves.has(name));
     const figure = name => overlay(having(name).map(line => ({ ...line, points: line.curves.get(name) })));
-    const charts = new ChartGrid({ figure, signal }, metricTitle);
+    const charts = new ChartGrid({ figure, signal });
     const [table, legend, raceTable, noCurves] = [h('table.compared'), h('p.legend'), h('table.pairs'), h('p.hint')];
     const onlyDifferences = checkbox('Only differences', Boolean(setting('differences')), isOn => {
         changeSettings({ differences: isOn ? '1' : '' });
@@ -62,33 +64,36 @@ export function compareScreen(main, signal) {
                 card('trials', 'Trials', differences, h('div.scroll', { tabindex: 0 }, table)),
                 card('curves', 'Learning curves', legend, noCurves, charts.element),
             ],
-            ids.length > 0 && card('race', 'Experiments by best score over time', raceChart.element, raceTable)
+            ids.length > 0 && card('race', 'Experiments by best score over time', races.element, raceTable)
         )
     );
 
     let stamp;
     async function show() {
+        const scoreTitles = scoreTitlesOf(keys.map(key => searches.get(split(key)[0])).filter(isUsable));
         const compared = keys.map((key, at) => {
             const search = searches.get(split(key)[0]);
             const trial = isUsable(search) ? search.numbered(split(key)[1]) : undefined;
             const where = searches.size > 1 ? `${titleOf(search, searches)}, ` : '';
-            return { key, search, trial, color: colorAt(at), name: `${where}trial ${split(key)[1]}` };
+            const candidate = trial && candidateOf(search, trial);
+            const own = candidate ? `run ${trial.number} of ${candidate.name}` : `trial ${split(key)[1]}`;
+            return { key, search, trial, ...seriesStyle(at), name: where + own, scoreTitle: scoreTitles.get(search) };
         });
         update(table, comparison(compared, keys));
-        update(raceTable, racers().map(({ search, color }) => raceRowOf(search, titleOf(search, searches), color, refusals.get(search.id), keys)));
+        update(raceTable, racers.map(({ search, color }) => raceRowOf(search, titleOf(search, searches), color, refusals.get(search.id), keys)));
         const now = [...searches.values()].map(search => search.version).join();
         if (now !== stamp) {
             stamp = now;
-            raceChart.refresh();
+            races.refresh([...new Set(raceTitles().values())]);
             const found = compared.filter(one => one.trial);
-            const load = async one => ({ ...one, curves: await one.search.metricCurves(one.trial) });
+            const load = async one => ({ ...one, curves: titled(await one.search.metricCurves(one.trial), one.scoreTitle) });
             const loaded = await Promise.all(found.map(load)).catch(error => ((stamp = null), ignoreRequestError(error)));
             if (loaded && now === stamp) {
                 lines = loaded;
-                const [scoreName, ...others] = new Set(lines.map(line => line.search.scoreName));
-                const names = chartNames(lines.flatMap(line => [...line.curves.keys()]), !others.length && scoreName);
+                const scores = lines.map(line => line.scoreTitle).filter(title => having(title).length);
+                const names = [...new Set([...scores, ...lines.flatMap(line => [...line.curves.keys()])])];
                 charts.refresh(names);
-                update(legend, names.length > 0 && lines.map(line => h('span', swatch(line.color), line.name)));
+                update(legend, names.length > 0 && lines.map(line => h('span', swatch(line.color), line.name, flawOf(line.search, line.trial))));
                 update(noCurves, !names.length && 'None of them has reported an intermediate result.');
             }
         }
@@ -98,6 +103,27 @@ export function compareScreen(main, signal) {
         follow(search, refusal => (refusals.set(search.id, refusal), show()), signal);
     }
 }
+
+// The title of each search's score. Only scores with one title share an axis: those of one name, and
+// unnamed ones with the others of their direction, unless these have several names.
+function scoreTitlesOf(searches) {
+    const byDirection = Map.groupBy(searches, search => search.summary.objectiveData.direction);
+    return new Map(
+        [...byDirection].flatMap(([direction, some]) => {
+            const names = new Set(some.map(search => search.scoreName));
+            const unnamed = byDirection.size > 1 ? `score (${direction === 'minimize' ? 'lower' : 'higher'} is better)` : 'score';
+            const areAlike = names.has(undefined) && names.size <= 2;
+            return some.map(search => [search, areAlike ? unnamed : (search.scoreName ?? unnamed)]);
+        })
+    );
+}
+
+// What makes a trial's curve no fair rival of the others.
+function flawOf(search, trial) {
+    return !trial.feasible && [' ', trial.succeeded ? rankBadge(search, trial) : badge(trial.status)];
+}
+
+const titled = (curves, scoreTitle) => new Map([...curves].map(([name, points]) => [name === 'default' ? scoreTitle : name, points]));
 
 // Its id is added where its name is another's too.
 function titleOf(search, searches) {
@@ -160,12 +186,23 @@ function comparison(compared, keys) {
         return rows.length > 0 && [h('tr.section', h('th', { colspan: compared.length + 1 }, title)), rows];
     }
     const time = ({ search, trial }) => (trial.seconds === undefined ? null : duration(search.secondsOf(trial)));
+    const ifAny = (title, cells, attributes) => cells.some(Boolean) && row(title, cells, attributes);
+    const status = ({ search, trial }) =>
+        trial ? [statusOf(trial), ' ', rankBadge(search, trial)] : badge(search.cursor ? 'not found' : 'unknown');
+    const scoreTitles = new Set(compared.filter(one => one.trial).map(one => one.scoreTitle));
+    const scoreRow = title => {
+        const score = ({ trial, scoreTitle }) =>
+            scoreTitle === title && trial.score !== undefined ? h(trial.feasible ? 'b' : 'span', textOf(trial.score)) : null;
+        return row(scoreTitles.size > 1 ? title : 'Score', each(score));
+    };
     return [
         h('thead', h('tr', h('td'), compared.map(header))),
         h(
             'tbody',
-            row('Status', compared.map(({ search, trial }) => badge(trial?.status ?? (search.cursor ? 'not found' : 'unknown')))),
-            row('Score', each(({ trial }) => (trial.score === undefined ? null : h('b', textOf(trial.score))))),
+            row('Status', compared.map(status)),
+            ifAny('Breaks', each(({ trial }) => trial.broken?.join(' and ')), { class: 'problem' }),
+            ifAny('Error', each(({ trial }) => trial.error?.slice(0, LONGEST_ERROR)), { class: 'problem' }),
+            [...scoreTitles].map(scoreRow),
             row('Time', each(time)),
             section('parameters', 'Parameters'),
             section('metrics', 'Metrics')
@@ -174,13 +211,15 @@ function comparison(compared, keys) {
 }
 
 function raceRowOf(search, name, color, refusal, keys) {
-    const { status, best, ended, objective, problem } = search.summary;
+    const { status, best, ended, objective, comparison, problem } = search.summary;
     const remove = () => {
         const trial = keys.filter(key => split(key)[0] !== search.id);
         setSelected(trial);
         change({ trial, experiment: settings('experiment').filter(id => id !== search.id) });
     };
-    const facts = search.isReady && `best ${best == null ? '–' : textOf(best)} of ${ended} trials; ${objective}`;
+    const score = textOf(best) || '–';
+    const found = comparison ? `a rerun, with a best mean of ${score}` : `best ${score} of ${counted(ended ?? 0, 'trial')}`;
+    const facts = search.isReady && `${found}; ${objective}`;
     return h(
         'tr',
         h('th', { scope: 'row' }, swatch(color), h('a', { href: experimentPath(search.id) }, name)),

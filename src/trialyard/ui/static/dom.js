@@ -79,6 +79,11 @@ export const bar = share =>
 export const card = (id, title, ...children) =>
     h('section.card', { id, 'aria-label': title }, h('h2', title), children);
 
+// A card of one line, with its title at its start.
+export const strip = (id, title, content) => h('section.card.wide.strip', { id }, h('h2', title), content);
+
+export const swatch = color => h('i.swatch', { style: `background: ${color}` });
+
 export const wide = element => (element.classList.add('wide'), element);
 
 export const tile = (id, title, value, ...details) =>

@@ -1,9 +1,10 @@
 // The frame of an experiment's views: its title, its actions and its tabs.
 import { changeLimits, deleteExperiment, download, editSpace, queueTrial, resume, stopSearch } from './actions.js';
-import { setting, withSettings } from './address.js';
+import { experimentPath, setting, withSettings } from './address.js';
 import { badge, button, h, update } from './dom.js';
 import { date } from './format.js';
 import { overview } from './overview.js';
+import { rerunView } from './rerun.js';
 import { searchOf } from './search.js';
 import { follow } from './server.js';
 import { TrialTable } from './table.js';
@@ -30,7 +31,7 @@ export function experimentScreen(main, signal, id, tab, number) {
         const lacksTrial = number && search.isReady && !search.numbered(number);
         const problem = refusal ?? summary.problem ?? (lacksTrial ? `It has no trial ${number} so far.` : null);
         const name = summary.name ?? id;
-        document.title = [number && `Trial ${number}`, name, 'trialyard'].filter(Boolean).join(' · ');
+        document.title = [number && `${summary.comparison ? 'Run' : 'Trial'} ${number}`, name, 'trialyard'].filter(Boolean).join(' · ');
         update(head, refusal ? h('h1', name) : heading(search));
         update(tabs, search.isReady && !refusal && tabsOf(search, tab, number));
         update(notices, problem ? h(summary.status === 'running' ? 'p.notice' : 'p.notice.bad', problem) : noticesOf(summary));
@@ -42,7 +43,7 @@ export function experimentScreen(main, signal, id, tab, number) {
         }
         if (!view) {
             lifetime = new AbortController();
-            view = (number ? trialView : tab ? trialsView : overview)(search, lifetime.signal, number);
+            view = (number ? trialView : tab ? trialsView : summary.comparison ? rerunView : overview)(search, lifetime.signal, number);
             body.replaceChildren(view.element);
         }
         view.show();
@@ -55,14 +56,14 @@ export function experimentScreen(main, signal, id, tab, number) {
 
 function heading(search) {
     const { summary } = search;
-    const { id, name, status, started, objective, isNas, isInUse, hasManager, takesChanges } = summary;
-    const facts = [name !== id && name && id, started && `started ${date(started)}`, objective];
+    const { id, name, status, started, objective, resources, comparison, isNas, isInUse, hasManager, takesChanges } = summary;
+    const facts = [name !== id && name && id, started && `started ${date(started)}`, objective, resources];
     const canResume = search.isReady && !isNas && status !== 'running';
     const buttons = [
         takesChanges && !isNas && [
-            button('Queue a trial', () => queueTrial(search, search.best)),
+            !comparison && button('Queue a trial', () => queueTrial(search, search.best)),
             button('Limits', () => changeLimits(search)),
-            button('Space', () => editSpace(search)),
+            !comparison && button('Space', () => editSpace(search)),
         ],
         search.isReady && [
             button('↓ Report', () => download(search, 'report'), { 'aria-label': 'Download the report' }),
@@ -79,17 +80,26 @@ function heading(search) {
     ];
 }
 
-function tabsOf({ path }, tab, number) {
+function tabsOf({ path, summary }, tab, number) {
+    const noun = summary.comparison ? 'Run' : 'Trial';
     const link = (title, href, isCurrent) => h('a', { href, 'aria-current': isCurrent && 'page' }, title);
     const filtered = href => withSettings(href, { q: setting('q') });
     return [
         link('Overview', filtered(path), !tab),
-        link('Trials', filtered(`${path}/trials`), Boolean(tab) && !number),
-        number && link(`Trial ${number}`, location.pathname, true),
+        link(`${noun}s`, filtered(`${path}/trials`), Boolean(tab) && !number),
+        number && link(`${noun} ${number}`, location.pathname, true),
     ];
 }
 
-function noticesOf({ status, error, folder, notes }) {
-    const failure = h('div.notice.bad', h('b', 'The search has failed. '), `Its logs are in ${folder}.`, error && h('pre', error));
-    return [status === 'failed' && failure, notes.map(note => h('p.notice', note))];
+function noticesOf({ status, error, folder, notes, comparison, reruns }) {
+    const logs = !error?.includes(folder) && `Its logs are in ${folder}.`;
+    const failure = h('div.notice.bad', { id: 'failure' }, h('b', 'The search has failed. '), logs, error && h('pre', error));
+    const linked = (sentence, id, words) => h('p.notice.related', sentence, ' ', h('a', { href: experimentPath(id) }, words));
+    const origin = comparison?.search;
+    return [
+        status === 'failed' && failure,
+        notes.map(note => h('p.notice', note)),
+        reruns.map(({ id, finding }) => linked(finding, id, 'Open the rerun')),
+        origin && linked(`These are the best trials of ${origin}, run again on the same fresh seeds.`, origin, 'Open the search'),
+    ];
 }

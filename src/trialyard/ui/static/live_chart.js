@@ -105,6 +105,9 @@ export class LiveChart {
             this.frame.style.minWidth = `${(figure.axes?.length ?? 0) * 83}px`; // all fit in 1,024
             this.#drawn = drawing;
             await plot(this.canvas, figure);
+            if (isFirst) {
+                this.frame.parentElement.scrollLeft = this.frame.offsetWidth; // a phone starts at the score
+            }
             if (isFirst && this.onTrial) {
                 this.canvas.on('plotly_click', ({ points }) => this.onTrial(points[0].customdata));
             }
@@ -113,7 +116,7 @@ export class LiveChart {
     }
 }
 
-// A chart for each of a changing list of names.
+// A chart for each of a changing list of names, in their order however late one comes.
 export class ChartGrid {
     element = h('div.multiples');
     #charts = new Map();
@@ -128,7 +131,9 @@ export class ChartGrid {
             const label = this.titleOf(name);
             const chart = new LiveChart({ ...this.options, label, figure: () => this.options.figure(name) });
             this.#charts.set(name, chart);
-            this.element.append(h('figure', h('figcaption', { title: label }, label), chart.element));
+            const figure = h('figure', h('figcaption', { title: label }, label), chart.element);
+            const next = names.slice(names.indexOf(name) + 1).find(later => this.#charts.has(later));
+            this.element.insertBefore(figure, this.#charts.get(next)?.element.parentElement ?? null);
         }
         for (const [name, chart] of this.#charts) {
             chart.element.parentElement.hidden = !names.includes(name);

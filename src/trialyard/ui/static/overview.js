@@ -1,23 +1,22 @@
 // An experiment at a glance.
-import { counted, textOf } from '/report/cells.js';
+import { counted } from '/report/cells.js';
 import { MOST_LINES, curves, front, progress, slice, timeline } from '/report/charts.js';
 import { parallel } from '/report/parallel.js';
 import { sample } from '/report/plot.js';
 import { editSpace } from './actions.js';
-import { go, setting, trialPath, withSettings } from './address.js';
+import { activity } from './activity.js';
+import { go, setting, trialPath } from './address.js';
+import { bestTrial } from './best.js';
 import { Brushes } from './brush.js';
 import { columnsOf } from './columns.js';
 import { bar, button, card, h, update, wide } from './dom.js';
-import { withTerm } from './filter.js';
-import { duration } from './format.js';
+import { failuresOf } from './failures.js';
 import { ChartGrid, LiveChart } from './live_chart.js';
 import { ask, onFinalResult, ignoreRequestError } from './server.js';
+import { percent } from './status.js';
 import { TrialTable } from './table.js';
 import { tilesOf } from './tiles.js';
 
-const MOST_CAUSES = 20;
-const MOST_LINKS = 30;
-const MOST_RUNNING = 8;
 const IMPORTANCE_EVERY_MS = 3000;
 const TIMELINE_EVERY = 5; // seconds, while no trial ends
 
@@ -45,23 +44,21 @@ export function overview(search, signal) {
     const placeOf = name => search.summary.columns.findIndex(column => column.name === name);
     const slices = new ChartGrid({ figure: name => slice(search.data, placeOf(name)), signal, onTrial });
     const fronts = new ChartGrid({ figure: name => front(search.data, name), signal, onTrial }, name => `Against ${name}`);
-    const [tiles, best, running] = [h('dl.tiles'), h('dl.values'), h('div.values')];
+    const [tiles, best, unfinished] = [h('dl.tiles'), bestTrial(search, signal), activity(search)];
     const [failures, space, clear] = [h('div'), h('div'), h('span')];
     const showClear = () => update(clear, setting('q') && button('Clear the filter', () => table.setFilter('')));
     const currentTiles = tilesOf(search);
 
     const { metrics, goals } = search.summary.objectiveData;
     const frontTitle = goals > 1 ? 'Pareto front' : 'Score against its limit';
-    const strip = (id, title, content) => h('section.card.wide.strip', { id }, h('h2', title), content);
-    const [bestCard, runningCard] = [strip('best-parameters', 'Best parameters', best), strip('running', 'Running now', running)];
     const slicesCard = wide(card('slices', 'Score against each parameter', slices.element));
     const failuresCard = wide(card('failures', 'Failures by cause', failures));
     const dragHint = h('p.hint.beside', 'Drag along an axis to filter the table. Stronger lines rank higher.', clear);
     const element = h(
         'div.grid',
         wide(tiles),
-        bestCard,
-        runningCard,
+        best.element,
+        unfinished.elements,
         card('progress', 'Best score against time', charts.progress.element),
         card('curves', 'Learning curves', charts.curves.element),
         metrics.length > 1 && wide(card('front', frontTitle, fronts.element)),
@@ -77,17 +74,13 @@ export function overview(search, signal) {
     function show() {
         update(tiles, currentTiles());
         update(space, spaceOf(search));
-        runningCard.hidden = search.summary.status !== 'running';
-        update(running, !runningCard.hidden && runningOf(search));
+        best.show();
+        unfinished.show();
         table.show();
         showClear();
         importance.refresh();
         if (resultsVersion !== search.resultsVersion) {
             const parameters = columnsOf(search).filter(column => column.kind === 'parameters');
-            const has = column => search.best && column.cell(search.best) != null;
-            const pair = ({ name, cell }) => h('div', h('dt', name), h('dd', textOf(cell(search.best))));
-            update(best, parameters.filter(has).map(pair));
-            bestCard.hidden = !best.hasChildNodes();
             update(failures, failuresOf(search));
             const onlyFails = !search.best && search.trials.some(trial => trial.cause);
             failuresCard.classList.toggle('first', onlyFails);
@@ -108,18 +101,6 @@ export function overview(search, signal) {
         [version, resultsVersion, period] = [search.version, search.resultsVersion, latestPeriod];
     }
     return { element, show };
-}
-
-// The table lists these after all that have finished, and so seldom on its first page.
-function runningOf(search) {
-    const trials = search.trials.filter(trial => trial.status === 'running').sort((a, b) => a.number - b.number);
-    const chip = trial => {
-        const score = trial.latest != null && [h('b', textOf(trial.latest)), h('span', `at report ${trial.reports},`)];
-        const link = h('a', { href: trialPath(search.id, trial.number) }, `trial ${trial.number}`);
-        return h('div', link, score, h('span', duration(Math.round(search.secondsOf(trial) ?? 0))));
-    };
-    const more = trials.length > MOST_RUNNING && h('span.hint', `and ${trials.length - MOST_RUNNING} more`);
-    return trials.length ? [trials.slice(0, MOST_RUNNING).map(chip), more] : h('div', h('span', 'no trial'));
 }
 
 async function learningCurves(search) {
@@ -164,36 +145,19 @@ class Importance {
     }
 }
 
-function bars({ shares, trials, explained }) {
+function bars({ shares, among, trials, explained }) {
     if (!shares) {
         return h('p.hint', 'This needs at least four trials that differ in their parameters and scores.');
     }
-    const percent = share => `${Math.round(100 * Math.max(0, share))}%`;
+    const title = name => h('span', name, Object.hasOwn(among, name) && h('small.hint', ` in ${counted(among[name], 'trial')}`));
     const ranked = Object.entries(shares).sort((a, b) => b[1] - a[1]);
     const caution = explained < 0.3 || trials < 20 ? ', so take this as a rough guess' : '';
     return [
-        h('div.shares', ranked.map(([name, share]) => [h('span', name), bar(share), h('b', percent(share))])),
+        h('div.shares', ranked.map(([name, share]) => [title(name), bar(share), h('b', percent(share))])),
         h('p.hint', `Permutation importance in a random forest, fitted to ${counted(trials, 'trial')}. `,
-            `It explains ${percent(explained)} of the ranks of trials that it has not seen${caution}.`),
+            `It explains ${percent(explained)} of the ranks of trials that it has not seen${caution}.`,
+            Object.keys(among).length > 0 && ' A parameter that only some trials have is judged among those.'),
     ];
-}
-
-function failuresOf(search) {
-    const failed = search.trials.filter(trial => trial.cause).sort((a, b) => a.number - b.number);
-    const groups = [...Map.groupBy(failed, trial => trial.cause)].sort((a, b) => b[1].length - a[1].length);
-    const link = ({ number }) => [h('a', { href: trialPath(search.id, number) }, number), ' '];
-    const shown = groups.slice(0, MOST_CAUSES).map(([cause, trials], index) => {
-        const href = withSettings(`${search.path}/trials`, { q: withTerm('', 'cause', [cause]) });
-        return h(
-            'details.cause',
-            { open: index === 0 },
-            h('summary', h('b', counted(trials.length, 'trial')), h('code', trials[0].error.slice(0, 300))),
-            h('p', h('a.button.small', { href }, 'Show them in the table'), trials.slice(0, MOST_LINKS).map(link))
-        );
-    });
-    const rarer = groups.length - MOST_CAUSES;
-    const rest = rarer > 0 && h('p.hint', `The table has ${counted(rarer, 'rarer cause')} too.`);
-    return groups.length ? [shown, rest] : h('p.hint', 'No trial has failed.');
 }
 
 function spaceOf(search) {

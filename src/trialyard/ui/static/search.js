@@ -52,11 +52,11 @@ class Search {
         return this.byId.get(this.summary.objectiveData.front[0]);
     }
 
-    // A sweep reports its score under the metric's own name too, and stores that name nowhere else.
+    // A script may report its score under the metric's own name too, and store that name nowhere else.
     get scoreName() {
         const { columns, objectiveData } = this.summary;
-        if (objectiveData.metrics[0] !== 'default') {
-            return objectiveData.metrics[0];
+        if (objectiveData.scoreName) {
+            return objectiveData.scoreName;
         }
         const scored = this.trials.slice(0, COMPARED_TRIALS).filter(trial => trial.succeeded);
         const twins = columns.filter(({ kind }, at) => kind === 'metrics' && scored.every(one => one.cells[at] === one.score));

@@ -12,8 +12,9 @@ const SMALLEST_GAIN = 0.01; // of the distance from the median score to the best
 function bestTile(search) {
     const { best, summary } = search;
     if (!best) {
-        const breaksLimits = search.trials.some(trial => trial.succeeded);
-        const why = breaksLimits ? 'No trial meets the limits.' : 'No trial has finished with a score.';
+        const nearest = search.trials.find(trial => trial.succeeded);
+        const link = nearest && h('a', { href: trialPath(summary.id, nearest.number) }, `trial ${nearest.number}`);
+        const why = nearest ? ['No trial meets the limits. The nearest is ', link, '.'] : 'No trial has finished with a score.';
         return tile('best', 'Best score', '–', why);
     }
     const after = best.spans.length > 0 && `, after ${duration(best.spans.at(-1)[1])}`;
@@ -21,15 +22,15 @@ function bestTile(search) {
     return tile('best', `Best ${search.scoreName ?? 'score'}`, textOf(best.score), link, after);
 }
 
-function trialsTile({ trials, summary }) {
+export function trialsTile({ trials, summary }) {
     const counts = [...Map.groupBy(trials, trial => trial.status)];
     const tally = counts.map(([status, some]) => `${count(some.length)}\u00a0${status}`);
     const queued = summary.queued.length ? [`${summary.queued.length} queued`] : [];
     const planned = summary.planned && h('small', ` of ${count(summary.planned)}`);
-    return tile('count', 'Trials ended', [count(summary.ended), planned], [...tally, ...queued].join(', '));
+    return tile('count', summary.comparison ? 'Runs ended' : 'Trials ended', [count(summary.ended), planned], [...tally, ...queued].join(', '));
 }
 
-function timeTile({ summary }) {
+export function timeTile({ summary }) {
     const { status, left, seconds, timeLimit, concurrency } = summary;
     const limit = timeLimit ? ` of ${duration(timeLimit)}` : '';
     if (status !== 'running') {

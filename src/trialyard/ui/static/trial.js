@@ -3,21 +3,24 @@ import { count, textOf, valueOf } from '/report/cells.js';
 import { overlay } from '/report/charts.js';
 import { color } from '/report/plot.js';
 import { queueTrial, stopTrial } from './actions.js';
-import { trialPath, withSettings } from './address.js';
+import { trialPath } from './address.js';
+import { fileLink, readingOf } from './best.js';
 import { setIsSelected, selectedKeys, keyOf } from './selection.js';
 import { columnsOf } from './columns.js';
-import { badge, button, card, command, h, tile, update, wide } from './dom.js';
+import { badge, bar, button, card, command, h, tile, update, wide } from './dom.js';
 import { duration, size } from './format.js';
 import { ChartGrid } from './live_chart.js';
 import { Log } from './log.js';
+import { candidateLink } from './rerun.js';
 import { ask, onFinalResult, ignoreRequestError } from './server.js';
+import { percent } from './status.js';
 import { rankBadge } from './table.js';
 
 const FILES_EVERY = 5; // polls, while the trial runs
 
 export const metricTitle = name => (name === 'default' ? 'score' : name);
 // The score comes first, and under its own name if it has one.
-export const chartNames = (names, scoreName) => [
+const chartNames = (names, scoreName) => [
     ...new Set(names.map(name => (name === 'default' && names.includes(scoreName) ? scoreName : name))),
 ];
 export const exactly = cell => (Array.isArray(cell) ? textOf(cell) : String(valueOf(cell)));
@@ -26,6 +29,7 @@ export function trialView(search, signal, number) {
     const first = search.numbered(number);
     const [head, tiles, error] = [h('div.heading.wide'), h('dl.tiles.wide'), h('div.wide')];
     const [parameters, metrics, files, repeat, noCurves] = [h('div'), h('div'), h('div'), h('div'), h('p.hint')];
+    const reading = h('div');
     const log = new Log(search.trialPath(first));
     let curves = new Map();
     const figure = name => overlay([{ name: '', color: color('blue'), points: curves.get(name) ?? [] }]);
@@ -36,7 +40,7 @@ export function trialView(search, signal, number) {
         tiles,
         error,
         card('parameters', 'Parameters', parameters),
-        card('metrics', 'Result', metrics),
+        card('metrics', 'Result', metrics, reading),
         wide(card('curves', 'Learning curves', noCurves, charts.element)),
         wide(card('log', 'Log', log.element)),
         card('files', 'Files', files),
@@ -52,6 +56,7 @@ export function trialView(search, signal, number) {
         update(noCurves, !curves.size && 'It has reported no intermediate result.');
         log.suggest(details.files, trial.status === 'failed');
         update(error, errorOf(trial, details));
+        update(reading, details.scoreReading.length > 0 && readingOf(details.scoreReading));
         update(files, filesOf(search.trialPath(trial), details));
         update(repeat, details.command ? command(details.command) : h('p.hint', 'It has no command.'));
     }
@@ -76,18 +81,19 @@ export function trialView(search, signal, number) {
 }
 
 function heading(search, trial, show) {
-    const { hasManager, takesChanges, isNas } = search.summary;
+    const { hasManager, takesChanges, isNas, comparison } = search.summary;
+    const candidate = candidateOf(search, trial);
     const neighbour = (text, number) =>
         search.numbered(String(number)) && h('a.button', { href: trialPath(search.id, number) }, text);
     const key = keyOf(search, trial);
     const isSelected = selectedKeys().includes(key);
     const canStop = hasManager && ['running', 'paused', 'waiting'].includes(trial.status);
     return [
-        h('h2', `Trial ${trial.number}`, badge(trial.status), rankBadge(search, trial)),
+        h('h2', `${comparison ? 'Run' : 'Trial'} ${trial.number}`, candidate && [' of ', candidateLink(comparison, candidate)], badge(trial.status), rankBadge(search, trial)),
         h(
             'span.buttons',
             button(isSelected ? 'Remove from comparison' : 'Add to comparison', () => (setIsSelected(key, !isSelected), show())),
-            takesChanges && !isNas && button('Queue an edited copy', () => queueTrial(search, trial)),
+            takesChanges && !isNas && !comparison && button('Queue an edited copy', () => queueTrial(search, trial)),
             canStop && button('Stop the trial', () => stopTrial(search, trial), { class: 'warning' }),
             neighbour('‹ Previous', trial.number - 1),
             neighbour('Next ›', trial.number + 1)
@@ -95,16 +101,22 @@ function heading(search, trial, show) {
     ];
 }
 
+export const candidateOf = ({ summary }, trial) => summary.comparison?.candidates.find(one => one.number === trial.candidate);
+
 function tilesOf(search, trial) {
     const [seconds, { best }] = [search.secondsOf(trial), search];
     const score = trial.score ?? trial.latest;
     const beside = trial.score === undefined ? score != null && 'so far' : best && best !== trial && `the best is ${textOf(best.score)}`;
-    const runs = trial.spans.length > 1 && `in ${trial.spans.length} runs`;
+    const runs = [trial.spans.length > 1 && `in ${trial.spans.length} parts`, trial.place].filter(Boolean).join(', ');
+    const candidate = candidateOf(search, trial);
+    const rank = candidate
+        ? tile('rank', `Mean of ${candidate.name}`, textOf(candidate.mean) || '–', candidate.verdict)
+        : tile('rank', 'Rank', [count(trial.rank), h('small', ` of ${count(search.listed.length)}`)], trial.broken && `breaks ${trial.broken.join(' and ')}`);
     return [
         tile('score', search.scoreName ?? 'Score', score == null ? '–' : textOf(score), beside),
-        tile('rank', 'Rank', [count(trial.rank), h('small', ` of ${count(search.listed.length)}`)]),
+        rank,
         tile('seconds', 'Time', seconds === undefined ? '–' : duration(seconds), runs),
-        tile('id', 'Id', trial.id),
+        trial.progress === undefined ? tile('id', 'Id', trial.id) : tile('share', 'Progress', percent(trial.progress), bar(trial.progress), `id ${trial.id}`),
     ];
 }
 
@@ -133,10 +145,7 @@ function errorOf({ error, status }, { message }) {
 }
 
 function filesOf(path, { files, folder }) {
-    const row = ([name, bytes]) => {
-        const href = withSettings(`/api${path}/file`, { name });
-        return h('tr', h('td', h('a', { href, target: '_blank' }, name)), h('td.end.hint', size(bytes)));
-    };
+    const row = ([name, bytes]) => h('tr', h('td', fileLink(path, name)), h('td.end.hint', size(bytes)));
     const table = h('div.tall', h('table.pairs', files.map(row)));
     return files.length ? [table, h('p.hint', `In ${folder}`)] : h('p.hint', 'It has no files on this machine.');
 }
