@@ -10,7 +10,7 @@ from trialyard.core.status import Status
 from trialyard.search.arguments import Names, checked_objective
 from trialyard.search.encoding import UnitCube
 from trialyard.search.history import History, Outcome, Progress
-from trialyard.search.scheduler import Question, Scheduler
+from trialyard.search.scheduler import Scheduler, Slot
 from trialyard.search.surrogate import Design
 
 
@@ -98,7 +98,7 @@ class Assessor(NniAssessor):
         progress = self._progress.get(trial_job_id, Progress())
         self._history.add_reports(trial, trial_history, progress)
         self._reports[trial_job_id] = trial_history
-        if trial_job_id not in self._stopped and self._scheduler.decide(Question(trial)).stop:
+        if trial_job_id not in self._stopped and self._scheduler.decide(Slot(trial)).stop:
             self._stopped.add(trial_job_id)
         return AssessResult.Bad if trial_job_id in self._stopped else AssessResult.Good
 

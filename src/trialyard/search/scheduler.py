@@ -38,7 +38,7 @@ from trialyard.search.surrogate import RECENT, CostModel, Design, Surrogate, run
 Array = np.ndarray
 
 
-class Question(NamedTuple):
+class Slot(NamedTuple):
     """A slot that is up for decision, and what is left of the budget."""
 
     trial: Trial | None = None  # the one that holds the slot, and has just reported
@@ -50,7 +50,7 @@ class Question(NamedTuple):
     trials_left: float | None = None
 
 
-class Decision(NamedTuple):
+class Assignment(NamedTuple):
     """Who gets the slot, and which trials are stopped for good."""
 
     run: Trial | Literal["new"] | None
@@ -85,7 +85,7 @@ class Scheduler:
         self.design, self._history = design, design.history
         self._rules, self._seed, self._is_protected = rules, seed, is_protected
         self.grace, self.judges, self.is_concurrent = 0.0, False, False
-        self._budget = Question()  # the latest
+        self._budget = Slot()  # the latest
         self._models: dict[int, Surrogate] = {}
         self._next: Array | None = None  # the row that a new trial would get, or none if exhausted
         self._cost_model: CostModel | None = None
@@ -104,18 +104,18 @@ class Scheduler:
         rows = self._next_rows(models, self._costs())
         return rows[0] if len(rows) else None
 
-    def decide(self, question: Question) -> Decision:
+    def decide(self, question: Slot) -> Assignment:
         """Answer for one slot."""
         self._budget, asking = question, question.trial
         self.design.update()
         if asking and not self._reaches_rung(asking):
-            return Decision(asking)
+            return Assignment(asking)
         waiting = [*([asking] if asking else []), *question.paused]
         owed = next(filter(self._must_finish, waiting), None)
         if owed and (owed is asking or not asking or question.may_pause):
-            return Decision(owed)
+            return Assignment(owed)
         if not waiting or not (models := self._updated_models()):
-            return Decision(waiting[0] if waiting else "new" if question.may_start else None)
+            return Assignment(waiting[0] if waiting else "new" if question.may_start else None)
         waiting = [trial for trial in waiting if not self._must_finish(trial)]
         return self._choose(waiting, models)
 
@@ -141,7 +141,7 @@ class Scheduler:
         is_underway = 0 < trial.reports < (trial.length or 0) and trial in self.design.rows
         return is_underway and not any(math.isnan(curve[-1]) for curve in goals)
 
-    def _choose(self, waiting: list[Trial], models: list[Surrogate]) -> Decision:
+    def _choose(self, waiting: list[Trial], models: list[Surrogate]) -> Assignment:
         question, costs = self._budget, self._costs()
         rows = self._next_rows(models, costs) if question.may_start else self.design.rows_of([])
         trials = waiting + [trial for trial in self._underway() if trial not in waiting]
@@ -164,7 +164,7 @@ class Scheduler:
         stop = []
         if question.trial and not question.may_pause:
             if chosen == 0 or not is_dispensable(0):
-                return Decision(question.trial)
+                return Assignment(question.trial)
             stop = [0]
         paused = [index for index in range(len(waiting)) if index != chosen and index not in stop]
         if len(paused) > MOST_PAUSED:
@@ -174,7 +174,7 @@ class Scheduler:
                 stop.append(worst)
             elif chosen is None or options[chosen] == "new":  # no room, so settle one of them
                 chosen = max(paused, key=lambda index: forecast.value[index])
-        return Decision(None if chosen is None else options[chosen], [waiting[i] for i in stop])
+        return Assignment(None if chosen is None else options[chosen], [waiting[i] for i in stop])
 
     def _best_option(
         self, options: list[int], new: int, forecast: Forecast, costs: CostModel, is_thorough: bool

@@ -21,7 +21,7 @@ from trialyard.search.assessor import Assessor
 from trialyard.search.constants import WARM_START_BEST
 from trialyard.search.encoding import Point, UnitCube
 from trialyard.search.history import History, Outcome, Progress, Trial, earlier_trials
-from trialyard.search.scheduler import Question, Scheduler
+from trialyard.search.scheduler import Scheduler, Slot
 from trialyard.search.surrogate import Design
 
 _logger = logging.getLogger("nni.tuner")
@@ -272,12 +272,12 @@ class Tuner(NniTuner):
         """Return who gets a slot, as a trial's key, "new" or None, and the trials to stop."""
         assert self._scheduler
         trials = self._history.by_key
-        given = {name: question[name] for name in Question._fields}
+        given = {name: question[name] for name in Slot._fields}
         given |= {
             "trial": trials.get(given["trial"]),
             "paused": [*map(trials.get, given["paused"])],
         }
-        run, stop = self._scheduler.decide(Question(**given))
+        run, stop = self._scheduler.decide(Slot(**given))
         return run.key if isinstance(run, Trial) else run, [trial.key for trial in stop]
 
     def _is_start(self, trial: Trial) -> bool:
