@@ -22,6 +22,13 @@ class Place(NamedTuple):
 
     environment: str
     path: str  # of its folder
+    description: str | None = None  # for people, if there is something to say, such as "GPU 0"
+
+
+def describe_gpus(variables: dict[str, str]) -> str | None:
+    """Name the GPUs that a trial's variables give it, if there are any."""
+    gpus = variables.get("CUDA_VISIBLE_DEVICES")
+    return f"GPU{'s' * (',' in gpus)} {gpus.replace(',', ', ')}" if gpus else None
 
 
 class Exit(NamedTuple):

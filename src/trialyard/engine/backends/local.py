@@ -12,7 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.core.files import STDERR, STDOUT, TRIALS
-from trialyard.engine.backends.base import CROWDED_GPU, Backend, Exit, Launch, Place, Reporter, Run
+from trialyard.engine.backends.base import (
+    CROWDED_GPU,
+    Backend,
+    Exit,
+    Launch,
+    Place,
+    Reporter,
+    Run,
+    describe_gpus,
+)
 from trialyard.engine.backends.gpus import Claims, GpuScheduler
 from trialyard.engine.backends.pausing import Freezer, Frozen, reads_the_clock
 from trialyard.engine.backends.processes import ProcessGroup, leftovers_ended
@@ -105,7 +114,8 @@ class LocalRun(Run):
         freezer: Freezer | None,
     ) -> None:
         """`variables` are the trial's own, and `idle` has the server's waiting supervisors."""
-        self.place, self.can_pause = Place(ENVIRONMENT, str(folder)), bool(freezer)
+        self.place = Place(ENVIRONMENT, str(folder), describe_gpus(variables))
+        self.can_pause = bool(freezer)
         self._id, self._gpus, self._freezer = trial_id, gpus, freezer
         self._servers, self._server, self._idle = servers, server, idle
         self._frozen: Frozen | None = None

@@ -99,7 +99,7 @@ class Store:
         threading.Thread(target=self._work, name="store", daemon=True).start()
 
     def add_event(self, event: StoreEvent) -> None:
-        environment, path = event.place or (None, None)
+        environment, path, *_ = event.place or (None, None)
         row = now(), event.trial_id, str(event.event), event.data, path, event.number
         self._add(
             "insert into TrialJobEvent values (?,?,?,?,?,?,?,?)", *row, event.message, environment

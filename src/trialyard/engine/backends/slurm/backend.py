@@ -316,6 +316,8 @@ class SlurmRun(Run):
             if message != shown:
                 waits(shown := message)
             await job.next_change()
+        if job and job.id:
+            self.place = self.place._replace(description=f"Slurm's job {job.id}")
         return self._has_started
 
     async def wait(self) -> Exit:

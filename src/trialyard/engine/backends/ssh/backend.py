@@ -23,6 +23,7 @@ from trialyard.engine.backends.base import (
     Launch,
     Place,
     Run,
+    describe_gpus,
     search_variables,
 )
 from trialyard.engine.backends.gpus import GpuScheduler
@@ -285,13 +286,14 @@ class SshBackend(Backend):
             del self._runs[trial_id]
             self._spawn(self._tidy())
 
+        cards = describe_gpus(gpus)
         machine.trials.add(trial_id)
         machine.started += 1
         self._runs[trial_id] = run = SshRun(
             link,
             machine.name,
             Mirror(link, here, there),
-            Place(machine.environment, str(here)),
+            Place(machine.environment, str(here), cards and f"{cards} of {machine.name}"),
             request,
             ran_there_last=launch.environment == machine.environment,
             release=release,
