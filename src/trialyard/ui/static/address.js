@@ -20,6 +20,18 @@ export function changeSettings(values) {
     dispatchEvent(new Event('settings'));
 }
 
+// A view's settings last as long as the tab, so that a link without them comes back to the same view.
+export function rememberSettings(view, names) {
+    sessionStorage[`settings ${view}`] = JSON.stringify(Object.fromEntries(names.map(name => [name, settings(name)])));
+}
+
+export function recallSettings(view) {
+    const kept = Object.entries(JSON.parse(sessionStorage[`settings ${view}`] ?? '{}'));
+    const given = new URLSearchParams(location.search);
+    const isOverruled = name => given.has(name) || (name === 'order' && given.has('sort'));
+    changeSettings(Object.fromEntries(kept.filter(([name]) => !isOverruled(name))));
+}
+
 export function go(address) {
     history.pushState(null, '', address);
     dispatchEvent(new Event('go'));

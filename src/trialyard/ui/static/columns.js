@@ -1,4 +1,7 @@
 // The columns of an experiment's trials. Each has a `name`, a `cell(trial)`, and perhaps `isShown`.
+// One may have its own `text(cell)`, and `tags(trial)`, which a filter takes for further values.
+import { duration } from './format.js';
+
 const MOST_METRICS_SHOWN = 4; // at first
 
 const own = (name, title, cell, isShown = true) => ({ name, title, kind: 'trial', cell, isShown });
@@ -15,14 +18,21 @@ export function columnsOf(search) {
     const isGoal = column => objectiveData.metrics.indexOf(column.own) > 0;
     const others = metrics.filter(column => !isGoal(column));
     others.forEach((column, index) => (column.isShown = index < MOST_METRICS_SHOWN && column.own !== scoreName));
+    const front = new Set(objectiveData.front);
+    const tags = trial =>
+        [
+            trial.id === objectiveData.front[0] && 'best',
+            front.has(trial.id) && 'front',
+            trial.succeeded && !trial.feasible && 'breaks a limit',
+        ].filter(Boolean);
     return [
         own('rank', 'Rank', trial => trial.rank),
         own('trial', 'Trial', trial => trial.number),
         own('id', 'Id', trial => trial.id, false),
-        own('status', 'Status', trial => trial.status),
-        own('score', 'Score', trial => trial.score),
+        { ...own('status', 'Status', trial => trial.status), tags },
+        { ...own('score', 'Score', trial => trial.score), tags }, // which the table shows beside it
         ...metrics.filter(isGoal),
-        own('seconds', 'Time', trial => search.secondsOf(trial)),
+        { ...own('seconds', 'Time', trial => search.secondsOf(trial)), text: duration, isTime: true },
         ...parameters.sort(byFamily(parameters)),
         ...others,
         own('error', 'Error', trial => trial.error, search.listed.some(trial => trial.error)),

@@ -1,21 +1,21 @@
 // The table of an experiment's trials. It holds one page at a time, so thousands sort at once.
 import { compareCells, count, textOf, valueOf } from '/report/cells.js';
 import { download, stopTrial } from './actions.js';
-import { changeSettings, setting, settings, sortBy, sorting, trialPath } from './address.js';
+import { changeSettings, recallSettings, rememberSettings, setting, settings, sortBy, sorting, trialPath } from './address.js';
 import { setIsSelected, selectedKeys, comparePath, keyOf, setSelected } from './selection.js';
 import { columnsOf } from './columns.js';
 import { badge, button, checkbox, h, sortHeader, update } from './dom.js';
-import { filtered, termsOf, withTerm } from './filter.js';
-import { duration } from './format.js';
+import { STANDINGS, filtered, termsOf, withTerm } from './filter.js';
 
 const KINDS = { trial: 'Trial', parameters: 'Parameters', metrics: 'Metrics' };
+const REMEMBERED = ['q', 'sort', 'order', 'show', 'hide'];
 
 export class TrialTable {
     #input = h('input.filter', {
         type: 'search',
-        value: setting('q'),
         placeholder: 'Filter, such as score>0.9 status=failed',
-        title: 'Terms: NAME=A,B  NAME=LOW..HIGH  NAME<X  NAME!=A  or any word',
+        title: 'Terms: NAME=A,B  NAME=LOW..HIGH  NAME<X  NAME!=A  front  breaks a limit  or any word',
+        autocapitalize: 'none',
         'aria-label': 'Filter the trials',
         spellcheck: 'false',
         oninput: () => this.setFilter(this.#input.value),
@@ -27,13 +27,15 @@ export class TrialTable {
     });
     #chooser = h('div.menu');
     #buttons = h('span.buttons');
-    #problem = h('p.hint.bad');
+    #problem = h('p.hint.bad', { role: 'status' });
     #table = h('table.trials');
     #pager = h('div.pager');
     #selection = {};
 
     constructor(search, pageSize, onFilter = () => {}) {
         Object.assign(this, { search, pageSize, onFilter });
+        recallSettings(search.id);
+        this.#input.value = setting('q');
         const chooser = h('details.dropdown', h('summary', 'Columns'), this.#chooser);
         this.element = h(
             'div',
@@ -59,17 +61,22 @@ export class TrialTable {
         const stamp = [this.search.version, setting('q'), name, sign].join();
         if (stamp !== this.#selection.stamp) {
             const columns = columnsOf(this.search);
-            const { trials, unknown } = filtered(this.search.listed, setting('q'), columns);
+            const { trials, refusals, notes } = filtered(this.search.listed, setting('q'), columns);
             const { cell } = columns.find(column => column.name === name) ?? columns[0];
             const sorted = trials.toSorted((a, b) => compareCells(cell(a), cell(b), sign));
-            const statuses = [...new Set(this.search.listed.map(trial => trial.status))];
-            this.#selection = { stamp, columns, unknown, statuses, trials: sorted };
+            const { tags } = columns.find(column => column.name === 'status');
+            const tagged = new Set(this.search.listed.flatMap(tags));
+            const hasFront = this.search.summary.objectiveData.front.length > 1;
+            const standings = STANDINGS.slice(hasFront ? 1 : 2).filter(word => tagged.has(word));
+            const statuses = [...new Set(this.search.listed.map(trial => trial.status)), ...standings];
+            this.#selection = { stamp, columns, problems: [...refusals, ...notes], statuses, trials: sorted };
         }
         return this.#selection;
     }
 
     show() {
-        const { columns, trials, unknown } = this.selection;
+        const { columns, trials, problems } = this.selection;
+        rememberSettings(this.search.id, REMEMBERED);
         const pages = Math.ceil(trials.length / this.pageSize);
         const page = Math.max(1, Math.min(parseInt(setting('page')) || 1, pages));
         const first = (page - 1) * this.pageSize;
@@ -82,7 +89,7 @@ export class TrialTable {
             h('tbody', rows.map(trial => this.#row(trial, shown, marked)))
         );
         this.#showControls(marked);
-        update(this.#problem, unknown.map(name => `No column is named ${name}. `));
+        update(this.#problem, problems.join(' '));
         const turn = (text, to) =>
             button(text, () => this.#change({ page: to > 1 ? to : '' }), { disabled: to < 1 || to > pages });
         const all = this.search.listed.length;
@@ -102,10 +109,10 @@ export class TrialTable {
 
     #showControls(marked) {
         const { columns, trials, statuses } = this.selection;
-        const status = termsOf(setting('q')).find(term => term.name === 'status' && term.operator === '=');
+        const status = termsOf(setting('q')).find(term => term.name.toLowerCase() === 'status' && term.operator === '=');
         const options = statuses.map(one => h('option', { value: one }, one));
         update(this.#statuses, h('option', { value: '' }, 'Any status'), options);
-        this.#statuses.value = statuses.find(one => one === status?.values.join()) ?? '';
+        this.#statuses.value = statuses.find(one => one === status?.values.join().toLowerCase()) ?? '';
 
         const toggle = column => isOn => {
             const others = key => settings(key).filter(name => name !== column.name);
@@ -152,7 +159,7 @@ export class TrialTable {
         );
     }
 
-    #cell(trial, { name, cell }) {
+    #cell(trial, { name, cell, text = textOf }) {
         const [value, { search }] = [cell(trial), this];
         const td = (...content) => h('td', { 'data-column': name, title: valueOf(value) }, content);
         if (name === 'trial') {
@@ -165,7 +172,7 @@ export class TrialTable {
         if (value == null) {
             return td(name !== 'error' && absent());
         }
-        return td(name === 'status' ? badge(value) : name === 'seconds' ? duration(value) : textOf(value));
+        return td(name === 'status' ? badge(value) : text(value));
     }
 }
 
