@@ -137,7 +137,9 @@ def test_a_foreground_search_is_steered_from_the_address_that_it_prints(lab, pag
     expect_said(page, "New trials come from the new space.")
     press(page, "Limits")
     submit(page, "Change them", Trial_limit="3", Time_limit="2h", Trials_at_once="3")
-    expect_said(page, "3 trials at once. The time limit is 2 h 0 min. The trial limit is 3.")
+    expect_said(
+        page, "The trial limit goes from 2 to 3. The time limit goes from none to 2 h 0 min."
+    )
     expect(column(page, "status")).to_have_text(["running"] * 3)
     expect(page.locator("#time")).to_contain_text(re.compile("Time left.*about (1 h 5|2 h)"))
 
@@ -181,8 +183,8 @@ def test_a_search_is_stopped_resumed_and_deleted_and_what_was_confirmed_stays(la
     press(page, "Resume")
     submit(page, "Resume", More_trials="-1")
     expect_refused(page, "More trials must be a whole number")
-    submit(page, "Resume", More_trials="2")
-    expect_said(page, "Resumed the search with 2 more trials.")
+    submit(page, "Resume", More_trials="1")
+    expect_said(page, "Resumed the search. The trial limit goes from 2 to 3.")
     expect(page.locator("#count .value")).to_have_text("0 of 3")
     server.send_signal(signal.SIGHUP)
     assert f"nnictl stop {search.id}" in server.communicate(timeout=60)[1]
@@ -269,9 +271,16 @@ def test_the_best_model_is_the_one_that_tune_made_of_this_search_or_else_the_bes
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
-        ({"n": "2.5"}, "n = 2.5 is outside the space, which has 1 to 4, whole numbers"),
-        ({"x": "NaN"}, "x = nan is outside"),
-        ({"x": "abc"}, "x = abc is outside"),
+        ({"n": "2.5"}, "n must be a whole number, not 2.5"),
+        ({"n": "5"}, "n = 5 is outside the space, which has 1 to 4, whole numbers"),
+        ({"x": "NaN"}, "x must be a number, not NaN"),
+        ({"x": "abc"}, 'x must be a number, not "abc"'),
+        ({"x": "0,5"}, "Write it with a point"),
+        ({"x": ""}, "x must be a number, and is empty"),
+        ({"x": "true"}, "x must be a number, not true"),
+        ({"q": "0.25"}, "q = 0.25 is no multiple of its step, which is 0.1"),
+        ({"net": '{"_name": mlp}'}, "net is not JSON"),
+        ({"net": '{"_name": "mlp", "rate": true}'}, "net.rate = true is outside"),
         ({"other": "1"}, "other is not in the space"),
         ({"net": '{"_name": "cnn", "rate": 1}'}, "net.rate is not in the space"),
         ({"net": '{"_name": "rnn"}'}, "which has mlp, cnn"),
@@ -282,9 +291,11 @@ def test_the_best_model_is_the_one_that_tune_made_of_this_search_or_else_the_bes
 def test_a_queued_trial_must_lie_in_the_space(change, problem):
     whole = {"_type": "randint", "_value": [1, 5]}
     space = {"x": uniform(0, 1), "n": whole, "net": NET, "size": choice(None, [1, 2])}
+    space["q"] = {"_type": "quniform", "_value": [0.05, 1, 0.1]}
     texts = {field["name"]: field["text"] for field in fields_of(space, {})} | {"x": ".5"}
     sound = {"x": 0.5, "n": 1, "net": {"_name": "mlp", "rate": 1.0}, "size": None}
 
-    assert parameters_from(texts, space) == sound
+    assert parameters_from(texts, space) == sound | {"q": 0.05}  # to which 0 is clipped
+    assert parameters_from(texts | {"q": "0.3"}, space) == sound | {"q": 0.3}
     with pytest.raises(InputError, match=problem):
         parameters_from(texts | change, space)

@@ -154,10 +154,10 @@ def run_and_summarize(search: Callable[[], Any]) -> None:
 def resume(
     exp: ExperimentArgument = None,
     more: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Allow this many more trials.")
+        int | None, typer.Option(min=1, metavar="N", help="Raise the trial limit by this many.")
     ] = None,
     budget: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Allow this much more time, such as 10m.")
+        str | None, typer.Option(metavar="TIME", help="Search this long from now, such as 10m.")
     ] = None,
     jobs: Jobs = None,
     port: Port = None,
@@ -166,23 +166,31 @@ def resume(
     """Go on with a search that has stopped or ended."""
     import time
 
-    from trialyard.core.text import parse_duration
+    from trialyard.core.text import parse_duration, say
+    from trialyard.engine.config import JOBS
+    from trialyard.engine.runner import limits
     from trialyard.engine.runner.detached import detachable
-    from trialyard.engine.runner.search import raised_limits, resume_search
+    from trialyard.engine.runner.search import resume_search
     from trialyard.results.experiment import open_experiment
+    from trialyard.results.folders import refuse_in_use
     from trialyard.sweep.search import SweepWatch, record_code
 
     seconds = None if budget is None else parse_duration("--budget", budget)
     deadline = seconds and time.time() + seconds
     experiment = open_experiment(exp)
-    changes = raised_limits(experiment, more, seconds) | (
-        {"trialConcurrency": jobs} if jobs else {}
-    )
+    refuse_in_use(experiment.folder)
+    changes, notes = limits.limits_for_resume(experiment, more, seconds)
+    changes |= {JOBS: jobs} if jobs else {}
+    for line in notes + limits.describe_changes(limits.limits_of(experiment.config), changes):
+        say(line)
+    if not (more or seconds) and experiment.has_reached_a_limit():
+        say("note: this search has reached its limit; --more N or --budget TIME raises it")
+    settings = limits.as_settings(changes)
     record_code(experiment)
     watch = SweepWatch() if "trialyard.sweep." in experiment.trial_command else None
     with detachable(detach):
         run_and_summarize(
-            lambda: resume_search(experiment, changes, port=port, deadline=deadline, watch=watch)
+            lambda: resume_search(experiment, settings, port=port, deadline=deadline, watch=watch)
         )
 
 

@@ -94,6 +94,11 @@ class Numeric:
             return False
         return not (self.is_whole and value % 1)
 
+    def is_on_step(self, value: float) -> bool:
+        """Return whether a value is a multiple of the step, or a bound to which one is clipped."""
+        nearest = round(value / self.step, 0) * self.step if self.step else value
+        return any(math.isclose(value, one) for one in (nearest, *self.bounds))
+
     def contains(self, value: Any) -> bool:
         """Return whether the value lies within the bounds.
 

@@ -1,5 +1,6 @@
 """Values as short, harmless text, and durations as people type them."""
 
+import ast
 import json
 import os
 import re
@@ -46,6 +47,15 @@ def literal(value: Any) -> str:
         return f"{text}.0"
     is_lookalike = isinstance(value, str) and _LIKE_JSON.fullmatch(value)
     return json.dumps(value, ensure_ascii=False) if is_lookalike else text
+
+
+def tuple_from(text: str) -> tuple[Any, ...] | None:
+    """Return the tuple that a text such as `(64, 32)` writes, if it writes one."""
+    try:
+        value = ast.literal_eval(text) if text.startswith("(") else None
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+    return value if isinstance(value, tuple) else None
 
 
 def duration(seconds: float) -> str:

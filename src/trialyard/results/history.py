@@ -30,6 +30,8 @@ from trialyard.results.records import (
     stderr_tail,
 )
 
+WITHDRAWAL = "WITHDRAW_CUSTOMIZED"  # an event of ours: a user has taken back a queued trial
+
 
 class Event(NamedTuple):
     """A change of a trial's status."""
@@ -96,6 +98,12 @@ class History:
         self._early_metrics: list[Row] = []  # read before their trial's first event
         self._is_following = False
 
+    @property
+    def queued(self) -> dict[int, Any]:
+        """The parameters of the trials that a user has added and that wait, by their numbers."""
+        started = {job.number for job in self.jobs.values()} if self.added else set()
+        return {n: one for n, one in self.added if n is not None and n not in started}
+
     def add(self, rows: Rows) -> None:
         """Take in the rows of one read."""
         for _, when, id_, event, data, number, message in rows.events:
@@ -104,6 +112,8 @@ class History:
                 self.imported += data
             if event == "ADD_CUSTOMIZED" and not id_:
                 self.added.append((number, data))
+            if event == WITHDRAWAL:
+                self.added = [one for one in self.added if one[0] != number]
             if id_ and id_ not in self.jobs:
                 self.jobs[id_] = Job(id_, len(self.jobs) if number is None else number, {})
             if job := self.jobs.get(id_):

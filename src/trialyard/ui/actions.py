@@ -6,7 +6,6 @@ runs trialyard's own commands, so that the dashboard gives what they give and lo
 
 import contextlib
 import json
-import math
 import os
 import re
 import shlex
@@ -26,9 +25,9 @@ from starlette.datastructures import URL
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.core.masking import Mask
 from trialyard.core.status import SearchStatus
-from trialyard.core.text import counted, duration, parse_duration, stored_seconds
+from trialyard.core.text import printable
 from trialyard.engine.config import TIME, TRIALS
-from trialyard.engine.config.files import Findings
+from trialyard.engine.runner.limits import as_settings
 from trialyard.models.bundles.folder import find_exported
 from trialyard.results.experiment import Experiment
 from trialyard.results.folders import (
@@ -40,14 +39,16 @@ from trialyard.results.folders import (
     refuse_in_use,
 )
 from trialyard.results.inventory import check_removable, remove
+from trialyard.results.provenance import is_rerun
 from trialyard.results.records import TrialRecord, log_tail
 from trialyard.sweep.search import StoredSweep
 from trialyard.trial import DEADLINE_VARIABLE
-from trialyard.ui.forms import parameters_from
+from trialyard.ui.forms import fields_of, parameters_from
+from trialyard.ui.limits import Plan
+from trialyard.ui.spaces import edited_space
 
 PATIENCE_SECONDS = 120
 RESUME_LOG = Path("log", "resume.log")
-JOBS = "trialConcurrency"
 
 
 def stop_trial(experiment: Experiment, trial: TrialRecord) -> str:
@@ -58,53 +59,58 @@ def stop_trial(experiment: Experiment, trial: TrialRecord) -> str:
     return f"Stopped trial {trial.number}."
 
 
+def queue_form(experiment: Experiment, start: dict[str, Any]) -> dict[str, Any]:
+    """Return the `fields` of the form that queues a trial, and the names of `start` it lacks."""
+    mask, space = Mask(experiment.config), experiment.space
+    start = {_batch_name(experiment): start} if start and _batch_name(experiment) else start
+    fields = fields_of(mask.value(space), mask.value(start))
+    return {"fields": fields, "dropped": [printable(name) for name in start if name not in space]}
+
+
 def queue_trial(experiment: Experiment, texts: dict[str, str]) -> str:
     """Add a trial with the parameters of a form. The trial limit rises if it has no room."""
-    _refuse_unchangeable(experiment)
+    _refuse_other_trials(experiment)
     mask = Mask(experiment.config)
-    parameters = mask.revealed(parameters_from(texts, mask.value(experiment.space)))
+    point = mask.revealed(parameters_from(texts, mask.value(experiment.space)))
+    parameters = point.get(_batch_name(experiment), point)
     answer = ask_manager(experiment.folder, "POST", "trial-jobs?make_room=1", parameters)
     limit = ask_manager(experiment.folder, "GET", "experiment")["params"].get(TRIALS)
     raised = limit != experiment.config.get(TRIALS)
     room = f", and raised the trial limit to {limit:,} for it" if raised else ""
-    return f"Queued trial {answer['sequenceId']}{room}."
+    unused = [
+        f"It has no {name}, whose condition is not met." for name in texts if name not in point
+    ]
+    return " ".join([f"Queued trial {answer['sequenceId']}{room}.", *unused])
 
 
-def change_limits(experiment: Experiment, trials: str, time_: str, jobs: str) -> str:
-    """Change the limits, if all three are sound. An empty one is lifted."""
+def _batch_name(experiment: Experiment) -> Any:
+    """Return the name under which NNI's Batch tuner lists whole points, if it is the tuner."""
+    is_batch = str((experiment.config.get("tuner") or {}).get("name")).lower() == "batch"
+    return next(iter(experiment.space), None) if is_batch else None
+
+
+def withdraw_trial(experiment: Experiment, number: int) -> str:
+    """Take a trial out of the queue."""
+    ask_manager(experiment.folder, "DELETE", f"queue/{number}")
+    return f"Withdrew trial {number}."
+
+
+def change_limits(experiment: Experiment, plan: Plan) -> str:
+    """Change the limits, if the manager takes all of them."""
     _refuse_unchangeable(experiment)
-    config, seconds = experiment.config, _seconds("The time limit", time_)
-    most, at_once = _count("The trial limit", trials), _count("Trials at once", jobs or "0")
-    changes: list[tuple[str, int | str | None, str]] = []
-    if at_once != config.get(JOBS):
-        changes.append((JOBS, at_once, f"It runs {counted(at_once or 1, 'trial')} at once."))
-    if seconds != (config.get(TIME) and math.ceil(stored_seconds(config[TIME]))):
+    if TIME in plan.changes:
         _refuse_planned(experiment.folder)
-        said = f"The time limit is {duration(seconds)}." if seconds else "It has no time limit."
-        changes.append((TIME, seconds and f"{seconds}s", said))
-    if most != config.get(TRIALS):
-        said = f"The trial limit is {most:,}." if most else "It has no trial limit."
-        changes.append((TRIALS, most, said))
-    for key, value, _ in changes:
-        _update_setting(experiment.folder, key, value)
-    return " ".join(said for *_, said in changes) or "Nothing changed."
+    ask_manager(experiment.folder, "PUT", "limits", as_settings(plan.changes))
+    return " ".join(plan.sentences()) or "Nothing changed."
 
 
-def edit_space(experiment: Experiment, text: str) -> str:
-    """Replace the search space with one in JSON, if the tuner can take it."""
-    from trialyard.engine.config.algorithms import (
-        check_edited_space,  # NNI doubles the server's start
-    )
-
-    _refuse_unchangeable(experiment)
-    try:
-        space = Mask(experiment.config).revealed(json.loads(text))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The space is not JSON: {error}") from None
-    check_edited_space(space, experiment.config, findings := Findings("The new space"))
-    refuse_other_names(experiment, space)
-    _update_setting(experiment.folder, "searchSpace", space)
-    return " ".join(["New trials come from the new space.", *findings.warnings])
+def edit_space(experiment: Experiment, text: str, opened: str | None) -> str:
+    """Replace the search space with one in JSON, if the tuner and the trials can take it."""
+    _refuse_other_trials(experiment)
+    space, warnings = edited_space(experiment, text, opened)
+    body = {"params": {"searchSpace": space}}
+    ask_manager(experiment.folder, "PUT", "experiment?update_type=SEARCH_SPACE", body)
+    return " ".join(["New trials come from the new space.", *warnings])
 
 
 def stop(folder: Path) -> str:
@@ -123,26 +129,22 @@ def stop(folder: Path) -> str:
 
 
 def resume(
-    experiment: Experiment, more: str, time_: str, jobs: str
+    experiment: Experiment, plan: Plan, has_queued: bool
 ) -> tuple[str, subprocess.Popen[bytes]]:
     """Resume the search. Also return the `trialyard resume`, which outlives the dashboard."""
-    count, seconds = _count("More trials", more), _seconds("More time", time_)
-    at_once, folder = _count("Trials at once", jobs), experiment.folder
-    if not (count or seconds) and experiment.has_reached_a_limit():
+    folder, has_more = experiment.folder, has_queued or plan.changes.keys() & {TRIALS, TIME}
+    if experiment.has_reached_a_limit() and not has_more:
         raise InputError("The search has reached its limit, so give more trials or more time.")
-    extras = [counted(count, "more trial")] if count else []
-    extras += [f"{duration(seconds)} more"] if seconds else []
-    said = f"Resumed the search{' with ' * bool(extras)}{' and '.join(extras)}."
     if found := live_managers().get(folder.resolve()):  # as `nnictl` leaves it after the end
         last = read_last_status(folder)
         if last is SearchStatus.RUNNING and not found.only_views:
             raise InputError("The search is running; change its limits instead.")
         _refuse_nas(experiment)
         stop(folder)
-    flags = {"--more": count, "--budget": seconds, "--jobs": at_once}
-    process = _resume(folder, [f"{flag}={value}" for flag, value in flags.items() if value])
-    notes = re.findall(r"(?m)^note: (.*)", log_tail(folder / RESUME_LOG))
-    return " ".join([said, *(f"Note: {note}." for note in notes)]), process
+    process = _resume(folder, plan.flags)
+    notes = re.findall(r"(?m)^note: (?!this search has reached)(.*)", log_tail(folder / RESUME_LOG))
+    said = ["Resumed the search.", *plan.sentences(), *(f"Note: {note}." for note in notes)]
+    return " ".join(said), process
 
 
 def _resume(folder: Path, flags: list[str]) -> subprocess.Popen[bytes]:
@@ -182,6 +184,12 @@ def _refuse_unchangeable(experiment: Experiment) -> None:
         raise InputError("The search has failed; resume it first.")
 
 
+def _refuse_other_trials(experiment: Experiment) -> None:
+    _refuse_unchangeable(experiment)
+    if is_rerun(experiment):
+        raise InputError("A rerun repeats the trials of its search, and takes no others.")
+
+
 def _refuse_planned(folder: Path) -> None:
     """Refuse a new time limit for `tune`, whose trials fit their work to the first one."""
     with contextlib.suppress(psutil.Error):
@@ -189,18 +197,6 @@ def _refuse_planned(folder: Path) -> None:
         if found and DEADLINE_VARIABLE in psutil.Process(found.pid).environ():
             advice = "stop it, and run its command again with --resume and another --budget"
             raise InputError(f"`tune` has planned this search for its budget; {advice}.")
-
-
-def _count(name: str, text: str) -> int | None:
-    if not (text := text.strip()):
-        return None
-    if not (text.isdecimal() and len(text) < 10 and int(text) > 0):
-        raise InputError(f"{name} must be a whole number from 1 up, not {text!r}.")
-    return int(text)
-
-
-def _seconds(name: str, text: str) -> int | None:
-    return math.ceil(parse_duration(name, text)) if text.strip() else None
 
 
 def plain_command(experiment: Experiment, trial: TrialRecord) -> str | None:
@@ -212,26 +208,6 @@ def plain_command(experiment: Experiment, trial: TrialRecord) -> str | None:
     if sweep.repeat_folder:
         steps.append(f"mkdir -p {shlex.quote(str(sweep.repeat_folder))}")
     return " && \\\n".join([*steps, sweep.line_of(trial)])
-
-
-def refuse_other_names(experiment: Experiment, space: dict[str, Any]) -> None:
-    """Refuse a space for a sweep that lacks a parameter of its command, or adds one.
-
-    Every trial would fail for a missing one, and ignore a new one.
-    """
-    if " --returns=" in experiment.trial_command.partition(" -- ")[0]:
-        raise InputError("This space is the one that the objective asks for; change it there.")
-    if (sweep := StoredSweep.of(experiment)) and set(space) != set(sweep.command.parameters):
-        names = ", ".join(sweep.command.parameters)
-        raise InputError(f"A sweep's space needs exactly the parameters of its command: {names}.")
-
-
-_UPDATES = {
-    TRIALS: "MAX_TRIAL_NUM",
-    TIME: "MAX_EXEC_DURATION",
-    "trialConcurrency": "TRIAL_CONCURRENCY",
-    "searchSpace": "SEARCH_SPACE",
-}
 
 
 def ask_manager(folder: Path, method: str, api: str, body: Any = None) -> Any:
@@ -268,12 +244,6 @@ def nni_page_address(folder: Path, asked: URL) -> str:
         raise InputError("NNI's web UI is up only while the search has a manager.")
     path = f"/{manager.url_prefix}/" if manager.url_prefix else "/"
     return with_token(str(asked.replace(port=manager.port, path=path, query="")))
-
-
-def _update_setting(folder: Path, key: str, value: Any) -> None:
-    """Change one setting of a running search. None lifts a limit."""
-    params = {} if value is None else {key: value}
-    ask_manager(folder, "PUT", f"experiment?update_type={_UPDATES[key]}", {"params": params})
 
 
 _MAIN = "import sys; from trialyard.cli import main; sys.argv[0] = 'trialyard'; main()"

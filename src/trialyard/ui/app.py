@@ -33,7 +33,7 @@ from trialyard.results.provenance import cores_of, read_starts, repeat_command
 from trialyard.results.records import TrialRecord
 from trialyard.ui import actions
 from trialyard.ui.catalog import Catalog, UnknownExperiment
-from trialyard.ui.forms import fields_of
+from trialyard.ui.limits import plan_change, plan_resume
 from trialyard.ui.view import ExperimentView
 
 STATIC = Path(__file__).with_name("static")
@@ -217,8 +217,7 @@ def trial_file(view: ViewOfPath, trial: str, name: str) -> Response:
 @router.get("/{id_}/form")
 def new_trial_form(view: ViewOfPath, trial: str | None = None) -> Response:
     start = view.trial(trial).parameters if trial else {}
-    space = view.experiment().space
-    return as_json(fields_of(view.mask.value(space), view.mask.value(start)))
+    return as_json(actions.queue_form(view.experiment(), start))
 
 
 @router.post("/{id_}/csv")
@@ -260,25 +259,59 @@ def queue_trial(view: ViewOfPath, texts: dict[str, str]) -> Response:
     return _message(actions.queue_trial(view.experiment(), texts))
 
 
+@router.delete("/{id_}/queue/{number}")
+def withdraw_trial(view: ViewOfPath, number: int) -> Response:
+    return _message(actions.withdraw_trial(view.experiment(), number))
+
+
 @router.post("/{id_}/limits")
-def change_limits(view: ViewOfPath, trials: Text, time: Text, jobs: Text) -> Response:
-    return _message(actions.change_limits(view.experiment(), trials, time, jobs))
+def change_limits(
+    view: ViewOfPath,
+    trials: Text,
+    time: Text,
+    jobs: Text,
+    opened: Annotated[tuple[str, str, str] | None, Body()] = None,
+    preview: bool = False,
+) -> Response:
+    plan = plan_change(experiment := view.experiment(), (trials, time, jobs), opened)
+    return as_json(plan.preview()) if preview else _message(actions.change_limits(experiment, plan))
 
 
 @router.post("/{id_}/space")
-def edit_space(view: ViewOfPath, space: Text) -> Response:
-    return _message(actions.edit_space(view.experiment(), space))
+def edit_space(
+    view: ViewOfPath, space: Text, opened: Annotated[str | None, Body()] = None
+) -> Response:
+    return _message(actions.edit_space(view.experiment(), space, opened))
 
 
 @router.post("/{id_}/stop")
-def stop(view: ViewOfPath) -> Response:
+def stop(catalog: Experiments, view: ViewOfPath) -> Response:
+    _outlive(catalog, view)
     return _message(actions.stop(view.folder))
 
 
 @router.post("/{id_}/resume")
-def resume(catalog: Experiments, view: ViewOfPath, more: Text, time: Text, jobs: Text) -> Response:
-    message, catalog.resumed[view.folder.name] = actions.resume(view.experiment(), more, time, jobs)
+def resume(
+    catalog: Experiments,
+    view: ViewOfPath,
+    more: Text,
+    time: Text,
+    jobs: Text,
+    preview: bool = False,
+) -> Response:
+    plan = plan_resume(experiment := view.experiment(), more, time, jobs)
+    if preview:
+        return as_json(plan.preview())
+    _outlive(catalog, view)  # a resume first stops a manager that is still up
+    message, process = actions.resume(experiment, plan, bool(view.summary()["queued"]))
+    catalog.resumed[view.folder.name] = process
     return _message(message)
+
+
+def _outlive(catalog: Catalog, view: ExperimentView) -> None:
+    """Keep a search's own dashboard up, before a page ends the process that offers it."""
+    if catalog.open_pages and view.folder.resolve() == catalog.open_pages.folder.resolve():
+        catalog.open_pages.has_stopped_search = True
 
 
 @router.delete("/{id_}")

@@ -9,57 +9,15 @@ import subprocess
 import threading
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from trialyard.core.errors import InputError
 from trialyard.core.files import DATABASE, NAS_HISTORY, SEARCH_STATUS
 from trialyard.core.text import printable
 from trialyard.results.folders import Activity, KnownExperiment, is_experiment, known_experiments
 from trialyard.results.inventory import disk_use
+from trialyard.ui.open_pages import OpenPages
 from trialyard.ui.view import ChangeLog, ExperimentView, ThrottledCache, usage_of
-
-POLL_SECONDS = 5  # a page in sight asks every second, unless it is busy
-
-
-class _Poll(NamedTuple):
-    time: float
-    is_hidden: bool
-
-
-class OpenPages:
-    """The open pages that still lack the final result of a foreground search.
-
-    A page leaves when it closes, or once it has all that it needs of the search's end.
-    """
-
-    def __init__(self) -> None:
-        self.search_has_ended = False
-        self._opened = time.monotonic()
-        self._polls: dict[str, _Poll] = {}
-        self._left: set[str] = set()
-
-    def note_poll(self, page: str, is_hidden: bool) -> None:
-        self._polls[page] = _Poll(time.monotonic(), is_hidden)
-
-    def note_leaving(self, page: str) -> None:
-        self._left.add(page)
-
-    def is_waiting(self) -> bool:
-        """Return whether a page has polled and has not left."""
-        return bool(self._waiting())
-
-    def is_visible_page_waiting(self) -> bool:
-        """Return whether a page that is not hidden has polled lately.
-
-        The browser that has just started the server counts too, though it has not asked yet.
-        """
-        polls = self._waiting() if self._polls else [_Poll(self._opened, False)]
-        recently = time.monotonic() - POLL_SECONDS
-        return any(poll.time > recently and not poll.is_hidden for poll in polls)
-
-    def _waiting(self) -> list[_Poll]:
-        return [poll for page, poll in self._polls.copy().items() if page not in self._left]
-
 
 KEPT_SECONDS = 300  # an experiment stays in memory after a page last asked for it
 LISTING_SECONDS = 0.7  # then the list goes out, and the rest is read when the page asks again

@@ -13,10 +13,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from harness import choice
 from trialyard.core.errors import InputError
 from trialyard.core.status import Status
-from trialyard.engine.backends.base import Exit, Place
+from trialyard.engine.backends.base import Exit, Place, describe_gpus
 from trialyard.engine.manager import commands
 from trialyard.engine.manager.commands import NEW, Message
 from trialyard.engine.manager.machine import Search, State
+from trialyard.engine.manager.past import Past
 
 RETRIES = 2
 EXITS = [Exit(0), Exit(1), Exit(-9), Exit(-2), Exit(143), Exit(cause="the node was lost")]
@@ -42,6 +43,7 @@ class PlayedSearch(RuleBasedStateMachine):
         self.told_ends, self.numbers, self.was_live = [], {}, True
         self.scheduler, self.held, self.frozen = scheduler, set(), set()
         self.pausing, self.resuming = [], []
+        self.queued, self.withdrawn = set(), set()
         self.carry_out()
 
     def carry_out(self):
@@ -225,9 +227,36 @@ class PlayedSearch(RuleBasedStateMachine):
     @rule(make_room=st.booleans())
     def user_queues(self, make_room):
         try:
-            self.search.add_trial({"x": 2}, make_room)
+            self.queued.add(self.search.add_trial({"x": 2}, make_room))
         except InputError:
             assert not (make_room and self.search.state.is_live)
+        self.carry_out()
+
+    @precondition(lambda self: self.queued)
+    @rule(rng=st.randoms())
+    def user_withdraws(self, rng):
+        if (number := rng.choice(sorted(self.queued))) in self.numbers.values():
+            with pytest.raises(InputError, match="is not queued"):
+                self.search.withdraw_trial(number)
+        else:
+            self.search.withdraw_trial(number)
+            self.queued.remove(number)
+            self.withdrawn.add(number)
+        self.carry_out()
+
+    @rule(most=st.integers(1, 8), seconds=st.sampled_from([1, 4, 100]))
+    def user_sets_any_limits(self, most, seconds):
+        search, before = self.search, dict(self.search.config)
+        changes = {"maxTrialNumber": most, "maxExperimentDuration": f"{seconds}s"}
+        is_new_time = before.get("maxExperimentDuration") != f"{seconds}s"
+        used = len({*self.numbers.values(), *self.queued})
+        if most < used or (is_new_time and seconds <= search.seconds):
+            with pytest.raises(InputError, match="limit must be"):
+                search.update_all(changes)
+            assert search.config == before
+        else:
+            search.update_all(changes)
+            assert search.config == before | changes
         self.carry_out()
 
     @rule(slots=st.integers(1, 4), more=st.integers(0, 2))
@@ -255,6 +284,7 @@ class PlayedSearch(RuleBasedStateMachine):
         assert len((self.runs.keys() - self.frozen) | set(self.resuming)) <= self.most_slots
         assert len(self.starts) <= self.search.config["maxTrialNumber"]
         assert len(set(self.numbers.values())) == len(self.numbers)
+        assert self.withdrawn.isdisjoint(self.numbers.values())
         assert max(self.starts.values(), default=0) <= RETRIES + 1
         assert self.search.state is not State.DONE or not self.runs
 
@@ -273,6 +303,7 @@ class PlayedSearch(RuleBasedStateMachine):
                     self.search.trial_asked(id_)
                 self.end_run(id_, Exit(0))
         assert (self.search.state.is_searching, self.inbox, self.runs) == (False, [], {})
+        assert self.search.state is not State.DONE or self.queued <= {*self.numbers.values()}
         ended = sorted(filter(self.has_ended, self.events))
         if self.search.state is State.STOPPING:
             assert all(self.events[id_][-1] is Status.WAITING for id_ in self.events.keys() - ended)
@@ -305,6 +336,8 @@ def test_long_searches_with_a_scheduler_keep_the_same_promises():
                 (0.3 * bool(play.events), play.assessor_gives_a_verdict, rng),
                 (0.3 * bool(play.frozen), play.memory_runs_short),
                 (0.2, play.user_queues, True),
+                (0.1 * bool(play.queued), play.user_withdraws, rng),
+                (0.05, play.user_sets_any_limits, rng.randint(1, 12), rng.choice([4, 100])),
                 (0.2, play.user_changes_the_limits, rng.randint(1, 3), 1),
                 (0.5, play.time_passes, rng.choice([0.25, 3, 11])),
                 (0.05 * has_trials, play.search_ends, rng.random() < 0.5),
@@ -318,6 +351,33 @@ def test_long_searches_with_a_scheduler_keep_the_same_promises():
             for id_, events in play.events.items()
         )
     assert resumed > 100
+
+
+def test_a_queued_trial_runs_though_the_time_ran_out_while_it_waited():
+    search = Search({"trialConcurrency": 1, "maxExperimentDuration": "5s"}, iter("ab").__next__)
+    search.hear_tuner(Message.INITIALIZED, "")
+    search.hear_tuner(Message.NEW_TRIAL, '{"parameter_id": 0, "parameters": {}}')
+    number = search.add_trial({"x": 1})
+    search.tick(7)
+    search.trial_exited("a", Exit(0))
+    assert [trial.number for trial in search.open.values()] == [number]
+    search.trial_exited("b", Exit(0))
+    assert search.state is State.DONE
+
+
+def test_a_resume_with_an_outgrown_limit_has_the_limit_that_it_has_reached():
+    search = Search({"trialConcurrency": 1, "maxTrialNumber": 2}, str, past=Past(count=37))
+    assert search.config["maxTrialNumber"] == 37
+    search.update_all({"maxTrialNumber": 3}, is_resume=True)
+    assert search.config["maxTrialNumber"] == 37
+
+
+def test_a_trial_is_stored_with_where_it_runs():
+    search = Search({"trialConcurrency": 1}, lambda: "a")
+    search.hear_tuner(Message.INITIALIZED, "")
+    search.hear_tuner(Message.NEW_TRIAL, '{"parameter_id": 0, "parameters": {}}')
+    search.trial_started("a", Place("here", "a", describe_gpus({"CUDA_VISIBLE_DEVICES": "0,2"})))
+    assert (search.commands[-1].event, search.commands[-1].message) == ("RUNNING", "GPUs 0, 2")
 
 
 def test_a_pause_counts_against_no_time_limit():

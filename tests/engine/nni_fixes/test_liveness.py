@@ -131,6 +131,8 @@ def test_a_finished_search_goes_on_when_it_is_given_more_to_do(lab):
         return sorted(trial.final for trial in experiment.wait())
 
     assert scores() == [0, 1]
+    refused = lab.run("nnictl", "update", "trialnum", "--value", 1, check=False)
+    assert (refused.returncode, "must be at least 2, since" in refused.stderr) == (2, True)
     lab.run("nnictl", "update", "trialnum", "--value", 50)
     assert scores() == [0, 1, 2, 3]  # and is done, though the budget is not used up
     space = lab.write("more.yml", "x: {_type: choice, _value: [1e1, 3]}")

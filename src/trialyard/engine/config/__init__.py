@@ -1,5 +1,5 @@
 """Reads, checks and writes experiment configs."""
 
-# The keys of a search's two limits, and the names by which a config asks for our own algorithms.
-TRIALS, TIME = "maxTrialNumber", "maxExperimentDuration"
+# The keys of a search's limits, and the names by which a config asks for our own algorithms.
+TRIALS, TIME, JOBS = "maxTrialNumber", "maxExperimentDuration", "trialConcurrency"
 TUNER, ASSESSOR = "trialyard.search.Tuner", "trialyard.search.Assessor"

@@ -19,7 +19,7 @@ from nni.tools.package_utils import get_algo_meta, get_all_algo_meta
 from trialyard import search
 from trialyard.core.errors import TrialyardError, install_command, suggest
 from trialyard.core.objective import ASSUMED, DIRECTIONS, Direction, Objective
-from trialyard.core.space import SHAPES, is_number
+from trialyard.core.space import SHAPES, Choice, is_number, parse
 from trialyard.engine.config import ASSESSOR, TUNER
 from trialyard.engine.config.files import Findings
 from trialyard.engine.config.space import SpaceCheck, SpaceRules
@@ -355,3 +355,20 @@ def check_edited_space(space: Any, config: dict[str, Any], findings: Findings) -
     if config.get("experimentType") != "nas":
         check_space(space, config.get("tuner") or {}, findings)
     findings.raise_errors()
+    if " -m trialyard.sweep." in (config.get("trialCommand") or ""):
+        for name in _lost_parameters(config.get("searchSpace"), space):
+            findings.error(
+                name, "cannot be removed, since every trial needs it; give it one option"
+            )
+    findings.raise_errors()
+
+
+def _lost_parameters(old: Any, new: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the names that a new space lacks, unless they went with their option of a choice."""
+    for name, spec in (old or {}).items():
+        if name not in new:
+            yield f"{prefix}{name}"
+        elif isinstance(was := parse(spec), Choice) and isinstance(now := parse(new[name]), Choice):
+            for option in was.options:
+                for kept in now.groups_named(option):
+                    yield from _lost_parameters(option, kept, f"{prefix}{name}.{option['_name']}.")

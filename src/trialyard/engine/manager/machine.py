@@ -13,13 +13,14 @@ from typing import Any
 from trialyard.core.errors import InputError
 from trialyard.core.space import has_one_point
 from trialyard.core.status import Status
-from trialyard.core.text import stored_seconds
+from trialyard.core.text import counted, duration, stored_seconds
 from trialyard.engine.backends.base import CROWDED_GPU, Exit, Place
+from trialyard.engine.config import JOBS, TIME, TRIALS
 from trialyard.engine.manager import commands
 from trialyard.engine.manager.commands import Decision, Message
 from trialyard.engine.manager.learning import Asked, SpaceLearner
 from trialyard.engine.manager.past import ADDED_TRIAL, Past
-from trialyard.engine.manager.slots import AT_THE_END, BY_ASSESSOR, Demand, Room, Schedule
+from trialyard.engine.manager.slots import BY_ASSESSOR, Demand, Room, Schedule
 from trialyard.engine.manager.trials import (
     FINAL,
     NEVER_ASKED,
@@ -29,6 +30,7 @@ from trialyard.engine.manager.trials import (
     verdict,
     was_lost,
 )
+from trialyard.results.history import WITHDRAWAL
 
 STORE_SECONDS = 10  # how often the time that it has searched is stored
 
@@ -92,6 +94,7 @@ class Search:
         for outcome in past.outcomes:
             self._tally.add(*outcome)
         self._tally.earlier_failures = self._tally.failures
+        self._make_room(self._trials_used)  # a script may resume with a limit that is outgrown
         self._tell(Message.INITIALIZE, json.dumps(config.get("searchSpace")))
 
     # Events from the tuner.
@@ -134,7 +137,7 @@ class Search:
     def trial_resumed(self, trial_id: str) -> None:
         trial = self.open[trial_id]
         trial.phase = Phase.RUNNING
-        self._store(trial, Status.RUNNING)
+        self._store(trial, Status.RUNNING, message=trial.place and trial.place.description)
 
     def trial_asked(self, trial_id: str) -> None:
         self.open[trial_id].has_asked = True
@@ -162,6 +165,7 @@ class Search:
         if kind == FINAL and trial.progress == 1 and trial.stopped_as is Status.EARLY_STOPPED:
             # The stop came after its last step.
             trial.stopped_as, trial.stop_reason, trial.timed_out = Status.SUCCEEDED, None, False
+            trial.was_left_paused = False
         if report.get("restarts"):
             trial.reports.restart()
         is_new, replaces_rest = trial.reports.add(kind, sequence, value)
@@ -235,8 +239,33 @@ class Search:
 
     def update(self, key: str, value: Any) -> None:
         """Change a limit or the space. None lifts a limit."""
-        self._change(key, value)
+        self.update_all({key: value})
+
+    def update_all(self, changes: dict[str, Any], is_resume: bool = False) -> None:
+        """Make all of these changes, or none of them.
+
+        A limit below what is used is refused, unless a script resumes with the one it always had.
+        """
+        for key, value in changes.items():
+            if value is not None and not is_resume:
+                self._refuse_used_up(key, value)
+        for key, value in changes.items():
+            self._change(key, value)
+        self._make_room(self._trials_used)
         self._advance()
+
+    def _refuse_used_up(self, key: str, value: Any) -> None:
+        if key == TRIALS and value < self._trials_used:
+            queued = f" and has {len(self._added):,} queued" * bool(self._added)
+            raise InputError(
+                f"The trial limit must be at least {self._trials_used:,}, since the search has "
+                f"started {counted(self._submitted, 'trial')}{queued}."
+            )
+        if key == TIME and self._limit(TIME) != stored_seconds(value) <= self.seconds:
+            raise InputError(
+                f"The time limit must be above the {duration(self.seconds)} that the search has "
+                "used, since it counts from the start."
+            )
 
     def _change(self, key: str, value: Any) -> None:
         if value is None:
@@ -252,19 +281,30 @@ class Search:
     def add_trial(self, parameters: Any, make_room: bool = False) -> int:
         """Queue a trial, and return its number.
 
-        With `make_room` the trial limit rises in the same step, before the tuner can take the room.
+        It gets the next free slot, even once the time is up. With `make_room` the trial limit rises
+        in the same step, before the tuner can take the room.
         """
-        needed = self._submitted + len(self._added) + 1
-        if needed > self._limit("maxTrialNumber"):
-            if not (make_room and self.state.is_live):
-                raise InputError("reach maxTrialNum")
-            self.config["maxTrialNumber"] = needed
-            self._emit(commands.StoreProfile())
+        if not self.state.is_live:
+            raise InputError("The search has failed or is stopping; resume it first.")
+        if not make_room and self._trials_used >= self._limit(TRIALS):
+            raise InputError(
+                f"The trial limit of {self.config[TRIALS]:,} leaves no room for another trial "
+                "(reach maxTrialNum); raise it first."
+            )
+        self._make_room(self._trials_used + 1)
         trial = Trial(self._take_number(), json.dumps(ADDED_TRIAL | {"parameters": parameters}))
         self._emit(commands.StoreEvent("", "ADD_CUSTOMIZED", json.dumps(parameters), trial.number))
         self._added.append(trial)
         self._advance()
         return trial.number
+
+    def withdraw_trial(self, number: int) -> None:
+        """Take a trial that a user has added out of the queue."""
+        if not (trial := next((one for one in self._added if one.number == number), None)):
+            raise InputError(f"Trial {number} is not queued; it may have started.")
+        self._added.remove(trial)
+        self._emit(commands.StoreEvent("", WITHDRAWAL, None, number))
+        self._advance()
 
     def cancel_trial(self, trial_id: str) -> None:
         if trial_id not in self.open:
@@ -328,20 +368,30 @@ class Search:
         return math.inf if value is None else stored_seconds(value)
 
     @property
+    def _trials_used(self) -> int:
+        """The number of trials that have started or are queued, which the limit always covers."""
+        return self._submitted + len(self._added)
+
+    def _make_room(self, trials: int) -> None:
+        if trials > self._limit(TRIALS):
+            self.config[TRIALS] = trials
+            self._emit(commands.StoreProfile())
+
+    @property
     def _is_time_up(self) -> bool:
-        return int(self.seconds) > self._limit("maxExperimentDuration")
+        return int(self.seconds) > self._limit(TIME)
 
     @property
     def _budget(self) -> float:
-        """The number of trials that may still start."""
+        """The number of the tuner's trials that may still start."""
         if self._is_time_up or self._tally.is_hopeless:
             return 0
-        return self._limit("maxTrialNumber") - self._submitted
+        return self._limit(TRIALS) - self._trials_used
 
     @property
     def _free_slots(self) -> int:
         taken = sum(trial.phase is not Phase.PAUSED for trial in self.open.values())
-        return int(self.config["trialConcurrency"]) - taken
+        return int(self.config[JOBS]) - taken
 
     def _advance(self) -> None:
         """Fill the free slots, and notice the end of the search."""
@@ -353,7 +403,7 @@ class Search:
             self._submit(self._interrupted.popleft())
         self._start_from(self._added, self._free_slots)
         room = max(0, self._schedule.hand_out(self._free_slots))
-        room -= self._start_from(self._offered, room)
+        room -= self._start_from(self._offered, min(room, self._budget))
         if more := self._demand.raise_to(int(min(room, self._budget)) - len(self._offered)):
             self._tell(Message.REQUEST_TRIALS, str(more))
         if self.schedules:
@@ -368,19 +418,19 @@ class Search:
         """Put the next question to the scheduler, with `reserved` slots kept for new trials."""
         self._schedule.reserved = 0 if self._demand.is_refused else reserved
         room = Room(
-            slots=self.config["trialConcurrency"],
+            slots=self.config[JOBS],
             free_slots=self._free_slots,
             trials=self._budget,
-            seconds=self._limit("maxExperimentDuration") - self.seconds,
+            seconds=self._limit(TIME) - self.seconds,
             is_time_up=self._is_time_up,
             has_points=bool(self._offered) or not self._demand.is_refused,
             news=self._demand.news,
         )
         self._schedule.ask(room)
 
-    def _start_from(self, queue: deque[Trial], room: int) -> int:
-        """Start as many trials of `queue` as `room` and the budget allow. Return their number."""
-        count = max(0, int(min(room, self._budget, len(queue))))
+    def _start_from(self, queue: deque[Trial], room: float) -> int:
+        """Start as many trials of `queue` as there is `room` for, and return their number."""
+        count = max(0, int(min(room, len(queue))))
         for _ in range(count):
             self._submitted += 1
             self._submit(queue.popleft())
@@ -443,7 +493,7 @@ class Search:
         status, message = verdict(trial, exit_, self._needs_parameters)
         fields = exit_.stored() | {"attempts": trial.attempts, "timedOut": trial.timed_out}
         # A paused trial may have been the best, so a resume of a search that is cut off runs it.
-        is_cut_off = trial.stop_reason == AT_THE_END and not self.state.is_live
+        is_cut_off = trial.was_left_paused and not self.state.is_live
         ending = trial.ending(**fields, **{"interrupted": True} if is_cut_off else {})
         self._store(trial, status, ending, message)
         if (

@@ -187,6 +187,7 @@ class Schedule:
 
     def stop_paused(self) -> None:
         for trial_id in self.paused:
+            self._trials[trial_id].was_left_paused = True
             self._stop_early(trial_id, AT_THE_END)
 
     def free_memory(self) -> None:

@@ -87,6 +87,7 @@ class Trial:
     stopped_as: Status | None = None
     stop_reason: str | None = None
     timed_out: bool = False
+    was_left_paused: bool = False  # when its search ended, and was stopped for that reason alone
     preemptions: int = 0  # among its attempts, which use up no retry
     alone: bool = False  # it has run out of GPU memory beside other trials
     asked: dict[str, Any] | None = None  # the ranges of what its objective has asked for, by name

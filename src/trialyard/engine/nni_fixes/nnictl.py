@@ -7,6 +7,7 @@ import math
 import sqlite3
 import sys
 from argparse import Namespace
+from http import HTTPStatus
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -116,8 +117,16 @@ def reach_the_right_manager(utils: ModuleType) -> None:
 def update_the_right_manager(updater: ModuleType) -> None:
     """Send each update to its own experiment's manager, or refuse it.
 
-    NNI also claims success when a failed experiment will not go on.
+    NNI also claims success when a failed experiment will not go on, and hides why the manager has
+    refused a change.
     """
+
+    @wrap(updater)
+    def rest_put(original: Function, *arguments: Any) -> Any:
+        response = original(*arguments)
+        if response is not None and response.status_code == HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise InputError(response.json()["error"])
+        return response
 
     def guarded(original: Function, args: Namespace, *change: Any) -> Any:
         status = listed_entry(args)["status"]

@@ -100,6 +100,12 @@ class Progress:
         return self._count_reports() > self._reports_before
 
     @property
+    def has_queued_trial(self) -> bool:
+        """Whether a trial that a user has queued is yet to end."""
+        ended = {job.number for job in self._history.jobs.values() if job.has_ended}
+        return any(number is not None and number not in ended for number, _ in self._history.added)
+
+    @property
     def done(self) -> int:
         return len(self._seen)
 

@@ -7,7 +7,6 @@ import codecs
 import contextlib
 import http.client
 import json
-import math
 import os
 import subprocess
 import sys
@@ -27,7 +26,7 @@ from trialyard.core.process import on_stop_signal
 from trialyard.core.status import SearchStatus
 from trialyard.core.text import printable, say
 from trialyard.engine.backends.ray.connection import check_capacity
-from trialyard.engine.config import TIME, TRIALS
+from trialyard.engine.config import TRIALS
 from trialyard.engine.config.cluster import Cluster, Slurm, on_cluster
 from trialyard.engine.config.gpus import assign_gpus
 from trialyard.engine.config.loading import load_config
@@ -41,6 +40,7 @@ from trialyard.engine.nni_fixes.access import (
 from trialyard.engine.runner import detached
 from trialyard.engine.runner.dashboard import Dashboard
 from trialyard.engine.runner.detached import leave_terminal, note_search_end
+from trialyard.engine.runner.limits import as_settings, limits_for_resume
 from trialyard.engine.runner.progress import Progress, showing
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.folders import (
@@ -250,6 +250,8 @@ def resume_search(
         settings = ExperimentConfig(**stored | dict(changes)).canonical_copy()
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"cannot resume {experiment.id}: {error}") from None
+    if (most := changes.get(TRIALS)) and most < (count := len(experiment.trials)):
+        say(f"note: {experiment.id} has {count:,} trials, so a limit of {most:,} allows no more.")
     if "trainingService" in changes:
         assign_gpus(settings, None)
     manager = ManagerProcess(settings, experiment.folder.name, resumes=True)
@@ -273,8 +275,9 @@ def _run(
         clean_up_trials(manager.folder)  # the last trials have had none after them to do it
         experiment = open_experiment(manager.folder)
     resume = how_to_resume(experiment)
+    if status in (SearchStatus.DONE, SearchStatus.ERROR):
+        write_last_status(manager.folder, status)  # the manager does not know why we stopped it
     if status is SearchStatus.ERROR:
-        write_last_status(manager.folder, status)  # the manager does not know if we gave up
         cause = "\n".join(map(printable, "\n".join(errors).splitlines()))
         raise SearchFailed(f"{cause}\nThe logs are in {manager.folder}", experiment)
     if status is SearchStatus.DIED and not signals:
@@ -324,7 +327,8 @@ def _follow(
                 return status, errors
             if reason := watch and watch.why_give_up(progress):
                 return SearchStatus.ERROR, [reason]
-            if progress.deadline is not None and time.time() >= progress.deadline + overtime:
+            is_late = progress.deadline is not None and time.time() >= progress.deadline + overtime
+            if is_late and not progress.has_queued_trial:  # which was promised its turn
                 return SearchStatus.DONE, []
             wait(POLL_SECONDS)
     return SearchStatus.STOPPED, []
@@ -360,21 +364,8 @@ def _noting_signals() -> Iterator[list[int]]:
 def raised_limits(
     experiment: Experiment, more: int | None, seconds: float | None
 ) -> dict[str, Any]:
-    """Return the changes to a config that give a stopped search more trials or more time.
-
-    Raising one limit lifts the other, where that would end the search at once.
-    """
-    count, most = len(experiment.trials), experiment.config.get(TRIALS)
-    changes: dict[str, Any] = {}
-    if more:
-        changes |= {TRIALS: count + more, TIME: None}
-    if seconds:
-        changes[TIME] = f"{math.ceil(experiment.seconds + seconds)}s"
-        if most and count >= most and not more:
-            changes[TRIALS] = None
-    if not changes and experiment.has_reached_a_limit():
-        say("note: this search has reached its limit; --more N or --budget TIME raises it")
-    return changes
+    """Return the changes to a config that give a stopped search more trials or more time."""
+    return as_settings(limits_for_resume(experiment, more, seconds)[0])
 
 
 def follow_search(experiment: Experiment) -> None:

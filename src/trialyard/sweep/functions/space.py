@@ -8,6 +8,7 @@ from typing import Any
 
 from trialyard.core.errors import InputError, suggest
 from trialyard.core.space import Choice, Keys, contains, is_meant_as_parameter, is_nested, to_nni
+from trialyard.core.text import tuple_from
 from trialyard.sweep import TRIAL_DIR
 from trialyard.sweep.distributions import (
     Follower,
@@ -52,6 +53,8 @@ class Space:
         for name, value in parameters.items():
             if isinstance(value, str) and value in self.objects.get(name, ()):
                 flat[name] = self.objects[name][value]
+            elif (added := self._added_tuple(name, value)) is not None:
+                flat[name] = added
             elif isinstance(value, str) and trial_dir:
                 flat[name] = value.replace(TRIAL_DIR, str(trial_dir))
         nested: dict[str, Any] = {}
@@ -64,6 +67,11 @@ class Space:
             elif value.name in flat:
                 _group_at(nested, groups)[key] = value.value(flat[value.name])
         return nested
+
+    def _added_tuple(self, name: str, value: Any) -> tuple[Any, ...] | None:
+        """Read the label of a tuple that an edit of the running search has put beside others."""
+        has_tuples = tuple in map(type, self.objects.get(name, {}).values())
+        return tuple_from(value) if has_tuples and isinstance(value, str) else None
 
     def add(self, keys: Keys, given: Any) -> None:
         """Add a parameter, or each of a group."""

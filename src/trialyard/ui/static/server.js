@@ -48,6 +48,7 @@ function showConnection(error) {
     const lost = 'The connection is lost, so this page may be out of date. Trying again…';
     banner.hidden = !error;
     update(banner, error && (error.cause ? error.message : isFinal ? ended : endsWithSearch ? missed : lost));
+    document.body.classList.toggle('unreachable', Boolean(error));
     document.body.classList.toggle('outdated', Boolean(error) && !isFinal);
 }
 

@@ -125,6 +125,15 @@ def _model_viewer(request: Request) -> Response:
 
 MAIN, OVERVIEW, DETAIL = "main.0876431c.js", "81.c3f571a1.chunk.js", "616.8c67a119.chunk.js"
 
+_SUBMIT_RERUN = (
+    "const e=JSON.parse(JSON.stringify(h));k.forEach((function(t,a){e[a]=t}));let t=!1;"
+    'Object.keys(e).map((a=>{if("tag"!==a){if(("number"===typeof h[a]&&"string"===typeof e[a]||'
+    '"boolean"===typeof h[a]&&"string"===typeof e[a])&&(e[a]=JSON.parse(e[a])),void 0===r[a])'
+    'return;if("choice"===r[a]._type){if(void 0===r[a]._value.find((t=>t===e[a])))return void'
+    "(t=!0)}else if(e[a]<r[a]._value[0]||e[a]>r[a]._value[1])return void(t=!0)}})),"
+    "!1!==t?(p(!0),E(e)):T(e)"
+)
+
 # For each fault: the script, its text, and what replaces each occurrence, in this order.
 REPAIRS = {
     "a trial that failed after its final result can be the best": [
@@ -161,7 +170,23 @@ REPAIRS = {
     ],
     "a rerun drops a parameter named tag": [
         (DETAIL, 'for(const t in e)"tag"===t&&delete e[t];', ""),
-        (DETAIL, 'if("tag"!==a){', "{"),
+    ],
+    "a rerun's form spoils nested values, and sends the edits of a form that was cancelled": [
+        (
+            DETAIL,
+            "defaultValue:h[e],",
+            "key:trialyard.asText(h[e]),defaultValue:trialyard.asText(h[e]),",
+        ),
+        (
+            DETAIL,
+            _SUBMIT_RERUN,
+            "const e=trialyard.readForm(h,r);if(!e)return d(!0);"
+            "trialyard.contains(r,e)?T(e):(p(!0),E(e))",
+        ),
+    ],
+    'a rerun that is refused says "Unknown error."': [
+        (DETAIL, "):d(!0)})).catch((()=>{", "):d(!0)})).catch((e=>{trialyard.noteRefusal(e);"),
+        (DETAIL, 'subText:"Unknown error."', "subText:trialyard.refusal"),
     ],
     "null in the search space is taken for a nested space, and blanks the page": [
         (MAIN, '"object"===typeof a._value[0]', "a._value.some(trialyard.isNested)"),

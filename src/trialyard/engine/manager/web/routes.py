@@ -15,15 +15,16 @@ from trialyard.core.errors import InputError
 from trialyard.core.files import STDERR, STDOUT
 from trialyard.core.masking import Mask, masked_config
 from trialyard.core.space import Numeric, as_in_space, distributions_of, is_alike
+from trialyard.engine.config import JOBS, TIME, TRIALS
 from trialyard.engine.manager.loop import Manager
 from trialyard.engine.manager.web import jobs
 from trialyard.engine.manager.web.tensorboards import Tensorboards
 
 NNI_VERSION = "3.0.0"
 UPDATES = {
-    "MAX_TRIAL_NUM": "maxTrialNumber",
-    "MAX_EXEC_DURATION": "maxExperimentDuration",
-    "TRIAL_CONCURRENCY": "trialConcurrency",
+    "MAX_TRIAL_NUM": TRIALS,
+    "MAX_EXEC_DURATION": TIME,
+    "TRIAL_CONCURRENCY": JOBS,
     "SEARCH_SPACE": "searchSpace",
 }
 LOGS = {"stdout": STDOUT, "stderr": STDERR, "trial.log": "trial.log"}
@@ -73,6 +74,11 @@ class Api:
             "DELETE /tensorboard/{id}": lambda request: boards.stop(request.path_params["id"]),
             "GET /tensorboard-tasks": _returning(lambda _: list(boards.tasks.values())),
             "DELETE /tensorboard-tasks": lambda _: boards.stop_all(),
+            # These two are ours, and private.
+            "PUT /limits": self._update_limits,
+            "DELETE /queue/{number:int}": lambda request: self._change(
+                self._search.withdraw_trial, request.path_params["number"]
+            ),
         }
         return [
             Route(f"/api/v1/nni{path}{slash}", _answering(handler), methods=[method])
@@ -146,6 +152,16 @@ class Api:
                 value = restored(Mask(config).revealed(value), [config.get(key)], None)
             await asyncio.to_thread(check_edited_space, value, config, Findings("the new space"))
         await self._change(self._search.update, key, value)
+
+    async def _update_limits(self, request: Request) -> None:
+        """Change several limits in one step, so that a refusal of one leaves all as they were."""
+        from trialyard.engine.config.loading import check_update
+
+        given = await request.json()
+        changes = {key: given[key] for key in (TRIALS, TIME, JOBS) if key in given}
+        for key, value in changes.items():
+            check_update(key, value)
+        await self._change(self._search.update_all, changes, "is_resume" in request.query_params)
 
     async def _import(self, request: Request) -> None:
         await self._change(self._search.import_results, await request.json())

@@ -21,6 +21,7 @@ from trialyard.core.errors import InputError
 from trialyard.core.files import NAS_HISTORY, NAS_IDENTITY, atomic_write
 from trialyard.core.process import PRECISION_VARIABLE, usable_cores
 from trialyard.core.status import SearchStatus, Status
+from trialyard.engine.config import TIME, TRIALS
 from trialyard.engine.nni_fixes.hook import Function, replace, wrap
 from trialyard.engine.nni_fixes.nas.engines import manager_get, unwrap_engine
 from trialyard.engine.nni_fixes.nas.strategies import main_strategy, objective_for
@@ -195,13 +196,13 @@ def continue_from_history(module: ModuleType) -> None:
 
 
 def _update_budget(experiment: Any, config: Any) -> None:
+    """Give the manager the script's limits, which the search may have used up already."""
+    from nni.experiment import rest
+
     stored = manager_get(experiment, "/experiment")["params"]
-    for key, value in (
-        ("maxTrialNumber", config.max_trial_number),
-        ("maxExperimentDuration", config.max_experiment_duration),
-    ):
-        if value is not None and value != stored.get(key):
-            experiment._update_experiment_profile(key, value)
+    given = {TRIALS: config.max_trial_number, TIME: config.max_experiment_duration}
+    if changes := {key: x for key, x in given.items() if x not in (None, stored.get(key))}:
+        rest.put(experiment.port, "/limits?is_resume=1", changes, experiment.url_prefix)
 
 
 def _recorder(engine: Any, folder: Path) -> Function:
