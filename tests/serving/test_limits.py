@@ -1,64 +1,22 @@
 """`serve` under careless clients: a real server in a thread, with its limits made small."""
 
 import contextlib
-import http.client
 import io
 import json
 import socket
-import threading
 
 import numpy as np
 import pytest
-import requests
-import uvicorn
 from PIL import Image
 
-from harness import free_port, wait_for
+from harness import wait_for
 from tests.serving.bundles import INPUTS, RELEASED
 from trialyard import load_model
-from trialyard.core.listener import bind
-from trialyard.core.server import _dropping_idle
 from trialyard.serving import app as application
 from trialyard.serving import bodies as limits
-from trialyard.serving.app import build_app
 
 PARCELS = (INPUTS / "parcels.csv").read_bytes()
 CSV = {"Content-Type": "text/csv"}
-
-
-@pytest.fixture
-def serve():
-    with contextlib.ExitStack() as stack:
-
-        def serve(model, idle_seconds=120):
-            listener = stack.enter_context(bind("127.0.0.1", free_port()))
-            app, protocol = build_app(model, "model"), _dropping_idle(idle_seconds)
-            server = uvicorn.Server(uvicorn.Config(app, http=protocol, log_config=None, ws="none"))
-            thread = threading.Thread(target=server.run, args=([listener],))
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(setattr, server, "should_exit", True)
-            return Client(listener.getsockname()[1], server, stack)
-
-        yield serve
-
-
-class Client:
-    def __init__(self, port, server, stack):
-        self.port, self.server, self._stack = port, server, stack
-
-    def post(self, **options):
-        return requests.post(f"http://127.0.0.1:{self.port}/predict", timeout=120, **options)
-
-    def begin(self, body, length=None):
-        """Send a request, or only the start of one, and leave its answer unread."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        self._stack.callback(connection.close)
-        connection.request("POST", "/predict", body, CSV | {"Content-Length": length or len(body)})
-        return connection
-
-    def wait_for_requests(self, count):
-        wait_for(lambda: len(self.server.server_state.tasks) == count)
 
 
 @pytest.fixture(scope="module")

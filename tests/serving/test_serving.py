@@ -109,6 +109,7 @@ def without(row, key):
         ({"data": "x", "headers": {"Content-Type": "image/png"}}, 400, "no images"),
         ({"data": {"a": 1}}, 415, "application/json"),
         ({"json": ROWS, "params": {"threshold": 0.4}}, 400, "this model has 3"),
+        ({"json": ROWS, "params": {"interval": 0.9}}, 400, "this model predicts classes"),
         ({"json": ROWS, "params": {"treshold": 0.4}}, 400, "did you mean 'threshold'"),
         ({"json": ROWS, "params": {"threshold": [0.4, 0.6]}}, 400, "more than once"),
         ({"files": {"a": ("a.csv", "")}, "data": {"threshold": 1}}, 400, "?threshold="),
@@ -182,7 +183,7 @@ def test_images_get_the_values_of_predict(images):
 
 
 def test_the_schema_has_the_columns_and_the_page_tries_them(table, images, page):
-    assert requests.get(f"{table}health", timeout=60).json() == {"status": "ok"}
+    assert requests.get(f"{table}health", timeout=60).json()["status"] == "ok"
     operation = requests.get(f"{table}openapi.json", timeout=60).json()["paths"]["/predict"]["post"]
     row = operation["requestBody"]["content"]["application/json"]["schema"]["items"]
     assert row["required"] == [*NEW.columns.drop(["Order ID", "Country"])]

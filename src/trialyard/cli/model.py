@@ -124,6 +124,18 @@ Threshold = Annotated[
         metavar="P", help="Predict the positive class of two if its probability is at least P."
     ),
 ]
+PREDICT_INTERVAL_HELP = (
+    "Add the columns lower and upper, between which the true value lies with this probability, "
+    "such as 0.9. It needs a table's model that predicts a number."
+)
+EVALUATE_INTERVAL_HELP = (
+    "Measure how often the prediction intervals of this probability hold the true value. "
+    "Default: 0.9, if the model has intervals."
+)
+SERVE_INTERVAL_HELP = (
+    "Add lower and upper to each answer, as predict --interval does. A request's ?interval=P "
+    "takes its place."
+)
 ImageColumn = Annotated[
     str | None,
     typer.Option(metavar="COL", help="A table's column of image files. Default: as in training."),
@@ -148,6 +160,7 @@ def predict(
     ] = None,
     image: ImageColumn = None,
     threshold: Threshold = None,
+    interval: Annotated[float | None, typer.Option(metavar="P", help=PREDICT_INTERVAL_HELP)] = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Add each row's three main reasons.")
     ] = False,
@@ -173,6 +186,8 @@ def predict(
     refuse_overwriting(output, bundle, source)
     model = load_standalone(bundle)
     model.dialect = dialect
+    if interval is not None:
+        model.check_level(interval)
     if (least := model.decision(threshold).threshold) is not None:
         own = "" if threshold is not None else ", as tuned; --threshold changes that"
         say(f"Predicting {model.positive_class!r} from a probability of {least:.4g} on{own}.")
@@ -186,6 +201,7 @@ def predict(
         keep=keep or (),
         explain=explain,
         image=image,
+        level=interval,
     )
     if output:
         with interruptible(lambda: f"{output} was not finished; run the command again"):
@@ -224,6 +240,9 @@ def evaluate(
     ] = None,
     image: ImageColumn = None,
     threshold: Threshold = None,
+    interval: Annotated[
+        float | None, typer.Option(metavar="P", help=EVALUATE_INTERVAL_HELP)
+    ] = None,
     format_: Annotated[
         Format, typer.Option("--format", case_sensitive=False, help=FORMAT_HELP)
     ] = Format.table,
@@ -260,7 +279,7 @@ def evaluate(
     model = load_standalone(bundle)
     model.dialect = dialect
     columns = ColumnFlags(target, group, weight, image_column(model, data, image))
-    evaluation = evaluate_model(model, data, columns, threshold)
+    evaluation = evaluate_model(model, data, columns, threshold, interval)
     if output:
         write_page(evaluation, bundle, data, output)
         say(f"Wrote {output}.")
@@ -276,6 +295,7 @@ def serve(
         int | None,
         typer.Option(metavar="N", help="The port. Default: 8000, or the next that is free."),
     ] = None,
+    interval: Annotated[float | None, typer.Option(metavar="P", help=SERVE_INTERVAL_HELP)] = None,
 ) -> None:
     """Answer requests for predictions over HTTP, until Ctrl-C."""
     from trialyard.core import server
@@ -284,7 +304,7 @@ def serve(
     from trialyard.serving.app import IDLE_SECONDS, LAST_REQUEST_SECONDS, build_app
     from trialyard.serving.loading import load_standalone
 
-    app = build_app(load_standalone(bundle), bundle.expanduser().resolve().name)
+    app = build_app(load_standalone(bundle), bundle.expanduser().resolve().name, interval)
     # A client can only ask for predictions, and an application often runs as a user of its own.
     listener = listen(port, DEFAULT_PORTS, any_local_user=True)
     print(f"Serving: {to_print(listener.address())}", flush=True)

@@ -23,9 +23,11 @@ from trialyard.models.bundles.folder import Exported
 from trialyard.models.bundles.manifest import CONSTANT, Intervals, Manifest, Scores, read_manifest
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
+from trialyard.tables.measures import describe_costs
 from trialyard.tables.schema import Member, Schema
 
 MOST_BARS = 15
+FIFTHS = ("lowest fifth", "second fifth", "middle fifth", "fourth fifth", "highest fifth")
 
 
 def describe_bundle(
@@ -44,6 +46,7 @@ def describe_bundle(
         metric = "loss" if metric == "log-loss" else metric
         meanings = meanings | {"loss": meanings["log-loss"]}
     baselines = {name: _by_metric(some, {}) for name, some in manifest.baselines.items()}
+    labels, coverage = [*map(str, manifest.classes)], schema.coverage if schema else {}
     return {
         "folder": shlex.quote(str(bundle.folder)),
         "manifest": manifest,
@@ -57,6 +60,8 @@ def describe_bundle(
         "metric": metric if metric in scores else next(iter(scores), None),
         "insights": insights,
         "importance": insights and insights.importance and _bars(insights.importance),
+        "prices": schema and schema.costs and describe_costs(schema.costs, labels),
+        "coverage": {split: coverage_rows(one) for split, one in coverage.items()},
     }
 
 
@@ -65,6 +70,14 @@ def rounded(value: float, digits: int = 3) -> str:
     if not value or not 1e-5 <= abs(value) < 1e12:
         return f"{value:.{digits}g}"
     return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
+
+
+def coverage_rows(coverage: Any) -> list[list[str]]:
+    """Return a `Coverage` as the rows of a table, of which the first has the headings."""
+    parts = zip(FIFTHS, coverage.fifths, coverage.widths, strict=False)  # few rows have no fifths
+    rows = [("all", coverage.share, coverage.width), *parts]
+    cells = [[name, f"{share:.1%}", rounded(width, 4)] for name, share, width in rows]
+    return [["predictions", "coverage", "median width"], *cells]
 
 
 def _by_metric(by_split: Scores, intervals: Intervals) -> dict[str, dict[str, dict[str, Any]]]:

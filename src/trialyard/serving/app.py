@@ -1,8 +1,7 @@
-"""The web application of `trialyard serve`: its routes, its queue and its OpenAPI description."""
+"""The web application of `trialyard serve`: its routes and its queue."""
 
 import asyncio
 import contextlib
-import datetime
 import json
 import re
 import threading
@@ -10,20 +9,21 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from fastapi import FastAPI, Response
+from fastapi.responses import PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
 from trialyard.core.errors import InputError, TrialyardError, suggest
+from trialyard.core.text import printable
 from trialyard.data.sheets.cell_text import quoted
-from trialyard.data.sheets.column import Column
-from trialyard.models.bundles.manifest import Manifest, Preprocessing
 from trialyard.models.bundles.model import Batch, Decision, Model, collected_notes
 from trialyard.serving.bodies import (
     BATCH_CELLS,
@@ -33,8 +33,8 @@ from trialyard.serving.bodies import (
     Check,
     Upload,
 )
-from trialyard.tables.explain.drift import RARE
-from trialyard.tables.schema import Schema
+from trialyard.serving.monitoring import Monitor, identity
+from trialyard.serving.openapi import operation
 
 MAX_BUFFERED_BYTES = 256 * 2**20  # of all bodies that are being received, waiting or in work
 SMALL_BYTES, RESERVED_BYTES = 2**18, 16 * 2**20  # that last part is only for bodies this small
@@ -45,7 +45,7 @@ IDLE_SECONDS = 30  # to send the headers, or to read an answer
 LAST_REQUEST_SECONDS = 60  # after a stop signal
 
 STATIC = Path(__file__).with_name("static")
-PARAMETERS = ("threshold",)
+PARAMETERS = ("threshold", "interval")
 _FORM, _JSON, _CSV = "multipart/form-data", "application/json", "text/csv"
 # A clause that names a flag, or quoted text, which is the user's and so is passed over.
 _FLAG_CLAUSE = re.compile(
@@ -54,38 +54,67 @@ _FLAG_CLAUSE = re.compile(
 )
 _REMEDIES = {"decimal": "; write it like 1234.5", "date-order": "; write it like 2024-12-31"}
 
-Outputs = Callable[[BodyReader], np.ndarray]
+CLIENT_CLOSED = 499  # nginx's status for a request that its client gave up
+
+Outputs = Callable[[BodyReader], list[Batch]]
 
 
-def build_app(model: Model, name: str) -> FastAPI:
-    version = metadata.version("trialyard")
+def build_app(model: Model, name: str, level: float | None = None) -> FastAPI:
+    """Build the application. `level` is that of the intervals for a request that names none."""
+    name, version = printable(name), metadata.version("trialyard")
     app = FastAPI(title=name, version=version, docs_url=None, redoc_url=None)  # these use a CDN
     uploads, worker, is_table = Uploads(), Worker(), model.manifest["kind"] == "table"
     if is_table:
         model.batch_cells = BATCH_CELLS  # type: ignore[attr-defined]
+    if level is not None:
+        model.check_level(level)
+    about = identity(model, name)
+    # The requirements that an earlier release wrote into a bundle lack this library.
+    monitor = Monitor(model, about) if find_spec("prometheus_client") else None
 
-    def answer(outputs: Outputs, decision: Decision, check: Check) -> Response:
+    def answer(outputs: Outputs, decision: Decision, level: float | None, check: Check) -> Response:
         with collected_notes() as notes:
-            values = outputs(BodyReader(model, is_table, check))
+            batches = outputs(BodyReader(model, is_table, check, level))
+        values = np.concatenate([batch.values for batch in batches])
         result = {"predictions": model.predictions(Batch(values), decision).tolist()}
         if labels := [*map(str, model.classes)]:
             result["probabilities"] = [dict(zip(labels, x, strict=True)) for x in values.tolist()]
+        if bounds := [batch.bounds for batch in batches if batch.bounds is not None]:
+            result["lower"], result["upper"] = np.concatenate(bounds).T.tolist()
         if notes:
             result["notes"] = [*map(_without_flags, notes)]
+        if monitor:
+            monitor.count_predictions(result["predictions"])
         return _as_json(result)
 
-    @app.post("/predict", openapi_extra=operation(model))
+    @app.post("/predict", openapi_extra=operation(model, level))
     async def predict(request: Request) -> Response:
         _check_parameters(request)
-        decision, kind = model.decision(_threshold(request)), _content_type(request)
+        decision, asked = (
+            model.decision(_number(request, "threshold")),
+            _number(request, "interval"),
+        )
+        own_level = level if asked is None else model.check_level(asked)
+        kind = _content_type(request)
         async with uploads.body_of(request) as body:
             outputs = await _outputs_of(request, kind, body)
-            return await worker.run(partial(answer, outputs, decision), request)
+            return await worker.run(partial(answer, outputs, decision, own_level), request)
 
     @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    async def health() -> dict[str, str | None]:
+        """Tell that the server is up, and which model it has."""
+        return {"status": "ok", **about}
 
+    @app.get("/metrics", response_class=PlainTextResponse)
+    def metrics(request: Request) -> Response:
+        """Give the requests, their latency and the inputs' drift in Prometheus' text format."""
+        if not monitor:
+            raise HTTPException(501, "this needs a library; run: pip install prometheus-client")
+        content, media_type = monitor.exposition(request.headers.get("accept", ""))
+        return Response(content, media_type=media_type)
+
+    if monitor:
+        app.add_middleware(monitor.timed)
     for refused in (TrialyardError, HTTPException, ClientDisconnect):
         app.add_exception_handler(refused, _refusal)
     page = StaticFiles(directory=STATIC, html=True)
@@ -102,12 +131,12 @@ def _check_parameters(request: Request) -> None:
             raise InputError(f"the parameter {quoted(name)} is given more than once")
 
 
-def _threshold(request: Request) -> float | None:
-    text = request.query_params.get("threshold")
+def _number(request: Request, name: str) -> float | None:
+    text = request.query_params.get(name)
     try:
         return None if text is None else float(text)
     except ValueError:
-        raise InputError(f"the threshold is a number from 0 to 1; got {text!r}") from None
+        raise InputError(f"the {name} is a number from 0 to 1; got {quoted(text)}") from None
 
 
 def _content_type(request: Request) -> str:
@@ -156,16 +185,14 @@ def _without_flags(message: str) -> str:
 async def _refusal(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return _as_json({"error": error.detail}, error.status_code, error.headers)
-    return _as_json({"error": _without_flags(str(error))}, 400)
+    status = CLIENT_CLOSED if isinstance(error, ClientDisconnect) else 400
+    return _as_json({"error": _without_flags(str(error))}, status)
 
 
 def _as_json(
     content: dict[str, Any], status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(json.dumps(content), status, headers, "application/json")
-
-
-# Receives requests' bodies, within limits on their time and on the memory that they all tak
 
 
 class Uploads:
@@ -261,104 +288,3 @@ class Worker:
             result.cancel()
             raise ClientDisconnect
         return await result
-
-
-# The OpenAPI description of `POST /predict`, from what a bundle's model takes.
-
-Json = dict[str, Any]
-
-_FILE = {"type": "string", "format": "binary"}
-_ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
-
-
-def operation(model: Model) -> Json:
-    manifest = model.manifest
-    if manifest["kind"] == "table":
-        row, takes_images = _table_row(Schema.model_validate(manifest["table"])), False
-    else:
-        from trialyard.models.bundles.networks.inputs import image_shape  # with Pillow
-
-        steps = Preprocessing.model_validate(manifest["preprocessing"])
-        row, takes_images = _network_row(steps), bool(image_shape(steps))
-    bodies = {"application/json": _list_of(row) | {"minItems": 1}, "text/csv": {"type": "string"}}
-    if takes_images:
-        files = {"type": "object", "properties": {"images": _list_of(_FILE)}}
-        bodies |= {"image/*": _FILE, "multipart/form-data": files}
-    threshold = {
-        "name": "threshold",
-        "in": "query",
-        "description": f"Choose {model.positive_class!r} from this probability on",
-        "schema": {"type": "number", "minimum": 0, "maximum": 1},
-    }
-    target = Manifest.model_validate(manifest).target
-    return {
-        **({"summary": f"Predicts {target}", "x-target": target} if target else {}),
-        "parameters": [threshold] * (len(model.classes) == 2),
-        "requestBody": {
-            "required": True,
-            "content": {kind: {"schema": schema} for kind, schema in bodies.items()},
-        },
-        "responses": {
-            "200": _response("One result for each input, in order", _answer(model)),
-            "4XX": _response("What is wrong with the request", _ERROR),
-            "503": _response("Other requests fill the server's memory; try again", _ERROR),
-        },
-    }
-
-
-def _table_row(schema: Schema) -> Json:
-    properties = {}
-    for column in schema.columns:
-        types = {"number": ["number"], "category": ["string", "number", "boolean"]}
-        properties[column.name] = {
-            "type": [*types.get(column.kind, ["string"]), "null"],
-            "description": column.kind,
-            "examples": _examples(column, schema),
-        }
-    return {"type": "object", "properties": properties, "required": list(properties)}
-
-
-def _examples(column: Column, schema: Schema) -> list[Any]:
-    if not (profile := schema.profile.get(column.name)):
-        return []
-    if not profile.quantiles:
-        return [one for one in dict.fromkeys(profile.background) if one not in ("", RARE)]
-    median = profile.quantiles[len(profile.quantiles) // 2]
-    if column.kind == "date":
-        return [str(datetime.date(1970, 1, 1) + datetime.timedelta(median))]
-    return [float(f"{median:.6g}")]
-
-
-def _network_row(steps: Preprocessing) -> Json:
-    if steps.columns:
-        properties = {name: {"type": "number"} for name in steps.columns}
-        return {"type": "object", "properties": properties, "required": steps.columns}
-    schema: Json = {"type": "number"} if steps.shape else {"type": "array"}
-    for size in reversed(steps.shape or ()):
-        schema = _list_of(schema) | ({} if steps.any_size else {"minItems": size, "maxItems": size})
-    return schema
-
-
-def _answer(model: Model) -> Json:
-    if not model.classes:
-        properties = {"predictions": _list_of({"type": ["number", "array"]})}
-    else:
-        chances = {str(label): {"type": "number"} for label in model.classes}
-        properties = {
-            "predictions": _list_of({"enum": model.classes}),
-            "probabilities": _list_of({"type": "object", "properties": chances}),
-        }
-    notes = _list_of({"type": "string"}) | {"description": "What was assumed, or is unusual"}
-    return {
-        "type": "object",
-        "properties": properties | {"notes": notes},
-        "required": list(properties),
-    }
-
-
-def _list_of(items: Json) -> Json:
-    return {"type": "array", "items": items}
-
-
-def _response(description: str, schema: Json) -> Json:
-    return {"description": description, "content": {"application/json": {"schema": schema}}}

@@ -16,6 +16,7 @@ import pandas as pd
 from trialyard.core.errors import InputError
 from trialyard.data.sheets.cell_text import quoted
 from trialyard.data.sheets.dialect import check_shape
+from trialyard.models.bundles.model import Batch
 
 MAX_BYTES = 32 * 2**20  # of one body
 MAX_ROWS = 100_000
@@ -41,10 +42,10 @@ _PACKED = (b"\x1f\x8b", b"PK\x03\x04")  # these would unpack to far more than a 
 class BodyReader:
     """Reads one request's body and predicts from it, with either kind of model."""
 
-    def __init__(self, model: Any, is_table: bool, check: Check) -> None:
-        self._model, self._is_table, self._check = model, is_table, check
+    def __init__(self, model: Any, is_table: bool, check: Check, level: float | None) -> None:
+        self._model, self._is_table, self._check, self._level = model, is_table, check, level
 
-    def of_json(self, body: bytes) -> np.ndarray:
+    def of_json(self, body: bytes) -> list[Batch]:
         rows = _rows_in(body)
         self._check()
         are_objects = isinstance(rows[0], dict)
@@ -60,7 +61,7 @@ class BodyReader:
             _check_keys(rows, keys & {read.names[one.name] for one in self._model.schema.columns})
         return self._outputs([read])
 
-    def of_csv(self, body: bytes) -> np.ndarray:
+    def of_csv(self, body: bytes) -> list[Batch]:
         if body.startswith(_PACKED) or body[:4] == body[-4:] == b"PAR1":
             raise InputError("the body is a packed file; send plain CSV")
         if body.count(b"\n") + body.count(b"\r") - body.count(b"\r\n") > MAX_ROWS + 1:
@@ -69,12 +70,10 @@ class BodyReader:
             (path := Path(folder, "request.csv")).write_bytes(body)
             return self._outputs([path])
 
-    def of_images(self, uploads: list[Upload]) -> np.ndarray:
+    def of_images(self, uploads: list[Upload]) -> list[Batch]:
         """Predict through files, so that images are decoded exactly as `trialyard predict` does."""
         if self._is_table:
             raise InputError("this model takes rows of a table, as JSON or CSV, and no images")
-        # with Pillow
-
         groups = decoding_groups(uploads, is_resized=not self._model.preprocessing.any_size)
         with tempfile.TemporaryDirectory() as folder:
             paths = [Path(folder, f"{at}.png") for at in range(len(uploads))]
@@ -88,18 +87,23 @@ class BodyReader:
                     message = message.replace(str(path), quoted(name))
                 raise InputError(message) from None
 
-    def _outputs(self, parts: Iterable[Any]) -> np.ndarray:
-        values, size = [], 0
+    def _outputs(self, parts: Iterable[Any]) -> list[Batch]:
+        batches, size = [], 0
         self._check()
         for inputs in parts:
-            for batch in self._model.batches(inputs):
+            for batch in self._batches(inputs):
                 self._check()
-                values.append(batch.values)
+                batches.append(batch)
                 if (size := size + batch.values.size) > MAX_OUTPUTS:
                     raise InputError(
                         f"the answer has over {MAX_OUTPUTS:,} numbers; send it in parts"
                     )
-        return np.concatenate(values)
+        return batches
+
+    def _batches(self, inputs: Any) -> Iterable[Batch]:
+        if self._level is None:
+            return self._model.batches(inputs)
+        return self._model.detailed_batches(inputs, self._model.decision(), level=self._level)
 
 
 def _rows_in(body: bytes) -> list[Any]:

@@ -130,6 +130,20 @@ class ClassScore:
 
 
 @dataclass
+class IntervalCoverage:
+    """How often the prediction intervals hold the true value, with the fields of `Coverage`."""
+
+    level: float
+    share: float
+    width: float
+    fifths: list[float]
+    widths: list[float]
+    interval: Interval | None  # of `share`, at 95%
+    examples: int  # only the new ones, if they are scored apart
+    is_too_low: bool  # for `level`, by more than chance explains
+
+
+@dataclass
 class Evaluation:
     """Everything that `trialyard evaluate` shows."""
 
@@ -148,6 +162,8 @@ class Evaluation:
     files: dict[str, str]  # the path of each image, by its name
     classes: list[ClassScore] = field(default_factory=list)
     confusion: list[list[int]] = field(default_factory=list)  # a row for each actual class
+    costs: list[list[float]] = field(default_factory=list)  # the prices, laid out as `confusion`
+    coverage: IntervalCoverage | None = None
 
 
 @dataclass
@@ -160,23 +176,27 @@ class _Problem:
 
 
 def evaluate_model(
-    model: Model, source: Path, columns: ColumnFlags, threshold: float | None = None
+    model: Model,
+    source: Path,
+    columns: ColumnFlags,
+    threshold: float | None = None,
+    level: float | None = None,
 ) -> Evaluation:
+    """Score a model. `level` is that of its prediction intervals, by default training's."""
     manifest, decision = Manifest.model_validate(model.manifest), model.decision(threshold)
+    level = _recorded_level(manifest) if level is None else model.check_level(level)
     with collected_notes() as notes:
-        data, classes = _labelled(model, source, columns), model.classes
-    metric = metrics.metric_for(
-        manifest.task, None if manifest.tuned_metric == metrics.SCORER else manifest.tuned_metric
-    )
+        data, classes = _labelled(model, source, columns, level), model.classes
+    tuned = manifest.tuned_metric
+    metric = metrics.metric_for(manifest.task, None if tuned == metrics.SCORER else tuned)
     is_macro = manifest.kind == "network" and metric == "f1"  # as its search scored it
-    problem = _Problem(
-        [*map(str, classes)], None if is_macro else decision.positive_index, metric, decision.costs
-    )
+    positive = None if is_macro else decision.positive_index
+    problem = _Problem([*map(str, classes)], positive, metric, decision.costs)
     y_pred = decision(data.outputs) if classes else None
     scored = Predictions(problem, data.truth, data.outputs, y_pred)
     splits, unlike = comparable_splits(manifest, data)
     recorded = RecordedScores(manifest, splits, threshold)
-    scores, overlap = _scores(scored, recorded), _overlap(scored, recorded, data)
+    scores, (overlap, telling) = _scores(scored, recorded), _overlap(scored, recorded, data)
     if overlap:  # only new examples can show whether the model has got worse
         for name, score in scores.items():
             score.is_worse = name in overlap.scores and overlap.scores[name].is_worse
@@ -197,6 +217,8 @@ def evaluate_model(
         warnings=[*_overlap_warning(overlap, data), *unlike, *notes, *data.warnings],
         training_warnings=manifest.warnings,
         files=data.files,
+        costs=decision.costs,
+        coverage=_coverage(data, telling, level),
     )
     if y_pred is not None:
         result.classes = _by_class(data, y_pred, classes)
@@ -204,9 +226,14 @@ def evaluate_model(
     return result
 
 
-def _labelled(model: Any, source: Path, columns: ColumnFlags) -> Labelled:
+def _recorded_level(manifest: Manifest) -> float | None:
+    coverage = Schema.model_validate(manifest.table).coverage if manifest.table else {}
+    return next((one.level for one in coverage.values()), None)
+
+
+def _labelled(model: Any, source: Path, columns: ColumnFlags, level: float | None) -> Labelled:
     if model.manifest["kind"] == "table":
-        return labelled_for_table(model, source, columns)
+        return labelled_for_table(model, source, columns, level)
     from trialyard.serving.network_data import labelled_for_network  # a table needs no Pillow
 
     return labelled_for_network(model, source, columns)
@@ -232,10 +259,13 @@ def _scores(scored: Predictions, recorded: RecordedScores) -> dict[str, Score]:
     return scores
 
 
-def _overlap(scored: Predictions, recorded: RecordedScores, data: Labelled) -> Overlap | None:
+def _overlap(
+    scored: Predictions, recorded: RecordedScores, data: Labelled
+) -> tuple[Overlap | None, np.ndarray | slice]:
+    """Return any overlap with training, and the examples that say most about new data."""
     fingerprint = recorded.manifest.fingerprint
     if not fingerprint or data.hashes is None or not (found := fingerprint.overlap(data.hashes)):
-        return None
+        return None, slice(None)
     share, is_new = found
     overlap = Overlap(round(share * len(is_new)), int(is_new.sum()), {})
     if overlap.examples >= MIN_NEW:
@@ -243,7 +273,29 @@ def _overlap(scored: Predictions, recorded: RecordedScores, data: Labelled) -> O
         truth, outputs = scored.truth.part(is_new), scored.outputs[is_new]
         new = replace(scored, truth=truth, outputs=outputs, y_pred=y_pred)
         overlap.scores = _scores(new, recorded)
-    return overlap
+    return overlap, is_new if overlap.scores else slice(None)
+
+
+def _coverage(
+    data: Labelled, rows: np.ndarray | slice, level: float | None
+) -> IntervalCoverage | None:
+    if level is None or data.bounds is None:
+        return None
+    from trialyard.tables.intervals import measure_coverage  # a network's install lacks SciPy
+
+    truth, bounds = data.truth.part(rows), data.bounds[rows]
+    is_inside = (bounds[:, 0] <= truth.y_true) & (truth.y_true <= bounds[:, 1])
+
+    def share(kept: Any) -> float:
+        return float(np.average(is_inside[kept], weights=truth.weights[kept]))
+
+    interval = metrics.interval("accuracy", share, truth.clusters)  # which is such a share too
+    return IntervalCoverage(
+        **measure_coverage(truth, data.outputs[rows, 0], bounds, level).model_dump(),
+        interval=interval,
+        examples=len(bounds),
+        is_too_low=bool(interval and interval[1] < level),
+    )
 
 
 def _overlap_warning(overlap: Overlap | None, data: Labelled) -> list[str]:
@@ -268,6 +320,8 @@ def _not_checked(data: Labelled, recorded: RecordedScores, metric: str) -> list[
         gaps.append(f"Drift, since {why} a profile of its training data.")
     if not manifest.fingerprint or data.hashes is None:
         gaps.append("Whether the model was trained on some of these examples.")
+    if manifest.tuned_metric == metrics.SCORER:
+        gaps.append("The scorer that the model was tuned for, since a bundle holds no code.")
     if recorded.scores(metric) and not recorded.interval(metric):
         gaps.append("Whether the scores are worse than training's, which have no interval.")
     return gaps

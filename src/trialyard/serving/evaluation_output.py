@@ -14,9 +14,10 @@ from trialyard.core.text import counted, printable
 from trialyard.data.sheets.cell_text import quoted
 from trialyard.models.bundles.diagnostics import Confusion, ImageMistake, thumbnail_url
 from trialyard.models.bundles.manifest import CONSTANT
-from trialyard.report.model import confusion_of, rounded
+from trialyard.report.model import confusion_of, coverage_rows, rounded
 from trialyard.results.formats import aligned, short
 from trialyard.serving.evaluation import Evaluation, Score
+from trialyard.tables.measures import describe_costs
 
 Rows = list[list[str]]  # the first has the headings
 
@@ -34,11 +35,15 @@ def as_tables(evaluation: Evaluation) -> str:
     by = f", weighted by {quoted(evaluation.weight)}" if evaluation.weight else ""
     opening = f"Scored on {counted(evaluation.examples, 'example')}{of}{by}."
     parts = [[opening, *(f"Note: {warning}" for warning in evaluation.warnings)]]
+    parts.append([_prices(evaluation)] if evaluation.costs else [])
     for title, scores in score_sets(evaluation).items():
         parts.append(_lines(title, _scores(scores, evaluation.metric)))
         for split, (low, high) in scores[evaluation.metric].recorded_intervals.items():
             ends = f"{_figure(low)} to {_figure(high)}"
             parts[-1].append(f"Training's {split} {evaluation.metric} had an interval of {ends}.")
+    if coverage := evaluation.coverage:
+        title = f"Prediction intervals at {100 * coverage.level:g}%"
+        parts.append([*_lines(title, coverage_rows(coverage)), _coverage_verdict(evaluation)])
     parts += [_lines(title, rows) for title, rows in tables_of(evaluation).items()]
     found = [one.message for one in evaluation.drift] or ["none found."] * evaluation.drift_checked
     parts.append(
@@ -71,6 +76,21 @@ def tables_of(evaluation: Evaluation) -> dict[str, Rows]:
         "Worst mistakes": _mistakes(evaluation),
     }
     return {title: rows for title, rows in tables.items() if len(rows) > 1}
+
+
+def _prices(evaluation: Evaluation) -> str:
+    return describe_costs(evaluation.costs, [str(one.label) for one in evaluation.classes])
+
+
+def _coverage_verdict(evaluation: Evaluation) -> str:
+    if not (coverage := evaluation.coverage):
+        return ""
+    is_apart = evaluation.overlap and evaluation.overlap.scores
+    examples = counted(coverage.examples, "new example" if is_apart else "example")
+    verdict = f"The intervals hold the true value in {coverage.share:.1%} of {examples}"
+    if coverage.interval:
+        verdict += " (95% interval: {:.1%} to {:.1%})".format(*coverage.interval)
+    return verdict + ", which is too few, by more than chance explains" * coverage.is_too_low + "."
 
 
 def _lines(title: str, rows: Rows) -> list[str]:
@@ -137,6 +157,9 @@ def write_page(evaluation: Evaluation, bundle: Path, data: Path, path: Path) -> 
         source=data.resolve().name,
         score_sets=score_sets(evaluation),
         tables=tables_of(evaluation),
+        prices=evaluation.costs and _prices(evaluation),
+        coverage_rows=evaluation.coverage and coverage_rows(evaluation.coverage),
+        coverage_verdict=_coverage_verdict(evaluation),
         confusion=names and confusion_of(Confusion(names, evaluation.confusion)),
         pictures=[ImageMistake(one, thumbnail_url(files[str(one.place)])) for one in shown],
         style=joined("colors.css", "page.css"),

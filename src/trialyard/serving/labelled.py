@@ -57,6 +57,7 @@ class Labelled:
     files: dict[str, str] = field(default_factory=dict)  # each one's path, by its name
     hashes: np.ndarray | None = None  # of each one, as in the model's fingerprint
     drift: DriftDetector | None = None
+    bounds: np.ndarray | None = None  # of each one's prediction interval
     weight: str | None = None  # the column that the sample's weights are from
     is_weighted_as_trained: bool = False  # whether that is training's, perhaps by another name
 
@@ -104,7 +105,9 @@ def label_rows(
 # Labelled rows for a table's model.
 
 
-def labelled_for_table(model: "TableModel", source: Path, columns: ColumnFlags) -> Labelled:
+def labelled_for_table(
+    model: "TableModel", source: Path, columns: ColumnFlags, level: float | None
+) -> Labelled:
     from trialyard.tables.prepare.splits import row_hashes  # a network's install lacks SciPy
 
     rows, usual = model.read(source), model.schema.target
@@ -118,17 +121,19 @@ def labelled_for_table(model: "TableModel", source: Path, columns: ColumnFlags) 
         )
     if target in (rows.names[column.name] for column in model.schema.columns):
         raise InputError(f"--target {quoted(target)} is one of the model's inputs")
-    schema, outputs, drift = model.schema, model.outputs(rows), model.drift_in(rows)
-    hashes = pd.Series(row_hashes(schema.columns, rows.values), table.frame.index)
+    schema, batch, drift = model.schema, model.outputs(rows, level), model.drift_in(rows)
+    hashes, all_rows = row_hashes(schema.columns, rows.values), table.frame.index
     group, weight = (_in(rows, name) for name in (schema.group, schema.weight))
     time = [one.model_copy(update={"name": _in(rows, one.name)}) for one in schema.time]
     if columns.weight is None and weight and _are_weights(table, weight):
         columns = columns._replace(weight=weight)
     columns = columns._replace(group=columns.group or group)
     classes = [*map(str, model.classes)]
-    result = label_rows(table, outputs, target, columns, classes, [x for x in time if x.name])
+    result = label_rows(table, batch.values, target, columns, classes, [x for x in time if x.name])
     result.drift = drift if schema.profile else None
-    result.hashes = hashes.loc[result.places].to_numpy()
+    kept = all_rows.get_indexer(result.places)
+    result.hashes = hashes[kept]
+    result.bounds = None if batch.bounds is None else batch.bounds[kept]
     result.is_weighted_as_trained = bool(result.weight) and weight in (None, result.weight)
     return result
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from trialyard.core.text import printable, spreadsheet_text
 from trialyard.models.bundles.model import Batch, Decision, Model
 
@@ -23,20 +25,23 @@ def as_csv(
     keep: Sequence[str] = (),
     explain: bool = False,
     image: str | None = None,
+    level: float | None = None,
 ) -> Iterator[bytes]:
     """Yield the CSV in a piece for each batch, so that the whole is never in memory.
 
-    With `image`, the inputs are the files in that column of a table.
+    With `image`, the inputs are the files in that column of a table. With a `level`, each row gets
+    its prediction interval.
     """
 
     def text(cell: Any, harmless: re.Pattern[str] = _HARMLESS) -> Any:
-        if not isinstance(cell, str) or harmless.fullmatch(cell):
+        if not isinstance(cell, str):
             return cell
-        return spreadsheet_text(printable(cell) if for_terminal else cell)
+        escaped = spreadsheet_text(printable(cell) if for_terminal else cell)
+        return cell if escaped == cell or harmless.fullmatch(cell) else escaped
 
     decision = model.decision(threshold)
-    if image is None or explain:  # a network refuses to explain
-        batches = model.detailed_batches(inputs, decision, () if image else keep, explain)
+    if image is None or explain or level is not None:  # a network refuses these two
+        batches = model.detailed_batches(inputs, decision, () if image else keep, explain, level)
     else:
         from trialyard.serving.network_data import predicted_rows  # images alone can spare pandas
 
@@ -54,7 +59,7 @@ def as_csv(
         if number == 0:
             writer.writerow(text(name) for name, _ in (*kept, *columns))
         writer.writerows(zip(*(cells for _, cells in (*kept, *columns)), strict=True))
-        piece = "".join(f"{row[:-2]}\n" for row in rows)
+        piece = "\n".join([*(row[:-2] for row in rows), ""])
         yield piece.encode(errors="surrogateescape")  # a file's name, byte for byte
 
 
@@ -65,14 +70,22 @@ def _columns(
     values = batch.values.reshape(len(batch.values), -1).T
     columns: list[tuple[str, Any]]
     if model.classes:
-        columns = [("prediction", map(text, model.predictions(batch, decision).tolist()))]
+        chosen = model.predictions(batch, decision).tolist()
+        columns = [("prediction", map({one: text(one) for one in {*chosen}}.get, chosen))]
         for label, column in zip(model.classes, values, strict=True):
             columns.append((f"probability_{label}", [f"{x:.7g}" for x in column.tolist()]))
     else:
         names = ["prediction", *(f"prediction_{place}" for place in range(1, len(values)))]
-        columns = list(zip(names, values, strict=True))
+        columns = list(zip(names, map(_numbers, values), strict=True))
+    if batch.bounds is not None:
+        columns += zip(("lower", "upper"), map(_numbers, batch.bounds.T), strict=True)
     for reasons in batch.reasons:
         *texts, (name, effects) = reasons.columns()
         columns += [(heading, map(text, cells)) for heading, cells in texts]
         columns.append((name, [float(f"{x:.4g}") if x == x else "" for x in effects.tolist()]))
     return [("file", map(text, batch.files)), *columns] if batch.files else columns
+
+
+def _numbers(values: np.ndarray) -> Any:
+    """Return Python's floats, which are written faster, unless they would gain false digits."""
+    return values.tolist() if values.dtype == float else values

@@ -1,7 +1,7 @@
 """A table's bundle, loaded: it predicts from files, DataFrames and arrays, and gives reasons."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -22,6 +22,7 @@ from trialyard.tables.ensemble import apply_blend
 from trialyard.tables.explain.drift import BACKGROUND, DriftDetector, profile_columns
 from trialyard.tables.explain.importance import ShapleyExplainer
 from trialyard.tables.inputs import InputRows, read_row_chunks, read_rows
+from trialyard.tables.intervals import INTERVALS_FILE, Intervals
 from trialyard.tables.learners import load_bagged_model
 from trialyard.tables.schema import ENCODERS_1, VERSION, Blend, Schema
 from trialyard.tables.timeseries import read_trend
@@ -58,12 +59,15 @@ class Members:
 
     def outputs(self, values: Sequence[Any]) -> np.ndarray:
         """Blend the members, each of which is the mean of its folds."""
+        return self.outputs_and_features(values)[0]
+
+    def outputs_and_features(self, values: Sequence[Any]) -> tuple[np.ndarray, Features]:
         outputs, last = [], None
         for fold, one in self._encoders.items():
             if one is not last:
                 features, last = CachedFeatures(**vars(one.encode(values))), one
             outputs.append(self._of_fold(fold, values, features))
-        return apply_blend(self._blend, np.mean(outputs, 0))
+        return apply_blend(self._blend, np.mean(outputs, 0)), features
 
     def outputs_by_fold(self, values: Sequence[Any], folds: np.ndarray) -> np.ndarray:
         """Predict each row with the models of its own fold."""
@@ -96,6 +100,7 @@ class Predictor:
                 if name not in manifest.files:
                     raise ValueError(f"the manifest does not list {name}")
             self._members = Members(folder, schema, len(manifest.classes), schema.folds)
+            self.intervals = Intervals.load(folder) if INTERVALS_FILE in manifest.files else None
             self._try_out(len(manifest.classes))
         except ModuleNotFoundError:
             raise
@@ -111,11 +116,19 @@ class Predictor:
         """
         return self._members.outputs(values)
 
+    def batch(self, values: Sequence[Any], level: float | None) -> Batch:
+        """Return the outputs, and with a `level` their prediction intervals."""
+        outputs, features = self._members.outputs_and_features(values)
+        if level is None or not self.intervals:
+            return Batch(outputs)
+        return Batch(outputs, bounds=self.intervals.bounds(outputs[:, 0], features, level))
+
     def _try_out(self, classes: int) -> None:
         """Predict a blank row, so that a bundle that cannot work says so as it loads."""
         number, text = np.array([np.nan]), np.array([""], object)
         values = [number if one.has_numbers else text for one in self.schema.columns]
-        if self.outputs(values).shape != (1, classes or 1):
+        highest = self.intervals.highest_level if self.intervals else 0
+        if self.batch(values, highest if highest > 0 else None).values.shape != (1, classes or 1):
             raise ValueError("it has no models")
 
 
@@ -149,6 +162,7 @@ class TableModel(Model):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
         self.batch_cells = BATCH_CELLS
+        self.drift_observer: Callable[[DriftDetector], None] | None = None  # gets each input's
         self._predictor = Predictor(folder, manifest)
         self.schema = schema = self._predictor.schema
         self._decision = Decision(
@@ -158,10 +172,23 @@ class TableModel(Model):
     def read(self, inputs: Any) -> InputRows:
         return read_rows(inputs, self.schema, self.classes, self.dialect)
 
-    def outputs(self, rows: InputRows) -> np.ndarray:
-        """Return the values that `batches` gives, with no notes on stderr."""
+    def outputs(self, rows: InputRows, level: float | None = None) -> Batch:
+        """Return the results for all rows, with no notes on stderr."""
         parts = _parts(rows, self._batch_rows)
-        return np.concatenate([self._predictor.outputs(values) for _, values in parts])
+        return joined([self._predictor.batch(values, level) for _, values in parts])
+
+    def check_level(self, level: float) -> float:
+        if self.classes:
+            raise InputError(
+                "prediction intervals are for numbers, and this model predicts classes; "
+                "their probabilities tell how sure it is"
+            )
+        if not self._predictor.intervals:
+            raise InputError(
+                "this model has no prediction intervals, since an earlier release of trialyard "
+                "made it; train it again to get them"
+            )
+        return self._predictor.intervals.check(level)
 
     def drift_in(self, rows: InputRows) -> DriftDetector:
         drift = DriftDetector(self.schema.columns, self.schema.profile)
@@ -171,8 +198,14 @@ class TableModel(Model):
         return self.detailed_batches(inputs, self._decision)
 
     def detailed_batches(
-        self, inputs: Any, decision: Decision, keep: Sequence[str] = (), explain: bool = False
+        self,
+        inputs: Any,
+        decision: Decision,
+        keep: Sequence[str] = (),
+        explain: bool = False,
+        level: float | None = None,
     ) -> Iterator[Batch]:
+        level = None if level is None else self.check_level(level)
         chunks: Iterable[InputRows] = [inputs]
         if not isinstance(inputs, InputRows):
             chunks = read_row_chunks(inputs, self.schema, self.classes, self.dialect)
@@ -186,13 +219,16 @@ class TableModel(Model):
             drift.add(rows.values, table.frame.index.to_numpy())
             explainer = explainer or (self._explainer(rows) if explain else None)
             for part, values in _parts(rows, EXPLAINED_AT_ONCE if explain else self._batch_rows):
-                outputs = self._predictor.outputs(values)
-                batch = Batch(outputs, kept={k: _written(v.iloc[part]) for k, v in kept.items()})
+                batch = self._predictor.batch(values, level)
+                batch = replace(batch, kept={k: _written(v.iloc[part]) for k, v in kept.items()})
                 if explainer:
+                    outputs = batch.values
                     explained = decision(outputs) if self.classes else np.zeros(len(outputs), int)
                     effects = explainer.effects(values, explained)
                     batch = replace(batch, reasons=self._reasons(rows, part, effects))
                 yield batch
+        if self.drift_observer:
+            self.drift_observer(drift)
         for text in _last_notes(table, drift, bool(keep)):
             note(text)
 
@@ -201,9 +237,12 @@ class TableModel(Model):
         for batch in self.detailed_batches(inputs, decision, explain=True):
             reasons = dict(column for one in batch.reasons for column in one.columns())
             parts.append(pd.DataFrame({"prediction": self.predictions(batch, decision), **reasons}))
-        frame = pd.concat(parts, ignore_index=True)
-        has_index = isinstance(inputs, pd.DataFrame | pd.Series) and len(inputs) == len(frame)
-        return frame.set_axis(inputs.index) if has_index else frame
+        return _indexed_like(inputs, pd.concat(parts, ignore_index=True))
+
+    def predict_interval(self, inputs: Any, level: float = 0.9) -> pd.DataFrame:
+        batches = self.detailed_batches(inputs, self._decision, level=self.check_level(level))
+        frame = pd.DataFrame(joined([*batches]).bounds, columns=["lower", "upper"])
+        return _indexed_like(inputs, frame)
 
     @property
     def _batch_rows(self) -> int:
@@ -236,6 +275,18 @@ class TableModel(Model):
                 )
             )
         return reasons
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    """Join the values and the bounds of consecutive batches."""
+    values = np.concatenate([batch.values for batch in batches])
+    bounds = [batch.bounds for batch in batches if batch.bounds is not None]
+    return Batch(values, bounds=np.concatenate(bounds) if bounds else None)
+
+
+def _indexed_like(inputs: Any, frame: pd.DataFrame) -> pd.DataFrame:
+    has_index = isinstance(inputs, pd.DataFrame | pd.Series) and len(inputs) == len(frame)
+    return frame.set_axis(inputs.index) if has_index else frame
 
 
 def _last_notes(table: Table, drift: DriftDetector, keeps_ids: bool) -> Iterator[str]:

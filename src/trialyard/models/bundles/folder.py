@@ -270,7 +270,7 @@ _COMMON_PACKAGES = (
     *("numpy", "pydantic"),
     *("chardet", "pandas", "pyarrow", "python-calamine"),  # to read tables
     *("jinja2", "rich", "typer"),  # for the commands
-    *("fastapi", "python-multipart", "uvicorn"),  # to serve
+    *("fastapi", "prometheus-client", "python-multipart", "uvicorn"),  # to serve
 )
 _READERS = {".lightgbm.txt": "lightgbm", ".catboost.cbm": "catboost"}  # of a table's members
 

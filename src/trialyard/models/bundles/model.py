@@ -78,6 +78,7 @@ class Batch:
     files: Sequence[str] | None = None  # the image that each row is about
     kept: Mapping[str, Sequence[str]] = field(default_factory=dict)  # columns of the input
     reasons: Sequence[Reasons] = ()
+    bounds: np.ndarray | None = None  # the lower and the upper end of each prediction interval
 
 
 class Model:
@@ -124,9 +125,16 @@ class Model:
         raise NotImplementedError
 
     def detailed_batches(
-        self, inputs: Any, decision: Decision, keep: Sequence[str] = (), explain: bool = False
+        self,
+        inputs: Any,
+        decision: Decision,
+        keep: Sequence[str] = (),
+        explain: bool = False,
+        level: float | None = None,
     ) -> Iterator[Batch]:
-        """Yield as `batches` does, with the input's columns in `keep` and with reasons."""
+        """Yield as `batches` does, with the columns in `keep`, reasons and prediction intervals."""
+        if level is not None:
+            self.check_level(level)
         if keep or explain:
             raise self._only_for_tables("--keep" if keep else "--explain")
         return self.batches(inputs)
@@ -157,6 +165,40 @@ class Model:
         >>> model.explain("new.csv")[["prediction", "reason_1"]]  # doctest: +SKIP
         """
         raise self._only_for_tables("explain")
+
+    def predict_interval(self, inputs: Any, level: float = 0.9) -> Any:
+        """Predict for each row of a table a range that holds its true value with some probability.
+
+        The ranges come from the model's validation errors, by conformal prediction. They are
+        wider where those were larger, and keep their level for rows like those of training.
+
+        Parameters
+        ----------
+        inputs
+            The rows, in any form that `predict` takes.
+        level : float, default=0.9
+            The share of the true values that the ranges should hold.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns ``lower`` and ``upper``, with the index of `inputs` if it has one.
+
+        Raises
+        ------
+        InputError
+            If the model is a classifier or a network, or is from a release without intervals, if
+            it had too few validation rows for `level`, or if `predict` would raise.
+
+        Examples
+        --------
+        >>> model.predict_interval("new.csv", 0.8)["upper"]  # doctest: +SKIP
+        """
+        return self.check_level(level)
+
+    def check_level(self, level: float) -> float:
+        """Return the level of a prediction interval, or raise InputError if there can be none."""
+        raise InputError("prediction intervals need a table's model, and this one is a network")
 
     def decision(self, threshold: float | None = None) -> Decision:
         """Return the bundle's own rule for choosing a class, or that of `threshold`."""

@@ -1,6 +1,7 @@
 // Builds a form from the OpenAPI schema, and shows the answer to it.
 
 const MOST_CLASSES = 10;
+const USUAL_LEVEL = 0.9; // of a prediction interval, where the server has no default
 
 const find = selector => document.querySelector(selector);
 
@@ -15,6 +16,7 @@ function field(name, input, ...more) {
   return input;
 }
 
+const rounded = number => Number(number.toPrecision(6));
 const asJson = body => ({ body, headers: { "Content-Type": "application/json" } });
 
 /** Adds the fields, and returns a function that gives the request. */
@@ -37,10 +39,11 @@ function buildForm(bodies) {
   return () => asJson(JSON.stringify([Object.fromEntries(inputs.map(([name, input]) => [name, input.value]))]));
 }
 
-function show({ predictions = [""], probabilities = [{}], notes = [], error = "" }) {
+function show({ predictions = [""], probabilities = [{}], lower, upper, notes = [], error = "" }) {
   const [prediction] = predictions;
   const isAmount = typeof prediction === "number" && !Object.keys(probabilities[0]).length;
-  find("#prediction").textContent = isAmount ? Number(prediction.toPrecision(6)) : prediction;
+  find("#prediction").textContent = isAmount ? rounded(prediction) : prediction;
+  find("#interval").textContent = lower ? `${rounded(100 * level)}% prediction interval: ${rounded(lower[0])} to ${rounded(upper[0])}` : "";
   find("#target").textContent = prediction === "" ? "" : `Predicted ${target ?? (isAmount ? "value" : "class")}`;
   find("#notes").replaceChildren(...notes.map(text => element("p", {}, text)));
   find("#error").textContent = error;
@@ -56,6 +59,8 @@ const schema = await (await fetch("openapi.json")).json();
 document.title = find("h1").textContent = schema.info.title;
 const operation = schema.paths["/predict"].post;
 const target = operation["x-target"];
+const interval = operation.parameters?.find(({ name }) => name === "interval");
+const level = interval && (interval.schema.default ?? USUAL_LEVEL);
 find("#about").textContent = target ? `This model predicts ${target}.` : "";
 const request = buildForm(operation.requestBody.content);
 
@@ -72,7 +77,7 @@ find("form").addEventListener("submit", async event => {
   event.preventDefault();
   forget();
   const { signal } = latest;
-  const answer = await fetch("predict", { method: "POST", signal, ...request() })
+  const answer = await fetch(level ? `predict?interval=${level}` : "predict", { method: "POST", signal, ...request() })
     .then(response => response.json())
     .catch(() => ({ error: "The server did not answer." }));
   if (!signal.aborted) {

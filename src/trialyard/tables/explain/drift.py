@@ -40,11 +40,15 @@ def unseen_mask(column: Column, values: Any, known: ColumnProfile) -> np.ndarray
     """Flag the unseen categories, and the numbers or dates outside the range of training."""
     if column.kind == "category":
         codes, distinct = pd.factorize(values)
-        seen = {*known.categories.split(), checksum("")}
-        return np.array([checksum(one) not in seen for one in distinct.tolist()], bool)[codes]
+        return _are_unseen(distinct.tolist(), known)[codes]
     if not known.quantiles:
         return np.zeros(len(values), bool)
     return np.asarray((values < known.quantiles[0]) | (values > known.quantiles[-1]))
+
+
+def _are_unseen(categories: list[str], known: ColumnProfile) -> np.ndarray:
+    seen = {*known.categories.split(), checksum("")}
+    return np.array([checksum(one) not in seen for one in categories], bool)
 
 
 def may_store_name(column: Column, rows: Any) -> Any:
@@ -58,8 +62,11 @@ def cuts_of(known: ColumnProfile) -> np.ndarray:
 
 def histogram(numbers: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """Count the numbers below the first cut, at it, between it and the next, and so on."""
-    bins = np.searchsorted(cuts, numbers, "left") + np.searchsorted(cuts, numbers, "right")
-    return np.bincount(bins, minlength=2 * len(cuts) + 1)
+    ordered = np.sort(numbers)  # several times as fast as to search the cuts for each number
+    ends = np.empty(2 * len(cuts) + 2, int)
+    ends[0], ends[-1] = 0, len(ordered)
+    ends[1:-1:2], ends[2:-1:2] = ordered.searchsorted(cuts), ordered.searchsorted(cuts, "right")
+    return ends[1:] - ends[:-1]
 
 
 def _profile(column: Column, cells: pd.Series) -> ColumnProfile:
@@ -143,7 +150,7 @@ class DriftDetector:
     """Compares rows with training. They may come in parts, and none of them is kept."""
 
     def __init__(self, columns: Sequence[Column], profiles: Mapping[str, ColumnProfile]) -> None:
-        self._rows = 0
+        self.rows = 0
         self._tallies = {
             at: _ColumnCounts(column, profiles[column.name])
             for at, column in enumerate(columns)
@@ -155,10 +162,22 @@ class DriftDetector:
 
         `values` are as `Table.values` gives them, and `numbers` are the rows'.
         """
-        self._rows += len(numbers)
+        self.rows += len(numbers)
         for at, tally in self._tallies.items():
             tally.add(values[at], numbers)
         return self
+
+    def merge(self, other: "DriftDetector") -> "DriftDetector":
+        """Add the counts of another detector of the same columns, but no unseen category's name."""
+        self.rows += other.rows
+        for at, tally in self._tallies.items():
+            tally.merge(other._tallies[at])
+        return self
+
+    def checks(self) -> list[tuple[str, DriftKind]]:
+        """List each column with each kind of drift that `findings` looks for in it."""
+        columns = (tally.column for tally in self._tallies.values())
+        return [(column.name, kind) for column in columns for kind in _kinds_of_drift(column)]
 
     def findings(self) -> list[Finding]:
         """Return the differences that chance does not explain, those of the most rows first."""
@@ -166,18 +185,25 @@ class DriftDetector:
         for tally in self._tallies.values():
             name = tally.column.name
             for kind, rows, what, detail in _differences(tally):
-                where = f"in {rows.count:,} of {counted(self._rows, 'row')}"
+                where = f"in {rows.count:,} of {counted(self.rows, 'row')}"
                 message = f"{quoted(name)} {what} {where}: {detail}."
-                found.append(Finding(name, kind, rows.count, self._rows, rows.first, message))
+                found.append(Finding(name, kind, rows.count, self.rows, rows.first, message))
         return sorted(found, key=lambda finding: -finding.count)
 
     def unchecked(self) -> list[str]:
         """Name what `findings` could not have found drift in."""
         texts = [one.column.name for one in self._tallies.values() if one.column.kind == "text"]
         gaps = [f"the wording of {listed(texts)}"] if texts else []
-        if self._rows < MIN_TO_SHIFT:
+        if self.rows < MIN_TO_SHIFT:
             gaps.append(f"the shares of familiar values, which takes {MIN_TO_SHIFT} rows")
         return gaps
+
+
+def _kinds_of_drift(column: Column) -> list[DriftKind]:
+    if column.kind == "text":
+        return [DriftKind.BLANKS]
+    odd = DriftKind.RANGE if column.has_numbers else DriftKind.UNSEEN
+    return [DriftKind.BLANKS, odd, *[DriftKind.SHIFT] * (not column.names_groups)]
 
 
 @dataclass
@@ -203,26 +229,49 @@ class _ColumnCounts:
         self.counts = np.zeros(2 * len(self.cuts) + 1, int)
 
     def add(self, values: Any, numbers: np.ndarray) -> None:
-        values = np.asarray(values)
-        if (blank := are_blank(self.column, values)).any():
-            self.blank.add(numbers[blank])
-            values, numbers = values[~blank], numbers[~blank]
-        self.present += len(values)
-        if self.column.kind == "text":
-            return
-        is_odd = unseen_mask(self.column, values, self.known)
-        self.odd.add(numbers[is_odd])
         if self.column.kind == "category":
-            self.categories = _count_categories(self.categories, values[~is_odd])
-            self.unseen = _count_categories(self.unseen, values[is_odd])
+            self._add_categories(values, numbers)
             return
-        self.counts += histogram(values, self.cuts)
-        self.least_odd = values[is_odd].min(initial=self.least_odd)
-        self.most_odd = values[is_odd].max(initial=self.most_odd)
+        is_blank = are_blank(self.column, values)
+        self._add_blanks(is_blank, numbers)
+        if self.column.has_numbers:
+            values = np.asarray(values)
+            self.counts += histogram(values[~is_blank], self.cuts)
+            if (is_odd := unseen_mask(self.column, values, self.known)).any():
+                self.odd.add(numbers[is_odd])
+                self.least_odd = values[is_odd].min(initial=self.least_odd)
+                self.most_odd = values[is_odd].max(initial=self.most_odd)
+
+    def merge(self, other: "_ColumnCounts") -> None:
+        self.present += other.present
+        self.blank.count += other.blank.count
+        self.odd.count += other.odd.count
+        self.least_odd = min(self.least_odd, other.least_odd)
+        self.most_odd = max(self.most_odd, other.most_odd)
+        self.categories = _count_categories(self.categories, other.categories)
+        self.counts += other.counts
+
+    def _add_blanks(self, is_blank: np.ndarray, numbers: np.ndarray) -> None:
+        self.blank.add(blanks := numbers[is_blank])
+        self.present += len(numbers) - len(blanks)
+
+    def _add_categories(self, values: Any, numbers: np.ndarray) -> None:
+        """Look at each distinct category once."""
+        codes, distinct = (np.zeros(1, int), values) if len(values) == 1 else pd.factorize(values)
+        names, rows = distinct.tolist(), np.bincount(codes).tolist()
+        is_unseen = _are_unseen(names, self.known)
+        self._add_blanks(np.array([not name for name in names], bool)[codes], numbers)
+        self.odd.add(numbers[is_unseen[codes]])
+        seen, unseen = dict[str, int](), dict[str, int]()
+        for name, count, is_new in zip(names, rows, is_unseen.tolist(), strict=True):
+            (unseen if is_new else seen)[name] = count
+        seen.pop("", None)
+        self.categories = _count_categories(self.categories, seen)
+        self.unseen = _count_categories(self.unseen, unseen)
 
 
-def _count_categories(tallied: Counter[str], values: np.ndarray) -> Counter[str]:
-    tallied.update(values.tolist())
+def _count_categories(tallied: Counter[str], counts: Mapping[str, int]) -> Counter[str]:
+    tallied.update(counts)
     is_large = len(tallied) > MAX_TALLIED
     return Counter(dict(tallied.most_common(MAX_TALLIED))) if is_large else tallied
 
@@ -254,12 +303,7 @@ def _differences(tally: _ColumnCounts) -> Iterator[Difference]:
         ends = _span(column, tally.least_odd, tally.most_odd)
         usual = _span(column, known.quantiles[0], known.quantiles[-1])
         yield DriftKind.RANGE, odd, "is outside the range of training", f"{ends}, against {usual}"
-    if (
-        tally.present >= MIN_TO_SHIFT
-        and trained
-        and column.kind != "text"
-        and not column.names_groups
-    ):
+    if tally.present >= MIN_TO_SHIFT and trained and DriftKind.SHIFT in _kinds_of_drift(column):
         yield from _shift(tally)
 
 
