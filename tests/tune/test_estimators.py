@@ -1,9 +1,11 @@
 """The scikit-learn estimators, through real searches."""
 
 import copy
+import importlib
 import pickle
 import signal
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 import pandas as pd
@@ -11,15 +13,18 @@ import pytest
 from scipy import sparse
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_selection import SelectFromModel
+from sklearn.metrics import f1_score, make_scorer
 from sklearn.model_selection import KFold, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from harness import Lab
+from harness import ROOT, Lab
 from trialyard import TabularClassifier, TabularRegressor, load_model
 from trialyard.core.errors import InputError
 
 ROWS = 300
+FINDINGS = ("metric_", "validation_scores_", "members_", "importances_", "feature_importances_")
 IN_A_THREAD = """
     import pickle
     from concurrent.futures import ThreadPoolExecutor
@@ -141,6 +146,101 @@ def test_a_clone_has_the_parameters_and_no_model(model, tmp_path):
     for use in (lambda: fresh.predict(parcels()[0]), lambda: fresh.save(tmp_path)):
         with pytest.raises(NotFittedError):
             use()
+    for name in FINDINGS:
+        with pytest.raises(NotFittedError):
+            getattr(fresh, name)
+    assert clone(TabularClassifier(cost={(2, 10): 5})).cost == {(2, 10): 5}
+
+
+def test_it_tells_its_scores_and_members(model, tmp_path):
+    manifest = load_model(model.save(tmp_path)).manifest
+    scores, members = model.validation_scores_, model.members_
+    assert model.metric_ == scores.index[0] == "roc-auc"
+    assert scores["score"].to_dict() == manifest["scores"]["validation"]
+    assert ((scores["low"] <= scores["score"]) & (scores["score"] <= scores["high"])).all()
+    assert scores.loc["roc-auc", "constant_guess"] == pytest.approx(0.5)
+    assert sorted(members["family"]) == sorted(x["family"] for x in manifest["table"]["members"])
+    assert members["weight"].is_monotonic_decreasing
+    assert members["weight"].sum() == pytest.approx(1)
+    assert all(members["parameters"])
+
+
+def test_it_tells_which_columns_matter(model):
+    X, _ = parcels(seed=1)
+    importances, causes = model.importances_, {"size", "target", "colour"}
+    assert {*importances.index[:3]} == causes
+    assert importances.loc["shop"].tolist() == [0, 0, 0]  # the group is no input
+    assert model.feature_importances_.sum() == pytest.approx(1)
+    selector = SelectFromModel(model, threshold=0.05, prefit=True)
+    assert {*X.columns[selector.get_support()]} == causes
+
+
+def test_it_explains_rows_with_the_labels_and_the_index_that_it_was_given(model):
+    X = parcels(seed=1)[0][:15]
+    reasons = model.explain(X)
+    assert reasons.index.equals(X.index)
+    np.testing.assert_array_equal(reasons["prediction"].to_numpy(), model.predict(X), strict=True)
+    assert {*reasons["reason_1"]} <= {"size", "target", "colour"}
+
+
+def test_an_estimator_that_a_release_pickled_tells_what_it_has():
+    stored = ROOT / "tests/released/stored/objects.pickle"
+    regressor, rows, predictions = pickle.loads(stored.read_bytes())["regressor"]
+    X = pd.DataFrame(rows)
+    assert regressor.validation_scores_.index[0] == regressor.metric_ == "rmse"
+    assert regressor.members_["weight"].sum() == pytest.approx(1)
+    assert {*regressor.importances_.index} == {*X}
+    assert regressor.explain(X)["prediction"].tolist() == pytest.approx(predictions)
+    assert clone(regressor).get_params() == regressor.get_params()
+    with pytest.raises(ValueError, match="has no prediction intervals"):
+        regressor.predict_interval(X)
+
+
+def test_a_classifier_that_was_pickled_without_costs_has_none(model):
+    state = {name: value for name, value in model.__getstate__().items() if name != "cost"}
+    earlier = TabularClassifier.__new__(TabularClassifier)
+    earlier.__setstate__(state)
+    assert clone(earlier).cost is None
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_costs_set_the_decisions():
+    X, y = parcels()
+    y = np.random.default_rng(0).permutation(y)  # so that no row is sure
+    model = TabularClassifier(budget=10, cost={2: 20, (10, -1): 3}).fit(X, y)
+    costs = np.array([[0, 1, 1], [20, 0, 20], [3, 1, 0]])
+    cheapest = model.classes_[(model.predict_proba(X) @ costs).argmin(1)]
+    assert model.predict(X).tolist() == cheapest.tolist()
+    assert (cheapest == 2).mean() > 0.9
+    assert model.predict_proba(X)[:, 1].mean() == pytest.approx((y == 2).mean(), abs=0.05)
+    assert model.metric_ == model.validation_scores_.index[0] == "cost"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_regressor_follows_a_scorer_of_the_users_module_and_gives_intervals(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "stock.py").write_text(
+        "def loss(actual, predicted):\n"
+        "    return (abs(actual - predicted) * (1 + 8 * (actual > predicted))).mean()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    scorer = make_scorer(importlib.import_module("stock").loss, greater_is_better=False)
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({" two  spaces": rng.normal(size=2000)}, rng.permutation(2000))
+    y = 3 * X.iloc[:, 0] + rng.normal(size=2000)
+    model = TabularRegressor(budget=10, metric=scorer).fit(X[:1000], y[:1000])
+    model, X, y = pickle.loads(pickle.dumps(model)), X[1000:], y[1000:]
+    assert model.metric_ == "scorer"
+    assert model.validation_scores_.loc["scorer", "score"] == pytest.approx(
+        scorer(model, X, y), rel=0.15
+    )
+    assert (model.predict(X) > y).mean() == pytest.approx(0.9, abs=0.05)
+    bounds = model.predict_interval(X, 0.9)
+    assert y.between(bounds["lower"], bounds["upper"]).mean() == pytest.approx(0.9, abs=0.06)
+    assert {*model.explain(X[:3])["reason_1"]} == {*model.importances_.index} == {*X}
 
 
 @pytest.mark.slow
@@ -159,7 +259,14 @@ def test_a_regressor_is_cross_validated_in_a_pipeline():
     [
         (TabularClassifier(budget=3), {}, "^budget must be from 10s"),
         (TabularClassifier(metric="rmse"), {}, "^metric rmse does not fit"),
-        (TabularRegressor(metric=len), {}, "metric must be a name"),
+        (TabularRegressor(metric=3), {}, "metric must be a name"),
+        (TabularRegressor(metric="neg_log_loss"), {}, "^metric log-loss does not fit"),
+        (TabularRegressor(metric="neg_rmse"), {}, "a scikit-learn scorer or its name also works"),
+        (TabularClassifier(metric=f1_score), {}, "^metric is no scorer.*make_scorer"),
+        (TabularClassifier(metric=make_scorer(f1_score, lock=Lock())), {}, "cannot be pickled"),
+        (TabularClassifier(cost=10), {}, "^cost must be a dict"),
+        (TabularClassifier(cost={"10": 2}), {}, "^cost names '10', and the labels of y are -1, 2"),
+        (TabularClassifier(cost={(2, 10): -1}), {}, "^cost needs prices of 0 or more"),
         (TabularRegressor(), {"y": ["a"] * ROWS}, "y must hold numbers"),
         (TabularRegressor(), {"X": np.ones(ROWS)}, "reshape"),
         (TabularClassifier(), {"y": np.linspace(0, 1, ROWS)}, "use TabularRegressor"),

@@ -11,13 +11,15 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import cloudpickle
 import pandas as pd
 
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.models.bundles.manifest import GUIDE, NAME, read_manifest
+from trialyard.tables.measures import Scorer
 from trialyard.tune.output import REPORT
 
-DATA, OUTPUT = "X", "model"  # messages name the data by its file
+DATA, OUTPUT, SCORER = "X", "model", "scorer.pickle"  # messages name the data by its file
 ERROR, WARNING = "error: ", "warning: "
 COMMAND = ("-c", "from trialyard.cli import main; main()", "tune", DATA, "-o", OUTPUT)
 _TO_DATES = "convert the column with pandas.to_datetime"
@@ -36,6 +38,7 @@ _ARGUMENTS = {
     "--group ": "groups=",
     "--time ": "time=",
     "--metric ": "metric=",
+    "--cost": "cost",
     "--budget ": "budget ",
     "--weight": "sample_weight",
 }
@@ -49,11 +52,17 @@ class Tuned:
     warnings: list[str]
 
 
-def run_tune(frame: pd.DataFrame, flags: list[str], verbose: bool) -> Tuned:
+def run_tune(frame: pd.DataFrame, flags: list[str], scorer: Scorer | None, verbose: bool) -> Tuned:
     with tempfile.TemporaryDirectory(prefix="trialyard-") as temporary:
         folder = Path(temporary)
         frame.to_parquet(folder / DATA, index=False)
-        lines = _run(folder, flags, verbose)
+        variables = {}
+        if scorer:
+            (folder / SCORER).write_bytes(_pickled(scorer))
+            flags = [*flags, f"--scorer={folder.absolute() / SCORER}"]
+            # The scorer may come from a module that only the caller's path leads to.
+            variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        lines = _run(folder, flags, variables, verbose)
         names = [*read_manifest(folder / OUTPUT).files, NAME, *GUIDE, REPORT]
         paths = [folder / OUTPUT / name for name in names]
         files = {path.name: path.read_bytes() for path in paths if path.exists()}
@@ -61,14 +70,23 @@ def run_tune(frame: pd.DataFrame, flags: list[str], verbose: bool) -> Tuned:
     return Tuned(files, list(map(for_python, said)))
 
 
-def _run(folder: Path, flags: list[str], verbose: bool) -> list[str]:
+def _pickled(scorer: Scorer) -> bytes:
+    try:
+        return cloudpickle.dumps(scorer)
+    except Exception as error:  # it is the user's object
+        raise InputError(
+            f"the scorer cannot be pickled for the search's process: {error}"
+        ) from None
+
+
+def _run(folder: Path, flags: list[str], variables: dict[str, str], verbose: bool) -> list[str]:
     """Run the command, and return the lines of its output."""
     own = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), "PYTHONIOENCODING": "utf-8"}
     lines = []
     with subprocess.Popen(
         [sys.executable, *COMMAND, *flags],
         cwd=folder,
-        env=os.environ | own,
+        env=os.environ | own | variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

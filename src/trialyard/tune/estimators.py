@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from pathlib import Path
 from time import monotonic
@@ -9,26 +10,38 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from trialyard.core import metrics
 from trialyard.core.errors import InputError, TrialyardError
 from trialyard.data.sheets import cell_text
-from trialyard.data.sheets.cell_text import normalize_name, quoted
-from trialyard.data.sheets.dialect import check_shape
+from trialyard.data.sheets.cell_text import quoted
 from trialyard.data.sheets.reading import from_frame
+from trialyard.models.bundles.diagnostics import read_insights
 from trialyard.models.bundles.folder import DRAFT, output_folder, refuse_existing, replace_bundle
 from trialyard.models.bundles.manifest import read_manifest
 from trialyard.models.bundles.model import collected_notes
+from trialyard.tables.measures import Scorer
 from trialyard.tables.model import TableModel
+from trialyard.tune import estimator_findings as findings
 from trialyard.tune import estimator_process as tuning
+from trialyard.tune.estimator_inputs import (
+    add_column,
+    as_column,
+    as_frame,
+    as_numbers,
+    cost_flags,
+    group_column,
+    has_names,
+    metric_or_scorer,
+    numbered,
+)
 from trialyard.tune.output import OWN_NAMES
 from trialyard.tune.task import SHORTEST, parse_budget
 
 OVERHEAD_SECONDS = 1  # to start the command, and to load its model
+_LOADED = ("_model", "_manifest", "_importance")  # from the bundle's files
 
 
 class _TabularEstimator(BaseEstimator):
@@ -39,7 +52,7 @@ class _TabularEstimator(BaseEstimator):
         self,
         *,
         budget: str | float = "2m",
-        metric: str | None = None,
+        metric: str | Callable[..., float] | None = None,
         time: str | None = None,
         split: str = "auto",
         random_state: Any = 0,
@@ -88,7 +101,7 @@ class _TabularEstimator(BaseEstimator):
         >>> model.fit(X, y, groups="customer")  # doctest: +SKIP
         """
         started = monotonic()
-        seconds, flags = self._settings()
+        seconds, flags, scorer = self._settings()
         given = as_frame(X)
         is_named = has_names(given)
         table = from_frame(given if is_named else numbered(given), tuning.DATA)
@@ -100,12 +113,13 @@ class _TabularEstimator(BaseEstimator):
         title = y.name if isinstance(y, pd.Series) and isinstance(y.name, str) else "target"
         flags += [f"--target={add_column(frame, target, title)}", *task_flags]
         if groups is not None:
-            flags.append(f"--group={_group_column(frame, given, groups)}")
+            flags.append(f"--group={group_column(frame, given, groups)}")
         if sample_weight is not None:
             weights = as_numbers("sample_weight", sample_weight, len(frame))
             flags.append(f"--weight={add_column(frame, weights, 'sample_weight')}")
         left = max(seconds - OVERHEAD_SECONDS - (monotonic() - started), SHORTEST)
-        tuned = tuning.run_tune(frame, [*flags, f"--budget={left:.1f}"], self.verbose)
+        own = Scorer(scorer, _by_text(learnt.get("classes_", np.empty(0)))) if scorer else None
+        tuned = tuning.run_tune(frame, [*flags, f"--budget={left:.1f}"], own, self.verbose)
 
         self._files, self._names, self.warnings_ = tuned.files, names, tuned.warnings
         self._load()
@@ -117,6 +131,70 @@ class _TabularEstimator(BaseEstimator):
         for warning in self.warnings_:
             warnings.warn(warning, stacklevel=2)
         return self
+
+    def explain(self, X: Any) -> pd.DataFrame:
+        """Predict each row, and give the three columns that contributed most.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            The rows, as in `predict`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            With the index of `X`: ``prediction``, and for each reason ``reason_N`` (a column's
+            name), ``reason_N_value`` (its cell) and ``reason_N_effect`` (its Shapley value, for
+            the predicted number or the predicted class's probability).
+
+        Raises
+        ------
+        sklearn.exceptions.NotFittedError
+            If `fit` has not been called.
+        InputError
+            If `predict` would raise.
+
+        Examples
+        --------
+        >>> model.explain(X[:5])[["prediction", "reason_1", "reason_1_effect"]]  # doctest: +SKIP
+        """
+        frame = self._outputs("explain", X)
+        names = dict(zip(self._names, self._features, strict=True)) | {"": ""}
+        reasons = frame.filter(regex=r"^reason_\d$").map(names.get)
+        return frame.assign(prediction=self._as_in_y(frame["prediction"].to_numpy()), **reasons)
+
+    # These are read from the bundle, so an estimator that an earlier release pickled has them too.
+
+    @property
+    def metric_(self) -> str:
+        """The metric that the search ranked models by; ``"scorer"`` for a scikit-learn scorer."""
+        check_is_fitted(self)
+        return self._model.schema.metric
+
+    @property
+    def validation_scores_(self) -> pd.DataFrame:
+        """Each metric's validation score, with its 95% interval and a constant guess's score."""
+        check_is_fitted(self)
+        return findings.validation_scores(self._manifest)
+
+    @property
+    def members_(self) -> pd.DataFrame:
+        """The family, the weight and the parameters of each model in the ensemble."""
+        check_is_fitted(self)
+        return findings.members(self._manifest, self._model.schema)
+
+    @property
+    def importances_(self) -> pd.DataFrame:
+        """Each column's permutation importance on held-out rows, with its 95% interval."""
+        check_is_fitted(self)
+        found = findings.importances(self._importance, self._model.schema, self._names)
+        return found.set_axis(self._features).sort_values("importance", ascending=False)
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """Each column's share of the importance, in the order of `X`."""
+        check_is_fitted(self)
+        return findings.importance_shares(self._importance, self._model.schema, self._names)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write the bundle and its report, for `load_model` and `trialyard predict`.
@@ -161,7 +239,7 @@ class _TabularEstimator(BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the bundle's files in the model's place, since they stay readable."""
-        return {name: value for name, value in vars(self).items() if name != "_model"}
+        return {name: value for name, value in vars(self).items() if name not in _LOADED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -179,22 +257,31 @@ class _TabularEstimator(BaseEstimator):
         """Return the target's column, the fitted attributes that it gives, and its flags."""
         raise NotImplementedError
 
-    def _settings(self) -> tuple[float, list[str]]:
-        """Return the budget's seconds, and the flags for the other parameters."""
-        if not isinstance(self.metric, str | None):
-            raise InputError(f"metric must be a name, such as 'roc-auc'; got {self.metric!r:.60}")
+    def _as_in_y(self, predictions: np.ndarray) -> np.ndarray:
+        """Turn the bundle's predictions into values like those of `y`."""
+        return predictions
+
+    @property
+    def _features(self) -> list[str]:
+        """The columns' names as the user wrote them. `_names` has them as the bundle does."""
+        return [*getattr(self, "feature_names_in_", self._names)]
+
+    def _settings(self) -> tuple[float, list[str], Callable[..., float] | None]:
+        """Return the budget's seconds, the flags for the other parameters, and any scorer."""
         try:
             seconds = parse_budget(str(self.budget))
-            metric = metrics.metric_for(self._task, metrics.known_metric(self.metric))
+            metric = metric_or_scorer(self.metric, self._task)
         except InputError as error:
             raise InputError(str(error).removeprefix("--")) from None
         seed = self.random_state
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31)
-        flags = [f"--task={self._task}", f"--metric={metric}", f"--seed={int(seed) % 2**31}"]
+        flags = [f"--task={self._task}", f"--seed={int(seed) % 2**31}"]
+        flags += [f"--metric={metric}"] if isinstance(metric, str) else []
         flags += [] if self.time is None else [f"--time={self.time}"]
         flags.append(f"--split={self.split}")
-        return seconds, [*flags, "--test-share=0"]  # the caller tests, so all rows can train
+        flags.append("--test-share=0")  # the caller tests, so all rows can train
+        return seconds, flags, metric if callable(metric) else None
 
     def _write(self, folder: Path) -> None:
         for name, content in self._files.items():
@@ -203,14 +290,16 @@ class _TabularEstimator(BaseEstimator):
     def _load(self) -> None:
         with tempfile.TemporaryDirectory(prefix="trialyard-") as temporary:
             self._write(folder := Path(temporary))
-            self._model = TableModel(folder, read_manifest(folder))
+            self._manifest, insights = read_manifest(folder), read_insights(folder)
+            self._model = TableModel(folder, self._manifest)
+            self._importance = insights.importance if insights else None
 
-    def _outputs(self, method: str, X: Any) -> np.ndarray:
+    def _outputs(self, method: str, X: Any, *more: Any) -> Any:
         """Call a method of the bundle's model, and warn of what it notes about the rows."""
         rows = self._rows(X)
         with collected_notes() as notes:
             try:
-                outputs: np.ndarray = getattr(self._model, method)(rows)
+                outputs = getattr(self._model, method)(rows, *more)
             except InputError as error:
                 raise InputError(tuning.for_python(str(error))) from None
         for note in notes:
@@ -238,10 +327,16 @@ class TabularClassifier(ClassifierMixin, _TabularEstimator):
     ----------
     budget : str or float, default="2m"
         The wall time of each `fit`, in seconds or as in ``"5m"``. It is at least 10 seconds.
-    metric : str, optional
+    metric : str or callable, optional
         The score to tune for: ``"accuracy"`` (the default), ``"balanced-accuracy"``, ``"f1"``,
         ``"mcc"``, ``"roc-auc"``, ``"average-precision"`` or ``"log-loss"``.
+        It may also be a scikit-learn scorer or its name, if that does not read `X`.
         `score` is scikit-learn's own, whatever this is.
+    cost : dict, optional
+        The prices of mistakes: ``{"yes": 10}`` for missing that label, and ``{("a", "b"): 2}``
+        for taking an actual ``"a"`` for ``"b"``. Any other mistake costs 1. `predict` then gives
+        the class with the lowest expected cost, and that cost is the default metric.
+        `predict_proba` stays calibrated.
     time : str, optional
         A column of `X` by which validation goes forward.
     split : {"auto", "random"}, default="auto"
@@ -259,6 +354,20 @@ class TabularClassifier(ClassifierMixin, _TabularEstimator):
         The number of columns that `fit` saw.
     feature_names_in_ : numpy.ndarray
         Their names, if all of them are strings.
+    metric_ : str
+        The metric that the search ranked models by, or ``"scorer"``.
+    validation_scores_ : pandas.DataFrame
+        A row for each metric, with `metric_` first: the cross-validated ``score``, the ends
+        ``low`` and ``high`` of its 95% interval, and the score of the best ``constant_guess``.
+    members_ : pandas.DataFrame
+        The ``family``, ``weight`` and ``parameters`` of each model in the ensemble.
+    importances_ : pandas.DataFrame
+        A row for each column, the most important first: how much the loss on held-out rows rises
+        when it is shuffled (``importance``), and the ends ``low`` and ``high`` of its 95%
+        interval. They are 0 for a column that the model does not use, and NaN for one that there
+        was no time to measure.
+    feature_importances_ : numpy.ndarray of shape (n_features_in_,)
+        Each column's share of the positive importances, in the order of `X`.
     warnings_ : list of str
         What `fit` warned of, such as a column that looks like a leak.
 
@@ -273,6 +382,28 @@ class TabularClassifier(ClassifierMixin, _TabularEstimator):
 
     _task = "classification"
     classes_: np.ndarray
+    cost: Mapping[Any, float] | None = None  # for an estimator that was pickled without it
+
+    def __init__(
+        self,
+        *,
+        budget: str | float = "2m",
+        metric: str | Callable[..., float] | None = None,
+        cost: Mapping[Any, float] | None = None,
+        time: str | None = None,
+        split: str = "auto",
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        super().__init__(
+            budget=budget,
+            metric=metric,
+            time=time,
+            split=split,
+            random_state=random_state,
+            verbose=verbose,
+        )
+        self.cost = cost
 
     def predict(self, X: Any) -> np.ndarray:
         """Predict the class that serves the metric best, which need not be the likeliest.
@@ -303,8 +434,7 @@ class TabularClassifier(ClassifierMixin, _TabularEstimator):
         --------
         >>> model.predict(X)  # doctest: +SKIP
         """
-        labels = self._outputs("predict", X)
-        return self.classes_[self._places(labels)]
+        return self._as_in_y(self._outputs("predict", X))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Predict the probability of each class.
@@ -340,6 +470,9 @@ class TabularClassifier(ClassifierMixin, _TabularEstimator):
         probabilities[:, self._places(self._model.classes)] = outputs
         return probabilities
 
+    def _as_in_y(self, predictions: np.ndarray) -> np.ndarray:
+        return self.classes_[self._places(predictions)]
+
     def _places(self, labels: Any) -> np.ndarray:
         """Find the bundle's labels, which are texts or whole numbers, in `classes_`."""
         places = pd.Series(range(len(self.classes_)), _as_texts(self.classes_))
@@ -359,6 +492,7 @@ class TabularClassifier(ClassifierMixin, _TabularEstimator):
         # In a file these may stand for blanks. Here every value is meant as a label.
         kept = [text for text in texts if cell_text.fold(text) in cell_text.NO_NUMBER]
         flags = ["--no-merge-labels", *(f"--not-missing={text}" for text in kept)]
+        flags += [] if self.cost is None else cost_flags(self.cost, _by_text(classes))
         return texts.to_numpy()[codes], {"classes_": classes}, flags
 
 
@@ -369,8 +503,10 @@ class TabularRegressor(RegressorMixin, _TabularEstimator):
     ----------
     budget : str or float, default="2m"
         The wall time of each `fit`, in seconds or as in ``"5m"``. It is at least 10 seconds.
-    metric : str, optional
-        The score to tune for: ``"rmse"`` (the default), ``"mae"`` or ``"r2"``.
+    metric : str or callable, optional
+        The score to tune for: ``"rmse"`` (the default), ``"mae"``, ``"r2"``, ``"rmsle"`` or
+        ``"mape"``.
+        It may also be a scikit-learn scorer or its name, if that does not read `X`.
         `score` is scikit-learn's own, whatever this is.
     time : str, optional
         A column of `X` by which validation goes forward.
@@ -387,6 +523,20 @@ class TabularRegressor(RegressorMixin, _TabularEstimator):
         The number of columns that `fit` saw.
     feature_names_in_ : numpy.ndarray
         Their names, if all of them are strings.
+    metric_ : str
+        The metric that the search ranked models by, or ``"scorer"``.
+    validation_scores_ : pandas.DataFrame
+        A row for each metric, with `metric_` first: the cross-validated ``score``, the ends
+        ``low`` and ``high`` of its 95% interval, and the score of the best ``constant_guess``.
+    members_ : pandas.DataFrame
+        The ``family``, ``weight`` and ``parameters`` of each model in the ensemble.
+    importances_ : pandas.DataFrame
+        A row for each column, the most important first: how much the loss on held-out rows rises
+        when it is shuffled (``importance``), and the ends ``low`` and ``high`` of its 95%
+        interval. They are 0 for a column that the model does not use, and NaN for one that there
+        was no time to measure.
+    feature_importances_ : numpy.ndarray of shape (n_features_in_,)
+        Each column's share of the positive importances, in the order of `X`.
     warnings_ : list of str
         What `fit` warned of, such as a column that looks like a leak.
 
@@ -432,6 +582,39 @@ class TabularRegressor(RegressorMixin, _TabularEstimator):
         """
         return self._outputs("predict", X)
 
+    def predict_interval(self, X: Any, level: float = 0.9) -> pd.DataFrame:
+        """Predict for each row a range that holds its true value with some probability.
+
+        The ranges come from the cross-validated errors, by conformal prediction. They are wider
+        where those were larger, and keep their level for rows like those of `fit`.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix of shape (n_samples, n_features)
+            The rows, as in `predict`.
+        level : float, default=0.9
+            The share of the true values that the ranges should hold.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns ``lower`` and ``upper``, with the index of `X`.
+
+        Raises
+        ------
+        sklearn.exceptions.NotFittedError
+            If `fit` has not been called.
+        InputError
+            If `fit` had too few rows for `level`, if a release without intervals fitted the
+            estimator, or if `predict` would raise.
+
+        Examples
+        --------
+        >>> bounds = model.predict_interval(X, 0.9)  # doctest: +SKIP
+        >>> y.between(bounds["lower"], bounds["upper"]).mean()  # doctest: +SKIP
+        """
+        return self._outputs("predict_interval", X, level)
+
     def _target(self, y: Any, rows: int) -> tuple[np.ndarray, dict[str, Any], list[str]]:
         return as_numbers("y", y, rows), {}, []
 
@@ -440,78 +623,5 @@ def _as_texts(classes: np.ndarray) -> pd.Index:
     return pd.Index([str(label).strip() for label in classes])
 
 
-def _group_column(frame: pd.DataFrame, given: pd.DataFrame, groups: Any) -> str:
-    """Return the name of the groups' column in `frame`.
-
-    `X["id"]` is that column, and not one more.
-    """
-    if isinstance(groups, str):
-        return groups
-    values = as_column("groups", groups, len(frame))
-    for at in np.flatnonzero([name == getattr(groups, "name", None) for name in given.columns]):
-        if (given.iloc[:, at].to_numpy() == values).all():
-            return str(frame.columns[at])
-    return add_column(frame, pd.factorize(values)[0], "group")
-
-
-# What scikit-learn hands an estimator, as a table with named columns.
-
-
-def as_frame(X: Any) -> pd.DataFrame:
-    if sparse.issparse(X):
-        check_shape("X", *X.shape)
-        X = X.toarray()
-    if hasattr(X, "to_pandas"):  # of Arrow or Polars
-        X = X.to_pandas()
-    try:
-        frame = pd.DataFrame(X, dtype=object if isinstance(X, list | tuple) else None)
-    except (TypeError, ValueError):
-        raise InputError(f"X must be a DataFrame or rows of values, got {X!r:.60}") from None
-    is_flat = frame.shape[1] == 1 and not isinstance(X, pd.Series) and np.ndim(X) == 1
-    if is_flat and not has_names(frame) and frame.infer_objects().dtypes.iloc[0].kind in "iuf":
-        raise InputError("X is a flat list of numbers; reshape it to a row for each example")
-    if frame.empty:
-        raise InputError(f"X is empty: its shape is {frame.shape}")
-    return frame
-
-
-def has_names(frame: pd.DataFrame) -> bool:
-    return all(isinstance(name, str) for name in frame.columns)
-
-
-def numbered(frame: pd.DataFrame) -> pd.DataFrame:
-    """Give the columns the names that those of a file without a header get."""
-    return frame.set_axis([f"column{at + 1}" for at in range(frame.shape[1])], axis="columns")
-
-
-def as_column(argument: str, given: Any, rows: int) -> np.ndarray:
-    """Check that an argument has a value for each row, and take them by position."""
-    values = np.asarray(given)
-    if values.shape not in ((rows,), (rows, 1)):
-        found = "None" if given is None else f"the shape {values.shape}"
-        raise InputError(f"{argument} needs one value for each of the {rows:,} rows, got {found}")
-    values = values.ravel()
-    if (blank := pd.isna(values)).any():
-        raise InputError(f"{argument} is missing at position {blank.argmax()}")
-    return values
-
-
-def as_numbers(argument: str, given: Any, rows: int) -> np.ndarray:
-    values = as_column(argument, given, rows)
-    try:
-        numbers = values.astype(float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{argument} must hold numbers: {error}") from None
-    if not (finite := np.isfinite(numbers)).all():
-        raise InputError(f"{argument} is not finite at position {finite.argmin()}")
-    return numbers
-
-
-def add_column(frame: pd.DataFrame, values: np.ndarray, name: str) -> str:
-    """Add a column, and return its name: `name`, unless that could be taken for another's."""
-    taken = set(map(normalize_name, frame.columns))
-    name = " ".join(name.split()) or "column"
-    while normalize_name(name) in taken:
-        name += "_2"
-    frame[name] = values
-    return name
+def _by_text(classes: np.ndarray) -> dict[str, Any]:
+    return dict(zip(_as_texts(classes), classes.tolist(), strict=True))
