@@ -1,10 +1,14 @@
 """Prediction intervals hold as many new values as they promise."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from tables.fits import model_of
+from trialyard import load_model
 from trialyard.core.errors import InputError
 from trialyard.tables.encoder import Encoder, Features
 from trialyard.tables.intervals import Intervals, fit_intervals, measure_coverage
@@ -108,3 +112,14 @@ def test_a_bundles_intervals_hold_for_new_groups_and_later_rows(plan_of, tmp_pat
     lower, upper = Intervals.load(tmp_path / "model").bounds(model.predict(new), features, 0.9).T
     assert new["y"].between(lower, upper).mean() == pytest.approx(0.9, abs=0.05)
     assert model.schema.coverage.keys() == {"validation", "test"}
+
+
+def test_a_stored_bundle_of_version_5_gives_the_same_predictions_and_intervals():
+    stored = Path(__file__).parent / "stored/version_5"
+    expected = json.loads((stored / "expected.json").read_text())
+    model, rows = load_model(stored / "bundle"), expected["rows"]
+    assert model.schema.version == 5
+    np.testing.assert_allclose(y_pred := model.predict(rows), expected["predictions"], atol=1e-3)
+    features = Encoder.load(stored / "bundle", model.schema.columns).encode(model.read(rows).values)
+    bounds = Intervals.load(stored / "bundle").bounds(y_pred, features, 0.9)
+    np.testing.assert_allclose(bounds, expected["bounds"], atol=1e-3)
