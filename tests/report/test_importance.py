@@ -41,6 +41,22 @@ def test_noise_is_not_explained(count):
     assert importance(count, lambda **_: noise.random()).explained < 0.1
 
 
+def test_a_parameter_is_found_though_the_tuner_has_left_few_trials_at_its_bad_ends():
+    shares = []
+    for seed in range(5):
+        random = np.random.default_rng(seed)
+        trials = []
+        for number, power in enumerate([-3, -2.6, 0.5, 1, 1.3, *random.uniform(-1.3, 0, 23)]):
+            point = {"lr": 10**power} | {name: random.random() for name in "abc"}
+            score = -2 if number < 5 else (point["a"] + random.random()) / 10
+            result = {"status": Status.SUCCEEDED, "metrics": {"default": score}}
+            trials.append(
+                SimpleNamespace(number=number, parameters=point, was_evaluated=True, **result)
+            )
+        shares.append(importance_of(trials, ASSUMED).shares["lr"])
+    assert min(shares) > 0.3
+
+
 def branches(layout, count, score):
     """The importance in trials with a `kind`, where `layout` gives each its parameters."""
     random = np.random.default_rng(count)

@@ -19,6 +19,7 @@ from trialyard.results.comparison import Comparison, confidence_interval
 from trialyard.results.experiment import open_experiment
 from trialyard.results.formats import as_frame, comparison_lines, results_text
 from trialyard.results.records import TrialRecord, result_fields
+from trialyard.results.reruns import finding_of
 from trialyard.results.retention import clean_up_trials
 
 LUCKY = {17: [0.5, 0.99, 0.4], 2: [0.8, 0.86, 0.82], 9: [0.1, 0.17, 0.11]}
@@ -123,6 +124,14 @@ def test_every_command_names_the_leader_and_the_search_links_to_it(lab):
         "note: In the rerun again, trial 2 leads, with a mean of 0.826667. "
         "Trial 2's lead over trial 17 may be luck"
     )
+
+
+def test_a_best_trial_that_still_leads_is_not_called_safe(tmp_path):
+    search = Stored(tmp_path / "search")
+    search.trial({"x": 0}, 0.9)
+    rerun = stored_rerun(tmp_path / "again", {0: LUCKY[2], 17: LUCKY[17], 9: LUCKY[9]})
+    finding = finding_of(open_experiment(rerun.save()), open_experiment(search.save()))
+    assert finding.endswith("mean of 0.826667. Its lead over trial 17 may be luck.")
 
 
 def test_a_rerun_that_stored_no_origin_numbers_its_candidates_by_their_rank(tmp_path):

@@ -96,6 +96,9 @@ def test_a_search_goes_on_by_its_name_and_a_rerun_tells_a_lead_from_luck(lab):
     assert seeds[1].isdisjoint(trial.metrics["seed_used"] for trial in search.trials)
     assert f"{sum(scores[1]) / 4:.6g}" in output
     assert re.search(f"over trial {search.ranked()[2].number} is more than luck", output)
+    leader = again.comparison.leader
+    assert f"12/12 runs done, best mean {leader.mean:.6g} ({leader.name})" in output
+    assert not re.search(r"Best: |best -?\d", output)
     candidates = {one.number: one.parameters for one in again.comparison.candidates}
     assert candidates == {trial.number: trial.parameters for trial in search.ranked()[:3]}
     assert f"In the rerun {again.id}," in lab.run("trialyard", "results", "mine").stderr

@@ -368,6 +368,7 @@ def test_a_rerun_shows_its_candidates_and_its_search_links_to_it(kinds, page):
     assert [one["y"] for one in drawn(page, "#means")[2:]] == [[0.5, 0.4, 0.99], [0.63]]
     page.get_by_role("link", name="Runs", exact=True).click()
     expect(column(page, "score")).to_have_text(["0.82", "0.8", "0.86", "0.5", "0.4", "0.99"])
+    expect(column(page, "candidate")).to_have_text(["trial 2"] * 3 + ["trial 17"] * 3)
     page.go_back()
     page.locator("#candidates").get_by_role("link", name="trial 17").click()
     expect(page).to_have_url(f"{kinds}experiments/search/trials/17")
@@ -402,6 +403,7 @@ def test_compare_shows_flaws_and_keeps_a_loss_and_an_accuracy_apart(kinds, page)
     expect(rows.nth(0)).to_contain_text("failed succeeded breaks a limit")
     expect(rows.nth(1).locator("td").nth(1)).to_have_text("ms <= 8")
     expect(rows.nth(2).locator("td").first).to_have_text("ValueError: no data")
+    expect(rows.nth(3).locator("td")).to_contain_text(["\u2013", "0.15acc", "1loss"])
     expect(page.locator("#curves figcaption:visible")).to_have_text(["loss", "acc", "ms"])
     assert [one["y"] for one in drawn(page, "#curves")] == [[2, 1]]
     expect(page.locator("#race figure:visible")).to_have_count(2)
@@ -420,6 +422,9 @@ def test_trials_in_flight_show_their_progress_place_and_wait(kinds, page):
     expect(page.locator("#waiting")).to_contain_text("trial 4Waiting in Slurm's queue as job 12")
     expect(page.locator("#queued")).to_contain_text("trial 5x=7  hf_token=***")
     expect(page.locator("#count")).to_contain_text("1\xa0timed out")
+    page.get_by_role("link", name="Trials", exact=True).click()
+    expect(column(page, "status")).to_contain_text(["timed out at 20%", "running at 40%", "paused"])
+    expect(column(page, "place")).to_contain_text(["GPU 3"])
     page.goto(f"{kinds}experiments/live/trials/3")
     expect(page.locator("#share .value")).to_have_text("20%")
 
@@ -456,6 +461,7 @@ def test_a_sweep_shows_its_score_line_and_files_or_else_the_terminals_advice(lab
     advice = failed.stderr.partition("error: ")[2].strip()
     assert "Give one of its names as the score" in advice
     assert page.locator("#failure pre").text_content() == advice
+    expect(page.get_by_role("button", name="Download the best model")).to_have_count(0)
 
     shown = {"good": ["| epoch 1/1 val_acc: 0.7", "It saved output/model.txt"], "bad": [advice]}
     for name, texts in shown.items():

@@ -102,7 +102,7 @@ def _export_to_folder(
             if chosen and not onnx and (names := own_files(chosen)):
                 copy_files(chosen, names, output, force)
                 listed = ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
-                owner = f"trial {chosen.number} of {experiment.id}"
+                owner = f"{experiment.name_of(chosen)} of {experiment.id}"
                 return print(printable(f"Wrote the files of {owner} to {output}: {listed}"))
             manifest = export(experiment, output, onnx=onnx, overwrite=force, trial=trial)
     origin = manifest.trial

@@ -202,22 +202,12 @@ def rerun(
     port: Port = None,
 ) -> None:
     """Run the best trials again on fresh seeds, and tell a true lead from luck."""
-    from trialyard.engine.runner.search import SearchInterrupted
     from trialyard.results.experiment import open_experiment
-    from trialyard.results.formats import comparison_lines
     from trialyard.sweep.rerun import best_trials, rerun
 
     experiment = open_experiment(exp)
-    trials, stop = best_trials(experiment, top), None
-    try:
-        again = rerun(experiment, trials, seeds, jobs, port)
-    except SearchInterrupted as error:
-        again, stop = error.experiment, error
-    assert again.comparison
-    print("", *comparison_lines(again.comparison), sep="\n")
-    if stop:
-        raise typer.Exit(stop.exit_code)
-    again.best()  # with no score at all it has failed, and this says why
+    trials = best_trials(experiment, top)
+    run_and_summarize(lambda: rerun(experiment, trials, seeds, jobs, port))
 
 
 def attach(exp: ExperimentArgument = None) -> None:

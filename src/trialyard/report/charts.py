@@ -129,7 +129,7 @@ MOST_POINTS_IN_A_CURVE = 200
 LONGEST_METRIC = 200  # characters
 OWN_COLUMNS = (
     *("rank", "trial", "id", "status", "score", "seconds", "error"),
-    *("cause", "standing", "candidate"),
+    *("cause", "place", "candidate"),
 )
 Item = TypeVar("Item")
 

@@ -1,5 +1,6 @@
 """Which parameters decided how a trial ranked."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from trialyard.results.records import TrialRecord, dotted_names
 
 FEWEST_TRIALS = 4
 MOST_TRIALS = 2000
-FEW_TRIALS = 500  # with more, one shuffle of each parameter is as steady as four
-TREES = 64
+FEW_VALUES = 9  # up to this many are options, whose order is all that counts
+FEW_TRIALS = 100  # up to this many need more trees for steady shares
+TREES, TREES_FOR_FEW = 64, 256
+SHUFFLED_ROWS = 500  # the trials are shuffled as often as it takes to have this many
 
 Branch = tuple[str, ...]  # the options of the nested choices above a parameter
 Values = dict[Branch, dict[int, Any]]  # of one parameter, by its branch and the trial's row
@@ -26,7 +29,7 @@ Values = dict[Branch, dict[int, Any]]  # of one parameter, by its branch and the
 class Importance:
     """The share that each parameter had in the ranking. Its names are printable."""
 
-    shares: dict[str, float]  # they sum to 1; the largest is first
+    shares: dict[str, float]  # the largest is first; they sum to 1, unless none has any
     among: dict[str, int]  # the number of trials that have a parameter, where not all do
     trials: int
     explained: float  # R² on the trials that a tree has not seen
@@ -48,13 +51,12 @@ def importance_of(trials: list[TrialRecord], objective: Objective) -> Importance
         return None
     ranks = np.array([places[key] for key in rank_keys], float)
     columns = [_column(values, len(ranks), random) for values in varied.values()]
-    forest = _Forest(np.array(columns, np.float32).T, ranks)
+    forest = _Forest(np.column_stack(columns).astype(np.float32), ranks)
     increases = {
         name: forest.error_increase(column, [list(rows) for rows in values.values()], random)
         for column, (name, values) in enumerate(varied.items())
     }
-    if not (total := sum(increases.values())):
-        return None
+    total = sum(increases.values()) or 1
     order = sorted(increases, key=lambda name: -increases[name])
     counts = {name: sum(map(len, values.values())) for name, values in varied.items()}
     return Importance(
@@ -100,55 +102,68 @@ def _sort_key(value: Any) -> tuple[int, float, str]:
 def _column(values: Values, rows: int, random: np.random.Generator) -> np.ndarray:
     """Return a parameter as a tree's input that does not give away a trial's branch.
 
-    Or else it would take over its parent's effect. So a value becomes its quantile within its
-    branch, and a trial that lacks the parameter gets that of a random other trial.
+    Or else it would take over its parent's effect. So in several branches a value becomes its
+    quantile within its own, and a trial that lacks the parameter gets a random other trial's.
     """
     column = np.full(rows, np.nan)
     for some in values.values():
-        keys = list(map(_sort_key, some.values()))
-        places = {key: place for place, key in enumerate(sorted(set(keys)))}
-        ordinals = np.array([places[key] for key in keys], float)
+        places = _positions(list(some.values()))
         if len(values) > 1:  # ties get a random order, or a branch would show by its few values
-            ordinals = np.argsort(np.argsort(ordinals + random.random(len(keys)))) + 0.5
-        column[list(some)] = ordinals / len(keys)
+            places = (np.argsort(np.lexsort([random.random(len(some)), places])) + 0.5) / len(some)
+        column[list(some)] = places
     is_absent = np.isnan(column)
     column[is_absent] = random.choice(column[~is_absent], is_absent.sum())
     return column
 
 
+def _positions(values: list[Any]) -> np.ndarray:
+    """Return where the values lie from 0 to 1, on the scale that puts their median most central.
+
+    Ranks would hide a range's far ends, where a tuner leaves only a few bad trials.
+    """
+    keys = list(map(_sort_key, values))
+    order = {key: place for place, key in enumerate(sorted(set(keys)))}
+    if len(order) <= FEW_VALUES or not all(map(is_measurable, values)):
+        return np.array([order[key] for key in keys]) / len(order)
+    numbers = np.array(values, float)
+    scales = [numbers, np.log(numbers)] if numbers.min() > 0 else [numbers]
+    spread = ((one - one.min()) / (np.ptp(one) or 1) for one in scales)
+    return min(spread, key=lambda one: abs(float(np.median(one)) - 0.5))
+
+
 class _Forest:
-    """Extra trees that predict each trial's rank from the trees that have not seen that trial."""
+    """Extra trees, each of which is judged on the trials that it has not seen."""
 
     def __init__(self, inputs: np.ndarray, ranks: np.ndarray) -> None:
         from sklearn.ensemble import ExtraTreesRegressor  # it takes a second, so only when needed
 
+        trees = TREES_FOR_FEW if len(ranks) <= FEW_TRIALS else TREES
         forest = ExtraTreesRegressor(
-            TREES, min_samples_leaf=1 + len(ranks) // 200, bootstrap=True, random_state=0
+            trees, min_samples_leaf=1 + len(ranks) // 200, bootstrap=True, random_state=0
         ).fit(inputs, ranks)
         self._inputs, self._ranks, self._trees = inputs, ranks, forest.estimators_
-        self._is_unseen = np.ones((TREES, len(ranks)), bool)
+        self._is_unseen = np.ones((trees, len(ranks)), bool)
         for tree, seen in enumerate(forest.estimators_samples_):
             self._is_unseen[tree, seen] = False
-        self._errors = self._squared_errors(inputs, np.arange(len(ranks)))
-        self.error = float(self._errors.mean())
+        votes = self._votes(inputs)
+        self._errors = (votes - ranks) ** 2
+        predicted = np.average(votes, axis=0, weights=self._is_unseen)
+        self.error = float(np.mean((predicted - ranks) ** 2))
 
     def error_increase(
         self, column: int, branches: list[list[int]], random: np.random.Generator
     ) -> float:
-        """Return how much the error grows when a parameter is shuffled within each of its branches.
+        """Return how much the trees' error grows when a parameter is shuffled within each branch.
 
         The trials that lack the parameter add nothing.
         """
-        shuffles = 4 if len(self._ranks) <= FEW_TRIALS else 1
-        rounds = branches * shuffles
+        rounds = branches * math.ceil(SHUFFLED_ROWS / len(self._ranks))
         rows = np.concatenate(rounds)
         donors = np.concatenate([random.permutation(some) for some in rounds])
         shuffled = self._inputs[rows]
         shuffled[:, column] = self._inputs[donors, column]
-        increase = np.sum(self._squared_errors(shuffled, rows) - self._errors[rows])
-        return max(0.0, float(increase) / shuffles)
+        increases = (self._votes(shuffled) - self._ranks[rows]) ** 2 - self._errors[:, rows]
+        return max(0.0, float(increases[self._is_unseen[:, rows]].sum()))
 
-    def _squared_errors(self, inputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        votes = np.array([tree.predict(inputs) for tree in self._trees])
-        predicted = np.average(votes, axis=0, weights=self._is_unseen[:, rows])
-        return np.asarray((predicted - self._ranks[rows]) ** 2)
+    def _votes(self, inputs: np.ndarray) -> np.ndarray:
+        return np.array([tree.predict(inputs, check_input=False) for tree in self._trees])

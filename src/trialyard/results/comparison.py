@@ -16,6 +16,7 @@ from trialyard.results.records import TrialRecord
 
 RERUN_TUNER = "trialyard.sweep.rerun_tuner.RerunTuner"
 CONFIDENCE = 0.95
+AS_GOOD = "may be as good"
 
 
 class ConfidenceInterval(NamedTuple):
@@ -141,6 +142,11 @@ class Comparison:
         """The candidate of each run, by the run's id."""
         return {run.id: one for one in self.candidates for run in one.runs.values()}
 
+    def name_of(self, run: TrialRecord) -> str:
+        """Return a run's number with the candidate that it ran, as in `run 3 (trial 17)`."""
+        candidate = self.by_run.get(run.id)
+        return f"run {run.number}" + (f" ({candidate.name})" if candidate else "")
+
     @cached_property
     def ignores_seeds(self) -> bool:
         """Whether no candidate's score has changed with the seed."""
@@ -183,7 +189,7 @@ class Comparison:
         size = f"{lead.mean:.4g}, with an interval of {lead}"
         if lead.mean > lead.margin:
             return Verdict("worse", f"{subject} is more than luck: {size}.")
-        return Verdict("may be as good", f"{subject} may be luck: {size}.")
+        return Verdict(AS_GOOD, f"{subject} may be luck: {size}.")
 
     def _paired_differences(self, leader: Candidate, other: Candidate) -> list[float]:
         """Return the leader's lead on each seed that both have finished."""

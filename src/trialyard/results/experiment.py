@@ -140,10 +140,7 @@ class Experiment:
 
     def name_of(self, trial: TrialRecord) -> str:
         """Return `trial 3`, or in a rerun `run 3 (trial 17)`, with the candidate that it ran."""
-        if not self.comparison:
-            return f"trial {trial.number}"
-        candidate = self.comparison.by_run.get(trial.id)
-        return f"run {trial.number}" + (f" ({candidate.name})" if candidate else "")
+        return self.comparison.name_of(trial) if self.comparison else f"trial {trial.number}"
 
     def best(self) -> TrialRecord:
         """Return the best trial, or raise a TrialyardError that says why there is none.

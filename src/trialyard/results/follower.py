@@ -32,9 +32,7 @@ class Follower:
     @property
     def queued(self) -> dict[int, Any]:
         """The parameters of the trials that a user has added and that wait, by their numbers."""
-        added = {number: point for number, point in self._history.added if number is not None}
-        started = {trial.number for trial in self.trials.values()} if added else ()
-        return {number: added[number] for number in sorted(added) if number not in started}
+        return self._history.queued
 
     def refresh(self, is_live: bool) -> list[TrialRecord]:
         """Read what is new, and return the trials that changed by more than their running time."""

@@ -3,6 +3,7 @@
 import contextlib
 
 from trialyard.core.text import brief, printable
+from trialyard.results.comparison import AS_GOOD
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.results.folders import folders_named
 from trialyard.results.inventory import DAMAGE
@@ -30,7 +31,9 @@ def finding_of(rerun: Experiment, search: Experiment) -> str:
         return f"The rerun {rerun.id} has no score so far."
     finding = f"In the rerun {rerun.id}, {leader.name} leads, with a mean of {brief(leader.mean)}."
     best = None if search.why_no_best() else search.best().number
-    for other, verdict in rerun.comparison.verdicts.items():
-        if other.number == best and other is not leader:
-            finding += f" {verdict.sentence}"
+    rivals = {one: said for one, said in rerun.comparison.verdicts.items() if one is not leader}
+    if beaten := [verdict.sentence for one, verdict in rivals.items() if one.number == best]:
+        finding += f" {beaten[0]}"
+    elif near := [one.name for one, verdict in rivals.items() if verdict.words == AS_GOOD]:
+        finding += f" Its lead over {' and '.join(near)} may be luck."
     return printable(finding.strip())

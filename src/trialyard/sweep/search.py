@@ -406,7 +406,8 @@ def best_lines(experiment: Experiment) -> list[str]:
     if not (stored := StoredSweep.of(experiment)) or experiment.why_no_best():
         return []
     best = experiment.best()
-    lines = ["", "Best command:", f"  {stored.line_of(best)}"]
+    typical = f"The leader's typical run is {experiment.name_of(best)}:"
+    lines = ["", typical if experiment.comparison else "Best command:", f"  {stored.line_of(best)}"]
     if stored.repeat_folder:
         stored.repeat_folder.mkdir(exist_ok=True)
     if settings := stored.settings_of(best):

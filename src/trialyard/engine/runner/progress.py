@@ -19,10 +19,11 @@ from trialyard.core.objective import ASSUMED, Objective
 from trialyard.core.status import Status
 from trialyard.core.text import assignments, brief, counted, duration, printable, prints_to_file
 from trialyard.engine.config import TIME
+from trialyard.results.comparison import Comparison, rerun_arguments
 from trialyard.results.database import Database
 from trialyard.results.experiment import Experiment
 from trialyard.results.follower import estimate_end_time, planned_trials
-from trialyard.results.formats import as_table, objective_columns
+from trialyard.results.formats import as_table, comparison_lines, objective_columns
 from trialyard.results.history import History, record_of
 from trialyard.results.records import TrialRecord, flattened
 
@@ -47,6 +48,8 @@ class Progress:
         self._running: set[str] = set()
         self._waiting: set[str] = set()  # for a place to run, such as in a cluster's queue
         self._longest_silence = 0.0  # between two reports of a trial that has ended
+        self._runs: dict[str, TrialRecord] = {}  # of a rerun, which has a comparison and no best
+        self._comparison: Comparison | None = None
         self.best: TrialRecord | None = None
         self.ended: list[TrialRecord] = []  # since the search started or resumed
         if past:
@@ -77,7 +80,12 @@ class Progress:
                     times = [start, *(t / 1000 for t in job.report_times if t / 1000 > start), end]
                     gaps = (later - earlier for earlier, later in itertools.pairwise(times))
                     self._longest_silence = max(self._longest_silence, *gaps)
-                if objective.is_feasible(trial):
+                if rerun_arguments(self._config):
+                    self._runs[id_] = trial
+                    self._comparison = Comparison.of(
+                        self._config, [*self._runs.values()], objective
+                    )
+                elif objective.is_feasible(trial):
                     self.best = objective.ranked([trial, self.best or trial])[0]
                 yield trial
 
@@ -145,12 +153,15 @@ class Progress:
 
     def summary(self) -> str:
         done = self.done
-        count = f"{done}/{self.total} trials" if self.total else counted(done, "trial")
+        noun = "run" if rerun_arguments(self._config) else "trial"
+        count = f"{done}/{self.total} {noun}s" if self.total else counted(done, noun)
         parts = [f"{count} done"]
         if self._waiting:
             parts.append(f"{len(self._waiting)} waiting")
         if self.best:
             parts.append(f"best {brief(self.best.score)} (trial {self.best.number})")
+        elif self._comparison and (leader := self._comparison.leader):
+            parts.append(f"best mean {brief(leader.mean)} ({leader.name})")
         if silence := self.silence():
             parts.append(silence)
         elif (left := self.seconds_left()) is None:
@@ -159,10 +170,10 @@ class Progress:
             parts.append(f"about {duration(max(1, left))} left")
         return ", ".join(parts)
 
-
-def _line(trial: TrialRecord) -> str:
-    detail = trial.error or ("" if trial.score is None else brief(trial.score))
-    return printable(f"trial {trial.number} {trial.status_word}: {detail}".rstrip(": "))
+    def line(self, trial: TrialRecord) -> str:
+        name = self._comparison.name_of(trial) if self._comparison else f"trial {trial.number}"
+        detail = trial.error or ("" if trial.score is None else brief(trial.score))
+        return printable(f"{name} {trial.status_word}: {detail}".rstrip(": "))
 
 
 @contextlib.contextmanager
@@ -182,7 +193,7 @@ def showing(
 
     def redraw() -> None:
         for trial in progress.news():
-            text = f"{_line(trial)}  {printable(assignments(flattened(trial.parameters)))}"
+            text = f"{progress.line(trial)}  {printable(assignments(flattened(trial.parameters)))}"
             style = "bold green" if trial is progress.best else COLOURS.get(trial.status, "dim")
             bar.console.print(Text(text, style), no_wrap=True, overflow="ellipsis")
             for line in lines_on(trial):
@@ -194,7 +205,8 @@ def showing(
         nonlocal last_line, is_silent
         lines = []
         for trial in progress.news():
-            lines += [f"{_line(trial)} | {progress.summary()}", *map(printable, lines_on(trial))]
+            lines.append(f"{progress.line(trial)} | {progress.summary()}")
+            lines += map(printable, lines_on(trial))
         was_silent, is_silent = is_silent, bool(progress.silence())
         if lines or is_silent > was_silent or time.monotonic() - last_line > QUIET_SECONDS:
             print(*lines or [progress.summary()], sep="\n", flush=True)
@@ -212,10 +224,13 @@ def closing_lines(experiment: Experiment, details: Sequence[str] = ()) -> list[s
     lines = ["", experiment.headline()]
     commands = [f"results {experiment.id}", f"report {experiment.id} -o report.html"]
     commands.append(f"ui {experiment.id}")
+    if comparison := experiment.comparison:
+        lines += ["", *comparison_lines(comparison)]
     if not experiment.why_no_best():
         best = experiment.best()
-        lines.append(f"Best: trial {best.number} ({best.id}), score {brief(best.score)}")
-        lines.append(f"  {assignments(flattened(best.parameters))}")
+        if not comparison:
+            lines.append(f"Best: trial {best.number} ({best.id}), score {brief(best.score)}")
+            lines.append(f"  {assignments(flattened(best.parameters))}")
         if (best.folder / MODEL_FOLDER).is_dir() or (best.folder / OUTPUT_MARKER).exists():
             commands.append(f"export {experiment.id} -o model")
     if len(experiment.objective.goals) > 1 and (front := experiment.front()):

@@ -19,12 +19,6 @@ const scoredOf = trials => trials.filter(trial => trial.score !== undefined);
 
 const divergedOf = trials => trials.filter(trial => trial.status === 'diverged');
 
-// 'best', 'front' or 'breaks a limit', if one of them is true of the trial.
-export function standingOf({ front }, trial) {
-    const place = front.indexOf(trial.id);
-    return place < 0 ? (trial.succeeded && !trial.feasible ? 'breaks a limit' : undefined) : place ? 'front' : 'best';
-}
-
 // Adds a band for the diverged trials beyond the bad end of the scores. `xOf` places one in it.
 function withDiverged(figure, search, xOf) {
     const diverged = sample(divergedOf(search.trials), MOST_DOTS_IN_A_SLICE);

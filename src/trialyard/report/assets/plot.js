@@ -8,13 +8,17 @@ export const color = name =>
     getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
 // They can be told apart in both themes.
-const SERIES_COLORS = ['#3b7be8', '#ee7220', '#1fa774', '#d6508e', '#9368e0', '#c29a12', '#18a5c0', '#8a94a3'];
+const SERIES_COLORS = [
+    ...['#3b7be8', '#ee7220', '#1fa774', '#d6508e', '#9368e0', '#c29a12', '#18a5c0', '#8a94a3'],
+    ...['#d92b2b', '#86c21a', '#96603c', '#e03ee0', '#4b4bc8', '#f29e9e', '#3f7030', '#8fc4f5'],
+];
 const SERIES_DASHES = ['solid', 'dash', 'dot', 'dashdot'];
+const SOLID_LINES = 8;
 const GOLDEN_ANGLE = 137.508; // by which no two hues coincide
 
 // The `color` and `dash` of one of several lines. Further colors are less distinct, so they get dashes.
 export function seriesStyle(index) {
-    const round = Math.floor(index / SERIES_COLORS.length);
+    const round = Math.floor(index / SOLID_LINES);
     const further = `hsl(${Math.round(index * GOLDEN_ANGLE) % 360}, 70%, ${index % 2 ? 38 : 58}%)`;
     return { color: SERIES_COLORS[index] ?? further, dash: SERIES_DASHES[round % SERIES_DASHES.length] };
 }

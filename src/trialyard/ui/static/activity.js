@@ -1,7 +1,8 @@
 // The trials that have not ended. The table lists them after all that have, and so seldom on its first page.
 import { textOf } from '/report/cells.js';
+import { withdrawTrial } from './actions.js';
 import { trialPath, withSettings } from './address.js';
-import { bar, h, strip, update } from './dom.js';
+import { bar, button, h, strip, update } from './dom.js';
 import { duration } from './format.js';
 import { percent } from './status.js';
 
@@ -51,5 +52,7 @@ function chip(search, trial) {
 }
 
 function queuedChip(search, { number, parameters }) {
-    return h('div', h('b', `trial ${number}`), h('span', parameters));
+    const words = { class: 'small', 'aria-label': `Withdraw trial ${number}` };
+    const withdraw = search.summary.takesChanges && button('Withdraw', () => withdrawTrial(search, number), words);
+    return h('div', h('b', `trial ${number}`), withdraw, h('span', parameters));
 }

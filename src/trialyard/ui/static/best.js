@@ -15,18 +15,12 @@ export const fileLink = (path, name, text = name) =>
 export const readingOf = lines =>
     h('div.reading', lines.map(line => (line.startsWith('  | ') ? h('code', line.slice(4)) : h('span', line))));
 
-// Of a rerun it is the leader's typical run.
-function chosenTrial(search) {
-    const { comparison } = search.summary;
-    return comparison ? search.numbered(String(comparison.candidates[0].typical)) : search.best;
-}
-
 // Returns the `element`, and the function to `show` it.
 export function bestTrial(search, signal) {
     const isRerun = Boolean(search.summary.comparison);
     const [parameters, reading, files] = [h('dl.values'), h('div'), h('div.values')];
     const rows = [
-        strip('best-parameters', isRerun ? "Leader's parameters" : 'Best parameters', parameters),
+        strip('best-parameters', isRerun ? 'The leader' : 'Best parameters', parameters),
         strip('score-reading', 'Its score', reading),
         strip('best-files', isRerun ? 'Its typical run' : 'Its files', files),
     ];
@@ -48,7 +42,7 @@ export function bestTrial(search, signal) {
     }
 
     function show() {
-        const trial = chosenTrial(search);
+        const trial = search.winner;
         const has = ({ kind, cell }) => kind === 'parameters' && trial && cell(trial) != null;
         const pair = ({ name, cell }) => h('div', h('dt', name), h('dd', textOf(cell(trial))));
         update(parameters, columnsOf(search).filter(has).map(pair));
@@ -57,7 +51,7 @@ export function bestTrial(search, signal) {
             load(trial);
         }
     }
-    onFinalResult(() => load(chosenTrial(search)), signal);
+    onFinalResult(() => load(search.winner), signal);
     return { element, show };
 }
 

@@ -7,7 +7,7 @@ const MOST_METRICS_SHOWN = 4; // at first
 const own = (name, title, cell, isShown = true) => ({ name, title, kind: 'trial', cell, isShown });
 
 export function columnsOf(search) {
-    const [{ columns, objectiveData }, { scoreName }] = [search.summary, search];
+    const [{ columns, objectiveData, comparison }, { scoreName }] = [search.summary, search];
     const stored = columns.map(({ kind, name, own }, place) => ({
         ...{ kind, name, own, place, title: name, isShown: true },
         cell: trial => trial.cells[place],
@@ -26,13 +26,15 @@ export function columnsOf(search) {
             trial.succeeded && !trial.feasible && 'breaks a limit',
         ].filter(Boolean);
     return [
-        own('rank', 'Rank', trial => trial.rank),
-        own('trial', 'Trial', trial => trial.number),
+        own('rank', 'Rank', trial => trial.rank, !comparison),
+        ...(comparison ? [own('candidate', 'Candidate', trial => trial.candidate)] : []),
+        own('trial', comparison ? 'Run' : 'Trial', trial => trial.number),
         own('id', 'Id', trial => trial.id, false),
         { ...own('status', 'Status', trial => trial.status), tags },
         { ...own('score', 'Score', trial => trial.score), tags }, // which the table shows beside it
         ...metrics.filter(isGoal),
         { ...own('seconds', 'Time', trial => search.secondsOf(trial)), text: duration, isTime: true },
+        ...(search.listed.some(trial => trial.place) ? [own('place', 'Ran on', trial => trial.place)] : []),
         ...parameters.sort(byFamily(parameters)),
         ...others,
         own('error', 'Error', trial => trial.error, search.listed.some(trial => trial.error)),

@@ -3,6 +3,7 @@ import { counted, textOf } from '/report/cells.js';
 import { overlay, race } from '/report/charts.js';
 import { seriesStyle } from '/report/plot.js';
 import { changeSettings, experimentPath, go, setting, settings, trialPath, withSettings } from './address.js';
+import { candidateOf } from './candidate.js';
 import { setSelected } from './selection.js';
 import { columnsOf } from './columns.js';
 import { badge, button, card, checkbox, h, swatch, toast, update } from './dom.js';
@@ -13,7 +14,7 @@ import { searchOf } from './search.js';
 import { ask, onFinalResult, follow, ignoreRequestError } from './server.js';
 import { statusOf } from './status.js';
 import { absent, rankBadge } from './table.js';
-import { candidateOf, exactly } from './trial.js';
+import { exactly } from './trial.js';
 
 const LONGEST_ERROR = 300; // characters
 
@@ -38,7 +39,7 @@ export function compareScreen(main, signal) {
     // The experiments' colors follow the trials', so that none on the page means two things.
     const racers = [...searches.values()].map((search, at) => ({ search, ...seriesStyle(keys.length + at) }));
     // A rerun has no best score so far, since that would be its luckiest seed's.
-    const racing = () => racers.filter(({ search }) => isUsable(search) && !search.summary.comparison);
+    const racing = () => racers.filter(({ search }) => isUsable(search) && search.best);
     const raceTitles = () => scoreTitlesOf(racing().map(({ search }) => search));
     const raceOf = title => {
         const alike = racing().filter(({ search }) => raceTitles().get(search) === title);
@@ -148,7 +149,7 @@ function picker(keys, ids) {
         const [search, typed] = [searchOf(select.value), number.value.trim()];
         try {
             search.apply(await ask(`${search.path}?cursor=${search.cursor ?? ''}`));
-            const trial = typed ? search.numbered(typed) : search.isReady && search.best;
+            const trial = typed ? search.numbered(typed) : search.isReady && search.winner;
             trial ? change({ trial: [...keys, `${search.id}/${trial.number}`] }) : toast(`It has no ${typed ? `trial ${typed}` : 'best trial'}.`, true);
         } catch (error) {
             toast(error.message, true);
@@ -190,10 +191,9 @@ function comparison(compared, keys) {
     const status = ({ search, trial }) =>
         trial ? [statusOf(trial), ' ', rankBadge(search, trial)] : badge(search.cursor ? 'not found' : 'unknown');
     const scoreTitles = new Set(compared.filter(one => one.trial).map(one => one.scoreTitle));
-    const scoreRow = title => {
-        const score = ({ trial, scoreTitle }) =>
-            scoreTitle === title && trial.score !== undefined ? h(trial.feasible ? 'b' : 'span', textOf(trial.score)) : null;
-        return row(scoreTitles.size > 1 ? title : 'Score', each(score));
+    const score = ({ trial, scoreTitle }) => {
+        const kind = scoreTitles.size > 1 && h('div.hint', scoreTitle);
+        return trial.score === undefined ? null : [h(trial.feasible ? 'b' : 'span', textOf(trial.score)), kind];
     };
     return [
         h('thead', h('tr', h('td'), compared.map(header))),
@@ -202,7 +202,7 @@ function comparison(compared, keys) {
             row('Status', compared.map(status)),
             ifAny('Breaks', each(({ trial }) => trial.broken?.join(' and ')), { class: 'problem' }),
             ifAny('Error', each(({ trial }) => trial.error?.slice(0, LONGEST_ERROR)), { class: 'problem' }),
-            [...scoreTitles].map(scoreRow),
+            row('Score', each(score)),
             row('Time', each(time)),
             section('parameters', 'Parameters'),
             section('metrics', 'Metrics')
@@ -217,8 +217,9 @@ function raceRowOf(search, name, color, refusal, keys) {
         setSelected(trial);
         change({ trial, experiment: settings('experiment').filter(id => id !== search.id) });
     };
-    const score = textOf(best) || '–';
-    const found = comparison ? `a rerun, with a best mean of ${score}` : `best ${score} of ${counted(ended ?? 0, 'trial')}`;
+    const trials = counted(ended ?? 0, 'trial');
+    const scored = comparison ? `a rerun, with a best mean of ${textOf(best)}` : `best ${textOf(best)} of ${trials}`;
+    const found = best == null ? `no best score in ${trials}` : scored;
     const facts = search.isReady && `${found}; ${objective}`;
     return h(
         'tr',

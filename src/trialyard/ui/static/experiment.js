@@ -67,7 +67,7 @@ function heading(search) {
         ],
         search.isReady && [
             button('↓ Report', () => download(search, 'report'), { 'aria-label': 'Download the report' }),
-            button('↓ Model', () => download(search, 'model'), { 'aria-label': 'Download the best model' }),
+            search.winner && button('↓ Model', () => download(search, 'model'), { 'aria-label': 'Download the best model' }),
         ],
         hasManager && h('a.button', { href: `/api${search.path}/nni`, target: '_blank' }, "NNI's page ↗"),
         canResume && button('Resume', () => resume(search), { class: 'primary' }),

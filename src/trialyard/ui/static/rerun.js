@@ -5,6 +5,7 @@ import { timeline } from '/report/charts.js';
 import { activity } from './activity.js';
 import { go, trialPath } from './address.js';
 import { bestTrial } from './best.js';
+import { candidateLink } from './candidate.js';
 import { card, h, swatch, tile, update, wide } from './dom.js';
 import { failuresOf } from './failures.js';
 import { LiveChart } from './live_chart.js';
@@ -55,11 +56,6 @@ export function rerunView(search, signal) {
     return { element, show };
 }
 
-// A link to the trial in its search, if the rerun has stored which that was.
-export function candidateLink({ search }, { name, number }) {
-    return search ? h('a', { href: trialPath(search, number) }, name) : name;
-}
-
 function leaderTile(search) {
     const { comparison } = search.summary;
     const [leader] = comparison.candidates;
@@ -72,7 +68,7 @@ function leaderTile(search) {
 }
 
 function verdictTile({ candidates: [leader, ...others] }) {
-    const named = verdict => others.filter(one => one.verdict === verdict).map(one => one.name).join(', ');
+    const named = verdict => others.filter(one => one.verdict === verdict).map(one => one.name).join(' and ');
     const answer = (...words) => tile('verdict', 'More than luck?', ...words);
     if (!others.length) {
         return answer('–', 'There is only one candidate.');

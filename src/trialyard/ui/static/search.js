@@ -52,6 +52,12 @@ class Search {
         return this.byId.get(this.summary.objectiveData.front[0]);
     }
 
+    // The trial whose model is exported. Of a rerun it is the leader's typical run.
+    get winner() {
+        const { comparison } = this.summary;
+        return comparison ? this.numbered(String(comparison.candidates[0].typical)) : this.best;
+    }
+
     // A script may report its score under the metric's own name too, and store that name nowhere else.
     get scoreName() {
         const { columns, objectiveData } = this.summary;

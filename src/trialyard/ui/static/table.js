@@ -2,10 +2,12 @@
 import { compareCells, count, textOf, valueOf } from '/report/cells.js';
 import { download, stopTrial } from './actions.js';
 import { changeSettings, recallSettings, rememberSettings, setting, settings, sortBy, sorting, trialPath } from './address.js';
+import { candidateLink, candidateOf } from './candidate.js';
 import { setIsSelected, selectedKeys, comparePath, keyOf, setSelected } from './selection.js';
 import { columnsOf } from './columns.js';
 import { badge, button, checkbox, h, sortHeader, update } from './dom.js';
 import { STANDINGS, filtered, termsOf, withTerm } from './filter.js';
+import { statusOf } from './status.js';
 
 const KINDS = { trial: 'Trial', parameters: 'Parameters', metrics: 'Metrics' };
 const REMEMBERED = ['q', 'sort', 'order', 'show', 'hide'];
@@ -172,7 +174,10 @@ export class TrialTable {
         if (value == null) {
             return td(name !== 'error' && absent());
         }
-        return td(name === 'status' ? badge(value) : text(value));
+        if (name === 'candidate') {
+            return td(candidateLink(search.summary.comparison, candidateOf(search, trial)));
+        }
+        return td(name === 'status' ? statusOf(trial) : text(value));
     }
 }
 

@@ -5,20 +5,20 @@ import { color } from '/report/plot.js';
 import { queueTrial, stopTrial } from './actions.js';
 import { trialPath } from './address.js';
 import { fileLink, readingOf } from './best.js';
+import { candidateLink, candidateOf } from './candidate.js';
 import { setIsSelected, selectedKeys, keyOf } from './selection.js';
 import { columnsOf } from './columns.js';
 import { badge, bar, button, card, command, h, tile, update, wide } from './dom.js';
 import { duration, size } from './format.js';
 import { ChartGrid } from './live_chart.js';
 import { Log } from './log.js';
-import { candidateLink } from './rerun.js';
 import { ask, onFinalResult, ignoreRequestError } from './server.js';
 import { percent } from './status.js';
 import { rankBadge } from './table.js';
 
 const FILES_EVERY = 5; // polls, while the trial runs
 
-export const metricTitle = name => (name === 'default' ? 'score' : name);
+const metricTitle = name => (name === 'default' ? 'score' : name);
 // The score comes first, and under its own name if it has one.
 const chartNames = (names, scoreName) => [
     ...new Set(names.map(name => (name === 'default' && names.includes(scoreName) ? scoreName : name))),
@@ -100,8 +100,6 @@ function heading(search, trial, show) {
         ),
     ];
 }
-
-export const candidateOf = ({ summary }, trial) => summary.comparison?.candidates.find(one => one.number === trial.candidate);
 
 function tilesOf(search, trial) {
     const [seconds, { best }] = [search.secondsOf(trial), search];
