@@ -30,7 +30,7 @@ test-lowest:
 	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; trap 'exit 1' HUP INT TERM; \
 	$(PYTHON) -m venv "$$folder"; "$$folder/bin/python" -m pip install -q uv; \
 	install() { "$$folder/bin/uv" pip install -q --python "$$folder" "$$@"; }; \
-	install --resolution lowest-direct -r pyproject.toml --extra bohb --extra mlflow --extra onnx --extra pretrained; \
+	install --resolution lowest-direct -r pyproject.toml --extra bohb --extra mlflow --extra onnx; \
 	install --no-deps --editable .; install hypothesis openpyxl playwright "pytest>=8.2" "lightning==2.5.0"; \
 	"$$folder/bin/pytest" @tests/lowest.txt $(PYTEST_FLAGS)
 

@@ -236,3 +236,11 @@ class Trial:
 
     def __repr__(self):
         return f"<{self.status} {self.parameters} {self.curve} {self.finals} {self.message}>"
+
+
+def until_the_first_trial(process):
+    said = ""
+    while "trial 0 " not in said and (line := process.stdout.readline()):
+        said += line
+    assert "trial 0 succeeded" in said, said + process.communicate()[1]
+    return said

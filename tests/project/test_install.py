@@ -62,7 +62,7 @@ def test_help_loads_neither_torch_nor_nni(lab):
     assert not imported & {"torch", "nni", "numpy"}
 
 
-@pytest.mark.parametrize("extra", ["bohb", "onnx", "pretrained", "ray", "tuners"])
+@pytest.mark.parametrize("extra", ["bohb", "onnx", "ray", "tuners"])
 def test_a_hint_installs_an_extras_libraries_and_not_a_package_of_our_name(extra):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     words = shlex.split(install_command(extra))

@@ -15,7 +15,7 @@ from sklearn.datasets import load_diabetes
 from sklearn.metrics import r2_score
 
 import trialyard
-from harness import ROOT, Experiment, Lab, free_port, wait_for
+from harness import ROOT, Experiment, Lab, free_port, until_the_first_trial, wait_for
 from models.bundles.checks import contents
 from trialyard.cli.tune import tune
 from trialyard.core.errors import InputError
@@ -27,19 +27,12 @@ from trialyard.tune.output import OWN_NAMES, WORK
 pytestmark = pytest.mark.slow
 
 
-def until_the_first_trial(process):
-    said = ""
-    while "trial 0 " not in said and (line := process.stdout.readline()):
-        said += line
-    assert "trial 0 succeeded" in said, said + process.communicate()[1]
-    return said
-
-
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, photos):
     """A search that Ctrl-C ends after its first trial, so that no test depends on a clock."""
     with contextlib.closing(Lab(tmp_path_factory.mktemp("tune"))) as lab:
         lab.env["TRIALYARD_DATA"] = str(lab.folder / "cache")
+        lab.env["HF_HUB_OFFLINE"] = "1"
         port = free_port()
         flags = ["--budget", "1h", "-o", "the model", "--port", port]
         process = lab.spawn("trialyard", "tune", photos, *flags)
@@ -69,6 +62,11 @@ def test_it_says_what_it_understood_and_serves_the_web_ui(tuned):
     assert "scores are rough" in tuned.err
     assert tuned.experiment.url in tuned.out
     assert tuned.web_ui.ok
+
+
+def test_offline_it_says_so_and_trains_from_scratch(tuned):
+    assert "cannot get the pretrained network" in tuned.err
+    assert "from scratch, since no pretrained one could be downloaded" in tuned.out
 
 
 def test_ctrl_c_exports_what_has_finished(tuned):

@@ -7,7 +7,7 @@ from trialyard.core.errors import InputError
 from trialyard.data import load
 from trialyard.training.images.recipe import Recipe
 from trialyard.tune import image_plans
-from trialyard.tune.image_plans import plan_from_scratch, plan_pretrained
+from trialyard.tune.image_plans import plan_from_scratch
 from trialyard.tune.task import Budget
 
 
@@ -50,12 +50,6 @@ def test_few_images_get_many_full_trials(monkeypatch):
 def test_a_budget_that_cannot_even_score_a_network_is_refused(monkeypatch):
     with pytest.raises(InputError, match=r"too small: scoring 15,000 images .* --budget \d+m"):
         plan_at(monkeypatch, "fashion-mnist", 30, slowness=200)
-
-
-def test_a_pretrained_network_gets_the_epochs_that_the_budget_buys():
-    plans = [plan_pretrained(load("digits"), 0.01, Budget(seconds)) for seconds in (120, 1200)]
-    # A third of the time, at 36 s each.
-    assert [max(plan.space["epochs"]["_value"]) for plan in plans] == [3, 11]
 
 
 @pytest.mark.usefixtures("cache")

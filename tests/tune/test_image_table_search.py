@@ -9,10 +9,9 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from harness import Lab
+from harness import Lab, until_the_first_trial
 from tests.serving.test_serving import start
 from tests.tune.swatches import saved, write_swatches
-from tests.tune.test_command import until_the_first_trial
 from trialyard.results.experiment import open_experiment
 
 pytestmark = pytest.mark.slow

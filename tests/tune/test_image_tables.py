@@ -189,7 +189,7 @@ def test_a_folders_broken_images_are_counted_also_from_the_cache(photos, tmp_pat
     folder = shutil.copytree(photos, tmp_path / "photos")
     (folder / "lying/gone.png").symlink_to(tmp_path / "nowhere.png")
     for name in "ab":
-        said = "\n".join(prepared(folder, tmp_path / name).warnings)
+        said = "\n".join(prepared(folder, tmp_path / name, pretrained="none").warnings)
         assert "Left out 2 broken images" in said
         assert said.count("lying/gone.png: ") == said.count("lying/broken.jpg: ") == 1
 
@@ -309,12 +309,12 @@ def test_a_named_data_set_has_pictures_of_its_mistakes_too(tmp_path, monkeypatch
 def test_a_network_of_a_fixed_size_gets_its_size_and_its_normalisation(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.chdir(tmp_path)
-    name = with_random_weights("vit_small_patch14_dinov2.lvd142m")
+    name = with_random_weights("vit_tiny_patch16_224.augreg_in21k_ft_in1k")
     data = saved(write_swatches(tmp_path, 10), tmp_path / "labels.csv")
     search = prepared(data, tmp_path, options=Options(test_share=0), image="path", pretrained=name)
     recipe = resolve(Recipe, argv=search.command[1:])  # as a trial reads it
     data = load_listed(recipe.dataset, recipe.size, read_listing(recipe.labels))
-    assert data.shape == (1, 518, 518)
+    assert data.shape == (1, 224, 224)
     model, published = build_network(recipe, data.shape, 2), timm.get_pretrained_cfg(name)
     for part in ("mean", "std"):
         assert getattr(model, part).flatten().tolist() == pytest.approx(getattr(published, part))

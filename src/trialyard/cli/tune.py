@@ -37,6 +37,10 @@ COST_HELP = (
 )
 TARGET_HELP = "The column to predict. Default: the last one."
 IMAGE_HELP = "A table's column of image files to learn from, absolute or relative to the table."
+PRETRAINED_HELP = (
+    "For images, auto downloads DINOv2 and starts from it if that promises the better model. "
+    "none trains from scratch. Or name a network of timm's, such as resnet18.a1_in1k."
+)
 TASK_HELP = "classification or regression. Default: judged from the target's values."
 TYPES_HELP = "Read a column as a number, category, date or text, even one like an id. Repeatable."
 TEST_SHARE_HELP = "The share of rows to hold out for a test score. Default: 0.1 from 5,000 rows on."
@@ -80,7 +84,7 @@ def tune(
     detach: Detach = False,
     image: Annotated[str | None, typer.Option(metavar="COL", help=IMAGE_HELP)] = None,
     pretrained: Annotated[
-        str | None, typer.Option(help="Start from a network of timm's, such as resnet18.a1_in1k.")
+        str | None, typer.Option(metavar="NAME", help=PRETRAINED_HELP, show_default="auto")
     ] = None,
     size: Annotated[
         int | None, typer.Option(metavar="N", help="Scale and crop images to N by N pixels.")

@@ -16,7 +16,7 @@ from trialyard.core.errors import InputError, plain_name, suggest
 from trialyard.core.files import atomic_write
 from trialyard.data import download
 from trialyard.data.cache import Entry, cached, decode
-from trialyard.data.folder import read_folder, read_listed, warn
+from trialyard.data.folder import Size, as_sides, read_folder, read_listed, warn
 from trialyard.data.image_files import Listing
 from trialyard.data.splits import Data, ImageFiles, Split, unreadable_images
 
@@ -163,7 +163,7 @@ def load(source: str | Path, *, size: int | None = None) -> Data:
     return load_listed(source, size, None)
 
 
-def load_listed(source: str | Path, size: int | None, listing: Listing | None) -> Data:
+def load_listed(source: str | Path, size: Size, listing: Listing | None) -> Data:
     """Load as `load` does. With a `listing`, load the images that it names in `source`."""
     data = load_within(math.inf, source, size, listing)
     for reason in unreadable_images(data):
@@ -172,10 +172,10 @@ def load_listed(source: str | Path, size: int | None, listing: Listing | None) -
 
 
 def load_within(
-    seconds: float, source: str | Path, size: int | None, listing: Listing | None = None
+    seconds: float, source: str | Path, size: Size, listing: Listing | None = None
 ) -> Data:
     """Load without warning of unreadable images. Raise DecodingTooSlow beyond `seconds`."""
-    if size is not None and size < 1:
+    if size is not None and min(as_sides(size)) < 1:
         raise InputError(f"size must be at least 1, got {size}")
     name = known_name(source) if isinstance(source, str) else None
     if listing:
@@ -184,7 +184,7 @@ def load_within(
     elif name in READERS:
         entry = cached(name, READERS[name])
     elif name == "flowers-102":
-        side = size or 224
+        side = max(as_sides(size or 224))
         entry = cached(f"{name}-{side}", lambda: flowers_102(side))
     elif source and (folder := Path(source).expanduser()).is_dir():
         name = str(folder.resolve())
@@ -196,12 +196,12 @@ def load_within(
     return _as_data(str(name), entry, size)
 
 
-def _as_data(name: str, entry: Entry, size: int | None) -> Data:
+def _as_data(name: str, entry: Entry, size: Size) -> Data:
     shape = tuple(entry["shape"])
     if size is not None:
         if len(shape) != 3:
             raise InputError(f"dataset {name!r} is a table, and images are needed here")
-        shape = (shape[0], size, size)
+        shape = (shape[0], *as_sides(size))
     files, broken = entry.get("files", {}), entry.get("unreadable", {})
     splits = {
         split: Split(

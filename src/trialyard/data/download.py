@@ -16,6 +16,8 @@ from trialyard.core.errors import TrialyardError
 from trialyard.core.files import atomic_write
 from trialyard.core.process import cache_folder
 
+WEIGHTS_FILE = "model.safetensors"  # in a network's repository on Hugging Face's hub
+
 
 @dataclass(frozen=True)
 class Source:
@@ -151,9 +153,10 @@ FLOWERS_102 = Source(
 def published_files(name: str) -> list[Path]:
     """Return the local paths of a data set's files, or of the weights of `timm/NAME`."""
     if name.startswith("timm/"):
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-        return [Path(hf_hub_download(name, "model.safetensors"))]
+        cached = try_to_load_from_cache(name, WEIGHTS_FILE)
+        return [Path(cached if isinstance(cached, str) else hf_hub_download(name, WEIGHTS_FILE))]
     known = {source.name: source for source in (MNIST, FASHION_MNIST, CIFAR_10, FLOWERS_102)}
     return list(map(known[name].fetch, known[name].md5))
 

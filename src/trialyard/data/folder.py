@@ -35,8 +35,10 @@ MAX_CROPPED_ASPECT = 1.5  # cropping a longer image to a square would lose too m
 SPLITS = ("train", "validation", "test")
 DECODER_VERSION = 2  # raising it makes earlier cache entries stale
 
+Size = int | tuple[int, int] | None  # to fit images to: a side, or a height and a width
 
-def read_folder(root: Path, size: int | None, within: float = math.inf) -> Entry:
+
+def read_folder(root: Path, size: Size, within: float = math.inf) -> Entry:
     """Return the cache entry of the image folder `root`, decoding it if it has changed."""
     try:
         classes, given = scan(root)
@@ -71,7 +73,7 @@ def read_folder(root: Path, size: int | None, within: float = math.inf) -> Entry
     }
 
 
-def read_listed(root: Path, listing: Listing, size: int | None, within: float) -> Entry:
+def read_listed(root: Path, listing: Listing, size: Size, within: float) -> Entry:
     """Return the cache entry of the images that `listing` names, with its splits."""
     files = {
         split: [File(os.path.join(root, path), name) for path, name, _ in rows]
@@ -101,14 +103,14 @@ def _size_and_mtime(path: str) -> tuple[int, int]:
     return stat.st_size, stat.st_mtime_ns
 
 
-def _choose_shape(files: list[str], size: int | None) -> tuple[int, int, int]:
+def _choose_shape(files: list[str], size: Size) -> tuple[int, int, int]:
     """Return the channels, height and width to decode `files` to."""
     modes, sizes = set(), set()
     for path in files:
         # An unreadable file is reported when it is decoded.
         with contextlib.suppress(*UNREADABLE), Image.open(path) as image:
             modes.add(image.mode)
-            sizes.add(_upright_size(image))
+            sizes.add(upright_size(image))
         if not modes <= GREY_MODES and (size or len(sizes) > 1):
             break  # no further file can change the answer
     channels = 1 if modes <= GREY_MODES else 3
@@ -119,10 +121,16 @@ def _choose_shape(files: list[str], size: int | None) -> tuple[int, int, int]:
         if max(width, height) > MAX_CROPPED_ASPECT * min(width, height):
             scale = MAX_KEPT_SIDE / max(width, height)
             return channels, max(1, round(height * scale)), max(1, round(width * scale))
-    return channels, size or DEFAULT_SIDE, size or DEFAULT_SIDE
+    return channels, *as_sides(size or DEFAULT_SIDE)
 
 
-def _upright_size(image: Image.Image) -> tuple[int, int]:
+def as_sides(size: int | tuple[int, int]) -> tuple[int, int]:
+    """Return the height and the width that a size stands for."""
+    return size if isinstance(size, tuple) else (size, size)
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """Return an image's width and height, once it is turned as its EXIF says."""
     # A PNG without EXIF ahead of its pixels would be decoded in the search for it.
     exif = image.getexif() if "exif" in image.info else {}
     on_its_side = exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)

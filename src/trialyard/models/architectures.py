@@ -4,7 +4,6 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Annotated, Any
 
 import torch
@@ -12,14 +11,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trialyard.core.errors import InputError, TrialyardError, install_command, suggest
-from trialyard.core.process import cache_folder
-from trialyard.data.download import ask_relay
+from trialyard.core.errors import InputError, TrialyardError, suggest
 from trialyard.models.winograd import WinogradConv2d
 
 WORKING_SIDE = 32  # of the first feature maps at most, so that large images cost little more
 
 LAST_STAGES_SIDE = 16  # of the feature maps that enter the last two stages, at most
+
+DINOV2_PATCH = 14  # pixels a side
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
@@ -283,37 +282,64 @@ def _conv(
 
 
 class Pretrained(nn.Module):
-    """A timm `architecture` on pixels in 0..1. Its weights are random until `fetch_weights`."""
+    """A timm `architecture` on pixels in 0..1. Its weights are random until `fetch_weights`.
+
+    With `resize`, it first scales each image to the area of a square of that side.
+    """
 
     mean: Tensor
     std: Tensor
+    resizes = False  # as in a pickle from before there was a choice
 
     def __init__(
-        self, in_shape: tuple[int, ...], outputs: int, architecture: str = "resnet18.a1_in1k"
+        self,
+        in_shape: tuple[int, ...],
+        outputs: int,
+        architecture: str = "resnet18.a1_in1k",
+        resize: PositiveInt | None = None,
     ) -> None:
+        import timm  # slow to import
+
         super().__init__()
-        image_shape("pretrained", in_shape)
+        given = image_shape("pretrained", in_shape)[1:]
         self.architecture = timm_name(architecture)
-        self.body = _timm().create_model(self.architecture, num_classes=0)
+        self.sides = given  # of the images that the body gets
+        self.body_options: dict[str, Any] = {"num_classes": 0}
+        if resize:
+            step = DINOV2_PATCH if is_dinov2(self.architecture) else 1
+            scale = resize / math.sqrt(math.prod(given))
+            self.sides = tuple(step * max(1, round(side * scale / step)) for side in given)
+            if is_dinov2(self.architecture):  # timm interpolates its position embeddings
+                self.body_options |= {"img_size": self.sides}
+        self.resizes = self.sides != given
+        self.pooling = max(1, min(a // b for a, b in zip(given, self.sides, strict=True)))
+        self.body = timm.create_model(self.architecture, **self.body_options)
         features = getattr(self.body, "head_hidden_size", self.body.num_features)
         self.head = nn.Linear(features, outputs)
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(self.body.pretrained_cfg[name]).view(-1, 1, 1))
 
     def features(self, images: Tensor) -> Tensor:
+        if self.resizes:
+            if self.pooling > 1:  # in place of antialiasing, which torch cannot trace to ONNX
+                images = functional.avg_pool2d(images, self.pooling)
+            images = functional.interpolate(images, self.sides, mode="bicubic")
         return self.body((images - self.mean) / self.std)  # grey broadcasts to three channels
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
 
     def fetch_weights(self) -> None:
-        """Fill the body with its published weights, from Hugging Face's hub or its cache."""
+        """Fill the body with its published weights. Ask the hub only if this machine lacks them."""
+        import timm
+
+        from trialyard.data.weights import local_weights
+
+        path = local_weights(self.architecture)
+        source = {"file": str(path), "custom_load": False} if path else None
         try:
-            published = _timm().create_model(
-                self.architecture,
-                pretrained=True,
-                pretrained_cfg_overlay=_weights_from_relay(self.architecture),
-                num_classes=0,
+            published = timm.create_model(
+                self.architecture, True, pretrained_cfg_overlay=source, **self.body_options
             )
         except Exception as error:  # the hub's client has errors of many kinds
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -323,18 +349,15 @@ class Pretrained(nn.Module):
         self.body.load_state_dict(published.state_dict())
 
 
-def _weights_from_relay(architecture: str) -> dict[str, Any] | None:
-    """On a Ray node, return timm's settings for the weights that the manager sent."""
-    name = f"timm/{architecture}"
-    path = cache_folder() / "downloads" / name / "model.safetensors"
-    if path.exists() or ask_relay(name, path):
-        return {"file": str(path), "custom_load": False}
-    return None
+def is_dinov2(architecture: str) -> bool:
+    """Tell whether it is DINOv2, which timm lists with a fixed size but which takes any."""
+    return "_dinov2." in architecture
 
 
 def timm_name(typed: str) -> str:
     """Return the full name in timm's registry. Refuse any other, which might name a host."""
-    timm = _timm()
+    import timm
+
     name = re.sub(r"^(hf[-_]hub:)?timm/", "", typed.strip().lower())
     known = timm.list_pretrained()
     if name not in known and timm.is_model_pretrained(name):
@@ -348,14 +371,6 @@ def timm_name(typed: str) -> str:
 
 def published_settings(architecture: str) -> Any:
     """Return timm's record of how the network was trained, such as its `input_size`."""
-    return _timm().get_pretrained_cfg(architecture)
+    import timm
 
-
-def _timm() -> ModuleType:
-    try:
-        import timm
-    except ImportError:
-        raise TrialyardError(
-            f"a pretrained network needs timm; run: {install_command('pretrained')}"
-        ) from None
-    return timm
+    return timm.get_pretrained_cfg(architecture)

@@ -140,7 +140,7 @@ def _full_trials(work: Workload, seconds: float) -> ImagePlan:
     space, usual = _settings(work, epochs)
     fixed = {"epochs": epochs, "batch_size": work.batch_size, "seconds": round(seconds / 2, 1)}
     space |= {"width": choice(*widths), "members": choice(*sorted({1, most}))}
-    space |= _constants(fixed | {"side": side_for(work.widest), "tta": True})
+    space |= constants(fixed | {"side": side_for(work.widest), "tta": True})
     # The small ones come first, so that there soon is a model.
     small, large = {"width": widths[0], "members": 1}, {"width": work.widest, "members": most}
     starts = [usual | size | {"flip": flip} for size in (small, large) for flip in (False, True)]
@@ -214,29 +214,5 @@ def _settings(work: Workload, epochs: float) -> tuple[dict[str, Any], dict[str, 
     return space, {"lr": lr, "smoothing": 0.1, "shift": shifts[0], "erase": erasures[0]}
 
 
-def plan_pretrained(data: Data, latency: float, budget: Budget) -> ImagePlan:
-    """Plan fine-tuning. `latency` is the network's seconds to predict one image."""
-    count, scored = len(data.train), len(data.validation) + len(data.test or ())
-    seconds = max(2, budget.left - START_SECONDS)
-    if 1.5 * latency * scored > seconds:
-        cause = (
-            f"scoring {scored:,} images with this network would take {duration(latency * scored)}"
-        )
-        raise budget.too_small(cause, needed=4 * latency * scored)
-    each = min(seconds, max(seconds / 3, 3 * latency * scored))
-    epochs = round(min(30, max(3, each / (3 * latency * count))))
-    batch = min(16, max(2, 2**20 // data.shape[-1] ** 2))  # 16 large images would need many GB
-    space = {
-        "epochs": choice(*sorted({0, epochs // 4, epochs // 2, epochs})),
-        "unfrozen": choice(0.25, 0.5, 1),
-        "lr": log_range(1e-5, 1e-3),
-        "flip": choice(False, True),
-        **_constants({"shift": 1 / 16, "batch_size": batch, "seconds": round(each, 1)}),
-    }
-    summary = f"the last layer alone, then trials of at most {duration(each)} that tune more layers"
-    # A trial that starts later would have no time to train before it has to be scored.
-    return ImagePlan(summary, space, [{"epochs": 0}], seconds - 2 * latency * scored)
-
-
-def _constants(values: dict[str, Any]) -> dict[str, Any]:
+def constants(values: dict[str, Any]) -> dict[str, Any]:
     return {name: choice(value) for name, value in values.items()}

@@ -18,40 +18,45 @@ from trialyard.core.metrics import FOR_NUMBERS, chance_score, direction_of, metr
 from trialyard.core.objective import SCORE, Direction
 from trialyard.core.process import usable_cores
 from trialyard.core.text import assignments, brief, counted, printable, say
-from trialyard.data import Data, load
+from trialyard.data import Data
 from trialyard.data.cache import DecodingTooSlow
 from trialyard.data.catalog import NAMES, known_name, load_within
-from trialyard.data.folder import scan, stray_files
+from trialyard.data.folder import stray_files
 from trialyard.data.image_files import Listing, write_listing
 from trialyard.data.sheets.cell_text import listed
 from trialyard.data.splits import unreadable_images
-from trialyard.models.architectures import Pretrained, published_settings, timm_name
 from trialyard.models.bundles.manifest import CONSTANT, Fingerprint, Manifest, file_hashes
 from trialyard.models.bundles.networks.runtime import OnnxExportError
 from trialyard.results.experiment import Experiment
 from trialyard.results.records import TrialRecord, flattened
 from trialyard.serving.export import export
 from trialyard.tables.options import NAMED
-from trialyard.training.device import call_on_device, describe_device, pick_device
+from trialyard.training.device import describe_device, pick_device
 from trialyard.training.images.recipe import Metric, Recipe
-from trialyard.training.images.training import build_network, seconds_to_predict
+from trialyard.tune.image_choice import (
+    DECODING_SHARE,
+    Choice,
+    choose_network,
+    from_scratch,
+    named_network,
+)
 from trialyard.tune.image_plans import (
+    ImagePlan,
     can_be_finer,
     measure_workload,
     plan_from_scratch,
-    plan_pretrained,
     side_for,
 )
-from trialyard.tune.task import LEFT_OUT, LISTING, Budget, Request, Search, refuse_flags
+from trialyard.tune.image_pretrained import EXPORT_SECONDS, plan_pretrained
+from trialyard.tune.image_survey import FLOWERS
+from trialyard.tune.task import LEFT_OUT, LISTING, Request, Search, refuse_flags
 
-DECODING_SHARE, FINER_SHARE = 0.7, 0.1  # of the time that is left; to decode again, larger
-FLOWERS, FLOWERS_SIDE, FLOWERS_COUNT = "flowers-102", 64, 8189  # the one set that is photos
-SIDES = (32, 64, 96, 128, 160, 224, 288, 384)
-PASSES = 6  # through all images, that a pretrained network must have the time for
+FINER_SHARE = 0.1  # of the time that is left, to decode the images again at another size
+FLOWERS_SIDE = 64
 SHARED_OPTIONS = ("metric", "seed", "task", "dialect")
 OPTIONS_OF_LABELS = ("target", "group", "split", "test", "test_share", "merge_labels")
 TRIAL_FLAGS = {
-    *("recipe", "dataset", "labels", "size", "pretrained", "metric", "seed"),
+    *("recipe", "dataset", "labels", "size", "aspect", "pretrained", "metric", "seed"),
     *("device", "precision"),
 }
 
@@ -81,27 +86,15 @@ class ImageTask:
         listing = table.listing if table else None
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(usable_cores())  # as the trials will have it
-        if recipe.pretrained:
-            count = _count(recipe.dataset, listing)
-            recipe, latency = call_on_device(recipe.device, _fit_pretrained, recipe, count, budget)
-            os.environ["HF_HUB_OFFLINE"] = "1"  # so that no trial spends its time on asking the hub
-        elif recipe.dataset == FLOWERS and recipe.size is None:
-            recipe = recipe.model_copy(update={"size": FLOWERS_SIDE})
         try:
-            data = load_within(DECODING_SHARE * budget.left, recipe.dataset, recipe.size, listing)
+            choice = _choose(request, recipe, listing)
+            if choice.pace and choice.data:
+                recipe, data, self.spare = choice.recipe, choice.data, EXPORT_SECONDS
+                plan = plan_pretrained(str(recipe.pretrained), choice.pace, budget)
+            else:
+                recipe, data, plan = _plan_from_scratch(request, choice, listing)
         except DecodingTooSlow as error:
             raise budget.too_small(str(error), needed=3 * error.seconds) from None
-        if recipe.pretrained:
-            plan = plan_pretrained(data, latency, budget)
-        else:
-            work = measure_workload(data, recipe, budget)
-            side = side_for(work.widest_in(budget.left))
-            if request.images.size is None and can_be_finer(data, side):
-                with contextlib.suppress(DecodingTooSlow):
-                    data = load_within(FINER_SHARE * budget.left, recipe.dataset, side, listing)
-                    recipe = recipe.model_copy(update={"size": side})
-                    work = measure_workload(data, recipe, budget)
-            plan = plan_from_scratch(work, budget)
         if plan.stages:
             y_true = data.validation.targets.numpy().ravel()
             plan.stages["chance"] = round(chance_score(recipe.metric, y_true), 6)
@@ -120,7 +113,8 @@ class ImageTask:
             lines=[
                 *describe(data, table),
                 f"Metric: {recipe.metric} on the validation images.",
-                f"Search: {recipe.pretrained or 'a convolutional network'}; {plan.summary}.",
+                choice.line,
+                f"Search: {plan.summary}.",
                 *([f"Device: {device}."] if capacity is None else []),  # a cluster has its own
             ],
             warnings=warnings,
@@ -149,7 +143,7 @@ def _recipe_of(request: Request) -> Recipe:
         dataset=dataset,
         metric=cast(Metric, metric or "accuracy"),
         seed=options.seed,
-        pretrained=images.pretrained,
+        pretrained=images.named_network,
         network="residual_convnet",
         size=images.size,
         device=images.device or ("cpu" if request.gpus == 0 else "auto"),
@@ -201,48 +195,34 @@ def _refuse_unshipped(root: Path, work: Path) -> None:
             )
 
 
-def _fit_pretrained(recipe: Recipe, count: int, budget: Budget) -> tuple[Recipe, float]:
-    """Get the weights and choose the images' side. Also returns the seconds to predict an image."""
-    name = timm_name(str(recipe.pretrained))
-    settings = published_settings(name)
-    native = settings.input_size[-1]
-    if settings.fixed_input_size and recipe.size not in (None, native):
-        raise InputError(f"{name} takes only images of {native} pixels a side; leave out --size")
-    recipe = recipe.model_copy(update={"pretrained": name})
-    model = build_network(recipe, (3, native, native), outputs=2)
-    assert isinstance(model, Pretrained)
-    model.fetch_weights()
-
-    if recipe.size or settings.fixed_input_size:
-        sides = [recipe.size or native]
-    else:
-        sides = [side for side in SIDES if side < native] + [native]
-    fitting: tuple[int, float] | None = None
-    for side in sides:
-        try:
-            latency = seconds_to_predict(model, torch.zeros(max(2, 512 // side), 3, side, side))
-        except (RuntimeError, AssertionError):  # too small for its layers
-            continue
-        if fitting and PASSES * count * latency > budget.left:
-            break
-        fitting = side, latency
-    if fitting is None:
-        raise InputError(f"{name} cannot take images of {sides[-1]} pixels a side")
-    return recipe.model_copy(update={"size": fitting[0]}), fitting[1]
+def _choose(request: Request, recipe: Recipe, listing: Listing | None) -> Choice:
+    if request.images.declines_pretrained:
+        return from_scratch(recipe, "--pretrained is none")
+    choose = named_network if recipe.pretrained else choose_network
+    return choose(recipe, listing, request.budget)
 
 
-def _count(dataset: str, listing: Listing | None) -> int:
-    if listing:
-        return sum(map(len, listing.splits.values()))
-    if not known_name(dataset):
-        try:
-            return sum(map(len, scan(Path(dataset))[1].values()))
-        except OSError:
-            return 0  # loading it will say what is wrong
-    if dataset == FLOWERS:
-        return FLOWERS_COUNT
-    data = load(dataset)
-    return len(data.train) + len(data.validation) + len(data.test or ())
+def _plan_from_scratch(
+    request: Request, choice: Choice, listing: Listing | None
+) -> tuple[Recipe, Data, ImagePlan]:
+    """Decode the images at the size that a network from scratch can use, and plan its search."""
+    recipe, data, budget = choice.recipe, choice.data, request.budget
+    size = request.images.size or (FLOWERS_SIDE if recipe.dataset == FLOWERS else None)
+    try:
+        share = DECODING_SHARE if data is None else FINER_SHARE
+        data = load_within(share * budget.left, recipe.dataset, size, listing)
+        recipe = recipe.model_copy(update={"size": size, "aspect": None})
+    except DecodingTooSlow:
+        if data is None:  # otherwise they serve as they were decoded for the pretrained network
+            raise
+    work = measure_workload(data, recipe, budget)
+    side = side_for(work.widest_in(budget.left))
+    if request.images.size is None and can_be_finer(data, side):
+        with contextlib.suppress(DecodingTooSlow):
+            data = load_within(FINER_SHARE * budget.left, recipe.dataset, side, listing)
+            recipe = recipe.model_copy(update={"size": side})
+            work = measure_workload(data, recipe, budget)
+    return recipe, data, plan_from_scratch(work, budget)
 
 
 # What `tune` says of the images that it has read, and of those that it has not.

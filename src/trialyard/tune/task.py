@@ -112,13 +112,22 @@ LARGEST_CONVNET_SIDE = 512
 class ImageOptions:
     """The flags that are only for images."""
 
-    pretrained: str | None = None
+    pretrained: str | None = None  # a network's name, auto or none
     size: int | None = None
     device: str | None = None
     image: str | None = None  # a table's column of files
 
+    @property
+    def declines_pretrained(self) -> bool:
+        return (self.pretrained or "").strip().lower() == "none"
+
+    @property
+    def named_network(self) -> str | None:
+        is_name = (self.pretrained or "auto").strip().lower() not in ("auto", "none")
+        return self.pretrained if is_name else None
+
     def __post_init__(self) -> None:
-        largest = LARGEST_SIDE if self.pretrained else LARGEST_CONVNET_SIDE
+        largest = LARGEST_SIDE if self.named_network else LARGEST_CONVNET_SIDE
         if self.size is not None and not 1 <= self.size <= largest:
             raise InputError(f"--size must be from 1 to {largest} pixels, got {self.size}")
 

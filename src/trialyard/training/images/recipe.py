@@ -30,6 +30,9 @@ class Recipe(BaseModel):
     dataset: str = Field(default="fashion-mnist", description="a name, or an image folder")
     labels: Path | None = Field(default=None, description="tune's list of that folder's images")
     size: int | None = Field(default=None, ge=1, le=LARGEST_SIDE, description="the images' side")
+    aspect: float | None = Field(
+        default=None, gt=0, description="their width over height, at the area that size gives"
+    )
     pretrained: str | None = Field(default=None, description="a network of timm's")
     metric: Metric = "accuracy"
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -44,6 +47,9 @@ class Recipe(BaseModel):
     width: PositiveInt = Field(default=16, description="a quarter of the last layer's channels")
     side: PositiveInt = Field(default=32, description="that residual_convnet strides images to")
     members: PositiveInt = Field(default=1, description="of residual_convnet's ensemble")
+    resize: int | None = Field(
+        default=None, ge=1, le=LARGEST_SIDE, description="a pretrained network scales images to it"
+    )
     unfrozen: Share = Field(default=0, description="share of a pretrained network's layers")
     batch_size: int = Field(default=128, ge=2)
     lr: float = Field(default=0.05, gt=0, le=1e6, description="learning rate at the cycle's peak")
@@ -52,6 +58,14 @@ class Recipe(BaseModel):
     flip: bool = Field(default=False, description="mirror half of the images")
     erase: Share = Field(default=0, description="cover a patch of this share of each side")
     tta: bool = Field(default=False, description="with shift, predict from shifted views too")
+
+    @property
+    def image_size(self) -> int | tuple[int, int] | None:
+        """The side to decode images to, or their height and width."""
+        if not (self.size and self.aspect):
+            return self.size
+        stretch = self.aspect**0.5
+        return max(1, round(self.size / stretch)), max(1, round(self.size * stretch))
 
     @model_validator(mode="after")
     def _suits_its_network(self) -> Self:

@@ -14,7 +14,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from trialyard.core.errors import InputError
 from trialyard.core.metrics import metric_for
@@ -24,7 +23,7 @@ from trialyard.data.catalog import load_listed
 from trialyard.data.image_files import Listing, read_listing
 from trialyard.data.splits import Augmentation, Batch, Data, Split
 from trialyard.models import build
-from trialyard.models.architectures import Pretrained
+from trialyard.models.architectures import Pretrained, published_settings
 from trialyard.models.bundles.diagnostics import (
     ImageMistake,
     thumbnail_url,
@@ -46,6 +45,7 @@ from trialyard.training.device import (
     prepare_model,
     say_device,
 )
+from trialyard.training.images.probe import batch_size_for, fit_head
 from trialyard.training.images.recipe import Recipe
 from trialyard.training.steps import AutogradStepper, Loop, Stepper
 from trialyard.trial import seconds_to_deadline
@@ -53,10 +53,6 @@ from trialyard.trial import seconds_to_deadline
 MOMENTUM = 0.8
 ADAM_SHARE = 0.08  # of the learning rate, for the parameters that are not filters
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
-
-MAX_EXAMPLES = 20_000  # whose features are held in memory
-BATCH_SIZE = 16
-PENALTIES = torch.logspace(0, 6, 13)
 
 
 class Muon:
@@ -106,74 +102,17 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def fit_head(model: Pretrained, split: Split, smoothing: float, seed: int, until: float) -> None:
-    """Fit the last layer by logistic or ridge regression, on the images that pass by `until`.
-
-    From a random last layer, the first gradients would undo what the network has learnt.
-    """
-    head, batches = model.head, []
-    order = torch.randperm(len(split), generator=torch.Generator().manual_seed(seed))
-    with torch.no_grad():
-        for inputs, targets in split.batches(BATCH_SIZE, order[:MAX_EXAMPLES]):
-            batches.append((model.eval().features(inputs.to(head.weight)), targets))
-            if time.time() > until:
-                break
-    features, targets = (
-        torch.cat(part).to(head.weight.device) for part in zip(*batches, strict=True)
-    )
-    centre = features.mean(0)
-    scale = (features - centre).square().mean().sqrt().clamp(min=1e-6)
-    features = (features - centre) / scale
-    if targets.is_floating_point():
-        weight, bias = (one.to(features) for one in _ridge(features.cpu(), targets.cpu()))
-    else:
-        weight, bias = _logistic(features, targets, head.out_features, smoothing)
-    with torch.no_grad():
-        head.weight.copy_(weight / scale)
-        head.bias.copy_(bias - head.weight @ centre)
-
-
-def _logistic(
-    features: Tensor, targets: Tensor, classes: int, smoothing: float
-) -> tuple[Tensor, Tensor]:
-    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
-    bias = features.new_zeros(classes, requires_grad=True)
-    solver = torch.optim.LBFGS([weight, bias], max_iter=50, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        solver.zero_grad()
-        outputs = functional.linear(features, weight, bias)
-        value = functional.cross_entropy(outputs, targets, label_smoothing=smoothing)
-        value = value + 5 * weight.square().sum() / len(targets)
-        value.backward()
-        return value
-
-    solver.step(loss)
-    return weight, bias
-
-
-def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Fit ridge regression to centred features, with the penalty of least leave-one-out error."""
-    bias = targets.mean(0)
-    left, values, right = torch.linalg.svd(features.double(), full_matrices=False)
-    projected = left.T @ (targets - bias).double()
-    kept = values[:, None] ** 2 / (values[:, None] ** 2 + PENALTIES)  # a column for each penalty
-    leverages = left.square() @ kept + 1 / len(targets)
-    errors = (targets - bias - left @ (kept * projected)) / (1 - leverages)
-    penalty = PENALTIES[errors.square().sum(0).argmin()]
-    return (projected.T * values / (values**2 + penalty)) @ right, bias
-
-
 def unfreeze(model: Pretrained, share: float) -> torch.optim.Optimizer:
     """Return an optimiser of the last layer, and of the last `share` of the others."""
     body = list(model.body.parameters())
     for frozen in body[: round((1 - share) * len(body))]:
         frozen.requires_grad_(False)
-    return torch.optim.AdamW([one for one in model.parameters() if one.requires_grad])
+    return torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], fused=True)
 
 
 CURVE_SHARE = 0.02  # of a trial's time, for the points of its learning curve
 MAX_VALIDATIONS = 9  # before the last one
+PROBE_SHARE, HEAD_SHARE = 0.9, 0.15  # of the training time, for a last layer alone and before more
 MIN_SECONDS = 0.5  # of training, however late it is
 
 WARM_UP = 0.1  # the share of the cycle in which the rate rises
@@ -187,22 +126,39 @@ Metrics = dict[str, float]
 def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metrics:
     """Run a trial. Report each validation, and return the last with the test scores."""
     listing = read_listing(recipe.labels) if recipe.labels else None
-    data = load_listed(recipe.dataset, recipe.size, listing)
+    data = load_listed(recipe.dataset, recipe.image_size, listing)
     metric_for("classification" if data.classes else "regression", recipe.metric)
-    scaler = TargetScaler(data.train)
-    examples = scaler.transform(data.train)
+    model, recipe = ready_network(recipe, data)
+    say_device(next(model.parameters()).device, recipe.device, recipe.precision)
+    metrics, validation = train(model, data, recipe, report)
+    if math.isnan(metrics[SCORE]):
+        return metrics
+    with flush_denormals():
+        return metrics | _test_and_save(model, data, recipe, validation, listing)
+
+
+def ready_network(recipe: Recipe, data: Data) -> tuple[nn.Module, Recipe]:
+    """Return the network as training finds it, and the recipe with its precision settled."""
     model = build_network(recipe, data.shape, data.outputs)
-    batch, _ = next(examples.batches(recipe.batch_size))
+    batch, _ = next(data.train.batches(recipe.batch_size))
     precision = choose_precision(recipe.precision, model, batch, bool(data.classes))
-    recipe = recipe.model_copy(update={"precision": precision})  # the bundle records it
-    say_device(next(model.parameters()).device, recipe.device, precision)
     if isinstance(model, Pretrained):
         model.fetch_weights()
+    return model, recipe.model_copy(update={"precision": precision})
 
+
+def train(
+    model: nn.Module, data: Data, recipe: Recipe, report: Callable[[Metrics], None]
+) -> tuple[Metrics, Predictions]:
+    """Train in place, and leave the time to test. Return the last validation, and its outputs."""
+    scaler = TargetScaler(data.train)
+    examples = scaler.transform(data.train)
     started = time.time()
     end = min(started + recipe.seconds, time.time() + seconds_to_deadline())
-    example = next(data.validation.batches(scoring.batch_size(data.shape) // 2))[0]
-    seconds_per_image = seconds_to_predict(model, example)
+    size = (
+        batch_size_for(model) if isinstance(model, Pretrained) else scoring.batch_size(data.shape)
+    )
+    seconds_per_image = seconds_to_predict(model, next(data.validation.batches(size // 2))[0])
     until = end - 1.2 * seconds_per_image * (len(data.validation) + len(data.test or ()))
     until = max(until, time.time() + max(MIN_SECONDS, (end - started) / 4))
     affordable = int(CURVE_SHARE * (until - started) / (seconds_per_image * len(data.validation)))
@@ -210,7 +166,7 @@ def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metric
 
     with flush_denormals():
         optimizer = _start_training(model, examples, recipe, until)
-        stepper = AutogradStepper(model, optimizer, precision, recipe.smoothing)
+        stepper = AutogradStepper(model, optimizer, recipe.precision, recipe.smoothing)
         for epochs in train_one_cycle(
             stepper, examples, recipe, until=until, validations=validations
         ):
@@ -219,17 +175,16 @@ def train_and_score(recipe: Recipe, report: Callable[[Metrics], None]) -> Metric
             scores = scoring.search_scores(validation, recipe.metric)
             metrics = {SCORE: scores[recipe.metric], "train_epochs": round(epochs, 2)}
             report(metrics := metrics | _with_prefix("val", scores))
-        if math.isnan(metrics[SCORE]):
-            return metrics
-        scaler.fold_into(model)
-        return metrics | _test_and_save(model, data, recipe, validation, listing)
+    scaler.fold_into(model)
+    return metrics, validation
 
 
 def build_network(recipe: Recipe, shape: tuple[int, ...], outputs: int) -> nn.Module:
     """Build the recipe's untrained network, on its device."""
     torch.manual_seed(recipe.seed)
     if recipe.pretrained:
-        model = build("pretrained", in_shape=shape, outputs=outputs, architecture=recipe.pretrained)
+        named = {"_name": "pretrained", "architecture": recipe.pretrained, "resize": recipe.resize}
+        model = build(named, in_shape=shape, outputs=outputs)
     else:
         options = {"width": recipe.width, "mirror": recipe.flip}
         if recipe.network == "residual_convnet":
@@ -246,8 +201,8 @@ def _start_training(
     if not isinstance(model, Pretrained):
         return Muon(model.train(), recipe.precision)
     now = time.time()
-    head_until = now + (0.8 if recipe.epochs == 0 else 0.4) * (until - now)
-    fit_head(model, examples, recipe.smoothing, recipe.seed, head_until)
+    head_until = now + (PROBE_SHARE if recipe.epochs == 0 else HEAD_SHARE) * (until - now)
+    fit_head(model, examples, recipe, head_until)
     # It stays in evaluation mode: a few small batches would spoil its batch statistics.
     return unfreeze(model.eval(), recipe.unfrozen)
 
@@ -265,6 +220,8 @@ def _test_and_save(
             predictions["test"] = scoring.predict_split(model, data.test)
     if folder := trial_model_folder():
         info = ModelInfo(data=data, settings=recipe.model_dump(mode="json"))
+        if isinstance(model, Pretrained):
+            info.settings["pretrained_licence"] = published_settings(model.architecture).license
         if listing:
             info.classes = listing.classes
             info.settings |= {"image": listing.image, "target": listing.target}
@@ -337,10 +294,10 @@ def _repeat_batches(
         yield from split.batches(size, order[: len(order) // size * size])
 
 
-def seconds_to_predict(model: nn.Module, batch: Tensor) -> float:
+def seconds_to_predict(model: nn.Module, batch: Tensor, precision: str = "fp32") -> float:
     """Time a prediction on this machine, as busy as it is now. Return seconds an image."""
     with eval_mode(model):
-        return _seconds(model, batch, backward=False, repeats=3)
+        return _seconds(model, batch, backward=False, repeats=3, precision=precision)
 
 
 def seconds_to_train(model: nn.Module, batch: Tensor, precision: str) -> float:
