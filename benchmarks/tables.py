@@ -1,4 +1,4 @@
-"""`trialyard tune` beside AutoGluon's medium and best presets, at the same wall time and cores.
+"""`trialyard tune` beside AutoGluon's medium and best presets, on the same cores.
 
 A quarter of each table's rows is held out. Results are added to a file as they come, and a second
 run continues from there.
@@ -21,6 +21,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 from benchmarks.common import PEERS, print_table, temporary_lab
+from benchmarks.large_tables import LARGE
 from tests.harness import free_port
 
 TABLES = {  # the target, which is None for the last column of a file with no header; the metric
@@ -39,6 +40,9 @@ TABLES = {  # the target, which is None for the last column of a file with no he
     "weight_lifting": ("classe", "log-loss"),
     "winequality-red": ("quality", "log-loss"),
     "winequality-white": (None, "rmse"),
+    "made_up_long": ("y", "roc-auc"),
+    "made_up_wide": ("y", "rmse"),
+    "fashion_pixels": ("y", "log-loss"),
 }
 PRESETS = ("medium", "best")
 NO_MODEL = b"No models were trained"  # AutoGluon ran out of time, so its other preset counts
@@ -47,8 +51,11 @@ NO_MODEL = b"No models were trained"  # AutoGluon ran out of time, so its other 
 def cut(folder, table, seed):
     """Training rows, held-out rows, and the target's name."""
     target, metric = TABLES[table]
-    [path] = folder.glob(f"{table}.csv*")
-    frame = pd.read_csv(path, sep=None, engine="python", header=0 if target else None)
+    if table in LARGE:
+        frame = LARGE[table]()
+    else:
+        [path] = folder.glob(f"{table}.csv*")
+        frame = pd.read_csv(path, sep=None, engine="python", header=0 if target else None)
     frame.columns = [name.strip() if target else f"x{name}" for name in frame.columns]
     target = target or frame.columns[-1]
     frame = frame.dropna(subset=target)
@@ -70,12 +77,13 @@ def error(predictions, actual, metric):
 def measure(flags, table, tool, cores):
     train, test, target = cut(flags.folder, table, flags.seed)
     metric, pinned = TABLES[table][1], ["taskset", "-c", ",".join(map(str, cores))]
+    seconds = setting(flags, tool)["seconds"]
     with temporary_lab() as lab:
 
         def run(*command):
             words = [*pinned, *map(str, command)]
             done = subprocess.run(words, cwd=lab.folder, env=lab.env, capture_output=True)
-            log = flags.results.with_name(f"{table}-{tool}-{flags.seconds}.log")
+            log = flags.results.with_name(f"{table}-{tool}-{seconds}.log")
             with log.open("ab") as file:
                 file.write(done.stdout + done.stderr)
             if NO_MODEL not in done.stderr:
@@ -87,28 +95,31 @@ def measure(flags, table, tool, cores):
         path = lab.folder / "predictions.csv"
         if tool == "trialyard":
             program, started = lab.programs / "trialyard", time.monotonic()
-            options = ["--target", target, "--metric", metric, "--budget", f"{flags.seconds}s"]
+            options = ["--target", target, "--metric", metric, "--budget", f"{seconds}s"]
             options += ["--split", "random"]  # as the held-out rows are
             run(program, "tune", "train.csv", *options, "--port", free_port(), "-o", "model")
             took = time.monotonic() - started
             run(program, "predict", "model", "test.csv", "-o", path)
         else:
             script = PEERS / "with_autogluon.py"
-            output = run(flags.autogluon, script, tool, target, metric, flags.seconds)
-            took = json.loads(output.splitlines()[-1]) if path.exists() else flags.seconds
+            output = run(flags.autogluon, script, tool, target, metric, seconds)
+            took = json.loads(output.splitlines()[-1]) if path.exists() else seconds
         found = error(pd.read_csv(path), test[target], metric) if path.exists() else math.inf
-    row = {"table": table, "tool": tool, **setting(flags), "error": found, "took": round(took, 1)}
+    row = {"table": table, "tool": tool, **setting(flags, tool)}
+    row |= {"error": found, "took": round(took, 1)}
     with flags.results.open("a") as file:
         print(json.dumps(row), file=file)
 
 
-def setting(flags):
-    return {"seconds": flags.seconds, "cores": flags.cores, "seed": flags.seed}
+def setting(flags, tool):
+    seconds = flags.seconds if tool == "trialyard" else flags.peer_seconds
+    return {"seconds": seconds, "cores": flags.cores, "seed": flags.seed}
 
 
 def stored(flags):
     rows = map(json.loads, flags.results.read_text().splitlines())
-    return {(r["table"], r["tool"]): r for r in rows if setting(flags).items() <= r.items()}
+    rows = (row for row in rows if setting(flags, row["tool"]).items() <= row.items())
+    return {(row["table"], row["tool"]): row for row in rows}
 
 
 def show(flags):
@@ -129,7 +140,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the tables")
     parser.add_argument("--autogluon", help="the Python of an environment that has it")
-    parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--seconds", type=int, default=30, help="for trialyard")
+    parser.add_argument("--peer-seconds", type=int, default=60, help="for each preset")
     parser.add_argument("--cores", type=int, default=1, help="for each tool; the rest run others")
     parser.add_argument("--seed", type=int, default=0, help="of the split")
     parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))

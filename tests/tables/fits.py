@@ -17,18 +17,19 @@ SMALL = {
 }
 
 
-def fit(folder, name, seconds=np.inf):
+def fit(folder, name, seconds=np.inf, **settings):
     table = open_table(folder)
-    return table, cross_validate(family_of({"_name": name, **SMALL.get(name, {})}), table, seconds)
+    family = family_of({"_name": name, **SMALL.get(name, {}), **settings})
+    return table, cross_validate(family, table, seconds)
 
 
-def validation_score(folder, name):
-    table, fitted = fit(folder, name)
+def validation_score(folder, name, **settings):
+    table, fitted = fit(folder, name, **settings)
     return calibrate_single(table, fitted.outputs)[1].score()
 
 
-def model_of(folder, name):
-    table, fitted = fit(folder / "prepared", name)
+def model_of(folder, name, **settings):
+    table, fitted = fit(folder / "prepared", name, **settings)
     candidate = selection.save_candidate(folder / name, table, {"model": name}, fitted)
     write_bundle(
         folder / "model", table, Selection([candidate], *calibrate_single(table, fitted.outputs))

@@ -26,7 +26,8 @@ from trialyard.data.sheets.dialect import Dialect
 from trialyard.models.bundles.manifest import read_manifest, write_manifest
 from trialyard.results.experiment import Experiment, open_experiment
 from trialyard.tables import selection, trial, version_1
-from trialyard.tables.families import FAMILIES, search_space, starting_points
+from trialyard.tables.families import FAMILIES
+from trialyard.tables.families.portfolio import search_space, starting_points
 from trialyard.tables.learners import load_bagged_model
 from trialyard.tables.options import Options
 from trialyard.tables.prepare.dataset import read_dataset

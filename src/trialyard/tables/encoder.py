@@ -329,6 +329,11 @@ class Encoder:
         return [1 + len(counts) for counts in self.categories.values()]
 
     @property
+    def scales(self) -> np.ndarray:
+        """The centres and deviations by which the numbers were scaled. Their flags have none."""
+        return self.arrays["spreads"][list(self._rankings), 2:4].T
+
+    @property
     def frequencies(self) -> list[int]:
         """For each category, the place of the number that tells how common it is, or -1."""
         blanks = [np.array([np.nan] if one.has_numbers else [""], "O") for one in self.columns]

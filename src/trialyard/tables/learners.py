@@ -3,36 +3,24 @@
 import json
 import zipfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
-import safetensors.numpy
 from scipy.special import expit, softmax
 
 from trialyard.core.files import atomic_write
+from trialyard.tables.arrays import Arrays
+from trialyard.tables.bitsets import BitsetTrees
+from trialyard.tables.derived import Derivation
 from trialyard.tables.encoder import MIN_RARE, Features, Scaling
 
 SCALINGS = get_args(Scaling)
 CHUNK_CELLS = 500_000  # of a matrix with a row for each input
-
-
-@dataclass
-class Arrays:
-    """A dataclass of arrays, which is stored as safetensors."""
-
-    suffix: ClassVar[str]
-
-    def dump(self) -> bytes:
-        arrays = {one.name: np.array(getattr(self, one.name), order="C") for one in fields(self)}
-        return safetensors.numpy.save(arrays)
-
-    @classmethod
-    def parse(cls, content: bytes) -> Self:
-        arrays: dict[str, Any] = safetensors.numpy.load(content)
-        return cls(**arrays)
+FOREST_CHUNK_CELLS = 30_000  # rows times trees, which then stay in the processor's cache
+FOREST_STEPS = 4  # down the trees, before the rows that have arrived are set aside
 
 
 @dataclass
@@ -50,8 +38,8 @@ def inverse_link(scores: np.ndarray) -> np.ndarray:
     return softmax(scores.astype(float), 1) if scores.shape[1] > 1 else scores.astype(float)
 
 
-def _chunks(inputs: np.ndarray, width: int) -> list[np.ndarray]:
-    count = 1 + len(inputs) * width // CHUNK_CELLS
+def _chunks(inputs: np.ndarray, width: int, cells: int = CHUNK_CELLS) -> list[np.ndarray]:
+    count = min(1 + len(inputs) * width // cells, len(inputs))
     return np.array_split(inputs, count) if count > 1 else [inputs]
 
 
@@ -84,22 +72,36 @@ class ForestModel(ArrayLearner):
     leaves: np.ndarray  # distinct outputs
 
     def outputs(self, features: Features) -> np.ndarray:
-        chunks = _chunks(self.inputs(features), len(self.roots) * self.leaves.shape[1])
+        chunks = _chunks(self.inputs(features), len(self.roots), FOREST_CHUNK_CELLS)
         return np.concatenate([self._mean(chunk) for chunk in chunks])
 
+    @cached_property
+    def _nodes(self) -> tuple[np.ndarray, ...]:
+        """The roots, children, features and thresholds, with each leaf as a split onto itself."""
+        splits, leaves = len(self.feature), len(self.leaves)
+        roots, children = (
+            np.where(one < 0, splits + ~one, one).astype(np.intp)
+            for one in (self.roots, self.children)
+        )
+        if (children <= np.arange(splits)[:, None]).any():
+            raise ValueError("a tree has a loop")
+        children = np.r_[children.ravel(), np.arange(splits, splits + leaves).repeat(2)]
+        return roots, children, *(np.pad(x, (0, leaves)) for x in (self.feature, self.threshold))
+
     def _mean(self, inputs: np.ndarray) -> np.ndarray:
-        rows, width = inputs.shape
-        cells, children = inputs.ravel(), self.children.ravel()
-        nodes = self.roots.repeat(rows)
-        moving = np.flatnonzero(nodes >= 0)
-        at, starts = nodes[moving], moving % max(rows, 1) * width
+        (rows, width), cells = inputs.shape, inputs.ravel()
+        roots, children, feature, threshold = self._nodes
+        nodes, starts = roots.repeat(rows), np.tile(np.arange(rows) * width, len(roots))
+        at, moving = nodes, np.arange(len(nodes))
         while len(moving):
-            onward = children[2 * at + (cells[starts + self.feature[at]] > self.threshold[at])]
-            goes_on = onward > at  # so that no file can make this loop for ever
-            nodes[moving] = onward
-            moving, at, starts = moving[goes_on], onward[goes_on], starts[goes_on]
-        reached = self.leaves[~nodes].reshape(len(self.roots), rows, self.leaves.shape[1])
-        return reached.mean(0, dtype=float)
+            for _ in range(FOREST_STEPS):
+                is_above = cells.take(starts + feature.take(at)) > threshold.take(at)
+                at = children.take(at + at + is_above)
+            nodes[moving] = at
+            goes_on = np.flatnonzero(at < len(self.feature))
+            moving, at, starts = moving.take(goes_on), at.take(goes_on), starts.take(goes_on)
+        reached = self.leaves.take(nodes - len(self.feature), 0)
+        return reached.reshape(len(roots), rows, self.leaves.shape[1]).mean(0, dtype=float)
 
 
 @dataclass
@@ -164,6 +166,9 @@ class NetworkModel(ArrayLearner):
     first: np.ndarray
     hidden: np.ndarray
     last: np.ndarray
+    # A row for each bin of the first numbers, over which a further input rises from -1 to 1.
+    middles: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    slopes: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))
 
     def outputs(self, features: Features) -> np.ndarray:
         chunks = _chunks(self.inputs(features), max(self.first.shape))
@@ -172,10 +177,15 @@ class NetworkModel(ArrayLearner):
     def _forward(self, inputs: np.ndarray) -> np.ndarray:
         numbers = inputs[:, : self.frequencies.shape[1]]
         waves = map(np.sin, numbers * self.frequencies[:, None] + self.phases[:, None])
-        state = np.hstack([inputs, *waves]) * self.gains
+        ramps = (inputs[:, None, : self.middles.shape[1]] - self.middles) * self.slopes
+        ramps = ramps.clip(-1, 1, out=ramps).reshape(len(inputs), self.middles.size)
+        state = np.hstack([inputs, ramps, *waves])
+        state *= self.gains
         for layer in (self.first, *self.hidden):
-            state = state @ layer[:-1] + layer[-1]
-            state *= expit(state)
+            state = state @ layer[:-1]
+            state += layer[-1]
+            state *= 0.5
+            state += state * np.tanh(state)  # SiLU, several times as fast as by `expit`
         return state @ self.last[:-1] + self.last[-1]
 
 
@@ -226,29 +236,45 @@ class SymmetricTrees(Arrays):
 
 # Boosted trees, in their libraries' own formats. Each library loads only if it is needed.
 
+MANY_ROWS = 900  # from which it pays to lay out LightGBM's trees as `BitsetTrees`
+
 
 @dataclass
 class LightGBMModel:
     """A LightGBM booster, stored as its own text."""
 
     suffix = "lightgbm.txt"
-    booster: Any
-    is_binary: bool  # LightGBM 4.6 does not tell this of a model that it read from a text
+    text: str
 
     def outputs(self, features: Features) -> np.ndarray:
-        outputs = self.booster.predict(features.with_words(), num_threads=1)
-        if self.is_binary:
-            return np.column_stack([1 - outputs, outputs])
-        return outputs.reshape(len(features), -1)
+        inputs = features.with_words()
+        if len(features) >= MANY_ROWS and self._trees:
+            scores = self._trees.scores(inputs)
+        else:
+            scores = self._booster.predict(inputs, raw_score=True, num_threads=1)
+        scores = scores.reshape(len(features), -1)
+        return expit(np.hstack([-scores, scores])) if self._is_binary else inverse_link(scores)
+
+    @cached_property
+    def _is_binary(self) -> bool:
+        return "\nobjective=binary" in self.text
+
+    @cached_property
+    def _trees(self) -> BitsetTrees | None:
+        return None if "\nis_linear=1" in self.text else BitsetTrees.parse(self.text)
+
+    @cached_property
+    def _booster(self) -> Any:
+        import lightgbm
+
+        return lightgbm.Booster(model_str=self.text)
 
     def dump(self) -> bytes:
-        return self.booster.model_to_string().encode()
+        return self.text.encode()
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
-        import lightgbm
-
-        return cls(lightgbm.Booster(model_str=content.decode()), b"\nobjective=binary" in content)
+        return cls(content.decode())
 
 
 @dataclass
@@ -413,21 +439,25 @@ class BaggedModel:
     centre: float = 0  # a regression learns its target less this, and over `deviation`
     deviation: float = 1
     imputers: Sequence[CategoryImputer] = ()  # for each fold; bundles before version 4 have none
+    derivations: Sequence[Derivation] = ()  # for each fold, if the models read derived features
 
     def outputs(self, fold: int, features: Features) -> np.ndarray:
         """Predict with one fold's model: class probabilities, or one column of numbers."""
-        predict = self.learners[fold].outputs
         if self.imputers:
-            predict = partial(self.imputers[fold].outputs, predict)
-        return predict(features) * self.deviation + self.centre
+            return self.imputers[fold].outputs(partial(self._known_outputs, fold), features)
+        return self._known_outputs(fold, features)
+
+    def _known_outputs(self, fold: int, features: Features) -> np.ndarray:
+        if self.derivations:
+            features = self.derivations[fold].apply(features)
+        return self.learners[fold].outputs(features) * self.deviation + self.centre
 
     def save(self, path: Path) -> None:
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(_TARGET, json.dumps([self.centre, self.deviation]))
-            for fold, learner in enumerate(self.learners):
-                archive.writestr(f"{fold}.{learner.suffix}", learner.dump())
-            for fold, imputers in enumerate(self.imputers):
-                archive.writestr(f"{fold}.{CategoryImputer.suffix}", imputers.dump())
+            for parts in (self.learners, self.imputers, self.derivations):
+                for fold, part in enumerate(parts):
+                    archive.writestr(f"{fold}.{part.suffix}", part.dump())
 
 
 def load_bagged_model(path: Path, folds: Sequence[int], classes: int) -> BaggedModel:
@@ -437,12 +467,14 @@ def load_bagged_model(path: Path, folds: Sequence[int], classes: int) -> BaggedM
 
         return BaggedModel(load_learners(path, classes))
     with zipfile.ZipFile(path) as archive:
-        others = [name for name in archive.namelist() if name.endswith(CategoryImputer.suffix)]
-        names = [name for name in archive.namelist() if name not in (_TARGET, *others)]
-        learners = [
-            KINDS[name.partition(".")[2]].parse(archive.read(name)) if fold in folds else None
-            for fold, name in enumerate(names)
-        ]
+
+        def parts(kinds: dict[str, Any]) -> list[Any]:
+            names = [name for name in archive.namelist() if name.partition(".")[2] in kinds]
+            return [
+                kinds[name.partition(".")[2]].parse(archive.read(name)) if fold in folds else None
+                for fold, name in enumerate(names)
+            ]
+
         centre, deviation = json.loads(archive.read(_TARGET))
-        imputers = [CategoryImputer.parse(archive.read(name)) for name in others]
-        return BaggedModel(learners, centre, deviation, imputers)
+        others = (parts({kind.suffix: kind}) for kind in (CategoryImputer, Derivation))
+        return BaggedModel(parts(KINDS), centre, deviation, *others)

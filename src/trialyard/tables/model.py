@@ -56,6 +56,9 @@ class Members:
             load_bagged_model(folder / one.file, folds, classes) for one in schema.members
         ]
         self._blend = schema.blend or Blend(shares=[one.weight for one in schema.members])
+        self._weights = [1] * len(self._encoders)
+        if schema.has_refit:
+            self._weights[-1] = len(folds) - 1
 
     def outputs(self, values: Sequence[Any]) -> np.ndarray:
         """Blend the members, each of which is the mean of its folds."""
@@ -67,7 +70,7 @@ class Members:
             if one is not last:
                 features, last = CachedFeatures(**vars(one.encode(values))), one
             outputs.append(self._of_fold(fold, values, features))
-        return apply_blend(self._blend, np.mean(outputs, 0)), features
+        return apply_blend(self._blend, np.average(outputs, 0, self._weights)), features
 
     def outputs_by_fold(self, values: Sequence[Any], folds: np.ndarray) -> np.ndarray:
         """Predict each row with the models of its own fold."""

@@ -16,6 +16,7 @@ from trialyard.core.files import atomic_write
 from trialyard.core.metrics import error_weights
 from trialyard.tables.encoder import Encoder, Features
 from trialyard.tables.families.base import Family, FitJob, Fold, Rows
+from trialyard.tables.families.deriving import derive
 from trialyard.tables.learners import BaggedModel, CategoryImputer
 from trialyard.tables.schema import Plan, read_plan
 from trialyard.tables.scoring import GroundTruth
@@ -44,7 +45,7 @@ class PreparedTable:
         targets = self.plan.table.transform_targets(targets)
         if not self.plan.encodes_by_fold:
             return Rows(self._shared[places], targets, weights)
-        features = self._features(self.encoding(fold), self._encoder(fold).sizes)
+        features = self._features(self.encoding(fold), self.encoder(fold).sizes)
         part = self._part(fold, split)
         return Rows(features[part], targets - self._trend(fold, split), weights)
 
@@ -65,7 +66,7 @@ class PreparedTable:
     def frequencies(self, fold: int) -> list[int]:
         """Return `Encoder.frequencies` of the fold's encoder."""
         is_own = self.plan.encodes_by_fold
-        return self._encoder(fold).frequencies if is_own else self.plan.frequencies
+        return self.encoder(fold).frequencies if is_own else self.plan.frequencies
 
     def encoding(self, fold: int) -> Path:
         """Return the folder with the fold's encoder, and with its trend if it has one."""
@@ -99,7 +100,7 @@ class PreparedTable:
         names = [f"fold{fold}-validation" for fold in range(self.plan.folds)]
         return np.concatenate([self._array(one) for one in ([split] if split == "test" else names)])
 
-    def _encoder(self, fold: int) -> Encoder:
+    def encoder(self, fold: int) -> Encoder:
         if fold not in self._encoders:
             self._encoders[fold] = Encoder.load(self.encoding(fold), self.plan.table.columns)
         return self._encoders[fold]
@@ -185,8 +186,8 @@ def cross_validate(family: Family, table: PreparedTable, seconds: float) -> Cros
     folds, centre, deviation = table.folds(), 0.0, 1.0
     if not plan.classes:
         # In time, a later fold's mean would tell the earlier ones what is to come.
-        centre = float(folds[0 if plan.has_final else -1].train.targets.mean())
-        deviation = float(folds[-1].train.targets.std()) or 1
+        centre = float(folds[0 if plan.has_final else plan.folds - 1].train.targets.mean())
+        deviation = float(folds[-1 - plan.has_refit].train.targets.std()) or 1
 
         def scaled(rows: Rows) -> Rows:
             return replace(rows, targets=(rows.targets - centre) / deviation)
@@ -201,7 +202,12 @@ def cross_validate(family: Family, table: PreparedTable, seconds: float) -> Cros
         for at, (train, _) in enumerate(folds)
         if plan.frequencies
     ]
+    derivations = []
+    for at, (train, held) in enumerate(folds if family.derives else ()):
+        derivation, train = derive(family, train, job, table.encoder(at).scales)
+        folds[at] = Fold(train, held and replace(held, features=derivation.apply(held.features)))
+        derivations.append(derivation)
     learners, rows, steps = family.fit(job)
-    bag = BaggedModel(learners, centre, deviation, imputers)
+    bag = BaggedModel(learners, centre, deviation, imputers, derivations)
     outputs = [table.outputs(bag, fold, "validation") for fold in range(plan.folds)]
     return CrossValidated(bag, np.concatenate(outputs), rows, steps)

@@ -87,6 +87,7 @@ class Schema(BaseModel):
     experiment: str | None = None  # the id of the search that the members came from
     profile: dict[str, ColumnProfile] = {}  # by column; older bundles have none
     folds: list[int] = []  # whose models predict; in version 1, all
+    has_refit: bool = False  # whether the last is of all rows, and weighs as much as the others
     blend: Blend | None = None  # in version 1, the mean by the members' weights
 
     @property
@@ -138,7 +139,10 @@ class Plan(BaseModel):
     has_test: bool
     has_final: bool = False  # whether one more model, of all rows, predicts in the folds' place
     tests_earlier: bool = False  # whether that one has the test rows, and one before it scores them
+    has_refit: bool = False  # whether a model of all rows joins the folds', from version 4 on
     has_trend: bool = False
+    is_short_of_time: bool = False  # for even one fit on all rows
+    numbers: int = 0  # among the encoded features
     sizes: list[int] = []  # of the categories
     frequencies: list[int] = []  # for each, the number that tells how common it is, or -1
     has_words: bool = False
@@ -170,6 +174,8 @@ class Plan(BaseModel):
 
     @property
     def predicting_folds(self) -> list[int]:
+        if self.has_refit:
+            return list(range(self.folds + 1))
         return [self.folds + 1] if self.tests_earlier else self.testing_folds
 
     @property

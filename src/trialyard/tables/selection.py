@@ -34,7 +34,8 @@ from trialyard.tables.ensemble import (
 )
 from trialyard.tables.explain.importance import HeldOut
 from trialyard.tables.explain.insights import write_insights
-from trialyard.tables.families import FAMILIES, family_name, family_of, starting_points
+from trialyard.tables.families import FAMILIES, family_name, family_of
+from trialyard.tables.families.portfolio import starting_points
 from trialyard.tables.intervals import (
     INTERVALS_FILE,
     MAX_CALIBRATED,
@@ -264,6 +265,7 @@ def _bundle_schema(
         "version": VERSION,
         "members": members,
         "folds": table.plan.predicting_folds,
+        "has_refit": table.plan.has_refit,
         "blend": selection.ensemble.blend,
         "experiment": experiment.id if experiment else None,
     }

@@ -6,7 +6,7 @@ from pathlib import Path
 from trialyard.core.process import usable_cores
 from trialyard.core.text import counted, duration
 from trialyard.results.experiment import Experiment
-from trialyard.tables.families import search_space, starting_points
+from trialyard.tables.families.portfolio import search_space, starting_points
 from trialyard.tables.prepare.writing import prepare
 from trialyard.tables.prepared import open_table
 from trialyard.tables.selection import export_best
@@ -14,6 +14,7 @@ from trialyard.tune.task import PREPARED, Request, Search, refuse_flags
 
 LARGE_ROWS, LARGE_CONCURRENCY = 200_000, 4  # each trial holds its own copy of the rows
 LONGEST_SHARE = 0.23  # of all workers' time, for one trial; each family then gets a turn
+LONGEST_SHARE_WHEN_SHORT = 0.45  # where a fit on all rows is worth more than another family
 SPARE_SECONDS, SPARE_SHARE, MAX_SPARE_SECONDS = 1, 0.015, 30
 
 
@@ -39,7 +40,8 @@ class TableTask:
         if plan.rows > LARGE_ROWS and not capacity:
             concurrency = min(concurrency, LARGE_CONCURRENCY)
         seconds = max(5, budget.left)  # the config must be worth running again
-        each = seconds * min(0.5, concurrency * LONGEST_SHARE)
+        share = LONGEST_SHARE_WHEN_SHORT if plan.is_short_of_time else LONGEST_SHARE
+        each = seconds * min(0.5, concurrency * share)
         pace = f"Search: {counted(concurrency, 'trial')} at once, each {duration(each)} at most."
         return Search(
             name=Path(request.data).name,

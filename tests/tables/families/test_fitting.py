@@ -17,7 +17,8 @@ from trialyard.data.sheets.column import Column
 from trialyard.results.experiment import Experiment
 from trialyard.tables.encoder import Encoder, Features, fit_encoder
 from trialyard.tables.ensemble import calibrate_single
-from trialyard.tables.families import FAMILIES, family_of, search_space
+from trialyard.tables.families import FAMILIES, family_of
+from trialyard.tables.families.portfolio import search_space
 from trialyard.tables.families.trees import _as_arrays
 from trialyard.tables.learners import load_bagged_model
 from trialyard.tables.prepared import cross_validate, open_table

@@ -86,6 +86,15 @@ class Family(BaseModel):
     time_share: ClassVar[float] = 0.65  # of the most seconds that a trial may take
     library: ClassVar[str] = ""  # a module that is slow to import, and that only `fit` needs
 
+    formulas: Annotated[int, Field(ge=0)] = 0  # differences, sums, products and ratios to derive
+    target_encoding: bool = False  # of categories, alone and in pairs
+    best_numbers: Annotated[int, Field(ge=0)] = 0  # how many of the numbers it sees; 0 for all
+
+    @property
+    def derives(self) -> bool:
+        """Whether its model sees other features than the encoded ones."""
+        return bool(self.formulas or self.target_encoding or self.best_numbers)
+
     def fit(self, job: FitJob) -> Fitted:
         """Fit a model for each fold by `job.end`, a smaller one if the time is short."""
         raise NotImplementedError

@@ -13,6 +13,7 @@ from sklearn.tree import (
     ExtraTreeRegressor,
 )
 
+from trialyard.tables.bitsets import round_down
 from trialyard.tables.families.base import (
     Count,
     Family,
@@ -66,8 +67,8 @@ class Boosted(Family):
                 rate = rate_for_trees(rate, affordable)
                 for booster in growing:  # one that has no feature to split would crash
                     booster.reset_parameter({"learning_rate": rate})
-        texts = (booster.model_to_string(best).encode() for booster in boosters)
-        return Fitted(list(map(LightGBMModel.parse, texts)), len(job.folds[0].train), best)
+        learners = [LightGBMModel(booster.model_to_string(best)) for booster in boosters]
+        return Fitted(learners, len(job.folds[0].train), best)
 
     def _booster(self, fold: Fold, job: FitJob, seed: int) -> lightgbm.Booster:
         rows, features = len(fold.train), fold.train.features
@@ -198,12 +199,11 @@ def _as_arrays(forest: list[Any], classes: int) -> ForestModel:
         for tree, start in zip(trees, starts, strict=True)
     ]
     exact = np.concatenate([tree.threshold for tree in trees])[is_split]
-    rounded = exact.astype(np.float32)
     return ForestModel(
         scaling=SCALINGS.index("plain"),
         roots=numbers[starts],
         children=numbers[np.concatenate(children)[is_split]],
         feature=np.concatenate([tree.feature for tree in trees])[is_split].astype(np.int32),
-        threshold=np.where(rounded > exact, np.nextafter(rounded, -np.inf), rounded),
+        threshold=round_down(exact),
         leaves=leaves,
     )

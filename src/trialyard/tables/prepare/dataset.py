@@ -59,21 +59,27 @@ from trialyard.tables.prepare.target import (
 )
 from trialyard.tables.schema import Schema
 
-CELLS_PER_SECOND = 100_000  # of the budget: encoding them takes about a tenth of it
+# For each second of the budget. Reading and encoding them takes about a sixth of it.
+CELLS_PER_SECOND, BYTES_PER_SECOND = 500_000, 1_600_000
 ROWS_PER_SECOND = 1000  # of the budget, in all of a trial's folds together
 MAX_ROWS = 2_000_000  # in those, for memory's sake
 MIN_VALIDATED = 1500  # rows, to choose an ensemble on
+FEW_FITS = 0.75  # with time for fewer, a table gets the quickest models, and no refit
 
 
-def fold_count(rows: int, width: int, budget: float) -> tuple[int, int]:
+def affordable_fits(rows: int, width: int, budget: float) -> float:
+    """Estimate how many models a trial has time for. `width` is about the features of a row."""
+    return min(budget * ROWS_PER_SECOND / (1 + width / 100), MAX_ROWS) / rows
+
+
+def fold_count(rows: int, fits: float) -> tuple[int, int]:
     """Return into how many folds to cut the rows, and how many of these to validate on.
 
-    One part stands for a held-out tenth. `width` is about how many features a row has.
+    One part stands for a held-out tenth.
     """
-    models = min(budget * ROWS_PER_SECOND / (1 + width / 100), MAX_ROWS) / rows
-    if models >= 20:
+    if fits >= 20:
         return 8, 8
-    tenths = max(round(models), math.ceil(10 * MIN_VALIDATED / rows))
+    tenths = max(round(fits), math.ceil(10 * MIN_VALIDATED / rows))
     return (5, 5) if tenths >= 5 else (10, tenths) if tenths > 1 else (1, 1)
 
 
@@ -136,12 +142,18 @@ class SplitPlanner:
         splitter = Splitter(self.target, self.options.seed, units, times)
         tested = 0 if self.options.test else splitter.test_size(self.options.test_share)
         width = estimate_width(self.columns, len(self.target.classes))
-        count, used = fold_count(len(metadata) - tested, width, self.budget)
+        fits = affordable_fits(len(metadata) - tested, width, self.budget)
+        count, used = fold_count(len(metadata) - tested, fits)
         if roles.time:  # one period alone hardly shows how scores vary from period to period
             count = used = FORWARD_FOLDS if len(metadata) * FORWARD_FOLDS <= MAX_ROWS else 1
         splits = splitter.split(count, tested)
         if splitter.can_score(fewer := replace(splits, folds=splits.folds[:used])) and count > used:
             splits = fewer
+        splits.is_short_of_time = fits < FEW_FITS
+        # Where each row trains most of the folds' models, one more model gains nothing.
+        leaves_rows_out = len(splits.test) or len(splits.folds) < max(count, 2)
+        if leaves_rows_out and not roles.time and not splits.is_short_of_time:
+            splits.refit = splitter.all_rows()
         return splits, splitter.can_score(splits)
 
     def clusters(self, roles: Roles, metadata: pd.DataFrame, splits: Splits) -> np.ndarray:
@@ -294,6 +306,7 @@ def _read_test_table(path: str, schema: Schema, roles: Roles, options: Options) 
 # From a user's table and flags to the rows to learn from, and how they are split.
 
 MIN_KEPT, MIN_OF_CLASS = 5_000, 20  # rows, of a table that is too large for its budget
+SHORT_CELL = 24  # bytes in memory; what a column has beyond that is text, which is slow
 ENCODERS_IN_TIME = 4  # how many times over the rows are encoded, by all models together
 
 
@@ -434,8 +447,8 @@ def _read_training_table(data: str, options: Options) -> Table:
 
 def _seconds_for(table: Table) -> float:
     """Return the budget that all rows of the table need."""
-    cells = max(table.frame.size, table.frame.memory_usage().sum() / 16)  # long texts count more
-    return cells / CELLS_PER_SECOND
+    texts = table.frame.memory_usage(index=False).sub(SHORT_CELL * len(table.frame)).clip(0).sum()
+    return table.frame.size / CELLS_PER_SECOND + texts / BYTES_PER_SECOND
 
 
 def _fit_to_budget(

@@ -38,6 +38,8 @@ class Splits:
     final: np.ndarray | None = None  # if set, a model of these rows predicts, not the folds' mean
     earlier: np.ndarray | None = None  # if `final` has the test rows, a model of these scores them
     pinned: list[int] = field(default_factory=list)  # classes with rows that always train
+    refit: np.ndarray | None = None  # if set, a model of these rows predicts beside the folds'
+    is_short_of_time: bool = False  # for even one fit on all rows
 
     @property
     def validation(self) -> np.ndarray:
@@ -52,10 +54,15 @@ class Splits:
         return self.final if self.earlier is None else self.earlier
 
     @property
+    def trained(self) -> np.ndarray:
+        """All rows that the models which predict learn from."""
+        return next(one for one in (self.refit, self.final, self.before_test) if one is not None)
+
+    @property
     def models(self) -> list[Pair]:
         """For each model that a trial fits, its training rows and those that it scores."""
         if self.final is None:
-            return self.folds
+            return self.folds + ([] if self.refit is None else [(self.refit, self.test[:0])])
         newest = [] if self.earlier is None else [(self.final, self.test[:0])]
         return [*self.folds, (self.before_test, self.test), *newest]
 
@@ -125,7 +132,7 @@ class Splitter:
         if splits.final is not None:
             # Once the newest rows have given their score, the model that predicts learns them too.
             splits.earlier = self._order(splits.final) if len(splits.test) else None
-            splits.final = self._order(self._rows)
+            splits.final = self.all_rows()
         if count == 1 and not self.can_score(splits):  # a tenth holds none of a very rare class
             return self.split(FORWARD_FOLDS, tested)
         return splits
@@ -133,6 +140,9 @@ class Splitter:
     def can_score(self, splits: Splits) -> bool:
         y_true = self.target.values[splits.validation]
         return len(np.unique(y_true) if self.target.classes else y_true) > 1
+
+    def all_rows(self) -> np.ndarray:
+        return self._order(self._rows)
 
     def _order(self, rows: np.ndarray) -> np.ndarray:
         return stratified_order(self.target, rows, self.seed)

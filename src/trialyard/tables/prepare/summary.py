@@ -104,6 +104,8 @@ def describe_validation(splits: Splits, roles: Roles, copies: int, test_file: st
             f"Validation is {folds}-fold cross-validation on {validated:,} rows: each is scored by "
             "the fold's model that never saw it, and predictions average the folds' models."
         )
+    if splits.refit is not None:
+        how += f" A model of all {len(splits.refit):,} rows then makes half of each prediction."
     if roles.group:
         how += f" No model validates on a {quoted(roles.group)} that it trained on."
     if copies:
@@ -116,6 +118,8 @@ def describe_validation(splits: Splits, roles: Roles, copies: int, test_file: st
         )
     which = f"rows of {test_file}" if test_file else "later rows" if roles.time else "rows"
     scorer = "" if splits.earlier is None else ", by a model of the rows before them"
+    if splits.refit is not None and not test_file:
+        scorer = ", by the models that never saw them"
     return f"{how} The test score is of {len(splits.test):,} {which} that steer nothing{scorer}."
 
 

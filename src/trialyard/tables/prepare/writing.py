@@ -54,7 +54,7 @@ def prepare(data: str | Path, folder: Path, options: Options, budget: float = ma
     """Prepare a table in `folder`, which is left alone until the table has passed every check."""
     dataset = read_dataset(data, options, budget)
     schema, splits = dataset.schema, dataset.splits
-    trained = splits.before_test if splits.final is None else splits.final
+    trained = splits.trained
     schema.profile = profile_columns(schema.columns, [one.iloc[trained] for one in dataset.values])
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -108,7 +108,10 @@ def _write_rows(folder: Path, dataset: Dataset, seed: int) -> Plan:
         has_test=len(splits.test) > 0,
         has_final=splits.final is not None,
         tests_earlier=splits.earlier is not None,
+        has_refit=splits.refit is not None,
         has_trend=has_trend,
+        is_short_of_time=splits.is_short_of_time,
+        numbers=encoder.scales.shape[1],
         sizes=encoder.sizes,
         frequencies=encoder.frequencies,
         has_words=any(one.terms for one in encoder.vocabularies.values()),
@@ -233,7 +236,8 @@ def drop_leaks(dataset: Dataset) -> Dataset:
         kept = [(column.model_copy(update={"kind": "number"}), cells.isna() * np.nan)]
     columns, values = map(list, zip(*kept, strict=True))
     schema = dataset.schema.model_copy(update={"columns": columns})
-    return replace(dataset, schema=schema, values=values, leaks=[])
+    splits = replace(dataset.splits, refit=None)  # only validation rows are scored
+    return replace(dataset, schema=schema, values=values, splits=splits, leaks=[])
 
 
 def quick_score(table: PreparedTable, seconds: float) -> Predictions:
