@@ -64,7 +64,7 @@ def test_a_row_with_no_time_gets_the_latest_level(plan_of, tmp_path):
 def test_a_trend_goes_on_only_where_that_helps(plan_of, tmp_path, y, more, has_trend):
     frame = series(y, **more)
     assert plan_of(frame[:700], time="date").has_trend == has_trend
-    model = model_of(tmp_path, "linear" if more else "boosted")
+    model = model_of(tmp_path, "linear") if more else model_of(tmp_path, "boosted", trees=120)
     assert rmse(frame["y"][700:], model.predict(frame[700:])) < 1.5
 
 

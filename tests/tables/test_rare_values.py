@@ -24,7 +24,7 @@ def names(count, seed):
 
 def contents(folder):
     """Every byte of a bundle and of its OpenAPI page, with the archives unpacked."""
-    parts = [json.dumps(operation(load_model(folder))).encode()]
+    parts = [json.dumps(operation(load_model(folder), None)).encode()]
     for path in folder.iterdir():
         parts.append(path.read_bytes())
         if zipfile.is_zipfile(path):

@@ -29,6 +29,7 @@ from trialyard.tables import selection, trial, version_1
 from trialyard.tables.families import FAMILIES
 from trialyard.tables.families.portfolio import search_space, starting_points
 from trialyard.tables.learners import load_bagged_model
+from trialyard.tables.model import Members
 from trialyard.tables.options import Options
 from trialyard.tables.prepare.dataset import read_dataset
 from trialyard.tables.prepare.writing import prepare
@@ -49,7 +50,9 @@ def searched(tmp_path_factory):
     try:
         orders(200).to_csv(lab.folder / "orders.csv", index=False)
         plan = prepare(lab.folder / "orders.csv", lab.folder / "prepared", Options(test_share=0.2))
-        starts = starting_points(plan)[:8]
+        points = starting_points(plan)
+        firsts = {point["model"]["_name"]: point for point in points[::-1]}
+        starts = [*firsts.values(), next(one for one in points if one["model"].get("formulas"))]
         arguments = {"optimize_mode": plan.direction.value, "initial_points": starts, "seed": 0}
         experiment = lab.create(
             space=search_space(plan),
@@ -88,10 +91,12 @@ def test_every_family_is_shown_beside_the_ensemble(searched, model):
     assert sum(one["weight"] for one in model.manifest["table"]["members"]) == pytest.approx(1)
 
 
-def test_the_test_score_is_that_of_the_bundle(searched, model):
+def test_the_test_score_is_that_of_the_bundles_models_that_never_saw_those_rows(searched, model):
     dataset = read_dataset(searched[0].folder / "orders.csv", Options(test_share=0.2))
     test = dataset.splits.test
-    chances = model.predict_proba(orders(200).iloc[test])
+    schema = model.schema.model_copy(update={"has_refit": False})
+    members = Members(searched[0].folder / "model", schema, len(LABELS), schema.folds[:-1])
+    chances = members.outputs(model.read(orders(200).iloc[test]).values)
     given = chances[np.arange(len(test)), dataset.target.values[test]]
     stored = model.manifest["scores"]["test"]["log-loss"]
     assert -np.log(given).mean() == pytest.approx(stored, rel=1e-4)

@@ -39,7 +39,8 @@ TARGET_HELP = "The column to predict. Default: the last one."
 IMAGE_HELP = "A table's column of image files to learn from, absolute or relative to the table."
 PRETRAINED_HELP = (
     "For images, auto downloads DINOv2 and starts from it if that promises the better model. "
-    "none trains from scratch. Or name a network of timm's, such as resnet18.a1_in1k."
+    "none trains from scratch. Or name a network of timm's, such as resnet18.a1_in1k. "
+    "Default: auto."
 )
 TASK_HELP = "classification or regression. Default: judged from the target's values."
 TYPES_HELP = "Read a column as a number, category, date or text, even one like an id. Repeatable."
@@ -83,9 +84,7 @@ def tune(
     ] = False,
     detach: Detach = False,
     image: Annotated[str | None, typer.Option(metavar="COL", help=IMAGE_HELP)] = None,
-    pretrained: Annotated[
-        str | None, typer.Option(metavar="NAME", help=PRETRAINED_HELP, show_default="auto")
-    ] = None,
+    pretrained: Annotated[str | None, typer.Option(metavar="NAME", help=PRETRAINED_HELP)] = None,
     size: Annotated[
         int | None, typer.Option(metavar="N", help="Scale and crop images to N by N pixels.")
     ] = None,

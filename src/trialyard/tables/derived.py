@@ -53,8 +53,8 @@ def calculate(features: Features, scales: np.ndarray, formulas: np.ndarray) -> n
     values = features.numbers.T[places] * deviations + centres
     values[abs(values) < 1e-6 * abs(centres)] = 0  # as it was before it was scaled and rounded
     with np.errstate(all="ignore"):
-        for kind, pair, result in zip(formulas[:, 0].tolist(), values, results, strict=True):
-            OPERATIONS[kind](*pair, out=result)
+        for kind, (x, y), result in zip(formulas[:, 0].tolist(), values, results, strict=True):
+            OPERATIONS[kind](x, y, out=result)
     results[np.isinf(results)] = np.nan
     return results.T
 

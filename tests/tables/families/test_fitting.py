@@ -151,7 +151,7 @@ def test_no_ensemble_makes_noise_look_predictable(plan_of, tmp_path):
     assert manifest["scores"]["validation"]["r2"] < 0
     assert manifest["warnings"][-1] == "No model beats a constant guess."
     assert lines[-1] == WARNING + manifest["warnings"][-1]  # which the estimators look for
-    assert lines[-2] == SELECTION_BIAS_NOTE
+    assert lines[-3] == SELECTION_BIAS_NOTE  # before the coverage of the intervals
 
 
 def test_a_class_of_one_row_is_named_and_breaks_nothing(plan_of, tmp_path):

@@ -306,7 +306,7 @@ def _read_test_table(path: str, schema: Schema, roles: Roles, options: Options) 
 # From a user's table and flags to the rows to learn from, and how they are split.
 
 MIN_KEPT, MIN_OF_CLASS = 5_000, 20  # rows, of a table that is too large for its budget
-SHORT_CELL = 24  # bytes in memory; what a column has beyond that is text, which is slow
+SHORT_CELL = 24  # bytes in memory; a column of longer cells takes time by its bytes
 ENCODERS_IN_TIME = 4  # how many times over the rows are encoded, by all models together
 
 
@@ -447,8 +447,9 @@ def _read_training_table(data: str, options: Options) -> Table:
 
 def _seconds_for(table: Table) -> float:
     """Return the budget that all rows of the table need."""
-    texts = table.frame.memory_usage(index=False).sub(SHORT_CELL * len(table.frame)).clip(0).sum()
-    return table.frame.size / CELLS_PER_SECOND + texts / BYTES_PER_SECOND
+    rows, sizes = len(table.frame), table.frame.memory_usage(index=False).to_numpy()
+    is_text = sizes > SHORT_CELL * rows
+    return np.where(is_text, sizes / BYTES_PER_SECOND, rows / CELLS_PER_SECOND).sum()
 
 
 def _fit_to_budget(
