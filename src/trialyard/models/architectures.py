@@ -313,11 +313,11 @@ class Pretrained(nn.Module):
                 self.body_options |= {"img_size": self.sides}
         self.resizes = self.sides != given
         self.pooling = max(1, min(a // b for a, b in zip(given, self.sides, strict=True)))
-        self.body = timm.create_model(self.architecture, **self.body_options)
-        features = getattr(self.body, "head_hidden_size", self.body.num_features)
-        self.head = nn.Linear(features, outputs)
+        body: Any = timm.create_model(self.architecture, **self.body_options)
+        self.body = body
+        self.head = nn.Linear(getattr(body, "head_hidden_size", body.num_features), outputs)
         for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(self.body.pretrained_cfg[name]).view(-1, 1, 1))
+            self.register_buffer(name, torch.tensor(body.pretrained_cfg[name]).view(-1, 1, 1))
 
     def features(self, images: Tensor) -> Tensor:
         if self.resizes:
@@ -361,7 +361,8 @@ def timm_name(typed: str) -> str:
     name = re.sub(r"^(hf[-_]hub:)?timm/", "", typed.strip().lower())
     known = timm.list_pretrained()
     if name not in known and timm.is_model_pretrained(name):
-        name = f"{name}.{timm.get_pretrained_cfg(name).tag}".removesuffix(".None")
+        default: Any = timm.get_pretrained_cfg(name)
+        name = f"{name}.{default.tag}".removesuffix(".None")
     if name not in known:
         hint = suggest(name, known)
         hint = hint if hint.startswith("did") else "timm.list_pretrained() lists them"
