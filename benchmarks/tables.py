@@ -46,6 +46,7 @@ TABLES = {  # the target, which is None for the last column of a file with no he
 }
 PRESETS = ("medium", "best")
 NO_MODEL = b"No models were trained"  # AutoGluon ran out of time, so its other preset counts
+PATIENCE, TIMED_OUT = 10, 124  # budgets, after which a tool has no model either; timeout's status
 
 
 def cut(folder, table, seed):
@@ -81,12 +82,12 @@ def measure(flags, table, tool, cores):
     with temporary_lab() as lab:
 
         def run(*command):
-            words = [*pinned, *map(str, command)]
+            words = ["timeout", str(PATIENCE * seconds), *pinned, *map(str, command)]
             done = subprocess.run(words, cwd=lab.folder, env=lab.env, capture_output=True)
             log = flags.results.with_name(f"{table}-{tool}-{seconds}.log")
             with log.open("ab") as file:
                 file.write(done.stdout + done.stderr)
-            if NO_MODEL not in done.stderr:
+            if NO_MODEL not in done.stderr and done.returncode != TIMED_OUT:
                 done.check_returncode()
             return done.stdout
 
