@@ -114,8 +114,9 @@ def test_a_bundles_intervals_hold_for_new_groups_and_later_rows(plan_of, tmp_pat
     assert model.schema.coverage.keys() == {"validation", "test"}
 
 
-def test_a_stored_bundle_of_version_5_gives_the_same_predictions_and_intervals():
-    stored = Path(__file__).parent / "stored/version_5"
+@pytest.mark.parametrize("name", ["version_5", "version_5_derived"])  # the latter has a refit too
+def test_a_stored_bundle_of_version_5_gives_the_same_predictions_and_intervals(name):
+    stored = Path(__file__).parent / "stored" / name
     expected = json.loads((stored / "expected.json").read_text())
     model, rows = load_model(stored / "bundle"), expected["rows"]
     assert model.schema.version == 5
