@@ -4,16 +4,13 @@ The models are those of `benchmarks.serving`, and the file repeats a table's hel
 time is of a whole command on one core: it starts, reads the file, predicts and writes.
 """
 
-import argparse
 import resource
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.common import PEERS, print_table, temporary_lab
-from benchmarks.serving import on_one_core, train
-from benchmarks.tables import TABLES
+from benchmarks.common import PEERS
+from benchmarks.serving import main, on_one_core
 from trialyard import load_model
 
 
@@ -37,25 +34,5 @@ def measure(lab, flags, table, folder):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds the tables")
-    parser.add_argument("--autogluon", help="the Python of an environment that has it")
-    parser.add_argument("--seconds", type=int, default=30, help="of training, for each tool")
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument(
-        "--only", nargs="+", choices=TABLES, default=["titanic", "taxis", "bank_marketing"]
-    )
-    parser.add_argument("--models", type=Path, default=Path("runs/serving"), help="keeps them")
-    flags = parser.parse_args()
-    rows = []
-    for table in flags.only:
-        folder = flags.models.absolute() / f"{table}-{flags.seconds}"
-        with temporary_lab() as lab:
-            train(lab, flags, table, folder)
-            rows.append(measure(lab, flags, table, folder))
-    print_table(rows)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, measure, timed_rows=1_000_000)

@@ -130,12 +130,12 @@ def measure(lab, flags, table, folder):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(description, measure, timed_rows):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path, help="holds the tables")
     parser.add_argument("--autogluon", help="the Python of an environment that has it")
     parser.add_argument("--seconds", type=int, default=30, help="of training, for each tool")
-    parser.add_argument("--rows", type=int, default=96, help="that are timed")
+    parser.add_argument("--rows", type=int, default=timed_rows, help="that are timed")
     parser.add_argument(
         "--only", nargs="+", choices=TABLES, default=["titanic", "taxis", "spambase"]
     )
@@ -151,4 +151,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, measure, timed_rows=96)
