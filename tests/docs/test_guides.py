@@ -45,6 +45,7 @@ VARYING = [
     (r"/home/you\S*", r"/\S+"),
     (r"\b(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{8}\b", r"\w{8}"),  # an experiment's id
     (r"\b(?=\w*[a-z])(?=\w+[A-Z]|[A-Z]\w*\d)[A-Za-z\d]{5}\b", r"\w{5}"),  # a trial's
+    (r"(?<=\d \()\w{5}(?=\))", r"\w{5}"),  # any, after the trial's number
     *(
         (same, same)
         for same in (

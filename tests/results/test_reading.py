@@ -240,7 +240,7 @@ def test_no_successful_trial_says_why(stored):
     ("message", "line"),
     [
         ("Exit code 3.", "Exit code 3."),
-        ("Exit code 1.\nepoch 1\nerror: no data\n\n", "error: no data"),
+        ("Exit code 1.\nepoch 1\nerror: no data\n\n", "no data"),
         ('Exit code 1.\n  File "t.py"\n    f()\nKeyError: 1', "KeyError: 1"),
         ("Exit code 1.\n    f()\nOSError: one\n\ttwo", "OSError: one two"),
         ("Killed by SIGKILL.\nepoch 3", "Killed by SIGKILL."),

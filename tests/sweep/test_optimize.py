@@ -232,7 +232,8 @@ def test_bad_input_is_named_before_anything_starts(monkeypatch, tmp_path, change
 @pytest.mark.parametrize("options", [["max", max], [max, "max", "max #1"], [(1,), "(1,)", (1,)]])
 def test_every_option_reaches_the_function_as_itself(options):
     space = read_space({"x": options})
-    assert [space.values({"x": label})["x"] for label in space.specs["x"]["_value"]] == options
+    in_trial = type(space)(objects=space.objects)  # which is all that a trial gets of it
+    assert [in_trial.values({"x": label})["x"] for label in space.specs["x"]["_value"]] == options
 
 
 DIRECT = """

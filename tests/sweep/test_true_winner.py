@@ -281,11 +281,11 @@ def test_a_repeat_and_a_report_have_the_seed_that_the_trial_had(lab):
     sweep(lab, "--maximize acc --seed 7", "sh train.sh 'int(1,2,start=1)' {seed}")
     searches = [latest(lab)]
     lab.run("trialyard", "rerun", "--top", 2, "--seeds", 2, "--port", free_port())
-    for experiment in [*searches, latest(lab)]:
+    for whose, experiment in [("Best trial's", *searches), ("Typical run's", latest(lab))]:
         for trial in experiment.trials:
             seed = f"{trial.metrics['seed_used']:.0f}"
             assert StoredSweep.of(experiment).line_of(trial).split()[-1] == seed
-            assert seeds_of(experiment, trial, None)["Best trial's seed"] == seed
+            assert seeds_of(experiment, trial, None)[f"{whose} seed"] == seed
 
 
 def test_version_1_of_the_codes_revisions_opens(tmp_path):

@@ -1,14 +1,24 @@
 """Starting a dashboard, and doing on its pages what a user does."""
 
+import contextlib
+import os
+import socket
+
 from playwright.sync_api import expect
 
 from harness import free_port, wait_for
+from trialyard.engine.runner.dashboard import DEFAULT_PORTS
 
 
 def printed_address(process):
-    for line in process.stdout:
-        if line.startswith("Dashboard: "):
-            return line.split()[1]
+    """Holds the first ports meanwhile, or another test's search would take over this one's."""
+    with contextlib.ExitStack() as held:
+        for port in DEFAULT_PORTS[: 20 + os.getpid() % 50]:
+            with contextlib.suppress(OSError):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+        for line in process.stdout:
+            if line.startswith("Dashboard: "):
+                return line.split()[1]
     raise AssertionError(process.communicate()[1])
 
 

@@ -423,7 +423,7 @@ def test_trials_in_flight_show_their_progress_place_and_wait(kinds, page):
     expect(page.locator("#queued")).to_contain_text("trial 5x=7  hf_token=***")
     expect(page.locator("#count")).to_contain_text("1\xa0timed out")
     page.get_by_role("link", name="Trials", exact=True).click()
-    expect(column(page, "status")).to_contain_text(["timed out at 20%", "running at 40%", "paused"])
+    expect(column(page, "status")).to_contain_text(["timed out at 20%", "paused", "running at 40%"])
     expect(column(page, "place")).to_contain_text(["GPU 3"])
     page.goto(f"{kinds}experiments/live/trials/3")
     expect(page.locator("#share .value")).to_have_text("20%")

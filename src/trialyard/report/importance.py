@@ -49,7 +49,9 @@ def importance_of(trials: list[TrialRecord], objective: Objective) -> Importance
     varied = _varied_parameters(judged)
     if not varied or len(rank_keys) < FEWEST_TRIALS or len(places) < 2:
         return None
-    ranks = np.array([places[key] for key in rank_keys], float)
+    dense = np.array([places[key] for key in rank_keys])
+    ties = np.bincount(dense)
+    ranks = (ties.cumsum() - ties / 2)[dense]  # many equally bad trials lie far behind the rest
     columns = [_column(values, len(ranks), random) for values in varied.values()]
     forest = _Forest(np.column_stack(columns).astype(np.float32), ranks)
     increases = {

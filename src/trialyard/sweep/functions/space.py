@@ -165,7 +165,9 @@ class Space:
         _refuse_hidden_distribution(options)
         stored, objects = labelled(options)
         if objects:
-            self.objects[name] = objects
+            # A text that looks like a tuple stands for itself, or it would pass for an added one.
+            texts = (one for one in options if type(one) is str and tuple_from(one) is not None)
+            self.objects[name] = objects | {text: text for text in texts}
         return to_nni(Choice(stored))
 
 
