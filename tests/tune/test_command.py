@@ -196,7 +196,8 @@ def test_a_finished_search_can_be_resumed_from_its_output_folder(resumed):
     before = len(open_experiment(resumed.place).trials)
     resumed.lab.run("trialyard", "resume", resumed.id, "--budget", "15s")
     after = open_experiment(resumed.place)
-    assert "failed" not in after.status_counts() and len(after.trials) > before
+    assert "failed" not in after.status_counts()
+    assert len(after.trials) > before
 
 
 def test_a_tables_search_names_its_target_and_compares_its_models(resumed):
