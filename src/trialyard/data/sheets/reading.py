@@ -139,7 +139,10 @@ def _plain(cells: pd.Series) -> Any:
     """Return a column's array. No cell's value may depend on the types of the others."""
     if isinstance(cells.dtype, pd.CategoricalDtype):
         cells = cells.astype(object)
-    if cells.dtype == object and types.infer_dtype(cells) != "string":
+    kind = types.infer_dtype(cells, skipna=False) if cells.dtype == object else None
+    if kind == "floating":  # as in most requests, for which the steps below would be slow
+        return cells.to_numpy().astype(float)
+    if kind and types.infer_dtype(cells) != "string":
         inferred = cells.infer_objects()
         cells = cells if inferred.dtype.kind == "f" else inferred  # floats are checked below
         if cells.dtype == object and types.infer_dtype(cells) in _NUMBERS:
