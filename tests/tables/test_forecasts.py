@@ -168,8 +168,8 @@ def test_a_period_is_the_date_on_which_it_starts(read, periods, starts):
 def test_texts_that_each_period_encodes_anew_are_cut_to_the_budget(read):
     notes = [f"a long note about the parcel number {at} of that day" for at in range(12_000)]
     frame = {"step": np.arange(12_000), "note": notes, "y": np.arange(12_000) + 0.5}
-    assert len(read(frame, budget=1, split="random").weights) == 12_000
-    assert 5000 <= len(read(frame, budget=1, time="step").weights) < 8000
+    assert len(read(frame, budget=2, split="random").weights) == 12_000
+    assert 5000 <= len(read(frame, budget=2, time="step").weights) < 8000
 
 
 def test_a_stored_forecast_of_version_4_predicts_the_same_and_runs_its_trials():

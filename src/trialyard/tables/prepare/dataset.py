@@ -61,6 +61,7 @@ from trialyard.tables.schema import Schema
 
 # For each second of the budget. Reading and encoding them takes about a sixth of it.
 CELLS_PER_SECOND, BYTES_PER_SECOND = 500_000, 1_600_000
+CELLS_PER_ROW, CELLS_PER_TEXT = 25, 30  # that take as long as to split a row, and to encode a text
 ROWS_PER_SECOND = 1000  # of the budget, in all of a trial's folds together
 MAX_ROWS = 2_000_000  # in those, for memory's sake
 MIN_VALIDATED = 1500  # rows, to choose an ensemble on
@@ -306,7 +307,7 @@ def _read_test_table(path: str, schema: Schema, roles: Roles, options: Options) 
 # From a user's table and flags to the rows to learn from, and how they are split.
 
 MIN_KEPT, MIN_OF_CLASS = 5_000, 20  # rows, of a table that is too large for its budget
-SHORT_CELL = 24  # bytes in memory; a column of longer cells takes time by its bytes
+SHORT_CELL = 24  # bytes in memory; a column of longer cells is timed as text
 ENCODERS_IN_TIME = 4  # how many times over the rows are encoded, by all models together
 
 
@@ -449,7 +450,8 @@ def _seconds_for(table: Table) -> float:
     """Return the budget that all rows of the table need."""
     rows, sizes = len(table.frame), table.frame.memory_usage(index=False).to_numpy()
     is_text = sizes > SHORT_CELL * rows
-    return np.where(is_text, sizes / BYTES_PER_SECOND, rows / CELLS_PER_SECOND).sum()
+    cells = rows * (len(sizes) + CELLS_PER_ROW + CELLS_PER_TEXT * is_text.sum())
+    return cells / CELLS_PER_SECOND + sizes[is_text].sum() / BYTES_PER_SECOND
 
 
 def _fit_to_budget(

@@ -50,7 +50,7 @@ class Splits:
     def before_test(self) -> np.ndarray:
         """All rows that the models which score the test rows learn from."""
         if self.final is None:
-            return np.unique(np.concatenate(self.folds[0]))
+            return np.flatnonzero(np.bincount(np.concatenate(self.folds[0])))  # faster than unique
         return self.final if self.earlier is None else self.earlier
 
     @property
