@@ -1,10 +1,13 @@
 """The model of all rows: it makes half of a prediction, and has no part in any score."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from tables.fits import fit, model_of
+from tables.fits import fit, model_of, validation_score
 from trialyard.tables.families import FAMILIES
 from trialyard.tables.families.portfolio import starting_points
 from trialyard.tables.prepared import open_table, write_arrays
@@ -54,3 +57,12 @@ def test_a_table_that_is_short_of_time_has_none_and_starts_with_boosting(plan_of
     plan = plan_of(line(20_000), 5)
     assert len(open_table(tmp_path / "prepared").folds()) == 1
     assert [one["model"]["_name"] for one in starting_points(plan)[:2]] == ["boosted", "network"]
+
+
+def test_a_stored_prepared_table_of_version_4_runs_its_trials():
+    stored = Path(__file__).parent / "stored/version_5_derived"
+    plan = open_table(stored / "prepared_table").plan
+    assert (plan.version, plan.has_refit) == (4, True)
+    expected = json.loads((stored / "expected.json").read_text())["linear"]
+    score = validation_score(stored / "prepared_table", "linear", formulas=4)
+    assert score == pytest.approx(expected, abs=1e-3)
