@@ -32,7 +32,7 @@ class PreparedTable:
 
     def __init__(self, folder: Path, plan: Plan) -> None:
         self.folder, self.plan = folder, plan
-        self._encoders: dict[int, Encoder] = {}
+        self._encoders: dict[Path, Encoder] = {}
 
     def rows(self, fold: int, split: str) -> Rows:
         """Return a fold's `train`, `validation` or `test` rows.
@@ -101,9 +101,9 @@ class PreparedTable:
         return np.concatenate([self._array(one) for one in ([split] if split == "test" else names)])
 
     def encoder(self, fold: int) -> Encoder:
-        if fold not in self._encoders:
-            self._encoders[fold] = Encoder.load(self.encoding(fold), self.plan.table.columns)
-        return self._encoders[fold]
+        if (home := self.encoding(fold)) not in self._encoders:
+            self._encoders[home] = Encoder.load(home, self.plan.table.columns)
+        return self._encoders[home]
 
     def _part(self, fold: int, split: str) -> slice:
         """Locate a split in a fold's own arrays, which have its training rows first."""
@@ -185,9 +185,10 @@ def cross_validate(family: Family, table: PreparedTable, seconds: float) -> Cros
     end, plan = time.monotonic() + seconds, table.plan
     folds, centre, deviation = table.folds(), 0.0, 1.0
     if not plan.classes:
+        last = folds[-2 if plan.has_refit else -1]  # a refit may have the test rows
         # In time, a later fold's mean would tell the earlier ones what is to come.
-        centre = float(folds[0 if plan.has_final else plan.folds - 1].train.targets.mean())
-        deviation = float(folds[-1 - plan.has_refit].train.targets.std()) or 1
+        centre = float((folds[0] if plan.has_final else last).train.targets.mean())
+        deviation = float(last.train.targets.std()) or 1
 
         def scaled(rows: Rows) -> Rows:
             return replace(rows, targets=(rows.targets - centre) / deviation)

@@ -59,7 +59,7 @@ from trialyard.tables.prepare.target import (
 )
 from trialyard.tables.schema import Schema
 
-# For each second of the budget. Reading and encoding them takes about a sixth of it.
+# For each second of the budget. Preparing them takes a sixth of it, or half for long texts.
 CELLS_PER_SECOND, BYTES_PER_SECOND = 500_000, 1_600_000
 CELLS_PER_ROW, CELLS_PER_TEXT = 25, 30  # that take as long as to split a row, and to encode a text
 ROWS_PER_SECOND = 1000  # of the budget, in all of a trial's folds together

@@ -56,7 +56,9 @@ class Splits:
     @property
     def trained(self) -> np.ndarray:
         """All rows that the models which predict learn from."""
-        return next(one for one in (self.refit, self.final, self.before_test) if one is not None)
+        if self.refit is not None:
+            return self.refit
+        return self.before_test if self.final is None else self.final
 
     @property
     def models(self) -> list[Pair]:
